@@ -1,0 +1,46 @@
+cmake_minimum_required(VERSION 3.18)
+project(kiln VERSION 0.1.0 LANGUAGES C)
+
+if(NOT CMAKE_BUILD_TYPE)
+    set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers -Wno-clobbered -Werror=implicit-function-declaration
+                    -fno-math-errno -fno-strict-aliasing)
+add_compile_definitions(_GNU_SOURCE)
+find_package(Threads REQUIRED)
+
+file(GLOB_RECURSE library_files CONFIGURE_DEPENDS src/*.c src/*.h src/*.cu src/*.cuh)
+list(FILTER library_files EXCLUDE REGEX "/src/cli/")
+set(library_sources ${library_files})
+list(FILTER library_sources INCLUDE REGEX "\\.c$")
+
+add_custom_command(
+    OUTPUT embedded.c
+    COMMAND ${CMAKE_COMMAND} -DSOURCE_DIR=${PROJECT_SOURCE_DIR}/src -DOUTPUT=embedded.c -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+    DEPENDS ${library_files} cmake/embed.cmake
+    COMMENT "Embedding the GPU kernels")
+
+add_library(kiln_objects OBJECT ${library_sources} embedded.c)
+target_include_directories(kiln_objects PUBLIC include src)
+target_link_libraries(kiln_objects PUBLIC Threads::Threads m ${CMAKE_DL_LIBS})
+
+add_library(kiln SHARED)
+target_link_libraries(kiln PRIVATE kiln_objects)
+target_include_directories(kiln PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+
+# Unit tests reach inside the library, so they link it statically. Each is one file, run by tests/test_unit.py.
+add_library(kiln_internal STATIC EXCLUDE_FROM_ALL)
+target_link_libraries(kiln_internal PUBLIC kiln_objects)
+add_custom_target(unit_tests)
+file(GLOB unit_tests CONFIGURE_DEPENDS tests/unit/test_*.c)
+foreach(source IN LISTS unit_tests)
+    get_filename_component(name ${source} NAME_WE)
+    add_executable(${name} EXCLUDE_FROM_ALL ${source})
+    target_link_libraries(${name} PRIVATE kiln_internal)
+    set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY unit)
+    add_dependencies(unit_tests ${name})
+endforeach()

@@ -1,0 +1,40 @@
+// Failure unwinds to the nearest CATCH, which every public call has.
+//
+// That is safe because every resource belongs to an arena (see arena.h) from the moment it exists, and no lock is
+// held across a call that can fail. Asserts are for Kiln's own bugs, never for bad input.
+#pragma once
+
+#include "base/common.h"
+
+#include <kiln/kiln.h>
+#include <setjmp.h>
+
+_Noreturn void fail(kiln_code code, const char *format, ...) PRINTF_LIKE(2, 3);
+// Takes over `status`, which must not be NULL.
+_Noreturn void fail_with(kiln_status status);
+
+kiln_status status_create(kiln_code code, const char *format, ...) PRINTF_LIKE(2, 3);
+// Takes over `status`, and returns it with "<text>: " before its message.
+kiln_status status_prefix(kiln_status status, const char *format, ...) PRINTF_LIKE(2, 3);
+
+typedef struct Trap {
+    jmp_buf jump;
+    struct Trap *outer;
+    struct Arena *volatile scratch; // the parent of arena_scratch()'s arenas
+    kiln_status volatile status;
+} Trap;
+
+void trap_enter(Trap *trap);
+kiln_status trap_leave(Trap *trap);
+Trap *trap_current(void);
+
+// Runs `call` and sets `status` to its failure, or to NULL. Keep `call` to one call or one assignment from a call.
+#define CATCH(status, call)            \
+    do {                               \
+        Trap trap_;                    \
+        trap_enter(&trap_);            \
+        if (!_setjmp(trap_.jump)) {    \
+            call;                      \
+        }                              \
+        (status) = trap_leave(&trap_); \
+    } while (0)

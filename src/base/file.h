@@ -1,0 +1,16 @@
+// Reading files by mapping them, and replacing them in one step.
+#pragma once
+
+#include "base/arena.h"
+
+// Read-only, and valid as long as the arena. A pipe is read into memory. Fails with the path and the cause.
+Bytes file_map(Arena *arena, const char *path);
+// Lets the system drop these pages of a mapped file from this process. They stay readable. Other memory is left alone.
+void file_release_pages(Bytes bytes);
+
+typedef struct FileWriter FileWriter;
+
+// Writes beside `path`. Unless it is committed first, the arena's end removes what was written.
+FileWriter *file_create(Arena *arena, const char *path);
+void file_write(FileWriter *writer, const void *data, size_t size);
+void file_commit(FileWriter *writer);

@@ -1,0 +1,19 @@
+// A string that grows in an arena.
+#pragma once
+
+#include "base/arena.h"
+
+#include <stdarg.h>
+
+typedef struct {
+    Arena *arena;
+    char *data; // always terminated
+    size_t size, capacity;
+} Text;
+
+Text text_create(Arena *arena);
+void text_append(Text *text, const void *data, size_t size);
+void text_format(Text *text, const char *format, ...) PRINTF_LIKE(2, 3);
+void text_vformat(Text *text, const char *format, va_list arguments) PRINTF_LIKE(2, 0);
+// A quoted JSON string. Bytes that are not UTF-8 become U+FFFD.
+void text_json_string(Text *text, const char *string);

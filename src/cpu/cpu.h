@@ -1,0 +1,8 @@
+// The CPU back end.
+#pragma once
+
+#include "plan/device.h"
+
+Device *cpu_open(Arena *arena, const DeviceOptions *options);
+// The Evaluator for constants. Its results do not depend on the number of threads.
+void cpu_evaluate(const Node *node, void *out, int threads);

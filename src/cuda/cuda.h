@@ -1,0 +1,9 @@
+// The GPU back end.
+#pragma once
+
+#include "plan/device.h"
+
+// Whether a driver is installed and reports a GPU, usable or not. It never fails.
+bool cuda_is_present(void);
+// Fails with KILN_NO_DEVICE, and the remedy, if the driver, the GPU or NVRTC is missing or unfit.
+Device *cuda_open(Arena *arena, const DeviceOptions *options);

@@ -1,0 +1,30 @@
+// The generated header that specialises a kernel's source: types, sizes, and formulas as device functions.
+// No text from a model ever goes into it.
+#pragma once
+
+#include "fuse/formula.h"
+
+typedef struct {
+    const Group *group;
+    Arena *arena;
+    Text text; // tactics may add to it
+} Prelude;
+
+// Starts with kernels/common.cuh, the group's `Args`, and `Index`, which is int unless the group needs 64 bits.
+// Where the group's float results are all stored in 16 bits or fewer, exp, tanh and division are the fast approximate
+// ones.
+Prelude prelude_create(Arena *arena, const Group *group);
+
+// #define name value
+void prelude_int(Prelude *prelude, const char *name, int64_t value);
+// An Index that is written `name` wherever `args` is in scope, and is a constant expression if the Dim is constant.
+void prelude_dim(Prelude *prelude, const char *name, Dim dim);
+// typedef <the type in memory> name. Narrow floats are structs, which widen() and narrow<T>() convert.
+void prelude_type(Prelude *prelude, const char *name, DType dtype);
+// Defines `DEVICE void name(const Args &args, <parameters>)`. The parameters declare the formula's variables and
+// the lvalues of its given and yielded values. Loads and stores of neighbouring elements under one guard become
+// vector accesses where they are provably aligned, and all stores come last.
+void prelude_formula(Prelude *prelude, const char *name, const char *parameters, const Formula *formula);
+
+// The CUDA name of a type in memory.
+const char *cuda_type_name(DType dtype);

@@ -1,0 +1,104 @@
+// A group is a region of the graph that one tactic runs: usually an anchor with the maps and views around it.
+//
+// It holds its own copy of those nodes, so groups that do the same work look the same and are tuned once.
+#pragma once
+
+#include "ir/graph.h"
+
+typedef enum {
+    // Maps, views and pools. Every output has the domain's shape.
+    GROUP_MAP,
+    // Reductions over the same axes of the domain, with maps and views before, between and after them.
+    // A later node reads a reduction only at the row that is being worked on.
+    GROUP_REDUCE,
+    // OP_MATMUL, OP_CONV or OP_ATTENTION, then an epilogue of maps, reshapes and transposes, whose other operands are
+    // any
+    // maps and views. The domain is the anchor's shape. Each operand of the anchor is a strided view of an input:
+    //   matmul     one of the last two strides is 1, and a constant operand is dense, apart from a broadcast batch
+    //   conv       the weights are dense; x has a channel stride of 1, and its pixels are evenly spaced
+    //   attention  q, k and v have a last stride of 1; the bias has any strides
+    GROUP_MATMUL,
+    GROUP_CONV,
+    GROUP_ATTENTION,
+    // The operands are any maps and views. The one output is the anchor, and is dense. The domain is the updates'
+    // shape.
+    GROUP_SCATTER,
+    // The anchor alone: each operand is a dense input, and the outputs are its results in order, dense too.
+    GROUP_CUMULATE,
+    GROUP_SORT,
+    GROUP_SUPPRESS,
+    GROUP_RECURRENCE,
+    // Several groups as one, which competes with the sum of its parts.
+    GROUP_CHAIN,
+    // OP_MEASURE, OP_IF or OP_LOOP. It has no copied nodes and no tactic: `anchor` is the graph's own node,
+    // the inputs are its operands and the outputs its results, in order and dense.
+    GROUP_HOST,
+} GroupKind;
+
+typedef enum { BUFFER_INPUT, BUFFER_OUTPUT, BUFFER_CONSTANT, BUFFER_ACTIVATION } BufferKind;
+
+// The memory of one dense tensor. Several groups write one buffer when they are the pieces of a concatenation.
+typedef struct {
+    int id; // its place in the schedule's list
+    BufferKind kind;
+    int index;  // among the graph's inputs or outputs
+    Node *node; // in the graph: it gives the type and shape, and for a constant the value
+} Buffer;
+
+// Every buffer and workspace starts at a multiple of this many bytes.
+enum { BUFFER_ALIGNMENT = 16 };
+
+// A tensor that a group reads or writes. A kernel gets the address of its first element.
+// No output of a group overlaps an input or another output.
+typedef struct {
+    Node *node;            // the group's copy; for an input, an OP_INPUT whose index is the port's
+    Dim strides[MAX_RANK]; // in elements
+    int alignment;         // the address is a multiple of this many bytes
+    bool is_constant;
+    // For outputs: the reshapes and transposes that lead from the domain to this tensor. A per-row output of a
+    // GROUP_REDUCE starts from the anchor's shape instead.
+    Node **views;
+    int n_views;
+    bool per_row;
+
+    // Where it lives. That differs between equal groups, so tactics must not look.
+    Node *source; // in the graph
+    Buffer *buffer;
+    Dim offset; // in elements
+} Port;
+
+typedef struct Group Group;
+struct Group {
+    GroupKind kind;
+    Node **nodes; // each after its inputs; a node's id is its place here. Uniform constants are among them, not ports.
+    int n_nodes;
+    Node *anchor; // the first, if there are several; NULL for GROUP_MAP
+    Shape domain;
+    Port *ports; // the inputs, then the outputs
+    int n_inputs, n_ports;
+    Symbol **symbols; // all that its nodes and strides use
+    int n_symbols;
+    Group **parts; // of a GROUP_CHAIN, in order
+    int n_parts;
+    uint64_t hash; // equal for groups that one kernel can serve, and the same in every process
+};
+
+// Element i of a tensor is at offset + sum(i * strides) elements from the port's address.
+typedef struct {
+    int port;
+    Dim offset;
+    Dim strides[MAX_RANK];
+} StridedView;
+
+// Whether one of the group's nodes is just a strided view of an input.
+bool group_operand(const Group *group, const Node *node, StridedView *view);
+// Whether an output port's address is linear in the domain's coordinates; the strides are by the domain's axes.
+bool group_output_view(const Group *group, int port, StridedView *view);
+// Whether `node` is the anchor or is computed from it.
+bool group_follows_anchor(const Group *group, const Node *node);
+// How many elements lie from a port's first to its last, inclusive; 0 if it is empty.
+Dim port_span(const Port *port);
+bool port_is_dense(const Port *port);
+// Whether an index or a count may pass 2^31 - 1, for some shape that the symbols allow.
+bool group_needs_wide_index(const Group *group);
+const char *group_kind_name(GroupKind kind);

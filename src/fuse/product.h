@@ -1,0 +1,22 @@
+// A matmul or a convolution seen as `batch` matrix products of [rows, depth] by [columns, depth].
+//
+// For a convolution, the batch is its groups, a row is an output pixel of some image, a column is an output channel
+// within the group, and depth runs over the window's taps and, fastest, the group's input channels.
+#pragma once
+
+#include "fuse/formula.h"
+
+typedef struct {
+    const Node *node; // the OP_MATMUL or OP_CONV
+    Dim batch, rows, columns, depth;
+    DType accumulator;
+} Product;
+
+Product product_of(const Node *node);
+// An element of each operand; 0 in a convolution's padding.
+Value product_left(Formula *formula, const Product *product, Dim batch, Dim row, Dim depth);
+Value product_right(Formula *formula, const Product *product, Dim batch, Dim column, Dim depth);
+// The coordinates, in the node's own shape, of one element of the result.
+void product_coordinates(const Product *product, Dim batch, Dim row, Dim column, Dim *coordinates);
+// Runs the epilogue of a GROUP_MATMUL or GROUP_CONV on one sum, and stores every output.
+void product_finish(Formula *formula, const Product *product, Dim batch, Dim row, Dim column, Value sum);

@@ -1,0 +1,28 @@
+// Fusion: divides a graph into groups, and says which buffer each of their tensors lives in.
+#pragma once
+
+#include "fuse/group.h"
+
+typedef struct {
+    Graph *graph;
+    VEC(Group *) groups; // in an order that they can run in
+    // The graph's inputs first, then one for each of its outputs, in order. No two outputs share a buffer,
+    // and a group writes each of them: an output that is an input or a constant is copied.
+    VEC(Buffer *) buffers;
+    struct Placement *placements; // by node id; private to fusion
+} Schedule;
+
+// Bodies are not entered: each gets its own schedule. With `fuse` off, only views are merged into their users.
+// It may add copies to the graph. Everything lives in the model's arena.
+Schedule *schedule_create(Graph *graph, bool fuse);
+
+// A GROUP_MAP that computes `node`, which is_constant, from OP_CONSTANT ports, or NULL if that takes an anchor.
+// It lives in `arena` and leaves the graph alone: the quick way to evaluate weights and small constants.
+Group *group_of_constant(Arena *arena, const Node *node);
+
+// Makes the GROUP_CHAIN of groups given in the schedule's order, without changing the schedule. Returns NULL if some
+// other group has to run in the middle of them. Tensors that only the parts use have no port in the chain.
+Group *schedule_chain(const Schedule *schedule, Group *const *parts, int n_parts);
+// Puts a chain in the place of its parts. Buffers that it leaves unused stay in the list. Returns false, and changes
+// nothing, if a part has gone or chains adopted since leave no order to run it in.
+bool schedule_adopt(Schedule *schedule, Group *chain);

@@ -1,0 +1,122 @@
+// Integer expressions: the sizes of tensors, and the index arithmetic inside kernels.
+//
+// A Dim is a constant plus a polynomial over atoms, in a canonical form, so equal expressions compare equal and
+// Dims that differ by a constant share their polynomial. Arithmetic that overflows fails with KILN_UNSUPPORTED.
+// Making Dims allocates and is safe from any thread; evaluating them does not allocate.
+#pragma once
+
+#include "base/text.h"
+
+typedef struct DimPool DimPool;
+typedef struct Poly Poly;
+
+typedef struct {
+    int64_t constant;
+    const Poly *poly; // NULL if the Dim is just the constant
+} Dim;
+
+// A size that is known only when running. Its value is at `id` in a context's array of symbol values.
+typedef struct Symbol {
+    int id;
+    const char *name;     // for messages only: it may come from the model
+    int64_t min, max;     // INT64_MIN and INT64_MAX for no limit
+    int64_t typical;      // the value to tune for
+    struct Node *definer; // the node that sets it during a run; NULL if it is known before the run
+} Symbol;
+
+typedef enum {
+    ATOM_SYMBOL,
+    ATOM_VARIABLE, // an index inside a kernel, from 0 to below `a`
+    ATOM_DIV,      // a / b, rounded down; 0 if b is 0
+    ATOM_MOD,      // a - a / b * b
+    ATOM_MIN,
+    ATOM_MAX,
+    ATOM_NEGATIVE, // 1 if a < 0, else 0
+    ATOM_ZERO,     // 1 if a == 0, else 0
+} AtomKind;
+
+typedef struct {
+    AtomKind kind;
+    Dim a, b;
+    Symbol *symbol;   // ATOM_SYMBOL
+    int variable;     // ATOM_VARIABLE: its number in its pool, from 0
+    const char *name; // ATOM_VARIABLE: its name in generated code
+    int64_t min, max;
+    uint64_t hash;
+    DimPool *pool;
+} Atom;
+
+enum { MAX_FACTORS = 18 };
+
+typedef struct {
+    int64_t coefficient;
+    int n_factors;
+    const Atom *const *factors;
+} Term;
+
+struct Poly {
+    int n_terms;
+    const Term *terms;
+    int64_t min, max;
+    uint64_t hash;
+    DimPool *pool;
+    bool has_variables;
+};
+
+// An expression lives in the newest pool among those of its operands. A kernel's variables get a pool of their own,
+// so that its index arithmetic is freed with it.
+DimPool *dim_pool_create(Arena *arena);
+// The symbol's limits must be final, and it must outlive the pool.
+Dim dim_symbol(DimPool *pool, Symbol *symbol);
+// A new variable. If `extent` is the constant 1 this gives the constant 0, but still takes a number.
+Dim dim_variable(DimPool *pool, const char *name, Dim extent);
+int dim_pool_variables(const DimPool *pool);
+
+static inline Dim dim_of(int64_t value) { return (Dim){value, NULL}; }
+static inline bool dim_is_constant(Dim a) { return !a.poly; }
+static inline bool dim_is(Dim a, int64_t value) { return !a.poly && a.constant == value; }
+
+Dim dim_add(Dim a, Dim b);
+Dim dim_sub(Dim a, Dim b);
+Dim dim_mul(Dim a, Dim b);
+Dim dim_div(Dim a, Dim b); // rounds down
+Dim dim_div_up(Dim a, Dim b);
+Dim dim_mod(Dim a, Dim b); // has b's sign
+Dim dim_min(Dim a, Dim b);
+Dim dim_max(Dim a, Dim b);
+static inline Dim dim_plus(Dim a, int64_t b) { return dim_add(a, dim_of(b)); }
+static inline Dim dim_times(Dim a, int64_t b) { return dim_mul(a, dim_of(b)); }
+
+// Conditions are 0 or 1, and dim_mul is their "and".
+Dim dim_less(Dim a, Dim b);
+Dim dim_less_equal(Dim a, Dim b);
+Dim dim_equals(Dim a, Dim b);
+Dim dim_not(Dim condition);
+Dim dim_select(Dim condition, Dim if_true, Dim if_false);
+
+// Whether the two are the same expression. False does not mean that their values differ.
+bool dim_same(Dim a, Dim b);
+bool dim_provably_differ(Dim a, Dim b);
+int64_t dim_lower_bound(Dim a); // INT64_MIN if there is none
+int64_t dim_upper_bound(Dim a); // INT64_MAX if there is none
+// A number that always divides `a`, as large as can be seen; 0 if `a` is 0.
+int64_t dim_divisor(Dim a);
+uint64_t dim_hash(Dim a);
+// The symbol, if `a` is nothing more than one; else NULL.
+Symbol *dim_as_symbol(Dim a);
+// Calls `visit` for each symbol and variable in `a`, perhaps more than once.
+void dim_visit(Dim a, void (*visit)(void *argument, const Atom *atom), void *argument);
+bool dim_uses(Dim a, Dim variable);
+// Whether a = *base + *stride * variable, where neither part uses the variable.
+bool dim_linear_in(Dim a, Dim variable, Dim *base, Dim *stride);
+// Joins x / n * n + x % n back into x, which splitting an index and flattening it again leaves behind.
+Dim dim_recombine(Dim a);
+// `a` with each symbol and variable replaced by what `replace` returns, or kept if that returns false.
+Dim dim_substitute(Dim a, bool (*replace)(void *argument, const Atom *atom, Dim *with), void *argument);
+
+// `variables` may be NULL if `a` has none. Fails if the value overflows.
+int64_t dim_eval(Dim a, const int64_t *symbols, const int64_t *variables);
+// The value with each symbol at its typical value.
+int64_t dim_typical(Dim a);
+// For people: with the symbols' names.
+void dim_print(Text *text, Dim a);

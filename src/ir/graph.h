@@ -1,0 +1,105 @@
+// The graph: a list of nodes, each after its inputs, all in the model's arena.
+#pragma once
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/table.h"
+#include "ir/op.h"
+
+// The ONNX node that something came from, for messages and reports.
+typedef struct {
+    const char *name, *op_type;
+} Origin;
+
+typedef struct Node Node;
+struct Node {
+    Op op;
+    DType dtype;
+    Node **in; // only OP_RECURRENCE has NULL entries
+    int n_in;
+    Attrs attrs;
+    Node **results; // the OP_RESULT nodes of an operator with several
+    int n_results;
+    const Origin *origin;
+    const char *tensor_name; // the ONNX tensor that has this value, or NULL
+    // It depends on constants alone and has a static shape. Large ones stay as recipes, and are computed one at a
+    // time when the weights are loaded.
+    bool is_constant;
+    int id;            // unique in its graph and below graph->next_id: the index for a pass's side arrays
+    int n_uses;        // by nodes and graph outputs, as of the last graph_sweep
+    Node *replacement; // see graph_rewrite
+    Node *prev, *next;
+    Shape shape;
+};
+
+// A condition on sizes that the model needs, checked as soon as a run knows its symbols.
+typedef struct {
+    Dim holds;
+    const Origin *origin;
+    const char *message; // such as "the inner sizes must be equal"
+    Dim shown[2];        // the two sizes that the message is about
+} Requirement;
+
+typedef struct Model Model;
+typedef VEC(Node *) NodeList;
+
+struct Graph {
+    Model *model;
+    Node *first, *last;
+    NodeList inputs, outputs;
+    VEC(Requirement) requirements;
+    int next_id;
+    Node *cursor;         // builders insert before this node, or at the end if it is NULL
+    const Origin *origin; // builders give this to new nodes
+    Table *known;         // the builders' table of common subexpressions
+};
+
+// Computes a node that is_constant into dense memory. The CPU back end supplies it.
+typedef void (*Evaluator)(const Node *node, void *out, int threads);
+
+// What a graph shares with the bodies nested in it.
+struct Model {
+    Arena *arena;
+    const Log *log;
+    DimPool *dims;
+    VEC(Symbol *) symbols;
+    Graph *main;
+    const char **input_names, **output_names;
+    Symbol *run_counter; // for random operators: the number of runs that the context has made; NULL if unused
+    Evaluator evaluate;
+    int threads;
+};
+
+Model *model_create(Arena *arena, const Log *log, Evaluator evaluate, int threads);
+Symbol *model_add_symbol(Model *model, const char *name, int64_t min, int64_t max, int64_t typical);
+Graph *graph_create(Model *model);
+
+#define FOR_EACH_NODE(node, graph) for (Node *node = (graph)->first; node; node = node->next)
+
+// Fails, naming the current origin: node "attn/qk" (MatMul): inner sizes 64 and 80 differ.
+_Noreturn void graph_fail(const Graph *graph, kiln_code code, const char *format, ...) PRINTF_LIKE(3, 4);
+// Fails now if `holds` is the constant 0, and otherwise leaves the check to each run. `message` is not copied.
+void graph_require(Graph *graph, Dim holds, const char *message, Dim shown_a, Dim shown_b);
+
+// Inserts a node as it is given, without checking, folding or sharing it. Prefer the builders in ir/build.h.
+Node *graph_insert(Graph *graph, Op op, DType dtype, const Shape *shape, Node *const *in, int n_in, Attrs attrs);
+
+// Visits the nodes in order, with their inputs already redirected, and the cursor and origin set so that builders
+// insert before the node. If `rule` returns another node, later uses go to that one. Nested bodies are not entered.
+// Sweeps before and after, and returns whether anything was replaced.
+bool graph_rewrite(Graph *graph, Node *(*rule)(Graph *graph, Node *node, void *argument), void *argument);
+// Removes what no output needs, through values or symbols; numbers the rest from 0, and counts their uses.
+void graph_sweep(Graph *graph);
+
+// The bodies of an OP_IF or OP_LOOP. Returns how many.
+int node_bodies(const Node *node, Graph *bodies[2]);
+// Calls `visit` for each Dim in the node's shape and attributes; not for those inside its bodies.
+void node_visit_dims(const Node *node, void (*visit)(void *argument, Dim dim), void *argument);
+// Covers the operator, type, shape and attributes, but not the inputs. It is the same in every process, and reads all
+// of a constant's data.
+uint64_t node_hash(const Node *node);
+static inline bool node_is_map(const Node *node, MapOp map) { return node->op == OP_MAP && node->attrs.map == map; }
+
+// Asserts the rules in ir/op.h. Debug builds call it between passes.
+void graph_verify(const Graph *graph);
+void graph_print(Text *text, const Graph *graph);

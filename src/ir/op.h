@@ -1,0 +1,258 @@
+// The core operators, and their attributes.
+#pragma once
+
+#include "ir/dtype.h"
+#include "ir/shape.h"
+
+typedef enum {
+    // ---- Sources ----
+    OP_INPUT,    // input number `index` of its graph
+    OP_CONSTANT, // dense `data`
+    OP_DIMS,     // a small tensor whose elements are the expressions `values`, converted to the node's type
+    OP_IOTA,     // int64 [n]: 0, 1, 2, ...
+
+    // `map` of each element. All inputs have the node's shape.
+    OP_MAP,
+
+    // ---- Views: each element is an element of an input ----
+    OP_RESHAPE,
+    OP_TRANSPOSE, // axis n of the result is axis permutation[n] of the input
+    OP_BROADCAST, // same rank; each input size is 1 or the result's, which a dynamic size may settle only when running
+    OP_SLICE,     // result[i] = input[slice.start + i * slice.step]
+    OP_PAD,       // (x, rank-0 fill): result[i] = x[i - before] where that exists, else the fill
+    OP_CONCAT,    // along `axis`
+    // (data, one integer tensor for each axis of data, all of the node's shape): result[i] = data[index0[i], ...].
+    // An axis that is passed through has a broadcast iota. See IndexMode.
+    OP_GATHER,
+
+    // ---- Anchors: the work that a kernel is built around ----
+    // (data, updates, one integer tensor for each axis of data, all of updates' shape): data, with each update
+    // combined into data[index0[i], ...]. Under COMBINE_REPLACE, which of several updates to one place wins is open.
+    OP_SCATTER,
+    OP_REDUCE,   // over reduce.axes, which stay as size 1; an empty reduction gives the identity
+    OP_CUMULATE, // inclusive, along the last axis, with `combine`
+    // Along the last axis, stably; NaN is the largest value and -0 equals 0. Results: the first sort.count values,
+    // and their int64 positions.
+    OP_SORT,
+    // (boxes float32 [G, N, 4] as low y, low x, high y, high x; eligible bool [G, N]; float32 threshold []; int64
+    // limit []) -> bool [G, N]. In order, keeps each eligible box whose intersection over union with every box kept
+    // before is at most the threshold, until `limit` are kept in the group.
+    OP_SUPPRESS,
+    // (a [batch..., M, K], b [batch..., N, K]) -> [batch..., M, N]. Both operands have K last and the same batch sizes.
+    OP_MATMUL,
+    // (x [N, spatial..., C], w [O, window..., C / groups]) -> [N, spatial..., O]. Channels are always last.
+    OP_CONV,
+    // x [N, spatial..., C] -> [N, spatial..., C]: `combine` over each window; padding counts as the identity.
+    OP_POOL,
+    // (q [B, H, Sq, D], k [B, Hk, Sk, D], v [B, Hk, Sk, Dv], optional bias [B, H, Sq, Sk]) -> [B, H, Sq, Dv]:
+    // softmax(q k' * scale + bias) v. Head h uses key head h / (H / Hk).
+    OP_ATTENTION,
+    // Inputs are indexed by RecurrenceInput. Results: y [T, B, directions, H], which is zero past a sequence's length,
+    // then the last h and, for an LSTM, the last c, both [directions, B, H].
+    OP_RECURRENCE,
+
+    // ---- Run by the host ----
+    OP_MEASURE, // reads a small int64 tensor and sets measure.symbols, one for each element; has no value itself
+    // (bool [] condition, captures...). Both branches take the captures as inputs, and give the results.
+    OP_IF,
+    // (int64 [] ceiling, bool [] condition, carried..., captures...). The body takes (carried..., captures...) and
+    // gives
+    // (bool [] condition, carried..., scanned...). Results: the carried values, then each scanned one stacked on a new
+    // first axis.
+    // For both: where a size of a body's input or of a result is just a symbol that this node defines, the symbol
+    // is set from the tensor that arrives there.
+    OP_LOOP,
+
+    // Result number `index` of an OP_SORT, OP_RECURRENCE, OP_IF or OP_LOOP, which have no value themselves.
+    // Every result has such a node, used or not, listed in its producer's `results`.
+    OP_RESULT,
+    OP_COUNT
+} Op;
+
+// X(NAME, text, inputs). The meaning of each is its function in ir/scalar.h, which both back ends compile.
+// Inputs share a compute type, which is also the result's, except that: comparisons and IS_NAN give bool; SELECT takes
+// (bool, a, b); CAST and BITCAST change the type. Integers wrap, and dividing one by zero gives 0.
+#define MAP_OPS(X)                                                                                         \
+    X(COPY, "copy", 1)                                                                                     \
+    X(CAST, "cast", 1)       /* rounds to the node's type, to nearest even; floats to integers truncate */ \
+    X(BITCAST, "bitcast", 1) /* between types of equal size that are their own compute types */            \
+    X(NEG, "neg", 1)                                                                                       \
+    X(ABS, "abs", 1)                                                                                       \
+    X(NOT, "not", 1) /* logical for bool, else bitwise; so are AND, OR and XOR */                          \
+    X(FLOOR, "floor", 1)                                                                                   \
+    X(CEIL, "ceil", 1)                                                                                     \
+    X(ROUND, "round", 1) /* halves to even */                                                              \
+    X(SQRT, "sqrt", 1)                                                                                     \
+    X(RSQRT, "rsqrt", 1)                                                                                   \
+    X(EXP, "exp", 1)                                                                                       \
+    X(EXPM1, "expm1", 1)                                                                                   \
+    X(LOG, "log", 1)                                                                                       \
+    X(LOG1P, "log1p", 1)                                                                                   \
+    X(SIN, "sin", 1)                                                                                       \
+    X(COS, "cos", 1)                                                                                       \
+    X(TAN, "tan", 1)                                                                                       \
+    X(ASIN, "asin", 1)                                                                                     \
+    X(ACOS, "acos", 1)                                                                                     \
+    X(ATAN, "atan", 1)                                                                                     \
+    X(SINH, "sinh", 1)                                                                                     \
+    X(COSH, "cosh", 1)                                                                                     \
+    X(TANH, "tanh", 1)                                                                                     \
+    X(ASINH, "asinh", 1)                                                                                   \
+    X(ACOSH, "acosh", 1)                                                                                   \
+    X(ATANH, "atanh", 1)                                                                                   \
+    X(ERF, "erf", 1)                                                                                       \
+    X(SIGMOID, "sigmoid", 1)                                                                               \
+    X(GELU, "gelu", 1)                                                                                     \
+    X(GELU_TANH, "gelu_tanh", 1)                                                                           \
+    X(IS_NAN, "is_nan", 1)                                                                                 \
+    X(ADD, "add", 2)                                                                                       \
+    X(SUB, "sub", 2)                                                                                       \
+    X(MUL, "mul", 2)                                                                                       \
+    X(DIV, "div", 2) /* integers truncate */                                                               \
+    X(REM, "rem", 2) /* has the dividend's sign */                                                         \
+    X(POW, "pow", 2)                                                                                       \
+    X(MIN, "min", 2) /* NaN wins, as in MAX */                                                             \
+    X(MAX, "max", 2)                                                                                       \
+    X(AND, "and", 2)                                                                                       \
+    X(OR, "or", 2)                                                                                         \
+    X(XOR, "xor", 2)                                                                                       \
+    X(SHIFT_LEFT, "shift_left", 2) /* shifting by the width or more shifts everything out */               \
+    X(SHIFT_RIGHT, "shift_right", 2)                                                                       \
+    X(EQUAL, "equal", 2)                                                                                   \
+    X(LESS, "less", 2)                                                                                     \
+    X(LESS_EQUAL, "less_equal", 2)                                                                         \
+    X(SELECT, "select", 3)
+
+#define MAP_ENUMERATOR(name, text, inputs) MAP_##name,
+typedef enum { MAP_OPS(MAP_ENUMERATOR) MAP_COUNT } MapOp;
+
+typedef enum { COMBINE_SUM, COMBINE_PRODUCT, COMBINE_MIN, COMBINE_MAX, COMBINE_REPLACE } Combine;
+
+typedef enum {
+    INDEX_TRUSTED, // the lowering keeps every index in range; a kernel still clamps one that it cannot prove to be
+    INDEX_CHECKED, // from the user: negative ones count from the end, and one out of range fails the run by name
+} IndexMode;
+
+enum { MAX_WINDOW_RANK = 8 };
+
+// Output position o reads input position o * stride - before + tap * dilation. Positions outside the input are padding.
+// In a transposed convolution the roles swap: input position i adds to output position i * stride - before + tap *
+// dilation.
+typedef struct {
+    int rank;
+    int64_t size[MAX_WINDOW_RANK], stride[MAX_WINDOW_RANK], dilation[MAX_WINDOW_RANK];
+    Dim before[MAX_WINDOW_RANK];
+} Window;
+
+typedef enum { CELL_RNN, CELL_GRU, CELL_LSTM } Cell;
+
+// With G gates in ONNX's order (LSTM: i, o, f, c; GRU: z, r, h). Absent inputs are NULL.
+typedef enum {
+    RECURRENCE_GATES,       // [T, B, directions, G * H]: the input's product, plus every bias that can be added first
+    RECURRENCE_WEIGHTS,     // [directions, G * H, H]
+    RECURRENCE_H,           // optional [directions, B, H]
+    RECURRENCE_C,           // optional [directions, B, H]
+    RECURRENCE_LENGTHS,     // optional int32 [B]; kernels clamp them to 0 .. T
+    RECURRENCE_PEEPHOLES,   // optional [directions, 3 * H], as i, o, f
+    RECURRENCE_HIDDEN_BIAS, // optional [directions, H]: a GRU's bias inside the reset gate, with linear_before_reset
+    RECURRENCE_INPUTS
+} RecurrenceInput;
+
+// The functions of ONNX's recurrent operators. Their meaning is gate_activate() in ir/scalar.h.
+typedef enum {
+    GATE_SIGMOID,
+    GATE_TANH,
+    GATE_RELU,
+    GATE_AFFINE,
+    GATE_LEAKY_RELU,
+    GATE_THRESHOLDED_RELU,
+    GATE_SCALED_TANH,
+    GATE_HARD_SIGMOID,
+    GATE_ELU,
+    GATE_SOFTSIGN,
+    GATE_SOFTPLUS
+} GateKind;
+
+typedef struct {
+    GateKind kind;
+    float alpha, beta;
+} GateFunction;
+
+typedef struct {
+    Cell cell;
+    int directions;
+    bool reverse[2];
+    GateFunction functions[2][3]; // for each direction: f, g and h
+    float clip;                   // 0 for none
+    bool input_forget, linear_before_reset;
+} Recurrence;
+
+typedef struct Graph Graph;
+
+// What the pointers point to is in the model's arena, and never changes.
+typedef union {
+    int index;              // OP_INPUT, OP_RESULT
+    const void *data;       // OP_CONSTANT; it may be unaligned, since it may lie in the model's file
+    const Dim *values;      // OP_DIMS
+    MapOp map;              // OP_MAP
+    const int *permutation; // OP_TRANSPOSE
+    const Dim *before;      // OP_PAD; never negative
+    int axis;               // OP_CONCAT
+    Combine combine;        // OP_CUMULATE
+    struct {
+        const Dim *start;
+        const int64_t *step;
+    } slice;
+    struct {
+        IndexMode mode;
+        Combine combine; // OP_SCATTER only
+    } indexed;           // OP_GATHER, OP_SCATTER
+    struct {
+        Combine combine;
+        Axes axes;
+    } reduce;
+    struct {
+        Dim count;
+        bool descending;
+    } sort;
+    struct {
+        const Window *window; // NULL for OP_MATMUL
+        int64_t groups;
+        bool transposed;
+        bool tf32; // float32 operands may be rounded to TF32
+    } product;     // OP_MATMUL, OP_CONV
+    struct {
+        const Window *window;
+        Combine combine;
+    } pool;
+    struct {
+        float scale;
+        bool causal; // query i sees keys up to i + causal_offset
+        Dim causal_offset;
+        bool zero_empty_rows; // a row whose scores are all minus infinity gives zeros, not NaN
+        bool tf32;
+    } attention;
+    const Recurrence *recurrence;
+    struct {
+        Symbol *const *symbols;
+        int count;
+    } measure;
+    struct {
+        Graph *then, *otherwise;
+    } branch;
+    struct {
+        Graph *body;
+        int carried;
+        Symbol *iteration; // counts from 0 inside the body
+        Symbol *trips;     // set at the end: the first size of the scanned results
+    } loop;
+} Attrs;
+
+const char *op_name(Op op);
+const char *map_name(MapOp map);
+int map_inputs(MapOp map);
+// The map that combines two values. Not for COMBINE_REPLACE.
+MapOp combine_map(Combine combine);
+Scalar combine_identity(Combine combine, DType dtype);
+static inline bool op_is_view(Op op) { return op >= OP_RESHAPE && op <= OP_GATHER; }
+static inline bool op_is_host(Op op) { return op >= OP_MEASURE && op <= OP_LOOP; }

@@ -1,0 +1,28 @@
+// Reads an ONNX model and lowers it to the core operators.
+#pragma once
+
+#include "ir/graph.h"
+
+// The shapes that one input may take.
+typedef struct {
+    const char *input;
+    int rank;
+    int64_t min[KILN_MAX_RANK], opt[KILN_MAX_RANK], max[KILN_MAX_RANK];
+} ShapeRange;
+
+typedef struct {
+    Bytes model;
+    // Returns the whole of an external data file, by the name that the model gives it, or fails.
+    // Constants point into these bytes and into `model`, so both must outlive the graph.
+    Bytes (*open_external)(void *argument, const char *location);
+    void *argument;
+    const ShapeRange *ranges; // one profile
+    int n_ranges;
+} OnnxSource;
+
+// Fills model->main and the names. Each size of an input is a constant, or just a symbol whose limits and typical value
+// come from the ranges. Fails with all the unsupported operators listed at once.
+void onnx_import(Model *model, const OnnxSource *source);
+
+// Maps `location` if it resolves inside the model's folder, or inside the folder that the model's file links into.
+Bytes onnx_map_external(Arena *arena, const char *model_path, const char *location);

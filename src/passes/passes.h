@@ -1,0 +1,23 @@
+// The graph-to-graph passes between import and fusion.
+#pragma once
+
+#include "ir/graph.h"
+
+typedef enum {
+    PRECISION_FP32,
+    PRECISION_TF32,
+    PRECISION_FP16,
+    PRECISION_BF16,
+    PRECISION_INT8,
+    PRECISION_FP8
+} Precision;
+
+typedef struct {
+    Precision precision;
+    const char *disabled; // names with commas between, or NULL; "passes" stands for all that only optimise
+} PassOptions;
+
+// Runs every pass on the main graph and on the bodies in it. The types of the inputs and outputs stay as they are.
+void passes_run(Model *model, const PassOptions *options);
+// Whether `name` is in a list such as PassOptions.disabled.
+bool name_is_listed(const char *list, const char *name);

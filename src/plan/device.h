@@ -1,0 +1,89 @@
+// What the planner and the runtime need from a back end. Calls fail as usual, except those that release something.
+#pragma once
+
+#include "plan/tactic.h"
+
+// Something that queues work on a stream, and can be called again to queue the same work.
+typedef struct {
+    void (*enqueue)(void *argument, Stream *stream);
+    void *argument;
+} Work;
+
+// The launches of a whole run, as the device replays them.
+typedef struct {
+    int n_calls;
+    const Kernel *const *kernels;
+    const Call *calls;
+    uint64_t shape_key;              // equal when all but the addresses of the user's buffers are equal
+    uint64_t address_key;            // covers those addresses
+    const bool *touches_user_buffer; // for each call
+} LaunchList;
+
+// How far one buffer's values are from another's.
+typedef struct {
+    double error_squares, reference_squares, largest_error;
+    int64_t mismatches; // elements that differ at all, if not floats; else those where just one side is NaN or infinite
+} Difference;
+
+typedef struct {
+    // A thread brackets its use of the device with these, which nest. The caller's own CUDA context is put back.
+    void (*enter)(Device *device);
+    void (*leave)(Device *device);
+
+    void *(*allocate)(Device *device, size_t size); // aligned to 256 bytes; NULL if there is not enough
+    void (*release)(Device *device, void *data);
+    size_t (*free_memory)(Device *device);
+    // Fails, with the cause, if the device cannot use `size` bytes at `data`, as far as can be known.
+    void (*check_pointer)(Device *device, const void *data, size_t size);
+
+    // A stream belongs to one context, and holds what its runs reuse: library handles and recorded graphs.
+    Stream *(*stream_create)(Device *device, Arena *arena);
+    // Sends later work to the caller's native stream, or with `own` back to the stream's own.
+    void (*stream_redirect)(Stream *stream, bool own, void *native);
+    bool (*stream_is_capturing)(Stream *stream);
+    // Between any two of host and device memory, in stream order.
+    void (*copy)(Stream *stream, void *to, const void *from, size_t size);
+    void (*fill)(Stream *stream, void *data, uint8_t byte, size_t size);
+    void (*synchronize)(Stream *stream);
+    // Queues every call, from a recorded graph where that pays.
+    void (*launch)(Stream *stream, const LaunchList *list);
+    // Zeroed words that both the host and kernels can reach, at the same address.
+    uint32_t *(*allocate_flags)(Device *device, Arena *arena, int count);
+
+    // The device's time for the work, in microseconds, as it is queued now.
+    double (*time)(Stream *stream, Work work);
+    // The typical time for work that is repeated back to back without the host's overhead, spending about `budget_us`.
+    double (*time_repeated)(Stream *stream, Work work, double budget_us);
+    // Seeded. Floats are uniform in -amplitude .. amplitude, and integers in 0 .. amplitude.
+    void (*randomize)(Stream *stream, void *data, DType dtype, int64_t count, double amplitude, uint64_t seed);
+    // Waits for the result.
+    Difference (*compare)(Stream *stream, const void *data, const void *reference, DType dtype, int64_t count);
+
+    // Rewrites that suit this back end, such as padding channels, just before fusion. May be NULL.
+    void (*prepare)(Device *device, Graph *graph);
+} DeviceOps;
+
+struct Device {
+    const DeviceOps *ops;
+    const char *name;        // "cpu" or "cuda:0"
+    const char *description; // for people
+    // Names the hardware and the libraries' versions. Saved choices and code hold only where this is equal.
+    const char *target;
+    bool is_host;       // its memory is the host's, and its work is done when enqueue returns
+    bool is_absent;     // it stands for a GPU that is not here: tactics can be proposed and built, but not loaded
+    bool times_tactics; // if not, the lowest estimate wins
+    int threads;        // host threads, for compiling too
+    const Tactic *const *tactics;
+    int n_tactics;
+    const Log *log;
+    struct Cache *cache; // see plan/cache.h
+};
+
+// What a back end is opened with. `log` and `cache` outlive the device.
+typedef struct {
+    int ordinal;
+    int threads;
+    int absent_sm; // 75 builds for an sm_75 GPU without needing one; 0 uses a real GPU
+    const Log *log;
+    struct Cache *cache;
+} DeviceOptions;

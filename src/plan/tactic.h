@@ -1,0 +1,78 @@
+// A tactic is one way to run a group. The tuner and the runtime go through the same load and enqueue.
+// Any of its calls may fail; while tuning, that only drops the candidate.
+#pragma once
+
+#include "fuse/schedule.h"
+
+typedef struct Device Device;
+typedef struct Stream Stream;
+
+enum { CONFIG_PARAMETERS = 16 };
+
+// One setting of a tactic. The parameters are saved with the engine, and with the group they decide the kernel.
+typedef struct {
+    int32_t parameters[CONFIG_PARAMETERS];
+    double estimate_us; // from the tactic's cost model: it orders and prunes the candidates, and decides where none is
+                        // timed
+} Config;
+
+typedef struct {
+    Arena *arena;
+    int64_t workspace_limit; // bytes; a generic tactic may go beyond it
+    VEC(Config) configs;
+} Proposals;
+
+// How a kernel wants a constant input to be stored, if not as it is.
+typedef struct {
+    size_t size;     // bytes; 0 for dense
+    uint64_t format; // equal for equal arrangements of one tensor, so that those are packed once
+} Packing;
+
+// A tactic that is ready to run. All the equal groups of an engine, and all its contexts, share one.
+typedef struct {
+    const struct Tactic *tactic;
+    const Group *group;
+    Device *device;
+    Config config;
+    Arena *arena;      // owns whatever `load` acquires
+    void *state;       // the tactic's own; constant once loaded
+    Dim workspace;     // bytes of scratch for one call; it arrives holding anything
+    Packing *packings; // one for each input, zeroed before `load`
+} Kernel;
+
+// One use of a kernel. It is never made when all the group's outputs are empty, but inputs may be.
+typedef struct {
+    void *const *ports; // device addresses
+    const int64_t *symbols;
+    void *workspace;
+    Stream *stream;
+    // On a bad index, a kernel writes fault_base plus the id of the group's node to this word on the device.
+    // The word after it is nonzero once the run is cancelled, which a kernel that may run for long looks at.
+    uint32_t *fault;
+    uint32_t fault_base;
+} Call;
+
+typedef struct {
+    Arena *arena;
+    VEC(Group *) chains;
+} Chains;
+
+typedef struct Tactic {
+    const char *name; // stable: engine files and the cache hold it
+    // It takes every group of its kinds, for every shape, and is what the others are checked against.
+    bool generic;
+    // Adds nothing if it does not apply. What it adds must work for every shape that the group's symbols allow.
+    void (*propose)(Device *device, const Group *group, Proposals *proposals);
+    // The slow part, such as compiling, as bytes to save. It runs on any thread, beside other builds. May be NULL.
+    Bytes (*build)(Device *device, const Group *group, const Config *config, Arena *arena);
+    // Sets state, workspace and packings. It does not compile or time, and does not keep `built`.
+    void (*load)(Kernel *kernel, Bytes built);
+    // Arranges the dense host data of a constant input as its Packing says, into host memory. May be NULL.
+    void (*pack)(const Kernel *kernel, int port, const void *dense, void *packed);
+    // Queues the work; on the CPU, does it. On a GPU it never allocates or waits. Contexts call it side by side.
+    void (*enqueue)(const Kernel *kernel, const Call *call);
+    // Adds the chains, made with schedule_chain, that this tactic could run. They may overlap. May be NULL.
+    void (*find_chains)(Device *device, const Schedule *schedule, Chains *chains);
+    // For reports, such as "128x64, 4 stages". May be NULL.
+    void (*describe)(const Config *config, Text *text);
+} Tactic;
