@@ -5,6 +5,8 @@
 
 // How many threads this process can keep busy, given its CPU affinity and its container's quota.
 int threads_available(void);
+// The cores that control groups allow, from a file like /proc/self/cgroup and the folder where they are mounted.
+int threads_quota(const char *membership, const char *mount);
 
 // `worker` is below the call's `threads`, and no two tasks of one call run with the same value at once.
 typedef void (*Task)(void *argument, int64_t index, int worker);
@@ -13,3 +15,8 @@ typedef void (*Task)(void *argument, int64_t index, int worker);
 // If tasks fail, the rest are skipped and the first failure is raised here. Calls may nest, or come from several
 // threads.
 void parallel_for(int threads, int64_t count, Task task, void *argument);
+
+// Where share number `index` begins, when `count` things are dealt into `shares` stretches that differ by at most 1.
+static inline int64_t share_start(int64_t count, int64_t shares, int64_t index) {
+    return count / shares * index + min_i64(index, count % shares);
+}

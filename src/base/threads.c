@@ -1,0 +1,307 @@
+#include "base/threads.h"
+
+#include "base/error.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+enum {
+    MAX_THREADS = 256,
+    CACHE_LINE = 64,
+    // The gaps between a model's layers are far shorter than a sleep and a wake, so a waiting thread first spins,
+    // then offers its core to others, and only then sleeps.
+    SPIN_NS = 30000,
+    YIELD_NS = 1000000,
+    NAP_NS = 100000,
+    PAUSES_PER_LOOK = 8,
+    PATH_SIZE = 1024,
+};
+
+// ---- How many threads ----
+
+// Reads up to two integers from the start of a file. Those that are not there stay 0.
+static void read_numbers(const char *folder, const char *name, int64_t numbers[2]) {
+    char text[2 * PATH_SIZE];
+    (void)snprintf(text, sizeof text, "%s/%s", folder, name);
+    FILE *file = fopen(text, "re");
+    if (!file)
+        return;
+    if (fgets(text, sizeof text, file)) {
+        char *rest = NULL;
+        numbers[0] = strtoll(text, &rest, 10);
+        numbers[1] = strtoll(rest, NULL, 10);
+    }
+    (void)fclose(file);
+}
+
+static int64_t folder_quota(const char *folder) {
+    int64_t quota[2] = {0};
+    read_numbers(folder, "cpu.max", quota);
+    if (quota[1] > 0 && quota[0] > 0)
+        return divide_up(quota[0], quota[1]);
+    int64_t period[2] = {0};
+    read_numbers(folder, "cpu.cfs_quota_us", quota);
+    read_numbers(folder, "cpu.cfs_period_us", period);
+    return quota[0] > 0 && period[0] > 0 ? divide_up(quota[0], period[0]) : MAX_THREADS;
+}
+
+// The tightest quota from a control group up to the root of its hierarchy.
+static int64_t hierarchy_quota(const char *mount, const char *hierarchy, const char *group) {
+    char folder[PATH_SIZE];
+    (void)snprintf(folder, sizeof folder, "%s%s%s", mount, hierarchy, group);
+    size_t root_size = strlen(mount) + strlen(hierarchy);
+    int64_t quota = folder_quota(folder);
+    for (char *slash; (slash = strrchr(folder, '/')) && (size_t)(slash - folder) >= root_size;) {
+        *slash = '\0';
+        quota = min_i64(quota, folder_quota(folder));
+    }
+    return quota;
+}
+
+int threads_quota(const char *membership, const char *mount) {
+    int64_t quota = MAX_THREADS;
+    FILE *file = fopen(membership, "re");
+    if (!file)
+        return (int)quota;
+    char line[PATH_SIZE];
+    while (fgets(line, sizeof line, file)) {
+        line[strcspn(line, "\n")] = '\0';
+        const char *controllers = strchr(line, ':');
+        const char *group = controllers ? strchr(controllers + 1, ':') : NULL;
+        if (group == NULL)
+            continue;
+        if (group == controllers + 1)
+            quota = min_i64(quota, hierarchy_quota(mount, "", group + 1));
+        else if (strstr(line, ":cpu,") || strstr(line, ":cpu:") || strstr(line, ",cpu:"))
+            quota = min_i64(quota, hierarchy_quota(mount, "/cpu", group + 1));
+    }
+    (void)fclose(file);
+    return (int)quota;
+}
+
+static int process_quota;
+
+static void read_process_quota(void) { process_quota = threads_quota("/proc/self/cgroup", "/sys/fs/cgroup"); }
+
+int threads_available(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, read_process_quota);
+    cpu_set_t allowed;
+    int64_t cores =
+        sched_getaffinity(0, sizeof allowed, &allowed) ? sysconf(_SC_NPROCESSORS_ONLN) : CPU_COUNT(&allowed);
+    return (int)max_i64(1, min_i64(cores, process_quota));
+}
+
+// ---- Jobs ----
+
+typedef struct Job Job;
+
+// One thread's part in a job. It starts on its own stretch of the tasks, so that from layer to layer a core tends to
+// meet the data that it wrote, and then takes what is left of the others'.
+typedef struct {
+    _Alignas(CACHE_LINE) _Atomic int64_t next;
+    int64_t end;
+    Job *job;
+} Seat;
+
+struct Job {
+    Task task;
+    void *argument;
+    int n_seats;
+    Seat *seats;
+    _Atomic(kiln_status) failure;
+    _Alignas(CACHE_LINE) atomic_int helpers; // those that may still touch the job
+};
+
+static void run_tasks(Job *job, int number) {
+    for (int turn = 0; turn < job->n_seats; turn++) {
+        Seat *seat = &job->seats[(number + turn) % job->n_seats];
+        while (atomic_load_explicit(&seat->next, memory_order_relaxed) < seat->end) {
+            int64_t index = atomic_fetch_add_explicit(&seat->next, 1, memory_order_relaxed);
+            if (index >= seat->end || atomic_load_explicit(&job->failure, memory_order_relaxed))
+                break;
+            job->task(job->argument, index, number);
+        }
+    }
+}
+
+static void take_seat(Seat *seat) {
+    Job *job = seat->job;
+    kiln_status status;
+    CATCH(status, run_tasks(job, (int)(seat - job->seats)));
+    kiln_status none = NULL;
+    if (status && !atomic_compare_exchange_strong(&job->failure, &none, status))
+        kiln_status_free(status);
+}
+
+static int64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+// Passes a moment. Returns false once the wait, whose `start` is 0 at first, is long enough to sleep through.
+static bool linger(int64_t *start) {
+    int64_t now = now_ns();
+    if (!*start)
+        *start = now;
+    if (now - *start > SPIN_NS) {
+        sched_yield();
+        return now - *start < YIELD_NS;
+    }
+    for (int i = 0; i < PAUSES_PER_LOOK; i++) {
+#if defined(__x86_64__)
+        __builtin_ia32_pause();
+#elif defined(__aarch64__)
+        __asm__ volatile("yield");
+#endif
+    }
+    return true;
+}
+
+// ---- Workers ----
+
+// A caller offers seats to whichever workers are idle, so calls that nest or overlap never wait for each other.
+typedef struct Worker {
+    _Alignas(CACHE_LINE) _Atomic(Seat *) offer; // NULL while idle, and &taken while at work
+    atomic_bool asleep;
+    pthread_mutex_t lock;
+    pthread_cond_t wake;
+} Worker;
+
+static Seat taken;
+static Worker workers[MAX_THREADS - 1];
+static atomic_int n_workers;
+static atomic_int cores_seen;
+static pthread_mutex_t hiring = PTHREAD_MUTEX_INITIALIZER;
+
+static void sleep_until_offered(Worker *worker) {
+    pthread_mutex_lock(&worker->lock);
+    worker->asleep = true;
+    if (!worker->offer)
+        pthread_cond_wait(&worker->wake, &worker->lock);
+    worker->asleep = false;
+    pthread_mutex_unlock(&worker->lock);
+}
+
+static void *work(void *argument) {
+    Worker *worker = argument;
+    for (int64_t idle_since = 0;;) {
+        Seat *seat = worker->offer;
+        if (seat && atomic_compare_exchange_strong(&worker->offer, &seat, &taken)) {
+            take_seat(seat);
+            worker->offer = NULL;
+            seat->job->helpers--;
+            idle_since = 0;
+        } else if (!linger(&idle_since)) {
+            sleep_until_offered(worker);
+            idle_since = 0;
+        }
+    }
+    return NULL;
+}
+
+// The child of a fork has none of its parent's threads.
+static void forget_workers(void) {
+    n_workers = 0;
+    cores_seen = 0;
+    pthread_mutex_init(&hiring, NULL);
+}
+
+static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_workers); }
+
+static bool start_worker(Worker *worker) {
+    worker->offer = NULL;
+    worker->asleep = false;
+    pthread_mutex_init(&worker->lock, NULL);
+    pthread_cond_init(&worker->wake, NULL);
+    // Signals are for the application's own threads.
+    sigset_t all;
+    sigset_t before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    pthread_t thread;
+    bool started = pthread_create(&thread, NULL, work, worker) == 0;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (started) {
+        pthread_setname_np(thread, "kiln");
+        pthread_detach(thread);
+    }
+    return started;
+}
+
+// Whether there is a worker of this number. The pool grows as far as one call asks, or as there are cores.
+static bool hire(int number, int threads) {
+    if (number < n_workers)
+        return true;
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    if (!cores_seen)
+        cores_seen = threads_available();
+    if (number >= max_i64(threads, cores_seen) - 1)
+        return false;
+    pthread_mutex_lock(&hiring);
+    if (number == n_workers && start_worker(&workers[number]))
+        n_workers++;
+    pthread_mutex_unlock(&hiring);
+    return number < n_workers;
+}
+
+static bool offer_seat(Worker *worker, Seat *seat) {
+    Seat *none = NULL;
+    if (!atomic_compare_exchange_strong(&worker->offer, &none, seat))
+        return false;
+    if (worker->asleep) {
+        pthread_mutex_lock(&worker->lock);
+        pthread_cond_signal(&worker->wake);
+        pthread_mutex_unlock(&worker->lock);
+    }
+    return true;
+}
+
+static void run_job(Job *job) {
+    Worker *asked[MAX_THREADS];
+    int seated = 1;
+    job->helpers = job->n_seats - 1;
+    for (int number = 0; seated < job->n_seats && hire(number, job->n_seats); number++)
+        if (offer_seat(&workers[number], &job->seats[seated]))
+            asked[seated++] = &workers[number];
+
+    take_seat(&job->seats[0]);
+
+    // Every task has been started by now, so a worker that has not yet woken need not be waited for.
+    int absent = job->n_seats - seated;
+    for (int i = 1; i < seated; i++) {
+        Seat *seat = &job->seats[i];
+        absent += asked[i]->offer == seat && atomic_compare_exchange_strong(&asked[i]->offer, &seat, NULL);
+    }
+    for (int64_t since = 0; job->helpers > absent;)
+        if (!linger(&since))
+            nanosleep(&(struct timespec){.tv_nsec = NAP_NS}, NULL);
+}
+
+void parallel_for(int threads, int64_t count, Task task, void *argument) {
+    int n_seats = (int)min_i64(min_i64(threads, MAX_THREADS), count);
+    if (n_seats <= 1) {
+        for (int64_t index = 0; index < count; index++)
+            task(argument, index, 0);
+        return;
+    }
+    Seat seats[MAX_THREADS];
+    Job job = {.task = task, .argument = argument, .n_seats = n_seats, .seats = seats};
+    for (int i = 0; i < n_seats; i++) {
+        atomic_init(&seats[i].next, share_start(count, n_seats, i));
+        seats[i].end = share_start(count, n_seats, i + 1);
+        seats[i].job = &job;
+    }
+    run_job(&job);
+    if (job.failure)
+        fail_with(job.failure);
+}
