@@ -109,6 +109,9 @@ KILN_API kiln_status kiln_options_set(kiln_options *options, const char *name, c
 KILN_API kiln_status kiln_options_set_shape(kiln_options *options, int profile, const char *input, int rank,
                                             const int64_t *min, const int64_t *opt, const int64_t *max);
 
+/* Gives an input or output another type than the model's; the engine converts it as ONNX's Cast does. */
+KILN_API kiln_status kiln_options_set_type(kiln_options *options, const char *tensor, kiln_dtype dtype);
+
 /* Messages more detailed than `level` are dropped. Without a callback, Kiln is silent. */
 KILN_API void kiln_options_set_log(kiln_options *options, kiln_log_level level, kiln_log_fn log, void *user);
 KILN_API void kiln_options_set_progress(kiln_options *options, kiln_progress_fn progress, void *user);
@@ -182,14 +185,25 @@ KILN_API kiln_status kiln_context_set_shape(kiln_context *context, const char *i
 KILN_API kiln_status kiln_context_get_shape(kiln_context *context, const char *name, int64_t *shape);
 
 /* Binds a dense, row-major buffer of `size` bytes, which the caller keeps alive while runs use it.
- * A buffer that is too small is refused, by name, before anything runs. On a CPU engine all memory is host memory. */
+ * A buffer that is too small is refused, by name, before anything runs. On a CPU engine all memory is host memory.
+ * Where an output is also an input, the name binds the input; kiln_context_read gives the output. */
 KILN_API kiln_status kiln_context_bind(kiln_context *context, const char *name, void *data, size_t size,
                                        kiln_memory memory);
+/* For an interface that passes no sizes: the bytes from `data` to the end of its allocation on the engine's device.
+ * That is SIZE_MAX where it cannot be known, as on the CPU. Fails if the device cannot use the pointer. */
+KILN_API kiln_status kiln_device_extent(const kiln_engine *engine, const void *data, size_t *size);
 /* Undoes a bind. An output without a buffer stays in the context's own memory, for kiln_context_read. */
 KILN_API kiln_status kiln_context_unbind(kiln_context *context, const char *name);
 /* Copies an output of the last run into `data`. */
 KILN_API kiln_status kiln_context_read(kiln_context *context, const char *output, void *data, size_t size,
                                        kiln_memory memory);
+
+/* The activation memory that a context needs for the largest shapes of any profile; without limits, for typical ones.
+ */
+KILN_API size_t kiln_engine_memory_size(const kiln_engine *engine);
+/* Gives the context its activation memory, on the engine's device and aligned to 256 bytes, instead of letting it
+ * allocate that at its first run. Contexts that never run at the same time may share it. NULL undoes this. */
+KILN_API kiln_status kiln_context_set_memory(kiln_context *context, void *data, size_t size);
 
 /* Runs, and waits for the results. */
 KILN_API kiln_status kiln_context_run(kiln_context *context);

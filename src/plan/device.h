@@ -35,10 +35,13 @@ typedef struct {
     size_t (*free_memory)(Device *device);
     // Fails, with the cause, if the device cannot use `size` bytes at `data`, as far as can be known.
     void (*check_pointer)(Device *device, const void *data, size_t size);
+    // The bytes from `data` to the end of its allocation; SIZE_MAX if that is not known. May be NULL.
+    size_t (*extent)(Device *device, const void *data);
 
     // A stream belongs to one context, and holds what its runs reuse: library handles and recorded graphs.
     Stream *(*stream_create)(Device *device, Arena *arena);
-    // Sends later work to the caller's native stream, or with `own` back to the stream's own.
+    // Sends later work to the caller's native stream, or with `own` back to the stream's own. Later work
+    // follows earlier work. Once back on its own, the stream must not touch the native one, which may be destroyed.
     void (*stream_redirect)(Stream *stream, bool own, void *native);
     bool (*stream_is_capturing)(Stream *stream);
     // Between any two of host and device memory, in stream order.
@@ -69,6 +72,8 @@ struct Device {
     const char *description; // for people
     // Names the hardware and the libraries' versions. Saved choices and code hold only where this is equal.
     const char *target;
+    // The target of an absent device of this kind, whose choices and code hold here too. May be NULL.
+    const char *absent_target;
     bool is_host;       // its memory is the host's, and its work is done when enqueue returns
     bool is_absent;     // it stands for a GPU that is not here: tactics can be proposed and built, but not loaded
     bool times_tactics; // if not, the lowest estimate wins
