@@ -43,10 +43,12 @@ typedef struct {
     const char *name; // ATOM_VARIABLE: its name in generated code
     int64_t min, max;
     uint64_t hash;
-    DimPool *pool;
+    const Poly *alone; // the polynomial that is just this atom
+    int weight;        // how many atoms it has, written out
+    bool has_variables;
 } Atom;
 
-enum { MAX_FACTORS = 18 };
+enum { MAX_FACTORS = 48 };
 
 typedef struct {
     int64_t coefficient;
@@ -60,6 +62,7 @@ struct Poly {
     int64_t min, max;
     uint64_t hash;
     DimPool *pool;
+    int weight;
     bool has_variables;
 };
 
@@ -75,6 +78,7 @@ int dim_pool_variables(const DimPool *pool);
 static inline Dim dim_of(int64_t value) { return (Dim){value, NULL}; }
 static inline bool dim_is_constant(Dim a) { return !a.poly; }
 static inline bool dim_is(Dim a, int64_t value) { return !a.poly && a.constant == value; }
+static inline bool dim_has_variables(Dim a) { return a.poly && a.poly->has_variables; }
 
 Dim dim_add(Dim a, Dim b);
 Dim dim_sub(Dim a, Dim b);

@@ -1,0 +1,76 @@
+#include "base/text.h"
+
+#include <stdio.h>
+#include <string.h>
+
+enum { FIRST_CAPACITY = 32 };
+
+Text text_create(Arena *arena) { return (Text){arena, NEW_ARRAY(arena, char, FIRST_CAPACITY), 0, FIRST_CAPACITY}; }
+
+static void reserve(Text *text, size_t more) {
+    if (text->size + more < text->capacity)
+        return;
+    size_t capacity = 2 * text->size + more + 1;
+    text->data = memcpy(NEW_ARRAY(text->arena, char, capacity), text->data, text->size);
+    text->capacity = capacity;
+}
+
+void text_append(Text *text, const void *data, size_t size) {
+    if (!size)
+        return;
+    reserve(text, size);
+    memcpy(text->data + text->size, data, size);
+    text->size += size;
+    text->data[text->size] = 0;
+}
+
+void text_vformat(Text *text, const char *format, va_list arguments) {
+    va_list again;
+    va_copy(again, arguments);
+    size_t room = text->capacity - text->size;
+    size_t length = (size_t)max_i64(vsnprintf(text->data + text->size, room, format, again), 0);
+    va_end(again);
+    if (length >= room) {
+        reserve(text, length);
+        (void)vsnprintf(text->data + text->size, length + 1, format, arguments);
+    }
+    text->size += length;
+}
+
+void text_format(Text *text, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    text_vformat(text, format, arguments);
+    va_end(arguments);
+}
+
+// The length of the well-formed UTF-8 sequence of two or more bytes at `s`, or 0.
+static int sequence_length(const unsigned char *s) {
+    int length = s[0] >= 0xf5 ? 0 : s[0] >= 0xf0 ? 4 : s[0] >= 0xe0 ? 3 : s[0] >= 0xc2 ? 2 : 0;
+    // The second byte's range rules out overlong forms, surrogates and values past U+10FFFF.
+    int lowest = s[0] == 0xe0 ? 0xa0 : s[0] == 0xf0 ? 0x90 : 0x80;
+    int highest = s[0] == 0xed ? 0x9f : s[0] == 0xf4 ? 0x8f : 0xbf;
+    if (!length || s[1] < lowest || s[1] > highest)
+        return 0;
+    for (int i = 2; i < length; i++)
+        if ((s[i] & 0xc0) != 0x80)
+            return 0;
+    return length;
+}
+
+void text_json_string(Text *text, const char *string) {
+    text_append(text, "\"", 1);
+    for (const unsigned char *s = (const unsigned char *)string; *s;) {
+        int length = *s < 0x80 ? 1 : sequence_length(s);
+        if (!length)
+            text_format(text, "\\ufffd");
+        else if (*s == '"' || *s == '\\')
+            text_format(text, "\\%c", *s);
+        else if (*s < ' ' || *s == 0x7f)
+            text_format(text, "\\u%04x", *s);
+        else
+            text_append(text, s, (size_t)length);
+        s += length ? length : 1;
+    }
+    text_append(text, "\"", 1);
+}
