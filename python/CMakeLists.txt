@@ -1,0 +1,18 @@
+# The package kilnrt. In a build tree it is laid out under python/, with links to its sources.
+file(GLOB native_sources CONFIGURE_DEPENDS native/*.c)
+add_library(kilnrt_native MODULE ${native_sources})
+target_include_directories(kilnrt_native SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
+target_compile_definitions(kilnrt_native PRIVATE Py_LIMITED_API=0x030B0000)
+target_link_libraries(kilnrt_native PRIVATE kiln)
+set_target_properties(kilnrt_native PROPERTIES
+    PREFIX "" OUTPUT_NAME _native SUFFIX .abi3.so LIBRARY_OUTPUT_DIRECTORY kilnrt INSTALL_RPATH "$ORIGIN/lib")
+
+if(SKBUILD)
+    install(TARGETS kilnrt_native LIBRARY DESTINATION .)
+else()
+    file(GLOB package_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} kilnrt/[a-z]* kilnrt/_*.py*)
+    file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/kilnrt)
+    foreach(name IN LISTS package_files)
+        file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/${name} ${CMAKE_CURRENT_BINARY_DIR}/${name} SYMBOLIC)
+    endforeach()
+endif()

@@ -1,0 +1,24 @@
+"""Kiln compiles an ONNX model into an engine tuned for one device, and runs it.
+
+engine = kilnrt.build("model.onnx", precision="fp16")
+outputs = engine.run({"image": array})
+"""
+
+import importlib
+from types import ModuleType
+
+from . import _native
+from ._arrays import DeviceArray, TensorInfo
+from ._build import build, load
+from ._engine import Context, Engine
+from ._errors import Error, ErrorCode
+
+__all__ = ["Context", "DeviceArray", "Engine", "Error", "ErrorCode", "TensorInfo", "build", "load"]
+__version__ = _native.version()
+
+
+def __getattr__(name: str) -> ModuleType:
+    # These are imported on first use, since some need packages that Kiln does not.
+    if name in ("backend", "onnxruntime", "ray", "tensorrt"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

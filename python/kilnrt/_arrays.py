@@ -1,0 +1,187 @@
+"""Turns the caller's arrays into buffers that the library can bind."""
+
+import ctypes
+import math
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _native
+from ._errors import Error, ErrorCode
+
+Shape = tuple[int, ...]
+
+DLPACK_HOST_DEVICES = (1, 3)  # ordinary and pinned memory
+DLPACK_CUDA, DLPACK_CUDA_MANAGED = 2, 13
+DLPACK_DEFAULT_STREAM = 1  # DLPack's number for CUDA's stream 0
+DLPACK_TYPES = {
+    **{f"int{bits}": (0, bits) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (1, bits) for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": (2, bits) for bits in (16, 32, 64)},
+    "bfloat16": (4, 16),
+    "bool": (6, 8),
+    "float8_e4m3fn": (10, 8),
+    "float8_e4m3fnuz": (11, 8),
+    "float8_e5m2": (12, 8),
+    "float8_e5m2fnuz": (13, 8),
+    "float8_e8m0fnu": (14, 8),
+}
+DLPACK_TYPE_NAMES = {code: name for name, code in DLPACK_TYPES.items()}
+
+
+class TensorInfo(NamedTuple):
+    """An input or output of an engine. A dynamic size is -1."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: Shape
+
+
+class Buffer(NamedTuple):
+    address: int
+    shape: Shape
+    dtype: np.dtype[Any]
+    on_device: bool
+    owner: object  # keeps the memory alive
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "bool" or hasattr(np, name):
+        return np.dtype(name)
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise Error(f"NumPy has no type {name}; run: pip install ml_dtypes", ErrorCode.UNSUPPORTED) from None
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    return dtype
+
+
+def _kind(dtype: np.dtype[Any]) -> str:
+    return "integer" if "int" in dtype.name else "float" if "float" in dtype.name else dtype.name
+
+
+def convert(value: object, info: TensorInfo) -> NDArray[Any]:
+    """A dense array of the input's type. No value may change, except that float64 rounds to float32."""
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise Error(f'input "{info.name}" is not an array: {error}') from None
+    if array.dtype.name != info.dtype.name:
+        problem = f'input "{info.name}" is {array.dtype.name}, but the engine takes {info.dtype.name}'
+        is_literal = not hasattr(value, "dtype") and array.dtype.kind in "iuf"
+        if _kind(array.dtype) != _kind(info.dtype) and not is_literal:
+            raise Error(problem)
+        with np.errstate(all="ignore"):
+            converted = array.astype(info.dtype)
+            if (array.dtype.name, info.dtype.name) == ("float64", "float32"):
+                kept = np.isfinite(converted) == np.isfinite(array)
+            else:
+                kept = (converted.astype(array.dtype) == array) & ((converted < 0) == (array < 0)) | (array != array)
+        if not kept.all():
+            raise Error(f"{problem}, which cannot hold its value {array[~kept].flat[0]}")
+        array = converted
+    return np.require(array, info.dtype, ["C", "A"])
+
+
+def array_buffer(array: NDArray[Any]) -> Buffer:
+    return Buffer(array.ctypes.data, array.shape, array.dtype, False, array)
+
+
+def _is_foreign(value: object) -> bool:
+    return hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+
+
+def _foreign_buffer(value: Any, label: str, device: str, stream: int) -> Buffer | None:
+    """The memory of a DLPack array, made ready on `stream`; None if it has gaps or another order."""
+    kind, index = value.__dlpack_device__()
+    on_device = kind not in DLPACK_HOST_DEVICES
+    if on_device and (kind not in (DLPACK_CUDA, DLPACK_CUDA_MANAGED) or device != f"cuda:{index}"):
+        place = f"cuda:{index}" if kind == DLPACK_CUDA else f"a device of DLPack type {int(kind)}"
+        raise Error(f"{label} is on {place}, but the engine is on {device}")
+    if getattr(value, "requires_grad", False):
+        value = value.detach()
+    try:
+        capsule = value.__dlpack__(stream=stream or DLPACK_DEFAULT_STREAM) if on_device else value.__dlpack__()
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise Error(f"{label} cannot be shared through DLPack: {error}") from None
+    address, shape, dtype, dense = _native.dlpack_read(capsule)
+    if dtype not in DLPACK_TYPE_NAMES:
+        raise Error(f"{label} has an element type that Kiln does not take")
+    if on_device and not dense:
+        raise Error(f"{label} is not contiguous; make a contiguous copy of it")
+    return Buffer(address, shape, numpy_dtype(DLPACK_TYPE_NAMES[dtype]), on_device, capsule) if dense else None
+
+
+def input_buffer(value: object, info: TensorInfo, device: str, stream: int) -> Buffer:
+    label = f'input "{info.name}"'
+    buffer = _foreign_buffer(value, label, device, stream) if _is_foreign(value) else None
+    if buffer and buffer.dtype == info.dtype:
+        return buffer
+    if buffer and buffer.on_device:
+        raise Error(f"{label} is {buffer.dtype.name}, but the engine takes {info.dtype.name}")
+    return array_buffer(convert(host_view(buffer) if buffer else value, info))
+
+
+def output_buffer(value: object, info: TensorInfo, device: str, stream: int) -> Buffer:
+    label = f'the buffer for output "{info.name}"'
+    buffer = None
+    if _is_foreign(value):
+        buffer = _foreign_buffer(value, label, device, stream)
+    elif isinstance(value, np.ndarray) and value.flags.carray:
+        buffer = array_buffer(value)
+    if not buffer:
+        raise Error(f"{label} must be a writable, contiguous array")
+    if buffer.dtype != info.dtype:
+        raise Error(f"{label} is {buffer.dtype}, but the engine gives {info.dtype.name}")
+    return buffer
+
+
+def host_view(buffer: Buffer) -> NDArray[Any]:
+    """Host memory as an array, which is valid for as long as `buffer` is."""
+    memory = (ctypes.c_char * buffer.size).from_address(buffer.address)
+    return np.frombuffer(memoryview(memory), buffer.dtype).reshape(buffer.shape)
+
+
+class DeviceArray:
+    """An output in GPU memory. `torch.from_dlpack` and its like take it without a copy; `np.asarray` copies it."""
+
+    def __init__(self, engine: _native.Engine, shape: Shape, dtype: np.dtype[Any]) -> None:
+        self.shape, self.dtype = shape, dtype
+        self.nbytes = math.prod(shape) * dtype.itemsize
+        self._engine = engine
+        self._address = engine.allocate(self.nbytes)
+        weakref.finalize(self, engine.free, self._address)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return DLPACK_CUDA, int(self._engine.device().removeprefix("cuda:"))
+
+    def __dlpack__(self, **_hints: object) -> object:
+        # The run that made this array has finished, so the consumer's stream has nothing to wait for.
+        if self.dtype.name not in DLPACK_TYPES:
+            raise BufferError(f"DLPack has no type {self.dtype.name}")
+        dtype = DLPACK_TYPES[self.dtype.name]
+        return _native.dlpack_wrap(self, self._address, self.shape, dtype, self.__dlpack_device__())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("an array on the GPU cannot become a NumPy array without a copy")
+        array = np.empty(self.shape, self.dtype)
+        self._engine.copy(array.ctypes.data, self._address, self.nbytes)
+        return np.asarray(array, dtype)
+
+    def __repr__(self) -> str:
+        return f"DeviceArray(shape={self.shape}, dtype={self.dtype.name}, device={self._engine.device()!r})"
+
+
+def new_output(engine: _native.Engine, shape: Shape, dtype: np.dtype[Any], on_device: bool) -> Buffer:
+    """A buffer whose owner is the array to hand to the caller."""
+    if not on_device:
+        return array_buffer(np.empty(shape, dtype))
+    array = DeviceArray(engine, shape, dtype)
+    return Buffer(array._address, shape, dtype, True, array)

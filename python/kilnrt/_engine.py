@@ -1,0 +1,194 @@
+"""Engines and contexts."""
+
+import io
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from . import _native
+from ._arrays import Buffer, Shape, TensorInfo, input_buffer, new_output, numpy_dtype, output_buffer
+from ._errors import Error, unknown_name
+
+Arrays = Mapping[str, Any]
+
+
+def _tensors(rows: list[tuple[str, str, Shape]]) -> tuple[TensorInfo, ...]:
+    return tuple(TensorInfo(name, numpy_dtype(dtype), shape) for name, dtype, shape in rows)
+
+
+def _check_names(kind: str, arrays: Arrays, tensors: tuple[TensorInfo, ...]) -> None:
+    if not isinstance(arrays, Mapping):
+        raise Error(f"the {kind}s must be a dict from names to arrays, not {type(arrays).__name__}")
+    names = dict.fromkeys(info.name for info in tensors)
+    for name in arrays:
+        if name not in names:
+            raise unknown_name(kind, name, names)
+
+
+class Context:
+    """The memory of one run at a time. It belongs to one thread at a time, and keeps its engine alive."""
+
+    def __init__(self, engine: "Engine", *, check: bool = False, time_limit: float | None = None) -> None:
+        self._engine, self._device = engine._native, engine.device
+        self._inputs, self._outputs = engine.inputs, engine.outputs
+        self._in_use: list[Buffer] = []
+        self._native = _native.Context(engine._native, engine.inputs, engine.outputs, np.empty)
+        if check:
+            self._native.set("check", "1")
+        if time_limit is not None:
+            self._native.set("time-limit", str(time_limit))
+
+    def run(self, inputs: Arrays, outputs: Arrays | None = None) -> dict[str, Any]:
+        """As `Engine.run`."""
+        if not outputs and (results := self._native.run_arrays(inputs)) is not None:
+            return results
+        outputs = outputs or {}
+        on_device = self._bind_inputs(inputs, stream=0)
+        results = self._bind_outputs(outputs, on_device, stream=0)
+        if any(buffer.on_device for buffer in self._in_use):
+            # DLPack has ordered the arrays' producers before the default stream.
+            self._native.enqueue(0)
+            self._native.synchronize()
+        else:
+            self._native.run()
+        self._in_use = []
+        for info in self._outputs:
+            if results[info.name] is None:
+                buffer = new_output(self._engine, self._shape(info), info.dtype, on_device)
+                self._native.read(info.name, buffer.address, buffer.size, on_device)
+                results[info.name] = buffer.owner
+        return results
+
+    def enqueue(self, inputs: Arrays, outputs: Arrays, stream: Any = 0) -> None:
+        """Queues a run on a CUDA stream, which may be capturing, and returns without waiting.
+
+        `outputs` needs an array for every output. `stream` is a handle, or a stream of PyTorch or CuPy.
+        The caller keeps the arrays alive until the run has finished.
+        """
+        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+        if not isinstance(handle, int):
+            raise Error(f"a {type(stream).__name__} is not a CUDA stream")
+        _check_names("output", outputs, self._outputs)
+        if missing := [info.name for info in self._outputs if info.name not in outputs]:
+            raise Error(f'enqueue needs a buffer for output "{missing[0]}"')
+        self._bind_inputs(inputs, handle)
+        self._bind_outputs(outputs, True, handle)
+        self._native.enqueue(handle)
+
+    def synchronize(self) -> None:
+        """Waits for the queued runs, and raises what went wrong in them."""
+        self._native.synchronize()
+        self._in_use = []
+
+    def cancel(self) -> None:
+        """Makes the run in progress fail. Any thread may call it."""
+        self._native.cancel()
+
+    def _shape(self, info: TensorInfo) -> Shape:
+        return self._native.get_shape(info.name, len(info.shape))
+
+    def _bind(self, name: str, buffer: Buffer) -> None:
+        self._native.bind(name, buffer.address, buffer.size, buffer.on_device)
+        self._in_use.append(buffer)
+
+    def _bind_inputs(self, inputs: Arrays, stream: int) -> bool:
+        """Returns whether any is on the GPU."""
+        _check_names("input", inputs, self._inputs)
+        self._in_use = []
+        for info in self._inputs:
+            if info.name not in inputs:
+                raise Error(f'input "{info.name}" is missing')
+            buffer = input_buffer(inputs[info.name], info, self._device, stream)
+            self._native.set_shape(info.name, buffer.shape)
+            self._bind(info.name, buffer)
+        return any(buffer.on_device for buffer in self._in_use)
+
+    def _bind_outputs(self, given: Arrays, on_device: bool, stream: int) -> dict[str, Any]:
+        """Returns each output's array, or None where only the run will tell its size."""
+        _check_names("output", given, self._outputs)
+        results: dict[str, Any] = {}
+        for info in self._outputs:
+            shape = self._shape(info)
+            if any(info.name == other.name for other in self._inputs):
+                if info.name in given:
+                    raise Error(f'output "{info.name}" is also an input, so it cannot be given a buffer')
+                results[info.name] = None
+            elif info.name in given:
+                buffer = output_buffer(given[info.name], info, self._device, stream)
+                if buffer.shape != shape:
+                    needed = "depends on the data" if -1 in shape else f"is {list(shape)}"
+                    raise Error(
+                        f'the buffer for output "{info.name}" has shape {list(buffer.shape)}, '
+                        f"but the output's shape {needed}"
+                    )
+                self._bind(info.name, buffer)
+                results[info.name] = given[info.name]
+            elif -1 in shape:
+                self._native.unbind(info.name)
+                results[info.name] = None
+            else:
+                buffer = new_output(self._engine, shape, info.dtype, on_device)
+                self._bind(info.name, buffer)
+                results[info.name] = buffer.owner
+        return results
+
+
+class Engine:
+    """A model compiled for one device, made by `build` or `load`. Any number of threads may use it at once."""
+
+    def __init__(self, native: _native.Engine) -> None:
+        self._native = native
+        self._idle: list[Context] = []
+        self.device = native.device()
+        self.inputs = _tensors(native.inputs())
+        self.outputs = _tensors(native.outputs())
+
+    def run(
+        self, inputs: Arrays, outputs: Arrays | None = None, *, check: bool = False, time_limit: float | None = None
+    ) -> dict[str, Any]:
+        """Runs the model, waits, and returns its outputs by name, in the model's order.
+
+        Inputs are NumPy or DLPack arrays. An output named in `outputs` is written into that array. The others are new
+        NumPy arrays, or `DeviceArray`s if an input is on the GPU. `check` poisons and fences every buffer and names
+        the layer at fault. After `time_limit` seconds the run fails.
+        """
+        if check or time_limit is not None:
+            return Context(self, check=check, time_limit=time_limit).run(inputs, outputs)
+        try:
+            context = self._idle.pop()
+        except IndexError:
+            context = Context(self)
+        try:
+            return context.run(inputs, outputs)
+        finally:
+            self._idle.append(context)
+
+    @property
+    def profiles(self) -> list[dict[str, tuple[Shape, Shape, Shape]]]:
+        """For each profile, each input's min, opt and max shape. A size without an upper limit is -1 in max."""
+        return [
+            {info.name: self._native.profile(index, info.name, len(info.shape)) for info in self.inputs}
+            for index in range(self._native.profile_count())
+        ]
+
+    def describe(self) -> dict[str, Any]:
+        """The options, inputs, outputs, memory and layers, as `kiln inspect --json` prints them."""
+        description: dict[str, Any] = json.loads(self._native.describe())
+        return description
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the engine file. A failure leaves an existing file as it was."""
+        self._native.save(os.fspath(path))
+
+    def serialize(self) -> bytes:
+        """The bytes of the engine file."""
+        file = io.BytesIO()
+        self._native.serialize(file.write)
+        return file.getvalue()
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(info.name for info in side) for side in (self.inputs, self.outputs))
+        return f"<kilnrt.Engine ({inputs}) -> ({outputs}) on {self.device}>"

@@ -1,0 +1,88 @@
+// The module itself, and the conversions that its classes share.
+#include "native.h"
+
+#include <string.h>
+
+PyObject *error_class;
+PyTypeObject *engine_class;
+
+PyObject *decode_text(const char *text) { return PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "replace"); }
+
+bool succeeded(kiln_status status) {
+    if (!status)
+        return true;
+    if (!PyErr_Occurred()) {
+        PyObject *error = PyObject_CallFunction(error_class, "Ni", decode_text(kiln_status_message(status)),
+                                                (int)kiln_status_code(status));
+        if (error)
+            PyErr_SetObject(error_class, error);
+        Py_XDECREF(error);
+    }
+    kiln_status_free(status);
+    return false;
+}
+
+PyObject *none_or_raise(kiln_status status) { return succeeded(status) ? Py_NewRef(Py_None) : NULL; }
+
+void free_object(PyObject *object) {
+    PyTypeObject *type = Py_TYPE(object);
+    PyObject_Free(object);
+    Py_DECREF(type);
+}
+
+int parse_address(PyObject *number, void *pointer) {
+    *(void **)pointer = PyLong_AsVoidPtr(number);
+    return !PyErr_Occurred();
+}
+
+int parse_shape(PyObject *tuple, void *result) {
+    Shape *shape = result;
+    Py_ssize_t rank = PyTuple_Size(tuple);
+    if (rank > KILN_MAX_RANK)
+        PyErr_Format(error_class, "a shape has %zd dimensions; the most is %d", rank, KILN_MAX_RANK);
+    for (Py_ssize_t axis = 0; axis < rank && !PyErr_Occurred(); axis++)
+        shape->sizes[axis] = PyLong_AsLongLong(PyTuple_GetItem(tuple, axis));
+    shape->rank = (int)rank;
+    return !PyErr_Occurred();
+}
+
+PyObject *shape_to_tuple(int rank, const int64_t *sizes) {
+    PyObject *tuple = PyTuple_New(rank);
+    for (int axis = 0; tuple && axis < rank; axis++) {
+        PyObject *size = PyLong_FromLongLong(sizes[axis]);
+        if (!size || PyTuple_SetItem(tuple, axis, size) < 0)
+            Py_CLEAR(tuple);
+    }
+    return tuple;
+}
+
+static PyObject *version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    return decode_text(kiln_version());
+}
+
+static PyMethodDef functions[] = {
+    {"version", version, METH_NOARGS},
+    {"open_engine", open_engine, METH_VARARGS},
+    {"dlpack_read", dlpack_read, METH_O},
+    {"dlpack_wrap", dlpack_wrap, METH_VARARGS},
+    {NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "kilnrt._native", .m_size = -1,
+                                 .m_methods = functions};
+
+static bool add_classes(PyObject *module) {
+    PyObject *errors = PyImport_ImportModule("kilnrt._errors");
+    error_class = errors ? PyObject_GetAttrString(errors, "Error") : NULL;
+    Py_XDECREF(errors);
+    engine_class = error_class ? (PyTypeObject *)PyType_FromSpec(&engine_spec) : NULL;
+    PyTypeObject *context_class = engine_class ? (PyTypeObject *)PyType_FromSpec(&context_spec) : NULL;
+    return context_class && PyModule_AddType(module, engine_class) == 0 && PyModule_AddType(module, context_class) == 0;
+}
+
+PyMODINIT_FUNC PyInit__native(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (module && !add_classes(module))
+        Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,47 @@
+// What the files of the extension module kilnrt._native share. python/kilnrt/_native.pyi describes the module.
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <kiln/kiln.h>
+#include <stdbool.h>
+
+typedef struct {
+    PyObject ob_base;
+    kiln_engine *engine;
+    PyObject *log; // the library may call it for as long as the engine lives
+} EngineObject;
+
+extern PyObject *error_class;
+extern PyTypeObject *engine_class;
+extern PyType_Spec engine_spec, context_spec;
+
+// Runs a library call without the GIL.
+#define UNLOCKED(statement)                          \
+    do {                                             \
+        PyThreadState *saved_ = PyEval_SaveThread(); \
+        statement;                                   \
+        PyEval_RestoreThread(saved_);                \
+    } while (0)
+
+// Frees `status`, and turns a failure into kilnrt.Error unless an exception is on its way already.
+bool succeeded(kiln_status status);
+PyObject *none_or_raise(kiln_status status);
+// Names come from the model, so they need not be valid UTF-8.
+PyObject *decode_text(const char *text);
+void free_object(PyObject *object);
+
+typedef struct {
+    int rank;
+    int64_t sizes[KILN_MAX_RANK];
+} Shape;
+
+// Converters for "O&".
+int parse_address(PyObject *number, void *pointer);
+int parse_shape(PyObject *tuple, void *shape);
+PyObject *shape_to_tuple(int rank, const int64_t *sizes);
+
+PyObject *open_engine(PyObject *module, PyObject *arguments);
+PyObject *dlpack_read(PyObject *module, PyObject *capsule);
+PyObject *dlpack_wrap(PyObject *module, PyObject *arguments);

@@ -1,0 +1,69 @@
+"""Finds the build, keeps the tests out of the user's cache, and chooses the devices that they run on."""
+
+import ctypes
+import functools
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+BUILD = Path(os.environ.get("BUILD", Path(__file__).resolve().parent.parent / "build")).resolve()
+
+
+def prepend_path(variable, folder):
+    os.environ[variable] = os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))
+
+
+sys.path.insert(0, str(BUILD / "python"))
+sys.setdlopenflags(os.RTLD_LAZY)
+prepend_path("PYTHONPATH", BUILD / "python")
+pytest.register_assert_rewrite("helpers")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that are slow or have heavy dependencies")
+    parser.addoption("--double", action="store_true", help='run the "cuda" tests on the test double of the driver')
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: runs only with --slow")
+    config.addinivalue_line("markers", "gpu: needs a real GPU")
+    if "KILN_CACHE_DIR" not in os.environ:
+        cache = tempfile.TemporaryDirectory(prefix="kiln-cache-")
+        config.add_cleanup(cache.cleanup)
+        os.environ["KILN_CACHE_DIR"] = cache.name
+    if config.getoption("--double"):
+        prepend_path("LD_LIBRARY_PATH", BUILD / "double")
+        for library in sorted((BUILD / "double").glob("lib*.so.*")):
+            ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+
+
+@functools.cache
+def has_gpu():
+    try:
+        return ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
+    except OSError:
+        return False
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="slow: runs with --slow, as in `make test-full`"))
+        if item.get_closest_marker("gpu") and (config.getoption("--double") or not has_gpu()):
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture
+def cuda(request):
+    """The device "cuda": a GPU, or the test double."""
+    if not request.config.getoption("--double") and not has_gpu():
+        pytest.skip("needs an NVIDIA GPU, or --double")
+    return "cuda"
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    return request.getfixturevalue("cuda") if request.param == "cuda" else "cpu"

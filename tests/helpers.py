@@ -1,0 +1,92 @@
+"""What the tests share: making small models, and holding Kiln's answers against ONNX Runtime's."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from onnx import helper, numpy_helper
+
+import kilnrt
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = Path(os.environ.get("BUILD", ROOT / "build")).resolve()
+
+
+def node(op, inputs, outputs="y", **attributes):
+    """An ONNX node. Names are a list, or one string with spaces between them."""
+    inputs, outputs = (names.split() if isinstance(names, str) else names for names in (inputs, outputs))
+    return helper.make_node(op, inputs, outputs, **attributes)
+
+
+def value_info(name, like):
+    """`like` is an array, a shape of float32 (sizes or symbol names), or (dtype, shape)."""
+    if hasattr(like, "dtype") and not isinstance(like, type):
+        like = (like.dtype, like.shape)
+    dtype, shape = like if len(like) == 2 and isinstance(like[1], list | tuple) else (np.float32, like)
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
+
+
+def make_model(nodes, inputs, outputs=None, constants=None, opset=21):
+    """The bytes of a model. `inputs` maps names to what `value_info` takes; `outputs` default to the last node's."""
+    outputs = outputs.split() if isinstance(outputs, str) else outputs or nodes[-1].output
+    graph = helper.make_graph(
+        nodes,
+        "test",
+        [value_info(name, like) for name, like in inputs.items()],
+        [helper.make_empty_tensor_value_info(name) for name in outputs],
+        [numpy_helper.from_array(np.asarray(value), name) for name, value in (constants or {}).items()],
+    )
+    opsets = [helper.make_opsetid("", opset)]
+    return helper.make_model(
+        graph, opset_imports=opsets, ir_version=max(helper.find_min_ir_version_for(opsets), 7)
+    ).SerializeToString()
+
+
+def noise(*shape, dtype=np.float32, seed=0):
+    """Normal values that depend only on the shape and the seed."""
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def reference(model, feeds):
+    """ONNX Runtime's outputs by name, for a model as bytes or a path."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return dict(zip([output.name for output in session.get_outputs()], session.run(None, feeds), strict=True))
+
+
+def relative_error(actual, expected):
+    """The relative L2 error."""
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    return float(np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), np.finfo(np.float64).tiny))
+
+
+def assert_outputs_match(actual, expected, tolerance=1e-5):
+    """Names, types, shapes, integers, infinities and NaNs are equal; other floats are within a relative L2 error."""
+    assert list(actual) == list(expected)
+    for name, wanted in expected.items():
+        got = np.asarray(actual[name])
+        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), name
+        rounded = np.isfinite(wanted) if "float" in wanted.dtype.name else np.zeros(wanted.shape, bool)
+        np.testing.assert_array_equal(got[~rounded], wanted[~rounded], err_msg=name)
+        error = relative_error(got[rounded], wanted[rounded])
+        assert error <= tolerance, f"output {name} has a relative error of {error:.3g}"
+
+
+def check_model(model, feeds, device="cpu", tolerance=1e-5, **options):
+    """Builds and runs the model, asserts that it agrees with ONNX Runtime, and returns the engine."""
+    engine = kilnrt.build(model, device=device, **options)
+    assert_outputs_match(engine.run(feeds), reference(model, feeds), tolerance)
+    return engine
+
+
+def kiln(*arguments, status=0, **options):
+    """Runs the command, asserts its exit status, and returns the finished process."""
+    command = [BUILD / "kiln", *map(str, arguments)]
+    process = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False, **options)
+    assert process.returncode == status, process.stderr
+    return process
