@@ -16,6 +16,8 @@ Node *build_constant(Graph *g, DType dtype, const Shape *shape, const void *data
 Node *build_float(Graph *g, DType dtype, double value);
 Node *build_int(Graph *g, DType dtype, int64_t value);
 Node *build_scalar(Graph *g, DType dtype, Scalar value); // exactly of `dtype`
+// A tensor that has `value` everywhere.
+Node *build_full(Graph *g, DType dtype, const Shape *shape, Scalar value);
 // Copies one value for each element of the static `shape`.
 Node *build_dims(Graph *g, DType dtype, const Shape *shape, const Dim *values);
 Node *build_dim(Graph *g, DType dtype, Dim value); // rank 0
@@ -25,6 +27,8 @@ Node *build_iota(Graph *g, const Shape *shape, int axis);
 // ---- Maps. Operands are broadcast against each other as in NumPy, and the result has the type of the first one
 // that is not a rank-0 constant or a SELECT's condition. ----
 
+// Any map, with the type of its result given.
+Node *build_map(Graph *g, MapOp map, DType dtype, Node *const *operands);
 Node *build_unary(Graph *g, MapOp map, Node *x);
 Node *build_binary(Graph *g, MapOp map, Node *a, Node *b);
 // x <map> value, with the value in x's compute type.
@@ -48,6 +52,8 @@ Node *build_squeeze(Graph *g, Node *x, Axes axes);
 Node *build_broadcast(Graph *g, Node *x, const Shape *shape);
 // The shape that both broadcast to.
 Shape build_common_shape(Graph *g, const Shape *a, const Shape *b);
+// x with its sizes written as in `shape`, which each run must find equal to its own. `message` is not copied.
+Node *build_conform(Graph *g, Node *x, const Shape *shape, const char *message);
 // The caller keeps the slice inside x. `step` may be NULL for all ones.
 Node *build_slice(Graph *g, Node *x, const Dim *start, const int64_t *step, const Shape *shape);
 Node *build_slice_axis(Graph *g, Node *x, int axis, Dim start, Dim count);
@@ -65,6 +71,8 @@ Node *build_take(Graph *g, Node *data, Node *indices, int axis, IndexMode mode);
 // The indices are broadcast to the shape of `updates`.
 Node *build_scatter(Graph *g, Node *data, Node *updates, Node *const *indices, Combine combine, IndexMode mode);
 Node *build_reduce(Graph *g, Node *x, Combine combine, Axes axes);
+// As build_reduce, but stored in `dtype`, which has x's compute type.
+Node *build_reduce_as(Graph *g, Node *x, Combine combine, Axes axes, DType dtype);
 Node *build_mean(Graph *g, Node *x, Axes axes);
 Node *build_softmax(Graph *g, Node *x, Axes axes);
 Node *build_cumulate(Graph *g, Node *x, Combine combine);
@@ -97,6 +105,10 @@ Node *build_like(Graph *g, const Node *node, Node *const *in);
 const void *constant_data(Graph *g, const Node *node);
 // Whether every element is the same known value, as in a broadcast scalar.
 bool constant_uniform(const Node *node, Scalar *value);
+// Whether every element is known to be `value`.
+bool constant_is(const Node *node, double value);
+// What `node` is a broadcast of, or else the node itself.
+static inline Node *unbroadcast(Node *node) { return node->op == OP_BROADCAST ? node->in[0] : node; }
 // The elements of a small integer or bool tensor as expressions, or NULL if they depend on data.
 const Dim *known_values(Graph *g, const Node *node);
 // As known_values, but values that depend on data become new symbols of at least `min`, set by an OP_MEASURE.

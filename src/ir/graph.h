@@ -51,7 +51,10 @@ struct Graph {
     int next_id;
     Node *cursor;         // builders insert before this node, or at the end if it is NULL
     const Origin *origin; // builders give this to new nodes
-    Table *known;         // the builders' table of common subexpressions
+    Table *known;         // the builders' table of common subexpressions; a sweep empties it
+    Arena *known_arena;
+    Table *required;  // the requirements, by their hash
+    Table *broadcast; // for a size that broadcasting made, the sizes that it came from
 };
 
 // Computes a node that is_constant into dense memory. The CPU back end supplies it.
@@ -84,9 +87,14 @@ void graph_require(Graph *graph, Dim holds, const char *message, Dim shown_a, Di
 // Inserts a node as it is given, without checking, folding or sharing it. Prefer the builders in ir/build.h.
 Node *graph_insert(Graph *graph, Op op, DType dtype, const Shape *shape, Node *const *in, int n_in, Attrs attrs);
 
+// An earlier node that is known to have the value of `node`, or NULL. `node` need not be in the graph.
+Node *graph_find_equal(const Graph *graph, const Node *node);
+// Makes `value` the answer of graph_find_equal for nodes like `node`.
+void graph_remember(Graph *graph, const Node *node, Node *value);
+
 // Visits the nodes in order, with their inputs already redirected, and the cursor and origin set so that builders
 // insert before the node. If `rule` returns another node, later uses go to that one. Nested bodies are not entered.
-// Sweeps before and after, and returns whether anything was replaced.
+// Equal nodes are merged on the way. Sweeps before and after, and returns whether anything was replaced.
 bool graph_rewrite(Graph *graph, Node *(*rule)(Graph *graph, Node *node, void *argument), void *argument);
 // Removes what no output needs, through values or symbols; numbers the rest from 0, and counts their uses.
 void graph_sweep(Graph *graph);
@@ -95,11 +103,14 @@ void graph_sweep(Graph *graph);
 int node_bodies(const Node *node, Graph *bodies[2]);
 // Calls `visit` for each Dim in the node's shape and attributes; not for those inside its bodies.
 void node_visit_dims(const Node *node, void (*visit)(void *argument, Dim dim), void *argument);
+// Calls `visit` for each Dim in the graph's nodes and requirements, and in the bodies nested in it.
+void graph_visit_dims(const Graph *graph, void (*visit)(void *argument, Dim dim), void *argument);
 // Covers the operator, type, shape and attributes, but not the inputs. It is the same in every process, and reads all
 // of a constant's data.
 uint64_t node_hash(const Node *node);
 static inline bool node_is_map(const Node *node, MapOp map) { return node->op == OP_MAP && node->attrs.map == map; }
 
-// Asserts the rules in ir/op.h. Debug builds call it between passes.
+// Fails with KILN_INTERNAL if a rule in ir/op.h is broken. Debug builds call it between passes.
 void graph_verify(const Graph *graph);
 void graph_print(Text *text, const Graph *graph);
+void node_print(Text *text, const Node *node);
