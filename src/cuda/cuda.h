@@ -5,5 +5,7 @@
 
 // Whether a driver is installed and reports a GPU, usable or not. It never fails.
 bool cuda_is_present(void);
-// Fails with KILN_NO_DEVICE, and the remedy, if the driver, the GPU or NVRTC is missing or unfit.
+// Fails with KILN_NO_DEVICE, and the remedy, if the driver or the GPU is missing or unfit.
 Device *cuda_open(Arena *arena, const DeviceOptions *options);
+// Fails in the same way if no NVRTC can compile for the device. Running a saved engine needs none.
+void cuda_require_compiler(Device *device);

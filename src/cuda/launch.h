@@ -54,8 +54,9 @@ typedef struct {
     DType dtype;
     int rank;
     int64_t sizes[5], strides[4];
-    int steps[5]; // element strides; 0 counts as 1
-    int swizzle;  // bytes: 0, 32, 64 or 128
+    int steps[5];       // element strides; 0 counts as 1
+    int swizzle;        // bytes: 0, 32, 64 or 128
+    bool round_to_tf32; // float32 elements, as they are loaded
 } TensorLayout;
 
 TensorMap gpu_tiled_map(const Device *device, const TensorLayout *layout, const int *box);

@@ -1,0 +1,216 @@
+// Opening a GPU, real or absent.
+#include "cuda/cuda.h"
+
+#include "cuda/stream.h"
+#include "cuda/tactics.h"
+#include "cuda/target.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    OLDEST_SM = 60,
+    MAX_GPUS = 64,
+    NAME_SIZE = 256,
+    CUDA_WITH_PROGRAMMATIC_EDGES = 12030,
+};
+
+const GpuTarget *gpu_target(const Device *device) { return &gpu_of(device)->target; }
+
+bool cuda_is_present(void) { return driver_sees_gpu(); }
+
+void gpu_enter(Device *device) {
+    if (!device->is_absent)
+        (void)driver.cuCtxPushCurrent(gpu_of(device)->context);
+}
+
+void gpu_leave(Device *device) {
+    CUcontext popped;
+    if (!device->is_absent)
+        (void)driver.cuCtxPopCurrent(&popped);
+}
+
+CUstreamCaptureMode gpu_relax_capture(void) {
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    (void)driver.cuThreadExchangeStreamCaptureMode(&mode);
+    return mode;
+}
+
+void gpu_restore_capture(CUstreamCaptureMode mode) { (void)driver.cuThreadExchangeStreamCaptureMode(&mode); }
+
+static void leave_device(void *device) { gpu_leave(device); }
+
+void gpu_enter_for(Device *device, Arena *arena) {
+    gpu_enter(device);
+    arena_defer(arena, leave_device, device);
+}
+
+// It holds the context and not the device, which may be gone by then.
+typedef struct {
+    CUcontext context;
+    void (*release)(void *);
+    void *resource;
+} Deferred;
+
+static void run_deferred(void *argument) {
+    const Deferred *deferred = argument;
+    const bool entered = driver.cuCtxPushCurrent(deferred->context) == CUDA_SUCCESS;
+    deferred->release(deferred->resource);
+    CUcontext popped;
+    if (entered)
+        (void)driver.cuCtxPopCurrent(&popped);
+}
+
+void gpu_defer(Device *device, Arena *arena, void (*release)(void *), void *resource) {
+    Deferred deferred = {gpu_of(device)->context, release, resource};
+    Deferred *kept = arena_try_alloc(arena, sizeof deferred);
+    if (!kept) {
+        run_deferred(&deferred);
+        fail(KILN_OUT_OF_MEMORY, "out of host memory");
+    }
+    *kept = deferred;
+    arena_defer(arena, run_deferred, kept);
+}
+
+// A context takes long to start, so it is kept until the process ends, as the CUDA runtime does.
+static CUcontext primary_context(const Gpu *gpu) {
+    static _Atomic(CUcontext) contexts[MAX_GPUS];
+    CUcontext context = contexts[gpu->ordinal];
+    if (!context) {
+        driver_check(driver.cuDevicePrimaryCtxRetain(&context, gpu->handle), "open the GPU");
+        contexts[gpu->ordinal] = context;
+    }
+    return context;
+}
+
+static int attribute(const Gpu *gpu, CUdevice_attribute which) {
+    int value = 0;
+    driver_check(driver.cuDeviceGetAttribute(&value, which, gpu->handle), "ask for the GPU's properties");
+    return value;
+}
+
+static GpuTarget measure_target(const Gpu *gpu) {
+    const double clocks_per_us = attribute(gpu, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) / 1e3;
+    const double bytes_per_clock = 2 * (attribute(gpu, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8.0);
+    const double unreported_bytes_per_us = 200e3; // some integrated GPUs give no clock
+    GpuTarget target = {
+        .sm = 10 * attribute(gpu, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+              attribute(gpu, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+        .multiprocessors = attribute(gpu, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+        .shared_per_block = attribute(gpu, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
+        .shared_per_multiprocessor = attribute(gpu, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),
+        .l2_bytes = attribute(gpu, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE),
+        .bytes_per_us = clocks_per_us * bytes_per_clock > 0 ? clocks_per_us * bytes_per_clock : unreported_bytes_per_us,
+    };
+    target_set_features(&target);
+    return target;
+}
+
+// KILN_CUDA_AS=sm_75 has a newer GPU run what an sm_75 one would, within that one's limits.
+static void pose_as_older(Gpu *gpu) {
+    const char *setting = getenv("KILN_CUDA_AS");
+    if (!setting || !*setting)
+        return;
+    const char *prefix = "sm_";
+    char *end = NULL;
+    const long sm = strncmp(setting, prefix, strlen(prefix)) == 0 ? strtol(setting + strlen(prefix), &end, 10) : 0;
+    if (sm <= 0 || *end || sm > gpu->target.sm)
+        fail(KILN_INVALID_ARGUMENT, "KILN_CUDA_AS is \"%s\", but must name sm_%d or an older architecture", setting,
+             gpu->target.sm);
+    if (sm == gpu->target.sm)
+        return;
+    const GpuTarget older = target_typical((int)sm);
+    GpuTarget *target = &gpu->target;
+    target->sm = older.sm;
+    target->shared_per_block = (int)min_i64(target->shared_per_block, older.shared_per_block);
+    target->shared_per_multiprocessor =
+        (int)min_i64(target->shared_per_multiprocessor, older.shared_per_multiprocessor);
+    target->has_clusters = older.has_clusters;
+    target->has_wgmma = false; // it exists on one architecture only
+    gpu->builds_ptx = true;
+}
+
+static void open_real(Gpu *gpu, Arena *arena, int ordinal) {
+    const int count = (int)min_i64(driver_start(), MAX_GPUS);
+    if (ordinal < 0 || ordinal >= count)
+        fail(KILN_NO_DEVICE, "there is no GPU cuda:%d: the driver reports %d, numbered from 0", ordinal, count);
+    gpu->ordinal = ordinal;
+    char name[NAME_SIZE] = "";
+    driver_check(driver.cuDeviceGet(&gpu->handle, ordinal), "find the GPU");
+    driver_check(driver.cuDeviceGetName(name, sizeof name - 1, gpu->handle), "ask for the GPU's name");
+    gpu->target = measure_target(gpu);
+    if (gpu->target.sm < OLDEST_SM)
+        fail(KILN_NO_DEVICE, "the %s is an sm_%d GPU, and Kiln needs sm_%d (Pascal) or newer; use the device \"cpu\"",
+             name, gpu->target.sm, OLDEST_SM);
+    pose_as_older(gpu);
+    gpu->context = primary_context(gpu);
+    gpu->driver_version = driver_version();
+    gpu->has_dependent_launch = gpu->target.has_clusters && gpu->driver_version >= CUDA_WITH_PROGRAMMATIC_EDGES;
+
+    // No library's version is part of the target, so that naming it loads none. Their plans check that themselves.
+    Device *device = &gpu->device;
+    device->description =
+        arena_format(arena, "%s (%s%s, %d multiprocessors)", name, gpu->builds_ptx ? "posing as " : "",
+                     target_architecture(arena, &gpu->target), gpu->target.multiprocessors);
+    device->target = device->description;
+    device->absent_target = target_architecture(arena, &gpu->target);
+    device->times_tactics = true;
+}
+
+static void open_absent(Gpu *gpu, Arena *arena, int sm) {
+    gpu->target = target_typical(sm);
+    Device *device = &gpu->device;
+    device->is_absent = true;
+    device->target = target_architecture(arena, &gpu->target);
+    device->description = arena_format(arena, "any %s GPU", device->target);
+}
+
+static void list_tactics(Device *device, Arena *arena) {
+    const Tactic *const *families[] = {cuda_map_tactics,      cuda_product_tactics, cuda_attention_tactics,
+                                       cuda_sequence_tactics, cuda_chain_tactics,   cuda_library_tactics};
+    VEC(const Tactic *) tactics = {0};
+    for (int i = 0; i < COUNT(families); i++)
+        for (const Tactic *const *tactic = families[i]; *tactic; tactic++)
+            VEC_PUSH(arena, &tactics, *tactic);
+    device->tactics = tactics.items;
+    device->n_tactics = tactics.count;
+}
+
+static const DeviceOps gpu_ops = {
+    .enter = gpu_enter,
+    .leave = gpu_leave,
+    .allocate = gpu_allocate,
+    .release = gpu_release,
+    .free_memory = gpu_free_memory,
+    .check_pointer = gpu_check_pointer,
+    .extent = gpu_extent,
+    .stream_create = stream_create,
+    .stream_redirect = stream_redirect,
+    .stream_is_capturing = stream_is_capturing,
+    .copy = stream_copy,
+    .fill = stream_fill,
+    .synchronize = stream_synchronize,
+    .launch = stream_launch,
+    .allocate_flags = gpu_allocate_flags,
+    .time = stream_time,
+    .time_repeated = stream_time_repeated,
+    .randomize = stream_randomize,
+    .compare = stream_compare,
+    .prepare = cuda_prepare,
+};
+
+Device *cuda_open(Arena *arena, const DeviceOptions *options) {
+    Gpu *gpu = NEW(arena, Gpu);
+    gpu->device = (Device){.ops = &gpu_ops,
+                           .name = arena_format(arena, "cuda:%d", options->ordinal),
+                           .threads = options->threads,
+                           .log = options->log,
+                           .cache = options->cache};
+    if (options->absent_sm)
+        open_absent(gpu, arena, options->absent_sm);
+    else
+        open_real(gpu, arena, options->ordinal);
+    list_tactics(&gpu->device, arena);
+    return &gpu->device;
+}

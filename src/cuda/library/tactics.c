@@ -1,0 +1,3 @@
+#include "cuda/tactics.h"
+
+const Tactic *const cuda_library_tactics[] = {NULL};

@@ -1,0 +1,13 @@
+// What is known of each kind of GPU without having one.
+#pragma once
+
+#include "cuda/launch.h"
+
+// A typical GPU of this compute capability. Fails with KILN_INVALID_ARGUMENT, listing the known ones, for any other.
+GpuTarget target_typical(int sm);
+// Sets the members that follow from `sm`.
+void target_set_features(GpuTarget *target);
+// Such as "sm_90a".
+const char *target_architecture(Arena *arena, const GpuTarget *target);
+// The NVRTC versions that can compile for `sm`, such as "12.8 or newer".
+const char *target_compilers(int sm);
