@@ -42,7 +42,7 @@ typedef struct {
     Arena *arena;
     const Group *group;
     DimPool *dims;
-    VEC(Step) steps; // equal steps are shared
+    VEC(Step) steps; // equal steps are shared; folding may leave some unused
     // The condition on the loads, checks and stores that are made from now on: 1 at first. A tactic sets it for a
     // ragged edge. It must not be provable from the variables' extents, or it folds away.
     Dim guard;
@@ -55,6 +55,8 @@ Dim formula_variable(Formula *formula, const char *name, Dim extent);
 
 // One element of one of the group's nodes. Anchors on the way must have been provided.
 Value formula_value(Formula *formula, const Node *node, const Dim *coordinates);
+// The same for coordinates that may lie outside the node along the `padded` axes, where the result is `fill`.
+Value formula_padded_value(Formula *formula, const Node *node, const Dim *coordinates, Axes padded, Value fill);
 // From now on, `node` has this value wherever it is read. Provide it again for each element that a thread handles.
 void formula_provide(Formula *formula, const Node *node, Value value);
 // Leaves reads of `node` to `read`, as for a tensor that a tactic keeps on chip. It must respect formula->guard.
@@ -73,6 +75,8 @@ void formula_store_output(Formula *formula, int port, const Dim *in_domain);
 Value formula_literal(Formula *formula, DType dtype, Scalar value);
 Value formula_from_index(Formula *formula, DType dtype, Dim index);
 Value formula_given(Formula *formula, DType dtype, const char *name); // never shared
+// A given value that the generated code computes as name(argument), such as a sum across threads.
+Value formula_call(Formula *formula, const char *name, Value argument);
 Value formula_load(Formula *formula, int port, Dim index);
 Value formula_map(Formula *formula, MapOp map, DType dtype, const Value *args);
 void formula_store(Formula *formula, int port, Dim index, Value value);

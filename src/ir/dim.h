@@ -106,6 +106,8 @@ int64_t dim_upper_bound(Dim a); // INT64_MAX if there is none
 // A number that always divides `a`, as large as can be seen; 0 if `a` is 0.
 int64_t dim_divisor(Dim a);
 uint64_t dim_hash(Dim a);
+// The atom, if `a` is nothing more than one; else NULL.
+const Atom *dim_as_atom(Dim a);
 // The symbol, if `a` is nothing more than one; else NULL.
 Symbol *dim_as_symbol(Dim a);
 // Calls `visit` for each symbol and variable in `a`, perhaps more than once.

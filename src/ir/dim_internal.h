@@ -19,8 +19,6 @@ int64_t bound_mul(int64_t a, int64_t b);
 static inline int dim_terms(Dim a) { return a.poly ? a.poly->n_terms : 0; }
 // Term number `index` alone.
 Dim dim_term(Dim a, int index);
-// The atom, if `a` is nothing more than one; else NULL.
-const Atom *dim_as_atom(Dim a);
 Dim dim_of_atom(const Atom *atom);
 // Makes an atom as it is given. At least one operand is not constant.
 Dim dim_make_atom(AtomKind kind, Dim a, Dim b, int64_t min, int64_t max);

@@ -94,7 +94,7 @@ static void split(Dim a, Dim b, Dim *quotient, Dim *remainder) {
         // Rounding toward zero keeps a remainder non-negative if `a` is, which kernels divide faster.
         *quotient = dim_plus(*quotient, remainder->constant / b.constant);
         remainder->constant %= b.constant;
-    } else if (b.poly->n_terms + (b.constant != 0) > 1 && !provably_within(*remainder, b)) {
+    } else if (b.poly->n_terms + (b.constant != 0) > 1 && !dim_is(*remainder, 0) && !provably_within(*remainder, b)) {
         *quotient = dim_of(0); // dividing by a sum only helps if it settles the matter
         *remainder = a;
     }

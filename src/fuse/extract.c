@@ -1,0 +1,209 @@
+#include "fuse/extract.h"
+
+#include "base/hash.h"
+
+#include <string.h>
+
+// Formulas recurse through a group's nodes, so a constant's recipe that is deeper is evaluated in several steps.
+enum { MAX_RECIPE_DEPTH = 400 };
+
+bool node_is_literal(const Node *node) { return node->op == OP_CONSTANT && dim_is(shape_elements(&node->shape), 1); }
+
+Node *extract_find(const Extraction *extraction, const Node *node) {
+    return extraction->copies ? table_get(extraction->copies, &node, sizeof(Node *)) : NULL;
+}
+
+// Later reads of `source` do not find this one.
+static Node *add_private_copy(Extraction *extraction, const Node *source, Op op, Attrs attrs) {
+    Node *copy = NEW(extraction->arena, Node);
+    *copy = (Node){.op = op, .dtype = source->dtype, .attrs = attrs, .origin = source->origin,
+                   .tensor_name = source->tensor_name, .is_constant = source->is_constant,
+                   .id = extraction->nodes.count, .shape = source->shape};
+    VEC_PUSH(extraction->arena, &extraction->nodes, copy);
+    VEC_PUSH(extraction->arena, &extraction->sources, (Node *)source);
+    return copy;
+}
+
+static Node *with_operand(Extraction *extraction, Node *copy, Node *operand) {
+    copy->in = arena_copy(extraction->arena, &operand, sizeof(Node *));
+    copy->n_in = 1;
+    operand->n_uses++;
+    return copy;
+}
+
+static Node *add_copy(Extraction *extraction, const Node *source, Op op, Attrs attrs) {
+    Node *copy = add_private_copy(extraction, source, op, attrs);
+    if (!extraction->copies)
+        extraction->copies = table_create(extraction->arena);
+    table_put(extraction->copies, &source, sizeof(Node *), copy);
+    return copy;
+}
+
+static Port make_port(Node *copy, const Node *source, Location location) {
+    Port port = {.node = copy, .source = (Node *)source, .buffer = location.buffer, .offset = location.offset};
+    if (location.strides)
+        memcpy(port.strides, location.strides, (size_t)copy->shape.rank * sizeof(Dim));
+    else
+        shape_dense_strides(&copy->shape, port.strides);
+    int64_t bytes = dim_divisor(location.offset) % BUFFER_ALIGNMENT * dtype_size(copy->dtype) | BUFFER_ALIGNMENT;
+    port.alignment = (int)(bytes & -bytes);
+    return port;
+}
+
+Node *extract_another_input(Extraction *extraction, const Node *node, Location location) {
+    Node *copy = add_copy(extraction, node, OP_INPUT, (Attrs){.index = extraction->inputs.count});
+    Port port = make_port(copy, node, location);
+    port.is_constant = copy->is_constant = !location.buffer || location.buffer->kind == BUFFER_CONSTANT;
+    VEC_PUSH(extraction->arena, &extraction->inputs, port);
+    return copy;
+}
+
+Node *extract_input(Extraction *extraction, const Node *node, Location location) {
+    Node *known = extract_find(extraction, node);
+    return known && known->op == OP_INPUT ? known : extract_another_input(extraction, node, location);
+}
+
+Node *extract_node(Extraction *extraction, const Node *node) {
+    Node *copy = extract_find(extraction, node);
+    if (copy)
+        return copy;
+    Node **in = NEW_ARRAY(extraction->arena, Node *, node->n_in);
+    for (int i = 0; i < node->n_in; i++) {
+        if (!node->in[i])
+            continue;
+        in[i] = extraction->boundary(extraction, node, i);
+        in[i] = in[i] ? in[i] : extract_node(extraction, node->in[i]);
+        in[i]->n_uses++;
+    }
+    copy = add_copy(extraction, node, node->op, node->attrs);
+    copy->in = in;
+    copy->n_in = node->n_in;
+    copy->results = NEW_ARRAY(extraction->arena, Node *, node->n_results);
+    for (; copy->n_results < node->n_results; copy->n_results++) {
+        const Node *result = node->results[copy->n_results];
+        copy->results[copy->n_results] = with_operand(extraction, add_copy(extraction, result, OP_RESULT, result->attrs), copy);
+    }
+    return copy;
+}
+
+Node *extract_views(Extraction *extraction, const Node *node, const Node *base, Node *base_copy) {
+    if (node == base)
+        return base_copy;
+    Node *operand = extract_views(extraction, node->in[0], base, base_copy);
+    return with_operand(extraction, add_private_copy(extraction, node, node->op, node->attrs), operand);
+}
+
+Node *extract_copy_as(Extraction *extraction, Node *copy, DType dtype) {
+    Node *converted = add_private_copy(extraction, extraction->sources.items[copy->id], OP_MAP, (Attrs){.map = MAP_COPY});
+    converted->dtype = dtype;
+    return with_operand(extraction, converted, copy);
+}
+
+Port *extract_output(Extraction *extraction, Node *copy, const Node *source, Location location) {
+    copy->n_uses++;
+    VEC_PUSH(extraction->arena, &extraction->outputs, make_port(copy, source, location));
+    return &extraction->outputs.items[extraction->outputs.count - 1];
+}
+
+// ---- What is derived from the nodes and ports ----
+
+typedef struct {
+    Arena *arena;
+    VEC(Symbol *) found;
+} SymbolSearch;
+
+static void add_symbol(void *argument, const Atom *atom) {
+    SymbolSearch *search = argument;
+    for (int i = 0; i < search->found.count; i++)
+        if (search->found.items[i] == atom->symbol)
+            return;
+    VEC_PUSH(search->arena, &search->found, atom->symbol);
+}
+
+static void add_symbols(void *search, Dim dim) { dim_visit(dim, add_symbol, search); }
+
+static void find_symbols(Arena *arena, Group *group) {
+    SymbolSearch search = {arena};
+    for (int i = 0; i < group->n_nodes; i++)
+        node_visit_dims(group->nodes[i], add_symbols, &search);
+    for (const Port *port = group->ports; port < group->ports + group->n_ports; port++)
+        for (int axis = 0; axis < port->node->shape.rank; axis++)
+            add_symbols(&search, port->strides[axis]);
+    group->symbols = search.found.items;
+    group->n_symbols = search.found.count;
+}
+
+static uint64_t hash_group(const Group *group) {
+    uint64_t hash = hash_word(group->kind, (uint64_t)group->n_inputs);
+    for (int i = 0; i < group->n_nodes; i++) {
+        const Node *node = group->nodes[i];
+        hash = hash_word(hash, node_hash(node));
+        for (int j = 0; j < node->n_in; j++)
+            hash = hash_word(hash, node->in[j] ? (uint64_t)node->in[j]->id : UINT64_MAX);
+    }
+    for (const Port *port = group->ports; port < group->ports + group->n_ports; port++) {
+        uint64_t facts[] = {(uint64_t)port->node->id, (uint64_t)port->alignment, port->is_constant, (uint64_t)port->n_views};
+        hash = hash_bytes(hash, facts, sizeof facts);
+        for (int axis = 0; axis < port->node->shape.rank; axis++)
+            hash = hash_word(hash, dim_hash(port->strides[axis]));
+    }
+    for (int i = 0; i < group->n_symbols; i++) {
+        const Symbol *symbol = group->symbols[i];
+        hash = hash_bytes(hash, (int64_t[]){symbol->id, symbol->min, symbol->max, symbol->typical}, 4 * sizeof(int64_t));
+    }
+    for (int i = 0; i < group->n_parts; i++)
+        hash = hash_word(hash, group->parts[i]->hash);
+    return hash;
+}
+
+void extract_finish(Extraction *extraction, Group *group) {
+    group->nodes = extraction->nodes.items;
+    group->sources = extraction->sources.items;
+    group->n_nodes = extraction->nodes.count;
+    group->n_inputs = extraction->inputs.count;
+    group->n_ports = group->n_inputs + extraction->outputs.count;
+    group->ports = NEW_ARRAY(extraction->arena, Port, group->n_ports);
+    for (int i = 0; i < group->n_ports; i++)
+        group->ports[i] = i < group->n_inputs ? extraction->inputs.items[i] : extraction->outputs.items[i - group->n_inputs];
+
+    bool *follows = group->follows_anchor = NEW_ARRAY(extraction->arena, bool, group->n_nodes);
+    for (int i = 0; i < group->n_nodes; i++) {
+        const Node *node = group->nodes[i];
+        follows[i] = node == group->anchor || node->op == OP_REDUCE;
+        for (int j = 0; j < node->n_in; j++)
+            follows[i] |= node->in[j] && follows[node->in[j]->id];
+    }
+    find_symbols(extraction->arena, group);
+    group->hash = hash_group(group);
+}
+
+// ---- Constants ----
+
+static Node *constant_boundary(Extraction *extraction, const Node *user, int operand) {
+    const Node *node = user->in[operand];
+    return node->op == OP_CONSTANT && !node_is_literal(node) ? extract_input(extraction, node, (Location){0}) : NULL;
+}
+
+static bool is_simple_recipe(Table *seen, const Node *node, int depth) {
+    if (table_get(seen, &node, sizeof(Node *)))
+        return true;
+    if (depth > MAX_RECIPE_DEPTH || (node->op > OP_GATHER && node->op != OP_POOL))
+        return false;
+    for (int i = 0; i < node->n_in; i++)
+        if (!is_simple_recipe(seen, node->in[i], depth + 1))
+            return false;
+    table_put(seen, &node, sizeof(Node *), seen);
+    return true;
+}
+
+Group *group_of_constant(Arena *arena, const Node *node) {
+    if (!is_simple_recipe(table_create(arena), node, 0))
+        return NULL;
+    Extraction extraction = {arena, constant_boundary};
+    Node *copy = node->op == OP_CONSTANT ? extract_input(&extraction, node, (Location){0}) : extract_node(&extraction, node);
+    extract_output(&extraction, copy, node, (Location){0});
+    Group *group = NEW(arena, Group);
+    *group = (Group){.kind = GROUP_MAP, .domain = node->shape};
+    extract_finish(&extraction, group);
+    return group;
+}

@@ -1,0 +1,220 @@
+// Lowers elements of a group's nodes to steps, by following coordinates back through the views.
+#include "base/hash.h"
+#include "fuse/formula_memo.h"
+#include "fuse/views.h"
+
+#include <string.h>
+
+void formula_provide(Formula *formula, const Node *node, Value value) {
+    formula->memo->overrides[node->id] = (Override){.is_provided = true, .value = value};
+    formula->memo->epoch++;
+}
+
+void formula_intercept(Formula *formula, const Node *node, FormulaReader read, void *argument) {
+    formula->memo->overrides[node->id] = (Override){.read = read, .argument = argument};
+    formula->memo->epoch++;
+}
+
+static Dim address_of(const Port *port, const Dim *coordinates) {
+    Dim address = dim_of(0);
+    for (int axis = 0; axis < port->node->shape.rank; axis++)
+        address = dim_add(address, dim_mul(coordinates[axis], port->strides[axis]));
+    return dim_recombine(address);
+}
+
+static Dim is_within(Dim coordinate, Dim extent) {
+    return dim_mul(dim_less_equal(dim_of(0), coordinate), dim_less(coordinate, extent));
+}
+
+static Value select_by(Formula *formula, DType dtype, Dim condition, Value if_true, Value if_false) {
+    return formula_map(formula, MAP_SELECT, dtype, (Value[]){formula_from_index(formula, KILN_BOOL, condition), if_true, if_false});
+}
+
+// An element that exists only where `condition` holds, and is `otherwise` elsewhere.
+static Value value_if(Formula *formula, Dim condition, const Node *node, const Dim *coordinates, Value otherwise) {
+    if (dim_is(condition, 0))
+        return otherwise;
+    Dim outer = formula->guard, inner = dim_mul(outer, condition);
+    formula->guard = inner;
+    Value value = formula_value(formula, node, coordinates);
+    formula->guard = outer;
+
+    const Step *step = &formula->steps.items[value], *fallback = &formula->steps.items[otherwise];
+    if (step->kind == STEP_LOAD && dim_same(step->guard, inner) && fallback->kind == STEP_LITERAL && !fallback->literal.u)
+        return value; // a guarded load gives 0 by itself
+    return select_by(formula, node->dtype, condition, value, otherwise);
+}
+
+Value formula_padded_value(Formula *formula, const Node *node, const Dim *coordinates, Axes padded, Value fill) {
+    Dim inside = dim_of(1);
+    for (int axis = 0; axis < node->shape.rank; axis++)
+        if (padded >> axis & 1)
+            inside = dim_mul(inside, is_within(coordinates[axis], node->shape.dims[axis]));
+    return value_if(formula, inside, node, coordinates, fill);
+}
+
+static Value lower_pad(Formula *formula, const Node *node, const Dim *coordinates) {
+    const Node *x = node->in[0];
+    Dim in_source[MAX_RANK];
+    Axes padded = 0;
+    for (int axis = 0; axis < node->shape.rank; axis++) {
+        in_source[axis] = dim_sub(coordinates[axis], node->attrs.before[axis]);
+        padded |= (Axes)!(dim_same(x->shape.dims[axis], node->shape.dims[axis]) && dim_is(node->attrs.before[axis], 0)) << axis;
+    }
+    return formula_padded_value(formula, x, in_source, padded, formula_value(formula, node->in[1], coordinates));
+}
+
+static Value lower_concat(Formula *formula, const Node *node, const Dim *coordinates) {
+    const int axis = node->attrs.axis;
+    Dim in_piece[MAX_RANK];
+    memcpy(in_piece, coordinates, (size_t)node->shape.rank * sizeof *coordinates);
+    Value value = formula_literal(formula, node->dtype, (Scalar){0});
+    for (int i = 0; i < node->n_in; i++) {
+        Dim size = node->in[i]->shape.dims[axis], inside = dim_of(1);
+        if (i > 0)
+            inside = dim_less_equal(dim_of(0), in_piece[axis]);
+        if (i < node->n_in - 1)
+            inside = dim_mul(inside, dim_less(in_piece[axis], size));
+        value = value_if(formula, inside, node->in[i], in_piece, value);
+        in_piece[axis] = dim_sub(in_piece[axis], size);
+    }
+    return value;
+}
+
+Dim formula_index(Formula *formula, const Node *user, const Node *node, const Dim *coordinates, Dim extent) {
+    Value value = formula_value(formula, node, coordinates);
+    IndexMode mode = user->attrs.indexed.mode;
+    Dim index;
+    if (formula_as_index(formula, value, &index)) {
+        if (dim_is(is_within(index, extent), 1))
+            return index;
+        if (mode == INDEX_TRUSTED)
+            return dim_max(dim_min(index, dim_plus(extent, -1)), dim_of(0));
+    }
+    Step bind = {STEP_BIND, KILN_INT64, .args = {value}, .n_args = 1, .guard = formula->guard, .extent = extent,
+                 .mode = mode, .node = user};
+    value = formula_add_step(formula, bind);
+    return formula->steps.items[value].index;
+}
+
+static Value lower_gather(Formula *formula, const Node *node, const Dim *coordinates) {
+    const Node *data = node->in[0];
+    Dim in_data[MAX_RANK], exists = dim_of(1);
+    for (int axis = 0; axis < data->shape.rank; axis++) {
+        Dim extent = data->shape.dims[axis];
+        in_data[axis] = formula_index(formula, node, node->in[1 + axis], coordinates, extent);
+        // No index is safe on an empty axis, but one that is provably inside shows that the axis is not empty.
+        if (!dim_is(is_within(in_data[axis], extent), 1) || dim_as_atom(in_data[axis]))
+            exists = dim_mul(exists, dim_less(dim_of(0), extent));
+    }
+    return value_if(formula, exists, data, in_data, formula_literal(formula, node->dtype, (Scalar){0}));
+}
+
+static Value lower_pool(Formula *formula, const Node *node, const Dim *coordinates) {
+    const Window *window = node->attrs.pool.window;
+    const Combine combine = node->attrs.pool.combine;
+    const Value identity = formula_literal(formula, node->dtype, combine_identity(combine, dtype_compute(node->dtype)));
+    int64_t taps = 1;
+    for (int axis = 0; axis < window->rank; axis++)
+        taps *= window->size[axis];
+
+    Value result = identity;
+    for (int64_t tap = 0; tap < taps; tap++) {
+        Dim in_source[MAX_RANK];
+        memcpy(in_source, coordinates, (size_t)node->shape.rank * sizeof *coordinates);
+        int64_t rest = tap;
+        for (int axis = window->rank - 1; axis >= 0; rest /= window->size[axis--]) {
+            Dim corner = dim_sub(dim_times(coordinates[1 + axis], window->stride[axis]), window->before[axis]);
+            in_source[1 + axis] = dim_plus(corner, rest % window->size[axis] * window->dilation[axis]);
+        }
+        Value value = formula_padded_value(formula, node->in[0], in_source, ((1U << window->rank) - 1) << 1, identity);
+        result = tap ? formula_map(formula, combine_map(combine), node->dtype, (Value[]){result, value}) : value;
+    }
+    return result;
+}
+
+static Value lower_dims(Formula *formula, const Node *node, const Dim *coordinates) {
+    Dim flat = index_flatten(node->shape.rank, node->shape.dims, coordinates);
+    Value value = formula_from_index(formula, node->dtype, node->attrs.values[0]);
+    for (int64_t i = 1; i < shape_elements(&node->shape).constant; i++)
+        value = select_by(formula, node->dtype, dim_equals(flat, dim_of(i)),
+                          formula_from_index(formula, node->dtype, node->attrs.values[i]), value);
+    return value;
+}
+
+static Value lower_map(Formula *formula, const Node *node, const Dim *coordinates) {
+    Value args[3];
+    for (int i = 0; i < node->n_in; i++)
+        args[i] = formula_value(formula, node->in[i], coordinates);
+    return formula_map(formula, node->attrs.map, node->dtype, args);
+}
+
+static Value lower_strided(Formula *formula, const Node *node, const Dim *coordinates) {
+    Dim in_source[MAX_RANK];
+    view_source_coordinates(node, coordinates, in_source);
+    return formula_value(formula, node->in[0], in_source);
+}
+
+static Value lower(Formula *formula, const Node *node, const Dim *coordinates) {
+    for (int axis = 0; axis < node->shape.rank; axis++)
+        if (dim_is(node->shape.dims[axis], 0))
+            return formula_literal(formula, node->dtype, (Scalar){0});
+    switch (node->op) {
+    case OP_INPUT:
+        return formula_load(formula, node->attrs.index, address_of(&formula->group->ports[node->attrs.index], coordinates));
+    case OP_CONSTANT: return formula_literal(formula, node->dtype, scalar_load(node->dtype, node->attrs.data, 0));
+    case OP_DIMS: return lower_dims(formula, node, coordinates);
+    case OP_IOTA: return formula_from_index(formula, node->dtype, coordinates[0]);
+    case OP_MAP: return lower_map(formula, node, coordinates);
+    case OP_PAD: return lower_pad(formula, node, coordinates);
+    case OP_CONCAT: return lower_concat(formula, node, coordinates);
+    case OP_GATHER: return lower_gather(formula, node, coordinates);
+    case OP_POOL: return lower_pool(formula, node, coordinates);
+    default:
+        if (!op_is_strided(node->op))
+            fail(KILN_INTERNAL, "a formula reads a %s that its tactic has not provided", op_name(node->op));
+        return lower_strided(formula, node, coordinates);
+    }
+}
+
+Value formula_value(Formula *formula, const Node *node, const Dim *coordinates) {
+    const Override *override = &formula->memo->overrides[node->id];
+    if (override->is_provided)
+        return override->value;
+    if (override->read)
+        return override->read(override->argument, formula, node, coordinates);
+
+    uint64_t key[] = {(uint64_t)node->id, formula->memo->epoch, dim_hash(formula->guard)};
+    for (int axis = 0; axis < node->shape.rank; axis++)
+        key[2] = hash_word(key[2], dim_hash(coordinates[axis]));
+    const Value *known = table_get(formula->memo->elements, key, sizeof key);
+    if (known)
+        return *known;
+    Value value = lower(formula, node, coordinates);
+    table_put(formula->memo->elements, key, sizeof key, arena_copy(formula->arena, &value, sizeof value));
+    return value;
+}
+
+void formula_output_coordinates(const Formula *formula, int port, const Dim *in_domain, Dim *coordinates) {
+    const Group *group = formula->group;
+    const Port *output = &group->ports[port];
+    const int rank = (output->n_views ? output->views[0]->in[0] : output->node)->shape.rank;
+    Dim current[MAX_RANK] = {{0}};
+    for (int axis = 0; axis < rank; axis++)
+        if (!output->per_row || !(group->anchor->attrs.reduce.axes >> axis & 1))
+            current[axis] = in_domain[axis];
+    for (int i = 0; i < output->n_views; i++) {
+        Dim next[MAX_RANK] = {{0}};
+        view_result_coordinates(output->views[i], current, next);
+        memcpy(current, next, sizeof current);
+    }
+    memcpy(coordinates, current, (size_t)output->node->shape.rank * sizeof *coordinates);
+}
+
+void formula_store_output(Formula *formula, int port, const Dim *in_domain) {
+    const Port *output = &formula->group->ports[port];
+    Dim coordinates[MAX_RANK];
+    formula_output_coordinates(formula, port, in_domain, coordinates);
+    Value value = formula_value(formula, output->node, coordinates);
+    formula_store(formula, port, address_of(output, coordinates), value);
+}

@@ -1,0 +1,101 @@
+// What fusion decides about each node, shared by the files that implement fuse/schedule.h.
+//
+// A forward pass grows a spine from each anchor: the later nodes that its kernel can compute while the anchor's values are
+// still in registers. A backward pass then follows demand, and stores a node only where a consumer needs it in memory, or
+// where computing it again in each consumer would cost more. Every other node is copied into the groups that use it.
+#pragma once
+
+#include "fuse/extract.h"
+#include "fuse/schedule.h"
+
+typedef struct Draft Draft;
+
+// A tensor that a group stores.
+typedef struct {
+    const Node *node;
+    Location location;
+    Draft *writer;
+    VEC(Draft *) readers;
+} Store;
+
+// A group, from its first decision until the schedule is final.
+struct Draft {
+    Group group; // first, so that a Group of the schedule is also its Draft
+    const Node *anchor;
+    int birth;      // the id of its first anchor, or of the node that it stores
+    bool is_copy;   // it stores a node that has its own home elsewhere
+    int spine_cost; // the work that its spine has taken on
+    VEC(Store *) stores;
+    VEC(Draft *) needs; // the groups that must run before it
+    int position;       // in the schedule
+    Draft *chain;       // the adopted chain that has replaced it
+    enum { UNSEEN, OPEN, PLACED } state;
+};
+
+// What it takes to compute one element of a node from stored tensors.
+typedef struct {
+    int loads; // of tensors as large as the node
+    int work;
+} Cost;
+
+// Who reads a node that is computed inside its consumers.
+typedef struct {
+    Draft *group;  // NULL if nobody does
+    uint64_t path; // the views between the group's domain and the node
+    bool repeated; // its elements would be computed more than once
+} Demand;
+
+// One slice of a stored concatenation.
+typedef struct {
+    Location location;
+    Store *copy; // NULL if the piece has its home there
+} Piece;
+
+typedef struct Placement {
+    const Node *node;
+
+    // ---- From the forward pass ----
+    int ready;          // the birth of the last anchor that the node depends on; -1 for none
+    Draft *spine;       // the group whose spine it is on
+    const Node *parent; // the operand that leads back along that spine
+    uint64_t order;     // the transposes since the anchor; 0 for none
+    bool per_row;       // on a reduction's spine: it has one value for each row
+    bool is_procedural; // cheaper to compute than to load, wherever it is used
+    Cost cost;
+
+    bool is_stored;
+    bool must_be_dense;   // it cannot be a slice of a concatenation's buffer, unless that slice is dense
+    bool is_operand;      // an anchor reads it directly
+    const Node *bases[4]; // for a product or attention: the stored nodes that its operands are views of
+
+    // ---- From the backward pass ----
+    Demand demand;
+    Location location;
+    bool is_on_the_way; // its spine's group needs it for a later node
+    Store *store;
+    Piece *pieces; // instead of a store, for a concatenation
+} Placement;
+
+typedef struct {
+    Schedule *schedule;
+    Arena *arena;
+    bool fuse;
+    VEC(Draft *) drafts;
+} Fusion;
+
+static inline Placement *placement_of(const Schedule *schedule, const Node *node) { return &schedule->placements[node->id]; }
+
+void fusion_grow_spines(Fusion *fusion);
+void fusion_place_tensors(Fusion *fusion);
+
+Draft *fusion_add_draft(Fusion *fusion, GroupKind kind, const Node *anchor, int birth);
+// The host group that sets a symbol, if it is in this graph and has been visited.
+Draft *fusion_definer(const Schedule *schedule, const Symbol *symbol);
+// Gives a constant its buffer when it is first asked for.
+Location fusion_location(Schedule *schedule, const Node *node);
+// Whether groups other than its writer load the node instead of computing it.
+bool fusion_is_loaded(const Schedule *schedule, const Node *node);
+// The stored node that an operand of `anchor` is read from, or NULL if the operand is computed inside the group.
+const Node *fusion_operand_base(const Schedule *schedule, const Node *anchor, int operand);
+// The input for an operand of an anchor that reads it from memory, or NULL if `user` is no such anchor.
+Node *fusion_extract_operand(Schedule *schedule, Extraction *extraction, const Node *user, int operand);

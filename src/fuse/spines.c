@@ -1,0 +1,277 @@
+// Fusion's forward pass: which nodes can join which anchor, and which tensors the anchors need in memory.
+#include "base/hash.h"
+#include "fuse/fusion.h"
+#include "fuse/views.h"
+
+// These bound a group's size, and with it the time to compile its kernel and the depth of every recursion over it.
+enum { MAX_WORK = 192, MAX_LOADS = 40, MAX_SPINE_COST = 256, MAX_INLINE_PIECES = 8, SLOW_MAP_WORK = 6 };
+
+Draft *fusion_add_draft(Fusion *fusion, GroupKind kind, const Node *anchor, int birth) {
+    Draft *draft = NEW(fusion->arena, Draft);
+    *draft = (Draft){.group.kind = kind, .anchor = anchor, .birth = birth};
+    VEC_PUSH(fusion->arena, &fusion->drafts, draft);
+    return draft;
+}
+
+static Placement *at(const Fusion *fusion, const Node *node) { return placement_of(fusion->schedule, node); }
+
+// ---- Costs ----
+
+static bool is_slow_map(const Node *node) {
+    return node->op == OP_MAP && ((node->attrs.map >= MAP_SQRT && node->attrs.map <= MAP_GELU_TANH) || node->attrs.map == MAP_POW);
+}
+
+static bool is_procedural(const Fusion *fusion, const Node *node) {
+    if (node->op == OP_IOTA || node->op == OP_DIMS || node_is_literal(node) || (node->op == OP_BROADCAST && node->is_constant))
+        return true;
+    if ((node->op != OP_MAP && !op_is_view(node->op)) || is_slow_map(node))
+        return false;
+    for (int i = 0; i < node->n_in; i++)
+        if (!at(fusion, node->in[i])->is_procedural)
+            return false;
+    return true;
+}
+
+static Cost cost_of_reading(const Fusion *fusion, const Node *node) {
+    const Placement *placement = at(fusion, node);
+    bool loaded = !placement->is_procedural && (placement->is_stored || placement->spine || node->is_constant);
+    return loaded ? (Cost){1, 1} : placement->cost;
+}
+
+static Cost cost_of_computing(const Fusion *fusion, const Node *node) {
+    Cost cost = {0, is_slow_map(node) ? SLOW_MAP_WORK : 1};
+    for (int i = 0; i < node->n_in; i++) {
+        if (i && node->in[i] == node->in[i - 1])
+            continue;
+        Cost operand = cost_of_reading(fusion, node->in[i]);
+        cost.loads += node->op == OP_BROADCAST ? 0 : operand.loads;
+        cost.work += operand.work;
+    }
+    for (int axis = 0; node->op == OP_POOL && axis < node->attrs.pool.window->rank; axis++) {
+        cost.loads *= (int)node->attrs.pool.window->size[axis];
+        cost.work *= (int)node->attrs.pool.window->size[axis];
+    }
+    return cost;
+}
+
+// ---- Operands ----
+
+static bool has_even_pixels(const Shape *shape, const Dim *strides) {
+    Dim expected = dim_of(0);
+    for (int axis = shape->rank - 2; axis >= 0; axis--) {
+        if (dim_is(shape->dims[axis], 1))
+            continue;
+        if (dim_lower_bound(strides[axis]) < 0 || dim_is(strides[axis], 0) ||
+            (!dim_is(expected, 0) && !dim_same(strides[axis], expected)))
+            return false;
+        expected = dim_mul(strides[axis], shape->dims[axis]);
+    }
+    return true;
+}
+
+// Whether the anchor can read this operand straight from a dense `base`; see GroupKind.
+static bool can_read_from(const Node *anchor, int operand, const Node *base) {
+    enum { ATTENTION_BIAS = 3 };
+    const Node *node = anchor->in[operand];
+    const int last = node->shape.rank - 1;
+    StridedView layout = {0};
+    shape_dense_strides(&base->shape, layout.strides);
+    if (!view_layout(node, base, &layout))
+        return false;
+    for (int axis = 0; axis <= last; axis++)
+        if (dim_typical(layout.strides[axis]) < 0)
+            return false;
+    bool last_is_unit = dim_is(layout.strides[last], 1);
+    if (anchor->op == OP_ATTENTION)
+        return operand == ATTENTION_BIAS || (last_is_unit && !dim_is(layout.strides[last - 1], 0));
+    if (anchor->op == OP_MATMUL)
+        return !dim_is(layout.strides[last], 0) && !dim_is(layout.strides[last - 1], 0) &&
+               (last_is_unit || dim_is(layout.strides[last - 1], 1));
+    if (operand == 1)
+        return dim_is(layout.offset, 0) && layout_is_dense(&node->shape, layout.strides);
+    return last_is_unit && has_even_pixels(&node->shape, layout.strides);
+}
+
+// The deepest of the views under `node` that the operand can be read from without a copy of its own.
+static const Node *find_base(const Fusion *fusion, const Node *anchor, int operand, const Node *node) {
+    const Placement *placement = at(fusion, node);
+    bool is_view = op_is_strided(node->op) && (!node->is_constant || node->op == OP_BROADCAST);
+    if (is_view && !placement->is_stored) {
+        const Node *below = node->in[0];
+        // Storing a whole tensor only to read one slice of it would be a waste.
+        bool only_sliced = node->op == OP_SLICE && below->n_uses == 1 && !at(fusion, below)->spine &&
+                           !at(fusion, below)->is_stored && !op_is_strided(below->op);
+        const Node *base = only_sliced ? NULL : find_base(fusion, anchor, operand, below);
+        if (base)
+            return base;
+        if (!placement->spine && !only_sliced)
+            return NULL;
+    }
+    return can_read_from(anchor, operand, node) ? node : NULL;
+}
+
+static bool reads_strided_operands(const Node *node) { return node->op == OP_MATMUL || node->op == OP_CONV || node->op == OP_ATTENTION; }
+
+const Node *fusion_operand_base(const Schedule *schedule, const Node *anchor, int operand) {
+    if (reads_strided_operands(anchor))
+        return placement_of(schedule, anchor)->bases[operand];
+    if (anchor->op <= OP_REDUCE || anchor->op == OP_POOL || anchor->op == OP_RESULT)
+        return NULL;
+    const Node *base = anchor->in[operand];
+    while (base && base->op == OP_RESHAPE && !base->is_constant)
+        base = base->in[0];
+    return base;
+}
+
+static void store_operands(Fusion *fusion, const Node *anchor) {
+    for (int i = 0; i < anchor->n_in; i++) {
+        if (reads_strided_operands(anchor)) {
+            const Node *base = find_base(fusion, anchor, i, anchor->in[i]);
+            at(fusion, anchor)->bases[i] = base ? base : anchor->in[i];
+        }
+        const Node *base = fusion_operand_base(fusion->schedule, anchor, i);
+        if (!base)
+            continue;
+        Placement *placement = at(fusion, base);
+        placement->is_stored = placement->is_operand = true;
+        placement->must_be_dense |= base != anchor->in[i] || !reads_strided_operands(anchor) || (anchor->op == OP_CONV && i == 1);
+    }
+}
+
+// ---- Spines ----
+
+typedef struct {
+    const Schedule *schedule;
+    int latest;
+} DefinerSearch;
+
+static void note_definer(void *argument, const Atom *atom) {
+    DefinerSearch *search = argument;
+    const Draft *definer = fusion_definer(search->schedule, atom->symbol);
+    if (definer && definer->birth > search->latest)
+        search->latest = definer->birth;
+}
+
+static void note_definers(void *search, Dim dim) { dim_visit(dim, note_definer, search); }
+
+Draft *fusion_definer(const Schedule *schedule, const Symbol *symbol) {
+    const Node *node = symbol->definer;
+    bool is_here = node && node->id < schedule->graph->next_id && placement_of(schedule, node)->node == node;
+    return is_here ? placement_of(schedule, node)->spine : NULL;
+}
+
+static int ready_after(const Fusion *fusion, const Node *node) {
+    DefinerSearch search = {fusion->schedule, -1};
+    node_visit_dims(node, note_definers, &search);
+    for (int i = 0; i < node->n_in; i++)
+        if (node->in[i] && at(fusion, node->in[i])->ready > search.latest)
+            search.latest = at(fusion, node->in[i])->ready;
+    return search.latest;
+}
+
+// The operand through which `node` could join the spine of the last anchor that it depends on. All that it takes from
+// that anchor must come along the spine, in one order.
+static const Node *spine_operand(const Fusion *fusion, const Node *node) {
+    const Node *chosen = NULL;
+    for (int i = 0; i < node->n_in; i++) {
+        const Placement *operand = at(fusion, node->in[i]);
+        if (operand->ready != at(fusion, node)->ready)
+            continue;
+        if (!operand->spine || (chosen && (operand->order != at(fusion, chosen)->order || operand->per_row != at(fusion, chosen)->per_row)))
+            return NULL;
+        chosen = node->in[i];
+    }
+    return chosen;
+}
+
+static bool same_rows(const Node *a, const Node *b) {
+    return a->attrs.reduce.axes == b->attrs.reduce.axes && shape_same(&a->in[0]->shape, &b->in[0]->shape);
+}
+
+static bool can_follow(const Node *node, const Node *parent, const Placement *from) {
+    const Node *anchor = from->spine->anchor;
+    if (anchor->op != OP_REDUCE)
+        return reads_strided_operands(anchor) && (node->op == OP_MAP || op_is_rearrangement(node->op));
+    if (node->op == OP_BROADCAST)
+        return from->per_row && !from->order && shape_same(&parent->shape, &anchor->shape) &&
+               shape_same(&node->shape, &anchor->in[0]->shape);
+    if (node->op == OP_REDUCE)
+        return !from->per_row && !from->order && same_rows(node, anchor);
+    return node->op == OP_MAP || op_is_rearrangement(node->op);
+}
+
+static bool join_spine(Fusion *fusion, const Node *node) {
+    Placement *placement = at(fusion, node);
+    const Node *parent = fusion->fuse ? spine_operand(fusion, node) : NULL;
+    if (!parent)
+        return false;
+    const Placement *from = at(fusion, parent);
+    if (!can_follow(node, parent, from) || from->spine->spine_cost + placement->cost.work > MAX_SPINE_COST)
+        return false;
+    from->spine->spine_cost += placement->cost.work;
+    placement->spine = from->spine;
+    placement->parent = node->op == OP_BROADCAST || node->op == OP_REDUCE ? NULL : parent;
+    placement->per_row = node->op == OP_REDUCE || (from->per_row && node->op != OP_BROADCAST);
+    placement->order = from->order;
+    if (node->op == OP_TRANSPOSE)
+        placement->order = hash_word(from->order, node_hash(node));
+    return true;
+}
+
+// Reductions of the same rows that do not depend on each other, such as a sum and a sum of squares, share a pass.
+static Draft *sibling_reduction(const Fusion *fusion, const Node *node) {
+    Draft *last = fusion->fuse && fusion->drafts.count ? fusion->drafts.items[fusion->drafts.count - 1] : NULL;
+    if (!last || node->op != OP_REDUCE || last->anchor->op != OP_REDUCE || !same_rows(node, last->anchor) ||
+        at(fusion, node)->ready >= last->birth || last->spine_cost + at(fusion, node)->cost.work > MAX_SPINE_COST)
+        return NULL;
+    return last;
+}
+
+static void start_spine(Fusion *fusion, const Node *node) {
+    static const GroupKind kinds[OP_COUNT] = {
+        [OP_SCATTER] = GROUP_SCATTER,     [OP_REDUCE] = GROUP_REDUCE,         [OP_CUMULATE] = GROUP_CUMULATE,
+        [OP_SORT] = GROUP_SORT,           [OP_SUPPRESS] = GROUP_SUPPRESS,     [OP_MATMUL] = GROUP_MATMUL,
+        [OP_CONV] = GROUP_CONV,           [OP_ATTENTION] = GROUP_ATTENTION,   [OP_RECURRENCE] = GROUP_RECURRENCE,
+        [OP_MEASURE] = GROUP_HOST,        [OP_IF] = GROUP_HOST,               [OP_LOOP] = GROUP_HOST,
+    };
+    Placement *placement = at(fusion, node);
+    Draft *sibling = sibling_reduction(fusion, node);
+    placement->spine = sibling ? sibling : fusion_add_draft(fusion, kinds[node->op], node, node->id);
+    placement->spine->spine_cost += placement->cost.work;
+    placement->ready = placement->spine->birth;
+    placement->per_row = node->op == OP_REDUCE;
+    if (node->op != OP_REDUCE && !reads_strided_operands(node)) {
+        placement->is_stored = !node->n_results && !op_is_host(node->op);
+        placement->must_be_dense = true;
+    }
+    store_operands(fusion, node);
+}
+
+static void visit(Fusion *fusion, const Node *node) {
+    Placement *placement = at(fusion, node);
+    placement->node = node;
+    placement->ready = ready_after(fusion, node);
+    bool is_inlinable = (node->op > OP_INPUT && node->op <= OP_GATHER) || node->op == OP_POOL;
+    if (is_inlinable || node->op == OP_REDUCE)
+        placement->cost = cost_of_computing(fusion, node);
+    bool is_large = placement->cost.work > MAX_WORK || placement->cost.loads > MAX_LOADS;
+    placement->is_procedural = is_inlinable && !is_large && is_procedural(fusion, node);
+
+    if (node->is_constant || placement->is_procedural)
+        return;
+    if (node->op == OP_INPUT || node->op == OP_RESULT) {
+        placement->is_stored = placement->must_be_dense = true;
+        placement->spine = node->op == OP_RESULT ? at(fusion, node->in[0])->spine : NULL;
+    } else if (!is_inlinable) {
+        if (node->op != OP_REDUCE || !join_spine(fusion, node))
+            start_spine(fusion, node);
+    } else if (!join_spine(fusion, node)) {
+        placement->is_stored = is_large || (node->op == OP_CONCAT && node->n_in > MAX_INLINE_PIECES) ||
+                               (!fusion->fuse && !op_is_view(node->op));
+    }
+}
+
+void fusion_grow_spines(Fusion *fusion) {
+    FOR_EACH_NODE(node, fusion->schedule->graph)
+    visit(fusion, node);
+}

@@ -1,0 +1,21 @@
+// What reshapes, transposes, broadcasts and slices do to coordinates and to strides.
+#pragma once
+
+#include "fuse/group.h"
+
+static inline bool op_is_strided(Op op) { return op >= OP_RESHAPE && op <= OP_SLICE; }
+// Whether the view has each element of its input exactly once.
+static inline bool op_is_rearrangement(Op op) { return op == OP_RESHAPE || op == OP_TRANSPOSE; }
+
+// Where an element of a strided view is in its input.
+void view_source_coordinates(const Node *view, const Dim *coordinates, Dim *in_source);
+// Where an element of a rearrangement's input goes.
+void view_result_coordinates(const Node *view, const Dim *in_source, Dim *coordinates);
+
+// Turns the layout of `base` into that of `node`, which strided views lead to. False if strides cannot express it.
+// Axes of size 1 get the stride that they would have in a dense tensor.
+bool view_layout(const Node *node, const Node *base, StridedView *layout);
+// Turns the layout of a rearrangement into that of its input.
+bool view_source_layout(const Node *view, StridedView *layout);
+void layout_normalize(const Shape *shape, Dim *strides);
+bool layout_is_dense(const Shape *shape, const Dim *strides);
