@@ -1,0 +1,159 @@
+// The shared parts of attention, and its generic tactic: one query at a time, in double precision.
+#include "cpu/attention.h"
+
+#include <math.h>
+
+enum { AXIS_BATCH, AXIS_HEAD, AXIS_ROW, AXIS_COLUMN, AXES, CHUNK = 256 };
+
+static const double MULTIPLICATION_NS = 10;
+
+AttentionPlan attention_plan(Kernel *kernel, int64_t capacity) {
+    const Group *group = kernel->group;
+    const Node *node = group->anchor;
+    AttentionPlan plan = {0};
+    for (int i = 0; i < node->n_in; i++)
+        if (!group_operand(group, node->in[i], &plan.views[i]))
+            fail(KILN_INTERNAL, "an operand of attention is not a strided view");
+
+    Arena *work = arena_scratch();
+    Formula *formula = formula_create(work, group);
+    const Dim *sizes = node->shape.dims;
+    Tiling tiling = {.given = BY_ELEMENT, .capacity = capacity, .combine = COMBINE_REPLACE};
+    tiling.plane = formula_variable(formula, "plane", shape_product(&node->shape, 0, AXIS_ROW));
+    tiling.row = formula_variable(formula, "row", sizes[AXIS_ROW]);
+    tiling.column = formula_variable(formula, "column", sizes[AXIS_COLUMN]);
+    Dim at[AXES] = {[AXIS_ROW] = tiling.row, [AXIS_COLUMN] = tiling.column};
+    index_split(AXIS_ROW, sizes, tiling.plane, at);
+    formula_provide(formula, node, formula_given(formula, dtype_compute(node->dtype), NULL));
+    for (int port = group->n_inputs; port < group->n_ports; port++)
+        formula_store_output(formula, port, at);
+    plan.epilogue = program_compile(kernel->arena, routines_of(kernel->device), formula, &tiling);
+    arena_destroy(work);
+    return plan;
+}
+
+Attention attention_of(const AttentionPlan *plan, const Group *group, const Call *call) {
+    const Node *node = group->anchor;
+    const Dim *sizes = node->shape.dims;
+    Attention attention = {
+        .node = node,
+        .call = call,
+        .epilogue = plan->epilogue,
+        .heads = evaluate(call, sizes[AXIS_HEAD]),
+        .queries = evaluate(call, sizes[AXIS_ROW]),
+        .keys = evaluate(call, node->in[KEYS]->shape.dims[AXIS_ROW]),
+        .depth = evaluate(call, node->in[KEYS]->shape.dims[AXIS_COLUMN]),
+        .width = evaluate(call, sizes[AXIS_COLUMN]),
+        .causal_offset = evaluate(call, node->attrs.attention.causal_offset),
+        .has_bias = node->n_in > BIAS,
+    };
+    attention.planes = evaluate(call, sizes[AXIS_BATCH]) * attention.heads;
+    for (int i = 0; i < node->n_in; i++) {
+        const StridedView *view = &plan->views[i];
+        const DType dtype = group->ports[view->port].node->dtype;
+        ptrdiff_t steps[AXES];
+        for (int axis = 0; axis < AXES; axis++)
+            steps[axis] = evaluate(call, view->strides[axis]) * dtype_size(dtype);
+        char *data = (char *)call->ports[view->port] + evaluate(call, view->offset) * dtype_size(dtype);
+        attention.operands[i] = (Matrices){{data, steps[AXIS_ROW], steps[AXIS_COLUMN]},
+                                           steps[AXIS_BATCH],
+                                           steps[AXIS_HEAD],
+                                           attention.heads / evaluate(call, node->in[i]->shape.dims[AXIS_HEAD]),
+                                           dtype};
+    }
+    return attention;
+}
+
+double attention_work(const Node *node) {
+    const Dim *keys = node->in[KEYS]->shape.dims;
+    return (typical_elements(&node->shape) + typical_elements(&node->in[QUERIES]->shape)) *
+           (double)dim_typical(keys[AXIS_ROW]);
+}
+
+// ---- The generic tactic ----
+
+static double element(const Attention *attention, AttentionOperand operand, Block matrix, int64_t row, int64_t column) {
+    return scalar_load(attention->operands[operand].dtype,
+                       matrix.data + row * matrix.row_step + column * matrix.column_step, 0)
+        .f;
+}
+
+// Sets the weights of the visible keys, and returns their sum.
+static double weigh_keys(const Attention *attention, int64_t plane, int64_t query, double *weights) {
+    const Block queries = attention_matrix(attention, QUERIES, plane);
+    const Block keys = attention_matrix(attention, KEYS, plane);
+    const int64_t visible = attention_visible(attention, query);
+    double highest = -INFINITY;
+    for (int64_t key = 0; key < visible; key++) {
+        double score = 0;
+        for (int64_t i = 0; i < attention->depth; i++)
+            score += element(attention, QUERIES, queries, query, i) * element(attention, KEYS, keys, key, i);
+        score *= attention->node->attrs.attention.scale;
+        if (attention->has_bias)
+            score += element(attention, BIAS, attention_matrix(attention, BIAS, plane), query, key);
+        // A mask near the lowest float must swallow the score, as it does in float32.
+        weights[key] = attention->node->dtype == KILN_FLOAT64 ? score : (float)score;
+        highest = fmax(highest, weights[key]);
+    }
+    double total = 0;
+    for (int64_t key = 0; key < visible; key++) {
+        weights[key] = weights[key] == -INFINITY ? 0 : exp(weights[key] - highest);
+        total += weights[key];
+    }
+    return total;
+}
+
+static void attend(void *argument, int64_t index, int worker) {
+    const Attention *attention = argument;
+    if (is_cancelled(attention->call))
+        return;
+    const int64_t plane = index / attention->queries;
+    const int64_t query = index % attention->queries;
+    const size_t machine_size = attention->epilogue->memory_size;
+    char *memory = workspace_share(attention->call, (int64_t)(machine_size + attention->keys * sizeof(double)), worker);
+    double *weights = (double *)(memory + machine_size);
+    double total = weigh_keys(attention, plane, query, weights);
+    if (total == 0 && (attention->node->attrs.attention.zero_empty_rows || !attention->keys))
+        total = 1;
+
+    const Block values = attention_matrix(attention, VALUES, plane);
+    const DType compute = dtype_compute(attention->node->dtype);
+    Machine machine;
+    machine_start(&machine, attention->epilogue, attention->call, memory, plane);
+    for (int64_t first = 0; first < attention->width; first += CHUNK) {
+        Scalar results[CHUNK];
+        const int64_t count = min_i64(CHUNK, attention->width - first);
+        for (int64_t i = 0; i < count; i++) {
+            double sum = 0;
+            for (int64_t key = 0; key < attention_visible(attention, query); key++)
+                sum += weights[key] * element(attention, VALUES, values, key, first + i);
+            scalar_store(compute, results, i, (Scalar){.f = sum / total});
+        }
+        machine_give(&machine, 0, (Block){(char *)results, 0, dtype_size(compute)});
+        machine_run(&machine, (Tile){query, first, 1, count});
+    }
+}
+
+static void propose(Device *device, const Group *group, Proposals *proposals) {
+    (void)device;
+    if (group->kind == GROUP_ATTENTION)
+        propose_time(proposals, attention_work(group->anchor) * MULTIPLICATION_NS);
+}
+
+static void load(Kernel *kernel, Bytes built) {
+    (void)built;
+    AttentionPlan *plan = NEW(kernel->arena, AttentionPlan);
+    *plan = attention_plan(kernel, CHUNK);
+    kernel->state = plan;
+    Dim weights = dim_times(kernel->group->anchor->in[KEYS]->shape.dims[AXIS_ROW], sizeof(double));
+    kernel->workspace =
+        workspace_of_shares(dim_of(kernel->device->threads), dim_plus(weights, (int64_t)plan->epilogue->memory_size));
+}
+
+static void enqueue(const Kernel *kernel, const Call *call) {
+    Attention attention = attention_of(kernel->state, kernel->group, call);
+    parallel_for(kernel->device->threads, attention.planes * attention.queries, attend, &attention);
+}
+
+const Tactic cpu_tactic_plain_attention = {
+    .name = "plain_attention", .generic = true, .propose = propose, .load = load, .enqueue = enqueue};

@@ -1,0 +1,272 @@
+// The block routines: see BLOCK_ROUTINES.
+#pragma once
+
+#include "cpu/simd/math.h"
+
+enum { MAX_OPERANDS = 3, BFLOAT_SHIFT = 16 };
+
+// Narrow elements travel in a vector's first bytes.
+typedef Floats (*Operation)(Floats a, Floats b, Floats c);
+
+INLINE Floats load_exactly(const void *from, int bytes) {
+    if (bytes == VECTOR_BYTES)
+        return load(from);
+    if (LANES > 4)
+        return load_bytes(from, bytes);
+    Floats x = {0};
+    memcpy(&x, from, (size_t)bytes);
+    return x;
+}
+
+INLINE Floats repeat_element(const void *from, int size) {
+    uint64_t bits = 0;
+    memcpy(&bits, from, (size_t)size);
+    UNROLL for (int filled = size; filled < (int)sizeof bits; filled *= 2) bits |= bits << (8 * filled);
+    return (Floats)((LongWords){0} + bits);
+}
+
+// `sizes` has the element size of each block, and then zeros.
+INLINE void map_blocks(const Block *blocks, int64_t rows, int64_t columns, Operation operation, const int *sizes) {
+    const int lanes = sizes[0] == sizeof(int64_t) ? LANES / 2 : LANES;
+    for (int64_t row = 0; row < rows; row++) {
+        // An operand that is the same all along the row is read from a vector of copies, without moving on.
+        Floats repeated[MAX_OPERANDS];
+        Floats x[MAX_OPERANDS] = {0};
+        const char *from[MAX_OPERANDS] = {0};
+        ptrdiff_t steps[MAX_OPERANDS] = {0};
+        UNROLL for (int i = 0; i < MAX_OPERANDS; i++) {
+            if (!sizes[i + 1])
+                continue;
+            from[i] = blocks[i + 1].data + row * blocks[i + 1].row_step;
+            steps[i] = blocks[i + 1].column_step * lanes;
+            if (!steps[i]) {
+                repeated[i] = repeat_element(from[i], sizes[i + 1]);
+                from[i] = (const char *)&repeated[i];
+            }
+        }
+        char *to = blocks[0].data + row * blocks[0].row_step;
+        int64_t left = columns;
+        for (; left >= lanes; left -= lanes, to += lanes * sizes[0]) {
+            UNROLL for (int i = 0; i < MAX_OPERANDS; i++) {
+                if (!sizes[i + 1])
+                    continue;
+                x[i] = load_exactly(from[i], lanes * sizes[i + 1]);
+                from[i] += steps[i];
+            }
+            Floats y = operation(x[0], x[1], x[2]);
+            memcpy(to, &y, (size_t)(lanes * sizes[0]));
+        }
+        if (!left)
+            continue;
+        UNROLL for (int i = 0; i < MAX_OPERANDS; i++) {
+            if (sizes[i + 1])
+                x[i] = load_bytes(from[i], left * sizes[i + 1]);
+        }
+        store_bytes(to, operation(x[0], x[1], x[2]), left * sizes[0]);
+    }
+}
+
+// After the expression in a, b and c come the element sizes of the result and of each operand.
+#define MAP_ROUTINE(name, expression, ...)                                                               \
+    INLINE Floats operation_##name(Floats a, Floats b, Floats c) {                                       \
+        (void)b, (void)c;                                                                                \
+        return (Floats)(expression);                                                                     \
+    }                                                                                                    \
+    static void block_##name(const Block *blocks, int64_t rows, int64_t columns) {                       \
+        map_blocks(blocks, rows, columns, operation_##name, (const int[MAX_OPERANDS + 1]){__VA_ARGS__}); \
+    }
+
+INLINE Shorts first_shorts(Floats x) {
+    Shorts shorts;
+    memcpy(&shorts, &x, sizeof shorts);
+    return shorts;
+}
+
+INLINE Floats as_first_shorts(Shorts shorts) {
+    Floats x = {0};
+    memcpy(&x, &shorts, sizeof shorts);
+    return x;
+}
+
+INLINE Shorts narrow_bfloats(Floats x) {
+    Words bits = (Words)x;
+    Words rounded = bits + (UINT16_MAX >> 1) + ((bits >> BFLOAT_SHIFT) & 1);
+    bits = (Words)choose(equal(x, x), (Floats)rounded, splat(NAN));
+    return __builtin_convertvector(bits >> BFLOAT_SHIFT, Shorts);
+}
+
+INLINE Floats mask_to_bytes(Mask mask) { return narrow_bytes((Ints)choose(mask, (Floats)((Ints){0} + 1), splat(0))); }
+
+// The low byte of the value as a saturated 64-bit integer. Floats beyond 32 bits are multiples of 256.
+INLINE Floats truncate_to_bytes(Floats x) {
+    Floats beyond = choose(less_equal(splat(0x1p63F), x), splat(-1), splat(0));
+    return narrow_bytes(floats_to_ints(choose(less(vector_abs(x), splat(0x1p31F)), x, beyond)));
+}
+
+INLINE Longs choose_longs(Longs mask, Floats a, Floats b) { return (mask & (Longs)a) | (~mask & (Longs)b); }
+
+MAP_ROUTINE(copy, a, 4, 4)
+MAP_ROUTINE(neg, -a, 4, 4)
+MAP_ROUTINE(abs, vector_abs(a), 4, 4)
+MAP_ROUTINE(floor, round_down(a), 4, 4)
+MAP_ROUTINE(round, round_even(a), 4, 4)
+MAP_ROUTINE(sqrt, square_root(a), 4, 4)
+MAP_ROUTINE(rsqrt, 1 / square_root(a), 4, 4)
+MAP_ROUTINE(exp, vector_exp(a), 4, 4)
+MAP_ROUTINE(log, vector_log(a), 4, 4)
+MAP_ROUTINE(tanh, vector_tanh(a), 4, 4)
+MAP_ROUTINE(erf, vector_erf(a), 4, 4)
+MAP_ROUTINE(sigmoid, vector_sigmoid(a), 4, 4)
+MAP_ROUTINE(silu, vector_silu(a), 4, 4)
+MAP_ROUTINE(gelu, vector_gelu(a), 4, 4)
+MAP_ROUTINE(gelu_tanh, vector_gelu_tanh(a), 4, 4)
+MAP_ROUTINE(add, a + b, 4, 4, 4)
+MAP_ROUTINE(sub, a - b, 4, 4, 4)
+MAP_ROUTINE(mul, (a) * (b), 4, 4, 4)
+MAP_ROUTINE(div, a / b, 4, 4, 4)
+MAP_ROUTINE(min, vector_min(a, b), 4, 4, 4)
+MAP_ROUTINE(max, vector_max(a, b), 4, 4, 4)
+MAP_ROUTINE(equal, mask_to_bytes(equal(a, b)), 1, 4, 4)
+MAP_ROUTINE(less, mask_to_bytes(less(a, b)), 1, 4, 4)
+MAP_ROUTINE(less_equal, mask_to_bytes(less_equal(a, b)), 1, 4, 4)
+MAP_ROUTINE(select, choose(equal(ints_to_floats(widen_unsigned(a)), splat(0)), c, b), 4, 1, 4, 4)
+MAP_ROUTINE(from_float16, widen_halves(first_shorts(a)), 4, 2)
+MAP_ROUTINE(to_float16, as_first_shorts(narrow_halves(a)), 2, 4)
+MAP_ROUTINE(from_bfloat16, __builtin_convertvector(first_shorts(a), Words) << BFLOAT_SHIFT, 4, 2)
+MAP_ROUTINE(to_bfloat16, as_first_shorts(narrow_bfloats(a)), 2, 4)
+MAP_ROUTINE(from_int8, ints_to_floats(widen_signed(a)), 4, 1)
+MAP_ROUTINE(from_uint8, ints_to_floats(widen_unsigned(a)), 4, 1)
+MAP_ROUTINE(to_byte, truncate_to_bytes(a), 1, 4)
+MAP_ROUTINE(from_int32, ints_to_floats((Ints)a), 4, 4)
+MAP_ROUTINE(add_int32, (Words)a + (Words)b, 4, 4, 4)
+MAP_ROUTINE(sub_int32, (Words)a - (Words)b, 4, 4, 4)
+MAP_ROUTINE(mul_int32, ((Words)a) * ((Words)b), 4, 4, 4)
+MAP_ROUTINE(index_multiply_add, ((LongWords)a) * ((LongWords)b) + (LongWords)c, 8, 8, 8, 8)
+MAP_ROUTINE(index_min, choose_longs((Longs)a < (Longs)b, a, b), 8, 8, 8)
+MAP_ROUTINE(index_max, choose_longs((Longs)a < (Longs)b, b, a), 8, 8, 8)
+MAP_ROUTINE(index_negative, ((Longs)a < 0) & 1, 8, 8)
+MAP_ROUTINE(index_zero, ((Longs)a == 0) & 1, 8, 8)
+
+static int64_t divide_down(int64_t a, int64_t b) {
+    if (b == 0 || b == -1)
+        return (int64_t)((uint64_t)a * (uint64_t)b);
+    return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+// Nearly every division is of coordinates below 2^31 by one size, which a multiplication and a shift do exactly.
+static bool divide_small(char *to, const char *from, int64_t divisor, int64_t count) {
+    enum { SMALL_BITS = 31 };
+    const int64_t bytes = count * (int64_t)sizeof(int64_t);
+    LongWords seen = {(uint64_t)divisor};
+    for (int64_t at = 0; at < bytes; at += VECTOR_BYTES)
+        seen |= (LongWords)load_up_to((const float *)(from + at), (bytes - at) / 4);
+    uint64_t any = 0;
+    for (int lane = 0; lane < LANES / 2; lane++)
+        any |= seen[lane];
+    if (any >> SMALL_BITS || !divisor)
+        return false;
+    int shift = SMALL_BITS + 63 - __builtin_clzll(2 * (uint64_t)divisor - 1);
+    uint64_t multiplier = (UINT64_C(1) << shift) / (uint64_t)divisor + 1;
+    for (int64_t at = 0; at < bytes; at += VECTOR_BYTES) {
+        LongWords x = (LongWords)load_up_to((const float *)(from + at), (bytes - at) / 4);
+        store_up_to((float *)(to + at), (Floats)(x * multiplier >> shift), (bytes - at) / 4);
+    }
+    return true;
+}
+
+static void block_index_div(const Block *blocks, int64_t rows, int64_t columns) {
+    for (int64_t row = 0; row < rows; row++) {
+        int64_t *to = (int64_t *)(blocks[0].data + row * blocks[0].row_step);
+        const char *a = blocks[1].data + row * blocks[1].row_step;
+        const char *b = blocks[2].data + row * blocks[2].row_step;
+        if (blocks[1].column_step && !blocks[2].column_step &&
+            divide_small((char *)to, a, *(const int64_t *)b, columns))
+            continue;
+        for (int64_t i = 0; i < columns; i++)
+            to[i] = divide_down(*(const int64_t *)(a + i * blocks[1].column_step),
+                                *(const int64_t *)(b + i * blocks[2].column_step));
+    }
+}
+
+// ---- Reductions ----
+
+// Independent sums hide the latency of each step.
+enum { CHAINS = 4 };
+
+INLINE void fold_across(const Block *blocks, int64_t rows, int64_t columns, Floats (*combine)(Floats, Floats),
+                        float identity) {
+    for (int64_t row = 0; row < rows; row++) {
+        const float *from = (const float *)(blocks[1].data + row * blocks[1].row_step);
+        float *to = (float *)(blocks[0].data + row * blocks[0].row_step);
+        Floats sums[CHAINS];
+        UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = splat(identity);
+        int64_t at = 0;
+        for (; at + CHAINS * LANES <= columns; at += CHAINS * LANES) {
+            UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = combine(sums[i], load(from + at + i * LANES));
+        }
+        for (; at + LANES <= columns; at += LANES)
+            sums[0] = combine(sums[0], load(from + at));
+        if (at < columns)
+            sums[1] = combine(sums[1], load_filled(from + at, columns - at, identity));
+        Floats sum = combine(combine(sums[0], sums[1]), combine(sums[2], sums[3]));
+        *to = combine(splat(*to), splat(combine_lanes(sum, combine)))[0];
+    }
+}
+
+INLINE void fold_down(const Block *blocks, int64_t rows, int64_t columns, Floats (*combine)(Floats, Floats),
+                      float identity) {
+    for (int64_t at = 0; at < columns; at += LANES) {
+        const char *from = blocks[1].data + at * 4;
+        float *to = (float *)blocks[0].data + at;
+        Floats sum = splat(identity);
+        for (int64_t row = 0; row < rows; row++, from += blocks[1].row_step)
+            sum = combine(sum, load_up_to((const float *)from, columns - at));
+        store_up_to(to, combine(load_up_to(to, columns - at), sum), columns - at);
+    }
+}
+
+#define FOLD_ROUTINES(name, combine, identity)                                              \
+    static void block_##name##_across(const Block *blocks, int64_t rows, int64_t columns) { \
+        fold_across(blocks, rows, columns, combine, identity);                              \
+    }                                                                                       \
+    static void block_##name##_down(const Block *blocks, int64_t rows, int64_t columns) {   \
+        fold_down(blocks, rows, columns, combine, identity);                                \
+    }
+
+FOLD_ROUTINES(sum, vector_add, 0)
+FOLD_ROUTINES(min, vector_min, INFINITY)
+FOLD_ROUTINES(max, vector_max, -INFINITY)
+
+static void block_transpose(const Block *blocks, int64_t rows, int64_t columns) {
+    const Block to = blocks[0];
+    const Block from = blocks[1];
+    for (int64_t column = 0; column < columns; column += LANES) {
+        for (int64_t row = 0; row < rows; row += LANES) {
+            const char *source = from.data + row * 4 + column * from.column_step;
+            char *target = to.data + row * to.row_step + column * 4;
+            Floats square[LANES];
+            UNROLL for (int i = 0; i < LANES; i++) {
+                square[i] = column + i < columns
+                                ? load_up_to((const float *)(source + i * from.column_step), rows - row)
+                                : splat(0);
+            }
+            transpose_square(square);
+            UNROLL for (int i = 0; i < LANES; i++) {
+                if (row + i < rows)
+                    store_up_to((float *)(target + i * to.row_step), square[i], columns - column);
+            }
+        }
+    }
+}
+
+static int64_t count_within(const float *values, int64_t count, float low, float high) {
+    enum { ALL_LANES = (1 << LANES) - 1, PREFETCH_DISTANCE = 1024 };
+    for (int64_t at = 0; at < count; at += LANES) {
+        __builtin_prefetch(values + at + PREFETCH_DISTANCE);
+        Floats x = load_up_to(values + at, count - at);
+        unsigned within = mask_bits(equal(clamp(x, low, high), x));
+        if (within != ALL_LANES)
+            return min_i64(count, at + __builtin_ctz(~within));
+    }
+    return count;
+}

@@ -1,0 +1,34 @@
+#include "cpu/simd/routines.h"
+
+#include "base/error.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+const Routines *routines_supported(int index) {
+    const Routines *supported[4];
+    int count = 0;
+#if defined(__x86_64__)
+    bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+        supported[count++] = &routines_avx512;
+    if (has_avx2)
+        supported[count++] = &routines_avx2;
+#elif defined(__aarch64__)
+    supported[count++] = &routines_neon;
+#endif
+    supported[count++] = &routines_portable;
+    return index < count ? supported[index] : NULL;
+}
+
+const Routines *routines_best(void) {
+    const char *wanted = getenv("KILN_CPU_ISA");
+    if (!wanted || !*wanted)
+        return routines_supported(0);
+    for (int i = 0; routines_supported(i); i++)
+        if (strcmp(routines_supported(i)->name, wanted) == 0)
+            return routines_supported(i);
+    fail(KILN_UNSUPPORTED, "KILN_CPU_ISA is \"%s\", which this processor does not run; its best is \"%s\"", wanted,
+         routines_supported(0)->name);
+}

@@ -1,0 +1,68 @@
+// The CPU's tactics, and what they share. No result depends on the number of threads.
+#pragma once
+
+#include "base/threads.h"
+#include "cpu/simd/routines.h"
+#include "plan/device.h"
+
+typedef struct {
+    Device device;
+    const Routines *routines;
+} CpuDevice;
+
+extern const Tactic cpu_tactic_loops, cpu_tactic_cumulate, cpu_tactic_sort, cpu_tactic_suppress,
+    cpu_tactic_plain_attention, cpu_tactic_plain_recurrence;
+
+static inline const Routines *routines_of(const Device *device) { return ((const CpuDevice *)device)->routines; }
+
+// Proposes one setting, given its time on one thread.
+static inline Config *propose_time(Proposals *proposals, double nanoseconds) {
+    VEC_PUSH(proposals->arena, &proposals->configs, (Config){.estimate_us = 1 + nanoseconds / 1000});
+    return &proposals->configs.items[proposals->configs.count - 1];
+}
+
+static inline double typical_elements(const Shape *shape) {
+    double elements = 1;
+    for (int axis = 0; axis < shape->rank; axis++)
+        elements *= (double)dim_typical(shape->dims[axis]);
+    return elements;
+}
+
+static inline int64_t evaluate(const Call *call, Dim dim) {
+    return dim.poly ? dim_eval(dim, call->symbols, NULL) : dim.constant;
+}
+
+static inline bool is_cancelled(const Call *call) { return __atomic_load_n(&call->fault[1], __ATOMIC_RELAXED); }
+
+// How many threads work that takes this long on one is worth.
+static inline int threads_for(const Device *device, double nanoseconds) {
+    const double shortest_share_ns = 3000;
+    double shares = nanoseconds / shortest_share_ns;
+    return shares >= device->threads ? device->threads : shares >= 1 ? (int)shares : 1;
+}
+
+// The workspace that gives `size` bytes to each of `shares`, every share starting on a cache line.
+static inline Dim workspace_of_shares(Dim shares, Dim size) {
+    Dim lines = dim_plus(dim_mul(shares, dim_div_up(size, dim_of(CACHE_LINE))), 1);
+    return dim_times(lines, CACHE_LINE);
+}
+
+static inline char *workspace_share(const Call *call, int64_t size, int share) {
+    char *start = call->workspace;
+    return start + -(uintptr_t)start % CACHE_LINE + share * round_up(size, CACHE_LINE);
+}
+
+// The address of the input that is operand `number` of an anchor that stands alone; NULL if that is absent.
+static inline const void *operand_data(const Group *group, const Call *call, int number) {
+    const Node *operand = number < group->anchor->n_in ? group->anchor->in[number] : NULL;
+    assert(!operand || operand->op == OP_INPUT);
+    return operand ? call->ports[operand->attrs.index] : NULL;
+}
+
+static inline void *output_data(const Group *group, const Call *call, int number) {
+    return call->ports[group->n_inputs + number];
+}
+
+static inline DType output_type(const Group *group, int number) {
+    return group->ports[group->n_inputs + number].node->dtype;
+}
