@@ -1,0 +1,152 @@
+// The tactic of kernels/product/hopper.cu.
+#include "cuda/product/hopper.h"
+
+#include "cuda/product/weights.h"
+
+enum { PROPOSALS = 12, PREFETCH_SHARERS = 8 };
+
+typedef struct {
+    HopperProblem problem;
+    GpuFunction *function;
+    GpuGrid grid;
+    int resident_blocks;
+} State;
+
+bool hopper_problem_of(const Group *group, const GpuTarget *target, HopperProblem *problem) {
+    Problem *base = &problem->problem;
+    if (!target->has_wgmma || !problem_of(group, base) || !product_tensor_type(group->anchor, target) ||
+        !source_of(base, LEFT, &problem->left) || problem->left.transposed)
+        return false;
+    problem->packed = weights_can_be_packed(base);
+    problem->right = (Source){0};
+    return problem->packed ||
+           (source_of(base, RIGHT, &problem->right) && (!problem->right.transposed || base->element == 2));
+}
+
+static void propose(Device *device, const Group *group, Proposals *proposals) {
+    HopperProblem problem;
+    if (!hopper_problem_of(group, gpu_target(device), &problem))
+        return;
+    Candidates candidates = {arena_scratch()};
+    hopper_list_configs(&problem, gpu_target(device), &candidates);
+    candidates_propose(&candidates, PROPOSALS, proposals);
+    arena_destroy(candidates.arena);
+}
+
+static void define_config(Prelude *prelude, const HopperConfig *config, const HopperLayout *layout) {
+    prelude_int(prelude, "WARPGROUPS", config->warpgroups);
+    prelude_int(prelude, "BLOCKS", config->rows / 64 / config->warpgroups);
+    prelude_int(prelude, "TEAMS", config->teams);
+    prelude_int(prelude, "BLOCKS_PER_SM", config->blocks_per_sm);
+    prelude_int(prelude, "ROW_BYTES", config->row_bytes);
+    prelude_int(prelude, "SLICES_PER_STEP", config->slices_per_step);
+    prelude_int(prelude, "STAGES", config->stages);
+    prelude_int(prelude, "SPLIT", config->split);
+    prelude_int(prelude, "RESIDENT", config->resident);
+    prelude_int(prelude, "LATE_TRIGGER", config->late_trigger);
+    prelude_dim(prelude, "STEPS", layout->steps);
+    prelude_int(prelude, "THREADS", layout->threads);
+    prelude_int(prelude, "TEAM_REGISTERS", layout->producer_registers ? layout->registers : 0);
+    prelude_int(prelude, "PRODUCER_REGISTERS", layout->producer_registers);
+    prelude_int(prelude, "SUMS_AT", layout->sums_at);
+    prelude_int(prelude, "BARRIERS_AT", layout->barriers_at);
+    prelude_int(prelude, "SHARED_BYTES", layout->shared_bytes);
+    prelude_int(prelude, "PREFETCH_SHARERS", PREFETCH_SHARERS);
+}
+
+static Bytes build(Device *device, const Group *group, const Config *opaque, Arena *arena) {
+    const HopperConfig *config = &CONFIG_READ(HopperConfig, opaque);
+    HopperProblem problem;
+    hopper_problem_of(group, gpu_target(device), &problem);
+    const Problem *base = &problem.problem;
+    const Product *product = &base->product;
+    const HopperLayout layout = hopper_layout(&problem, config);
+    Prelude prelude = problem_prelude(arena, base, config->columns);
+    text_format(&prelude.text, "typedef %s Operand;\n", product_tensor_type(group->anchor, gpu_target(device)));
+    define_config(&prelude, config, &layout);
+    // The larger operand is read once, and the smaller again from the L2 cache.
+    prelude_int(&prelude, "ROWS_FIRST", !config->resident && base->right_bytes > base->left_bytes);
+    // The rows of a large tensor that were written last are still in the cache. Wide and narrow tensors alternate in
+    // most networks, so the product that reads a wide one starts at its end.
+    prelude_int(&prelude, "BACKWARDS", base->left_bytes > base->epilogue_bytes);
+    prelude_int(&prelude, "LEFT_RANK", problem.left.rank);
+    prelude_int(&prelude, "LEFT_IM2COL", problem.left.window_rank > 0);
+    prelude_int(&prelude, "RIGHT_RANK", problem.right.rank);
+    prelude_int(&prelude, "RIGHT_TRANSPOSED", problem.right.transposed);
+    source_define_locator(&prelude, "locate_left", &problem.left, product->batch, product->rows, config->row_bytes);
+    if (!problem.packed)
+        source_define_locator(&prelude, "locate_right", &problem.right, product->batch, product->columns,
+                              config->row_bytes);
+    weights_define(&prelude, base);
+    epilogue_define(&prelude, base, (EpilogueShape){config->run, config->early_fetches}, config->rows, config->columns);
+    return gpu_compile(device, arena, "product/hopper.cu", prelude.text.data);
+}
+
+static WeightOrder weight_order(const Kernel *kernel) {
+    const HopperConfig *config = &CONFIG_READ(HopperConfig, &kernel->config);
+    const Source *left = &((const State *)kernel->state)->problem.left;
+    return (WeightOrder){left->taps, source_slices(left, config->row_bytes).constant, config->columns,
+                         config->row_bytes, config->run};
+}
+
+static void load(Kernel *kernel, Bytes built) {
+    const HopperConfig *config = &CONFIG_READ(HopperConfig, &kernel->config);
+    const GpuTarget *target = gpu_target(kernel->device);
+    State *state = kernel->state = NEW(kernel->arena, State);
+    hopper_problem_of(kernel->group, target, &state->problem);
+    const HopperLayout layout = hopper_layout(&state->problem, config);
+    state->function = gpu_function(gpu_load(kernel, built), "product", layout.shared_bytes);
+    state->grid = (GpuGrid){.threads = layout.threads, .shared_bytes = layout.shared_bytes, .cluster = config->split};
+    state->resident_blocks = target->multiprocessors * config->blocks_per_sm;
+    if (state->problem.packed) {
+        const WeightOrder order = weight_order(kernel);
+        weights_request(kernel, &state->problem.problem, &order);
+    }
+}
+
+static void pack(const Kernel *kernel, int port, const void *dense, void *packed) {
+    (void)port;
+    const WeightOrder order = weight_order(kernel);
+    weights_pack(&((const State *)kernel->state)->problem.problem, &order, dense, packed);
+}
+
+static void enqueue(const Kernel *kernel, const Call *call) {
+    const HopperConfig *config = &CONFIG_READ(HopperConfig, &kernel->config);
+    const State *state = kernel->state;
+    const HopperProblem *problem = &state->problem;
+    const Product *product = &problem->problem.product;
+    const int64_t tiles = problem_tiles(product, call, config->rows, config->columns);
+    const int64_t rows = dim_eval(product->rows, call->symbols, NULL),
+                  columns = dim_eval(product->columns, call->symbols, NULL);
+    if (max_i64(tiles, max_i64(rows + config->rows, columns + config->columns)) > INT32_MAX)
+        fail(KILN_UNSUPPORTED, "a product of %lld rows by %lld columns is too large for one launch", (long long)rows,
+             (long long)columns);
+    GpuGrid grid = state->grid;
+    const int64_t unit = config->resident ? divide_up(columns, config->columns) : 1;
+    grid.blocks[0] =
+        config->split > 1 ? tiles * config->split : min_i64(tiles, max_i64(state->resident_blocks / unit, 1) * unit);
+    TensorMap left = source_map(kernel->device, &problem->left, call, config->rows, config->row_bytes), right = {0};
+    if (!problem->packed)
+        right = source_map(kernel->device, &problem->right, call, config->columns, config->row_bytes);
+    gpu_launch(kernel, call, state->function, grid, (void *[]){&left, &right}, 2);
+}
+
+static void describe(const Config *opaque, Text *text) {
+    const HopperConfig *config = &CONFIG_READ(HopperConfig, opaque);
+    text_format(text, "%dx%d, %dx%d warpgroups, %d stages of %dx%d bytes, %d per SM", config->rows, config->columns,
+                config->teams, config->warpgroups, config->stages, config->slices_per_step, config->row_bytes,
+                config->blocks_per_sm);
+    if (config->split > 1)
+        text_format(text, ", split %d", config->split);
+    text_format(text, "%s%s", config->resident ? ", resident" : "", config->late_trigger ? ", late" : "");
+}
+
+const Tactic product_hopper = {
+    .name = "product_hopper",
+    .propose = propose,
+    .build = build,
+    .load = load,
+    .pack = pack,
+    .enqueue = enqueue,
+    .describe = describe,
+};

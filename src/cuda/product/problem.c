@@ -1,0 +1,108 @@
+#include "cuda/product/problem.h"
+
+#include "cuda/tactics.h"
+
+#include <math.h>
+
+const Tactic *const cuda_product_tactics[] = {&product_hopper, &product_mma, &product_skinny, &product_tiled, NULL};
+
+static double typical_bytes(const Node *node) {
+    return (double)dim_typical(shape_elements(&node->shape)) * dtype_size(node->dtype);
+}
+
+bool problem_of(const Group *group, Problem *problem) {
+    if (group->kind != GROUP_MATMUL && group->kind != GROUP_CONV)
+        return false;
+    const Node *node = group->anchor;
+    Product product = product_of(node);
+    *problem = (Problem){
+        .group = group,
+        .product = product,
+        .dtype = node->in[LEFT]->dtype,
+        .element = dtype_size(node->in[LEFT]->dtype),
+        .batch = fmax(1, (double)dim_typical(product.batch)),
+        .rows = fmax(1, (double)dim_typical(product.rows)),
+        .columns = fmax(1, (double)dim_typical(product.columns)),
+        .depth = fmax(1, (double)dim_typical(product.depth)),
+        .left_bytes = typical_bytes(node->in[LEFT]),
+        .right_bytes = typical_bytes(node->in[RIGHT]),
+    };
+    StridedView left = {.port = -1}, right = {.port = -1};
+    group_operand(group, node->in[LEFT], &left);
+    group_operand(group, node->in[RIGHT], &right);
+    for (int port = 0; port < group->n_ports; port++)
+        if (port != left.port && port != right.port)
+            problem->epilogue_bytes += fmin(typical_bytes(group->ports[port].node), 2 * typical_bytes(node));
+    return true;
+}
+
+const char *product_tensor_type(const Node *node, const GpuTarget *target) {
+    const DType dtype = node->in[LEFT]->dtype;
+    if (target->sm < 75 || node->in[RIGHT]->dtype != (dtype == KILN_UINT8 ? KILN_INT8 : dtype))
+        return NULL;
+    switch (dtype) {
+    case KILN_FLOAT16: return "f16";
+    case KILN_INT8: return "i8";
+    case KILN_UINT8: return "u8";
+    case KILN_BFLOAT16: return target->sm >= 80 ? "bf16" : NULL;
+    case KILN_FLOAT32: return target->sm >= 80 && node->attrs.product.tf32 ? "Tf32" : NULL;
+    case KILN_FLOAT8_E4M3FN: return target->has_wgmma ? "E4m3" : NULL;
+    default: return NULL;
+    }
+}
+
+double problem_memory_us(const Problem *problem, const GpuTarget *target) {
+    const double bytes = problem->left_bytes + problem->right_bytes + problem->epilogue_bytes;
+    const double cache_speedup = 1.6, cached = fmin(bytes, (double)target->l2_bytes / 2);
+    return (cached / cache_speedup + bytes - cached) / target->bytes_per_us;
+}
+
+int64_t problem_tiles(const Product *product, const Call *call, int tile_rows, int tile_columns) {
+    return dim_eval(product->batch, call->symbols, NULL) *
+           divide_up(dim_eval(product->rows, call->symbols, NULL), tile_rows) *
+           divide_up(dim_eval(product->columns, call->symbols, NULL), tile_columns);
+}
+
+Prelude problem_prelude(Arena *arena, const Problem *problem, int tile_columns) {
+    Prelude prelude = prelude_create(arena, problem->group);
+    text_format(&prelude.text, "#include \"product/fetched.cuh\"\n");
+    prelude_type(&prelude, "Sum", problem->product.accumulator);
+    prelude_dim(&prelude, "BATCH", problem->product.batch);
+    prelude_dim(&prelude, "ROWS", problem->product.rows);
+    prelude_dim(&prelude, "COLUMNS", problem->product.columns);
+    prelude_dim(&prelude, "DEPTH", problem->product.depth);
+    prelude_int(&prelude, "TILE_COLUMNS", tile_columns);
+    return prelude;
+}
+
+// ---- Ranking ----
+
+void candidates_add(Candidates *candidates, const void *parameters, size_t size, double estimate_us) {
+    Config config = {.estimate_us = estimate_us};
+    assert(size <= sizeof config.parameters);
+    memcpy(config.parameters, parameters, size);
+    VEC_PUSH(candidates->arena, &candidates->all, config);
+}
+
+// By how much a candidate's chances fall once a similar one is taken.
+static double likeness(const Config *a, const Config *b) {
+    const bool rows = a->parameters[0] == b->parameters[0], columns = a->parameters[1] == b->parameters[1];
+    return rows && columns ? 1.05 : rows || columns ? 1.012 : 1;
+}
+
+void candidates_propose(Candidates *candidates, int count, Proposals *proposals) {
+    const Config *all = candidates->all.items;
+    const int n = candidates->all.count;
+    double *scores = NEW_ARRAY(candidates->arena, double, n);
+    for (int i = 0; i < n; i++)
+        scores[i] = all[i].estimate_us;
+    for (int taken = 0; taken < count && taken < n; taken++) {
+        int best = 0;
+        for (int i = 1; i < n; i++)
+            best = scores[i] < scores[best] ? i : best;
+        VEC_PUSH(proposals->arena, &proposals->configs, all[best]);
+        for (int i = 0; i < n; i++)
+            scores[i] *= likeness(&all[i], &all[best]);
+        scores[best] = INFINITY;
+    }
+}

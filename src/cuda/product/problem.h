@@ -1,0 +1,71 @@
+// What the families of product kernels share: a group's product with its sizes, its operands' pieces, and ranking.
+#pragma once
+
+#include "cuda/launch.h"
+#include "cuda/prelude.h"
+#include "fuse/product.h"
+
+#include <string.h>
+
+extern const Tactic product_hopper, product_mma, product_skinny, product_tiled;
+
+enum { WARP = 32, VECTOR_BYTES = 16 };
+
+// Cost models count cycles of a multiprocessor.
+static const double CYCLES_PER_US = 1700, LAUNCH_US = 1.6;
+
+typedef enum { LEFT, RIGHT } Side;
+
+typedef struct {
+    const Group *group;
+    Product product;
+    DType dtype; // of the left operand
+    int element; // its size in bytes
+    // For the typical shape:
+    double batch, rows, columns, depth;
+    double left_bytes, right_bytes, epilogue_bytes; // the last counts the outputs and the epilogue's operands
+} Problem;
+
+// Whether the group is a matmul or a convolution.
+bool problem_of(const Group *group, Problem *problem);
+// The operand type as mma and wgmma name it, or NULL if this GPU's tensor cores do not take the product's types.
+const char *product_tensor_type(const Node *node, const GpuTarget *target);
+// The least time in which the group's tensors pass through memory.
+double problem_memory_us(const Problem *problem, const GpuTarget *target);
+// The number of tiles in a call.
+int64_t problem_tiles(const Product *product, const Call *call, int tile_rows, int tile_columns);
+// With Sum, BATCH, ROWS, COLUMNS, DEPTH and TILE_COLUMNS.
+Prelude problem_prelude(Arena *arena, const Problem *problem, int tile_columns);
+
+// ---- Pieces: runs of an operand's elements that one thread moves at once ----
+
+typedef struct {
+    Side side;
+    bool across; // the run is along the operand's rows or columns, not along the depth
+    int count;
+} Piece;
+
+// The longest power of two, up to `limit`, whose runs are aligned vectors in memory: along the axis whose stride is 1,
+// or with `along_depth` always along the depth.
+Piece piece_of(const Problem *problem, Side side, int limit, bool along_depth);
+// Defines struct Left or Right, with PIECE, ACROSS and read(args, batch, line, depth, Sum *to).
+void piece_define_reader(Prelude *prelude, const Problem *problem, Piece piece);
+// The same with PORT and locate(args, batch, line, depth, Index &index, bool &is_data), which is false in padding.
+void piece_define_locator(Prelude *prelude, const Problem *problem, Piece piece);
+// Whether these steps load an aligned vector, in order and under one guard.
+bool loads_are_vector(const Formula *formula, const Value *loads, int count);
+// The largest power of two, up to `limit`, that always divides `size`.
+int power_of_two_in(Dim size, int limit);
+
+// ---- Configs. Each family has a struct of int32_t, which starts with the tile's rows and columns. ----
+
+#define CONFIG_READ(Type, config) (*(const Type *)(config)->parameters)
+
+typedef struct {
+    Arena *arena;
+    VEC(Config) all;
+} Candidates;
+
+void candidates_add(Candidates *candidates, const void *parameters, size_t size, double estimate_us);
+// Proposes the best `count`, but counts it against a candidate that it is like one already taken.
+void candidates_propose(Candidates *candidates, int count, Proposals *proposals);
