@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.18)
-project(kiln VERSION 0.1.0 LANGUAGES C)
+file(STRINGS include/kiln/kiln.h version REGEX "#define KILN_VERSION ")
+string(REGEX MATCH "[0-9.]+" version "${version}")
+project(kiln VERSION ${version} DESCRIPTION "An inference compiler and runtime for ONNX models" LANGUAGES C)
 
 if(NOT CMAKE_BUILD_TYPE)
     set(CMAKE_BUILD_TYPE Release)
@@ -33,13 +35,18 @@ add_library(kiln::kiln ALIAS kiln)
 target_link_libraries(kiln PRIVATE kiln_objects)
 target_include_directories(kiln PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 
+add_custom_command(
+    OUTPUT inspect_page.c
+    COMMAND ${CMAKE_COMMAND} -DINPUT=${PROJECT_SOURCE_DIR}/src/cli/inspect.html -DOUTPUT=inspect_page.c
+            -P ${PROJECT_SOURCE_DIR}/cmake/embed_page.cmake
+    DEPENDS src/cli/inspect.html cmake/embed_page.cmake)
 file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
-if(command_sources)
-    add_executable(kiln_command ${command_sources})
-    target_link_libraries(kiln_command PRIVATE kiln m ${CMAKE_DL_LIBS})
-    target_link_options(kiln_command PRIVATE -Wl,--unresolved-symbols=ignore-all)
-    set_target_properties(kiln_command PROPERTIES OUTPUT_NAME kiln)
-endif()
+add_executable(kiln_command ${command_sources} inspect_page.c)
+target_link_libraries(kiln_command PRIVATE kiln m ${CMAKE_DL_LIBS})
+target_link_options(kiln_command PRIVATE -Wl,--unresolved-symbols=ignore-all)
+set_target_properties(kiln_command PROPERTIES OUTPUT_NAME kiln)
+
+include(cmake/install.cmake)
 
 find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
 if(Python_FOUND)

@@ -11,14 +11,10 @@ import pytest
 
 BUILD = Path(os.environ.get("BUILD", Path(__file__).resolve().parent.parent / "build")).resolve()
 
-
-def prepend_path(variable, folder):
-    os.environ[variable] = os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))
-
-
 sys.path.insert(0, str(BUILD / "python"))
 sys.setdlopenflags(os.RTLD_LAZY)
-prepend_path("PYTHONPATH", BUILD / "python")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BUILD / "python"), os.environ.get("PYTHONPATH")]))
+os.environ["KILN_PYTHON"] = sys.executable
 pytest.register_assert_rewrite("helpers")
 
 
@@ -35,9 +31,7 @@ def pytest_configure(config):
         config.add_cleanup(cache.cleanup)
         os.environ["KILN_CACHE_DIR"] = cache.name
     if config.getoption("--double"):
-        prepend_path("LD_LIBRARY_PATH", BUILD / "double")
-        for library in sorted((BUILD / "double").glob("lib*.so.*")):
-            ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+        os.environ["KILN_CUDA_LIBRARIES"] = str(BUILD / "double")
 
 
 @functools.cache

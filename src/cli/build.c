@@ -1,0 +1,29 @@
+// kiln build
+#include "commands.h"
+#include "console.h"
+#include "engines.h"
+
+#include <stdio.h>
+
+static const Flag flags[] = {{"-o --output", "FILE", "the engine file to write"}, {0}};
+
+static void build(const Arguments *arguments) {
+    const char *model = only_operand(arguments, "a model"), *output = flag_value(arguments, "--output");
+    if (!output)
+        die_of_usage("the engine file must be named: -o FILE");
+    kiln_options *options = options_from_flags(arguments);
+    expect_engine_writable(output, model);
+
+    double began = now_ms();
+    kiln_engine *engine = open_engine(source_path(arguments), options);
+    check(kiln_engine_save(engine, output));
+    const Json *description = describe(engine);
+    int layers = kiln_engine_layer_count(engine);
+    printf("Built %s for %s in %.2f s: %d layer%s, %s, %s of activations\n", output,
+           json_text(description, "description"), (now_ms() - began) / 1e3, layers, layers == 1 ? "" : "s",
+           json_text(json_get(description, "options"), "precision"),
+           bytes_text((double)kiln_engine_memory_size(engine)));
+}
+
+const Command build_command = {
+    "build", "MODEL -o ENGINE", "Compile a model into an engine tuned for one device", {flags, engine_flags}, build};

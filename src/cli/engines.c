@@ -1,0 +1,165 @@
+#include "engines.h"
+
+#include "console.h"
+#include "files.h"
+#include "process.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+const Flag engine_flags[] = {
+    {"--device", "auto|cpu|cuda[:N]", "where to run; auto takes a GPU if there is one"},
+    {"--precision", "TYPE", "fp32 (the default), tf32, fp16, bf16, int8 or fp8"},
+    {"--shape", "NAME=MIN:OPT:MAX", "an input's range of shapes, or its one shape, such as x=1x3x224x224"},
+    {"--profile", NULL, "the --shape flags after this make a further profile"},
+    {"--type", "NAME=TYPE", "another type for an input or output, such as x=uint8"},
+    {"--threads", "N", "CPU threads; by default, as many as the process may use"},
+    {"--workspace", "SIZE", "the most scratch memory for one layer, such as 4G"},
+    {"--arch", "sm_NN", "build for a GPU that is absent"},
+    {"--plugins", "LIBRARY", "load custom operators"},
+    {"--disable", "NAME,...", "leave out these passes and tactics"},
+    {"--exact", NULL, "fail rather than tune or compile a saved engine again"},
+    {"--tf-inputs", "NAME,...", "a frozen TensorFlow graph's inputs"},
+    {"--tf-outputs", "NAME,...", "a frozen TensorFlow graph's outputs"},
+    {"--channels-first", "NAME,...", "take these TensorFlow inputs as NCHW"},
+    {"-v --verbose", NULL, "log each layer, the tactics tried and their times"},
+    {0},
+};
+
+kiln_options *new_options(bool verbose) {
+    kiln_options **options = NEW(kiln_options *, 1);
+    check(kiln_options_create(options));
+    attach_console(*options, verbose);
+    return *options;
+}
+
+void load_plugins(kiln_options *options, Words libraries) {
+    for (int i = 0; i < libraries.count; i++)
+        check(kiln_options_set(options, "plugin", libraries.items[i]));
+}
+
+void set_shape_range(kiln_options *options, int profile, const char *input, Shape min, Shape opt, Shape max) {
+    if (min.rank != opt.rank || opt.rank != max.rank)
+        die("the min, opt and max shapes of input \"%s\" differ in rank: %s, %s and %s", input, shape_text(min),
+            shape_text(opt), shape_text(max));
+    check(kiln_options_set_shape(options, profile, input, opt.rank, min.sizes, opt.sizes, max.sizes));
+}
+
+static void set_shape(kiln_options *options, int profile, const char *text) {
+    Named named = parse_named(text, '=', "--shape");
+    Words range = split(named.value, ":");
+    if (range.count == 2 || range.count > 3)
+        die_of_usage("--shape takes NAME=SHAPE or NAME=MIN:OPT:MAX, not \"%s\"", text);
+    Shape shapes[3];
+    for (int i = 0; i < COUNT(shapes); i++)
+        shapes[i] = parse_shape(range.count == 3 ? range.items[i] : named.value, "--shape");
+    set_shape_range(options, profile, named.name, shapes[0], shapes[1], shapes[2]);
+}
+
+static void set_from_flag(kiln_options *options, const char *flag, const char *name, const char *value) {
+    kiln_status status = kiln_options_set(options, name, value);
+    if (kiln_status_code(status) == KILN_INVALID_ARGUMENT)
+        die_of_usage("%s: %s", flag, kiln_status_message(status));
+    check(status);
+}
+
+kiln_options *options_from_flags(const Arguments *arguments) {
+    Words same_in_library = split("--device --precision --threads --workspace --arch --disable", " ");
+    kiln_options *options = new_options(flag_value(arguments, "--verbose"));
+    load_plugins(options, flag_values(arguments, "--plugins"));
+    int profile = 0;
+    bool profile_has_shapes = false;
+    for (int i = 0; i < arguments->flags.count; i++) {
+        const char *flag = arguments->flags.items[i].flag, *value = arguments->flags.items[i].value;
+        if (find_word(same_in_library, flag) >= 0) {
+            set_from_flag(options, flag, flag + strlen("--"), value);
+        } else if (equal(flag, "--exact")) {
+            set_from_flag(options, flag, "exact", "1");
+        } else if (equal(flag, "--type")) {
+            Named named = parse_named(value, '=', flag);
+            check(kiln_options_set_type(options, named.name, parse_dtype(named.value, flag)));
+        } else if (equal(flag, "--shape")) {
+            set_shape(options, profile, value);
+            profile_has_shapes = true;
+        } else if (equal(flag, "--profile")) {
+            profile += profile_has_shapes;
+            profile_has_shapes = false;
+        }
+    }
+    return options;
+}
+
+const char *source_path(const Arguments *arguments) {
+    const char *path = only_operand(arguments, "a model or an engine");
+    Words words = {0};
+    PUSH(words, "convert-tensorflow");
+    Words passed_on = split("--tf-inputs --tf-outputs --channels-first", " ");
+    for (int i = 0; i < passed_on.count; i++)
+        if (flag_value(arguments, passed_on.items[i]))
+            PUSH(words, format("%s=%s", passed_on.items[i], join(flag_values(arguments, passed_on.items[i]), ",")));
+    if (words.count == 1 && access(format("%s/saved_model.pb", path), F_OK) != 0)
+        return path;
+    // A file without a name leaves nothing behind, however the command ends.
+    int converted = memfd_create("model.onnx", 0);
+    if (converted < 0)
+        die("cannot make a file for the converted model: %s", strerror(errno));
+    const char *converted_path = format("/proc/self/fd/%d", converted);
+    PUSH(words, "--");
+    PUSH(words, path);
+    PUSH(words, converted_path);
+    run_python(words, "tensorflow");
+    return converted_path;
+}
+
+void expect_engine_writable(const char *path, const char *model) {
+    expect_writable(path);
+    struct stat from, to;
+    if (model && stat(model, &from) == 0 && stat(path, &to) == 0 && from.st_dev == to.st_dev &&
+        from.st_ino == to.st_ino)
+        die("%s is the model itself; name another file for the engine", path);
+}
+
+kiln_engine *open_engine(const char *path, const kiln_options *options) {
+    kiln_engine **engine = NEW(kiln_engine *, 1);
+    kiln_status status = kiln_engine_load(path, options, engine);
+    clear_progress();
+    // A faulted device is lost to this process. The cache now bars the candidate that did it.
+    if (kiln_status_code(status) == KILN_DEVICE_FAULT && strstr(kiln_status_message(status), "will be skipped")) {
+        warn("%s\nStarting the build again.", kiln_status_message(status));
+        restart();
+    }
+    check(status);
+    return *engine;
+}
+
+kiln_engine *open_interface(const char *path, Words plugins) {
+    kiln_options *options = new_options(false);
+    check(kiln_options_set(options, "interface-only", "1"));
+    load_plugins(options, plugins);
+    return open_engine(path, options);
+}
+
+const Json *describe(const kiln_engine *engine) {
+    const char *text;
+    check(kiln_engine_describe(engine, &text));
+    return json_parse(text);
+}
+
+Words input_names(const kiln_engine *engine) {
+    Words names = {0};
+    for (int i = 0; i < kiln_engine_input_count(engine); i++)
+        PUSH(names, kiln_engine_input(engine, i)->name);
+    return names;
+}
+
+const kiln_tensor_info *expect_input(const kiln_engine *engine, const char *name) {
+    Words names = input_names(engine);
+    if (find_word(names, name) >= 0)
+        return kiln_engine_input(engine, find_word(names, name));
+    const char *hint = suggestion(name, names);
+    die("there is no input \"%s\"%s", name, *hint ? hint : format("; the inputs are: %s", join(names, ", ")));
+}

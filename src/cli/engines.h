@@ -1,0 +1,29 @@
+// From flags to an engine.
+#pragma once
+
+#include "flags.h"
+#include "json.h"
+
+// What every command that takes a model accepts.
+extern const Flag engine_flags[];
+
+kiln_options *new_options(bool verbose);
+kiln_options *options_from_flags(const Arguments *arguments);
+void load_plugins(kiln_options *options, Words libraries);
+void set_shape_range(kiln_options *options, int profile, const char *input, Shape min, Shape opt, Shape max);
+
+// The path of the ONNX model or engine that the command's operand stands for: a TensorFlow model is converted.
+const char *source_path(const Arguments *arguments);
+
+// Fails before any long work if the engine could not be saved, or would replace its own model, which may be NULL.
+void expect_engine_writable(const char *path, const char *model);
+
+// Builds a model or loads an engine. The engine lasts until the process ends.
+kiln_engine *open_engine(const char *path, const kiln_options *options);
+// Only good for listing the inputs and outputs; for choosing shapes before a build.
+kiln_engine *open_interface(const char *path, Words plugins);
+const Json *describe(const kiln_engine *engine);
+
+Words input_names(const kiln_engine *engine);
+// Dies with a suggestion if there is no such input.
+const kiln_tensor_info *expect_input(const kiln_engine *engine, const char *name);

@@ -1,0 +1,200 @@
+#include "flags.h"
+
+#include "console.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+enum { HELP_COLUMN = 30 };
+
+static void print_help(const Command *command) {
+    printf("Usage: kiln %s %s%s[options]\n\n%s.\n\nOptions:\n", command->name, command->operands,
+           *command->operands ? " " : "", command->summary);
+    for (int list = 0; list < COUNT(command->flags) && command->flags[list]; list++)
+        for (const Flag *flag = command->flags[list]; flag->names; flag++) {
+            if (!flag->help)
+                continue;
+            const char *label = join(split(flag->names, " "), ", ");
+            if (flag->value)
+                label = format("%s%c%s", label, command->values_follow_equals ? '=' : ' ', flag->value);
+            if (strlen(label) > HELP_COLUMN)
+                printf("  %s\n  %*s  %s\n", label, HELP_COLUMN, "", flag->help);
+            else
+                printf("  %-*s  %s\n", HELP_COLUMN, label, flag->help);
+        }
+}
+
+const Flag *find_flag(const Flag *flags, const char *spelling) {
+    for (; flags->names; flags++)
+        if (find_word(split(flags->names, " "), spelling) >= 0)
+            return flags;
+    return NULL;
+}
+
+static const Flag *expect_flag(const Command *command, const char *spelling) {
+    Words known = {0};
+    for (int list = 0; list < COUNT(command->flags) && command->flags[list]; list++) {
+        const Flag *found = find_flag(command->flags[list], spelling);
+        if (found)
+            return found;
+        for (const Flag *flag = command->flags[list]; flag->names; flag++)
+            PUSH(known, flag->names);
+    }
+    const char *hint = suggestion(spelling, split(join(known, " "), " "));
+    die_of_usage("Unknown option: %s%s", spelling, *hint ? hint : format("; see kiln %s --help", command->name));
+}
+
+static bool is_flag(const char *word) { return word[0] == '-' && word[1] && !strchr("0123456789.", word[1]); }
+
+Arguments parse_arguments(const Command *command, Words words) {
+    if (find_word(words, "--help") >= 0 || find_word(words, "-h") >= 0) {
+        print_help(command);
+        finish(EXIT_SUCCESS);
+    }
+    if (command->begin)
+        command->begin();
+    Arguments arguments = {0};
+    bool flags_ended = false;
+    for (int i = 0; i < words.count; i++) {
+        const char *word = words.items[i];
+        if (!flags_ended && equal(word, "--")) {
+            flags_ended = true;
+            continue;
+        }
+        if (flags_ended || !is_flag(word)) {
+            PUSH(arguments.operands, word);
+            continue;
+        }
+        const char *equals = strchrnul(word, '='), *spelling = copy_text(word, equals);
+        const Flag *flag = expect_flag(command, spelling);
+        Words values = {0};
+        if (*equals && !flag->value && !command->values_follow_equals)
+            die_of_usage("%s takes no value", spelling);
+        if (*equals || !flag->value)
+            PUSH(values, flag->value ? equals + 1 : "");
+        while (!command->values_follow_equals && i + 1 < words.count && !is_flag(words.items[i + 1]) &&
+               (!values.count || (flag->value && ends_with(flag->value, "..."))))
+            PUSH(values, words.items[++i]);
+        if (!values.count)
+            die_of_usage("%s needs a value: %s%c%s", spelling, spelling, command->values_follow_equals ? '=' : ' ',
+                         flag->value);
+        const char *space = strrchr(flag->names, ' ');
+        PUSH(arguments.flags, ((Argument){space ? space + 1 : flag->names, spelling, join(values, "\n")}));
+    }
+    return arguments;
+}
+
+Words flag_values(const Arguments *arguments, const char *flag) {
+    Words values = {0};
+    for (int i = 0; i < arguments->flags.count; i++)
+        if (equal(arguments->flags.items[i].flag, flag))
+            PUSH(values, arguments->flags.items[i].value);
+    return values;
+}
+
+const char *flag_value(const Arguments *arguments, const char *flag) {
+    Words values = flag_values(arguments, flag);
+    return values.count ? values.items[values.count - 1] : NULL;
+}
+
+double flag_number(const Arguments *arguments, const char *flag, double least, double fallback) {
+    const char *text = flag_value(arguments, flag);
+    return text ? parse_number(text, flag, least) : fallback;
+}
+
+int flag_integer(const Arguments *arguments, const char *flag, int least, int fallback) {
+    const char *text = flag_value(arguments, flag);
+    return text ? parse_integer(text, flag, least) : fallback;
+}
+
+const char *only_operand(const Arguments *arguments, const char *what) {
+    if (arguments->operands.count == 0)
+        die_of_usage("%s is needed", what);
+    if (arguments->operands.count > 1)
+        die_of_usage("unexpected argument \"%s\"", arguments->operands.items[1]);
+    return arguments->operands.items[0];
+}
+
+double parse_number(const char *text, const char *what, double least) {
+    char *end;
+    double number = strtod(text, &end);
+    if (end == text || *end || !isfinite(number) || number < least)
+        die_of_usage("%s takes a number of at least %g, not \"%s\"", what, least, text);
+    return number;
+}
+
+int parse_integer(const char *text, const char *what, int least) {
+    char *end;
+    long long number = strtoll(text, &end, 10);
+    if (end == text || *end || number < least || number > INT_MAX)
+        die_of_usage("%s takes a whole number of at least %d, not \"%s\"", what, least, text);
+    return (int)number;
+}
+
+double parse_bytes(const char *text, const char *what, double unit) {
+    static const char *const suffixes[] = {"B", "K", "KB", "KiB", "M", "MB", "MiB", "G", "GB", "GiB"};
+    enum { SPELLINGS = 3 };
+    char *suffix;
+    double number = strtod(text, &suffix);
+    bool known = !*suffix;
+    for (int i = 0; i < COUNT(suffixes); i++)
+        if (strcasecmp(suffix, suffixes[i]) == 0) {
+            int power = (i + SPELLINGS - 1) / SPELLINGS;
+            unit = pow(1024, power);
+            known = true;
+        }
+    if (suffix == text || !known || !(number >= 0 && number * unit < (double)INT64_MAX))
+        die_of_usage("%s takes a size such as 512M or 4G, not \"%s\"", what, text);
+    return floor(number * unit);
+}
+
+kiln_dtype parse_dtype(const char *text, const char *what) {
+    const char *name = equal(text, "bf16") ? "bfloat16" : starts_with(text, "fp") ? format("float%s", text + 2) : text;
+    Words names = {0};
+    for (kiln_dtype dtype = 0; dtype <= UINT8_MAX; dtype++) {
+        if (!kiln_dtype_name(dtype))
+            continue;
+        if (equal(kiln_dtype_name(dtype), name))
+            return dtype;
+        PUSH(names, kiln_dtype_name(dtype));
+    }
+    die_of_usage("%s: there is no type \"%s\"%s", what, text, suggestion(name, names));
+}
+
+Shape parse_shape(const char *text, const char *what) {
+    Shape shape = {0};
+    const char *at = text + strspn(text, "[( ");
+    while (!equal(text, "scalar") && at[strspn(at, "]) ")]) {
+        char *end;
+        errno = 0;
+        long long size = strtoll(at, &end, 10);
+        if (end == at || errno || size < 0 || shape.rank == KILN_MAX_RANK || !strchr("xX,]) ", *end) || equal(end, "x"))
+            die_of_usage("%s: \"%s\" is not a shape such as 1x3x224x224", what, text);
+        shape.sizes[shape.rank++] = size;
+        at = end + strspn(end, " ");
+        at += *at && strchr("xX,", *at);
+    }
+    return shape;
+}
+
+const char *shape_text(Shape shape) {
+    Words sizes = {0};
+    for (int axis = 0; axis < shape.rank; axis++)
+        PUSH(sizes, shape.sizes[axis] < 0 ? "?" : format("%lld", (long long)shape.sizes[axis]));
+    return shape.rank ? join(sizes, "x") : "scalar";
+}
+
+Named parse_named(const char *text, char separator, const char *what) {
+    const char *quote = *text == '\'' || *text == '"' ? strchr(text + 1, *text) : NULL;
+    if (quote && quote[1] == separator)
+        return (Named){copy_text(text + 1, quote), quote + 2};
+    const char *at = strrchr(text, separator);
+    if (!at || at == text)
+        die_of_usage("%s takes NAME%cVALUE, not \"%s\"", what, separator, text);
+    return (Named){copy_text(text, at), at + 1};
+}

@@ -1,0 +1,107 @@
+#include "session.h"
+
+#include "console.h"
+#include "engines.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { MOST_LAYER_RUNS = 11, LAYER_BUDGET_MS = 2000 };
+
+Session open_session(kiln_engine *engine, Tensors inputs) {
+    kiln_context **context = NEW(kiln_context *, 1);
+    check(kiln_context_create(engine, context));
+    for (int i = 0; i < inputs.count; i++) {
+        const Tensor *input = &inputs.items[i];
+        check(kiln_context_set_shape(*context, input->name, input->shape.rank, input->shape.sizes));
+        check(kiln_context_bind(*context, input->name, input->data, tensor_size(input), KILN_MEMORY_HOST));
+    }
+    return (Session){engine, *context, inputs};
+}
+
+static Shape current_shape(const Session *session, const kiln_tensor_info *info) {
+    Shape shape = {info->rank};
+    check(kiln_context_get_shape(session->context, info->name, shape.sizes));
+    return shape;
+}
+
+Tensors read_outputs(const Session *session) {
+    Tensors outputs = {0};
+    for (int i = 0; i < kiln_engine_output_count(session->engine); i++) {
+        const kiln_tensor_info *info = kiln_engine_output(session->engine, i);
+        Tensor output = new_tensor(info->name, info->dtype, current_shape(session, info));
+        check(kiln_context_read(session->context, info->name, output.data, tensor_size(&output), KILN_MEMORY_HOST));
+        PUSH(outputs, output);
+    }
+    return outputs;
+}
+
+static Resident make_resident(const Session *session, const Tensor *tensor, bool is_input) {
+    Resident resident = {tensor->name, tensor->data, .size = tensor_size(tensor), .is_input = is_input};
+    check(kiln_device_allocate(session->engine, resident.size, &resident.device));
+    if (is_input)
+        check(kiln_device_copy(session->engine, resident.device, resident.host, resident.size));
+    return resident;
+}
+
+BufferSet new_buffer_set(const Session *session) {
+    BufferSet set = {0};
+    for (int i = 0; i < session->inputs.count; i++)
+        PUSH(set, make_resident(session, &session->inputs.items[i], true));
+    Words taken = input_names(session->engine);
+    for (int i = 0; i < kiln_engine_output_count(session->engine); i++) {
+        const kiln_tensor_info *info = kiln_engine_output(session->engine, i);
+        Shape shape = current_shape(session, info);
+        if (has_dynamic_size(shape) || find_word(taken, info->name) >= 0)
+            continue;
+        Tensor output = new_tensor(info->name, info->dtype, shape);
+        PUSH(set, make_resident(session, &output, false));
+    }
+    return set;
+}
+
+kiln_status bind_buffer_set(const Session *session, BufferSet set) {
+    kiln_status status = NULL;
+    for (int i = 0; i < set.count && !status; i++)
+        status = kiln_context_bind(session->context, set.items[i].name, set.items[i].device, set.items[i].size,
+                                   KILN_MEMORY_DEVICE);
+    return status;
+}
+
+static int compare_doubles(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static const double *sorted(Samples samples) {
+    double *copy = memcpy(NEW(double, samples.count), samples.items, (size_t)samples.count * sizeof *copy);
+    qsort(copy, (size_t)samples.count, sizeof *copy, compare_doubles);
+    return copy;
+}
+
+Statistics statistics(Samples samples) {
+    const double *values = sorted(samples);
+    int count = samples.count;
+    double total = 0;
+    for (int i = 0; i < count; i++)
+        total += values[i];
+    return (Statistics){values[0], values[count - 1], total / count, (values[(count - 1) / 2] + values[count / 2]) / 2,
+                        total};
+}
+
+// By trtexec's rule.
+double percentile(Samples samples, double percent) {
+    int index = samples.count - 1 - (int)((1 - percent / 100) * samples.count);
+    return sorted(samples)[index > 0 ? index : 0];
+}
+
+Samples *time_layers(const Session *session) {
+    int count = kiln_engine_layer_count(session->engine);
+    Samples *layers = NEW(Samples, count);
+    double *times = NEW(double, count), began = now_ms();
+    for (int run = 0; run < MOST_LAYER_RUNS && (run == 0 || now_ms() - began < LAYER_BUDGET_MS); run++) {
+        check(kiln_context_time_layers(session->context, times, count));
+        for (int i = 0; i < count; i++)
+            PUSH(layers[i], times[i]);
+    }
+    return layers;
+}

@@ -1,0 +1,42 @@
+// A context with its inputs, and the ways of running and timing it.
+#pragma once
+
+#include "tensor.h"
+
+typedef struct {
+    const char *name;
+    void *host, *device;
+    size_t size;
+    bool is_input;
+} Resident;
+
+// Every input, and every output whose size is known, in the device's memory.
+typedef LIST(Resident) BufferSet;
+
+typedef struct {
+    kiln_engine *engine;
+    kiln_context *context;
+    Tensors inputs;
+} Session;
+
+// Binds the inputs where they lie, in host memory.
+Session open_session(kiln_engine *engine, Tensors inputs);
+// The outputs of the last run.
+Tensors read_outputs(const Session *session);
+
+BufferSet new_buffer_set(const Session *session);
+kiln_status bind_buffer_set(const Session *session, BufferSet set);
+
+#define TIME_RUNS(context, runs, before, user, time) kiln_context_time(context, runs, time)
+
+typedef LIST(double) Samples;
+
+typedef struct {
+    double min, max, mean, median, total;
+} Statistics;
+
+Statistics statistics(Samples samples);
+double percentile(Samples samples, double percent);
+
+// The milliseconds of each layer over several runs, in the order of the engine's description.
+Samples *time_layers(const Session *session);
