@@ -1,0 +1,172 @@
+// Merges products that read one input with constant weights, such as Q, K and V, into one wider product.
+//
+// Their epilogues are merged too, and the results are slices. Products are left apart if any map would be left behind
+// a slice, where it could no longer be fused.
+#include "base/hash.h"
+#include "passes/pass.h"
+
+// Slices start at multiples of MIN_COLUMNS, which keeps their addresses aligned for wide loads.
+enum { MAX_SIBLINGS = 16, MAX_EPILOGUE = 8, MIN_COLUMNS = 16 };
+
+// A product, and the chain of maps with per-channel constants that follows it.
+typedef struct {
+    Node *product;
+    Node *bias; // the addition that starts the chain, if there is one: siblings without one can still merge
+    Node *maps[MAX_EPILOGUE];
+    int n_maps;
+    Node *end;
+    struct Family *family;
+    int64_t first_column;
+} Sibling;
+
+typedef struct Family {
+    Sibling *members[MAX_SIBLINGS];
+    int count;
+    int64_t columns;
+    Node *merged;
+} Family;
+
+typedef struct {
+    Node *only_user;
+    bool feeds_map_or_output;
+    Sibling *ends; // the sibling whose chain ends here
+} Usage;
+
+// Which operand of a map is `x`, if all the others are per-channel constants; else -1.
+static int chained_operand(const Node *map, const Node *x) {
+    int found = -1;
+    for (int i = 0; map && map->op == OP_MAP && i < map->n_in; i++) {
+        if (map->in[i] == x)
+            found = i;
+        else if (!is_channel_constant(map->in[i]))
+            return -1;
+    }
+    return found;
+}
+
+static bool can_merge(const Node *node) {
+    if (!node_is_product(node) || node->is_constant || !node->in[1]->is_constant)
+        return false;
+    return (node->op == OP_CONV ? node->attrs.product.groups == 1 : node->shape.rank == 2) &&
+           last_size(node).constant % MIN_COLUMNS == 0;
+}
+
+// Follows the chain, and returns a hash that is equal for products that can be merged.
+static uint64_t describe(Sibling *sibling, const Usage *usage) {
+    Node narrow = *sibling->product;
+    narrow.shape.dims[last_axis(&narrow)] = dim_of(1);
+    uint64_t hash = hash_word(hash_word(node_hash(&narrow), (uint64_t)narrow.in[0]->id), narrow.in[1]->dtype);
+    sibling->end = sibling->product;
+    for (Node *map; sibling->n_maps < MAX_EPILOGUE; sibling->end = map) {
+        map = usage[sibling->end->id].only_user;
+        int operand = chained_operand(map, sibling->end);
+        if (operand < 0)
+            break;
+        if (sibling->end == sibling->product && map->attrs.map == MAP_ADD && map->dtype == narrow.dtype) {
+            sibling->bias = map;
+            continue;
+        }
+        sibling->maps[sibling->n_maps++] = map;
+        hash = hash_word(hash_word(hash_word(hash, map->attrs.map), map->dtype), (uint64_t)operand);
+    }
+    return hash;
+}
+
+static void find_families(Arena *arena, const Graph *g, Usage *usage) {
+    for (int i = 0; i < g->outputs.count; i++)
+        usage[g->outputs.items[i]->id].feeds_map_or_output = true;
+    FOR_EACH_NODE (node, g) {
+        for (int i = 0; i < node->n_in; i++)
+            if (node->in[i]) {
+                usage[node->in[i]->id].only_user = node->in[i]->n_uses == 1 ? node : NULL;
+                usage[node->in[i]->id].feeds_map_or_output |= node->op == OP_MAP || node->op == OP_CONCAT;
+            }
+    }
+    Table *families = table_create(arena);
+    FOR_EACH_NODE (node, g) {
+        if (!can_merge(node))
+            continue;
+        Sibling *sibling = NEW(arena, Sibling);
+        sibling->product = node;
+        uint64_t key = describe(sibling, usage);
+        if (usage[sibling->end->id].feeds_map_or_output)
+            continue;
+        Family *family = table_get(families, &key, sizeof key);
+        if (!family || family->count == MAX_SIBLINGS) {
+            family = NEW(arena, Family);
+            table_put(families, &key, sizeof key, family);
+        }
+        family->members[family->count++] = sibling;
+        sibling->family = family;
+        sibling->first_column = family->columns;
+        family->columns += last_size(node).constant;
+        usage[sibling->end->id].ends = sibling;
+    }
+}
+
+// Joins one constant of each sibling; a missing one stands for zeros.
+static Node *join_constants(Graph *g, const Family *family, Node *const *constants, DType dtype) {
+    Node *pieces[MAX_SIBLINGS];
+    bool all_same_scalar = true;
+    for (int i = 0; i < family->count; i++) {
+        Shape shape = SHAPE(last_size(family->members[i]->product));
+        pieces[i] = constants[i] ? build_cast(g, build_channel_values(g, constants[i]), dtype)
+                                 : build_full(g, dtype, &shape, (Scalar){0});
+        all_same_scalar &= pieces[i]->op == OP_BROADCAST && pieces[i]->in[0] == unbroadcast(pieces[0]);
+    }
+    return all_same_scalar ? unbroadcast(pieces[0]) : build_concat(g, pieces, family->count, 0);
+}
+
+static Node *build_merged(Graph *g, const Family *family) {
+    const Sibling *first = family->members[0];
+    Node *parts[MAX_SIBLINGS];
+    for (int i = 0; i < family->count; i++)
+        parts[i] = family->members[i]->product->in[1];
+    Node wide = *first->product;
+    wide.shape.dims[last_axis(&wide)] = dim_of(family->columns);
+    g->origin = wide.origin;
+    Node *y = build_like(g, &wide, (Node *[]){wide.in[0], build_concat(g, parts, family->count, 0)});
+
+    for (int i = 0; i < family->count; i++) {
+        const Node *bias = family->members[i]->bias;
+        parts[i] = bias ? bias->in[bias->in[0] == family->members[i]->product] : NULL;
+    }
+    y = build_map(g, MAP_ADD, y->dtype, (Node *[]){y, join_constants(g, family, parts, dtype_compute(y->dtype))});
+
+    for (int step = 0; step < first->n_maps; step++) {
+        const Node *map = first->maps[step];
+        Node *operands[3] = {0};
+        for (int k = 0; k < map->n_in; k++) {
+            for (int i = 0; i < family->count; i++)
+                parts[i] = family->members[i]->maps[step]->in[k];
+            operands[k] = is_channel_constant(map->in[k])
+                              ? join_constants(g, family, parts, dtype_compute(map->in[k]->dtype))
+                              : y;
+        }
+        g->origin = map->origin;
+        y = build_map(g, map->attrs.map, map->dtype, operands);
+    }
+    return y;
+}
+
+static Node *merge(Graph *g, Node *node, void *argument) {
+    const Sibling *sibling = ((const Usage *)argument)[node->id].ends;
+    if (!sibling || sibling->family->count < 2)
+        return node;
+    Family *family = sibling->family;
+    if (!family->merged)
+        family->merged = build_merged(g, family);
+    g->origin = node->origin;
+    return build_slice_axis(g, family->merged, last_axis(node), dim_of(sibling->first_column), last_size(node));
+}
+
+void pass_merge_products(Graph *g, const PassOptions *options) {
+    (void)options;
+    move_constants_first(g);
+    graph_sweep(g);
+    Arena *scratch = arena_scratch();
+    Usage *usage = NEW_ARRAY(scratch, Usage, g->next_id);
+    find_families(scratch, g, usage);
+    graph_rewrite(g, merge, usage);
+    arena_destroy(scratch);
+}

@@ -1,0 +1,30 @@
+// The single passes, and what they share. Each works on one graph, and leaves the bodies in it alone.
+#pragma once
+
+#include "ir/build.h"
+#include "passes/passes.h"
+
+void pass_simplify(Graph *g, const PassOptions *options);
+void pass_raise_gelu(Graph *g, const PassOptions *options);
+void pass_raise_attention(Graph *g, const PassOptions *options);
+void pass_layout(Graph *g, const PassOptions *options);
+void pass_narrow_slices(Graph *g, const PassOptions *options);
+void pass_fold_affine(Graph *g, const PassOptions *options);
+void pass_merge_products(Graph *g, const PassOptions *options);
+void pass_precision(Graph *g, const PassOptions *options);
+
+static inline bool node_is_product(const Node *node) { return node->op == OP_MATMUL || node->op == OP_CONV; }
+static inline int last_axis(const Node *node) { return node->shape.rank - 1; }
+static inline Dim last_size(const Node *node) { return node->shape.dims[last_axis(node)]; }
+
+// Whether every element is the same known float.
+bool uniform_float(const Node *node, double *value);
+// If `node` is some x times, or over, a uniform float: x, with `factor` set to what it is multiplied by. Else NULL.
+Node *scaled_operand(const Node *node, double *factor);
+// If `node` is a constant that varies along its last axis at most: its values along that axis. Else NULL.
+Node *build_channel_values(Graph *g, Node *node);
+bool is_channel_constant(Node *node);
+// Moves the constants to the front of the graph, so that a rewrite can use any of them anywhere.
+void move_constants_first(Graph *g);
+// By node id: whether it is among the graph's outputs.
+bool *find_outputs(Arena *arena, const Graph *g);

@@ -1,0 +1,186 @@
+// Chooses how float32 tensors are stored under a narrower precision.
+//
+// Products, attention and recurrences take narrow operands and give narrow results. A map is narrow if an operand is,
+// so what comes before the first product, and what is computed from reductions alone, stays float32 by itself.
+// All arithmetic is in float32 either way, so changing a node's type needs no cast.
+#include "passes/pass.h"
+
+#include <math.h>
+
+typedef struct {
+    bool must_be_wide;  // whatever reads it needs float32
+    bool is_exact;      // index arithmetic: so do the maps that it is computed from
+    bool is_unbounded;  // it may hold values beyond the narrow range
+    bool feeds_map;     // a constant whose range matters
+    bool feeds_softmax; // a maximum is taken over it
+    DType operand_of;   // the narrow type in which an anchor reads it, or 0
+} Facts;
+
+typedef struct {
+    const PassOptions *options;
+    Facts *facts;
+} Typing;
+
+static bool is_layer(const Node *node) {
+    return node_is_product(node) || node->op == OP_ATTENTION || node->op == OP_RECURRENCE;
+}
+
+// How many of a layer's first operands are multiplied, and so take its precision.
+static int multiplied_operands(const Node *layer) { return layer->op == OP_ATTENTION ? 3 : 2; }
+
+// The type of the layer's operands.
+static DType layer_type(const Typing *typing, const Node *layer) {
+    if (layer->is_constant)
+        return KILN_FLOAT32;
+    switch (typing->options->precision) {
+    case PRECISION_FP32:
+    case PRECISION_TF32: return KILN_FLOAT32;
+    case PRECISION_BF16: return KILN_BFLOAT16;
+    default: return KILN_FLOAT16;
+    }
+}
+
+static bool is_narrow(DType dtype) { return dtype == KILN_FLOAT16 || dtype == KILN_BFLOAT16; }
+
+// Views store what their operand stores.
+static bool passes_through(const Node *node, int operand) {
+    return node->op == OP_CONCAT || (op_is_view(node->op) && operand == 0);
+}
+
+static bool makes_index(const Node *node) {
+    bool to_index = node_is_map(node, MAP_CAST) && dtype_is_integer(node->dtype) && dtype_size(node->dtype) >= 4;
+    return to_index || node_is_map(node, MAP_FLOOR) || node_is_map(node, MAP_CEIL);
+}
+
+static bool keeps_its_types(const Node *node) {
+    return op_is_host(node->op) || node->op == OP_SORT || node->op == OP_CUMULATE || node->op == OP_SCATTER ||
+           node->op == OP_SUPPRESS || node_is_map(node, MAP_BITCAST);
+}
+
+static void find_needs(const Graph *g, const Typing *typing) {
+    Facts *facts = typing->facts;
+    for (int i = 0; i < g->outputs.count; i++)
+        facts[g->outputs.items[i]->id].must_be_wide = true;
+    for (const Node *node = g->last; node; node = node->prev) {
+        Facts *own = &facts[node->id];
+        own->is_exact |= makes_index(node);
+        own->must_be_wide |= own->is_exact || keeps_its_types(node);
+        for (int i = 0; i < node->n_in; i++) {
+            if (!node->in[i])
+                continue;
+            Facts *operand = &facts[node->in[i]->id];
+            bool through = passes_through(node, i);
+            operand->is_exact |= own->is_exact && (through || node->op == OP_MAP);
+            operand->must_be_wide |= keeps_its_types(node) || (through && own->must_be_wide);
+            operand->feeds_map |=
+                node->is_constant ? own->feeds_map : !is_layer(node) && (node->op == OP_MAP || own->feeds_map);
+            operand->feeds_softmax |=
+                node->op == OP_REDUCE ? node->attrs.reduce.combine == COMBINE_MAX : through && own->feeds_softmax;
+            if (is_layer(node) && i < multiplied_operands(node)) {
+                DType dtype = layer_type(typing, node);
+                operand->must_be_wide |= dtype == KILN_FLOAT32;
+                operand->operand_of = dtype;
+            } else if (through && own->operand_of) {
+                operand->operand_of = own->operand_of;
+            }
+        }
+    }
+}
+
+static bool exceeds_half_range(const Node *constant) {
+    double limit = dtype_highest(KILN_FLOAT16).f;
+    for (int64_t i = 0, count = shape_elements(&constant->shape).constant; i < count; i++)
+        if (fabs(scalar_load(KILN_FLOAT32, constant->attrs.data, i).f) > limit)
+            return true;
+    return false;
+}
+
+static bool is_unbounded(const Typing *typing, const Node *node) {
+    if (node->op == OP_CONSTANT)
+        return node->dtype == KILN_FLOAT32 && typing->facts[node->id].feeds_map && exceeds_half_range(node);
+    if (is_layer(node))
+        return layer_type(typing, node) == KILN_FLOAT32;
+    bool squashes = node_is_map(node, MAP_EXP) || node_is_map(node, MAP_SIGMOID) || node_is_map(node, MAP_TANH) ||
+                    node_is_map(node, MAP_ERF) || !dtype_is_float(node->dtype);
+    bool clips = node_is_map(node, MAP_MIN) || node_is_map(node, MAP_MAX);
+    for (int i = 0; i < node->n_in && !squashes && !op_is_host(node->op); i++)
+        if (typing->facts[node->in[i]->id].is_unbounded && !(clips && unbroadcast(node->in[i])->is_constant))
+            return true;
+    return false;
+}
+
+// Squares and exponentials of ordinary values overflow, and so may scores with a mask that comes from outside.
+static bool may_overflow(const Node *node, const Facts *own) {
+    if (node_is_map(node, MAP_EXP) || node_is_map(node, MAP_POW) ||
+        (node_is_map(node, MAP_MUL) && node->in[0] == node->in[1]))
+        return true;
+    for (int i = 0; i < node->n_in && own->feeds_softmax; i++)
+        if (node->in[i]->dtype == KILN_FLOAT32 && !unbroadcast(node->in[i])->is_constant)
+            return true;
+    return own->is_unbounded;
+}
+
+static DType map_type(const Node *node, const Facts *own) {
+    if (own->must_be_wide)
+        return KILN_FLOAT32;
+    if (own->operand_of)
+        return own->operand_of;
+    // A cast to float32 is the model's own way to ask for it.
+    for (int i = 0; i < node->n_in && !may_overflow(node, own) && !node_is_map(node, MAP_CAST); i++)
+        if (is_narrow(node->in[i]->dtype))
+            return node->in[i]->dtype;
+    return KILN_FLOAT32;
+}
+
+static void type_layer(Graph *g, Node *node, const Typing *typing, const Facts *own) {
+    DType dtype = layer_type(typing, node);
+    for (int i = 0; i < multiplied_operands(node); i++)
+        if (dtype_compute(node->in[i]->dtype) == KILN_FLOAT32 && dtype_size(node->in[i]->dtype) > 1)
+            node->in[i] = build_cast(g, node->in[i], dtype);
+    // Only a product's epilogue can store another type than its operands have.
+    if (node->op == OP_RECURRENCE || !own->must_be_wide)
+        node->dtype = dtype;
+    bool tf32 = typing->options->precision == PRECISION_TF32;
+    if (node->op == OP_ATTENTION)
+        node->attrs.attention.tf32 = tf32;
+    else if (node->op != OP_RECURRENCE)
+        node->attrs.product.tf32 = tf32;
+}
+
+static void type_concat(Graph *g, Node *node, const Facts *own) {
+    for (int i = 0; i < node->n_in && !own->must_be_wide && !own->is_unbounded; i++)
+        if (is_narrow(node->in[i]->dtype))
+            node->dtype = node->in[i]->dtype;
+    for (int i = 0; i < node->n_in; i++)
+        node->in[i] = build_cast(g, node->in[i], node->dtype);
+}
+
+// Types change in place; the only new nodes are casts.
+static Node *retype(Graph *g, Node *node, void *argument) {
+    const Typing *typing = argument;
+    const Facts *own = &typing->facts[node->id];
+    if (node->dtype != KILN_FLOAT32 || unbroadcast(node)->is_constant)
+        return node;
+    if (is_layer(node))
+        type_layer(g, node, typing, own);
+    else if (node->op == OP_MAP || node->op == OP_POOL)
+        node->dtype = map_type(node, own);
+    else if (node->op == OP_CONCAT)
+        type_concat(g, node, own);
+    else if (op_is_view(node->op) || (node->op == OP_RESULT && node->in[0]->op == OP_RECURRENCE))
+        node->dtype = node->in[0]->dtype;
+    return own->must_be_wide && node->op == OP_RESULT ? build_cast(g, node, KILN_FLOAT32) : node;
+}
+
+void pass_precision(Graph *g, const PassOptions *options) {
+    if (options->precision == PRECISION_FP32)
+        return;
+    Arena *scratch = arena_scratch();
+    Typing typing = {options, NEW_ARRAY(scratch, Facts, g->next_id)};
+    find_needs(g, &typing);
+    FOR_EACH_NODE (node, g) {
+        typing.facts[node->id].is_unbounded = is_unbounded(&typing, node);
+    }
+    graph_rewrite(g, retype, &typing);
+    arena_destroy(scratch);
+}

@@ -1,0 +1,318 @@
+// Raises matmul, softmax, matmul to OP_ATTENTION, with the scales and masks that exporters put between them.
+#include "passes/pass.h"
+#include "passes/shuffle.h"
+
+#include <math.h>
+
+enum { BATCH, HEADS, LENGTH, WIDTH, RANK };
+enum { MAX_STEPS = 8, MAX_HEAD_WIDTH = 256, MAX_INSPECTED_MASK = 1 << 24 };
+
+// Adding a score to a fill this low changes nothing in float32, so choosing the fill is the same as adding it.
+static const double absorbing_fill = -1e30;
+// Next to any real score, a fill this low gets a weight of exactly 0.
+static const double vanishing_fill = -1e4;
+
+// Looks through what leaves each row of scores as it is.
+static Node *skip_row_views(Node *node) {
+    for (int step = 0; step < MAX_STEPS; step++) {
+        bool is_cast = node_is_map(node, MAP_CAST) && dtype_compute(node->in[0]->dtype) == KILN_FLOAT32 &&
+                       dtype_compute(node->dtype) == KILN_FLOAT32 && dtype_size(node->dtype) > 1;
+        bool keeps_rows = node->op == OP_RESHAPE && node->shape.rank && node->in[0]->shape.rank &&
+                          dim_same(last_size(node), last_size(node->in[0]));
+        if (!is_cast && !keeps_rows)
+            break;
+        node = node->in[0];
+    }
+    return node;
+}
+
+// ---- The softmax ----
+
+static bool reduces_rows_of(Node *node, Combine combine, const Node *x) {
+    node = unbroadcast(node);
+    return node->op == OP_REDUCE && node->attrs.reduce.combine == combine && node->in[0] == x &&
+           node->attrs.reduce.axes == 1U << last_axis(x);
+}
+
+// The input of a softmax over the last axis, or NULL.
+static Node *softmax_input(const Node *node) {
+    if (!node_is_map(node, MAP_MUL) && !node_is_map(node, MAP_DIV))
+        return NULL;
+    Node *weights = node->in[0], *total = unbroadcast(node->in[1]);
+    if (node->attrs.map == MAP_MUL) {
+        if (!node_is_map(total, MAP_DIV) || !constant_is(total->in[0], 1))
+            return NULL;
+        total = total->in[1];
+    }
+    if (!node_is_map(weights, MAP_EXP) || !reduces_rows_of(total, COMBINE_SUM, weights))
+        return NULL;
+    const Node *shifted = weights->in[0];
+    return node_is_map(shifted, MAP_SUB) && reduces_rows_of(shifted->in[1], COMBINE_MAX, shifted->in[0])
+               ? shifted->in[0]
+               : NULL;
+}
+
+// The scores whose softmax is `weights`, which may have been cleared of the NaNs of fully masked rows.
+static Node *scores_of(Node *weights, bool *zero_empty_rows) {
+    weights = skip_row_views(weights);
+    *zero_empty_rows = node_is_map(weights, MAP_SELECT);
+    if (!*zero_empty_rows)
+        return softmax_input(weights);
+    const Node *condition = weights->in[0];
+    int kept = constant_is(weights->in[1], 0) ? 2 : 1, cleared = 3 - kept;
+    Node *scores = constant_is(weights->in[cleared], 0) ? softmax_input(skip_row_views(weights->in[kept])) : NULL;
+    if (!scores || (kept == 2 && node_is_map(condition, MAP_IS_NAN) && condition->in[0] == weights->in[kept]))
+        return scores;
+    bool same_mask = node_is_map(scores, MAP_SELECT) && scores->in[0] == condition;
+    return same_mask && constant_is(scores->in[cleared], -INFINITY) ? scores : NULL;
+}
+
+// ---- The scores: a product, then scales and masks ----
+
+typedef struct {
+    Node *product;
+    double scale;
+    Node *bias; // float32, or NULL
+} Scores;
+
+static bool match_scores(Graph *g, Node *node, int depth, Scores *scores);
+
+static Node *bias_in_shape_of(Graph *g, const Scores *scores, const Node *node) {
+    return scores->bias ? build_reshape(g, scores->bias, &node->shape) : build_float(g, KILN_FLOAT32, 0);
+}
+
+static bool match_masked_scores(Graph *g, Node *node, int depth, Scores *scores) {
+    for (int filled = 1; filled <= 2; filled++) {
+        double fill;
+        // Where nothing follows the mask, all that matters of its fill is that it vanishes.
+        if (!uniform_float(node->in[filled], &fill) || !(fill <= (depth ? absorbing_fill : vanishing_fill)) ||
+            !match_scores(g, node->in[3 - filled], depth + 1, scores))
+            continue;
+        Node *operands[3] = {node->in[0]};
+        operands[filled] = build_float(g, KILN_FLOAT32, fmin(fill, absorbing_fill));
+        operands[3 - filled] = bias_in_shape_of(g, scores, node);
+        scores->bias = build_map(g, MAP_SELECT, KILN_FLOAT32, operands);
+        return true;
+    }
+    return false;
+}
+
+static bool match_scores(Graph *g, Node *node, int depth, Scores *scores) {
+    node = skip_row_views(node);
+    if (node->op == OP_MATMUL) {
+        *scores = (Scores){node, 1, NULL};
+        return true;
+    }
+    if (depth == MAX_STEPS || node->op != OP_MAP)
+        return false;
+    double factor;
+    Node *operand = scaled_operand(node, &factor);
+    if (operand) {
+        if (!(factor > 0) || !match_scores(g, operand, depth + 1, scores))
+            return false;
+        scores->scale *= factor;
+        scores->bias = scores->bias ? build_binary_with(g, MAP_MUL, scores->bias, factor) : NULL;
+        return true;
+    }
+    MapOp map = node->attrs.map;
+    for (int side = 0; side < (map == MAP_ADD ? 2 : map == MAP_SUB); side++)
+        if (match_scores(g, node->in[side], depth + 1, scores)) {
+            Node *term = build_cast(g, node->in[1 - side], KILN_FLOAT32);
+            scores->bias = build_binary(g, map, bias_in_shape_of(g, scores, node), term);
+            return true;
+        }
+    return map == MAP_SELECT && match_masked_scores(g, node, depth, scores);
+}
+
+// ---- Causal masks ----
+
+// An integer tensor as per_query * its query + per_key * its key + offset.
+typedef struct {
+    int64_t per_query, per_key;
+    Dim offset;
+} Position;
+
+static bool position_of(Graph *g, Node *node, int depth, Position *position) {
+    node = unbroadcast(node);
+    *position = (Position){0};
+    if (!dtype_is_integer(node->dtype) || dtype_size(node->dtype) < 4 || dtype_is_unsigned(node->dtype) || !depth)
+        return false;
+    const Node *source = node->op == OP_RESHAPE ? node->in[0] : node;
+    Dim count = shape_elements(&node->shape);
+    if (dim_is(count, 1)) {
+        const Dim *value = known_values(g, node);
+        position->offset = value ? *value : dim_of(0);
+        return value && value->constant < INT32_MAX && value->constant > INT32_MIN;
+    }
+    bool along_keys = node->shape.rank > 0 && dim_same(count, last_size(node));
+    bool along_queries = node->shape.rank > 1 && dim_same(count, node->shape.dims[last_axis(node) - 1]);
+    if (source->op == OP_IOTA || source != node) {
+        Position line = {.per_key = 1};
+        if (source->op != OP_IOTA &&
+            (!position_of(g, node->in[0], depth - 1, &line) || (line.per_key && line.per_query)))
+            return false;
+        *position = (Position){along_queries * (line.per_key + line.per_query),
+                               along_keys * (line.per_key + line.per_query), line.offset};
+        return along_keys != along_queries;
+    }
+    if (node_is_map(node, MAP_CAST))
+        return position_of(g, node->in[0], depth - 1, position);
+    Position a, b;
+    if ((!node_is_map(node, MAP_ADD) && !node_is_map(node, MAP_SUB)) || !position_of(g, node->in[0], depth - 1, &a) ||
+        !position_of(g, node->in[1], depth - 1, &b))
+        return false;
+    int sign = node->attrs.map == MAP_ADD ? 1 : -1;
+    *position = (Position){a.per_query + sign * b.per_query, a.per_key + sign * b.per_key,
+                           dim_add(a.offset, dim_times(b.offset, sign))};
+    return true;
+}
+
+// Whether `condition` has the value `when_visible` exactly where key <= query + offset.
+static bool compares_positions(Graph *g, Node *condition, bool when_visible, Dim *offset) {
+    condition = unbroadcast(condition);
+    if (condition->op == OP_RESHAPE && condition->in[0]->shape.rank >= 2 &&
+        dim_same(last_size(condition), last_size(condition->in[0])) &&
+        dim_same(shape_product(&condition->shape, 0, last_axis(condition)),
+                 condition->in[0]->shape.dims[last_axis(condition->in[0]) - 1]))
+        condition = condition->in[0];
+    bool strict = node_is_map(condition, MAP_LESS);
+    Position low, high;
+    if ((!strict && !node_is_map(condition, MAP_LESS_EQUAL)) ||
+        !position_of(g, condition->in[!when_visible], MAX_STEPS, &low) ||
+        !position_of(g, condition->in[when_visible], MAX_STEPS, &high))
+        return false;
+    *offset = dim_plus(dim_sub(high.offset, low.offset), -(strict == when_visible));
+    return low.per_key - high.per_key == 1 && high.per_query - low.per_query == 1;
+}
+
+// Whether a constant bias is 0 up to some diagonal, and absorbs every score beyond it.
+static bool constant_is_causal(Graph *g, const Node *bias, Dim *offset) {
+    int64_t queries = bias->shape.dims[LENGTH].constant, keys = last_size(bias).constant;
+    if (queries * keys > MAX_INSPECTED_MASK)
+        return false;
+    Arena *scratch = arena_scratch();
+    float *values = NEW_ARRAY(scratch, float, queries *keys);
+    g->model->evaluate(bias, values, g->model->threads);
+    int64_t diagonal = -1;
+    while (diagonal + 1 < keys && values[diagonal + 1] == 0)
+        diagonal++;
+    bool is_causal = true;
+    for (int64_t i = 0; i < queries * keys && is_causal; i++)
+        is_causal = i % keys <= i / keys + diagonal ? values[i] == 0 : values[i] <= (float)absorbing_fill;
+    arena_destroy(scratch);
+    *offset = dim_of(diagonal);
+    return is_causal;
+}
+
+// Every query must see a key, or else the value of the fill would matter.
+static bool bias_is_causal(Graph *g, Node *bias, Dim *offset) {
+    Node *source = unbroadcast(bias);
+    if (!shape_same(&source->shape, &SHAPE(dim_of(1), dim_of(1), bias->shape.dims[LENGTH], last_size(bias))))
+        return false;
+    if (source->is_constant)
+        return constant_is_causal(g, source, offset) && offset->constant >= 0;
+    const Node *select = source->op == OP_RESHAPE ? source->in[0] : source;
+    if (!node_is_map(select, MAP_SELECT) || select->shape.rank < 2 || !dim_same(last_size(select), last_size(bias)) ||
+        !dim_same(select->shape.dims[last_axis(select) - 1], bias->shape.dims[LENGTH]))
+        return false;
+    bool when_visible = constant_is(select->in[1], 0);
+    double fill;
+    return constant_is(select->in[2 - when_visible], 0) && uniform_float(select->in[1 + when_visible], &fill) &&
+           fill <= absorbing_fill && compares_positions(g, select->in[0], when_visible, offset) &&
+           dim_lower_bound(*offset) >= 0;
+}
+
+// ---- The operands ----
+
+// Takes a positive uniform factor out from under the views of a query or a key.
+static Node *without_scale(Graph *g, Node *x, double *scale) {
+    for (int step = 0; step < MAX_STEPS; step++) {
+        Shuffle shuffle;
+        double factor;
+        Node *operand = scaled_operand(shuffle_source(x, &shuffle), &factor);
+        if (!operand || !(factor > 0) || operand->dtype != x->dtype)
+            break;
+        *scale *= factor;
+        x = build_tidy(g, build_shuffle(g, operand, &shuffle, &x->shape));
+    }
+    return x;
+}
+
+// A key or value tensor with each head once, where the model repeats each for a group of queries.
+static Node *without_repeats(Graph *g, Node *x) {
+    Node *repeated = x->op == OP_RESHAPE ? x->in[0] : x;
+    if (repeated->op != OP_BROADCAST || repeated->shape.rank < 3)
+        return x;
+    int group_axis = repeated->shape.rank - 3;
+    Shape once = repeated->shape, shape = x->shape;
+    once.dims[group_axis] = dim_of(1);
+    bool fits = shape_same(&once, &repeated->in[0]->shape) && dim_same(last_size(repeated), last_size(x)) &&
+                dim_same(once.dims[group_axis + 1], shape.dims[LENGTH]) &&
+                divides_exactly(repeated->shape.dims[group_axis], x->shape.dims[HEADS], &shape.dims[HEADS]);
+    return fits ? build_reshape(g, repeated->in[0], &shape) : x;
+}
+
+// The batch and head sizes. A bias may show them where the products have them joined.
+static Shape attention_shape(const Scores *scores) {
+    const Shape *shape = &scores->product->shape;
+    Dim queries = shape->dims[shape->rank - 2];
+    const Shape *of_bias = scores->bias ? &scores->bias->shape : shape;
+    if (of_bias->rank > shape->rank && dim_same(of_bias->dims[of_bias->rank - 2], queries))
+        shape = of_bias;
+    int heads_axis = shape->rank > 2 ? shape->rank - 3 : 0;
+    return SHAPE(shape_product(shape, 0, heads_axis), shape_product(shape, heads_axis, shape->rank - 2), queries,
+                 last_size(scores->product));
+}
+
+static Node *in_heads(Graph *g, Node *x, const Shape *heads) {
+    Shape shape = SHAPE(heads->dims[BATCH], heads->dims[HEADS], x->shape.dims[last_axis(x) - 1], last_size(x));
+    return build_tidy(g, build_reshape(g, x, &shape));
+}
+
+static bool is_head_width(Dim width) { return dim_is_constant(width) && width.constant <= MAX_HEAD_WIDTH; }
+
+static bool suits_attention(const Node *first, const Node *second) {
+    const Node *weights = second->in[0];
+    const Node *operands[] = {first->in[0], first->in[1], second->in[1]};
+    for (int i = 0; i < COUNT(operands); i++)
+        if (dtype_compute(operands[i]->dtype) != KILN_FLOAT32 || dtype_size(operands[i]->dtype) == 1 ||
+            operands[i]->dtype != operands[0]->dtype || (i && unbroadcast((Node *)operands[i])->is_constant))
+            return false;
+    return is_head_width(last_size(first->in[0])) && is_head_width(last_size(second)) &&
+           dim_same(first->shape.dims[last_axis(first) - 1], weights->shape.dims[last_axis(weights) - 1]) &&
+           dim_same(shape_elements(&first->shape), shape_elements(&weights->shape));
+}
+
+static Node *raise_attention(Graph *g, Node *node, void *argument) {
+    (void)argument;
+    if (node->op != OP_MATMUL || skip_row_views(node->in[0])->n_uses > 1)
+        return node;
+    Attrs attrs = {.attention = {0}};
+    Node *logits = scores_of(node->in[0], &attrs.attention.zero_empty_rows);
+    Scores scores;
+    if (!logits || dtype_compute(logits->dtype) != KILN_FLOAT32 || !match_scores(g, logits, 0, &scores) ||
+        !suits_attention(scores.product, node))
+        return node;
+
+    Shape shape = attention_shape(&scores);
+    Node *q = in_heads(g, without_scale(g, scores.product->in[0], &scores.scale), &shape);
+    Node *k = in_heads(g, without_scale(g, scores.product->in[1], &scores.scale), &shape);
+    Node *v = in_heads(g, build_move_axis(g, node->in[1], last_axis(node), last_axis(node) - 1), &shape);
+    Node *k_once = without_repeats(g, k), *v_once = without_repeats(g, v);
+    if (dim_same(k_once->shape.dims[HEADS], v_once->shape.dims[HEADS])) {
+        k = k_once;
+        v = v_once;
+    }
+    attrs.attention.scale = (float)scores.scale;
+    if (!isnormal(attrs.attention.scale))
+        return node;
+    Node *bias = scores.bias ? build_reshape(g, scores.bias, &shape) : NULL;
+    attrs.attention.causal = bias && bias_is_causal(g, bias, &attrs.attention.causal_offset);
+    Node *attention = build_attention(g, q, k, v, attrs.attention.causal ? NULL : bias, attrs);
+    return build_reshape(g, build_cast(g, attention, node->dtype), &node->shape);
+}
+
+void pass_raise_attention(Graph *g, const PassOptions *options) {
+    (void)options;
+    graph_rewrite(g, raise_attention, NULL);
+}
