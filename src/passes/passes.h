@@ -15,6 +15,8 @@ typedef enum {
 typedef struct {
     Precision precision;
     const char *disabled; // names with commas between, or NULL; "passes" stands for all that only optimise
+    Bytes decisions;      // ranges and layers' precisions: see passes/decisions.h
+    unsigned lacking;     // bit n: the device lacks Precision n, so the next wider one is used
 } PassOptions;
 
 // Runs every pass on the main graph and on the bodies in it. The types of the inputs and outputs stay as they are.
