@@ -20,6 +20,9 @@ static Finish finish_create(Arena *arena, const Problem *problem, int limit) {
     const Dim batch = formula_variable(finish.formula, "batch", product->batch);
     const Dim row = formula_variable(finish.formula, "row", product->rows);
     const Dim piece = formula_variable(finish.formula, "piece", dim_div(product->columns, dim_of(finish.width)));
+    if (problem->addend) // adding minus zero takes no instruction
+        formula_provide(finish.formula, problem->addend,
+                        formula_literal(finish.formula, product->accumulator, (Scalar){.f = -0.0}));
     for (int i = 0; i < finish.width; i++) {
         const Value sum = formula_given(finish.formula, product->accumulator, arena_format(arena, "sums[%d]", i));
         product_finish(finish.formula, product, batch, row, dim_plus(dim_times(piece, finish.width), i), sum);

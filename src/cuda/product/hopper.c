@@ -14,13 +14,18 @@ typedef struct {
 
 bool hopper_problem_of(const Group *group, const GpuTarget *target, HopperProblem *problem) {
     Problem *base = &problem->problem;
-    if (!target->has_wgmma || !problem_of(group, base) || !product_tensor_type(group->anchor, target) ||
+    if (!target->has_wgmma || !problem_of_sum(group, base) || !product_tensor_type(base->product.node, target) ||
         !source_of(base, LEFT, &problem->left) || problem->left.transposed)
         return false;
     problem->packed = weights_can_be_packed(base);
-    problem->right = (Source){0};
+    problem->other = (Source){0};
+    if (base->addend) {
+        const Problem addend = problem_addend(base);
+        return problem->packed && product_tensor_type(base->addend, target) && weights_can_be_packed(&addend) &&
+               source_of(&addend, LEFT, &problem->other) && !problem->other.transposed;
+    }
     return problem->packed ||
-           (source_of(base, RIGHT, &problem->right) && (!problem->right.transposed || base->element == 2));
+           (source_of(base, RIGHT, &problem->other) && (!problem->other.transposed || base->element == 2));
 }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
@@ -54,12 +59,29 @@ static void define_config(Prelude *prelude, const HopperConfig *config, const Ho
     prelude_int(prelude, "PREFETCH_SHARERS", PREFETCH_SHARERS);
 }
 
+static void define_operands(Prelude *prelude, const HopperProblem *problem, const HopperConfig *config) {
+    const Problem *base = &problem->problem;
+    const Product *product = &base->product;
+    weights_define(prelude, base);
+    source_define(prelude, "Left", &problem->left, product->batch, product->rows, config->row_bytes);
+    prelude_int(prelude, "RIGHT_TRANSPOSED", problem->other.transposed);
+    if (!problem->packed)
+        source_define(prelude, "Right", &problem->other, product->batch, product->columns, config->row_bytes);
+    prelude_int(prelude, "HAS_ADDEND", base->addend != NULL);
+    prelude_dim(prelude, "OWN_STEPS",
+                dim_div(source_slices(&problem->left, config->row_bytes), dim_of(config->slices_per_step)));
+    if (base->addend) {
+        const Problem addend = problem_addend(base);
+        prelude_int(prelude, "ADDEND_PORT", weights_port(&addend));
+        source_define(prelude, "Addend", &problem->other, product->batch, product->rows, config->row_bytes);
+    }
+}
+
 static Bytes build(Device *device, const Group *group, const Config *opaque, Arena *arena) {
     const HopperConfig *config = &CONFIG_READ(HopperConfig, opaque);
     HopperProblem problem;
     hopper_problem_of(group, gpu_target(device), &problem);
     const Problem *base = &problem.problem;
-    const Product *product = &base->product;
     const HopperLayout layout = hopper_layout(&problem, config);
     Prelude prelude = problem_prelude(arena, base, config->columns);
     text_format(&prelude.text, "typedef %s Operand;\n", product_tensor_type(group->anchor, gpu_target(device)));
@@ -69,22 +91,13 @@ static Bytes build(Device *device, const Group *group, const Config *opaque, Are
     // The rows of a large tensor that were written last are still in the cache. Wide and narrow tensors alternate in
     // most networks, so the product that reads a wide one starts at its end.
     prelude_int(&prelude, "BACKWARDS", base->left_bytes > base->epilogue_bytes);
-    prelude_int(&prelude, "LEFT_RANK", problem.left.rank);
-    prelude_int(&prelude, "LEFT_IM2COL", problem.left.window_rank > 0);
-    prelude_int(&prelude, "RIGHT_RANK", problem.right.rank);
-    prelude_int(&prelude, "RIGHT_TRANSPOSED", problem.right.transposed);
-    source_define_locator(&prelude, "locate_left", &problem.left, product->batch, product->rows, config->row_bytes);
-    if (!problem.packed)
-        source_define_locator(&prelude, "locate_right", &problem.right, product->batch, product->columns,
-                              config->row_bytes);
-    weights_define(&prelude, base);
+    define_operands(&prelude, &problem, config);
     epilogue_define(&prelude, base, (EpilogueShape){config->run, config->early_fetches}, config->rows, config->columns);
     return gpu_compile(device, arena, "product/hopper.cu", prelude.text.data);
 }
 
-static WeightOrder weight_order(const Kernel *kernel) {
-    const HopperConfig *config = &CONFIG_READ(HopperConfig, &kernel->config);
-    const Source *left = &((const State *)kernel->state)->problem.left;
+static WeightOrder weight_order(const Source *left, const Config *opaque) {
+    const HopperConfig *config = &CONFIG_READ(HopperConfig, opaque);
     return (WeightOrder){left->taps, source_slices(left, config->row_bytes).constant, config->columns,
                          config->row_bytes, config->run};
 }
@@ -98,16 +111,20 @@ static void load(Kernel *kernel, Bytes built) {
     state->function = gpu_function(gpu_load(kernel, built), "product", layout.shared_bytes);
     state->grid = (GpuGrid){.threads = layout.threads, .shared_bytes = layout.shared_bytes, .cluster = config->split};
     state->resident_blocks = target->multiprocessors * config->blocks_per_sm;
-    if (state->problem.packed) {
-        const WeightOrder order = weight_order(kernel);
-        weights_request(kernel, &state->problem.problem, &order);
+    const HopperProblem *problem = &state->problem;
+    if (problem->packed)
+        weights_request(kernel, &problem->problem, weight_order(&problem->left, &kernel->config));
+    if (problem->problem.addend) {
+        const Problem addend = problem_addend(&problem->problem);
+        weights_request(kernel, &addend, weight_order(&problem->other, &kernel->config));
     }
 }
 
 static void pack(const Kernel *kernel, int port, const void *dense, void *packed) {
-    (void)port;
-    const WeightOrder order = weight_order(kernel);
-    weights_pack(&((const State *)kernel->state)->problem.problem, &order, dense, packed);
+    const HopperProblem *problem = &((const State *)kernel->state)->problem;
+    const bool is_own = port == weights_port(&problem->problem);
+    const Problem owner = is_own ? problem->problem : problem_addend(&problem->problem);
+    weights_pack(&owner, weight_order(is_own ? &problem->left : &problem->other, &kernel->config), dense, packed);
 }
 
 static void enqueue(const Kernel *kernel, const Call *call) {
@@ -125,10 +142,11 @@ static void enqueue(const Kernel *kernel, const Call *call) {
     const int64_t unit = config->resident ? divide_up(columns, config->columns) : 1;
     grid.blocks[0] =
         config->split > 1 ? tiles * config->split : min_i64(tiles, max_i64(state->resident_blocks / unit, 1) * unit);
-    TensorMap left = source_map(kernel->device, &problem->left, call, config->rows, config->row_bytes), right = {0};
-    if (!problem->packed)
-        right = source_map(kernel->device, &problem->right, call, config->columns, config->row_bytes);
-    gpu_launch(kernel, call, state->function, grid, (void *[]){&left, &right}, 2);
+    TensorMap left = source_map(kernel->device, &problem->left, call, config->rows, config->row_bytes), other = {0};
+    if (problem->other.rank)
+        other = source_map(kernel->device, &problem->other, call, problem->packed ? config->rows : config->columns,
+                           config->row_bytes);
+    gpu_launch(kernel, call, state->function, grid, (void *[]){&left, &other}, 2);
 }
 
 static void describe(const Config *opaque, Text *text) {
@@ -148,5 +166,6 @@ const Tactic product_hopper = {
     .load = load,
     .pack = pack,
     .enqueue = enqueue,
+    .find_chains = find_sums_of_products,
     .describe = describe,
 };

@@ -14,7 +14,8 @@ typedef struct {
 
 typedef struct {
     Problem problem;
-    Source left, right; // the right one is unused if `packed`
+    Source left;
+    Source other; // the addend's left operand; or the right operand, unless that is `packed`
     bool packed;
 } HopperProblem;
 
@@ -28,6 +29,8 @@ typedef struct {
 
 // Whether the kernel can run the group.
 bool hopper_problem_of(const Group *group, const GpuTarget *target, HopperProblem *problem);
+// Those of the product, then those of the addend.
+Dim hopper_slices(const HopperProblem *problem, int row_bytes);
 HopperLayout hopper_layout(const HopperProblem *problem, const HopperConfig *config);
 // Adds every config that is worth a thought.
 void hopper_list_configs(const HopperProblem *problem, const GpuTarget *target, Candidates *candidates);

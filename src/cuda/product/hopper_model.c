@@ -22,9 +22,14 @@ static int stage_bytes(const HopperConfig *config) {
     return config->slices_per_step * config->row_bytes * (config->rows + (config->resident ? 0 : config->columns));
 }
 
+Dim hopper_slices(const HopperProblem *problem, int row_bytes) {
+    const Dim own = source_slices(&problem->left, row_bytes);
+    return problem->problem.addend ? dim_add(own, source_slices(&problem->other, row_bytes)) : own;
+}
+
 HopperLayout hopper_layout(const HopperProblem *problem, const HopperConfig *config) {
     const int warpgroups = config->teams * config->warpgroups, warps = 4 * warpgroups + 1;
-    const Dim slices = source_slices(&problem->left, config->row_bytes);
+    const Dim slices = hopper_slices(problem, config->row_bytes);
     HopperLayout layout = {
         .steps = dim_div(slices, dim_of((int64_t)config->split * config->slices_per_step)),
         .threads = warps * WARP,
@@ -146,7 +151,8 @@ static void vary_schedule(const Search *search, HopperConfig config) {
             continue;
         // A step should have enough work to pay for its barriers.
         config.slices_per_step = problem->packed ? 3 * WIDEST_ROW / 2 / config.row_bytes : 1;
-        while (search->slices / config.split % config.slices_per_step)
+        while (search->slices / config.split % config.slices_per_step ||
+               source_slices(&problem->left, config.row_bytes).constant % config.slices_per_step)
             config.slices_per_step--;
         const bool may_stay = problem->packed && config.split == 1 && dim_is(problem->problem.product.batch, 1);
         for (config.resident = 0; config.resident <= may_stay; config.resident++)
@@ -168,7 +174,7 @@ static void vary_tile(const Search *search, HopperConfig config) {
     } heights[] = {{64, 1}, {128, 1}, {128, 2}, {192, 3}, {256, 2}, {256, 4}};
     const Problem *problem = &search->problem->problem;
     for (config.columns = 16; config.columns <= 256; config.columns += 16) {
-        const int unit = search->problem->right.transposed ? PANEL_COLUMNS : config.columns % 32 ? 16 : 32;
+        const int unit = search->problem->other.transposed ? PANEL_COLUMNS : config.columns % 32 ? 16 : 32;
         if (config.columns % unit || !covers_well(problem->columns, config.columns, unit))
             continue;
         for (int i = 0; i < COUNT(heights); i++) {
@@ -185,7 +191,7 @@ void hopper_list_configs(const HopperProblem *problem, const GpuTarget *target, 
                      0,       candidates};
     int64_t least_bytes = INT64_MAX;
     for (int row_bytes = WIDEST_ROW; row_bytes >= (problem->packed ? 32 : WIDEST_ROW); row_bytes /= 2) {
-        search.slices = max_i64(dim_typical(source_slices(&problem->left, row_bytes)), 1);
+        search.slices = max_i64(dim_typical(hopper_slices(problem, row_bytes)), 1);
         // Narrow rows load slowly, so they must save much padding.
         if (search.slices * row_bytes * 5 / 4 >= least_bytes)
             continue;

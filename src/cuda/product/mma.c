@@ -169,16 +169,14 @@ static void load(Kernel *kernel, Bytes built) {
     mma_problem_of(kernel->group, gpu_target(kernel->device), &state->problem);
     state->function =
         gpu_function(gpu_load(kernel, built), "product", shared_bytes(&CONFIG_READ(MmaConfig, &kernel->config)));
-    if (state->problem.packed) {
-        const WeightOrder order = weight_order(kernel);
-        weights_request(kernel, &state->problem.problem, &order);
-    }
+    if (state->problem.packed)
+        weights_request(kernel, &state->problem.problem, weight_order(kernel));
 }
 
 static void pack(const Kernel *kernel, int port, const void *dense, void *packed) {
     (void)port;
-    const WeightOrder order = weight_order(kernel);
-    weights_pack(&((const State *)kernel->state)->problem.problem, &order, dense, packed);
+
+    weights_pack(&((const State *)kernel->state)->problem.problem, weight_order(kernel), dense, packed);
 }
 
 static void enqueue(const Kernel *kernel, const Call *call) {

@@ -10,31 +10,53 @@ static double typical_bytes(const Node *node) {
     return (double)dim_typical(shape_elements(&node->shape)) * dtype_size(node->dtype);
 }
 
-bool problem_of(const Group *group, Problem *problem) {
-    if (group->kind != GROUP_MATMUL && group->kind != GROUP_CONV)
-        return false;
-    const Node *node = group->anchor;
-    Product product = product_of(node);
-    *problem = (Problem){
+static Problem problem_create(const Group *group, const Node *node, const Node *addend) {
+    const Product product = product_of(node);
+    Problem problem = {
         .group = group,
         .product = product,
+        .addend = addend,
         .dtype = node->in[LEFT]->dtype,
         .element = dtype_size(node->in[LEFT]->dtype),
         .batch = fmax(1, (double)dim_typical(product.batch)),
         .rows = fmax(1, (double)dim_typical(product.rows)),
         .columns = fmax(1, (double)dim_typical(product.columns)),
         .depth = fmax(1, (double)dim_typical(product.depth)),
-        .left_bytes = typical_bytes(node->in[LEFT]),
-        .right_bytes = typical_bytes(node->in[RIGHT]),
     };
-    StridedView left = {.port = -1}, right = {.port = -1};
-    group_operand(group, node->in[LEFT], &left);
-    group_operand(group, node->in[RIGHT], &right);
-    for (int port = 0; port < group->n_ports; port++)
-        if (port != left.port && port != right.port)
-            problem->epilogue_bytes += fmin(typical_bytes(group->ports[port].node), 2 * typical_bytes(node));
+    const Node *operands[] = {node->in[LEFT], node->in[RIGHT], addend ? addend->in[LEFT] : NULL,
+                              addend ? addend->in[RIGHT] : NULL};
+    for (int port = 0; port < group->n_ports; port++) {
+        const double bytes = typical_bytes(group->ports[port].node);
+        int operand = 0;
+        StridedView view;
+        while (operand < COUNT(operands) &&
+               !(operands[operand] && group_operand(group, operands[operand], &view) && view.port == port))
+            operand++;
+        if (operand == COUNT(operands))
+            problem.epilogue_bytes += fmin(bytes, 2 * typical_bytes(node));
+        else
+            *(operand % 2 == LEFT ? &problem.left_bytes : &problem.right_bytes) +=
+                fmin(bytes, typical_bytes(operands[operand]));
+    }
+    return problem;
+}
+
+bool problem_of(const Group *group, Problem *problem) {
+    if (group->kind != GROUP_MATMUL && group->kind != GROUP_CONV)
+        return false;
+    *problem = problem_create(group, group->anchor, NULL);
     return true;
 }
+
+bool problem_of_sum(const Group *group, Problem *problem) {
+    const Node *products[2];
+    if (group->kind != GROUP_CHAIN || !find_summed_products(group, products))
+        return problem_of(group, problem);
+    *problem = problem_create(group, products[1], products[0]);
+    return true;
+}
+
+Problem problem_addend(const Problem *problem) { return problem_create(problem->group, problem->addend, NULL); }
 
 const char *product_tensor_type(const Node *node, const GpuTarget *target) {
     const DType dtype = node->in[LEFT]->dtype;

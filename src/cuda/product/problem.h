@@ -19,8 +19,9 @@ typedef enum { LEFT, RIGHT } Side;
 typedef struct {
     const Group *group;
     Product product;
-    DType dtype; // of the left operand
-    int element; // its size in bytes
+    const Node *addend; // in a chain, another product whose sums join this one's; else NULL
+    DType dtype;        // of the left operand
+    int element;        // its size in bytes
     // For the typical shape:
     double batch, rows, columns, depth;
     double left_bytes, right_bytes, epilogue_bytes; // the last counts the outputs and the epilogue's operands
@@ -28,6 +29,10 @@ typedef struct {
 
 // Whether the group is a matmul or a convolution.
 bool problem_of(const Group *group, Problem *problem);
+// The same, but it also takes a chain of two products that are added.
+bool problem_of_sum(const Group *group, Problem *problem);
+// The addend as a product of its own.
+Problem problem_addend(const Problem *problem);
 // The operand type as mma and wgmma name it, or NULL if this GPU's tensor cores do not take the product's types.
 const char *product_tensor_type(const Node *node, const GpuTarget *target);
 // The least time in which the group's tensors pass through memory.
@@ -36,6 +41,15 @@ double problem_memory_us(const Problem *problem, const GpuTarget *target);
 int64_t problem_tiles(const Product *product, const Call *call, int tile_rows, int tile_columns);
 // With Sum, BATCH, ROWS, COLUMNS, DEPTH and TILE_COLUMNS.
 Prelude problem_prelude(Arena *arena, const Problem *problem, int tile_columns);
+
+// ---- Sums of products ----
+
+// Tactic.find_chains
+void find_sums_of_products(Device *device, const Schedule *schedule, Chains *chains);
+// Whether the chain is such a sum; if so, gives its two products.
+bool find_summed_products(const Group *chain, const Node *products[2]);
+// The node of the group that uses `node`, if that is its one use and it is no output; else NULL.
+const Node *only_user(const Group *group, const Node *node);
 
 // ---- Pieces: runs of an operand's elements that one thread moves at once ----
 

@@ -145,8 +145,7 @@ static void yield_element(Formula *formula, const char *array, int index, Dim va
                   formula_from_index(formula, KILN_INT32, value));
 }
 
-void source_define_locator(Prelude *prelude, const char *name, const Source *source, Dim batches, Dim lines,
-                           int row_bytes) {
+void source_define(Prelude *prelude, const char *name, const Source *source, Dim batches, Dim lines, int row_bytes) {
     Formula *formula = formula_create(prelude->arena, prelude->group);
     const Dim batch = formula_variable(formula, "batch", batches);
     Dim line = formula_variable(formula, "line", source->transposed ? dim_of(INT32_MAX) : lines);
@@ -167,7 +166,15 @@ void source_define_locator(Prelude *prelude, const char *name, const Source *sou
     yield_element(formula, "at", source->window_rank + !source->transposed, line);
     for (int axis = source->window_rank + 2; axis < source->rank; axis++)
         yield_element(formula, "at", axis, dim_mod(dim_div(batch, source->batch_divisors[axis]), source->sizes[axis]));
-    prelude_formula(prelude, name, "Index batch, Index line, Index slice, int *at, u16 *tap", formula);
+    const char *parameters = "Index batch, Index line, Index slice, int *at, u16 *tap";
+    prelude_formula(prelude, arena_format(prelude->arena, "locate_%s", name), parameters, formula);
+    text_format(
+        &prelude->text,
+        "struct %s {\n"
+        "    static constexpr int RANK = %d, IM2COL = %d;\n"
+        "    static DEVICE void locate(const Args &args, %s) { locate_%s(args, batch, line, slice, at, tap); }\n"
+        "};\n",
+        name, source->rank, source->window_rank > 0, parameters, name);
 }
 
 TensorMap source_map(const Device *device, const Source *source, const Call *call, int lines, int row_bytes) {

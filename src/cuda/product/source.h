@@ -29,8 +29,8 @@ typedef struct {
 bool source_of(const Problem *problem, Side side, Source *source);
 // A slice is `row_bytes` of depth.
 Dim source_slices(const Source *source, int row_bytes);
-// Defines `name`(args, batch, line, slice, int *at, u16 *tap), the coordinates of a slice of the tile at that line.
-void source_define_locator(Prelude *prelude, const char *name, const Source *source, Dim batch, Dim lines,
-                           int row_bytes);
+// Defines the struct `name`, with RANK, IM2COL and locate(args, batch, line, slice, int *at, u16 *tap), which gives the
+// coordinates of a slice of the tile that starts at that line.
+void source_define(Prelude *prelude, const char *name, const Source *source, Dim batch, Dim lines, int row_bytes);
 // For slices of `lines` lines; a transposed operand's are PANEL_COLUMNS lines wide.
 TensorMap source_map(const Device *device, const Source *source, const Call *call, int lines, int row_bytes);

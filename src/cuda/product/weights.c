@@ -8,14 +8,6 @@ typedef struct {
     int64_t batch_rank, batch_sizes[MAX_RANK], batch_strides[MAX_RANK];
 } Weights;
 
-static int count_uses(const Group *group, const Node *node) {
-    int uses = 0;
-    for (int i = 0; i < group->n_nodes; i++)
-        for (int j = 0; j < group->nodes[i]->n_in; j++)
-            uses += group->nodes[i]->in[j] == node;
-    return uses;
-}
-
 static bool find_weights(const Problem *problem, Weights *weights) {
     const Product *product = &problem->product;
     const Node *operand = product->node->in[RIGHT];
@@ -25,7 +17,7 @@ static bool find_weights(const Problem *problem, Weights *weights) {
         dim_is(product->depth, 0))
         return false;
     for (const Node *node = operand; node; node = node->n_in ? node->in[0] : NULL)
-        if (count_uses(problem->group, node) != 1)
+        if (!only_user(problem->group, node))
             return false;
     *weights = (Weights){view.port, view.offset.constant, 1, product->columns.constant, product->depth.constant};
     if (product->node->op == OP_CONV) {
@@ -68,6 +60,8 @@ bool weights_can_be_packed(const Problem *problem) {
     return find_weights(problem, &weights);
 }
 
+int weights_port(const Problem *problem) { return (int)weights_of(problem).port; }
+
 void weights_define(Prelude *prelude, const Problem *problem) {
     Weights weights = {0};
     prelude_int(prelude, "PACKED", find_weights(problem, &weights));
@@ -75,17 +69,17 @@ void weights_define(Prelude *prelude, const Problem *problem) {
     prelude_int(prelude, "SHARED_WEIGHTS", weights.matrices == 1);
 }
 
-static size_t packed_size(const Weights *weights, const WeightOrder *order) {
-    return (size_t)(weights->matrices * round_up(weights->columns, order->tile_columns) * order->slices *
-                    order->row_bytes);
+static size_t packed_size(const Weights *weights, WeightOrder order) {
+    return (size_t)(weights->matrices * round_up(weights->columns, order.tile_columns) * order.slices *
+                    order.row_bytes);
 }
 
-void weights_request(Kernel *kernel, const Problem *problem, const WeightOrder *order) {
+void weights_request(Kernel *kernel, const Problem *problem, WeightOrder order) {
     Weights weights = weights_of(problem);
     Packing *packing = &kernel->packings[weights.port];
     weights.port = 0;
     *packing = (Packing){packed_size(&weights, order),
-                         hash_bytes(hash_bytes(0, order, sizeof *order), &weights, sizeof weights)};
+                         hash_bytes(hash_bytes(0, &order, sizeof order), &weights, sizeof weights)};
 }
 
 // The tensor cores give thread q of four the columns 2q and 2q + 1 of each 8. This makes `run` of those neighbours.
@@ -107,16 +101,15 @@ static void round_to_tf32(uint32_t *values, size_t count) {
 }
 
 // `from` is the column's first element, and `to` the first slice of its tile.
-static void pack_column(const Weights *weights, const WeightOrder *order, int64_t element, const char *from, char *to,
+static void pack_column(const Weights *weights, WeightOrder order, int64_t element, const char *from, char *to,
                         int64_t place) {
-    const int64_t channels = weights->depth / order->taps, chunk = VECTOR_BYTES / element;
-    const int64_t tap_slices = divide_up(channels * element, order->row_bytes),
-                  stride = weights->depth_stride * element;
-    for (int64_t tap = 0; tap < order->taps; tap++)
+    const int64_t channels = weights->depth / order.taps, chunk = VECTOR_BYTES / element;
+    const int64_t tap_slices = divide_up(channels * element, order.row_bytes), stride = weights->depth_stride * element;
+    for (int64_t tap = 0; tap < order.taps; tap++)
         for (int64_t channel = 0; channel < channels; channel += chunk) {
-            const int64_t slice = tap * tap_slices + channel * element / order->row_bytes;
-            const int64_t offset = place * order->row_bytes + channel * element % order->row_bytes;
-            char *target = to + slice * order->tile_columns * order->row_bytes + swizzled(offset, order->row_bytes);
+            const int64_t slice = tap * tap_slices + channel * element / order.row_bytes;
+            const int64_t offset = place * order.row_bytes + channel * element % order.row_bytes;
+            char *target = to + slice * order.tile_columns * order.row_bytes + swizzled(offset, order.row_bytes);
             const char *source = from + (tap * channels + channel) * stride;
             if (stride == element && channel + chunk <= channels)
                 memcpy(target, source, VECTOR_BYTES);
@@ -126,7 +119,7 @@ static void pack_column(const Weights *weights, const WeightOrder *order, int64_
         }
 }
 
-void weights_pack(const Problem *problem, const WeightOrder *order, const void *dense, void *packed) {
+void weights_pack(const Problem *problem, WeightOrder order, const void *dense, void *packed) {
     const Weights weights = weights_of(problem);
     memset(packed, 0, packed_size(&weights, order));
     char *tile = packed;
@@ -134,15 +127,15 @@ void weights_pack(const Problem *problem, const WeightOrder *order, const void *
         int64_t offset = weights.offset;
         for (int64_t axis = weights.batch_rank - 1, rest = matrix; axis >= 0; rest /= weights.batch_sizes[axis--])
             offset += rest % weights.batch_sizes[axis] * weights.batch_strides[axis];
-        for (int64_t first = 0; first < weights.columns; first += order->tile_columns) {
-            for (int64_t place = 0; place < order->tile_columns; place++) {
-                const int64_t column = first + column_at(place, order->run);
+        for (int64_t first = 0; first < weights.columns; first += order.tile_columns) {
+            for (int64_t place = 0; place < order.tile_columns; place++) {
+                const int64_t column = first + column_at(place, order.run);
                 if (column < weights.columns)
                     pack_column(&weights, order, problem->element,
                                 (const char *)dense + (offset + column * weights.column_stride) * problem->element,
                                 tile, place);
             }
-            tile += order->slices * order->tile_columns * order->row_bytes;
+            tile += order.slices * order.tile_columns * order.row_bytes;
         }
     }
     if (problem->dtype == KILN_FLOAT32)

@@ -8,6 +8,7 @@
 //     SPLIT            the blocks of a cluster that divide one tile's depth, each taking STEPS steps
 //     RESIDENT         the block stays with one tile of columns, whose weights it loads once
 //     PACKED           the right operand is weights, packed as slices; else TMA brings it, perhaps RIGHT_TRANSPOSED
+//     HAS_ADDEND       after the product's OWN_STEPS come those of a second one, which is added to it
 //     TEAM_REGISTERS   if not 0, the producer gives up registers so that the teams' threads have this many
 //     LATE_TRIGGER     the next kernel may start at this one's last epilogue, rather than when its inputs are ready
 #include "prelude.cuh"
@@ -78,28 +79,45 @@ struct Walk {
 
 struct Producer {
     const Args &args;
-    const TensorMap &left_map, &right_map;
+    const TensorMap &left_map, &other_map;
     const Shared shared;
     const Walk walk;
 
-    DEVICE u32 first_slice(u32 step) const { return (walk.part * (u32)STEPS + step) * SLICES_PER_STEP; }
-
     DEVICE const char *weights(Tile tile, u32 step) const {
         const u64 panel = (SHARED_WEIGHTS ? 0 : tile.batch * walk.column_tiles) + tile.column_tile;
-        return (const char *)args.ports[RIGHT_PORT] + ((panel * SPLIT + walk.part) * STEPS + step) * RIGHT_STEP;
+        step += walk.part * STEPS;
+#if HAS_ADDEND
+        if (step >= OWN_STEPS)
+            return (const char *)args.ports[ADDEND_PORT] +
+                   (panel * (SPLIT * STEPS - OWN_STEPS) + (step - OWN_STEPS)) * RIGHT_STEP;
+#endif
+        return (const char *)args.ports[RIGHT_PORT] + (panel * OWN_STEPS + step) * RIGHT_STEP;
+    }
+
+    template <typename Source>
+    DEVICE void load_slice(const TensorMap &map, u32 batch, int line, u32 slice, u32 to, u32 barrier) const {
+        int at[Source::RANK];
+        u16 tap[Source::IM2COL ? Source::RANK - 2 : 1];
+        Source::locate(args, batch, line, slice, at, tap);
+        if constexpr (Source::IM2COL)
+            tma_load_im2col(to, map, barrier, at, tap);
+        else
+            tma_load(to, map, barrier, at);
+    }
+
+    template <typename Source> DEVICE void load_slices(const TensorMap &map, Tile tile, u32 step, u32 slot) const {
+        UNROLL for (int i = 0; i < SLICES_PER_STEP; i++)
+            load_slice<Source>(map, tile.batch, tile.row(), step * SLICES_PER_STEP + i,
+                               shared.left(slot) + i * LEFT_SLICE, shared.full(slot));
     }
 
     DEVICE void load_left(Tile tile, u32 step, u32 slot) const {
-        UNROLL for (int i = 0; i < SLICES_PER_STEP; i++) {
-            int at[LEFT_RANK];
-            u16 tap[LEFT_RANK > 2 ? LEFT_RANK - 2 : 1];
-            locate_left(args, tile.batch, tile.row(), first_slice(step) + i, at, tap);
-#if LEFT_IM2COL
-            tma_load_im2col(shared.left(slot) + i * LEFT_SLICE, left_map, shared.full(slot), at, tap);
-#else
-            tma_load(shared.left(slot) + i * LEFT_SLICE, left_map, shared.full(slot), at);
+        step += walk.part * STEPS;
+#if HAS_ADDEND
+        if (step >= OWN_STEPS)
+            return load_slices<Addend>(other_map, tile, step - OWN_STEPS, slot);
 #endif
-        }
+        load_slices<Left>(left_map, tile, step, slot);
     }
 
     DEVICE void load_right(Tile tile, u32 step, u32 to, u32 barrier) const {
@@ -107,11 +125,9 @@ struct Producer {
         bulk_load(to, weights(tile, step), RIGHT_STEP, barrier);
 #else
         static_assert(SLICES_PER_STEP == 1, "only weights are loaded several slices at a time");
-        UNROLL for (int panel = 0; panel < (RIGHT_TRANSPOSED ? TILE_COLUMNS / PANEL_COLUMNS : 1); panel++) {
-            int at[RIGHT_RANK];
-            locate_right(args, tile.batch, tile.column() + panel * PANEL_COLUMNS, first_slice(step), at, nullptr);
-            tma_load(to + panel * PANEL_BYTES, right_map, barrier, at);
-        }
+        UNROLL for (int panel = 0; panel < (RIGHT_TRANSPOSED ? TILE_COLUMNS / PANEL_COLUMNS : 1); panel++)
+            load_slice<Right>(other_map, tile.batch, tile.column() + panel * PANEL_COLUMNS, walk.part * STEPS + step,
+                              to + panel * PANEL_BYTES, barrier);
 #endif
     }
 
@@ -139,8 +155,8 @@ struct Producer {
 
     DEVICE void run() const {
         prefetch_map(left_map);
-        if (!PACKED)
-            prefetch_map(right_map);
+        if (!PACKED || HAS_ADDEND)
+            prefetch_map(other_map);
         const u32 early = load_early_weights();
         wait_for_inputs();
         if (!LATE_TRIGGER)
@@ -272,7 +288,7 @@ struct Consumer {
 
 // With SPLIT, the grid has a cluster for each tile. If RESIDENT, it has a multiple of the number of column tiles.
 KERNEL(THREADS, BLOCKS_PER_SM)
-product(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap left_map, GRID_CONSTANT TensorMap right_map) {
+product(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap left_map, GRID_CONSTANT TensorMap other_map) {
     const Shared shared = {shared_address(dynamic_shared())};
     const u32 warp = __shfl_sync(~0U, threadIdx.x / 32, 0); // the shuffle tells the compiler that the lanes agree
     if (threadIdx.x < Shared::BARRIERS)
@@ -287,7 +303,7 @@ product(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap left_map, GRID_CONSTANT
         if constexpr (TEAM_REGISTERS > 0)
             shrink_registers<PRODUCER_REGISTERS>();
         if (warp == PRODUCER_WARP && elected())
-            Producer{args, left_map, right_map, shared, Walk(args)}.run();
+            Producer{args, left_map, other_map, shared, Walk(args)}.run();
     } else {
         if constexpr (TEAM_REGISTERS > 0)
             grow_registers<TEAM_REGISTERS>();

@@ -1,0 +1,182 @@
+"""The GPU's matmul and convolution kernels, each family forced in turn and held against ONNX Runtime."""
+
+import numpy as np
+import pytest
+from helpers import assert_outputs_match, make_model, node, noise, reference
+
+import kilnrt
+
+TOLERANCES = {"fp32": 1e-5, "tf32": 1e-3, "fp16": 2e-3, "bf16": 1.5e-2}
+slow = pytest.mark.slow
+
+
+def weights(*shape, depth):
+    return noise(*shape, seed=1) / np.float32(np.sqrt(depth))
+
+
+def conv(x, outputs, window, op="Conv", group=1, residual=False, sizes=None, **attributes):
+    """A convolution with a bias and a ReLU, as (model, list of feeds). `sizes` has the values of x's symbols."""
+    depth = x[1] // group * np.prod(window)
+    shape = (outputs, x[1] // group) if op == "Conv" else (x[1], outputs // group)
+    constants = {"w": weights(*shape, *window, depth=depth), "b": noise(outputs)}
+    nodes = [node(op, "x w b", "c", group=group, **attributes)]
+    nodes += [node("Add", "c x", "s"), node("Relu", "s")] if residual else [node("Relu", "c")]
+    return make_model(nodes, {"x": x}, constants=constants), feeds_for({"x": x}, sizes)
+
+
+def dense(rows, columns, depth, activation="Relu", residual=False, sizes=None):
+    inputs = {"x": (rows, depth)} | ({"r": (rows, columns)} if residual else {})
+    nodes = [node("Gemm", "x w b", "p"), node("Add", "p r", "s") if residual else node("Identity", "p", "s")]
+    constants = {"w": weights(depth, columns, depth=depth), "b": noise(columns)}
+    return make_model([*nodes, node(activation, "s")], inputs, constants=constants), feeds_for(inputs, sizes)
+
+
+def batched(a, b, a_order=None, b_order=None, y_order=None, sizes=None):
+    """A product of two inputs, each of them and the result perhaps transposed."""
+
+    def order(name, result, permutation):
+        return node("Transpose", name, result, perm=permutation) if permutation else node("Identity", name, result)
+
+    nodes = [order("a", "l", a_order), order("b", "r", b_order), node("MatMul", "l r", "p"), order("p", "y", y_order)]
+    return make_model(nodes, {"a": a, "b": b}), feeds_for({"a": a, "b": b}, sizes)
+
+
+def summed(stride):
+    """The end of a residual block whose shortcut is a convolution too."""
+    inputs = {"x": (2, 24, 5, 7), "skip": (2, 80, 5 * stride, 7 * stride)}
+    nodes = [node("Conv", "x w b", "p"), node("Conv", "skip v b", "q", strides=[stride] * 2), node("Add", "p q", "s")]
+    constants = {"w": weights(96, 24, 1, 1, depth=24), "v": weights(96, 80, 1, 1, depth=80), "b": noise(96)}
+    return make_model([*nodes, node("Relu", "s")], inputs, constants=constants), feeds_for(inputs, None)
+
+
+def feeds_for(inputs, sizes):
+    return [
+        {name: noise(*(values.get(size, size) for size in shape), seed=len(name)) for name, shape in inputs.items()}
+        for values in sizes or [{}]
+    ]
+
+
+ROWS = [{"m": 1}, {"m": 200}, {"m": 64}]
+IMAGES = [{"n": 1, "h": 3, "w": 20}, {"n": 3, "h": 9, "w": 6}]
+
+# What TMA can load, once the graph is prepared.
+ALIGNED = {
+    "ragged": lambda: dense(77, 40, 72, residual=True),
+    "deep": lambda: dense(30, 48, 1536, "Gelu"),
+    "odd_columns": lambda: dense(70, 37, 64),
+    "dynamic_rows": lambda: dense("m", 64, 128, residual=True, sizes=ROWS),
+    "heads": lambda: batched((2, 50, 3, 32), (2, 41, 3, 32), [0, 2, 1, 3], [0, 2, 3, 1]),
+    "batched": lambda: batched((2, 3, 50, 88), (2, 1, 88, 72), y_order=[0, 2, 1, 3]),
+    "3x3": lambda: conv((2, 64, 9, 11), 64, (3, 3), residual=True, pads=[1] * 4),
+    "strided": lambda: conv((3, 24, 11, 14), 40, (3, 2), strides=[2, 3], pads=[1, 0, 2, 1]),
+    "strided_1x1": lambda: conv((2, 32, 9, 10), 32, (1, 1), strides=[2, 2]),
+    "summed": lambda: summed(1),
+    "summed_strided": lambda: summed(2),
+    "dilated_1d": lambda: conv((3, 16, 50), 24, (5,), dilations=[3], pads=[4, 6]),
+    "3d": lambda: conv((2, 8, 4, 7, 6), 16, (2, 3, 3), strides=[1, 2, 1], pads=[1, 1, 1, 0, 1, 1]),
+    "unpadded": lambda: conv((2, 16, 9, 12), 32, (3, 4)),
+    "stem": lambda: conv((2, 3, 23, 30), 32, (7, 7), strides=[2, 2], pads=[3] * 4),
+    "patches": lambda: conv((2, 3, 32, 40), 48, (8, 8), strides=[8, 8]),
+    "few_channels": lambda: conv((1, 3, 12, 13), 16, (3, 3), pads=[1] * 4),
+    "odd_channels": lambda: conv((1, 19, 8, 9), 21, (3, 3), pads=[1] * 4),
+    "narrow_groups": lambda: conv((2, 64, 7, 7), 64, (3, 3), group=16, pads=[1] * 4),
+    "groups": lambda: conv((1, 120, 8, 8), 72, (3, 3), group=3, pads=[1] * 4),
+    "transposed": lambda: conv((2, 16, 5, 6), 8, (4, 3), "ConvTranspose", strides=[2, 3], pads=[1, 1, 1, 0]),
+    "transposed_wide": lambda: conv((1, 128, 5, 4), 16, (4, 4), "ConvTranspose", strides=[2, 2], pads=[1] * 4),
+    "transposed_dilated": lambda: conv((1, 16, 20), 8, (3,), "ConvTranspose", dilations=[2], pads=[1, 3]),
+    "dynamic_images": lambda: conv(("n", 32, "h", "w"), 32, (3, 3), strides=[2, 2], pads=[1] * 4, sizes=IMAGES),
+    "dynamic_stem": lambda: conv(("n", 3, "h", "w"), 16, (3, 3), strides=[2, 2], pads=[1] * 4, sizes=IMAGES),
+}
+UNALIGNED = {
+    "odd_depth": lambda: batched((2, 33, 19), (2, 19, 21)),
+    "left_across": lambda: batched((40, 48), (40, 24), a_order=[1, 0]),
+    "dynamic_depth": lambda: batched((20, "k"), ("k", 24), sizes=[{"k": 1}, {"k": 70}, {"k": 0}]),
+    "odd_groups": lambda: conv((1, 134, 6, 5), 10, (3, 3), group=2, pads=[1] * 4),
+    "transposed_groups": lambda: conv((1, 16, 5, 6), 12, (3, 3), "ConvTranspose", group=2, strides=[2, 2]),
+    "long_stride": lambda: conv((2, 16, 100), 16, (3,), strides=[11]),
+}
+SKINNY = {
+    "one_row": lambda: dense(1, 37, 1000),
+    "few_rows": lambda: dense(7, 10, 75, residual=True),
+    "one_pixel": lambda: conv((2, 96, 1, 1), 4, (1, 1)),
+}
+# These have more tiles than a GPU has multiprocessors.
+LARGE = {
+    "gelu": lambda: dense(5000, 1544, 264, "Gelu"),
+    "residual": lambda: dense(9000, 768, 520, residual=True),
+    "dynamic_rows": lambda: dense("m", 384, 64, sizes=[{"m": 40001}, {"m": 3}]),
+    "3x3": lambda: conv((9, 64, 57, 55), 64, (3, 3), residual=True, pads=[1] * 4),
+    "stem": lambda: conv((4, 3, 224, 200), 64, (7, 7), strides=[2, 2], pads=[3] * 4),
+    "batched": lambda: batched((40, 300, 136), (40, 136, 264)),
+}
+CASES = ALIGNED | UNALIGNED | SKINNY
+QUICK = {"ragged", "strided", "stem", "transposed", "odd_depth", "few_rows"}
+
+
+def cases(names):
+    return [name if name in QUICK else pytest.param(name, marks=slow) for name in names]
+
+
+@pytest.fixture
+def check(cuda, monkeypatch, request):
+    """Forces a family. On a GPU, building also holds each of its candidates against the generic tactic."""
+
+    def run(case, tactic, precision, candidate=0):
+        on_double = request.config.getoption("--double")
+        monkeypatch.setenv("KILN_TACTIC", f"{tactic}:{candidate}" if on_double else tactic)
+        model, all_feeds = case()
+        engine = kilnrt.build(model, device=cuda, precision=precision)
+        assert tactic in str(engine.describe())
+        for feeds in all_feeds:
+            assert_outputs_match(engine.run(feeds, check=True), reference(model, feeds), TOLERANCES[precision])
+
+    return run
+
+
+@pytest.fixture
+def hopper(cuda):
+    if "sm_90" not in str(kilnrt.build(dense(1, 1, 1)[0], device=cuda).describe()):
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.mark.parametrize("name", cases(CASES))
+def test_tiled(check, name):
+    check(CASES[name], "product_tiled", "fp32")
+
+
+@pytest.mark.parametrize("name", cases(SKINNY))
+def test_skinny(check, name):
+    check(SKINNY[name], "product_skinny", "fp32")
+
+
+@pytest.mark.parametrize("name", cases(CASES))
+def test_mma(check, name):
+    check(CASES[name], "product_mma", "fp16")
+
+
+@pytest.mark.parametrize("name", cases(ALIGNED))
+def test_hopper(hopper, check, name):
+    check(CASES[name], "product_hopper", "fp16")
+
+
+@slow
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80"])
+@pytest.mark.parametrize("name", ["ragged", "batched", "3x3", "stem", "odd_depth", "left_across", "dynamic_images"])
+def test_mma_as_an_older_gpu(check, monkeypatch, name, arch):
+    monkeypatch.setenv("KILN_CUDA_AS", arch)
+    check(CASES[name], "product_mma", "fp16", candidate=1)
+
+
+@slow
+@pytest.mark.parametrize("tactic", ["product_mma", "product_hopper"])
+@pytest.mark.parametrize("precision", ["bf16", "tf32"])
+@pytest.mark.parametrize("name", ["ragged", "heads", "3x3"])
+def test_other_precisions(hopper, check, name, precision, tactic):
+    check(CASES[name], tactic, precision, candidate=1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tactic", ["product_mma", "product_hopper"])
+@pytest.mark.parametrize("name", LARGE)
+def test_many_tiles(hopper, check, name, tactic):
+    check(LARGE[name], tactic, "fp16")
