@@ -8,6 +8,9 @@ typedef struct {
     const Group *group;
     Arena *arena;
     Text text; // tactics may add to it
+    bool wide_index;
+    bool approximates;      // it uses the fast maps of kernels/formula.cuh
+    uint64_t defined_types; // one bit for each DType
 } Prelude;
 
 // Starts with kernels/common.cuh, the group's `Args`, and `Index`, which is int unless the group needs 64 bits.
@@ -26,5 +29,15 @@ void prelude_type(Prelude *prelude, const char *name, DType dtype);
 // vector accesses where they are provably aligned, and all stores come last.
 void prelude_formula(Prelude *prelude, const char *name, const char *parameters, const Formula *formula);
 
+// The same, starting with the statement `wait`; with `constants_first`, loads of constants come even before that.
+void prelude_formula_around(Prelude *prelude, const char *name, const char *parameters, const Formula *formula,
+                            const char *wait, bool constants_first);
+// Defines a type and its maps, if the group's own nodes have not done so.
+void prelude_need_type(Prelude *prelude, DType dtype);
+
+// The function for a map, other than a cast or a select, on operands of this type.
+const char *cuda_map_function(const Prelude *prelude, MapOp map, DType operands);
+// A value in dtype's compute type.
+const char *cuda_literal(Arena *arena, DType dtype, Scalar value);
 // The CUDA name of a type in memory.
 const char *cuda_type_name(DType dtype);

@@ -46,6 +46,7 @@ typedef struct {
     // The condition on the loads, checks and stores that are made from now on: 1 at first. A tactic sets it for a
     // ragged edge. It must not be provable from the variables' extents, or it folds away.
     Dim guard;
+    Dim store_guard; // a further condition on stores alone, which leaves loads free to be shared
     struct FormulaMemo *memo;
 } Formula;
 

@@ -7,13 +7,17 @@ enum { FOLDED_BITS = 30, FOLDED_WEIGHT = 48, FOLDED_TERMS = 8 };
 
 Formula *formula_create(Arena *arena, const Group *group) {
     Formula *formula = NEW(arena, Formula);
-    *formula = (Formula){.arena = arena, .group = group, .dims = dim_pool_create(arena), .guard = dim_of(1)};
+    *formula = (Formula){
+        .arena = arena, .group = group, .dims = dim_pool_create(arena), .guard = dim_of(1), .store_guard = dim_of(1)};
     formula->memo = NEW(arena, struct FormulaMemo);
-    *formula->memo = (struct FormulaMemo){table_create(arena), table_create(arena), NEW_ARRAY(arena, Override, group->n_nodes)};
+    *formula->memo =
+        (struct FormulaMemo){table_create(arena), table_create(arena), NEW_ARRAY(arena, Override, group->n_nodes)};
     return formula;
 }
 
-Dim formula_variable(Formula *formula, const char *name, Dim extent) { return dim_variable(formula->dims, name, extent); }
+Dim formula_variable(Formula *formula, const char *name, Dim extent) {
+    return dim_variable(formula->dims, name, extent);
+}
 
 static Value append(Formula *formula, Step step) {
     VEC_PUSH(formula->arena, &formula->steps, step);
@@ -21,15 +25,24 @@ static Value append(Formula *formula, Step step) {
 }
 
 Value formula_add_step(Formula *formula, Step step) {
-    uint64_t key[] = {step.kind,           step.dtype,           step.map,
-                      (uint64_t)step.port, (uint64_t)step.args[0], (uint64_t)step.args[1],
-                      (uint64_t)step.args[2], dim_hash(step.index), dim_hash(step.guard),
-                      dim_hash(step.extent), step.mode,          step.literal.u};
+    uint64_t key[] = {step.kind,
+                      step.dtype,
+                      step.map,
+                      (uint64_t)step.port,
+                      (uint64_t)step.args[0],
+                      (uint64_t)step.args[1],
+                      (uint64_t)step.args[2],
+                      dim_hash(step.index),
+                      dim_hash(step.guard),
+                      dim_hash(step.extent),
+                      step.mode,
+                      step.literal.u};
     const Value *known = table_get(formula->memo->steps, key, sizeof key);
     if (known)
         return *known;
     if (step.kind == STEP_BIND)
-        step.index = formula_variable(formula, arena_format(formula->arena, "bound%d", formula->steps.count), step.extent);
+        step.index =
+            formula_variable(formula, arena_format(formula->arena, "bound%d", formula->steps.count), step.extent);
     Value value = append(formula, step);
     table_put(formula->memo->steps, key, sizeof key, arena_copy(formula->arena, &value, sizeof value));
     return value;
@@ -67,9 +80,10 @@ void formula_store(Formula *formula, int port, Dim index, Value value) {
     if (step->kind == STEP_MAP && step->map == MAP_CAST && step->dtype == dtype &&
         dtype_compute(formula->steps.items[step->args[0]].dtype) == dtype_compute(dtype))
         value = step->args[0]; // the store rounds anyway
-    if (!dim_is(formula->guard, 0))
-        append(formula, (Step){STEP_STORE, dtype, .args = {value}, .n_args = 1, .port = port, .index = index,
-                               .guard = formula->guard});
+    Dim guard = dim_mul(formula->guard, formula->store_guard);
+    if (!dim_is(guard, 0))
+        append(formula,
+               (Step){STEP_STORE, dtype, .args = {value}, .n_args = 1, .port = port, .index = index, .guard = guard});
 }
 
 void formula_yield(Formula *formula, const char *name, Value value) {

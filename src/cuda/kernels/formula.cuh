@@ -1,0 +1,115 @@
+// What generated formulas call.
+#pragma once
+
+// ---- Index arithmetic, as ir/dim.h defines it ----
+
+template <typename T> DEVICE T floor_div(T a, T b) { return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; }
+template <typename T> DEVICE T floor_mod(T a, T b) { return a - floor_div(a, b) * b; }
+// For operands that are never negative, which the GPU divides faster.
+DEVICE i32 natural_div(i32 a, i32 b) { return b ? (u32)a / (u32)b : 0; }
+DEVICE i64 natural_div(i64 a, i64 b) { return b ? (u64)a / (u64)b : 0; }
+DEVICE i32 natural_mod(i32 a, i32 b) { return b ? (u32)a % (u32)b : a; }
+DEVICE i64 natural_mod(i64 a, i64 b) { return b ? (u64)a % (u64)b : a; }
+template <typename T> DEVICE T smaller(T a, T b) { return a < b ? a : b; }
+template <typename T> DEVICE T larger(T a, T b) { return a > b ? a : b; }
+
+DEVICE Index clamp_index(i64 index, i64 extent) { return (Index)larger(smaller(index, extent - 1), 0LL); }
+
+DEVICE Index check_index(const Args &args, i64 index, i64 extent, bool is_used, u32 node) {
+    index += index < 0 ? extent : 0;
+    if (is_used && (u64)index >= (u64)extent)
+        *args.fault = (u32)args.fault_base + node;
+    return clamp_index(index, extent);
+}
+
+// ---- Neighbouring elements as one access. They are held as words, so that they stay packed in registers. ----
+
+template <int BYTES> struct Words { typedef Vector<u32, BYTES / 4> Type; };
+template <> struct Words<2> { typedef Vector<u16, 1> Type; };
+
+template <typename T, int N> struct Packed {
+    typedef typename Words<sizeof(T) * N>::Type Storage;
+    Storage words;
+
+    DEVICE auto operator[](int lane) const {
+        T element;
+        if constexpr (sizeof(T) >= 4) {
+            memcpy(&element, &words.at[lane * sizeof(T) / 4], sizeof element);
+        } else {
+            const u32 bits = (u32)words.at[lane * sizeof(T) / 4] >> lane * sizeof(T) % 4 * 8;
+            memcpy(&element, &bits, sizeof element);
+        }
+        return widen(element);
+    }
+};
+
+template <int N, typename T> DEVICE Packed<T, N> load_packed(const T *from, bool is_wanted = true) {
+    Packed<T, N> packed = {};
+    if (is_wanted)
+        packed.words = *(const typename Packed<T, N>::Storage *)from;
+    return packed;
+}
+
+template <typename T> constexpr bool is_half_sized_float = false;
+template <> constexpr bool is_half_sized_float<f16> = true;
+template <> constexpr bool is_half_sized_float<bf16> = true;
+
+template <typename T, typename From, int N> DEVICE Packed<T, N> pack(const From (&values)[N]) {
+    Packed<T, N> packed = {};
+    UNROLL for (int lane = 0; lane < N; lane += is_half_sized_float<T> ? 2 : 1) {
+        if constexpr (is_half_sized_float<T>) {
+            packed.words.at[lane / 2] = narrow_pair<T>(values[lane], values[lane + 1]);
+        } else if constexpr (sizeof(T) >= 4) {
+            memcpy(&packed.words.at[lane * sizeof(T) / 4], &values[lane], sizeof(T));
+        } else {
+            const T element = narrow<T>(values[lane]);
+            u32 bits = 0;
+            memcpy(&bits, &element, sizeof element);
+            packed.words.at[lane * sizeof(T) / 4] |= bits << lane * sizeof(T) % 4 * 8;
+        }
+    }
+    return packed;
+}
+
+template <typename T, typename From, int N> DEVICE void store_packed(T *to, const From (&values)[N]) {
+    *(typename Packed<T, N>::Storage *)to = pack<T>(values).words;
+}
+
+template <typename To, typename From> DEVICE To bit_cast(From from) {
+    To to;
+    memcpy(&to, &from, sizeof to);
+    return to;
+}
+
+// ---- Types of a byte or less. The prelude defines those that its group uses. ----
+
+#define DEFINE_BYTE_TYPE(T, Compute, decoded, encoded) \
+    struct T {                                         \
+        u8 bits;                                       \
+    };                                                 \
+    DEVICE Compute widen(T stored) {                   \
+        const u32 bits = stored.bits;                  \
+        return decoded;                                \
+    }                                                  \
+    template <> DEVICE T narrow<T, Compute>(Compute x) { return {(u8)(encoded)}; }
+#define DEFINE_MINIFLOAT(T, ...) \
+    DEFINE_BYTE_TYPE(T, f32, minifloat_decode(bits, __VA_ARGS__), minifloat_encode(x, __VA_ARGS__))
+
+// ---- Maps for results that are stored in 16 bits or fewer: their error is below that rounding. ----
+
+DEVICE float fast_exp(float x) { return approximate_exp2(x * 1.4426950409f); }
+DEVICE float fast_tanh(float x) { return approximate_tanh(x); }
+DEVICE float fast_sigmoid(float x) { return 0.5f + 0.5f * approximate_tanh(0.5f * x); }
+DEVICE float fast_div(float a, float b) { return a * approximate_reciprocal(b); }
+DEVICE float fast_rsqrt(float x) { return rsqrtf(x); }
+
+DEVICE float fast_gelu_tanh(float x) {
+    const float half = 0.5f * x;
+    return half + half * approximate_tanh(x * (0.7978845608f + 0.0356774081f * x * x));
+}
+
+// The same form with one more term, fitted to the exact function: within 3e-5 of it everywhere.
+DEVICE float fast_gelu(float x) {
+    const float half = 0.5f * x, square = fminf(x * x, 50.0f);
+    return half + half * approximate_tanh(x * (0.797507884f + square * (0.037005646f - 0.000351516789f * square)));
+}

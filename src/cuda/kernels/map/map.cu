@@ -1,0 +1,15 @@
+// Maps, views and pools. Each thread makes one tile of the outputs, and a few more make the elements that are left
+// over.
+#include "prelude.cuh" // THREADS, TILES, LEFT_OVER, make_tile(), make_element()
+
+KERNEL(THREADS) map(GRID_CONSTANT Args args) {
+    const Index item = (Index)blockIdx.x * THREADS + threadIdx.x;
+    wait_for_inputs();
+    let_next_kernel_start();
+    if (item < TILES)
+        make_tile(args, item);
+#ifdef LEFT_OVER
+    else if (item - TILES < LEFT_OVER)
+        make_element(args, item - TILES);
+#endif
+}

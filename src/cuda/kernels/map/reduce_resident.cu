@@ -1,0 +1,8 @@
+// Reductions whose rows fit in registers: each element is read once, and the whole group is one generated function.
+#include "prelude.cuh" // ROW_TILES, reduce_rows(), and what across_row.cuh needs
+
+KERNEL(THREADS) reduce(GRID_CONSTANT Args args) {
+    const Index tile = (Index)blockIdx.x * ROW_THREADS + row_thread();
+    // Threads past the end redo the last row without storing it, since the others wait for them.
+    reduce_rows(args, smaller(tile, ROW_TILES - 1), column_thread(), tile < ROW_TILES);
+}

@@ -1,0 +1,170 @@
+// The generic tactic for GROUP_MAP.
+//
+// A thread's tile is a run of neighbouring elements, which its formula loads and stores as vectors. Where an input runs
+// along another axis, as in a transpose, the tile extends along that axis too, so both sides are vectors.
+#include "cuda/map/family.h"
+
+enum { WIDTH, HEIGHT, AXIS, THREADS }; // the parameters; a tile with a height of 1 runs on across rows
+
+enum { MAX_TILE = 64, MAX_TILE_NODES = 1536, SECTOR_BYTES = 32 };
+
+typedef struct {
+    Shape grid; // how many tiles there are along each axis
+    Dim tiles, left_over;
+} Tiling;
+
+static Tiling tiling_of(const Group *group, const int32_t *parameters) {
+    Dim elements = shape_elements(&group->domain), width = dim_of(parameters[WIDTH]);
+    Tiling tiling = {group->domain, dim_div(elements, width), dim_mod(elements, width)};
+    if (parameters[HEIGHT] > 1) {
+        Dim *sizes = tiling.grid.dims;
+        sizes[tiling.grid.rank - 1] = dim_div(sizes[tiling.grid.rank - 1], width);
+        sizes[parameters[AXIS]] = dim_div(sizes[parameters[AXIS]], dim_of(parameters[HEIGHT]));
+        tiling.tiles = shape_elements(&tiling.grid);
+    }
+    return tiling;
+}
+
+static void store_outputs(Formula *formula, const Dim *coordinates) {
+    for (int port = formula->group->n_inputs; port < formula->group->n_ports; port++)
+        formula_store_output(formula, port, coordinates);
+}
+
+static void store_flat(Formula *formula, Dim position) {
+    Dim coordinates[MAX_RANK];
+    index_split(formula->group->domain.rank, formula->group->domain.dims, position, coordinates);
+    store_outputs(formula, coordinates);
+}
+
+static Formula *tile_formula(Arena *arena, const Group *group, const int32_t *parameters, const Tiling *tiling) {
+    Formula *formula = formula_create(arena, group);
+    const Dim tile = formula_variable(formula, "tile", tiling->tiles);
+    const int last = group->domain.rank - 1, axis = parameters[AXIS];
+    for (int row = 0; row < parameters[HEIGHT]; row++) {
+        for (int lane = 0; lane < parameters[WIDTH]; lane++) {
+            if (parameters[HEIGHT] == 1) {
+                store_flat(formula, dim_plus(dim_times(tile, parameters[WIDTH]), lane));
+                continue;
+            }
+            Dim coordinates[MAX_RANK];
+            index_split(tiling->grid.rank, tiling->grid.dims, tile, coordinates);
+            coordinates[axis] = dim_plus(dim_times(coordinates[axis], parameters[HEIGHT]), row);
+            coordinates[last] = dim_plus(dim_times(coordinates[last], parameters[WIDTH]), lane);
+            store_outputs(formula, coordinates);
+        }
+    }
+    return formula;
+}
+
+// ---- Proposals ----
+
+typedef struct {
+    int steps;     // of one element's formula
+    int axis;      // along which the largest input is contiguous; -1 if none is
+    int load_size; // bytes of that input's elements
+} Survey;
+
+static Survey survey(const Group *group) {
+    Arena *scratch = arena_scratch();
+    Formula *formula = formula_create(scratch, group);
+    Dim coordinates[MAX_RANK];
+    for (int axis = 0; axis < group->domain.rank; axis++)
+        coordinates[axis] = formula_variable(formula, "axis", group->domain.dims[axis]);
+    store_outputs(formula, coordinates);
+
+    Survey found = {formula->steps.count, -1};
+    int64_t largest = 0;
+    for (const Step *step = formula->steps.items; step < formula->steps.items + formula->steps.count; step++) {
+        int64_t size = step->kind == STEP_LOAD ? dim_typical(shape_elements(&group->ports[step->port].node->shape)) : 0;
+        for (int axis = 0; size > largest && axis < group->domain.rank; axis++) {
+            Dim base, stride;
+            if (dim_linear_in(step->index, coordinates[axis], &base, &stride) &&
+                (dim_is(stride, 1) || dim_is(stride, 2))) {
+                found = (Survey){found.steps, axis, dtype_size(step->dtype)};
+                largest = size;
+            }
+        }
+    }
+    arena_destroy(scratch);
+    return found;
+}
+
+static void add(Proposals *proposals, double estimate_us, int width, int height, int axis, int threads) {
+    VEC_PUSH(proposals->arena, &proposals->configs, (Config){{width, height, axis, threads}, estimate_us});
+}
+
+static void propose(Device *device, const Group *group, Proposals *proposals) {
+    if (group->kind != GROUP_MAP)
+        return;
+    const int64_t elements = dim_typical(shape_elements(&group->domain));
+    const double memory_us = group_memory_us(device, group);
+    if (elements < SMALL_GROUP && shape_is_static(&group->domain)) {
+        add(proposals, memory_us, 1, 1, 0, 128);
+        return;
+    }
+    const Survey found = survey(group);
+    const int last = group->domain.rank - 1;
+    int width = group_vector_width(group);
+    while (width > 1 && width * found.steps > MAX_TILE_NODES)
+        width /= 2;
+    add(proposals, memory_us, width, 1, 0, elements / width < 256LL * gpu_target(device)->multiprocessors ? 128 : 256);
+    if (elements < SMALL_GROUP)
+        return;
+    if (width > 2)
+        add(proposals, memory_us * 1.1, width / 4 * (found.axis == last ? 2 : 1), 1, 0, 256);
+    if (found.axis < 0 || found.axis == last)
+        return;
+
+    // A short last axis is taken whole, since the tile's rows are then neighbours in the output too.
+    const Dim row = group->domain.dims[last];
+    width = dim_is_constant(row) && row.constant <= 2LL * width ? (int)row.constant : dividing_width(row, width);
+    for (int height = dividing_width(group->domain.dims[found.axis], SECTOR_BYTES / found.load_size), tried = 0;
+         height > 1 && tried < 2; height /= 2) {
+        if (width * height <= MAX_TILE && width * height * found.steps <= MAX_TILE_NODES) {
+            add(proposals, memory_us * 0.9, width, height, found.axis, 128);
+            tried++;
+        }
+    }
+}
+
+// ---- The kernel ----
+
+static Bytes build(Device *device, const Group *group, const Config *config, Arena *arena) {
+    const Tiling tiling = tiling_of(group, config->parameters);
+    Prelude prelude = prelude_create(arena, group);
+    prelude_int(&prelude, "THREADS", config->parameters[THREADS]);
+    prelude_dim(&prelude, "TILES", tiling.tiles);
+    prelude_formula(&prelude, "make_tile", "Index tile", tile_formula(arena, group, config->parameters, &tiling));
+    if (!dim_is(tiling.left_over, 0)) {
+        Formula *formula = formula_create(arena, group);
+        Dim done = dim_times(tiling.tiles, config->parameters[WIDTH]);
+        store_flat(formula, dim_add(done, formula_variable(formula, "element", tiling.left_over)));
+        prelude_dim(&prelude, "LEFT_OVER", tiling.left_over);
+        prelude_formula(&prelude, "make_element", "Index element", formula);
+    }
+    return gpu_compile(device, arena, "map/map.cu", prelude.text.data);
+}
+
+typedef struct {
+    GpuFunction *function;
+    Dim items;
+} State;
+
+static void load(Kernel *kernel, Bytes built) {
+    const Tiling tiling = tiling_of(kernel->group, kernel->config.parameters);
+    State *state = kernel->state = NEW(kernel->arena, State);
+    *state = (State){gpu_function(gpu_load(kernel, built), "map", 0), dim_add(tiling.tiles, tiling.left_over)};
+}
+
+static void enqueue(const Kernel *kernel, const Call *call) {
+    const State *state = kernel->state;
+    const int threads = kernel->config.parameters[THREADS];
+    gpu_launch(kernel, call, state->function,
+               (GpuGrid){{divide_up(dim_eval(state->items, call->symbols, NULL), threads)}, threads}, NULL, 0);
+}
+
+static void describe(const Config *config, Text *text) {
+    text_format(text, "%dx%d elements a thread", config->parameters[HEIGHT], config->parameters[WIDTH]);
+}
+
+const Tactic cuda_map_tactic = {"map", true, propose, build, load, .enqueue = enqueue, .describe = describe};
