@@ -1,0 +1,289 @@
+#include "onnx/call.h"
+
+#include "onnx/ratio.h"
+
+#include <string.h>
+#include <strings.h>
+
+enum { MAX_LISTED_VALUES = 1 << 16, MAX_SHOWN_TEXT = 100 };
+
+Node *call_optional(const Call *c, int index) {
+    if (index >= c->n_in)
+        return NULL;
+    if (c->in[index].sequence)
+        call_fail(c, "input %d is a sequence, but must be a tensor", index);
+    return c->in[index].tensor;
+}
+
+Node *call_input(const Call *c, int index) {
+    Node *x = call_optional(c, index);
+    if (!x)
+        call_fail(c, "input %d is missing", index);
+    return x;
+}
+
+Node *call_ranked(const Call *c, int index, int min, int max) {
+    Node *x = call_input(c, index);
+    int rank = rank_of(x);
+    if (rank < min || rank > max)
+        call_fail(c, "input %d has shape %s, but its rank must be %s%d", index, shape_text(c->im->arena, &x->shape),
+                  min == max   ? ""
+                  : rank < min ? "at least "
+                               : "at most ",
+                  rank < min ? min : max);
+    return x;
+}
+
+Node *call_float(const Call *c, int index) {
+    Node *x = call_input(c, index);
+    if (!dtype_is_float(x->dtype))
+        call_fail(c, "input %d has type %s, but must be a float", index, dtype_name(x->dtype));
+    return x;
+}
+
+Node *call_indices(const Call *c, int index) {
+    Node *x = call_input(c, index);
+    if (!dtype_is_integer(x->dtype))
+        call_fail(c, "input %d has type %s, but must be an integer", index, dtype_name(x->dtype));
+    return build_cast(c->g, x, KILN_INT64);
+}
+
+Node *call_scalar(const Call *c, int index, DType dtype, double fallback) {
+    Node *x = call_optional(c, index);
+    if (!x || dim_is(shape_elements(&x->shape), 0))
+        return emit_filled(c->g, dtype, &(Shape){0}, fallback);
+    return build_cast(c->g, emit_scalar(c->g, x), dtype);
+}
+
+Node *call_narrow(const Call *c, Node *y) { return build_cast(c->g, y, call_input(c, 0)->dtype); }
+
+bool call_wants(const Call *c, int output) { return output < c->n_out && *c->node->outputs.items[output]; }
+
+void call_give(const Call *c, int output, Node *y) {
+    if (output < c->n_out)
+        c->out[output] = tensor_value(y);
+}
+
+DimList call_values_of(const Call *c, Node *x, int64_t min) {
+    int64_t count = call_static(c, shape_elements(&x->shape), "the length of a list of sizes or axes");
+    if (count > MAX_LISTED_VALUES)
+        graph_fail(c->g, KILN_UNSUPPORTED, "a list of sizes or axes has %lld items; Kiln's limit is %d",
+                   (long long)count, MAX_LISTED_VALUES);
+    x = build_cast(c->g, x, KILN_INT64);
+    Dim *values = NEW_ARRAY(c->im->arena, Dim, count);
+    const Dim *all = count > 0 ? known_values(c->g, x) : values;
+    if (all)
+        return (DimList){all, (int)count};
+    for (int i = 0; i < count; i++) {
+        if (known_integer(c->g, x, i, &values[i]))
+            continue;
+        // Only the unknown elements have to be at least `min`, but one measurement reads them all.
+        if (!all)
+            all = build_values(c->g, x, min);
+        values[i] = all[i];
+    }
+    return (DimList){values, (int)count};
+}
+
+DimList call_values(const Call *c, int index, const char *attribute, int64_t min) {
+    const OnnxAttribute *listed = attribute ? attr_find(c, attribute, ATTRIBUTE_INTS) : NULL;
+    if (!listed)
+        return call_optional(c, index) ? call_values_of(c, call_input(c, index), min) : (DimList){0};
+    Dim *values = NEW_ARRAY(c->im->arena, Dim, listed->ints.count);
+    for (int i = 0; i < listed->ints.count; i++)
+        values[i] = dim_of(listed->ints.items[i]);
+    return (DimList){values, listed->ints.count};
+}
+
+Dim call_value(const Call *c, int index, int64_t min, Dim fallback) {
+    Node *x = call_optional(c, index);
+    return x ? call_values_of(c, emit_scalar(c->g, x), min).items[0] : fallback;
+}
+
+Dim call_is_negative(const Call *c, Dim value) {
+    return table_get(c->im->sizes, &value, sizeof value) ? dim_of(0) : dim_less(value, dim_of(0));
+}
+
+Shape call_shape(const Call *c, DimList sizes) {
+    if (sizes.count > KILN_MAX_RANK)
+        graph_fail(c->g, KILN_UNSUPPORTED, "a shape has rank %d; Kiln's limit is %d", sizes.count, KILN_MAX_RANK);
+    Shape shape = {0};
+    for (int i = 0; i < sizes.count; i++) {
+        Dim size = sizes.items[i];
+        graph_require(c->g, dim_not(call_is_negative(c, size)), "a size must be at least zero", size, dim_of(0));
+        shape_append(&shape, size);
+    }
+    return shape;
+}
+
+int64_t call_static(const Call *c, Dim value, const char *what) {
+    if (!dim_is_constant(value))
+        graph_fail(c->g, KILN_UNSUPPORTED, "%s must be known when the engine is built; fix the inputs' shapes", what);
+    return value.constant;
+}
+
+void call_require_equal(const Call *c, Dim a, Dim b, const char *message) {
+    graph_require(c->g, dim_equals(a, b), message, a, b);
+}
+
+Dim call_divide(const Call *c, Dim a, Dim b, const char *message) {
+    Dim quotient = dim_div(a, b);
+    graph_require(c->g, dim_equals(dim_mul(quotient, b), a), message, a, b);
+    return quotient;
+}
+
+int call_axis(const Call *c, int64_t axis, int rank) {
+    if (axis < -rank || axis >= rank)
+        call_fail(c, "axis %lld is out of range for rank %d", (long long)axis, rank);
+    return (int)(axis < 0 ? axis + rank : axis);
+}
+
+Dim call_dynamic_axis(const Call *c, Dim axis, int rank) {
+    if (dim_is_constant(axis))
+        return dim_of(call_axis(c, axis.constant, rank));
+    graph_require(c->g, dim_mul(dim_less_equal(dim_of(-rank), axis), dim_less(axis, dim_of(rank))),
+                  "an axis must be in range for the rank", axis, dim_of(rank));
+    return dim_mod(axis, dim_of(rank));
+}
+
+void call_mark_axes(const Call *c, DimList axes, int rank, Dim *marks) {
+    for (int axis = 0; axis < rank; axis++)
+        marks[axis] = dim_of(0);
+    for (int i = 0; i < axes.count; i++) {
+        Dim listed = call_dynamic_axis(c, axes.items[i], rank);
+        for (int axis = 0; axis < rank; axis++)
+            marks[axis] = dim_max(marks[axis], dim_equals(listed, dim_of(axis)));
+    }
+}
+
+// A conditional that does no arithmetic when the condition is known, since a value may be near the limits of int64.
+static Dim choose(Dim condition, Dim if_true, Dim if_false) {
+    if (dim_is_constant(condition))
+        return condition.constant ? if_true : if_false;
+    return dim_add(dim_mul(condition, if_true), dim_mul(dim_not(condition), if_false));
+}
+
+void call_spread(const Call *c, DimList axes, DimList values, int rank, Dim *per_axis) {
+    if (axes.count ? axes.count != values.count : values.count > rank)
+        call_fail(c, "it has %d values for %d axes", values.count, axes.count ? axes.count : rank);
+    for (int i = 0; i < values.count; i++) {
+        Dim listed = axes.count ? call_dynamic_axis(c, axes.items[i], rank) : dim_of(i);
+        for (int axis = 0; axis < rank; axis++)
+            per_axis[axis] = choose(dim_equals(listed, dim_of(axis)), values.items[i], per_axis[axis]);
+    }
+}
+
+Shape shape_without_marked(const Shape *shape, const Dim *marks, int count) {
+    Shape result = {.rank = shape->rank - count};
+    Dim place = dim_of(0);
+    for (int axis = 0; axis < shape->rank; axis++) {
+        Dim kept = dim_not(marks[axis]);
+        for (int i = 0; i < result.rank && i <= axis; i++) {
+            Dim lands_here = dim_mul(kept, dim_equals(place, dim_of(i)));
+            result.dims[i] = dim_add(result.dims[i], dim_mul(lands_here, shape->dims[axis]));
+        }
+        place = dim_add(place, kept);
+    }
+    return result;
+}
+
+Shape shape_around(const Shape *shape, Dim axis) {
+    Shape result = {.rank = 3};
+    for (int i = 0; i < shape->rank; i++) {
+        Dim is_here = dim_equals(axis, dim_of(i));
+        Dim parts[] = {shape_product(shape, 0, i), shape->dims[i], shape_product(shape, i + 1, shape->rank)};
+        for (int j = 0; j < result.rank; j++)
+            result.dims[j] = dim_add(result.dims[j], dim_mul(is_here, parts[j]));
+    }
+    return result;
+}
+
+static const OnnxAttribute *find_in_list(const AttributeList *list, const char *name) {
+    for (int i = 0; i < list->count; i++)
+        if (strcmp(list->items[i].name, name) == 0)
+            return &list->items[i];
+    return NULL;
+}
+
+static const OnnxAttribute *find_attribute(const Call *c, const char *name) {
+    const OnnxAttribute *attribute = find_in_list(&c->node->attributes, name);
+    if (!attribute || !attribute->reference)
+        return attribute;
+    if (!c->scope->caller)
+        call_fail(c, "attribute \"%s\" refers to a function's attribute, outside any function", name);
+    const OnnxAttribute *given = find_attribute(c->scope->caller, attribute->reference);
+    return given ? given : find_in_list(&c->scope->function->defaults, attribute->reference);
+}
+
+const OnnxAttribute *attr_find(const Call *c, const char *name, AttributeKind kind) {
+    const OnnxAttribute *found = find_attribute(c, name);
+    if (!found)
+        return NULL;
+    bool is_tensor = kind == ATTRIBUTE_TENSOR || kind == ATTRIBUTE_SPARSE_TENSOR;
+    if (found->kind != kind || (is_tensor && !found->tensor) || (kind == ATTRIBUTE_GRAPH && !found->graph) ||
+        (kind == ATTRIBUTE_TYPE && !found->type))
+        call_fail(c, "attribute \"%s\" has the wrong type", name);
+    return found;
+}
+
+const OnnxAttribute *attr_needed(const Call *c, const char *name, AttributeKind kind) {
+    const OnnxAttribute *attribute = attr_find(c, name, kind);
+    if (!attribute)
+        call_fail(c, "attribute \"%s\" is missing", name);
+    return attribute;
+}
+
+int64_t attr_int(const Call *c, const char *name, int64_t fallback) {
+    const OnnxAttribute *attribute = attr_find(c, name, ATTRIBUTE_INT);
+    return attribute ? attribute->i : fallback;
+}
+
+int64_t attr_positive(const Call *c, const char *name) {
+    int64_t value = attr_needed(c, name, ATTRIBUTE_INT)->i;
+    if (value < 1 || value > INT32_MAX)
+        call_fail(c, "attribute \"%s\" is %lld, but must be from 1 to %d", name, (long long)value, INT32_MAX);
+    return value;
+}
+
+float attr_float(const Call *c, const char *name, float fallback) {
+    const OnnxAttribute *attribute = attr_find(c, name, ATTRIBUTE_FLOAT);
+    return attribute ? attribute->f : fallback;
+}
+
+IntList attr_ints(const Call *c, const char *name) {
+    const OnnxAttribute *attribute = attr_find(c, name, ATTRIBUTE_INTS);
+    return attribute ? attribute->ints : (IntList){0};
+}
+
+FloatList attr_floats(const Call *c, const char *name) {
+    const OnnxAttribute *attribute = attr_find(c, name, ATTRIBUTE_FLOATS);
+    return attribute ? attribute->floats : (FloatList){0};
+}
+
+int attr_axis(const Call *c, int64_t fallback, int rank) { return call_axis(c, attr_int(c, "axis", fallback), rank); }
+
+DType attr_dtype(const Call *c, const char *name, DType fallback) {
+    int64_t code = attr_int(c, name, 0);
+    if (code == 0 && fallback)
+        return fallback;
+    if (dtype_is_valid(code))
+        return (DType)code;
+    return onnx_dtype(code, arena_format(c->im->arena, "node \"%s\" (%s): attribute \"%s\"", c->origin->name,
+                                         c->origin->op_type, name));
+}
+
+int call_choose(const Call *c, const char *name, Bytes text, const char *const *choices) {
+    Text known = text_create(c->im->arena);
+    for (int i = 0; choices[i]; i++) {
+        if (text.size == strlen(choices[i]) && strncasecmp(text.data, choices[i], text.size) == 0)
+            return i;
+        text_format(&known, "%s%s", i ? ", " : "", choices[i]);
+    }
+    call_fail(c, "attribute \"%s\" is \"%.*s\", which is not one of: %s", name,
+              (int)min_i64((int64_t)text.size, MAX_SHOWN_TEXT), text.size ? (const char *)text.data : "", known.data);
+}
+
+int attr_choice(const Call *c, const char *name, const char *const *choices) {
+    const OnnxAttribute *attribute = attr_find(c, name, ATTRIBUTE_STRING);
+    return attribute && attribute->s.size ? call_choose(c, name, attribute->s, choices) : 0;
+}

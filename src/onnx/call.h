@@ -1,0 +1,94 @@
+// One ONNX node while it is being lowered: its inputs, attributes and outputs, all checked as they are read.
+#pragma once
+
+#include "onnx/emit.h"
+#include "onnx/scope.h"
+
+typedef struct OnnxRule OnnxRule;
+
+struct Call {
+    Import *im;
+    Scope *scope;
+    Graph *g;
+    const OnnxNode *node;
+    const Origin *origin;
+    const OnnxRule *rule;
+    int opset;
+    OnnxValue *in, *out;
+    int n_in, n_out;
+};
+
+// Fails with KILN_BAD_MODEL, naming the node.
+#define call_fail(c, ...) graph_fail((c)->g, KILN_BAD_MODEL, __VA_ARGS__)
+
+// ---- Inputs and outputs ----
+
+Node *call_input(const Call *c, int index);
+// NULL if it is left out.
+Node *call_optional(const Call *c, int index);
+// Also checks that the rank is from `min` to `max`.
+Node *call_ranked(const Call *c, int index, int min, int max);
+// Also checks that the type is a float.
+Node *call_float(const Call *c, int index);
+// An input of any integer type, as int64.
+Node *call_indices(const Call *c, int index);
+// The only element of an optional input, or `fallback`, as a rank-0 tensor of `dtype`.
+Node *call_scalar(const Call *c, int index, DType dtype, double fallback);
+// `y` in the type of the first input.
+Node *call_narrow(const Call *c, Node *y);
+bool call_wants(const Call *c, int output);
+// Does nothing if the node has no such output.
+void call_give(const Call *c, int output, Node *y);
+
+// ---- Inputs whose values are sizes, positions or axes. One that depends on data is read during the run. ----
+
+typedef struct {
+    const Dim *items;
+    int count;
+} DimList;
+
+// `min` is the lowest value that the data may hold.
+DimList call_values_of(const Call *c, Node *x, int64_t min);
+// From the attribute if the node has it, as in older opsets, and otherwise from the input. Empty if it has neither.
+DimList call_values(const Call *c, int index, const char *attribute, int64_t min);
+// The only element of an optional input.
+Dim call_value(const Call *c, int index, int64_t min, Dim fallback);
+Shape call_shape(const Call *c, DimList sizes);
+// 1 where the value is negative. It knows that a tensor's size never is, whatever its expression may suggest.
+Dim call_is_negative(const Call *c, Dim value);
+// The value, which must be known while building. `what` is for the message.
+int64_t call_static(const Call *c, Dim value, const char *what);
+void call_require_equal(const Call *c, Dim a, Dim b, const char *message);
+// a / b, which must leave no remainder.
+Dim call_divide(const Call *c, Dim a, Dim b, const char *message);
+
+// Checks an axis, and counts a negative one from the end.
+int call_axis(const Call *c, int64_t axis, int rank);
+Dim call_dynamic_axis(const Call *c, Dim axis, int rank);
+// For each of `rank` axes, 1 if it is listed and otherwise 0.
+void call_mark_axes(const Call *c, DimList axes, int rank, Dim *marks);
+// Sets the entry of `per_axis` for each listed axis to its item of `values`. An empty list stands for the first axes.
+void call_spread(const Call *c, DimList axes, DimList values, int rank, Dim *per_axis);
+// `shape` without its `count` marked axes.
+Shape shape_without_marked(const Shape *shape, const Dim *marks, int count);
+// The shape as [before, size, after], around one axis.
+Shape shape_around(const Shape *shape, Dim axis);
+
+// ---- Attributes ----
+
+// NULL if the node does not have it. References to a function's attributes are followed.
+const OnnxAttribute *attr_find(const Call *c, const char *name, AttributeKind kind);
+const OnnxAttribute *attr_needed(const Call *c, const char *name, AttributeKind kind);
+int64_t attr_int(const Call *c, const char *name, int64_t fallback);
+// An attribute without a default, which must be at least 1.
+int64_t attr_positive(const Call *c, const char *name);
+float attr_float(const Call *c, const char *name, float fallback);
+IntList attr_ints(const Call *c, const char *name);
+FloatList attr_floats(const Call *c, const char *name);
+int attr_axis(const Call *c, int64_t fallback, int rank);
+DType attr_dtype(const Call *c, const char *name, DType fallback);
+// The place of a string attribute among `choices`, which end with NULL. The first is the default.
+int attr_choice(const Call *c, const char *name, const char *const *choices);
+// The same for any text, without regard to case.
+int call_choose(const Call *c, const char *name, Bytes text, const char *const *choices);
+#define CHOICES(...) ((const char *const[]){__VA_ARGS__, NULL})

@@ -1,0 +1,170 @@
+#include "onnx/operators.h"
+
+#include "base/hash.h"
+
+#include <string.h>
+
+enum { MAX_NAMED_NODES = 5, MAX_LISTED_OPERATORS = 200 };
+
+#define FAMILY_ADDRESS(name) &onnx_##name,
+static const OnnxFamily *const families[] = {ONNX_FAMILIES(FAMILY_ADDRESS)};
+
+static const struct {
+    const char *name, *reason;
+} left_out[] = {
+    {"StringConcat", "strings are not supported"},      {"StringSplit", "strings are not supported"},
+    {"StringNormalizer", "strings are not supported"},  {"RegexFullMatch", "strings are not supported"},
+    {"ImageDecoder", "decode images before the model"},
+};
+
+typedef VEC(const OnnxRule *) RuleList;
+
+// An operator that the model uses and Kiln lacks.
+typedef struct {
+    const char *name, *reason;
+    const char *nodes[MAX_NAMED_NODES];
+    int count;
+} Missing;
+
+typedef struct {
+    Import *im;
+    Table *seen; // full operator name -> Missing
+    VEC(Missing *) missing;
+    Table *called; // the functions in `pending`
+    VEC(const OnnxFunction *) pending;
+} Survey;
+
+const OnnxRule *onnx_find_rule(const Import *im, const OnnxNode *node, int64_t opset) {
+    const RuleList *rows = table_get_string(im->rules, node->op_type);
+    const OnnxRule *best = NULL;
+    for (int i = 0; rows && i < rows->count; i++) {
+        const OnnxRule *row = rows->items[i];
+        bool applies = row->any_domain || (!*node->domain && row->since <= opset);
+        if (applies && (!best || row->since > best->since))
+            best = row;
+    }
+    return best;
+}
+
+static uint64_t function_key(const char *domain, const char *name, const char *overload) {
+    return hash_string(hash_string(hash_string(0, domain), name), overload);
+}
+
+const OnnxFunction *onnx_find_function(const Import *im, const OnnxNode *node) {
+    uint64_t key = function_key(node->domain, node->op_type, node->overload);
+    return table_get(im->functions, &key, sizeof key);
+}
+
+static void index_rules(Import *im) {
+    im->rules = table_create(im->arena);
+    for (int i = 0; i < COUNT(families); i++) {
+        for (int j = 0; j < families[i]->count; j++) {
+            const OnnxRule *rule = &families[i]->rules[j];
+            RuleList *rows = table_get_string(im->rules, rule->name);
+            if (!rows) {
+                rows = NEW(im->arena, RuleList);
+                table_put_string(im->rules, rule->name, rows);
+            }
+            VEC_PUSH(im->arena, rows, rule);
+        }
+    }
+}
+
+static const char *why_missing(const Import *im, const OnnxNode *node, int64_t opset) {
+    if (strncmp(node->domain, "ai.onnx.", strlen("ai.onnx.")) == 0)
+        return "the ai.onnx.* domains are not supported";
+    if (strcmp(node->domain, "com.microsoft") == 0)
+        return "export the model without ONNX Runtime's optimizer";
+    if (*node->domain)
+        return NULL;
+    for (int i = 0; i < COUNT(left_out); i++)
+        if (strcmp(node->op_type, left_out[i].name) == 0)
+            return left_out[i].reason;
+    const RuleList *rows = table_get_string(im->rules, node->op_type);
+    if (!rows)
+        return NULL;
+    return arena_format(im->arena, "it needs opset %d, and the model has opset %lld", rows->items[0]->since,
+                        (long long)opset);
+}
+
+static void add_missing(Survey *survey, const OnnxNode *node, int64_t opset) {
+    Arena *arena = survey->im->arena;
+    const char *name = arena_format(arena, "%s%s%s", node->domain, *node->domain ? "." : "", node->op_type);
+    Missing *missing = table_get_string(survey->seen, name);
+    if (!missing) {
+        missing = NEW(arena, Missing);
+        *missing = (Missing){name, why_missing(survey->im, node, opset)};
+        table_put_string(survey->seen, name, missing);
+        VEC_PUSH(arena, &survey->missing, missing);
+    }
+    if (missing->count < MAX_NAMED_NODES)
+        missing->nodes[missing->count] = node->name;
+    missing->count++;
+}
+
+static void survey_graph(Survey *survey, const OnnxGraph *graph, int64_t opset) {
+    for (int i = 0; i < graph->nodes.count; i++) {
+        const OnnxNode *node = graph->nodes.items[i];
+        const OnnxFunction *function = onnx_find_function(survey->im, node);
+        if (!function && !onnx_find_rule(survey->im, node, opset))
+            add_missing(survey, node, opset);
+        if (function && !table_get(survey->called, &function, sizeof(OnnxFunction *))) {
+            table_put(survey->called, &function, sizeof(OnnxFunction *), survey);
+            VEC_PUSH(survey->im->arena, &survey->pending, function);
+        }
+        for (int j = 0; j < node->attributes.count; j++)
+            if (node->attributes.items[j].graph)
+                survey_graph(survey, node->attributes.items[j].graph, opset);
+    }
+}
+
+static _Noreturn void fail_missing(const Survey *survey) {
+    Text text = text_create(survey->im->arena);
+    int count = survey->missing.count;
+    text_format(&text, "the model uses %d unsupported operator%s:", count, count == 1 ? "" : "s");
+    for (int i = 0; i < count && i < MAX_LISTED_OPERATORS; i++) {
+        const Missing *missing = survey->missing.items[i];
+        text_format(&text, "\n  %.200s, in node%s", missing->name, missing->count == 1 ? "" : "s");
+        for (int j = 0; j < missing->count && j < MAX_NAMED_NODES; j++)
+            text_format(&text, "%s \"%.200s\"", j ? "," : "", missing->nodes[j]);
+        if (missing->count > MAX_NAMED_NODES)
+            text_format(&text, " and %d more", missing->count - MAX_NAMED_NODES);
+        if (missing->reason)
+            text_format(&text, " (%s)", missing->reason);
+    }
+    if (count > MAX_LISTED_OPERATORS)
+        text_format(&text, "\n  and %d more", count - MAX_LISTED_OPERATORS);
+    fail(KILN_UNSUPPORTED, "%s", text.data);
+}
+
+static void check_opset(const Import *im, int64_t opset) {
+    if (opset < 0 || opset > INT16_MAX)
+        fail(KILN_BAD_MODEL, "the model has the impossible opset %lld", (long long)opset);
+    if (opset > ONNX_NEWEST_OPSET)
+        log_message(im->model->log, KILN_LOG_WARNING,
+                    "the model has opset %lld, which is newer than Kiln; its operators are read as in opset %d",
+                    (long long)opset, ONNX_NEWEST_OPSET);
+}
+
+void onnx_check_operators(Import *im, const OnnxModel *onnx) {
+    check_opset(im, onnx->opset);
+    index_rules(im);
+    im->functions = table_create(im->arena);
+    for (int i = 0; i < onnx->functions.count; i++) {
+        OnnxFunction *function = onnx->functions.items[i];
+        uint64_t key = function_key(function->domain, function->name, function->overload);
+        table_put(im->functions, &key, sizeof key, function);
+    }
+    Survey survey = {.im = im, .seen = table_create(im->arena), .called = table_create(im->arena)};
+    survey_graph(&survey, onnx->graph, onnx->opset);
+    for (int i = 0; i < survey.pending.count; i++) {
+        const OnnxFunction *function = survey.pending.items[i];
+        if (function->opset != onnx->opset)
+            check_opset(im, function->opset);
+        survey_graph(&survey, &function->body, function->opset ? function->opset : onnx->opset);
+    }
+    if (survey.missing.count > 0 && onnx->opset == 0)
+        fail(KILN_BAD_MODEL, "the model does not state its opset; the file may be truncated");
+    if (survey.missing.count > 0)
+        fail_missing(&survey);
+}

@@ -1,0 +1,52 @@
+// The table of operators. Each family, in ops/, lists its own rows.
+#pragma once
+
+#include "onnx/call.h"
+
+enum { ANY_NUMBER = INT32_MAX };
+
+// A node takes the newest row for its operator that is not above the model's opset.
+struct OnnxRule {
+    const char *name;
+    int since;
+    struct {
+        int min, max;
+    } inputs;
+    // Returns the first output, or NULL if it has set that itself. Others are set with call_give.
+    Node *(*lower)(const Call *c);
+    int variant;      // for a function that serves several operators
+    const char *note; // a limit or a choice, for docs/operators.md
+    bool any_domain;  // a TensorRT plugin, which exporters put in whatever domain they like
+};
+
+typedef struct {
+    const char *title;
+    const OnnxRule *rules;
+    int count;
+} OnnxFamily;
+
+#define ONNX_FAMILIES(X) \
+    X(arithmetic)        \
+    X(activations)       \
+    X(conversions)       \
+    X(sources)           \
+    X(shapes)            \
+    X(slices)            \
+    X(indexing)          \
+    X(reductions)        \
+    X(norms)             \
+    X(products)          \
+    X(convolutions)      \
+    X(pools)             \
+    X(resizing)          \
+    X(attention)         \
+    X(recurrent)
+
+#define DECLARE_FAMILY(name) extern const OnnxFamily onnx_##name;
+ONNX_FAMILIES(DECLARE_FAMILY)
+
+// Fills im->rules and im->functions, and fails with a list of all the operators in the model that are in neither.
+void onnx_check_operators(Import *im, const OnnxModel *onnx);
+// These return NULL if there is none.
+const OnnxRule *onnx_find_rule(const Import *im, const OnnxNode *node, int64_t opset);
+const OnnxFunction *onnx_find_function(const Import *im, const OnnxNode *node);

@@ -1,0 +1,215 @@
+#include "onnx/operators.h"
+
+static Node *lower_identity(const Call *c) {
+    if (c->n_out > 0)
+        c->out[0] = c->in[0];
+    return NULL;
+}
+
+static int clamp_axis(int64_t axis, int rank) { return (int)min_i64(max_i64(axis < 0 ? axis + rank : axis, 0), rank); }
+
+static Node *lower_shape(const Call *c) {
+    const Shape *shape = &call_input(c, 0)->shape;
+    int start = clamp_axis(attr_int(c, "start", 0), shape->rank);
+    int end = clamp_axis(attr_int(c, "end", shape->rank), shape->rank);
+    for (int axis = start; axis < end; axis++)
+        if (!dim_is_constant(shape->dims[axis]))
+            table_put(c->im->sizes, &shape->dims[axis], sizeof(Dim), c->im);
+    return build_dims(c->g, KILN_INT64, &SHAPE(dim_of(max_i64(end - start, 0))), shape->dims + start);
+}
+
+static Node *lower_size(const Call *c) { return emit_index(c->g, shape_elements(&call_input(c, 0)->shape)); }
+
+static void note_negative_symbol(void *found, const Atom *atom) {
+    if (atom->kind == ATOM_SYMBOL && atom->symbol->min < 0)
+        *(bool *)found = true;
+}
+
+// Whether a size in a Reshape may turn out to be one of the codes 0 and -1. One that is derived from the sizes of
+// tensors stands for itself: where it is 0, the tensor is empty.
+static bool may_be_code(Dim size) {
+    bool found = dim_is_constant(size);
+    dim_visit(size, note_negative_symbol, &found);
+    return found;
+}
+
+// The size that -1 stands for. Sizes that both shapes have are left out, so that it stays right when one of them is 0.
+static Dim remaining_size(const Shape *before, const Shape *others) {
+    Shape left = *before;
+    Dim divisor = dim_of(1);
+    for (int i = 0; i < others->rank; i++) {
+        int match = 0;
+        while (match < left.rank && !dim_same(left.dims[match], others->dims[i]))
+            match++;
+        if (match < left.rank)
+            left.dims[match] = dim_of(1);
+        else
+            divisor = dim_mul(divisor, others->dims[i]);
+    }
+    return dim_div(shape_elements(&left), divisor);
+}
+
+static Node *lower_reshape(const Call *c) {
+    Node *x = call_input(c, 0);
+    DimList sizes = call_values(c, 1, "shape", -1);
+    if (sizes.count > KILN_MAX_RANK)
+        graph_fail(c->g, KILN_UNSUPPORTED, "the new shape has rank %d; Kiln's limit is %d", sizes.count, KILN_MAX_RANK);
+    bool zero_copies = !attr_int(c, "allowzero", 0);
+    Shape shape = {.rank = sizes.count};
+    Dim inferred[MAX_RANK], n_inferred = dim_of(0);
+    for (int i = 0; i < shape.rank; i++) {
+        Dim size = sizes.items[i];
+        inferred[i] = may_be_code(size) ? dim_equals(size, dim_of(-1)) : dim_of(0);
+        if (may_be_code(size) && zero_copies && i < rank_of(x))
+            size = dim_select(dim_equals(size, dim_of(0)), size_of(x, i), size);
+        shape.dims[i] = dim_is(inferred[i], 0) ? size : dim_max(size, inferred[i]);
+        n_inferred = dim_add(n_inferred, inferred[i]);
+        graph_require(c->g, dim_max(inferred[i], dim_not(call_is_negative(c, size))),
+                      "a size in a new shape must be at least -1", size, dim_of(-1));
+    }
+    graph_require(c->g, dim_less_equal(n_inferred, dim_of(1)), "the number of sizes that are -1 must be at most one",
+                  n_inferred, dim_of(1));
+    if (!dim_is(n_inferred, 0)) {
+        Dim rest = remaining_size(&x->shape, &shape);
+        for (int i = 0; i < shape.rank; i++)
+            shape.dims[i] = dim_select(inferred[i], rest, shape.dims[i]);
+    }
+    return build_reshape(c->g, x, &shape);
+}
+
+static Node *lower_flatten(const Call *c) {
+    Node *x = call_input(c, 0);
+    int rank = rank_of(x), axis = attr_int(c, "axis", 1) == rank ? rank : attr_axis(c, 1, rank);
+    return build_reshape(c->g, x, &SHAPE(shape_product(&x->shape, 0, axis), shape_product(&x->shape, axis, rank)));
+}
+
+static void mark_distinct_axes(const Call *c, DimList axes, int rank, Dim *marks) {
+    call_mark_axes(c, axes, rank, marks);
+    Dim marked = dim_of(0);
+    for (int axis = 0; axis < rank; axis++)
+        marked = dim_add(marked, marks[axis]);
+    call_require_equal(c, marked, dim_of(axes.count), "the numbers of distinct axes and of listed ones must be equal");
+}
+
+static Node *lower_squeeze(const Call *c) {
+    Node *x = call_input(c, 0);
+    DimList axes = call_values(c, 1, "axes", INT64_MIN);
+    Dim marks[MAX_RANK];
+    int count = axes.count;
+    if (count > rank_of(x))
+        call_fail(c, "it lists %d axes of a tensor of rank %d", count, rank_of(x));
+    mark_distinct_axes(c, axes, rank_of(x), marks);
+    for (int axis = 0; axis < rank_of(x); axis++) {
+        Dim size = size_of(x, axis), is_one = dim_equals(size, dim_of(1));
+        if (axes.count > 0) {
+            graph_require(c->g, dim_less_equal(marks[axis], is_one), "a squeezed size must equal one", size, dim_of(1));
+            continue;
+        }
+        // The rank is fixed when building, so a dynamic size stays, unless the profile is tuned for its being 1.
+        marks[axis] = dim_of(dim_typical(is_one));
+        count += (int)marks[axis].constant;
+        graph_require(c->g, dim_equals(is_one, marks[axis]),
+                      "without a list of axes the rank would change, so a size must be 1 exactly when the profile's "
+                      "optimal one is",
+                      size, dim_of(dim_typical(size)));
+    }
+    Shape shape = shape_without_marked(&x->shape, marks, count);
+    return build_reshape(c->g, x, &shape);
+}
+
+static Node *lower_unsqueeze(const Call *c) {
+    Node *x = call_input(c, 0);
+    DimList axes = call_values(c, 1, "axes", INT64_MIN);
+    Shape shape = {.rank = rank_of(x) + axes.count};
+    if (shape.rank > KILN_MAX_RANK)
+        graph_fail(c->g, KILN_UNSUPPORTED, "the result has rank %d; Kiln's limit is %d", shape.rank, KILN_MAX_RANK);
+    Dim marks[MAX_RANK], source = dim_of(0);
+    mark_distinct_axes(c, axes, shape.rank, marks);
+    for (int axis = 0; axis < shape.rank; axis++) {
+        Dim size = dim_of(0);
+        for (int i = 0; i < rank_of(x) && i <= axis; i++)
+            size = dim_add(size, dim_mul(dim_equals(source, dim_of(i)), size_of(x, i)));
+        shape.dims[axis] = dim_select(marks[axis], dim_of(1), size);
+        source = dim_add(source, dim_not(marks[axis]));
+    }
+    return build_reshape(c->g, x, &shape);
+}
+
+static Node *lower_transpose(const Call *c) {
+    Node *x = call_input(c, 0);
+    IntList listed = attr_ints(c, "perm");
+    int rank = rank_of(x), permutation[MAX_RANK];
+    if (listed.count && listed.count != rank)
+        call_fail(c, "perm has %d axes, but the input has rank %d", listed.count, rank);
+    for (int axis = 0; axis < rank; axis++)
+        permutation[axis] = listed.count ? call_axis(c, listed.items[axis], rank) : rank - 1 - axis;
+    return build_transpose(c->g, x, permutation);
+}
+
+static Node *lower_expand(const Call *c) {
+    Node *x = call_input(c, 0);
+    Shape wanted = call_shape(c, call_values(c, 1, NULL, 0)), shape = build_common_shape(c->g, &x->shape, &wanted);
+    return build_broadcast(c->g, x, &shape);
+}
+
+static Node *lower_tile(const Call *c) {
+    Graph *g = c->g;
+    Node *y = call_input(c, 0);
+    Shape repeats = call_shape(c, call_values(c, 1, NULL, 0));
+    if (repeats.rank != rank_of(y))
+        call_fail(c, "it has %d repeats for a tensor of rank %d", repeats.rank, rank_of(y));
+    for (int axis = 0; axis < repeats.rank; axis++) {
+        Dim size = size_of(y, axis);
+        Node *copies = emit_regroup(g, y, axis, axis + 1, &SHAPE(dim_of(1), size));
+        Shape shape = copies->shape;
+        shape.dims[axis] = repeats.dims[axis];
+        y = emit_regroup(g, build_broadcast(g, copies, &shape), axis, axis + 2,
+                         &SHAPE(dim_mul(shape.dims[axis], size)));
+    }
+    return y;
+}
+
+static bool channel_is_outermost(const Call *c) { return attr_choice(c, "mode", CHOICES("DCR", "CRD")); }
+
+static Node *lower_depth_to_space(const Call *c) {
+    static const int from_dcr[] = {0, 3, 4, 1, 5, 2}, from_crd[] = {0, 1, 4, 2, 5, 3};
+    Node *x = call_ranked(c, 0, 4, 4);
+    Dim block = dim_of(attr_positive(c, "blocksize"));
+    Dim channels =
+        call_divide(c, size_of(x, 1), dim_mul(block, block), "the channels must be a multiple of the block's area");
+    bool crd = channel_is_outermost(c);
+    Node *split = emit_regroup(c->g, x, 1, 2, crd ? &SHAPE(channels, block, block) : &SHAPE(block, block, channels));
+    return emit_regroup(c->g, build_transpose(c->g, split, crd ? from_crd : from_dcr), 2, rank_of(split),
+                        &SHAPE(dim_mul(size_of(x, 2), block), dim_mul(size_of(x, 3), block)));
+}
+
+static Node *lower_space_to_depth(const Call *c) {
+    static const int to_dcr[] = {0, 3, 5, 1, 2, 4}, to_crd[] = {0, 1, 3, 5, 2, 4};
+    static const char rule[] = "the height and width must be multiples of the block size";
+    Node *x = call_ranked(c, 0, 4, 4);
+    Dim block = dim_of(attr_positive(c, "blocksize"));
+    Dim height = call_divide(c, size_of(x, 2), block, rule), width = call_divide(c, size_of(x, 3), block, rule);
+    Node *split = emit_regroup(c->g, x, 2, 4, &SHAPE(height, block, width, block));
+    return emit_regroup(c->g, build_transpose(c->g, split, channel_is_outermost(c) ? to_crd : to_dcr), 1, 4,
+                        &SHAPE(dim_mul(size_of(x, 1), dim_mul(block, block))));
+}
+
+static const OnnxRule rules[] = {
+    {"DepthToSpace", 1, {1, 1}, lower_depth_to_space},
+    {"Expand", 8, {2, 2}, lower_expand},
+    {"Flatten", 1, {1, 1}, lower_flatten},
+    {"Identity", 1, {1, 1}, lower_identity},
+    {"Reshape", 1, {1, 1}, lower_reshape},
+    {"Reshape", 5, {2, 2}, lower_reshape},
+    {"Shape", 1, {1, 1}, lower_shape},
+    {"Size", 1, {1, 1}, lower_size},
+    {"SpaceToDepth", 1, {1, 1}, lower_space_to_depth},
+    {"Squeeze", 1, {1, 1}, lower_squeeze},
+    {"Squeeze", 13, {1, 2}, lower_squeeze, .note = "Without axes, a dynamic size goes only if its optimal value is 1."},
+    {"Tile", 6, {2, 2}, lower_tile},
+    {"Transpose", 1, {1, 1}, lower_transpose},
+    {"Unsqueeze", 1, {1, 1}, lower_unsqueeze},
+    {"Unsqueeze", 13, {2, 2}, lower_unsqueeze},
+};
+
+const OnnxFamily onnx_shapes = {"Shapes", rules, COUNT(rules)};

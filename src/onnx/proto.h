@@ -1,0 +1,126 @@
+// The parts of an ONNX file that Kiln uses. Tensor data stays in the file until it is needed.
+#pragma once
+
+#include "base/table.h"
+#include "onnx/import.h"
+
+// docs/operators.md states these limits.
+enum {
+    ONNX_OLDEST_OPSET = 6,
+    ONNX_NEWEST_OPSET = 29,
+    ONNX_MAX_NESTING = 32,      // graphs within graphs and calls within calls
+    ONNX_MAX_NODES = 1 << 20,   // counting each use of a function
+    ONNX_MAX_ENTRIES = 1 << 24, // names, attributes, declarations and list items in the whole file
+    ONNX_MAX_NAME = 1 << 16,    // bytes
+    ONNX_MAX_SPARSE_BYTES = 1 << 30,
+};
+
+typedef VEC(const char *) NameList;
+typedef VEC(int64_t) IntList;
+typedef VEC(float) FloatList;
+
+typedef struct OnnxTensor {
+    const char *name;
+    Bytes message;
+    bool sparse;
+    // Set by the first onnx_decode_tensor.
+    DType dtype;
+    IntList dims;
+    const void *data;
+} OnnxTensor;
+
+typedef struct {
+    int64_t value;    // negative if it is not fixed
+    const char *name; // may be NULL
+} OnnxDim;
+
+typedef struct {
+    bool optional, sequence;
+    const char *unsupported; // such as "a map"
+    int64_t element;         // 0 if it is not stated
+    bool has_shape;
+    VEC(OnnxDim) dims;
+} OnnxType;
+
+typedef struct {
+    const char *name;
+    OnnxType type;
+} OnnxDeclaration;
+
+typedef struct OnnxGraph OnnxGraph;
+
+// Numbered as in ONNX.
+typedef enum {
+    ATTRIBUTE_FLOAT = 1,
+    ATTRIBUTE_INT = 2,
+    ATTRIBUTE_STRING = 3,
+    ATTRIBUTE_TENSOR = 4,
+    ATTRIBUTE_GRAPH = 5,
+    ATTRIBUTE_FLOATS = 6,
+    ATTRIBUTE_INTS = 7,
+    ATTRIBUTE_STRINGS = 8,
+    ATTRIBUTE_SPARSE_TENSOR = 11,
+    ATTRIBUTE_TYPE = 13,
+} AttributeKind;
+
+typedef struct {
+    const char *name;
+    const char *reference; // in a function: the caller's attribute that supplies the value
+    int64_t kind;
+    float f;
+    int64_t i;
+    Bytes s;
+    OnnxTensor *tensor;
+    OnnxGraph *graph;
+    OnnxType *type;
+    FloatList floats;
+    IntList ints;
+    VEC(Bytes) strings;
+} OnnxAttribute;
+
+typedef VEC(OnnxAttribute) AttributeList;
+
+typedef struct {
+    const char *name, *op_type, *domain, *overload;
+    NameList inputs, outputs; // "" for one that is left out
+    AttributeList attributes;
+} OnnxNode;
+
+struct OnnxGraph {
+    VEC(OnnxNode *) nodes; // each after those that it reads; only those that an output needs
+    VEC(OnnxTensor *) initializers;
+    VEC(OnnxDeclaration) inputs, outputs;
+    NameList free_names; // what it reads from the graphs around it
+};
+
+typedef struct {
+    const char *name, *domain, *overload;
+    int64_t opset; // of the default domain; 0 if it is not stated
+    AttributeList defaults;
+    OnnxGraph body;
+} OnnxFunction;
+
+typedef struct {
+    int64_t opset; // of the default domain; 0 if it is not stated
+    OnnxGraph *graph;
+    VEC(OnnxFunction *) functions;
+} OnnxModel;
+
+// The default domain is always "". Names go in `names`, so that they may outlive the rest.
+OnnxModel *onnx_parse(Arena *arena, Arena *names, Bytes bytes);
+// Fails, naming the format, if the bytes are empty or start like another kind of file.
+void onnx_refuse_other_formats(Bytes bytes);
+// Sorts the nodes, drops the unused ones and lists the free names. The graphs in its attributes must be done already.
+void onnx_order_graph(Arena *arena, OnnxGraph *graph);
+
+// What decoding needs to reach external data.
+typedef struct {
+    Arena *arena; // for decoded data
+    const OnnxSource *source;
+    Table *files;
+} TensorReader;
+
+// The type for ONNX's code. Fails for strings, complex numbers and unknown codes, saying that `what` has the type.
+DType onnx_dtype(int64_t code, const char *what);
+// Makes the data dense, with at least a byte for each element.
+void onnx_decode_tensor(const TensorReader *reader, OnnxTensor *tensor);

@@ -1,0 +1,218 @@
+#include "onnx/scope.h"
+
+#include "onnx/operators.h"
+
+// A constant recipe that is deeper than this is passed into a body instead of being repeated there.
+enum { MAX_COPIED_DEPTH = 6, MAX_COPIED_INPUTS = 3 };
+
+// An initializer is decoded when it is first read.
+typedef struct {
+    OnnxValue value;
+    OnnxTensor *initializer;
+} Binding;
+
+Scope *scope_create(Import *im, Graph *g, int64_t opset) {
+    Scope scope = {.im = im, .g = g, .names = table_create(im->arena), .opset = (int)opset};
+    return arena_copy(im->arena, &scope, sizeof scope);
+}
+
+static void set_depth(Scope *scope, const Scope *user) {
+    scope->depth = user->depth + 1;
+    if (scope->depth > ONNX_MAX_NESTING)
+        graph_fail(user->g, KILN_UNSUPPORTED,
+                   "graphs and function calls nest more than %d deep, which is Kiln's limit; a function must not call "
+                   "itself",
+                   ONNX_MAX_NESTING);
+}
+
+Scope *scope_nest(Scope *outer, Closure *closure, Graph *body) {
+    Scope *scope = scope_create(outer->im, closure ? body : outer->g, outer->opset);
+    scope->outer = outer;
+    scope->closure = closure;
+    scope->caller = outer->caller;
+    scope->function = outer->function;
+    scope->g->origin = outer->g->origin;
+    set_depth(scope, outer);
+    return scope;
+}
+
+static void bind_name(Scope *scope, const char *name, Binding binding) {
+    table_put_string(scope->names, name, arena_copy(scope->im->arena, &binding, sizeof binding));
+}
+
+void scope_define(Scope *scope, const char *name, OnnxValue value) {
+    // A function's names repeat with every call, so they identify nothing.
+    if (value.tensor && !value.tensor->tensor_name && !scope->function)
+        value.tensor->tensor_name = name;
+    bind_name(scope, name, (Binding){value});
+}
+
+Node *import_constant(Import *im, Graph *g, OnnxTensor *tensor) {
+    onnx_decode_tensor(&im->tensors, tensor);
+    Shape shape = {0};
+    for (int i = 0; i < tensor->dims.count; i++)
+        shape_append(&shape, dim_of(tensor->dims.items[i]));
+    return build_constant(g, tensor->dtype, &shape, tensor->data);
+}
+
+// Weights and shape arithmetic are built again in a body, where they can then be folded and packed.
+static Node *copy_known(Graph *body, const Node *node, int depth) {
+    if (node->op == OP_CONSTANT)
+        return build_constant(body, node->dtype, &node->shape, node->attrs.data);
+    if (node->op == OP_DIMS)
+        return build_dims(body, node->dtype, &node->shape, node->attrs.values);
+    if (!node->is_constant || !(node->op == OP_MAP || op_is_view(node->op)) || depth == MAX_COPIED_DEPTH ||
+        node->n_in > MAX_COPIED_INPUTS)
+        return NULL;
+    Node *in[MAX_COPIED_INPUTS];
+    for (int i = 0; i < node->n_in; i++) {
+        in[i] = copy_known(body, node->in[i], depth + 1);
+        if (!in[i])
+            return NULL;
+    }
+    return build_like(body, node, in);
+}
+
+Node *scope_capture(Scope *scope, Node *outer) {
+    Closure *closure = scope->closure;
+    if (!closure || !outer)
+        return outer;
+    Node *copy = copy_known(scope->g, outer, 0);
+    if (copy)
+        return copy;
+    Arena *arena = scope->im->arena;
+    if (!closure->places)
+        closure->places = table_create(arena);
+    Node **places = table_get(closure->places, &outer, sizeof(Node *));
+    if (!places) {
+        places = NEW_ARRAY(arena, Node *, closure->n_bodies);
+        for (int i = 0; i < closure->n_bodies; i++)
+            places[i] = build_input(closure->bodies[i], outer->dtype, &outer->shape);
+        VEC_PUSH(arena, &closure->captures, outer);
+        table_put(closure->places, &outer, sizeof(Node *), places);
+    }
+    return places[scope->g != closure->bodies[0]];
+}
+
+OnnxValue scope_capture_value(Scope *scope, OnnxValue outer) {
+    OnnxValue value = tensor_value(scope_capture(scope, outer.tensor));
+    if (outer.sequence) {
+        Sequence sequence = *outer.sequence;
+        sequence.data = scope_capture(scope, sequence.data);
+        sequence.shapes = scope_capture(scope, sequence.shapes);
+        sequence.items = (NodeList){0};
+        for (int i = 0; i < outer.sequence->items.count; i++)
+            VEC_PUSH(scope->im->arena, &sequence.items, scope_capture(scope, outer.sequence->items.items[i]));
+        value = sequence_value(scope->g, sequence);
+    }
+    value.present = scope_capture(scope, outer.present);
+    return value;
+}
+
+// `reader` is for the message.
+static OnnxValue look_up(Scope *scope, const char *name, const Graph *reader) {
+    Binding *binding = table_get_string(scope->names, name);
+    if (binding && !binding->initializer)
+        return binding->value;
+    if (!binding && !scope->outer)
+        graph_fail(reader, KILN_BAD_MODEL, "tensor \"%s\" is not an input, an initializer or the output of a node",
+                   name);
+    OnnxValue value = binding ? tensor_value(import_constant(scope->im, scope->g, binding->initializer))
+                              : scope_capture_value(scope, look_up(scope->outer, name, reader));
+    scope_define(scope, name, value);
+    return value;
+}
+
+static void call_function(Call *c, const OnnxFunction *function) {
+    const OnnxGraph *body = &function->body;
+    if (c->n_in > body->inputs.count || c->n_out > body->outputs.count)
+        call_fail(c, "the function has only %d inputs and %d outputs", body->inputs.count, body->outputs.count);
+    Scope *scope = scope_create(c->im, c->g, function->opset ? function->opset : c->opset);
+    scope->caller = c;
+    scope->function = function;
+    set_depth(scope, c->scope);
+    for (int i = 0; i < body->inputs.count; i++)
+        scope_define(scope, body->inputs.items[i].name, i < c->n_in ? c->in[i] : (OnnxValue){0});
+    const OnnxValue *outputs = scope_lower(scope, body);
+    for (int i = 0; i < c->n_out; i++)
+        c->out[i] = outputs[i];
+}
+
+static void call_operator(Call *c) {
+    const OnnxRule *rule = c->rule;
+    if (c->n_in < rule->inputs.min || c->n_in > rule->inputs.max)
+        call_fail(c, "it has %d inputs, but in opset %d it takes at %s %d", c->n_in, c->opset,
+                  c->n_in < rule->inputs.min ? "least" : "most",
+                  c->n_in < rule->inputs.min ? rule->inputs.min : rule->inputs.max);
+    Node *first = rule->lower(c);
+    if (first)
+        call_give(c, 0, first);
+}
+
+static const Origin *origin_of(const Scope *scope, const OnnxNode *node) {
+    Arena *arena = scope->im->model->arena;
+    Origin origin = {node->name, node->op_type};
+    if (scope->caller)
+        origin.name = arena_format(arena, "%.256s/%.256s", scope->caller->origin->name, node->name);
+    return arena_copy(arena, &origin, sizeof origin);
+}
+
+static void lower_node(Scope *scope, const OnnxNode *node) {
+    Import *im = scope->im;
+    Call c = {.im = im, .scope = scope, .g = scope->g, .node = node, .opset = scope->opset};
+    c.origin = c.g->origin = origin_of(scope, node);
+    if (++im->lowered > ONNX_MAX_NODES)
+        graph_fail(c.g, KILN_UNSUPPORTED, "the model expands to more than %d nodes, which is Kiln's limit",
+                   ONNX_MAX_NODES);
+    c.n_in = node->inputs.count;
+    c.n_out = node->outputs.count;
+    c.in = NEW_ARRAY(im->arena, OnnxValue, c.n_in);
+    c.out = NEW_ARRAY(im->arena, OnnxValue, c.n_out);
+    for (int i = 0; i < c.n_in; i++)
+        if (*node->inputs.items[i])
+            c.in[i] = look_up(scope, node->inputs.items[i], c.g);
+    while (c.n_in > 0 && !value_exists(c.in[c.n_in - 1]))
+        c.n_in--;
+
+    const OnnxFunction *function = onnx_find_function(im, node);
+    c.rule = onnx_find_rule(im, node, c.opset);
+    // A model may carry its own definition of a standard operator, for runtimes that lack it.
+    if (function && (!c.rule || *node->domain))
+        call_function(&c, function);
+    else if (c.rule)
+        call_operator(&c);
+    else
+        graph_fail(c.g, KILN_UNSUPPORTED, "the operator is not supported in opset %d", c.opset);
+
+    c.g->origin = c.origin;
+    for (int i = 0; i < c.n_out; i++) {
+        if (!call_wants(&c, i))
+            continue;
+        if (!value_exists(c.out[i]))
+            call_fail(&c, "the operator has no output number %d", i);
+        if (c.out[i].tensor && rank_of(c.out[i].tensor) > KILN_MAX_RANK)
+            graph_fail(c.g, KILN_UNSUPPORTED, "the result has rank %d; Kiln's limit is %d", rank_of(c.out[i].tensor),
+                       KILN_MAX_RANK);
+        scope_define(scope, node->outputs.items[i], c.out[i]);
+    }
+}
+
+OnnxValue *scope_lower(Scope *scope, const OnnxGraph *graph) {
+    const Origin *origin = scope->g->origin;
+    for (int i = 0; i < graph->initializers.count; i++) {
+        OnnxTensor *initializer = graph->initializers.items[i];
+        if (!table_get_string(scope->names, initializer->name))
+            bind_name(scope, initializer->name, (Binding){.initializer = initializer});
+    }
+    for (int i = 0; i < graph->nodes.count; i++)
+        lower_node(scope, graph->nodes.items[i]);
+    scope->g->origin = origin;
+    OnnxValue *outputs = NEW_ARRAY(scope->im->arena, OnnxValue, graph->outputs.count);
+    for (int i = 0; i < graph->outputs.count; i++) {
+        const char *name = graph->outputs.items[i].name;
+        outputs[i] = look_up(scope, name, scope->g);
+        if (!value_exists(outputs[i]))
+            graph_fail(scope->g, KILN_BAD_MODEL, "output \"%s\" is an input that was left out", name);
+    }
+    return outputs;
+}

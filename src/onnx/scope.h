@@ -1,0 +1,51 @@
+// Lowers the nodes of one ONNX graph or function body, and keeps what its names stand for.
+#pragma once
+
+#include "onnx/proto.h"
+#include "onnx/value.h"
+
+typedef struct Call Call;
+
+// The state of one import.
+typedef struct {
+    Model *model;
+    Arena *arena; // ends with the import
+    TensorReader tensors;
+    Table *rules;     // operator name -> its rows
+    Table *functions; // by onnx_function_key
+    Table *sizes;     // the Dims that Shape has returned, which therefore cannot be negative
+    int64_t lowered;  // nodes so far
+    uint64_t streams; // random operators so far
+} Import;
+
+// The bodies of one If or Loop, and the outer tensors that they read, which become their last inputs.
+typedef struct {
+    Graph *bodies[2];
+    int n_bodies;
+    NodeList captures;
+    Table *places; // outer node -> its input in each body
+} Closure;
+
+typedef struct Scope {
+    Import *im;
+    Graph *g;
+    struct Scope *outer; // the scope whose names are visible here; NULL for the model's graph and for a function
+    Closure *closure;    // set where `g` is another graph than the outer scope's
+    Table *names;        // name -> Binding
+    const Call *caller;  // the call of the function that this scope is in, or NULL
+    const OnnxFunction *function;
+    int opset, depth;
+} Scope;
+
+Scope *scope_create(Import *im, Graph *g, int64_t opset);
+// A scope that sees the names of `outer`. It builds a new body of `closure`, or in the outer graph if that is NULL.
+Scope *scope_nest(Scope *outer, Closure *closure, Graph *body);
+void scope_define(Scope *scope, const char *name, OnnxValue value);
+// Lowers the nodes of a graph whose inputs have been defined, and returns its outputs.
+OnnxValue *scope_lower(Scope *scope, const OnnxGraph *graph);
+
+// Makes something that belongs to the outer scope's graph usable in this scope's.
+Node *scope_capture(Scope *scope, Node *outer);
+OnnxValue scope_capture_value(Scope *scope, OnnxValue outer);
+
+Node *import_constant(Import *im, Graph *g, OnnxTensor *tensor);
