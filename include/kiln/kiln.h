@@ -102,7 +102,8 @@ KILN_API void kiln_options_destroy(kiln_options *options);
  *   "workspace"  the most scratch memory that one layer's tactic may ask for, such as 4G
  *   "arch"       builds for a GPU that is absent, such as sm_75
  *   "exact"      1: loading fails where it would have to tune or compile again
- *   "disable"    optimising passes and tactics to leave out, by name, with commas between; "passes" is all passes */
+ *   "disable"    optimising passes and tactics to leave out, by name, with commas between; "passes" is all passes
+ *   "interface-only"  1: only reads the model, for its inputs, outputs and errors; the engine cannot run */
 KILN_API kiln_status kiln_options_set(kiln_options *options, const char *name, const char *value);
 
 /* Says, for profile number `profile` (from 0), which shapes an input takes and which to tune for. */
@@ -176,7 +177,7 @@ KILN_API void kiln_context_destroy(kiln_context *context);
 
 /* Sets one option from text.
  *   "check"       1: poison and fence every buffer, wait after each layer, and name the layer at fault
- *   "time-limit"  seconds after which a run fails with KILN_CANCELLED */
+ *   "time-limit"  seconds after which a run, or a wait for queued runs, fails with KILN_CANCELLED; 0 for none */
 KILN_API kiln_status kiln_context_set(kiln_context *context, const char *name, const char *value);
 
 /* Needed for an input with dynamic sizes. The first profile that holds all the inputs' shapes is used. */
@@ -189,9 +190,6 @@ KILN_API kiln_status kiln_context_get_shape(kiln_context *context, const char *n
  * Where an output is also an input, the name binds the input; kiln_context_read gives the output. */
 KILN_API kiln_status kiln_context_bind(kiln_context *context, const char *name, void *data, size_t size,
                                        kiln_memory memory);
-/* For an interface that passes no sizes: the bytes from `data` to the end of its allocation on the engine's device.
- * That is SIZE_MAX where it cannot be known, as on the CPU. Fails if the device cannot use the pointer. */
-KILN_API kiln_status kiln_device_extent(const kiln_engine *engine, const void *data, size_t *size);
 /* Undoes a bind. An output without a buffer stays in the context's own memory, for kiln_context_read. */
 KILN_API kiln_status kiln_context_unbind(kiln_context *context, const char *name);
 /* Copies an output of the last run into `data`. */
@@ -215,8 +213,10 @@ KILN_API kiln_status kiln_context_synchronize(kiln_context *context);
 /* Makes the run in progress fail with KILN_CANCELLED. Safe from any thread, and from a signal handler. */
 KILN_API void kiln_context_cancel(kiln_context *context);
 
-/* Times `runs` back-to-back runs on the device, without the copies to and from host buffers; gives their mean. */
-KILN_API kiln_status kiln_context_time(kiln_context *context, int runs, double *milliseconds);
+/* Times `runs` back-to-back runs on the device, without the copies to and from host buffers; gives their mean.
+ * Unless it is NULL, `before_run` is called before each, and may bind other device buffers. */
+KILN_API kiln_status kiln_context_time(kiln_context *context, int runs, kiln_status (*before_run)(void *user),
+                                       void *user, double *milliseconds);
 /* Times each layer of one run, in the order of kiln_engine_describe. `count` is the room in `milliseconds`. */
 KILN_API kiln_status kiln_context_time_layers(kiln_context *context, double *milliseconds, int count);
 KILN_API int kiln_engine_layer_count(const kiln_engine *engine);
@@ -225,6 +225,9 @@ KILN_API int kiln_engine_layer_count(const kiln_engine *engine);
 
 KILN_API kiln_status kiln_device_allocate(const kiln_engine *engine, size_t size, void **data);
 KILN_API void kiln_device_free(const kiln_engine *engine, void *data);
+/* For an interface that passes no sizes: the bytes from `data` to the end of its allocation on the engine's device.
+ * That is SIZE_MAX where it cannot be known, as on the CPU. Fails if the device cannot use the pointer. */
+KILN_API kiln_status kiln_device_extent(const kiln_engine *engine, const void *data, size_t *size);
 /* Copies between any two of host and device memory, and waits. */
 KILN_API kiln_status kiln_device_copy(const kiln_engine *engine, void *to, const void *from, size_t size);
 

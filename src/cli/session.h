@@ -27,7 +27,7 @@ Tensors read_outputs(const Session *session);
 BufferSet new_buffer_set(const Session *session);
 kiln_status bind_buffer_set(const Session *session, BufferSet set);
 
-#define TIME_RUNS(context, runs, before, user, time) kiln_context_time(context, runs, time)
+#define TIME_RUNS kiln_context_time
 
 typedef LIST(double) Samples;
 

@@ -78,6 +78,7 @@ struct Device {
     bool is_absent;     // it stands for a GPU that is not here: tactics can be proposed and built, but not loaded
     bool times_tactics; // if not, the lowest estimate wins
     int threads;        // host threads, for compiling too
+    unsigned lacking_precisions; // bit n: the hardware has no Precision n
     const Tactic *const *tactics;
     int n_tactics;
     const Log *log;

@@ -1,0 +1,35 @@
+// What the public calls share.
+#pragma once
+
+#include "plan/recipe.h"
+
+// Returns the status of `call` from a public function.
+#define RETURN_CAUGHT(call)   \
+    do {                      \
+        kiln_status caught_;  \
+        CATCH(caught_, call); \
+        return caught_;       \
+    } while (0)
+
+// Returns an error from a public function if the argument is NULL.
+#define REQUIRE(argument)                                                                         \
+    do {                                                                                          \
+        if (!(argument))                                                                          \
+            return status_create(KILN_INVALID_ARGUMENT, "%s: `" #argument "` is NULL", __func__); \
+    } while (0)
+
+typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA } DeviceKind;
+
+struct kiln_options {
+    Arena *arena;
+    Recipe *recipe; // without a model: the options that last
+    DeviceKind device;
+    int ordinal;
+    int threads;   // 0 for all
+    int absent_sm; // 0 for a GPU that is here
+    bool exact, interface_only;
+    Log log;
+};
+
+// Fails, saying what they are instead, if the bytes are some other well-known kind of file.
+void refuse_foreign_file(Bytes bytes, const char *name);

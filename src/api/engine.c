@@ -1,0 +1,154 @@
+// The public calls on an engine.
+#include "api/api.h"
+
+#include "base/file.h"
+#include "plan/engine_file.h"
+#include "plan/resources.h"
+#include "runtime/engine.h"
+
+void kiln_engine_destroy(kiln_engine *engine) {
+    if (engine)
+        engine_release(engine);
+}
+
+// ---- Saving ----
+
+static void write_engine(const kiln_engine *engine, EngineSink sink, void *argument) {
+    if (!engine->device->is_absent)
+        engine_require_runnable(engine);
+    engine_file_write(engine->plan, sink, argument);
+}
+
+static void write_to_file(void *writer, const void *data, size_t size) { file_write(writer, data, size); }
+
+static void save(const kiln_engine *engine, const char *path) {
+    FileWriter *writer = file_create(arena_scratch(), path);
+    write_engine(engine, write_to_file, writer);
+    file_commit(writer, true);
+}
+
+kiln_status kiln_engine_save(const kiln_engine *engine, const char *path) {
+    REQUIRE(engine);
+    REQUIRE(path);
+    RETURN_CAUGHT(save(engine, path));
+}
+
+typedef struct {
+    int (*write)(void *user, const void *data, size_t size);
+    void *user;
+} Callback;
+
+static void write_to_callback(void *argument, const void *data, size_t size) {
+    const Callback *callback = argument;
+    if (callback->write(callback->user, data, size))
+        fail(KILN_IO_ERROR, "the engine was not written, since the callback failed");
+}
+
+kiln_status kiln_engine_serialize(const kiln_engine *engine, int (*write)(void *user, const void *data, size_t size),
+                                  void *user) {
+    REQUIRE(engine);
+    REQUIRE(write);
+    Callback callback = {write, user};
+    RETURN_CAUGHT(write_engine(engine, write_to_callback, &callback));
+}
+
+// ---- Looking at it ----
+
+const char *kiln_engine_device(const kiln_engine *engine) { return engine ? engine->device->name : NULL; }
+
+kiln_status kiln_engine_describe(const kiln_engine *engine, const char **json) {
+    REQUIRE(engine);
+    REQUIRE(json);
+    RETURN_CAUGHT(*json = engine_describe(engine));
+}
+
+int kiln_engine_input_count(const kiln_engine *engine) { return engine ? engine->n_inputs : 0; }
+
+int kiln_engine_output_count(const kiln_engine *engine) { return engine ? engine->n_tensors - engine->n_inputs : 0; }
+
+const kiln_tensor_info *kiln_engine_input(const kiln_engine *engine, int index) {
+    return index >= 0 && index < kiln_engine_input_count(engine) ? &engine->tensors[index] : NULL;
+}
+
+const kiln_tensor_info *kiln_engine_output(const kiln_engine *engine, int index) {
+    return index >= 0 && index < kiln_engine_output_count(engine) ? &engine->tensors[engine->n_inputs + index] : NULL;
+}
+
+int kiln_engine_profile_count(const kiln_engine *engine) { return engine ? engine->plan->variants.count : 0; }
+
+kiln_status kiln_engine_profile(const kiln_engine *engine, int profile, const char *input, int64_t *min, int64_t *opt,
+                                int64_t *max) {
+    REQUIRE(engine);
+    REQUIRE(min);
+    REQUIRE(opt);
+    REQUIRE(max);
+    const Plan *plan = engine->plan;
+    if (profile < 0 || profile >= plan->variants.count)
+        return status_create(KILN_INVALID_ARGUMENT, "the engine's profiles are numbered from 0 to %d, not %d",
+                             plan->variants.count - 1, profile);
+    RETURN_CAUGHT(
+        variant_input_range(&plan->variants.items[profile], engine_find(engine, input, INPUT_TENSOR), min, opt, max));
+}
+
+int kiln_engine_layer_count(const kiln_engine *engine) { return engine ? engine->plan->linked.layers.count : 0; }
+
+size_t kiln_engine_memory_size(const kiln_engine *engine) {
+    return engine ? (size_t)plan_memory_size(engine->plan) : 0;
+}
+
+// ---- Device memory ----
+
+// Until the CATCH ends.
+static Device *enter(const kiln_engine *engine) {
+    engine_require_runnable(engine);
+    device_enter_for(arena_scratch(), engine->device);
+    return engine->device;
+}
+
+static void *allocate(Device *device, size_t size) {
+    void *data = device_try_allocate(device, size);
+    if (!data)
+        device_fail_memory(device, size, "a buffer", NULL);
+    return data;
+}
+
+kiln_status kiln_device_allocate(const kiln_engine *engine, size_t size, void **data) {
+    REQUIRE(engine);
+    REQUIRE(data);
+    *data = NULL;
+    RETURN_CAUGHT(*data = allocate(enter(engine), size));
+}
+
+void kiln_device_free(const kiln_engine *engine, void *data) {
+    if (engine && data)
+        engine->device->ops->release(engine->device, data);
+}
+
+static size_t extent(Device *device, const void *data) {
+    if (device->is_host)
+        return SIZE_MAX;
+    device->ops->check_pointer(device, data, 1);
+    return device->ops->extent(device, data);
+}
+
+kiln_status kiln_device_extent(const kiln_engine *engine, const void *data, size_t *size) {
+    REQUIRE(engine);
+    REQUIRE(data);
+    REQUIRE(size);
+    RETURN_CAUGHT(*size = extent(enter(engine), data));
+}
+
+static void copy(Device *device, void *to, const void *from, size_t size) {
+    Stream *stream = device->ops->stream_create(device, arena_scratch());
+    device->ops->copy(stream, to, from, size);
+    device->ops->synchronize(stream);
+}
+
+kiln_status kiln_device_copy(const kiln_engine *engine, void *to, const void *from, size_t size) {
+    REQUIRE(engine);
+    if (!size)
+        return NULL;
+    REQUIRE(to);
+    REQUIRE(from);
+    RETURN_CAUGHT(copy(enter(engine), to, from, size));
+}

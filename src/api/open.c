@@ -1,0 +1,187 @@
+// Building an engine from a model, and loading a saved one.
+#include "api/api.h"
+
+#include "base/embedded.h"
+#include "base/file.h"
+#include "base/threads.h"
+#include "cpu/cpu.h"
+#include "cuda/cuda.h"
+#include "plan/cache.h"
+#include "plan/engine_file.h"
+#include "runtime/engine.h"
+
+#include <string.h>
+
+typedef struct {
+    Arena *arena; // becomes the engine's
+    const kiln_options *options;
+    Log *log;
+    int threads;
+    const char *name; // of the file, for messages
+    EngineFile file;  // for a model, just the recipe
+} Opening;
+
+static bool choices_hold_on(const EngineFile *file, const Device *device) {
+    return file->choices.data && !strcmp(file->digest, source_digest) &&
+           (!strcmp(file->target, device->target) ||
+            (device->absent_target && !strcmp(file->target, device->absent_target)));
+}
+
+// ---- The device ----
+
+static Device *open_gpu(const Opening *opening, const DeviceOptions *settings) {
+    Arena *arena = arena_scratch();
+    Device *device = cuda_open(arena, settings);
+    if (!choices_hold_on(&opening->file, device) && !opening->options->exact)
+        cuda_require_compiler(device);
+    arena_adopt(opening->arena, arena);
+    return device;
+}
+
+static Device *open_device(const Opening *opening) {
+    const kiln_options *options = opening->options;
+    DeviceOptions settings = {options->ordinal, opening->threads, options->absent_sm, opening->log,
+                              cache_open(opening->arena, opening->log)};
+    if (options->device == DEVICE_CPU && options->absent_sm)
+        fail(KILN_INVALID_ARGUMENT, "\"arch\" names a GPU, so the device cannot be cpu");
+    if (options->device == DEVICE_CPU || options->interface_only)
+        return cpu_open(opening->arena, &settings);
+    if (options->device == DEVICE_CUDA || options->absent_sm)
+        return open_gpu(opening, &settings);
+    if (cuda_is_present()) {
+        Device *device = NULL;
+        kiln_status status;
+        CATCH(status, device = open_gpu(opening, &settings));
+        if (!status)
+            return device;
+        if (kiln_status_code(status) != KILN_NO_DEVICE)
+            fail_with(status);
+        log_message(opening->log, KILN_LOG_WARNING,
+                    "there is a GPU, but Kiln cannot use it, and runs on the CPU instead: %s",
+                    kiln_status_message(status));
+        kiln_status_free(status);
+    }
+    return cpu_open(opening->arena, &settings);
+}
+
+// ---- Saved engines ----
+
+static bool has_setting(const Recipe *recipe, const Setting *setting) {
+    if (!strcmp(setting->name, "precision"))
+        return !strcmp(setting->value, precision_name(recipe->precision));
+    for (int i = 0; i < recipe->settings.count; i++)
+        if (!strcmp(recipe->settings.items[i].name, setting->name) &&
+            !strcmp(recipe->settings.items[i].value, setting->value))
+            return true;
+    return false;
+}
+
+static void read_saved(Opening *opening, Bytes bytes) {
+    kiln_status status;
+    CATCH(status, opening->file = engine_file_read(opening->arena, bytes, opening->threads));
+    if (status)
+        fail_with(status_prefix(status, "%s", opening->name));
+    const Recipe *asked = opening->options->recipe;
+    for (int i = 0; i < asked->settings.count; i++) {
+        const Setting *setting = &asked->settings.items[i];
+        if (!has_setting(opening->file.recipe, setting))
+            log_message(opening->log, KILN_LOG_WARNING,
+                        "%s %s is ignored, since a saved engine keeps the options that it was built with",
+                        setting->name, setting->value);
+    }
+}
+
+// Why the saved choices do not serve.
+static const char *mismatch(const Opening *opening, const Device *device) {
+    const EngineFile *file = &opening->file;
+    if (!file->choices.data)
+        return "holds no tuning";
+    if (choices_hold_on(file, device))
+        return "uses a library or a kernel that does not work here";
+    if (strcmp(file->digest, source_digest) != 0)
+        return arena_format(opening->arena, "was built by another version of Kiln (%s), for %s", file->version,
+                            file->description);
+    return arena_format(opening->arena, "was built for %s, not for %s", file->description, device->description);
+}
+
+static kiln_engine *compile(Opening *opening) {
+    const kiln_options *options = opening->options;
+    Recipe *recipe = opening->file.recipe;
+    PlanOptions plan = {
+        .device = open_device(opening), .evaluate = cpu_evaluate, .interface_only = options->interface_only};
+    plan.exact = options->exact && !options->interface_only;
+    if (choices_hold_on(&opening->file, plan.device))
+        plan.saved_choices = opening->file.choices;
+    else if (plan.exact && recipe->from_engine_file)
+        fail(KILN_BAD_ENGINE, "%s %s; load it without \"exact\" to tune it again", opening->name,
+             mismatch(opening, plan.device));
+    else if (plan.exact)
+        fail(KILN_BAD_ENGINE, "%s is not an engine, and \"exact\" forbids building one", opening->name);
+
+    kiln_engine *engine = engine_create(opening->arena, recipe, &plan);
+    if (recipe->from_engine_file && engine->plan->is_retuned)
+        log_message(opening->log, KILN_LOG_WARNING, "%s %s, so it was retuned; save it again to skip that next time",
+                    opening->name, mismatch(opening, plan.device));
+    return engine;
+}
+
+// `path` is NULL for bytes in memory.
+static kiln_engine *open_engine(const char *path, Bytes bytes, const kiln_options *options, bool must_be_model) {
+    Arena *arena = arena_scratch();
+    kiln_options defaults = {.recipe = recipe_create(arena)};
+    Opening opening = {arena, options ? options : &defaults};
+    opening.log = arena_copy(arena, &opening.options->log, sizeof(Log));
+    opening.threads = opening.options->threads ? opening.options->threads : threads_available();
+    opening.name = path ? arena_format(arena, "\"%s\"", path) : "the data";
+    if (path)
+        bytes = file_map(arena, path);
+    else if (bytes.size)
+        bytes.data = memcpy(arena_alloc_raw(arena, bytes.size), bytes.data, bytes.size);
+
+    if (!engine_file_recognize(bytes)) {
+        refuse_foreign_file(bytes, opening.name);
+        opening.file.recipe = recipe_copy(arena, opening.options->recipe);
+        opening.file.recipe->model = bytes;
+        opening.file.recipe->model_path = path ? arena_format(arena, "%s", path) : NULL;
+    } else if (must_be_model) {
+        fail(KILN_BAD_MODEL, "%s is a Kiln engine already, not an ONNX model; load it instead", opening.name);
+    } else {
+        read_saved(&opening, bytes);
+    }
+    kiln_engine *engine = compile(&opening);
+    opening.log->progress = NULL;
+    arena_adopt(NULL, arena);
+    return engine;
+}
+
+static kiln_status open_caught(const char *path, Bytes bytes, const kiln_options *options, bool must_be_model,
+                               kiln_engine **engine) {
+    *engine = NULL;
+    RETURN_CAUGHT(*engine = open_engine(path, bytes, options, must_be_model));
+}
+
+kiln_status kiln_engine_build(const char *model_path, const kiln_options *options, kiln_engine **engine) {
+    REQUIRE(model_path);
+    REQUIRE(engine);
+    return open_caught(model_path, (Bytes){0}, options, true, engine);
+}
+
+kiln_status kiln_engine_build_from_memory(const void *model, size_t size, const kiln_options *options,
+                                          kiln_engine **engine) {
+    REQUIRE(model);
+    REQUIRE(engine);
+    return open_caught(NULL, (Bytes){model, size}, options, true, engine);
+}
+
+kiln_status kiln_engine_load(const char *path, const kiln_options *options, kiln_engine **engine) {
+    REQUIRE(path);
+    REQUIRE(engine);
+    return open_caught(path, (Bytes){0}, options, false, engine);
+}
+
+kiln_status kiln_engine_load_from_memory(const void *data, size_t size, const kiln_options *options,
+                                         kiln_engine **engine) {
+    REQUIRE(data);
+    REQUIRE(engine);
+    return open_caught(NULL, (Bytes){data, size}, options, false, engine);
+}

@@ -1,0 +1,96 @@
+#include "plan/choice.h"
+
+#include "base/hash.h"
+#include "plan/wire.h"
+
+#include <string.h>
+
+Choices *choices_create(Arena *arena) {
+    Choices *choices = NEW(arena, Choices);
+    choices->arena = arena;
+    choices->by_key = table_create(arena);
+    return choices;
+}
+
+uint64_t choice_key(const Group *group) {
+    uint64_t key = group->hash;
+    for (int i = 0; i < group->n_symbols; i++) {
+        const Symbol *symbol = group->symbols[i];
+        const int64_t facts[] = {symbol->id, symbol->min, symbol->max, symbol->typical};
+        key = hash_bytes(key, facts, sizeof facts);
+    }
+    return key;
+}
+
+Choice *choices_find(const Choices *choices, uint64_t key) { return table_get(choices->by_key, &key, sizeof key); }
+
+Choice *choices_add(Choices *choices, const Choice *choice) {
+    Choice *kept = choices_find(choices, choice->key);
+    if (!kept) {
+        kept = NEW(choices->arena, Choice);
+        VEC_PUSH(choices->arena, &choices->all, kept);
+        table_put(choices->by_key, &choice->key, sizeof choice->key, kept);
+    }
+    *kept = *choice;
+    return kept;
+}
+
+void choice_write(Text *out, const Choice *choice) {
+    wire_put_word(out, choice->key);
+    wire_put_string(out, choice->tactic);
+    for (int i = 0; i < CONFIG_PARAMETERS; i++)
+        wire_put_word(out, (uint32_t)choice->config.parameters[i]);
+    wire_put_double(out, choice->config.estimate_us);
+    wire_put_bytes(out, choice->built);
+    wire_put_double(out, choice->time_us);
+    wire_put_double(out, choice->gain_us);
+    wire_put_word(out, choice->is_timed);
+}
+
+Choice choice_read(Bytes *in) {
+    Choice choice = {0};
+    choice.key = wire_word(in);
+    choice.tactic = wire_string(in);
+    for (int i = 0; i < CONFIG_PARAMETERS; i++)
+        choice.config.parameters[i] = (int32_t)wire_word(in);
+    choice.config.estimate_us = wire_double(in);
+    choice.built = wire_bytes(in);
+    choice.time_us = wire_double(in);
+    choice.gain_us = wire_double(in);
+    choice.is_timed = wire_word(in) != 0;
+    return choice;
+}
+
+void choices_write(Text *out, const Choices *choices) {
+    for (int i = 0; i < choices->all.count; i++) {
+        const Choice *choice = choices->all.items[i];
+        if (choice->is_used)
+            choice_write(out, choice);
+        else if (choice->is_chain)
+            choice_write(out, &(Choice){.key = choice->key, .tactic = ""});
+    }
+}
+
+Kernel *kernel_load(Arena *arena, Device *device, const Group *group, const Tactic *tactic, const Config *config,
+                    Bytes built) {
+    // Until it is whole, the kernel belongs to the nearest CATCH.
+    Arena *own = arena_scratch();
+    Kernel *kernel = NEW(own, Kernel);
+    *kernel = (Kernel){.tactic = tactic, .group = group, .device = device, .config = *config, .arena = own};
+    kernel->packings = NEW_ARRAY(own, Packing, group->n_inputs);
+    // Saved bytes may lie at any address, and code images need an aligned one.
+    Arena *scratch = arena_scratch();
+    if (built.size)
+        built.data = arena_copy(scratch, built.data, built.size);
+    tactic->load(kernel, built);
+    arena_destroy(scratch);
+    arena_adopt(arena, own);
+    return kernel;
+}
+
+const Tactic *tactic_named(const Device *device, const char *name) {
+    for (int i = 0; i < device->n_tactics; i++)
+        if (!strcmp(device->tactics[i]->name, name))
+            return device->tactics[i];
+    return NULL;
+}

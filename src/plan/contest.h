@@ -1,0 +1,46 @@
+// The candidates for one group, and how the best is found.
+#pragma once
+
+#include "plan/choice.h"
+#include "plan/trial.h"
+
+typedef struct {
+    const Tactic *tactic;
+    Config config;
+    int number;    // among its tactic's proposals
+    bool may_win;  // if not, it is here as the reference
+    bool is_built; // or has failed to build
+    Arena *arena;  // its own, so that it can be built on any thread
+    Bytes built;
+    kiln_status failure;
+    Kernel *kernel;
+    double time_us;
+} Candidate;
+
+// What all the contests of a build share.
+typedef struct {
+    Bench bench;
+    Choices *choices;
+    // From KILN_TACTIC: tactics to use wherever they apply, and then no candidate may fail. NULL for ordinary builds.
+    const char *forced;
+    const Tactic *first_wrong;
+    int wrong_groups; // in which some candidate gave wrong results
+    bool several_wrong_tactics;
+} Judge;
+
+typedef struct {
+    Arena *arena;
+    const Group *group;
+    Bytes cache_key;
+    VEC(Candidate) candidates;
+    int n_eager;   // the first ones are built ahead; the others only if those fail
+    bool is_tried; // candidates are run and checked; else the lowest estimate wins
+    bool is_timed;
+    bool is_forced;
+} Contest;
+
+Contest *contest_create(Arena *arena, const Judge *judge, const Group *group, Bytes cache_key);
+// Safe from any thread, and never fails: a failure is kept in the candidate.
+void candidate_build(const Contest *contest, Candidate *candidate, Device *device);
+// Adds the winner to the judge's choices. The parts of a chain must have been decided.
+Choice *contest_decide(Contest *contest, Judge *judge);

@@ -1,0 +1,19 @@
+// The engine file: a recipe, and the choices that were made for it on one target. See docs/engine-format.md.
+#pragma once
+
+#include "plan/plan.h"
+
+typedef struct {
+    Recipe *recipe;
+    // Who made the choices, and for what. All are empty if the file has none.
+    const char *version, *digest, *target, *description;
+    Bytes choices;
+} EngineFile;
+
+// Whether the bytes start as an engine does.
+bool engine_file_recognize(Bytes bytes);
+// Checks every byte, on `threads` threads. The result points into `bytes`, which must be aligned to 64.
+EngineFile engine_file_read(Arena *arena, Bytes bytes, int threads);
+
+typedef void (*EngineSink)(void *argument, const void *data, size_t size);
+void engine_file_write(const Plan *plan, EngineSink sink, void *argument);

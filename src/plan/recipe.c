@@ -1,0 +1,219 @@
+#include "plan/recipe.h"
+
+#include "base/suggest.h"
+#include "ir/build.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+static const int64_t DEFAULT_WORKSPACE = (int64_t)4 << 30;
+static const double LARGEST_SIZE = 0x1p62;
+
+static const char *const precision_names[] = {
+    [PRECISION_FP32] = "fp32", [PRECISION_TF32] = "tf32", [PRECISION_FP16] = "fp16",
+    [PRECISION_BF16] = "bf16", [PRECISION_INT8] = "int8", [PRECISION_FP8] = "fp8",
+};
+
+const char *const recipe_setting_names[] = {"precision", "workspace", "disable", "type", NULL};
+
+const char *precision_name(Precision precision) { return precision_names[precision]; }
+
+Recipe *recipe_create(Arena *arena) {
+    Recipe *recipe = NEW(arena, Recipe);
+    recipe->arena = arena;
+    recipe->workspace = DEFAULT_WORKSPACE;
+    return recipe;
+}
+
+Recipe *recipe_copy(Arena *arena, const Recipe *recipe) {
+    Recipe *copy = recipe_create(arena);
+    copy->model = recipe->model;
+    copy->model_path = recipe->model_path;
+    copy->from_engine_file = recipe->from_engine_file;
+    copy->decisions = recipe->decisions;
+    for (int i = 0; i < recipe->externals.count; i++)
+        VEC_PUSH(arena, &copy->externals, recipe->externals.items[i]);
+    for (int i = 0; i < recipe->settings.count; i++)
+        recipe_set(copy, recipe->settings.items[i].name, recipe->settings.items[i].value);
+    for (int profile = 0; profile < recipe->profiles.count; profile++)
+        for (int i = 0; i < recipe->profiles.items[profile].count; i++)
+            recipe_set_shape(copy, profile, &recipe->profiles.items[profile].items[i]);
+    return copy;
+}
+
+// ---- Settings ----
+
+static Precision parse_precision(const char *value) {
+    for (int i = 0; i < COUNT(precision_names); i++)
+        if (!strcasecmp(value, precision_names[i]))
+            return (Precision)i;
+    fail(KILN_INVALID_ARGUMENT, "the precision must be fp32, tf32, fp16, bf16, int8 or fp8, not \"%s\"", value);
+}
+
+// Read by hand, since strtod's decimal point depends on the locale.
+static int64_t parse_size(const char *value) {
+    static const char units[] = "KMGT";
+    const char *at = value;
+    double size = 0;
+    for (; isdigit((unsigned char)*at); at++)
+        size = size * 10 + (*at - '0');
+    bool has_digits = at != value;
+    if (*at == '.') {
+        double place = 1;
+        for (at++; isdigit((unsigned char)*at); at++) {
+            place /= 10;
+            size += place * (*at - '0');
+        }
+    }
+    const char *unit = *at ? strchr(units, toupper((unsigned char)*at)) : NULL;
+    if (unit) {
+        size *= (double)((int64_t)1 << (10 * (unit - units + 1)));
+        at += at[1] == 'i' ? 2 : 1;
+    }
+    if (!has_digits || (*at && strcasecmp(at, "B") != 0) || size > LARGEST_SIZE)
+        fail(KILN_INVALID_ARGUMENT, "the workspace must be a size such as 0, 512M or 4G, not \"%s\"", value);
+    return (int64_t)size;
+}
+
+static TypeOverride parse_type(Arena *arena, const char *value) {
+    const char *equals = strrchr(value, '=');
+    for (int code = 0; equals && code <= UINT8_MAX; code++)
+        if (dtype_is_valid(code) && !strcmp(equals + 1, dtype_name((DType)code)))
+            return (TypeOverride){arena_format(arena, "%.*s", (int)(equals - value), value), (DType)code};
+    fail(KILN_INVALID_ARGUMENT, "a type is set as NAME=TYPE, such as image=uint8 or x=float16, not \"%s\"", value);
+}
+
+bool recipe_set(Recipe *recipe, const char *name, const char *value) {
+    Arena *arena = recipe->arena;
+    Setting setting = {arena_format(arena, "%s", name), arena_format(arena, "%s", value)};
+    bool repeats = false;
+    if (!strcmp(name, "precision")) {
+        recipe->precision = parse_precision(value);
+    } else if (!strcmp(name, "workspace")) {
+        recipe->workspace = parse_size(value);
+    } else if (!strcmp(name, "disable")) {
+        recipe->disabled = setting.value;
+    } else if (!strcmp(name, "type")) {
+        VEC_PUSH(arena, &recipe->types, parse_type(arena, value));
+        repeats = true;
+    } else {
+        return false;
+    }
+    for (int i = 0; !repeats && i < recipe->settings.count; i++) {
+        if (!strcmp(recipe->settings.items[i].name, name)) {
+            recipe->settings.items[i] = setting;
+            return true;
+        }
+    }
+    VEC_PUSH(arena, &recipe->settings, setting);
+    return true;
+}
+
+void recipe_set_shape(Recipe *recipe, int profile, const ShapeRange *range) {
+    if (profile < 0 || profile >= MAX_PROFILES)
+        fail(KILN_INVALID_ARGUMENT, "profiles are numbered from 0 to %d, not %d", MAX_PROFILES - 1, profile);
+    for (int axis = 0; axis < range->rank; axis++)
+        if (range->min[axis] < 0 || range->min[axis] > range->opt[axis] || range->opt[axis] > range->max[axis])
+            fail(KILN_INVALID_ARGUMENT,
+                 "input \"%s\", axis %d: the sizes must be 0 <= min <= opt <= max, not %" PRId64 ", %" PRId64
+                 " and %" PRId64,
+                 range->input, axis, range->min[axis], range->opt[axis], range->max[axis]);
+    ShapeRange copy = *range;
+    copy.input = arena_format(recipe->arena, "%s", range->input);
+    while (recipe->profiles.count <= profile)
+        VEC_PUSH(recipe->arena, &recipe->profiles, (Profile){0});
+    Profile *ranges = &recipe->profiles.items[profile];
+    for (int i = 0; i < ranges->count; i++) {
+        if (!strcmp(ranges->items[i].input, range->input)) {
+            ranges->items[i] = copy;
+            return;
+        }
+    }
+    VEC_PUSH(recipe->arena, ranges, copy);
+}
+
+// ---- Importing ----
+
+static Bytes open_external(void *argument, const char *location) {
+    Recipe *recipe = argument;
+    for (int i = 0; i < recipe->externals.count; i++)
+        if (!strcmp(recipe->externals.items[i].location, location))
+            return recipe->externals.items[i].bytes;
+    if (!recipe->model_path)
+        fail(KILN_BAD_MODEL,
+             "the model keeps weights in the external file \"%s\", which cannot be found from bytes in memory; "
+             "give the model's path instead",
+             location);
+    ExternalFile file = {arena_format(recipe->arena, "%s", location),
+                         onnx_map_external(recipe->arena, recipe->model_path, location)};
+    VEC_PUSH(recipe->arena, &recipe->externals, file);
+    return file.bytes;
+}
+
+static void retype_input(Graph *graph, int index, DType dtype) {
+    Node *old = graph->inputs.items[index];
+    if (old->dtype == dtype)
+        return;
+    // The old node keeps its users, and becomes the conversion.
+    graph->cursor = old;
+    Node *input = graph_insert(graph, OP_INPUT, dtype, &old->shape, NULL, 0, old->attrs);
+    graph->cursor = NULL;
+    graph->inputs.items[index] = input;
+    input->tensor_name = old->tensor_name;
+    input->origin = old->origin;
+    old->op = OP_MAP;
+    old->attrs = (Attrs){.map = MAP_CAST};
+    old->in = arena_copy(graph->model->arena, (const void *)&input, sizeof(Node *));
+    old->n_in = 1;
+}
+
+static void override_type(Model *model, TypeOverride type) {
+    Graph *graph = model->main;
+    Arena *scratch = arena_scratch();
+    VEC(const char *) names = {0};
+    bool found = false;
+    for (int i = 0; i < graph->inputs.count; i++) {
+        VEC_PUSH(scratch, &names, model->input_names[i]);
+        if (!strcmp(model->input_names[i], type.tensor)) {
+            retype_input(graph, i, type.dtype);
+            found = true;
+        }
+    }
+    for (int i = 0; i < graph->outputs.count; i++) {
+        VEC_PUSH(scratch, &names, model->output_names[i]);
+        if (!strcmp(model->output_names[i], type.tensor)) {
+            graph->origin = graph->outputs.items[i]->origin;
+            graph->outputs.items[i] = build_cast(graph, graph->outputs.items[i], type.dtype);
+            found = true;
+        }
+    }
+    if (!found)
+        fail(KILN_INVALID_ARGUMENT, "a type is set for \"%s\", which is not an input or output of the model; %s",
+             type.tensor, suggest_name(scratch, type.tensor, names.items, names.count));
+    arena_destroy(scratch);
+}
+
+void recipe_import(Recipe *recipe, int profile, Model *model) {
+    OnnxSource source = {.model = recipe->model, .open_external = open_external, .argument = recipe};
+    if (recipe->profiles.count) {
+        source.ranges = recipe->profiles.items[profile].items;
+        source.n_ranges = recipe->profiles.items[profile].count;
+        if (!source.n_ranges)
+            fail(KILN_INVALID_ARGUMENT, "profile %d has no shapes; number the profiles from 0, without gaps", profile);
+    }
+    onnx_import(model, &source);
+    for (int i = 0; i < recipe->types.count; i++)
+        override_type(model, recipe->types.items[i]);
+}
+
+static bool bytes_hold(Bytes bytes, const void *data) { return (uintptr_t)data - (uintptr_t)bytes.data < bytes.size; }
+
+bool recipe_holds(const Recipe *recipe, const void *data) {
+    for (int i = 0; i < recipe->externals.count; i++)
+        if (bytes_hold(recipe->externals.items[i].bytes, data))
+            return true;
+    return bytes_hold(recipe->model, data);
+}

@@ -1,0 +1,55 @@
+// What an engine is made from, on any device and by any later version: the lasting part of an engine file.
+#pragma once
+
+#include "onnx/import.h"
+#include "passes/passes.h"
+
+enum { MAX_PROFILES = 64 };
+
+typedef struct {
+    const char *name, *value;
+} Setting;
+
+typedef struct {
+    const char *location;
+    Bytes bytes;
+} ExternalFile;
+
+typedef struct {
+    const char *tensor;
+    DType dtype;
+} TypeOverride;
+
+typedef VEC(ShapeRange) Profile;
+
+typedef struct {
+    Arena *arena;
+    Bytes model;
+    const char *model_path; // where to look for external data that is not listed yet; may be NULL
+    VEC(ExternalFile) externals;
+    bool from_engine_file;
+    VEC(Profile) profiles; // none: any shape that the model allows
+    Bytes decisions;       // calibration and precision, by ONNX name, in an encoding that src/precision owns
+
+    VEC(Setting) settings; // as they were given, and as they are saved. The fields below follow from them.
+    Precision precision;
+    int64_t workspace;
+    const char *disabled;
+    VEC(TypeOverride) types;
+} Recipe;
+
+Recipe *recipe_create(Arena *arena);
+// The settings and profiles are copied. The model's bytes are shared.
+Recipe *recipe_copy(Arena *arena, const Recipe *recipe);
+
+// The names that recipe_set knows. NULL ends the list.
+extern const char *const recipe_setting_names[];
+// Returns false if there is no such setting, and fails if the value is wrong.
+bool recipe_set(Recipe *recipe, const char *name, const char *value);
+void recipe_set_shape(Recipe *recipe, int profile, const ShapeRange *range);
+const char *precision_name(Precision precision);
+
+// Reads the model, with the shapes of one profile and the types that were asked for, into `model`.
+void recipe_import(Recipe *recipe, int profile, Model *model);
+// Whether `data` lies in the model's own bytes or in its external data.
+bool recipe_holds(const Recipe *recipe, const void *data);

@@ -1,0 +1,248 @@
+#include "plan/tuner.h"
+
+#include "base/embedded.h"
+#include "base/threads.h"
+#include "plan/cache.h"
+#include "plan/report.h"
+#include "plan/wire.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+static const char CHOICES[] = "choices";
+enum { PROGRESS_PERIOD_NS = 100000000, NANOSECONDS = 1000000000 };
+// Wrong results in this many groups, from more than one tactic, point to the hardware.
+enum { SUSPICIOUS_GROUPS = 3 };
+
+Tuner *tuner_create(Arena *arena, Device *device, const Recipe *recipe, Choices *choices) {
+    Tuner *tuner = NEW(arena, Tuner);
+    const char *forced = secure_getenv("KILN_TACTIC");
+    tuner->judge = (Judge){.bench = {device, recipe}, .choices = choices, .forced = forced && *forced ? forced : NULL};
+    if (!device->is_absent) {
+        tuner->judge.bench.flags = device->ops->allocate_flags(device, arena, 2);
+        tuner->judge.bench.stream = device->ops->stream_create(device, arena);
+    }
+    return tuner;
+}
+
+// ---- Earlier choices ----
+
+static bool uses_cache(const Tuner *tuner) {
+    const Device *device = tuner->judge.bench.device;
+    return device->times_tactics && !device->is_absent && !tuner->judge.forced;
+}
+
+static Bytes cache_key(Arena *arena, const Tuner *tuner, const Group *group) {
+    const Bench *bench = &tuner->judge.bench;
+    Text key = text_create(arena);
+    wire_put_word(&key, choice_key(group));
+    wire_put_string(&key, source_digest);
+    wire_put_string(&key, bench->device->target);
+    wire_put_word(&key, (uint64_t)bench->recipe->workspace);
+    wire_put_string(&key, bench->recipe->disabled ? bench->recipe->disabled : "");
+    return wire_bytes_of(&key);
+}
+
+static void load_choice(const Tuner *tuner, const Group *group, Choice *choice) {
+    Device *device = tuner->judge.bench.device;
+    choice->is_chain = group->kind == GROUP_CHAIN;
+    if (*choice->tactic || !choice->is_chain) {
+        const Tactic *tactic = tactic_named(device, choice->tactic);
+        if (!tactic)
+            fail(KILN_NO_DEVICE, "this device has no such tactic");
+        if (!device->is_absent)
+            choice->kernel =
+                kernel_load(tuner->judge.choices->arena, device, group, tactic, &choice->config, choice->built);
+    }
+    choice->is_ready = true;
+}
+
+static bool try_choice(const Tuner *tuner, const Group *group, Choice *choice) {
+    kiln_status status;
+    CATCH(status, load_choice(tuner, group, choice));
+    if (!status)
+        return true;
+    kiln_code code = kiln_status_code(status);
+    if (code == KILN_OUT_OF_MEMORY || code == KILN_DEVICE_FAULT)
+        fail_with(status);
+    log_message(tuner->judge.bench.device->log, KILN_LOG_INFO, "an earlier choice of %s no longer loads: %s",
+                choice->tactic, kiln_status_message(status));
+    kiln_status_free(status);
+    // So that it is not tried again for each equal group.
+    choice->tactic = NULL;
+    return false;
+}
+
+static Choice *cached_choice(const Tuner *tuner, const Group *group) {
+    Arena *scratch = arena_scratch();
+    Choices *choices = tuner->judge.choices;
+    Bytes entry =
+        cache_get(tuner->judge.bench.device->cache, choices->arena, CHOICES, cache_key(scratch, tuner, group));
+    arena_destroy(scratch);
+    if (!entry.data)
+        return NULL;
+    Choice choice;
+    kiln_status status;
+    CATCH(status, choice = choice_read(&entry));
+    kiln_status_free(status);
+    return !status && choice.key == choice_key(group) && try_choice(tuner, group, &choice)
+               ? choices_add(choices, &choice)
+               : NULL;
+}
+
+Choice *tuner_recall(Tuner *tuner, const Group *group) {
+    Choice *choice = choices_find(tuner->judge.choices, choice_key(group));
+    if (choice && (choice->is_ready || (choice->tactic && try_choice(tuner, group, choice))))
+        return choice;
+    if (tuner->exact)
+        fail(KILN_BAD_ENGINE,
+             "the engine has no tactic that works here for %s; load it without \"exact\" to tune it again",
+             group_label(arena_scratch(), group));
+    tuner->n_decided++;
+    return uses_cache(tuner) ? cached_choice(tuner, group) : NULL;
+}
+
+// ---- Building candidates on the other cores, while this thread times those that are finished ----
+
+typedef struct {
+    Contest *contest;
+    int contest_number;
+    Candidate *candidate;
+} Job;
+
+typedef struct {
+    Device *device;
+    VEC(Job) jobs;
+    atomic_int next_job; // jobs are taken in order, since contests are decided in order
+    int *unbuilt;        // for each contest
+    int n_built;
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    pthread_t thread;
+} Builders;
+
+static void build_jobs(void *argument, int64_t index, int worker) {
+    (void)index, (void)worker;
+    Builders *builders = argument;
+    for (int next; (next = builders->next_job++) < builders->jobs.count;) {
+        const Job *job = &builders->jobs.items[next];
+        candidate_build(job->contest, job->candidate, builders->device);
+        pthread_mutex_lock(&builders->lock);
+        builders->unbuilt[job->contest_number]--;
+        builders->n_built++;
+        pthread_cond_signal(&builders->changed);
+        pthread_mutex_unlock(&builders->lock);
+    }
+}
+
+static void *builders_main(void *argument) {
+    Builders *builders = argument;
+    int threads = (int)min_i64(builders->device->threads, builders->jobs.count);
+    kiln_status status;
+    CATCH(status, parallel_for(threads, threads, build_jobs, builders));
+    kiln_status_free(status);
+    build_jobs(builders, 0, 0); // whatever is left if the pool could not start
+    return NULL;
+}
+
+static void builders_stop(void *resource) {
+    Builders *builders = resource;
+    builders->next_job = builders->jobs.count;
+    pthread_join(builders->thread, NULL);
+}
+
+static Builders *builders_start(Arena *arena, Device *device, Contest *const *contests, int count) {
+    Builders *builders = NEW(arena, Builders);
+    *builders = (Builders){.device = device, .lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+    builders->unbuilt = NEW_ARRAY(arena, int, count);
+    for (int i = 0; i < count; i++) {
+        for (int j = 0; j < contests[i]->n_eager; j++) {
+            Candidate *candidate = &contests[i]->candidates.items[j];
+            if (candidate->tactic->build) {
+                VEC_PUSH(arena, &builders->jobs, (Job){contests[i], i, candidate});
+                builders->unbuilt[i]++;
+            }
+        }
+    }
+    if (builders->jobs.count > 1 && !pthread_create(&builders->thread, NULL, builders_main, builders))
+        arena_defer(arena, builders_stop, builders);
+    else
+        build_jobs(builders, 0, 0);
+    return builders;
+}
+
+static void builders_wait(Builders *builders, int contest, int n_contests) {
+    for (bool waiting = true; waiting;) {
+        struct timespec until;
+        clock_gettime(CLOCK_REALTIME, &until);
+        until.tv_nsec += PROGRESS_PERIOD_NS;
+        until.tv_sec += until.tv_nsec / NANOSECONDS;
+        until.tv_nsec %= NANOSECONDS;
+        pthread_mutex_lock(&builders->lock);
+        if (builders->unbuilt[contest])
+            pthread_cond_timedwait(&builders->changed, &builders->lock, &until);
+        waiting = builders->unbuilt[contest] > 0;
+        int done = builders->n_built + contest;
+        pthread_mutex_unlock(&builders->lock);
+        log_progress(builders->device->log, "tuning", done, builders->jobs.count + n_contests);
+    }
+}
+
+// ---- Contests ----
+
+static void decide(Tuner *tuner, Contest *contest) {
+    bool meant_to_try = contest->is_tried;
+    const Choice *choice = contest_decide(contest, &tuner->judge);
+    if (uses_cache(tuner) && contest->is_tried == meant_to_try) {
+        Text entry = text_create(contest->arena);
+        choice_write(&entry, choice);
+        cache_put(tuner->judge.bench.device->cache, CHOICES, contest->cache_key, wire_bytes_of(&entry));
+    }
+}
+
+void tuner_choose(Tuner *tuner, const Groups *groups) {
+    Device *device = tuner->judge.bench.device;
+    Arena *scratch = arena_scratch();
+    Table *entered = table_create(scratch);
+    VEC(Contest *) contests = {0};
+    double start = clock_seconds();
+    for (int i = 0; i < groups->count; i++) {
+        const Group *group = groups->items[i];
+        uint64_t key = choice_key(group);
+        if (table_get(entered, &key, sizeof key))
+            continue;
+        table_put(entered, &key, sizeof key, groups->items[i]);
+        log_progress(device->log, "finding tactics", i, groups->count);
+        if (!tuner_recall(tuner, group))
+            VEC_PUSH(scratch, &contests,
+                     contest_create(scratch, &tuner->judge, group, cache_key(scratch, tuner, group)));
+    }
+
+    double proposed = clock_seconds();
+    double deciding = 0;
+    int wrong_before = tuner->judge.wrong_groups;
+    Builders *builders = builders_start(scratch, device, contests.items, contests.count);
+    for (int i = 0; i < contests.count; i++) {
+        builders_wait(builders, i, contests.count);
+        deciding -= clock_seconds();
+        decide(tuner, contests.items[i]);
+        arena_destroy(contests.items[i]->arena);
+        deciding += clock_seconds();
+    }
+    if (contests.count)
+        log_message(device->log, KILN_LOG_VERBOSE,
+                    "%d distinct layers: proposing took %.3f s, waiting for %d candidates to compile %.3f s, and "
+                    "checking and timing %.3f s",
+                    contests.count, proposed - start, builders->jobs.count, clock_seconds() - proposed - deciding,
+                    deciding);
+    if (wrong_before < tuner->judge.wrong_groups && tuner->judge.wrong_groups >= SUSPICIOUS_GROUPS &&
+        tuner->judge.several_wrong_tactics)
+        log_message(device->log, KILN_LOG_WARNING,
+                    "unrelated tactics gave wrong results in %d layers, which suggests faulty memory; "
+                    "run `kiln doctor --memtest`",
+                    tuner->judge.wrong_groups);
+    arena_destroy(scratch);
+}

@@ -1,0 +1,122 @@
+#include "runtime/context.h"
+
+#include "base/suggest.h"
+
+#include <locale.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+static void release_engine(void *engine) { engine_release(engine); }
+
+void context_wait_quietly(kiln_context *context) {
+    kiln_status status;
+    CATCH(status, context->device->ops->synchronize(context->stream));
+    kiln_status_free(status);
+    __atomic_store_n(&context->flags[FAULT_FLAG], 0, __ATOMIC_RELAXED);
+}
+
+// Blocks must not be freed under work that is still in flight.
+static void wait_quietly(void *context) { context_wait_quietly(context); }
+
+static void allocate_for_largest_profile(kiln_context *context) {
+    const Plan *plan = context->engine->plan;
+    int64_t n_symbols = 0;
+    int64_t n_leading = 0;
+    for (int i = 0; i < plan->variants.count; i++) {
+        n_symbols = max_i64(n_symbols, plan->variants.items[i].model->symbols.count);
+        n_leading = max_i64(n_leading, plan->variants.items[i].main->n_leading);
+    }
+    Prepared *prepared = &context->prepared;
+    context->symbols = NEW_ARRAY(context->arena, int64_t, n_symbols);
+    prepared->list.kernels = prepared->kernels = NEW_ARRAY(context->arena, const Kernel *, n_leading);
+    prepared->list.calls = prepared->calls = NEW_ARRAY(context->arena, Call, n_leading);
+    prepared->list.touches_user_buffer = prepared->touches_user_buffer = NEW_ARRAY(context->arena, bool, n_leading);
+    context->frames = NEW_ARRAY(context->arena, Frame *, plan->linked.programs.count);
+}
+
+kiln_context *context_create(Arena *arena, const kiln_engine *engine) {
+    engine_require_runnable(engine);
+    engine_retain(engine);
+    arena_defer(arena, release_engine, (void *)engine);
+    Device *device = engine->device;
+    kiln_context *context = NEW(arena, kiln_context);
+    *context = (kiln_context){.owner = arena, .arena = device_arena(arena, device), .engine = engine, .device = device};
+
+    Arena *scratch = arena_scratch();
+    device_enter_for(scratch, device);
+    context->flags = device->ops->allocate_flags(device, context->arena, FLAGS);
+    context->stream = device->ops->stream_create(device, context->arena);
+    context->pool = pool_create(context->arena, device, context->stream);
+    arena_defer(context->arena, wait_quietly, context);
+    arena_destroy(scratch);
+
+    context->watchdog = watchdog_create(context->arena, &context->flags[CANCEL_FLAG], CANCELLED_BY_CLOCK);
+    context->bindings = NEW_ARRAY(context->arena, Binding, engine->n_tensors);
+    for (int i = 0; i < engine->n_tensors; i++)
+        memcpy(context->bindings[i].shape, engine->tensors[i].shape, (size_t)engine->tensors[i].rank * sizeof(int64_t));
+    allocate_for_largest_profile(context);
+    return context;
+}
+
+void context_destroy(kiln_context *context) { arena_destroy(context->owner); }
+
+static void release_activations(kiln_context *context) {
+    pool_release(context->pool, context->activations);
+    context->activations = NULL;
+    context_invalidate(context, SHAPES_READY);
+}
+
+static void set_checked(kiln_context *context, const char *value) {
+    if (strcmp(value, "0") != 0 && strcmp(value, "1") != 0)
+        fail(KILN_INVALID_ARGUMENT, "\"check\" must be 0 or 1, not \"%s\"", value);
+    if (context->is_checked == (*value == '1'))
+        return;
+    context->is_checked = context->pool->is_guarded = *value == '1';
+    context->has_results = false;
+    release_activations(context);
+    for (int i = 0; i < context->engine->n_tensors; i++) {
+        pool_release(context->pool, context->bindings[i].staging);
+        context->bindings[i].staging = NULL;
+    }
+}
+
+static double parse_seconds(const char *value) {
+    // The caller's locale may have a decimal comma.
+    locale_t plain = newlocale(LC_NUMERIC_MASK, "C", (locale_t)0);
+    if (!plain)
+        fail(KILN_OUT_OF_MEMORY, "out of host memory");
+    char *end;
+    double seconds = strtod_l(value, &end, plain);
+    freelocale(plain);
+    if (end == value || *end || isnan(seconds) || seconds < 0)
+        fail(KILN_INVALID_ARGUMENT, "\"time-limit\" must be a number of seconds, or 0 for none, not \"%s\"", value);
+    return seconds;
+}
+
+void context_set(kiln_context *context, const char *name, const char *value) {
+    static const char *const names[] = {"check", "time-limit"};
+    if (!strcmp(name, "check"))
+        set_checked(context, value);
+    else if (!strcmp(name, "time-limit"))
+        context->time_limit = parse_seconds(value);
+    else
+        fail(KILN_INVALID_ARGUMENT, "a context has no option \"%s\"; %s", name,
+             suggest_name(arena_scratch(), name, names, COUNT(names)));
+}
+
+void context_set_memory(kiln_context *context, void *data, size_t size) {
+    if ((uintptr_t)data % DEVICE_ALIGNMENT)
+        fail(KILN_INVALID_ARGUMENT, "activation memory must be aligned to %d bytes, and %p is not", DEVICE_ALIGNMENT,
+             data);
+    if (data && !context->device->is_host) {
+        kiln_status status;
+        CATCH(status, context->device->ops->check_pointer(context->device, data, size));
+        if (status)
+            fail_with(status_prefix(status, "the activation memory"));
+    }
+    context->given_memory = data;
+    context->given_size = size;
+    release_activations(context);
+    pool_trim(context->pool);
+}

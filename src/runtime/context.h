@@ -1,0 +1,154 @@
+// A context: the shapes, buffers and memory of one run at a time.
+//
+// Work is redone only as far as something changed: new shapes choose a profile and evaluate offsets, new buffers patch
+// the calls that touch them, and otherwise a run is one launch of the prepared list.
+#pragma once
+
+#include "runtime/engine.h"
+#include "runtime/pool.h"
+#include "runtime/watchdog.h"
+
+// The two words that kernels see as Call.fault.
+enum { FAULT_FLAG, CANCEL_FLAG, FLAGS };
+enum { CANCELLED_BY_CALLER = 1, CANCELLED_BY_CLOCK = 2 };
+
+// An input or output.
+typedef struct {
+    int64_t shape[KILN_MAX_RANK]; // -1 where it is not set, or waits for a run
+    size_t size;                  // in bytes, once the whole shape is known
+    bool is_late;                 // only a run finds its size
+
+    bool is_bound;
+    void *data; // the caller's
+    size_t capacity;
+    kiln_memory memory;
+    Block *staging; // what kernels use instead, where they cannot use the caller's buffer
+
+    const void *result; // of an output: where the last run left it
+} Binding;
+
+// Where one program's slots are, while it runs.
+typedef struct {
+    const Program *program;
+    char **addresses;         // by slot
+    Block **blocks;           // by slot, for those that come from the pool
+    int64_t *sizes, *offsets; // by tenant of the layout
+    void **ports;             // by operand
+    int64_t *port_offsets;
+} Frame;
+
+// The leading layers of the main program, ready to launch.
+typedef struct {
+    LaunchList list;
+    const Kernel **kernels;
+    Call *calls;
+    bool *touches_user_buffer;
+} Prepared;
+
+// The first layers that made a NaN and an infinity out of operands that had none.
+typedef struct {
+    const Layer *first_nan, *first_infinity;
+} Findings;
+
+struct kiln_context {
+    Arena *owner, *arena; // the second ends inside the device
+    const kiln_engine *engine;
+    Device *device;
+    Stream *stream;
+    uint32_t *flags;
+    Pool *pool;
+    Binding *bindings; // like the engine's tensors
+    int64_t *symbols;
+    Frame **frames; // by program, once they are needed
+
+    // What is up to date. Each needs the one before it.
+    enum { NOTHING_READY, SHAPES_READY, MEMORY_READY, BUFFERS_READY } readiness;
+    const Variant *variant;
+    Frame *main;
+    Prepared prepared;
+    Block *activations;
+    char *given_memory; // the caller's, instead
+    size_t given_size;
+    struct Span *spans; // for finding overlaps
+
+    bool has_results; // of a run with the present shapes
+    int64_t n_runs;
+    double time_limit;
+    Watchdog *watchdog;
+    bool is_checked;
+    Findings findings;
+    double *layer_times; // in microseconds, while layers are being timed
+};
+
+// ---- context.c ----
+
+// The context lives in `arena`, and context_destroy ends that.
+kiln_context *context_create(Arena *arena, const kiln_engine *engine);
+void context_destroy(kiln_context *context);
+// Waits for the work in flight, and forgets what went wrong in it.
+void context_wait_quietly(kiln_context *context);
+void context_set(kiln_context *context, const char *name, const char *value);
+void context_set_memory(kiln_context *context, void *data, size_t size);
+static inline void context_invalidate(kiln_context *context, unsigned at_most) {
+    if (context->readiness > at_most)
+        context->readiness = at_most;
+}
+
+// ---- shapes.c ----
+
+void context_set_shape(kiln_context *context, int input, int rank, const int64_t *shape);
+// Chooses the profile, and finds the symbols and every size that follows from the inputs' shapes.
+void context_resolve_shapes(kiln_context *context);
+// Sets an output's shape and size. Sizes that depend on data are known only `after_run`.
+void context_measure_output(kiln_context *context, int tensor, bool after_run);
+void requirements_check(const Requirements *requirements, const int64_t *symbols, kiln_code code);
+// Such as "[1, 3, 224, 224]".
+const char *sizes_text(Arena *arena, int rank, const int64_t *sizes);
+
+// ---- buffers.c ----
+
+void context_bind(kiln_context *context, int tensor, void *data, size_t size, kiln_memory memory);
+void context_unbind(kiln_context *context, int tensor);
+// Checks the bound buffers against the shapes, stages those that need it, and gives the main frame their addresses.
+void context_place_buffers(kiln_context *context);
+// Fails if the device can no longer use some bound buffer, as after it was freed.
+void context_check_pointers(const kiln_context *context);
+void context_copy_inputs(const kiln_context *context);
+// Notes where the results are, and copies the staged ones to their buffers.
+void context_collect_outputs(kiln_context *context);
+void context_read(kiln_context *context, int tensor, void *data, size_t size, kiln_memory memory);
+
+// ---- run.c. These calls must be made inside the device. ----
+
+void context_enqueue(kiln_context *context);
+void context_synchronize(kiln_context *context);
+double context_time(kiln_context *context, int runs, kiln_status (*before_run)(void *user), void *user);
+void context_time_layers(kiln_context *context, double *milliseconds, int count);
+// Fails if a kernel has reported a bad index, or the run has been cancelled.
+void context_poll(kiln_context *context);
+
+// ---- frame.c ----
+
+Frame *frame_of(kiln_context *context, const Program *program);
+// Evaluates the planned offsets, and returns the size of the block that they need.
+size_t frame_measure(Frame *frame, const int64_t *symbols);
+void frame_place(Frame *frame, char *block);
+// The layer's call with the present symbols and addresses.
+Call frame_call(const kiln_context *context, Frame *frame, const Layer *layer);
+// Runs the layers from `first` on, one at a time. Outputs that have no address yet get blocks from the pool.
+void frame_run(kiln_context *context, Frame *frame, int first);
+// Takes the block, for as long as the slot lives, from the pool.
+void frame_acquire(kiln_context *context, Frame *frame, int slot);
+char *frame_port(const kiln_context *context, const Frame *frame, const Layer *layer, int port);
+const char *slot_label(const Slot *slot);
+
+// ---- control.c ----
+
+void run_host_layer(kiln_context *context, Frame *frame, const Layer *layer);
+
+// ---- checked.c ----
+
+// Runs one layer, waits, and fails by its name if it faulted or wrote out of bounds.
+void checked_call(kiln_context *context, const Frame *frame, const Layer *layer, const Call *call);
+// Fails, naming where it came from, if an output has a NaN or an infinity.
+void checked_finish(kiln_context *context);

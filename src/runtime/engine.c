@@ -1,0 +1,108 @@
+#include "runtime/engine.h"
+
+#include "base/suggest.h"
+#include "plan/report.h"
+
+static kiln_tensor_info tensor_info(const kiln_engine *engine, int tensor) {
+    const Plan *plan = engine->plan;
+    const Model *model = plan->variants.items[0].model;
+    const Node *node = variant_tensor(&plan->variants.items[0], tensor);
+    const char *role = engine_role_name(engine, tensor);
+    const char *name =
+        tensor < engine->n_inputs ? model->input_names[tensor] : model->output_names[tensor - engine->n_inputs];
+    int rank = node->shape.rank;
+    if (rank > KILN_MAX_RANK)
+        fail(KILN_UNSUPPORTED, "%s \"%s\" has rank %d, and the limit is %d", role, name, rank, KILN_MAX_RANK);
+    int64_t *shape = NEW_ARRAY(engine->arena, int64_t, rank);
+    for (int i = 0; i < plan->variants.count; i++) {
+        const Node *other = variant_tensor(&plan->variants.items[i], tensor);
+        if (other->shape.rank != rank || other->dtype != node->dtype)
+            fail(KILN_UNSUPPORTED,
+                 "%s \"%s\" has another rank or type in profile %d than in profile 0; build an engine for each", role,
+                 name, i);
+        for (int axis = 0; axis < rank; axis++) {
+            Dim dim = other->shape.dims[axis];
+            shape[axis] = dim_is_constant(dim) && (i == 0 || shape[axis] == dim.constant) ? dim.constant : -1;
+        }
+    }
+    return (kiln_tensor_info){name, node->dtype, rank, shape};
+}
+
+static void forget_description(void *resource) {
+    const kiln_engine *engine = resource;
+    const Text *description = engine->description;
+    if (description)
+        arena_destroy(description->arena);
+}
+
+kiln_engine *engine_create(Arena *arena, Recipe *recipe, const PlanOptions *options) {
+    kiln_engine *engine = NEW(arena, kiln_engine);
+    engine->arena = arena;
+    engine->references = 1;
+    engine->device = options->device;
+    engine->plan = plan_create(arena, recipe, options);
+    arena_defer(arena, forget_description, engine);
+
+    const Graph *graph = engine->plan->variants.items[0].model->main;
+    engine->n_inputs = graph->inputs.count;
+    engine->n_tensors = graph->inputs.count + graph->outputs.count;
+    engine->tensors = NEW_ARRAY(arena, kiln_tensor_info, engine->n_tensors);
+    engine->inputs = table_create(arena);
+    engine->outputs = table_create(arena);
+    for (int i = engine->n_tensors - 1; i >= 0; i--) {
+        engine->tensors[i] = tensor_info(engine, i);
+        table_put_string(i < engine->n_inputs ? engine->inputs : engine->outputs, engine->tensors[i].name,
+                         &engine->tensors[i]);
+    }
+    return engine;
+}
+
+void engine_retain(const kiln_engine *engine) { ((kiln_engine *)engine)->references++; }
+
+void engine_release(const kiln_engine *engine) {
+    if (--((kiln_engine *)engine)->references == 0)
+        arena_destroy(engine->arena);
+}
+
+int engine_find(const kiln_engine *engine, const char *name, TensorRole role) {
+    if (!name)
+        fail(KILN_INVALID_ARGUMENT, "the name of a tensor must not be NULL");
+    const kiln_tensor_info *found = role == OUTPUT_TENSOR ? NULL : table_get_string(engine->inputs, name);
+    if (!found && role != INPUT_TENSOR)
+        found = table_get_string(engine->outputs, name);
+    if (found)
+        return (int)(found - engine->tensors);
+
+    static const char *const roles[] = {
+        [ANY_TENSOR] = "input or output", [INPUT_TENSOR] = "input", [OUTPUT_TENSOR] = "output"};
+    Arena *scratch = arena_scratch();
+    VEC(const char *) names = {0};
+    for (int i = 0; i < engine->n_tensors; i++)
+        if (role != (i < engine->n_inputs ? OUTPUT_TENSOR : INPUT_TENSOR))
+            VEC_PUSH(scratch, &names, engine->tensors[i].name);
+    fail(KILN_INVALID_ARGUMENT, "the engine has no %s named \"%s\"; %s", roles[role], name,
+         suggest_name(scratch, name, names.items, names.count));
+}
+
+void engine_require_runnable(const kiln_engine *engine) {
+    if (!engine->plan->variants.items[0].main)
+        fail(KILN_INVALID_ARGUMENT, "this engine was built with \"interface-only\", so it cannot be run or saved");
+    if (engine->device->is_absent)
+        fail(KILN_NO_DEVICE, "this engine was built ahead for %s; save it, and load it where it is to run",
+             engine->device->description);
+}
+
+const char *engine_describe(const kiln_engine *engine) {
+    Text *kept = engine->description;
+    if (kept)
+        return kept->data;
+    // Threads that race here each make their own, and the first one stays.
+    Arena *arena = arena_scratch();
+    Text *made = NEW(arena, Text);
+    *made = text_create(arena);
+    plan_describe(made, engine->plan);
+    if (!atomic_compare_exchange_strong(&((kiln_engine *)engine)->description, &kept, made))
+        return kept->data;
+    arena_adopt(NULL, arena);
+    return made->data;
+}

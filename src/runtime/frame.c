@@ -1,0 +1,122 @@
+// Runs a program one layer at a time: bodies, whatever follows a layer that needs the host, and checked runs.
+#include "runtime/context.h"
+
+#include "plan/trial.h"
+
+// For each layer that is timed.
+static const double LAYER_BUDGET_US = 1000;
+
+Frame *frame_of(kiln_context *context, const Program *program) {
+    if (context->frames[program->number])
+        return context->frames[program->number];
+    Arena *arena = context->arena;
+    Frame *frame = NEW(arena, Frame);
+    frame->program = program;
+    frame->addresses = NEW_ARRAY(arena, char *, program->slots.count);
+    frame->blocks = NEW_ARRAY(arena, Block *, program->slots.count);
+    frame->sizes = NEW_ARRAY(arena, int64_t, program->planned.count);
+    frame->offsets = NEW_ARRAY(arena, int64_t, program->planned.count);
+    frame->ports = NEW_ARRAY(arena, void *, program->operands.count);
+    frame->port_offsets = NEW_ARRAY(arena, int64_t, program->operands.count);
+    context->frames[program->number] = frame;
+    return frame;
+}
+
+size_t frame_measure(Frame *frame, const int64_t *symbols) {
+    const Program *program = frame->program;
+    for (int i = 0; i < program->planned.count; i++)
+        frame->sizes[i] = size_eval(program->slots.items[program->planned.items[i]].size, symbols);
+    return (size_t)layout_offsets(&program->layout, frame->sizes, frame->offsets);
+}
+
+void frame_place(Frame *frame, char *block) {
+    const Indices *planned = &frame->program->planned;
+    for (int i = 0; i < planned->count; i++) {
+        frame->addresses[planned->items[i]] = block + frame->offsets[i];
+        frame->blocks[planned->items[i]] = NULL;
+    }
+}
+
+const char *slot_label(const Slot *slot) { return slot->node ? tensor_label(slot->node) : "workspace"; }
+
+static char *operand_base(const Frame *frame, const Operand *operand) {
+    return operand->weight ? operand->weight->address : frame->addresses[operand->slot];
+}
+
+char *frame_port(const kiln_context *context, const Frame *frame, const Layer *layer, int port) {
+    const Operand *operand = &frame->program->operands.items[layer->first_operand + port];
+    return operand_base(frame, operand) + dim_eval(operand->offset, context->symbols, NULL);
+}
+
+Call frame_call(const kiln_context *context, Frame *frame, const Layer *layer) {
+    for (int i = layer->first_operand; i < layer->first_operand + layer->group->n_ports; i++) {
+        const Operand *operand = &frame->program->operands.items[i];
+        frame->port_offsets[i] = dim_eval(operand->offset, context->symbols, NULL);
+        frame->ports[i] = operand_base(frame, operand) + frame->port_offsets[i];
+    }
+    return (Call){.ports = frame->ports + layer->first_operand,
+                  .symbols = context->symbols,
+                  .workspace = layer->workspace < 0 ? NULL : frame->addresses[layer->workspace],
+                  .stream = context->stream,
+                  .fault = context->flags,
+                  .fault_base = layer->fault_base};
+}
+
+// The main program's outputs are the caller's, unless their sizes have to be found first.
+static bool comes_from_pool(const kiln_context *context, const Frame *frame, const Slot *slot) {
+    return slot->is_late || (slot->kind == BUFFER_OUTPUT ? frame != context->main : context->is_checked);
+}
+
+void frame_acquire(kiln_context *context, Frame *frame, int index) {
+    const Slot *slot = &frame->program->slots.items[index];
+    if (!comes_from_pool(context, frame, slot))
+        return;
+    frame->blocks[index] =
+        pool_acquire(context->pool, (size_t)size_eval(slot->size, context->symbols), slot_label(slot));
+    frame->addresses[index] = frame->blocks[index]->data;
+}
+
+typedef struct {
+    const Kernel *kernel;
+    Call call;
+} Pending;
+
+static void enqueue_pending(void *argument, Stream *stream) {
+    (void)stream;
+    const Pending *pending = argument;
+    pending->kernel->tactic->enqueue(pending->kernel, &pending->call);
+}
+
+static void run_kernel(kiln_context *context, Frame *frame, const Layer *layer) {
+    for (int i = 0; i < layer->born.count; i++)
+        frame_acquire(context, frame, layer->born.items[i]);
+    if (group_is_idle(layer->group, context->symbols))
+        return;
+    Pending pending = {layer->choice->kernel, frame_call(context, frame, layer)};
+    Work work = {enqueue_pending, &pending};
+    const DeviceOps *ops = context->device->ops;
+    if (context->is_checked)
+        checked_call(context, frame, layer, &pending.call);
+    else if (!context->layer_times)
+        enqueue_pending(&pending, context->stream);
+    else // A layer can be repeated, since no output overlaps an input. In a loop that would take too long.
+        context->layer_times[layer->number] += frame == context->main
+                                                   ? ops->time_repeated(context->stream, work, LAYER_BUDGET_US)
+                                                   : ops->time(context->stream, work);
+}
+
+void frame_run(kiln_context *context, Frame *frame, int first) {
+    const Program *program = frame->program;
+    for (const Layer *layer = program->layers.items + first; first < program->layers.count; first++, layer++) {
+        context_poll(context);
+        if (layer->choice)
+            run_kernel(context, frame, layer);
+        else
+            run_host_layer(context, frame, layer);
+        for (int i = 0; i < layer->dying.count; i++) {
+            int slot = layer->dying.items[i];
+            pool_release(context->pool, frame->blocks[slot]);
+            frame->blocks[slot] = NULL;
+        }
+    }
+}
