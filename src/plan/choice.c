@@ -1,7 +1,7 @@
 #include "plan/choice.h"
 
 #include "base/hash.h"
-#include "plan/wire.h"
+#include "plan/record.h"
 
 #include <string.h>
 
@@ -36,28 +36,28 @@ Choice *choices_add(Choices *choices, const Choice *choice) {
 }
 
 void choice_write(Text *out, const Choice *choice) {
-    wire_put_word(out, choice->key);
-    wire_put_string(out, choice->tactic);
+    record_put_word(out, choice->key);
+    record_put_string(out, choice->tactic);
     for (int i = 0; i < CONFIG_PARAMETERS; i++)
-        wire_put_word(out, (uint32_t)choice->config.parameters[i]);
-    wire_put_double(out, choice->config.estimate_us);
-    wire_put_bytes(out, choice->built);
-    wire_put_double(out, choice->time_us);
-    wire_put_double(out, choice->gain_us);
-    wire_put_word(out, choice->is_timed);
+        record_put_word(out, (uint32_t)choice->config.parameters[i]);
+    record_put_double(out, choice->config.estimate_us);
+    record_put_bytes(out, choice->built);
+    record_put_double(out, choice->time_us);
+    record_put_double(out, choice->gain_us);
+    record_put_word(out, choice->is_timed);
 }
 
 Choice choice_read(Bytes *in) {
     Choice choice = {0};
-    choice.key = wire_word(in);
-    choice.tactic = wire_string(in);
+    choice.key = record_word(in);
+    choice.tactic = record_string(in);
     for (int i = 0; i < CONFIG_PARAMETERS; i++)
-        choice.config.parameters[i] = (int32_t)wire_word(in);
-    choice.config.estimate_us = wire_double(in);
-    choice.built = wire_bytes(in);
-    choice.time_us = wire_double(in);
-    choice.gain_us = wire_double(in);
-    choice.is_timed = wire_word(in) != 0;
+        choice.config.parameters[i] = (int32_t)record_word(in);
+    choice.config.estimate_us = record_double(in);
+    choice.built = record_bytes(in);
+    choice.time_us = record_double(in);
+    choice.gain_us = record_double(in);
+    choice.is_timed = record_word(in) != 0;
     return choice;
 }
 

@@ -1,8 +1,8 @@
 #include "plan/contest.h"
 
 #include "plan/cache.h"
+#include "plan/record.h"
 #include "plan/report.h"
-#include "plan/wire.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -42,7 +42,7 @@ static long forced_number(const char *list, const char *name) {
 }
 
 static void put_identity(Text *out, const Candidate *candidate) {
-    wire_put_string(out, candidate->tactic->name);
+    record_put_string(out, candidate->tactic->name);
     text_append(out, candidate->config.parameters, sizeof candidate->config.parameters);
 }
 
@@ -213,7 +213,7 @@ static _Noreturn void remember_fault(const Contest *contest, const Candidate *ca
     if (earlier.size)
         text_append(&faults, earlier.data, earlier.size);
     put_identity(&faults, candidate);
-    cache_put(cache, FAULTS, contest->cache_key, wire_bytes_of(&faults));
+    cache_put(cache, FAULTS, contest->cache_key, record_bytes_of(&faults));
     bool kept = has_faulted(contest->arena, cache_get(cache, contest->arena, FAULTS, contest->cache_key), candidate);
     fail(KILN_DEVICE_FAULT, "%s faulted the device while it was tried for %s. %s. The fault was: %s",
          config_label(contest->arena, candidate->tactic, &candidate->config),

@@ -4,7 +4,7 @@
 #include "base/file.h"
 #include "base/hash.h"
 #include "base/threads.h"
-#include "plan/wire.h"
+#include "plan/record.h"
 
 #include <ctype.h>
 #include <inttypes.h>
@@ -93,10 +93,10 @@ static void checksum_sections(Sections *sections, int threads, bool release) {
 static Bytes settings_section(Arena *arena, const Recipe *recipe) {
     Text out = text_create(arena);
     for (int i = 0; i < recipe->settings.count; i++) {
-        wire_put_string(&out, recipe->settings.items[i].name);
-        wire_put_string(&out, recipe->settings.items[i].value);
+        record_put_string(&out, recipe->settings.items[i].name);
+        record_put_string(&out, recipe->settings.items[i].value);
     }
-    return wire_bytes_of(&out);
+    return record_bytes_of(&out);
 }
 
 static Bytes profiles_section(Arena *arena, const Recipe *recipe) {
@@ -104,40 +104,40 @@ static Bytes profiles_section(Arena *arena, const Recipe *recipe) {
     for (int profile = 0; profile < recipe->profiles.count; profile++) {
         for (int i = 0; i < recipe->profiles.items[profile].count; i++) {
             const ShapeRange *range = &recipe->profiles.items[profile].items[i];
-            wire_put_word(&out, (uint64_t)profile);
-            wire_put_string(&out, range->input);
-            wire_put_word(&out, (uint64_t)range->rank);
+            record_put_word(&out, (uint64_t)profile);
+            record_put_string(&out, range->input);
+            record_put_word(&out, (uint64_t)range->rank);
             for (int axis = 0; axis < range->rank; axis++) {
-                wire_put_word(&out, (uint64_t)range->min[axis]);
-                wire_put_word(&out, (uint64_t)range->opt[axis]);
-                wire_put_word(&out, (uint64_t)range->max[axis]);
+                record_put_word(&out, (uint64_t)range->min[axis]);
+                record_put_word(&out, (uint64_t)range->opt[axis]);
+                record_put_word(&out, (uint64_t)range->max[axis]);
             }
         }
     }
-    return wire_bytes_of(&out);
+    return record_bytes_of(&out);
 }
 
 static Bytes choices_section(Arena *arena, const Plan *plan) {
     Text out = text_create(arena);
-    wire_put_string(&out, KILN_VERSION);
-    wire_put_string(&out, source_digest);
-    wire_put_string(&out, plan->device->target);
-    wire_put_string(&out, plan->device->description);
+    record_put_string(&out, KILN_VERSION);
+    record_put_string(&out, source_digest);
+    record_put_string(&out, plan->device->target);
+    record_put_string(&out, plan->device->description);
     choices_write(&out, plan->linked.choices);
-    return wire_bytes_of(&out);
+    return record_bytes_of(&out);
 }
 
 static Sections sections_of(Arena *arena, const Plan *plan) {
     const Recipe *recipe = plan->recipe;
     Text locations = text_create(arena);
     for (int i = 0; i < recipe->externals.count; i++)
-        wire_put_string(&locations, recipe->externals.items[i].location);
+        record_put_string(&locations, recipe->externals.items[i].location);
     const Section fixed[] = {
         {SETTINGS, settings_section(arena, recipe)},
         {PROFILES, profiles_section(arena, recipe)},
         {DECISIONS, recipe->decisions},
         {CHOICES, choices_section(arena, plan)},
-        {LOCATIONS, wire_bytes_of(&locations)},
+        {LOCATIONS, record_bytes_of(&locations)},
         {MODEL, recipe->model},
     };
     Sections sections = {0};
@@ -202,20 +202,20 @@ static _Noreturn void fail_newer(const char *what) {
 static Header read_header(Arena *arena, Bytes bytes) {
     Header header;
     if (bytes.size < sizeof header)
-        wire_fail("it is cut short");
+        record_fail("it is cut short");
     memcpy(&header, bytes.data, sizeof header);
     if (memcmp(header.magic, MAGIC, sizeof MAGIC) != 0)
-        wire_fail("its first bytes are wrong, as after a transfer as text");
+        record_fail("its first bytes are wrong, as after a transfer as text");
     if (header.format > FORMAT)
         fail_newer(arena_format(arena, "format version %" PRIu32, header.format));
     if (header.n_sections > (bytes.size - sizeof header) / sizeof(Entry))
-        wire_fail("it is cut short");
+        record_fail("it is cut short");
     if (header.checksum != header_checksum(&header, (const char *)bytes.data + sizeof header))
-        wire_fail("the checksum of its header is wrong");
+        record_fail("the checksum of its header is wrong");
     if (header.file_size != bytes.size)
-        wire_fail(arena_format(arena, "it %s, with %zu bytes instead of %" PRIu64,
-                               bytes.size < header.file_size ? "is cut short" : "is too long", bytes.size,
-                               header.file_size));
+        record_fail(arena_format(arena, "it %s, with %zu bytes instead of %" PRIu64,
+                                 bytes.size < header.file_size ? "is cut short" : "is too long", bytes.size,
+                                 header.file_size));
     return header;
 }
 
@@ -227,50 +227,50 @@ static Sections read_sections(Arena *arena, Bytes bytes, int threads) {
     Sections sections = {0};
     for (uint32_t i = 0; i < header.n_sections; i++) {
         if (aligned(at) > bytes.size || entries[i].size > bytes.size - aligned(at))
-            wire_fail("a section lies outside it");
+            record_fail("a section lies outside it");
         for (; at % SECTION_ALIGNMENT; at++)
             if (file[at])
-                wire_fail("the checksum of a gap between sections is wrong");
+                record_fail("the checksum of a gap between sections is wrong");
         VEC_PUSH(arena, &sections, (Section){entries[i].tag, {file + at, entries[i].size}});
         at += entries[i].size;
     }
     checksum_sections(&sections, threads, false);
     for (int i = 0; i < sections.count; i++)
         if (sections.items[i].checksum != entries[i].checksum)
-            wire_fail(arena_format(arena, "the checksum of its section \"%.*s\" is wrong", TAG_SIZE, entries[i].tag));
+            record_fail(arena_format(arena, "the checksum of its section \"%.*s\" is wrong", TAG_SIZE, entries[i].tag));
     return sections;
 }
 
 static void read_settings(Recipe *recipe, Bytes in) {
     while (in.size) {
-        const char *name = wire_string(&in);
-        if (!recipe_set(recipe, name, wire_string(&in)))
+        const char *name = record_string(&in);
+        if (!recipe_set(recipe, name, record_string(&in)))
             fail_newer(arena_format(recipe->arena, "the option \"%s\"", name));
     }
 }
 
 static void read_profiles(Recipe *recipe, Bytes in) {
     while (in.size) {
-        uint64_t profile = wire_word(&in);
-        ShapeRange range = {.input = wire_string(&in)};
-        uint64_t rank = wire_word(&in);
+        uint64_t profile = record_word(&in);
+        ShapeRange range = {.input = record_string(&in)};
+        uint64_t rank = record_word(&in);
         if (profile >= MAX_PROFILES || rank > KILN_MAX_RANK)
-            wire_fail("a profile is malformed");
+            record_fail("a profile is malformed");
         range.rank = (int)rank;
         for (int axis = 0; axis < range.rank; axis++) {
-            range.min[axis] = (int64_t)wire_word(&in);
-            range.opt[axis] = (int64_t)wire_word(&in);
-            range.max[axis] = (int64_t)wire_word(&in);
+            range.min[axis] = (int64_t)record_word(&in);
+            range.opt[axis] = (int64_t)record_word(&in);
+            range.max[axis] = (int64_t)record_word(&in);
         }
         recipe_set_shape(recipe, (int)profile, &range);
     }
 }
 
 static void read_choices(EngineFile *file, Bytes in) {
-    file->version = wire_string(&in);
-    file->digest = wire_string(&in);
-    file->target = wire_string(&in);
-    file->description = wire_string(&in);
+    file->version = record_string(&in);
+    file->digest = record_string(&in);
+    file->target = record_string(&in);
+    file->description = record_string(&in);
     file->choices = in;
 }
 
@@ -298,12 +298,12 @@ EngineFile engine_file_read(Arena *arena, Bytes bytes, int threads) {
         else if (has_tag(section, MODEL))
             recipe->model = section->bytes;
         else if (has_tag(section, EXTERNAL))
-            VEC_PUSH(arena, &recipe->externals, (ExternalFile){wire_string(&locations), section->bytes});
+            VEC_PUSH(arena, &recipe->externals, (ExternalFile){record_string(&locations), section->bytes});
         else if (isupper((unsigned char)section->tag[0]))
             fail_newer(arena_format(scratch, "a section \"%.*s\"", TAG_SIZE, section->tag));
     }
     if (!recipe->model.size)
-        wire_fail("it holds no model");
+        record_fail("it holds no model");
     arena_destroy(scratch);
     return file;
 }

@@ -116,7 +116,7 @@ static void link_operands(const Scope *scope, int index) {
         const Buffer *buffer = group->ports[i].buffer;
         Operand operand = {buffer->id, NULL, dim_times(group->ports[i].offset, dtype_size(buffer->node->dtype))};
         if (buffer->kind == BUFFER_CONSTANT && linker->weights)
-            operand.weight = weights_request(linker->weights, group, i, kernel);
+            operand.weight = weights_for_port(linker->weights, group, i, kernel);
         if (operand.weight && operand.weight->packer)
             operand.offset = dim_of(0);
         use_slot(program, buffer->id, index);

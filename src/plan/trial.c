@@ -167,7 +167,7 @@ static void *port_address(Trial *trial, const Group *group, int index, const Ker
     int64_t offset = dim_typical(port->offset) * dtype_size(port->buffer->node->dtype);
     if (port->buffer->kind != BUFFER_CONSTANT)
         return tensor_for(trial, port->buffer)->data[side] + offset;
-    const Weight *weight = weights_request(trial->weights, group, index, kernel);
+    const Weight *weight = weights_for_port(trial->weights, group, index, kernel);
     weights_upload(trial->weights, trial->bench->stream, NULL);
     return (char *)weight->address + (weight->packer ? 0 : offset);
 }

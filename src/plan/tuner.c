@@ -3,8 +3,8 @@
 #include "base/embedded.h"
 #include "base/threads.h"
 #include "plan/cache.h"
+#include "plan/record.h"
 #include "plan/report.h"
-#include "plan/wire.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -38,12 +38,12 @@ static bool uses_cache(const Tuner *tuner) {
 static Bytes cache_key(Arena *arena, const Tuner *tuner, const Group *group) {
     const Bench *bench = &tuner->judge.bench;
     Text key = text_create(arena);
-    wire_put_word(&key, choice_key(group));
-    wire_put_string(&key, source_digest);
-    wire_put_string(&key, bench->device->target);
-    wire_put_word(&key, (uint64_t)bench->recipe->workspace);
-    wire_put_string(&key, bench->recipe->disabled ? bench->recipe->disabled : "");
-    return wire_bytes_of(&key);
+    record_put_word(&key, choice_key(group));
+    record_put_string(&key, source_digest);
+    record_put_string(&key, bench->device->target);
+    record_put_word(&key, (uint64_t)bench->recipe->workspace);
+    record_put_string(&key, bench->recipe->disabled ? bench->recipe->disabled : "");
+    return record_bytes_of(&key);
 }
 
 static void load_choice(const Tuner *tuner, const Group *group, Choice *choice) {
@@ -199,7 +199,7 @@ static void decide(Tuner *tuner, Contest *contest) {
     if (uses_cache(tuner) && contest->is_tried == meant_to_try) {
         Text entry = text_create(contest->arena);
         choice_write(&entry, choice);
-        cache_put(tuner->judge.bench.device->cache, CHOICES, contest->cache_key, wire_bytes_of(&entry));
+        cache_put(tuner->judge.bench.device->cache, CHOICES, contest->cache_key, record_bytes_of(&entry));
     }
 }
 

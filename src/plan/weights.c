@@ -94,7 +94,7 @@ static uint64_t packing_hash(const Weight *weight, const Port *port) {
     return hash | 1;
 }
 
-const Weight *weights_request(Weights *weights, const Group *group, int port, const Kernel *kernel) {
+const Weight *weights_for_port(Weights *weights, const Group *group, int port, const Kernel *kernel) {
     const Port *source = &group->ports[port];
     Weight wanted = {.node = source->buffer->node, .size = dense_size(source->buffer->node)};
     WeightKey key = {.value = value_hash(weights, wanted.node)};

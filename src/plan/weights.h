@@ -18,7 +18,7 @@ typedef struct Weights Weights;
 // The arena owns the device's memory too.
 Weights *weights_create(Arena *arena, Device *device, const Recipe *recipe, Evaluator evaluate);
 // For a port of `group` whose buffer is a constant. `kernel` is NULL if the host runs the group.
-const Weight *weights_request(Weights *weights, const Group *group, int port, const Kernel *kernel);
+const Weight *weights_for_port(Weights *weights, const Group *group, int port, const Kernel *kernel);
 // Computes, packs and uploads what has been requested since the last call, one at a time, into one allocation.
 void weights_upload(Weights *weights, Stream *stream, const Log *progress);
 int64_t weights_size(const Weights *weights);
