@@ -1,0 +1,163 @@
+#include "cuda/attention/attention.h"
+
+#include "cuda/tactics.h"
+
+#include <math.h>
+
+const Tactic *const cuda_attention_tactics[] = {&cuda_generic_attention_tactic, &cuda_mma_attention_tactic,
+                                                &cuda_hopper_attention_tactic, NULL};
+
+static bool is_by_key(const Attention *attention) {
+    StridedView view;
+    if (!attention->has_bias || !group_operand(attention->group, attention->node->in[BIAS], &view))
+        return false;
+    const bool by_head = !dim_is(view.strides[1], 0), by_query = !dim_is(view.strides[2], 0);
+    return (!by_query || dim_is(attention->queries, 1)) &&
+           (!by_head || dim_same(attention->heads, attention->key_heads));
+}
+
+Attention gpu_attention_of(const Group *group) {
+    const Node *node = group->anchor;
+    const Dim *query = node->in[QUERY]->shape.dims, *value = node->in[VALUE]->shape.dims;
+    Attention attention = {.group = group,
+                           .node = node,
+                           .batch = query[0],
+                           .heads = query[1],
+                           .key_heads = value[1],
+                           .queries = query[2],
+                           .keys = value[2],
+                           .depth = query[3],
+                           .value_depth = value[3],
+                           .has_bias = node->n_in > BIAS};
+    attention.bias_is_by_key = is_by_key(&attention);
+    return attention;
+}
+
+// A formula whose first three coordinates are the variables batch, head and query.
+static Formula *formula_for_row(const Prelude *prelude, const Attention *attention, Dim *coordinates) {
+    Formula *formula = formula_create(prelude->arena, attention->group);
+    coordinates[0] = formula_variable(formula, "batch", attention->batch);
+    coordinates[1] = formula_variable(formula, "head", attention->heads);
+    coordinates[2] = formula_variable(formula, "query", attention->queries);
+    return formula;
+}
+
+static void define_finish(Prelude *prelude, const Attention *attention, int width) {
+    const Group *group = attention->group;
+    Dim coordinates[4];
+    Formula *formula = formula_for_row(prelude, attention, coordinates);
+    const Dim run = formula_variable(formula, "run", dim_div(attention->value_depth, dim_of(width)));
+    for (int i = 0; i < width; i++) {
+        const char *result = arena_format(prelude->arena, "results[%d]", i);
+        coordinates[3] = dim_plus(dim_times(run, width), i);
+        formula_provide(formula, attention->node,
+                        formula_given(formula, dtype_compute(attention->node->dtype), result));
+        for (int port = group->n_inputs; port < group->n_ports; port++)
+            formula_store_output(formula, port, coordinates);
+    }
+    prelude_formula(prelude, "finish", "Index batch, Index head, Index query, Index run, const Value *results",
+                    formula);
+}
+
+Prelude attention_prelude(Arena *arena, const Attention *attention, int width) {
+    const Attrs *attrs = &attention->node->attrs;
+    Prelude prelude = prelude_create(arena, attention->group);
+    prelude_type(&prelude, "Value", dtype_compute(attention->node->dtype));
+    define_finish(&prelude, attention, width);
+    prelude_dim(&prelude, "BATCH", attention->batch);
+    prelude_dim(&prelude, "HEADS", attention->heads);
+    prelude_dim(&prelude, "KEY_HEADS", attention->key_heads);
+    prelude_dim(&prelude, "QUERIES", attention->queries);
+    prelude_dim(&prelude, "KEYS", attention->keys);
+    prelude_dim(&prelude, "DEPTH", attention->depth);
+    prelude_dim(&prelude, "VALUE_DEPTH", attention->value_depth);
+    prelude_dim(&prelude, "CAUSAL_OFFSET", attrs->attention.causal ? attrs->attention.causal_offset : dim_of(0));
+    prelude_int(&prelude, "IS_CAUSAL", attrs->attention.causal);
+    prelude_int(&prelude, "ZERO_EMPTY_ROWS", attrs->attention.zero_empty_rows);
+    prelude_int(&prelude, "HAS_BIAS", attention->has_bias);
+    if (isfinite(attrs->attention.scale))
+        text_format(&prelude.text, "#define SCALE (%af)\n", (double)attrs->attention.scale);
+    else
+        text_format(&prelude.text, "#define SCALE __uint_as_float(~0u) // no softmax survives it\n");
+    return prelude;
+}
+
+double attention_share_seen(const Attention *attention, int tile_queries) {
+    if (!attention->node->attrs.attention.causal)
+        return 1;
+    const double keys = (double)max_i64(dim_typical(attention->keys), 1),
+                 queries = (double)dim_typical(attention->queries);
+    const double mean_seen =
+        (double)dim_typical(attention->node->attrs.attention.causal_offset) + (queries + tile_queries) / 2;
+    return fmin(fmax(mean_seen, 1) / keys, 1);
+}
+
+// ---- For the tensor cores ----
+
+static int row_alignment(const Group *group, const StridedView *view, int most) {
+    int alignment = (int)min_i64(most, group->ports[view->port].alignment / 2);
+    const Dim steps[] = {view->offset, view->strides[0], view->strides[1], view->strides[2]};
+    for (int i = 0; i < COUNT(steps); i++) {
+        while (dim_divisor(steps[i]) % alignment != 0)
+            alignment /= 2;
+    }
+    return alignment;
+}
+
+bool attention_half_operands(const GpuTarget *gpu, const Attention *attention, HalfOperands *operands) {
+    enum { LARGEST_DEPTH = 256 };
+    const Node *node = attention->node;
+    const DType dtype = node->in[QUERY]->dtype;
+    const float scale = node->attrs.attention.scale;
+    if (!((dtype == KILN_FLOAT16 && gpu->sm >= 75) || (dtype == KILN_BFLOAT16 && gpu->sm >= 80)) || !isnormal(scale) ||
+        scale < 0)
+        return false;
+    const Dim depths[] = {attention->depth, attention->depth, attention->value_depth};
+    *operands =
+        (HalfOperands){dtype, (int)attention->depth.constant, (int)attention->value_depth.constant, .alignment = 8};
+    for (AttentionOperand i = QUERY; i <= VALUE; i++) {
+        StridedView *view = &operands->views[i];
+        const int64_t depth = dim_is_constant(depths[i]) ? depths[i].constant : 0;
+        if (depth == 0 || depth > LARGEST_DEPTH || depth % 4 != 0 || node->in[i]->dtype != dtype ||
+            !group_operand(attention->group, node->in[i], view) || !dim_is(view->strides[3], 1))
+            return false;
+        operands->alignment =
+            row_alignment(attention->group, view, (int)min_i64(operands->alignment, depth % 8 ? 4 : 8));
+    }
+    return operands->alignment >= 2;
+}
+
+static void define_bias_pair(Prelude *prelude, const Attention *attention) {
+    Dim coordinates[4];
+    Formula *formula = formula_for_row(prelude, attention, coordinates);
+    const Dim pair = formula_variable(formula, "pair", dim_div_up(attention->keys, dim_of(2)));
+    for (int i = 0; i < 2; i++) {
+        coordinates[3] = dim_plus(dim_times(pair, 2), i);
+        if (i == 1 && dim_divisor(attention->keys) % 2 != 0)
+            coordinates[3] = dim_min(coordinates[3], dim_plus(attention->keys, -1));
+        formula_yield(formula, i ? "second" : "first", formula_value(formula, attention->node->in[BIAS], coordinates));
+    }
+    prelude_formula(prelude, "read_bias_pair",
+                    "Index batch, Index head, Index query, Index pair, float &first, float &second", formula);
+}
+
+Prelude attention_half_prelude(Arena *arena, const Attention *attention, const HalfOperands *operands, int tile_keys) {
+    Prelude prelude = attention_prelude(arena, attention, 4);
+    prelude_type(&prelude, "Operand", operands->dtype);
+    prelude_int(&prelude, "HAS_RAGGED_KEYS", dim_divisor(attention->keys) % tile_keys != 0);
+    prelude_int(&prelude, "BIAS_IS_BY_KEY", attention->bias_is_by_key);
+    if (attention->has_bias)
+        define_bias_pair(&prelude, attention);
+    return prelude;
+}
+
+void attention_propose_best(Proposals *found, int count, Proposals *proposals) {
+    Config *configs = found->configs.items;
+    for (; count > 0 && found->configs.count > 0; count--) {
+        int best = 0;
+        for (int i = 1; i < found->configs.count; i++)
+            best = configs[i].estimate_us < configs[best].estimate_us ? i : best;
+        VEC_PUSH(proposals->arena, &proposals->configs, configs[best]);
+        configs[best] = configs[--found->configs.count];
+    }
+}

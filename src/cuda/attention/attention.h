@@ -1,0 +1,41 @@
+// The tactics behind cuda_attention_tactics, and what they share.
+#pragma once
+
+#include "cuda/launch.h"
+#include "cuda/prelude.h"
+
+extern const Tactic cuda_generic_attention_tactic, cuda_mma_attention_tactic, cuda_hopper_attention_tactic;
+
+typedef enum { QUERY, KEY, VALUE, BIAS } AttentionOperand;
+
+typedef struct {
+    const Group *group;
+    const Node *node;
+    Dim batch, heads, key_heads, queries, keys, depth, value_depth;
+    bool has_bias;
+    bool bias_is_by_key; // it is the same for all the queries that use one key head
+} Attention;
+
+Attention gpu_attention_of(const Group *group);
+
+// The sizes and attributes, and `finish(args, batch, head, query, column / width, results)`, which runs the epilogue
+// on `width` neighbouring results.
+Prelude attention_prelude(Arena *arena, const Attention *attention, int width);
+// The share of all scores that a causal mask leaves, at the typical sizes, where queries go in tiles.
+double attention_share_seen(const Attention *attention, int tile_queries);
+
+// ---- For the tensor cores ----
+
+typedef struct {
+    DType dtype;
+    int depth, value_depth;
+    int alignment; // of every row of the three, in elements: 2, 4 or 8
+    StridedView views[BIAS];
+} HalfOperands;
+
+// Whether q, k and v are strided views of one 16-bit type that this GPU multiplies, with constant head sizes.
+bool attention_half_operands(const GpuTarget *gpu, const Attention *attention, HalfOperands *operands);
+// What kernels/attention/softmax.cuh needs, where keys come in tiles of `tile_keys`.
+Prelude attention_half_prelude(Arena *arena, const Attention *attention, const HalfOperands *operands, int tile_keys);
+// Adds the `count` configurations of `found` that have the lowest estimates.
+void attention_propose_best(Proposals *found, int count, Proposals *proposals);

@@ -1,0 +1,293 @@
+// Attention in 16-bit floats with wgmma and TMA: sm_90a.
+//
+// Blocks stay, and take one job after another: a tile of one head's queries. GROUPS warpgroups compute 64 queries each,
+// so that one's softmax overlaps another's products. One more loads: a thread issues the copies, and a warp prepares
+// a bias that is the same for all queries. With OVERLAPS, a warpgroup also weighs one tile of keys while the tensor
+// cores apply the weights of the tile before.
+#include "prelude.cuh"
+
+#include "attention/softmax.cuh"
+#include "ptx/hopper.cuh"
+#include "ptx/wgmma.cuh"
+
+constexpr int TILE_QUERIES = 64 * GROUPS, ROW_BYTES = 128, PANEL = ROW_BYTES / sizeof(Operand);
+constexpr int DEPTH_STEPS = (DEPTH + 15) / 16, DEPTH_PANELS = (DEPTH + PANEL - 1) / PANEL;
+constexpr int VALUE_PANELS = (VALUE_DEPTH + PANEL - 1) / PANEL;
+constexpr bool STAGES_BIAS = HAS_BIAS && BIAS_IS_BY_KEY;
+typedef Softmax<STAGES_BIAS ? BINARY_SCORES : HAS_BIAS ? NATURAL_SCORES : RAW_SCORES> RowSoftmax;
+
+DEFINE_WGMMA(multiply_keys, TILE_KEYS)
+DEFINE_WGMMA(multiply_values, COLUMNS)
+
+template <int SLOTS> struct Barriers {
+    u64 full[SLOTS], empty[SLOTS];
+
+    DEVICE void init(u32 loaders) {
+        for (int slot = 0; slot < SLOTS; slot++) {
+            barrier_init(shared_address(&full[slot]), loaders);
+            barrier_init(shared_address(&empty[slot]), 4 * GROUPS);
+        }
+    }
+};
+
+struct Shared {
+    Operand queries[QUERY_STAGES][DEPTH_PANELS][TILE_QUERIES][PANEL];
+    Operand keys[STAGES][DEPTH_PANELS][TILE_KEYS][PANEL];
+    Operand values[STAGES][VALUE_PANELS][TILE_KEYS][PANEL];
+    Vector<float, 2> biases[STAGES][TILE_KEYS / 2]; // they come and go with the keys
+    Barriers<QUERY_STAGES> query_barriers;
+    Barriers<STAGES> key_barriers, value_barriers;
+};
+
+// One thread's place in a ring of slots.
+template <int SLOTS> struct Ring {
+    Barriers<SLOTS> &barriers;
+    u32 slot = 0, parity = 0;
+
+    DEVICE u32 full() const { return shared_address(&barriers.full[slot]); }
+    DEVICE void wait_until_full() const { barrier_wait(full(), parity); }
+    DEVICE void wait_until_empty() const { barrier_wait(shared_address(&barriers.empty[slot]), parity ^ 1); }
+
+    DEVICE void advance() {
+        if (++slot == SLOTS)
+            slot = 0, parity ^= 1;
+    }
+
+    DEVICE void release() {
+        __syncwarp();
+        if (threadIdx.x % 32 == 0)
+            barrier_arrive(shared_address(&barriers.empty[slot]));
+        advance();
+    }
+
+    DEVICE void skip() {
+        wait_until_full();
+        release();
+    }
+
+    template <int PANELS, int HEIGHT>
+    DEVICE void load(Operand (&tiles)[SLOTS][PANELS][HEIGHT][PANEL], const TensorMap &map, int row, int head,
+                     int batch) {
+        wait_until_empty();
+        barrier_arrive_expecting(full(), sizeof tiles[0]);
+        UNROLL for (int panel = 0; panel < PANELS; panel++) {
+            tma_load<4>(shared_address(tiles[slot][panel]), map, full(), {panel * PANEL, row, head, batch});
+        }
+        advance();
+    }
+};
+
+struct Job {
+    int batch, head, first_query, key_tiles;
+};
+
+// How many tiles of keys some queries need.
+DEVICE int tiles_seen(const Args &args, int first_query, int count) {
+    const Index last = min((Index)first_query + count, (Index)QUERIES) - 1;
+    return first_query < QUERIES ? divide_up<u32>(keys_seen(args, last), TILE_KEYS) : 0;
+}
+
+// Jobs that share keys are neighbours, for the sake of the L2 cache. Causal jobs differ in length, so there the longest
+// come first instead, and the blocks take them back and forth.
+template <typename Work> DEVICE void for_each_job(const Args &args, Work work) {
+    const u32 tiles = divide_up<u32>(QUERIES, TILE_QUERIES), pairs = BATCH * HEADS, jobs = tiles * pairs;
+    for (u32 first = 0, round = 0; first < jobs; first += gridDim.x, round++) {
+        const u32 job = first + (IS_CAUSAL && round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+        const u32 pair = IS_CAUSAL ? job % pairs : job / tiles,
+                  tile = IS_CAUSAL ? tiles - 1 - job / pairs : job % tiles;
+        if (job < jobs)
+            work(Job{(int)(pair / (u32)HEADS), (int)(pair % (u32)HEADS), (int)tile * TILE_QUERIES,
+                     tiles_seen(args, tile * TILE_QUERIES, TILE_QUERIES)});
+    }
+}
+
+DEVICE void load_operands(const Args &args, Shared &shared, const TensorMap &query_map, const TensorMap &key_map,
+                          const TensorMap &value_map) {
+    Ring<QUERY_STAGES> queries = {shared.query_barriers};
+    Ring<STAGES> keys = {shared.key_barriers}, values = {shared.value_barriers};
+    for_each_job(args, [&](const Job &job) {
+        const int key_head = (u32)job.head / (u32)(HEADS / KEY_HEADS);
+        queries.load(shared.queries, query_map, job.first_query, job.head, job.batch);
+        for (int tile = 0; tile < job.key_tiles; tile++) {
+            keys.load(shared.keys, key_map, tile * TILE_KEYS, key_head, job.batch);
+            values.load(shared.values, value_map, tile * TILE_KEYS, key_head, job.batch);
+        }
+    });
+}
+
+#if HAS_BIAS
+// As an exponent of 2. A mask so low that scaling would overflow is as good unscaled.
+DEVICE float binary_bias(const Args &args, Index key, float bias) {
+    constexpr float LOWEST_SCALED = -2e38f;
+    return key >= KEYS ? minus_infinity() : bias < LOWEST_SCALED ? bias : bias * LOG2_E;
+}
+
+DEVICE void stage_biases(const Args &args, Shared &shared) {
+    constexpr int LOADS = (TILE_KEYS + 63) / 64;
+    Ring<STAGES> keys = {shared.key_barriers};
+    for_each_job(args, [&](const Job &job) {
+        for (int tile = 0; tile < job.key_tiles; tile++, keys.advance()) {
+            float biases[LOADS][2] = {};
+            UNROLL for (int i = 0; i < LOADS; i++) {
+                const Index pair = tile * (TILE_KEYS / 2) + 32 * i + threadIdx.x % 32;
+                if (2 * pair < KEYS)
+                    read_bias_pair(args, job.batch, job.head, 0, pair, biases[i][0], biases[i][1]);
+            }
+            keys.wait_until_empty();
+            UNROLL for (int i = 0; i < LOADS; i++) {
+                const int pair = 32 * i + threadIdx.x % 32, key = tile * TILE_KEYS + 2 * pair;
+                if (pair < TILE_KEYS / 2)
+                    shared.biases[keys.slot][pair] = {
+                        {binary_bias(args, key, biases[i][0]), binary_bias(args, key + 1, biases[i][1])}};
+            }
+            __syncwarp();
+            if (threadIdx.x % 32 == 0)
+                barrier_arrive(keys.full());
+        }
+    });
+}
+#endif
+
+// What a computing thread holds, and the steps of its work.
+struct Computer {
+    const Args &args;
+    Shared &shared;
+    const int group;
+    Ring<QUERY_STAGES> queries = {shared.query_barriers};
+    Ring<STAGES> keys = {shared.key_barriers}, values = {shared.value_barriers};
+
+    DEVICE void start_scores(float (&scores)[TILE_KEYS / 2]) {
+        const u64 left = tile_descriptor<ROW_BYTES>(shared_address(shared.queries[queries.slot][0][64 * group]));
+        const u64 right = tile_descriptor<ROW_BYTES>(shared_address(shared.keys[keys.slot]));
+        keys.wait_until_full();
+        wgmma_begin();
+        UNROLL for (int step = 0; step < DEPTH_STEPS; step++) {
+            const int panel = step / 4 * ROW_BYTES, within = step % 4 * 32;
+            multiply_keys<Operand>(scores, left + (panel * TILE_QUERIES + within) / 16,
+                                   right + (panel * TILE_KEYS + within) / 16, step > 0);
+        }
+        wgmma_commit();
+    }
+
+    DEVICE void start_results(float (&results)[COLUMNS / 2], u32 (&weights)[TILE_KEYS / 16][4]) {
+        const u64 right = tile_descriptor<ROW_BYTES>(shared_address(shared.values[values.slot]), TILE_KEYS * ROW_BYTES);
+        values.wait_until_full();
+        pin_registers(results);
+        UNROLL for (int step = 0; step < TILE_KEYS / 16; step++) pin_registers(weights[step]);
+        wgmma_begin();
+        UNROLL for (int step = 0; step < TILE_KEYS / 16; step++) {
+            multiply_values<Operand, true>(results, weights[step], right + step * ROW_BYTES, true);
+        }
+        wgmma_commit();
+    }
+
+    DEVICE void end_results(float (&results)[COLUMNS / 2]) {
+        wgmma_wait<0>();
+        pin_registers(results);
+        values.release();
+    }
+
+    // Waits for the scores, after which PENDING batches of products were started, and turns them into weights.
+    template <int PENDING>
+    DEVICE void weigh(RowSoftmax &softmax, const Row (&rows)[2], int first_query, int tile,
+                      float (&scores)[TILE_KEYS / 2]) {
+#if HAS_BIAS && !BIAS_IS_BY_KEY
+        float biases[TILE_KEYS / 2];
+        load_biases(args, rows, tile * TILE_KEYS, biases);
+#endif
+        wgmma_wait<PENDING>();
+        pin_registers(scores);
+#if HAS_BIAS && BIAS_IS_BY_KEY
+        UNROLL for (int i = 0; i < TILE_KEYS / 2; i += 4) {
+            const Vector<float, 2> pair = shared.biases[keys.slot][i + threadIdx.x % 4];
+            UNROLL for (int j = 0; j < 4; j++) scores[i + j] = scores[i + j] * (SCALE * LOG2_E) + pair.at[j % 2];
+        }
+#elif HAS_BIAS
+        UNROLL for (int i = 0; i < TILE_KEYS / 2; i++) scores[i] = scores[i] * SCALE + biases[i];
+#endif
+        keys.release();
+        if (IS_CAUSAL || !STAGES_BIAS)
+            hide_unseen(args, rows, first_query, tile * TILE_KEYS, scores);
+        softmax.weigh(scores);
+    }
+
+    DEVICE void do_job(const Job &job) {
+        const int first_query = job.first_query + 64 * group, tiles = tiles_seen(args, first_query, 64);
+        Row rows[2];
+        UNROLL for (int half = 0; half < 2; half++) {
+            const Index query = first_query + threadIdx.x % 128 / 32 * 16 + 8 * half + threadIdx.x % 32 / 4;
+            rows[half] = {job.batch, job.head, min(query, (Index)QUERIES - 1), query < QUERIES};
+        }
+        RowSoftmax softmax;
+        float scores[TILE_KEYS / 2], results[COLUMNS / 2] = {};
+        u32 weights[TILE_KEYS / 16][4];
+        queries.wait_until_full();
+        if (tiles > 0) {
+            start_scores(scores);
+            weigh<0>(softmax, rows, first_query, 0, scores);
+            round_weights(scores, weights);
+            _Pragma("unroll 1") for (int tile = 1; tile < tiles; tile++) {
+                if (OVERLAPS) {
+                    start_scores(scores);
+                    start_results(results, weights);
+                    weigh<1>(softmax, rows, first_query, tile, scores);
+                    pin_registers(scores);
+                    end_results(results);
+                } else {
+                    start_results(results, weights);
+                    end_results(results);
+                    start_scores(scores);
+                    weigh<0>(softmax, rows, first_query, tile, scores);
+                }
+                softmax.fade(results);
+                round_weights(scores, weights);
+            }
+            queries.release();
+            start_results(results, weights);
+            end_results(results);
+        } else {
+            queries.release();
+        }
+        for (int tile = tiles; tile < job.key_tiles; tile++) {
+            keys.skip();
+            values.skip();
+        }
+
+        softmax.total_rows();
+        const float factors[] = {final_factor(args, softmax.totals[0]), final_factor(args, softmax.totals[1])};
+        UNROLL for (int column = 0; column < COLUMNS; column += 16)
+            finish_columns(args, rows, column, &results[column / 2], factors);
+    }
+};
+
+KERNEL(128 * (GROUPS + 1), 1)
+attend(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap query_map, GRID_CONSTANT TensorMap key_map,
+       GRID_CONSTANT TensorMap value_map) {
+    Shared &shared = *(Shared *)dynamic_shared();
+    const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0); // the shuffle tells the compiler that it is uniform
+    if (threadIdx.x == 0) {
+        prefetch_map(query_map), prefetch_map(key_map), prefetch_map(value_map);
+        shared.query_barriers.init(1);
+        shared.key_barriers.init(1 + STAGES_BIAS);
+        shared.value_barriers.init(1);
+    }
+    __syncthreads();
+    wait_for_inputs();
+    let_next_kernel_start();
+
+    if (warp < 4) {
+        if constexpr (GROUPS > 1)
+            shrink_registers<LOADER_REGISTERS>();
+        if (warp == 0 && elected())
+            load_operands(args, shared, query_map, key_map, value_map);
+#if HAS_BIAS && BIAS_IS_BY_KEY
+        if (warp == 1)
+            stage_biases(args, shared);
+#endif
+    } else {
+        if constexpr (GROUPS > 1)
+            grow_registers<COMPUTER_REGISTERS>();
+        Computer computer = {args, shared, (int)warp / 4 - 1};
+        for_each_job(args, [&](const Job &job) { computer.do_job(job); });
+    }
+}

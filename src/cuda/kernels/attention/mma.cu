@@ -1,0 +1,199 @@
+// Attention in 16-bit floats with mma.sync: sm_75 and later.
+//
+// The rows of a block are queries of all the heads that share one key head. Its warps form a grid: each has ROW_TILES
+// tiles of 16 rows, and WARP_KEYS of every tile of keys. Splitting the keys shortens small and decoding problems,
+// and the warps that share rows merge their results at the end.
+#include "prelude.cuh"
+
+#include "attention/softmax.cuh"
+#include "ptx/mma.cuh"
+
+constexpr int THREADS = 32 * ROW_WARPS * KEY_WARPS, TILE_ROWS = 16 * ROW_TILES * ROW_WARPS;
+constexpr int TILE_KEYS = WARP_KEYS * KEY_WARPS, DEPTH_STEPS = (DEPTH + 15) / 16,
+              COLUMN_STEPS = (VALUE_DEPTH + 15) / 16;
+constexpr bool HOLDS_QUERIES = DEPTH_STEPS * ROW_TILES <= 8; // in registers
+typedef Softmax<HAS_BIAS ? NATURAL_SCORES : RAW_SCORES> RowSoftmax;
+
+// Rows are an odd multiple of 16 bytes apart, which avoids bank conflicts.
+struct Stage {
+    alignas(16) Operand keys[TILE_KEYS][16 * DEPTH_STEPS + 8];
+    alignas(16) Operand values[TILE_KEYS][16 * COLUMN_STEPS + 8];
+};
+
+// One warp's results for a tile of rows, by lane.
+struct Partial {
+    Vector<float, 4> sums[2 * COLUMN_STEPS][32];
+    Vector<float, 4> softmax[32]; // both rows' largest scores, then their totals
+};
+
+struct Shared {
+    alignas(16) Operand queries[TILE_ROWS][16 * DEPTH_STEPS + 8];
+    union {
+        Stage stages[STAGES];
+        Partial partials[KEY_WARPS > 1 ? ROW_WARPS *ROW_TILES : 1][KEY_WARPS];
+    };
+};
+
+// Starts copying LENGTH elements from row_at(row) into each of the first `rows`. The rest of the tile becomes zero.
+template <int LENGTH, int HEIGHT, int PITCH, typename RowAt>
+DEVICE void copy_tile(Operand (&tile)[HEIGHT][PITCH], Index rows, RowAt row_at) {
+    constexpr int PIECES = (PITCH - 8) / COPIED_ELEMENTS;
+    UNROLL for (int first = 0; first < HEIGHT * PIECES; first += THREADS) {
+        const u32 piece = first + threadIdx.x, row = piece / PIECES, column = piece % PIECES * COPIED_ELEMENTS;
+        const bool exists = (Index)row < rows && (LENGTH % 16 == 0 || column < LENGTH);
+        if (HEIGHT * PIECES % THREADS == 0 || row < HEIGHT)
+            copy_async<COPIED_ELEMENTS * sizeof(Operand)>(shared_address(&tile[row][column]), row_at(row) + column,
+                                                          exists);
+    }
+}
+
+template <int COUNT>
+DEVICE void merge_and_finish(const Args &args, const Row (&rows)[2], const Partial (&partials)[COUNT], u32 key_warp) {
+    const u32 lane = threadIdx.x % 32;
+    float shares[COUNT][2], factors[2];
+    UNROLL for (int half = 0; half < 2; half++) {
+        float top = minus_infinity(), total = 0;
+        UNROLL for (int i = 0; i < COUNT; i++) top = fmaxf(top, partials[i].softmax[lane].at[half]);
+        UNROLL for (int i = 0; i < COUNT; i++) {
+            shares[i][half] = RowSoftmax::weight_of(partials[i].softmax[lane].at[half], RowSoftmax::base_of(top));
+            total += shares[i][half] * partials[i].softmax[lane].at[2 + half];
+        }
+        factors[half] = final_factor(args, total);
+    }
+    for (u32 step = key_warp; step < COLUMN_STEPS; step += COUNT) {
+        float sums[8] = {};
+        UNROLL for (int i = 0; i < 2 * COUNT; i++) {
+            const Vector<float, 4> part = partials[i / 2].sums[2 * step + i % 2][lane];
+            UNROLL for (int j = 0; j < 4; j++) sums[i % 2 * 4 + j] += shares[i / 2][j / 2] * part.at[j];
+        }
+        finish_columns(args, rows, 16 * step, sums, factors);
+    }
+}
+
+KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
+    Shared &shared = *(Shared *)dynamic_shared();
+    const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, row_warp = warp / KEY_WARPS,
+              key_warp = warp % KEY_WARPS;
+    const Index sharers = HEADS / KEY_HEADS, all_rows = QUERIES * sharers,
+                tiles = divide_up<Index>(all_rows, TILE_ROWS);
+    const Index batch = blockIdx.x / tiles / KEY_HEADS, key_head = blockIdx.x / tiles % KEY_HEADS;
+    const Index first_row =
+        (tiles - 1 - blockIdx.x % tiles) * TILE_ROWS; // causal rows see more keys the later they are
+    const Index end_key = keys_seen(args, (min(first_row + TILE_ROWS, all_rows) - 1) / sharers);
+    const Index warp_row = first_row + row_warp * ROW_TILES * 16;
+    Row rows[ROW_TILES][2];
+    UNROLL for (int i = 0; i < 2 * ROW_TILES; i++) {
+        const Index wanted = warp_row + 8 * i + lane / 4, row = min(wanted, all_rows - 1);
+        rows[i / 2][i % 2] = {batch, key_head * sharers + row % sharers, row / sharers, wanted < all_rows};
+    }
+    const auto fetch = [&](Stage &stage, Index first) {
+        if (first < end_key) {
+            const Index present = HAS_RAGGED_KEYS ? KEYS - first : TILE_KEYS;
+            copy_tile<DEPTH>(stage.keys, present, [&](Index i) { return KEY_ROW(batch, key_head, first + i); });
+            copy_tile<VALUE_DEPTH>(stage.values, present,
+                                   [&](Index i) { return VALUE_ROW(batch, key_head, first + i); });
+        }
+        commit_copies();
+    };
+    wait_for_inputs();
+    let_next_kernel_start();
+    copy_tile<DEPTH>(shared.queries, all_rows - first_row, [&](Index i) {
+        return QUERY_ROW(batch, key_head * sharers + (first_row + i) % sharers, (first_row + i) / sharers);
+    });
+    fetch(shared.stages[0], 0);
+
+    float results[ROW_TILES][8 * COLUMN_STEPS] = {};
+    RowSoftmax softmaxes[ROW_TILES];
+    u32 queries[ROW_TILES][HOLDS_QUERIES ? DEPTH_STEPS : 1][4];
+    u32 slot = 0;
+    for (Index tile_key = 0; tile_key < end_key; tile_key += TILE_KEYS, slot = (slot + 1) % STAGES) {
+        const Index first_key = tile_key + key_warp * WARP_KEYS;
+        if (STAGES == 1 && tile_key > 0) {
+            __syncthreads();
+            fetch(shared.stages[0], tile_key);
+        }
+#if HAS_BIAS
+        float biases[BIAS_IS_BY_KEY ? 1 : ROW_TILES][WARP_KEYS / 2];
+        UNROLL for (int i = 0; i < (BIAS_IS_BY_KEY ? 1 : ROW_TILES); i++)
+            load_biases(args, rows[i], first_key, biases[i]);
+#endif
+        wait_for_copies<0>();
+        __syncthreads();
+        if (STAGES > 1)
+            fetch(shared.stages[(slot + 1) % STAGES], tile_key + TILE_KEYS);
+        const Stage &stage = shared.stages[slot];
+
+        const auto load_queries = [&](int step) {
+            UNROLL for (int i = 0; i < ROW_TILES; i++) {
+                const u32 row = (row_warp * ROW_TILES + i) * 16 + lane % 16;
+                load_matrices(queries[i][HOLDS_QUERIES ? step : 0],
+                              shared_address(&shared.queries[row][16 * step + lane / 16 * 8]));
+            }
+        };
+        if (HOLDS_QUERIES && tile_key == 0) {
+            UNROLL for (int step = 0; step < DEPTH_STEPS; step++) load_queries(step);
+        }
+        float scores[ROW_TILES][WARP_KEYS / 2] = {};
+        UNROLL for (int step = 0; step < DEPTH_STEPS; step++) {
+            if (!HOLDS_QUERIES)
+                load_queries(step);
+            UNROLL for (int key = 0; key < WARP_KEYS; key += 16) {
+                u32 keys[4];
+                const u32 row = key_warp * WARP_KEYS + key + lane / 16 * 8 + lane % 8;
+                load_matrices(keys, shared_address(&stage.keys[row][16 * step + (lane & 8)]));
+                UNROLL for (int i = 0; i < 2 * ROW_TILES; i++) {
+                    mma<Operand>(&scores[i / 2][key / 2 + i % 2 * 4], queries[i / 2][HOLDS_QUERIES ? step : 0],
+                                 keys[i % 2 * 2], keys[i % 2 * 2 + 1]);
+                }
+            }
+        }
+
+        u32 weights[ROW_TILES][WARP_KEYS / 16][4];
+        UNROLL for (int i = 0; i < ROW_TILES; i++) {
+#if HAS_BIAS
+            UNROLL for (int j = 0; j < WARP_KEYS / 2; j++) scores[i][j] =
+                scores[i][j] * SCALE + biases[BIAS_IS_BY_KEY ? 0 : i][j];
+#endif
+            hide_unseen(args, rows[i], warp_row / sharers, first_key, scores[i]);
+            softmaxes[i].weigh(scores[i]);
+            softmaxes[i].fade(results[i]);
+            round_weights(scores[i], weights[i]);
+        }
+        UNROLL for (int key = 0; key < WARP_KEYS; key += 16) {
+            UNROLL for (int step = 0; step < COLUMN_STEPS; step++) {
+                u32 values[4];
+                const u32 row = key_warp * WARP_KEYS + key + lane % 16;
+                load_matrices<true>(values, shared_address(&stage.values[row][16 * step + lane / 16 * 8]));
+                UNROLL for (int i = 0; i < 2 * ROW_TILES; i++) {
+                    mma<Operand>(&results[i / 2][8 * step + i % 2 * 4], weights[i / 2][key / 16], values[i % 2 * 2],
+                                 values[i % 2 * 2 + 1]);
+                }
+            }
+        }
+    }
+    wait_for_copies<0>();
+
+    UNROLL for (int i = 0; i < ROW_TILES; i++) softmaxes[i].total_rows();
+    if constexpr (KEY_WARPS == 1) {
+        UNROLL for (int i = 0; i < ROW_TILES; i++) {
+            const float factors[] = {final_factor(args, softmaxes[i].totals[0]),
+                                     final_factor(args, softmaxes[i].totals[1])};
+            UNROLL for (int step = 0; step < COLUMN_STEPS; step++)
+                finish_columns(args, rows[i], 16 * step, &results[i][8 * step], factors);
+        }
+    } else {
+        __syncthreads();
+        UNROLL for (int i = 0; i < ROW_TILES; i++) {
+            Partial &partial = shared.partials[row_warp * ROW_TILES + i][key_warp];
+            const RowSoftmax &softmax = softmaxes[i];
+            partial.softmax[lane] = {{softmax.largest[0], softmax.largest[1], softmax.totals[0], softmax.totals[1]}};
+            UNROLL for (int j = 0; j < 2 * COLUMN_STEPS; j++) {
+                const float *sums = &results[i][4 * j];
+                partial.sums[j][lane] = {{sums[0], sums[1], sums[2], sums[3]}};
+            }
+        }
+        __syncthreads();
+        UNROLL for (int i = 0; i < ROW_TILES; i++)
+            merge_and_finish(args, rows[i], shared.partials[row_warp * ROW_TILES + i], key_warp);
+    }
+}

@@ -1,0 +1,131 @@
+// The online softmax and the epilogue, on sums as the tensor cores leave them.
+//
+// A warp has 16 rows. Of every 8 columns a thread holds four sums: two neighbours in row lane / 4, then the same two
+// in the row 8 below.
+#pragma once
+
+#include "attention/sizes.cuh"
+
+constexpr float LOG2_E = 1.44269504f;
+
+// What a score is, so that its weight takes as few instructions as can be.
+enum Scores {
+    RAW_SCORES,     // not scaled yet
+    NATURAL_SCORES, // an exponent of e. A mask may be the lowest float, which cannot be scaled up.
+    BINARY_SCORES   // an exponent of 2
+};
+
+// One of a thread's two rows. Past the last query it stands for that one, and is not stored.
+struct Row {
+    Index batch, head, query;
+    bool exists;
+};
+
+DEVICE u32 first_own_column() { return threadIdx.x % 4 * 2; }
+
+#if HAS_BIAS
+template <int COUNT>
+DEVICE void load_biases(const Args &args, const Row (&rows)[2], Index first_key, float (&biases)[COUNT]) {
+    UNROLL for (int i = 0; i < COUNT; i += 2) {
+        const Index pair = first_key / 2 + threadIdx.x % 4 + i / 4 * 4;
+        const Row &row = rows[i / 2 % 2];
+        biases[i] = biases[i + 1] = 0;
+        if (BIAS_IS_BY_KEY && i / 2 % 2)
+            biases[i] = biases[i - 2], biases[i + 1] = biases[i - 1];
+        else if (!HAS_RAGGED_KEYS || 2 * pair < KEYS)
+            read_bias_pair(args, row.batch, row.head, row.query, pair, biases[i], biases[i + 1]);
+    }
+}
+#endif
+
+// Gives no weight to the keys that a row does not see. `first_query` is the warp's, or an earlier one.
+template <int COUNT>
+DEVICE void hide_unseen(const Args &args, const Row (&rows)[2], Index first_query, Index first_key,
+                        float (&scores)[COUNT]) {
+    if (!(IS_CAUSAL || HAS_RAGGED_KEYS) || first_key + 2 * COUNT <= keys_seen(args, first_query))
+        return;
+    UNROLL for (int half = 0; half < 2; half++) {
+        const int seen = min(keys_seen(args, rows[half].query) - first_key, (Index)(2 * COUNT)) - first_own_column();
+        UNROLL for (int i = 2 * half; i < COUNT; i += 4) {
+            scores[i] = i / 4 * 8 < seen ? scores[i] : minus_infinity();
+            scores[i + 1] = i / 4 * 8 + 1 < seen ? scores[i + 1] : minus_infinity();
+        }
+    }
+}
+
+template <Scores KIND> struct Softmax {
+    static constexpr float TO_BINARY = KIND == RAW_SCORES ? SCALE * LOG2_E : KIND == NATURAL_SCORES ? LOG2_E : 1;
+
+    float largest[2] = {minus_infinity(), minus_infinity()};
+    float totals[2] = {}; // of this thread's weights, until total_rows()
+    float fading[2];      // what the last scores did to the weights before them
+
+    // What scores are measured from. While all are minus infinity, any finite number gives them no weight.
+    static DEVICE float base_of(float top) { return top == minus_infinity() ? 0 : top; }
+
+    static DEVICE float weight_of(float score, float base) { return approximate_exp2((score - base) * TO_BINARY); }
+
+    // Turns scores into weights.
+    template <int COUNT> DEVICE void weigh(float (&scores)[COUNT]) {
+        UNROLL for (int half = 0; half < 2; half++) {
+            float tops[2] = {largest[half], scores[2 * half + 1]};
+            UNROLL for (int i = 2 * half; i < COUNT; i += 4) {
+                tops[0] = fmaxf(tops[0], scores[i]);
+                tops[1] = fmaxf(tops[1], scores[i + 1]);
+            }
+            float top = fmaxf(tops[0], tops[1]);
+            top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
+            top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
+            const float base = base_of(top), shift = -base * TO_BINARY;
+            fading[half] = weight_of(largest[half], base);
+            largest[half] = top;
+            totals[half] *= fading[half];
+            UNROLL for (int i = 0; i < COUNT / 2; i++) {
+                float &score = scores[i / 2 * 4 + 2 * half + i % 2];
+                score = KIND == RAW_SCORES ? approximate_exp2(score * TO_BINARY + shift) : weight_of(score, base);
+                totals[half] += score;
+            }
+        }
+    }
+
+    template <int COUNT> DEVICE void fade(float (&results)[COUNT]) const {
+        UNROLL for (int i = 0; i < COUNT; i++) results[i] *= fading[i / 2 % 2];
+    }
+
+    DEVICE void total_rows() {
+        UNROLL for (int half = 0; half < 2; half++) {
+            totals[half] += __shfl_xor_sync(~0u, totals[half], 1);
+            totals[half] += __shfl_xor_sync(~0u, totals[half], 2);
+        }
+    }
+};
+
+// The weights as left operands of the tensor cores, 16 keys in each.
+template <int COUNT> DEVICE void round_weights(const float (&weights)[COUNT], u32 (&operands)[COUNT / 8][4]) {
+    UNROLL for (int i = 0; i < COUNT; i += 2) operands[i / 8][i / 2 % 4] =
+        narrow_pair<Operand>(weights[i], weights[i + 1]);
+}
+
+DEVICE float final_factor(const Args &args, float total) {
+    return gives_zeros(args, total) ? 0 : approximate_reciprocal(total);
+}
+
+// Runs the epilogue on 16 columns. Neighbouring lanes first trade sums for four in a row each, so that stores of
+// 16-bit results fill whole sectors.
+DEVICE void finish_columns(const Args &args, const Row (&rows)[2], int first_column, const float *sums,
+                           const float (&factors)[2]) {
+    const bool is_odd = threadIdx.x % 2;
+    const int column = first_column + is_odd * 8 + (threadIdx.x & 2) * 2;
+    UNROLL for (int half = 0; half < 2; half++) {
+        float results[4];
+        UNROLL for (int i = 0; i < 2; i++) {
+            const float left = sums[2 * half + i] * factors[half], right = sums[4 + 2 * half + i] * factors[half];
+            const float traded = __shfl_xor_sync(~0u, is_odd ? left : right, 1);
+            results[i] = is_odd ? traded : left;
+            results[2 + i] = is_odd ? right : traded;
+        }
+        const Row &row = rows[half];
+        if (row.exists && (VALUE_DEPTH % 16 == 0 || column < VALUE_DEPTH))
+            finish(args, row.batch, row.head, row.query, column / 4, results);
+    }
+}

@@ -1,0 +1,10 @@
+// Stable sorting and top-k. Only the kernels that the group's shapes can reach are compiled.
+#include "prelude.cuh"
+
+#include "sequence/sort_network.cuh"
+#if USES_PICK
+#include "sequence/sort_pick.cuh"
+#endif
+#if USES_ON_CHIP || USES_SPREAD
+#include "sequence/sort_radix.cuh"
+#endif

@@ -1,0 +1,8 @@
+// The twin of src/cuda/kernels/ptx/counters.cuh.
+#pragma once
+
+DEVICE void count_arrival(u32 *counter) { ++*counter; }
+
+DEVICE void wait_for_arrivals(const u32 *counter, u32 arrivals) {
+    wait_until("a counter of arrivals", [=] { return (int)(*(const volatile u32 *)counter - arrivals) >= 0; });
+}
