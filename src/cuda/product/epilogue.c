@@ -5,6 +5,7 @@ enum { ROW_VARIABLE = 1, VARIABLES = 3, WORD_BYTES = 4 };
 // A vector that is loaded ahead of its use.
 typedef struct {
     Step load; // of its first element
+    int count;
     bool by_row;
 } Fetch;
 
@@ -35,11 +36,6 @@ static void note_variable(void *argument, const Atom *atom) {
         *(uint32_t *)argument |= 1U << min_i64(atom->variable, VARIABLES);
 }
 
-static bool can_stay_raw(DType dtype) {
-    return dtype == KILN_FLOAT32 || dtype == KILN_FLOAT16 || dtype == KILN_BFLOAT16 || dtype == KILN_INT8 ||
-           dtype == KILN_UINT8 || dtype == KILN_INT32;
-}
-
 // The load of the element `distance` after that of `first`, or -1.
 static Value find_neighbour(const Formula *formula, const Step *first, int distance) {
     const Dim index = dim_plus(first->index, distance);
@@ -56,16 +52,16 @@ static void separate_fetches(Arena *arena, Finish *finish) {
     Formula *formula = finish->formula;
     for (Value value = 0; value < formula->steps.count; value++) {
         const Step first = formula->steps.items[value];
-        if (first.kind != STEP_LOAD || !dim_is(first.guard, 1) || !can_stay_raw(first.dtype) ||
-            finish->width * dtype_size(first.dtype) < WORD_BYTES)
+        if (first.kind != STEP_LOAD || !dim_is(first.guard, 1) || finish->width == 1)
             continue;
+        const int count = (int)min_i64(finish->width, VECTOR_BYTES / dtype_size(first.dtype));
         uint32_t variables = 0;
         dim_visit(first.index, note_variable, &variables);
         Value loads[VECTOR_BYTES] = {value};
         int found = 1;
-        while (found < finish->width && (loads[found] = find_neighbour(formula, &first, found)) >= 0)
+        while (found < count && (loads[found] = find_neighbour(formula, &first, found)) >= 0)
             found++;
-        if (variables >> VARIABLES || found < finish->width || !loads_are_vector(formula, loads, found))
+        if (variables >> VARIABLES || found < count || !loads_are_vector(formula, loads, found))
             continue;
         for (int i = 0; i < found; i++)
             formula->steps.items[loads[i]] = (Step){
@@ -73,7 +69,7 @@ static void separate_fetches(Arena *arena, Finish *finish) {
                 .dtype = dtype_compute(first.dtype),
                 .name = arena_format(arena, "fetched.vector%d[%d]", finish->fetches.count, i),
             };
-        VEC_PUSH(arena, &finish->fetches, (Fetch){first, variables >> ROW_VARIABLE & 1});
+        VEC_PUSH(arena, &finish->fetches, (Fetch){first, count, variables >> ROW_VARIABLE & 1});
     }
 }
 
@@ -105,7 +101,8 @@ EpilogueCost epilogue_cost(const Problem *problem) {
     separate_fetches(scratch, &finish);
     for (int i = 0; i < finish.fetches.count; i++) {
         const Fetch *fetch = &finish.fetches.items[i];
-        *(fetch->by_row ? &cost.element_bytes : &cost.column_bytes) += dtype_size(fetch->load.dtype);
+        *(fetch->by_row ? &cost.element_bytes : &cost.column_bytes) +=
+            dtype_size(fetch->load.dtype) * fetch->count / finish.width;
     }
     arena_destroy(scratch);
     return cost;
@@ -140,8 +137,11 @@ static void define_fetch(Prelude *prelude, const Finish *finish, const char *nam
         if (prelude->group->ports[load->port].is_constant != constants)
             continue;
         formula_yield(indices, arena_format(prelude->arena, "indices[%d]", i),
-                      formula_from_index(indices, KILN_INT64, load->index));
-        text_format(&loads, "    fetched.vector%d.load(args.ports[%d], indices[%d]);\n", i, load->port, i);
+                      formula_from_index(indices, KILN_INT64, (Dim){0, load->index.poly}));
+        text_format(&loads,
+                    "    fetched.vector%d = load_packed<%d>((const %s *)args.ports[%d] + indices[%d] + %lld);\n", i,
+                    finish->fetches.items[i].count, cuda_type_name(load->dtype), load->port, i,
+                    (long long)load->index.constant);
     }
     const char *locate = arena_format(prelude->arena, "%s_at", name);
     prelude_formula(prelude, locate, arena_format(prelude->arena, "%s, Index *indices", PLACE), indices);
@@ -163,8 +163,8 @@ void epilogue_define(Prelude *prelude, const Problem *problem, EpilogueShape sha
     prelude_int(prelude, "WHOLE_COLUMN_TILES", dim_divisor(problem->product.columns) % tile_columns == 0);
     text_format(&prelude->text, "struct Fetched {\n");
     for (int i = 0; i < finish.fetches.count; i++)
-        text_format(&prelude->text, "    Raw<%s, WIDTH> vector%d;\n",
-                    cuda_type_name(finish.fetches.items[i].load.dtype), i);
+        text_format(&prelude->text, "    Packed<%s, %d> vector%d;\n",
+                    cuda_type_name(finish.fetches.items[i].load.dtype), finish.fetches.items[i].count, i);
     text_format(&prelude->text, "};\n");
     define_fetch(prelude, &finish, "fetch_constants", true);
     define_fetch(prelude, &finish, "fetch_inputs", false);

@@ -87,7 +87,7 @@ int64_t problem_tiles(const Product *product, const Call *call, int tile_rows, i
 
 Prelude problem_prelude(Arena *arena, const Problem *problem, int tile_columns) {
     Prelude prelude = prelude_create(arena, problem->group);
-    text_format(&prelude.text, "#include \"product/fetched.cuh\"\n");
+    text_format(&prelude.text, "#include \"tiles.cuh\"\n");
     prelude_type(&prelude, "Sum", problem->product.accumulator);
     prelude_dim(&prelude, "BATCH", problem->product.batch);
     prelude_dim(&prelude, "ROWS", problem->product.rows);

@@ -1,7 +1,7 @@
 // The twin of kernels/ptx/mma.cuh.
 #pragma once
 
-#include "ptx/deferred.cuh"
+#include "deferred.cuh"
 #include "tiles.cuh"
 
 DEVICE u32 shared_address(const void *pointer) { return emulator_shared_address(pointer); }
@@ -52,8 +52,8 @@ template <> struct RightOperand<u8> { typedef i8 Type; };
 
 // One row of an instruction's operand.
 template <typename T> struct OperandRow {
-    static constexpr int DEPTH = 32 / sizeof(T);
-    decltype(operand_value(T{})) at[DEPTH];
+    static constexpr int LENGTH = 32 / sizeof(T);
+    decltype(operand_value(T{})) at[LENGTH];
 
     void set(int byte, const void *from, int bytes) {
         for (unsigned i = 0; i < bytes / sizeof(T); i++) {
@@ -73,7 +73,7 @@ template <typename T> inline void set_from_fragment(OperandRow<T> *rows, int lan
 template <typename Sum, typename A, typename B> inline void add_product(Sum *d, int lane, const A *a, const B *b) {
     for (int i = 0; i < 4; i++) {
         Sum sum = 0;
-        for (int k = 0; k < A::DEPTH; k++)
+        for (int k = 0; k < A::LENGTH; k++)
             sum += a[lane / 4 + i / 2 * 8].at[k] * b[lane % 4 * 2 + i % 2].at[k];
         d[i] += sum;
     }

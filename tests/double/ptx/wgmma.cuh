@@ -18,9 +18,9 @@ template <typename T, bool TRANSPOSED> inline void read_tile(OperandRow<T> *rows
     const u32 start = (descriptor & 0x3fff) << 4, leading = (descriptor >> 16 & 0x3fff) << 4;
     const u32 stride = (descriptor >> 32 & 0x3fff) << 4, width = descriptor >> 62 ? 256 >> (descriptor >> 62) : 16;
     const u32 window = shared_address(emulated->dynamic_shared) & ~0x3ffffU;
-    constexpr u32 PIECE = TRANSPOSED ? sizeof(T) : 16;
+    constexpr u32 UNIT_BYTES = TRANSPOSED ? sizeof(T) : 16;
     for (int row = 0; row < count; row++)
-        for (u32 byte = 0; byte < 32; byte += PIECE) {
+        for (u32 byte = 0; byte < 32; byte += UNIT_BYTES) {
             const u32 k = byte / sizeof(T), across = row * sizeof(T);
             u32 at = start;
             if (!TRANSPOSED)
@@ -30,7 +30,7 @@ template <typename T, bool TRANSPOSED> inline void read_tile(OperandRow<T> *rows
             else
                 at += across / width * leading + across % width + k / 8 * stride + k % 8 * width;
             at ^= (at >> 7 & (width / 16 - 1)) << 4;
-            rows[row].set(byte, emulator_shared_pointer(window + at, PIECE), PIECE);
+            rows[row].set(byte, emulator_shared_pointer(window + at, UNIT_BYTES), UNIT_BYTES);
         }
 }
 

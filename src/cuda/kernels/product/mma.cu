@@ -15,14 +15,12 @@ constexpr int WARP_ROWS = TILE_ROWS / ROW_WARPS, WARP_COLUMNS = TILE_COLUMNS / C
 constexpr int ELEMENT = sizeof(Operand), SLICE_DEPTH = ROW_BYTES / ELEMENT, STEP_DEPTH = DEPTH_WARPS * SLICE_DEPTH;
 constexpr int LEFT_STEP = DEPTH_WARPS * TILE_ROWS * ROW_BYTES, RIGHT_STEP = DEPTH_WARPS * TILE_COLUMNS * ROW_BYTES;
 
-template <int BYTES> struct Bytes { typedef Vector<u32, BYTES / 4> Type; };
-template <> struct Bytes<2> { typedef u16 Type; };
-template <> struct Bytes<1> { typedef u8 Type; };
+template <> struct Words<1> { typedef u8 Type; };
 
 // A thread's COUNT copies to shared memory in one step. Where they cannot go on in the background, they wait in
 // registers while the products of an earlier step are made.
 template <int BYTES, int COUNT> struct Copies {
-    typedef typename Bytes<BYTES>::Type Piece;
+    typedef typename Words<BYTES>::Type Piece;
     static constexpr bool ASYNC = HAS_ASYNC_COPY && BYTES >= 4;
     Piece held[COUNT];
 
