@@ -15,9 +15,29 @@ static Node *share_or_insert(Graph *g, const Node *wanted) {
     return node;
 }
 
-// Broadcasts and iotas cost nothing where they are read, so they are worth more as they are than as data.
+// Whether a node is integer arithmetic on iotas and scalars.
+static bool is_index_arithmetic(const Node *node, int depth) {
+    if (node->op == OP_IOTA)
+        return true;
+    if (!depth || dtype_is_float(node->dtype) ||
+        (node->op != OP_MAP && node->op != OP_RESHAPE && node->op != OP_BROADCAST))
+        return false;
+    bool has_iota = false;
+    for (int i = 0; i < node->n_in; i++) {
+        Scalar value;
+        if (constant_uniform(node->in[i], &value))
+            continue;
+        if (!is_index_arithmetic(node->in[i], depth - 1))
+            return false;
+        has_iota = true;
+    }
+    return has_iota;
+}
+
+// Broadcasts and index arithmetic cost nothing where they are read, so they are worth more as they are than as data.
 static bool is_free(const Node *node) {
-    return node->op == OP_BROADCAST || node->op == OP_IOTA || (node->op == OP_RESHAPE && node->in[0]->op == OP_IOTA);
+    enum { MAX_INDEX_DEPTH = 8 };
+    return node->op == OP_BROADCAST || is_index_arithmetic(node, MAX_INDEX_DEPTH);
 }
 
 // An index out of range is reported by the run that reaches it: the node may be in a branch that is never taken.

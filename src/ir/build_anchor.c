@@ -2,6 +2,7 @@
 #include "ir/fold.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 static const char *show(const Node *node) { return shape_text(arena_scratch(), &node->shape); }
 
@@ -304,6 +305,16 @@ Node *build_attention(Graph *g, Node *q, Node *k, Node *v, Node *bias, Attrs att
     return fold_or_insert(g, OP_ATTENTION, q->dtype, &shape, in, bias && !constant_is(bias, 0) ? 4 : 3, attrs);
 }
 
+// Exporters write out the zero initial state of a model with fixed shapes.
+static bool is_all_zero(Node *node) {
+    node = unbroadcast(node);
+    if (node->op != OP_CONSTANT)
+        return false;
+    const char *bytes = node->attrs.data;
+    size_t size = (size_t)shape_elements(&node->shape).constant * (size_t)dtype_size(node->dtype);
+    return bytes[0] == 0 && memcmp(bytes, bytes + 1, size - 1) == 0;
+}
+
 Node *build_recurrence(Graph *g, Node *const in[RECURRENCE_INPUTS], const Recurrence *recurrence) {
     static const int gate_counts[] = {[CELL_RNN] = 1, [CELL_GRU] = 3, [CELL_LSTM] = 4};
     const Node *gates = in[RECURRENCE_GATES], *weights = in[RECURRENCE_WEIGHTS];
@@ -329,7 +340,7 @@ Node *build_recurrence(Graph *g, Node *const in[RECURRENCE_INPUTS], const Recurr
         Node *operand = build_conform(g, in[i], &shapes[i], "the sizes of a recurrent layer's operands must agree");
         if (i == RECURRENCE_LENGTHS)
             operands[i] = build_cast(g, operand, KILN_INT32);
-        else if (i <= RECURRENCE_WEIGHTS || !constant_is(operand, 0))
+        else if (i <= RECURRENCE_WEIGHTS || !is_all_zero(operand))
             operands[i] = operand;
     }
     Shape sequence = SHAPE(steps, batch, directions, hidden);

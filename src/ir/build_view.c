@@ -1,6 +1,8 @@
 // The builders of views. They keep a broadcast on top of the other views, where its reader sees the zero strides.
 #include "ir/fold.h"
 
+#include <string.h>
+
 static const char *show(const Shape *shape) { return shape_text(arena_scratch(), shape); }
 
 // Whether a broadcast is known, before any run, either to repeat each axis or to leave it alone.
@@ -405,6 +407,27 @@ static Node *take_as_slice(Graph *g, Node *data, const Node *indices, int axis) 
     return build_slice(g, data, start, step, &shape);
 }
 
+// Constant indices without the axes along which they repeat, such as the batch of an exported position table.
+static Node *without_repeats(Graph *g, Node *indices) {
+    enum { MAX_INSPECTED_INDICES = 1 << 20 };
+    if (is_settled_broadcast(indices))
+        indices = indices->in[0];
+    int64_t count = shape_elements(&indices->shape).constant;
+    if (!indices->is_constant || count < 2 || count > MAX_INSPECTED_INDICES || indices->shape.rank < 2)
+        return indices;
+    const char *data = constant_data(g, indices);
+    Shape shape = indices->shape;
+    size_t bytes = (size_t)count * (size_t)dtype_size(indices->dtype);
+    for (int axis = 0; axis < shape.rank; axis++) {
+        size_t row = bytes / (size_t)shape.dims[axis].constant;
+        if (memcmp(data, data + row, bytes - row) != 0)
+            break;
+        shape.dims[axis] = dim_of(1);
+        bytes = row;
+    }
+    return shape_same(&shape, &indices->shape) ? indices : build_constant(g, indices->dtype, &shape, data);
+}
+
 Node *build_take(Graph *g, Node *data, Node *indices, int axis, IndexMode mode) {
     Shape shape = {0}, placed = {0};
     for (int i = 0; i < data->shape.rank; i++)
@@ -412,6 +435,9 @@ Node *build_take(Graph *g, Node *data, Node *indices, int axis, IndexMode mode) 
             shape_append(&shape, i == axis ? indices->shape.dims[j] : data->shape.dims[i]);
             shape_append(&placed, i == axis ? indices->shape.dims[j] : dim_of(1));
         }
+    Node *distinct = shape_is_empty(&indices->shape) ? indices : without_repeats(g, indices);
+    if (distinct != indices)
+        return build_broadcast(g, build_take(g, data, distinct, axis, mode), &shape);
     Node *slice = take_as_slice(g, data, indices, axis);
     if (slice)
         return build_reshape(g, slice, &shape);

@@ -237,11 +237,12 @@ static const bool *find_live(Arena *arena, const Graph *graph) {
     }
     for (int i = 0; i < graph->outputs.count; i++)
         live[graph->outputs.items[i]->id] = true;
+    for (int i = 0; i < graph->inputs.count; i++)
+        live[graph->inputs.items[i]->id] = true;
     visit_requirement_dims(graph, keep_definers, &liveness);
     for (Node *node = graph->last; node; node = node->prev) {
-        if (!live[node->id] && node->op != OP_INPUT)
+        if (!live[node->id])
             continue;
-        live[node->id] = true;
         for (int i = 0; i < node->n_in; i++)
             if (node->in[i])
                 live[node->in[i]->id] = true;
@@ -322,6 +323,30 @@ void node_visit_dims(const Node *node, void (*visit)(void *argument, Dim dim), v
     const Dim *dims = attribute_dims(node, &count);
     for (int64_t i = 0; i < count; i++)
         visit(argument, dims[i]);
+}
+
+void node_change_dims(Arena *arena, Node *node, Dim (*change)(void *argument, Dim dim), void *argument) {
+    Attrs *attrs = &node->attrs;
+    int64_t count;
+    const Dim *before = attribute_dims(node, &count);
+    Dim *after = NEW_ARRAY(arena, Dim, count);
+    for (int64_t i = 0; i < count; i++)
+        after[i] = change(argument, before[i]);
+    for (int axis = 0; axis < node->shape.rank; axis++)
+        node->shape.dims[axis] = change(argument, node->shape.dims[axis]);
+    if (node_window(node)) {
+        Window *window = arena_copy(arena, node_window(node), sizeof *window);
+        memcpy(window->before, after, (size_t)count * sizeof *after);
+        *(node->op == OP_CONV ? &attrs->product.window : &attrs->pool.window) = window;
+    } else if (count) {
+        switch (node->op) {
+        case OP_DIMS: attrs->values = after; break;
+        case OP_SLICE: attrs->slice.start = after; break;
+        case OP_PAD: attrs->before = after; break;
+        case OP_SORT: attrs->sort.count = *after; break;
+        default: attrs->attention.causal_offset = *after; break;
+        }
+    }
 }
 
 static uint64_t hash_float(uint64_t hash, float value) { return hash_bytes(hash, &value, sizeof value); }

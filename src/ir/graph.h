@@ -105,6 +105,8 @@ int node_bodies(const Node *node, Graph *bodies[2]);
 void node_visit_dims(const Node *node, void (*visit)(void *argument, Dim dim), void *argument);
 // Calls `visit` for each Dim in the graph's nodes and requirements, and in the bodies nested in it.
 void graph_visit_dims(const Graph *graph, void (*visit)(void *argument, Dim dim), void *argument);
+// Puts what `change` returns in the place of each Dim in the node's shape and attributes.
+void node_change_dims(Arena *arena, Node *node, Dim (*change)(void *argument, Dim dim), void *argument);
 // Covers the operator, type, shape and attributes, but not the inputs. It is the same in every process, and reads all
 // of a constant's data.
 uint64_t node_hash(const Node *node);

@@ -7,6 +7,7 @@
 void pass_simplify(Graph *g, const PassOptions *options);
 void pass_raise_gelu(Graph *g, const PassOptions *options);
 void pass_raise_attention(Graph *g, const PassOptions *options);
+void pass_loops(Graph *g, const PassOptions *options);
 void pass_layout(Graph *g, const PassOptions *options);
 void pass_narrow_slices(Graph *g, const PassOptions *options);
 void pass_fold_affine(Graph *g, const PassOptions *options);

@@ -9,6 +9,7 @@ typedef struct {
 
 static const Pass passes[] = {
     {"simplify", pass_simplify},
+    {"loops", pass_loops},
     {"raise-gelu", pass_raise_gelu},
     {"raise-attention", pass_raise_attention},
     {"layout", pass_layout},

@@ -87,9 +87,11 @@ static void find_needs(const Graph *g, const Typing *typing) {
     }
 }
 
+// A mask shows its fill within its first rows, so the rest of a large table is left unread.
 static bool exceeds_half_range(const Node *constant) {
+    enum { MAX_INSPECTED = 1 << 16 };
     double limit = dtype_highest(KILN_FLOAT16).f;
-    for (int64_t i = 0, count = shape_elements(&constant->shape).constant; i < count; i++)
+    for (int64_t i = 0, count = min_i64(shape_elements(&constant->shape).constant, MAX_INSPECTED); i < count; i++)
         if (fabs(scalar_load(KILN_FLOAT32, constant->attrs.data, i).f) > limit)
             return true;
     return false;
