@@ -11,7 +11,6 @@
 
 enum {
     OLDEST_SM = 60,
-    MAX_GPUS = 64,
     NAME_SIZE = 256,
     CUDA_WITH_PROGRAMMATIC_EDGES = 12030,
 };

@@ -4,6 +4,8 @@
 #include "cuda/driver.h"
 #include "cuda/launch.h"
 
+enum { MAX_GPUS = 64 };
+
 typedef struct {
     Device device;
     GpuTarget target;
@@ -14,6 +16,7 @@ typedef struct {
     CUcontext context;
     int driver_version;
     bool has_dependent_launch;
+    bool lacks_cublaslt, lacks_cudnn; // and the log has said so
 } Gpu;
 
 static inline Gpu *gpu_of(const Device *device) { return (Gpu *)device; }

@@ -137,3 +137,11 @@ Recorded stream_record(Stream *stream, Arena *arena, Work work) {
 void stream_replay(Stream *stream, Recorded recorded) {
     driver_check(driver.cuGraphLaunch(recorded.executable, stream_for_foreign_work(stream)), "launch a graph");
 }
+
+void stream_check_fault(Stream *stream) {
+    if (stream->is_capturing)
+        return;
+    const CUresult result = driver.cuStreamSynchronize(stream->native);
+    if (driver_result_is_fault(result))
+        driver_check(result, "wait for the GPU");
+}

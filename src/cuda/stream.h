@@ -31,13 +31,14 @@ struct Stream {
     struct Replays *replays;
     struct Timer *timer;
     struct TestKernels *test_kernels;
-    void *cudnn;
 };
 
 // The driver's stream, for gpu_launch.
 CUstream stream_for_work(Stream *stream);
 // The same, for queueing something other than Kiln's own kernels.
 CUstream stream_for_foreign_work(Stream *stream);
+// Fails if the GPU has faulted: for when a library reports a failure without its cause.
+void stream_check_fault(Stream *stream);
 void launch_issue(const Launch *launch);
 
 CUevent stream_create_event(Stream *stream, unsigned flags);

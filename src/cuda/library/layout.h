@@ -1,0 +1,34 @@
+// A group's tensors as the libraries take them, and the epilogues that they can fuse.
+#pragma once
+
+#include "fuse/group.h"
+
+enum { NO_PORT = -1, RAW_RESULT = -2, WORKSPACE_ALIGNMENT = 256 };
+
+// A strided view of a port, or of the anchor's raw result, which lies at the start of the workspace.
+typedef struct {
+    StridedView view;
+    DType dtype; // as the library sees it
+} Operand;
+
+static inline bool operand_exists(const Operand *operand) { return operand->view.port != NO_PORT; }
+// Input `index` of the group's anchor.
+Operand operand_of_anchor(const Group *group, int index);
+// The bytes that its address is always a multiple of, at most BUFFER_ALIGNMENT.
+int operand_alignment(const Group *group, const Operand *operand);
+// Whether axes from .. to-1 are as good as one axis, and its stride, which is 0 if they all have size 1.
+bool operand_merges(const Operand *operand, const Shape *shape, int from, int to, Dim *stride);
+
+typedef enum { ACTIVATION_NONE, ACTIVATION_RELU, ACTIVATION_GELU_TANH } Activation;
+
+// result = activation(anchor + bias + residual). Strides are by the axes of the domain.
+typedef struct {
+    Operand result, residual;
+    Operand bias; // varies along the last axis alone; a constant one is converted to the result's type
+    Activation activation;
+} Epilogue;
+
+// Whether all that follows the anchor has that form. The sizes in the result live in the arena.
+bool epilogue_match(Arena *arena, const Group *group, Epilogue *epilogue);
+// Only stores the raw result.
+Epilogue epilogue_raw(const Group *group);

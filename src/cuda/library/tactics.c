@@ -1,3 +1,0 @@
-#include "cuda/tactics.h"
-
-const Tactic *const cuda_library_tactics[] = {NULL};
