@@ -6,8 +6,8 @@
 
 typedef struct {
     int32_t rows, columns; // of a tile
-    int32_t warpgroups, teams, blocks_per_sm;
-    int32_t row_bytes, slices_per_step, stages, split;
+    int32_t split, teams, blocks_per_sm;
+    int32_t warpgroups, row_bytes, slices_per_step, stages;
     int32_t resident, late_trigger;
     int32_t run, early_fetches; // an EpilogueShape
 } HopperConfig;

@@ -7,7 +7,7 @@ enum {
     WARPGROUP = 128,
     QUADRANT_REGISTERS = 512, // for each lane; a warp lives in one quadrant of the multiprocessor
     MAX_REGISTERS = 248,
-    WORKING_REGISTERS = 28, // what a thread needs beside its sums and fetches
+    WORKING_REGISTERS = 32, // what a thread needs beside its sums and fetches
     BLOCK_OVERHEAD_BYTES = 1024,
     BARRIER_BYTES = 512,
     MAX_STAGES = 20,
@@ -97,7 +97,7 @@ static double estimate_us(const Search *search, const HopperConfig *config) {
     const double narrow_runs = config->run * search->epilogue.narrowest_output < VECTOR_BYTES ? 1.4 : 1;
     const double epilogue =
         contended(issue, bytes / bytes_out * narrow_runs) / fmin(config->split, 2) + tile_cycles / at_once;
-    const double exchange = config->split > 1 ? 350 + elements / 12 : 0;
+    const double exchange = config->split > 1 ? 350 + elements / 7 : 0;
     const double cycles = at_once > 1 ? (rounds - 1) * contended(products, epilogue) + products + epilogue
                                       : rounds * (products + epilogue);
 

@@ -71,7 +71,7 @@ bool loads_are_vector(const Formula *formula, const Value *loads, int count);
 // The largest power of two, up to `limit`, that always divides `size`.
 int power_of_two_in(Dim size, int limit);
 
-// ---- Configs. Each family has a struct of int32_t, which starts with the tile's rows and columns. ----
+// ---- Configs. Each family has a struct of int32_t: first the tile's rows and columns, then what matters most. ----
 
 #define CONFIG_READ(Type, config) (*(const Type *)(config)->parameters)
 

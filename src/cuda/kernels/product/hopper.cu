@@ -40,7 +40,7 @@ struct Shared {
     DEVICE u32 empty(u32 slot) const { return barrier(FROM_TEAM + slot); }
     DEVICE u32 turn(u32 team) const { return barrier(FROM_TEAM + STAGES + team); }
 };
-static_assert(BARRIERS_AT + 8 * Shared::BARRIERS <= SHARED_BYTES && Shared::BARRIERS <= THREADS, "too many barriers");
+static_assert(BARRIERS_AT + 8 * Shared::BARRIERS <= SHARED_BYTES, "too many barriers");
 
 struct Ring {
     u32 slot = 0, parity = 0;
@@ -291,8 +291,12 @@ KERNEL(THREADS, BLOCKS_PER_SM)
 product(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap left_map, GRID_CONSTANT TensorMap other_map) {
     const Shared shared = {shared_address(dynamic_shared())};
     const u32 warp = __shfl_sync(~0U, threadIdx.x / 32, 0); // the shuffle tells the compiler that the lanes agree
-    if (threadIdx.x < Shared::BARRIERS)
-        barrier_init(shared.barrier(threadIdx.x), threadIdx.x < Shared::FROM_TEAM ? 1 : TEAM_WARPS);
+    if (warp < 4 && elected()) {
+        UNROLL for (u32 i = 0; i < Shared::FROM_TEAM; i += 4) if (i + warp < Shared::FROM_TEAM)
+            barrier_init(shared.barrier(i + warp), 1);
+        UNROLL for (u32 i = Shared::FROM_TEAM; i < Shared::BARRIERS; i += 4) if (i + warp < Shared::BARRIERS)
+            barrier_init(shared.barrier(i + warp), TEAM_WARPS);
+    }
     if (SPLIT > 1) {
         cluster_arrive<false>();
         cluster_wait();
