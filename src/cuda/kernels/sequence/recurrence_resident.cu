@@ -13,7 +13,7 @@
 #endif
 #include "sequence/cell.cuh"
 
-typedef Vector<u32, 4> Words;
+typedef Vector<u32, 4> Piece;
 
 // A thread's share of a chunk is ROUNDS groups of PACK neighbouring units, which publish one word.
 constexpr int PACK = 4 / sizeof(Operand), GROUPS = UNITS / PACK, ROUNDS = (CHUNK * GROUPS + THREADS - 1) / THREADS;
@@ -27,10 +27,10 @@ struct Shared {
 // ---- Products. The host has packed the weights in the order that they are used here. ----
 
 struct Weights {
-    Words at[WEIGHT_VECTORS];
+    Piece at[WEIGHT_VECTORS];
 
     DEVICE void load(const Args &args, int direction, u32 member) {
-        const Words *packed = (const Words *)args.ports[WEIGHTS_PORT];
+        const Piece *packed = (const Piece *)args.ports[WEIGHTS_PORT];
         UNROLL for (int i = 0; i < WEIGHT_VECTORS; i++) {
             at[i] = packed[((i64)(direction * TEAM + member) * WEIGHT_VECTORS + i) * THREADS + threadIdx.x];
         }
@@ -46,7 +46,7 @@ DEVICE void multiply(const Weights &weights, const Operand (&published)[CHUNK][P
     _Pragma("unroll 2") for (int first = 0; first < CHUNK; first += 8) {
         float sums[CHAINS][ROW_TILES][4] = {};
         UNROLL for (int run = 0; run < DEPTH / 32; run++) {
-            const Words operand = *(const Words *)&published[first + row][slice * DEPTH + run * 32 + quarter * 8];
+            const Piece operand = *(const Piece *)&published[first + row][slice * DEPTH + run * 32 + quarter * 8];
             UNROLL for (int half = 0; half < 2; half++) {
                 UNROLL for (int tile = 0; tile < ROW_TILES; tile++) {
                     mma<Operand>(sums[half % CHAINS][tile], weights.at[(run * 2 + half) * ROW_TILES + tile].at,
@@ -186,8 +186,8 @@ KERNEL(THREADS, 1) run_layer(GRID_CONSTANT Args args) {
     const Index first_sequence = (Index)(blockIdx.x / TEAM) * CHUNK;
     Weights weights;
     weights.load(args, direction, member);
-    for (u32 i = threadIdx.x; i < sizeof shared.published / sizeof(Words); i += THREADS)
-        ((Words *)shared.published)[i] = {};
+    for (u32 i = threadIdx.x; i < sizeof shared.published / sizeof(Piece); i += THREADS)
+        ((Piece *)shared.published)[i] = {};
 #if IS_CLUSTER
     if (threadIdx.x < 2)
         barrier_init(shared_address(&shared.barriers[threadIdx.x]), 1);
@@ -262,8 +262,8 @@ KERNEL(THREADS, 1) run_layer(GRID_CONSTANT Args args) {
 // ---- A team across the GPU ----
 
 DEVICE void fetch_chunk(Operand (&to)[CHUNK][PITCH], const Operand *from) {
-    for (u32 i = threadIdx.x; i < sizeof to / sizeof(Words); i += THREADS)
-        copy_async(shared_address((Words *)to + i), (const Words *)from + i);
+    for (u32 i = threadIdx.x; i < sizeof to / sizeof(Piece); i += THREADS)
+        copy_async(shared_address((Piece *)to + i), (const Piece *)from + i);
     commit_copies();
 }
 
