@@ -9,11 +9,23 @@ from types import ModuleType
 
 from . import _native
 from ._arrays import DeviceArray, TensorInfo
-from ._build import build, load
+from ._build import build, compare, load
 from ._engine import Context, Engine
 from ._errors import Error, ErrorCode
+from ._options import BuildOptions
 
-__all__ = ["Context", "DeviceArray", "Engine", "Error", "ErrorCode", "TensorInfo", "build", "load"]
+__all__ = [
+    "BuildOptions",
+    "Context",
+    "DeviceArray",
+    "Engine",
+    "Error",
+    "ErrorCode",
+    "TensorInfo",
+    "build",
+    "compare",
+    "load",
+]
 __version__ = _native.version()
 
 

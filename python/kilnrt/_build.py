@@ -1,75 +1,57 @@
-"""Building and loading engines."""
+"""Building, loading and comparing."""
 
-import logging
-import operator
+import io
+import json
 import os
-import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+import tempfile
+from collections.abc import Iterable, Mapping
+from typing import Any, Unpack
 
-import numpy as np
-from numpy.typing import DTypeLike
-
-from . import _native
-from ._arrays import Shape
+from . import _native, _tensorflow
 from ._engine import Engine
-from ._errors import Error
+from ._errors import Error, unknown_name
+from ._options import BuildOptions, FilePath, Log, Samples, default_log, names_of, native_options, native_samples
 
-Source = str | os.PathLike[str] | bytes | bytearray | memoryview
-Profile = Mapping[str, Sequence[Any]]
-Log = tuple[int, Callable[[int, str], object]]  # the most detailed kiln_log_level wanted, and who gets the messages
-
-LOGGING_LEVELS = (logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)  # by kiln_log_level
-LOG_VERBOSE = 3
+Source = FilePath | bytes | bytearray | memoryview
 
 
-def _log(verbose: bool) -> Log:
-    if verbose:
-        return LOG_VERBOSE, lambda _level, message: print(message, file=sys.stderr)
-    logger = logging.getLogger("kilnrt")
-    wanted = sum(logger.isEnabledFor(level) for level in LOGGING_LEVELS[1:])
-    return wanted, lambda level, message: logger.log(LOGGING_LEVELS[level], "%s", message)
-
-
-def _source(source: Any) -> str | memoryview:
+def _path_or_bytes(source: Any) -> str | memoryview:
     if isinstance(source, str | os.PathLike):
-        return os.fsdecode(source)
+        if "\0" in (path := os.fsdecode(source)):
+            raise Error("a path cannot hold a null character; give the contents of a file as bytes")
+        return path
     try:
-        return memoryview(source.SerializeToString() if hasattr(source, "SerializeToString") else source)
+        return memoryview(source.SerializeToString() if hasattr(source, "SerializeToString") else source).cast("B")
     except TypeError:
         raise Error(f"a model or engine must be a path or bytes, not {type(source).__name__}") from None
 
 
-def _shape_range(name: str, given: Sequence[Any]) -> tuple[Shape, Shape, Shape]:
-    try:
-        is_range = any(hasattr(item, "__len__") for item in given)
-        low, usual, high = (tuple(map(operator.index, shape)) for shape in (given if is_range else [given] * 3))
-    except (TypeError, ValueError):
-        raise Error(f'the shapes of input "{name}" must be one shape or (min, opt, max), not {given!r}') from None
-    return low, usual, high
+def _onnx_source(model: Source, options: BuildOptions) -> str | memoryview:
+    source = _path_or_bytes(model)
+    names = [names_of(options.get(keyword)) for keyword in ("tf_inputs", "tf_outputs", "channels_first")]
+    if isinstance(source, str) and _tensorflow.is_tensorflow(source):
+        return memoryview(_tensorflow.convert(source, *names))
+    if any(names):
+        raise Error("tf_inputs, tf_outputs and channels_first are for the path of a frozen graph or a SavedModel")
+    return source
 
 
-def open_engine(
-    source: Source,
-    *,
-    load: bool,
-    settings: Iterable[tuple[str, object]],
-    profiles: Sequence[Profile] = (),
-    types: Mapping[str, DTypeLike] | None = None,
-    log: Log,
-) -> Engine:
-    """`settings` are the C library's options; those that are None keep their defaults."""
-    texts = [(name, str(value)) for name, value in settings if value is not None]
-    shapes = [
-        (index, name, *_shape_range(name, given))
-        for index, profile in enumerate(profiles)
-        for name, given in profile.items()
-    ]
-    try:
-        named = [(name, kind if isinstance(kind, str) else np.dtype(kind).name) for name, kind in (types or {}).items()]
-        return Engine(_native.open_engine(_source(source), load, texts, shapes, named, *log))
-    except (OverflowError, TypeError, ValueError, BufferError) as error:
-        raise Error(str(error)) from None
+def open_interface(model: Source, log: Log, plugins: Iterable[FilePath] | None = None) -> Engine:
+    """An engine that is good only for listing the model's inputs and outputs."""
+    options = native_options(log, {"interface-only": 1}, {"plugins": plugins})
+    return Engine(options.open(_path_or_bytes(model), False))
+
+
+def prepare(
+    model: Source, log: Log, settings: Mapping[str, object], samples: Samples | None, options: BuildOptions
+) -> tuple[_native.Options, str | memoryview]:
+    """All that a build needs: the library's options, and the ONNX model."""
+    for keyword in options.keys() - BuildOptions.__optional_keys__:
+        raise unknown_name("option", keyword, sorted(BuildOptions.__optional_keys__))
+    native, source = native_options(log, settings, options), _onnx_source(model, options)
+    if samples is not None:
+        native.set_samples(native_samples(samples, open_interface(source, log, options.get("plugins")).inputs))
+    return native, source
 
 
 def build(
@@ -77,46 +59,60 @@ def build(
     device: str = "auto",
     precision: str = "fp32",
     *,
-    threads: int | None = None,
-    shapes: Profile | Sequence[Profile] | None = None,
-    types: Mapping[str, DTypeLike] | None = None,
-    workspace: int | str | None = None,
-    arch: str | None = None,
-    disable: str | Iterable[str] = (),
-    verbose: bool = False,
+    calibration: Samples | None = None,
+    **options: Unpack[BuildOptions],
 ) -> Engine:
-    """Compiles an ONNX model, given as a path, as bytes or as an `onnx.ModelProto`.
+    """Compiles an ONNX model (a path, bytes or an `onnx.ModelProto`), a frozen TensorFlow graph or a SavedModel.
 
     Args:
         device: "auto", "cpu", "cuda" or "cuda:N".
         precision: "fp32", "tf32", "fp16", "bf16", "int8" or "fp8".
-        threads: CPU threads; by default, as many as the process may use.
-        shapes: each dynamic input's (min, opt, max) shapes, or its one shape. A list gives several profiles.
-        types: other types for inputs and outputs, by name; the engine converts them.
-        workspace: the most scratch memory for one layer, in bytes or as "4G".
-        arch: builds for a GPU that is absent, such as "sm_75".
-        disable: passes and tactics to leave out, by name.
-        verbose: prints the whole log to standard error, instead of handing it to the logger "kilnrt".
+        calibration: sample inputs, each a dict as for `Engine.run`, for int8, fp8 and `max_error`. They are read once.
+        options: see `BuildOptions`.
     """
-    settings = {
-        "device": device,
-        "precision": precision,
-        "threads": threads,
-        "workspace": workspace,
-        "arch": arch,
-        "disable": (disable if isinstance(disable, str) else ",".join(disable)) or None,
-    }
-    profiles = [shapes] if isinstance(shapes, Mapping) else shapes or []
-    return open_engine(model, load=False, settings=settings.items(), profiles=profiles, types=types, log=_log(verbose))
+    log = default_log(options.get("verbose", False))
+    native, source = prepare(model, log, {"device": device, "precision": precision}, calibration, options)
+    return Engine(native.open(source, False))
 
 
 def load(
-    engine: Source, device: str = "auto", exact: bool = False, *, threads: int | None = None, verbose: bool = False
+    engine: Source,
+    device: str = "auto",
+    exact: bool = False,
+    *,
+    threads: int | None = None,
+    plugins: Iterable[FilePath] | None = None,
+    verbose: bool = False,
 ) -> Engine:
-    """Opens a saved engine, given as a path or as bytes; given a model, builds it.
+    """Opens a saved engine, given as a path or as bytes; given an ONNX model, builds it.
 
     What the file lacks for this device or this version of Kiln is rebuilt, unless `exact` makes that an error.
     An engine holds machine code: trust it as you would a program.
     """
-    settings = {"device": device, "exact": 1 if exact else None, "threads": threads}
-    return open_engine(engine, load=True, settings=settings.items(), log=_log(verbose))
+    settings = {"device": device, "exact": 1 if exact else None}
+    options = native_options(default_log(verbose), settings, {"threads": threads, "plugins": plugins})
+    return Engine(options.open(_path_or_bytes(engine), True))
+
+
+def compare(
+    model: Source,
+    samples: Samples,
+    device: str = "auto",
+    precision: str = "fp16",
+    *,
+    tolerance: float = 1e-2,
+    **options: Unpack[BuildOptions],
+) -> dict[str, Any]:
+    """The error of each output and layer against float32, as `kiln compare --json` prints it.
+
+    A sample may also hold arrays named after outputs or inner tensors, which then stand for the float32 values.
+    """
+    log = default_log(options.get("verbose", False))
+    native, source = prepare(model, log, {"device": device, "precision": precision}, samples, options)
+    text = io.BytesIO()
+    with tempfile.NamedTemporaryFile(suffix=".onnx", buffering=0) as copy:
+        if not isinstance(source, str):
+            copy.write(source)
+        native.compare(source if isinstance(source, str) else copy.name, tolerance, text.write)
+    report: dict[str, Any] = json.loads(text.getvalue().decode(errors="replace"))
+    return report

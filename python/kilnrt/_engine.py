@@ -189,6 +189,10 @@ class Engine:
         self._native.serialize(file.write)
         return file.getvalue()
 
+    def calibration_cache(self) -> bytes:
+        """The ranges that calibration found, as a TensorRT calibration cache."""
+        return self._native.calibration_cache()
+
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(info.name for info in side) for side in (self.inputs, self.outputs))
         return f"<kilnrt.Engine ({inputs}) -> ({outputs}) on {self.device}>"

@@ -62,7 +62,6 @@ static PyObject *version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothin
 
 static PyMethodDef functions[] = {
     {"version", version, METH_NOARGS},
-    {"open_engine", open_engine, METH_VARARGS},
     {"dlpack_read", dlpack_read, METH_O},
     {"dlpack_wrap", dlpack_wrap, METH_VARARGS},
     {NULL},
@@ -71,13 +70,17 @@ static PyMethodDef functions[] = {
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "kilnrt._native", .m_size = -1,
                                  .m_methods = functions};
 
+static PyTypeObject *add_class(PyObject *module, PyType_Spec *spec) {
+    PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);
+    return type && PyModule_AddType(module, type) == 0 ? type : NULL;
+}
+
 static bool add_classes(PyObject *module) {
     PyObject *errors = PyImport_ImportModule("kilnrt._errors");
     error_class = errors ? PyObject_GetAttrString(errors, "Error") : NULL;
     Py_XDECREF(errors);
-    engine_class = error_class ? (PyTypeObject *)PyType_FromSpec(&engine_spec) : NULL;
-    PyTypeObject *context_class = engine_class ? (PyTypeObject *)PyType_FromSpec(&context_spec) : NULL;
-    return context_class && PyModule_AddType(module, engine_class) == 0 && PyModule_AddType(module, context_class) == 0;
+    return error_class && add_class(module, &options_spec) && (engine_class = add_class(module, &engine_spec)) &&
+           add_class(module, &context_spec);
 }
 
 PyMODINIT_FUNC PyInit__native(void) {

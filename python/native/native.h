@@ -4,7 +4,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include <kiln/kiln.h>
+#include <kiln/precision.h>
 #include <stdbool.h>
 
 typedef struct {
@@ -15,7 +15,7 @@ typedef struct {
 
 extern PyObject *error_class;
 extern PyTypeObject *engine_class;
-extern PyType_Spec engine_spec, context_spec;
+extern PyType_Spec options_spec, engine_spec, context_spec;
 
 // Runs a library call without the GIL.
 #define UNLOCKED(statement)                          \
@@ -42,6 +42,8 @@ int parse_address(PyObject *number, void *pointer);
 int parse_shape(PyObject *tuple, void *shape);
 PyObject *shape_to_tuple(int rank, const int64_t *sizes);
 
-PyObject *open_engine(PyObject *module, PyObject *arguments);
+// Hands the bytes to the Python callable `write`.
+int forward_bytes(void *write, const void *data, size_t size);
+
 PyObject *dlpack_read(PyObject *module, PyObject *capsule);
 PyObject *dlpack_wrap(PyObject *module, PyObject *arguments);

@@ -42,7 +42,8 @@ static kiln_status bind_next_set(void *user) {
 
 static double time_group(Bench *bench, int runs) {
     double milliseconds;
-    check(TIME_RUNS(bench->session.context, runs, bench->sets.count > 1 ? bind_next_set : NULL, bench, &milliseconds));
+    check(kiln_context_time(bench->session.context, runs, bench->sets.count > 1 ? bind_next_set : NULL, bench,
+                            &milliseconds));
     return milliseconds;
 }
 
@@ -100,8 +101,7 @@ static void bench(const Arguments *arguments) {
     bool shows_layers = flag_value(arguments, "--layers");
     int set_count = flag_integer(arguments, "--rotate", 1, 1);
     double seconds = flag_number(arguments, "--duration", 0, DEFAULT_SECONDS);
-    kiln_options *options = options_from_flags(arguments);
-    kiln_engine *engine = open_engine(source_path(arguments), options);
+    kiln_engine *engine = engine_from_flags(arguments);
 
     Bench bench = {open_session(engine, inputs_from_flags(arguments, engine))};
     while (bench.sets.count < set_count)

@@ -2,20 +2,32 @@
 #include "commands.h"
 #include "console.h"
 #include "engines.h"
+#include "files.h"
 
-#include <stdio.h>
+#include <kiln/precision.h>
 
-static const Flag flags[] = {{"-o --output", "FILE", "the engine file to write"}, {0}};
+static const Flag flags[] = {
+    {"-o --output", "FILE", "the engine file to write"},
+    {"--save-calibration-cache", "FILE", "write the ranges that calibration found, in TensorRT's format"},
+    {0},
+};
+
+static void save_calibration_cache(const kiln_engine *engine, const char *path) {
+    const char *text;
+    check(kiln_engine_calibration_cache(engine, &text));
+    write_text(path, text);
+}
 
 static void build(const Arguments *arguments) {
     const char *model = only_operand(arguments, "a model"), *output = flag_value(arguments, "--output");
     if (!output)
         die_of_usage("the engine file must be named: -o FILE");
-    kiln_options *options = options_from_flags(arguments);
     expect_engine_writable(output, model);
 
     double began = now_ms();
-    kiln_engine *engine = open_engine(source_path(arguments), options);
+    kiln_engine *engine = engine_from_flags(arguments);
+    if (flag_value(arguments, "--save-calibration-cache"))
+        save_calibration_cache(engine, flag_value(arguments, "--save-calibration-cache"));
     check(kiln_engine_save(engine, output));
     const Json *description = describe(engine);
     int layers = kiln_engine_layer_count(engine);

@@ -3,8 +3,10 @@
 #include "console.h"
 #include "files.h"
 #include "process.h"
+#include "samples.h"
 
 #include <errno.h>
+#include <kiln/precision.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -17,6 +19,11 @@ const Flag engine_flags[] = {
     {"--shape", "NAME=MIN:OPT:MAX", "an input's range of shapes, or its one shape, such as x=1x3x224x224"},
     {"--profile", NULL, "the --shape flags after this make a further profile"},
     {"--type", "NAME=TYPE", "another type for an input or output, such as x=uint8"},
+    {"--calibration", "DATA.npz", "sample inputs, for int8, fp8 and --max-error"},
+    {"--calibration-method", "METHOD", "mse (the default), minmax, entropy or percentile[:P]"},
+    {"--calibration-cache", "FILE", "a TensorRT calibration cache, instead of samples"},
+    {"--max-error", "E", "widen layers until each output is within this relative L2 error"},
+    {"--layer-precision", "PATTERN=TYPE", "the precision of the ONNX nodes whose names match, such as '*norm*=fp32'"},
     {"--threads", "N", "CPU threads; by default, as many as the process may use"},
     {"--workspace", "SIZE", "the most scratch memory for one layer, such as 4G"},
     {"--arch", "sm_NN", "build for a GPU that is absent"},
@@ -40,6 +47,13 @@ kiln_options *new_options(bool verbose) {
 void load_plugins(kiln_options *options, Words libraries) {
     for (int i = 0; i < libraries.count; i++)
         check(kiln_options_set(options, "plugin", libraries.items[i]));
+}
+
+void set_calibration_cache(kiln_options *options, const char *path) {
+    Bytes file = read_file(path);
+    kiln_status status = kiln_options_set_calibration_cache(options, file.data, file.size);
+    if (status)
+        die("%s: %s", path, kiln_status_message(status));
 }
 
 void set_shape_range(kiln_options *options, int profile, const char *input, Shape min, Shape opt, Shape max) {
@@ -68,7 +82,8 @@ static void set_from_flag(kiln_options *options, const char *flag, const char *n
 }
 
 kiln_options *options_from_flags(const Arguments *arguments) {
-    Words same_in_library = split("--device --precision --threads --workspace --arch --disable", " ");
+    Words same_in_library =
+        split("--device --precision --threads --workspace --arch --disable --max-error --layer-precision", " ");
     kiln_options *options = new_options(flag_value(arguments, "--verbose"));
     load_plugins(options, flag_values(arguments, "--plugins"));
     int profile = 0;
@@ -77,6 +92,10 @@ kiln_options *options_from_flags(const Arguments *arguments) {
         const char *flag = arguments->flags.items[i].flag, *value = arguments->flags.items[i].value;
         if (find_word(same_in_library, flag) >= 0) {
             set_from_flag(options, flag, flag + strlen("--"), value);
+        } else if (equal(flag, "--calibration-method")) {
+            set_from_flag(options, flag, "calibration", value);
+        } else if (equal(flag, "--calibration-cache")) {
+            set_calibration_cache(options, value);
         } else if (equal(flag, "--exact")) {
             set_from_flag(options, flag, "exact", "1");
         } else if (equal(flag, "--type")) {
@@ -93,6 +112,15 @@ kiln_options *options_from_flags(const Arguments *arguments) {
     return options;
 }
 
+// A frozen graph starts with the tag of its first node, and an ONNX model with that of its IR version.
+static bool is_tensorflow(const char *path) {
+    enum { NODE_TAG = 0x0a };
+    if (access(format("%s/saved_model.pb", path), F_OK) == 0)
+        return true;
+    Bytes file = ends_with(path, ".pb") ? read_file(path) : (Bytes){0};
+    return file.size && file.data[0] == NODE_TAG;
+}
+
 const char *source_path(const Arguments *arguments) {
     const char *path = only_operand(arguments, "a model or an engine");
     Words words = {0};
@@ -101,7 +129,7 @@ const char *source_path(const Arguments *arguments) {
     for (int i = 0; i < passed_on.count; i++)
         if (flag_value(arguments, passed_on.items[i]))
             PUSH(words, format("%s=%s", passed_on.items[i], join(flag_values(arguments, passed_on.items[i]), ",")));
-    if (words.count == 1 && access(format("%s/saved_model.pb", path), F_OK) != 0)
+    if (words.count == 1 && !is_tensorflow(path))
         return path;
     // A file without a name leaves nothing behind, however the command ends.
     int converted = memfd_create("model.onnx", 0);
@@ -134,6 +162,20 @@ kiln_engine *open_engine(const char *path, const kiln_options *options) {
     }
     check(status);
     return *engine;
+}
+
+kiln_engine *engine_from_flags(const Arguments *arguments) {
+    kiln_options *options = options_from_flags(arguments);
+    const char *path = source_path(arguments);
+    Words files = flag_values(arguments, "--calibration");
+    if (files.count) {
+        kiln_engine *interface = open_interface(path, flag_values(arguments, "--plugins"));
+        Datasets datasets = {0};
+        for (int i = 0; i < files.count; i++)
+            PUSH(datasets, read_dataset(files.items[i], interface));
+        set_samples(options, arguments, interface, datasets);
+    }
+    return open_engine(path, options);
 }
 
 kiln_engine *open_interface(const char *path, Words plugins) {

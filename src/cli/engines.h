@@ -10,6 +10,7 @@ extern const Flag engine_flags[];
 kiln_options *new_options(bool verbose);
 kiln_options *options_from_flags(const Arguments *arguments);
 void load_plugins(kiln_options *options, Words libraries);
+void set_calibration_cache(kiln_options *options, const char *path);
 void set_shape_range(kiln_options *options, int profile, const char *input, Shape min, Shape opt, Shape max);
 
 // The path of the ONNX model or engine that the command's operand stands for: a TensorFlow model is converted.
@@ -20,6 +21,7 @@ void expect_engine_writable(const char *path, const char *model);
 
 // Builds a model or loads an engine. The engine lasts until the process ends.
 kiln_engine *open_engine(const char *path, const kiln_options *options);
+kiln_engine *engine_from_flags(const Arguments *arguments);
 // Only good for listing the inputs and outputs; for choosing shapes before a build.
 kiln_engine *open_interface(const char *path, Words plugins);
 const Json *describe(const kiln_engine *engine);

@@ -4,7 +4,6 @@
 #include "engines.h"
 #include "npy.h"
 #include "tensor_proto.h"
-#include "zip.h"
 
 #include <string.h>
 
@@ -61,8 +60,7 @@ Shape usual_shape(const kiln_engine *engine, int profile, const kiln_tensor_info
     return opt;
 }
 
-// The first shape that --shape gives the input; of a range, the middle one.
-static Shape shape_from_flags(const Arguments *arguments, const char *input, Shape fallback) {
+Shape shape_from_flags(const Arguments *arguments, const char *input, Shape fallback) {
     Words values = flag_values(arguments, "--shape");
     for (int i = 0; i < values.count; i++) {
         Named named = parse_named(values.items[i], '=', "--shape");
@@ -71,6 +69,13 @@ static Shape shape_from_flags(const Arguments *arguments, const char *input, Sha
             return parse_shape(range.count == 3 ? range.items[1] : named.value, "--shape");
     }
     return fallback;
+}
+
+Tensors read_named_arrays(const char *path, const kiln_engine *engine) {
+    Tensors arrays = read_npz(path);
+    if (arrays.count == 1 && kiln_engine_input_count(engine) == 1 && equal(arrays.items[0].name, "arr_0"))
+        arrays.items[0].name = kiln_engine_input(engine, 0)->name;
+    return arrays;
 }
 
 bool has_input_files(const Arguments *arguments) {
@@ -89,12 +94,11 @@ static Named parse_input_flag(const char *text, const kiln_engine *engine) {
 
 Tensors inputs_from_flags(const Arguments *arguments, const kiln_engine *engine) {
     Words names = input_names(engine), archives = flag_values(arguments, "--inputs");
-    Tensors inputs = {NEW(Tensor, names.count), names.count};
+    Tensors inputs = {0};
+    while (inputs.count < names.count)
+        PUSH(inputs, (Tensor){0});
     for (int i = 0; i < archives.count; i++) {
-        Tensors arrays = read_npz(archives.items[i]);
-        // numpy.savez(path, array) calls it arr_0.
-        if (arrays.count == 1 && names.count == 1 && equal(arrays.items[0].name, "arr_0"))
-            arrays.items[0].name = names.items[0];
+        Tensors arrays = read_named_arrays(archives.items[i], engine);
         for (int j = 0; j < arrays.count; j++) {
             const kiln_tensor_info *input = expect_input(engine, arrays.items[j].name);
             inputs.items[find_word(names, input->name)] = convert_tensor(arrays.items[j], input);

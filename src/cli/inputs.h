@@ -12,6 +12,12 @@ Tensor read_input(const char *path, const kiln_tensor_info *input, Shape expecte
 // The shape that a profile was tuned for.
 Shape usual_shape(const kiln_engine *engine, int profile, const kiln_tensor_info *input);
 
+// The first shape that --shape gives the input; of a range, the middle one.
+Shape shape_from_flags(const Arguments *arguments, const char *input, Shape fallback);
+
+// As read_npz; but a lone array that was saved without a name gets that of the engine's lone input.
+Tensors read_named_arrays(const char *path, const kiln_engine *engine);
+
 // All the engine's inputs, in its order: from the files that the flags name, or random if they name none.
 Tensors inputs_from_flags(const Arguments *arguments, const kiln_engine *engine);
 bool has_input_files(const Arguments *arguments);

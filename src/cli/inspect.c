@@ -60,8 +60,7 @@ static const Samples *try_timing(const Arguments *arguments, kiln_engine *engine
 
 static void inspect(const Arguments *arguments) {
     const char *page = flag_value(arguments, "--html"), *json;
-    kiln_options *options = options_from_flags(arguments);
-    kiln_engine *engine = open_engine(source_path(arguments), options);
+    kiln_engine *engine = engine_from_flags(arguments);
     if (page)
         write_page(page, basename(arguments->operands.items[0]), engine, try_timing(arguments, engine));
     check(kiln_engine_describe(engine, &json));

@@ -101,8 +101,12 @@ Tensor read_npy(Bytes file, const char *origin) {
     if (file.size - start < size)
         die("%s is truncated: shape %s needs %zu bytes, and it has %zu", origin, shape_text(tensor.shape), size,
             file.size - start);
+    bool column_major = starts_with(header_value(header, "fortran_order", origin), "True");
+    tensor.data = (void *)elements;
+    if (!column_major && *description != '>')
+        return tensor;
     tensor.data = allocate(size, 1);
-    if (starts_with(header_value(header, "fortran_order", origin), "True"))
+    if (column_major)
         copy_from_column_major(&tensor, elements);
     else
         memcpy(tensor.data, elements, size);

@@ -83,7 +83,7 @@ static void set_types(kiln_options *options, const Arguments *arguments) {
                            : flag_value(arguments, "--tf32") ? "tf32"
                                                              : "fp32"));
     if (flag_value(arguments, "--calibration-cache"))
-        check(kiln_options_set(options, "calibration-cache", flag_value(arguments, "--calibration-cache")));
+        set_calibration_cache(options, flag_value(arguments, "--calibration-cache"));
     set_layer_precisions(options, list_items(arguments, "--layer-precisions"), "--layer-precisions");
     Words tensors = list_items(arguments, "--tensor-dtypes");
     for (int i = 0; i < tensors.count; i++) {

@@ -26,10 +26,9 @@ static void print_output(const Tensor *tensor) {
 static void run(const Arguments *arguments) {
     const char *output = flag_value(arguments, "--output");
     double time_limit = flag_number(arguments, "--time-limit", 0, 0);
-    kiln_options *options = options_from_flags(arguments);
     if (output)
         expect_writable(output);
-    kiln_engine *engine = open_engine(source_path(arguments), options);
+    kiln_engine *engine = engine_from_flags(arguments);
     if (!has_input_files(arguments) && kiln_engine_input_count(engine) > 0)
         warn("no inputs were given, so random values are used");
     Session session = open_session(engine, inputs_from_flags(arguments, engine));

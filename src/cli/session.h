@@ -27,8 +27,6 @@ Tensors read_outputs(const Session *session);
 BufferSet new_buffer_set(const Session *session);
 kiln_status bind_buffer_set(const Session *session, BufferSet set);
 
-#define TIME_RUNS kiln_context_time
-
 typedef LIST(double) Samples;
 
 typedef struct {

@@ -75,12 +75,17 @@ static int integer_bits(kiln_dtype dtype) {
 
 // Elements are little-endian here, as they are in every file that Kiln reads.
 long double tensor_element(const Tensor *tensor, size_t index) {
+    union {
+        uint64_t bits;
+        float float32;
+        double float64;
+    } element = {0};
+    memcpy(&element, (const char *)tensor->data + index * tensor->element_size, tensor->element_size);
+    uint64_t bits = element.bits;
     if (tensor->dtype == KILN_FLOAT32)
-        return ((const float *)tensor->data)[index];
+        return element.float32;
     if (tensor->dtype == KILN_FLOAT64)
-        return ((const double *)tensor->data)[index];
-    uint64_t bits = 0;
-    memcpy(&bits, (const char *)tensor->data + index * tensor->element_size, tensor->element_size);
+        return element.float64;
     if (is_float(tensor->dtype))
         return decode_narrow(narrow_float(tensor->dtype), (unsigned)bits);
     if (!starts_with(kiln_dtype_name(tensor->dtype), "int"))

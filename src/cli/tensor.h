@@ -9,7 +9,7 @@ typedef struct {
     kiln_dtype dtype;   // 0 where a file gives only the size of an element
     size_t element_size;
     Shape shape;
-    void *data;
+    void *data; // may lie in a mapped file, unaligned and read-only
 } Tensor;
 
 typedef LIST(Tensor) Tensors;

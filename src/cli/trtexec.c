@@ -173,9 +173,9 @@ static void set_precision(kiln_options *options, const Arguments *arguments) {
                            : flag_value(arguments, "--noTF32") ? "fp32"
                                                                : "tf32"));
     if (flag_value(arguments, "--calib"))
-        check(kiln_options_set(options, "calibration-cache", path_of(arguments, "--calib")));
+        set_calibration_cache(options, path_of(arguments, "--calib"));
     else if (precision && (equal(precision, "int8") || equal(precision, "fp8")))
-        check(kiln_options_set(options, "timing-only", "1"));
+        check(kiln_options_set(options, "calibration", "placeholder"));
 
     Words layers = list_items(arguments, "--layerPrecisions");
     if (layers.count && (!constraints || equal(constraints, "none")))

@@ -227,7 +227,7 @@ static Runs time_runs(const Arguments *arguments, const Session *session) {
     for (double began = now_ms(); !runs.count || runs.count < iterations || now_ms() - began < duration;) {
         Run run = {{[START] = now_ms() - began, [ENQUEUE] = enqueue}};
         run.ms[TO_DEVICE] = transfers ? time_copies(session, set, true) : 0;
-        check(TIME_RUNS(session->context, 1, NULL, NULL, &run.ms[COMPUTE]));
+        check(kiln_context_time(session->context, 1, NULL, NULL, &run.ms[COMPUTE]));
         run.ms[TO_HOST] = transfers ? time_copies(session, set, false) : 0;
         run.ms[LATENCY] = run.ms[TO_DEVICE] + run.ms[COMPUTE] + run.ms[TO_HOST];
         if (duration >= 0)

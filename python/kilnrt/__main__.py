@@ -1,0 +1,47 @@
+"""The command `kiln`, as pip installs it: the program in C does all but what needs Python, which it hands back."""
+
+import argparse
+import os
+import signal
+import sys
+from pathlib import Path
+
+from . import _native, _tensorflow
+from ._errors import Error
+
+
+def convert_tensorflow(words: list[str]) -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("model")
+    parser.add_argument("result", type=Path)
+    for flag in ("--tf-inputs", "--tf-outputs", "--channels-first"):
+        parser.add_argument(flag, type=lambda text: text.split(","), default=[])
+    options = parser.parse_args(words)
+    model = _tensorflow.convert(options.model, options.tf_inputs, options.tf_outputs, options.channels_first)
+    options.result.write_bytes(model)
+
+
+def serve(words: list[str]) -> None:
+    from .ray import _command
+
+    _command.serve(words)
+
+
+def become_program() -> None:
+    package = Path(_native.__file__).parent
+    installed, in_build_tree = package / "bin/kiln", package.parent.parent / "kiln"
+    os.environ["KILN_PYTHON"] = sys.executable
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    os.execv(installed if installed.exists() else in_build_tree, sys.argv)
+
+
+def main() -> None:
+    command = {"convert-tensorflow": convert_tensorflow, "serve": serve}.get("".join(sys.argv[1:2]))
+    try:
+        command(sys.argv[2:]) if command else become_program()
+    except Error as error:
+        sys.exit(f"kiln: error: {error}")
+
+
+if __name__ == "__main__":
+    main()
