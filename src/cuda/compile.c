@@ -28,7 +28,7 @@ static Compiler compilers[] = {
     {12, .library = LIBRARY("libnvrtc.so.12", &compilers[1].calls, symbols, .companions = "libnvrtc-builtins.so.12.*")},
 };
 
-enum { MAX_ARCHITECTURES = 128, MAX_OPTIONS = 8, LOG_EXCERPT = 2000, SM_OLDEST_IN_CUDA_13 = 75 };
+enum { MAX_ARCHITECTURES = 128, MAX_OPTIONS = 8, LOG_EXCERPT = 2000 };
 
 // ---- Choosing the compiler ----
 
@@ -66,7 +66,7 @@ _Noreturn static void fail_without_compiler(const Gpu *gpu) {
         else
             text_format(&reasons, "NVRTC %d.%d cannot target it", compiler->major, version_of(compiler).minor);
     }
-    const bool newest_fits = gpu->target.sm >= SM_OLDEST_IN_CUDA_13 && suits_driver(&compilers[0], gpu);
+    const bool newest_fits = gpu->target.sm >= SM_TURING && suits_driver(&compilers[0], gpu);
     fail(KILN_NO_DEVICE,
          "cannot compile for sm_%d (%s). Install NVRTC %s, from the CUDA toolkit or with `pip install %s`",
          gpu->target.sm, reasons.data, target_compilers(gpu->target.sm),

@@ -4,13 +4,14 @@
 #include "cuda/stream.h"
 #include "cuda/tactics.h"
 #include "cuda/target.h"
+#include "passes/passes.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum {
-    OLDEST_SM = 60,
+
     NAME_SIZE = 256,
     CUDA_WITH_PROGRAMMATIC_EDGES = 12030,
 };
@@ -139,9 +140,9 @@ static void open_real(Gpu *gpu, Arena *arena, int ordinal) {
     driver_check(driver.cuDeviceGet(&gpu->handle, ordinal), "find the GPU");
     driver_check(driver.cuDeviceGetName(name, sizeof name - 1, gpu->handle), "ask for the GPU's name");
     gpu->target = measure_target(gpu);
-    if (gpu->target.sm < OLDEST_SM)
+    if (gpu->target.sm < SM_PASCAL)
         fail(KILN_NO_DEVICE, "the %s is an sm_%d GPU, and Kiln needs sm_%d (Pascal) or newer; use the device \"cpu\"",
-             name, gpu->target.sm, OLDEST_SM);
+             name, gpu->target.sm, SM_PASCAL);
     pose_as_older(gpu);
     gpu->context = primary_context(gpu);
     gpu->driver_version = driver_version();
@@ -174,6 +175,11 @@ static void list_tactics(Device *device, Arena *arena) {
             VEC_PUSH(arena, &tactics, *tactic);
     device->tactics = tactics.items;
     device->n_tactics = tactics.count;
+}
+
+static unsigned lacking_precisions(int sm) {
+    return (sm < SM_AMPERE ? 1U << PRECISION_TF32 | 1U << PRECISION_BF16 : 0) |
+           (sm < SM_HOPPER ? 1U << PRECISION_FP8 : 0);
 }
 
 static const DeviceOps gpu_ops = {
@@ -211,5 +217,6 @@ Device *cuda_open(Arena *arena, const DeviceOptions *options) {
     else
         open_real(gpu, arena, options->ordinal);
     list_tactics(&gpu->device, arena);
+    gpu->device.lacking_precisions = lacking_precisions(gpu->target.sm);
     return &gpu->device;
 }

@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 
-enum { KIB = 1024, SM_TURING = 75, SM_HOPPER = 90 };
+enum { KIB = 1024 };
 
 typedef struct {
     int sm, multiprocessors;

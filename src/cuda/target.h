@@ -3,6 +3,8 @@
 
 #include "cuda/launch.h"
 
+enum { SM_PASCAL = 60, SM_TURING = 75, SM_AMPERE = 80, SM_HOPPER = 90 };
+
 // A typical GPU of this compute capability. Fails with KILN_INVALID_ARGUMENT, listing the known ones, for any other.
 GpuTarget target_typical(int sm);
 // Sets the members that follow from `sm`.

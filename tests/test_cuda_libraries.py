@@ -1,0 +1,138 @@
+"""The tactics of cuBLASLt and cuDNN. Forcing one has the tuner check all its choices against the generic tactic."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from helpers import BUILD, assert_outputs_match, make_model, node, noise, reference
+
+import kilnrt
+
+pytestmark = pytest.mark.gpu
+TOLERANCES = {"fp32": 2e-5, "tf32": 2e-3, "fp16": 3e-3, "bf16": 3e-2}
+EPILOGUES = {
+    "none": [node("Identity", "p")],
+    "bias": [node("Add", "p bias")],
+    "bias_relu": [node("Add", "p bias", "b"), node("Relu", "b")],
+    "residual_relu": [node("Add", "p bias", "b"), node("Add", "b residual", "r"), node("Relu", "r")],
+    "gelu_tanh": [node("Add", "p bias", "b"), node("Gelu", "b", approximate="tanh")],
+    "generated": [node("Add", "p bias", "b"), node("Sigmoid", "b", "s"), node("Mul", "s b")],
+}
+
+
+def check_tactic(monkeypatch, tactic, model, feeds, precision="fp32", **options):
+    monkeypatch.setenv("KILN_TACTIC", tactic)
+    engine = kilnrt.build(model, device="cuda", precision=precision, verbose=True, **options)
+    assert f'"{tactic}' in json.dumps([layer["tactic"] for layer in engine.describe()["layers"]])
+    monkeypatch.delenv("KILN_TACTIC")
+    loaded = kilnrt.load(engine.serialize(), device="cuda", exact=True)
+    outputs = engine.run(feeds)
+    assert_outputs_match(outputs, reference(model, feeds), TOLERANCES[precision])
+    for _ in range(3):  # directly, while recording, and from the graph
+        assert_outputs_match(loaded.run(feeds), outputs, tolerance=0)
+    return engine
+
+
+def with_epilogue(product, epilogue, x, w, result_shape, bias_shape):
+    nodes = [product, *EPILOGUES[epilogue]]
+    used = {name for each in nodes for name in each.input}
+    feeds = {name: value for name, value in {"x": x, "residual": noise(*result_shape)}.items() if name in used}
+    constants = {name: value for name, value in {"w": w, "bias": noise(*bias_shape)}.items() if name in used}
+    return make_model(nodes, feeds, constants=constants), feeds
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "precision"),
+    [*((name, precision) for name in EPILOGUES for precision in ("fp32", "fp16")), ("bias", "tf32"), ("bias", "bf16")],
+)
+def test_matmul(monkeypatch, epilogue, precision):
+    x, w = noise(3, 50, 256), noise(256, 96) / 16
+    model, feeds = with_epilogue(node("MatMul", "x w", "p"), epilogue, x, w, (3, 50, 96), (96,))
+    check_tactic(monkeypatch, "cublaslt", model, feeds, precision)
+
+
+@pytest.mark.parametrize("left_order", [[0, 1, 2], [0, 2, 1]])
+@pytest.mark.parametrize("right_order", [[0, 1, 2], [0, 2, 1]])
+def test_batched_matmul_of_odd_sizes(monkeypatch, left_order, right_order):
+    feeds = {"a": noise(5, 33, 21).transpose(left_order).copy(), "b": noise(5, 21, 19).transpose(right_order).copy()}
+    nodes = [node("Transpose", "a", "l", perm=left_order), node("Transpose", "b", "r", perm=right_order)]
+    check_tactic(monkeypatch, "cublaslt", make_model([*nodes, node("MatMul", "l r")], feeds), feeds)
+
+
+@pytest.mark.parametrize("typical", [1, 64])
+def test_matmul_with_dynamic_rows(monkeypatch, typical):
+    nodes = [node("MatMul", "x w", "p"), *EPILOGUES["bias_relu"]]
+    model = make_model(nodes, {"x": ("rows", 128)}, constants={"w": noise(128, 64), "bias": noise(64)})
+    shapes = {"x": ((1, 128), (typical, 128), (4096, 128))}
+    engine = check_tactic(monkeypatch, "cublaslt", model, {"x": noise(typical, 128)}, shapes=shapes)
+    for rows in (1, 2, 7, 4095):
+        feeds = {"x": noise(rows, 128)}
+        assert_outputs_match(engine.run(feeds), reference(model, feeds))
+
+
+def test_integer_matmul(monkeypatch):
+    feeds = {"x": (noise(64, 128) * 30).astype(np.int8)}
+    model = make_model([node("MatMulInteger", "x w")], feeds, constants={"w": (noise(128, 64) * 30).astype(np.int8)})
+    check_tactic(monkeypatch, "cublaslt", model, feeds)
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "precision"),
+    [*((name, precision) for name in EPILOGUES for precision in ("fp32", "fp16")), ("bias", "tf32"), ("bias", "bf16")],
+)
+def test_convolution(monkeypatch, epilogue, precision):
+    x, w = noise(2, 32, 14, 14), noise(64, 32, 3, 3) / 16
+    convolution = node("Conv", "x w", "p", pads=[1] * 4)
+    model, feeds = with_epilogue(convolution, epilogue, x, w, (2, 64, 14, 14), (64, 1, 1))
+    check_tactic(monkeypatch, "cudnn_conv", model, feeds, precision)
+
+
+@pytest.mark.parametrize(
+    ("tactic", "operator", "x", "w", "attributes"),
+    [
+        ("cudnn_conv", "Conv", (3, 16, 50), (32, 16, 5), {"pads": [2, 2], "dilations": [2]}),
+        ("cudnn_conv", "Conv", (1, 16, 6, 9, 8), (16, 16, 3, 3, 3), {"pads": [1] * 6}),
+        ("cudnn_conv", "Conv", (2, 16, 16, 16), (32, 16, 3, 3), {"pads": [1] * 4, "strides": [2, 2]}),
+        ("cudnn_conv", "Conv", (2, 16, 16, 16), (32, 16, 3, 3), {"pads": [0, 0, 1, 1], "strides": [2, 2]}),
+        ("cudnn_conv", "Conv", (2, 128, 8, 8), (64, 64, 3, 3), {"group": 2}),
+        ("cudnn_conv", "ConvTranspose", (2, 16, 7, 9), (16, 24, 4, 4), {"pads": [1] * 4, "strides": [2, 2]}),
+        ("cudnn_conv", "ConvTranspose", (2, 32, 7, 9), (32, 8, 3, 3), {"group": 2, "strides": [2, 2]}),
+        ("cublaslt", "Conv", (2, 64, 7, 9), (32, 64, 1, 1), {}),
+    ],
+)
+def test_convolution_shapes(monkeypatch, tactic, operator, x, w, attributes):
+    feeds = {"x": noise(*x)}
+    model = make_model([node(operator, "x w", **attributes)], feeds, constants={"w": noise(*w)})
+    check_tactic(monkeypatch, tactic, model, feeds)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_attention(monkeypatch, masked):
+    feeds = {name: noise(2, 4, 80, 64, seed=seed) for seed, name in enumerate("qkv")}
+    if masked:
+        feeds["mask"] = noise(2, 1, 1, 80)
+    nodes = [
+        node("Transpose", "k", "keys", perm=[0, 1, 3, 2]),
+        node("MatMul", "q keys", "products"),
+        node("Mul", "products scale", "scaled"),
+        node("Add", "scaled mask", "scores") if masked else node("Identity", "scaled", "scores"),
+        node("Softmax", "scores", "weights"),
+        node("MatMul", "weights v"),
+    ]
+    model = make_model(nodes, feeds, constants={"scale": np.float32(0.125)})
+    check_tactic(monkeypatch, "cudnn_attention", model, feeds, "fp16")
+
+
+def test_a_saved_engine_loads_only_the_driver(tmp_path):
+    model = make_model([node("MatMul", "x w")], {"x": (64, 64)}, constants={"w": noise(64, 64)})
+    kilnrt.build(model, device="cuda", disable=["cublaslt"]).save(tmp_path / "own.engine")
+    script = "import kilnrt; engine = kilnrt.load('own.engine', 'cuda'); print(open('/proc/self/maps').read())"
+    maps = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert [name for name in ("libcuda.", "libnvrtc", "libcublas", "libcudnn") if name in maps.stdout] == ["libcuda."]
+
+
+def test_host_side_on_a_real_gpu():
+    process = subprocess.run([BUILD / "unit/test_gpu_host", "real"], capture_output=True, text=True, timeout=120)
+    assert process.returncode == 0, process.stderr
