@@ -182,7 +182,8 @@ KILN_API kiln_status kiln_context_set(kiln_context *context, const char *name, c
 
 /* Needed for an input with dynamic sizes. The first profile that holds all the inputs' shapes is used. */
 KILN_API kiln_status kiln_context_set_shape(kiln_context *context, const char *input, int rank, const int64_t *shape);
-/* Fills an array of the tensor's rank. A size that depends on data is -1 until a run has found it. */
+/* Fills an array of the tensor's rank. A size that depends on data is -1, except from the end of a run until an
+ * input is bound again. */
 KILN_API kiln_status kiln_context_get_shape(kiln_context *context, const char *name, int64_t *shape);
 
 /* Binds a dense, row-major buffer of `size` bytes, which the caller keeps alive while runs use it.

@@ -3,8 +3,6 @@
 
 #include "runtime/context.h"
 
-#include <string.h>
-
 // What a call has changed, and has to put back however it ends. It is kept out of arenas so that runs allocate nothing.
 typedef struct {
     kiln_context *context;
@@ -92,16 +90,15 @@ static void get_shape(kiln_context *context, int tensor, int64_t *shape) {
     const kiln_tensor_info *info = &context->engine->tensors[tensor];
     if (info->rank && !shape)
         fail(KILN_INVALID_ARGUMENT, "kiln_context_get_shape: `shape` is NULL");
-    bool is_static = true;
-    for (int axis = 0; axis < info->rank; axis++)
-        is_static &= info->shape[axis] >= 0;
-    if (tensor >= context->engine->n_inputs && !is_static) {
-        context_resolve_shapes(context);
-        if (context->bindings[tensor].is_late && !context->has_results)
-            context_measure_output(context, tensor, false);
+    const Binding *binding = &context->bindings[tensor];
+    for (int axis = 0; axis < info->rank; axis++) {
+        bool follows_inputs = tensor >= context->engine->n_inputs && info->shape[axis] < 0;
+        if (follows_inputs)
+            context_resolve_shapes(context);
+        bool waits = follows_inputs && binding->is_late && (!context->has_results || context->has_new_inputs) &&
+                     dim_needs_run(variant_tensor(context->variant, tensor)->shape.dims[axis]);
+        shape[axis] = waits ? -1 : binding->shape[axis];
     }
-    if (info->rank)
-        memcpy(shape, context->bindings[tensor].shape, (size_t)info->rank * sizeof *shape);
 }
 
 kiln_status kiln_context_get_shape(kiln_context *context, const char *name, int64_t *shape) {

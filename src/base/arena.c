@@ -48,6 +48,10 @@ struct Arena {
 
 static atomic_int_least64_t allocations_until_failure = -1;
 
+static atomic_int_least64_t live_blocks;
+
+int64_t heap_live_blocks(void) { return live_blocks; }
+
 int64_t heap_fail_after(int64_t count) { return atomic_exchange(&allocations_until_failure, count); }
 
 void *heap_alloc(size_t size) {
@@ -61,10 +65,15 @@ void *heap_alloc(size_t size) {
         return NULL;
     if (huge)
         madvise(data, size / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+    atomic_fetch_add_explicit(&live_blocks, 1, memory_order_relaxed);
     return data;
 }
 
-void heap_free(void *data) { free(data); }
+void heap_free(void *data) {
+    if (data)
+        atomic_fetch_sub_explicit(&live_blocks, 1, memory_order_relaxed);
+    free(data);
+}
 
 static _Noreturn void out_of_memory(size_t size) {
     long long free_bytes = (long long)sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE);

@@ -45,3 +45,5 @@ void *heap_alloc(size_t size); // aligned to 64 bytes
 void heap_free(void *data);
 // Makes the allocation after `count` more fail; a negative count turns that off. Returns what was left to count.
 int64_t heap_fail_after(int64_t count);
+// How many allocations have not been freed, so that tests see leaks and growth.
+int64_t heap_live_blocks(void);

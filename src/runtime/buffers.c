@@ -50,6 +50,7 @@ static void forget_buffer(kiln_context *context, Binding *binding) {
 void context_bind(kiln_context *context, int tensor, void *data, size_t size, kiln_memory memory) {
     check_buffer(context, tensor, data, size, memory);
     Binding *binding = &context->bindings[tensor];
+    context->has_new_inputs |= tensor < context->engine->n_inputs;
     if (binding->is_bound && binding->data == data && binding->capacity == size && binding->memory == memory)
         return;
     forget_buffer(context, binding);
@@ -178,6 +179,7 @@ void context_collect_outputs(kiln_context *context) {
         context->bindings[i].result = context->main->addresses[i];
     }
     context->has_results = true;
+    context->has_new_inputs = false;
     for (int i = engine->n_inputs; i < engine->n_tensors; i++) {
         const Binding *binding = &context->bindings[i];
         if (!binding->is_bound || binding->result == binding->data || !binding->size)

@@ -71,7 +71,8 @@ struct kiln_context {
     size_t given_size;
     struct Span *spans; // for finding overlaps
 
-    bool has_results; // of a run with the present shapes
+    bool has_results;    // of a run with the present shapes
+    bool has_new_inputs; // bound since that run
     int64_t n_runs;
     double time_limit;
     Watchdog *watchdog;

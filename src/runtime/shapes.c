@@ -24,9 +24,15 @@ static const char *dim_text(Arena *arena, Dim dim) {
 void requirements_check(const Requirements *requirements, const int64_t *symbols, kiln_code code) {
     for (int i = 0; i < requirements->count; i++) {
         const Requirement *requirement = requirements->items[i];
-        if (dim_eval(requirement->holds, symbols, NULL))
+        int64_t holds = 0;
+        kiln_status overflow;
+        CATCH(overflow, holds = dim_eval(requirement->holds, symbols, NULL));
+        if (holds)
             continue;
+        kiln_status_free(overflow);
         Arena *scratch = arena_scratch();
+        if (overflow)
+            fail(code, "%s: a size overflows 64 bits", origin_label(scratch, requirement->origin));
         const char *shown[2];
         for (int j = 0; j < COUNT(shown); j++) {
             Dim dim = requirement->shown[j];
