@@ -243,13 +243,13 @@ class IExecutionContext(Scoped):
         if unset := self.infer_shapes():
             raise Error(f'input "{unset[0]}" has dynamic sizes, and its shape has not been set')
         found_by_running = []
-        for info in self.engine._tensors.values():
-            if info.name in self._shapes:
-                self._native.set_shape(info.name, self._shapes[info.name])  # forgets the sizes that the last run found
-            if -1 in (shape := self.get_tensor_shape(info.name)):
+        for name, shape in self._shapes.items():
+            self._native.bind(name, *self._buffer(self.engine._inputs[name], shape, stream), True)
+        for index, info in enumerate(self.engine._engine.outputs):
+            if (planned := self._native.planned_shape(index)) is None:
                 found_by_running.append(info)
-            else:
-                self._native.bind(info.name, *self._buffer(info, shape, stream), True)
+            elif info.name not in self._shapes:
+                self._native.bind(info.name, *self._buffer(info, Dims(planned), stream), True)
         self._native.enqueue(stream)
         if wait or found_by_running:
             self._native.synchronize()
