@@ -125,8 +125,7 @@ bool source_of(const Problem *problem, Side side, Source *source) {
         return false;
     const int unit = VECTOR_BYTES / problem->element;
     for (int axis = 1; axis < source->rank; axis++)
-        if (dim_divisor(source->strides[axis]) % unit || dim_is(source->strides[axis], 0) ||
-            dim_lower_bound(source->strides[axis]) < 0)
+        if (dim_divisor(source->strides[axis]) % unit || dim_is(source->strides[axis], 0))
             return false;
     return dim_is(source->strides[0], 1) && dim_divisor(source->offset) % unit == 0 &&
            source->batch_channels % unit == 0 && problem->group->ports[view.port].alignment >= VECTOR_BYTES;
