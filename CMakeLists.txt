@@ -43,7 +43,6 @@ add_custom_command(
 file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(kiln_command ${command_sources} inspect_page.c)
 target_link_libraries(kiln_command PRIVATE kiln m ${CMAKE_DL_LIBS})
-target_link_options(kiln_command PRIVATE -Wl,--unresolved-symbols=ignore-all)
 set_target_properties(kiln_command PROPERTIES OUTPUT_NAME kiln)
 
 include(cmake/install.cmake)

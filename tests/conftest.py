@@ -12,7 +12,6 @@ import pytest
 BUILD = Path(os.environ.get("BUILD", Path(__file__).resolve().parent.parent / "build")).resolve()
 
 sys.path.insert(0, str(BUILD / "python"))
-sys.setdlopenflags(os.RTLD_LAZY)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BUILD / "python"), os.environ.get("PYTHONPATH")]))
 os.environ["KILN_PYTHON"] = sys.executable
 pytest.register_assert_rewrite("helpers")

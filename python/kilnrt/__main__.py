@@ -8,6 +8,7 @@ from pathlib import Path
 
 from . import _native, _tensorflow
 from ._errors import Error
+from ._serve_command import serve
 
 
 def convert_tensorflow(words: list[str]) -> None:
@@ -19,12 +20,6 @@ def convert_tensorflow(words: list[str]) -> None:
     options = parser.parse_args(words)
     model = _tensorflow.convert(options.model, options.tf_inputs, options.tf_outputs, options.channels_first)
     options.result.write_bytes(model)
-
-
-def serve(words: list[str]) -> None:
-    from .ray import _command
-
-    _command.serve(words)
 
 
 def become_program() -> None:

@@ -62,6 +62,12 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return dtype
 
 
+def shape_fits(shape: Shape, low: Shape, high: Shape) -> bool:
+    """Whether a profile's bounds hold the shape. A size without an upper limit is -1 in `high`."""
+    bounds = zip(shape, low, high)
+    return len(shape) == len(low) and all(least <= size and not 0 <= most < size for size, least, most in bounds)
+
+
 def _kind(dtype: np.dtype[Any]) -> str:
     return "integer" if "int" in dtype.name else "float" if "float" in dtype.name else dtype.name
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec
 
-from .._arrays import TensorInfo
+from .._arrays import TensorInfo, shape_fits
 from .._engine import Context, Engine
 from .._errors import Error, unknown_name
 from .._options import native_options
@@ -163,9 +163,7 @@ class IExecutionContext(Scoped):
         if name not in self.engine._inputs:
             raise unknown_name("input", name, self.engine._inputs)
         low, _, high = self.engine.get_tensor_profile_shape(name, self.active_optimization_profile)
-        if len(shape) != len(low) or any(
-            size < least or 0 <= most < size for size, least, most in zip(shape, low, high)
-        ):
+        if not shape_fits(shape, low, high):
             raise Error(
                 f'the shape {list(shape)} of input "{name}" is outside profile {self.active_optimization_profile}, '
                 f"which takes {list(low)} to {list(high)}"

@@ -1,0 +1,119 @@
+"""Runs together the requests that arrived while the engine was busy."""
+
+import asyncio
+import contextvars
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from .._arrays import shape_fits
+from .._engine import Context, Engine
+from .._errors import Error, ErrorCode
+from ._protocol import Tensors
+
+PROBE_TOLERANCE = 1e-3
+
+
+def _probe_inputs(engine: Engine, rows: int, seed: int) -> Tensors:
+    random = np.random.default_rng(seed)
+    inputs = {}
+    for name, dtype, _ in engine.inputs:
+        shape = (rows, *engine.profiles[0][name][1][1:])
+        values = random.standard_normal(shape) * (1 + seed) if "float" in dtype.name else random.integers(0, 2, shape)
+        inputs[name] = values.astype(dtype)
+    return inputs
+
+
+def can_batch(engine: Engine) -> bool:
+    """Whether every tensor starts with the same dynamic size, and a row's outputs are seen not to depend on the rest."""
+    description = engine.describe()
+    firsts = {next(iter(tensor["shape"]), 0) for tensor in description["inputs"] + description["outputs"]}
+    if not engine.inputs or len(firsts) != 1 or not isinstance(firsts.pop(), str):
+        return False
+    rows = max(2, engine.profiles[0][engine.inputs[0].name][0][0])
+    one, other = _probe_inputs(engine, rows, seed=0), _probe_inputs(engine, rows, seed=1)
+    for name in one:
+        other[name][-1] = one[name][-1]
+    try:
+        pairs = zip(engine.run(one).values(), engine.run(other).values())
+    except Error:
+        return False
+    return all(
+        np.allclose(a[-1].astype(float), b[-1].astype(float), PROBE_TOLERANCE, 0, equal_nan=True) for a, b in pairs
+    )
+
+
+@dataclasses.dataclass(eq=False)
+class _Job:
+    inputs: Tensors
+    rows: int
+    most_rows: int  # in a batch that holds it
+    kind: object  # jobs of one kind can be joined
+    answer: asyncio.Future[Tensors]
+
+
+class Batcher:
+    """A request never waits for company, so batching adds no delay to an idle server."""
+
+    def __init__(
+        self, engine: Engine, max_batch: int, time_limit: float | None, report: Callable[[int], object]
+    ) -> None:
+        self.max_batch = max_batch if max_batch > 1 and can_batch(engine) else 1
+        self.fault: Error | None = None
+        self._context = Context(engine, time_limit=time_limit)
+        self._profiles, self._report = engine.profiles, report
+        self._waiting: list[_Job] = []
+        self._worker: asyncio.Task[None] | None = None
+
+    async def run(self, inputs: Tensors) -> Tensors:
+        job = self._make_job(inputs)
+        self._waiting.append(job)
+        if self._worker is None or self._worker.done():
+            self._worker = asyncio.create_task(self._work(), context=contextvars.Context())
+        return await job.answer
+
+    def _make_job(self, inputs: Tensors) -> _Job:
+        answer: asyncio.Future[Tensors] = asyncio.get_running_loop().create_future()
+        firsts = {array.shape[:1] for array in inputs.values()}
+        for index, profile in enumerate(self._profiles if self.max_batch > 1 and len(firsts) == 1 else []):
+            if all(shape_fits(array.shape, profile[name][0], profile[name][2]) for name, array in inputs.items()):
+                most_rows = min([self.max_batch, *(high[0] for _, _, high in profile.values() if high[0] >= 0)])
+                return _Job(inputs, firsts.pop()[0], most_rows, (index, [a.shape[1:] for a in inputs.values()]), answer)
+        return _Job(inputs, 1, 1, object(), answer)  # alone; if it is misshapen, the engine says how
+
+    def _take_batch(self) -> list[_Job]:
+        batch, rest = self._waiting[:1], []
+        room = batch[0].most_rows - batch[0].rows
+        for job in self._waiting[1:]:
+            if job.kind == batch[0].kind and job.rows <= room:
+                batch.append(job)
+                room -= job.rows
+            else:
+                rest.append(job)
+        self._waiting = rest
+        return batch
+
+    async def _work(self) -> None:
+        while self._waiting:
+            batch = self._take_batch()
+            for job, result in zip(batch, await asyncio.to_thread(self._run_batch, batch)):
+                if job.answer.done():  # its client has gone
+                    continue
+                job.answer.set_exception(result) if isinstance(result, Exception) else job.answer.set_result(result)
+            self._report(len(batch))
+
+    def _run_batch(self, batch: list[_Job]) -> list[Tensors | Exception]:
+        try:
+            if len(batch) == 1:
+                return [self._context.run(batch[0].inputs)]
+            outputs = self._context.run(
+                {name: np.concatenate([job.inputs[name] for job in batch]) for name in batch[0].inputs}
+            )
+        except Exception as error:
+            if isinstance(error, Error) and error.code == ErrorCode.DEVICE_FAULT:
+                self.fault = error
+            # One request's values may be at fault, so each gets a run of its own.
+            return [error] if len(batch) == 1 else [self._run_batch([job])[0] for job in batch]
+        ends = np.cumsum([job.rows for job in batch])
+        return [{name: array[end - job.rows : end] for name, array in outputs.items()} for job, end in zip(batch, ends)]
