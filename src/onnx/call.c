@@ -245,6 +245,10 @@ int64_t attr_positive(const Call *c, const char *name) {
     return value;
 }
 
+int64_t attr_count(const Call *c, const char *name) {
+    return attr_find(c, name, ATTRIBUTE_INT) ? attr_positive(c, name) : 1;
+}
+
 float attr_float(const Call *c, const char *name, float fallback) {
     const OnnxAttribute *attribute = attr_find(c, name, ATTRIBUTE_FLOAT);
     return attribute ? attribute->f : fallback;

@@ -82,6 +82,8 @@ const OnnxAttribute *attr_needed(const Call *c, const char *name, AttributeKind 
 int64_t attr_int(const Call *c, const char *name, int64_t fallback);
 // An attribute without a default, which must be at least 1.
 int64_t attr_positive(const Call *c, const char *name);
+// The same, for one that is 1 by default.
+int64_t attr_count(const Call *c, const char *name);
 float attr_float(const Call *c, const char *name, float fallback);
 IntList attr_ints(const Call *c, const char *name);
 FloatList attr_floats(const Call *c, const char *name);

@@ -10,6 +10,11 @@ Node *emit_filled(Graph *g, DType dtype, const Shape *shape, double value) {
     return build_broadcast(g, build_scalar(g, dtype, scalar_from_double(dtype, value)), shape);
 }
 
+Node *emit_list(Graph *g, DType dtype, const void *items, int count) {
+    const void *data = count ? arena_copy(g->model->arena, items, (size_t)count * (size_t)dtype_size(dtype)) : "";
+    return build_constant(g, dtype, &SHAPE(dim_of(count)), data);
+}
+
 Node *emit_widen(Graph *g, Node *x) { return build_cast(g, x, dtype_compute(x->dtype)); }
 
 Node *emit_is_negative(Graph *g, Node *x) { return emit_less(g, x, emit_number(g, x, 0)); }

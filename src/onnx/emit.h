@@ -13,6 +13,8 @@ static inline Dim size_of(const Node *x, int axis) { return x->shape.dims[axis <
 // A rank-0 operand for arithmetic with `like`.
 Node *emit_number(Graph *g, const Node *like, double value);
 Node *emit_filled(Graph *g, DType dtype, const Shape *shape, double value);
+// A vector with a copy of the items.
+Node *emit_list(Graph *g, DType dtype, const void *items, int count);
 // In the type that it computes in, so that what is derived from it is not rounded when it is stored.
 Node *emit_widen(Graph *g, Node *x);
 

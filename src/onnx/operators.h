@@ -40,7 +40,16 @@ typedef struct {
     X(pools)             \
     X(resizing)          \
     X(attention)         \
-    X(recurrent)
+    X(recurrent)         \
+    X(control)           \
+    X(sequences)         \
+    X(algebra)           \
+    X(sampling)          \
+    X(selection)         \
+    X(signals)           \
+    X(random)            \
+    X(stateful)          \
+    X(packing)
 
 #define DECLARE_FAMILY(name) extern const OnnxFamily onnx_##name;
 ONNX_FAMILIES(DECLARE_FAMILY)

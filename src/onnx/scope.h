@@ -34,6 +34,7 @@ typedef struct Scope {
     Table *names;        // name -> Binding
     const Call *caller;  // the call of the function that this scope is in, or NULL
     const OnnxFunction *function;
+    Symbol *iteration; // set in the body of a loop
     int opset, depth;
 } Scope;
 

@@ -100,8 +100,13 @@ Node *sequence_item(Graph *g, const Sequence *sequence, Dim position) {
 }
 
 static Sequence splice_list(Graph *g, const Sequence *list, int position, int removed, Node *inserted) {
-    Sequence result = {.dtype = list->dtype};
-    result.items.capacity = list->items.count + 1;
+    Sequence result = *list;
+    // Lists that grow at the end share their items, as long as no other has taken the next place.
+    if (inserted && position == list->items.count && position < list->items.capacity && !list->items.items[position]) {
+        result.items.items[result.items.count++] = inserted;
+        return result;
+    }
+    result.items = (NodeList){.capacity = 2 * list->items.count + 1};
     result.items.items = NEW_ARRAY(g->model->arena, Node *, result.items.capacity);
     for (int i = 0; i <= list->items.count; i++) {
         if (i == position && inserted)

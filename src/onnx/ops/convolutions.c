@@ -2,10 +2,6 @@
 #include "onnx/ops/quantize.h"
 #include "onnx/ops/window.h"
 
-static int64_t group_count(const Call *c) {
-    return attr_find(c, "group", ATTRIBUTE_INT) ? attr_positive(c, "group") : 1;
-}
-
 static Node *call_weights(const Call *c, int index) {
     int rank = rank_of(call_image(c, 0));
     return call_ranked(c, index, rank, rank);
@@ -22,7 +18,8 @@ static Node *lower_conv(const Call *c) {
     Graph *g = c->g;
     Node *x = call_image(c, 0), *w = call_weights(c, 1);
     Sliding s = sliding_over(c, x, w->shape.dims + 2);
-    Node *y = build_conv(g, channels_last(g, x), channels_last(g, w), &s.window, group_count(c), false, s.positions);
+    Node *y =
+        build_conv(g, channels_last(g, x), channels_last(g, w), &s.window, attr_count(c, "group"), false, s.positions);
     return channels_first(g, add_bias(c, y, 2));
 }
 
@@ -52,7 +49,7 @@ static Node *lower_conv_transpose(const Call *c) {
     Sliding s = sliding_read(c, rank_of(x) - 2, w->shape.dims + 2);
     fit_transposed(c, &s, x->shape.dims + 2);
     // From [C, O / groups, window...] to [O, window..., C / groups].
-    Dim groups = dim_of(group_count(c)), filters = dim_mul(groups, size_of(w, 1));
+    Dim groups = dim_of(attr_count(c, "group")), filters = dim_mul(groups, size_of(w, 1));
     Dim channels = call_divide(c, size_of(w, 0), groups, "the channels must be a multiple of the groups");
     w = emit_regroup(g, channels_last(g, emit_regroup(g, w, 0, 1, &SHAPE(groups, channels))), 0, 2, &SHAPE(filters));
     Node *y = build_conv(g, channels_last(g, x), w, &s.window, groups.constant, true, s.positions);
@@ -77,7 +74,7 @@ static Node *integer_conv(const Call *c, int x_zero_index, int w_index, int w_ze
     Sliding s = sliding_over(c, x, w->shape.dims + 2);
     Node *x_zero = call_scalar(c, x_zero_index, x->dtype, 0), *w_zero = filter_parameter(c, w_zero_index, KILN_INT32);
     int rank = rank_of(x);
-    int64_t groups = group_count(c);
+    int64_t groups = attr_count(c, "group");
     x = channels_last(g, x);
     w = channels_last(g, w);
     for (int i = 0; i < s.window.rank && !constant_is(x_zero, 0); i++) {

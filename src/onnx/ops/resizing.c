@@ -217,8 +217,7 @@ static void read_geometry(Resize *r, const Node *x) {
     DimList sizes = call_values(c, SIZES, NULL, 0);
     Node *scales = sizes.count ? NULL : float_list(c, c->opset < 11 ? 1 : SCALES, r->count);
     if (fixed.count == r->count)
-        scales = build_constant(c->g, KILN_FLOAT32, &SHAPE(dim_of(r->count)),
-                                arena_copy(c->im->model->arena, fixed.items, (size_t)r->count * sizeof(float)));
+        scales = emit_list(c->g, KILN_FLOAT32, fixed.items, fixed.count);
     if (scales)
         stretch_by_scales(r, scales);
     else

@@ -1,11 +1,6 @@
 #include "onnx/operators.h"
 #include "onnx/ratio.h"
 
-static Node *list_constant(const Call *c, DType dtype, const void *items, int count) {
-    const void *data = count ? arena_copy(c->im->model->arena, items, (size_t)count * (size_t)dtype_size(dtype)) : "";
-    return build_constant(c->g, dtype, &SHAPE(dim_of(count)), data);
-}
-
 static Node *lower_constant(const Call *c) {
     const OnnxAttribute *value = attr_find(c, "value", ATTRIBUTE_TENSOR);
     if (!value)
@@ -21,11 +16,11 @@ static Node *lower_constant(const Call *c) {
         return build_int(c->g, KILN_INT64, attr_int(c, "value_int", 0));
     if (attr_find(c, "value_floats", ATTRIBUTE_FLOATS)) {
         FloatList list = attr_floats(c, "value_floats");
-        return list_constant(c, KILN_FLOAT32, list.items, list.count);
+        return emit_list(c->g, KILN_FLOAT32, list.items, list.count);
     }
     if (attr_find(c, "value_ints", ATTRIBUTE_INTS)) {
         IntList list = attr_ints(c, "value_ints");
-        return list_constant(c, KILN_INT64, list.items, list.count);
+        return emit_list(c->g, KILN_INT64, list.items, list.count);
     }
     if (attr_find(c, "value_string", ATTRIBUTE_STRING) || attr_find(c, "value_strings", ATTRIBUTE_STRINGS))
         graph_fail(c->g, KILN_UNSUPPORTED, "strings are not supported");

@@ -1,0 +1,333 @@
+#include "onnx/loop.h"
+#include "onnx/operators.h"
+
+// ---- If ----
+
+typedef struct {
+    const Call *c;
+    Node *condition;
+    const OnnxGraph *graphs[2]; // then, else
+    Closure closure;
+    OnnxValue *outputs[2];
+    int first_symbol;
+} Branching;
+
+static const OnnxGraph *attr_graph(const Call *c, const char *name, int n_inputs, int n_outputs) {
+    const OnnxGraph *graph = attr_needed(c, name, ATTRIBUTE_GRAPH)->graph;
+    if (graph->inputs.count != n_inputs || graph->outputs.count < n_outputs)
+        call_fail(c, "graph \"%s\" has %d inputs and %d outputs, but needs %d and %d", name, graph->inputs.count,
+                  graph->outputs.count, n_inputs, n_outputs);
+    return graph;
+}
+
+static void give_values(const Call *c, const OnnxValue *values) {
+    for (int i = 0; i < c->n_out; i++)
+        c->out[i] = values[i];
+}
+
+static void inline_branch(const Branching *b, int side) {
+    give_values(b->c, scope_lower(scope_nest(b->c->scope, NULL, NULL), b->graphs[side]));
+}
+
+// Builds only one branch, and has each run check that it is the one taken.
+static void insist_on_branch(const Branching *b, int side, const char *reason) {
+    const Call *c = b->c;
+    Dim taken = call_values_of(c, b->condition, 0).items[0], wanted = dim_of(side == 0);
+    call_require_equal(
+        c, taken, wanted,
+        arena_format(c->im->model->arena, "%s, so the condition must equal %s", reason, side ? "false" : "true"));
+    inline_branch(b, side);
+}
+
+// Returns why the branch is invalid for the shapes that reach it, or NULL. Exporters write such branches, for shapes
+// that the model never has.
+static const char *try_branch(Branching *b, int side) {
+    Scope *scope = scope_nest(b->c->scope, &b->closure, b->closure.bodies[side]);
+    kiln_status status;
+    CATCH(status, b->outputs[side] = scope_lower(scope, b->graphs[side]));
+    if (!status)
+        return NULL;
+    if (kiln_status_code(status) != KILN_BAD_MODEL)
+        fail_with(status);
+    Arena *arena = b->c->im->arena;
+    arena_defer(arena, (void (*)(void *))kiln_status_free, status);
+    return arena_format(arena, "the %s branch is invalid (%s)", side ? "else" : "then", kiln_status_message(status));
+}
+
+// Gives both values the same parts. Returns false if they are tensors of different ranks.
+static bool reconcile(Branching *b, int index) {
+    OnnxValue *values[] = {&b->outputs[0][index], &b->outputs[1][index]};
+    ItemShape item = {.shape.rank = RANK_OF_NONE};
+    Sequence packed[2] = {0};
+    if (!values[0]->tensor != !values[1]->tensor)
+        call_fail(b->c, "output %d is a tensor in one branch and a sequence in the other", index);
+    for (int side = 0; side < 2; side++) {
+        Graph *body = b->closure.bodies[side];
+        OnnxValue *own = values[side];
+        const OnnxValue *other = values[!side];
+        if (other->present && !own->present)
+            own->present = build_int(body, KILN_BOOL, 1);
+        if (own->tensor && own->present && constant_is(own->present, 0))
+            own->tensor = emit_filled(body, other->tensor->dtype, &(Shape){rank_of(other->tensor)}, 0);
+        if (own->sequence) {
+            packed[side] = sequence_pack(body, own->sequence);
+            ItemShape outside = item_shape_outside(&packed[side], b->first_symbol);
+            item_shape_cover(&item, &outside);
+        }
+    }
+    for (int side = 0; side < 2 && !values[side]->tensor; side++) {
+        packed[side].item = item;
+        values[side]->sequence = sequence_value(b->c->g, packed[side]).sequence;
+    }
+    return !values[0]->tensor || rank_of(values[0]->tensor) == rank_of(values[1]->tensor);
+}
+
+static Node *branch_result(const Branching *b, Node *node, const Node *then, const Node *otherwise) {
+    Graph *g = b->c->g;
+    if (then->dtype != otherwise->dtype)
+        call_fail(b->c, "an output is %s in one branch and %s in the other", dtype_name(then->dtype),
+                  dtype_name(otherwise->dtype));
+    const Dim *taken = known_values(g, b->condition);
+    Shape shape = then->shape;
+    for (int axis = 0; axis < shape.rank; axis++) {
+        Dim first = size_of(then, axis), second = size_of(otherwise, axis);
+        bool is_late = uses_symbols_from(first, b->first_symbol) || uses_symbols_from(second, b->first_symbol);
+        if (is_late || (!taken && !dim_same(first, second)))
+            shape.dims[axis] = late_size(g, node, max_i64(dim_typical(first), dim_typical(second)));
+        else if (taken)
+            shape.dims[axis] = dim_select(*taken, first, second);
+    }
+    return build_result(g, node, then->dtype, &shape);
+}
+
+static void insert_if(Branching *b) {
+    const Call *c = b->c;
+    Arena *arena = c->im->model->arena;
+    Graph *const *bodies = b->closure.bodies;
+    for (int side = 0; side < 2; side++) {
+        for (int i = 0; i < c->n_out; i++) {
+            Node *parts[MAX_VALUE_PARTS];
+            int count = value_parts(bodies[side], b->outputs[side][i], parts);
+            for (int j = 0; j < count; j++)
+                VEC_PUSH(arena, &bodies[side]->outputs, parts[j]);
+        }
+    }
+    NodeList in = {0};
+    VEC_PUSH(arena, &in, b->condition);
+    for (int i = 0; i < b->closure.captures.count; i++)
+        VEC_PUSH(arena, &in, b->closure.captures.items[i]);
+    Node *node = graph_insert(c->g, OP_IF, KILN_BOOL, &(Shape){0}, in.items, in.count,
+                              (Attrs){.branch = {bodies[0], bodies[1]}});
+    for (int i = 0; i < bodies[0]->outputs.count; i++)
+        branch_result(b, node, bodies[0]->outputs.items[i], bodies[1]->outputs.items[i]);
+    Node *const *parts = node->results;
+    for (int i = 0; i < c->n_out; i++)
+        c->out[i] = value_from_parts(c->g, b->outputs[0][i], &parts);
+}
+
+static Node *lower_if(const Call *c) {
+    Model *model = c->im->model;
+    Branching b = {c,
+                   build_cast(c->g, emit_scalar(c->g, call_input(c, 0)), KILN_BOOL),
+                   {attr_graph(c, "then_branch", 0, c->n_out), attr_graph(c, "else_branch", 0, c->n_out)},
+                   .first_symbol = model->symbols.count};
+    const Dim *taken = known_values(c->g, b.condition);
+    if (taken && dim_is_constant(*taken)) {
+        inline_branch(&b, taken->constant == 0);
+        return NULL;
+    }
+    b.closure = (Closure){{graph_create(model), graph_create(model)}, 2};
+    for (int side = 0; side < 2; side++) {
+        const char *fault = try_branch(&b, side);
+        if (fault) {
+            log_message(model->log, KILN_LOG_INFO, "node \"%s\" (If): %s", c->origin->name, fault);
+            insist_on_branch(&b, !side, fault);
+            return NULL;
+        }
+    }
+    for (int i = 0; i < c->n_out; i++) {
+        if (reconcile(&b, i))
+            continue;
+        if (!taken)
+            graph_fail(c->g, KILN_UNSUPPORTED, "output %d has rank %d in one branch and %d in the other", i,
+                       rank_of(b.outputs[0][i].tensor), rank_of(b.outputs[1][i].tensor));
+        insist_on_branch(&b, dim_typical(*taken) == 0,
+                         "the branches differ in rank and the engine has the one for the profile's optimal shapes");
+        return NULL;
+    }
+    insert_if(&b);
+    return NULL;
+}
+
+// ---- Loop ----
+
+enum { LOOP_CEILING, LOOP_CONDITION, LOOP_CARRIED };
+
+static void define_input(const Iteration *pass, const OnnxGraph *body, int index, OnnxValue value) {
+    scope_define(pass->c->scope, body->inputs.items[index].name, value);
+}
+
+// The number and the condition have rank 0, unless the body declares them as vectors of one element.
+static void define_scalar_input(const Iteration *pass, const OnnxGraph *body, int index, Node *value) {
+    bool is_vector = body->inputs.items[index].type.dims.count == 1;
+    define_input(pass, body, index, tensor_value(emit_align(pass->c->g, value, 0, is_vector)));
+}
+
+// Takes the carried values, then the scanned ones.
+static void take_outputs(Iteration *pass, const OnnxValue *outputs, int n_carried, int count) {
+    for (int i = 0; i < count; i++) {
+        if (i < n_carried)
+            pass->carried[i] = outputs[i];
+        else
+            iteration_scan(pass, outputs[i].tensor);
+    }
+}
+
+static void loop_body(Iteration *pass, const void *argument) {
+    const OnnxGraph *body = argument;
+    Graph *g = pass->c->g;
+    int n_carried = body->inputs.count - LOOP_CARRIED;
+    define_scalar_input(pass, body, LOOP_CEILING, emit_index(g, pass->number));
+    define_scalar_input(pass, body, LOOP_CONDITION, pass->condition);
+    for (int i = 0; i < n_carried; i++)
+        define_input(pass, body, LOOP_CARRIED + i, pass->carried[i]);
+    const OnnxValue *outputs = scope_lower(pass->c->scope, body);
+    if (!outputs[0].tensor)
+        call_fail(pass->c, "the body's first output must be the condition");
+    pass->condition = build_cast(g, emit_scalar(g, outputs[0].tensor), KILN_BOOL);
+    take_outputs(pass, outputs + 1, n_carried, body->outputs.count - 1);
+}
+
+static const OnnxValue *present_inputs(const Call *c, int first) {
+    for (int i = first; i < c->n_in; i++)
+        if (!value_exists(c->in[i]))
+            call_fail(c, "input %d is missing", i);
+    return c->in + min_i64(first, c->n_in);
+}
+
+static Node *lower_loop(const Call *c) {
+    int n_carried = (int)max_i64(c->n_in - LOOP_CARRIED, 0);
+    const OnnxGraph *body = attr_graph(c, "body", LOOP_CARRIED + n_carried, 1 + (int)max_i64(n_carried, c->n_out));
+    Loop loop = {call_optional(c, LOOP_CEILING) ? call_scalar(c, LOOP_CEILING, KILN_INT64, 0)
+                                                : build_int(c->g, KILN_INT64, INT64_MAX),
+                 call_scalar(c, LOOP_CONDITION, KILN_BOOL, 1),
+                 present_inputs(c, LOOP_CARRIED),
+                 n_carried,
+                 loop_body,
+                 body};
+    give_values(c, emit_loop(c, &loop));
+    return NULL;
+}
+
+// ---- Scan ----
+
+// The states, then the scanned inputs with their steps along the first axis.
+typedef struct {
+    const OnnxGraph *body;
+    OnnxValue *inputs;
+    int n_states;
+    Node *lengths; // opset 8 only, where every tensor also has a batch axis in front; may be NULL
+} Scan;
+
+static void scan_body(Iteration *pass, const void *argument) {
+    const Scan *scan = argument;
+    for (int i = 0; i < scan->body->inputs.count; i++)
+        define_input(pass, scan->body, i,
+                     i < scan->n_states ? pass->carried[i]
+                                        : tensor_value(iteration_pick(pass, scan->inputs[i].tensor, 0)));
+    take_outputs(pass, scope_lower(pass->c->scope, scan->body), scan->n_states, scan->body->outputs.count);
+}
+
+static int64_t attr_item(const Call *c, const char *name, int index) {
+    IntList list = attr_ints(c, name);
+    return index < list.count ? list.items[index] : 0;
+}
+
+static OnnxValue *run_scan(const Call *c, const Scan *scan) {
+    Graph *g = c->g;
+    Dim steps = dim_of(0);
+    for (int i = 0; i < scan->body->inputs.count - scan->n_states; i++) {
+        Node **x = &scan->inputs[scan->n_states + i].tensor;
+        *x = build_move_axis(g, *x, call_axis(c, attr_item(c, "scan_input_axes", i), rank_of(*x)), 0);
+        if (attr_item(c, c->opset < 9 ? "directions" : "scan_input_directions", i))
+            *x = emit_reverse(g, *x, 0);
+        steps = i ? steps : size_of(*x, 0);
+        call_require_equal(c, steps, size_of(*x, 0), "the lengths of the scanned inputs must be equal");
+    }
+    OnnxValue *results =
+        emit_loop(c, &(Loop){emit_index(g, steps), NULL, scan->inputs, scan->n_states, scan_body, scan});
+    for (int i = 0; i < scan->body->outputs.count - scan->n_states; i++) {
+        Node **y = &results[scan->n_states + i].tensor;
+        if (attr_item(c, "scan_output_directions", i))
+            *y = emit_reverse(g, *y, 0);
+        *y = build_move_axis(g, *y, 0, call_axis(c, attr_item(c, "scan_output_axes", i), rank_of(*y)));
+    }
+    return results;
+}
+
+// Opset 8: a whole scan of one item of the batch, whose outputs are padded to the longest length.
+static void scan_batch_item(Iteration *pass, const void *argument) {
+    const Call *c = pass->c;
+    const Scan *batch = argument;
+    Scan scan = *batch;
+    Dim longest = size_of(batch->inputs[batch->n_states].tensor, 1), steps = longest;
+    if (batch->lengths)
+        steps = dim_min(call_values_of(c, iteration_pick(pass, batch->lengths, 0), 0).items[0], longest);
+    scan.inputs = NEW_ARRAY(c->im->arena, OnnxValue, scan.body->inputs.count);
+    for (int i = 0; i < scan.body->inputs.count; i++) {
+        Node *x = iteration_pick(pass, batch->inputs[i].tensor, 0);
+        scan.inputs[i].tensor = i < scan.n_states ? x : build_slice_axis(c->g, x, 0, dim_of(0), steps);
+    }
+    const OnnxValue *results = run_scan(c, &scan);
+    for (int i = 0; i < scan.body->outputs.count; i++) {
+        Node *y = results[i].tensor;
+        if (i >= scan.n_states)
+            y = emit_pad_axis(c->g, y, 0, dim_of(0), dim_sub(longest, steps), emit_number(c->g, y, 0));
+        iteration_scan(pass, y);
+    }
+}
+
+static Node *lower_scan(const Call *c) {
+    bool is_batched = c->opset < 9;
+    int count = c->n_in - is_batched;
+    int64_t n_scanned = attr_positive(c, "num_scan_inputs");
+    if (n_scanned > count)
+        call_fail(c, "num_scan_inputs is %lld, but it has only %d inputs", (long long)n_scanned, count);
+    Scan scan = {.n_states = count - (int)n_scanned, .inputs = NEW_ARRAY(c->im->arena, OnnxValue, count)};
+    scan.body = attr_graph(c, "body", count, (int)max_i64(scan.n_states, c->n_out));
+    for (int i = 0; i < count; i++)
+        scan.inputs[i].tensor = call_ranked(c, is_batched + i, is_batched + (i >= scan.n_states), MAX_RANK);
+    if (!is_batched) {
+        give_values(c, run_scan(c, &scan));
+        return NULL;
+    }
+    Dim batch = size_of(scan.inputs[0].tensor, 0);
+    scan.lengths = call_optional(c, 0) ? build_reshape(c->g, call_input(c, 0), &SHAPE(batch)) : NULL;
+    for (int i = 0; i < count; i++) {
+        const Node *x = scan.inputs[i].tensor;
+        call_require_equal(c, batch, size_of(x, 0), "the inputs' batch sizes must be equal");
+        if (i >= scan.n_states)
+            call_require_equal(c, size_of(scan.inputs[scan.n_states].tensor, 1), size_of(x, 1),
+                               "the lengths of the scanned inputs must be equal");
+    }
+    give_values(c, emit_loop(c, &(Loop){emit_index(c->g, batch), .body = scan_batch_item, .argument = &scan}));
+    return NULL;
+}
+
+static const OnnxRule rules[] = {
+    {"If",
+     1,
+     {1, 1},
+     lower_if,
+     .note = "Branches may differ in shape. If they differ in rank, the condition must follow from shapes, and the "
+             "engine has only the branch that its optimal shapes take."},
+    {"Loop",
+     1,
+     {0, ANY_NUMBER},
+     lower_loop,
+     .note = "The trip count is only a ceiling. Carried values may change shape, but not rank."},
+    {"Scan", 8, {2, ANY_NUMBER}, lower_scan},
+    {"Scan", 9, {1, ANY_NUMBER}, lower_scan},
+};
+
+const OnnxFamily onnx_control = {"Control flow", rules, COUNT(rules)};
