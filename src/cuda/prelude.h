@@ -29,9 +29,10 @@ void prelude_type(Prelude *prelude, const char *name, DType dtype);
 // vector accesses where they are provably aligned, and all stores come last.
 void prelude_formula(Prelude *prelude, const char *name, const char *parameters, const Formula *formula);
 
-// The same, starting with the statement `wait`; with `constants_first`, loads of constants come even before that.
-void prelude_formula_around(Prelude *prelude, const char *name, const char *parameters, const Formula *formula,
-                            const char *wait, bool constants_first);
+// The same in two stages: the function loads the constants, which needs no wait for the previous kernel, and returns a
+// closure that takes `later_parameters` and does the rest.
+void prelude_formula_staged(Prelude *prelude, const char *name, const char *parameters, const char *later_parameters,
+                            const Formula *formula);
 // Defines a type and its maps, if the group's own nodes have not done so.
 void prelude_need_type(Prelude *prelude, DType dtype);
 

@@ -72,18 +72,19 @@ static void define(Printer *printer, Value value, const char *expression) {
 // ---- Loads and stores ----
 
 typedef struct {
-    uint64_t kind, port, index, guard;
+    uint64_t kind, dtype, port, index, guard;
 } AccessKey;
 
 static AccessKey access_key(const Step *step, int64_t constant) {
-    return (AccessKey){step->kind, (uint64_t)step->port, dim_hash((Dim){constant, step->index.poly}),
+    return (AccessKey){step->kind, step->dtype, (uint64_t)step->port, dim_hash((Dim){constant, step->index.poly}),
                        dim_hash(step->guard)};
 }
 
 // The widest aligned run of neighbouring accesses that has `step` in it. Returns its length.
 static int find_run(const Printer *printer, const Step *step, Value *run) {
-    const Port *port = &printer->formula->group->ports[step->port];
-    for (int width = (int)min_i64(VECTOR_BYTES, port->alignment) / dtype_size(step->dtype); width > 1; width /= 2) {
+    const int alignment =
+        step->port == PORT_LOCAL ? VECTOR_BYTES : printer->formula->group->ports[step->port].alignment;
+    for (int width = (int)min_i64(VECTOR_BYTES, alignment) / dtype_size(step->dtype); width > 1; width /= 2) {
         if (dim_divisor((Dim){0, step->index.poly}) % width)
             continue;
         int found = 0;
@@ -103,8 +104,9 @@ static int find_run(const Printer *printer, const Step *step, Value *run) {
 
 // The constant is added to the pointer, where the instruction takes it for free.
 static const char *address_text(Printer *printer, const Step *step) {
-    return arena_format(printer->prelude->arena, "((%s *)args.ports[%d] + %s + %" PRId64 "LL)",
-                        cuda_type_name(step->dtype), step->port,
+    Arena *arena = printer->prelude->arena;
+    const char *base = step->port == PORT_LOCAL ? "local" : arena_format(arena, "args.ports[%d]", step->port);
+    return arena_format(arena, "((%s *)%s + %s + %" PRId64 "LL)", cuda_type_name(step->dtype), base,
                         index_text(&printer->indices, (Dim){0, step->index.poly}), step->index.constant);
 }
 
@@ -202,7 +204,7 @@ static Printer begin_function(Prelude *prelude, const char *name, const char *pa
             table_put(printer.accesses, &key, sizeof key, (void *)step);
         }
     }
-    text_format(&prelude->text, "DEVICE void %s(const Args &args%s%s) {\n", name, *parameters ? ", " : "", parameters);
+    text_format(&prelude->text, "DEVICE auto %s(const Args &args%s%s) {\n", name, *parameters ? ", " : "", parameters);
     return printer;
 }
 
@@ -219,17 +221,17 @@ void prelude_formula(Prelude *prelude, const char *name, const char *parameters,
     end_function(&printer);
 }
 
-void prelude_formula_around(Prelude *prelude, const char *name, const char *parameters, const Formula *formula,
-                            const char *wait, bool constants_first) {
+void prelude_formula_staged(Prelude *prelude, const char *name, const char *parameters, const char *later_parameters,
+                            const Formula *formula) {
     Printer printer = begin_function(prelude, name, parameters, formula);
     // A load that comes after an index from data may depend on it.
-    for (Value value = 0;
-         constants_first && value < formula->steps.count && step_at(&printer, value)->kind != STEP_BIND; value++) {
+    for (Value value = 0; value < formula->steps.count && step_at(&printer, value)->kind != STEP_BIND; value++) {
         const Step *step = step_at(&printer, value);
-        if (step->kind == STEP_LOAD && formula->group->ports[step->port].is_constant && printer.is_used[value] &&
-            !printer.is_printed[value])
+        if (step->kind == STEP_LOAD && step->port != PORT_LOCAL && formula->group->ports[step->port].is_constant &&
+            printer.is_used[value] && !printer.is_printed[value])
             print_load(&printer, value);
     }
-    text_format(&prelude->text, "    %s\n", wait);
+    text_format(&prelude->text, "return [=, &args](%s) __attribute__((always_inline)) {\n", later_parameters);
     end_function(&printer);
+    text_format(&prelude->text, ";}\n");
 }

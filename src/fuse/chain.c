@@ -68,7 +68,8 @@ static Node *boundary(Extraction *extraction, const Node *user, int operand) {
         return fusion_extract_operand(schedule, extraction, user, operand);
 
     const Piece *pieces = placement_of(schedule, user)->pieces;
-    if (pieces && pieces[operand].copy && !is_member(members, pieces[operand].copy->writer) && node->dtype == user->dtype)
+    if (pieces && pieces[operand].copy && !is_member(members, pieces[operand].copy->writer) &&
+        node->dtype == user->dtype)
         return extract_input(extraction, node, pieces[operand].location);
     if (fusion_is_loaded(schedule, node) && !is_made_inside(members, node))
         return extract_input(extraction, node, fusion_location(schedule, node));
@@ -80,6 +81,28 @@ static bool is_used_outside(const Members *members, const Store *store) {
         if (!is_member(members, store->readers.items[i]))
             return true;
     return store->location.buffer->kind == BUFFER_OUTPUT;
+}
+
+bool group_only_feeds(const Group *group, Group *const *consumers, int n_consumers) {
+    const Draft *draft = (const Draft *)group;
+    for (int i = 0; i < draft->stores.count; i++)
+        if (is_used_outside(&(Members){NULL, consumers, n_consumers}, draft->stores.items[i]))
+            return false;
+    return true;
+}
+
+int group_producers(const Group *group, Group **producers, int room) {
+    const Draft *draft = (const Draft *)group;
+    int count = 0;
+    for (int i = 0; i < draft->needs.count; i++) {
+        Draft *needed = draft->needs.items[i];
+        if (needed->position < 0 || is_member(&(Members){NULL, producers, (int)min_i64(count, room)}, needed))
+            continue;
+        if (count < room)
+            producers[count] = &needed->group;
+        count++;
+    }
+    return count;
 }
 
 static void add_outputs(Extraction *extraction, const Members *members, const Draft *part) {
@@ -110,8 +133,10 @@ Group *schedule_chain(const Schedule *schedule, Group *const *parts, int n_parts
         return NULL;
 
     Draft *chain = NEW(arena, Draft);
-    chain->group = (Group){.kind = GROUP_CHAIN, .parts = arena_copy(arena, parts, (size_t)n_parts * sizeof(Group *)),
-                           .n_parts = n_parts, .domain = parts[n_parts - 1]->domain};
+    chain->group = (Group){.kind = GROUP_CHAIN,
+                           .parts = arena_copy(arena, parts, (size_t)n_parts * sizeof(Group *)),
+                           .n_parts = n_parts,
+                           .domain = parts[n_parts - 1]->domain};
     Extraction extraction = {arena, boundary, &members};
     for (int i = 0; i < n_parts; i++) {
         const Draft *part = (Draft *)parts[i];

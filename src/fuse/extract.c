@@ -16,9 +16,14 @@ Node *extract_find(const Extraction *extraction, const Node *node) {
 // Later reads of `source` do not find this one.
 static Node *add_private_copy(Extraction *extraction, const Node *source, Op op, Attrs attrs) {
     Node *copy = NEW(extraction->arena, Node);
-    *copy = (Node){.op = op, .dtype = source->dtype, .attrs = attrs, .origin = source->origin,
-                   .tensor_name = source->tensor_name, .is_constant = source->is_constant,
-                   .id = extraction->nodes.count, .shape = source->shape};
+    *copy = (Node){.op = op,
+                   .dtype = source->dtype,
+                   .attrs = attrs,
+                   .origin = op == OP_INPUT ? NULL : source->origin,
+                   .tensor_name = source->tensor_name,
+                   .is_constant = source->is_constant,
+                   .id = extraction->nodes.count,
+                   .shape = source->shape};
     VEC_PUSH(extraction->arena, &extraction->nodes, copy);
     VEC_PUSH(extraction->arena, &extraction->sources, (Node *)source);
     return copy;
@@ -81,7 +86,8 @@ Node *extract_node(Extraction *extraction, const Node *node) {
     copy->results = NEW_ARRAY(extraction->arena, Node *, node->n_results);
     for (; copy->n_results < node->n_results; copy->n_results++) {
         const Node *result = node->results[copy->n_results];
-        copy->results[copy->n_results] = with_operand(extraction, add_copy(extraction, result, OP_RESULT, result->attrs), copy);
+        copy->results[copy->n_results] =
+            with_operand(extraction, add_copy(extraction, result, OP_RESULT, result->attrs), copy);
     }
     return copy;
 }
@@ -94,7 +100,8 @@ Node *extract_views(Extraction *extraction, const Node *node, const Node *base, 
 }
 
 Node *extract_copy_as(Extraction *extraction, Node *copy, DType dtype) {
-    Node *converted = add_private_copy(extraction, extraction->sources.items[copy->id], OP_MAP, (Attrs){.map = MAP_COPY});
+    Node *converted =
+        add_private_copy(extraction, extraction->sources.items[copy->id], OP_MAP, (Attrs){.map = MAP_COPY});
     converted->dtype = dtype;
     return with_operand(extraction, converted, copy);
 }
@@ -142,14 +149,16 @@ static uint64_t hash_group(const Group *group) {
             hash = hash_word(hash, node->in[j] ? (uint64_t)node->in[j]->id : UINT64_MAX);
     }
     for (const Port *port = group->ports; port < group->ports + group->n_ports; port++) {
-        uint64_t facts[] = {(uint64_t)port->node->id, (uint64_t)port->alignment, port->is_constant, (uint64_t)port->n_views};
+        uint64_t facts[] = {(uint64_t)port->node->id, (uint64_t)port->alignment, port->is_constant,
+                            (uint64_t)port->n_views};
         hash = hash_bytes(hash, facts, sizeof facts);
         for (int axis = 0; axis < port->node->shape.rank; axis++)
             hash = hash_word(hash, dim_hash(port->strides[axis]));
     }
     for (int i = 0; i < group->n_symbols; i++) {
         const Symbol *symbol = group->symbols[i];
-        hash = hash_bytes(hash, (int64_t[]){symbol->id, symbol->min, symbol->max, symbol->typical}, 4 * sizeof(int64_t));
+        hash =
+            hash_bytes(hash, (int64_t[]){symbol->id, symbol->min, symbol->max, symbol->typical}, 4 * sizeof(int64_t));
     }
     for (int i = 0; i < group->n_parts; i++)
         hash = hash_word(hash, group->parts[i]->hash);
@@ -164,7 +173,8 @@ void extract_finish(Extraction *extraction, Group *group) {
     group->n_ports = group->n_inputs + extraction->outputs.count;
     group->ports = NEW_ARRAY(extraction->arena, Port, group->n_ports);
     for (int i = 0; i < group->n_ports; i++)
-        group->ports[i] = i < group->n_inputs ? extraction->inputs.items[i] : extraction->outputs.items[i - group->n_inputs];
+        group->ports[i] =
+            i < group->n_inputs ? extraction->inputs.items[i] : extraction->outputs.items[i - group->n_inputs];
 
     bool *follows = group->follows_anchor = NEW_ARRAY(extraction->arena, bool, group->n_nodes);
     for (int i = 0; i < group->n_nodes; i++) {
@@ -200,7 +210,8 @@ Group *group_of_constant(Arena *arena, const Node *node) {
     if (!is_simple_recipe(table_create(arena), node, 0))
         return NULL;
     Extraction extraction = {arena, constant_boundary};
-    Node *copy = node->op == OP_CONSTANT ? extract_input(&extraction, node, (Location){0}) : extract_node(&extraction, node);
+    Node *copy =
+        node->op == OP_CONSTANT ? extract_input(&extraction, node, (Location){0}) : extract_node(&extraction, node);
     extract_output(&extraction, copy, node, (Location){0});
     Group *group = NEW(arena, Group);
     *group = (Group){.kind = GROUP_MAP, .domain = node->shape};

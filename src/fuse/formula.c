@@ -15,7 +15,7 @@ void formula_intercept(Formula *formula, const Node *node, FormulaReader read, v
     formula->memo->epoch++;
 }
 
-static Dim address_of(const Port *port, const Dim *coordinates) {
+Dim port_index(const Port *port, const Dim *coordinates) {
     Dim address = dim_of(0);
     for (int axis = 0; axis < port->node->shape.rank; axis++)
         address = dim_add(address, dim_mul(coordinates[axis], port->strides[axis]));
@@ -27,7 +27,8 @@ static Dim is_within(Dim coordinate, Dim extent) {
 }
 
 static Value select_by(Formula *formula, DType dtype, Dim condition, Value if_true, Value if_false) {
-    return formula_map(formula, MAP_SELECT, dtype, (Value[]){formula_from_index(formula, KILN_BOOL, condition), if_true, if_false});
+    return formula_map(formula, MAP_SELECT, dtype,
+                       (Value[]){formula_from_index(formula, KILN_BOOL, condition), if_true, if_false});
 }
 
 // An element that exists only where `condition` holds, and is `otherwise` elsewhere.
@@ -40,7 +41,8 @@ static Value value_if(Formula *formula, Dim condition, const Node *node, const D
     formula->guard = outer;
 
     const Step *step = &formula->steps.items[value], *fallback = &formula->steps.items[otherwise];
-    if (step->kind == STEP_LOAD && dim_same(step->guard, inner) && fallback->kind == STEP_LITERAL && !fallback->literal.u)
+    if (step->kind == STEP_LOAD && dim_same(step->guard, inner) && fallback->kind == STEP_LITERAL &&
+        !fallback->literal.u)
         return value; // a guarded load gives 0 by itself
     return select_by(formula, node->dtype, condition, value, otherwise);
 }
@@ -59,7 +61,8 @@ static Value lower_pad(Formula *formula, const Node *node, const Dim *coordinate
     Axes padded = 0;
     for (int axis = 0; axis < node->shape.rank; axis++) {
         in_source[axis] = dim_sub(coordinates[axis], node->attrs.before[axis]);
-        padded |= (Axes)!(dim_same(x->shape.dims[axis], node->shape.dims[axis]) && dim_is(node->attrs.before[axis], 0)) << axis;
+        padded |= (Axes) !(dim_same(x->shape.dims[axis], node->shape.dims[axis]) && dim_is(node->attrs.before[axis], 0))
+                  << axis;
     }
     return formula_padded_value(formula, x, in_source, padded, formula_value(formula, node->in[1], coordinates));
 }
@@ -91,8 +94,8 @@ Dim formula_index(Formula *formula, const Node *user, const Node *node, const Di
         if (mode == INDEX_TRUSTED)
             return dim_max(dim_min(index, dim_plus(extent, -1)), dim_of(0));
     }
-    Step bind = {STEP_BIND, KILN_INT64, .args = {value}, .n_args = 1, .guard = formula->guard, .extent = extent,
-                 .mode = mode, .node = user};
+    Step bind = {STEP_BIND,        KILN_INT64,   .args = {value}, .n_args = 1, .guard = formula->guard,
+                 .extent = extent, .mode = mode, .node = user};
     value = formula_add_step(formula, bind);
     return formula->steps.items[value].index;
 }
@@ -123,11 +126,10 @@ static Value lower_pool(Formula *formula, const Node *node, const Dim *coordinat
         Dim in_source[MAX_RANK];
         memcpy(in_source, coordinates, (size_t)node->shape.rank * sizeof *coordinates);
         int64_t rest = tap;
-        for (int axis = window->rank - 1; axis >= 0; rest /= window->size[axis--]) {
-            Dim corner = dim_sub(dim_times(coordinates[1 + axis], window->stride[axis]), window->before[axis]);
-            in_source[1 + axis] = dim_plus(corner, rest % window->size[axis] * window->dilation[axis]);
-        }
-        Value value = formula_padded_value(formula, node->in[0], in_source, ((1U << window->rank) - 1) << 1, identity);
+        for (int axis = window->rank - 1; axis >= 0; rest /= window->size[axis--])
+            in_source[1 + axis] =
+                window_position(window, axis, coordinates[1 + axis], dim_of(rest % window->size[axis]));
+        Value value = formula_padded_value(formula, node->in[0], in_source, window_axes(window), identity);
         result = tap ? formula_map(formula, combine_map(combine), node->dtype, (Value[]){result, value}) : value;
     }
     return result;
@@ -161,7 +163,8 @@ static Value lower(Formula *formula, const Node *node, const Dim *coordinates) {
             return formula_literal(formula, node->dtype, (Scalar){0});
     switch (node->op) {
     case OP_INPUT:
-        return formula_load(formula, node->attrs.index, address_of(&formula->group->ports[node->attrs.index], coordinates));
+        return formula_load(formula, node->attrs.index,
+                            port_index(&formula->group->ports[node->attrs.index], coordinates));
     case OP_CONSTANT: return formula_literal(formula, node->dtype, scalar_load(node->dtype, node->attrs.data, 0));
     case OP_DIMS: return lower_dims(formula, node, coordinates);
     case OP_IOTA: return formula_from_index(formula, node->dtype, coordinates[0]);
@@ -216,5 +219,5 @@ void formula_store_output(Formula *formula, int port, const Dim *in_domain) {
     Dim coordinates[MAX_RANK];
     formula_output_coordinates(formula, port, in_domain, coordinates);
     Value value = formula_value(formula, output->node, coordinates);
-    formula_store(formula, port, address_of(output, coordinates), value);
+    formula_store(formula, port, port_index(output, coordinates), value);
 }

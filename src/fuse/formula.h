@@ -9,6 +9,9 @@
 // The place of a step in its formula, standing for what the step yields.
 typedef int Value;
 
+// As a step's port: memory that the tactic keeps on chip, which generated code calls `local`.
+enum { PORT_LOCAL = -1 };
+
 typedef enum {
     STEP_LITERAL, // `literal`
     STEP_INDEX,   // `index`, converted to the step's type
@@ -66,6 +69,8 @@ void formula_intercept(Formula *formula, const Node *node, FormulaReader read, v
 // One element of an integer node as an index below `extent`, checked as `user`'s mode says: for OP_SCATTER.
 Dim formula_index(Formula *formula, const Node *user, const Node *node, const Dim *coordinates, Dim extent);
 
+// The place of an element in a port, as formula_load and formula_store take it.
+Dim port_index(const Port *port, const Dim *coordinates);
 // An output's own coordinates, from those in the domain. For a per-row output, the reduced axes are ignored.
 void formula_output_coordinates(const Formula *formula, int port, const Dim *in_domain, Dim *coordinates);
 // Computes and stores the element of an output that belongs to these coordinates in the domain.
@@ -81,4 +86,6 @@ Value formula_call(Formula *formula, const char *name, Value argument);
 Value formula_load(Formula *formula, int port, Dim index);
 Value formula_map(Formula *formula, MapOp map, DType dtype, const Value *args);
 void formula_store(Formula *formula, int port, Dim index, Value value);
+Value formula_load_local(Formula *formula, DType dtype, Dim index);
+void formula_store_local(Formula *formula, DType dtype, Dim index, Value value);
 void formula_yield(Formula *formula, const char *name, Value value);

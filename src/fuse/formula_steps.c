@@ -67,15 +67,13 @@ Value formula_call(Formula *formula, const char *name, Value argument) {
     return append(formula, (Step){STEP_GIVEN, dtype, .args = {argument}, .n_args = 1, .name = name});
 }
 
-Value formula_load(Formula *formula, int port, Dim index) {
-    DType dtype = formula->group->ports[port].node->dtype;
+static Value load(Formula *formula, int port, DType dtype, Dim index) {
     if (dim_is(formula->guard, 0))
         return formula_literal(formula, dtype, (Scalar){0});
     return formula_add_step(formula, (Step){STEP_LOAD, dtype, .port = port, .index = index, .guard = formula->guard});
 }
 
-void formula_store(Formula *formula, int port, Dim index, Value value) {
-    DType dtype = formula->group->ports[port].node->dtype;
+static void store(Formula *formula, int port, DType dtype, Dim index, Value value) {
     const Step *step = &formula->steps.items[value];
     if (step->kind == STEP_MAP && step->map == MAP_CAST && step->dtype == dtype &&
         dtype_compute(formula->steps.items[step->args[0]].dtype) == dtype_compute(dtype))
@@ -84,6 +82,20 @@ void formula_store(Formula *formula, int port, Dim index, Value value) {
     if (!dim_is(guard, 0))
         append(formula,
                (Step){STEP_STORE, dtype, .args = {value}, .n_args = 1, .port = port, .index = index, .guard = guard});
+}
+
+Value formula_load(Formula *formula, int port, Dim index) {
+    return load(formula, port, formula->group->ports[port].node->dtype, index);
+}
+
+void formula_store(Formula *formula, int port, Dim index, Value value) {
+    store(formula, port, formula->group->ports[port].node->dtype, index, value);
+}
+
+Value formula_load_local(Formula *formula, DType dtype, Dim index) { return load(formula, PORT_LOCAL, dtype, index); }
+
+void formula_store_local(Formula *formula, DType dtype, Dim index, Value value) {
+    store(formula, PORT_LOCAL, dtype, index, value);
 }
 
 void formula_yield(Formula *formula, const char *name, Value value) {

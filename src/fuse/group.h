@@ -72,9 +72,9 @@ struct Group {
     GroupKind kind;
     Node **nodes; // each after its inputs; a node's id is its place here. Uniform constants are among them, not ports.
     int n_nodes;
-    Node **sources; // by node id: the graph's node that it is a copy of
+    Node **sources;       // by node id: the graph's node that it is a copy of
     bool *follows_anchor; // by node id
-    Node *anchor; // the first, if there are several; NULL for GROUP_MAP
+    Node *anchor;         // the first, if there are several; NULL for GROUP_MAP
     Shape domain;
     Port *ports; // the inputs, then the outputs
     int n_inputs, n_ports;
@@ -100,6 +100,10 @@ bool group_output_view(const Group *group, int port, StridedView *view);
 bool group_follows_anchor(const Group *group, const Node *node);
 // The group's copy of one of the graph's nodes, or NULL. It leads from a chain's parts to the chain's own nodes.
 Node *group_copy_of(const Group *group, const Node *source);
+// The chain's copy of one of the nodes of one of its parts.
+static inline Node *chain_node(const Group *chain, const Group *part, const Node *node) {
+    return group_copy_of(chain, part->sources[node->id]);
+}
 // How many elements lie from a port's first to its last, inclusive; 0 if it is empty.
 Dim port_span(const Port *port);
 bool port_is_dense(const Port *port);

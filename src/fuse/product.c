@@ -1,5 +1,7 @@
 #include "fuse/product.h"
 
+#include "fuse/views.h"
+
 static int spatial_rank(const Product *product) { return product->node->attrs.product.window->rank; }
 
 static Dim channels_per_group(const Product *product) {
@@ -39,14 +41,13 @@ static Value convolution_input(Formula *formula, const Product *product, Dim gro
     index_split(rank + 1, node->shape.dims, row, coordinates);
     index_split(rank + 1, node->in[1]->shape.dims + 1, depth, tap);
     for (int axis = 0; axis < rank; axis++) {
-        Dim shift = dim_sub(dim_times(tap[axis], window->dilation[axis]), window->before[axis]);
         Dim *position = &coordinates[1 + axis], stride = dim_of(window->stride[axis]);
         if (node->attrs.product.transposed) {
-            Dim spread = dim_sub(*position, shift);
+            Dim spread = dim_sub(*position, window_position(window, axis, dim_of(0), tap[axis]));
             on_grid = dim_mul(on_grid, dim_less(dim_mod(spread, stride), dim_of(1)));
             *position = dim_div(spread, stride);
         } else {
-            *position = dim_add(dim_mul(*position, stride), shift);
+            *position = window_position(window, axis, *position, tap[axis]);
         }
     }
     coordinates[rank + 1] = dim_add(dim_mul(group, channels_per_group(product)), tap[rank]);
@@ -55,7 +56,7 @@ static Value convolution_input(Formula *formula, const Product *product, Dim gro
     Dim outer = formula->guard;
     formula->guard = dim_mul(outer, on_grid);
     Value zero = formula_literal(formula, x->dtype, (Scalar){0});
-    Value value = formula_padded_value(formula, x, coordinates, ((1U << rank) - 1) << 1, zero);
+    Value value = formula_padded_value(formula, x, coordinates, window_axes(window), zero);
     formula->guard = outer;
     return value;
 }

@@ -20,6 +20,12 @@ Schedule *schedule_create(Graph *graph, bool fuse);
 // It lives in `arena` and leaves the graph alone: the quick way to evaluate weights and small constants.
 Group *group_of_constant(Arena *arena, const Node *node);
 
+// For finding chains, before any is adopted: the groups that `group` needs. Stores at most `room`, and returns how many
+// there are.
+int group_producers(const Group *group, Group **producers, int room);
+// Whether nothing but these groups uses the outputs of `group`.
+bool group_only_feeds(const Group *group, Group *const *consumers, int n_consumers);
+
 // Makes the GROUP_CHAIN of groups given in the schedule's order, without changing the schedule. Returns NULL if some
 // other group has to run in the middle of them. Tensors that only the parts use have no port in the chain.
 Group *schedule_chain(const Schedule *schedule, Group *const *parts, int n_parts);

@@ -18,11 +18,13 @@ static Placement *at(const Fusion *fusion, const Node *node) { return placement_
 // ---- Costs ----
 
 static bool is_slow_map(const Node *node) {
-    return node->op == OP_MAP && ((node->attrs.map >= MAP_SQRT && node->attrs.map <= MAP_GELU_TANH) || node->attrs.map == MAP_POW);
+    return node->op == OP_MAP &&
+           ((node->attrs.map >= MAP_SQRT && node->attrs.map <= MAP_GELU_TANH) || node->attrs.map == MAP_POW);
 }
 
 static bool is_procedural(const Fusion *fusion, const Node *node) {
-    if (node->op == OP_IOTA || node->op == OP_DIMS || node_is_literal(node) || (node->op == OP_BROADCAST && node->is_constant))
+    if (node->op == OP_IOTA || node->op == OP_DIMS || node_is_literal(node) ||
+        (node->op == OP_BROADCAST && node->is_constant))
         return true;
     if ((node->op != OP_MAP && !op_is_view(node->op)) || is_slow_map(node))
         return false;
@@ -39,14 +41,19 @@ static Cost cost_of_reading(const Fusion *fusion, const Node *node) {
 }
 
 static Cost cost_of_computing(const Fusion *fusion, const Node *node) {
-    Cost cost = {0, is_slow_map(node) ? SLOW_MAP_WORK : 1};
+    // An operand with several uses is computed once, so each use bears a share of it, but no node costs less than an
+    // operand.
+    Cost shares = {0}, largest = {0};
     for (int i = 0; i < node->n_in; i++) {
         if (i && node->in[i] == node->in[i - 1])
             continue;
-        Cost operand = cost_of_reading(fusion, node->in[i]);
-        cost.loads += node->op == OP_BROADCAST ? 0 : operand.loads;
-        cost.work += operand.work;
+        const Cost operand = cost_of_reading(fusion, node->in[i]);
+        shares.loads += (int)divide_up(operand.loads, node->in[i]->n_uses);
+        shares.work += (int)divide_up(operand.work, node->in[i]->n_uses);
+        largest = (Cost){(int)max_i64(largest.loads, operand.loads), (int)max_i64(largest.work, operand.work)};
     }
+    Cost cost = {node->op == OP_BROADCAST ? 0 : (int)max_i64(shares.loads, largest.loads),
+                 (is_slow_map(node) ? SLOW_MAP_WORK : 1) + (int)max_i64(shares.work, largest.work)};
     for (int axis = 0; node->op == OP_POOL && axis < node->attrs.pool.window->rank; axis++) {
         cost.loads *= (int)node->attrs.pool.window->size[axis];
         cost.work *= (int)node->attrs.pool.window->size[axis];
@@ -110,7 +117,9 @@ static const Node *find_base(const Fusion *fusion, const Node *anchor, int opera
     return can_read_from(anchor, operand, node) ? node : NULL;
 }
 
-static bool reads_strided_operands(const Node *node) { return node->op == OP_MATMUL || node->op == OP_CONV || node->op == OP_ATTENTION; }
+static bool reads_strided_operands(const Node *node) {
+    return node->op == OP_MATMUL || node->op == OP_CONV || node->op == OP_ATTENTION;
+}
 
 const Node *fusion_operand_base(const Schedule *schedule, const Node *anchor, int operand) {
     if (reads_strided_operands(anchor))
@@ -134,7 +143,8 @@ static void store_operands(Fusion *fusion, const Node *anchor) {
             continue;
         Placement *placement = at(fusion, base);
         placement->is_stored = placement->is_operand = true;
-        placement->must_be_dense |= base != anchor->in[i] || !reads_strided_operands(anchor) || (anchor->op == OP_CONV && i == 1);
+        placement->must_be_dense |=
+            base != anchor->in[i] || !reads_strided_operands(anchor) || (anchor->op == OP_CONV && i == 1);
     }
 }
 
@@ -177,7 +187,8 @@ static const Node *spine_operand(const Fusion *fusion, const Node *node) {
         const Placement *operand = at(fusion, node->in[i]);
         if (operand->ready != at(fusion, node)->ready)
             continue;
-        if (!operand->spine || (chosen && (operand->order != at(fusion, chosen)->order || operand->per_row != at(fusion, chosen)->per_row)))
+        if (!operand->spine || (chosen && (operand->order != at(fusion, chosen)->order ||
+                                           operand->per_row != at(fusion, chosen)->per_row)))
             return NULL;
         chosen = node->in[i];
     }
@@ -229,10 +240,18 @@ static Draft *sibling_reduction(const Fusion *fusion, const Node *node) {
 
 static void start_spine(Fusion *fusion, const Node *node) {
     static const GroupKind kinds[OP_COUNT] = {
-        [OP_SCATTER] = GROUP_SCATTER,     [OP_REDUCE] = GROUP_REDUCE,         [OP_CUMULATE] = GROUP_CUMULATE,
-        [OP_SORT] = GROUP_SORT,           [OP_SUPPRESS] = GROUP_SUPPRESS,     [OP_MATMUL] = GROUP_MATMUL,
-        [OP_CONV] = GROUP_CONV,           [OP_ATTENTION] = GROUP_ATTENTION,   [OP_RECURRENCE] = GROUP_RECURRENCE,
-        [OP_MEASURE] = GROUP_HOST,        [OP_IF] = GROUP_HOST,               [OP_LOOP] = GROUP_HOST,
+        [OP_SCATTER] = GROUP_SCATTER,
+        [OP_REDUCE] = GROUP_REDUCE,
+        [OP_CUMULATE] = GROUP_CUMULATE,
+        [OP_SORT] = GROUP_SORT,
+        [OP_SUPPRESS] = GROUP_SUPPRESS,
+        [OP_MATMUL] = GROUP_MATMUL,
+        [OP_CONV] = GROUP_CONV,
+        [OP_ATTENTION] = GROUP_ATTENTION,
+        [OP_RECURRENCE] = GROUP_RECURRENCE,
+        [OP_MEASURE] = GROUP_HOST,
+        [OP_IF] = GROUP_HOST,
+        [OP_LOOP] = GROUP_HOST,
     };
     Placement *placement = at(fusion, node);
     Draft *sibling = sibling_reduction(fusion, node);
@@ -272,6 +291,6 @@ static void visit(Fusion *fusion, const Node *node) {
 }
 
 void fusion_grow_spines(Fusion *fusion) {
-    FOR_EACH_NODE(node, fusion->schedule->graph)
-    visit(fusion, node);
+    FOR_EACH_NODE (node, fusion->schedule->graph)
+        visit(fusion, node);
 }

@@ -31,7 +31,8 @@ static bool next_run(const Shape *from, const Shape *to, Run *run) {
 
 static void reshape_coordinates(const Shape *from, const Dim *coordinates, const Shape *to, Dim *result) {
     for (Run run = {0}; next_run(from, to, &run);) {
-        Dim flat = index_flatten(run.from_end - run.from_begin, from->dims + run.from_begin, coordinates + run.from_begin);
+        Dim flat =
+            index_flatten(run.from_end - run.from_begin, from->dims + run.from_begin, coordinates + run.from_begin);
         index_split(run.to_end - run.to_begin, to->dims + run.to_begin, flat, result + run.to_begin);
     }
 }
@@ -76,7 +77,8 @@ void view_source_coordinates(const Node *view, const Dim *coordinates, Dim *in_s
         else if (view->op == OP_BROADCAST)
             in_source[axis] = dim_mul(coordinates[axis], broadcast_step(view, axis));
         else
-            in_source[axis] = dim_add(view->attrs.slice.start[axis], dim_times(coordinates[axis], view->attrs.slice.step[axis]));
+            in_source[axis] =
+                dim_add(view->attrs.slice.start[axis], dim_times(coordinates[axis], view->attrs.slice.step[axis]));
     }
 }
 
@@ -87,6 +89,11 @@ void view_result_coordinates(const Node *view, const Dim *in_source, Dim *coordi
     }
     for (int axis = 0; axis < view->shape.rank; axis++)
         coordinates[axis] = in_source[view->attrs.permutation[axis]];
+}
+
+Dim window_position(const Window *window, int axis, Dim output, Dim tap) {
+    Dim corner = dim_sub(dim_times(output, window->stride[axis]), window->before[axis]);
+    return dim_add(corner, dim_times(tap, window->dilation[axis]));
 }
 
 void layout_normalize(const Shape *shape, Dim *strides) {
@@ -123,7 +130,8 @@ static bool apply_view(const Node *view, StridedView *layout) {
 }
 
 bool view_layout(const Node *node, const Node *base, StridedView *layout) {
-    if (node != base && !(op_is_strided(node->op) && view_layout(node->in[0], base, layout) && apply_view(node, layout)))
+    if (node != base &&
+        !(op_is_strided(node->op) && view_layout(node->in[0], base, layout) && apply_view(node, layout)))
         return false;
     layout_normalize(&node->shape, layout->strides);
     return true;

@@ -175,6 +175,8 @@ Dim dim_div(Dim a, Dim b) {
 }
 
 Dim dim_div_up(Dim a, Dim b) {
+    if (dim_lower_bound(b) < 0)
+        return negated(dim_div(negated(a), b));
     Dim exact = dim_div(a, b);
     return dim_same(dim_mul(exact, b), a) ? exact : dim_div(dim_add(a, dim_plus(b, -1)), b);
 }

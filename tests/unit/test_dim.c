@@ -102,6 +102,7 @@ static void indices_simplify(void) {
     CHECK(dim_same(dim_min(s, dim_of(INT64_MAX)), s));
     CHECK(dim_same(dim_max(dim_min(s, dim_of(512)), s), s));
     CHECK(dim_provably_differ(s, dim_of(-1)));
+    CHECK(dim_is(dim_div_up(dim_of(-6), dim_of(-3)), 2) && dim_is(dim_div_up(dim_of(-7), dim_of(-3)), 3));
     CHECK_FAILS(dim_times(dim_of(INT64_MAX), 2), KILN_UNSUPPORTED, "overflows");
 }
 

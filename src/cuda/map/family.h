@@ -4,7 +4,7 @@
 #include "cuda/launch.h"
 #include "cuda/prelude.h"
 
-extern const Tactic cuda_map_tactic, cuda_reduce_tactic;
+extern const Tactic cuda_map_tactic, cuda_reduce_tactic, cuda_depthwise_tactic;
 
 // Below this many elements a group is not worth tuning.
 enum { SMALL_GROUP = 4096 };
@@ -15,5 +15,7 @@ int group_vector_width(const Group *group);
 int dividing_width(Dim size, int limit);
 // Adds a config unless one with the same parameters is there.
 void proposals_add_distinct(Proposals *proposals, Config config);
+// Keeps the `count` configs with the lowest estimates among those from `first` on.
+void proposals_keep_best(Proposals *proposals, int first, int count);
 // The time to move the group's tensors once.
 double group_memory_us(const Device *device, const Group *group);

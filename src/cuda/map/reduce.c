@@ -155,10 +155,8 @@ static void write_resident(Prelude *prelude, const Rows *rows, const int32_t *pa
         formula->store_guard = dim_mul(is_real, dim_less(thread, dim_of(1)));
         store_outputs(&writer, dim_of(0), true);
     }
-    const char *signature = "Index tile, int thread, bool is_real",
-               *wait = "wait_for_inputs(), let_next_kernel_start();";
-    prelude_formula_around(prelude, "reduce_rows", signature, formula, wait,
-                           parameters[METHOD] == RESIDENT_EARLY_CONSTANTS);
+    prelude_int(prelude, "EARLY_CONSTANTS", parameters[METHOD] == RESIDENT_EARLY_CONSTANTS);
+    prelude_formula_staged(prelude, "reduce_rows", "Index tile, int thread, bool is_real", "", formula);
 }
 
 // ---- Rows of any length ----

@@ -11,7 +11,7 @@ struct Place {
     bool is_real; // threads past the end redo the last row without storing it, since the others wait for them
 };
 
-DEVICE Place my_place() {
+DEVICE Place my_place(const Args &args) {
     const Index tile = (Index)blockIdx.x * ROW_THREADS + row_thread();
     return {smaller(tile, ROW_TILES - 1), tile < ROW_TILES};
 }
@@ -67,7 +67,7 @@ template <int STAGE, int PHASE = 0> DEVICE void run_phases(const Args &args, Pla
 }
 
 template <int STAGE> DEVICE void run_stage(const Args &args) {
-    const Place place = my_place();
+    const Place place = my_place(args);
     Totals totals;
     wait_for_inputs();
     let_next_kernel_start();

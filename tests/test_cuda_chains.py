@@ -1,0 +1,86 @@
+"""The GPU's depthwise kernel and its chains of layers, with every candidate checked while building."""
+
+import numpy as np
+import pytest
+from helpers import assert_outputs_match, make_model, node, noise, reference
+
+import kilnrt
+
+TOLERANCES = {"fp32": 1e-5, "fp16": 2e-3}
+
+
+class Net:
+    """Collects nodes and their weights."""
+
+    def __init__(self):
+        self.nodes, self.constants = [], {}
+
+    def add(self, op, *inputs, **attributes):
+        names = [x if isinstance(x, str) else self.constant(x) for x in inputs]
+        self.nodes.append(node(op, names, f"t{len(self.nodes)}", **attributes))
+        return self.nodes[-1].output[0]
+
+    def constant(self, value):
+        name = f"c{len(self.constants)}"
+        self.constants[name] = value
+        return name
+
+    def conv(self, x, inputs, outputs, window, group=1, **attributes):
+        weights = noise(outputs, inputs // group, *window, seed=len(self.nodes))
+        attributes.setdefault("pads", [size // 2 for size in window] * 2)
+        return self.add(
+            "Conv", x, weights / np.float32(weights[0].size ** 0.5), noise(outputs), group=group, **attributes
+        )
+
+    def silu(self, x):
+        return self.add("Mul", x, self.add("Sigmoid", x))
+
+    def gate(self, x, channels, hidden):
+        squeezed = self.silu(self.conv(self.add("GlobalAveragePool", x), channels, hidden, [1, 1]))
+        return self.add("Mul", x, self.add("Sigmoid", self.conv(squeezed, hidden, channels, [1, 1])))
+
+
+@pytest.fixture
+def check(cuda, monkeypatch):
+    def build_and_compare(tactic, net, declared, runs, precision="fp16", **options):
+        monkeypatch.setenv("KILN_TACTIC", tactic)
+        model = make_model(net.nodes, {"x": declared}, constants=net.constants)
+        engine = kilnrt.build(model, device="cuda", precision=precision, **options)
+        assert tactic in [layer["tactic"] for layer in engine.describe()["layers"]]
+        for shape in runs:
+            feeds = {"x": noise(*shape)}
+            assert_outputs_match(engine.run(feeds), reference(model, feeds), TOLERANCES[precision])
+        return engine
+
+    return build_and_compare
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "attributes", "precision"),
+    [
+        ((2, 24, 15, 13), [3, 3], {"strides": [2, 1]}, "fp16"),
+        ((1, 6, 9, 9), [5, 5], {"dilations": [2, 1]}, "fp32"),
+        ((3, 5, 31), [7], {}, "fp16"),
+    ],
+)
+def test_depthwise(check, shape, window, attributes, precision):
+    net = Net()
+    net.silu(net.conv("x", shape[1], shape[1], window, group=shape[1], **attributes))
+    check("depthwise", net, shape, [shape], precision)
+
+
+def test_a_gate_takes_in_the_depthwise_convolution_before_it(check):
+    net = Net()
+    gated = net.gate(net.silu(net.conv("x", 48, 48, [3, 3], group=48)), 48, 6)
+    net.conv(gated, 48, 8, [1, 1])
+    profile = {"x": ((1, 48, 3, 3), (2, 48, 12, 12), (3, 48, 20, 20))}
+    engine = check("gate", net, ["n", 48, "h", "w"], [(3, 48, 17, 9), (1, 48, 3, 3)], shapes=profile)
+    assert len(engine.describe()["layers"]) == 3
+
+
+@pytest.mark.parametrize(("channels", "hidden", "precision"), [(672, 28, "fp16"), (10, 3, "fp32")])
+def test_a_gate_with_a_residual(check, channels, hidden, precision):
+    net = Net()
+    x = net.conv("x", 8, channels, [1, 1])
+    net.conv(net.add("Relu", net.add("Add", net.gate(x, channels, hidden), x)), channels, 8, [1, 1])
+    check("gate", net, (2, 8, 5, 7), [(2, 8, 5, 7)], precision)
