@@ -33,7 +33,13 @@ def evaluate(folder, preamble, expressions):
 
 @pytest.mark.parametrize(
     ("own", "real"),
-    [("driver.h", "cuda.h"), ("nvrtc.h", "nvrtc.h"), ("cublaslt.h", "cublasLt.h"), ("cudnn.h", "cudnn.h")],
+    [
+        ("driver.h", "cuda.h"),
+        ("nvrtc.h", "nvrtc.h"),
+        ("cublaslt.h", "cublasLt.h"),
+        ("cudnn.h", "cudnn.h"),
+        ("nvml.h", "nvml.h"),
+    ],
 )
 def test_declarations_match(own, real, tmp_path):
     if not (INCLUDE / real).exists():

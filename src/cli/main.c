@@ -10,8 +10,9 @@
 // Lives in the Python package, which parses its flags too.
 static const Command serve_command = {"serve", .summary = "Serve an engine over HTTP, on Ray"};
 
-static const Command *const commands[] = {&build_command,   &run_command,   &bench_command,   &inspect_command,
-                                          &compare_command, &serve_command, &trtexec_command, &polygraphy_command};
+static const Command *const commands[] = {&build_command,   &run_command,     &bench_command,
+                                          &inspect_command, &compare_command, &doctor_command,
+                                          &serve_command,   &trtexec_command, &polygraphy_command};
 
 static void print_usage(FILE *file) {
     (void)fputs("Kiln compiles an ONNX model into an engine tuned for one device, and runs it.\n\n"

@@ -230,7 +230,7 @@ static void dump(const Job *job, const char *folder, Bytes key, const char *endi
 
 Bytes gpu_compile(Device *device, Arena *arena, const char *file, const char *prelude) {
     const Gpu *gpu = gpu_of(device);
-    const char *dump_folder = getenv("KILN_CUDA_DUMP");
+    const char *dump_folder = secure_getenv("KILN_CUDA_DUMP");
     const bool dumps = dump_folder && *dump_folder;
     Arena *scratch = arena_scratch();
     Job *job = NEW(scratch, Job);

@@ -109,7 +109,7 @@ static GpuTarget measure_target(const Gpu *gpu) {
 
 // KILN_CUDA_AS=sm_75 has a newer GPU run what an sm_75 one would, within that one's limits.
 static void pose_as_older(Gpu *gpu) {
-    const char *setting = getenv("KILN_CUDA_AS");
+    const char *setting = secure_getenv("KILN_CUDA_AS");
     if (!setting || !*setting)
         return;
     const char *prefix = "sm_";

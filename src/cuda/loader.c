@@ -66,8 +66,8 @@ static void *open_in_wheel_beside_kiln(Library *library) {
 }
 
 static void *open_in_installations(Library *library) {
-    const char *roots[] = {getenv("CUDA_HOME"), getenv("CUDA_PATH"), "/usr/local/cuda*", getenv("VIRTUAL_ENV"),
-                           getenv("CONDA_PREFIX")};
+    const char *roots[] = {secure_getenv("CUDA_HOME"), secure_getenv("CUDA_PATH"), "/usr/local/cuda*",
+                           secure_getenv("VIRTUAL_ENV"), secure_getenv("CONDA_PREFIX")};
     void *handle = NULL;
     for (int i = 0; i < COUNT(roots) && !handle; i++)
         if (roots[i] && *roots[i])
@@ -77,7 +77,7 @@ static void *open_in_installations(Library *library) {
 }
 
 static void *find(Library *library) {
-    const char *folders = getenv("KILN_CUDA_LIBRARIES");
+    const char *folders = secure_getenv("KILN_CUDA_LIBRARIES");
     if (folders && *folders) {
         void *handle = open_in_folders(library, folders);
         if (handle || !library->comes_with_driver)

@@ -52,6 +52,7 @@ __attribute__((constructor)) static void read_settings(void) {
                           .gpus = (int)min_i64(setting("KILN_DOUBLE_GPUS", 1), MAX_GPUS),
                           .driver_version = (int)setting("KILN_DOUBLE_DRIVER", 13000),
                           .memory_bytes = setting("KILN_DOUBLE_MEMORY_MIB", 4096) * KIB * KIB,
+                          .ecc_errors = (int)setting("KILN_DOUBLE_ECC_ERRORS", 0),
                           .stuck_bit = setting("KILN_DOUBLE_STUCK_BIT", -1)};
     settings.shared_per_multiprocessor = shared_kib_per_multiprocessor(settings.sm) * KIB;
     settings.shared_per_block =

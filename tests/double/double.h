@@ -8,6 +8,7 @@
 //   KILN_DOUBLE_DRIVER           the driver's CUDA version (13000)
 //   KILN_DOUBLE_OPTIMISE         the flag that kernels are compiled with (-Og); -O2 pays for large ones
 //   KILN_DOUBLE_FAIL             name:result[:skip] does as kiln_double_fail
+//   KILN_DOUBLE_ECC_ERRORS       how many uncorrected errors the management library reports (0)
 //   KILN_DOUBLE_STUCK_BIT        a bit, by its place in each allocation, that is 1 again after every kernel
 #pragma once
 
@@ -16,11 +17,13 @@
 
 #pragma GCC visibility push(default)
 #include "cuda/vendor/driver.h"
+#include "cuda/vendor/nvml.h"
 #include "cuda/vendor/nvrtc.h"
 
 #define AS_PROTOTYPE(result, name, suffix, parameters) result name##suffix parameters;
 DRIVER_CALLS(AS_PROTOTYPE)
 NVRTC_CALLS(AS_PROTOTYPE)
+NVML_CALLS(AS_PROTOTYPE)
 
 // ---- For tests ----
 
@@ -51,7 +54,7 @@ enum {
 enum { PAGE = 4096, POISON = 0xff, MAX_PARAMETER_BYTES = 4096, SM_HOPPER = 90 };
 
 typedef struct {
-    int sm, multiprocessors, gpus, driver_version;
+    int sm, multiprocessors, gpus, driver_version, ecc_errors;
     int shared_per_block, shared_per_multiprocessor;
     int64_t memory_bytes, stuck_bit;
 } Settings;

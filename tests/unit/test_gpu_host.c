@@ -1,6 +1,8 @@
 // The host side of the GPU back end: on the test double, or with the argument "real" on a GPU.
 #include "gpu_check.h"
 
+#include "cuda/doctor/memtest.h"
+
 #include <math.h>
 
 enum { LENGTH = 300, BYTES = LENGTH * sizeof(int), STEPS = 4, BUFFERS = 40, THREADS = 128 };
@@ -242,6 +244,39 @@ static void test_pointers_are_checked(void) {
     CHECK_FAILS(cuda_open(arena, &(DeviceOptions){.ordinal = 2}), KILN_NO_DEVICE, "the driver reports 2");
 }
 
+typedef struct {
+    Rig *rig;
+    uint8_t *byte;
+} Saboteur;
+
+static int flip_a_bit_halfway(void *user, const char *phase, int64_t done, int64_t total) {
+    (void)phase;
+    const Saboteur *saboteur = user;
+    Stream *stream = saboteur->rig->stream;
+    const DeviceOps *ops = saboteur->rig->device->ops;
+    uint8_t value = 0;
+    ops->copy(stream, &value, saboteur->byte, 1);
+    ops->synchronize(stream);
+    value ^= (done == total / 2) << 5;
+    ops->copy(stream, saboteur->byte, &value, 1);
+    ops->synchronize(stream);
+    return 0;
+}
+
+static void test_the_memory_test_finds_a_flipped_bit(void) {
+    enum { SIZE = 40000, WORD = 39992, BYTE_IN_WORD = 3 };
+    Arena *arena = arena_scratch();
+    Rig *rig = create_rig(arena);
+    uint8_t *data = allocate_on_gpu(rig->device, arena, SIZE);
+    const Region regions[] = {{allocate_on_gpu(rig->device, arena, SIZE), SIZE}, {data, SIZE}};
+    rig->device->log =
+        &(Log){.progress = flip_a_bit_halfway, .progress_user = &(Saboteur){rig, data + WORD + BYTE_IN_WORD}};
+    const MemoryVerdict verdict = test_regions(rig->device, regions, COUNT(regions));
+    CHECK(verdict.n_bad_reads == 1 && verdict.n_bad_words == 1);
+    CHECK(verdict.bad_words[0].address == device_address(data + WORD));
+    CHECK(verdict.bad_words[0].bits == 1ULL << (8 * BYTE_IN_WORD + 5));
+}
+
 // ---- Test data and timing ----
 
 static void check_test_data(Rig *rig, Arena *arena, DType dtype, double amplitude) {
@@ -324,6 +359,7 @@ int main(int argc, char **argv) {
     RUN(test_graphs_are_bounded);
     RUN(test_the_callers_stream_and_capture);
     RUN(test_pointers_are_checked);
+    RUN(test_the_memory_test_finds_a_flipped_bit);
     RUN(test_random_data_and_comparison);
     RUN(test_timing_runs_the_work);
     if (on_double) {

@@ -48,7 +48,7 @@ static uint64_t find_cublaslt(const Device *device, const char **path, const cha
     return installation->library.loaded ? installation->calls.cublasLtGetVersion() : 0;
 }
 
-const Vendor vendor_cublaslt = {"cuBLASLt", find_cublaslt};
+const Vendor vendor_cublaslt = {"cuBLASLt", find_cublaslt, {"nvidia-cublas-cu12", "nvidia-cublas"}};
 
 typedef struct {
     const Calls *calls;

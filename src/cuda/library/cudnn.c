@@ -30,7 +30,7 @@ static uint64_t find_cudnn(const Device *device, const char **path, const char *
     return cudnn.cudnnGetVersion();
 }
 
-const Vendor vendor_cudnn = {"cuDNN", find_cudnn};
+const Vendor vendor_cudnn = {"cuDNN", find_cudnn, {"nvidia-cudnn-cu12", "nvidia-cudnn-cu13"}};
 
 static void check(cudnnStatus_t status) {
     if (status == CUDNN_STATUS_SUCCESS)

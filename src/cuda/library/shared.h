@@ -13,6 +13,7 @@ typedef struct {
     const char *name;
     // Loads it if need be. Returns its version, or 0 with the reason in `problem`. It never fails.
     uint64_t (*find)(const Device *device, const char **path, const char **problem);
+    const char *packages[2]; // on PyPI, for CUDA 12 and for CUDA 13
 } Vendor;
 
 extern const Vendor vendor_cublaslt, vendor_cudnn;

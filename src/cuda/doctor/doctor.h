@@ -1,0 +1,17 @@
+// The GPU's side of `kiln doctor`.
+#pragma once
+
+#include "plan/device.h"
+
+typedef struct {
+    Arena *arena;
+    int (*write)(void *user, const void *data, size_t size);
+    void *user;
+} Report;
+
+// One line, in two columns.
+void report_line(Report *report, const char *subject, const char *format, ...) PRINTF_LIKE(3, 4);
+
+// Looks at every GPU, or with `only_chosen` at the one in the options, which must then exist. Fails if one is unfit.
+void examine_gpus(Report *report, const DeviceOptions *options, bool only_chosen);
+void test_free_memory(Report *report, const DeviceOptions *options);
