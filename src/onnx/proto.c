@@ -297,13 +297,16 @@ static OnnxFunction *parse_function(Parser *p, Bytes message) {
 }
 
 OnnxModel *onnx_parse(Arena *arena, Arena *names, Bytes bytes) {
-    enum { GRAPH = 7, OPSET = 8, FUNCTION = 25 };
-    onnx_refuse_other_formats(bytes);
+    enum { VERSION = 1, GRAPH = 7, OPSET = 8, FUNCTION = 25 };
     Parser parser = {arena, names};
     OnnxModel *model = NEW(arena, OnnxModel);
     Field field;
     FOR_EACH_FIELD(field, bytes) {
         switch (field.number) {
+        case VERSION:
+            if (field.type == WIRE_BYTES) // a GraphDef has its nodes here
+                fail(KILN_BAD_MODEL, "not an ONNX model; if it is a TensorFlow graph, convert it with tf2onnx");
+            break;
         case GRAPH: model->graph = parse_graph(&parser, field_bytes(&field)); break;
         case OPSET: parse_opset(&parser, field_bytes(&field), &model->opset); break;
         case FUNCTION: VEC_PUSH(arena, &model->functions, parse_function(&parser, field_bytes(&field))); break;

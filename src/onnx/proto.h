@@ -108,8 +108,6 @@ typedef struct {
 
 // The default domain is always "". Names go in `names`, so that they may outlive the rest.
 OnnxModel *onnx_parse(Arena *arena, Arena *names, Bytes bytes);
-// Fails, naming the format, if the bytes are empty or start like another kind of file.
-void onnx_refuse_other_formats(Bytes bytes);
 // Sorts the nodes, drops the unused ones and lists the free names. The graphs in its attributes must be done already.
 void onnx_order_graph(Arena *arena, OnnxGraph *graph);
 

@@ -1,0 +1,114 @@
+"""The test cases of the onnx package, through kilnrt.backend, at the package's own tolerances."""
+
+import os
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, numpy_helper
+from onnx.backend.test import loader
+
+import kilnrt
+from kilnrt import backend
+
+STORED_SETS = ("simple", "pytorch-converted", "pytorch-operator")  # onnx 1.24 has dropped the last two
+
+# Cases whose expected values do not follow from the specification, each with the proof.
+CONTRADICT_THE_SPECIFICATION = {}
+
+
+def stored_values(folder, role, declarations):
+    paths = sorted(folder.glob(f"{role}_*.pb"), key=lambda path: int(path.stem.split("_")[1]))
+    return [
+        numpy_helper.to_list(onnx.SequenceProto.FromString(path.read_bytes()))
+        if declaration.type.HasField("sequence_type")
+        else onnx.load_tensor(path)
+        for path, declaration in zip(paths, declarations)
+    ]
+
+
+def load_cases():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cases = {case.name: case for case in loader.load_model_tests(kind="node")}
+    for kind in set(STORED_SETS) & set(os.listdir(loader.DATA_DIR)):
+        for case in loader.load_model_tests(kind=kind):
+            case.model = onnx.load(Path(case.model_dir) / "model.onnx")
+            case.data_sets = [
+                (
+                    stored_values(folder, "input", case.model.graph.input),
+                    stored_values(folder, "output", case.model.graph.output),
+                )
+                for folder in sorted(Path(case.model_dir).glob("test_data_set_*"))
+            ]
+            cases[f"{kind}/{case.name}"] = case
+    return dict(sorted(cases.items()))
+
+
+def as_array(value):
+    if isinstance(value, list):
+        return [as_array(item) for item in value]
+    return numpy_helper.to_array(value) if isinstance(value, TensorProto) else value
+
+
+def holds_strings(value):
+    if isinstance(value, list):
+        return any(map(holds_strings, value))
+    return value is not None and np.asarray(value).dtype.kind in "OSU"
+
+
+def why_out_of_scope(case):
+    """The rules for what Kiln leaves out. Each such case must be refused."""
+    nodes = case.model.graph.node
+    inputs, outputs = as_array(list(case.data_sets[0][0])), as_array(list(case.data_sets[0][1]))
+    if any(node.domain.startswith("ai.onnx.") for node in nodes):
+        return "an ai.onnx.* domain"
+    if holds_strings(inputs + outputs):
+        return "strings"
+    if any(node.op_type == "ImageDecoder" for node in nodes):
+        return "ImageDecoder"
+    if any(attribute.name == "training_mode" and attribute.i for node in nodes for attribute in node.attribute):
+        return "training mode"
+    if nodes and nodes[0].op_type == "Dropout" and len(inputs) == 3 and inputs[1] > 0 and inputs[2]:
+        return "training mode"
+    return None
+
+
+CASES = load_cases()
+OUT_OF_SCOPE = {name: reason for name, case in CASES.items() if (reason := why_out_of_scope(case))}
+
+
+def assert_similar(actual, expected, case):
+    if expected is None:
+        assert actual is None
+    elif isinstance(expected, list):
+        assert len(actual) == len(expected)
+        for got, wanted in zip(actual, expected):
+            assert_similar(got, wanted, case)
+    else:
+        expected = np.asarray(expected)
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        if "float" not in expected.dtype.name:
+            np.testing.assert_array_equal(actual, expected)
+            return
+        rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol  # as in onnx's runner
+        np.testing.assert_allclose(actual.astype(np.float64), expected.astype(np.float64), rtol, case.atol)
+
+
+def run_case(case, device):
+    prepared = backend.prepare(case.model, device.upper())
+    for inputs, outputs in case.data_sets:
+        assert_similar(prepared.run(as_array(list(inputs))), as_array(list(outputs)), case)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in OUT_OF_SCOPE | CONTRADICT_THE_SPECIFICATION])
+def test_case(name, device):
+    run_case(CASES[name], device)
+
+
+@pytest.mark.parametrize("name", OUT_OF_SCOPE)
+def test_out_of_scope_case_is_refused(name):
+    with pytest.raises(kilnrt.Error, match=r"not support|unsupported operator"):
+        run_case(CASES[name], "cpu")
