@@ -10,7 +10,7 @@ from helpers import BUILD, assert_outputs_match, make_model, node, noise, refere
 
 import kilnrt
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.usefixtures("cuda")
 TOLERANCES = {"fp32": 2e-5, "tf32": 2e-3, "fp16": 3e-3, "bf16": 3e-2}
 EPILOGUES = {
     "none": [node("Identity", "p")],
@@ -22,7 +22,14 @@ EPILOGUES = {
 }
 
 
+every_epilogue = pytest.mark.parametrize(
+    ("epilogue", "precision"),
+    [*((name, precision) for name in EPILOGUES for precision in ("fp32", "fp16")), ("bias", "tf32"), ("bias", "bf16")],
+)
+
+
 def check_tactic(monkeypatch, tactic, model, feeds, precision="fp32", **options):
+    monkeypatch.setenv("KILN_DOUBLE_CUBLASLT", "1")
     monkeypatch.setenv("KILN_TACTIC", tactic)
     engine = kilnrt.build(model, device="cuda", precision=precision, verbose=True, **options)
     assert f'"{tactic}' in json.dumps([layer["tactic"] for layer in engine.describe()["layers"]])
@@ -43,14 +50,12 @@ def with_epilogue(product, epilogue, x, w, result_shape, bias_shape):
     return make_model(nodes, feeds, constants=constants), feeds
 
 
-@pytest.mark.parametrize(
-    ("epilogue", "precision"),
-    [*((name, precision) for name in EPILOGUES for precision in ("fp32", "fp16")), ("bias", "tf32"), ("bias", "bf16")],
-)
+@every_epilogue
 def test_matmul(monkeypatch, epilogue, precision):
     x, w = noise(3, 50, 256), noise(256, 96) / 16
     model, feeds = with_epilogue(node("MatMul", "x w", "p"), epilogue, x, w, (3, 50, 96), (96,))
-    check_tactic(monkeypatch, "cublaslt", model, feeds, precision)
+    engine = check_tactic(monkeypatch, "cublaslt", model, feeds, precision)
+    assert (b"finish" in engine.serialize()) == (epilogue == "generated")
 
 
 @pytest.mark.parametrize("left_order", [[0, 1, 2], [0, 2, 1]])
@@ -78,10 +83,8 @@ def test_integer_matmul(monkeypatch):
     check_tactic(monkeypatch, "cublaslt", model, feeds)
 
 
-@pytest.mark.parametrize(
-    ("epilogue", "precision"),
-    [*((name, precision) for name in EPILOGUES for precision in ("fp32", "fp16")), ("bias", "tf32"), ("bias", "bf16")],
-)
+@pytest.mark.gpu
+@every_epilogue
 def test_convolution(monkeypatch, epilogue, precision):
     x, w = noise(2, 32, 14, 14), noise(64, 32, 3, 3) / 16
     convolution = node("Conv", "x w", "p", pads=[1] * 4)
@@ -89,25 +92,32 @@ def test_convolution(monkeypatch, epilogue, precision):
     check_tactic(monkeypatch, "cudnn_conv", model, feeds, precision)
 
 
+def test_pointwise_convolution(monkeypatch):
+    convolution = node("Conv", "x w", "p")
+    model, feeds = with_epilogue(convolution, "bias_relu", noise(2, 64, 7, 9), noise(32, 64, 1, 1), (1,), (32, 1, 1))
+    check_tactic(monkeypatch, "cublaslt", model, feeds)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("tactic", "operator", "x", "w", "attributes"),
+    ("operator", "x", "w", "attributes"),
     [
-        ("cudnn_conv", "Conv", (3, 16, 50), (32, 16, 5), {"pads": [2, 2], "dilations": [2]}),
-        ("cudnn_conv", "Conv", (1, 16, 6, 9, 8), (16, 16, 3, 3, 3), {"pads": [1] * 6}),
-        ("cudnn_conv", "Conv", (2, 16, 16, 16), (32, 16, 3, 3), {"pads": [1] * 4, "strides": [2, 2]}),
-        ("cudnn_conv", "Conv", (2, 16, 16, 16), (32, 16, 3, 3), {"pads": [0, 0, 1, 1], "strides": [2, 2]}),
-        ("cudnn_conv", "Conv", (2, 128, 8, 8), (64, 64, 3, 3), {"group": 2}),
-        ("cudnn_conv", "ConvTranspose", (2, 16, 7, 9), (16, 24, 4, 4), {"pads": [1] * 4, "strides": [2, 2]}),
-        ("cudnn_conv", "ConvTranspose", (2, 32, 7, 9), (32, 8, 3, 3), {"group": 2, "strides": [2, 2]}),
-        ("cublaslt", "Conv", (2, 64, 7, 9), (32, 64, 1, 1), {}),
+        ("Conv", (3, 16, 50), (32, 16, 5), {"pads": [2, 2], "dilations": [2]}),
+        ("Conv", (1, 16, 6, 9, 8), (16, 16, 3, 3, 3), {"pads": [1] * 6}),
+        ("Conv", (2, 16, 16, 16), (32, 16, 3, 3), {"pads": [1] * 4, "strides": [2, 2]}),
+        ("Conv", (2, 16, 16, 16), (32, 16, 3, 3), {"pads": [0, 0, 1, 1], "strides": [2, 2]}),
+        ("Conv", (2, 128, 8, 8), (64, 64, 3, 3), {"group": 2}),
+        ("ConvTranspose", (2, 16, 7, 9), (16, 24, 4, 4), {"pads": [1] * 4, "strides": [2, 2]}),
+        ("ConvTranspose", (2, 32, 7, 9), (32, 8, 3, 3), {"group": 2, "strides": [2, 2]}),
     ],
 )
-def test_convolution_shapes(monkeypatch, tactic, operator, x, w, attributes):
+def test_convolution_shapes(monkeypatch, operator, x, w, attributes):
     feeds = {"x": noise(*x)}
     model = make_model([node(operator, "x w", **attributes)], feeds, constants={"w": noise(*w)})
-    check_tactic(monkeypatch, tactic, model, feeds)
+    check_tactic(monkeypatch, "cudnn_conv", model, feeds)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("masked", [False, True])
 def test_attention(monkeypatch, masked):
     feeds = {name: noise(2, 4, 80, 64, seed=seed) for seed, name in enumerate("qkv")}
@@ -125,6 +135,7 @@ def test_attention(monkeypatch, masked):
     check_tactic(monkeypatch, "cudnn_attention", model, feeds, "fp16")
 
 
+@pytest.mark.gpu
 def test_a_saved_engine_loads_only_the_driver(tmp_path):
     model = make_model([node("MatMul", "x w")], {"x": (64, 64)}, constants={"w": noise(64, 64)})
     kilnrt.build(model, device="cuda", disable=["cublaslt"]).save(tmp_path / "own.engine")
@@ -133,6 +144,7 @@ def test_a_saved_engine_loads_only_the_driver(tmp_path):
     assert [name for name in ("libcuda.", "libnvrtc", "libcublas", "libcudnn") if name in maps.stdout] == ["libcuda."]
 
 
+@pytest.mark.gpu
 def test_host_side_on_a_real_gpu():
     process = subprocess.run([BUILD / "unit/test_gpu_host", "real"], capture_output=True, text=True, timeout=120)
     assert process.returncode == 0, process.stderr

@@ -16,6 +16,6 @@ target_link_libraries(kiln_double PRIVATE Threads::Threads m ${CMAKE_DL_LIBS})
 target_link_options(kiln_double PRIVATE -Wl,-Bsymbolic-functions)
 set_target_properties(kiln_double PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 # It keeps its own soname, so that nothing else in the process, such as PyTorch, takes it for the driver.
-foreach(name libcuda.so.1 libnvrtc.so.13 libnvidia-ml.so.1)
+foreach(name libcuda.so.1 libnvrtc.so.13 libnvidia-ml.so.1 libcublasLt.so.13)
     file(CREATE_LINK libkiln_double.so ${CMAKE_CURRENT_BINARY_DIR}/${name} SYMBOLIC)
 endforeach()

@@ -16,6 +16,7 @@
 #include "emulator.h"
 
 #pragma GCC visibility push(default)
+#include "cuda/vendor/cublaslt.h"
 #include "cuda/vendor/driver.h"
 #include "cuda/vendor/nvml.h"
 #include "cuda/vendor/nvrtc.h"
@@ -24,6 +25,7 @@
 DRIVER_CALLS(AS_PROTOTYPE)
 NVRTC_CALLS(AS_PROTOTYPE)
 NVML_CALLS(AS_PROTOTYPE)
+CUBLASLT_CALLS(AS_PROTOTYPE)
 
 // ---- For tests ----
 
@@ -126,6 +128,8 @@ void launch_run(const KernelLaunch *launch);
 // ---- stream.c ----
 
 CUresult stream_add_kernel(CUstream stream, const KernelLaunch *launch);
+// Stands for a library's kernel. The argument is copied.
+CUresult stream_add_function(CUstream stream, void (*function)(const void *), const void *argument, size_t size);
 // Fails, and spoils the capture, if this thread must not allocate now because of one.
 CUresult capture_permits_allocation(void);
 

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <time.h>
 
-typedef enum { NODE_KERNEL, NODE_COPY, NODE_FILL } NodeKind;
+typedef enum { NODE_KERNEL, NODE_COPY, NODE_FILL, NODE_FUNCTION } NodeKind;
 
 struct CUgraphNode_st {
     NodeKind kind;
@@ -13,6 +13,7 @@ struct CUgraphNode_st {
     const void *from;
     size_t size;
     uint8_t byte;
+    void (*function)(const void *); // of the launch's parameters
     KernelLaunch launch;
     CUgraphNode original; // of a node in an executable graph
     CUgraphNode next;
@@ -75,6 +76,7 @@ static void run(const struct CUgraphNode_st *node) {
         return;
     switch (node->kind) {
     case NODE_KERNEL: launch_run(&node->launch); break;
+    case NODE_FUNCTION: node->function(node->launch.parameters); break;
     case NODE_COPY: memmove(node->to, node->from, node->size); break;
     case NODE_FILL: memset(node->to, node->byte, node->size); break;
     }
@@ -110,6 +112,12 @@ static CUresult add(CUstream stream, const struct CUgraphNode_st *node) {
 
 CUresult stream_add_kernel(CUstream stream, const KernelLaunch *launch) {
     return add(stream, &(struct CUgraphNode_st){.kind = NODE_KERNEL, .launch = *launch});
+}
+
+CUresult stream_add_function(CUstream stream, void (*function)(const void *), const void *argument, size_t size) {
+    struct CUgraphNode_st node = {NODE_FUNCTION, .function = function};
+    memcpy(node.launch.parameters, argument, size);
+    return add(stream, &node);
 }
 
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
