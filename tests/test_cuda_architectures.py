@@ -1,0 +1,67 @@
+"""Every kind of layer compiles for every architecture, with the real NVRTC and no GPU."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from helpers import kiln, make_model, node, noise
+
+GENERIC_ONLY = ["--disable", "product_hopper,product_mma,product_skinny,depthwise,gate"]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    nodes = [
+        node("Conv", "image filters", "convolved", pads=[1] * 4),
+        node("Conv", "convolved depthwise", "filtered", group=16),
+        node("MaxPool", "filtered", "pooled", kernel_shape=[2, 2]),
+        node("LayerNormalization", "x scale", "normal"),
+        node("MatMul", "normal w", "product"),
+        node("Gelu", "product", "activated"),
+        node("Attention", "heads heads heads", "attended", is_causal=1),
+        node("LSTM", "x gates gates", "states", hidden_size=32),
+        node("TopK", "x three", "largest places"),
+        node("CumSum", "x two", "sums"),
+        node("ScatterElements", "x places largest", "scattered", axis=2, reduction="add"),
+        node("NonMaxSuppression", "boxes scores three", "kept"),
+    ]
+    inputs = {
+        "image": (1, 16, 12, 12),
+        "x": (4, 6, 32),
+        "heads": (1, 2, 40, 32),
+        "boxes": (1, 9, 4),
+        "scores": (1, 1, 9),
+    }
+    constants = {
+        "filters": noise(16, 16, 3, 3),
+        "depthwise": noise(16, 1, 3, 3),
+        "scale": noise(32),
+        "w": noise(32, 64),
+        "gates": noise(1, 128, 32),
+        "two": np.int64(2),
+        "three": np.array([3]),
+    }
+    path = tmp_path_factory.mktemp("model") / "layers.onnx"
+    path.write_bytes(make_model(nodes, inputs, "pooled activated attended states sums scattered kept", constants, 23))
+    return path
+
+
+@pytest.fixture(scope="module")
+def nvrtc_12(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("nvrtc")
+    command = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder, "nvidia-cuda-nvrtc-cu12"]
+    if subprocess.run(command, check=False).returncode:
+        pytest.skip("NVRTC 12 could not be installed")
+    return folder / "nvidia/cuda_nvrtc/lib"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [GENERIC_ONLY, ["--precision", "fp16"]], ids=["generic", "fp16"])
+@pytest.mark.parametrize("sm", ["61", "70", "72", "87", "90a", "100", "120"])
+def test_kernels_compile_with_nvrtc_12(model, nvrtc_12, tmp_path, sm, options):
+    environment = os.environ | {"KILN_CUDA_LIBRARIES": str(nvrtc_12)}
+    build = kiln("build", model, "-o", tmp_path / "e", "--arch", f"sm_{sm}", "--verbose", *options, env=environment)
+    assert "does not compile" not in build.stderr
+    assert f"any sm_{sm} GPU" in build.stdout
