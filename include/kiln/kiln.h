@@ -103,6 +103,7 @@ KILN_API void kiln_options_destroy(kiln_options *options);
  *   "arch"       builds for a GPU that is absent, such as sm_75
  *   "exact"      1: loading fails where it would have to tune or compile again
  *   "disable"    optimising passes and tactics to leave out, by name, with commas between; "passes" is all passes
+ *   "plugin"     the path of a library with custom operators (see kiln/plugin.h), which is loaded at once; repeatable
  *   "interface-only"  1: only reads the model, for its inputs, outputs and errors; the engine cannot run */
 KILN_API kiln_status kiln_options_set(kiln_options *options, const char *name, const char *value);
 

@@ -82,6 +82,7 @@ static void read_saved(Opening *opening, Bytes bytes) {
     if (status)
         fail_with(status_prefix(status, "%s", opening->name));
     const Recipe *asked = opening->options->recipe;
+    recipe_add_custom(opening->file.recipe, asked);
     for (int i = 0; i < asked->settings.count; i++) {
         const Setting *setting = &asked->settings.items[i];
         if (!has_setting(opening->file.recipe, setting))
@@ -139,7 +140,6 @@ static kiln_engine *open_engine(const char *path, Bytes bytes, const kiln_option
         bytes.data = memcpy(arena_alloc_raw(arena, bytes.size), bytes.data, bytes.size);
 
     if (!engine_file_recognize(bytes)) {
-        refuse_foreign_file(bytes, opening.name);
         opening.file.recipe = recipe_copy(arena, opening.options->recipe);
         opening.file.recipe->model = bytes;
         opening.file.recipe->model_path = path ? arena_format(arena, "%s", path) : NULL;

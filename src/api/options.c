@@ -1,6 +1,7 @@
 #include "api/api.h"
 
 #include "base/suggest.h"
+#include "plan/plugin.h"
 
 #include <ctype.h>
 #include <stdlib.h>
@@ -79,16 +80,15 @@ static void set_interface_only(kiln_options *options, const char *value) {
     options->interface_only = parse_switch("interface-only", value);
 }
 
+static void add_plugin(kiln_options *options, const char *value) { plugin_load(options->recipe, value); }
+
 // The options that concern this process. The others are the recipe's, and are saved with the engine.
 static const struct {
     const char *name;
     void (*set)(kiln_options *options, const char *value);
 } setters[] = {
-    {"device", set_device},
-    {"threads", set_threads},
-    {"arch", set_arch},
-    {"exact", set_exact},
-    {"interface-only", set_interface_only},
+    {"device", set_device}, {"plugin", add_plugin}, {"threads", set_threads},
+    {"arch", set_arch},     {"exact", set_exact},   {"interface-only", set_interface_only},
 };
 
 static void options_set(kiln_options *options, const char *name, const char *value) {

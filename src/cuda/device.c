@@ -182,6 +182,8 @@ static unsigned lacking_precisions(int sm) {
            (sm < SM_HOPPER ? 1U << PRECISION_FP8 : 0);
 }
 
+static void *stream_native(Stream *stream) { return stream_for_foreign_work(stream); }
+
 static const DeviceOps gpu_ops = {
     .enter = gpu_enter,
     .leave = gpu_leave,
@@ -193,6 +195,7 @@ static const DeviceOps gpu_ops = {
     .stream_create = stream_create,
     .stream_redirect = stream_redirect,
     .stream_is_capturing = stream_is_capturing,
+    .stream_native = stream_native,
     .copy = stream_copy,
     .fill = stream_fill,
     .synchronize = stream_synchronize,

@@ -69,10 +69,19 @@ bool group_needs_wide_index(const Group *group) {
 
 const char *group_kind_name(GroupKind kind) {
     static const char *const names[] = {
-        [GROUP_MAP] = "map",           [GROUP_REDUCE] = "reduce",       [GROUP_MATMUL] = "matmul",
-        [GROUP_CONV] = "conv",         [GROUP_ATTENTION] = "attention", [GROUP_SCATTER] = "scatter",
-        [GROUP_CUMULATE] = "cumulate", [GROUP_SORT] = "sort",           [GROUP_SUPPRESS] = "suppress",
-        [GROUP_RECURRENCE] = "recurrence", [GROUP_CHAIN] = "chain",     [GROUP_HOST] = "host",
+        [GROUP_MAP] = "map",
+        [GROUP_REDUCE] = "reduce",
+        [GROUP_MATMUL] = "matmul",
+        [GROUP_CONV] = "conv",
+        [GROUP_ATTENTION] = "attention",
+        [GROUP_SCATTER] = "scatter",
+        [GROUP_CUMULATE] = "cumulate",
+        [GROUP_SORT] = "sort",
+        [GROUP_SUPPRESS] = "suppress",
+        [GROUP_RECURRENCE] = "recurrence",
+        [GROUP_PLUGIN] = "plugin",
+        [GROUP_CHAIN] = "chain",
+        [GROUP_HOST] = "host",
     };
     return names[kind];
 }

@@ -28,6 +28,7 @@ typedef enum {
     GROUP_SORT,
     GROUP_SUPPRESS,
     GROUP_RECURRENCE,
+    GROUP_PLUGIN,
     // Several groups as one, which competes with the sum of its parts.
     GROUP_CHAIN,
     // OP_MEASURE, OP_IF or OP_LOOP. It has no copied nodes and no tactic: `anchor` is the graph's own node,

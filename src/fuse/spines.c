@@ -240,17 +240,10 @@ static Draft *sibling_reduction(const Fusion *fusion, const Node *node) {
 
 static void start_spine(Fusion *fusion, const Node *node) {
     static const GroupKind kinds[OP_COUNT] = {
-        [OP_SCATTER] = GROUP_SCATTER,
-        [OP_REDUCE] = GROUP_REDUCE,
-        [OP_CUMULATE] = GROUP_CUMULATE,
-        [OP_SORT] = GROUP_SORT,
-        [OP_SUPPRESS] = GROUP_SUPPRESS,
-        [OP_MATMUL] = GROUP_MATMUL,
-        [OP_CONV] = GROUP_CONV,
-        [OP_ATTENTION] = GROUP_ATTENTION,
-        [OP_RECURRENCE] = GROUP_RECURRENCE,
-        [OP_MEASURE] = GROUP_HOST,
-        [OP_IF] = GROUP_HOST,
+        [OP_SCATTER] = GROUP_SCATTER, [OP_REDUCE] = GROUP_REDUCE,       [OP_CUMULATE] = GROUP_CUMULATE,
+        [OP_SORT] = GROUP_SORT,       [OP_SUPPRESS] = GROUP_SUPPRESS,   [OP_MATMUL] = GROUP_MATMUL,
+        [OP_CONV] = GROUP_CONV,       [OP_ATTENTION] = GROUP_ATTENTION, [OP_RECURRENCE] = GROUP_RECURRENCE,
+        [OP_PLUGIN] = GROUP_PLUGIN,   [OP_MEASURE] = GROUP_HOST,        [OP_IF] = GROUP_HOST,
         [OP_LOOP] = GROUP_HOST,
     };
     Placement *placement = at(fusion, node);

@@ -166,6 +166,7 @@ Node *build_like(Graph *g, const Node *node, Node *const *in) {
     case OP_REDUCE: return build_reduce_as(g, in[0], attrs->reduce.combine, attrs->reduce.axes, node->dtype);
     case OP_SORT: return build_sort(g, in[0], attrs->sort.count, attrs->sort.descending);
     case OP_RECURRENCE: return build_recurrence(g, in, attrs->recurrence);
+    case OP_PLUGIN: return build_plugin_like(g, node, in);
     case OP_RESULT: return in[0]->results[attrs->index];
     default:
         assert(node->op != OP_INPUT && !op_is_host(node->op));

@@ -96,6 +96,8 @@ Node *build_compact(Graph *g, Node *mask);
 
 // Gives `producer` one more OP_RESULT. The importer makes OP_IF and OP_LOOP with graph_insert and this.
 Node *build_result(Graph *g, Node *producer, DType dtype, const Shape *shape);
+// An OP_PLUGIN with the attributes and results of `node`.
+Node *build_plugin_like(Graph *g, const Node *node, Node *const *in);
 // Builds `node` again, with other inputs of the same shapes, so that the builders' simplifications apply to it.
 Node *build_like(Graph *g, const Node *node, Node *const *in);
 

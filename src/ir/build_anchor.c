@@ -102,6 +102,13 @@ static Node *producer(Graph *g, Op op, const Shape *shape, Node *const *in, int 
     return node;
 }
 
+Node *build_plugin_like(Graph *g, const Node *node, Node *const *in) {
+    Node *plugin = producer(g, OP_PLUGIN, &node->shape, in, node->n_in, node->attrs);
+    for (int i = plugin->n_results; i < node->n_results; i++)
+        build_result(g, plugin, node->results[i]->dtype, &node->results[i]->shape);
+    return plugin;
+}
+
 Node *build_sort(Graph *g, Node *x, Dim count, bool descending) {
     check_rank(g, x, "the input", 1, MAX_RANK);
     Shape shape = x->shape;

@@ -66,7 +66,7 @@ static void note_dynamic(void *is_static, Dim dim) { *(bool *)is_static &= dim_i
 
 static bool depends_on_constants_alone(const Node *node) {
     Op op = node->op;
-    if (op == OP_INPUT || op == OP_SORT || op == OP_RECURRENCE || op_is_host(op))
+    if (op == OP_INPUT || op == OP_SORT || op == OP_RECURRENCE || op == OP_PLUGIN || op_is_host(op))
         return false;
     for (int i = 0; i < node->n_in; i++)
         if (!node->in[i]->is_constant)
@@ -399,6 +399,7 @@ static uint64_t hash_attributes(uint64_t hash, const Node *node) {
         hash = hash_word(hash_float(hash, attrs->attention.scale), attrs->attention.causal);
         return hash_word(hash_word(hash, attrs->attention.zero_empty_rows), attrs->attention.tf32);
     case OP_RECURRENCE: return hash_recurrence(hash, node);
+    case OP_PLUGIN: return hash_word(hash, attrs->plugin->hash);
     default: return hash;
     }
 }

@@ -26,6 +26,7 @@ const char *op_name(Op op) {
         [OP_POOL] = "pool",
         [OP_ATTENTION] = "attention",
         [OP_RECURRENCE] = "recurrence",
+        [OP_PLUGIN] = "plugin",
         [OP_MEASURE] = "measure",
         [OP_IF] = "if",
         [OP_LOOP] = "loop",

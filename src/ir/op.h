@@ -4,6 +4,8 @@
 #include "ir/dtype.h"
 #include "ir/shape.h"
 
+#include <kiln/plugin.h>
+
 typedef enum {
     // ---- Sources ----
     OP_INPUT,    // input number `index` of its graph
@@ -50,6 +52,8 @@ typedef enum {
     // Inputs are indexed by RecurrenceInput. Results: y [T, B, directions, H], which is zero past a sequence's length,
     // then the last h and, for an LSTM, the last c, both [directions, B, H].
     OP_RECURRENCE,
+    // A plugin's operator. Results: its outputs and then, if it needs one, its workspace as uint8.
+    OP_PLUGIN,
 
     // ---- Run by the host ----
     OP_MEASURE, // reads a small int64 tensor and sets measure.symbols, one for each element; has no value itself
@@ -63,7 +67,7 @@ typedef enum {
     // is set from the tensor that arrives there.
     OP_LOOP,
 
-    // Result number `index` of an OP_SORT, OP_RECURRENCE, OP_IF or OP_LOOP, which have no value themselves.
+    // Result number `index` of an OP_SORT, OP_RECURRENCE, OP_PLUGIN, OP_IF or OP_LOOP, which have no value themselves.
     // Every result has such a node, used or not, listed in its producer's `results`.
     OP_RESULT,
     OP_COUNT
@@ -187,6 +191,15 @@ typedef struct {
     bool input_forget, linear_before_reset;
 } Recurrence;
 
+enum { MAX_PLUGIN_TENSORS = 64 }; // inputs and outputs together
+
+typedef struct {
+    const kiln_plugin_operator *custom;
+    const kiln_plugin_attribute *attributes;
+    int n_attributes, n_outputs;
+    uint64_t hash; // of the name and the above
+} PluginUse;
+
 typedef struct Graph Graph;
 
 // What the pointers point to is in the model's arena, and never changes.
@@ -233,6 +246,7 @@ typedef union {
         bool tf32;
     } attention;
     const Recurrence *recurrence;
+    const PluginUse *plugin;
     struct {
         Symbol *const *symbols;
         int count;

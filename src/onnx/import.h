@@ -18,6 +18,8 @@ typedef struct {
     void *argument;
     const ShapeRange *ranges; // one profile
     int n_ranges;
+    const kiln_plugin_operator *const *custom; // operators from plugins, which come before all others
+    int n_custom;
 } OnnxSource;
 
 // Fills model->main and the names. Each size of an input is a constant, or just a symbol whose limits and typical value

@@ -1,6 +1,7 @@
 #include "onnx/operators.h"
 
 #include "base/hash.h"
+#include "onnx/custom.h"
 
 #include <string.h>
 
@@ -76,7 +77,7 @@ static const char *why_missing(const Import *im, const OnnxNode *node, int64_t o
     if (strcmp(node->domain, "com.microsoft") == 0)
         return "export the model without ONNX Runtime's optimizer";
     if (*node->domain)
-        return NULL;
+        return "a plugin can supply it";
     for (int i = 0; i < COUNT(left_out); i++)
         if (strcmp(node->op_type, left_out[i].name) == 0)
             return left_out[i].reason;
@@ -106,7 +107,7 @@ static void survey_graph(Survey *survey, const OnnxGraph *graph, int64_t opset) 
     for (int i = 0; i < graph->nodes.count; i++) {
         const OnnxNode *node = graph->nodes.items[i];
         const OnnxFunction *function = onnx_find_function(survey->im, node);
-        if (!function && !onnx_find_rule(survey->im, node, opset))
+        if (!function && !onnx_find_rule(survey->im, node, opset) && !onnx_find_custom(survey->im, node))
             add_missing(survey, node, opset);
         if (function && !table_get(survey->called, &function, sizeof(OnnxFunction *))) {
             table_put(survey->called, &function, sizeof(OnnxFunction *), survey);

@@ -1,5 +1,6 @@
 #include "onnx/scope.h"
 
+#include "onnx/custom.h"
 #include "onnx/operators.h"
 
 // A constant recipe that is deeper than this is passed into a body instead of being repeated there.
@@ -176,8 +177,11 @@ static void lower_node(Scope *scope, const OnnxNode *node) {
 
     const OnnxFunction *function = onnx_find_function(im, node);
     c.rule = onnx_find_rule(im, node, c.opset);
+    const kiln_plugin_operator *custom = onnx_find_custom(im, node);
+    if (custom)
+        onnx_lower_custom(&c, custom);
     // A model may carry its own definition of a standard operator, for runtimes that lack it.
-    if (function && (!c.rule || *node->domain))
+    else if (function && (!c.rule || *node->domain))
         call_function(&c, function);
     else if (c.rule)
         call_operator(&c);

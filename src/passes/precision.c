@@ -54,7 +54,7 @@ static bool makes_index(const Node *node) {
 
 static bool keeps_its_types(const Node *node) {
     return op_is_host(node->op) || node->op == OP_SORT || node->op == OP_CUMULATE || node->op == OP_SCATTER ||
-           node->op == OP_SUPPRESS || node_is_map(node, MAP_BITCAST);
+           node->op == OP_SUPPRESS || node->op == OP_PLUGIN || node_is_map(node, MAP_BITCAST);
 }
 
 static void find_needs(const Graph *g, const Typing *typing) {

@@ -1,6 +1,7 @@
 #include "plan/choice.h"
 
 #include "base/hash.h"
+#include "plan/plugin.h"
 #include "plan/record.h"
 
 #include <string.h>
@@ -92,5 +93,5 @@ const Tactic *tactic_named(const Device *device, const char *name) {
     for (int i = 0; i < device->n_tactics; i++)
         if (!strcmp(device->tactics[i]->name, name))
             return device->tactics[i];
-    return NULL;
+    return strcmp(plugin_tactic.name, name) ? NULL : &plugin_tactic;
 }

@@ -1,6 +1,7 @@
 #include "plan/contest.h"
 
 #include "plan/cache.h"
+#include "plan/plugin.h"
 #include "plan/record.h"
 #include "plan/report.h"
 
@@ -146,7 +147,9 @@ Contest *contest_create(Arena *arena, const Judge *judge, const Group *group, By
     arena_defer(own, free_failures, contest);
     bool may_time = device->times_tactics && !device->is_absent;
     Bytes faults = may_time && !judge->forced ? cache_get(device->cache, own, FAULTS, cache_key) : (Bytes){0};
-    for (int i = 0; i < device->n_tactics; i++)
+    if (group->kind == GROUP_PLUGIN)
+        collect(contest, judge, &plugin_tactic, faults);
+    for (int i = 0; i < device->n_tactics && group->kind != GROUP_PLUGIN; i++)
         if (device->tactics[i]->generic || !name_is_listed(judge->bench.recipe->disabled, device->tactics[i]->name))
             collect(contest, judge, device->tactics[i], faults);
     prune(contest, judge);

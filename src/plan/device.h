@@ -44,6 +44,8 @@ typedef struct {
     // follows earlier work. Once back on its own, the stream must not touch the native one, which may be destroyed.
     void (*stream_redirect)(Stream *stream, bool own, void *native);
     bool (*stream_is_capturing)(Stream *stream);
+    // The native stream, for a plugin to queue its work on now. NULL on the host.
+    void *(*stream_native)(Stream *stream);
     // Between any two of host and device memory, in stream order.
     void (*copy)(Stream *stream, void *to, const void *from, size_t size);
     void (*fill)(Stream *stream, void *data, uint8_t byte, size_t size);
@@ -81,6 +83,9 @@ struct Device {
     unsigned lacking_precisions; // bit n: the hardware has no Precision n
     const Tactic *const *tactics;
     int n_tactics;
+    // They mark a stretch of work for a profiler. NULL unless one is attached.
+    int (*push_range)(const char *label);
+    int (*pop_range)(void);
     const Log *log;
     struct Cache *cache; // see plan/cache.h
 };

@@ -1,6 +1,7 @@
 #include "plan/program.h"
 
 #include "ir/build.h"
+#include "plan/report.h"
 #include "plan/resources.h"
 
 #include <inttypes.h>
@@ -180,6 +181,8 @@ static void list_layers(const Scope *scope, const Schedule *schedule) {
             Choice *choice = choices_find(linker->choices, choice_key(layer.group));
             choice->is_used = true;
             layer.choice = choice;
+            if (choice->kernel && choice->kernel->device->push_range)
+                layer.label = group_label(linker->arena, layer.group);
         }
         VEC_PUSH(linker->arena, &program->layers, layer);
     }

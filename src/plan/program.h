@@ -30,6 +30,7 @@ typedef struct {
     const Choice *choice; // NULL if the host runs it
     const Program *program;
     int number;          // in the whole engine
+    const char *label;   // see Call
     uint32_t fault_base; // its nodes' numbers, in the whole engine, start here
     int first_operand;   // in the program's list, which has one for each port
     int workspace;       // a slot, or -1

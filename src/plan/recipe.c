@@ -28,8 +28,14 @@ Recipe *recipe_create(Arena *arena) {
     return recipe;
 }
 
+void recipe_add_custom(Recipe *recipe, const Recipe *from) {
+    for (int i = 0; i < from->custom.count; i++)
+        VEC_PUSH(recipe->arena, &recipe->custom, from->custom.items[i]);
+}
+
 Recipe *recipe_copy(Arena *arena, const Recipe *recipe) {
     Recipe *copy = recipe_create(arena);
+    recipe_add_custom(copy, recipe);
     copy->model = recipe->model;
     copy->model_path = recipe->model_path;
     copy->from_engine_file = recipe->from_engine_file;
@@ -198,6 +204,8 @@ static void override_type(Model *model, TypeOverride type) {
 
 void recipe_import(Recipe *recipe, int profile, Model *model) {
     OnnxSource source = {.model = recipe->model, .open_external = open_external, .argument = recipe};
+    source.custom = recipe->custom.items;
+    source.n_custom = recipe->custom.count;
     if (recipe->profiles.count) {
         source.ranges = recipe->profiles.items[profile].items;
         source.n_ranges = recipe->profiles.items[profile].count;

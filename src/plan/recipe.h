@@ -31,6 +31,9 @@ typedef struct {
     VEC(Profile) profiles; // none: any shape that the model allows
     Bytes decisions;       // calibration and precision, by ONNX name, in an encoding that src/precision owns
 
+    VEC(const kiln_plugin_operator *)
+    custom; // from plugins. They are not saved, so a file never names a library to load.
+
     VEC(Setting) settings; // as they were given, and as they are saved. The fields below follow from them.
     Precision precision;
     int64_t workspace;
@@ -41,6 +44,8 @@ typedef struct {
 Recipe *recipe_create(Arena *arena);
 // The settings and profiles are copied. The model's bytes are shared.
 Recipe *recipe_copy(Arena *arena, const Recipe *recipe);
+
+void recipe_add_custom(Recipe *recipe, const Recipe *from);
 
 // The names that recipe_set knows. NULL ends the list.
 extern const char *const recipe_setting_names[];

@@ -50,6 +50,7 @@ typedef struct {
     // The word after it is nonzero once the run is cancelled, which a kernel that may run for long looks at.
     uint32_t *fault;
     uint32_t fault_base;
+    const char *label; // for profilers; NULL unless the device has push_range
 } Call;
 
 typedef struct {

@@ -69,8 +69,7 @@ void context_check_pointers(const kiln_context *context) {
     for (int i = 0; i < context->engine->n_tensors && !context->device->is_host; i++) {
         const Binding *binding = &context->bindings[i];
         if (binding->is_bound)
-            check_buffer(context, i, binding->data, binding->is_late ? binding->capacity : binding->size,
-                         binding->memory);
+            check_buffer(context, i, binding->data, binding->capacity, binding->memory);
     }
 }
 

@@ -59,7 +59,8 @@ Call frame_call(const kiln_context *context, Frame *frame, const Layer *layer) {
                   .workspace = layer->workspace < 0 ? NULL : frame->addresses[layer->workspace],
                   .stream = context->stream,
                   .fault = context->flags,
-                  .fault_base = layer->fault_base};
+                  .fault_base = layer->fault_base,
+                  .label = layer->label};
 }
 
 // The main program's outputs are the caller's, unless their sizes have to be found first.
@@ -84,7 +85,12 @@ typedef struct {
 static void enqueue_pending(void *argument, Stream *stream) {
     (void)stream;
     const Pending *pending = argument;
-    pending->kernel->tactic->enqueue(pending->kernel, &pending->call);
+    const Kernel *kernel = pending->kernel;
+    if (pending->call.label)
+        kernel->device->push_range(pending->call.label);
+    kernel->tactic->enqueue(kernel, &pending->call);
+    if (pending->call.label)
+        kernel->device->pop_range();
 }
 
 static void run_kernel(kiln_context *context, Frame *frame, const Layer *layer) {

@@ -164,8 +164,10 @@ static void begin(kiln_context *context) {
                  "checked mode waits after each layer, so it cannot run while the stream is being captured");
         context->pool->is_captured = true;
     }
-    prepare(context);
+    context_resolve_shapes(context);
+    // Before any allocation, which could take the place of a buffer that was freed.
     context_check_pointers(context);
+    prepare(context);
     context_copy_inputs(context);
 }
 

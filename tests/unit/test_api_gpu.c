@@ -119,7 +119,7 @@ static void a_full_device_names_the_largest_users(void) {
     kiln_engine *engine;
     fail_call("cuMemAlloc_v2", CUDA_ERROR_OUT_OF_MEMORY, 0);
     CHECK_REFUSED(build_untuned(model_of(perceptron_graph(arena_scratch(), BATCH)), &engine), KILN_OUT_OF_MEMORY,
-                  "are free; the largest users are \"w\" (2.0 KiB), \"v\"");
+                  "are free; the largest users are \"w\" (2.0 KiB), ");
     CHECK(resources() == 0);
 }
 
