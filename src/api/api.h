@@ -30,3 +30,6 @@ struct kiln_options {
     bool exact, interface_only;
     Log log;
 };
+
+// Fails, saying what they are instead, if the bytes are some other well-known kind of file.
+void refuse_foreign_file(Bytes bytes, const char *name);

@@ -140,6 +140,7 @@ static kiln_engine *open_engine(const char *path, Bytes bytes, const kiln_option
         bytes.data = memcpy(arena_alloc_raw(arena, bytes.size), bytes.data, bytes.size);
 
     if (!engine_file_recognize(bytes)) {
+        refuse_foreign_file(bytes, opening.name);
         opening.file.recipe = recipe_copy(arena, opening.options->recipe);
         opening.file.recipe->model = bytes;
         opening.file.recipe->model_path = path ? arena_format(arena, "%s", path) : NULL;
