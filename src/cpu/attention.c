@@ -7,28 +7,25 @@ enum { AXIS_BATCH, AXIS_HEAD, AXIS_ROW, AXIS_COLUMN, AXES, CHUNK = 256 };
 
 static const double MULTIPLICATION_NS = 10;
 
-AttentionPlan attention_plan(Kernel *kernel, int64_t capacity) {
-    const Group *group = kernel->group;
-    const Node *node = group->anchor;
-    AttentionPlan plan = {0};
-    for (int i = 0; i < node->n_in; i++)
-        if (!group_operand(group, node->in[i], &plan.views[i]))
-            fail(KILN_INTERNAL, "an operand of attention is not a strided view");
+static void place_result(const void *node, Formula *formula, Dim plane, Dim row, Dim column, Dim *at) {
+    (void)formula;
+    index_split(AXIS_ROW, ((const Node *)node)->shape.dims, plane, at);
+    at[AXIS_ROW] = row;
+    at[AXIS_COLUMN] = column;
+}
 
-    Arena *work = arena_scratch();
-    Formula *formula = formula_create(work, group);
-    const Dim *sizes = node->shape.dims;
-    Tiling tiling = {.given = BY_ELEMENT, .capacity = capacity, .combine = COMBINE_REPLACE};
-    tiling.plane = formula_variable(formula, "plane", shape_product(&node->shape, 0, AXIS_ROW));
-    tiling.row = formula_variable(formula, "row", sizes[AXIS_ROW]);
-    tiling.column = formula_variable(formula, "column", sizes[AXIS_COLUMN]);
-    Dim at[AXES] = {[AXIS_ROW] = tiling.row, [AXIS_COLUMN] = tiling.column};
-    index_split(AXIS_ROW, sizes, tiling.plane, at);
-    formula_provide(formula, node, formula_given(formula, dtype_compute(node->dtype), NULL));
-    for (int port = group->n_inputs; port < group->n_ports; port++)
-        formula_store_output(formula, port, at);
-    plan.epilogue = program_compile(kernel->arena, routines_of(kernel->device), formula, &tiling);
-    arena_destroy(work);
+const AttentionPlan *attention_plan(Kernel *kernel) {
+    const Node *node = kernel->group->anchor;
+    AttentionPlan *plan = NEW(kernel->arena, AttentionPlan);
+    for (int i = 0; i < node->n_in; i++)
+        plan->views[i] = operand_view(kernel->group, i);
+    const Results results = {shape_product(&node->shape, 0, AXIS_ROW),
+                             node->shape.dims[AXIS_ROW],
+                             node->shape.dims[AXIS_COLUMN],
+                             dtype_compute(node->dtype),
+                             place_result,
+                             node};
+    plan->epilogue = epilogue_create(kernel, &results);
     return plan;
 }
 
@@ -109,7 +106,7 @@ static void attend(void *argument, int64_t index, int worker) {
         return;
     const int64_t plane = index / attention->queries;
     const int64_t query = index % attention->queries;
-    const size_t machine_size = attention->epilogue->memory_size;
+    const size_t machine_size = epilogue_memory(attention->epilogue);
     char *memory = workspace_share(attention->call, (int64_t)(machine_size + attention->keys * sizeof(double)), worker);
     double *weights = (double *)(memory + machine_size);
     double total = weigh_keys(attention, plane, query, weights);
@@ -118,8 +115,8 @@ static void attend(void *argument, int64_t index, int worker) {
 
     const Block values = attention_matrix(attention, VALUES, plane);
     const DType compute = dtype_compute(attention->node->dtype);
-    Machine machine;
-    machine_start(&machine, attention->epilogue, attention->call, memory, plane);
+    Finisher finisher;
+    finisher_start(&finisher, attention->epilogue, attention->call, memory, plane);
     for (int64_t first = 0; first < attention->width; first += CHUNK) {
         Scalar results[CHUNK];
         const int64_t count = min_i64(CHUNK, attention->width - first);
@@ -129,8 +126,7 @@ static void attend(void *argument, int64_t index, int worker) {
                 sum += weights[key] * element(attention, VALUES, values, key, first + i);
             scalar_store(compute, results, i, (Scalar){.f = sum / total});
         }
-        machine_give(&machine, 0, (Block){(char *)results, 0, dtype_size(compute)});
-        machine_run(&machine, (Tile){query, first, 1, count});
+        finisher_complete(&finisher, (Tile){query, first, 1, count}, (Rows){(char *)results});
     }
 }
 
@@ -142,12 +138,11 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
 
 static void load(Kernel *kernel, Bytes built) {
     (void)built;
-    AttentionPlan *plan = NEW(kernel->arena, AttentionPlan);
-    *plan = attention_plan(kernel, CHUNK);
-    kernel->state = plan;
+    const AttentionPlan *plan = attention_plan(kernel);
+    kernel->state = (void *)plan;
     Dim weights = dim_times(kernel->group->anchor->in[KEYS]->shape.dims[AXIS_ROW], sizeof(double));
-    kernel->workspace =
-        workspace_of_shares(dim_of(kernel->device->threads), dim_plus(weights, (int64_t)plan->epilogue->memory_size));
+    kernel->workspace = workspace_of_shares(dim_of(kernel->device->threads),
+                                            dim_plus(weights, (int64_t)epilogue_memory(plan->epilogue)));
 }
 
 static void enqueue(const Kernel *kernel, const Call *call) {

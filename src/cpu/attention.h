@@ -1,15 +1,14 @@
 // What the attention tactics share.
 #pragma once
 
-#include "cpu/program.h"
+#include "cpu/epilogue.h"
 #include "cpu/tactics.h"
 
 typedef enum { QUERIES, KEYS, VALUES, BIAS, ATTENTION_OPERANDS } AttentionOperand;
 
 typedef struct {
     StridedView views[ATTENTION_OPERANDS];
-    // Runs on tiles of one head, whose plane is batch * heads + head. The result is given.
-    const Program *epilogue;
+    const Epilogue *epilogue; // its plane is batch * heads + head
 } AttentionPlan;
 
 // A matrix for each batch and head. Steps are in bytes.
@@ -24,15 +23,14 @@ typedef struct {
 typedef struct {
     const Node *node;
     const Call *call;
-    const Program *epilogue;
+    const Epilogue *epilogue;
     int64_t planes, heads, queries, keys, depth, width;
     int64_t causal_offset;
     bool has_bias;
     Matrices operands[ATTENTION_OPERANDS];
 } Attention;
 
-// The epilogue takes tiles of up to `capacity` elements.
-AttentionPlan attention_plan(Kernel *kernel, int64_t capacity);
+const AttentionPlan *attention_plan(Kernel *kernel);
 Attention attention_of(const AttentionPlan *plan, const Group *group, const Call *call);
 // The multiplications for the typical shape.
 double attention_work(const Node *node);

@@ -9,7 +9,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { ALIGNMENT = 256, HUGE_PAGE = 2 << 20, MOST_REPEATS = 1000 };
+enum { ALIGNMENT = 256, HUGE_PAGE = 2 << 20, MOST_REPEATS = 1000, SMALLEST_CACHE = 256 << 10, LARGEST_CACHE = 2 << 20 };
 
 struct Stream {
     Device *device;
@@ -153,14 +153,34 @@ static const DeviceOps ops = {
 };
 
 static const Tactic *const tactics[] = {
-    &cpu_tactic_loops,    &cpu_tactic_cumulate,        &cpu_tactic_sort,
-    &cpu_tactic_suppress, &cpu_tactic_plain_attention, &cpu_tactic_plain_recurrence,
+    &cpu_tactic_loops,
+    &cpu_tactic_cumulate,
+    &cpu_tactic_sort,
+    &cpu_tactic_suppress,
+    &cpu_tactic_plain_attention,
+    &cpu_tactic_plain_recurrence,
+    &cpu_tactic_panels,
+    &cpu_tactic_winograd,
+    &cpu_tactic_depthwise,
+    &cpu_tactic_blocked_attention,
+    &cpu_tactic_panel_recurrence,
 };
+
+// Asking is slow in a virtual machine, and some systems do not say.
+static int64_t second_level_cache(void) {
+    static _Atomic int64_t size;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+    if (!size)
+        size = min_i64(sysconf(_SC_LEVEL2_CACHE_SIZE), LARGEST_CACHE);
+#endif
+    return max_i64(size, SMALLEST_CACHE);
+}
 
 Device *cpu_open(Arena *arena, const DeviceOptions *options) {
     const int threads = options->threads > 0 ? options->threads : threads_available();
     CpuDevice *cpu = NEW(arena, CpuDevice);
     cpu->routines = routines_best();
+    cpu->cache_size = second_level_cache();
     cpu->device = (Device){
         .ops = &ops,
         .name = "cpu",

@@ -157,7 +157,8 @@ static const RoutineName to_float32[DTYPE_LIMIT] = {[KILN_FLOAT16] = ROUTINE_FRO
 static const RoutineName from_float32[DTYPE_LIMIT] = {[KILN_FLOAT16] = ROUTINE_TO_FLOAT16,
                                                       [KILN_BFLOAT16] = ROUTINE_TO_BFLOAT16,
                                                       [KILN_INT8] = ROUTINE_TO_BYTE,
-                                                      [KILN_UINT8] = ROUTINE_TO_BYTE};
+                                                      [KILN_UINT8] = ROUTINE_TO_BYTE,
+                                                      [KILN_INT32] = ROUTINE_TO_INT32};
 
 BlockRoutine scalar_routine_for_map(MapOp map, DType operand) {
     if (map == MAP_SELECT)

@@ -148,8 +148,6 @@ INLINE void move_elements(const Access *access, Block values, bool is_store, int
     }
 }
 
-static Block transposed(Block block) { return (Block){block.data, block.column_step, block.row_step}; }
-
 // Copies by a vector routine, if there is one for these steps.
 static bool copy_words(const Machine *machine, Block to, Block from, int64_t rows, int64_t columns) {
     const BlockRoutine *routines = machine->program->routines->block;

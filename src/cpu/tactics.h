@@ -8,12 +8,20 @@
 typedef struct {
     Device device;
     const Routines *routines;
+    int64_t cache_size; // of a core's second level
 } CpuDevice;
 
 extern const Tactic cpu_tactic_loops, cpu_tactic_cumulate, cpu_tactic_sort, cpu_tactic_suppress,
-    cpu_tactic_plain_attention, cpu_tactic_plain_recurrence;
+    cpu_tactic_plain_attention, cpu_tactic_plain_recurrence, cpu_tactic_panels, cpu_tactic_winograd,
+    cpu_tactic_depthwise, cpu_tactic_blocked_attention, cpu_tactic_panel_recurrence;
 
 static inline const Routines *routines_of(const Device *device) { return ((const CpuDevice *)device)->routines; }
+
+static inline int64_t cache_size_of(const Device *device) { return ((const CpuDevice *)device)->cache_size; }
+
+// Rough times on one core, for cost models: a vector's multiply-add, and a byte from beyond the core's caches.
+static const double VECTOR_NS = 0.25;
+static const double MEMORY_NS = 0.07;
 
 // Proposes one setting, given its time on one thread.
 static inline Config *propose_time(Proposals *proposals, double nanoseconds) {
@@ -57,6 +65,14 @@ static inline const void *operand_data(const Group *group, const Call *call, int
     const Node *operand = number < group->anchor->n_in ? group->anchor->in[number] : NULL;
     assert(!operand || operand->op == OP_INPUT);
     return operand ? call->ports[operand->attrs.index] : NULL;
+}
+
+// The operand of a product or of attention.
+static inline StridedView operand_view(const Group *group, int number) {
+    StridedView view;
+    if (!group_operand(group, group->anchor->in[number], &view))
+        fail(KILN_INTERNAL, "an operand of %s is not a strided view", op_name(group->anchor->op));
+    return view;
 }
 
 static inline void *output_data(const Group *group, const Call *call, int number) {

@@ -2,12 +2,30 @@
 #pragma once
 
 #include "cpu/simd/blocks.h"
+#include "cpu/simd/convolve.h"
+#include "cpu/simd/panel.h"
+
+// Sums of 32 bits wrap, and nothing narrower is ever summed.
+INLINE Floats add_pairs(Floats left, Floats right, Floats sum) {
+    return (Floats)((Words)sum + (Words)dot_pairs((Ints)left, (Ints)right));
+}
+
+FLOAT_PANEL_ROUTINE(multiply_floats, multiply_add)
+INTEGER_PANEL_ROUTINE(multiply_pairs, add_pairs)
 
 #define ROUTINE_ENTRY(NAME, name) [ROUTINE_##NAME] = block_##name,
 
 const Routines ROUTINES = {
     .name = ROUTINES_NAME,
     .lanes = LANES,
+    .panel_width = PANEL_WIDTH,
     .block = {BLOCK_ROUTINES(ROUTINE_ENTRY)},
     .count_within = count_within,
+    .weigh_scores = weigh_scores,
+    .multiply_floats = multiply_floats,
+    .multiply_pairs = multiply_pairs,
+    .depthwise = depthwise,
+    .winograd_weights = winograd_weights,
+    .winograd_input = winograd_input,
+    .winograd_output = winograd_output,
 };

@@ -1,16 +1,8 @@
 // The routines for AVX2 with FMA. Every such processor also has F16C.
-#include "cpu/simd/routines.h"
+#include "cpu/simd/target.h"
 
 #if defined(__x86_64__)
-#include <immintrin.h>
-#include <math.h>
-#include <string.h>
-
-#if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
-#else
-#pragma GCC target("avx2,fma,f16c")
-#endif
+BEGIN_TARGET("avx2,fma,f16c")
 
 #define LANES 8
 #define REGISTERS 16
@@ -52,9 +44,9 @@ INLINE Floats narrow_bytes(Ints x) {
     return (Floats)_mm256_castsi128_si256(_mm_packus_epi16(shorts, shorts));
 }
 
+INLINE Ints dot_pairs(Ints a, Ints b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+
 #include "cpu/simd/all.h"
 
-#if defined(__clang__)
-#pragma clang attribute pop
-#endif
+END_TARGET
 #endif

@@ -103,6 +103,14 @@ INLINE Floats truncate_to_bytes(Floats x) {
     return narrow_bytes(floats_to_ints(choose(less(vector_abs(x), splat(0x1p31F)), x, beyond)));
 }
 
+// The low 32 bits of the value as a saturated 64-bit integer.
+INLINE Ints truncate_to_ints(Floats x) {
+    Floats wrapped = x - round_even(x * 0x1p-32F) * 0x1p32F;
+    wrapped = choose(less(wrapped, splat(0x1p31F)), wrapped, splat(-0x1p31F));
+    Floats beyond = choose(less_equal(splat(0x1p63F), x), splat(-1), splat(0));
+    return floats_to_ints(choose(less(vector_abs(x), splat(0x1p63F)), wrapped, beyond));
+}
+
 INLINE Longs choose_longs(Longs mask, Floats a, Floats b) { return (mask & (Longs)a) | (~mask & (Longs)b); }
 
 MAP_ROUTINE(copy, a, 4, 4)
@@ -138,6 +146,7 @@ MAP_ROUTINE(from_int8, ints_to_floats(widen_signed(a)), 4, 1)
 MAP_ROUTINE(from_uint8, ints_to_floats(widen_unsigned(a)), 4, 1)
 MAP_ROUTINE(to_byte, truncate_to_bytes(a), 1, 4)
 MAP_ROUTINE(from_int32, ints_to_floats((Ints)a), 4, 4)
+MAP_ROUTINE(to_int32, truncate_to_ints(a), 4, 4)
 MAP_ROUTINE(add_int32, (Words)a + (Words)b, 4, 4, 4)
 MAP_ROUTINE(sub_int32, (Words)a - (Words)b, 4, 4, 4)
 MAP_ROUTINE(mul_int32, ((Words)a) * ((Words)b), 4, 4, 4)
@@ -269,4 +278,35 @@ static int64_t count_within(const float *values, int64_t count, float low, float
             return min_i64(count, at + __builtin_ctz(~within));
     }
     return count;
+}
+
+static float weigh_scores(float *scores, const float *bias, int64_t count, float scale, float *highest) {
+    // A NaN among the scores reaches the sum, so the maximum need not keep it.
+    Floats top = splat(*highest);
+    int64_t at = 0;
+    for (; at + LANES <= count; at += LANES) {
+        Floats x = multiply_add(load(scores + at), splat(scale), bias ? load(bias + at) : splat(0));
+        store(scores + at, x);
+        top = at_least(x, top);
+    }
+    const int64_t left = count - at;
+    Floats last = splat(-INFINITY);
+    if (left) {
+        Floats x =
+            multiply_add(load_part(scores + at, left), splat(scale), bias ? load_part(bias + at, left) : splat(0));
+        last = choose(less(lane_numbers(), splat((float)left)), x, last);
+    }
+    *highest = combine_lanes(at_least(last, top), at_least);
+    const Floats shift = splat(*highest == -INFINITY ? 0 : *highest);
+    Floats sum = splat(0);
+    if (left) {
+        sum = vector_exp(last - shift);
+        store_part(scores + at, sum, left);
+    }
+    for (at = 0; at + LANES <= count; at += LANES) {
+        Floats weights = vector_exp(load(scores + at) - shift);
+        store(scores + at, weights);
+        sum += weights;
+    }
+    return combine_lanes(sum, vector_add);
 }

@@ -1,8 +1,6 @@
 // Functions of vectors. The coefficients are minimax fits; docs/cpu.md states each function's error.
 #pragma once
 
-#include <float.h>
-
 INLINE Floats load_part(const float *from, int64_t count) { return load_bytes(from, count * 4); }
 INLINE void store_part(float *to, Floats x, int64_t count) { store_bytes(to, x, count * 4); }
 // These take any positive count.

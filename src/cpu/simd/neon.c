@@ -1,36 +1,10 @@
 // The routines for 64-bit Arm.
-#include "cpu/simd/routines.h"
+#include "cpu/simd/target.h"
 
 #if defined(__aarch64__)
-#include <arm_neon.h>
-
-#define LANES 4
-#define REGISTERS 32
 #define ROUTINES routines_neon
 #define ROUTINES_NAME "neon"
-#include "cpu/simd/plain.h"
-
-INLINE Floats splat(float x) { return vdupq_n_f32(x); }
-INLINE Floats load_bytes(const void *from, int64_t count) { return load_by_copy(from, count); }
-INLINE void store_bytes(void *to, Floats x, int64_t count) { memcpy(to, &x, (size_t)count); }
-INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
-INLINE Floats at_least(Floats bound, Floats x) { return vmaxq_f32(bound, x); }
-INLINE Floats at_most(Floats bound, Floats x) { return vminq_f32(bound, x); }
-INLINE Floats choose(Mask mask, Floats a, Floats b) { return vbslq_f32((uint32x4_t)mask, a, b); }
-INLINE unsigned mask_bits(Mask mask) { return vaddvq_u32((uint32x4_t)(mask & (Ints){1, 2, 4, 8})); }
-INLINE Floats round_even(Floats x) { return vrndnq_f32(x); }
-INLINE Floats round_down(Floats x) { return vrndmq_f32(x); }
-INLINE Floats square_root(Floats x) { return vsqrtq_f32(x); }
-INLINE Floats widen_halves(Shorts x) { return vcvt_f32_f16((float16x4_t)x); }
-INLINE Shorts narrow_halves(Floats x) { return (Shorts)vcvt_f16_f32(x); }
-INLINE Ints widen_signed(Floats x) { return vmovl_s16(vget_low_s16(vmovl_s8(vget_low_s8((int8x16_t)x)))); }
-INLINE Ints widen_unsigned(Floats x) { return (Ints)vmovl_u16(vget_low_u16(vmovl_u8(vget_low_u8((uint8x16_t)x)))); }
-
-INLINE Floats narrow_bytes(Ints x) {
-    int16x4_t shorts = vmovn_s32(x);
-    int8x8_t bytes = vmovn_s16(vcombine_s16(shorts, shorts));
-    return (Floats)vcombine_s8(bytes, bytes);
-}
+#include "cpu/simd/neon.h"
 
 #include "cpu/simd/all.h"
 #endif

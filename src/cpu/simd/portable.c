@@ -6,6 +6,8 @@
 #include "cpu/simd/plain.h"
 #include "ir/scalar.h"
 
+enum { SHORT_BITS = 16 };
+
 typedef int8_t SignedBytes __attribute__((vector_size(VECTOR_BYTES)));
 
 #define EACH_LANE(Type, function, x) ((Type){function((x)[0]), function((x)[1]), function((x)[2]), function((x)[3])})
@@ -34,5 +36,8 @@ INLINE Shorts narrow_halves(Floats x) { return EACH_LANE(Shorts, to_half, x); }
 INLINE Ints widen_signed(Floats x) { return EACH_LANE(Ints, (int32_t), (SignedBytes)x); }
 INLINE Ints widen_unsigned(Floats x) { return widen_signed(x) & UINT8_MAX; }
 INLINE Floats narrow_bytes(Ints x) { return (Floats)EACH_LANE(SignedBytes, (int8_t), x); }
+
+INLINE Ints low_shorts(Ints x) { return (Ints)((Words)x << SHORT_BITS) >> SHORT_BITS; }
+INLINE Ints dot_pairs(Ints a, Ints b) { return low_shorts(a) * low_shorts(b) + (a >> SHORT_BITS) * (b >> SHORT_BITS); }
 
 #include "cpu/simd/all.h"

@@ -5,6 +5,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#if defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
 const Routines *routines_supported(int index) {
     const Routines *supported[4];
     int count = 0;
@@ -31,4 +35,16 @@ const Routines *routines_best(void) {
             return routines_supported(i);
     fail(KILN_UNSUPPORTED, "KILN_CPU_ISA is \"%s\", which this processor does not run; its best is \"%s\"", wanted,
          routines_supported(0)->name);
+}
+
+const QuadRoutines *routines_for_quads(const Routines *routines) {
+#if defined(__x86_64__)
+    if (routines == &routines_avx512 && __builtin_cpu_supports("avx512vnni"))
+        return &quads_avx512;
+#elif defined(__aarch64__)
+    if (routines == &routines_neon && getauxval(AT_HWCAP) & HWCAP_ASIMDDP)
+        return &quads_neon;
+#endif
+    (void)routines;
+    return NULL;
 }

@@ -12,6 +12,8 @@ typedef struct {
     ptrdiff_t row_step, column_step;
 } Block;
 
+static inline Block transposed(Block block) { return (Block){block.data, block.column_step, block.row_step}; }
+
 // Computes blocks[0] from the blocks after it, a row at a time. It may be one of them.
 // For a vector routine, column steps are the element's size, or 0 in an operand.
 typedef void (*BlockRoutine)(const Block *blocks, int64_t rows, int64_t columns);
@@ -50,6 +52,7 @@ typedef void (*BlockRoutine)(const Block *blocks, int64_t rows, int64_t columns)
     X(FROM_UINT8, from_uint8)                                                                          \
     X(TO_BYTE, to_byte)                                                                                \
     X(FROM_INT32, from_int32)                                                                          \
+    X(TO_INT32, to_int32)                                                                              \
     X(ADD_INT32, add_int32)                                                                            \
     X(SUB_INT32, sub_int32)                                                                            \
     X(MUL_INT32, mul_int32)                                                                            \
@@ -75,13 +78,111 @@ typedef void (*BlockRoutine)(const Block *blocks, int64_t rows, int64_t columns)
 #define ROUTINE_ENUMERATOR(NAME, name) ROUTINE_##NAME,
 typedef enum { ROUTINE_NONE, BLOCK_ROUTINES(ROUTINE_ENUMERATOR) ROUTINE_COUNT } RoutineName;
 
+// Rows of 32-bit elements that are `step` bytes apart. NULL data stands for zeros.
+typedef struct {
+    char *data;
+    ptrdiff_t step;
+} Rows;
+
+// Where sums start and what becomes of them, while they are still in registers.
+typedef struct {
+    Rows initial; // a bias has a step of 0
+    Rows addend;
+    bool clamps;
+    float low, high;
+    Rows out;
+} Finish;
+
+static inline Rows rows_at(Rows rows, int64_t row, int64_t column) {
+    return (Rows){rows.data ? rows.data + row * rows.step + column * (ptrdiff_t)sizeof(float) : NULL, rows.step};
+}
+
+static inline void finish_move(Finish *finish, int64_t rows, int64_t columns) {
+    finish->initial = rows_at(finish->initial, rows, columns);
+    finish->addend = rows_at(finish->addend, rows, columns);
+    finish->out = rows_at(finish->out, rows, columns);
+}
+
+enum {
+    WIDE_TILE_ROWS = 6,   // with a whole panel, the sums take three quarters of the registers
+    NARROW_TILE_ROWS = 8, // with less; more rows would run out of address registers
+    WHOLE_TILES_ROWS = 24,
+};
+
+// The product of some rows with one panel, which is at most Routines.panel_width columns.
+// Depth is counted in words of 4 bytes: a float, or the two or four integers of a dot product.
+typedef struct {
+    Rows left;
+    const ptrdiff_t *row_offsets; // if not NULL, where each row starts, instead of at multiples of the step
+    // A row is read in `n_segments` pieces of `length` words, which start at these offsets.
+    const ptrdiff_t *segments;
+    int64_t n_segments, length;
+    Rows right; // a row for each word of depth, readable up to a whole number of vectors
+    int64_t rows, columns;
+    Bytes upcoming; // is fetched into the cache meanwhile
+    Finish finish;  // integer sums are neither added to nor clamped
+} PanelProduct;
+
+typedef void (*PanelRoutine)(const PanelProduct *product);
+
+// A depthwise convolution of up to a panel's channels, for pixels along a line that all use the same taps.
+typedef struct {
+    Rows pixels; // where each output pixel's window starts
+    // For each line of the window, the offsets of its first tap in the input and in the weights.
+    const ptrdiff_t (*lines)[2];
+    int64_t n_lines, taps; // in each line
+    ptrdiff_t tap_step;
+    Rows weights; // a row for each tap, padded to whole vectors
+    int64_t count, columns;
+    Finish finish;
+} DepthwiseRun;
+
+// Winograd's F(outputs, 3) along one axis or two. Its tiles are a panel of rows at each of its points.
+typedef struct {
+    int outputs; // 2 or 4
+    bool is_square;
+    Rows tiles; // at the first point
+    ptrdiff_t point_step;
+    int64_t n_tiles, columns;
+} WinogradTiles;
+
+// Tiles that are side by side in an image. Pixels outside the given ranges, which count from the first tile's corner,
+// are zero.
+typedef struct {
+    Rows pixels;
+    ptrdiff_t line_step;
+    int64_t first_line, end_line, first_pixel, end_pixel;
+} WinogradPatch;
+
 typedef struct {
     const char *name;
     int lanes; // floats in a vector
+    int panel_width;
     BlockRoutine block[ROUTINE_COUNT];
     // How many values at the start lie within low .. high.
     int64_t (*count_within)(const float *values, int64_t count, float low, float high);
+    // Replaces scores with exp(score * scale + bias - *highest), after raising *highest to cover them, and returns
+    // their sum. `bias` may be NULL.
+    float (*weigh_scores)(float *scores, const float *bias, int64_t count, float scale, float *highest);
+
+    PanelRoutine multiply_floats;
+    PanelRoutine multiply_pairs; // of int16
+    void (*depthwise)(const DepthwiseRun *run);
+    // Each tile is made from 3 or 9 rows of `taps` that are `tap_step` bytes apart.
+    void (*winograd_weights)(const WinogradTiles *to, Rows taps, ptrdiff_t tap_step);
+    void (*winograd_input)(const WinogradTiles *to, const WinogradPatch *from);
+    // Takes a Finish for each of `lines`, and makes `pixels` in each.
+    void (*winograd_output)(const WinogradTiles *from, const Finish *finishes, int64_t lines, int64_t pixels);
 } Routines;
+
+// Dot products of four bytes, for processors that have them. The right operand is int8.
+typedef struct {
+    PanelRoutine multiply;
+    bool left_is_signed;
+} QuadRoutines;
+
+// NULL if there are none to go with these routines.
+const QuadRoutines *routines_for_quads(const Routines *routines);
 
 // The best that this processor runs, unless the environment variable KILN_CPU_ISA names another that it runs.
 const Routines *routines_best(void);
@@ -89,3 +190,4 @@ const Routines *routines_best(void);
 const Routines *routines_supported(int index);
 
 extern const Routines routines_portable, routines_neon, routines_avx2, routines_avx512;
+extern const QuadRoutines quads_neon, quads_avx512;

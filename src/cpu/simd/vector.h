@@ -1,4 +1,4 @@
-// Vector types, and what needs no particular instruction set. Define LANES first.
+// Vector types, and what needs no particular instruction set. Define LANES and REGISTERS first.
 //
 // Each instruction set's file adds the type Mask and these, and then includes simd/all.h:
 //   splat(x)                     load_bytes(from, count), zero-filled     store_bytes(to, x, count)
@@ -6,15 +6,12 @@
 //   less, less_equal, equal      choose(mask, a, b)     mask_bits(mask)
 //   round_even, round_down       square_root            scale_by_power(x, n), for whole n in -126 .. 128
 //   widen_halves, narrow_halves  widen_signed, widen_unsigned and narrow_bytes, on the vector's first bytes
+//   dot_pairs(a, b), of the two int16 in each lane
 #pragma once
 
-#include "cpu/simd/routines.h"
-
-#include <math.h>
-#include <string.h>
+#include "cpu/simd/target.h"
 
 #define INLINE static inline __attribute__((always_inline))
-#define PRAGMA(text) _Pragma(#text)
 // Loops over registers have to be unrolled, or their arrays stay in memory.
 #define UNROLL PRAGMA(GCC unroll 32)
 

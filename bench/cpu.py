@@ -1,0 +1,171 @@
+"""Times Kiln and ONNX Runtime on the CPU, in turn and in FP32, and prints how many times as fast Kiln is.
+
+python bench/cpu.py [NAME...]      the time of a run, at each number of threads
+python bench/cpu.py --startup      from model file to first result, and peak memory, each in a fresh process
+python bench/cpu.py --calls        the cost of a Python call on a tiny model
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+HERE = Path(__file__).resolve().parent
+BUILD = Path(os.environ.get("BUILD", HERE.parent / "build"))
+MINILM = "minilm_b8_s128"
+NAMES = [
+    "resnet50_b1", "efficientnet_b0_b1", "bert_b1_s128", "unet1d_b4096", "colorize_b1", "conv3d_b1",
+    "lstm_b1", "bilstm_b64", "topk_64x1m", "argsort_256x16k", MINILM,
+]  # fmt: skip
+RUNTIMES = ("kiln", "onnxruntime")
+TOLERANCE = 1e-4
+TURNS = 3
+PAUSE_S = 0.1  # lets the other side's threads stop spinning
+KIBIBYTE = 1024
+
+Feeds = dict[str, Any]
+Runner = Callable[[Feeds], list[Any]]
+
+
+def prepare(name: str, folder: Path) -> tuple[Path, Path]:
+    """The model and its inputs, made first if they are missing."""
+    model, inputs = folder / f"{name}.onnx", folder / f"{name}.inputs.npz"
+    if model.exists() and inputs.exists():
+        return model, inputs
+    folder.mkdir(parents=True, exist_ok=True)
+    if name != MINILM:
+        subprocess.run([sys.executable, "-W", "ignore", HERE / "workloads.py", folder, name], check=True)
+        return model, inputs
+    from huggingface_hub import hf_hub_download
+
+    model.write_bytes(Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")).read_bytes())
+    tokens = np.random.default_rng(0).integers(1000, 30000, (8, 128))
+    np.savez(inputs, input_ids=tokens, attention_mask=np.ones_like(tokens), token_type_ids=np.zeros_like(tokens))
+    return model, inputs
+
+
+def import_runtime(runtime: str) -> Callable[[str | bytes, int], Runner]:
+    """What opens a model on so many threads. A process that measures memory imports only one runtime."""
+    if runtime == "kiln":
+        sys.path.insert(0, str(BUILD / "python"))
+        import kilnrt
+
+        def open_engine(model: str | bytes, threads: int) -> Runner:
+            engine = kilnrt.build(model, device="cpu", threads=threads)
+            return lambda feeds: list(engine.run(feeds).values())
+
+        return open_engine
+    import onnxruntime
+
+    def open_session(model: str | bytes, threads: int) -> Runner:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        return lambda feeds: list(session.run(None, feeds))
+
+    return open_session
+
+
+def time_in_turn(runners: list[Runner], feeds: Feeds, seconds: float) -> list[float]:
+    """Each runner's median time in milliseconds, in the best of its turns."""
+    medians: list[list[float]] = [[] for _ in runners]
+    for _ in range(TURNS):
+        for run, own in zip(runners, medians, strict=True):
+            time.sleep(PAUSE_S)
+            times, end = [], time.perf_counter() + seconds / TURNS
+            while not times or time.perf_counter() < end:
+                start = time.perf_counter()
+                run(feeds)
+                times.append(time.perf_counter() - start)
+            own.append(statistics.median(times) * 1e3)
+    return [min(own) for own in medians]
+
+
+def compare_runs(options: argparse.Namespace) -> None:
+    print(f"{'workload':20} threads    kiln_ms     ort_ms  speedup     error")
+    for threads in options.threads:
+        speedups = []
+        for name in options.names:
+            model, inputs = prepare(name, options.workloads)
+            feeds = dict(np.load(inputs))
+            runners = [import_runtime(runtime)(str(model), threads) for runtime in RUNTIMES]
+            ours, theirs = (run(feeds)[0].astype(np.float64) for run in runners)
+            error = float(np.sqrt(np.square(ours - theirs).sum() / np.square(theirs).sum()))
+            kiln_ms, ort_ms = time_in_turn(runners, feeds, options.seconds)
+            speedups.append(ort_ms / kiln_ms)
+            print(f"{name:20} {threads:7} {kiln_ms:10.4g} {ort_ms:10.4g} {speedups[-1]:8.2f} {error:9.1e}", flush=True)
+            if not error <= TOLERANCE:
+                sys.exit(f"{name}: the results differ by more than {TOLERANCE}")
+        print(f"{'geometric mean':20} {threads:7} {statistics.geometric_mean(speedups):30.2f}", flush=True)
+
+
+def start_once(runtime: str, model: str, inputs: str, threads: str) -> None:
+    """Prints the seconds to the first result, not counting imports, and the process's peak memory in MiB."""
+    open_model, feeds = import_runtime(runtime), dict(np.load(inputs))
+    start = time.perf_counter()
+    run = open_model(model, int(threads))
+    run(feeds)
+    seconds = time.perf_counter() - start
+    peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
+    print(json.dumps([seconds, int(peak.split()[1]) / KIBIBYTE]))
+
+
+def compare_startup(options: argparse.Namespace) -> None:
+    print(f"{'workload':20} threads     kiln_s      ort_s   kiln_mib    ort_mib")
+    for threads in options.threads:
+        for name in options.names:
+            arguments = [*map(str, prepare(name, options.workloads)), str(threads)]
+            ours, theirs = (
+                min(
+                    json.loads(subprocess.check_output([sys.executable, __file__, "--once", runtime, *arguments]))
+                    for _ in range(2)
+                )
+                for runtime in RUNTIMES
+            )
+            print(
+                f"{name:20} {threads:7} {ours[0]:10.4f} {theirs[0]:10.4f} {ours[1]:10.0f} {theirs[1]:10.0f}", flush=True
+            )
+
+
+def compare_calls(options: argparse.Namespace) -> None:
+    from onnx import TensorProto, helper
+
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 4]) for name in "xy")
+    graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "tiny", [x], [y])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8).SerializeToString()
+    runners = [import_runtime(runtime)(model, options.threads[0]) for runtime in RUNTIMES]
+    times = time_in_turn(runners, {"x": np.ones((1, 4), np.float32)}, options.seconds)
+    for runtime, milliseconds in zip(RUNTIMES, times, strict=True):
+        print(f"{runtime:12} {milliseconds * 1e3:.2f} us a call")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", default=NAMES, metavar="NAME")
+    parser.add_argument("--workloads", type=Path, default=BUILD / "workloads", help="where the models are kept")
+    parser.add_argument("--threads", type=lambda text: [int(count) for count in text.split(",")], default=[1, 2])
+    parser.add_argument("--seconds", type=float, default=3, help="to spend on each runtime and workload")
+    parser.add_argument("--startup", action="store_true")
+    parser.add_argument("--calls", action="store_true")
+    parser.add_argument("--once", nargs=4, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.once:
+        start_once(*options.once)
+    elif options.startup:
+        compare_startup(options)
+    elif options.calls:
+        compare_calls(options)
+    else:
+        compare_runs(options)
+
+
+if __name__ == "__main__":
+    main()

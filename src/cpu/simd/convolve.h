@@ -1,0 +1,243 @@
+// Depthwise convolution, and Winograd's transforms. Channels lie along the vectors.
+#pragma once
+
+#include "cpu/simd/panel.h"
+
+enum { DEPTHWISE_PIXELS = 4 };
+
+INLINE void depthwise_tile(const DepthwiseRun *run, int64_t first, int64_t column, int pixels, int vectors) {
+    Finish finish = run->finish;
+    finish_move(&finish, 0, column);
+    const int64_t columns = run->columns - column;
+    // Only a single vector is ever ragged.
+    const bool is_ragged = vectors == 1;
+    Floats sums[DEPTHWISE_PIXELS][PANEL_VECTORS];
+    start_tile(sums, finish.initial, first, first + pixels, is_ragged ? columns : PANEL_WIDTH, pixels, vectors);
+    for (int64_t line = 0; line < run->n_lines; line++) {
+        Rows input = {run->pixels.data + first * run->pixels.step + run->lines[line][0] + column * 4, run->pixels.step};
+        const char *weights = run->weights.data + run->lines[line][1] + column * 4;
+        for (int64_t tap = 0; tap < run->taps; tap++, input.data += run->tap_step, weights += run->weights.step) {
+            UNROLL for (int i = 0; i < vectors; i++) {
+                Floats weight = load(weights + i * VECTOR_BYTES);
+                UNROLL for (int pixel = 0; pixel < pixels; pixel++) {
+                    sums[pixel][i] =
+                        multiply_add(load_columns(input, pixel, i, is_ragged, columns), weight, sums[pixel][i]);
+                }
+            }
+        }
+    }
+    finish_tile(sums, &finish, first, first + pixels, is_ragged ? columns : PANEL_WIDTH, pixels, vectors);
+}
+
+INLINE void depthwise_columns(const DepthwiseRun *run, int64_t column, int vectors) {
+    int64_t first = 0;
+    for (; first + DEPTHWISE_PIXELS <= run->count; first += DEPTHWISE_PIXELS)
+        depthwise_tile(run, first, column, DEPTHWISE_PIXELS, vectors);
+    for (; first < run->count; first++)
+        depthwise_tile(run, first, column, 1, vectors);
+}
+
+static void depthwise(const DepthwiseRun *run) {
+    if (run->columns == PANEL_WIDTH) {
+        depthwise_columns(run, 0, PANEL_VECTORS);
+        return;
+    }
+    int64_t column = 0;
+    if (PANEL_VECTORS > 2 && run->columns >= 2 * LANES) {
+        depthwise_columns(run, 0, 2);
+        column = 2 * LANES;
+    }
+    for (; column < run->columns; column += LANES)
+        depthwise_columns(run, column, 1);
+}
+
+// ---- Winograd ----
+
+enum { TAPS = 3, MAX_OUTPUTS = 4, MAX_POINTS = MAX_OUTPUTS + TAPS - 1 };
+
+// F(2, 3) evaluates at 0, 1, -1 and infinity. F(4, 3) evaluates at 0, A, -A, B, -B and infinity: these two lose less
+// accuracy than the usual 1 and 2, and their powers are still exact.
+static const float A = 0.625F;
+static const float B = 1.5F;
+
+// Each of these transforms x[0], x[step] ... in place.
+typedef void (*Transform)(Floats *x, int step, int outputs);
+
+INLINE Floats plus_scaled(Floats x, float scale, Floats y) { return multiply_add(splat(scale), y, x); }
+
+INLINE void transform_taps(Floats *x, int step, int outputs) {
+    const Floats g0 = x[0];
+    const Floats g1 = x[step];
+    const Floats g2 = x[2 * step];
+    x[(outputs + 1) * step] = g2;
+    if (outputs == 2) {
+        x[step] = (g0 + g2 + g1) / 2;
+        x[2 * step] = (g0 + g2 - g1) / 2;
+        return;
+    }
+    x[0] = g0 * (1 / (A * A * B * B));
+    UNROLL for (int i = 0; i < 4; i++) {
+        const float point = (i < 2 ? A : B) * (i % 2 ? -1.F : 1.F);
+        const float other = i < 2 ? B : A;
+        x[(1 + i) * step] = plus_scaled(g0, point, plus_scaled(g1, point, g2)) *
+                            (1 / (2 * point * point * (point * point - other * other)));
+    }
+}
+
+INLINE void transform_pixels(Floats *x, int step, int outputs) {
+    Floats d[MAX_POINTS];
+    UNROLL for (int i = 0; i < outputs + 2; i++) d[i] = x[i * step];
+    if (outputs == 2) {
+        x[0] = d[0] - d[2];
+        x[step] = d[1] + d[2];
+        x[2 * step] = d[2] - d[1];
+        x[3 * step] = d[3] - d[1];
+        return;
+    }
+    UNROLL for (int i = 0; i < 2; i++) {
+        const float point = i ? B : A;
+        const float other = i ? A : B;
+        Floats even = plus_scaled(d[4], -other * other, d[2]);
+        Floats odd = plus_scaled(d[3], -other * other, d[1]);
+        x[(1 + 2 * i) * step] = plus_scaled(even, point, odd);
+        x[(2 + 2 * i) * step] = plus_scaled(even, -point, odd);
+        x[i * (MAX_POINTS - 1) * step] =
+            plus_scaled(plus_scaled(d[4 + i], -(A * A + B * B), d[2 + i]), A * A * B * B, d[i]);
+    }
+}
+
+INLINE void transform_products(Floats *x, int step, int outputs) {
+    const Floats sum = x[step] + x[2 * step];
+    const Floats difference = x[step] - x[2 * step];
+    if (outputs == 2) {
+        x[0] += sum;
+        x[step] = difference + x[3 * step];
+        return;
+    }
+    const Floats outer_sum = x[3 * step] + x[4 * step];
+    const Floats outer_difference = x[3 * step] - x[4 * step];
+    x[0] += sum + outer_sum;
+    x[step] = plus_scaled(difference * A, B, outer_difference);
+    x[2 * step] = plus_scaled(sum * (A * A), B * B, outer_sum);
+    x[3 * step] =
+        plus_scaled(plus_scaled(x[(MAX_POINTS - 1) * step], A * A * A, difference), B * B * B, outer_difference);
+}
+
+// Transforms the columns of a square, whose lines are transformed already, and stores its points.
+INLINE void store_points(char *to, ptrdiff_t point_step, Floats *x, Transform transform, int outputs, bool is_square) {
+    const int points = outputs + 2;
+    const int lines = is_square ? points : 1;
+    UNROLL for (int column = 0; column < points; column++) {
+        if (is_square)
+            transform(x + column, MAX_POINTS, outputs);
+        UNROLL for (int line = 0; line < lines; line++, to += point_step) store(to, x[line * MAX_POINTS + column]);
+    }
+}
+
+INLINE void weights_of(const WinogradTiles *tiles, Rows taps, ptrdiff_t tap_step, int outputs, bool is_square) {
+    const int lines = is_square ? TAPS : 1;
+    for (int64_t tile = 0; tile < tiles->n_tiles; tile++) {
+        for (int64_t column = 0; column < tiles->columns; column += LANES) {
+            const char *from = taps.data + tile * taps.step + column * 4;
+            Floats x[MAX_POINTS * MAX_POINTS];
+            UNROLL for (int line = 0; line < lines; line++) {
+                UNROLL for (int i = 0; i < TAPS; i++, from += tap_step) x[line * MAX_POINTS + i] = load(from);
+                transform_taps(x + line * MAX_POINTS, 1, outputs);
+            }
+            store_points(tiles->tiles.data + tile * tiles->tiles.step + column * 4, tiles->point_step, x,
+                         transform_taps, outputs, is_square);
+        }
+    }
+}
+
+// A vector of channels of the tile whose corner is at pixel `corner`.
+INLINE void input_tile(char *to, ptrdiff_t point_step, const WinogradPatch *patch, int64_t corner, int64_t column,
+                       int64_t count, int outputs, bool is_square, bool is_whole) {
+    Floats x[MAX_POINTS * MAX_POINTS];
+    const char *start = patch->pixels.data + corner * patch->pixels.step + column * 4;
+    const int lines = is_square ? outputs + 2 : 1;
+    UNROLL for (int line = 0; line < lines; line++, start += patch->line_step) {
+        const bool has_line = line >= patch->first_line && line < patch->end_line;
+        UNROLL for (int i = 0; i < outputs + 2; i++) {
+            const float *from = (const float *)(start + i * patch->pixels.step);
+            const bool has_pixel = has_line && corner + i >= patch->first_pixel && corner + i < patch->end_pixel;
+            x[line * MAX_POINTS + i] = is_whole ? load(from) : has_pixel ? load_up_to(from, count) : splat(0);
+        }
+        transform_pixels(x + line * MAX_POINTS, 1, outputs);
+    }
+    store_points(to, point_step, x, transform_pixels, outputs, is_square);
+}
+
+INLINE void input_of(const WinogradTiles *to, const WinogradPatch *from, int outputs, bool is_square) {
+    const WinogradTiles tiles = *to;
+    const WinogradPatch patch = *from;
+    const bool has_all_lines = patch.first_line <= 0 && patch.end_line >= (is_square ? outputs + 2 : 1);
+    for (int64_t tile = 0; tile < tiles.n_tiles; tile++) {
+        const int64_t corner = tile * outputs;
+        char *row = tiles.tiles.data + tile * tiles.tiles.step;
+        int64_t column = 0;
+        if (has_all_lines && corner >= patch.first_pixel && corner + outputs + 2 <= patch.end_pixel)
+            for (; column + LANES <= tiles.columns; column += LANES)
+                input_tile(row + column * 4, tiles.point_step, &patch, corner, column, LANES, outputs, is_square, true);
+        for (; column < tiles.columns; column += LANES)
+            input_tile(row + column * 4, tiles.point_step, &patch, corner, column, tiles.columns - column, outputs,
+                       is_square, false);
+    }
+}
+
+INLINE void output_tile(const char *from, ptrdiff_t point_step, const Finish *finishes, int64_t lines, int64_t corner,
+                        int64_t pixels, int64_t column, int64_t count, int outputs, bool is_square) {
+    Floats x[MAX_POINTS * MAX_POINTS];
+    const int point_lines = is_square ? outputs + 2 : 1;
+    const int output_lines = is_square ? outputs : 1;
+    UNROLL for (int i = 0; i < outputs + 2; i++) {
+        UNROLL for (int line = 0; line < point_lines; line++, from += point_step) x[line * MAX_POINTS + i] = load(from);
+        if (is_square)
+            transform_products(x + i, MAX_POINTS, outputs);
+    }
+    const float *biases = (const float *)finishes->initial.data;
+    const Floats bias = biases ? load_up_to(biases + column, count) : splat(0);
+    UNROLL for (int line = 0; line < output_lines; line++) {
+        if (line >= lines)
+            break;
+        transform_products(x + line * MAX_POINTS, 1, outputs);
+        Floats sums[MAX_OUTPUTS][PANEL_VECTORS];
+        UNROLL for (int i = 0; i < outputs; i++) sums[i][0] = x[line * MAX_POINTS + i] + bias;
+        Finish finish = finishes[line];
+        finish_move(&finish, corner, column);
+        finish_tile(sums, &finish, 0, pixels, count, outputs, 1);
+    }
+}
+
+INLINE void output_of(const WinogradTiles *from, const Finish *finishes, int64_t lines, int64_t pixels, int outputs,
+                      bool is_square) {
+    const WinogradTiles tiles = *from;
+    for (int64_t tile = 0; tile < tiles.n_tiles; tile++) {
+        const int64_t corner = tile * outputs;
+        const char *row = tiles.tiles.data + tile * tiles.tiles.step;
+        int64_t column = 0;
+        if (corner + outputs <= pixels)
+            for (; column + LANES <= tiles.columns; column += LANES)
+                output_tile(row + column * 4, tiles.point_step, finishes, lines, corner, outputs, column, LANES,
+                            outputs, is_square);
+        for (; column < tiles.columns; column += LANES)
+            output_tile(row + column * 4, tiles.point_step, finishes, lines, corner, pixels - corner, column,
+                        tiles.columns - column, outputs, is_square);
+    }
+}
+
+// One axis is only ever done as F(4, 3).
+#define BY_VARIANT(function, tiles, ...)                              \
+    (!(tiles)->is_square     ? function(tiles, __VA_ARGS__, 4, false) \
+     : (tiles)->outputs == 2 ? function(tiles, __VA_ARGS__, 2, true)  \
+                             : function(tiles, __VA_ARGS__, 4, true))
+
+static void winograd_weights(const WinogradTiles *to, Rows taps, ptrdiff_t tap_step) {
+    BY_VARIANT(weights_of, to, taps, tap_step);
+}
+
+static void winograd_input(const WinogradTiles *to, const WinogradPatch *from) { BY_VARIANT(input_of, to, from); }
+
+static void winograd_output(const WinogradTiles *from, const Finish *finishes, int64_t lines, int64_t pixels) {
+    BY_VARIANT(output_of, from, finishes, lines, pixels);
+}

@@ -1,0 +1,378 @@
+// Convolution with windows of 3 along the last one or two axes, by Winograd's minimal filtering.
+//
+// A block of tiles is transformed, multiplied with the weights at each point, and transformed back, all in the cache.
+// The taps of any earlier axes, as in a 3-D convolution, are more depth for the products.
+#include "base/hash.h"
+#include "cpu/geometry.h"
+
+#include <math.h>
+
+enum {
+    TAPS = 3,
+    MAX_OUTPUTS = 4,
+    FEWEST_CHANNELS = 8,
+    MAX_BLOCK_TILES = 96,
+    PARAMETER_OUTPUTS = 0,
+    PARAMETER_AXES = 1,
+};
+
+typedef struct {
+    int outputs, axes;
+    int points, lines; // of a tile; its lines are those of its output
+    int64_t earlier_taps, channels, depth, columns;
+} Variant;
+
+typedef struct {
+    Geometry geometry;
+    Variant variant;
+    const Epilogue *epilogue;
+    int weights_port;
+    Dim images; // the positions of the earlier axes
+    int64_t block_tiles;
+    // In a thread's share, after the epilogue's memory:
+    ptrdiff_t input_step, input_point_step, product_point_step;
+    int64_t share_size;
+} Plan;
+
+static Variant variant_of(const Geometry *geometry, int outputs, int axes) {
+    const int points = outputs + TAPS - 1;
+    Variant variant = {outputs,
+                       axes,
+                       axes == 2 ? points * points : points,
+                       axes == 2 ? outputs : 1,
+                       geometry->taps / (axes == 2 ? TAPS * TAPS : TAPS),
+                       geometry->channels.constant};
+    variant.depth = variant.earlier_taps * variant.channels;
+    variant.columns = geometry->columns.constant;
+    return variant;
+}
+
+static int64_t weights_size(const Routines *routines, const Variant *variant) {
+    return variant->points * variant->depth * round_up(variant->columns, routines->lanes) * WORD;
+}
+
+// Weights that stay in the cache allow a short block. Others are read again for each block, so it has to be long.
+static int64_t tiles_per_block(const Device *device, const Variant *variant) {
+    const Routines *routines = routines_of(device);
+    const int64_t cache_size = cache_size_of(device);
+    if (weights_size(routines, variant) <= cache_size / 2)
+        return WHOLE_TILES_ROWS;
+    const int64_t fitting = cache_size * 3 / 4 / (variant->points * (variant->depth + routines->panel_width) * WORD);
+    return min_i64(MAX_BLOCK_TILES,
+                   max_i64(fitting / WIDE_TILE_ROWS * WIDE_TILE_ROWS, MAX_BLOCK_TILES / 2 + WIDE_TILE_ROWS * 2));
+}
+
+// ---- Weights: for each panel, the rows of each point in turn ----
+
+typedef struct {
+    const Kernel *kernel;
+    const char *dense;
+    char *packed;
+} Packer;
+
+static void pack_task(void *argument, int64_t number, int worker) {
+    (void)worker;
+    enum { CHANNELS_TOGETHER = 16, WIDEST_PANEL = 64 };
+    const Packer *packer = argument;
+    const Plan *plan = packer->kernel->state;
+    const Variant *variant = &plan->variant;
+    const Arithmetic floats = float_arithmetic(routines_of(packer->kernel->device));
+    const DType dtype = packer->kernel->group->ports[plan->weights_port].node->dtype;
+    const int size = dtype_size(dtype);
+    const int64_t column = number * floats.routines->panel_width;
+    const int64_t columns = min_i64(floats.routines->panel_width, variant->columns - column);
+    const Rows panel =
+        panel_at(floats.routines, packer->packed, variant->points * variant->depth, variant->columns, column);
+    const int64_t taps = plan->geometry.taps / variant->earlier_taps;
+    const ptrdiff_t column_step = plan->geometry.taps * variant->channels * size;
+    float window[TAPS * TAPS][CHANNELS_TOGETHER * WIDEST_PANEL];
+    assert(floats.routines->panel_width <= WIDEST_PANEL);
+    for (int64_t earlier = 0; earlier < variant->earlier_taps; earlier++) {
+        for (int64_t channel = 0; channel < variant->channels; channel += CHANNELS_TOGETHER) {
+            const int64_t count = min_i64(CHANNELS_TOGETHER, variant->channels - channel);
+            for (int64_t tap = 0; tap < taps; tap++) {
+                const char *from = packer->dense + column * column_step +
+                                   ((earlier * taps + tap) * variant->channels + channel) * size;
+                pack_panel(&floats, (Rows){(char *)window[tap], panel.step}, (Block){(char *)from, column_step, size},
+                           dtype, columns, count);
+            }
+            const WinogradTiles tiles = {variant->outputs,
+                                         variant->axes == 2,
+                                         rows_at(panel, earlier * variant->channels + channel, 0),
+                                         variant->depth * panel.step,
+                                         count,
+                                         columns};
+            floats.routines->winograd_weights(&tiles, (Rows){(char *)window, panel.step}, sizeof window[0]);
+        }
+    }
+}
+
+static void pack(const Kernel *kernel, int port, const void *dense, void *packed) {
+    (void)port;
+    const Plan *plan = kernel->state;
+    const Routines *routines = routines_of(kernel->device);
+    const int threads = threads_for(kernel->device, (double)weights_size(routines, &plan->variant) * MEMORY_NS);
+    parallel_for(threads, divide_up(plan->variant.columns, routines->panel_width), pack_task,
+                 &(Packer){kernel, dense, packed});
+}
+
+// ---- Running ----
+
+typedef struct {
+    const Plan *plan;
+    const Routines *routines;
+    const Call *call;
+    Image image;
+    Line down, across;
+    int64_t tiles_down, tiles_across, tiles;
+    int64_t blocks, block_tiles, column_tasks;
+    bool streams_weights;
+} Run;
+
+// Tiles that are side by side in one image.
+typedef struct {
+    int64_t image, line, pixel; // of the first one's output
+    int64_t count;
+} Strip;
+
+static Strip strip_at(const Run *run, int64_t tile, int64_t end) {
+    const Variant *variant = &run->plan->variant;
+    const int64_t band = tile / run->tiles_across;
+    const int64_t across = tile % run->tiles_across;
+    return (Strip){band / run->tiles_down, band % run->tiles_down * variant->lines, across * variant->outputs,
+                   min_i64(end - tile, run->tiles_across - across)};
+}
+
+static void transform_inputs(const Run *run, char *inputs, int64_t first, int64_t end) {
+    const Plan *plan = run->plan;
+    const Variant *variant = &plan->variant;
+    const int earlier_axes = run->image.rank - variant->axes;
+    for (int64_t tile = first; tile < end;) {
+        const Strip strip = strip_at(run, tile, end);
+        const int64_t line = strip.line - run->down.before;
+        const int64_t pixel = strip.pixel - run->across.before;
+        int64_t at[MAX_RANK];
+        image_split(&run->image, 0, earlier_axes, strip.image, at);
+        for (int64_t tap = 0; tap < variant->earlier_taps; tap++) {
+            ptrdiff_t offset;
+            const bool is_inside = image_tap(&run->image, earlier_axes, at, tap, &offset);
+            const WinogradPatch patch = {
+                {run->image.data + offset + line * run->down.step + pixel * run->across.step, run->across.step},
+                run->down.step,
+                -line,
+                is_inside ? run->down.size - line : 0,
+                -pixel,
+                run->across.size - pixel};
+            const WinogradTiles tiles = {
+                variant->outputs,
+                variant->axes == 2,
+                rows_at((Rows){inputs, plan->input_step}, tile - first, tap * variant->channels),
+                plan->input_point_step,
+                strip.count,
+                variant->channels};
+            run->routines->winograd_input(&tiles, &patch);
+        }
+        tile += strip.count;
+    }
+}
+
+static void multiply_points(const Run *run, char *inputs, const WinogradTiles *products, int64_t column) {
+    const Plan *plan = run->plan;
+    const Variant *variant = &plan->variant;
+    const Rows weights = panel_at(run->routines, run->call->ports[plan->weights_port], variant->points * variant->depth,
+                                  variant->columns, column);
+    const size_t size = (size_t)(variant->depth * weights.step);
+    PanelProduct product = plain_product((Rows){inputs, plan->input_step}, weights, products->n_tiles,
+                                         weights.step / WORD, variant->depth, (Finish){.out = products->tiles});
+    for (int point = 0; point < variant->points; point++) {
+        product.upcoming = (Bytes){product.right.data + size, run->streams_weights ? size : 0};
+        run->routines->multiply_floats(&product);
+        product.left.data += plan->input_point_step;
+        product.right.data += size;
+        product.finish.out.data += products->point_step;
+    }
+}
+
+static void transform_outputs(const Run *run, Finisher *finisher, WinogradTiles products, char *sums, int64_t first,
+                              int64_t column) {
+    const Variant *variant = &run->plan->variant;
+    const int64_t end = first + products.n_tiles;
+    for (int64_t tile = first; tile < end; tile += products.n_tiles) {
+        const Strip strip = strip_at(run, tile, end);
+        const int64_t lines = min_i64(variant->lines, run->down.positions - strip.line);
+        const int64_t pixels = min_i64(strip.count * variant->outputs, run->across.positions - strip.pixel);
+        const int64_t row = (strip.image * run->down.positions + strip.line) * run->across.positions + strip.pixel;
+        const Rows all_sums = {sums, products.columns * WORD};
+        Finish finishes[MAX_OUTPUTS];
+        for (int64_t line = 0; line < lines; line++)
+            finishes[line] =
+                finisher_at(finisher, row + line * run->across.positions, column, rows_at(all_sums, line * pixels, 0));
+        products.n_tiles = strip.count;
+        run->routines->winograd_output(&products, finishes, lines, pixels);
+        for (int64_t line = 0; line < lines; line++)
+            finisher_complete(finisher, (Tile){row + line * run->across.positions, column, pixels, products.columns},
+                              finishes[line].out);
+        products.tiles = rows_at(products.tiles, strip.count, 0);
+    }
+}
+
+static void block_task(void *argument, int64_t task, int worker) {
+    const Run *run = argument;
+    const Plan *plan = run->plan;
+    const Variant *variant = &plan->variant;
+    const int width = run->routines->panel_width;
+    const int64_t block = task % run->blocks;
+    const int64_t first = block * run->block_tiles;
+    const int64_t end = min_i64(run->tiles, first + run->block_tiles);
+    if (is_cancelled(run->call))
+        return;
+    char *memory = workspace_share(run->call, plan->share_size, worker);
+    char *inputs = memory + epilogue_memory(plan->epilogue);
+    char *products = inputs + variant->points * plan->input_point_step;
+    Finisher finisher;
+    finisher_start(&finisher, plan->epilogue, run->call, memory, 0);
+    transform_inputs(run, inputs, first, end);
+    const int64_t panels = divide_up(variant->columns, width);
+    const int64_t end_panel = share_start(panels, run->column_tasks, task / run->blocks + 1);
+    for (int64_t panel = share_start(panels, run->column_tasks, task / run->blocks); panel < end_panel; panel++) {
+        const int64_t columns = min_i64(width, variant->columns - panel * width);
+        const WinogradTiles tiles = {
+            variant->outputs,         variant->axes == 2, {products, round_up(columns, run->routines->lanes) * WORD},
+            plan->product_point_step, end - first,        columns};
+        multiply_points(run, inputs, &tiles, panel * width);
+        transform_outputs(run, &finisher, tiles, products + variant->points * plan->product_point_step, first,
+                          panel * width);
+    }
+}
+
+// The time for `tiles` tiles as one block, by `columns` columns.
+static double block_ns(const Routines *routines, const Variant *variant, double tiles, int64_t columns,
+                       bool streams_weights) {
+    // For each vector at each point, in multiply-adds.
+    const double input_cost = 10;
+    const double output_cost = 10;
+    const double vectors = (double)divide_up(columns, routines->lanes);
+    const double depth = (double)variant->depth;
+    const double transforms =
+        (double)(variant->earlier_taps * divide_up(variant->channels, routines->lanes)) * input_cost +
+        vectors * output_cost;
+    const double weights_ns = streams_weights ? depth * vectors * routines->lanes * WORD * MEMORY_NS : 0;
+    return variant->points * (tiles * transforms * VECTOR_NS + hypot(tiles * depth * vectors * VECTOR_NS, weights_ns));
+}
+
+// With few tiles, threads also split the columns, although each then transforms the same input.
+static void divide_work(Run *run, int threads) {
+    const Plan *plan = run->plan;
+    const int width = run->routines->panel_width;
+    const int64_t panels = divide_up(plan->variant.columns, width);
+    const int64_t fewest = divide_up(run->tiles, plan->block_tiles);
+    double shortest = INFINITY;
+    for (int64_t column_tasks = 1; column_tasks <= min_i64(panels, threads); column_tasks *= 2) {
+        const int64_t wanted = round_up(fewest, divide_up(threads, column_tasks));
+        const int unit = plan->variant.columns < width ? NARROW_TILE_ROWS : WIDE_TILE_ROWS;
+        const int64_t block_tiles = min_i64(plan->block_tiles, round_up(divide_up(run->tiles, wanted), unit));
+        const int64_t blocks = divide_up(run->tiles, block_tiles);
+        const double time =
+            (double)divide_up(blocks * column_tasks, threads) *
+            block_ns(run->routines, &plan->variant, (double)block_tiles, divide_up(panels, column_tasks) * width, true);
+        if (time < shortest) {
+            shortest = time;
+            run->blocks = blocks;
+            run->block_tiles = block_tiles;
+            run->column_tasks = column_tasks;
+        }
+    }
+}
+
+static void enqueue(const Kernel *kernel, const Call *call) {
+    const Plan *plan = kernel->state;
+    const Variant *variant = &plan->variant;
+    Run run = {plan, routines_of(kernel->device), call};
+    image_of(&plan->geometry, call, &run.image);
+    run.across = run.image.lines[run.image.rank - 1];
+    run.down = variant->axes == 2 ? run.image.lines[run.image.rank - 2] : (Line){.positions = 1, .size = 1};
+    run.tiles_across = divide_up(run.across.positions, variant->outputs);
+    run.tiles_down = divide_up(run.down.positions, variant->lines);
+    run.tiles = evaluate(call, plan->images) * run.tiles_down * run.tiles_across;
+    run.streams_weights = plan->block_tiles > WHOLE_TILES_ROWS;
+    const int threads =
+        threads_for(kernel->device, block_ns(run.routines, variant, (double)run.tiles, variant->columns, true));
+    divide_work(&run, threads);
+    parallel_for(threads, run.blocks * run.column_tasks, block_task, &run);
+}
+
+// ---- Planning ----
+
+// An odd number of cache lines, so that the points do not all fall in one set of the cache.
+static int64_t odd_lines(int64_t size) { return (divide_up(size, CACHE_LINE) | 1) * CACHE_LINE; }
+
+static void load(Kernel *kernel, Bytes built) {
+    (void)built;
+    const Routines *routines = routines_of(kernel->device);
+    Plan *plan = NEW(kernel->arena, Plan);
+    const Geometry *geometry = &plan->geometry;
+    const Variant *variant = &plan->variant;
+    plan->geometry = geometry_of(kernel->group);
+    plan->variant =
+        variant_of(geometry, kernel->config.parameters[PARAMETER_OUTPUTS], kernel->config.parameters[PARAMETER_AXES]);
+    const Results results = geometry_results(geometry, KILN_FLOAT32);
+    plan->epilogue = epilogue_create(kernel, &results);
+    plan->weights_port = operand_view(kernel->group, 1).port;
+    plan->images = shape_product(&geometry->node->shape, 0, geometry->rank - variant->axes);
+    plan->block_tiles = tiles_per_block(kernel->device, variant);
+    // The last vector of each tap's channels may spill into the next tap's, which is written later.
+    plan->input_step = (variant->depth - variant->channels + round_up(variant->channels, routines->lanes)) * WORD;
+    plan->input_point_step = odd_lines(plan->block_tiles * plan->input_step);
+    const int64_t row_size = min_i64(routines->panel_width, round_up(variant->columns, routines->lanes)) * WORD;
+    plan->product_point_step = odd_lines(plan->block_tiles * row_size);
+    plan->share_size = (int64_t)epilogue_memory(plan->epilogue) +
+                       variant->points * (plan->input_point_step + plan->product_point_step) +
+                       plan->block_tiles * variant->lines * variant->outputs * row_size;
+    kernel->state = plan;
+    const int64_t facts[] = {variant->points, variant->channels, variant->depth};
+    kernel->packings[plan->weights_port] = (Packing){
+        (size_t)weights_size(routines, variant), hash_bytes(hash_string(0, kernel->tactic->name), facts, sizeof facts)};
+    kernel->workspace = workspace_of_shares(dim_of(kernel->device->threads), dim_of(plan->share_size));
+}
+
+static void propose_variant(Device *device, const Geometry *geometry, int outputs, int axes, Proposals *proposals) {
+    const Routines *routines = routines_of(device);
+    const Variant variant = variant_of(geometry, outputs, axes);
+    double tiles = 1;
+    for (int axis = 0; axis < geometry->rank; axis++)
+        tiles *=
+            (double)divide_up(dim_typical(geometry->axes[axis].positions), axis < geometry->rank - axes ? 1 : outputs);
+    // The choice must not depend on the size of the cache, or results would differ between like machines.
+    const int64_t cached = 1 << 20;
+    const double blocks = weights_size(routines, &variant) <= cached ? 1 : ceil(tiles / MAX_BLOCK_TILES);
+    Config *config =
+        propose_time(proposals, blocks * block_ns(routines, &variant, tiles / fmax(1, blocks), variant.columns, true));
+    config->parameters[PARAMETER_OUTPUTS] = outputs;
+    config->parameters[PARAMETER_AXES] = axes;
+}
+
+static bool suits(const Axis *axis) { return axis->taps == TAPS && axis->stride == 1 && axis->dilation == 1; }
+
+static void propose(Device *device, const Group *group, Proposals *proposals) {
+    if (group->kind != GROUP_CONV || group->anchor->attrs.product.transposed || !can_pack_ahead(group, 1))
+        return;
+    const Geometry geometry = geometry_of(group);
+    const Axis *last = &geometry.axes[geometry.rank - 1];
+    if (geometry.dtype != KILN_FLOAT32 || geometry.groups > 1 || !suits(last) ||
+        !shape_is_static(&group->anchor->in[1]->shape) || geometry.channels.constant < FEWEST_CHANNELS)
+        return;
+    propose_variant(device, &geometry, MAX_OUTPUTS, 1, proposals);
+    for (int outputs = 2; suits(last - 1) && outputs <= MAX_OUTPUTS; outputs += 2)
+        propose_variant(device, &geometry, outputs, 2, proposals);
+}
+
+static void describe(const Config *config, Text *text) {
+    const int outputs = config->parameters[PARAMETER_OUTPUTS];
+    if (config->parameters[PARAMETER_AXES] == 2)
+        text_format(text, "F(%dx%d, 3x3)", outputs, outputs);
+    else
+        text_format(text, "F(%d, 3)", outputs);
+}
+
+const Tactic cpu_tactic_winograd = {
+    .name = "winograd", .propose = propose, .load = load, .pack = pack, .enqueue = enqueue, .describe = describe};

@@ -1,0 +1,277 @@
+"""The CPU's tactics on every instruction set that this processor runs, against ONNX Runtime or NumPy."""
+
+import numpy as np
+import pytest
+from helpers import assert_outputs_match, check_model, make_model, node, noise, reference
+
+import kilnrt
+
+
+@pytest.fixture(params=["avx512", "avx2", "neon", "portable"])
+def isa(request, monkeypatch):
+    monkeypatch.setenv("KILN_CPU_ISA", request.param)
+    try:
+        kilnrt.build(make_model([node("Relu", "x")], {"x": [1]}), device="cpu")
+    except kilnrt.Error as error:
+        if "does not run" not in str(error):
+            raise
+        pytest.skip(f"this processor has no {request.param}")
+
+
+def tactics(engine):
+    return [layer["tactic"] for layer in engine.describe()["layers"]]
+
+
+def check(nodes, feeds, constants=None, tactic=None, declared=None, outputs=None, opset=21, **options):
+    """Agrees with ONNX Runtime, stays inside its buffers, and gives the same bits on any number of threads."""
+    model = make_model(nodes, {**feeds, **(declared or {})}, outputs, constants, opset)
+    engine = check_model(model, feeds, threads=1, **options)
+    assert tactic is None or tactic in tactics(engine)
+    options.pop("tolerance", None)
+    threaded = kilnrt.build(model, device="cpu", threads=5, **options)
+    assert_outputs_match(threaded.run(feeds, check=True), engine.run(feeds), tolerance=0)
+    return engine
+
+
+def integers(dtype, *shape):
+    limits = np.iinfo(dtype)
+    return np.random.default_rng(shape).integers(limits.min, limits.max, shape, dtype, endpoint=True)
+
+
+# ---- Maps and reductions ----
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.float64, np.uint8])
+@pytest.mark.parametrize(
+    ("shape", "order"),
+    [
+        ((130, 77), (1, 0)),
+        ((3, 5, 33, 47), (0, 2, 3, 1)),
+        ((2, 40, 41, 3), (0, 3, 1, 2)),
+        ((9, 50, 7, 2), (2, 1, 0, 3)),
+    ],
+)
+def test_transposes(isa, shape, order, dtype):
+    check([node("Transpose", "x", perm=order)], {"x": (noise(*shape) * 50).astype(int).astype(dtype)}, tolerance=0)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_views_with_guards_and_indices(isa, dynamic):
+    nodes = [
+        node("Pad", "x pads fill", "padded"),
+        node("Concat", "padded padded", "joined", axis=2),
+        node("Gather", "joined at", "picked", axis=1),
+        node("MaxPool", "picked", kernel_shape=[3], pads=[1, 1], strides=[2]),
+    ]
+    feeds = {"x": noise(3, 20, 70), "at": np.array([-1, 0, 5, 22, 7] * 4)}
+    constants = {"pads": [0, 1, 2, 1, 2, 3], "fill": np.float32(-0.5)}
+    check(nodes, feeds, constants, declared={"x": ["n", "c", "w"]} if dynamic else None)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [
+        ((700, 3), [1]),
+        ((5, 4097), [1]),
+        ((3, 150000), [1]),
+        ((5000, 70), [0]),
+        ((2, 300, 1000), [0]),
+        ((6, 49, 130), [1]),
+        ((3, 500, 4, 10), [1, 3]),
+        ((40, 50, 60), [0, 1, 2]),
+    ],
+)
+def test_dependent_reductions(isa, shape, axes, dynamic):
+    nodes = [
+        node("ReduceMax", "x axes", "top"),
+        node("Sub", "x top", "shifted"),
+        node("Exp", "shifted", "weights"),
+        node("ReduceSum", "weights axes", "total"),
+        node("Div", "weights total"),
+    ]
+    declared = {"x": [f"d{axis}" for axis in range(len(shape))]} if dynamic else None
+    check(nodes, {"x": noise(*shape)}, {"axes": axes}, declared=declared, outputs="y total", tolerance=1e-4)
+
+
+def test_a_constant_with_anchors_is_folded():
+    nodes = [node("MatMul", "a b", "c"), node("Softmax", "c", "d"), node("Add", "d x")]
+    engine = check(nodes, {"x": noise(40, 30)}, {"a": noise(40, 50), "b": noise(50, 30)})
+    assert tactics(engine) == ["loops"]
+
+
+# ---- Products ----
+
+
+@pytest.mark.parametrize("constant", [False, True])
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((1, 70), (70, 1)),
+        ((2, 33), (33, 50)),
+        ((3, 7, 19), (19, 35)),
+        ((203, 2500), (2500, 130)),
+        ((450, 16), (16, 80)),
+        ((2, 3, 13, 9), (2, 1, 9, 17)),
+        ((1, 3, 4, 9), (2, 3, 9, 64)),
+    ],
+)
+def test_matmul(isa, left, right, constant):
+    weights = {"w": noise(*right, seed=1)}
+    feeds = {"x": noise(*left), **({} if constant else weights)}
+    check([node("MatMul", "x w")], feeds, weights if constant else None)
+
+
+@pytest.mark.parametrize("last", ["Relu", "Gelu", "Transpose"])
+@pytest.mark.parametrize("flips", [(0, 0), (1, 1)])
+def test_gemm_with_an_epilogue(isa, flips, last):
+    nodes = [node("Gemm", "x w b", "p", transA=flips[0], transB=flips[1]), node("Add", "p r", "s"), node(last, "s")]
+    feeds = {"x": noise(45, 45), "w": noise(45, 45, seed=1), "r": noise(45, 45, seed=2)}
+    check(nodes, feeds, {"b": noise(45)}, "panels")
+    check(nodes, feeds, {"b": noise(45)}, "panels", {"x": ["m", "k"], "w": ["p", "q"]}, outputs="y s")
+
+
+def test_a_product_of_no_depth_is_its_bias():
+    feeds = {"x": noise(5, 0), "w": noise(0, 7)}
+    model = make_model([node("Gemm", "x w b")], {"x": [5, "k"], "w": ["k", 7]}, constants={"b": noise(7)})
+    np.testing.assert_array_equal(kilnrt.build(model, device="cpu").run(feeds)["y"], np.tile(noise(7), (5, 1)))
+
+
+def check_convolution(op, x, w, tactic, dynamic=False, last="Relu", **attributes):
+    channels = w[0] if op == "Conv" else w[1] * attributes.get("group", 1)
+    # Channels are last on both sides, so that the kernel can store its own results.
+    rank = len(x)
+    nodes = [
+        node("Transpose", "x", "first", perm=[0, rank - 1, *range(1, rank - 1)]),
+        node(op, "first w b", "sums", **attributes),
+        node(last, "sums", "active"),
+        node("Transpose", "active", perm=[0, *range(2, rank), 1]),
+    ]
+    declared = {"x": [*(f"d{axis}" for axis in range(rank - 1)), x[-1]]} if dynamic else None
+    return check(nodes, {"x": noise(*x)}, {"w": noise(*w), "b": noise(channels)}, tactic, declared)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("op", "x", "w", "attributes"),
+    [
+        ("Conv", (2, 30, 31, 3), (20, 3, 7, 7), {"strides": [2, 2], "pads": [3, 3, 3, 3]}),
+        ("Conv", (1, 9, 9, 40), (70, 40, 1, 1), {"strides": [2, 2]}),
+        ("Conv", (1, 7, 8, 500), (66, 500, 3, 3), {"strides": [2, 1], "dilations": [1, 2], "pads": [0, 1, 2, 0]}),
+        ("Conv", (3, 50, 12), (18, 4, 5), {"group": 3}),
+        ("Conv", (1, 5, 6, 7, 4), (8, 4, 2, 3, 2), {"pads": [1, 0, 1, 0, 1, 1]}),
+        ("ConvTranspose", (2, 6, 7, 10), (10, 17, 4, 4), {"strides": [2, 2], "pads": [1, 1, 1, 1]}),
+        ("ConvTranspose", (1, 20, 6), (6, 2, 5), {"strides": [3], "dilations": [2], "group": 2, "pads": [7, 1]}),
+        ("ConvTranspose", (1, 4, 5, 3), (3, 4, 2, 3), {"strides": [3, 2], "output_padding": [2, 1]}),
+    ],
+)
+def test_direct_convolution(isa, op, x, w, attributes, dynamic):
+    check_convolution(op, x, w, "panels", dynamic, **attributes)
+
+
+@pytest.mark.parametrize("last", ["Relu", "Elu"])
+@pytest.mark.parametrize("variant", [0, 1, 2])
+@pytest.mark.parametrize(
+    ("x", "w", "pads"),
+    [
+        ((2, 13, 30, 19), (70, 19, 3, 3), [1, 1, 1, 1]),
+        ((1, 5, 3, 32), (16, 32, 3, 3), [0, 4, 2, 0]),
+        ((1, 4, 9, 10, 8), (33, 8, 3, 3, 3), [1] * 6),
+        ((5, 130, 16), (16, 16, 3), [1, 1]),
+    ],
+)
+def test_winograd(isa, monkeypatch, x, w, pads, variant, last):
+    monkeypatch.setenv("KILN_TACTIC", f"winograd:{variant}")
+    check_convolution("Conv", x, w, "winograd", last == "Elu", last, pads=pads)
+
+
+@pytest.mark.parametrize("last", ["Relu", "Elu"])
+@pytest.mark.parametrize(
+    ("x", "window", "attributes"),
+    [
+        ((2, 14, 15, 115), (3, 3), {"pads": [1, 1, 1, 1]}),
+        ((1, 7, 3, 32), (5, 5), {"pads": [2, 2, 2, 2], "strides": [2, 2]}),
+        ((2, 300, 5), (4,), {"dilations": [3], "pads": [12, 0]}),
+        ((1, 4, 5, 9, 64), (3, 2, 3), {"pads": [1, 0, 1, 1, 1, 0]}),
+    ],
+)
+def test_depthwise(isa, x, window, attributes, last):
+    check_convolution("Conv", x, (x[-1], 1, *window), "depthwise", last == "Elu", last, group=x[-1], **attributes)
+
+
+@pytest.mark.parametrize("right", [np.int8, np.uint8])
+@pytest.mark.parametrize("left", [np.int8, np.uint8])
+def test_integer_products_never_saturate(isa, left, right):
+    x, w = integers(left, 11, 1203), integers(right, 1203, 70)
+    x[0], x[1], w[:, 0], w[:, 1] = np.iinfo(left).max, np.iinfo(left).min, np.iinfo(right).max, np.iinfo(right).min
+    engine = kilnrt.build(make_model([node("MatMulInteger", "x w")], {"x": x}, constants={"w": w}), device="cpu")
+    assert "panels" in tactics(engine)
+    np.testing.assert_array_equal(engine.run({"x": x}, check=True)["y"], x.astype(np.int32) @ w.astype(np.int32))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize(("channels", "groups"), [(3, 1), (16, 1), (10, 2), (20, 20)])
+def test_integer_convolution(isa, channels, groups, dtype):
+    x, w = integers(dtype, 2, channels, 9, 8), integers(np.int8, 20, channels // groups, 3, 3)
+    attributes = {"group": groups, "pads": [1, 1, 1, 1]}
+    model = make_model([node("ConvInteger", "x w", **attributes)], {"x": x}, constants={"w": w})
+    floats = {"x": x.astype(np.float32), "w": w.astype(np.float32)}
+    expected = reference(make_model([node("Conv", "x w", **attributes)], floats), floats)["y"]
+    np.testing.assert_array_equal(kilnrt.build(model, device="cpu").run({"x": x}, check=True)["y"], expected)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 3e-3), ("bf16", 2e-2)])
+def test_narrow_floats_between_layers(isa, precision, tolerance):
+    nodes = [
+        node("Conv", "x w", "a", pads=[1, 1, 1, 1]),
+        node("Conv", "a d", "b", group=24, pads=[1, 1, 1, 1]),
+        node("Add", "a b", "c"),
+        node("MatMul", "c c"),
+    ]
+    constants = {"w": noise(24, 9, 3, 3) / 9, "d": noise(24, 1, 3, 3) / 3}
+    check(nodes, {"x": noise(2, 9, 20, 20)}, constants, "depthwise", precision=precision, tolerance=tolerance)
+
+
+# ---- Attention and recurrence ----
+
+
+@pytest.mark.parametrize("mode", ["plain", "masked", "causal"])
+@pytest.mark.parametrize(("queries", "keys", "depth", "width"), [(1, 300, 64, 64), (200, 530, 24, 72), (37, 37, 5, 3)])
+def test_attention(isa, monkeypatch, queries, keys, depth, width, mode):
+    monkeypatch.setenv("KILN_TACTIC", "blocked_attention" if keys < 100 else "")
+    feeds = {"q": noise(2, 4, queries, depth), "k": noise(2, 2, keys, depth), "v": noise(2, 2, keys, width, seed=1)}
+    if mode == "masked":
+        feeds["mask"] = np.where(np.arange(keys) < keys - 20, -np.inf, noise(queries, keys)).astype(np.float32)
+    check(
+        [node("Attention", list(feeds), is_causal=int(mode == "causal"))], feeds, tactic="blocked_attention", opset=23
+    )
+
+
+@pytest.mark.parametrize(("batch", "hidden"), [(1, 200), (13, 21)])
+@pytest.mark.parametrize(
+    ("op", "gates", "attributes"),
+    [
+        ("LSTM", 4, {}),
+        ("LSTM", 4, {"clip": 0.7}),
+        ("GRU", 3, {}),
+        ("GRU", 3, {"linear_before_reset": 1}),
+        ("RNN", 1, {}),
+    ],
+)
+def test_recurrence(isa, op, gates, attributes, batch, hidden):
+    feeds = {
+        "x": noise(6, batch, 7),
+        "lengths": (6 - np.arange(batch) % 5).astype(np.int32),
+        "h": noise(2, batch, hidden),
+    }
+    constants = {
+        "w": noise(2, gates * hidden, 7),
+        "r": noise(2, gates * hidden, hidden) / hidden,
+        "b": noise(2, 2 * gates * hidden),
+    }
+    inputs = "x w r b lengths h"
+    if "clip" in attributes:
+        constants["p"] = noise(2, 3 * hidden)
+        inputs += " h p"
+    layer = node(op, inputs, "y last", hidden_size=hidden, direction="bidirectional", **attributes)
+    check([layer], feeds, constants, "panel_recurrence")
