@@ -30,7 +30,7 @@ static int shared_bytes(const HalfOperands *operands, const Config *config) {
 }
 
 static int registers_needed(const Plan *plan, const Config *config) {
-    enum { WORKING = 24 };
+    enum { WORKING = 32 };
     const int scores = config->parameters[TILE_KEYS] / 2;
     const bool holds_bias = plan->attention.has_bias && !plan->attention.bias_is_by_key;
     return WORKING + plan->operands.value_depth / 2 + scores + (config->parameters[OVERLAPS] ? scores / 2 : 0) +

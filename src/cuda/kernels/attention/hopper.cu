@@ -148,6 +148,9 @@ DEVICE void stage_biases(const Args &args, Shared &shared) {
 }
 #endif
 
+// A descriptor `bytes` further on. Its address never carries into the upper half, which stays a constant.
+DEVICE u64 moved(u64 descriptor, u32 bytes) { return descriptor >> 32 << 32 | (u32)descriptor + bytes / 16; }
+
 // What a computing thread holds, and the steps of its work.
 struct Computer {
     const Args &args;
@@ -163,20 +166,19 @@ struct Computer {
         wgmma_begin();
         UNROLL for (int step = 0; step < DEPTH_STEPS; step++) {
             const int panel = step / 4 * ROW_BYTES, within = step % 4 * 32;
-            multiply_keys<Operand>(scores, left + (panel * TILE_QUERIES + within) / 16,
-                                   right + (panel * TILE_KEYS + within) / 16, step > 0);
+            multiply_keys<Operand>(scores, moved(left, panel * TILE_QUERIES + within),
+                                   moved(right, panel * TILE_KEYS + within), step > 0);
         }
         wgmma_commit();
     }
 
     DEVICE void start_results(float (&results)[COLUMNS / 2], u32 (&weights)[TILE_KEYS / 16][4]) {
         const u64 right = tile_descriptor<ROW_BYTES>(shared_address(shared.values[values.slot]), TILE_KEYS * ROW_BYTES);
-        values.wait_until_full();
         pin_registers(results);
         UNROLL for (int step = 0; step < TILE_KEYS / 16; step++) pin_registers(weights[step]);
         wgmma_begin();
         UNROLL for (int step = 0; step < TILE_KEYS / 16; step++) {
-            multiply_values<Operand, true>(results, weights[step], right + step * ROW_BYTES, true);
+            multiply_values<Operand, true>(results, weights[step], moved(right, step * 16 * ROW_BYTES), true);
         }
         wgmma_commit();
     }
@@ -188,6 +190,7 @@ struct Computer {
     }
 
     // Waits for the scores, after which PENDING batches of products were started, and turns them into weights.
+    // Then waits for the values that those are for.
     template <int PENDING>
     DEVICE void weigh(RowSoftmax &softmax, const Row (&rows)[2], int first_query, int tile,
                       float (&scores)[TILE_KEYS / 2]) {
@@ -209,6 +212,13 @@ struct Computer {
         if (IS_CAUSAL || !STAGES_BIAS)
             hide_unseen(args, rows, first_query, tile * TILE_KEYS, scores);
         softmax.weigh(scores);
+        // Left alone, the compiler puts off the sums, and waits for the other products before it weighs.
+        pin_registers(softmax.totals);
+        pin_registers(scores);
+        Ring<STAGES> matching = values;
+        if (PENDING)
+            matching.advance();
+        matching.wait_until_full();
     }
 
     DEVICE void do_job(const Job &job) {
@@ -219,19 +229,20 @@ struct Computer {
             rows[half] = {job.batch, job.head, min(query, (Index)QUERIES - 1), query < QUERIES};
         }
         RowSoftmax softmax;
-        float scores[TILE_KEYS / 2], results[COLUMNS / 2] = {};
+        float results[COLUMNS / 2] = {};
         u32 weights[TILE_KEYS / 16][4];
         queries.wait_until_full();
         if (tiles > 0) {
-            start_scores(scores);
-            weigh<0>(softmax, rows, first_query, 0, scores);
-            round_weights(scores, weights);
+            float first_scores[TILE_KEYS / 2];
+            start_scores(first_scores);
+            weigh<0>(softmax, rows, first_query, 0, first_scores);
+            round_weights(first_scores, weights);
             _Pragma("unroll 1") for (int tile = 1; tile < tiles; tile++) {
+                float scores[TILE_KEYS / 2];
                 if (OVERLAPS) {
                     start_scores(scores);
                     start_results(results, weights);
                     weigh<1>(softmax, rows, first_query, tile, scores);
-                    pin_registers(scores);
                     end_results(results);
                 } else {
                     start_results(results, weights);

@@ -86,8 +86,10 @@ DEVICE void multiply(const Weights &weights, const Operand (&published)[CHUNK][P
 
 // ---- Cells ----
 
+// As they were loaded. Unpacking them would wait for the load.
+typedef Packed<GateInput, PACK> GateInputs;
 struct Inputs {
-    Vector<GateInput, PACK> gates[GATES];
+    GateInputs gates[GATES];
 };
 
 // One group of units of one sequence.
@@ -118,7 +120,7 @@ struct Share {
         if (exists) {
             const GateInput *from = (const GateInput *)args.ports[GATES_PORT] + walk.row(args, step) * GATES * HIDDEN;
             UNROLL for (int gate = 0; gate < GATES; gate++) {
-                inputs.gates[gate] = *(const Vector<GateInput, PACK> *)(from + unit + gate * HIDDEN);
+                inputs.gates[gate] = *(const GateInputs *)(from + unit + gate * HIDDEN);
             }
         }
         return inputs;
@@ -136,7 +138,7 @@ struct Share {
                 const Gates more = slice_of(slice);
                 UNROLL for (int gate = 0; gate < GATES; gate++) products.at[gate] += more.at[gate];
             }
-            UNROLL for (int gate = 0; gate < GATES; gate++) given.at[gate] = widen(inputs.gates[gate].at[i]);
+            UNROLL for (int gate = 0; gate < GATES; gate++) given.at[gate] = inputs.gates[gate][i];
             values[i] = advance(cells[i], walk.direction, ends_step, given, products, constants[i]);
         }
 #if ROW_TILES
@@ -251,7 +253,7 @@ KERNEL(THREADS, 1) run_layer(GRID_CONSTANT Args args) {
             }
 #if IS_CLUSTER
             if (publishes)
-                barrier_wait<true>(barrier, turn / 2 % 2);
+                barrier_wait(barrier, turn / 2 % 2);
 #endif
         }
         UNROLL for (int round = 0; round < ROUNDS; round++) inputs[round] = next[round];

@@ -14,6 +14,8 @@ struct List {
     u32 length;
 };
 
+DEVICE List input_list(const Args &args) { return {nullptr, nullptr, (u32)LENGTH}; }
+
 // How often each digit occurs in each tile of a list, and after scan_counts, in all the tiles before it.
 struct Counts {
     u32 *by_tile; // [row][digit][tile]
@@ -35,13 +37,15 @@ DEVICE u32 place_in_tile(int item) { return threadIdx.x / 32 * (32 * TILE_ITEMS)
 DEVICE u32 lanes_before() { return (1u << threadIdx.x % 32) - 1; }
 
 DEVICE void load_tile(const Args &args, const List &from, i64 row, u32 first, Key (&keys)[TILE_ITEMS]) {
+    const u32 mine = first + place_in_tile(0);
+    const int left = from.length - mine;
     if (from.keys) {
-        UNROLL for (int i = 0; i < TILE_ITEMS; i++) {
-            const u32 at = first + place_in_tile(i);
-            keys[i] = at < from.length ? from.keys[row * from.length + at] : LAST_KEY;
-        }
+        const Key *own = from.keys + row * from.length + mine;
+        UNROLL for (int i = 0; i < TILE_ITEMS; i++) keys[i] = 32 * i < left ? own[32 * i] : LAST_KEY;
     } else {
-        UNROLL for (int i = 0; i < TILE_ITEMS; i++) keys[i] = input_entry(args, row, first + place_in_tile(i)).key;
+        const Bits *own = input_row(args, row) + mine;
+        UNROLL for (int i = 0; i < TILE_ITEMS; i++) keys[i] = 32 * i < left ? own[32 * i] : 0;
+        UNROLL for (int i = 0; i < TILE_ITEMS; i++) keys[i] = 32 * i < left ? key_of(keys[i]) : LAST_KEY;
     }
 }
 
@@ -67,9 +71,8 @@ template <typename T> DEVICE T sum_of_lower_digits(T value, u64 (&warp_sums)[RAD
 DEVICE u32 lanes_with_digit(u32 digit) {
     u32 lanes = ~0u;
     UNROLL for (int bit = 0; bit < DIGIT_BITS; bit++) {
-        const bool set = digit & 1 << bit;
-        const u32 votes = __ballot_sync(~0u, set);
-        lanes &= set ? votes : ~votes;
+        const int everywhere = (int)(digit << (31 - bit)) >> 31;
+        lanes &= ~(__ballot_sync(~0u, everywhere < 0) ^ everywhere);
     }
     return lanes;
 }
@@ -107,7 +110,8 @@ DEVICE void rank_tile(TileShared &shared, const Key (&keys)[TILE_ITEMS], int shi
 }
 
 #if USES_ON_CHIP
-KERNEL(TILE_THREADS) sort_on_chip(GRID_CONSTANT Args args, const List from) {
+KERNEL(TILE_THREADS) sort_on_chip(GRID_CONSTANT Args args, const List given) {
+    const List from = USES_SIFT ? given : input_list(args);
     TileShared &shared = *(TileShared *)dynamic_shared();
     const i64 row = blockIdx.x;
     wait_for_inputs();
@@ -285,7 +289,7 @@ KERNEL(TILE_THREADS) sift_digit(GRID_CONSTANT Args args, const Counts counts, Si
     Key keys[TILE_ITEMS], known = 0;
     Sieve sieve = {0, (u32)WANTED, 0, 0};
     wait_for_inputs();
-    load_tile(args, List{}, own.row, own.first, keys);
+    load_tile(args, input_list(args), own.row, own.first, keys);
     if (shift + DIGIT_BITS < KEY_DIGITS * DIGIT_BITS) {
         sieve = refine_sieve(Sieve(sieves[blockIdx.x]), counts, shift + DIGIT_BITS);
         known = ~(Key)0 << (shift + DIGIT_BITS);
@@ -301,7 +305,7 @@ KERNEL(TILE_THREADS) gather_sifted(GRID_CONSTANT Args args, const Counts counts,
     const TileOfRow own = own_tile(counts);
     Key keys[TILE_ITEMS];
     wait_for_inputs();
-    load_tile(args, List{}, own.row, own.first, keys);
+    load_tile(args, input_list(args), own.row, own.first, keys);
     const Sieve sieve = refine_sieve(Sieve(sieves[blockIdx.x]), counts, 0);
     const Key last = sieve.prefix;
 
