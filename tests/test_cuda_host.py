@@ -7,6 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 from helpers import BUILD, kiln, make_model, node, noise
+from test_cuda_declarations import INCLUDE as CUDA_INCLUDE
 
 pytestmark = pytest.mark.skipif(not (BUILD / "double/libcuda.so.1").exists(), reason="the test double is not built")
 X = noise(8, 32)
@@ -103,6 +104,33 @@ def test_missing_and_unfit_libraries_are_logged_once_and_left_out(tmp_path):
 def test_a_fault_points_to_the_memory_test(model, tmp_path):
     on_double("build", model, "-o", tmp_path / "e", "--device", "cuda")
     assert "kiln doctor --memtest" in on_double("run", tmp_path / "e", status=1, fail="cuLaunchKernelEx:700").stderr
+
+
+PROFILER = r"""
+#include <nvtx3/nvToolsExt.h>
+#include <stdio.h>
+static int push(const char *label) { return fprintf(stderr, "<%s", label); }
+static int pop(void) { return fprintf(stderr, ">"); }
+int InitializeInjectionNvtx2(NvtxGetExportTableFunc_t get_table) {
+    const NvtxExportTableVersionInfo *versions = get_table(NVTX_ETID_VERSIONINFO);
+    const NvtxExportTableCallbacks *callbacks = get_table(NVTX_ETID_CALLBACKS);
+    NvtxFunctionTable table;
+    unsigned size;
+    if (versions->struct_size != sizeof *versions || callbacks->struct_size != sizeof *callbacks ||
+        !callbacks->GetModuleFunctionTable(NVTX_CB_MODULE_CORE, &table, &size) || size != NVTX_CBID_CORE_SIZE)
+        return 0;
+    *table[NVTX_CBID_CORE_RangePushA] = (NvtxFunctionPointer)push;
+    *table[NVTX_CBID_CORE_RangePop] = (NvtxFunctionPointer)pop;
+    return 1;
+}
+"""
+
+
+@pytest.mark.skipif(not (CUDA_INCLUDE / "nvtx3").exists(), reason="NVTX's headers are not installed")
+def test_a_profiler_sees_each_layer(model, tmp_path):
+    compile_library(tmp_path / "profiler.so", PROFILER, "-I", CUDA_INCLUDE)
+    process = run_and_check(model, tmp_path, variables={"NVTX_INJECTION64_PATH": str(tmp_path / "profiler.so")})
+    assert re.fullmatch("<[^<>]*the_layer[^<>]*>", process.stderr)
 
 
 def test_the_doctor_reports_each_gpu():

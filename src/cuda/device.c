@@ -1,6 +1,7 @@
 // Opening a GPU, real or absent.
 #include "cuda/cuda.h"
 
+#include "cuda/profiler.h"
 #include "cuda/stream.h"
 #include "cuda/tactics.h"
 #include "cuda/target.h"
@@ -156,6 +157,7 @@ static void open_real(Gpu *gpu, Arena *arena, int ordinal) {
     device->target = device->description;
     device->absent_target = target_architecture(arena, &gpu->target);
     device->times_tactics = true;
+    profiler_attach(device);
 }
 
 static void open_absent(Gpu *gpu, Arena *arena, int sm) {

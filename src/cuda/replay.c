@@ -41,7 +41,11 @@ typedef struct Replays {
 static void enqueue_call(Stream *stream, const LaunchList *list, int index) {
     Call call = list->calls[index];
     call.stream = stream;
+    if (call.label)
+        stream->device->push_range(call.label);
     list->kernels[index]->tactic->enqueue(list->kernels[index], &call);
+    if (call.label)
+        stream->device->pop_range();
 }
 
 static void issue_directly(Stream *stream, const LaunchList *list) {
