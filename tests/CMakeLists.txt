@@ -11,7 +11,4 @@ foreach(source IN LISTS unit_tests)
     add_dependencies(unit_tests ${name})
 endforeach()
 
-file(GLOB double CONFIGURE_DEPENDS double/CMakeLists.txt)
-if(double)
-    add_subdirectory(double ${PROJECT_BINARY_DIR}/double)
-endif()
+add_subdirectory(double ${PROJECT_BINARY_DIR}/double)

@@ -12,6 +12,7 @@ import kilnrt
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = Path(os.environ.get("BUILD", ROOT / "build")).resolve()
+DIGITS = ROOT / "examples/digits"
 
 
 def node(op, inputs, outputs="y", **attributes):

@@ -57,7 +57,7 @@ Arguments parse_arguments(const Command *command, Words words) {
         finish(EXIT_SUCCESS);
     }
     if (command->begin)
-        command->begin();
+        command->begin(words);
     Arguments arguments = {0};
     bool flags_ended = false;
     for (int i = 0; i < words.count; i++) {

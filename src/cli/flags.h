@@ -25,8 +25,8 @@ typedef struct {
     const char *name, *operands, *summary;
     const Flag *flags[4]; // each list ends with a zeroed flag
     void (*run)(const Arguments *arguments);
-    void (*begin)(void);       // if not NULL, is called before the flags are read
-    bool values_follow_equals; // as in trtexec: never in the next word, and a switch may have one
+    void (*begin)(Words words); // if not NULL, is called before the flags are read
+    bool values_follow_equals;  // as in trtexec: never in the next word, and a switch may have one
 } Command;
 
 // Prints the help and ends the process if that is asked for.

@@ -92,10 +92,13 @@ static void set_types(kiln_options *options, const Arguments *arguments) {
     }
 }
 
-static void convert(const Arguments *arguments) {
-    if (!arguments->operands.count || !equal(arguments->operands.items[0], "convert"))
+static void expect_convert(Words words) {
+    if (!words.count || !equal(words.items[0], "convert"))
         die_of_usage("of Polygraphy's tools Kiln has only convert; in place of run and debug precision there is kiln "
                      "compare, and in place of inspect, kiln inspect");
+}
+
+static void convert(const Arguments *arguments) {
     Arguments rest = {.operands = {arguments->operands.items + 1, arguments->operands.count - 1}};
     const char *model = only_operand(&rest, "a model"), *output = flag_value(arguments, "--output");
     const char *target = flag_value(arguments, "--convert-to");
@@ -121,4 +124,5 @@ const Command polygraphy_command = {"polygraphy",
                                     "convert MODEL -o ENGINE",
                                     "Build an engine, with the options of Polygraphy's convert",
                                     {flags, ignored_flags, refused_flags},
-                                    convert};
+                                    convert,
+                                    expect_convert};

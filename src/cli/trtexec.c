@@ -111,7 +111,8 @@ static void finish_with_verdict(int status) {
     exit(status == EXIT_SUCCESS ? EXIT_SUCCESS : EXIT_FAILURE);
 }
 
-static void begin(void) {
+static void begin(Words words) {
+    (void)words;
     print_verdict("RUNNING");
     set_voice((Voice){print_log, finish_with_verdict});
 }

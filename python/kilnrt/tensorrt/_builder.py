@@ -8,7 +8,7 @@ import numpy as np
 from .._build import open_interface, prepare
 from .._engine import Engine
 from .._errors import Error
-from .._options import BuildOptions
+from .._options import BuildOptions, native_options
 from ._network import INetworkDefinition
 from ._runtime import ICudaEngine, IHostMemory
 from ._types import (
@@ -43,6 +43,8 @@ LAYER_PRECISIONS = {
     DataType.INT8: "int8",
     DataType.FP8: "fp8",
 }
+# An ONNX model whose one input is its output. Its engine gives access to the device before the real one exists.
+EMPTY_MODEL = bytes.fromhex("0808 3a12 5a0b 0a0178 1206 0a04 0801 1200 6203 0a0178 4202 1011")
 
 
 class IOptimizationProfile:
@@ -218,12 +220,13 @@ class Builder(Scoped):
         for name, shape in shapes.items():
             if -1 in shape:
                 raise Error(f'calibration needs a profile with the shape of input "{name}"')
+        memory = native_options(library_log(self.logger), {}, {}).open(memoryview(EMPTY_MODEL), False)
         while addresses := calibrator.get_batch(list(shapes)):
             if len(addresses) != len(interface.inputs):
                 raise Error(f"get_batch gave {len(addresses)} addresses for {len(interface.inputs)} inputs")
             sample = {info.name: np.empty(shapes[info.name], info.dtype) for info in interface.inputs}
             for (name, array), address in zip(sample.items(), map(int, addresses)):
-                if not address or interface._native.extent(address) < array.nbytes:
+                if not address or memory.extent(address) < array.nbytes:
                     raise Error(f'the batch for input "{name}" is smaller than its shape, {list(array.shape)}')
-                interface._native.copy(array.ctypes.data, address, array.nbytes)
+                memory.copy(array.ctypes.data, address, array.nbytes)
             yield sample

@@ -1,0 +1,62 @@
+# Short ways to the usual jobs. CMake does the building.
+BUILD ?= build
+VENV ?= .venv
+PYTHON ?= python3
+PREFIX ?= /usr/local
+JOBS ?= $(shell nproc)
+CMAKE_FLAGS ?=
+PYTEST_FLAGS ?=
+
+export BUILD
+MAKEFLAGS += --no-print-directory
+PYTEST = $(VENV)/bin/python -m pytest -n $(JOBS) $(PYTEST_FLAGS)
+DIGITS = examples/digits
+C_FILES = $(shell find src include python tests examples -regex '.*\.\(c\|h\|cu\|cuh\|cpp\|hpp\)')
+
+.PHONY: all run test test-full test-programs lint format install clean
+
+all:
+	@cmake -S . -B $(BUILD) $(CMAKE_FLAGS) --log-level=WARNING
+	@cmake --build $(BUILD) --parallel $(JOBS)
+
+run: all
+	$(BUILD)/kiln build $(DIGITS)/digits.onnx --shape image=1x8x8:16x8x8:256x8x8 -o $(BUILD)/digits.engine
+	$(BUILD)/kiln run $(BUILD)/digits.engine --input image=$(DIGITS)/images.npy
+	@echo "The images show: $$(cat $(DIGITS)/labels.txt)"
+	$(BUILD)/kiln bench $(BUILD)/digits.engine --input image=$(DIGITS)/images.npy
+
+test: test-programs $(VENV)/test.installed
+	$(PYTEST)
+
+test-full: test-programs $(VENV)/full.installed
+	$(PYTEST) --slow
+	$(PYTEST) --double -k cuda
+
+test-programs: all
+	@cmake --build $(BUILD) --parallel $(JOBS) --target unit_tests
+
+lint: $(VENV)/lint.installed
+	@cmake -S . -B $(BUILD) $(CMAKE_FLAGS) --log-level=WARNING
+	@clang-format --dry-run --Werror $(C_FILES)
+	$(VENV)/bin/ruff format --check --quiet
+	$(VENV)/bin/ruff check --quiet
+	$(VENV)/bin/mypy
+	$(VENV)/bin/python .ci/check_includes.py
+	find src python -name '*.c' | xargs -P $(JOBS) -n 8 clang-tidy --quiet -p $(BUILD)
+
+format: $(VENV)/lint.installed
+	@clang-format -i $(C_FILES)
+	$(VENV)/bin/ruff format
+
+install: all
+	cmake --install $(BUILD) --prefix $(PREFIX)
+
+clean:
+	rm -rf $(BUILD)
+
+# Installs a dependency group of pyproject.toml.
+$(VENV)/%.installed: pyproject.toml
+	@test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet 'pip>=25.1'
+	$(VENV)/bin/pip install --quiet --group $*
+	@touch $@

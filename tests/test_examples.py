@@ -1,0 +1,74 @@
+"""The programs in examples/, against an installed copy of the library."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from helpers import BUILD, DIGITS, ROOT
+
+EXAMPLES = ROOT / "examples"
+LABELS = (DIGITS / "labels.txt").read_text()
+PROGRAMS = {"classify": "It is a 7", "execute_v2": "Read 4096 blank images"}
+MEGABYTE = 10**6
+
+
+def output(*command, **options):
+    return subprocess.check_output([str(word) for word in command], text=True, timeout=300, **options)
+
+
+def needs(*programs):
+    missing = [name for name in programs if not shutil.which(name)]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installed")
+    output("cmake", "--install", BUILD, "--prefix", folder / "first", "--strip")
+    return (folder / "first").rename(folder / "moved")
+
+
+@needs("nm")
+def test_the_library_is_small_and_exports_only_its_interface(prefix):
+    (library,) = prefix.rglob("libkiln.so")
+    assert library.stat().st_size < 5 * MEGABYTE
+    symbols = output("nm", "--dynamic", "--defined-only", "--format=just-symbols", library).split()
+    assert [name for name in symbols if not name.startswith("kiln_")] == []
+    assert output(prefix / "bin/kiln", "--version").startswith("kiln ")
+
+
+@needs("pkg-config", "c++")
+def test_with_pkg_config(prefix, tmp_path):
+    folder = next(prefix.rglob("kiln.pc")).parent
+    flags = output(
+        "pkg-config", "--cflags", "--libs", "kiln", env={**os.environ, "PKG_CONFIG_PATH": str(folder)}
+    ).split()
+    flags += ["-Wall", "-Wextra", "-Wpedantic", "-Werror", f"-Wl,-rpath,{folder.parent}"]
+    output("cc", "-std=c11", EXAMPLES / "classify.c", *flags, "-o", tmp_path / "classify")
+    output("c++", "-std=c++17", EXAMPLES / "execute_v2.cpp", *flags, "-o", tmp_path / "execute_v2")
+    for name, words in PROGRAMS.items():
+        assert words in output(tmp_path / name, DIGITS / "digits.onnx")
+
+
+@needs("c++")
+def test_with_cmake(prefix, tmp_path):
+    output("cmake", "-S", EXAMPLES, "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
+    output("cmake", "--build", tmp_path)
+    for name, words in PROGRAMS.items():
+        assert words in output(tmp_path / name, DIGITS / "digits.onnx")
+
+
+def test_classify():
+    assert output(sys.executable, EXAMPLES / "classify.py") == LABELS
+
+
+def test_top_k():
+    assert output(sys.executable, EXAMPLES / "top_k.py") == "The same as a stable sort: True\n"
+
+
+@pytest.mark.slow
+def test_tensorrt_script():
+    pytest.importorskip("torch")
+    assert output(sys.executable, EXAMPLES / "tensorrt_script.py") == LABELS

@@ -1,0 +1,49 @@
+"""The package as pip installs it, away from the checkout."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from helpers import DIGITS, ROOT
+
+pytestmark = pytest.mark.slow
+
+
+def install(folder, requirement):
+    """Gives a function that runs a program of the new environment, in which nothing points to the checkout."""
+    subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+    environment = {
+        key: value for key, value in os.environ.items() if key != "PYTHONPATH" and not key.startswith("KILN_")
+    }
+    environment["KILN_CACHE_DIR"] = str(folder / "cache")
+
+    def run(program, *words):
+        return subprocess.check_output([folder / "venv/bin" / program, *words], cwd=folder, env=environment, text=True)
+
+    run("pip", "install", "--quiet", requirement)
+    return run
+
+
+def check_main_job(run):
+    labels = (DIGITS / "labels.txt").read_text()
+    run("kiln", "build", DIGITS / "digits.onnx", "-o", "digits.engine")
+    assert labels.strip() in run("kiln", "run", "digits.engine", "--input", DIGITS / "images.npy")
+    assert run("python", ROOT / "examples/classify.py") == labels
+
+
+def test_from_a_wheel_with_the_extra_cuda(tmp_path):
+    subprocess.run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", tmp_path, ROOT], check=True)
+    (wheel,) = tmp_path.glob("kilnrt-*-abi3-*.whl")
+    run = install(tmp_path, f"{wheel}[cuda]")
+    check_main_job(run)
+    script = f"import kilnrt; kilnrt.build('{DIGITS}/digits.onnx', arch='sm_80'); print(open('/proc/self/maps').read())"
+    compilers = [line for line in run("python", "-c", script).splitlines() if "libnvrtc" in line]
+    assert compilers
+    assert all(str(tmp_path) in line for line in compilers)
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+def test_from_a_git_url(tmp_path):
+    commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True).strip()
+    check_main_job(install(tmp_path, f"git+file://{ROOT}@{commit}"))
