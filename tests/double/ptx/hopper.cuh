@@ -8,9 +8,6 @@ DEVICE bool elected() {
     return emulated->thread.x % EMULATED_WARP == 0;
 }
 
-DEVICE void sync_group(u32 id, u32 threads) { emulator_barrier_sync(id, threads, 0); }
-DEVICE void arrive_at_group(u32 id, u32 threads) { emulator_barrier_arrive(id, threads); }
-
 template <int COUNT> inline void combine_matrix_stores(MatrixLane *const *lanes) {
     for (int matrix = 0; matrix < COUNT; matrix++)
         for (int lane = 0; lane < EMULATED_WARP; lane++)

@@ -10,12 +10,6 @@ DEVICE bool elected() {
     return yes;
 }
 
-// A barrier among `threads` threads, in whole warps. `id` is 1 to 15. Those that only arrive count, but do not wait.
-DEVICE void sync_group(u32 id, u32 threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
-DEVICE void arrive_at_group(u32 id, u32 threads) {
-    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
 // The opposite of load_matrices, for 2 or 4 matrices.
 template <int COUNT> DEVICE void store_matrices(u32 address, const u32 (&from)[COUNT]) {
     if constexpr (COUNT == 2)
