@@ -72,6 +72,7 @@ CASES = {
     "causal_with_bias": Case(1, 2, 100, 100, 80, bias="all", causal=1),
     "grouped": Case(2, 4, 33, 150, 128, key_heads=2, bias="all"),
     "decoding": Case(2, 8, 1, 531, 64, key_heads=2, bias="keys"),
+    "long_decoding": Case(1, 2, 3, 2500, 64, key_heads=1),
     "deep": Case(1, 1, 40, 90, 256),
     "uneven_depths": Case(1, 2, 20, 49, 40, value_depth=24),
     "unaligned": Case(1, 3, 17, 35, 20),

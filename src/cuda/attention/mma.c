@@ -3,15 +3,25 @@
 
 #include <math.h>
 
-enum { ROW_WARPS, ROW_TILES, KEY_WARPS, WARP_KEYS, STAGES, PARAMETERS };
+enum { ROW_WARPS, ROW_TILES, KEY_WARPS, WARP_KEYS, STAGES, SPLITS, PARAMETERS };
 
-enum { WARP = 32, PROPOSED = 6 };
+enum { WARP = 32, PROPOSED = 6, MOST_SPLITS = 8, SPLIT_BLOCKS_PER_MULTIPROCESSOR = 3 };
 
 typedef struct {
     int tile_rows, tile_keys, threads, shared_bytes;
+    int partial_bytes, merging_threads;
     Dim blocks;
-    GpuFunction *attend;
+    GpuFunction *attend, *merge_splits;
 } Plan;
+
+static int64_t most_split_blocks(const GpuTarget *gpu) {
+    return (int64_t)SPLIT_BLOCKS_PER_MULTIPROCESSOR * gpu->multiprocessors;
+}
+
+// How many blocks share the keys, given how many there would be otherwise.
+static int splits_for(const GpuTarget *gpu, const Config *config, int64_t blocks) {
+    return blocks <= most_split_blocks(gpu) / config->parameters[SPLITS] ? config->parameters[SPLITS] : 1;
+}
 
 static Plan plan_of(const Attention *attention, const Config *config) {
     enum { ROW_PADDING = 16, VECTORS_BYTES = WARP * 16 };
@@ -20,11 +30,12 @@ static Plan plan_of(const Attention *attention, const Config *config) {
     const int key_pitch = 2 * (int)round_up(attention->depth.constant, 16) + ROW_PADDING;
     Plan plan = {.tile_rows = 16 * parameters[ROW_TILES] * parameters[ROW_WARPS],
                  .tile_keys = parameters[WARP_KEYS] * parameters[KEY_WARPS],
-                 .threads = WARP * parameters[ROW_WARPS] * parameters[KEY_WARPS]};
+                 .threads = WARP * parameters[ROW_WARPS] * parameters[KEY_WARPS],
+                 .partial_bytes = (columns / 8 + 1) * VECTORS_BYTES,
+                 .merging_threads = columns / 16 * WARP};
     const int stages = parameters[STAGES] * plan.tile_keys * (key_pitch + 2 * columns + ROW_PADDING);
     const int partials = parameters[KEY_WARPS] > 1 ? plan.tile_rows / 16 * parameters[KEY_WARPS] : 0;
-    plan.shared_bytes =
-        plan.tile_rows * key_pitch + (int)max_i64(stages, (int64_t)partials * (columns / 8 + 1) * VECTORS_BYTES);
+    plan.shared_bytes = plan.tile_rows * key_pitch + (int)max_i64(stages, (int64_t)partials * plan.partial_bytes);
     const Dim rows = dim_mul(attention->queries, dim_div(attention->heads, attention->key_heads));
     plan.blocks = dim_mul(dim_mul(attention->batch, attention->key_heads), dim_div_up(rows, dim_of(plan.tile_rows)));
     return plan;
@@ -49,18 +60,19 @@ static double estimate_us(const GpuTarget *gpu, const Attention *attention, cons
         fmax(scores * depths / products_per_cycle, parameters[ROW_WARPS] * tile_bytes / shared_bytes_per_cycle) +
         scores * cycles_per_score;
     const double fetching = tile_bytes / fetched_bytes_per_cycle;
-    const double blocks = ceil((double)dim_typical(plan.blocks) / gpu->multiprocessors);
+    const double blocks = ceil((double)dim_typical(plan.blocks) * parameters[SPLITS] / gpu->multiprocessors);
     const int by_registers = (1 << 16) / (registers_needed(attention, config) * plan.threads);
     const double together =
         fmax(fmin(blocks, (double)min_i64(gpu->shared_per_multiprocessor / plan.shared_bytes, by_registers)), 1);
-    const double tiles =
-        ceil((double)dim_typical(attention->keys) * attention_share_seen(attention, plan.tile_rows) / plan.tile_keys);
+    const double tiles = ceil((double)dim_typical(attention->keys) * attention_share_seen(attention, plan.tile_rows) /
+                              plan.tile_keys / parameters[SPLITS]);
     // What one block waits for is hidden by the others on its multiprocessor.
     const double waiting =
         tiles * (parameters[STAGES] > 1 ? latency_cycles / 2 : latency_cycles + fmin(computing, fetching)) +
         2 * latency_cycles;
     const double merging = parameters[KEY_WARPS] > 1 ? plan.tile_rows * parameters[KEY_WARPS] * depths / 32 : 0;
-    return launch_us + blocks * (tiles * fmax(computing, fetching) + merging + waiting / together) / cycles_per_us;
+    return launch_us * (parameters[SPLITS] > 1 ? 2 : 1) +
+           blocks * (tiles * fmax(computing, fetching) + merging + waiting / together) / cycles_per_us;
 }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
@@ -78,7 +90,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     Proposals found = {.arena = proposals->arena};
     for (int i = 0; i < COUNT(grids); i++) {
         for (int keys = 16; keys <= 64; keys *= 2) {
-            Config config = {.parameters = {grids[i][0], grids[i][1], grids[i][2], keys, [STAGES] = 2}};
+            Config config = {.parameters = {grids[i][0], grids[i][1], grids[i][2], keys, [STAGES] = 2, [SPLITS] = 1}};
             const Plan plan = plan_of(&attention, &config);
             if (dim_upper_bound(attention.keys) <= plan.tile_keys || plan.shared_bytes > gpu->shared_per_block ||
                 gpu->sm < 80)
@@ -86,8 +98,13 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
             if (plan_of(&attention, &config).shared_bytes > gpu->shared_per_block ||
                 registers_needed(&attention, &config) > MOST_REGISTERS)
                 continue;
-            config.estimate_us = estimate_us(gpu, &attention, &config);
-            VEC_PUSH(found.arena, &found.configs, config);
+            const int most_splits = plan.tile_rows == 16 && config.parameters[KEY_WARPS] <= 4 ? MOST_SPLITS : 1;
+            for (int splits = 1; splits <= most_splits; splits *= 2) {
+                config.parameters[SPLITS] = splits;
+                config.estimate_us = estimate_us(gpu, &attention, &config);
+                if (splits_for(gpu, &config, dim_typical(plan.blocks)) == splits)
+                    VEC_PUSH(found.arena, &found.configs, config);
+            }
         }
     }
     attention_propose_best(&found, PROPOSED, proposals);
@@ -105,7 +122,8 @@ static void define_rows(Prelude *prelude, const char *name, const StridedView *v
 }
 
 static Bytes build(Device *device, const Group *group, const Config *config, Arena *arena) {
-    static const char *const parameters[PARAMETERS] = {"ROW_WARPS", "ROW_TILES", "KEY_WARPS", "WARP_KEYS", "STAGES"};
+    static const char *const parameters[PARAMETERS] = {"ROW_WARPS", "ROW_TILES", "KEY_WARPS",
+                                                       "WARP_KEYS", "STAGES",    "SPLITS"};
     static const char *const names[] = {"QUERY", "KEY", "VALUE"};
     const Attention attention = gpu_attention_of(group);
     HalfOperands operands;
@@ -123,21 +141,32 @@ static void load(Kernel *kernel, Bytes built) {
     const Attention attention = gpu_attention_of(kernel->group);
     Plan *plan = kernel->state = NEW(kernel->arena, Plan);
     *plan = plan_of(&attention, &kernel->config);
-    plan->attend = gpu_function(gpu_load(kernel, built), "attend", plan->shared_bytes);
+    GpuModule *module = gpu_load(kernel, built);
+    plan->attend = gpu_function(module, "attend", plan->shared_bytes);
+    if (kernel->config.parameters[SPLITS] > 1) {
+        const int64_t partials = most_split_blocks(gpu_target(kernel->device)) * kernel->config.parameters[KEY_WARPS];
+        plan->merge_splits = gpu_function(module, "merge_splits", 0);
+        kernel->workspace = dim_of(partials * plan->partial_bytes);
+    }
 }
 
 static void enqueue(const Kernel *kernel, const Call *call) {
     const Plan *plan = kernel->state;
-    const GpuGrid grid = {.blocks = {dim_eval(plan->blocks, call->symbols, NULL)},
-                          .threads = plan->threads,
-                          .shared_bytes = plan->shared_bytes};
+    const int64_t blocks = dim_eval(plan->blocks, call->symbols, NULL);
+    const int splits = splits_for(gpu_target(kernel->device), &kernel->config, blocks);
+    const GpuGrid grid = {.blocks = {blocks, splits}, .threads = plan->threads, .shared_bytes = plan->shared_bytes};
     gpu_launch(kernel, call, plan->attend, grid, NULL, 0);
+    if (splits > 1)
+        gpu_launch(kernel, call, plan->merge_splits, (GpuGrid){.blocks = {blocks}, .threads = plan->merging_threads},
+                   NULL, 0);
 }
 
 static void describe(const Config *config, Text *text) {
     const int32_t *parameters = config->parameters;
     text_format(text, "%dx%d warps of %d rows x %d keys, %d stages", parameters[ROW_WARPS], parameters[KEY_WARPS],
                 16 * parameters[ROW_TILES], parameters[WARP_KEYS], parameters[STAGES]);
+    if (parameters[SPLITS] > 1)
+        text_format(text, ", keys split %d ways", parameters[SPLITS]);
 }
 
 const Tactic cuda_mma_attention_tactic = {.name = "cuda.attention.mma",

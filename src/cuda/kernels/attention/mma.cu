@@ -2,7 +2,8 @@
 //
 // The rows of a block are queries of all the heads that share one key head. Its warps form a grid: each has ROW_TILES
 // tiles of 16 rows, and WARP_KEYS of every tile of keys. Splitting the keys shortens small and decoding problems,
-// and the warps that share rows merge their results at the end.
+// and the warps that share rows merge their results at the end. If the GPU would still be
+// mostly idle, SPLITS blocks share the keys too, and a second kernel merges what they leave in the workspace.
 #include "prelude.cuh"
 
 #include "attention/softmax.cuh"
@@ -47,9 +48,35 @@ DEVICE void copy_tile(Operand (&tile)[HEIGHT][PITCH], Index rows, RowAt row_at) 
     }
 }
 
-template <int COUNT>
-DEVICE void merge_and_finish(const Args &args, const Row (&rows)[2], const Partial (&partials)[COUNT], u32 key_warp) {
+// The rows of one block.
+struct Tile {
+    Index batch, key_head, sharers, first_row, all_rows;
+
+    DEVICE Tile(const Args &args, u32 number) : sharers(HEADS / KEY_HEADS), all_rows(QUERIES * sharers) {
+        const Index tiles = divide_up<Index>(all_rows, TILE_ROWS);
+        batch = number / tiles / KEY_HEADS;
+        key_head = number / tiles % KEY_HEADS;
+        first_row = (tiles - 1 - number % tiles) * TILE_ROWS; // causal rows see more keys the later they are
+    }
+
+    DEVICE Row row(Index within) const {
+        const Index row = min(first_row + within, all_rows - 1);
+        return {batch, key_head * sharers + row % sharers, row / sharers, first_row + within < all_rows};
+    }
+};
+
+DEVICE void leave_partial(Partial &partial, const RowSoftmax &softmax, const float (&results)[8 * COLUMN_STEPS]) {
     const u32 lane = threadIdx.x % 32;
+    partial.softmax[lane] = {{softmax.largest[0], softmax.largest[1], softmax.totals[0], softmax.totals[1]}};
+    UNROLL for (int i = 0; i < 2 * COLUMN_STEPS; i++) {
+        partial.sums[i][lane] = {{results[4 * i], results[4 * i + 1], results[4 * i + 2], results[4 * i + 3]}};
+    }
+}
+
+// Each of WARPS warps finishes its share of the columns.  Lanes without rows may have left no partial results.
+template <int COUNT, int WARPS>
+DEVICE void merge_and_finish(const Args &args, const Row (&rows)[2], const Partial *partials, u32 warp) {
+    const u32 lane = rows[0].exists ? threadIdx.x % 32 : 0;
     float shares[COUNT][2], factors[2];
     UNROLL for (int half = 0; half < 2; half++) {
         float top = minus_infinity(), total = 0;
@@ -60,7 +87,7 @@ DEVICE void merge_and_finish(const Args &args, const Row (&rows)[2], const Parti
         }
         factors[half] = final_factor(args, total);
     }
-    for (u32 step = key_warp; step < COLUMN_STEPS; step += COUNT) {
+    for (u32 step = warp; step < COLUMN_STEPS; step += WARPS) {
         float sums[8] = {};
         UNROLL for (int i = 0; i < 2 * COUNT; i++) {
             const Vector<float, 4> part = partials[i / 2].sums[2 * step + i % 2][lane];
@@ -70,45 +97,60 @@ DEVICE void merge_and_finish(const Args &args, const Row (&rows)[2], const Parti
     }
 }
 
+#if SPLITS > 1
+static_assert(TILE_ROWS == 16, "blocks that share keys have one tile of rows");
+
+DEVICE Partial *partials_in_workspace(const Args &args) {
+    return (Partial *)args.workspace + blockIdx.x * SPLITS * KEY_WARPS;
+}
+
+KERNEL(32 * COLUMN_STEPS) merge_splits(GRID_CONSTANT Args args) {
+    const Tile tile(args, blockIdx.x);
+    const Row rows[] = {tile.row(threadIdx.x % 32 / 4), tile.row(threadIdx.x % 32 / 4 + 8)};
+    wait_for_inputs();
+    let_next_kernel_start();
+    merge_and_finish<SPLITS * KEY_WARPS, COLUMN_STEPS>(args, rows, partials_in_workspace(args), threadIdx.x / 32);
+}
+#endif
+
 KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
     Shared &shared = *(Shared *)dynamic_shared();
     const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, row_warp = warp / KEY_WARPS,
               key_warp = warp % KEY_WARPS;
-    const Index sharers = HEADS / KEY_HEADS, all_rows = QUERIES * sharers,
-                tiles = divide_up<Index>(all_rows, TILE_ROWS);
-    const Index batch = blockIdx.x / tiles / KEY_HEADS, key_head = blockIdx.x / tiles % KEY_HEADS;
-    const Index first_row =
-        (tiles - 1 - blockIdx.x % tiles) * TILE_ROWS; // causal rows see more keys the later they are
-    const Index end_key = keys_seen(args, (min(first_row + TILE_ROWS, all_rows) - 1) / sharers);
-    const Index warp_row = first_row + row_warp * ROW_TILES * 16;
+    const Tile tile(args, blockIdx.x);
+    const bool is_split = SPLITS > 1 && gridDim.y > 1;
+    const Index all_keys = keys_seen(args, tile.row(TILE_ROWS - 1).query);
+    const Index split_keys = divide_up<Index>(all_keys, SPLITS * TILE_KEYS) * TILE_KEYS;
+    const Index start_key = is_split ? blockIdx.y * split_keys : 0;
+    const Index end_key = is_split ? min(start_key + split_keys, all_keys) : all_keys;
+    const u32 warp_row = row_warp * ROW_TILES * 16;
     Row rows[ROW_TILES][2];
-    UNROLL for (int i = 0; i < 2 * ROW_TILES; i++) {
-        const Index wanted = warp_row + 8 * i + lane / 4, row = min(wanted, all_rows - 1);
-        rows[i / 2][i % 2] = {batch, key_head * sharers + row % sharers, row / sharers, wanted < all_rows};
-    }
+    UNROLL for (int i = 0; i < 2 * ROW_TILES; i++) rows[i / 2][i % 2] = tile.row(warp_row + 8 * i + lane / 4);
     const auto fetch = [&](Stage &stage, Index first) {
         if (first < end_key) {
             const Index present = HAS_RAGGED_KEYS ? KEYS - first : TILE_KEYS;
-            copy_tile<DEPTH>(stage.keys, present, [&](Index i) { return KEY_ROW(batch, key_head, first + i); });
+            copy_tile<DEPTH>(stage.keys, present,
+                             [&](Index i) { return KEY_ROW(tile.batch, tile.key_head, first + i); });
             copy_tile<VALUE_DEPTH>(stage.values, present,
-                                   [&](Index i) { return VALUE_ROW(batch, key_head, first + i); });
+                                   [&](Index i) { return VALUE_ROW(tile.batch, tile.key_head, first + i); });
         }
         commit_copies();
     };
     wait_for_inputs();
     let_next_kernel_start();
-    copy_tile<DEPTH>(shared.queries, all_rows - first_row, [&](Index i) {
-        return QUERY_ROW(batch, key_head * sharers + (first_row + i) % sharers, (first_row + i) / sharers);
+    copy_tile<DEPTH>(shared.queries, tile.all_rows - tile.first_row, [&](Index i) {
+        const Row row = tile.row(i);
+        return QUERY_ROW(row.batch, row.head, row.query);
     });
-    fetch(shared.stages[0], 0);
+    fetch(shared.stages[0], start_key);
 
     float results[ROW_TILES][8 * COLUMN_STEPS] = {};
     RowSoftmax softmaxes[ROW_TILES];
     u32 queries[ROW_TILES][HOLDS_QUERIES ? DEPTH_STEPS : 1][4];
     u32 slot = 0;
-    for (Index tile_key = 0; tile_key < end_key; tile_key += TILE_KEYS, slot = (slot + 1) % STAGES) {
+    for (Index tile_key = start_key; tile_key < end_key; tile_key += TILE_KEYS, slot = (slot + 1) % STAGES) {
         const Index first_key = tile_key + key_warp * WARP_KEYS;
-        if (STAGES == 1 && tile_key > 0) {
+        if (STAGES == 1 && tile_key > start_key) {
             __syncthreads();
             fetch(shared.stages[0], tile_key);
         }
@@ -130,7 +172,7 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
                               shared_address(&shared.queries[row][16 * step + lane / 16 * 8]));
             }
         };
-        if (HOLDS_QUERIES && tile_key == 0) {
+        if (HOLDS_QUERIES && tile_key == start_key) {
             UNROLL for (int step = 0; step < DEPTH_STEPS; step++) load_queries(step);
         }
         float scores[ROW_TILES][WARP_KEYS / 2] = {};
@@ -154,7 +196,7 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
             UNROLL for (int j = 0; j < WARP_KEYS / 2; j++) scores[i][j] =
                 scores[i][j] * SCALE + biases[BIAS_IS_BY_KEY ? 0 : i][j];
 #endif
-            hide_unseen(args, rows[i], warp_row / sharers, first_key, scores[i]);
+            hide_unseen(args, rows[i], tile.row(warp_row).query, first_key, scores[i]);
             softmaxes[i].weigh(scores[i]);
             softmaxes[i].fade(results[i]);
             round_weights(scores[i], weights[i]);
@@ -174,6 +216,14 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
     wait_for_copies<0>();
 
     UNROLL for (int i = 0; i < ROW_TILES; i++) softmaxes[i].total_rows();
+
+#if SPLITS > 1
+    if (is_split) {
+        if (rows[0][0].exists)
+            leave_partial(partials_in_workspace(args)[blockIdx.y * KEY_WARPS + key_warp], softmaxes[0], results[0]);
+        return;
+    }
+#endif
     if constexpr (KEY_WARPS == 1) {
         UNROLL for (int i = 0; i < ROW_TILES; i++) {
             const float factors[] = {final_factor(args, softmaxes[i].totals[0]),
@@ -184,16 +234,10 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
     } else {
         __syncthreads();
         UNROLL for (int i = 0; i < ROW_TILES; i++) {
-            Partial &partial = shared.partials[row_warp * ROW_TILES + i][key_warp];
-            const RowSoftmax &softmax = softmaxes[i];
-            partial.softmax[lane] = {{softmax.largest[0], softmax.largest[1], softmax.totals[0], softmax.totals[1]}};
-            UNROLL for (int j = 0; j < 2 * COLUMN_STEPS; j++) {
-                const float *sums = &results[i][4 * j];
-                partial.sums[j][lane] = {{sums[0], sums[1], sums[2], sums[3]}};
-            }
+            leave_partial(shared.partials[row_warp * ROW_TILES + i][key_warp], softmaxes[i], results[i]);
         }
         __syncthreads();
         UNROLL for (int i = 0; i < ROW_TILES; i++)
-            merge_and_finish(args, rows[i], shared.partials[row_warp * ROW_TILES + i], key_warp);
+            merge_and_finish<KEY_WARPS, KEY_WARPS>(args, rows[i], shared.partials[row_warp * ROW_TILES + i], key_warp);
     }
 }
