@@ -1,8 +1,11 @@
 """The test cases of the onnx package, through kilnrt.backend, at the package's own tolerances."""
 
+import copy
 import os
+import re
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -15,8 +18,38 @@ from kilnrt import backend
 
 STORED_SETS = ("simple", "pytorch-converted", "pytorch-operator")  # onnx 1.24 has dropped the last two
 
-# Cases whose expected values do not follow from the specification, each with the proof.
-CONTRADICT_THE_SPECIFICATION = {}
+ONNX_VERSION = tuple(map(int, onnx.__version__.split(".")[:2]))
+
+# Cases whose expected values do not follow from the specification: a pattern, whether this version of onnx has the
+# fault, and the proof.
+CONTRADICTIONS = [
+    ("test_bernoulli", True, "They expect NumPy's random draws, though the specification names no generator."),
+    (
+        "test_dft_inverse",
+        True,
+        "Bin 5 of 10 of a real signal has no imaginary part. They expect 1.9e-7, the noise of a float32 FFT, within 1e-7.",
+    ),
+    (
+        "test_logsoftmax_small_log_probability_float(32|64).*expanded",
+        True,
+        "The graph takes log(1 + 2 exp(-18)) in float32, or exp(-40) in float64. That sum is 1, but they expect no 0.",
+    ),
+    (
+        "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+        ONNX_VERSION >= (1, 24),
+        "It has no pads, yet counts the taps that ceil_mode puts past the end. In onnx 1.23 the same case does not.",
+    ),
+    (
+        "test_resize_downsample_scales_(linear|cubic)_align_corners",
+        ONNX_VERSION < (1, 24),
+        "They use a fractional length_resized, so the last corners do not align. onnx 1.24 corrects them.",
+    ),
+    (
+        "test_maxunpool_export_with_output_shape",
+        ONNX_VERSION < (1, 24),
+        "It reads the indices in another shape than the output's, so it does not invert MaxPool. onnx 1.24 corrects it.",
+    ),
+]
 
 
 def stored_values(folder, role, declarations):
@@ -78,6 +111,10 @@ def why_out_of_scope(case):
 
 CASES = load_cases()
 OUT_OF_SCOPE = {name: reason for name, case in CASES.items() if (reason := why_out_of_scope(case))}
+CONTRADICTORY = {
+    name for name in CASES if any(holds and re.match(pattern, name) for pattern, holds, _ in CONTRADICTIONS)
+}
+IN_SCOPE = [name for name in CASES if name not in OUT_OF_SCOPE and name not in CONTRADICTORY]
 
 
 def assert_similar(actual, expected, case):
@@ -103,9 +140,38 @@ def run_case(case, device):
         assert_similar(prepared.run(as_array(list(inputs))), as_array(list(outputs)), case)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in OUT_OF_SCOPE | CONTRADICT_THE_SPECIFICATION])
+@pytest.mark.parametrize("name", IN_SCOPE)
 def test_case(name, device):
     run_case(CASES[name], device)
+
+
+def with_constant_inputs(case):
+    """The case with all its tensors but the first as weights, which is how exporters write most of them."""
+    model = copy.deepcopy(case.model)
+    inputs, outputs = case.data_sets[0]
+    given = []
+    for declaration, value in zip(model.graph.input, as_array(list(inputs))):
+        if given and declaration.type.HasField("tensor_type"):
+            model.graph.initializer.append(numpy_helper.from_array(np.asarray(value), declaration.name))
+        else:
+            given.append(value)
+    return SimpleNamespace(model=model, data_sets=[(given, outputs)], rtol=case.rtol, atol=case.atol)
+
+
+def with_dynamic_sizes(case):
+    """The same, with every size of the first input left open."""
+    changed = with_constant_inputs(case)
+    for declaration in changed.model.graph.input[:1]:
+        for size in declaration.type.tensor_type.shape.dim:
+            size.Clear()
+    return changed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", [with_constant_inputs, with_dynamic_sizes])
+@pytest.mark.parametrize("name", [name for name in IN_SCOPE if "expanded" not in name])
+def test_changed_case(name, change, device):
+    run_case(change(CASES[name]), device)
 
 
 @pytest.mark.parametrize("name", OUT_OF_SCOPE)

@@ -173,6 +173,12 @@ void call_spread(const Call *c, DimList axes, DimList values, int rank, Dim *per
     }
 }
 
+Dim choose_size(Dim condition, Dim if_true, Dim if_false) {
+    if (dim_is_constant(condition) || dim_same(if_true, if_false))
+        return dim_is(condition, 0) ? if_false : if_true;
+    return dim_max(dim_mul(condition, if_true), dim_mul(dim_not(condition), if_false));
+}
+
 Shape shape_without_marked(const Shape *shape, const Dim *marks, int count) {
     Shape result = {.rank = shape->rank - count};
     Dim place = dim_of(0);
@@ -180,7 +186,7 @@ Shape shape_without_marked(const Shape *shape, const Dim *marks, int count) {
         Dim kept = dim_not(marks[axis]);
         for (int i = 0; i < result.rank && i <= axis; i++) {
             Dim lands_here = dim_mul(kept, dim_equals(place, dim_of(i)));
-            result.dims[i] = dim_add(result.dims[i], dim_mul(lands_here, shape->dims[axis]));
+            result.dims[i] = choose_size(lands_here, shape->dims[axis], result.dims[i]);
         }
         place = dim_add(place, kept);
     }
@@ -193,7 +199,7 @@ Shape shape_around(const Shape *shape, Dim axis) {
         Dim is_here = dim_equals(axis, dim_of(i));
         Dim parts[] = {shape_product(shape, 0, i), shape->dims[i], shape_product(shape, i + 1, shape->rank)};
         for (int j = 0; j < result.rank; j++)
-            result.dims[j] = dim_add(result.dims[j], dim_mul(is_here, parts[j]));
+            result.dims[j] = choose_size(is_here, parts[j], result.dims[j]);
     }
     return result;
 }

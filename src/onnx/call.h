@@ -16,6 +16,7 @@ struct Call {
     int opset;
     OnnxValue *in, *out;
     int n_in, n_out;
+    Remainder *remainder;
 };
 
 // Fails with KILN_BAD_MODEL, naming the node.
@@ -69,6 +70,8 @@ Dim call_dynamic_axis(const Call *c, Dim axis, int rank);
 void call_mark_axes(const Call *c, DimList axes, int rank, Dim *marks);
 // Sets the entry of `per_axis` for each listed axis to its item of `values`. An empty list stands for the first axes.
 void call_spread(const Call *c, DimList axes, DimList values, int rank, Dim *per_axis);
+// dim_select for sizes. It gives one atom instead of a sum of products, so a shape's element count stays short.
+Dim choose_size(Dim condition, Dim if_true, Dim if_false);
 // `shape` without its `count` marked axes.
 Shape shape_without_marked(const Shape *shape, const Dim *marks, int count);
 // The shape as [before, size, after], around one axis.

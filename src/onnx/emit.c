@@ -52,6 +52,21 @@ Node *emit_in_range(Graph *g, Node *index, Dim size) {
                     emit_less(g, index, build_dim(g, index->dtype, size)));
 }
 
+// A narrow type exists only in memory, so its values are looked up in a table of all of them.
+Node *emit_from_bits(Graph *g, Node *bits, DType dtype) {
+    if (dtype == KILN_BOOL)
+        return build_cast(g, bits, dtype);
+    if (dtype_compute(dtype) == dtype)
+        return build_bitcast(g, bits, dtype);
+    int count = 1 << dtype_bits(dtype);
+    DType storage = dtype_size(dtype) == 1 ? KILN_UINT8 : KILN_UINT16;
+    void *table = arena_alloc(g->model->arena, (size_t)count, (size_t)dtype_size(dtype));
+    for (int i = 0; i < count; i++)
+        scalar_store(storage, table, i, (Scalar){.i = i});
+    Node *codes = build_binary_with(g, MAP_AND, build_cast(g, bits, KILN_INT32), count - 1);
+    return build_take(g, build_constant(g, dtype, &SHAPE(dim_of(count)), table), codes, 0, INDEX_TRUSTED);
+}
+
 Node *emit_saturate(Graph *g, Node *x, DType dtype) {
     if (!dtype_is_float(x->dtype))
         x = build_cast(g, x, KILN_FLOAT32);
@@ -148,11 +163,15 @@ Node *emit_arg_extreme(Graph *g, Node *x, Combine combine, int axis, bool last) 
     return build_reduce(g, positions, last ? COMBINE_MAX : COMBINE_MIN, axis_bit(axis));
 }
 
+// The maximum's own term, 1, is kept out of the sum, so that a probability near 1 keeps its small logarithm.
 Node *emit_log_softmax(Graph *g, Node *x, Axes axes) {
     Node *wide = emit_widen(g, x);
     Node *shifted = build_sub(g, wide, build_reduce(g, wide, COMBINE_MAX, axes));
-    Node *sum = build_reduce(g, build_unary(g, MAP_EXP, shifted), COMBINE_SUM, axes);
-    return build_cast(g, build_sub(g, shifted, build_unary(g, MAP_LOG, sum)), x->dtype);
+    Node *is_top = build_binary_with(g, MAP_EQUAL, shifted, 0);
+    Node *ties = emit_plus(g, build_reduce(g, build_cast(g, is_top, wide->dtype), COMBINE_SUM, axes), -1);
+    Node *rest =
+        build_reduce(g, emit_where(g, emit_not(g, is_top), build_unary(g, MAP_EXP, shifted), 0), COMBINE_SUM, axes);
+    return build_cast(g, build_sub(g, shifted, build_unary(g, MAP_LOG1P, build_add(g, rest, ties))), x->dtype);
 }
 
 // With d the distance: ((a + 2) d - (a + 3)) d^2 + 1 up to 1, and a (d - 1) (d - 2)^2 from there to 2.

@@ -41,6 +41,8 @@ Node *emit_modulo(Graph *g, Node *a, Node *b);
 Node *emit_clamp_index(Graph *g, Node *index, Dim size);
 // Whether 0 <= index < size.
 Node *emit_in_range(Graph *g, Node *index, Dim size);
+// The value of `dtype` whose bits are in the low end of an integer.
+Node *emit_from_bits(Graph *g, Node *bits, DType dtype);
 // A cast that gives the type's largest finite value for anything beyond it.
 Node *emit_saturate(Graph *g, Node *x, DType dtype);
 

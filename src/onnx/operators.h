@@ -49,7 +49,8 @@ typedef struct {
     X(signals)           \
     X(random)            \
     X(stateful)          \
-    X(packing)
+    X(packing)           \
+    X(blocks)
 
 #define DECLARE_FAMILY(name) extern const OnnxFamily onnx_##name;
 ONNX_FAMILIES(DECLARE_FAMILY)

@@ -158,9 +158,23 @@ static const Origin *origin_of(const Scope *scope, const OnnxNode *node) {
     return arena_copy(arena, &origin, sizeof origin);
 }
 
-static void lower_node(Scope *scope, const OnnxNode *node) {
+static void define_outputs(Scope *scope, const OnnxNode *node, const OnnxValue *outputs) {
+    for (int i = 0; i < node->outputs.count; i++) {
+        const Node *tensor = outputs[i].tensor;
+        if (!*node->outputs.items[i])
+            continue;
+        if (!value_exists(outputs[i]))
+            graph_fail(scope->g, KILN_BAD_MODEL, "the operator has no output number %d", i);
+        if (tensor && rank_of(tensor) > KILN_MAX_RANK)
+            graph_fail(scope->g, KILN_UNSUPPORTED, "the result has rank %d; Kiln's limit is %d", rank_of(tensor),
+                       KILN_MAX_RANK);
+        scope_define(scope, node->outputs.items[i], outputs[i]);
+    }
+}
+
+static void lower_node(Scope *scope, const OnnxNode *node, Remainder *remainder) {
     Import *im = scope->im;
-    Call c = {.im = im, .scope = scope, .g = scope->g, .node = node, .opset = scope->opset};
+    Call c = {.im = im, .scope = scope, .g = scope->g, .node = node, .opset = scope->opset, .remainder = remainder};
     c.origin = c.g->origin = origin_of(scope, node);
     if (++im->lowered > ONNX_MAX_NODES)
         graph_fail(c.g, KILN_UNSUPPORTED, "the model expands to more than %d nodes, which is Kiln's limit",
@@ -189,34 +203,47 @@ static void lower_node(Scope *scope, const OnnxNode *node) {
         graph_fail(c.g, KILN_UNSUPPORTED, "the operator is not supported in opset %d", c.opset);
 
     c.g->origin = c.origin;
-    for (int i = 0; i < c.n_out; i++) {
-        if (!call_wants(&c, i))
-            continue;
-        if (!value_exists(c.out[i]))
-            call_fail(&c, "the operator has no output number %d", i);
-        if (c.out[i].tensor && rank_of(c.out[i].tensor) > KILN_MAX_RANK)
-            graph_fail(c.g, KILN_UNSUPPORTED, "the result has rank %d; Kiln's limit is %d", rank_of(c.out[i].tensor),
-                       KILN_MAX_RANK);
-        scope_define(scope, node->outputs.items[i], c.out[i]);
-    }
+    if (!remainder->outputs)
+        define_outputs(scope, node, c.out);
 }
 
-OnnxValue *scope_lower(Scope *scope, const OnnxGraph *graph) {
+static OnnxValue *lower_remainder(Scope *scope, Remainder remainder) {
+    const OnnxGraph *graph = remainder.graph;
     const Origin *origin = scope->g->origin;
-    for (int i = 0; i < graph->initializers.count; i++) {
-        OnnxTensor *initializer = graph->initializers.items[i];
-        if (!table_get_string(scope->names, initializer->name))
-            bind_name(scope, initializer->name, (Binding){.initializer = initializer});
-    }
-    for (int i = 0; i < graph->nodes.count; i++)
-        lower_node(scope, graph->nodes.items[i]);
+    while (remainder.next < graph->nodes.count && !remainder.outputs)
+        lower_node(scope, graph->nodes.items[remainder.next++], &remainder);
     scope->g->origin = origin;
+    if (remainder.outputs)
+        return remainder.outputs;
     OnnxValue *outputs = NEW_ARRAY(scope->im->arena, OnnxValue, graph->outputs.count);
     for (int i = 0; i < graph->outputs.count; i++) {
         const char *name = graph->outputs.items[i].name;
         outputs[i] = look_up(scope, name, scope->g);
         if (!value_exists(outputs[i]))
             graph_fail(scope->g, KILN_BAD_MODEL, "output \"%s\" is an input that was left out", name);
+    }
+    return outputs;
+}
+
+OnnxValue *scope_lower_branch(Scope *scope, const OnnxGraph *graph, Remainder *outer) {
+    for (int i = 0; i < graph->initializers.count; i++) {
+        OnnxTensor *initializer = graph->initializers.items[i];
+        if (!table_get_string(scope->names, initializer->name))
+            bind_name(scope, initializer->name, (Binding){.initializer = initializer});
+    }
+    return lower_remainder(scope, (Remainder){graph, 0, outer});
+}
+
+OnnxValue *scope_lower(Scope *scope, const OnnxGraph *graph) { return scope_lower_branch(scope, graph, NULL); }
+
+OnnxValue *scope_resume(Scope *scope, const Remainder *remainder, OnnxValue *outputs) {
+    Remainder copies[ONNX_MAX_NESTING + 1];
+    int count = 0;
+    for (; remainder; remainder = remainder->outer, count++)
+        copies[count] = (Remainder){remainder->graph, remainder->next, remainder->outer ? &copies[count + 1] : NULL};
+    for (int i = 0; i < count && !copies[i].outputs; i++) {
+        define_outputs(scope, copies[i].graph->nodes.items[copies[i].next - 1], outputs);
+        outputs = lower_remainder(scope, copies[i]);
     }
     return outputs;
 }

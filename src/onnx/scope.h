@@ -15,6 +15,7 @@ typedef struct {
     Table *functions; // by onnx_function_key
     Table *sizes;     // the Dims that Shape has returned, which therefore cannot be negative
     int64_t lowered;  // nodes so far
+    int forks;        // the Ifs around this point that hold the remainder of their graph
     uint64_t streams; // random operators so far
 } Import;
 
@@ -38,12 +39,25 @@ typedef struct Scope {
     int opset, depth;
 } Scope;
 
+// The nodes of a graph that come after the one being lowered.
+typedef struct Remainder {
+    const OnnxGraph *graph;
+    int next;
+    struct Remainder *outer; // if the graph is the known branch of an If: what follows that If
+    OnnxValue *outputs;      // the outermost graph's, if the node has lowered all the remainders itself
+} Remainder;
+
 Scope *scope_create(Import *im, Graph *g, int64_t opset);
 // A scope that sees the names of `outer`. It builds a new body of `closure`, or in the outer graph if that is NULL.
 Scope *scope_nest(Scope *outer, Closure *closure, Graph *body);
 void scope_define(Scope *scope, const char *name, OnnxValue value);
 // Lowers the nodes of a graph whose inputs have been defined, and returns its outputs.
 OnnxValue *scope_lower(Scope *scope, const OnnxGraph *graph);
+
+// The same for the branch that an If is known to take. `outer` is what follows the If.
+OnnxValue *scope_lower_branch(Scope *scope, const OnnxGraph *graph, Remainder *outer);
+// Lowers a copy of a remainder and of those around it, given the outputs of the node before it.
+OnnxValue *scope_resume(Scope *scope, const Remainder *remainder, OnnxValue *outputs);
 
 // Makes something that belongs to the outer scope's graph usable in this scope's.
 Node *scope_capture(Scope *scope, Node *outer);

@@ -3,13 +3,19 @@
 
 // ---- If ----
 
+// Each fork doubles what follows it.
+enum { MAX_FORKS = 3 };
+
 typedef struct {
     const Call *c;
     Node *condition;
     const OnnxGraph *graphs[2]; // then, else
     Closure closure;
     OnnxValue *outputs[2];
-    int first_symbol;
+    int n_outputs, first_symbol;
+    // A tensor has one rank. Where the branches disagree on one, each gets its own copy of the rest of the graph, and
+    // gives that graph's outputs.
+    bool forks;
 } Branching;
 
 static const OnnxGraph *attr_graph(const Call *c, const char *name, int n_inputs, int n_outputs) {
@@ -26,7 +32,10 @@ static void give_values(const Call *c, const OnnxValue *values) {
 }
 
 static void inline_branch(const Branching *b, int side) {
-    give_values(b->c, scope_lower(scope_nest(b->c->scope, NULL, NULL), b->graphs[side]));
+    const Call *c = b->c;
+    const OnnxValue *outputs = scope_lower_branch(scope_nest(c->scope, NULL, NULL), b->graphs[side], c->remainder);
+    if (!c->remainder->outputs)
+        give_values(c, outputs);
 }
 
 // Builds only one branch, and has each run check that it is the one taken.
@@ -39,12 +48,20 @@ static void insist_on_branch(const Branching *b, int side, const char *reason) {
     inline_branch(b, side);
 }
 
+static OnnxValue *lower_branch(Branching *b, int side) {
+    Scope *scope = scope_nest(b->c->scope, &b->closure, b->closure.bodies[side]);
+    if (!b->forks)
+        return scope_lower(scope, b->graphs[side]);
+    return scope_resume(scope, b->c->remainder, scope_lower(scope_nest(scope, NULL, NULL), b->graphs[side]));
+}
+
 // Returns why the branch is invalid for the shapes that reach it, or NULL. Exporters write such branches, for shapes
 // that the model never has.
 static const char *try_branch(Branching *b, int side) {
-    Scope *scope = scope_nest(b->c->scope, &b->closure, b->closure.bodies[side]);
     kiln_status status;
-    CATCH(status, b->outputs[side] = scope_lower(scope, b->graphs[side]));
+    b->c->im->forks += b->forks;
+    CATCH(status, b->outputs[side] = lower_branch(b, side));
+    b->c->im->forks -= b->forks;
     if (!status)
         return NULL;
     if (kiln_status_code(status) != KILN_BAD_MODEL)
@@ -95,7 +112,7 @@ static Node *branch_result(const Branching *b, Node *node, const Node *then, con
         if (is_late || (!taken && !dim_same(first, second)))
             shape.dims[axis] = late_size(g, node, max_i64(dim_typical(first), dim_typical(second)));
         else if (taken)
-            shape.dims[axis] = dim_select(*taken, first, second);
+            shape.dims[axis] = choose_size(*taken, first, second);
     }
     return build_result(g, node, then->dtype, &shape);
 }
@@ -105,7 +122,7 @@ static void insert_if(Branching *b) {
     Arena *arena = c->im->model->arena;
     Graph *const *bodies = b->closure.bodies;
     for (int side = 0; side < 2; side++) {
-        for (int i = 0; i < c->n_out; i++) {
+        for (int i = 0; i < b->n_outputs; i++) {
             Node *parts[MAX_VALUE_PARTS];
             int count = value_parts(bodies[side], b->outputs[side][i], parts);
             for (int j = 0; j < count; j++)
@@ -121,41 +138,54 @@ static void insert_if(Branching *b) {
     for (int i = 0; i < bodies[0]->outputs.count; i++)
         branch_result(b, node, bodies[0]->outputs.items[i], bodies[1]->outputs.items[i]);
     Node *const *parts = node->results;
-    for (int i = 0; i < c->n_out; i++)
-        c->out[i] = value_from_parts(c->g, b->outputs[0][i], &parts);
+    OnnxValue *outputs = b->forks ? NEW_ARRAY(c->im->arena, OnnxValue, b->n_outputs) : c->out;
+    for (Remainder *remainder = c->remainder; b->forks && remainder; remainder = remainder->outer)
+        remainder->outputs = outputs;
+    for (int i = 0; i < b->n_outputs; i++)
+        outputs[i] = value_from_parts(c->g, b->outputs[0][i], &parts);
+}
+
+// Returns false, having added nothing to the graph, if an output's rank differs between the branches.
+static bool build_if(Branching *b, bool forks) {
+    const Call *c = b->c;
+    Model *model = c->im->model;
+    b->forks = forks;
+    b->n_outputs = c->n_out;
+    for (const Remainder *remainder = c->remainder; forks && remainder; remainder = remainder->outer)
+        b->n_outputs = remainder->graph->outputs.count;
+    b->closure = (Closure){{graph_create(model), graph_create(model)}, 2};
+    for (int side = 0; side < 2; side++) {
+        const char *fault = try_branch(b, side);
+        if (fault) {
+            log_message(model->log, KILN_LOG_INFO, "node \"%s\" (If): %s", c->origin->name, fault);
+            insist_on_branch(b, !side, fault);
+            return true;
+        }
+    }
+    for (int i = 0; i < b->n_outputs; i++)
+        if (!reconcile(b, i))
+            return false;
+    insert_if(b);
+    return true;
 }
 
 static Node *lower_if(const Call *c) {
-    Model *model = c->im->model;
     Branching b = {c,
                    build_cast(c->g, emit_scalar(c->g, call_input(c, 0)), KILN_BOOL),
                    {attr_graph(c, "then_branch", 0, c->n_out), attr_graph(c, "else_branch", 0, c->n_out)},
-                   .first_symbol = model->symbols.count};
+                   .first_symbol = c->im->model->symbols.count};
     const Dim *taken = known_values(c->g, b.condition);
     if (taken && dim_is_constant(*taken)) {
         inline_branch(&b, taken->constant == 0);
         return NULL;
     }
-    b.closure = (Closure){{graph_create(model), graph_create(model)}, 2};
-    for (int side = 0; side < 2; side++) {
-        const char *fault = try_branch(&b, side);
-        if (fault) {
-            log_message(model->log, KILN_LOG_INFO, "node \"%s\" (If): %s", c->origin->name, fault);
-            insist_on_branch(&b, !side, fault);
-            return NULL;
-        }
-    }
-    for (int i = 0; i < c->n_out; i++) {
-        if (reconcile(&b, i))
-            continue;
-        if (!taken)
-            graph_fail(c->g, KILN_UNSUPPORTED, "output %d has rank %d in one branch and %d in the other", i,
-                       rank_of(b.outputs[0][i].tensor), rank_of(b.outputs[1][i].tensor));
-        insist_on_branch(&b, dim_typical(*taken) == 0,
-                         "the branches differ in rank and the engine has the one for the profile's optimal shapes");
+    if (build_if(&b, false) || (c->im->forks < MAX_FORKS && build_if(&b, true)))
         return NULL;
-    }
-    insert_if(&b);
+    if (!taken)
+        graph_fail(c->g, KILN_UNSUPPORTED,
+                   "the branches differ in rank, so the rank of an output would depend on data");
+    insist_on_branch(&b, dim_typical(*taken) == 0,
+                     "the branches differ in rank and the engine has the one for the profile's optimal shapes");
     return NULL;
 }
 
@@ -315,12 +345,7 @@ static Node *lower_scan(const Call *c) {
 }
 
 static const OnnxRule rules[] = {
-    {"If",
-     1,
-     {1, 1},
-     lower_if,
-     .note = "Branches may differ in shape. If they differ in rank, the condition must follow from shapes, and the "
-             "engine has only the branch that its optimal shapes take."},
+    {"If", 1, {1, 1}, lower_if, .note = "Branches may differ in shape, and in rank too if the model's outputs do not."},
     {"Loop",
      1,
      {0, ANY_NUMBER},

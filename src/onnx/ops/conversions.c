@@ -33,6 +33,12 @@ static Node *cast_to(const Call *c, DType dtype) {
         return cast_to_exponent(c, x);
     if (is_float8(dtype) && attr_int(c, "saturate", 1))
         return emit_saturate(c->g, x, dtype);
+    if (dtype_is_float(x->dtype) && dtype_is_integer(dtype) && dtype_compute(dtype) != dtype) {
+        // ONNX leaves a value that is out of range undefined. NumPy's narrow integers make it zero.
+        Node *inside = emit_clamp(c->g, x, scalar_to_double(dtype, dtype_lowest(dtype)),
+                                  scalar_to_double(dtype, dtype_highest(dtype)));
+        x = emit_where(c->g, emit_equal(c->g, x, inside), x, 0);
+    }
     Node *y = build_cast(c->g, x, dtype);
     return dtype_is_float(x->dtype) && dtype_is_integer(dtype) ? fold_to_dims(c->g, y) : y;
 }
@@ -41,12 +47,36 @@ static Node *lower_cast(const Call *c) { return cast_to(c, attr_dtype(c, "to", 0
 
 static Node *lower_cast_like(const Call *c) { return cast_to(c, call_input(c, 1)->dtype); }
 
+// The codes of a narrow float rise with its magnitude, so a binary search finds them.
+static Node *narrow_float_bits(Graph *g, Node *x) {
+    int sign_bit = dtype_bits(x->dtype) - (x->dtype != KILN_FLOAT8_E8M0);
+    Node *wide = emit_widen(g, x), *magnitude = build_unary(g, MAP_ABS, wide);
+    Node *codes = emit_filled(g, KILN_INT32, &x->shape, 0);
+    for (int bit = sign_bit - 1; bit >= 0; bit--) {
+        Node *higher = emit_plus(g, codes, 1 << bit);
+        codes = build_select(g, emit_at_most(g, emit_from_bits(g, higher, x->dtype), magnitude), higher, codes);
+    }
+    Node *is_negative = emit_is_negative(g, build_bitcast(g, wide, KILN_INT32));
+    codes = build_select(g, is_negative, emit_plus(g, codes, 1 << sign_bit), codes);
+    uint16_t nan_code = 0;
+    scalar_store(x->dtype, &nan_code, 0, (Scalar){.f = NAN});
+    return emit_where(g, emit_not(g, build_unary(g, MAP_IS_NAN, x)), codes, nan_code);
+}
+
 static Node *lower_bitcast(const Call *c) {
+    Graph *g = c->g;
     Node *x = call_input(c, 0);
     DType dtype = attr_dtype(c, "to", 0);
-    if (dtype_bits(dtype) != dtype_bits(x->dtype) && (dtype_size(dtype) != 1 || x->dtype != KILN_BOOL))
+    bool has_bool = dtype == KILN_BOOL || x->dtype == KILN_BOOL;
+    if (has_bool ? dtype_size(dtype) != dtype_size(x->dtype) : dtype_bits(dtype) != dtype_bits(x->dtype))
         call_fail(c, "%s and %s differ in size", dtype_name(x->dtype), dtype_name(dtype));
-    return build_bitcast(c->g, x, dtype);
+    if (dtype == x->dtype)
+        return x;
+    if (x->dtype == KILN_BOOL || dtype_compute(x->dtype) != x->dtype) {
+        Node *bits = dtype_is_float(x->dtype) ? narrow_float_bits(g, x) : x;
+        x = build_cast(g, bits, dtype_size(dtype) == 1 ? KILN_UINT8 : KILN_UINT16);
+    }
+    return emit_from_bits(g, x, dtype);
 }
 
 static Node *offset_by(Graph *g, MapOp map, Node *x, Node *zero) {
@@ -113,7 +143,7 @@ static Node *lower_dynamic_quantize(const Call *c) {
     Node *low = build_binary_with(g, MAP_MIN, emit_reduce_away(g, x, COMBINE_MIN, all), 0);
     Node *high = build_binary_with(g, MAP_MAX, emit_reduce_away(g, x, COMBINE_MAX, all), 0);
     Node *span = build_sub(g, high, low);
-    Node *scale = build_binary_with(g, MAP_DIV, emit_where(g, emit_is_positive(g, span), span, 1), UINT8_MAX);
+    Node *scale = emit_where(g, emit_is_positive(g, span), build_binary_with(g, MAP_DIV, span, UINT8_MAX), 1);
     Node *zero = emit_quantize(g, build_unary(g, MAP_NEG, low), scale, NULL, KILN_UINT8);
     call_give(c, 1, scale);
     call_give(c, 2, zero);
@@ -121,7 +151,7 @@ static Node *lower_dynamic_quantize(const Call *c) {
 }
 
 static const OnnxRule rules[] = {
-    {"BitCast", 26, {1, 1}, lower_bitcast},
+    {"BitCast", 26, {1, 1}, lower_bitcast, .note = "A float narrower than 32 bits does not keep a NaN's payload."},
     {"Cast", 6, {1, 1}, lower_cast, .note = "Not to or from strings."},
     {"CastLike", 15, {2, 2}, lower_cast_like, .note = "Not to or from strings."},
     {"DequantizeLinear", 10, {2, 3}, lower_dequantize},

@@ -48,12 +48,12 @@ static Node *lower_reduce(const Call *c) {
     Axes axes = 0;
     for (int axis = 0; axis < rank; axis++) {
         Dim mark = marks[axis] = reduces_all ? dim_of(1) : marks[axis];
-        kept.dims[axis] = dim_select(mark, dim_of(1), size_of(x, axis));
+        kept.dims[axis] = choose_size(mark, dim_of(1), size_of(x, axis));
         if (!dim_is(mark, 1))
             shape_append(&split, kept.dims[axis]);
         if (!dim_is(mark, 0)) {
             axes |= axis_bit(split.rank);
-            shape_append(&split, dim_select(mark, size_of(x, axis), dim_of(1)));
+            shape_append(&split, choose_size(mark, size_of(x, axis), dim_of(1)));
         }
         all_known = all_known && dim_is_constant(mark);
     }

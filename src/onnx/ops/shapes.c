@@ -61,18 +61,18 @@ static Node *lower_reshape(const Call *c) {
         Dim size = sizes.items[i];
         inferred[i] = may_be_code(size) ? dim_equals(size, dim_of(-1)) : dim_of(0);
         if (may_be_code(size) && zero_copies && i < rank_of(x))
-            size = dim_select(dim_equals(size, dim_of(0)), size_of(x, i), size);
-        shape.dims[i] = dim_is(inferred[i], 0) ? size : dim_max(size, inferred[i]);
+            size = choose_size(dim_equals(size, dim_of(0)), size_of(x, i), size);
+        shape.dims[i] = choose_size(inferred[i], dim_of(1), size);
         n_inferred = dim_add(n_inferred, inferred[i]);
-        graph_require(c->g, dim_max(inferred[i], dim_not(call_is_negative(c, size))),
-                      "a size in a new shape must be at least -1", size, dim_of(-1));
+        graph_require(c->g, dim_max(inferred[i], dim_not(call_is_negative(c, sizes.items[i]))),
+                      "a size in a new shape must be at least -1", sizes.items[i], dim_of(-1));
     }
     graph_require(c->g, dim_less_equal(n_inferred, dim_of(1)), "the number of sizes that are -1 must be at most one",
                   n_inferred, dim_of(1));
     if (!dim_is(n_inferred, 0)) {
         Dim rest = remaining_size(&x->shape, &shape);
         for (int i = 0; i < shape.rank; i++)
-            shape.dims[i] = dim_select(inferred[i], rest, shape.dims[i]);
+            shape.dims[i] = choose_size(inferred[i], rest, shape.dims[i]);
     }
     return build_reshape(c->g, x, &shape);
 }
@@ -128,8 +128,8 @@ static Node *lower_unsqueeze(const Call *c) {
     for (int axis = 0; axis < shape.rank; axis++) {
         Dim size = dim_of(0);
         for (int i = 0; i < rank_of(x) && i <= axis; i++)
-            size = dim_add(size, dim_mul(dim_equals(source, dim_of(i)), size_of(x, i)));
-        shape.dims[axis] = dim_select(marks[axis], dim_of(1), size);
+            size = choose_size(dim_equals(source, dim_of(i)), size_of(x, i), size);
+        shape.dims[axis] = choose_size(marks[axis], dim_of(1), size);
         source = dim_add(source, dim_not(marks[axis]));
     }
     return build_reshape(c->g, x, &shape);

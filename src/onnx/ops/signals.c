@@ -114,7 +114,7 @@ static Node *lower_dft(const Call *c) {
     if (inverse)
         y = build_div(g, y, build_dim(g, y->dtype, length));
     for (int i = 0; i < last; i++)
-        shape.dims[i] = dim_select(dim_equals(axis, dim_of(i)), bins, shape.dims[i]);
+        shape.dims[i] = choose_size(dim_equals(axis, dim_of(i)), bins, shape.dims[i]);
     return emit_regroup(g, build_move_axis(g, call_narrow(c, y), 2, 1), 0, 3, &shape);
 }
 

@@ -1,15 +1,16 @@
 #include "onnx/operators.h"
 
-// No tensor is this long, so a position beyond it just means "to the end".
-static const int64_t far_away = INT64_C(1) << 48;
+// No tensor is this long.
+#define FAR_AWAY (INT64_C(1) << 48)
 
-static Dim within_reach(Dim value) { return dim_max(dim_min(value, dim_of(far_away)), dim_of(-far_away)); }
+// Positions such as INT64_MAX just mean "to the end", and would overflow.
+static Dim within_reach(Dim value) { return dim_max(dim_min(value, dim_of(FAR_AWAY)), dim_of(-FAR_AWAY)); }
 
 // A start or an end, counted from the front and kept within `low` .. `high`.
 static Dim slice_bound(const Call *c, Dim value, Dim size, Dim low, Dim high) {
-    if (dim_is(value, far_away) || dim_same(value, high))
+    if (dim_is(value, FAR_AWAY) || dim_same(value, high))
         return high;
-    if (dim_is(value, -far_away))
+    if (dim_is(value, -FAR_AWAY))
         return low;
     Dim negative = call_is_negative(c, value);
     if (dim_is(negative, 0))
@@ -50,7 +51,7 @@ static Node *lower_slice(const Call *c) {
     Dim start[MAX_RANK], end[MAX_RANK], step[MAX_RANK];
     for (int axis = 0; axis < rank; axis++) {
         start[axis] = dim_of(0);
-        end[axis] = dim_of(far_away);
+        end[axis] = dim_of(FAR_AWAY);
         step[axis] = dim_of(1);
     }
     DimList axes = call_values(c, 3, "axes", INT64_MIN), steps = slice_argument(c, 4, NULL);
@@ -122,7 +123,7 @@ static Node *lower_pad(const Call *c) {
     Graph *g = c->g;
     Node *x = call_input(c, 0);
     int rank = rank_of(x);
-    DimList pads = call_values(c, 1, "pads", -far_away), axes = call_values(c, 3, NULL, INT64_MIN);
+    DimList pads = call_values(c, 1, "pads", -FAR_AWAY), axes = call_values(c, 3, NULL, INT64_MIN);
     int count = axes.count ? axes.count : rank;
     if (pads.count != 2 * count)
         call_fail(c, "it has %d pads, but needs two for each of %d axes", pads.count, count);
