@@ -12,3 +12,5 @@ foreach(source IN LISTS unit_tests)
 endforeach()
 
 add_subdirectory(double ${PROJECT_BINARY_DIR}/double)
+
+add_subdirectory(fuzz)

@@ -94,6 +94,9 @@ static const Dim *known_scalar(const Graph *graph, const Node *node) {
 static int add_slot(const Scope *scope, BufferKind kind, const Node *node, Dim size) {
     Program *program = scope->program;
     Slot slot = {kind, node, size, -1, -1, moment_of(scope, size).after != BEFORE_START};
+    // An empty output has a known size, and may still have a shape to find.
+    for (int axis = 0; kind == BUFFER_OUTPUT && axis < node->shape.rank; axis++)
+        slot.is_late |= moment_of(scope, node->shape.dims[axis]).after != BEFORE_START;
     VEC_PUSH(scope->linker->arena, &program->slots, slot);
     return program->slots.count - 1;
 }

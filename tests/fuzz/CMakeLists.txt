@@ -1,0 +1,23 @@
+# Each harness is a program that replays the files that it is given or, with KILN_FUZZ, a libFuzzer fuzzer: see fuzz.py.
+option(KILN_FUZZ "Link the harnesses in tests/fuzz with libFuzzer" OFF)
+
+function(add_harness name library)
+    add_executable(fuzz_${name} EXCLUDE_FROM_ALL ${name}.c ${ARGN})
+    target_link_libraries(fuzz_${name} PRIVATE ${library} m)
+    target_include_directories(fuzz_${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+    if(KILN_FUZZ)
+        target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+    else()
+        target_sources(fuzz_${name} PRIVATE replay.c)
+    endif()
+    add_dependencies(unit_tests fuzz_${name})
+endfunction()
+
+add_harness(model kiln_internal harness.c)
+add_harness(engine kiln_internal harness.c)
+add_harness(calibration kiln_internal harness.c)
+
+set(readers console files flags npy support tensor tensor_proto zip)
+list(TRANSFORM readers REPLACE ".+" ${PROJECT_SOURCE_DIR}/src/cli/\\0.c)
+add_harness(arrays kiln ${readers})
+target_link_options(fuzz_arrays PRIVATE -Wl,--wrap=allocate,--wrap=calloc,--wrap=read_file)

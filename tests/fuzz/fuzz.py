@@ -1,0 +1,112 @@
+"""Fuzzes one of the readers with libFuzzer, under AddressSanitizer and UndefinedBehaviorSanitizer. It needs clang.
+
+    python tests/fuzz/fuzz.py model [--seconds 600] [further libFuzzer flags]
+
+The corpus and any finding are kept in build/fuzz. Once its fault is fixed, a finding belongs in tests/fuzz/findings,
+which the tests replay.
+"""
+
+import argparse
+import io
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+ROOT = Path(__file__).resolve().parents[2]
+LONGEST = 4096
+SANITIZERS = "-O1 -g1 -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all"
+# A model may rightly ask for more memory than there is, and must then be refused like any other.
+ENVIRONMENT = {
+    "ASAN_OPTIONS": "allocator_may_return_null=1:max_allocation_size_mb=32:quarantine_size_mb=64",
+    "UBSAN_OPTIONS": "print_stacktrace=1",
+}
+
+
+def model_seeds():
+    """The small ones of ONNX's node tests: as they are, and with all but their first input made constant."""
+    from onnx.backend.test.loader import load_model_tests
+
+    for case in load_model_tests(kind="node"):
+        model = case.model or onnx.load(Path(case.model_dir) / "model.onnx")
+        yield model.SerializeToString()
+        values = case.data_sets[0][0] if case.data_sets else []
+        if len(values) > 1 and all(isinstance(value, np.ndarray) for value in values):
+            for declared, value in zip(model.graph.input[1:], values[1:], strict=True):
+                model.graph.initializer.append(numpy_helper.from_array(value, declared.name))
+            del model.graph.input[1:]
+            yield model.SerializeToString()
+
+
+def engine_seeds():
+    import kilnrt
+
+    graph = helper.make_graph(
+        [helper.make_node("MatMul", ["x", "w"], ["h"], name="product"), helper.make_node("Relu", ["h"], ["y"])],
+        "seed",
+        [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, ["batch", 4])],
+        [helper.make_empty_tensor_value_info("y")],
+        [numpy_helper.from_array(np.ones((4, 4), np.float32), "w")],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])
+    profiles = [{"x": (1, 4)}, {"x": ((2, 4), (3, 4), (9, 4))}]
+    yield kilnrt.build(model, "cpu", "fp16", shapes=profiles, types={"x": "uint8"}, disable="fuse").serialize()
+    yield kilnrt.build(model, "cpu", workspace="1M").serialize()
+    yield from (path.read_bytes() for path in (ROOT / "tests/fixtures").glob("*.engine"))
+
+
+def calibration_seeds():
+    lines = [f"{name}: 3c010a14" for name in ("x", "hidden", "active", "scores", "y")]
+    yield "\n".join(["TRT-8601-EntropyCalibration2", *lines]).encode()
+    yield "\r\n".join(["TRT-7000-MinMaxCalibration", *lines[:3]]).encode()
+
+
+def arrays_seeds():
+    for dtype in ("<f4", ">f8", "<i4", ">i8", "<f2", "?", "u1"):
+        array = (np.arange(24).reshape(2, 3, 4) % 2).astype(dtype)
+        for save, value in [(np.save, array), (np.save, array.T), (np.savez, array), (np.savez_compressed, array)]:
+            file = io.BytesIO()
+            save(file, value)
+            yield file.getvalue()
+    for kind in (onnx.TensorProto.FLOAT, onnx.TensorProto.INT64, onnx.TensorProto.FLOAT16):
+        yield helper.make_tensor("x", kind, [2, 2], [1, 0, 1, 1]).SerializeToString()
+    yield numpy_helper.from_array(np.ones((2, 2), np.float32)).SerializeToString()
+
+
+SEEDS = {"model": model_seeds, "engine": engine_seeds, "calibration": calibration_seeds, "arrays": arrays_seeds}
+
+
+def write_seeds(name, folder):
+    folder.mkdir(parents=True)
+    for number, seed in enumerate(SEEDS[name]()):
+        if len(seed) <= LONGEST:
+            (folder / f"seed-{number}").write_bytes(seed)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("name", choices=SEEDS)
+    parser.add_argument("--seconds", type=int, default=600)
+    arguments, flags = parser.parse_known_args()
+    build, name = ROOT / "build/fuzz", arguments.name
+    sys.path.insert(0, str(ROOT / "build/python"))
+
+    settings = ["C_COMPILER=clang", "BUILD_TYPE=Fuzz", f"C_FLAGS={SANITIZERS}"]
+    subprocess.run(
+        ["cmake", "-S", ROOT, "-B", build, "-DKILN_FUZZ=ON", *(f"-DCMAKE_{s}" for s in settings)], check=True
+    )
+    subprocess.run(["cmake", "--build", build, "--parallel", str(os.cpu_count()), "-t", f"fuzz_{name}"], check=True)
+    corpus = build / "corpus" / name
+    if not corpus.exists():
+        write_seeds(name, corpus)
+    limits = [f"-max_total_time={arguments.seconds}", f"-max_len={LONGEST}", "-timeout=60", "-malloc_limit_mb=-1"]
+    command = [build / f"tests/fuzz/fuzz_{name}", corpus, f"-artifact_prefix={build}/{name}-", *limits, *flags]
+    return subprocess.run(command, env=os.environ | ENVIRONMENT, check=False).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())
