@@ -22,7 +22,7 @@ def layer(op, hidden, steps, batch, *, states=False, lengths=False, peepholes=Fa
     } | ({"p": noise(directions, 3 * hidden) / 3} if peepholes else {})
     inputs = {"x": (np.float32, (steps, batch, FEATURES))}
     inputs |= {"lengths": (np.int32, (batch,))} if lengths else {}
-    inputs |= {name: (np.float32, (directions, batch, hidden)) for name in "hc"[: states * (1 + (op == "LSTM"))]}
+    inputs |= dict.fromkeys("hc"[: states * (1 + (op == "LSTM"))], (np.float32, (directions, batch, hidden)))
     names = ["x", "w", "r", "b", "lengths", "h", "c", "p"][: 8 if op == "LSTM" else 6]
     operands = [name if name in inputs or name in constants else "" for name in names]
     results = "y last_h last_c" if op == "LSTM" else "y last_h"

@@ -136,8 +136,20 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
         }
         commit_copies();
     };
+#if HAS_BIAS
+    float biases[BIAS_IS_BY_KEY ? 1 : ROW_TILES][WARP_KEYS / 2];
+#endif
+    const auto fetch_biases = [&](Index tile_key) {
+#if HAS_BIAS
+        UNROLL for (int i = 0; i < (BIAS_IS_BY_KEY ? 1 : ROW_TILES); i++) {
+            if (tile_key < end_key)
+                load_biases(args, rows[i], tile_key + key_warp * WARP_KEYS, biases[i]);
+        }
+#endif
+    };
     wait_for_inputs();
     let_next_kernel_start();
+    fetch_biases(start_key);
     copy_tile<DEPTH>(shared.queries, tile.all_rows - tile.first_row, [&](Index i) {
         const Row row = tile.row(i);
         return QUERY_ROW(row.batch, row.head, row.query);
@@ -154,11 +166,6 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
             __syncthreads();
             fetch(shared.stages[0], tile_key);
         }
-#if HAS_BIAS
-        float biases[BIAS_IS_BY_KEY ? 1 : ROW_TILES][WARP_KEYS / 2];
-        UNROLL for (int i = 0; i < (BIAS_IS_BY_KEY ? 1 : ROW_TILES); i++)
-            load_biases(args, rows[i], first_key, biases[i]);
-#endif
         wait_for_copies<0>();
         __syncthreads();
         if (STAGES > 1)
@@ -201,6 +208,7 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
             softmaxes[i].fade(results[i]);
             round_weights(scores[i], weights[i]);
         }
+        fetch_biases(tile_key + TILE_KEYS);
         UNROLL for (int key = 0; key < WARP_KEYS; key += 16) {
             UNROLL for (int step = 0; step < COLUMN_STEPS; step++) {
                 u32 values[4];
