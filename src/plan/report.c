@@ -17,11 +17,14 @@ static void add_origin(Arena *arena, Origins *origins, Table *seen, const Origin
     VEC_PUSH(arena, origins, origin);
 }
 
+// Constants are shared between layers, and keep the origin of whichever node first needed them.
+static bool is_own_work(const Node *node) { return node->op != OP_INPUT && !node->is_constant; }
+
 static Origins group_origins(Arena *arena, const Group *group) {
     Origins origins = {0};
     Table *seen = table_create(arena);
     for (int i = 0; i < group->n_nodes; i++)
-        if (group->nodes[i]->op != OP_INPUT && group->nodes[i]->op != OP_CONSTANT)
+        if (is_own_work(group->nodes[i]))
             add_origin(arena, &origins, seen, group->nodes[i]->origin);
     if (group->anchor)
         add_origin(arena, &origins, seen, group->anchor->origin);
