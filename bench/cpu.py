@@ -2,6 +2,7 @@
 
 python bench/cpu.py [NAME...]      the time of a run, at each number of threads
 python bench/cpu.py --startup      from model file to first result, and peak memory, each in a fresh process
+python bench/cpu.py --matmul       a large matmul beside the measured peak of one core
 python bench/cpu.py --calls        the cost of a Python call on a tiny model
 """
 
@@ -11,6 +12,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -135,14 +137,36 @@ def compare_startup(options: argparse.Namespace) -> None:
             )
 
 
-def compare_calls(options: argparse.Namespace) -> None:
-    from onnx import TensorProto, helper
+def one_node_model(op: str, x: Any, *constants: Any) -> bytes:
+    from onnx import TensorProto, helper, numpy_helper
 
-    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 4]) for name in "xy")
-    graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "tiny", [x], [y])
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8).SerializeToString()
+    weights = [numpy_helper.from_array(array, f"w{number}") for number, array in enumerate(constants)]
+    node = helper.make_node(op, ["x", *(weight.name for weight in weights)], ["y"])
+    source, result = (helper.make_tensor_value_info(name, TensorProto.FLOAT, x.shape) for name in "xy")
+    graph = helper.make_graph([node], op, [source], [result], weights)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    return bytes(model.SerializeToString())
+
+
+def compare_matmul(options: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        program = Path(folder) / "peak"
+        subprocess.run(["cc", "-O2", "-march=native", "-ffp-contract=fast", HERE / "peak.c", "-o", program], check=True)
+        peak = float(subprocess.check_output([program]))
+    print(f"peak {peak:.1f} GFLOP/s")
+    for size in (1024, 2048):
+        x, weights = np.random.default_rng(0).standard_normal((2, size, size), np.float32)
+        runners = [import_runtime(runtime)(one_node_model("MatMul", x, weights), 1) for runtime in RUNTIMES]
+        for runtime, milliseconds in zip(RUNTIMES, time_in_turn(runners, {"x": x}, options.seconds), strict=True):
+            rate = 2 * size**3 / milliseconds / 1e6
+            print(f"{size:4} {runtime:12} {rate:.1f} GFLOP/s, {rate / peak:.0%} of the peak")
+
+
+def compare_calls(options: argparse.Namespace) -> None:
+    x = np.ones((1, 4), np.float32)
+    model = one_node_model("Relu", x)
     runners = [import_runtime(runtime)(model, options.threads[0]) for runtime in RUNTIMES]
-    times = time_in_turn(runners, {"x": np.ones((1, 4), np.float32)}, options.seconds)
+    times = time_in_turn(runners, {"x": x}, options.seconds)
     for runtime, milliseconds in zip(RUNTIMES, times, strict=True):
         print(f"{runtime:12} {milliseconds * 1e3:.2f} us a call")
 
@@ -154,6 +178,7 @@ def main() -> None:
     parser.add_argument("--threads", type=lambda text: [int(count) for count in text.split(",")], default=[1, 2])
     parser.add_argument("--seconds", type=float, default=3, help="to spend on each runtime and workload")
     parser.add_argument("--startup", action="store_true")
+    parser.add_argument("--matmul", action="store_true")
     parser.add_argument("--calls", action="store_true")
     parser.add_argument("--once", nargs=4, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -161,6 +186,8 @@ def main() -> None:
         start_once(*options.once)
     elif options.startup:
         compare_startup(options)
+    elif options.matmul:
+        compare_matmul(options)
     elif options.calls:
         compare_calls(options)
     else:

@@ -1,8 +1,12 @@
 """The CPU's tactics on every instruction set that this processor runs, against ONNX Runtime or NumPy."""
 
+import math
+
+import ml_dtypes
 import numpy as np
 import pytest
 from helpers import assert_outputs_match, check_model, make_model, node, noise, reference
+from onnx import TensorProto, helper
 
 import kilnrt
 
@@ -275,3 +279,88 @@ def test_recurrence(isa, op, gates, attributes, batch, hidden):
         inputs += " h p"
     layer = node(op, inputs, "y last", hidden_size=hidden, direction="bidirectional", **attributes)
     check([layer], feeds, constants, "panel_recurrence")
+
+
+# ---- Chains ----
+
+
+def chain_of(middle):
+    nodes = [
+        node("Conv", "x w", "a", pads=[1, 1]),
+        node("Relu", "a", "b"),
+        *middle,
+        node("Concat", "b c", "d", axis=1),
+        node("Conv", "d v", pads=[1, 1]),
+    ]
+    return nodes, {"w": noise(32, 3, 3), "v": noise(4, 64, 3), "scales": np.float32([1, 1, 2]), "first": [0]}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_large_batch_runs_in_slices(dynamic):
+    pooled = node("MaxPool", "b", "p", kernel_shape=[2], strides=[2])
+    nodes, constants = chain_of([pooled, node("Softmax", "p", "s", axis=1), node("Resize", ["s", "", "scales"], "c")])
+    options = {"declared": {"x": ["n", 3, 64]}, "shapes": {"x": ((1, 3, 64), (2000, 3, 64), (3000, 3, 64))}}
+    feeds = {"x": noise(77 if dynamic else 1201, 3, 64)}
+    engine = check(nodes, feeds, constants, outputs="y s", **(options if dynamic else {}))
+    assert "batch_slices" in tactics(engine)
+
+
+@pytest.mark.parametrize(
+    "mixing",
+    [
+        [node("Softmax", "b", "c", axis=0)],
+        [node("ReduceMean", "b first", "m"), node("Sub", "b m", "c")],
+        [node("Gather", "b order", "c")],
+    ],
+)
+def test_layers_that_mix_samples_are_not_sliced(mixing):
+    nodes, constants = chain_of(mixing)
+    check(nodes, {"x": noise(1201, 3, 64)}, {**constants, "order": np.arange(1201)[::-1]})
+
+
+# ---- Functions ----
+
+
+def gelu(x):
+    return x * np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2
+
+
+# The bounds that docs/cpu.md states: relative, plus absolute.
+@pytest.mark.parametrize(
+    ("op", "exact", "relative", "absolute"),
+    [
+        ("Exp", np.exp, 2e-7, 1.2e-38),
+        ("Log", np.log, 2e-7, 0),
+        ("Tanh", np.tanh, 5e-7, 0),
+        ("Erf", np.vectorize(math.erf), 5e-7, 1e-44),
+        ("Sigmoid", lambda x: 1 / (1 + np.exp(-x)), 3e-7, 1.2e-38),
+        ("Gelu", gelu, 1e-6, 4e-7),
+    ],
+)
+def test_errors_of_functions(isa, op, exact, relative, absolute):
+    every_size = np.arange(0, 0x7F800000, 50021, dtype=np.uint32).view(np.float32)
+    special = [0.0, -0.0, np.inf, np.nan, 1, 88.72, 88.73, *([] if op == "Gelu" else [-np.inf])]
+    x = np.concatenate([every_size, -every_size, np.linspace(-10, 10, 50001), special]).astype(np.float32)
+    y = kilnrt.build(make_model([node(op, "x")], {"x": x}), device="cpu").run({"x": x})["y"]
+    with np.errstate(all="ignore"):
+        expected = exact(x.astype(np.float64))
+        expected[np.isinf(expected.astype(np.float32))] *= np.inf
+    np.testing.assert_allclose(y, expected, rtol=relative, atol=absolute)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.int8, np.uint8, np.int32])
+def test_casts_round_exactly(isa, dtype):
+    x = np.arange(0, 1 << 32, 0x8000 // 8 * 5, dtype=np.uint32).view(np.float32)
+    to = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    nodes = [node("Cast", "x", "narrow", to=to), node("Cast", "narrow", to=TensorProto.FLOAT)]
+    if np.issubdtype(dtype, np.integer):
+        x = x[np.abs(x) < 2.0**63]
+    with np.errstate(all="ignore"):
+        expected = (x.astype(np.int64) if np.issubdtype(dtype, np.integer) else x).astype(dtype).astype(np.float32)
+    np.testing.assert_array_equal(kilnrt.build(make_model(nodes, {"x": x}), device="cpu").run({"x": x})["y"], expected)
+
+
+def test_an_unknown_instruction_set_is_named(monkeypatch):
+    monkeypatch.setenv("KILN_CPU_ISA", "mmx")
+    with pytest.raises(kilnrt.Error, match='KILN_CPU_ISA is "mmx"'):
+        kilnrt.build(make_model([node("Relu", "x")], {"x": [1]}), device="cpu")

@@ -164,7 +164,25 @@ static const Tactic *const tactics[] = {
     &cpu_tactic_depthwise,
     &cpu_tactic_blocked_attention,
     &cpu_tactic_panel_recurrence,
+    &cpu_tactic_slices,
 };
+
+Kernel cpu_choose(Arena *arena, Device *device, const Group *group) {
+    Kernel best = {
+        .group = group, .device = device, .arena = arena, .packings = NEW_ARRAY(arena, Packing, group->n_inputs)};
+    for (int i = 0; i < COUNT(tactics); i++) {
+        Proposals proposals = {.arena = arena, .workspace_limit = INT64_MAX};
+        tactics[i]->propose(device, group, &proposals);
+        for (int j = 0; j < proposals.configs.count; j++) {
+            if (!best.tactic || proposals.configs.items[j].estimate_us < best.config.estimate_us) {
+                best.tactic = tactics[i];
+                best.config = proposals.configs.items[j];
+            }
+        }
+    }
+    assert(best.tactic);
+    return best;
+}
 
 // Asking is slow in a virtual machine, and some systems do not say.
 static int64_t second_level_cache(void) {

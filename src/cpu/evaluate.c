@@ -14,24 +14,6 @@ static size_t byte_size(const Node *node) {
     return (size_t)(shape_elements(&node->shape).constant * dtype_size(node->dtype));
 }
 
-static Kernel quickest_kernel(Arena *arena, Device *device, const Group *group) {
-    Kernel best = {
-        .group = group, .device = device, .arena = arena, .packings = NEW_ARRAY(arena, Packing, group->n_inputs)};
-    for (int i = 0; i < device->n_tactics; i++) {
-        Proposals proposals = {.arena = arena, .workspace_limit = INT64_MAX};
-        device->tactics[i]->propose(device, group, &proposals);
-        for (int j = 0; j < proposals.configs.count; j++) {
-            if (!best.tactic || proposals.configs.items[j].estimate_us < best.config.estimate_us) {
-                best.tactic = device->tactics[i];
-                best.config = proposals.configs.items[j];
-            }
-        }
-    }
-    assert(best.tactic);
-    best.tactic->load(&best, (Bytes){0});
-    return best;
-}
-
 // None of the group's inputs may need packing.
 static void run_group(const Evaluation *evaluation, const Group *group, void *const *ports) {
     bool has_output = false;
@@ -40,7 +22,8 @@ static void run_group(const Evaluation *evaluation, const Group *group, void *co
     if (!has_output)
         return;
     Arena *arena = arena_create(evaluation->arena);
-    const Kernel kernel = quickest_kernel(arena, evaluation->device, group);
+    Kernel kernel = cpu_choose(arena, evaluation->device, group);
+    kernel.tactic->load(&kernel, (Bytes){0});
     uint32_t flags[2] = {0};
     const Call call = {.ports = ports,
                        .workspace = arena_alloc_raw(arena, (size_t)kernel.workspace.constant),

@@ -13,7 +13,10 @@ typedef struct {
 
 extern const Tactic cpu_tactic_loops, cpu_tactic_cumulate, cpu_tactic_sort, cpu_tactic_suppress,
     cpu_tactic_plain_attention, cpu_tactic_plain_recurrence, cpu_tactic_panels, cpu_tactic_winograd,
-    cpu_tactic_depthwise, cpu_tactic_blocked_attention, cpu_tactic_panel_recurrence;
+    cpu_tactic_depthwise, cpu_tactic_blocked_attention, cpu_tactic_panel_recurrence, cpu_tactic_slices;
+
+// The kernel with the lowest estimate, not yet loaded, for a group that the tuner does not see.
+Kernel cpu_choose(Arena *arena, Device *device, const Group *group);
 
 static inline const Routines *routines_of(const Device *device) { return ((const CpuDevice *)device)->routines; }
 

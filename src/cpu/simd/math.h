@@ -46,11 +46,16 @@ static const float LN2_LOW = -2.12194440e-4F;
 static const float EXP_LOWEST = -87.3365F; // below it the result is subnormal, which processors are slow to make
 static const float EXP_HIGHEST = 88.8F;    // the result is infinite by then
 
+// Of x * scale, which is below 2^22.
+INLINE Floats nearest_whole(Floats x, float scale) {
+    const Floats whole_numbers_only = splat(0x1.8p23F);
+    return multiply_add(x, splat(scale), whole_numbers_only) - whole_numbers_only;
+}
+
 // For x within EXP_LOWEST .. EXP_HIGHEST.
 INLINE Floats exp_in_range(Floats x) {
     static const float SERIES[] = {0.00138148318F, 0.00836870836F, 0.0416683831F, 0.166665207F, 0.499999935F, 1, 1};
-    const Floats whole_numbers_only = splat(0x1.8p23F);
-    Floats n = multiply_add(x, splat((float)M_LOG2E), whole_numbers_only) - whole_numbers_only;
+    Floats n = nearest_whole(x, (float)M_LOG2E);
     Floats rest = multiply_add(n, splat(-LN2_LOW), multiply_add(n, splat(-LN2_HIGH), x));
     return scale_by_power(polynomial(rest, SERIES, COUNT(SERIES)), n);
 }
@@ -104,9 +109,18 @@ INLINE Floats scaled_sigmoid(Floats scale, Floats x) {
 INLINE Floats vector_sigmoid(Floats x) { return scaled_sigmoid(splat(1), x); }
 INLINE Floats vector_silu(Floats x) { return scaled_sigmoid(x, x); }
 
+// max(x, 0) - |x| t, where t is the normal distribution's tail beyond |x|. Unlike 1 + erf, that does not cancel.
 INLINE Floats vector_gelu(Floats x) {
-    Floats half = x * 0.5F;
-    return multiply_add(half, vector_erf(x * (float)M_SQRT1_2), half);
+    static const float LOG2_TAIL[] = {
+        3.0980825e-05F, -0.000739935166F, 0.00795323524F, -0.0531745135F, -0.458970695F, -1.15113278F, -1};
+    static const float POWER_OF_TWO[] = {0.00132647669F, 0.00967151177F, 0.055507336F, 0.240222421F, 0.693146978F, 1};
+    const Floats limit = splat(6);
+    Floats size = at_most(limit, vector_abs(x));
+    Floats exponent = polynomial(size, LOG2_TAIL, COUNT(LOG2_TAIL));
+    Floats n = nearest_whole(exponent, 1);
+    Floats tail = scale_by_power(polynomial(exponent - n, POWER_OF_TWO, COUNT(POWER_OF_TWO)), n);
+    Floats positive = at_least(splat(0), x);
+    return choose(less(size, limit), multiply_add(-size, tail, positive), positive);
 }
 
 // (1 + tanh(u)) / 2 is sigmoid(2 u).
