@@ -1,7 +1,7 @@
 // What the public calls share.
 #pragma once
 
-#include "plan/recipe.h"
+#include "precision/precision.h"
 
 // Returns the status of `call` from a public function.
 #define RETURN_CAUGHT(call)   \
@@ -29,6 +29,7 @@ struct kiln_options {
     int absent_sm; // 0 for a GPU that is here
     bool exact, interface_only;
     Log log;
+    PrecisionRequest precision;
 };
 
 // Fails, saying what they are instead, if the bytes are some other well-known kind of file.

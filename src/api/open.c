@@ -119,6 +119,11 @@ static kiln_engine *compile(Opening *opening) {
     else if (plan.exact)
         fail(KILN_BAD_ENGINE, "%s is not an engine, and \"exact\" forbids building one", opening->name);
 
+    if (!recipe->from_engine_file && !options->interface_only) {
+        DeviceOptions settings = {.threads = opening->threads, .log = opening->log, .cache = plan.device->cache};
+        Device *runner = plan.device->is_absent ? cpu_open(opening->arena, &settings) : plan.device;
+        precision_decide(recipe, &options->precision, &plan, runner, opening->log);
+    }
     kiln_engine *engine = engine_create(opening->arena, recipe, &plan);
     if (recipe->from_engine_file && engine->plan->is_retuned)
         log_message(opening->log, KILN_LOG_WARNING, "%s %s, so it was retuned; save it again to skip that next time",

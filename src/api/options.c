@@ -98,13 +98,16 @@ static void options_set(kiln_options *options, const char *name, const char *val
             return;
         }
     }
-    if (recipe_set(options->recipe, name, value))
+    if (recipe_set(options->recipe, name, value) ||
+        precision_request_set(options->arena, &options->precision, name, value))
         return;
     Arena *scratch = arena_scratch();
     VEC(const char *) names = {0};
     for (int i = 0; i < COUNT(setters); i++)
         VEC_PUSH(scratch, &names, setters[i].name);
     for (const char *const *known = recipe_setting_names; *known; known++)
+        VEC_PUSH(scratch, &names, *known);
+    for (const char *const *known = precision_option_names; *known; known++)
         VEC_PUSH(scratch, &names, *known);
     fail(KILN_INVALID_ARGUMENT, "there is no option \"%s\"; %s", name,
          suggest_name(scratch, name, names.items, names.count));

@@ -40,6 +40,18 @@ static bool is_free(const Node *node) {
     return node->op == OP_BROADCAST || is_index_arithmetic(node, MAX_INDEX_DEPTH);
 }
 
+// Dequantised weights keep their recipe, from which a pass reads the 8-bit values.
+static bool is_dequantized(const Node *node) {
+    enum { MAX_STEPS = 8 };
+    for (int step = 0; step < MAX_STEPS && dtype_is_float(node->dtype) && node->n_in; step++, node = node->in[0])
+        if (node_is_map(node, MAP_CAST) && dtype_size(node->in[0]->dtype) == 1)
+            return node->in[0]->op == OP_CONSTANT && node->in[0]->dtype != KILN_BOOL && node->shape.rank > 1 &&
+                   !dim_is(shape_elements(&node->shape), 1);
+        else if (node->op != OP_MAP && node->op != OP_RESHAPE && node->op != OP_TRANSPOSE)
+            break;
+    return false;
+}
+
 // An index out of range is reported by the run that reaches it: the node may be in a branch that is never taken.
 static Node *evaluate_now(Graph *g, Node *node) {
     void *data =
@@ -65,7 +77,8 @@ Node *fold_or_insert(Graph *g, Op op, DType dtype, const Shape *shape, Node *con
     if (values)
         return build_dims(g, dtype, shape, values);
     Node *node = share_or_insert(g, &wanted);
-    if (!node->is_constant || node->op == OP_CONSTANT || shape_elements(shape).constant > MAX_EAGER_ELEMENTS)
+    if (!node->is_constant || node->op == OP_CONSTANT || shape_elements(shape).constant > MAX_EAGER_ELEMENTS ||
+        is_dequantized(node))
         return node;
     node = evaluate_now(g, node);
     graph_remember(g, &wanted, node);
@@ -161,8 +174,8 @@ Node *build_like(Graph *g, const Node *node, Node *const *in) {
     case OP_BROADCAST: return build_broadcast(g, in[0], &node->shape);
     case OP_SLICE: return build_slice(g, in[0], attrs->slice.start, attrs->slice.step, &node->shape);
     case OP_CONCAT: return build_concat(g, in, node->n_in, attrs->axis);
-    case OP_PAD:
-    case OP_GATHER: return fold_or_insert(g, node->op, in[0]->dtype, &node->shape, in, node->n_in, *attrs);
+    case OP_GATHER: return build_gather(g, in[0], in + 1, attrs->indexed.mode);
+    case OP_PAD: return fold_or_insert(g, node->op, in[0]->dtype, &node->shape, in, node->n_in, *attrs);
     case OP_REDUCE: return build_reduce_as(g, in[0], attrs->reduce.combine, attrs->reduce.axes, node->dtype);
     case OP_SORT: return build_sort(g, in[0], attrs->sort.count, attrs->sort.descending);
     case OP_RECURRENCE: return build_recurrence(g, in, attrs->recurrence);

@@ -62,6 +62,8 @@ Node *build_pad(Graph *g, Node *x, const Dim *before, const Dim *after, Node *fi
 Node *build_concat(Graph *g, Node *const *pieces, int count, int axis);
 // One index for each axis of `data`; they are broadcast against each other.
 Node *build_gather(Graph *g, Node *data, Node *const *indices, IndexMode mode);
+// The axis of a gather's result that one of its indices merely counts along, or -1.
+int gather_passed_axis(Node *index);
 // NumPy's take: `axis` of data is replaced by all the axes of `indices`.
 Node *build_take(Graph *g, Node *data, Node *indices, int axis, IndexMode mode);
 

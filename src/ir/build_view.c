@@ -345,6 +345,48 @@ Node *build_concat(Graph *g, Node *const *pieces, int count, int axis) {
 
 // ---- Gather ----
 
+int gather_passed_axis(Node *index) {
+    const Node *line = unbroadcast(index), *iota = line->op == OP_RESHAPE ? line->in[0] : line;
+    for (int axis = 0; iota->op == OP_IOTA && axis < line->shape.rank; axis++)
+        if (dim_same(line->shape.dims[axis], iota->shape.dims[0]))
+            return axis;
+    return -1;
+}
+
+static Dim from_front(Dim index, Dim size) { return dim_add(index, dim_mul(dim_less(index, dim_of(0)), size)); }
+
+static const char index_rule[] = "an index must be in the range of its axis's size";
+
+// A gather that passes some axes through in order, and takes one known position along each of the others.
+static Node *gather_as_slice(Graph *g, Node *data, Node *const *indices, const Shape *shape) {
+    Dim start[MAX_RANK] = {0};
+    Shape taken = data->shape, varying = *shape;
+    for (int axis = 0; axis < shape->rank; axis++)
+        varying.dims[axis] = dim_of(1);
+    for (int axis = 0, previous = -1; axis < taken.rank; axis++) {
+        const Node *index = unbroadcast(indices[axis]);
+        int passed = gather_passed_axis(indices[axis]);
+        if (passed > previous && dim_same(shape->dims[passed], taken.dims[axis]) &&
+            dim_same(index->shape.dims[passed], taken.dims[axis])) {
+            varying.dims[previous = passed] = taken.dims[axis];
+            continue;
+        }
+        const Dim *known = dim_is(shape_elements(&index->shape), 1) ? known_values(g, index) : NULL;
+        if (!known || known->constant > INT32_MAX || known->constant < INT32_MIN)
+            return NULL;
+        start[axis] = from_front(*known, taken.dims[axis]);
+        if (dim_upper_bound(start[axis]) < 0 || dim_is(dim_less(start[axis], taken.dims[axis]), 0))
+            return NULL;
+        taken.dims[axis] = dim_of(1);
+    }
+    for (int axis = 0; axis < taken.rank; axis++)
+        if (dim_is(taken.dims[axis], 1))
+            graph_require(
+                g, dim_mul(dim_less_equal(dim_of(0), start[axis]), dim_less(start[axis], data->shape.dims[axis])),
+                index_rule, start[axis], data->shape.dims[axis]);
+    return build_broadcast(g, build_reshape(g, build_slice(g, data, start, NULL, &taken), &varying), shape);
+}
+
 Node *build_gather(Graph *g, Node *data, Node *const *indices, IndexMode mode) {
     int rank = data->shape.rank;
     if (rank == 0)
@@ -358,7 +400,9 @@ Node *build_gather(Graph *g, Node *data, Node *const *indices, IndexMode mode) {
     Node *in[1 + MAX_RANK] = {data};
     for (int axis = 0; axis < rank; axis++)
         in[1 + axis] = build_broadcast(g, indices[axis], &shape);
-    return fold_or_insert(g, OP_GATHER, data->dtype, &shape, in, 1 + rank, (Attrs){.indexed.mode = mode});
+    Node *slice = mode == INDEX_CHECKED && !shape_is_empty(&shape) ? gather_as_slice(g, data, in + 1, &shape) : NULL;
+    return slice ? slice
+                 : fold_or_insert(g, OP_GATHER, data->dtype, &shape, in, 1 + rank, (Attrs){.indexed.mode = mode});
 }
 
 // Whether the indices, in row-major order, are first, first + step, ... with negative ones counted from `size`.
@@ -377,7 +421,7 @@ static bool indices_are_affine(Graph *g, const Node *indices, Dim size, Dim *fir
     for (int64_t i = 0; i < count.constant; i++) {
         if (values[i].constant > INT32_MAX || values[i].constant < INT32_MIN)
             return false;
-        Dim index = dim_add(values[i], dim_mul(dim_less(values[i], dim_of(0)), size));
+        Dim index = from_front(values[i], size);
         if (i == 0)
             *first = index;
         Dim distance = dim_sub(index, *first);
@@ -403,7 +447,7 @@ static Node *take_as_slice(Graph *g, Node *data, const Node *indices, int axis) 
     Dim in_range = dim_mul(dim_less_equal(dim_of(0), low), dim_less(high, size));
     if (dim_is(in_range, 0))
         return NULL;
-    graph_require(g, in_range, "an index must be in the range of its axis's size", high, size);
+    graph_require(g, in_range, index_rule, high, size);
     return build_slice(g, data, start, step, &shape);
 }
 

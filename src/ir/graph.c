@@ -255,16 +255,31 @@ static const bool *find_live(Arena *arena, const Graph *graph) {
     return live;
 }
 
+static bool *find_named_views(Arena *arena, const Graph *graph, const bool *live) {
+    bool *shows_live = NEW_ARRAY(arena, bool, graph->next_id), *kept = NEW_ARRAY(arena, bool, graph->next_id);
+    if (!graph->model->keeps_names || graph != graph->model->main)
+        return kept;
+    FOR_EACH_NODE (node, graph) {
+        bool is_shuffle = node->op == OP_RESHAPE || node->op == OP_TRANSPOSE;
+        shows_live[node->id] = live[node->id] || (is_shuffle && shows_live[node->in[0]->id]);
+    }
+    for (const Node *node = graph->last; node; node = node->prev)
+        if (!live[node->id] && shows_live[node->id] && (node->tensor_name || kept[node->id]))
+            kept[node->id] = kept[node->in[0]->id] = true;
+    return kept;
+}
+
 void graph_sweep(Graph *graph) {
     arena_destroy(graph->known_arena);
     graph->known_arena = NULL;
     graph->known = NULL;
 
     Arena *scratch = arena_scratch();
-    const bool *live = find_live(scratch, graph);
+    const bool *live = find_live(scratch, graph), *named = find_named_views(scratch, graph, live);
     graph->next_id = 0;
     FOR_EACH_NODE (node, graph) {
-        if (!live[node->id]) {
+        bool is_live = live[node->id];
+        if (!is_live && !named[node->id]) {
             *(node->prev ? &node->prev->next : &graph->first) = node->next;
             *(node->next ? &node->next->prev : &graph->last) = node->prev;
             continue;
@@ -272,7 +287,7 @@ void graph_sweep(Graph *graph) {
         node->id = graph->next_id++;
         node->n_uses = 0;
         node->replacement = NULL;
-        for (int i = 0; i < node->n_in; i++)
+        for (int i = 0; i < node->n_in && is_live; i++)
             if (node->in[i])
                 node->in[i]->n_uses++;
     }

@@ -71,6 +71,8 @@ struct Model {
     Symbol *run_counter; // for random operators: the number of runs that the context has made; NULL if unused
     Evaluator evaluate;
     int threads;
+    // While set, sweeps keep the named reshapes and transposes of what they keep, so that those can be probed.
+    bool keeps_names;
 };
 
 Model *model_create(Arena *arena, const Log *log, Evaluator evaluate, int threads);

@@ -75,7 +75,7 @@ static Node *fold_affine(Graph *g, Node *node, void *argument) {
     return build_affine(g, &affine, node->dtype);
 }
 
-void pass_fold_affine(Graph *g, const PassOptions *options) {
-    (void)options;
+void pass_fold_affine(Graph *g, const PassContext *context) {
+    (void)context;
     graph_rewrite(g, fold_affine, NULL);
 }

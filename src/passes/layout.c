@@ -177,15 +177,6 @@ static Node *sink_through_repeat(Graph *g, Node *node) {
     return shuffled(g, build_reshape(g, build_broadcast(g, source, &repeated), &joined), &shuffle, node);
 }
 
-// The axis of a gather's result that `index` merely counts along, or -1.
-static int passed_axis(Node *index) {
-    const Node *line = unbroadcast(index), *iota = line->op == OP_RESHAPE ? line->in[0] : line;
-    for (int axis = 0; iota->op == OP_IOTA && axis < line->shape.rank; axis++)
-        if (dim_same(line->shape.dims[axis], iota->shape.dims[0]))
-            return axis;
-    return -1;
-}
-
 // The result keeps the data's innermost axis innermost, if that axis is passed through.
 static Node *sink_through_gather(Graph *g, Node *node) {
     Shuffle shuffle;
@@ -195,7 +186,7 @@ static Node *sink_through_gather(Graph *g, Node *node) {
     for (int i = 0, place = -1; i < shuffle.count; i++)
         if (!dim_is(shuffle.pieces[i].size, 1) && shuffle.pieces[i].place > place) {
             place = shuffle.pieces[i].place;
-            innermost = passed_axis(node->in[1 + i]);
+            innermost = gather_passed_axis(node->in[1 + i]);
         }
     if (innermost < 0)
         return node;
@@ -295,8 +286,8 @@ static Node *visit(Graph *g, Node *node, void *argument) {
     return result;
 }
 
-void pass_layout(Graph *g, const PassOptions *options) {
-    (void)options;
+void pass_layout(Graph *g, const PassContext *context) {
+    (void)context;
     Arena *scratch = arena_scratch();
     Layout layout = {.arena = scratch, .is_output = find_outputs(scratch, g)};
     for (int id = 0; id < g->next_id; id++)

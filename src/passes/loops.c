@@ -3,7 +3,7 @@
 
 typedef struct {
     Arena *arena;
-    const PassOptions *options;
+    const PassContext *context;
     Node **results; // by the id of a loop's OP_RESULT: its value, if that is known without the loop
     Table *counts;  // by the symbol for a loop's trips: the Dim that it is now known to be
 } Loops;
@@ -278,7 +278,8 @@ static void improve_loop(Loops *loops, Graph *g, Node *node) {
         adopt_count(loops, &loop);
         for (int i = 0; i < node->attrs.loop.carried; i++)
             results[i] = last_count(&loop, i);
-        is_raised = !name_is_listed(loops->options->disabled, "raise-recurrence") && raise_recurrence(&loop, results);
+        is_raised =
+            !name_is_listed(loops->context->options.disabled, "raise-recurrence") && raise_recurrence(&loop, results);
     }
     for (int i = 0; i < node->n_results; i++)
         loops->results[node->results[i]->id] = results[i];
@@ -297,9 +298,9 @@ static Node *visit(Graph *g, Node *node, void *argument) {
     return loops->counts ? rebuilt(g, node) : node;
 }
 
-void pass_loops(Graph *g, const PassOptions *options) {
+void pass_loops(Graph *g, const PassContext *context) {
     Arena *scratch = arena_scratch();
-    Loops loops = {scratch, options, NEW_ARRAY(scratch, Node *, g->next_id)};
+    Loops loops = {scratch, context, NEW_ARRAY(scratch, Node *, g->next_id)};
     graph_rewrite(g, visit, &loops);
     if (loops.counts)
         update_requirements(&loops, g);

@@ -72,7 +72,7 @@ static uint64_t describe(Sibling *sibling, const Usage *usage) {
     return hash;
 }
 
-static void find_families(Arena *arena, const Graph *g, Usage *usage) {
+static void find_families(Arena *arena, const Graph *g, const PassContext *context, Usage *usage) {
     for (int i = 0; i < g->outputs.count; i++)
         usage[g->outputs.items[i]->id].feeds_map_or_output = true;
     FOR_EACH_NODE (node, g) {
@@ -88,7 +88,7 @@ static void find_families(Arena *arena, const Graph *g, Usage *usage) {
             continue;
         Sibling *sibling = NEW(arena, Sibling);
         sibling->product = node;
-        uint64_t key = describe(sibling, usage);
+        uint64_t key = hash_word(describe(sibling, usage), node_precision(context, node));
         if (usage[sibling->end->id].feeds_map_or_output)
             continue;
         Family *family = table_get(families, &key, sizeof key);
@@ -160,13 +160,12 @@ static Node *merge(Graph *g, Node *node, void *argument) {
     return build_slice_axis(g, family->merged, last_axis(node), dim_of(sibling->first_column), last_size(node));
 }
 
-void pass_merge_products(Graph *g, const PassOptions *options) {
-    (void)options;
+void pass_merge_products(Graph *g, const PassContext *context) {
     move_constants_first(g);
     graph_sweep(g);
     Arena *scratch = arena_scratch();
     Usage *usage = NEW_ARRAY(scratch, Usage, g->next_id);
-    find_families(scratch, g, usage);
+    find_families(scratch, g, context, usage);
     graph_rewrite(g, merge, usage);
     arena_destroy(scratch);
 }

@@ -160,8 +160,8 @@ static Node *narrow(Graph *g, Node *node, void *argument) {
     return node;
 }
 
-void pass_narrow_slices(Graph *g, const PassOptions *options) {
-    (void)options;
+void pass_narrow_slices(Graph *g, const PassContext *context) {
+    (void)context;
     Arena *scratch = arena_scratch();
     Narrowing narrowing = {NEW_ARRAY(scratch, Demand, g->next_id), g->next_id};
     find_demands(g, narrowing.demands);

@@ -2,19 +2,20 @@
 #pragma once
 
 #include "ir/build.h"
-#include "passes/passes.h"
+#include "passes/context.h"
 
-void pass_simplify(Graph *g, const PassOptions *options);
-void pass_raise_gelu(Graph *g, const PassOptions *options);
-void pass_raise_attention(Graph *g, const PassOptions *options);
-void pass_loops(Graph *g, const PassOptions *options);
-void pass_layout(Graph *g, const PassOptions *options);
-void pass_narrow_slices(Graph *g, const PassOptions *options);
-void pass_fold_affine(Graph *g, const PassOptions *options);
-void pass_merge_products(Graph *g, const PassOptions *options);
-void pass_precision(Graph *g, const PassOptions *options);
+void pass_simplify(Graph *g, const PassContext *context);
+void pass_raise_gelu(Graph *g, const PassContext *context);
+void pass_raise_attention(Graph *g, const PassContext *context);
+void pass_loops(Graph *g, const PassContext *context);
+void pass_layout(Graph *g, const PassContext *context);
+void pass_narrow_slices(Graph *g, const PassContext *context);
+void pass_raise_quantized(Graph *g, const PassContext *context);
+void pass_fold_affine(Graph *g, const PassContext *context);
+void pass_merge_products(Graph *g, const PassContext *context);
+void pass_quantize(Graph *g, const PassContext *context);
+void pass_precision(Graph *g, const PassContext *context);
 
-static inline bool node_is_product(const Node *node) { return node->op == OP_MATMUL || node->op == OP_CONV; }
 static inline int last_axis(const Node *node) { return node->shape.rank - 1; }
 static inline Dim last_size(const Node *node) { return node->shape.dims[last_axis(node)]; }
 

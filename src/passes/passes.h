@@ -3,6 +3,7 @@
 
 #include "ir/graph.h"
 
+// Engine files store these numbers.
 typedef enum {
     PRECISION_FP32,
     PRECISION_TF32,
@@ -21,5 +22,8 @@ typedef struct {
 
 // Runs every pass on the main graph and on the bodies in it. The types of the inputs and outputs stay as they are.
 void passes_run(Model *model, const PassOptions *options);
+const char *precision_name(Precision precision);
+// Fails, listing the names, if this is none of them.
+Precision precision_parse(const char *name);
 // Whether `name` is in a list such as PassOptions.disabled.
 bool name_is_listed(const char *list, const char *name);

@@ -9,7 +9,7 @@
 
 typedef struct {
     bool must_be_wide;  // whatever reads it needs float32
-    bool is_exact;      // index arithmetic: so do the maps that it is computed from
+    bool is_exact;      // index arithmetic, or raised: so do the maps that it is computed from
     bool is_unbounded;  // it may hold values beyond the narrow range
     bool feeds_map;     // a constant whose range matters
     bool feeds_softmax; // a maximum is taken over it
@@ -17,27 +17,33 @@ typedef struct {
 } Facts;
 
 typedef struct {
-    const PassOptions *options;
+    const PassContext *context;
     Facts *facts;
 } Typing;
 
-static bool is_layer(const Node *node) {
-    return node_is_product(node) || node->op == OP_ATTENTION || node->op == OP_RECURRENCE;
-}
-
-// How many of a layer's first operands are multiplied, and so take its precision.
-static int multiplied_operands(const Node *layer) { return layer->op == OP_ATTENTION ? 3 : 2; }
-
-// The type of the layer's operands.
-static DType layer_type(const Typing *typing, const Node *layer) {
-    if (layer->is_constant)
+// The type of a layer's operands, unless they are quantised.
+static DType narrow_type(const Typing *typing, const Node *node) {
+    if (node->is_constant)
         return KILN_FLOAT32;
-    switch (typing->options->precision) {
+    switch (node_precision(typing->context, node)) {
     case PRECISION_FP32:
     case PRECISION_TF32: return KILN_FLOAT32;
     case PRECISION_BF16: return KILN_BFLOAT16;
     default: return KILN_FLOAT16;
     }
+}
+
+// Whether the node was singled out for float32. So is all that it reads, back to the layers before it, since a
+// layer is often raised for the size of its operands.
+static bool is_raised(const Typing *typing, const Node *node) {
+    return !unbroadcast((Node *)node)->is_constant && node_has_own_precision(typing->context, node) &&
+           narrow_type(typing, node) == KILN_FLOAT32;
+}
+
+// The sums of an 8-bit product, which are too large for a narrow type until they are scaled.
+static bool is_raw_sum(const Node *node) {
+    node = node_is_map(node, MAP_CAST) ? node->in[0] : node;
+    return node_is_product(node) && dtype_size(node->in[0]->dtype) == 1;
 }
 
 static bool is_narrow(DType dtype) { return dtype == KILN_FLOAT16 || dtype == KILN_BFLOAT16; }
@@ -63,21 +69,22 @@ static void find_needs(const Graph *g, const Typing *typing) {
         facts[g->outputs.items[i]->id].must_be_wide = true;
     for (const Node *node = g->last; node; node = node->prev) {
         Facts *own = &facts[node->id];
-        own->is_exact |= makes_index(node);
+        bool raised = is_raised(typing, node);
+        own->is_exact |= makes_index(node) || (raised && !op_is_view(node->op));
         own->must_be_wide |= own->is_exact || keeps_its_types(node);
         for (int i = 0; i < node->n_in; i++) {
             if (!node->in[i])
                 continue;
             Facts *operand = &facts[node->in[i]->id];
             bool through = passes_through(node, i);
-            operand->is_exact |= own->is_exact && (through || node->op == OP_MAP);
+            operand->is_exact |= own->is_exact && (through || raised || node->op == OP_MAP);
             operand->must_be_wide |= keeps_its_types(node) || (through && own->must_be_wide);
             operand->feeds_map |=
-                node->is_constant ? own->feeds_map : !is_layer(node) && (node->op == OP_MAP || own->feeds_map);
+                node->is_constant ? own->feeds_map : !node_is_layer(node) && (node->op == OP_MAP || own->feeds_map);
             operand->feeds_softmax |=
                 node->op == OP_REDUCE ? node->attrs.reduce.combine == COMBINE_MAX : through && own->feeds_softmax;
-            if (is_layer(node) && i < multiplied_operands(node)) {
-                DType dtype = layer_type(typing, node);
+            if (node_is_layer(node) && i < multiplied_operands(node)) {
+                DType dtype = narrow_type(typing, node);
                 operand->must_be_wide |= dtype == KILN_FLOAT32;
                 operand->operand_of = dtype;
             } else if (through && own->operand_of) {
@@ -100,8 +107,8 @@ static bool exceeds_half_range(const Node *constant) {
 static bool is_unbounded(const Typing *typing, const Node *node) {
     if (node->op == OP_CONSTANT)
         return node->dtype == KILN_FLOAT32 && typing->facts[node->id].feeds_map && exceeds_half_range(node);
-    if (is_layer(node))
-        return layer_type(typing, node) == KILN_FLOAT32;
+    if (node_is_layer(node) || is_raised(typing, node))
+        return narrow_type(typing, node) == KILN_FLOAT32;
     bool squashes = node_is_map(node, MAP_EXP) || node_is_map(node, MAP_SIGMOID) || node_is_map(node, MAP_TANH) ||
                     node_is_map(node, MAP_ERF) || !dtype_is_float(node->dtype);
     bool clips = node_is_map(node, MAP_MIN) || node_is_map(node, MAP_MAX);
@@ -122,7 +129,7 @@ static bool may_overflow(const Node *node, const Facts *own) {
     return own->is_unbounded;
 }
 
-static DType map_type(const Node *node, const Facts *own) {
+static DType map_type(const Typing *typing, const Node *node, const Facts *own) {
     if (own->must_be_wide)
         return KILN_FLOAT32;
     if (own->operand_of)
@@ -131,18 +138,18 @@ static DType map_type(const Node *node, const Facts *own) {
     for (int i = 0; i < node->n_in && !may_overflow(node, own) && !node_is_map(node, MAP_CAST); i++)
         if (is_narrow(node->in[i]->dtype))
             return node->in[i]->dtype;
-    return KILN_FLOAT32;
+    bool scales_sums = node_is_map(node, MAP_MUL) && is_raw_sum(node->in[0]) && !own->is_unbounded;
+    return scales_sums ? narrow_type(typing, node) : KILN_FLOAT32;
 }
 
 static void type_layer(Graph *g, Node *node, const Typing *typing, const Facts *own) {
-    DType dtype = layer_type(typing, node);
+    DType dtype = narrow_type(typing, node);
     for (int i = 0; i < multiplied_operands(node); i++)
-        if (dtype_compute(node->in[i]->dtype) == KILN_FLOAT32 && dtype_size(node->in[i]->dtype) > 1)
-            node->in[i] = build_cast(g, node->in[i], dtype);
-    // Only a product's epilogue can store another type than its operands have.
+        node->in[i] = build_cast(g, node->in[i], dtype);
+    // A recurrence has no epilogue to store another type than its operands have.
     if (node->op == OP_RECURRENCE || !own->must_be_wide)
         node->dtype = dtype;
-    bool tf32 = typing->options->precision == PRECISION_TF32;
+    bool tf32 = node_precision(typing->context, node) == PRECISION_TF32;
     if (node->op == OP_ATTENTION)
         node->attrs.attention.tf32 = tf32;
     else if (node->op != OP_RECURRENCE)
@@ -161,12 +168,12 @@ static void type_concat(Graph *g, Node *node, const Facts *own) {
 static Node *retype(Graph *g, Node *node, void *argument) {
     const Typing *typing = argument;
     const Facts *own = &typing->facts[node->id];
-    if (node->dtype != KILN_FLOAT32 || unbroadcast(node)->is_constant)
+    if (node->dtype != KILN_FLOAT32 || unbroadcast(node)->is_constant || is_raw_sum(node))
         return node;
-    if (is_layer(node))
+    if (node_is_layer(node))
         type_layer(g, node, typing, own);
     else if (node->op == OP_MAP || node->op == OP_POOL)
-        node->dtype = map_type(node, own);
+        node->dtype = map_type(typing, node, own);
     else if (node->op == OP_CONCAT)
         type_concat(g, node, own);
     else if (op_is_view(node->op) || (node->op == OP_RESULT && node->in[0]->op == OP_RECURRENCE))
@@ -174,11 +181,11 @@ static Node *retype(Graph *g, Node *node, void *argument) {
     return own->must_be_wide && node->op == OP_RESULT ? build_cast(g, node, KILN_FLOAT32) : node;
 }
 
-void pass_precision(Graph *g, const PassOptions *options) {
-    if (options->precision == PRECISION_FP32)
+void pass_precision(Graph *g, const PassContext *context) {
+    if (context->options.precision == PRECISION_FP32 && !context->options.decisions.size)
         return;
     Arena *scratch = arena_scratch();
-    Typing typing = {options, NEW_ARRAY(scratch, Facts, g->next_id)};
+    Typing typing = {context, NEW_ARRAY(scratch, Facts, g->next_id)};
     find_needs(g, &typing);
     FOR_EACH_NODE (node, g) {
         typing.facts[node->id].is_unbounded = is_unbounded(&typing, node);

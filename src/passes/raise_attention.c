@@ -312,7 +312,7 @@ static Node *raise_attention(Graph *g, Node *node, void *argument) {
     return build_reshape(g, build_cast(g, attention, node->dtype), &node->shape);
 }
 
-void pass_raise_attention(Graph *g, const PassOptions *options) {
-    (void)options;
+void pass_raise_attention(Graph *g, const PassContext *context) {
+    (void)context;
     graph_rewrite(g, raise_attention, NULL);
 }

@@ -102,7 +102,7 @@ static Node *raise_gelu(Graph *g, Node *node, void *argument) {
     return gate ? raise_with(g, node, gate, gate->in[0], ARGUMENT_DEPTH) : node;
 }
 
-void pass_raise_gelu(Graph *g, const PassOptions *options) {
-    (void)options;
+void pass_raise_gelu(Graph *g, const PassContext *context) {
+    (void)context;
     graph_rewrite(g, raise_gelu, NULL);
 }

@@ -69,7 +69,7 @@ static Node *simplify(Graph *g, Node *node, void *argument) {
     return node->op == OP_MAP ? simplify_scale(g, node) : build_tidy(g, node);
 }
 
-void pass_simplify(Graph *g, const PassOptions *options) {
-    (void)options;
+void pass_simplify(Graph *g, const PassContext *context) {
+    (void)context;
     graph_rewrite(g, simplify, NULL);
 }

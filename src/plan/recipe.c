@@ -12,14 +12,7 @@
 static const int64_t DEFAULT_WORKSPACE = (int64_t)4 << 30;
 static const double LARGEST_SIZE = 0x1p62;
 
-static const char *const precision_names[] = {
-    [PRECISION_FP32] = "fp32", [PRECISION_TF32] = "tf32", [PRECISION_FP16] = "fp16",
-    [PRECISION_BF16] = "bf16", [PRECISION_INT8] = "int8", [PRECISION_FP8] = "fp8",
-};
-
 const char *const recipe_setting_names[] = {"precision", "workspace", "disable", "type", NULL};
-
-const char *precision_name(Precision precision) { return precision_names[precision]; }
 
 Recipe *recipe_create(Arena *arena) {
     Recipe *recipe = NEW(arena, Recipe);
@@ -51,13 +44,6 @@ Recipe *recipe_copy(Arena *arena, const Recipe *recipe) {
 }
 
 // ---- Settings ----
-
-static Precision parse_precision(const char *value) {
-    for (int i = 0; i < COUNT(precision_names); i++)
-        if (!strcasecmp(value, precision_names[i]))
-            return (Precision)i;
-    fail(KILN_INVALID_ARGUMENT, "the precision must be fp32, tf32, fp16, bf16, int8 or fp8, not \"%s\"", value);
-}
 
 // Read by hand, since strtod's decimal point depends on the locale.
 static int64_t parse_size(const char *value) {
@@ -97,7 +83,7 @@ bool recipe_set(Recipe *recipe, const char *name, const char *value) {
     Setting setting = {arena_format(arena, "%s", name), arena_format(arena, "%s", value)};
     bool repeats = false;
     if (!strcmp(name, "precision")) {
-        recipe->precision = parse_precision(value);
+        recipe->precision = precision_parse(value);
     } else if (!strcmp(name, "workspace")) {
         recipe->workspace = parse_size(value);
     } else if (!strcmp(name, "disable")) {

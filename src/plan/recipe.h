@@ -52,7 +52,6 @@ extern const char *const recipe_setting_names[];
 // Returns false if there is no such setting, and fails if the value is wrong.
 bool recipe_set(Recipe *recipe, const char *name, const char *value);
 void recipe_set_shape(Recipe *recipe, int profile, const ShapeRange *range);
-const char *precision_name(Precision precision);
 
 // Reads the model, with the shapes of one profile and the types that were asked for, into `model`.
 void recipe_import(Recipe *recipe, int profile, Model *model);

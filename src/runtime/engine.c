@@ -28,11 +28,12 @@ static kiln_tensor_info tensor_info(const kiln_engine *engine, int tensor) {
     return (kiln_tensor_info){name, node->dtype, rank, shape};
 }
 
-static void forget_description(void *resource) {
+static void forget_texts(void *resource) {
     const kiln_engine *engine = resource;
-    const Text *description = engine->description;
-    if (description)
-        arena_destroy(description->arena);
+    const Text *texts[] = {engine->description, engine->calibration_cache};
+    for (int i = 0; i < COUNT(texts); i++)
+        if (texts[i])
+            arena_destroy(texts[i]->arena);
 }
 
 kiln_engine *engine_create(Arena *arena, Recipe *recipe, const PlanOptions *options) {
@@ -41,7 +42,7 @@ kiln_engine *engine_create(Arena *arena, Recipe *recipe, const PlanOptions *opti
     engine->references = 1;
     engine->device = options->device;
     engine->plan = plan_create(arena, recipe, options);
-    arena_defer(arena, forget_description, engine);
+    arena_defer(arena, forget_texts, engine);
 
     const Graph *graph = engine->plan->variants.items[0].model->main;
     engine->n_inputs = graph->inputs.count;

@@ -15,7 +15,7 @@ struct kiln_engine {
     int n_inputs, n_tensors;
     kiln_tensor_info *tensors; // the inputs, then the outputs, like the first slots of each main program
     Table *inputs, *outputs;   // by name: entries of `tensors`
-    _Atomic(Text *) description;
+    _Atomic(Text *) description, calibration_cache; // made on first use, each in an arena of its own
 };
 
 // The engine lives in `arena`, and kiln_engine_destroy ends that. The recipe and the device must last as long.

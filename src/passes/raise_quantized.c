@@ -1,0 +1,167 @@
+// Raises a product of two dequantised tensors to a product of the 8-bit tensors themselves.
+#include "passes/quantize.h"
+#include "passes/shuffle.h"
+
+enum { SIGN_OFFSET = 128 };
+
+bool product_can_be_quantized(const Node *product) {
+    if (!node_is_product(product) || product->is_constant || !product->in[1]->is_constant)
+        return false;
+    return product->op == OP_MATMUL ? product->shape.rank == 2
+                                    : product->attrs.product.groups == 1 && !product->attrs.product.transposed;
+}
+
+// ---- Building ----
+
+// How far the windows reach beyond the end of a spatial axis.
+static Dim overhang(const Node *conv, int axis) {
+    const Window *window = conv->attrs.product.window;
+    Dim last = dim_times(dim_plus(conv->shape.dims[1 + axis], -1), window->stride[axis]);
+    Dim reach = dim_plus(dim_sub(last, window->before[axis]), (window->size[axis] - 1) * window->dilation[axis] + 1);
+    return dim_max(dim_sub(reach, conv->in[0]->shape.dims[1 + axis]), dim_of(0));
+}
+
+// A convolution pads with the integer 0, so an operand whose real zero is another integer is padded beforehand.
+static Node *pad_with_zero_point(Graph *g, Node *conv, Quantized x) {
+    Window *window = arena_copy(g->model->arena, conv->attrs.product.window, sizeof *window);
+    Dim before[MAX_RANK] = {0}, after[MAX_RANK] = {0};
+    for (int axis = 0; axis < window->rank; axis++) {
+        before[1 + axis] = window->before[axis];
+        after[1 + axis] = overhang(conv, axis);
+        window->before[axis] = dim_of(0);
+    }
+    conv->attrs.product.window = window;
+    return build_pad(g, x.values, before, after, build_cast(g, x.zero, x.values->dtype));
+}
+
+static Node *sums_of_products(Graph *g, const Node *product, Node *x, Node *w) {
+    Node like = *product;
+    like.dtype = dtype_accumulator(x->dtype);
+    like.shape.dims[last_axis(&like)] = w->shape.dims[0];
+    return build_like(g, &like, (Node *[]){x, w});
+}
+
+// For each row of the product, the sum of the elements of x that it reads.
+static Node *sums_of_operand(Graph *g, const Node *product, Node *x, const Node *w) {
+    if (product->op == OP_MATMUL)
+        return build_reduce(g, build_cast(g, x, dtype_accumulator(x->dtype)), COMBINE_SUM, 1U << 1);
+    Shape one_filter = w->shape;
+    one_filter.dims[0] = dim_of(1);
+    return sums_of_products(g, product, x, build_full(g, w->dtype, &one_filter, scalar_from_int(w->dtype, 1)));
+}
+
+static Node *per_filter(Graph *g, Node *parameter) {
+    return build_reshape(g, parameter, &SHAPE(shape_elements(&parameter->shape)));
+}
+
+// (x - zx)(w - zw) = x w - zw sum(x) - zx sum(w - zw), of which the last term is a constant that joins the bias.
+Node *build_quantized_product(Graph *g, const Node *product, Quantized x, Quantized w) {
+    Node like = *product;
+    if (product->op == OP_CONV && !constant_is(x.zero, 0))
+        x.values = pad_with_zero_point(g, &like, x);
+    Node *y = build_cast(g, sums_of_products(g, &like, x.values, w.values), KILN_FLOAT32);
+    if (!constant_is(w.zero, 0)) {
+        Node *sums = build_cast(g, sums_of_operand(g, &like, x.values, w.values), KILN_FLOAT32);
+        y = build_sub(g, y, build_mul(g, sums, per_filter(g, w.zero)));
+    }
+    Node *scale = build_mul(g, per_filter(g, w.scale), x.scale);
+    y = build_mul(g, y, scale);
+    if (!constant_is(x.zero, 0)) {
+        Node *centered = build_sub(g, build_cast(g, w.values, KILN_FLOAT32), w.zero);
+        Node *totals = build_reduce(g, centered, COMBINE_SUM, ~(Axes)1);
+        y = build_sub(g, y, build_mul(g, build_mul(g, per_filter(g, totals), x.zero), scale));
+    }
+    return build_cast(g, y, product->dtype);
+}
+
+// ---- Matching ----
+
+// The scale or zero point of a shuffled tensor, at its smallest. It must vary along the first axis at most.
+static Node *read_parameter(Graph *g, Node *parameter, const Shuffle *shuffle, const Node *operand) {
+    Node *own = unbroadcast(parameter);
+    if (!dim_is(shape_elements(&own->shape), 1)) {
+        own = unbroadcast(build_shuffle(g, parameter, shuffle, &operand->shape));
+        if (!own->is_constant || !dim_is(shape_product(&own->shape, 1, own->shape.rank), 1))
+            return NULL;
+        const float *values = constant_data(g, own);
+        for (int64_t i = 1; i < own->shape.dims[0].constant; i++)
+            if (values[i] != values[0])
+                return own;
+        return build_float(g, KILN_FLOAT32, values[0]);
+    }
+    return build_reshape(g, own, &(Shape){0});
+}
+
+static bool read_dequantized(Graph *g, Node *operand, Quantized *read) {
+    Shuffle shuffle;
+    Node *node = shuffle_source(operand, &shuffle);
+    if (node_is_map(node, MAP_CAST) && node->in[0]->dtype == KILN_FLOAT32)
+        node = node->in[0];
+    if (node->dtype != KILN_FLOAT32)
+        return false;
+    *read = (Quantized){NULL, build_float(g, KILN_FLOAT32, 1), build_float(g, KILN_FLOAT32, 0)};
+    if (node_is_map(node, MAP_MUL)) {
+        read->scale = read_parameter(g, node->in[1], &shuffle, operand);
+        node = node->in[0];
+    }
+    if (node_is_map(node, MAP_SUB)) {
+        read->zero = read_parameter(g, node->in[1], &shuffle, operand);
+        node = node->in[0];
+    }
+    if (!node_is_map(node, MAP_CAST) || !read->scale || !read->zero)
+        return false;
+    DType dtype = node->in[0]->dtype;
+    read->values = build_shuffle(g, node->in[0], &shuffle, &operand->shape);
+    return dtype == KILN_INT8 || dtype == KILN_UINT8 || dtype == KILN_FLOAT8_E4M3FN;
+}
+
+// The same real values, with uint8 for int8 or the other way round.
+static Quantized with_other_sign(Graph *g, Quantized operand) {
+    bool is_unsigned = operand.values->dtype == KILN_UINT8;
+    Shuffle shuffle;
+    Node *source = shuffle_source(operand.values, &shuffle);
+    Node *flipped = build_binary_with(g, MAP_XOR, source, is_unsigned ? SIGN_OFFSET : -SIGN_OFFSET);
+    flipped = build_cast(g, flipped, is_unsigned ? KILN_INT8 : KILN_UINT8);
+    return (Quantized){build_shuffle(g, flipped, &shuffle, &operand.values->shape), operand.scale,
+                       build_binary_with(g, MAP_ADD, operand.zero, is_unsigned ? -SIGN_OFFSET : SIGN_OFFSET)};
+}
+
+// Padding holds the zero point, which must then be one of the operand's own values.
+static bool is_own_value(const Node *zero, DType dtype) {
+    double value;
+    if (!uniform_float(zero, &value))
+        return node_is_map(zero, MAP_CAST) && zero->in[0]->dtype == dtype;
+    if (dtype_is_float(dtype))
+        return value == 0;
+    return value >= (double)dtype_lowest(dtype).i && value <= (double)dtype_highest(dtype).i && value == (int)value;
+}
+
+// Tensor cores take signed weights: x w = x (w - 128) + 128 sum(x).
+static Node *with_signed_weights(Graph *g, const Node *product) {
+    Node *zero = build_float(g, KILN_FLOAT32, 0);
+    Node *weights = with_other_sign(g, (Quantized){product->in[1], NULL, zero}).values;
+    Node *correction = build_binary_with(g, MAP_MUL, sums_of_operand(g, product, product->in[0], weights), SIGN_OFFSET);
+    return build_add(g, sums_of_products(g, product, product->in[0], weights), correction);
+}
+
+static Node *raise_quantized(Graph *g, Node *node, void *argument) {
+    const PassContext *context = argument;
+    if (product_can_be_quantized(node) && node->in[1]->dtype == KILN_UINT8 && node->dtype == KILN_INT32)
+        return with_signed_weights(g, node);
+    Quantized x, w;
+    if (!product_can_be_quantized(node) || dtype_size(node->in[0]->dtype) == 1 ||
+        !read_dequantized(g, node->in[0], &x) || !read_dequantized(g, node->in[1], &w) || x.scale->shape.rank ||
+        x.zero->shape.rank || !is_own_value(x.zero, x.values->dtype))
+        return node;
+    bool is_float = dtype_is_float(x.values->dtype);
+    if (is_float != dtype_is_float(w.values->dtype) ||
+        context->options.lacking >> (is_float ? PRECISION_FP8 : PRECISION_INT8) & 1)
+        return node;
+    // A zero point of 0 spares a convolution its padded copy.
+    if (node->op == OP_CONV && !is_float &&
+        constant_is(x.zero, x.values->dtype == KILN_UINT8 ? SIGN_OFFSET : -SIGN_OFFSET))
+        x = with_other_sign(g, x);
+    return build_quantized_product(g, node, x, w.values->dtype == KILN_UINT8 ? with_other_sign(g, w) : w);
+}
+
+void pass_raise_quantized(Graph *g, const PassContext *context) { graph_rewrite(g, raise_quantized, (void *)context); }

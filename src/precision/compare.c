@@ -1,0 +1,176 @@
+// The error of each output and each layer against float32, or against values that the samples hold.
+#include "precision/study.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+typedef struct {
+    const char *tensor;
+    Origin origin;
+    DType dtype;
+    int position;
+    bool is_measured;
+    Deviation deviation;
+} Measured;
+
+typedef struct {
+    Arena *arena;
+    VEC(Measured) items;
+} MeasuredList;
+
+// ---- Exposing the layers ----
+
+// Where the ONNX node that makes a tensor stands, which passes do not keep.
+typedef struct {
+    Origin origin;
+    int position;
+} Maker;
+
+static Table *find_makers(Arena *arena, const Graph *g) {
+    Table *makers = table_create(arena);
+    FOR_EACH_NODE (node, g) {
+        if (node->tensor_name && node->origin)
+            table_put_string(makers, node->tensor_name,
+                             arena_copy(arena, &(Maker){*node->origin, node->id}, sizeof(Maker)));
+    }
+    return makers;
+}
+
+// The tensors that outlast the passes become outputs only afterwards, so they have the types of the real engine.
+static void expose_layers(void *argument, Model *model, const PassOptions *options) {
+    MeasuredList *layers = argument;
+    const Table *makers = find_makers(layers->arena, model->main);
+    Measured *by_position = NEW_ARRAY(layers->arena, Measured, model->main->next_id);
+    int positions = model->main->next_id;
+    model->keeps_names = true;
+    passes_run(model, options);
+    model->keeps_names = false;
+
+    NodeList nodes = {0};
+    FOR_EACH_NODE (node, model->main) {
+        const Maker *maker = node->tensor_name ? table_get_string(makers, node->tensor_name) : NULL;
+        if (!maker || !dtype_is_float(node->dtype) || node->is_constant || node->op == OP_BROADCAST ||
+            node->shape.rank > KILN_MAX_RANK)
+            continue;
+        by_position[maker->position] = (Measured){node->tensor_name, maker->origin, node->dtype};
+        VEC_PUSH(layers->arena, &nodes, node);
+    }
+    for (int i = 0; i < positions; i++)
+        if (by_position[i].tensor)
+            VEC_PUSH(layers->arena, &layers->items, by_position[i]);
+    probe_add_outputs(model, &nodes);
+}
+
+// ---- Measuring ----
+
+static bool has_output(const Probe *probe, Table **outputs, Arena *arena, const char *name) {
+    if (!*outputs) {
+        *outputs = table_create(arena);
+        for (int i = 0; i < kiln_engine_output_count(probe->engine); i++)
+            table_put_string(*outputs, kiln_engine_output(probe->engine, i)->name, *outputs);
+    }
+    return table_get_string(*outputs, name) != NULL;
+}
+
+static void measure(const Study *study, MeasuredList *list, const Probe *actual, const Probe *exact) {
+    Table *exact_outputs = NULL;
+    for (const Sample *sample = study->kept.items; sample < study->kept.items + study->kept.count; sample++) {
+        log_progress(study->log, "comparing", sample - study->kept.items, study->kept.count);
+        probe_run(actual, sample);
+        probe_run(exact, sample);
+        for (Measured *item = list->items.items; item < list->items.items + list->items.count; item++) {
+            const kiln_tensor *saved = sample_find(sample, item->tensor);
+            if (!saved && !has_output(exact, &exact_outputs, list->arena, item->tensor))
+                continue;
+            Arena *scratch = arena_scratch();
+            kiln_tensor value = probe_read(scratch, actual, item->tensor);
+            kiln_tensor reference = saved ? *saved : probe_read(scratch, exact, item->tensor);
+            deviation_add(&item->deviation, &value, &reference);
+            item->is_measured = true;
+            arena_destroy(scratch);
+        }
+    }
+}
+
+// ---- The report ----
+
+static void write_number(Text *json, const char *key, double number) {
+    if (!isfinite(number)) {
+        text_format(json, ",\"%s\":null", key);
+        return;
+    }
+    size_t start = json->size;
+    text_format(json, ",\"%s\":%.6g", key, number);
+    // The locale may have another decimal point.
+    for (char *c = json->data + start + 1; *c; c++)
+        *c = *c == ',' ? '.' : *c;
+}
+
+static void write_string(Text *json, const char *key, const char *string) {
+    text_format(json, ",\"%s\":", key);
+    if (string)
+        text_json_string(json, string);
+    else
+        text_format(json, "null");
+}
+
+static void write_list(Text *json, const char *key, const MeasuredList *list) {
+    text_format(json, ",\"%s\":[", key);
+    const char *separator = "";
+    for (const Measured *item = list->items.items; item < list->items.items + list->items.count; item++) {
+        if (!item->is_measured)
+            continue;
+        text_format(json, "%s{\"non_finite\":%" PRId64, separator, item->deviation.non_finite);
+        write_string(json, "name", item->origin.name ? item->origin.name : item->tensor);
+        if (item->origin.name) {
+            write_string(json, "op_type", item->origin.op_type);
+            write_string(json, "tensor", item->tensor);
+            write_string(json, "dtype", dtype_name(item->dtype));
+        }
+        write_number(json, "error", deviation_error(&item->deviation));
+        write_number(json, "largest_error", item->deviation.largest_error);
+        write_number(json, "largest_value", item->deviation.largest_value);
+        text_format(json, "}");
+        separator = ",";
+    }
+    text_format(json, "]");
+}
+
+static const Measured *first_beyond(const MeasuredList *list, double tolerance, bool must_overflow) {
+    for (const Measured *item = list->items.items; item < list->items.items + list->items.count; item++)
+        if (must_overflow ? item->deviation.non_finite > 0 : deviation_error(&item->deviation) > tolerance)
+            return item;
+    return NULL;
+}
+
+static void write_report(const Study *study, const MeasuredList *outputs, const MeasuredList *layers) {
+    const Comparison *comparison = study->request->comparison;
+    Text *json = comparison->report;
+    const Measured *divergence = first_beyond(layers, comparison->tolerance, false),
+                   *overflow = first_beyond(layers, 0, true);
+    text_format(json, "{\"samples\":%d,\"passed\":%s", study->kept.count,
+                first_beyond(outputs, comparison->tolerance, false) ? "false" : "true");
+    write_number(json, "tolerance", comparison->tolerance);
+    write_string(json, "first_divergence", divergence ? divergence->origin.name : NULL);
+    write_string(json, "first_overflow", overflow ? overflow->origin.name : NULL);
+    write_list(json, "outputs", outputs);
+    write_list(json, "layers", layers);
+    text_format(json, "}");
+}
+
+// Storing every layer changes what is fused, so the outputs are measured on an engine that has nothing exposed.
+void compare_with_float32(Study *study) {
+    study_keep_samples(study, "comparing");
+    Arena *arena = arena_scratch();
+    Precision precision = study->recipe->precision;
+    MeasuredList outputs = {arena}, layers = {arena}, exact_layers = {arena};
+    Probe exact = probe_create(arena, study, PRECISION_FP32, NULL, expose_layers, &exact_layers);
+    Probe real = probe_create(arena, study, precision, &study->decisions, NULL, NULL);
+    for (int i = 0; i < kiln_engine_output_count(real.engine); i++)
+        VEC_PUSH(arena, &outputs.items, (Measured){kiln_engine_output(real.engine, i)->name});
+    measure(study, &outputs, &real, &exact);
+    Probe exposed = probe_create(arena, study, precision, &study->decisions, expose_layers, &layers);
+    measure(study, &layers, &exposed, &exact);
+    write_report(study, &outputs, &layers);
+    arena_destroy(arena);
+}

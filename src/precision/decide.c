@@ -1,0 +1,165 @@
+#include "base/suggest.h"
+#include "passes/quantize.h"
+#include "precision/study.h"
+
+#include <math.h>
+#include <string.h>
+
+// ---- What the model says ----
+
+typedef struct {
+    Arena *arena;
+    VEC(const char *) names; // of the ONNX nodes
+    bool is_quantized;
+} Survey;
+
+static void survey_graph(Survey *survey, const Graph *g) {
+    static const char *const quantizing_operators[] = {"*uantizeLinear", "QLinear*", "*Integer"};
+    FOR_EACH_NODE (node, g) {
+        Graph *bodies[2];
+        for (int i = node_bodies(node, bodies); i-- > 0;)
+            survey_graph(survey, bodies[i]);
+        if (!node->origin || (node->prev && node->prev->origin == node->origin))
+            continue;
+        VEC_PUSH(survey->arena, &survey->names, node->origin->name);
+        for (int i = 0; i < COUNT(quantizing_operators); i++)
+            survey->is_quantized |= name_matches(quantizing_operators[i], node->origin->op_type);
+    }
+}
+
+static void check_rules(const Study *study, const Decisions *decisions, const Survey *survey) {
+    for (int i = 0; i < decisions->rules.count; i++) {
+        const char *pattern = decisions->rules.items[i].pattern;
+        int at = 0;
+        while (at < survey->names.count && !name_matches(pattern, survey->names.items[at]))
+            at++;
+        if (at == survey->names.count)
+            log_message(study->log, KILN_LOG_WARNING, "no layer matches \"%s\", so its precision is ignored; %s",
+                        pattern, suggest_name(study->arena, pattern, survey->names.items, survey->names.count));
+    }
+}
+
+// ---- Ranges ----
+
+static void take_cache(Study *study, const NodeList *points, Model *model) {
+    const Text *cache = &study->request->cache;
+    text_append(&study->decisions, cache->data, cache->size);
+    PassContext context = {.model = model,
+                           .decisions = decisions_read(study->arena, (Bytes){cache->data, cache->size})};
+    int found = attach_ranges(study->arena, &context);
+    if (points->count && !found)
+        fail(KILN_INVALID_ARGUMENT, "the calibration cache has none of this model's tensors, such as \"%s\"",
+             points->items[0]->tensor_name);
+}
+
+static void find_ranges(Study *study, Model *model, const Survey *survey, Precision precision) {
+    static const Range placeholder = {-4, 4};
+    const PrecisionRequest *request = study->request;
+    NodeList points = find_calibration_points(study->arena, model->main);
+    if (survey->is_quantized) {
+        if (request->cache.size || (request->next_sample && !request->max_error && !request->comparison))
+            log_message(study->log, KILN_LOG_WARNING, "the model is quantised already, so it is not calibrated");
+    } else if (request->cache.size) {
+        take_cache(study, &points, model);
+    } else if (request->method == METHOD_PLACEHOLDER) {
+        for (int i = 0; i < points.count; i++)
+            decide_range(&study->decisions, points.items[i]->tensor_name, placeholder);
+        decide_method(&study->decisions, PLACEHOLDER_METHOD);
+    } else if (request->next_sample) {
+        calibrate(study);
+    } else {
+        fail(KILN_INVALID_ARGUMENT,
+             "%s needs the ranges of the model's tensors: supply calibration data, a calibration cache, or a model "
+             "with QuantizeLinear and DequantizeLinear (Q/DQ) nodes",
+             precision_name(precision));
+    }
+}
+
+// ---- Eight bits must pay ----
+
+// Zeros in the shapes that the engine is tuned for.
+static void bind_zeros(Arena *arena, const Probe *probe) {
+    for (int i = 0; i < kiln_engine_input_count(probe->engine); i++) {
+        const kiln_tensor_info *info = kiln_engine_input(probe->engine, i);
+        int64_t min[KILN_MAX_RANK], opt[KILN_MAX_RANK], max[KILN_MAX_RANK];
+        require_success(kiln_engine_profile(probe->engine, 0, info->name, min, opt, max));
+        Dim size = dim_of(dtype_size(info->dtype));
+        for (int axis = 0; axis < info->rank; axis++)
+            size = dim_times(size, opt[axis]);
+        void *zeros = arena_alloc(arena, (size_t)size.constant, 1);
+        probe_bind(probe, &(kiln_tensor){info->name, info->dtype, info->rank, opt, zeros, (size_t)size.constant});
+    }
+}
+
+static double milliseconds_of(const Study *study, const Text *decisions) {
+    enum { ROUNDS = 3, RUNS = 10 };
+    Arena *scratch = arena_scratch();
+    Probe probe = probe_create(scratch, study, study->recipe->precision, decisions, NULL, NULL);
+    bind_zeros(scratch, &probe);
+    double best = INFINITY, milliseconds;
+    kiln_status status = NULL;
+    for (int round = 0; round < ROUNDS && !(status = kiln_context_time(probe.context, RUNS, NULL, NULL, &milliseconds));
+         round++)
+        best = fmin(best, milliseconds);
+    // A model that cannot run on zeros is left as it is.
+    if (kiln_status_code(status) == KILN_BAD_DATA || kiln_status_code(status) == KILN_INVALID_ARGUMENT)
+        kiln_status_free(status);
+    else
+        require_success(status);
+    arena_destroy(scratch);
+    return best;
+}
+
+// Where launches, not arithmetic, set the time, quantising only adds work. The model's precision then becomes fp16.
+static bool fall_back_if_slower(Study *study) {
+    Text wider = text_create(study->arena);
+    decide_precision(&wider, DECISION_PATTERN, "*", PRECISION_FP16);
+    text_append(&wider, study->decisions.data, study->decisions.size);
+    double quantized = milliseconds_of(study, &study->decisions), half = milliseconds_of(study, &wider);
+    if (quantized <= half)
+        return false;
+    log_message(study->log, KILN_LOG_WARNING, "%s takes %.3g ms here and fp16 takes %.3g ms, so fp16 is used",
+                precision_name(study->recipe->precision), quantized, half);
+    study->decisions = wider;
+    return true;
+}
+
+void precision_decide(Recipe *recipe, const PrecisionRequest *request, const PlanOptions *plan, Device *runner,
+                      Log *log) {
+    Precision narrowest = recipe->precision;
+    if (!precision_is_quantized(narrowest) && !request->rules.size && !request->max_error && !request->comparison) {
+        if (request->cache.size || request->next_sample)
+            log_message(log, KILN_LOG_WARNING, "calibration is ignored, since the precision is %s",
+                        precision_name(narrowest));
+        return;
+    }
+    Arena *arena = arena_scratch();
+    Device *device = plan->device;
+    Study study = {arena, recipe, request, runner, plan->evaluate, log, text_create(arena)};
+    Model *model = model_create(arena, NULL, plan->evaluate, device->threads);
+    recipe_import(recipe, 0, model);
+    study.model = model;
+    Survey survey = {arena};
+    survey_graph(&survey, model->main);
+    Decisions rules = decisions_read(arena, (Bytes){request->rules.data, request->rules.size});
+    check_rules(&study, &rules, &survey);
+    if (request->rules.size)
+        text_append(&study.decisions, request->rules.data, request->rules.size);
+
+    for (int i = 0; i < rules.rules.count && !precision_is_quantized(narrowest); i++)
+        narrowest = rules.rules.items[i].precision;
+    if (precision_is_quantized(narrowest))
+        find_ranges(&study, model, &survey, narrowest);
+    if (request->max_error)
+        meet_budget(&study);
+    bool is_lacking = device->lacking_precisions >> recipe->precision & 1;
+    if (precision_is_quantized(recipe->precision) && !survey.is_quantized && !is_lacking && !request->comparison &&
+        device->times_tactics && !device->is_absent && !name_is_listed(recipe->disabled, "fp16-fallback") &&
+        fall_back_if_slower(&study) && request->max_error)
+        meet_budget(&study);
+    if (request->comparison)
+        compare_with_float32(&study);
+    recipe->decisions =
+        (Bytes){arena_copy(recipe->arena, study.decisions.data, study.decisions.size), study.decisions.size};
+    arena_destroy(arena);
+}

@@ -1,0 +1,42 @@
+// The precision decisions that need data: calibration, the error budget and comparison with float32.
+//
+// All of them run the model in engines of their own, the probes, and leave their result in the recipe.
+#pragma once
+
+#include "plan/plan.h"
+
+#include <kiln/precision.h>
+
+typedef enum { METHOD_MSE, METHOD_MINMAX, METHOD_ENTROPY, METHOD_PERCENTILE, METHOD_PLACEHOLDER } CalibrationMethod;
+
+typedef struct {
+    double tolerance;
+    Text *report; // JSON
+} Comparison;
+
+// What the caller asked for. Zero-initialise it.
+typedef struct {
+    Text rules; // encoded decisions
+    Text cache; // likewise, the ranges of a calibration cache
+    CalibrationMethod method;
+    double percentile;
+    double max_error; // 0 for no budget
+    kiln_sample_fn next_sample;
+    void *sample_user;
+    const Comparison *comparison; // or NULL
+} PrecisionRequest;
+
+// The names that precision_request_set knows. NULL ends the list.
+extern const char *const precision_option_names[];
+// Returns false if there is no such option, and fails if the value is wrong.
+bool precision_request_set(Arena *arena, PrecisionRequest *request, const char *name, const char *value);
+const char *method_name(CalibrationMethod method);
+
+// Sets recipe->decisions. `runner` runs the probes: the plan's device, or the CPU if that is absent. Probes are kept
+// quiet by lowering the level of `log`, which is the devices' own.
+void precision_decide(Recipe *recipe, const PrecisionRequest *request, const PlanOptions *plan, Device *runner,
+                      Log *log);
+
+// Between TensorRT's calibration caches and encoded decisions.
+Text calibration_cache_read(Arena *arena, Bytes cache);
+Text calibration_cache_write(Arena *arena, Bytes decisions);

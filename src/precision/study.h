@@ -1,0 +1,72 @@
+// What calibration, the error budget and comparison share: the samples, and engines to run them through.
+#pragma once
+
+#include "precision/precision.h"
+
+typedef struct {
+    const kiln_tensor *tensors;
+    int count;
+    int64_t number; // from 0, for messages
+} Sample;
+
+typedef struct {
+    Arena *arena;
+    Recipe *recipe;
+    const PrecisionRequest *request;
+    Device *device;
+    Evaluator evaluate;
+    Log *log;
+    Text decisions;     // so far
+    const Model *model; // as it was imported
+    VEC(Sample) kept;   // copies of the first samples, for work that needs several passes over them
+    size_t kept_bytes;
+    int64_t n_samples;
+    bool samples_ended;
+} Study;
+
+// The caller's next sample, which lasts until the next call; false at the end.
+bool study_next_sample(Study *study, Sample *sample);
+// Reads on until `kept` is as full as it gets. Fails, saying that `purpose` needs samples, if there are none.
+void study_keep_samples(Study *study, const char *purpose);
+// NULL if the sample has no tensor of that name.
+const kiln_tensor *sample_find(const Sample *sample, const char *name);
+
+typedef struct {
+    const kiln_engine *engine;
+    kiln_context *context;
+} Probe;
+
+typedef void (*PassRunner)(void *argument, Model *model, const PassOptions *options);
+
+// An engine of the model that ends with `arena`. `run_passes` may be NULL.
+Probe probe_create(Arena *arena, const Study *study, Precision precision, const Text *decisions, PassRunner run_passes,
+                   void *argument);
+// For a PassRunner: makes `nodes` outputs too, under their tensors' names.
+void probe_add_outputs(Model *model, const NodeList *nodes);
+// Binds one input.
+void probe_bind(const Probe *probe, const kiln_tensor *tensor);
+// Runs it on the sample's inputs. Any input that it lacks must have been bound.
+void probe_run(const Probe *probe, const Sample *sample);
+// An output of the last run.
+kiln_tensor probe_read(Arena *arena, const Probe *probe, const char *name);
+// Unwinds with the status of a public call, if it failed.
+static inline void require_success(kiln_status status) {
+    if (status)
+        fail_with(status);
+}
+
+// How far one tensor is from another, summed over samples.
+typedef struct {
+    double error_squares, reference_squares, largest_error, largest_value;
+    int64_t non_finite; // elements that are not finite where the reference is, or that differ from one that is not
+} Deviation;
+
+// Tensors of different shapes are infinitely far apart.
+void deviation_add(Deviation *deviation, const kiln_tensor *actual, const kiln_tensor *reference);
+// The relative L2 error; infinite if any element was not finite.
+double deviation_error(const Deviation *deviation);
+
+// Each adds to study->decisions, or to the comparison's report.
+void calibrate(Study *study);
+void meet_budget(Study *study);
+void compare_with_float32(Study *study);
