@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from onnx import NodeProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 from torch import Tensor
 
 import kilnrt
@@ -37,7 +37,7 @@ class Case:
 
 
 def make_model(node: NodeProto, inputs: dict[str, Tensor], constants: dict[str, Any]) -> bytes:
-    types = {torch.float32: helper.TensorProto.FLOAT, torch.float16: helper.TensorProto.FLOAT16}
+    types = {torch.float32: TensorProto.FLOAT, torch.float16: TensorProto.FLOAT16}
     graph = helper.make_graph(
         [node],
         "sweep",

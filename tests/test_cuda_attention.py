@@ -7,7 +7,7 @@ from helpers import assert_outputs_match, make_model, node, noise
 import kilnrt
 
 slow = pytest.mark.slow
-TOLERANCES = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 1.5e-2}
+TOLERANCES = {"fp32": 1e-5, "tf32": 1e-3, "fp16": 2e-3, "bf16": 1.5e-2}
 LOWEST = np.finfo(np.float32).min
 
 
@@ -77,7 +77,12 @@ CASES = {
     "uneven_depths": Case(1, 2, 20, 49, 40, value_depth=24),
     "unaligned": Case(1, 3, 17, 35, 20),
 }
-KERNELS = [("cuda.attention", "fp32"), ("cuda.attention.mma", "fp16"), ("cuda.attention.hopper", "fp16")]
+KERNELS = [
+    ("cuda.attention", "fp32"),
+    ("cuda.attention.mma", "tf32"),
+    ("cuda.attention.mma", "fp16"),
+    ("cuda.attention.hopper", "fp16"),
+]
 
 
 @pytest.mark.parametrize(("tactic", "precision"), KERNELS)

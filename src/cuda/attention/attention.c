@@ -94,37 +94,42 @@ double attention_share_seen(const Attention *attention, int tile_queries) {
 
 // ---- For the tensor cores ----
 
-static int row_alignment(const Group *group, const StridedView *view, int most) {
-    int alignment = (int)min_i64(most, group->ports[view->port].alignment / 2);
-    const Dim steps[] = {view->offset, view->strides[0], view->strides[1], view->strides[2]};
+static int row_alignment(const Group *group, const StridedView *view, int64_t depth, int most) {
+    const Port *port = &group->ports[view->port];
+    int alignment = (int)min_i64(most, port->alignment);
+    const Dim steps[] = {dim_of(depth), view->offset, view->strides[0], view->strides[1], view->strides[2]};
     for (int i = 0; i < COUNT(steps); i++) {
-        while (dim_divisor(steps[i]) % alignment != 0)
+        while (dim_divisor(steps[i]) % alignment * dtype_size(port->node->dtype) % alignment != 0)
             alignment /= 2;
     }
     return alignment;
 }
 
-bool attention_half_operands(const GpuTarget *gpu, const Attention *attention, HalfOperands *operands) {
+static bool suits_tensor_cores(const GpuTarget *gpu, const Node *node) {
+    const DType dtype = node->in[QUERY]->dtype;
+    const bool needs_sm_80 = dtype == KILN_BFLOAT16 || (dtype == KILN_FLOAT32 && node->attrs.attention.tf32);
+    return ((dtype == KILN_FLOAT16 && gpu->sm >= 75) || (needs_sm_80 && gpu->sm >= 80)) &&
+           isnormal(node->attrs.attention.scale) && node->attrs.attention.scale > 0;
+}
+
+bool attention_core_operands(const GpuTarget *gpu, const Attention *attention, CoreOperands *operands) {
     enum { LARGEST_DEPTH = 256 };
     const Node *node = attention->node;
     const DType dtype = node->in[QUERY]->dtype;
-    const float scale = node->attrs.attention.scale;
-    if (!((dtype == KILN_FLOAT16 && gpu->sm >= 75) || (dtype == KILN_BFLOAT16 && gpu->sm >= 80)) || !isnormal(scale) ||
-        scale < 0)
+    if (!suits_tensor_cores(gpu, node))
         return false;
     const Dim depths[] = {attention->depth, attention->depth, attention->value_depth};
-    *operands =
-        (HalfOperands){dtype, (int)attention->depth.constant, (int)attention->value_depth.constant, .alignment = 8};
+    *operands = (CoreOperands){dtype, (int)attention->depth.constant, (int)attention->value_depth.constant,
+                               .alignment = BUFFER_ALIGNMENT};
     for (AttentionOperand i = QUERY; i <= VALUE; i++) {
         StridedView *view = &operands->views[i];
         const int64_t depth = dim_is_constant(depths[i]) ? depths[i].constant : 0;
         if (depth == 0 || depth > LARGEST_DEPTH || depth % 4 != 0 || node->in[i]->dtype != dtype ||
             !group_operand(attention->group, node->in[i], view) || !dim_is(view->strides[3], 1))
             return false;
-        operands->alignment =
-            row_alignment(attention->group, view, (int)min_i64(operands->alignment, depth % 8 ? 4 : 8));
+        operands->alignment = row_alignment(attention->group, view, depth, operands->alignment);
     }
-    return operands->alignment >= 2;
+    return operands->alignment >= 4;
 }
 
 static void define_bias_pair(Prelude *prelude, const Attention *attention) {
@@ -141,9 +146,10 @@ static void define_bias_pair(Prelude *prelude, const Attention *attention) {
                     "Index batch, Index head, Index query, Index pair, float &first, float &second", formula);
 }
 
-Prelude attention_half_prelude(Arena *arena, const Attention *attention, const HalfOperands *operands, int tile_keys) {
+Prelude attention_core_prelude(Arena *arena, const Attention *attention, const CoreOperands *operands, int tile_keys) {
     Prelude prelude = attention_prelude(arena, attention, 4);
-    prelude_type(&prelude, "Operand", operands->dtype);
+    text_format(&prelude.text, "#include \"tiles.cuh\"\ntypedef %s Operand;\n",
+                operands->dtype == KILN_FLOAT32 ? "Tf32" : cuda_type_name(operands->dtype));
     prelude_int(&prelude, "HAS_RAGGED_KEYS", dim_divisor(attention->keys) % tile_keys != 0);
     prelude_int(&prelude, "BIAS_IS_BY_KEY", attention->bias_is_by_key);
     if (attention->has_bias)

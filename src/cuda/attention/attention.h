@@ -29,13 +29,13 @@ double attention_share_seen(const Attention *attention, int tile_queries);
 typedef struct {
     DType dtype;
     int depth, value_depth;
-    int alignment; // of every row of the three, in elements: 2, 4 or 8
+    int alignment; // of every row of the three, in bytes: 4, 8 or 16
     StridedView views[BIAS];
-} HalfOperands;
+} CoreOperands;
 
-// Whether q, k and v are strided views of one 16-bit type that this GPU multiplies, with constant head sizes.
-bool attention_half_operands(const GpuTarget *gpu, const Attention *attention, HalfOperands *operands);
+// Whether q, k and v are strided views of one type that the tensor cores may multiply, with constant head sizes.
+bool attention_core_operands(const GpuTarget *gpu, const Attention *attention, CoreOperands *operands);
 // What kernels/attention/softmax.cuh needs, where keys come in tiles of `tile_keys`.
-Prelude attention_half_prelude(Arena *arena, const Attention *attention, const HalfOperands *operands, int tile_keys);
+Prelude attention_core_prelude(Arena *arena, const Attention *attention, const CoreOperands *operands, int tile_keys);
 // Adds the `count` configurations of `found` that have the lowest estimates.
 void attention_propose_best(Proposals *found, int count, Proposals *proposals);

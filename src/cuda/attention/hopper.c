@@ -13,13 +13,13 @@ static const int computer_registers[MOST_GROUPS + 1] = {0, 248, 232, 160, 112};
 
 typedef struct {
     Attention attention;
-    HalfOperands operands;
+    CoreOperands operands;
     GpuFunction *attend;
     Dim jobs;
     int resident_blocks;
 } Plan;
 
-static int shared_bytes(const HalfOperands *operands, const Config *config) {
+static int shared_bytes(const CoreOperands *operands, const Config *config) {
     enum { SLOT_BARRIER_BYTES = 16 };
     const int32_t *parameters = config->parameters;
     const int key_bytes = (int)divide_up(operands->depth, PANEL) * ROW_BYTES;
@@ -74,7 +74,8 @@ static bool choose_stages(const GpuTarget *gpu, const Plan *plan, Config *config
 
 static bool make_plan(const GpuTarget *gpu, const Group *group, Plan *plan) {
     plan->attention = gpu_attention_of(group);
-    if (!attention_half_operands(gpu, &plan->attention, &plan->operands) || plan->operands.alignment < 8)
+    if (!attention_core_operands(gpu, &plan->attention, &plan->operands) ||
+        plan->operands.alignment < BUFFER_ALIGNMENT || dtype_size(plan->operands.dtype) != 2)
         return false;
     for (AttentionOperand i = QUERY; i <= VALUE; i++) {
         for (int axis = 0; axis < 3; axis++) {
@@ -114,7 +115,7 @@ static Bytes build(Device *device, const Group *group, const Config *config, Are
     static const char *const parameters[PARAMETERS] = {"GROUPS", "TILE_KEYS", "OVERLAPS", "STAGES", "QUERY_STAGES"};
     Plan plan;
     make_plan(gpu_target(device), group, &plan);
-    Prelude prelude = attention_half_prelude(arena, &plan.attention, &plan.operands, config->parameters[TILE_KEYS]);
+    Prelude prelude = attention_core_prelude(arena, &plan.attention, &plan.operands, config->parameters[TILE_KEYS]);
     for (int i = 0; i < PARAMETERS; i++)
         prelude_int(&prelude, parameters[i], config->parameters[i]);
     prelude_int(&prelude, "COLUMNS", round_up(plan.operands.value_depth, 16));

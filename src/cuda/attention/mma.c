@@ -23,17 +23,20 @@ static int splits_for(const GpuTarget *gpu, const Config *config, int64_t blocks
     return blocks <= most_split_blocks(gpu) / config->parameters[SPLITS] ? config->parameters[SPLITS] : 1;
 }
 
+static int operand_size(const Attention *attention) { return dtype_size(attention->node->in[QUERY]->dtype); }
+
 static Plan plan_of(const Attention *attention, const Config *config) {
     enum { ROW_PADDING = 16, VECTORS_BYTES = WARP * 16 };
     const int32_t *parameters = config->parameters;
     const int columns = (int)round_up(attention->value_depth.constant, 16);
-    const int key_pitch = 2 * (int)round_up(attention->depth.constant, 16) + ROW_PADDING;
+    const int key_pitch = (int)round_up(attention->depth.constant * operand_size(attention), 32) + ROW_PADDING;
     Plan plan = {.tile_rows = 16 * parameters[ROW_TILES] * parameters[ROW_WARPS],
                  .tile_keys = parameters[WARP_KEYS] * parameters[KEY_WARPS],
                  .threads = WARP * parameters[ROW_WARPS] * parameters[KEY_WARPS],
                  .partial_bytes = (columns / 8 + 1) * VECTORS_BYTES,
                  .merging_threads = columns / 16 * WARP};
-    const int stages = parameters[STAGES] * plan.tile_keys * (key_pitch + 2 * columns + ROW_PADDING);
+    const int stages =
+        parameters[STAGES] * plan.tile_keys * (key_pitch + operand_size(attention) * columns + ROW_PADDING);
     const int partials = parameters[KEY_WARPS] > 1 ? plan.tile_rows / 16 * parameters[KEY_WARPS] : 0;
     plan.shared_bytes = plan.tile_rows * key_pitch + (int)max_i64(stages, (int64_t)partials * plan.partial_bytes);
     const Dim rows = dim_mul(attention->queries, dim_div(attention->heads, attention->key_heads));
@@ -46,16 +49,18 @@ static int registers_needed(const Attention *attention, const Config *config) {
     const int tiles = config->parameters[ROW_TILES], scores = config->parameters[WARP_KEYS] / 2;
     const int biases = !attention->has_bias ? 0 : attention->bias_is_by_key ? scores / 2 : tiles * scores;
     return WORKING + tiles * (scores + (int)attention->value_depth.constant / 2) + biases +
-           (int)min_i64(tiles * attention->depth.constant / 4, MOST_FOR_QUERIES);
+           (int)min_i64(tiles * attention->depth.constant * operand_size(attention) / 8, MOST_FOR_QUERIES);
 }
 
 static double estimate_us(const GpuTarget *gpu, const Attention *attention, const Config *config) {
     const double cycles_per_us = 1700, launch_us = 2, fetched_bytes_per_cycle = 40, shared_bytes_per_cycle = 128;
-    const double products_per_cycle = gpu->sm >= 90 ? 1200 : 500, cycles_per_score = 0.1, latency_cycles = 600;
+    const double products_per_cycle = (gpu->sm >= 90 ? 2400.0 : 1000.0) / operand_size(attention),
+                 cycles_per_score = 0.1, latency_cycles = 600;
     const int32_t *parameters = config->parameters;
     const Plan plan = plan_of(attention, config);
     const double depths = (double)(attention->depth.constant + attention->value_depth.constant);
-    const double scores = (double)plan.tile_rows * plan.tile_keys, tile_bytes = 2 * depths * plan.tile_keys;
+    const double scores = (double)plan.tile_rows * plan.tile_keys,
+                 tile_bytes = operand_size(attention) * depths * plan.tile_keys;
     const double computing =
         fmax(scores * depths / products_per_cycle, parameters[ROW_WARPS] * tile_bytes / shared_bytes_per_cycle) +
         scores * cycles_per_score;
@@ -84,8 +89,8 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
         return;
     const GpuTarget *gpu = gpu_target(device);
     const Attention attention = gpu_attention_of(group);
-    HalfOperands operands;
-    if (!attention_half_operands(gpu, &attention, &operands))
+    CoreOperands operands;
+    if (!attention_core_operands(gpu, &attention, &operands))
         return;
     Proposals found = {.arena = proposals->arena};
     for (int i = 0; i < COUNT(grids); i++) {
@@ -126,14 +131,14 @@ static Bytes build(Device *device, const Group *group, const Config *config, Are
                                                        "WARP_KEYS", "STAGES",    "SPLITS"};
     static const char *const names[] = {"QUERY", "KEY", "VALUE"};
     const Attention attention = gpu_attention_of(group);
-    HalfOperands operands;
-    attention_half_operands(gpu_target(device), &attention, &operands);
-    Prelude prelude = attention_half_prelude(arena, &attention, &operands, plan_of(&attention, config).tile_keys);
+    CoreOperands operands;
+    attention_core_operands(gpu_target(device), &attention, &operands);
+    Prelude prelude = attention_core_prelude(arena, &attention, &operands, plan_of(&attention, config).tile_keys);
     for (AttentionOperand i = QUERY; i <= VALUE; i++)
         define_rows(&prelude, names[i], &operands.views[i]);
     for (int i = 0; i < PARAMETERS; i++)
         prelude_int(&prelude, parameters[i], config->parameters[i]);
-    prelude_int(&prelude, "COPIED_ELEMENTS", operands.alignment);
+    prelude_int(&prelude, "COPIED_ELEMENTS", operands.alignment / operand_size(&attention));
     return gpu_compile(device, arena, "attention/mma.cu", prelude.text.data);
 }
 

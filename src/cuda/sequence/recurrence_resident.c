@@ -25,7 +25,8 @@ enum {
     MOST_REGISTERS = 255,
     LARGEST_CLUSTER = 8,
     COUNTER_PITCH = 32, // words, so that each team's counter has a cache line
-    PROPOSED_FOR_EACH_SPAN = 5
+    PROPOSED = 5,       // of each span, but twice as many of the first that fits
+
 };
 
 typedef struct {
@@ -186,6 +187,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
         return;
     const GpuTarget *gpu = gpu_target(device);
     const Layer layer = gpu_layer_of(group);
+    int wanted = 2 * PROPOSED;
     for (Span span = 0; span < SPANS && applies(&layer); span++) {
         if (span == SPAN_CLUSTER && !gpu->has_clusters)
             continue;
@@ -195,8 +197,9 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
             add_teams(gpu, &layer, span, row_tiles, &found);
         if (found.configs.count)
             qsort(found.configs.items, found.configs.count, sizeof(Config), by_estimate);
-        for (int i = 0; i < found.configs.count && i < PROPOSED_FOR_EACH_SPAN; i++)
+        for (int i = 0; i < found.configs.count && i < wanted; i++)
             VEC_PUSH(proposals->arena, &proposals->configs, found.configs.items[i]);
+        wanted = found.configs.count ? PROPOSED : wanted;
     }
 }
 

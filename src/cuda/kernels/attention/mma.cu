@@ -1,4 +1,4 @@
-// Attention in 16-bit floats with mma.sync: sm_75 and later.
+// Attention in 16-bit floats or TF32 with mma.sync: sm_75 and later.
 //
 // The rows of a block are queries of all the heads that share one key head. Its warps form a grid: each has ROW_TILES
 // tiles of 16 rows, and WARP_KEYS of every tile of keys. Splitting the keys shortens small and decoding problems,
@@ -10,15 +10,16 @@
 #include "ptx/mma.cuh"
 
 constexpr int THREADS = 32 * ROW_WARPS * KEY_WARPS, TILE_ROWS = 16 * ROW_TILES * ROW_WARPS;
-constexpr int TILE_KEYS = WARP_KEYS * KEY_WARPS, DEPTH_STEPS = (DEPTH + 15) / 16,
+constexpr int TILE_KEYS = WARP_KEYS * KEY_WARPS, DEPTH_STEPS = (DEPTH + STEP - 1) / STEP,
               COLUMN_STEPS = (VALUE_DEPTH + 15) / 16;
+constexpr int PADDING = STEP / 2;
 constexpr bool HOLDS_QUERIES = DEPTH_STEPS * ROW_TILES <= 8; // in registers
 typedef Softmax<HAS_BIAS ? NATURAL_SCORES : RAW_SCORES> RowSoftmax;
 
 // Rows are an odd multiple of 16 bytes apart, which avoids bank conflicts.
 struct Stage {
-    alignas(16) Operand keys[TILE_KEYS][16 * DEPTH_STEPS + 8];
-    alignas(16) Operand values[TILE_KEYS][16 * COLUMN_STEPS + 8];
+    alignas(16) Operand keys[TILE_KEYS][STEP * DEPTH_STEPS + PADDING];
+    alignas(16) Operand values[TILE_KEYS][16 * COLUMN_STEPS + PADDING];
 };
 
 // One warp's results for a tile of rows, by lane.
@@ -28,7 +29,7 @@ struct Partial {
 };
 
 struct Shared {
-    alignas(16) Operand queries[TILE_ROWS][16 * DEPTH_STEPS + 8];
+    alignas(16) Operand queries[TILE_ROWS][STEP * DEPTH_STEPS + PADDING];
     union {
         Stage stages[STAGES];
         Partial partials[KEY_WARPS > 1 ? ROW_WARPS *ROW_TILES : 1][KEY_WARPS];
@@ -38,13 +39,31 @@ struct Shared {
 // Starts copying LENGTH elements from row_at(row) into each of the first `rows`. The rest of the tile becomes zero.
 template <int LENGTH, int HEIGHT, int PITCH, typename RowAt>
 DEVICE void copy_tile(Operand (&tile)[HEIGHT][PITCH], Index rows, RowAt row_at) {
-    constexpr int PIECES = (PITCH - 8) / COPIED_ELEMENTS;
+    constexpr int PIECES = (PITCH - PADDING) / COPIED_ELEMENTS;
     UNROLL for (int first = 0; first < HEIGHT * PIECES; first += THREADS) {
         const u32 piece = first + threadIdx.x, row = piece / PIECES, column = piece % PIECES * COPIED_ELEMENTS;
         const bool exists = (Index)row < rows && (LENGTH % 16 == 0 || column < LENGTH);
         if (HEIGHT * PIECES % THREADS == 0 || row < HEIGHT)
             copy_async<COPIED_ELEMENTS * sizeof(Operand)>(shared_address(&tile[row][column]), row_at(row) + column,
                                                           exists);
+    }
+}
+
+DEVICE void load_operand(u32 (&to)[4], const Operand *row) {
+    load_matrices(to, shared_address(row));
+    if constexpr (is_type<Operand, Tf32>) {
+        UNROLL for (int i = 0; i < 4; i++) to[i] = round_to_tf32(to[i]);
+    }
+}
+
+// The right operands for a STEP of keys and 16 columns.
+DEVICE void load_values(u32 (&to)[4], const Stage &stage, u32 key, u32 column) {
+    const u32 lane = threadIdx.x % 32;
+    if constexpr (is_type<Operand, Tf32>) {
+        UNROLL for (int i = 0; i < 4; i++) to[i] =
+            round_to_tf32(stage.values[key + lane % 4 * 2 + i % 2][column + i / 2 * 8 + lane / 4].bits);
+    } else {
+        load_matrices<true>(to, shared_address(&stage.values[key + lane % 16][column + lane / 16 * 8]));
     }
 }
 
@@ -175,8 +194,8 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
         const auto load_queries = [&](int step) {
             UNROLL for (int i = 0; i < ROW_TILES; i++) {
                 const u32 row = (row_warp * ROW_TILES + i) * 16 + lane % 16;
-                load_matrices(queries[i][HOLDS_QUERIES ? step : 0],
-                              shared_address(&shared.queries[row][16 * step + lane / 16 * 8]));
+                load_operand(queries[i][HOLDS_QUERIES ? step : 0],
+                             shared.queries[row] + STEP * step + lane / 16 * PADDING);
             }
         };
         if (HOLDS_QUERIES && tile_key == start_key) {
@@ -189,7 +208,7 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
             UNROLL for (int key = 0; key < WARP_KEYS; key += 16) {
                 u32 keys[4];
                 const u32 row = key_warp * WARP_KEYS + key + lane / 16 * 8 + lane % 8;
-                load_matrices(keys, shared_address(&stage.keys[row][16 * step + (lane & 8)]));
+                load_operand(keys, stage.keys[row] + STEP * step + lane / 8 % 2 * PADDING);
                 UNROLL for (int i = 0; i < 2 * ROW_TILES; i++) {
                     mma<Operand>(&scores[i / 2][key / 2 + i % 2 * 4], queries[i / 2][HOLDS_QUERIES ? step : 0],
                                  keys[i % 2 * 2], keys[i % 2 * 2 + 1]);
@@ -197,7 +216,7 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
             }
         }
 
-        u32 weights[ROW_TILES][WARP_KEYS / 16][4];
+        u32 weights[ROW_TILES][WARP_KEYS / STEP][4];
         UNROLL for (int i = 0; i < ROW_TILES; i++) {
 #if HAS_BIAS
             UNROLL for (int j = 0; j < WARP_KEYS / 2; j++) scores[i][j] =
@@ -209,13 +228,12 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
             round_weights(scores[i], weights[i]);
         }
         fetch_biases(tile_key + TILE_KEYS);
-        UNROLL for (int key = 0; key < WARP_KEYS; key += 16) {
+        UNROLL for (int key = 0; key < WARP_KEYS; key += STEP) {
             UNROLL for (int step = 0; step < COLUMN_STEPS; step++) {
                 u32 values[4];
-                const u32 row = key_warp * WARP_KEYS + key + lane % 16;
-                load_matrices<true>(values, shared_address(&stage.values[row][16 * step + lane / 16 * 8]));
+                load_values(values, stage, key_warp * WARP_KEYS + key, 16 * step);
                 UNROLL for (int i = 0; i < 2 * ROW_TILES; i++) {
-                    mma<Operand>(&results[i / 2][8 * step + i % 2 * 4], weights[i / 2][key / 16], values[i % 2 * 2],
+                    mma<Operand>(&results[i / 2][8 * step + i % 2 * 4], weights[i / 2][key / STEP], values[i % 2 * 2],
                                  values[i % 2 * 2 + 1]);
                 }
             }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "attention/sizes.cuh"
+#include "ptx/mma.cuh"
 
 constexpr float LOG2_E = 1.44269504f;
 
@@ -100,10 +101,20 @@ template <Scores KIND> struct Softmax {
     }
 };
 
-// The weights as left operands of the tensor cores, 16 keys in each.
-template <int COUNT> DEVICE void round_weights(const float (&weights)[COUNT], u32 (&operands)[COUNT / 8][4]) {
-    UNROLL for (int i = 0; i < COUNT; i += 2) operands[i / 8][i / 2 % 4] =
-        narrow_pair<Operand>(weights[i], weights[i + 1]);
+// How much of the depth the tensor cores take at once.
+constexpr int STEP = 32 / sizeof(Operand);
+
+// The weights as left operands of the tensor cores, a STEP of keys in each. In TF32 the even keys come first.
+template <typename T = Operand, int COUNT>
+DEVICE void round_weights(const float (&weights)[COUNT], u32 (&operands)[2 * COUNT / STEP][4]) {
+    UNROLL for (int i = 0; i < COUNT; i += 2) {
+        if constexpr (is_type<T, Tf32>) {
+            UNROLL for (int odd = 0; odd < 2; odd++) operands[i / 4][2 * odd + i / 2 % 2] =
+                round_to_tf32(__float_as_uint(weights[i + odd]));
+        } else {
+            operands[i / 8][i / 2 % 4] = narrow_pair<T>(weights[i], weights[i + 1]);
+        }
+    }
 }
 
 DEVICE float final_factor(const Args &args, float total) {

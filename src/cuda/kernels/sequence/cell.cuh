@@ -90,10 +90,15 @@ struct Walk {
     int direction;
     Index sequence, length;
 
-    // Where a step lies in [STEPS, SEQUENCES, DIRECTIONS]. Steps past the length have the padding's places.
-    DEVICE Index row(const Args &args, Index step) const {
-        const Index time = (REVERSED >> direction & 1) && step < length ? length - 1 - step : step;
+    DEVICE Index row_at_time(const Args &args, Index time) const {
         return (time * SEQUENCES + sequence) * DIRECTIONS + direction;
+    }
+
+    // Where a step within the length lies in [STEPS, SEQUENCES, DIRECTIONS]. As a line, loops can just add to it.
+    DEVICE Index row(const Args &args, Index step) const {
+        const bool is_reversed = REVERSED >> direction & 1;
+        return row_at_time(args, is_reversed ? length - 1 : 0) +
+               step * (is_reversed ? -SEQUENCES : SEQUENCES) * DIRECTIONS;
     }
 
     DEVICE Index state_at(const Args &args, Index unit) const {
@@ -114,7 +119,8 @@ struct Walk {
 
     // Stores what a step gave. Past the sequence's end the cell may hold anything.
     DEVICE void write_step(const Args &args, Index step, Index unit, const Cell &cell) const {
-        write_y(args, row(args, step) * HIDDEN + unit, step < length ? cell.h : 0);
+        const bool has_ended = HAS_LENGTHS && step >= length;
+        write_y(args, (has_ended ? row_at_time(args, step) : row(args, step)) * HIDDEN + unit, has_ended ? 0 : cell.h);
         if (step == length - 1)
             write_last(args, unit, cell);
     }

@@ -41,7 +41,7 @@ struct Weights {
 // A warp has ROW_TILES tiles of 16 gate rows in one slice. The order within 32 of the depth is free, so a lane takes
 // 8 neighbours, and loads its operand of two products at once.
 DEVICE void multiply(const Weights &weights, const Operand (&published)[CHUNK][PITCH], Shared &shared) {
-    constexpr int CHAINS = ROW_TILES < 4 ? 2 : 1; // independent sums hide the tensor cores' latency
+    constexpr int CHAINS = (4 + ROW_TILES - 1) / ROW_TILES; // independent sums hide the tensor cores' latency
     const u32 warp = threadIdx.x / 32, slice = warp % SLICES, row = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
     _Pragma("unroll 2") for (int first = 0; first < CHUNK; first += 8) {
         float sums[CHAINS][ROW_TILES][4] = {};
@@ -49,16 +49,17 @@ DEVICE void multiply(const Weights &weights, const Operand (&published)[CHUNK][P
             const Piece operand = *(const Piece *)&published[first + row][slice * DEPTH + run * 32 + quarter * 8];
             UNROLL for (int half = 0; half < 2; half++) {
                 UNROLL for (int tile = 0; tile < ROW_TILES; tile++) {
-                    mma<Operand>(sums[half % CHAINS][tile], weights.at[(run * 2 + half) * ROW_TILES + tile].at,
-                                 operand.at[2 * half], operand.at[2 * half + 1]);
+                    mma<Operand>(sums[(2 * run + half) % CHAINS][tile],
+                                 weights.at[(run * 2 + half) * ROW_TILES + tile].at, operand.at[2 * half],
+                                 operand.at[2 * half + 1]);
                 }
             }
         }
         UNROLL for (int tile = 0; tile < ROW_TILES; tile++) {
             UNROLL for (int i = 0; i < 4; i++) {
                 const u32 gate_row = (warp / SLICES * ROW_TILES + tile) * 16 + i / 2 * 8 + row;
-                shared.sums[slice][first + 2 * quarter + i % 2][gate_row] =
-                    CHAINS == 1 ? sums[0][tile][i] : sums[0][tile][i] + sums[CHAINS - 1][tile][i];
+                UNROLL for (int chain = 1; chain < CHAINS; chain++) sums[0][tile][i] += sums[chain][tile][i];
+                shared.sums[slice][first + 2 * quarter + i % 2][gate_row] = sums[0][tile][i];
             }
         }
     }
@@ -117,7 +118,7 @@ struct Share {
 
     DEVICE Inputs load_inputs(const Args &args, Index step) const {
         Inputs inputs = {};
-        if (exists) {
+        if (exists && step < walk.length) {
             const GateInput *from = (const GateInput *)args.ports[GATES_PORT] + walk.row(args, step) * GATES * HIDDEN;
             UNROLL for (int gate = 0; gate < GATES; gate++) {
                 inputs.gates[gate] = *(const GateInputs *)(from + unit + gate * HIDDEN);
@@ -201,13 +202,13 @@ KERNEL(THREADS, 1) run_layer(GRID_CONSTANT Args args) {
     let_next_kernel_start();
 
     Share shares[ROUNDS];
-    Inputs inputs[ROUNDS] = {};
+    Inputs inputs[ROUNDS], next[ROUNDS];
     UNROLL for (int round = 0; round < ROUNDS; round++) {
         Share &share = shares[round];
         share.assign(args, round, direction, member);
         share.enter_chunk(args, direction, first_sequence);
-        if (STEPS > 0)
-            inputs[round] = share.load_inputs(args, 0);
+        inputs[round] = share.load_inputs(args, 0);
+        next[round] = share.load_inputs(args, 1);
         UNROLL for (int i = 0; i < PACK; i++) {
             share.cells[i] = share.exists ? share.walk.initial_cell(args, share.unit + i) : Cell{};
             if (share.exists && share.walk.length == 0)
@@ -227,10 +228,7 @@ KERNEL(THREADS, 1) run_layer(GRID_CONSTANT Args args) {
     u32 turn = 0;
     for (Index step = 0; step < STEPS; step++) {
         const bool is_last = step + 1 == STEPS;
-        Inputs next[ROUNDS];
-        UNROLL for (int round = 0; round < ROUNDS; round++) {
-            next[round] = shares[round].load_inputs(args, is_last ? step : step + 1);
-        }
+
         UNROLL for (int part = 1; part <= TURNS; part++, turn++) {
             const bool publishes = !is_last || part < TURNS;
             const int next_buffer = (turn + 1) % 2;
@@ -248,15 +246,18 @@ KERNEL(THREADS, 1) run_layer(GRID_CONSTANT Args args) {
                     publish_on_chip(shared, next_buffer, share, word);
             }
             __syncthreads();
-            if (part == TURNS) {
-                UNROLL for (int round = 0; round < ROUNDS; round++) shares[round].write_step(args, step);
+            if (part == TURNS && shares[0].in_block) { // while what was published is on its way
+                UNROLL for (int round = 0; round < ROUNDS; round++) {
+                    shares[round].write_step(args, step);
+                    inputs[round] = next[round];
+                    next[round] = shares[round].load_inputs(args, step + 2);
+                }
             }
 #if IS_CLUSTER
             if (publishes)
                 barrier_wait(barrier, turn / 2 % 2);
 #endif
         }
-        UNROLL for (int round = 0; round < ROUNDS; round++) inputs[round] = next[round];
     }
 }
 

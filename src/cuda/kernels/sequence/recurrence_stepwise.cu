@@ -34,9 +34,10 @@ KERNEL(THREADS) take_turn(GRID_CONSTANT Args args, const Memory memory, i64 turn
 
     const Walk walk = walk_of(args, direction, first + lane);
     const bool ends_step = turn % TURNS == TURNS - 1;
-    Gates inputs;
+    Gates inputs = {};
     UNROLL for (int gate = 0; gate < GATES; gate++) {
-        read_gate(args, (walk.row(args, step) * GATES + gate) * HIDDEN + unit, inputs.at[gate]);
+        if (step < walk.length)
+            read_gate(args, (walk.row(args, step) * GATES + gate) * HIDDEN + unit, inputs.at[gate]);
     }
     Cell cell = memory.cells[walk.state_at(args, unit)];
     memory.read_in_turn(args, turn + 1, direction, walk.sequence)[unit] =
