@@ -84,3 +84,56 @@ def test_a_gate_with_a_residual(check, channels, hidden, precision):
     x = net.conv("x", 8, channels, [1, 1])
     net.conv(net.add("Relu", net.add("Add", net.gate(x, channels, hidden), x)), channels, 8, [1, 1])
     check("gate", net, (2, 8, 5, 7), [(2, 8, 5, 7)], precision)
+
+
+@pytest.mark.parametrize(
+    ("shape", "outputs", "window", "attributes"),
+    [
+        ((1, 16, 5, 9, 20), 32, [3, 3, 3], {}),
+        ((2, 3, 21, 19), 24, [5, 3], {"strides": [2, 2]}),
+        ((2, 40, 150), 3, [3], {"dilations": [2]}),
+    ],
+)
+def test_halo_tiles_absorb_the_copy_of_their_input(check, shape, outputs, window, attributes):
+    net = Net()
+    net.add("Relu", net.conv("x", shape[1], outputs, window, **attributes))
+    assert len(check("halo", net, shape, [shape]).describe()["layers"]) == 1
+
+
+def test_halo_tiles_take_any_image_size(check):
+    net = Net()
+    x = net.conv(net.add("MaxPool", "x", kernel_shape=[2, 2], strides=[2, 2]), 8, 64, [3, 3])
+    net.add("Add", x, net.conv(x, 64, 64, [1, 3]))
+    check(
+        "halo",
+        net,
+        ["n", 8, "h", "w"],
+        [(1, 8, 2, 2), (2, 8, 22, 38)],
+        shapes={"x": ((1, 8, 2, 2), (1, 8, 12, 20), (2, 8, 40, 40))},
+    )
+
+
+def test_a_u_net_runs_on_chip(check):
+    net = Net()
+    skip = net.add("Relu", net.conv("x", 6, 16, [3]))
+    low = net.add("Relu", net.conv(net.add("MaxPool", skip, kernel_shape=[2], strides=[2]), 16, 24, [3]))
+    low = net.add("Add", low, net.conv(low, 24, 24, [3]))
+    up = net.add(
+        "Resize",
+        low,
+        "",
+        np.array([1, 1, 2], np.float32),
+        nearest_mode="floor",
+        coordinate_transformation_mode="asymmetric",
+    )
+    net.conv(net.add("Relu", net.conv(net.add("Concat", up, skip, axis=1), 40, 16, [3])), 16, 1, [1])
+    engine = check(
+        "stack", net, ["n", 6, 44], [(1, 6, 44), (19, 6, 44)], shapes={"x": ((1, 6, 44), (20, 6, 44), (40, 6, 44))}
+    )
+    assert len(engine.describe()["layers"]) == 1
+
+
+def test_a_stack_of_strided_two_dimensional_layers(check):
+    net = Net()
+    net.conv(net.add("Tanh", net.conv("x", 8, 12, [3, 3], strides=[2, 2])), 12, 10, [3, 3])
+    check("stack", net, (9, 8, 11, 14), [(9, 8, 11, 14)])

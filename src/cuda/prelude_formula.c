@@ -1,5 +1,6 @@
 // Prints a formula as a device function.
 #include "cuda/prelude_index.h"
+#include "cuda/saturation.h"
 #include "ir/scalar.h"
 
 #include <inttypes.h>
@@ -126,6 +127,20 @@ static void print_load(Printer *printer, Value value) {
         define(printer, run[lane], arena_format(arena, "run%d[%d]", run[0], lane));
 }
 
+// Whether a run of stores just moves a run of loads, which then needs no unpacking.
+static bool is_plain_copy(const Printer *printer, const Value *stores, int width, Value *first_load) {
+    const Step *load = step_at(printer, step_at(printer, stores[0])->args[0]);
+    Value loads[VECTOR_BYTES];
+    if (width == 1 || load->kind != STEP_LOAD || load->dtype != step_at(printer, stores[0])->dtype ||
+        find_run(printer, load, loads) != width)
+        return false;
+    for (int lane = 0; lane < width; lane++)
+        if (step_at(printer, stores[lane])->args[0] != loads[lane])
+            return false;
+    *first_load = loads[0];
+    return true;
+}
+
 static void print_store(Printer *printer, Value value) {
     Text *text = &printer->prelude->text;
     Value run[VECTOR_BYTES];
@@ -133,11 +148,18 @@ static void print_store(Printer *printer, Value value) {
     const int width = find_run(printer, step, run);
     const char *address = address_text(printer, step_at(printer, run[0]));
     const char *guard = condition_text(&printer->indices, step->guard);
-    text_format(text, "    if (%s) { const %s all[] = {", guard, compute_name(step->dtype));
-    for (int lane = 0; lane < width; lane++) {
-        text_format(text, "%sv%d", lane ? ", " : "", step_at(printer, run[lane])->args[0]);
+    for (int lane = 0; lane < width; lane++)
         printer->is_printed[run[lane]] = true;
+    Value copied;
+    if (is_plain_copy(printer, run, width, &copied)) {
+        text_format(text, "    if (%s) store_packed(%s, run%d);\n", guard, address, copied);
+        return;
     }
+    if (print_saturated_store(printer->prelude, printer->formula, run, width, address, guard))
+        return;
+    text_format(text, "    if (%s) { const %s all[] = {", guard, compute_name(step->dtype));
+    for (int lane = 0; lane < width; lane++)
+        text_format(text, "%sv%d", lane ? ", " : "", step_at(printer, run[lane])->args[0]);
     if (width == 1)
         text_format(text, "}; *%s = narrow<%s>(all[0]); }\n", address, cuda_type_name(step->dtype));
     else

@@ -84,16 +84,39 @@ static Value lower_concat(Formula *formula, const Node *node, const Dim *coordin
     return value;
 }
 
+// An index that depends on coordinates alone, as an expression over variables that stand for them; else NULL.
+// Coordinates that are outside the node, and so guarded, would hide from the algebra that it is simple and in range.
+static const Dim *index_pattern(Formula *formula, const Node *node) {
+    IndexForm *known = &formula->memo->index_forms[node->id];
+    if (!known->reads_nothing || known->is_probed)
+        return known->pattern;
+    known->is_probed = true;
+    Formula *probe = formula_create(formula->arena, formula->group);
+    Dim coordinates[MAX_RANK], pattern;
+    for (int axis = 0; axis < node->shape.rank; axis++)
+        coordinates[axis] = formula_variable(probe, "axis", node->shape.dims[axis]);
+    if (formula_as_index(probe, formula_value(probe, node, coordinates), &pattern) &&
+        dim_pool_variables(probe->dims) == node->shape.rank)
+        known->pattern = arena_copy(formula->arena, &pattern, sizeof pattern);
+    return known->pattern;
+}
+
+static Dim clamped(Dim index, Dim extent) {
+    return dim_is(is_within(index, extent), 1) ? index : dim_max(dim_min(index, dim_plus(extent, -1)), dim_of(0));
+}
+
+static bool put_coordinate(void *coordinates, const Atom *atom, Dim *with) {
+    if (atom->kind == ATOM_VARIABLE)
+        *with = ((const Dim *)coordinates)[atom->variable];
+    return atom->kind == ATOM_VARIABLE;
+}
+
 Dim formula_index(Formula *formula, const Node *user, const Node *node, const Dim *coordinates, Dim extent) {
+    const IndexMode mode = user->attrs.indexed.mode;
+    const Dim *pattern = index_pattern(formula, node);
+    if (pattern && (mode == INDEX_TRUSTED || dim_is(is_within(*pattern, extent), 1)))
+        return dim_substitute(clamped(*pattern, extent), put_coordinate, (void *)coordinates);
     Value value = formula_value(formula, node, coordinates);
-    IndexMode mode = user->attrs.indexed.mode;
-    Dim index;
-    if (formula_as_index(formula, value, &index)) {
-        if (dim_is(is_within(index, extent), 1))
-            return index;
-        if (mode == INDEX_TRUSTED)
-            return dim_max(dim_min(index, dim_plus(extent, -1)), dim_of(0));
-    }
     Step bind = {STEP_BIND,        KILN_INT64,   .args = {value}, .n_args = 1, .guard = formula->guard,
                  .extent = extent, .mode = mode, .node = user};
     value = formula_add_step(formula, bind);
@@ -106,8 +129,11 @@ static Value lower_gather(Formula *formula, const Node *node, const Dim *coordin
     for (int axis = 0; axis < data->shape.rank; axis++) {
         Dim extent = data->shape.dims[axis];
         in_data[axis] = formula_index(formula, node, node->in[1 + axis], coordinates, extent);
-        // No index is safe on an empty axis, but one that is provably inside shows that the axis is not empty.
-        if (!dim_is(is_within(in_data[axis], extent), 1) || dim_as_atom(in_data[axis]))
+        // No index is safe on an empty axis, but if the result has that size too, nothing is read.
+        bool is_result_size = false;
+        for (int i = 0; i < node->shape.rank; i++)
+            is_result_size |= dim_same(extent, node->shape.dims[i]);
+        if (!is_result_size)
             exists = dim_mul(exists, dim_less(dim_of(0), extent));
     }
     return value_if(formula, exists, data, in_data, formula_literal(formula, node->dtype, (Scalar){0}));

@@ -10,11 +10,18 @@ typedef struct {
     void *argument;
 } Override;
 
+typedef struct {
+    bool reads_nothing; // it is made of iotas, sizes and literals
+    bool is_probed;
+    const Dim *pattern;
+} IndexForm;
+
 struct FormulaMemo {
-    Table *steps;        // from a step's fields to its place
-    Table *elements;     // from a node and coordinates to their value
-    Override *overrides; // by node id
-    uint64_t epoch;      // changes with the overrides, which outdates `elements`
+    Table *steps;           // from a step's fields to its place
+    Table *elements;        // from a node and coordinates to their value
+    Override *overrides;    // by node id
+    IndexForm *index_forms; // by node id
+    uint64_t epoch;         // changes with the overrides, which outdates `elements`
 };
 
 // Appends a step, or finds the equal one.

@@ -11,7 +11,15 @@ Formula *formula_create(Arena *arena, const Group *group) {
         .arena = arena, .group = group, .dims = dim_pool_create(arena), .guard = dim_of(1), .store_guard = dim_of(1)};
     formula->memo = NEW(arena, struct FormulaMemo);
     *formula->memo =
-        (struct FormulaMemo){table_create(arena), table_create(arena), NEW_ARRAY(arena, Override, group->n_nodes)};
+        (struct FormulaMemo){table_create(arena), table_create(arena), NEW_ARRAY(arena, Override, group->n_nodes),
+                             NEW_ARRAY(arena, IndexForm, group->n_nodes)};
+    for (int i = 0; i < group->n_nodes; i++) {
+        const Node *node = group->nodes[i];
+        bool reads_nothing = node->op > OP_INPUT && node->op <= OP_GATHER;
+        for (int j = 0; reads_nothing && j < node->n_in; j++)
+            reads_nothing = formula->memo->index_forms[node->in[j]->id].reads_nothing;
+        formula->memo->index_forms[i].reads_nothing = reads_nothing;
+    }
     return formula;
 }
 

@@ -79,7 +79,7 @@ typedef double f64;
     SCALAR T map_round_##T(T x) { return rint##f(x); } \
     SCALAR T map_rsqrt_##T(T x) { return 1 / sqrt##f(x); } \
     SCALAR T map_sigmoid_##T(T x) { return 1 / (1 + exp##f(-x)); } \
-    SCALAR T map_gelu_##T(T x) { return x / 2 * (1 + erf##f(x * (T)0.70710678118654752)); } \
+    SCALAR T map_gelu_##T(T x) { return x / 2 * erfc##f(x * (T)-0.70710678118654752); } \
     SCALAR T map_gelu_tanh_##T(T x) { \
         return x / 2 * (1 + tanh##f((T)0.79788456080286536 * (x + (T)0.044715 * x * x * x))); \
     } \

@@ -2,7 +2,7 @@
 
 #include "cuda/tactics.h"
 
-const Tactic *const cuda_chain_tactics[] = {&cuda_gate_tactic, NULL};
+const Tactic *const cuda_chain_tactics[] = {&cuda_gate_tactic, &cuda_halo_tactic, &cuda_stack_tactic, NULL};
 
 bool can_write(void (*write)(Arena *arena, const void *argument), const void *argument) {
     kiln_status status;

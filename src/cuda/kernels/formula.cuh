@@ -1,6 +1,8 @@
 // What generated formulas call.
 #pragma once
 
+#include "ptx/saturate.cuh"
+
 // ---- Index arithmetic, as ir/dim.h defines it ----
 
 template <typename T> DEVICE T floor_div(T a, T b) { return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; }
@@ -71,8 +73,21 @@ template <typename T, typename From, int N> DEVICE Packed<T, N> pack(const From 
     return packed;
 }
 
+template <typename T, int N> DEVICE void store_packed(T *to, Packed<T, N> packed) {
+    *(typename Packed<T, N>::Storage *)to = packed.words;
+}
+
 template <typename T, typename From, int N> DEVICE void store_packed(T *to, const From (&values)[N]) {
-    *(typename Packed<T, N>::Storage *)to = pack<T>(values).words;
+    store_packed(to, pack<T>(values));
+}
+
+// Rounds to a type of one byte, and clamps to its range.
+template <typename T, int N> DEVICE void store_saturated(T *to, const float (&values)[N]) {
+    typename Words<N>::Type words = {};
+    UNROLL for (int lane = N - 2; lane >= 0; lane -= 2) {
+        words.at[lane / 4] = push_saturated_pair<T>(words.at[lane / 4], values[lane], values[lane + 1]);
+    }
+    *(typename Words<N>::Type *)to = words;
 }
 
 template <typename To, typename From> DEVICE To bit_cast(From from) {

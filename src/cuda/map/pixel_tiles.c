@@ -163,8 +163,9 @@ static void shape_block(const Device *device, const Shape *image, int32_t *param
         const int64_t span = (int64_t)across * parameters[TILE_WIDTH];
         const double busy = (double)(tiles * across) / (double)(parts * round_up(across * down, WARP));
         const double coalesced = across == vectors ? 1 : (double)span / (double)(span + (span % 16 ? 16 : 2));
-        const double score = busy * coalesced * fmin(1, (double)(across * down + WARP) / block) /
-                             (1 + 0.002 * (double)min_i64(parts, 64));
+        // A block's pixels share their inputs through L1, and each part is more for a gate to add up.
+        const double shared = 1 / (1 + 1 / (double)down + 0.002 * (double)min_i64(parts, 64));
+        const double score = busy * coalesced * shared * fmin(1, (double)(across * down + WARP) / block);
         if (score > best) {
             best = score;
             parameters[TILE_CHANNEL_THREADS] = across;
