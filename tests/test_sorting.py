@@ -27,7 +27,7 @@ def assert_sorted(outputs, x, k, largest=1):
 
 
 def rows_of_every_kind(dtype, length):
-    """Distinct values, many ties, extremes, then ascending, descending and all equal."""
+    """Distinct values, many ties, extremes, ascending, descending, all equal, then a few ties."""
     random = np.random.default_rng(length)
     if dtype in INTEGERS:
         limits = np.iinfo(dtype)
@@ -39,7 +39,7 @@ def rows_of_every_kind(dtype, length):
         extremes = np.array([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, tiny, -tiny], dtype)
     ordered = wide[np.argsort(wide.astype(np.float64))]
     kinds = [wide, random.integers(0, 5, length), random.choice(extremes, length), ordered, ordered[::-1]]
-    return np.stack([row.astype(dtype) for row in [*kinds, np.full(length, extremes[0])]])
+    return np.stack([row.astype(dtype) for row in [*kinds, np.full(length, extremes[0]), random.choice(wide, length)]])
 
 
 def check(device, dtype, length, k, largest=1):
@@ -83,7 +83,7 @@ def test_types(device, dtype, length, k, largest):
 @pytest.mark.parametrize("typical", [pytest.param(20, marks=slow), 5000])
 def test_one_engine_takes_any_shape_and_k(device, typical, monkeypatch):
     monkeypatch.setenv("KILN_TACTIC", "cuda.sort.tuned:0")
-    shapes = {"x": ((0, 1), (6, typical), (64, 1 << 20))}
+    shapes = {"x": ((0, 1), (7, typical), (64, 1 << 20))}
     engine = kilnrt.build(top_k(np.float32, ("rows", "length"), None), device=device, shapes=shapes)
     for length, k in [(1, 1), (7, 0), (200, 3), (700, 700), (5000, 2), (4300, 2100), (4300, 4000)]:
         x = rows_of_every_kind(np.float32, length)

@@ -125,7 +125,7 @@ static int pick_shared(const Sort *sort) {
 
 static int tile_shared(const Sort *sort, bool with_origins) {
     const int counters = sort->parameters[TILE_THREADS] / WARP * RADIX * 2;
-    return RADIX / WARP * 8 + RADIX * 4 + counters + sort->tile * (sort->key_bytes + (with_origins ? 2 : 0));
+    return WARP * 8 + RADIX * 4 + counters + sort->tile * (sort->key_bytes + (with_origins ? 2 : 0));
 }
 
 // ---- Proposals ----
@@ -161,7 +161,7 @@ static double estimate_us(const GpuTarget *gpu, const Sort *sort) {
     if (dim_typical(sort->uses[SIFT]))
         total += (digits + 1) * (grid_us(gpu, rows * length / tile, tile * count_us, LAUNCH_US) + read_us);
     if (dim_typical(sort->uses[ON_CHIP]))
-        return total + grid_us(gpu, rows, digits * tile * rank_us, digits * rank_latency_us);
+        return total + grid_us(gpu, rows, 2 * tile * rank_us, 2 * rank_latency_us);
     const double moved_us = rows * listed * (3 * sort->key_bytes + 8) / gpu->bytes_per_us;
     return total + digits * (grid_us(gpu, rows * ceil(listed / tile), tile * (rank_us + count_us),
                                      2 * LAUNCH_US + rank_latency_us) +

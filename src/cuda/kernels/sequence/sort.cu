@@ -5,6 +5,9 @@
 #if USES_PICK
 #include "sequence/sort_pick.cuh"
 #endif
-#if USES_ON_CHIP || USES_SPREAD
-#include "sequence/sort_radix.cuh"
+#if USES_ON_CHIP
+#include "sequence/sort_on_chip.cuh"
+#endif
+#if USES_SPREAD || USES_SIFT
+#include "sequence/sort_spread.cuh"
 #endif

@@ -1,20 +1,8 @@
-// Radix sort, lowest digit first: of a row that fits one block's tile, and of a longer one by many blocks.
-// Before it, radix selection by many blocks can sift a row down to the entries that are wanted.
+// Radix sort of long rows by many blocks, lowest digit first.
+// Before any sort, radix selection by many blocks can sift a row down to the entries that are wanted.
 #pragma once
 
-#include "sequence/sort_keys.cuh"
-
-constexpr int TILE = TILE_THREADS * TILE_ITEMS, TILE_WARPS = TILE_THREADS / 32;
-static_assert(TILE_THREADS >= RADIX && TILE < 1 << 16, "a thread for each digit, and places of 16 bits");
-
-// Rows of entries in the workspace. Without keys, it stands for the input or for the results.
-struct List {
-    Key *keys;
-    u32 *positions;
-    u32 length;
-};
-
-DEVICE List input_list(const Args &args) { return {nullptr, nullptr, (u32)LENGTH}; }
+#include "sequence/sort_tile.cuh"
 
 // How often each digit occurs in each tile of a list, and after scan_counts, in all the tiles before it.
 struct Counts {
@@ -23,130 +11,6 @@ struct Counts {
     u32 tiles;
 };
 
-struct TileShared {
-    u64 warp_sums[RADIX / 32];
-    u32 shifts[RADIX];
-    u16 counters[TILE_WARPS][RADIX];
-    Key keys[TILE];
-    u16 origins[TILE]; // only sort_on_chip has room for these
-};
-
-// Each warp holds a run of the tile, so the order of warps, items and lanes is that of the row.
-DEVICE u32 place_in_tile(int item) { return threadIdx.x / 32 * (32 * TILE_ITEMS) + item * 32 + threadIdx.x % 32; }
-
-DEVICE u32 lanes_before() { return (1u << threadIdx.x % 32) - 1; }
-
-DEVICE void load_tile(const Args &args, const List &from, i64 row, u32 first, Key (&keys)[TILE_ITEMS]) {
-    const u32 mine = first + place_in_tile(0);
-    const int left = from.length - mine;
-    if (from.keys) {
-        const Key *own = from.keys + row * from.length + mine;
-        UNROLL for (int i = 0; i < TILE_ITEMS; i++) keys[i] = 32 * i < left ? own[32 * i] : LAST_KEY;
-    } else {
-        const Bits *own = input_row(args, row) + mine;
-        UNROLL for (int i = 0; i < TILE_ITEMS; i++) keys[i] = 32 * i < left ? own[32 * i] : 0;
-        UNROLL for (int i = 0; i < TILE_ITEMS; i++) keys[i] = 32 * i < left ? key_of(keys[i]) : LAST_KEY;
-    }
-}
-
-DEVICE u32 position_in_list(const List &list, i64 row, u32 at) {
-    return list.keys ? list.positions[row * list.length + at] : at;
-}
-
-// For each of the first RADIX threads, the sum over those before it. The whole block calls it.
-template <typename T> DEVICE T sum_of_lower_digits(T value, u64 (&warp_sums)[RADIX / 32]) {
-    T sum = 0;
-    if (threadIdx.x < RADIX) {
-        sum = warp_running_sum(value);
-        if (threadIdx.x % 32 == 31)
-            warp_sums[threadIdx.x / 32] = sum;
-    }
-    __syncthreads();
-    if (threadIdx.x < RADIX) {
-        UNROLL for (int warp = 0; warp < RADIX / 32 - 1; warp++) sum += warp < threadIdx.x / 32 ? warp_sums[warp] : 0;
-    }
-    return sum - value;
-}
-
-DEVICE u32 lanes_with_digit(u32 digit) {
-    u32 lanes = ~0u;
-    UNROLL for (int bit = 0; bit < DIGIT_BITS; bit++) {
-        const int everywhere = (int)(digit << (31 - bit)) >> 31;
-        lanes &= ~(__ballot_sync(~0u, everywhere < 0) ^ everywhere);
-    }
-    return lanes;
-}
-
-// Adds to each slot the place that its key takes when the tile is stably sorted by one digit.
-// shared.counters[0] is left holding the first place of each digit.
-DEVICE void rank_tile(TileShared &shared, const Key (&keys)[TILE_ITEMS], int shift, u32 (&slots)[TILE_ITEMS]) {
-    u16 *counters = shared.counters[threadIdx.x / 32];
-    ((Vector<u32, 4> *)counters)[threadIdx.x % 32] = {};
-    __syncwarp();
-    UNROLL for (int i = 0; i < TILE_ITEMS; i++) {
-        const u32 digit = digit_of(keys[i], shift), earlier = counters[digit], peers = lanes_with_digit(digit);
-        const u32 rank = earlier + __popc(peers & lanes_before());
-        slots[i] += rank;
-        __syncwarp();
-        if (peers >> threadIdx.x % 32 == 1) // the last of them
-            counters[digit] = rank + 1;
-        __syncwarp();
-    }
-    __syncthreads();
-    u32 total = 0;
-    if (threadIdx.x < RADIX) {
-        UNROLL for (int warp = 0; warp < TILE_WARPS; warp++) total += shared.counters[warp][threadIdx.x];
-    }
-    u32 place = sum_of_lower_digits(total, shared.warp_sums);
-    if (threadIdx.x < RADIX) {
-        _Pragma("unroll 8") for (int warp = 0; warp < TILE_WARPS; warp++) {
-            const u32 count = shared.counters[warp][threadIdx.x];
-            shared.counters[warp][threadIdx.x] = place;
-            place += count;
-        }
-    }
-    __syncthreads();
-    UNROLL for (int i = 0; i < TILE_ITEMS; i++) slots[i] += counters[digit_of(keys[i], shift)];
-}
-
-#if USES_ON_CHIP
-KERNEL(TILE_THREADS) sort_on_chip(GRID_CONSTANT Args args, const List given) {
-    const List from = USES_SIFT ? given : input_list(args);
-    TileShared &shared = *(TileShared *)dynamic_shared();
-    const i64 row = blockIdx.x;
-    wait_for_inputs();
-
-    Key keys[TILE_ITEMS], differences = 0;
-    u32 slots[TILE_ITEMS]; // the upper half is where the key started
-    load_tile(args, from, row, 0, keys);
-    const Key first_key = from.keys ? from.keys[row * from.length] : input_entry(args, row, 0).key;
-    UNROLL for (int i = 0; i < TILE_ITEMS; i++) {
-        slots[i] = place_in_tile(i) << 16;
-        differences |= place_in_tile(i) < from.length ? keys[i] ^ first_key : 0;
-    }
-    _Pragma("unroll 1") for (int shift = 0; shift < KEY_DIGITS * DIGIT_BITS; shift += DIGIT_BITS) {
-        if (!__syncthreads_or(digit_of(differences, shift))) // as for the high digits of small integers
-            continue;
-        rank_tile(shared, keys, shift, slots);
-        UNROLL for (int i = 0; i < TILE_ITEMS; i++) {
-            shared.keys[(u16)slots[i]] = keys[i];
-            shared.origins[(u16)slots[i]] = slots[i] >> 16;
-        }
-        __syncthreads();
-        UNROLL for (int i = 0; i < TILE_ITEMS; i++) {
-            keys[i] = shared.keys[place_in_tile(i)];
-            slots[i] = (u32)shared.origins[place_in_tile(i)] << 16;
-        }
-    }
-    let_next_kernel_start();
-    UNROLL for (int i = 0; i < TILE_ITEMS; i++) {
-        if (place_in_tile(i) < (u32)WANTED)
-            write_result(args, row, place_in_tile(i), {position_in_list(from, row, slots[i] >> 16), keys[i]});
-    }
-}
-#endif
-
-#if USES_SPREAD || USES_SIFT
 // A block has one tile of one row.
 struct TileOfRow {
     i64 row;
@@ -203,7 +67,6 @@ KERNEL(SCAN_THREADS) scan_counts(GRID_CONSTANT Args args, const Counts counts) {
     if (threadIdx.x % 32 == 0)
         counts.totals[digit] = total;
 }
-#endif
 
 #if USES_SPREAD
 KERNEL(TILE_THREADS) count_digits(GRID_CONSTANT Args args, const List from, const Counts counts, int shift) {
@@ -234,7 +97,7 @@ spread_tile(GRID_CONSTANT Args args, const List from, const Counts counts, int s
     UNROLL for (int i = 0; i < TILE_ITEMS; i++) {
         positions[i] = place_in_tile(i) < size ? position_in_list(from, own.row, own.first + place_in_tile(i)) : 0;
     }
-    const u32 start = sum_of_lower_digits(total, shared.warp_sums) + in_earlier_tiles;
+    const u32 start = sum_of_earlier<RADIX>(total, shared.warp_sums) + in_earlier_tiles;
     if (threadIdx.x < RADIX)
         shared.shifts[threadIdx.x] = start - shared.counters[0][threadIdx.x];
     UNROLL for (int i = 0; i < TILE_ITEMS; i++) keys[i] = shared.keys[place_in_tile(i)];
@@ -274,7 +137,7 @@ DEVICE Sieve refine_sieve(const Sieve &sieve, const Counts &counts, int shift) {
     const TileOfRow own = own_tile(counts);
     const u32 total = threadIdx.x < RADIX ? counts.totals[own.row * RADIX + threadIdx.x] : 0;
     const u32 earlier = threadIdx.x < RADIX ? count_in_tile(counts, own) : 0;
-    const u64 sums = sum_of_lower_digits((u64)earlier << 32 | total, warp_sums);
+    const u64 sums = sum_of_earlier<RADIX>((u64)earlier << 32 | total, warp_sums);
     const u32 better = (u32)sums;
     if (better < sieve.missing && sieve.missing <= better + total)
         refined = {sieve.prefix | (u64)threadIdx.x << shift, sieve.missing - better,
