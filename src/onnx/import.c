@@ -1,4 +1,5 @@
 // The model's edge: its inputs, with the symbols for their dynamic sizes, and its outputs.
+#include "base/suggest.h"
 #include "onnx/operators.h"
 
 #include <string.h>
@@ -129,15 +130,12 @@ static void add_inlets(Edge *edge, const OnnxDeclaration *input) {
 }
 
 static void check_range_names(const Edge *edge) {
+    const Import *im = edge->im;
     for (int i = 0; i < edge->source->n_ranges; i++) {
         const char *name = edge->source->ranges[i].input;
-        if (table_get_string(edge->inlet_names, name))
-            continue;
-        Text names = text_create(edge->im->arena);
-        for (int j = 0; j < edge->inlets.count; j++)
-            text_format(&names, "%s\"%s\"", j ? ", " : "", edge->inlets.items[j].name);
-        fail(KILN_INVALID_ARGUMENT, "a shape is given for \"%s\", but the model has no such input; its inputs are: %s",
-             name, edge->inlets.count ? names.data : "none");
+        if (!table_get_string(edge->inlet_names, name))
+            fail(KILN_INVALID_ARGUMENT, "a shape is given for \"%s\", but the model has no such input; %s", name,
+                 suggest_name(im->arena, name, im->model->input_names, edge->inlets.count));
     }
 }
 
@@ -186,8 +184,8 @@ static void define_inputs(Scope *scope, const OnnxGraph *graph, const OnnxSource
     for (int i = 0; i < graph->inputs.count; i++)
         if (!table_get_string(weights, graph->inputs.items[i].name))
             add_inlets(&edge, &graph->inputs.items[i]);
-    check_range_names(&edge);
     build_inlets(&edge);
+    check_range_names(&edge);
     Node *const *parts = scope->g->inputs.items;
     for (int i = 0; i < graph->inputs.count; i++) {
         const OnnxDeclaration *input = &graph->inputs.items[i];

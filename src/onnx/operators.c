@@ -31,8 +31,8 @@ typedef struct {
     Import *im;
     Table *seen; // full operator name -> Missing
     VEC(Missing *) missing;
-    Table *called; // the functions in `pending`
-    VEC(const OnnxFunction *) pending;
+    Table *function_sizes; // function -> its number of nodes, once it has been surveyed
+    int depth;
 } Survey;
 
 const OnnxRule *onnx_find_rule(const Import *im, const OnnxNode *node, int64_t opset) {
@@ -103,20 +103,47 @@ static void add_missing(Survey *survey, const OnnxNode *node, int64_t opset) {
     missing->count++;
 }
 
-static void survey_graph(Survey *survey, const OnnxGraph *graph, int64_t opset) {
+static void check_opset(const Import *im, int64_t opset) {
+    if (opset < 0 || opset > INT16_MAX)
+        fail(KILN_BAD_MODEL, "the model has the impossible opset %lld", (long long)opset);
+}
+
+static int64_t survey_graph(Survey *survey, const OnnxGraph *graph, int64_t opset);
+
+static int64_t survey_function(Survey *survey, const OnnxFunction *function, int64_t opset) {
+    int64_t *size = table_get(survey->function_sizes, &function, sizeof(OnnxFunction *));
+    if (size)
+        return *size;
+    check_opset(survey->im, function->opset);
+    int64_t counted = survey_graph(survey, &function->body, function->opset ? function->opset : opset);
+    table_put(survey->function_sizes, &function, sizeof(OnnxFunction *),
+              arena_copy(survey->im->arena, &counted, sizeof counted));
+    return counted;
+}
+
+// Returns how many nodes the graph has once its calls are expanded.
+static int64_t survey_graph(Survey *survey, const OnnxGraph *graph, int64_t opset) {
+    if (++survey->depth > ONNX_MAX_NESTING)
+        fail(KILN_UNSUPPORTED,
+             "graphs and function calls nest more than %d deep, which is Kiln's limit; a function must not call itself",
+             ONNX_MAX_NESTING);
+    int64_t size = graph->nodes.count;
     for (int i = 0; i < graph->nodes.count; i++) {
         const OnnxNode *node = graph->nodes.items[i];
         const OnnxFunction *function = onnx_find_function(survey->im, node);
-        if (!function && !onnx_find_rule(survey->im, node, opset) && !onnx_find_custom(survey->im, node))
+        if (function)
+            size += survey_function(survey, function, opset);
+        else if (!onnx_find_rule(survey->im, node, opset) && !onnx_find_custom(survey->im, node))
             add_missing(survey, node, opset);
-        if (function && !table_get(survey->called, &function, sizeof(OnnxFunction *))) {
-            table_put(survey->called, &function, sizeof(OnnxFunction *), survey);
-            VEC_PUSH(survey->im->arena, &survey->pending, function);
-        }
         for (int j = 0; j < node->attributes.count; j++)
             if (node->attributes.items[j].graph)
-                survey_graph(survey, node->attributes.items[j].graph, opset);
+                size += survey_graph(survey, node->attributes.items[j].graph, opset);
     }
+    if (size > ONNX_MAX_NODES)
+        fail(KILN_UNSUPPORTED, "the model's functions expand to more than %d nodes, which is Kiln's limit",
+             ONNX_MAX_NODES);
+    survey->depth--;
+    return size;
 }
 
 static _Noreturn void fail_missing(const Survey *survey) {
@@ -138,17 +165,12 @@ static _Noreturn void fail_missing(const Survey *survey) {
     fail(KILN_UNSUPPORTED, "%s", text.data);
 }
 
-static void check_opset(const Import *im, int64_t opset) {
-    if (opset < 0 || opset > INT16_MAX)
-        fail(KILN_BAD_MODEL, "the model has the impossible opset %lld", (long long)opset);
-    if (opset > ONNX_NEWEST_OPSET)
-        log_message(im->model->log, KILN_LOG_WARNING,
-                    "the model has opset %lld, which is newer than Kiln; its operators are read as in opset %d",
-                    (long long)opset, ONNX_NEWEST_OPSET);
-}
-
 void onnx_check_operators(Import *im, const OnnxModel *onnx) {
     check_opset(im, onnx->opset);
+    if (onnx->opset > ONNX_NEWEST_OPSET)
+        log_message(im->model->log, KILN_LOG_WARNING,
+                    "the model has opset %lld, which is newer than Kiln; its operators are read as in opset %d",
+                    (long long)onnx->opset, ONNX_NEWEST_OPSET);
     index_rules(im);
     im->functions = table_create(im->arena);
     for (int i = 0; i < onnx->functions.count; i++) {
@@ -156,14 +178,8 @@ void onnx_check_operators(Import *im, const OnnxModel *onnx) {
         uint64_t key = function_key(function->domain, function->name, function->overload);
         table_put(im->functions, &key, sizeof key, function);
     }
-    Survey survey = {.im = im, .seen = table_create(im->arena), .called = table_create(im->arena)};
+    Survey survey = {.im = im, .seen = table_create(im->arena), .function_sizes = table_create(im->arena)};
     survey_graph(&survey, onnx->graph, onnx->opset);
-    for (int i = 0; i < survey.pending.count; i++) {
-        const OnnxFunction *function = survey.pending.items[i];
-        if (function->opset != onnx->opset)
-            check_opset(im, function->opset);
-        survey_graph(&survey, &function->body, function->opset ? function->opset : onnx->opset);
-    }
     if (survey.missing.count > 0 && onnx->opset == 0)
         fail(KILN_BAD_MODEL, "the model does not state its opset; the file may be truncated");
     if (survey.missing.count > 0)

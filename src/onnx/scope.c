@@ -20,9 +20,7 @@ Scope *scope_create(Import *im, Graph *g, int64_t opset) {
 static void set_depth(Scope *scope, const Scope *user) {
     scope->depth = user->depth + 1;
     if (scope->depth > ONNX_MAX_NESTING)
-        graph_fail(user->g, KILN_UNSUPPORTED,
-                   "graphs and function calls nest more than %d deep, which is Kiln's limit; a function must not call "
-                   "itself",
+        graph_fail(user->g, KILN_UNSUPPORTED, "graphs and function calls nest more than %d deep, which is Kiln's limit",
                    ONNX_MAX_NESTING);
 }
 

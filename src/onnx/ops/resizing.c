@@ -213,7 +213,8 @@ static void read_geometry(Resize *r, const Node *x) {
         r->axes[i].start = region ? emit_pick(c->g, region, 0, dim_of(i)) : as_float(c->g, dim_of(0));
         r->axes[i].end = region ? emit_pick(c->g, region, 0, dim_of(r->count + i)) : as_float(c->g, dim_of(1));
     }
-    FloatList fixed = attr_floats(c, "scales");
+    float oldest[] = {1, 1, attr_float(c, "height_scale", 1), attr_float(c, "width_scale", 1)};
+    FloatList fixed = c->opset < 7 ? (FloatList){oldest, COUNT(oldest)} : attr_floats(c, "scales");
     DimList sizes = call_values(c, SIZES, NULL, 0);
     Node *scales = sizes.count ? NULL : float_list(c, c->opset < 11 ? 1 : SCALES, r->count);
     if (fixed.count == r->count)
@@ -257,7 +258,7 @@ static Node *lower_resize(const Call *c) {
 static const OnnxRule rules[] = {
     {"Resize", 10, {2, 2}, lower_resize},
     {"Resize", 11, {1, 4}, lower_resize},
-    {"Upsample", 7, {1, 1}, lower_resize},
+    {"Upsample", 1, {1, 1}, lower_resize},
     {"Upsample", 9, {2, 2}, lower_resize},
 };
 

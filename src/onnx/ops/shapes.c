@@ -74,6 +74,10 @@ static Node *lower_reshape(const Call *c) {
         for (int i = 0; i < shape.rank; i++)
             shape.dims[i] = choose_size(inferred[i], rest, shape.dims[i]);
     }
+    if (dim_is(shape_elements(&x->shape), 0)) { // there is nothing to read, and so no positions to work out
+        call_require_equal(c, shape_elements(&shape), dim_of(0), "the element counts before and after must be equal");
+        return emit_filled(c->g, x->dtype, &shape, 0);
+    }
     return build_reshape(c->g, x, &shape);
 }
 
