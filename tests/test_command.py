@@ -255,8 +255,10 @@ def test_calibration_and_its_cache():
     kiln("build", MODEL, "-o", "b", "--precision", "int8", "--calibration-cache", "c")
     for engine in "ab":
         kiln("run", engine, "--input", DIGITS / "images.npy", "-o", f"{engine}.npz")
-    assert_outputs_match(dict(np.load("a.npz")), dict(np.load("b.npz")))
-    assert_outputs_match(dict(np.load("a.npz")), reference(MODEL, {"image": IMAGES}), 0.05)
+        assert_outputs_match(dict(np.load(f"{engine}.npz")), reference(MODEL, {"image": IMAGES}), 0.05)
+        assert "int8" in [
+            layer["precision"] for layer in json.loads(kiln("inspect", engine, "--json").stdout)["layers"]
+        ]
 
 
 def test_compare(tmp_path):

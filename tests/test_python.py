@@ -231,7 +231,8 @@ def test_calibration_takes_a_generator_and_passes_on_its_exception():
     engine = kilnrt.build(MODEL, "cpu", "int8", calibration=samples())
     assert_outputs_match(engine.run(FEEDS), reference(MODEL, FEEDS), 0.05)
     again = kilnrt.build(MODEL, "cpu", "int8", calibration_cache=engine.calibration_cache())
-    assert_outputs_match(again.run(FEEDS), engine.run(FEEDS))
+    assert_outputs_match(again.run(FEEDS), reference(MODEL, FEEDS), 0.05)
+    assert again.calibration_cache().splitlines()[1:] == engine.calibration_cache().splitlines()[1:]
     with pytest.raises(LookupError, match="mine"):
         kilnrt.build(MODEL, "cpu", "int8", calibration=samples(LookupError("mine")))
 

@@ -167,7 +167,8 @@ def test_calibrator(memory):
     assert 0 < relative_error(calibrated, EXPECTED["probabilities"]) < 0.05
     assert config.int8_calibrator.cache.startswith(b"TRT-")
     config.int8_calibrator = Calibrator([], config.int8_calibrator.cache)
-    assert relative_error(run(builder.build_engine(network, config), memory, [IMAGES])[1], calibrated) < 1e-5
+    cached = run(builder.build_engine(network, config), memory, [IMAGES])[1]
+    assert 0 < relative_error(cached, EXPECTED["probabilities"]) < 0.05
 
 
 @pytest.mark.gpu

@@ -87,8 +87,9 @@ def _run(options: argparse.Namespace, cleanup: contextlib.ExitStack) -> None:
     cleanup.callback(ray.shutdown)
     try:
         ray.init(options.address or "local", logging_level=logging.WARNING, **{} if options.address else local)
-    except ConnectionError as error:
-        raise Error(f"cannot reach Ray at {options.address}: {error}", ErrorCode.IO_ERROR) from None
+    except Exception as error:  # Ray raises plain ones too
+        problem = f"cannot reach Ray at {options.address}" if options.address else "Ray did not start"
+        raise Error(f"{problem}: {error}", ErrorCode.IO_ERROR) from None
     signal.signal(signal.SIGTERM, _stop)  # Ray has put in its own
 
     name = options.engine.stem

@@ -1,0 +1,20 @@
+"""Runs the commands and the Python of the pages on the front ends. A block marked `console` or `notest` is left out."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from helpers import BUILD, ROOT
+
+
+@pytest.mark.parametrize("page", ["cli.md", "python.md", "tensorrt.md"])
+def test_page(page, tmp_path):
+    blocks = re.findall(r"^```(sh|python)\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.MULTILINE | re.DOTALL)
+    assert blocks
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    environment = {**os.environ, "PATH": f"{BUILD}{os.pathsep}{os.environ['PATH']}"}
+    for language, program in {"sh": ["sh", "-e"], "python": [sys.executable]}.items():
+        script = "".join(text for kind, text in blocks if kind == language)
+        subprocess.run([*program, "-c", script], cwd=tmp_path, env=environment, timeout=300, check=True)
