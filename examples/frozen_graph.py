@@ -9,8 +9,8 @@ import numpy as np
 
 import kilnrt
 
-# Was: engine = trt.legacy.lite.Engine(framework="tf", path=sys.argv[1], data_type="FP16",
-#                                      input_nodes={"pan": (1, 136, 240), "color": (3, 136, 240)}, output_nodes=["image"])
+# Was: engine = trt.legacy.lite.Engine(framework="tf", path=sys.argv[1], data_type="FP16", output_nodes=["image"],
+#                                      input_nodes={"pan": (1, 136, 240), "color": (3, 136, 240)})
 engine = kilnrt.build(
     sys.argv[1],
     precision="fp16",

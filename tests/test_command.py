@@ -256,9 +256,9 @@ def test_calibration_and_its_cache():
     for engine in "ab":
         kiln("run", engine, "--input", DIGITS / "images.npy", "-o", f"{engine}.npz")
         assert_outputs_match(dict(np.load(f"{engine}.npz")), reference(MODEL, {"image": IMAGES}), 0.05)
-        assert "int8" in [
-            layer["precision"] for layer in json.loads(kiln("inspect", engine, "--json").stdout)["layers"]
-        ]
+        assert any(
+            "int8" in layer["precision"] for layer in json.loads(kiln("inspect", engine, "--json").stdout)["layers"]
+        )
 
 
 def test_compare(tmp_path):
@@ -273,3 +273,18 @@ def test_compare(tmp_path):
     np.savez("wrong.npz", y=noise(4, 8))
     report = kiln("compare", "m.onnx", "--inputs", "small.npz", "--reference", "wrong.npz", "--json", status=1).stdout
     assert not json.loads(report)["passed"]
+
+
+@pytest.mark.skipif(not (BUILD / "double/libcuda.so.1").exists(), reason="needs the test double of the driver")
+def test_a_build_starts_again_after_a_candidate_faults_the_device(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(
+        make_model([node("MatMul", "x w")], {"x": [2, 32]}, constants={"w": noise(32, 32)})
+    )
+    # The third launch of each process faults: after the reference, that of the first candidate that is left.
+    variables = {
+        "KILN_CUDA_LIBRARIES": BUILD / "double",
+        "KILN_CACHE_DIR": "cache",
+        "KILN_DOUBLE_FAIL": "cuLaunchKernelEx:700:2",
+    }
+    log = kiln("build", "m.onnx", "-o", "e", status=1, env=os.environ | variables).stderr
+    assert "since it faulted the device in an earlier build" in log.split("Starting the build again")[1]

@@ -61,7 +61,7 @@ class InferenceSession:
         name, extra = known[0] if known else (GPU_PROVIDERS[-1], {})
         device = "cpu" if name == CPU_PROVIDER else f"cuda:{extra['device_id']}" if "device_id" in extra else "auto"
         precision = "fp16" if _is_on(extra.get("trt_fp16_enable")) else "fp32"
-        threads = sess_options and sess_options.intra_op_num_threads or None
+        threads = (sess_options or SessionOptions()).intra_op_num_threads or None
         try:
             self._engine = build(path_or_bytes, device, precision, threads=threads)
         except Error as error:

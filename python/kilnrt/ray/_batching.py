@@ -26,7 +26,7 @@ def _probe_inputs(engine: Engine, rows: int, seed: int) -> Tensors:
 
 
 def can_batch(engine: Engine) -> bool:
-    """Whether every tensor starts with the same dynamic size, and a row's outputs are seen not to depend on the rest."""
+    """Whether every tensor starts with the same dynamic size, and rows are seen not to affect each other."""
     description = engine.describe()
     firsts = {next(iter(tensor["shape"]), 0) for tensor in description["inputs"] + description["outputs"]}
     if not engine.inputs or len(firsts) != 1 or not isinstance(firsts.pop(), str):
