@@ -59,6 +59,11 @@ static const char *map_text(const Printer *printer, const Step *step) {
         return cast_text(arena, operands, step->dtype, args[0]);
     if (step->map == MAP_BITCAST)
         return arena_format(arena, "bit_cast<%s>(v%d)", compute_name(step->dtype), args[0]);
+    for (int i = 0; i < 2 && step->map == MAP_MUL && operands == KILN_FLOAT32 && printer->prelude->approximates; i++) {
+        const Step *gate = step_at(printer, args[i]);
+        if (gate->kind == STEP_MAP && gate->map == MAP_SIGMOID && gate->args[0] == args[1 - i])
+            return arena_format(arena, "fast_swish(v%d)", args[1 - i]);
+    }
     const char *function = cuda_map_function(printer->prelude, step->map, operands);
     return step->n_args == 1 ? arena_format(arena, "%s(v%d)", function, args[0])
                              : arena_format(arena, "%s(v%d, v%d)", function, args[0], args[1]);

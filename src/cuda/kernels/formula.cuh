@@ -114,9 +114,15 @@ template <typename To, typename From> DEVICE To bit_cast(From from) {
 
 DEVICE float fast_exp(float x) { return approximate_exp2(x * 1.4426950409f); }
 DEVICE float fast_tanh(float x) { return approximate_tanh(x); }
-DEVICE float fast_sigmoid(float x) { return 0.5f + 0.5f * approximate_tanh(0.5f * x); }
+DEVICE float fast_sigmoid(float x) { return approximate_reciprocal(1 + fast_exp(-x)); }
 DEVICE float fast_div(float a, float b) { return a * approximate_reciprocal(b); }
 DEVICE float fast_rsqrt(float x) { return rsqrtf(x); }
+
+// These gate x, so their error is small beside x itself.
+DEVICE float fast_swish(float x) {
+    const float half = 0.5f * x;
+    return half + half * approximate_tanh(half);
+}
 
 DEVICE float fast_gelu_tanh(float x) {
     const float half = 0.5f * x;
