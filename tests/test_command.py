@@ -167,7 +167,7 @@ def test_wrong_inputs():
     assert '"image"' in failure("run", MODEL, "--input", "flat.npy")
     assert '"image"' in failure("run", MODEL, "--shape", "image=1x8x8:2x8x8:4x8x8", "--input", "x.npy")
     assert "No such file" in failure("run", MODEL, "--inputs", "absent.npz")
-    assert "too large" in failure("run", MODEL, "--shape", f"image={2**60}x8x8")
+    assert "overflows" in failure("run", MODEL, "--shape", f"image={2**60}x8x8")
 
 
 @pytest.mark.parametrize(

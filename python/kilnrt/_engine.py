@@ -57,8 +57,7 @@ class Context:
         self._in_use = []
         for info in self._outputs:
             if results[info.name] is None:
-                shape = self._native.get_shape(info.name, len(info.shape))
-                buffer = new_output(self._engine, shape, info.dtype, on_device)
+                buffer = new_output(self._engine, self._shape(info), info.dtype, on_device)
                 self._native.read(info.name, buffer.address, buffer.size, on_device)
                 results[info.name] = buffer.owner
         return results
@@ -88,6 +87,9 @@ class Context:
         """Makes the run in progress fail. Any thread may call it."""
         self._native.cancel()
 
+    def _shape(self, info: TensorInfo) -> Shape:
+        return self._native.get_shape(info.name, len(info.shape))
+
     def _bind(self, name: str, buffer: Buffer) -> None:
         self._native.bind(name, buffer.address, buffer.size, buffer.on_device)
         self._in_use.append(buffer)
@@ -108,8 +110,8 @@ class Context:
         """Returns each output's array, or None where only the run will tell its size."""
         _check_names("output", given, self._outputs)
         results: dict[str, Any] = {}
-        for index, info in enumerate(self._outputs):
-            shape = self._native.planned_shape(index)
+        for info in self._outputs:
+            shape = self._shape(info)
             if any(info.name == other.name for other in self._inputs):
                 if info.name in given:
                     raise Error(f'output "{info.name}" is also an input, so it cannot be given a buffer')
@@ -117,14 +119,14 @@ class Context:
             elif info.name in given:
                 buffer = output_buffer(given[info.name], info, self._device, stream)
                 if buffer.shape != shape:
-                    needed = "depends on the data" if shape is None else f"is {list(shape)}"
+                    needed = "depends on the data" if -1 in shape else f"is {list(shape)}"
                     raise Error(
                         f'the buffer for output "{info.name}" has shape {list(buffer.shape)}, '
                         f"but the output's shape {needed}"
                     )
                 self._bind(info.name, buffer)
                 results[info.name] = given[info.name]
-            elif shape is None:
+            elif -1 in shape:
                 self._native.unbind(info.name)
                 results[info.name] = None
             else:

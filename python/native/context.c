@@ -13,8 +13,7 @@ typedef struct {
     PyObject *inputs, *outputs; // tuples of (name, NumPy dtype, ...)
     PyObject *make_array;       // numpy.empty
     PyObject *dtype_attribute;
-    Py_buffer *views;    // of the inputs, during run_arrays
-    bool *sized_by_data; // for each output
+    Py_buffer *views; // of the inputs, during run_arrays
 } ContextObject;
 
 static kiln_context *handle(PyObject *self) { return ((ContextObject *)self)->context; }
@@ -105,25 +104,15 @@ static bool bind_inputs(const ContextObject *self, int count) {
 
 typedef kiln_status (*Attach)(kiln_context *, const char *name, void *data, size_t size, kiln_memory);
 
-// After a run the library reports the sizes that it found, which the next run need not keep. So this remembers an
-// output that has once had an unknown size.
-static bool get_output_shape(const ContextObject *self, int index, int64_t *shape) {
-    const kiln_tensor_info *info = kiln_engine_output(engine_of(self), index);
-    if (!succeeded(kiln_context_get_shape(self->context, info->name, shape)))
-        return false;
-    for (int axis = 0; axis < info->rank; axis++)
-        self->sized_by_data[index] |= shape[axis] < 0;
-    return true;
-}
-
 // Makes an array for an output, and binds it or reads into it. Gives None while the size awaits a run.
 static PyObject *make_output(const ContextObject *self, int index, PyObject *dtype, Attach attach) {
     const kiln_tensor_info *info = kiln_engine_output(engine_of(self), index);
     int64_t shape[KILN_MAX_RANK];
-    if (!get_output_shape(self, index, shape))
+    if (!succeeded(kiln_context_get_shape(self->context, info->name, shape)))
         return NULL;
-    if (self->sized_by_data[index] && attach == kiln_context_bind)
-        return none_or_raise(kiln_context_unbind(self->context, info->name));
+    for (int axis = 0; axis < info->rank; axis++)
+        if (shape[axis] < 0)
+            return none_or_raise(kiln_context_unbind(self->context, info->name));
     PyObject *sizes = shape_to_tuple(info->rank, shape);
     PyObject *array = sizes ? PyObject_CallFunctionObjArgs(self->make_array, sizes, dtype, NULL) : NULL;
     Py_XDECREF(sizes);
@@ -207,16 +196,6 @@ static PyObject *get_shape(PyObject *self, PyObject *arguments) {
     return shape_to_tuple(shape.rank, shape.sizes);
 }
 
-static PyObject *planned_shape(PyObject *object, PyObject *arguments) {
-    const ContextObject *self = (ContextObject *)object;
-    int index;
-    int64_t shape[KILN_MAX_RANK];
-    if (!PyArg_ParseTuple(arguments, "i", &index) || !get_output_shape(self, index, shape))
-        return NULL;
-    return self->sized_by_data[index] ? Py_NewRef(Py_None)
-                                      : shape_to_tuple(kiln_engine_output(engine_of(self), index)->rank, shape);
-}
-
 static PyObject *attach_buffer(PyObject *self, PyObject *arguments, Attach attach) {
     const char *name;
     void *data;
@@ -271,7 +250,6 @@ static void context_dealloc(PyObject *object) {
     ContextObject *self = (ContextObject *)object;
     UNLOCKED(kiln_context_destroy(self->context));
     PyMem_Free(self->views);
-    PyMem_Free(self->sized_by_data);
     Py_XDECREF(self->dtype_attribute);
     Py_DECREF(self->make_array);
     Py_DECREF(self->outputs);
@@ -294,8 +272,7 @@ static PyObject *context_new(PyTypeObject *type, PyObject *arguments, PyObject *
     self->make_array = Py_NewRef(make_array);
     self->dtype_attribute = PyUnicode_InternFromString("dtype");
     self->views = PyMem_Calloc((size_t)PyTuple_Size(inputs), sizeof *self->views);
-    self->sized_by_data = PyMem_Calloc((size_t)PyTuple_Size(outputs), sizeof *self->sized_by_data);
-    if (!self->views || !self->sized_by_data || !self->dtype_attribute) {
+    if (!self->views || !self->dtype_attribute) {
         Py_DECREF(self);
         return PyErr_NoMemory();
     }
@@ -307,19 +284,12 @@ static PyObject *context_new(PyTypeObject *type, PyObject *arguments, PyObject *
 }
 
 static PyMethodDef methods[] = {
-    {"run_arrays", run_arrays, METH_O},
-    {"set", set, METH_VARARGS},
-    {"set_shape", set_shape, METH_VARARGS},
-    {"get_shape", get_shape, METH_VARARGS},
-    {"planned_shape", planned_shape, METH_VARARGS},
-    {"bind", bind_buffer, METH_VARARGS},
-    {"unbind", unbind, METH_VARARGS},
-    {"read", read_output, METH_VARARGS},
-    {"run", run, METH_NOARGS},
-    {"enqueue", enqueue, METH_VARARGS},
-    {"synchronize", synchronize, METH_NOARGS},
-    {"cancel", cancel, METH_NOARGS},
-    {NULL},
+    {"run_arrays", run_arrays, METH_O},     {"set", set, METH_VARARGS},
+    {"set_shape", set_shape, METH_VARARGS}, {"get_shape", get_shape, METH_VARARGS},
+    {"bind", bind_buffer, METH_VARARGS},    {"unbind", unbind, METH_VARARGS},
+    {"read", read_output, METH_VARARGS},    {"run", run, METH_NOARGS},
+    {"enqueue", enqueue, METH_VARARGS},     {"synchronize", synchronize, METH_NOARGS},
+    {"cancel", cancel, METH_NOARGS},        {NULL},
 };
 
 static PyType_Slot slots[] = {

@@ -39,7 +39,7 @@ typedef struct {
 
 // Converters for "O&".
 int parse_address(PyObject *number, void *pointer);
-int parse_shape(PyObject *tuple, void *shape);
+int parse_shape(PyObject *tuple, void *result);
 PyObject *shape_to_tuple(int rank, const int64_t *sizes);
 
 // Hands the bytes to the Python callable `write`.

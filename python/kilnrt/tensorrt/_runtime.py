@@ -241,13 +241,11 @@ class IExecutionContext(Scoped):
         if unset := self.infer_shapes():
             raise Error(f'input "{unset[0]}" has dynamic sizes, and its shape has not been set')
         found_by_running = []
-        for name, shape in self._shapes.items():
-            self._native.bind(name, *self._buffer(self.engine._inputs[name], shape, stream), True)
-        for index, info in enumerate(self.engine._engine.outputs):
-            if (planned := self._native.planned_shape(index)) is None:
+        for info in self.engine._tensors.values():
+            if -1 in (shape := self.get_tensor_shape(info.name)):
                 found_by_running.append(info)
-            elif info.name not in self._shapes:
-                self._native.bind(info.name, *self._buffer(info, Dims(planned), stream), True)
+            else:
+                self._native.bind(info.name, *self._buffer(info, shape, stream), True)
         self._native.enqueue(stream)
         if wait or found_by_running:
             self._native.synchronize()
