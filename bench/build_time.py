@@ -1,4 +1,4 @@
-"""Shows that build time grows linearly: builds graphs of several forms at 2,000 and 20,000 nodes.
+"""Shows that build time grows linearly: builds graphs of several forms at 2,000 and 20,000 nodes, in CPU time.
 
 python bench/build_time.py [--device cpu] [FORM...]
 """
@@ -81,9 +81,9 @@ def make_model(form: str, size: int) -> bytes:
 def build_seconds(model: bytes, device: str) -> float:
     with tempfile.TemporaryDirectory() as cache:
         os.environ["KILN_CACHE_DIR"] = cache
-        start = time.perf_counter()
-        kilnrt.build(model, device)
-        return time.perf_counter() - start
+        start = time.process_time()
+        kilnrt.build(model, device, threads=1)
+        return time.process_time() - start
 
 
 def main() -> None:

@@ -86,7 +86,8 @@ def distilgpt2():
 
 def whisper():
     def call(model, features, ids):
-        return model(input_features=features, decoder_input_ids=ids, use_cache=False).logits
+        mask = torch.ones_like(ids)
+        return model(features, decoder_input_ids=ids, decoder_attention_mask=mask, use_cache=False).logits
 
     model = load(transformers.WhisperForConditionalGeneration, "openai/whisper-tiny", transformers.WhisperConfig)
     inputs = {"features": torch.randn(2, 80, 3000), "ids": torch.ones(2, 4, dtype=torch.int64)}

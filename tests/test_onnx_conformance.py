@@ -27,7 +27,7 @@ CONTRADICTIONS = [
     (
         "test_dft_inverse",
         True,
-        "Bin 5 of 10 of a real signal has no imaginary part. They expect 1.9e-7, the noise of a float32 FFT, within 1e-7.",
+        "Bin 5 of 10 of a real signal has no imaginary part. They expect a float32 FFT's noise, 1.9e-7 ± 1e-7.",
     ),
     (
         "test_logsoftmax_small_log_probability_float(32|64).*expanded",
@@ -47,7 +47,7 @@ CONTRADICTIONS = [
     (
         "test_maxunpool_export_with_output_shape",
         ONNX_VERSION < (1, 24),
-        "It reads the indices in another shape than the output's, so it does not invert MaxPool. onnx 1.24 corrects it.",
+        "Its indices are not into the output's shape, so it does not invert MaxPool. onnx 1.24 corrects it.",
     ),
 ]
 

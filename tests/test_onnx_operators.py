@@ -362,7 +362,7 @@ def test_an_invalid_branch_fails_only_the_runs_that_take_it(device):
     feeds = {"x": noise(2, 3), "which": np.array(False)}
     engine = kilnrt.build(make_model([node("If", "which", then_branch=then, else_branch=otherwise)], feeds), device)
     np.testing.assert_array_equal(engine.run(feeds)["y"], -feeds["x"])
-    with pytest.raises(kilnrt.Error, match="then branch is invalid.*inner sizes"):
+    with pytest.raises(kilnrt.Error, match=r"then branch is invalid.*inner sizes"):
         engine.run(feeds | {"which": np.array(True)})
 
 

@@ -103,7 +103,7 @@ static void add_missing(Survey *survey, const OnnxNode *node, int64_t opset) {
     missing->count++;
 }
 
-static void check_opset(const Import *im, int64_t opset) {
+static void check_opset(int64_t opset) {
     if (opset < 0 || opset > INT16_MAX)
         fail(KILN_BAD_MODEL, "the model has the impossible opset %lld", (long long)opset);
 }
@@ -114,7 +114,7 @@ static int64_t survey_function(Survey *survey, const OnnxFunction *function, int
     int64_t *size = table_get(survey->function_sizes, &function, sizeof(OnnxFunction *));
     if (size)
         return *size;
-    check_opset(survey->im, function->opset);
+    check_opset(function->opset);
     int64_t counted = survey_graph(survey, &function->body, function->opset ? function->opset : opset);
     table_put(survey->function_sizes, &function, sizeof(OnnxFunction *),
               arena_copy(survey->im->arena, &counted, sizeof counted));
@@ -166,7 +166,7 @@ static _Noreturn void fail_missing(const Survey *survey) {
 }
 
 void onnx_check_operators(Import *im, const OnnxModel *onnx) {
-    check_opset(im, onnx->opset);
+    check_opset(onnx->opset);
     if (onnx->opset > ONNX_NEWEST_OPSET)
         log_message(im->model->log, KILN_LOG_WARNING,
                     "the model has opset %lld, which is newer than Kiln; its operators are read as in opset %d",
