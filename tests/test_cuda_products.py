@@ -49,6 +49,39 @@ def summed(stride):
     return make_model([*nodes, node("Relu", "s")], inputs, constants=constants), feeds_for(inputs, None)
 
 
+def bottleneck(narrow, wide, tail, shortcut=False, x=(2, 9, 11), sizes=None):
+    """A 3x3 layer, a wide 1x1 layer with a residual, and the next block's first 1x1 layer, unless `tail` is 0."""
+    inputs = {"x": (x[0], narrow, *x[1:]), "skip": (x[0], narrow if shortcut else wide, *x[1:])}
+    constants = {"u": weights(narrow, narrow, 3, 3, depth=9 * narrow), "v": weights(wide, narrow, 1, 1, depth=narrow)}
+    constants |= {"a": noise(narrow), "b": noise(wide)}
+    nodes = [node("Conv", "x u a", "p", pads=[1] * 4), node("Relu", "p", "h"), node("Conv", "h v b", "q")]
+    if shortcut:
+        constants["s"] = -constants["v"]
+    nodes += [node("Conv", "skip s", "r") if shortcut else node("Neg", "skip", "r")]
+    nodes += [node("Add", "q r", "t"), node("Relu", "t", "y")]
+    if tail:
+        constants["w"] = weights(tail, wide, 1, 1, depth=wide)
+        nodes += [node("Conv", "y w", "z")]
+    return make_model(nodes, inputs, "y z" if tail else "y", constants), feeds_for(inputs, sizes)
+
+
+def mlp(rows, narrow, wide, sizes=None):
+    constants = {"u": weights(narrow, wide, depth=narrow), "v": weights(wide, narrow, depth=wide), "b": noise(wide)}
+    nodes = [node("MatMul", "x u", "p"), node("Add", "p b", "q"), node("Gelu", "q", "h"), node("MatMul", "h v", "r")]
+    inputs = {"x": (2, rows, narrow)}
+    return make_model([*nodes, node("Add", "r x")], inputs, constants=constants), feeds_for(inputs, sizes)
+
+
+def requantised(op, x, w, dtype, **attributes):
+    """An integer product whose sums are scaled and rounded back to the input's type."""
+    limits = np.iinfo(dtype)
+    generator = np.random.default_rng(0)
+    feeds = {"x": generator.integers(limits.min, limits.max, x, dtype, endpoint=True)}
+    constants = {"w": generator.integers(-63, 64, w, np.int8), "scale": np.float32(256), "zero": dtype(0)}
+    nodes = [node(op, "x w", "p", **attributes), node("Cast", "p", "f", to=1), node("QuantizeLinear", "f scale zero")]
+    return make_model(nodes, feeds, constants=constants), [feeds]
+
+
 def feeds_for(inputs, sizes):
     return [
         {name: noise(*(values.get(size, size) for size in shape), seed=len(name)) for name, shape in inputs.items()}
@@ -100,6 +133,13 @@ SKINNY = {
     "few_rows": lambda: dense(7, 10, 75, residual=True),
     "one_pixel": lambda: conv((2, 96, 1, 1), 4, (1, 1)),
 }
+LINES = {
+    "bottleneck": lambda: bottleneck(64, 128, 64),
+    "shortcut": lambda: bottleneck(24, 200, 40, shortcut=True),
+    "no_tail": lambda: bottleneck(96, 160, 0),
+    "many_tiles": lambda: bottleneck(32, 128, 32, x=("n", 20, 21), sizes=[{"n": 5}, {"n": 1}]),
+    "mlp": lambda: mlp(75, 96, 384),
+}
 # These have more tiles than a GPU has multiprocessors.
 LARGE = {
     "gelu": lambda: dense(5000, 1544, 264, "Gelu"),
@@ -110,7 +150,7 @@ LARGE = {
     "batched": lambda: batched((40, 300, 136), (40, 136, 264)),
 }
 CASES = ALIGNED | UNALIGNED | SKINNY
-QUICK = {"ragged", "strided", "stem", "transposed", "odd_depth", "few_rows"}
+QUICK = {"ragged", "strided", "stem", "transposed", "odd_depth", "few_rows", "shortcut"}
 
 
 def cases(names):
@@ -123,9 +163,10 @@ def check(cuda, monkeypatch, request):
 
     def run(case, tactic, precision, candidate=0):
         on_double = request.config.getoption("--double")
-        monkeypatch.setenv("KILN_TACTIC", f"{tactic}:{candidate}" if on_double else tactic)
+        monkeypatch.setenv("KILN_TACTIC", f"{tactic}:{candidate},map:0" if on_double else tactic)
         model, all_feeds = case()
-        engine = kilnrt.build(model, device=cuda, precision=precision)
+        others = [name for name in ("product_hopper", "product_mma", "product_line") if name != tactic]
+        engine = kilnrt.build(model, device=cuda, precision=precision, disable=others)
         assert tactic in str(engine.describe())
         for feeds in all_feeds:
             assert_outputs_match(engine.run(feeds, check=True), reference(model, feeds), TOLERANCES[precision])
@@ -159,6 +200,11 @@ def test_hopper(hopper, check, name):
     check(CASES[name], "product_hopper", "fp16")
 
 
+@pytest.mark.parametrize("name", cases(LINES))
+def test_line(hopper, check, name):
+    check(LINES[name], "product_line", "fp16")
+
+
 @slow
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80"])
 @pytest.mark.parametrize("name", ["ragged", "batched", "3x3", "stem", "odd_depth", "left_across", "dynamic_images"])
@@ -173,6 +219,12 @@ def test_mma_as_an_older_gpu(check, monkeypatch, name, arch):
 @pytest.mark.parametrize("name", ["ragged", "heads", "3x3"])
 def test_other_precisions(hopper, check, name, precision, tactic):
     check(CASES[name], tactic, precision, candidate=1)
+
+
+@pytest.mark.parametrize("tactic", ["product_mma", "product_hopper"])
+@pytest.mark.parametrize("dtype", [pytest.param(np.int8, marks=slow), np.uint8])
+def test_integers_are_exact(hopper, check, dtype, tactic):
+    check(lambda: requantised("MatMulInteger", (70, 208), (208, 128), dtype), tactic, "fp32")
 
 
 @pytest.mark.gpu

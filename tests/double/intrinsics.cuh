@@ -50,6 +50,7 @@ inline float __fdiv_rn(float a, float b) { return a / b; }
 inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
 inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
 inline int __float2int_rn(float x) { return x != x ? 0 : (int)fmin(fmax(rint((double)x), -0x1p31), 0x1p31 - 1); }
+inline int __float2int_rz(float x) { return __float2int_rn(truncf(x)); }
 
 // ---- Bits ----
 

@@ -15,18 +15,64 @@ typedef struct {
     VEC(Fetch) fetches;
 } Finish;
 
+// By node: the coordinates that one element of the product has there, or NULL if the node does not follow from it.
+static Dim **follow_element(Arena *arena, const Problem *problem, Dim row, Dim column) {
+    const Group *group = problem->group;
+    Dim **places = NEW_ARRAY(arena, Dim *, group->n_nodes);
+    for (int i = 0; i < group->n_nodes; i++) {
+        const Node *node = group->nodes[i];
+        if (node == problem->product.node || node == problem->addend) {
+            const Product product = product_of(node);
+            product_coordinates(&product, dim_of(0), row, column, places[i] = NEW_ARRAY(arena, Dim, MAX_RANK));
+        } else if (node->op == OP_MAP) {
+            for (int j = 0; j < node->n_in && !places[i]; j++)
+                places[i] = places[node->in[j]->id];
+        } else if ((node->op == OP_RESHAPE || node->op == OP_TRANSPOSE) && places[node->in[0]->id]) {
+            const Shape *before = &node->in[0]->shape;
+            const Dim *from = places[node->in[0]->id];
+            places[i] = NEW_ARRAY(arena, Dim, MAX_RANK);
+            if (node->op == OP_RESHAPE)
+                index_split(node->shape.rank, node->shape.dims, index_flatten(before->rank, before->dims, from),
+                            places[i]);
+            for (int axis = 0; node->op == OP_TRANSPOSE && axis < before->rank; axis++)
+                places[i][axis] = from[node->attrs.permutation[axis]];
+        }
+    }
+    return places;
+}
+
+// As product_finish, for one layer of a chain. `lane` is the column's place in its piece.
+static void finish_in_chain(Formula *formula, const Problem *problem, Dim row, Dim column, int lane, Value sum) {
+    const Group *group = problem->group;
+    Dim **places = follow_element(formula->arena, problem, row, column);
+    formula_provide(formula, problem->product.node, sum);
+    if (problem->addend) // adding minus zero takes no instruction
+        formula_provide(formula, problem->addend,
+                        formula_literal(formula, problem->product.accumulator, (Scalar){.f = -0.0}));
+    for (int port = group->n_inputs; port < group->n_ports; port++) {
+        const Port *output = &group->ports[port];
+        const Dim *place = places[output->node->id];
+        if (place)
+            formula_store(formula, port, port_index(output, place), formula_value(formula, output->node, place));
+    }
+    const Node *held = problem->held;
+    if (held)
+        formula_store_local(formula, held->dtype, dim_of(lane), formula_value(formula, held, places[held->id]));
+}
+
 static Finish finish_create(Arena *arena, const Problem *problem, int limit) {
     const Product *product = &problem->product;
     Finish finish = {formula_create(arena, problem->group), power_of_two_in(product->columns, limit)};
     const Dim batch = formula_variable(finish.formula, "batch", product->batch);
     const Dim row = formula_variable(finish.formula, "row", product->rows);
     const Dim piece = formula_variable(finish.formula, "piece", dim_div(product->columns, dim_of(finish.width)));
-    if (problem->addend) // adding minus zero takes no instruction
-        formula_provide(finish.formula, problem->addend,
-                        formula_literal(finish.formula, product->accumulator, (Scalar){.f = -0.0}));
     for (int i = 0; i < finish.width; i++) {
         const Value sum = formula_given(finish.formula, product->accumulator, arena_format(arena, "sums[%d]", i));
-        product_finish(finish.formula, product, batch, row, dim_plus(dim_times(piece, finish.width), i), sum);
+        const Dim column = dim_plus(dim_times(piece, finish.width), i);
+        if (problem->group->kind == GROUP_CHAIN)
+            finish_in_chain(finish.formula, problem, row, column, i, sum);
+        else
+            product_finish(finish.formula, product, batch, row, column, sum);
     }
     return finish;
 }
@@ -128,46 +174,55 @@ void epilogue_define_plain(Prelude *prelude, const Problem *problem, int limit) 
     prelude_formula(prelude, "finish", arena_format(prelude->arena, "%s, const Sum *sums", PLACE), finish.formula);
 }
 
-static void define_fetch(Prelude *prelude, const Finish *finish, const char *name, bool constants) {
+// Defines locate(), the index of each fetch apart from its constant term, which the instruction takes for free.
+static void define_indices(Prelude *prelude, const Finish *finish) {
     Formula *indices = formula_create(prelude->arena, prelude->group);
     indices->dims = finish->formula->dims;
-    Text loads = text_create(prelude->arena);
-    for (int i = 0; i < finish->fetches.count; i++) {
-        const Step *load = &finish->fetches.items[i].load;
-        if (prelude->group->ports[load->port].is_constant != constants)
-            continue;
+    for (int i = 0; i < finish->fetches.count; i++)
         formula_yield(indices, arena_format(prelude->arena, "indices[%d]", i),
-                      formula_from_index(indices, KILN_INT64, (Dim){0, load->index.poly}));
-        text_format(&loads,
-                    "    fetched.vector%d = load_packed<%d>((const %s *)args.ports[%d] + indices[%d] + %lld);\n", i,
-                    finish->fetches.items[i].count, cuda_type_name(load->dtype), load->port, i,
-                    (long long)load->index.constant);
-    }
-    const char *locate = arena_format(prelude->arena, "%s_at", name);
-    prelude_formula(prelude, locate, arena_format(prelude->arena, "%s, Index *indices", PLACE), indices);
-    text_format(&prelude->text,
-                "DEVICE void %s(const Args &args, %s, Fetched &fetched) {\n"
-                "    Index indices[%d];\n"
-                "    %s(args, batch, row, piece, indices);\n"
-                "%s}\n",
-                name, PLACE, finish->fetches.count + 1, locate, loads.data);
+                      formula_from_index(indices, KILN_INT64, (Dim){0, finish->fetches.items[i].load.index.poly}));
+    define_member(prelude, "locate", arena_format(prelude->arena, "%s, Index *indices", PLACE), indices);
 }
 
-void epilogue_define(Prelude *prelude, const Problem *problem, EpilogueShape shape, int tile_rows, int tile_columns) {
+static void define_fetches(Prelude *prelude, const Finish *finish) {
+    Text *text = &prelude->text;
+    text_format(text, "struct Fetched {\n");
+    for (int i = 0; i < finish->fetches.count; i++)
+        text_format(text, "    Packed<%s, %d> vector%d;\n", cuda_type_name(finish->fetches.items[i].load.dtype),
+                    finish->fetches.items[i].count, i);
+    text_format(text, "};\n");
+    define_indices(prelude, finish);
+    text_format(text,
+                "template <typename Visit> static DEVICE void each_fetch(const Args &args, %s, Fetched &fetched, Visit "
+                "visit) {\n"
+                "    Index indices[%d];\n"
+                "    locate(args, batch, row, piece, indices);\n",
+                PLACE, finish->fetches.count + 1);
+    for (int i = 0; i < finish->fetches.count; i++) {
+        const Step *load = &finish->fetches.items[i].load;
+        text_format(text, "    visit(fetched.vector%d, (const %s *)args.ports[%d] + indices[%d] + %lld, %d);\n", i,
+                    cuda_type_name(load->dtype), load->port, i, (long long)load->index.constant,
+                    prelude->group->ports[load->port].is_constant);
+    }
+    text_format(text, "}\n");
+}
+
+void epilogue_define(Prelude *prelude, const char *name, const Problem *problem, EpilogueShape shape, int tile_rows,
+                     int tile_columns) {
+    const Product *product = &problem->product;
     Finish finish = finish_create(prelude->arena, problem, shape.run);
     separate_fetches(prelude->arena, &finish);
-    prelude_int(prelude, "RUN", shape.run);
-    prelude_int(prelude, "WIDTH", finish.width);
-    prelude_int(prelude, "EARLY_FETCHES", shape.early_fetches);
-    prelude_int(prelude, "WHOLE_ROW_TILES", dim_divisor(problem->product.rows) % tile_rows == 0);
-    prelude_int(prelude, "WHOLE_COLUMN_TILES", dim_divisor(problem->product.columns) % tile_columns == 0);
-    text_format(&prelude->text, "struct Fetched {\n");
-    for (int i = 0; i < finish.fetches.count; i++)
-        text_format(&prelude->text, "    Packed<%s, %d> vector%d;\n",
-                    cuda_type_name(finish.fetches.items[i].load.dtype), finish.fetches.items[i].count, i);
+    prelude_dim(prelude, arena_format(prelude->arena, "%s_columns", name), product->columns);
+    text_format(&prelude->text,
+                "struct %s {\n"
+                "typedef %s Sum;\n"
+                "static constexpr int RUN = %d, WIDTH = %d, EARLY_FETCHES = %d, WHOLE_ROWS = %d, WHOLE_COLUMNS = %d;\n"
+                "static DEVICE Index pieces(const Args &args) { return %s_columns / WIDTH; }\n",
+                name, cuda_type_name(product->accumulator), shape.run, finish.width, shape.early_fetches,
+                dim_divisor(product->rows) % tile_rows == 0, dim_divisor(product->columns) % tile_columns == 0, name);
+    define_fetches(prelude, &finish);
+    define_member(prelude, "finish",
+                  arena_format(prelude->arena, "%s, const Sum *sums, const Fetched &fetched, char *local", PLACE),
+                  finish.formula);
     text_format(&prelude->text, "};\n");
-    define_fetch(prelude, &finish, "fetch_constants", true);
-    define_fetch(prelude, &finish, "fetch_inputs", false);
-    prelude_formula(prelude, "finish",
-                    arena_format(prelude->arena, "%s, const Sum *sums, const Fetched &fetched", PLACE), finish.formula);
 }

@@ -23,5 +23,6 @@ typedef struct {
 // For a warp with this many columns, and this many registers beside its sums. Runs are longer than 2 only where the
 // weights are `packed` in the order for it. early_fetches is 0 if the registers are too few.
 EpilogueShape epilogue_shape(const EpilogueCost *cost, int warp_columns, int spare_registers, bool packed);
-// Defines all that kernels/product/epilogue.cuh needs.
-void epilogue_define(Prelude *prelude, const Problem *problem, EpilogueShape shape, int tile_rows, int tile_columns);
+// Defines the struct `name`, which kernels/product/epilogue.cuh takes.
+void epilogue_define(Prelude *prelude, const char *name, const Problem *problem, EpilogueShape shape, int tile_rows,
+                     int tile_columns);

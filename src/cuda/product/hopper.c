@@ -1,6 +1,7 @@
 // The tactic of kernels/product/hopper.cu.
 #include "cuda/product/hopper.h"
 
+#include "cuda/product/chains.h"
 #include "cuda/product/weights.h"
 
 enum { PROPOSALS = 12, PREFETCH_SHARERS = 8 };
@@ -13,8 +14,12 @@ typedef struct {
 } State;
 
 bool hopper_problem_of(const Group *group, const GpuTarget *target, HopperProblem *problem) {
-    Problem *base = &problem->problem;
-    if (!target->has_wgmma || !problem_of_sum(group, base) || !product_tensor_type(base->product.node, target) ||
+    Problem *base = &problem->problem, layers[MAX_LAYERS];
+    if (chain_layers(group, layers) == 1)
+        *base = layers[0];
+    else if (!problem_of(group, base))
+        return false;
+    if (!target->has_wgmma || !product_tensor_type(base->product.node, target) ||
         !source_of(base, LEFT, &problem->left) || problem->left.transposed)
         return false;
     problem->packed = weights_can_be_packed(base);
@@ -38,11 +43,18 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     arena_destroy(candidates.arena);
 }
 
+void hopper_define_threads(Prelude *prelude, Threads threads, int blocks_per_sm) {
+    prelude_int(prelude, "THREADS", threads.count);
+    prelude_int(prelude, "BLOCKS_PER_SM", blocks_per_sm);
+    prelude_int(prelude, "TEAM_REGISTERS", threads.producer_registers ? threads.registers : 0);
+    prelude_int(prelude, "PRODUCER_REGISTERS", threads.producer_registers);
+}
+
 static void define_config(Prelude *prelude, const HopperConfig *config, const HopperLayout *layout) {
     prelude_int(prelude, "WARPGROUPS", config->warpgroups);
     prelude_int(prelude, "BLOCKS", config->rows / 64 / config->warpgroups);
     prelude_int(prelude, "TEAMS", config->teams);
-    prelude_int(prelude, "BLOCKS_PER_SM", config->blocks_per_sm);
+
     prelude_int(prelude, "ROW_BYTES", config->row_bytes);
     prelude_int(prelude, "SLICES_PER_STEP", config->slices_per_step);
     prelude_int(prelude, "STAGES", config->stages);
@@ -50,9 +62,7 @@ static void define_config(Prelude *prelude, const HopperConfig *config, const Ho
     prelude_int(prelude, "RESIDENT", config->resident);
     prelude_int(prelude, "LATE_TRIGGER", config->late_trigger);
     prelude_dim(prelude, "STEPS", layout->steps);
-    prelude_int(prelude, "THREADS", layout->threads);
-    prelude_int(prelude, "TEAM_REGISTERS", layout->producer_registers ? layout->registers : 0);
-    prelude_int(prelude, "PRODUCER_REGISTERS", layout->producer_registers);
+    hopper_define_threads(prelude, layout->threads, config->blocks_per_sm);
     prelude_int(prelude, "SUMS_AT", layout->sums_at);
     prelude_int(prelude, "BARRIERS_AT", layout->barriers_at);
     prelude_int(prelude, "SHARED_BYTES", layout->shared_bytes);
@@ -92,7 +102,8 @@ static Bytes build(Device *device, const Group *group, const Config *opaque, Are
     // most networks, so the product that reads a wide one starts at its end.
     prelude_int(&prelude, "BACKWARDS", base->left_bytes > base->epilogue_bytes);
     define_operands(&prelude, &problem, config);
-    epilogue_define(&prelude, base, (EpilogueShape){config->run, config->early_fetches}, config->rows, config->columns);
+    epilogue_define(&prelude, "Result", base, (EpilogueShape){config->run, config->early_fetches}, config->rows,
+                    config->columns);
     return gpu_compile(device, arena, "product/hopper.cu", prelude.text.data);
 }
 
@@ -109,7 +120,8 @@ static void load(Kernel *kernel, Bytes built) {
     hopper_problem_of(kernel->group, target, &state->problem);
     const HopperLayout layout = hopper_layout(&state->problem, config);
     state->function = gpu_function(gpu_load(kernel, built), "product", layout.shared_bytes);
-    state->grid = (GpuGrid){.threads = layout.threads, .shared_bytes = layout.shared_bytes, .cluster = config->split};
+    state->grid =
+        (GpuGrid){.threads = layout.threads.count, .shared_bytes = layout.shared_bytes, .cluster = config->split};
     state->resident_blocks = target->multiprocessors * config->blocks_per_sm;
     const HopperProblem *problem = &state->problem;
     if (problem->packed)
@@ -127,19 +139,24 @@ static void pack(const Kernel *kernel, int port, const void *dense, void *packed
     weights_pack(&owner, weight_order(is_own ? &problem->left : &problem->other, &kernel->config), dense, packed);
 }
 
+int64_t hopper_tiles(const Product *product, const Call *call, int tile_rows, int tile_columns) {
+    const int64_t tiles = problem_tiles(product, call, tile_rows, tile_columns);
+    const int64_t rows = dim_eval(product->rows, call->symbols, NULL),
+                  columns = dim_eval(product->columns, call->symbols, NULL);
+    if (max_i64(tiles, max_i64(rows + tile_rows, columns + tile_columns)) > INT32_MAX)
+        fail(KILN_UNSUPPORTED, "a product of %lld rows by %lld columns is too large for one launch", (long long)rows,
+             (long long)columns);
+    return tiles;
+}
+
 static void enqueue(const Kernel *kernel, const Call *call) {
     const HopperConfig *config = &CONFIG_READ(HopperConfig, &kernel->config);
     const State *state = kernel->state;
     const HopperProblem *problem = &state->problem;
     const Product *product = &problem->problem.product;
-    const int64_t tiles = problem_tiles(product, call, config->rows, config->columns);
-    const int64_t rows = dim_eval(product->rows, call->symbols, NULL),
-                  columns = dim_eval(product->columns, call->symbols, NULL);
-    if (max_i64(tiles, max_i64(rows + config->rows, columns + config->columns)) > INT32_MAX)
-        fail(KILN_UNSUPPORTED, "a product of %lld rows by %lld columns is too large for one launch", (long long)rows,
-             (long long)columns);
+    const int64_t tiles = hopper_tiles(product, call, config->rows, config->columns);
     GpuGrid grid = state->grid;
-    const int64_t unit = config->resident ? divide_up(columns, config->columns) : 1;
+    const int64_t unit = config->resident ? divide_up(product->columns.constant, config->columns) : 1;
     grid.blocks[0] =
         config->split > 1 ? tiles * config->split : min_i64(tiles, max_i64(state->resident_blocks / unit, 1) * unit);
     TensorMap left = source_map(kernel->device, &problem->left, call, config->rows, config->row_bytes), other = {0};

@@ -1,8 +1,31 @@
-// The settings of kernels/product/hopper.cu, shared by the tactic and its cost model.
+// The settings of kernels/product/hopper.cu, and what the tactics of the Hopper kernels share.
 #pragma once
 
 #include "cuda/product/epilogue.h"
 #include "cuda/product/source.h"
+
+enum {
+    WORKING_REGISTERS = 32, // what a thread needs beside its sums and fetches
+    BARRIER_BYTES = 512,
+    MAX_STAGES = 20,
+    WIDEST_ROW = 128,
+};
+
+// A block of a producer and some warpgroups that multiply.
+typedef struct {
+    int count;
+    int registers;          // of a thread that multiplies
+    int producer_registers; // 0 if all threads keep the same number
+} Threads;
+
+// The producer gives up its registers if the others are `greedy`.
+Threads hopper_threads(int warpgroups, int blocks_per_sm, bool greedy);
+void hopper_define_threads(Prelude *prelude, Threads threads, int blocks_per_sm);
+int hopper_shared_room(const GpuTarget *target, int blocks_per_sm);
+// For one byte of depth in one row, in a tile of this many columns.
+double wgmma_cycles(double columns);
+// As problem_tiles, but it fails if the product is beyond TMA's coordinates.
+int64_t hopper_tiles(const Product *product, const Call *call, int tile_rows, int tile_columns);
 
 typedef struct {
     int32_t rows, columns; // of a tile
@@ -22,8 +45,7 @@ typedef struct {
 // What follows from a config.
 typedef struct {
     Dim steps; // of one block in one tile
-    int threads, registers;
-    int producer_registers; // 0 if all threads keep the same number
+    Threads threads;
     int sums_at, barriers_at, shared_bytes;
 } HopperLayout;
 

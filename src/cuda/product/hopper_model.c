@@ -7,12 +7,27 @@ enum {
     WARPGROUP = 128,
     QUADRANT_REGISTERS = 512, // for each lane; a warp lives in one quadrant of the multiprocessor
     MAX_REGISTERS = 248,
-    WORKING_REGISTERS = 32, // what a thread needs beside its sums and fetches
     BLOCK_OVERHEAD_BYTES = 1024,
-    BARRIER_BYTES = 512,
-    MAX_STAGES = 20,
-    WIDEST_ROW = 128,
 };
+
+Threads hopper_threads(int warpgroups, int blocks_per_sm, bool greedy) {
+    const int warps = 4 * warpgroups + 1;
+    const int registers =
+        (int)min_i64(QUADRANT_REGISTERS / divide_up((int64_t)warps * blocks_per_sm, 4) / 8 * 8, MAX_REGISTERS);
+    if (!greedy || blocks_per_sm > 1 || warpgroups == 1)
+        return (Threads){warps * WARP, registers, 0};
+    const int producer = warpgroups == 2 ? 40 : 32;
+    return (Threads){(warpgroups + 1) * WARPGROUP, (registers * (warpgroups + 1) - producer) / warpgroups / 8 * 8,
+                     producer};
+}
+
+int hopper_shared_room(const GpuTarget *target, int blocks_per_sm) {
+    return (int)min_i64(target->shared_per_multiprocessor / blocks_per_sm - BLOCK_OVERHEAD_BYTES,
+                        target->shared_per_block);
+}
+
+// An instruction, of 64 rows by 32 bytes, is bound by the tensor cores or by reading its operands from shared memory.
+double wgmma_cycles(double columns) { return fmax(columns / 2, 18 + columns / 4) / (64 * 32); }
 
 static int sums_per_thread(const HopperConfig *config) {
     return config->rows * config->columns / (config->warpgroups * WARPGROUP);
@@ -28,20 +43,13 @@ Dim hopper_slices(const HopperProblem *problem, int row_bytes) {
 }
 
 HopperLayout hopper_layout(const HopperProblem *problem, const HopperConfig *config) {
-    const int warpgroups = config->teams * config->warpgroups, warps = 4 * warpgroups + 1;
+    const int warpgroups = config->teams * config->warpgroups, wanted = 2 * sums_per_thread(config) + WORKING_REGISTERS;
     const Dim slices = hopper_slices(problem, config->row_bytes);
     HopperLayout layout = {
         .steps = dim_div(slices, dim_of((int64_t)config->split * config->slices_per_step)),
-        .threads = warps * WARP,
-        .registers = (int)min_i64(QUADRANT_REGISTERS / divide_up((int64_t)warps * config->blocks_per_sm, 4) / 8 * 8,
-                                  MAX_REGISTERS),
+        .threads = hopper_threads(warpgroups, config->blocks_per_sm,
+                                  wanted > hopper_threads(warpgroups, config->blocks_per_sm, false).registers),
     };
-    if (config->blocks_per_sm == 1 && warpgroups > 1 &&
-        2 * sums_per_thread(config) + WORKING_REGISTERS > layout.registers) {
-        layout.threads = (warpgroups + 1) * WARPGROUP;
-        layout.producer_registers = warpgroups == 2 ? 40 : 32;
-        layout.registers = (layout.registers * (warpgroups + 1) - layout.producer_registers) / warpgroups / 8 * 8;
-    }
     const int64_t resident = config->resident ? slices.constant * config->columns * config->row_bytes : 0;
     const int64_t warp_sums = 16 * (int64_t)config->columns * 4;
     layout.sums_at = (int)min_i64((int64_t)config->stages * stage_bytes(config) + resident, INT32_MAX / 2);
@@ -64,9 +72,6 @@ static double tiles_of(const Problem *problem, const HopperConfig *config) {
     return problem->batch * ceil(problem->rows / config->rows) * ceil(problem->columns / config->columns);
 }
 
-// Like the maximum, but resources that are nearly as busy as the busiest also get in its way.
-static double contended(double a, double b) { return pow(pow(a, 4) + pow(b, 4), 0.25); }
-
 static double estimate_us(const Search *search, const HopperConfig *config) {
     // Bytes that a multiprocessor takes in or sends out in a cycle, and that the L2 cache serves to all in a
     // microsecond.
@@ -79,8 +84,7 @@ static double estimate_us(const Search *search, const HopperConfig *config) {
                  at_once = fmin(rounds, config->teams * config->blocks_per_sm);
     const double rows = config->rows, columns = config->columns, row_bytes = config->row_bytes;
 
-    // An instruction is bound by the tensor cores, or by reading its operands from shared memory.
-    const double multiply = slices * row_bytes / 32 * rows / 64 * fmax(columns / 2, 18 + columns / 4);
+    const double multiply = slices * row_bytes * rows * wgmma_cycles(columns);
     const double early = rounds == 1 && config->blocks_per_sm > 1 ? fmin(1, config->stages / steps) : 0;
     const double weights = config->resident ? 1 / rounds : 1 - 0.8 * early;
     const double load_bytes = slices * row_bytes * (fmin(rows, problem->rows) + columns * weights);
@@ -120,10 +124,9 @@ static void consider(const Search *search, HopperConfig config) {
         (config.blocks_per_sm > 2 && blocks <= (config.blocks_per_sm - 2) * target->multiprocessors))
         return;
     HopperLayout layout = hopper_layout(search->problem, &config);
-    const int spare = layout.registers - sums_per_thread(&config) - WORKING_REGISTERS;
+    const int spare = layout.threads.registers - sums_per_thread(&config) - WORKING_REGISTERS;
     const EpilogueShape shape = epilogue_shape(&search->epilogue, config.columns, spare, search->problem->packed);
-    const int room = (int)min_i64(target->shared_per_multiprocessor / config.blocks_per_sm - BLOCK_OVERHEAD_BYTES,
-                                  target->shared_per_block);
+    const int room = hopper_shared_room(target, config.blocks_per_sm);
     const int64_t steps = search->slices / config.split / config.slices_per_step;
     const double useful = fmax((double)steps * rounds, is_static && dim_is_constant(layout.steps) ? 1 : 3);
     config.stages =
@@ -131,12 +134,13 @@ static void consider(const Search *search, HopperConfig config) {
     if (shape.early_fetches == 0 || config.stages < fmin(useful, 3))
         return;
     layout = hopper_layout(search->problem, &config);
-    if (config.blocks_per_sm == 1 && rounds == 1 && layout.shared_bytes < room / 2 && spare > layout.registers / 2 + 16)
+    if (config.blocks_per_sm == 1 && rounds == 1 && layout.shared_bytes < room / 2 &&
+        spare > layout.threads.registers / 2 + 16)
         return; // the same as with two blocks
     config.run = shape.run;
     config.early_fetches = shape.early_fetches;
-    const double estimate = estimate_us(search, &config), short_us = 6;
-    config.late_trigger = estimate > short_us;
+    const double estimate = estimate_us(search, &config);
+    config.late_trigger = triggers_late(estimate);
     candidates_add(search->candidates, &config, sizeof config, estimate);
 }
 

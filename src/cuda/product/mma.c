@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-enum { PROPOSALS = 8, PROPOSALS_BESIDE_HOPPER = 2, MAX_PIECES = 40, MAX_STAGES = 4 };
+enum { PROPOSALS = 8, PROPOSALS_BESIDE_HOPPER = 2, MAX_PIECES = 40, MOST_STAGES = 4 };
 
 typedef struct {
     int32_t rows, columns; // of a tile
@@ -86,8 +86,8 @@ static double estimate_us(const MmaProblem *mma, const GpuTarget *target, const 
     const double wait = fmax(latency / (config->stages - 1) - step, step_cycles) / at_once;
     const double finish = elements * epilogue->instructions / lanes * 2 + latency / at_once;
     const double busy_us = rounds * (steps * (step + wait) + finish) / CYCLES_PER_US,
-                 memory_us = problem_memory_us(problem, target);
-    return LAUNCH_US + fmax(busy_us, memory_us) + fmin(busy_us, memory_us) / 4;
+                 moving_us = problem_memory_us(problem, target);
+    return LAUNCH_US + fmax(busy_us, moving_us) + fmin(busy_us, moving_us) / 4;
 }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
@@ -114,7 +114,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
             config.stages =
                 target->sm < 80
                     ? 2
-                    : (int)fmax(2, fmin(fmin(steps + 1, MAX_STAGES), floor((double)room / stage_bytes(&config))));
+                    : (int)fmax(2, fmin(fmin(steps + 1, MOST_STAGES), floor((double)room / stage_bytes(&config))));
             if (shared_bytes(&config) > target->shared_per_block ||
                 pieces_per_step(&problem, &config) > MAX_PIECES * threads_of(&config))
                 continue;
@@ -123,8 +123,8 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
                 epilogue_shape(&epilogue, config.columns / config.column_warps, spare_registers, problem.packed);
             config.run = shape.run;
             config.early_fetches = (int)max_i64(shape.early_fetches, 1);
-            const double estimate = estimate_us(&problem, target, &epilogue, &config), short_us = 6;
-            config.late_trigger = estimate > short_us;
+            const double estimate = estimate_us(&problem, target, &epilogue, &config);
+            config.late_trigger = triggers_late(estimate);
             candidates_add(&candidates, &config, sizeof config, estimate);
         }
     HopperProblem hopper;
@@ -153,7 +153,8 @@ static Bytes build(Device *device, const Group *group, const Config *opaque, Are
     if (!problem.packed)
         piece_define_locator(&prelude, base, problem.pieces[RIGHT]);
     weights_define(&prelude, base);
-    epilogue_define(&prelude, base, (EpilogueShape){config->run, config->early_fetches}, config->rows, config->columns);
+    epilogue_define(&prelude, "Result", base, (EpilogueShape){config->run, config->early_fetches}, config->rows,
+                    config->columns);
     return gpu_compile(device, arena, "product/mma.cu", prelude.text.data);
 }
 

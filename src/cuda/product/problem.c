@@ -4,13 +4,14 @@
 
 #include <math.h>
 
-const Tactic *const cuda_product_tactics[] = {&product_hopper, &product_mma, &product_skinny, &product_tiled, NULL};
+const Tactic *const cuda_product_tactics[] = {&product_hopper, &product_line,  &product_mma,
+                                              &product_skinny, &product_tiled, NULL};
 
-static double typical_bytes(const Node *node) {
+double typical_bytes(const Node *node) {
     return (double)dim_typical(shape_elements(&node->shape)) * dtype_size(node->dtype);
 }
 
-static Problem problem_create(const Group *group, const Node *node, const Node *addend) {
+Problem problem_create(const Group *group, const Node *node, const Node *addend) {
     const Product product = product_of(node);
     Problem problem = {
         .group = group,
@@ -48,14 +49,6 @@ bool problem_of(const Group *group, Problem *problem) {
     return true;
 }
 
-bool problem_of_sum(const Group *group, Problem *problem) {
-    const Node *products[2];
-    if (group->kind != GROUP_CHAIN || !find_summed_products(group, products))
-        return problem_of(group, problem);
-    *problem = problem_create(group, products[1], products[0]);
-    return true;
-}
-
 Problem problem_addend(const Problem *problem) { return problem_create(problem->group, problem->addend, NULL); }
 
 const char *product_tensor_type(const Node *node, const GpuTarget *target) {
@@ -73,10 +66,20 @@ const char *product_tensor_type(const Node *node, const GpuTarget *target) {
     }
 }
 
-double problem_memory_us(const Problem *problem, const GpuTarget *target) {
-    const double bytes = problem->left_bytes + problem->right_bytes + problem->epilogue_bytes;
+double memory_us(double bytes, const GpuTarget *target) {
     const double cache_speedup = 1.6, cached = fmin(bytes, (double)target->l2_bytes / 2);
     return (cached / cache_speedup + bytes - cached) / target->bytes_per_us;
+}
+
+double problem_memory_us(const Problem *problem, const GpuTarget *target) {
+    return memory_us(problem->left_bytes + problem->right_bytes + problem->epilogue_bytes, target);
+}
+
+double contended(double a, double b) { return sqrt(hypot(a * a, b * b)); }
+
+bool triggers_late(double estimate_us) {
+    const double short_us = 6;
+    return estimate_us > short_us;
 }
 
 int64_t problem_tiles(const Product *product, const Call *call, int tile_rows, int tile_columns) {
@@ -88,6 +91,8 @@ int64_t problem_tiles(const Product *product, const Call *call, int tile_rows, i
 Prelude problem_prelude(Arena *arena, const Problem *problem, int tile_columns) {
     Prelude prelude = prelude_create(arena, problem->group);
     text_format(&prelude.text, "#include \"tiles.cuh\"\n");
+    prelude_need_type(&prelude, KILN_INT32); // indices, which cannot be defined inside a struct
+    prelude_need_type(&prelude, KILN_INT64);
     prelude_type(&prelude, "Sum", problem->product.accumulator);
     prelude_dim(&prelude, "BATCH", problem->product.batch);
     prelude_dim(&prelude, "ROWS", problem->product.rows);
@@ -95,6 +100,11 @@ Prelude problem_prelude(Arena *arena, const Problem *problem, int tile_columns) 
     prelude_dim(&prelude, "DEPTH", problem->product.depth);
     prelude_int(&prelude, "TILE_COLUMNS", tile_columns);
     return prelude;
+}
+
+void define_member(Prelude *prelude, const char *name, const char *parameters, const Formula *formula) {
+    text_format(&prelude->text, "static ");
+    prelude_formula(prelude, name, parameters, formula);
 }
 
 // ---- Ranking ----

@@ -7,7 +7,7 @@
 
 #include <string.h>
 
-extern const Tactic product_hopper, product_mma, product_skinny, product_tiled;
+extern const Tactic product_hopper, product_line, product_mma, product_skinny, product_tiled;
 
 enum { WARP = 32, VECTOR_BYTES = 16 };
 
@@ -19,9 +19,12 @@ typedef enum { LEFT, RIGHT } Side;
 typedef struct {
     const Group *group;
     Product product;
-    const Node *addend; // in a chain, another product whose sums join this one's; else NULL
-    DType dtype;        // of the left operand
-    int element;        // its size in bytes
+    // In a chain:
+    const Node *addend; // another product, whose sums join this one's; or NULL
+    const Node *held;   // the next layer's left operand, which this one computes; or NULL
+
+    DType dtype; // of the left operand
+    int element; // its size in bytes
     // For the typical shape:
     double batch, rows, columns, depth;
     double left_bytes, right_bytes, epilogue_bytes; // the last counts the outputs and the epilogue's operands
@@ -29,27 +32,27 @@ typedef struct {
 
 // Whether the group is a matmul or a convolution.
 bool problem_of(const Group *group, Problem *problem);
-// The same, but it also takes a chain of two products that are added.
-bool problem_of_sum(const Group *group, Problem *problem);
+Problem problem_create(const Group *group, const Node *node, const Node *addend);
 // The addend as a product of its own.
 Problem problem_addend(const Problem *problem);
 // The operand type as mma and wgmma name it, or NULL if this GPU's tensor cores do not take the product's types.
 const char *product_tensor_type(const Node *node, const GpuTarget *target);
-// The least time in which the group's tensors pass through memory.
+double typical_bytes(const Node *node);
+// The least time in which so many bytes, or the group's tensors, pass through memory.
+double memory_us(double bytes, const GpuTarget *target);
 double problem_memory_us(const Problem *problem, const GpuTarget *target);
+// Like the maximum, but resources that are nearly as busy as the busiest also get in its way.
+double contended(double a, double b);
+// Whether the next kernel should start only near this one's end. Behind a short one it needs the time to load weights,
+// but behind a long one its waiting blocks would only be placed badly.
+bool triggers_late(double estimate_us);
 // The number of tiles in a call.
 int64_t problem_tiles(const Product *product, const Call *call, int tile_rows, int tile_columns);
 // With Sum, BATCH, ROWS, COLUMNS, DEPTH and TILE_COLUMNS.
 Prelude problem_prelude(Arena *arena, const Problem *problem, int tile_columns);
 
-// ---- Sums of products ----
-
-// Tactic.find_chains
-void find_sums_of_products(Device *device, const Schedule *schedule, Chains *chains);
-// Whether the chain is such a sum; if so, gives its two products.
-bool find_summed_products(const Group *chain, const Node *products[2]);
-// The node of the group that uses `node`, if that is its one use and it is no output; else NULL.
-const Node *only_user(const Group *group, const Node *node);
+// Adds a formula to the struct that is being defined.
+void define_member(Prelude *prelude, const char *name, const char *parameters, const Formula *formula);
 
 // ---- Pieces: runs of an operand's elements that one thread moves at once ----
 

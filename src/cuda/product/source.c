@@ -1,5 +1,7 @@
 #include "cuda/product/source.h"
 
+#include "cuda/product/chains.h"
+
 #include <stdlib.h>
 
 enum { MAX_TMA_STEP = 8 };
@@ -79,19 +81,15 @@ static bool conv_source(const Product *product, const StridedView *view, Source 
     Dim spacing = sizes[rank + 1];
     for (int axis = 0; axis <= rank; axis++)
         spacing = dim_is(sizes[axis], 1) ? spacing : view->strides[axis];
-    bool is_pointwise = true;
     source->taps = 1;
-    for (int axis = 0; axis < rank; axis++) {
+    for (int axis = 0; axis < rank; axis++)
         source->taps *= window->size[axis];
-        is_pointwise &= window->size[axis] == 1 && window->stride[axis] == 1 && dim_is(window->before[axis], 0) &&
-                        dim_same(sizes[axis + 1], node->shape.dims[axis + 1]);
-    }
     source->channels = node->in[RIGHT]->shape.dims[rank + 1];
     if (!dim_is_constant(source->channels))
         return false;
     source->batch_channels = dim_is(product->batch, 1) ? 0 : source->channels.constant;
     add_axis(source, sizes[rank + 1], dim_of(1));
-    if (is_pointwise) {
+    if (product_is_pointwise(node)) {
         add_axis(source, product->rows, spacing);
         return true;
     }
@@ -165,15 +163,10 @@ void source_define(Prelude *prelude, const char *name, const Source *source, Dim
     yield_element(formula, "at", source->window_rank + !source->transposed, line);
     for (int axis = source->window_rank + 2; axis < source->rank; axis++)
         yield_element(formula, "at", axis, dim_mod(dim_div(batch, source->batch_divisors[axis]), source->sizes[axis]));
-    const char *parameters = "Index batch, Index line, Index slice, int *at, u16 *tap";
-    prelude_formula(prelude, arena_format(prelude->arena, "locate_%s", name), parameters, formula);
-    text_format(
-        &prelude->text,
-        "struct %s {\n"
-        "    static constexpr int RANK = %d, IM2COL = %d;\n"
-        "    static DEVICE void locate(const Args &args, %s) { locate_%s(args, batch, line, slice, at, tap); }\n"
-        "};\n",
-        name, source->rank, source->window_rank > 0, parameters, name);
+    text_format(&prelude->text, "struct %s {\nstatic constexpr int RANK = %d, IM2COL = %d;\n", name, source->rank,
+                source->window_rank > 0);
+    define_member(prelude, "locate", "Index batch, Index line, Index slice, int *at, u16 *tap", formula);
+    text_format(&prelude->text, "};\n");
 }
 
 TensorMap source_map(const Device *device, const Source *source, const Call *call, int lines, int row_bytes) {

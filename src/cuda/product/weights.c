@@ -1,6 +1,7 @@
 #include "cuda/product/weights.h"
 
 #include "base/hash.h"
+#include "cuda/product/chains.h"
 
 // Where the weights lie before they are packed, in elements.
 typedef struct {

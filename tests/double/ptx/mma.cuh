@@ -107,6 +107,8 @@ template <typename T, typename Sum> DEVICE void mma(Sum *d, const u32 (&a)[4], u
 
 DEVICE u32 round_to_tf32(u32 bits) { return (bits & 0x7f800000) == 0x7f800000 ? bits : (bits + 0x1000) & 0xffffe000; }
 
+DEVICE void prefetch_line(const void *address) { (void)*(const volatile char *)address; }
+
 struct AsyncCopy {
     u32 to, size;
     char bytes[16];

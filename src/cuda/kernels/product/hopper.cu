@@ -14,8 +14,7 @@
 #include "prelude.cuh"
 
 #include "product/epilogue.cuh"
-#include "ptx/hopper.cuh"
-#include "ptx/wgmma.cuh"
+#include "product/ring.cuh"
 
 DEFINE_WGMMA(multiply, TILE_COLUMNS)
 
@@ -41,18 +40,6 @@ struct Shared {
     DEVICE u32 turn(u32 team) const { return barrier(FROM_TEAM + STAGES + team); }
 };
 static_assert(BARRIERS_AT + 8 * Shared::BARRIERS <= SHARED_BYTES, "too many barriers");
-
-struct Ring {
-    u32 slot = 0, parity = 0;
-    DEVICE void advance() {
-        if (++slot == STAGES)
-            slot = 0, parity ^= 1;
-    }
-    DEVICE void skip(u32 steps) {
-        parity ^= (slot + steps) / STAGES & 1;
-        slot = (slot + steps) % STAGES;
-    }
-};
 
 struct Tile {
     u32 batch, row_tile, column_tile;
@@ -94,20 +81,9 @@ struct Producer {
         return (const char *)args.ports[RIGHT_PORT] + (panel * OWN_STEPS + step) * RIGHT_STEP;
     }
 
-    template <typename Source>
-    DEVICE void load_slice(const TensorMap &map, u32 batch, int line, u32 slice, u32 to, u32 barrier) const {
-        int at[Source::RANK];
-        u16 tap[Source::IM2COL ? Source::RANK - 2 : 1];
-        Source::locate(args, batch, line, slice, at, tap);
-        if constexpr (Source::IM2COL)
-            tma_load_im2col(to, map, barrier, at, tap);
-        else
-            tma_load(to, map, barrier, at);
-    }
-
     template <typename Source> DEVICE void load_slices(const TensorMap &map, Tile tile, u32 step, u32 slot) const {
         UNROLL for (int i = 0; i < SLICES_PER_STEP; i++)
-            load_slice<Source>(map, tile.batch, tile.row(), step * SLICES_PER_STEP + i,
+            load_slice<Source>(args, map, tile.batch, tile.row(), step * SLICES_PER_STEP + i,
                                shared.left(slot) + i * LEFT_SLICE, shared.full(slot));
     }
 
@@ -126,8 +102,8 @@ struct Producer {
 #else
         static_assert(SLICES_PER_STEP == 1, "only weights are loaded several slices at a time");
         UNROLL for (int panel = 0; panel < (RIGHT_TRANSPOSED ? TILE_COLUMNS / PANEL_COLUMNS : 1); panel++)
-            load_slice<Right>(other_map, tile.batch, tile.column() + panel * PANEL_COLUMNS, walk.part * STEPS + step,
-                              to + panel * PANEL_BYTES, barrier);
+            load_slice<Right>(args, other_map, tile.batch, tile.column() + panel * PANEL_COLUMNS,
+                              walk.part * STEPS + step, to + panel * PANEL_BYTES, barrier);
 #endif
     }
 
@@ -257,12 +233,14 @@ struct Consumer {
             barrier_wait(shared.weights_came(), 0);
         for (u32 index = walk.first + team * walk.stride; index < walk.count; index += TEAMS * walk.stride) {
             const Tile tile = walk[index];
-            Epilogue<BLOCKS, 64, TILE_COLUMNS> epilogue(
+            Epilogue<Result, BLOCKS, 64, TILE_COLUMNS> epilogue(
                 args, tile.batch, tile.row() + warp / 4 * BLOCKS * 64 + warp % 4 * 16, tile.column());
             epilogue.fetch_early_constants();
             wait_for_inputs();
-            if (walk.part == owner())
+            if (walk.part == owner()) {
                 epilogue.fetch_early_inputs();
+                epilogue.prefetch_later_inputs();
+            }
             if (TEAMS > 1) {
                 barrier_wait(shared.turn(team), turn_parity);
                 turn_parity ^= 1;
@@ -291,12 +269,8 @@ KERNEL(THREADS, BLOCKS_PER_SM)
 product(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap left_map, GRID_CONSTANT TensorMap other_map) {
     const Shared shared = {shared_address(dynamic_shared())};
     const u32 warp = __shfl_sync(~0U, threadIdx.x / 32, 0); // the shuffle tells the compiler that the lanes agree
-    if (warp < 4 && elected()) {
-        UNROLL for (u32 i = 0; i < Shared::FROM_TEAM; i += 4) if (i + warp < Shared::FROM_TEAM)
-            barrier_init(shared.barrier(i + warp), 1);
-        UNROLL for (u32 i = Shared::FROM_TEAM; i < Shared::BARRIERS; i += 4) if (i + warp < Shared::BARRIERS)
-            barrier_init(shared.barrier(i + warp), TEAM_WARPS);
-    }
+    init_barriers<Shared::FROM_TEAM>(shared.barrier(0), 1, warp);
+    init_barriers<STAGES + TEAMS>(shared.barrier(Shared::FROM_TEAM), TEAM_WARPS, warp);
     if (SPLIT > 1) {
         cluster_arrive<false>();
         cluster_wait();

@@ -168,7 +168,7 @@ KERNEL(THREADS) product(GRID_CONSTANT Args args) {
     const Index steps = divide_up<Index>(DEPTH, STEP_DEPTH);
     LeftLoader left;
     RightLoader right;
-    Epilogue<BLOCKS, 16, WARP_COLUMNS> epilogue(args, batch, row + warp_row, column + warp_column);
+    Epilogue<Result, BLOCKS, 16, WARP_COLUMNS> epilogue(args, batch, row + warp_row, column + warp_column);
 
     // Weights do not depend on the previous kernel, so they load while it still runs.
     epilogue.fetch_early_constants();

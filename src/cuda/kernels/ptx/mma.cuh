@@ -100,6 +100,9 @@ DEVICE u32 round_to_tf32(u32 bits) {
     return bits;
 }
 
+// Starts to bring the memory around an address into the L2 cache.
+DEVICE void prefetch_line(const void *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // ---- Copies from global to shared memory, which go on in the background from sm_80 on ----
 
 // Copies BYTES (4, 8 or 16), to which both places are aligned. If not `valid`, it reads nothing and writes zeros.

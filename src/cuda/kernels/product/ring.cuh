@@ -1,0 +1,40 @@
+// What the Hopper kernels share: a ring of STAGES slots in shared memory, which one thread fills by TMA.
+#pragma once
+
+#include "ptx/hopper.cuh"
+#include "ptx/wgmma.cuh"
+
+// A place in the ring, and the parity of the barriers' phases in this round.
+struct Ring {
+    u32 slot = 0, parity = 0;
+    DEVICE void advance() {
+        if (++slot == STAGES)
+            slot = 0, parity ^= 1;
+    }
+    DEVICE void skip(u32 steps) {
+        parity ^= (slot + steps) / STAGES & 1;
+        slot = (slot + steps) % STAGES;
+    }
+};
+
+// The block's first four warps share the work: a warp's lanes could only take turns.
+template <u32 COUNT> DEVICE void init_barriers(u32 first, u32 arrivals, u32 warp) {
+    if (warp < 4 && elected()) {
+        UNROLL for (u32 i = 0; i < COUNT; i += 4) {
+            if (i + warp < COUNT)
+                barrier_init(first + 8 * (i + warp), arrivals);
+        }
+    }
+}
+
+// Source comes from source_define.
+template <typename Source>
+DEVICE void load_slice(const Args &args, const TensorMap &map, u32 batch, int line, u32 slice, u32 to, u32 barrier) {
+    int at[Source::RANK];
+    u16 tap[Source::IM2COL ? Source::RANK - 2 : 1];
+    Source::locate(args, batch, line, slice, at, tap);
+    if constexpr (Source::IM2COL)
+        tma_load_im2col(to, map, barrier, at, tap);
+    else
+        tma_load(to, map, barrier, at);
+}
