@@ -7,11 +7,13 @@ import sys
 import numpy as np
 import pytest
 from helpers import BUILD, assert_outputs_match, make_model, node, noise, reference
+from onnx import TensorProto
 
 import kilnrt
 
 pytestmark = pytest.mark.usefixtures("cuda")
 TOLERANCES = {"fp32": 2e-5, "tf32": 2e-3, "fp16": 3e-3, "bf16": 3e-2}
+TO_CHANNELS_LAST = node("Transpose", "c", "p", perm=[0, 2, 3, 1])
 EPILOGUES = {
     "none": [node("Identity", "p")],
     "bias": [node("Add", "p bias")],
@@ -42,18 +44,23 @@ def check_tactic(monkeypatch, tactic, model, feeds, precision="fp32", **options)
     return engine
 
 
-def with_epilogue(product, epilogue, x, w, result_shape, bias_shape):
-    nodes = [product, *EPILOGUES[epilogue]]
-    used = {name for each in nodes for name in each.input}
-    feeds = {name: value for name, value in {"x": x, "residual": noise(*result_shape)}.items() if name in used}
-    constants = {name: value for name, value in {"w": w, "bias": noise(*bias_shape)}.items() if name in used}
+def with_epilogue(product, epilogue, x, w, result_shape, precision="fp32"):
+    """Under fp16 the residual and the result are float16, as they are in the middle of a model."""
+    stored, code = (np.float16, TensorProto.FLOAT16) if precision == "fp16" else (np.float32, TensorProto.FLOAT)
+    nodes, feeds, constants = [*product], {"x": x}, {"w": w}
+    if "residual" in epilogue:
+        feeds["skip"] = noise(*result_shape, dtype=stored)
+        nodes.append(node("Cast", "skip", "residual", to=TensorProto.FLOAT))
+    if epilogue != "none":
+        constants["bias"] = noise(result_shape[-1])
+    nodes += [*EPILOGUES[epilogue], node("Cast", "y", "result", to=code)]
     return make_model(nodes, feeds, constants=constants), feeds
 
 
 @every_epilogue
 def test_matmul(monkeypatch, epilogue, precision):
     x, w = noise(3, 50, 256), noise(256, 96) / 16
-    model, feeds = with_epilogue(node("MatMul", "x w", "p"), epilogue, x, w, (3, 50, 96), (96,))
+    model, feeds = with_epilogue([node("MatMul", "x w", "p")], epilogue, x, w, (3, 50, 96), precision)
     engine = check_tactic(monkeypatch, "cublaslt", model, feeds, precision)
     assert (b"finish" in engine.serialize()) == (epilogue == "generated")
 
@@ -87,14 +94,14 @@ def test_integer_matmul(monkeypatch):
 @every_epilogue
 def test_convolution(monkeypatch, epilogue, precision):
     x, w = noise(2, 32, 14, 14), noise(64, 32, 3, 3) / 16
-    convolution = node("Conv", "x w", "p", pads=[1] * 4)
-    model, feeds = with_epilogue(convolution, epilogue, x, w, (2, 64, 14, 14), (64, 1, 1))
+    convolution = [node("Conv", "x w", "c", pads=[1] * 4), TO_CHANNELS_LAST]
+    model, feeds = with_epilogue(convolution, epilogue, x, w, (2, 14, 14, 64), precision)
     check_tactic(monkeypatch, "cudnn_conv", model, feeds, precision)
 
 
 def test_pointwise_convolution(monkeypatch):
-    convolution = node("Conv", "x w", "p")
-    model, feeds = with_epilogue(convolution, "bias_relu", noise(2, 64, 7, 9), noise(32, 64, 1, 1), (1,), (32, 1, 1))
+    convolution = [node("Conv", "x w", "c"), TO_CHANNELS_LAST]
+    model, feeds = with_epilogue(convolution, "bias_relu", noise(2, 64, 7, 9), noise(32, 64, 1, 1), (2, 7, 9, 32))
     check_tactic(monkeypatch, "cublaslt", model, feeds)
 
 
@@ -118,20 +125,16 @@ def test_convolution_shapes(monkeypatch, operator, x, w, attributes):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("masked", [False, True])
-def test_attention(monkeypatch, masked):
-    feeds = {name: noise(2, 4, 80, 64, seed=seed) for seed, name in enumerate("qkv")}
-    if masked:
-        feeds["mask"] = noise(2, 1, 1, 80)
+def test_attention(monkeypatch):
+    feeds = {name: noise(2, 4, 80, 64, dtype=np.float16, seed=seed) for seed, name in enumerate("qkv")}
     nodes = [
         node("Transpose", "k", "keys", perm=[0, 1, 3, 2]),
         node("MatMul", "q keys", "products"),
-        node("Mul", "products scale", "scaled"),
-        node("Add", "scaled mask", "scores") if masked else node("Identity", "scaled", "scores"),
+        node("Mul", "products scale", "scores"),
         node("Softmax", "scores", "weights"),
         node("MatMul", "weights v"),
     ]
-    model = make_model(nodes, feeds, constants={"scale": np.float32(0.125)})
+    model = make_model(nodes, feeds, constants={"scale": np.float16(0.125)})
     check_tactic(monkeypatch, "cudnn_attention", model, feeds, "fp16")
 
 

@@ -100,6 +100,9 @@ char *map_guarded(size_t size);
 void unmap_guarded(char *data, size_t size);
 // Whether the bytes lie within one allocation. With `or_host`, memory that the driver does not know is fine too.
 bool memory_holds(CUdeviceptr address, size_t size, bool or_host);
+// Allocations that the host has copied into may hold constants. All others hold the results of kernels.
+void memory_note_copy(CUdeviceptr to, CUdeviceptr from);
+void memory_hide_results(bool hidden);
 // Faults if a kernel wrote just past an allocation, where no guard page is, and applies KILN_DOUBLE_STUCK_BIT.
 void memory_after_kernel(const char *kernel);
 

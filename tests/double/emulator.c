@@ -11,6 +11,7 @@ enum {
     STACK_BYTES = 256 * 1024,
     SAVED_REGISTERS = 6,
     MAX_IDLE_ROUNDS = 5000,
+    EARLY_ROUNDS = 2, // idle ones, before the previous kernel ends
     SHARED_ALIGNMENT = 1024,
     SHARED_PAGES_BYTES = 256 * 1024,
     PEER_SHIFT = 24, // a peer's address holds its rank plus 1 from this bit on
@@ -30,6 +31,7 @@ static struct {
     void *scheduler_stack_pointer;
     CUresult fault;
     bool made_progress;
+    bool is_early; // the previous kernel counts as still running, so results are out of reach
     Link *allocations;
 } run;
 
@@ -105,7 +107,18 @@ void fiber_block(const char *waiting_for) {
 
 void emulator_yield(const char *waiting_for) { fiber_block(waiting_for); }
 void emulator_progress(void) { run.made_progress = true; }
-void emulator_wait_for_inputs(void) { running_fiber()->block->waited_for_inputs = true; }
+
+void emulator_wait_for_inputs(void) {
+    running_fiber()->block->waited_for_inputs = true;
+    while (run.is_early)
+        fiber_block("the previous kernel");
+}
+
+static void set_early(bool is_early) {
+    if (is_early != run.is_early)
+        memory_hide_results(is_early);
+    run.is_early = is_early;
+}
 
 void *emulator_allocate(unsigned long bytes) {
     enum { HEADER = 64 };
@@ -158,8 +171,9 @@ static void on_bad_address(int number, siginfo_t *info, void *context) {
         sigaction(number, &earlier_handler, NULL);
         return;
     }
-    char message[64];
-    (void)snprintf(message, sizeof message, "an illegal access at %p", info->si_addr);
+    char message[128];
+    (void)snprintf(message, sizeof message, "an illegal access at %p%s", info->si_addr,
+                   run.is_early ? ", before wait_for_inputs()" : "");
     fault(CUDA_ERROR_ILLEGAL_ADDRESS, message);
 }
 
@@ -297,6 +311,8 @@ static void run_to_end(Block *blocks, int n_blocks) {
             }
             n_live += block->n_live > 0;
         }
+        if (idle_rounds == EARLY_ROUNDS)
+            set_early(false);
         if (idle_rounds++ == MAX_IDLE_ROUNDS)
             report_deadlock(blocks, n_blocks);
     }
@@ -310,7 +326,9 @@ static void run_together(Block *blocks, Cluster *clusters, int n_blocks, int64_t
         begin_block(&blocks[i], first_index + i, &clusters[i / cluster_size]);
     }
     run.resident = NULL;
+    set_early(run.launch->dependent && first_index == 0);
     run_to_end(blocks, n_blocks);
+    set_early(false);
     for (Block *block = blocks; block < blocks + n_blocks; block++) {
         check_shared_end(block);
         for (int i = 0; i < block->n_threads && block->n_live > 0; i++)

@@ -12,6 +12,7 @@ typedef struct Allocation {
     size_t size;
     unsigned memory_type;
     int ordinal;
+    bool is_filled_by_host;
     struct Allocation *next;
 } Allocation;
 
@@ -53,7 +54,7 @@ static CUresult allocate(void **data, size_t size, unsigned memory_type) {
     memset(pages, POISON, mapped_size(size));
     *data = pages + mapped_size(size) - aligned_size(size);
     Allocation *allocation = allocate_zeroed(sizeof *allocation);
-    *allocation = (Allocation){pages, *data, size, memory_type, current_ordinal(), allocations};
+    *allocation = (Allocation){pages, *data, size, memory_type, current_ordinal(), .next = allocations};
     allocations = allocation;
     n_resources++;
     return CUDA_SUCCESS;
@@ -75,6 +76,19 @@ static CUresult release(CUdeviceptr address, unsigned memory_type) {
 bool memory_holds(CUdeviceptr address, size_t size, bool or_host) {
     const Allocation *allocation = find(address);
     return allocation ? address + size <= (uintptr_t)allocation->data + allocation->size : or_host && address;
+}
+
+void memory_note_copy(CUdeviceptr to, CUdeviceptr from) {
+    Allocation *allocation = find(to);
+    const Allocation *source = find(from);
+    if (allocation && (!source || source->memory_type == CU_MEMORYTYPE_HOST || source->is_filled_by_host))
+        allocation->is_filled_by_host = true;
+}
+
+void memory_hide_results(bool hidden) {
+    for (const Allocation *allocation = allocations; allocation; allocation = allocation->next)
+        if (allocation->memory_type == CU_MEMORYTYPE_DEVICE && !allocation->is_filled_by_host)
+            mprotect(allocation->pages, mapped_size(allocation->size), hidden ? PROT_NONE : PROT_READ | PROT_WRITE);
 }
 
 void memory_after_kernel(const char *kernel) {

@@ -123,6 +123,7 @@ CUresult stream_add_function(CUstream stream, void (*function)(const void *), co
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
     BEGIN_CALL(NEEDS_CONTEXT);
     REQUIRE(memory_holds(to, size, true) && memory_holds(from, size, true));
+    memory_note_copy(to, from);
     return add(stream, &(struct CUgraphNode_st){NODE_COPY, (void *)(uintptr_t)to, (void *)(uintptr_t)from, size});
 }
 

@@ -24,6 +24,9 @@ static const char source[] =
     "KERNEL(past_the_end) { out[512 + threadIdx.x] = 0; }\n"
     "KERNEL(past_shared) { emulated->dynamic_shared[1000] = 0; }\n"
     "KERNEL(misaligned) { struct alignas(16) Four { int at[4]; }; Four x = *(Four *)(out + 1); *(Four *)out = x; }\n"
+    "KERNEL(waits) { emulator_wait_for_inputs(); OWN = 1; }\n"
+    "KERNEL(one_waits) { if (threadIdx.x == 0) emulator_wait_for_inputs(); OWN = 1; }\n"
+    "KERNEL(none_waits) {}\n"
     "KERNEL(deadlock) { emulator_barrier_sync(1 + threadIdx.x / 64, 128, 0); }\n";
 
 static CUmodule module;
@@ -85,6 +88,7 @@ static void test_kernels(void) {
     CHECK_KERNEL("reverse", plain, THREADS - 1 - i % THREADS);
     CHECK_KERNEL("warp_sum", plain, i % THREADS / 32 * 32 * 32 + 31 * 16);
     CHECK_KERNEL("votes", plain, i % 32 < 4 ? 0x0a : i % 32 < 8 ? 0xa0 : 0);
+    CHECK_KERNEL("waits", dependent, 1);
     CHECK_KERNEL("poisoned", plain, -1);
     CHECK_KERNEL("from_peer", pairs, (i / THREADS) ^ 1);
     CHECK_KERNEL("grid_barrier", cooperative, BLOCKS - 1);
@@ -94,7 +98,8 @@ static void test_kernels(void) {
     check_faults("misaligned", plain, CUDA_ERROR_MISALIGNED_ADDRESS);
     check_faults("deadlock", plain, CUDA_ERROR_LAUNCH_TIMEOUT);
     check_faults("grid_barrier", plain, CUDA_ERROR_LAUNCH_TIMEOUT);
-    check_faults("reverse", dependent, CUDA_ERROR_LAUNCH_FAILED);
+    check_faults("one_waits", dependent, CUDA_ERROR_ILLEGAL_ADDRESS);
+    check_faults("none_waits", dependent, CUDA_ERROR_LAUNCH_FAILED);
 }
 
 int main(void) {

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-enum { MAX_SUGGESTIONS = 32, MAX_NOTES = 32, ERROR_SIZE = 1024 };
+enum { MAX_SUGGESTIONS = 96, MAX_NOTES = 32, ERROR_SIZE = 1024 };
 
 // ---- The library ----
 

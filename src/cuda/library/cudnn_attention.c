@@ -1,10 +1,10 @@
 // Attention of static shapes through cuDNN, which recognises it in a graph of products and reductions.
+//
+// It gets no masks: it does not promise the operator's result for a row that is all masked.
 #include "cuda/library/cudnn.h"
 
-enum { SLOT_Q, SLOT_K, SLOT_V, SLOT_BIAS, SLOT_RESULT, SLOT_SCALE };
-enum { RANK = 4, KEY_AXIS = 3, OLDEST_SM = 80, VECTOR_ELEMENTS = 8, LARGEST_HEAD = 256 };
-
-static bool has_bias(const Node *node) { return node->n_in > SLOT_BIAS; }
+enum { SLOT_Q, SLOT_K, SLOT_V, SLOT_RESULT, SLOT_SCALE };
+enum { RANK = 4, OPERANDS = 3, OLDEST_SM = 80, VECTOR_ELEMENTS = 8, LARGEST_HEAD = 256 };
 
 // Broadcast axes get size 1. cuDNN wants a plausible stride even for those.
 static CudnnShape shape_of(const Operand *operand, const Shape *shape) {
@@ -101,27 +101,11 @@ static VendorPlan plan(Device *device, Arena *arena, const Group *group, const E
     Descriptor scale = cudnn_scalar(graph, SLOT_SCALE, RANK);
     Descriptor scores = multiply(graph, q, k, rows(graph, group, KILN_FLOAT32, keys));
     scores = cudnn_pointwise(graph, CUDNN_POINTWISE_MUL, scores, scale, rows(graph, group, KILN_FLOAT32, keys));
-    if (has_bias(node)) {
-        Descriptor bias = input(graph, group, SLOT_BIAS);
-        scores = cudnn_pointwise(graph, CUDNN_POINTWISE_ADD, scores, bias, rows(graph, group, KILN_FLOAT32, keys));
-    }
     Descriptor weights = softmax(graph, group, scores, keys);
     const CudnnShape shape = shape_of(&epilogue->result, &node->shape);
     multiply(graph, weights, v, cudnn_tensor(graph, SLOT_RESULT, epilogue->result.dtype, BUFFER_ALIGNMENT, &shape));
     return cudnn_plan(graph,
                       (EngineWishes){choice, workspace_limit, .allows_tensor_cores = true, .allows_compiling = true});
-}
-
-// cuDNN scales scores by log2(e) before it subtracts their largest. That overflows on the most negative float32 and
-// bfloat16, which masks are made of. What it gives for a row that is all minus infinity depends on its version.
-static bool takes_bias(const Group *group) {
-    const Operand bias = operand_of_anchor(group, SLOT_BIAS);
-    bool holds = operand_exists(&bias) && bias.dtype == KILN_FLOAT16 && dim_is(bias.view.strides[KEY_AXIS], 1) &&
-                 bias.dtype == group->anchor->in[SLOT_Q]->dtype && !group->anchor->attrs.attention.zero_empty_rows &&
-                 operand_alignment(group, &bias) == BUFFER_ALIGNMENT;
-    for (int axis = 0; axis < RANK; axis++)
-        holds &= bias.view.strides[axis].constant >= 0;
-    return holds;
 }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
@@ -131,9 +115,9 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     const Node *node = group->anchor;
     const DType dtype = node->in[SLOT_Q]->dtype;
     if ((dtype != KILN_FLOAT16 && dtype != KILN_BFLOAT16) || node->attrs.attention.causal ||
-        node->attrs.attention.scale <= 0 || (has_bias(node) && !takes_bias(group)))
+        node->attrs.attention.scale <= 0 || node->n_in > OPERANDS)
         return;
-    for (int slot = SLOT_Q; slot <= SLOT_V; slot++) {
+    for (int slot = 0; slot < OPERANDS; slot++) {
         const Operand operand = operand_of_anchor(group, slot);
         if (operand.dtype != dtype || !is_in_vectors(group, &operand, &node->in[slot]->shape))
             return;
@@ -150,13 +134,13 @@ static Bytes build(Device *device, const Group *group, const Config *config, Are
 
 typedef struct {
     CudnnKernel cudnn;
-    Operand inputs[SLOT_BIAS + 1];
+    Operand inputs[OPERANDS];
 } State;
 
 static void load(Kernel *kernel, Bytes built) {
     State *state = kernel->state = NEW(kernel->arena, State);
     state->cudnn = cudnn_load(kernel, built);
-    for (int slot = 0; slot < kernel->group->anchor->n_in; slot++)
+    for (int slot = 0; slot < OPERANDS; slot++)
         state->inputs[slot] = operand_of_anchor(kernel->group, slot);
 }
 
@@ -165,7 +149,7 @@ static void enqueue(const Kernel *kernel, const Call *call) {
     _Alignas(BUFFER_ALIGNMENT) float scale = kernel->group->anchor->attrs.attention.scale;
     void *addresses[MAX_CUDNN_TENSORS] = {
         [SLOT_RESULT] = operand_address(&state->cudnn.loaded.epilogue.result, call), [SLOT_SCALE] = &scale};
-    for (int slot = 0; slot < kernel->group->anchor->n_in; slot++)
+    for (int slot = 0; slot < OPERANDS; slot++)
         addresses[slot] = operand_address(&state->inputs[slot], call);
     cudnn_run(kernel, &state->cudnn, call, addresses);
 }

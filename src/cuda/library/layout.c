@@ -35,8 +35,13 @@ bool operand_merges(const Operand *operand, const Shape *shape, int from, int to
     return true;
 }
 
+// Fused attention stores only the type that it takes.
+DType raw_dtype(const Group *group) {
+    return (group->kind == GROUP_ATTENTION ? group->anchor->in[0] : group->anchor)->dtype;
+}
+
 Epilogue epilogue_raw(const Group *group) {
-    Epilogue epilogue = {{{RAW_RESULT}, group->anchor->dtype}, absent, absent};
+    Epilogue epilogue = {{{RAW_RESULT}, raw_dtype(group)}, absent, absent};
     shape_dense_strides(&group->domain, epilogue.result.view.strides);
     return epilogue;
 }

@@ -81,13 +81,13 @@ void describe_request(const Config *config, Text *text) { text_format(text, "cho
 // ---- The generated epilogue ----
 
 static Dim raw_bytes(const Group *group) {
-    const Dim bytes = dim_times(shape_elements(&group->domain), dtype_size(group->anchor->dtype));
+    const Dim bytes = dim_times(shape_elements(&group->domain), dtype_size(raw_dtype(group)));
     return dim_times(dim_div_up(bytes, dim_of(WORKSPACE_ALIGNMENT)), WORKSPACE_ALIGNMENT);
 }
 
 static int finish_width(const Group *group) {
     const uint64_t multiples = (uint64_t)dim_divisor(group->domain.dims[group->domain.rank - 1]) |
-                               (uint64_t)(VECTOR_BYTES / dtype_size(group->anchor->dtype));
+                               (uint64_t)(VECTOR_BYTES / dtype_size(raw_dtype(group)));
     return (int)(multiples & -multiples);
 }
 
@@ -117,7 +117,7 @@ static Bytes compile_finish(Device *device, Arena *arena, const Group *group) {
     prelude_int(&prelude, "WIDTH", width);
     prelude_dim(&prelude, "PIECES", finish_pieces(group));
     prelude_dim(&prelude, "PIECES_PER_ROW", pieces_per_row);
-    prelude_type(&prelude, "Raw", group->anchor->dtype);
+    prelude_type(&prelude, "Raw", raw_dtype(group));
     prelude_formula(&prelude, "finish_piece",
                     arena_format(arena, "Index row, Index piece, const %s *values", cuda_type_name(compute)), formula);
     return gpu_compile(device, arena, "finish.cu", prelude.text.data);
