@@ -48,11 +48,13 @@ static double estimate_us(const GpuTarget *gpu, const Plan *plan, const Config *
     const Attention *attention = &plan->attention;
     const int groups = config->parameters[GROUPS], keys = config->parameters[TILE_KEYS];
     const double depths = (double)(round_up(plan->operands.depth, 16) + round_up(plan->operands.value_depth, 16));
-    const double multiplying = GROUP_QUERIES * keys * depths / products_per_cycle;
-    const double weighing = GROUP_QUERIES * keys / scores_per_cycle + tile_cycles;
+    // Against fewer keys than queries, reading the queries from shared memory takes longer than their products.
+    const double idle = (double)max_i64(GROUP_QUERIES - keys, 0) * plan->operands.depth / 2;
+    const double multiplying = GROUP_QUERIES * (keys * depths + idle) / products_per_cycle;
+    const double weighing = GROUP_QUERIES * keys / scores_per_cycle;
     // The more that is in flight, the more of the shorter of the two hides behind the longer.
-    const double tile =
-        fmax(multiplying, weighing) + fmin(multiplying, weighing) / (groups + 0.5 * config->parameters[OVERLAPS]);
+    const double tile = tile_cycles + plan->operands.value_depth / 2.0 + fmax(multiplying, weighing) +
+                        fmin(multiplying, weighing) / (groups + 0.5 * config->parameters[OVERLAPS]);
     const double seen = (double)dim_typical(attention->keys) * attention_share_seen(attention, groups * GROUP_QUERIES);
     const double job =
         ceil(seen / keys) * fmax(groups * tile, 2 * keys * depths / fetched_bytes_per_cycle) + groups * job_cycles;

@@ -72,9 +72,9 @@ static double estimate_us(const GpuTarget *gpu, const Attention *attention, cons
     const double tiles = ceil((double)dim_typical(attention->keys) * attention_share_seen(attention, plan.tile_rows) /
                               plan.tile_keys / parameters[SPLITS]);
     // What one block waits for is hidden by the others on its multiprocessor.
-    const double waiting =
-        tiles * (parameters[STAGES] > 1 ? latency_cycles / 2 : latency_cycles + fmin(computing, fetching)) +
-        2 * latency_cycles;
+    const double waiting = fmax(tiles - 1, 0) * (parameters[STAGES] > 1 ? latency_cycles / 2
+                                                                        : latency_cycles + fmin(computing, fetching)) +
+                           2 * latency_cycles;
     const double merging = parameters[KEY_WARPS] > 1 ? plan.tile_rows * parameters[KEY_WARPS] * depths / 32 : 0;
     return launch_us * (parameters[SPLITS] > 1 ? 2 : 1) +
            blocks * (tiles * fmax(computing, fetching) + merging + waiting / together) / cycles_per_us;

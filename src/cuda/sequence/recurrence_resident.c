@@ -23,7 +23,7 @@ enum {
     SCHEDULERS = 4,
     SCHEDULER_REGISTERS = 512, // for each lane
     MOST_REGISTERS = 255,
-    LARGEST_CLUSTER = 8,
+    PORTABLE_CLUSTER = 8,
     COUNTER_PITCH = 32, // words, so that each team's counter has a cache line
     PROPOSED = 5,       // of each span, but twice as many of the first that fits
 
@@ -101,7 +101,8 @@ static double busy_cycles(const Resident *plan) {
     const double read = plan->row_tiles ? warps * plan->chunk * plan->depth * size / shared_bytes_per_cycle : 0;
     const double summed = 2.0 * plan->slices * (plan->chunk * plan->sum_pitch * 4 / shared_bytes_per_cycle + 2);
     const double cell_warps = ceil(plan->chunk * plan->units * size / 4 / WARP / SCHEDULERS);
-    return fmax(issued * warps_per_scheduler(plan), read) + summed + cell_warps * 4 / size * cell_cycles;
+    const double computed = issued * warps_per_scheduler(plan);
+    return fmax(computed, read) + fmin(computed, read) / 2 + summed + cell_warps * 4 / size * cell_cycles;
 }
 
 static double estimate_us(const GpuTarget *gpu, const Resident *plan) {
@@ -111,9 +112,11 @@ static double estimate_us(const GpuTarget *gpu, const Resident *plan) {
     const double chunks = (double)divide_up(max_i64(dim_typical(layer->sequences), 1), plan->chunk) * layer->directions;
     const double weights_cycles = (double)plan->weight_vectors * plan->threads * VECTOR_BYTES / fetched_bytes_per_cycle;
     const double chunk_bytes = (double)plan->chunk * plan->hidden * dtype_size(plan->exchange.operand);
-    const int teams = gpu->multiprocessors / plan->team;
+    // Clusters beyond the portable size leave more multiprocessors over, and take longer to send to.
+    const bool is_large = plan->span == SPAN_CLUSTER && plan->team > PORTABLE_CLUSTER;
+    const int teams = (int)max_i64(gpu->multiprocessors / plan->team - is_large, is_large);
     const double waves = teams ? ceil(chunks / teams) : chunks * plan->team / gpu->multiprocessors;
-    double turn = waves * (busy_cycles(plan) + latency_cycles + exchange_cycles[plan->span]);
+    double turn = waves * (busy_cycles(plan) + latency_cycles + exchange_cycles[plan->span] * (is_large ? 1.3 : 1));
     if (plan->span == SPAN_GPU) {
         const double fetching = chunk_bytes / fetched_bytes_per_cycle;
         turn = exchange_cycles[SPAN_GPU] + fetching + waves * fmax(busy_cycles(plan) + latency_cycles, fetching);
@@ -165,7 +168,8 @@ static void add_teams(const GpuTarget *gpu, const Layer *layer, Span span, int r
         }
         return;
     }
-    for (int team = span == SPAN_BLOCK ? 1 : 2; team <= (span == SPAN_BLOCK ? 1 : LARGEST_CLUSTER); team *= 2) {
+    const int largest_cluster = gpu->has_wgmma ? 2 * PORTABLE_CLUSTER : PORTABLE_CLUSTER;
+    for (int team = span == SPAN_BLOCK ? 1 : 2; team <= (span == SPAN_BLOCK ? 1 : largest_cluster); team *= 2) {
         const int units = config.parameters[UNITS] = (int32_t)round_up(divide_up(hidden, team), unit_multiple);
         if (units != previous && (team == 1 || units < hidden))
             add_splits(gpu, layer, config, found);
@@ -182,6 +186,24 @@ static bool applies(const Layer *layer) {
            layer->group->ports[gates->attrs.index].alignment >= 2 * dtype_size(gates->dtype);
 }
 
+// How many clusters fit at once differs between GPUs of one model, so the best should not all divide the work alike.
+static void propose_varied(Proposals *found, int wanted, Proposals *proposals) {
+    enum { MOST_ALIKE = 3 };
+    Config *configs = found->configs.items;
+    if (found->configs.count)
+        qsort(configs, found->configs.count, sizeof *configs, by_estimate);
+    for (int i = 0; i < found->configs.count && wanted > 0; i++) {
+        int alike = 0;
+        for (int better = 0; better < i; better++)
+            alike += configs[better].parameters[UNITS] == configs[i].parameters[UNITS] &&
+                     configs[better].parameters[CHUNK] == configs[i].parameters[CHUNK];
+        if (alike < MOST_ALIKE) {
+            VEC_PUSH(proposals->arena, &proposals->configs, configs[i]);
+            wanted--;
+        }
+    }
+}
+
 static void propose(Device *device, const Group *group, Proposals *proposals) {
     if (group->kind != GROUP_RECURRENCE)
         return;
@@ -195,10 +217,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
         add_teams(gpu, &layer, span, 0, &found);
         for (int row_tiles = 1; row_tiles <= 4 && can_use_tensor_cores(gpu, &layer); row_tiles++)
             add_teams(gpu, &layer, span, row_tiles, &found);
-        if (found.configs.count)
-            qsort(found.configs.items, found.configs.count, sizeof(Config), by_estimate);
-        for (int i = 0; i < found.configs.count && i < wanted; i++)
-            VEC_PUSH(proposals->arena, &proposals->configs, found.configs.items[i]);
+        propose_varied(&found, wanted, proposals);
         wanted = found.configs.count ? PROPOSED : wanted;
     }
 }
@@ -231,6 +250,9 @@ static void load(Kernel *kernel, Bytes built) {
     Resident *plan = kernel->state = NEW(kernel->arena, Resident);
     *plan = resident_of(&layer, &kernel->config);
     plan->run_layer = gpu_function(module, "run_layer", plan->shared_bytes);
+    if (plan->span == SPAN_CLUSTER &&
+        !gpu_resident_blocks(plan->run_layer, plan->threads, plan->shared_bytes, plan->team))
+        fail(KILN_UNSUPPORTED, "this GPU has no room for a cluster of %d blocks", plan->team);
     if (plan->span == SPAN_GPU) {
         plan->resident_teams = gpu_resident_blocks(plan->run_layer, plan->threads, plan->shared_bytes, 1) / plan->team;
         const int counters = (plan->resident_teams + 1) * layer.directions * COUNTER_PITCH;

@@ -25,7 +25,7 @@ enum {
     SCAN_THREADS = 128,
     SIEVE_BYTES = 24,
     MOST_PICKED = 2048,
-    LEAST_REDUCTION = 2, // segments and sifting have to leave at most one entry in this many
+    LEAST_REDUCTION = 2, // picking, segments and sifting have to leave at most one entry in this many
     LINE_BYTES = 128
 };
 
@@ -58,16 +58,20 @@ static void choose_methods(Sort *sort) {
     Dim *uses = sort->uses;
     uses[NETWORK] = dim_less_equal(sort->length, dim_of(parameters[NETWORK_LIMIT]));
     const Dim is_long = dim_not(uses[NETWORK]);
-    const Dim few = parameters[PICK_CAPACITY] ? dim_less_equal(sort->wanted, dim_of(parameters[PICK_CAPACITY])) : never;
-    const Dim by_radix = dim_mul(is_long, dim_not(few));
     const Dim reduced = dim_div(sort->length, dim_of(LEAST_REDUCTION));
+    const bool reduces = !dim_same(sort->wanted, sort->length);
+    const Dim few = reduces && parameters[PICK_CAPACITY]
+                        ? dim_less_equal(sort->wanted, dim_min(reduced, dim_of(parameters[PICK_CAPACITY])))
+                        : never;
+    const Dim by_radix = dim_mul(is_long, dim_not(few));
     uses[PICK] = dim_mul(is_long, few);
     uses[SEGMENTS] = never;
     if (parameters[SEGMENT])
         uses[SEGMENTS] =
             dim_mul(uses[PICK], dim_less_equal(sort->wanted, dim_div(reduced, dim_of(parameters[SEGMENT]))));
-    const bool sifts = !dim_same(sort->wanted, sort->length);
-    const Dim sift_pays = sifts ? dim_mul(dim_less(tile, sort->length), dim_less_equal(sort->wanted, reduced)) : never;
+
+    const Dim sift_pays =
+        reduces ? dim_mul(dim_less(tile, sort->length), dim_less_equal(sort->wanted, reduced)) : never;
     uses[SIFT] = dim_mul(by_radix, sift_pays);
     sort->listed = dim_select(sift_pays, sort->wanted, sort->length);
     uses[ON_CHIP] = dim_mul(by_radix, dim_less_equal(sort->listed, tile));
@@ -176,8 +180,16 @@ static void propose_config(const GpuTarget *gpu, const Group *group, Config conf
     VEC_PUSH(proposals->arena, &proposals->configs, config);
 }
 
-static Config generic_config(void) {
-    return (Config){.parameters = {[NETWORK_LIMIT] = 256, [NETWORK_ITEMS] = 4, [TILE_THREADS] = 256, [TILE_ITEMS] = 8}};
+// Where the length is only known later, there is a fair method for any that may come.
+static Config generic_config(const Group *group) {
+    Config config = {
+        .parameters = {[NETWORK_LIMIT] = 256, [NETWORK_ITEMS] = 4, [TILE_THREADS] = 256, [TILE_ITEMS] = 8}};
+    if (!dim_is_constant(sizes_of(group).length)) {
+        config.parameters[PICK_CAPACITY] = 1024;
+        config.parameters[PICK_THREADS] = config.parameters[TILE_THREADS] = 512;
+        config.parameters[SEGMENT] = 128;
+    }
+    return config;
 }
 
 // No ONNX operator sorts floats of 8 bits or fewer, or integers of fewer.
@@ -190,12 +202,12 @@ static bool is_sort(const Group *group) {
 
 static void propose_generic(Device *device, const Group *group, Proposals *proposals) {
     if (is_sort(group))
-        propose_config(gpu_target(device), group, generic_config(), proposals);
+        propose_config(gpu_target(device), group, generic_config(group), proposals);
 }
 
 static void propose_networks(const GpuTarget *gpu, const Group *group, int64_t length, Proposals *proposals) {
     for (int items = 2; items <= 8; items *= 4) {
-        Config config = generic_config();
+        Config config = generic_config(group);
         config.parameters[NETWORK_ITEMS] = items;
         config.parameters[NETWORK_LIMIT] = NETWORK_THREADS * items;
         if (length <= config.parameters[NETWORK_LIMIT])
@@ -219,11 +231,12 @@ static void propose_picks(const GpuTarget *gpu, const Group *group, const Sort *
         for (int threads = 64; threads <= 1024; threads *= 4) {
             if (capacity > (int64_t)threads * MOST_ITEMS || (threads > 256 && seen < threads * LEAST_PER_THREAD))
                 continue;
-            Config config = generic_config();
+            Config config = generic_config(group);
             config.parameters[NETWORK_LIMIT] = WARP;
             config.parameters[PICK_THREADS] = threads;
             config.parameters[PICK_CAPACITY] = (int32_t)max_i64(capacity, threads);
-            config.parameters[SEGMENT] = (int32_t)segments[i];
+            if (segments[i] || dim_is_constant(sort->length))
+                config.parameters[SEGMENT] = (int32_t)segments[i];
             propose_config(gpu, group, config, proposals);
         }
     }
@@ -234,7 +247,7 @@ static void propose_tiles(const GpuTarget *gpu, const Group *group, const Sort *
     const int most_items = 64 / sort->key_bytes; // for the sake of registers
     for (int threads = RADIX; threads <= 1024 && length > threads; threads *= 2) {
         const int64_t items = divide_up(length, threads);
-        Config config = generic_config();
+        Config config = generic_config(group);
         config.parameters[TILE_THREADS] = threads;
         config.parameters[TILE_ITEMS] = (int32_t)min_i64(items, most_items);
         propose_config(gpu, group, config, proposals);
