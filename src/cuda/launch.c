@@ -102,6 +102,8 @@ int gpu_resident_blocks(const GpuFunction *function, int threads, int shared_byt
     return count * (cluster > 1 ? cluster : gpu_target(function->device)->multiprocessors);
 }
 
+Bytes gpu_upcoming_weights(const Call *call) { return call->stream->upcoming_weights; }
+
 void gpu_launch_alone(Stream *stream, const GpuFunction *function, GpuGrid grid, void **parameters) {
     CUlaunchAttribute attributes[MAX_ATTRIBUTES];
     Launch launch = {function->handle, grid, parameters, configure(grid, attributes)};

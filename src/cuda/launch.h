@@ -43,6 +43,12 @@ typedef struct {
 void gpu_launch(const Kernel *kernel, const Call *call, const GpuFunction *function, GpuGrid grid, void *const *extra,
                 int n_extra);
 
+enum { UPCOMING_ALIGNMENT = 16 };
+
+// The next large weights that the run will read, for this call's kernel to prefetch into the L2 cache once it has
+// asked for its own. The address and size are multiples of UPCOMING_ALIGNMENT. It is empty where that would not pay.
+Bytes gpu_upcoming_weights(const Call *call);
+
 // ---- Tensor maps for TMA. Sizes run innermost first; strides are in bytes, and omit the innermost. ----
 
 typedef struct {

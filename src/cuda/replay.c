@@ -7,6 +7,7 @@
 //   addresses seen before              get a recording of their own, so that rotating among buffers costs nothing
 #include "base/hash.h"
 #include "cuda/stream.h"
+#include "cuda/upcoming.h"
 
 enum { MAX_RECORDINGS = 64, MAX_RECORDINGS_OF_A_SHAPE = 16, REMEMBERED_MISSES = 64 };
 
@@ -23,6 +24,7 @@ typedef struct {
     uint64_t shape_key, address_key;
     uint64_t last_use;
     Recorded recorded;
+    const Bytes *upcoming_weights; // for each call
     bool can_patch;
     VEC(Patch) patches; // in the order of their launches
 } Recording;
@@ -59,6 +61,11 @@ static void discard(Recording *recording) {
     *recording = (Recording){0};
 }
 
+static void end_interception(Stream *stream) {
+    stream->intercept = NULL;
+    stream->upcoming_weights = (Bytes){0};
+}
+
 // ---- Recording ----
 
 static void issue_and_note_node(Stream *stream, const Launch *launch) {
@@ -82,6 +89,7 @@ static void enqueue_for_recording(void *argument, Stream *stream) {
     for (int i = 0; i < list->n_calls; i++) {
         const int64_t foreign_before = stream->n_foreign;
         stream->intercept = list->touches_user_buffer[i] ? issue_and_note_node : NULL;
+        stream->upcoming_weights = replays->current->upcoming_weights[i];
         enqueue_call(stream, list, i);
         if (list->touches_user_buffer[i] && stream->n_foreign != foreign_before)
             replays->current->can_patch = false;
@@ -91,6 +99,7 @@ static void enqueue_for_recording(void *argument, Stream *stream) {
 static void fill_recording(Stream *stream, Recording *recording) {
     recording->arena = arena_create(stream->arena);
     recording->can_patch = true;
+    recording->upcoming_weights = find_upcoming_weights(recording->arena, stream->device, stream->replays->list);
     recording->recorded = stream_record(stream, recording->arena, (Work){enqueue_for_recording, stream->replays});
 }
 
@@ -100,7 +109,7 @@ static Recording *record(Stream *stream, Recording *slot) {
     stream->replays->current = slot;
     kiln_status status;
     CATCH(status, fill_recording(stream, slot));
-    stream->intercept = NULL;
+    end_interception(stream);
     if (!status && slot->recorded.executable)
         return slot;
     discard(slot);
@@ -129,9 +138,11 @@ static void patch_next_node(Stream *stream, const Launch *launch) {
 }
 
 static void patch_calls(Stream *stream, const LaunchList *list) {
-    for (int i = 0; i < list->n_calls; i++)
+    for (int i = 0; i < list->n_calls; i++) {
+        stream->upcoming_weights = stream->replays->current->upcoming_weights[i];
         if (list->touches_user_buffer[i])
             enqueue_call(stream, list, i);
+    }
 }
 
 // NULL, and the recording is gone, if the launches have changed by more than their arguments.
@@ -142,7 +153,7 @@ static Recording *patch(Stream *stream, Recording *recording) {
     stream->intercept = patch_next_node;
     kiln_status status;
     CATCH(status, patch_calls(stream, replays->list));
-    stream->intercept = NULL;
+    end_interception(stream);
     if (!status && replays->n_patched == recording->patches.count)
         return recording;
     if (status)

@@ -27,6 +27,8 @@ struct Stream {
     // If set, gpu_launch hands its launches to this instead of issuing them.
     void (*intercept)(Stream *stream, const Launch *launch);
 
+    Bytes upcoming_weights; // while a call is recorded or patched
+
     // Each is made when it is first needed.
     struct Replays *replays;
     struct Timer *timer;

@@ -2,6 +2,7 @@
 #include "gpu_check.h"
 
 #include "cuda/doctor/memtest.h"
+#include "cuda/upcoming.h"
 
 #include <math.h>
 
@@ -52,6 +53,8 @@ typedef struct {
     Device *device;
     Stream *stream;
     Tactic tactic;
+    Port ports[2];
+    Packing packing;
     Group group;
     Kernel kernel;
     int *inputs[BUFFERS], *outputs[BUFFERS], *between[STEPS - 1];
@@ -63,8 +66,11 @@ static Rig *create_rig(Arena *arena) {
     rig->device = open_gpu(arena);
     rig->stream = rig->device->ops->stream_create(rig->device, arena);
     rig->tactic.enqueue = enqueue_add_one;
-    rig->group.n_ports = 2;
-    rig->kernel = (Kernel){&rig->tactic, &rig->group, rig->device, .arena = arena};
+    Node *tensor = NEW(arena, Node);
+    *tensor = (Node){.dtype = KILN_INT32, .shape = SHAPE(dim_of(LENGTH))};
+    rig->ports[0] = rig->ports[1] = (Port){tensor, {dim_of(1)}};
+    rig->group = (Group){.ports = rig->ports, .n_inputs = 1, .n_ports = 2};
+    rig->kernel = (Kernel){&rig->tactic, &rig->group, rig->device, .arena = arena, .packings = &rig->packing};
     static Bytes code;
     if (!code.data)
         code = gpu_compile(rig->device, code_arena, "finish.cu", add_one);
@@ -222,6 +228,31 @@ static void test_a_refused_graph_only_costs_time(void) {
     }
 }
 
+static void test_upcoming_weights_fit_the_cache(void) {
+    enum { N_CALLS = 5, MIB = 1 << 20 };
+    Arena *arena = arena_scratch();
+    Device *device = cuda_open(arena, &(DeviceOptions){.absent_sm = 80}); // with a cache of 40 MiB
+    const size_t weight_bytes[N_CALLS] = {MIB, 100, 2 * MIB, 30 * MIB, MIB};
+    Node tensor = {.dtype = KILN_INT32};
+    const Group group = {GROUP_MATMUL, .ports = &(Port){&tensor, .is_constant = true}, .n_inputs = 1, .n_ports = 1};
+    Kernel kernels[N_CALLS];
+    const Kernel *listed[N_CALLS];
+    Packing packings[N_CALLS];
+    void *addresses[N_CALLS];
+    Call list[N_CALLS];
+    for (int i = 0; i < N_CALLS; i++) {
+        packings[i] = (Packing){weight_bytes[i]};
+        kernels[i] = (Kernel){.group = &group, .packings = &packings[i]};
+        listed[i] = &kernels[i];
+        addresses[i] = arena_alloc(arena, 1, 1);
+        list[i] = (Call){&addresses[i]};
+    }
+    const Bytes *upcoming = find_upcoming_weights(arena, device, &(LaunchList){N_CALLS, listed, list});
+    CHECK(upcoming[0].data == addresses[2] && upcoming[0].size == 2 * MIB);
+    CHECK(upcoming[2].data == addresses[3] && upcoming[2].size == 5 * MIB);
+    CHECK(upcoming[3].size == 0 && upcoming[4].size == 0);
+}
+
 // ---- Memory ----
 
 static void test_pointers_are_checked(void) {
@@ -358,6 +389,7 @@ int main(int argc, char **argv) {
     RUN(test_foreign_work_is_not_patched);
     RUN(test_graphs_are_bounded);
     RUN(test_the_callers_stream_and_capture);
+    RUN(test_upcoming_weights_fit_the_cache);
     RUN(test_pointers_are_checked);
     RUN(test_the_memory_test_finds_a_flipped_bit);
     RUN(test_random_data_and_comparison);
