@@ -1,6 +1,7 @@
 /* Kiln: compiles an ONNX model into an engine tuned for one device, and runs it.
  *
  * Errors.  A call that can fail returns a kiln_status: NULL on success, else an error that the caller frees.
+ *          A handle that a failed call was to make is NULL. Callbacks must return: they must not throw or longjmp.
  * Threads. An engine is immutable and may be shared. Options and contexts belong to one thread at a time. */
 #ifndef KILN_KILN_H
 #define KILN_KILN_H
@@ -92,6 +93,7 @@ typedef void (*kiln_log_fn)(void *user, kiln_log_level level, const char *messag
 /* Called on the building thread. Returning nonzero cancels the build. */
 typedef int (*kiln_progress_fn)(void *user, const char *phase, int64_t done, int64_t total);
 
+/* Options with every default. */
 KILN_API kiln_status kiln_options_create(kiln_options **options);
 KILN_API void kiln_options_destroy(kiln_options *options);
 
@@ -104,7 +106,9 @@ KILN_API void kiln_options_destroy(kiln_options *options);
  *   "exact"      1: loading fails where it would have to tune or compile again
  *   "disable"    optimising passes and tactics to leave out, by name, with commas between; "passes" is all passes
  *   "plugin"     the path of a library with custom operators (see kiln/plugin.h), which is loaded at once; repeatable
- *   "interface-only"  1: only reads the model, for its inputs, outputs and errors; the engine cannot run */
+ *   "interface-only"  1: only reads the model, for its inputs, outputs and errors; the engine cannot run
+ * kiln/precision.h adds more. A saved engine keeps the precision, workspace, shapes and types that it was built with.
+ */
 KILN_API kiln_status kiln_options_set(kiln_options *options, const char *name, const char *value);
 
 /* Says, for profile number `profile` (from 0), which shapes an input takes and which to tune for. */
@@ -172,6 +176,7 @@ typedef struct kiln_context kiln_context;
 
 typedef enum { KILN_MEMORY_HOST = 0, KILN_MEMORY_DEVICE = 1 } kiln_memory;
 
+/* The context keeps its engine alive. */
 KILN_API kiln_status kiln_context_create(const kiln_engine *engine, kiln_context **context);
 /* Waits for work that is still in flight. */
 KILN_API void kiln_context_destroy(kiln_context *context);
@@ -187,9 +192,9 @@ KILN_API kiln_status kiln_context_set_shape(kiln_context *context, const char *i
  * input is bound again. */
 KILN_API kiln_status kiln_context_get_shape(kiln_context *context, const char *name, int64_t *shape);
 
-/* Binds a dense, row-major buffer of `size` bytes, which the caller keeps alive while runs use it.
- * A buffer that is too small is refused, by name, before anything runs. On a CPU engine all memory is host memory.
- * Where an output is also an input, the name binds the input; kiln_context_read gives the output. */
+/* Binds a dense, row-major buffer of `size` bytes, which the caller keeps alive while runs use it. Inputs are only
+ * read. A buffer that is too small is refused, by name, before anything runs. On a CPU engine all memory is host
+ * memory. Where an output is also an input, the name binds the input; kiln_context_read gives the output. */
 KILN_API kiln_status kiln_context_bind(kiln_context *context, const char *name, void *data, size_t size,
                                        kiln_memory memory);
 /* Undoes a bind. An output without a buffer stays in the context's own memory, for kiln_context_read. */
@@ -221,10 +226,12 @@ KILN_API kiln_status kiln_context_time(kiln_context *context, int runs, kiln_sta
                                        void *user, double *milliseconds);
 /* Times each layer of one run, in the order of kiln_engine_describe. `count` is the room in `milliseconds`. */
 KILN_API kiln_status kiln_context_time_layers(kiln_context *context, double *milliseconds, int count);
+/* The layers of all profiles, and of the bodies of If and Loop. */
 KILN_API int kiln_engine_layer_count(const kiln_engine *engine);
 
 /* ---- Device memory, for callers that do not use CUDA themselves ---- */
 
+/* Aligned to 256 bytes; host memory for a CPU engine. Free it before the engine is destroyed. Safe from any thread. */
 KILN_API kiln_status kiln_device_allocate(const kiln_engine *engine, size_t size, void **data);
 KILN_API void kiln_device_free(const kiln_engine *engine, void *data);
 /* For an interface that passes no sizes: the bytes from `data` to the end of its allocation on the engine's device.

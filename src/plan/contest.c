@@ -13,6 +13,10 @@
 enum { MOST_PER_TACTIC = 16 };
 static const double WITHIN_TACTIC = 2.5, BETWEEN_TACTICS = 10;
 
+// Compiling. Beyond each tactic's best for each group, a build tries this many, or for a large model this many a group.
+// One takes about a third of a second on one core.
+enum { FURTHER_CANDIDATES = 360, FURTHER_PER_GROUP = 4 };
+
 // Timing. Every candidate gets a short look, and the few that come close get a longer one.
 static const double FIRST_BUDGET_US = 600, FINAL_BUDGET_US = 2500, FINALIST_MARGIN = 1.12;
 enum { FINALISTS = 4 };
@@ -92,45 +96,86 @@ static int compare_estimates(const void *left, const void *right) {
     return by_name ? by_name : a->number - b->number;
 }
 
-// For candidates in the order of their estimates.
-static bool is_promising(const Candidate *candidates, int index) {
-    const Candidate *candidate = &candidates[index];
-    int better = 0;
-    double tactic_best = candidate->config.estimate_us;
-    for (int i = index - 1; i >= 0; i--) {
-        if (candidates[i].tactic == candidate->tactic) {
-            better++;
-            tactic_best = candidates[i].config.estimate_us;
-        }
-    }
-    // Each tactic's best is tried in any case, since the tactics that look better may all fail.
-    return !better || (better < MOST_PER_TACTIC && candidate->config.estimate_us <= tactic_best * WITHIN_TACTIC &&
-                       candidate->config.estimate_us <= candidates[0].config.estimate_us * BETWEEN_TACTICS);
-}
-
+// Puts the candidates in the order of their estimates, and rules out those without a chance.
 static void prune(Contest *contest, const Judge *judge) {
     Candidate *candidates = contest->candidates.items;
     int count = contest->candidates.count;
     if (count)
         qsort(candidates, (size_t)count, sizeof *candidates, compare_estimates);
     bool keep_all = forced_number(judge->forced, "all") != NOT_FORCED;
-    for (int i = 0; i < count && !contest->is_forced; i++)
-        candidates[i].may_win = keep_all || is_promising(candidates, i);
-    bool has_reference = false;
-    contest->candidates.count = 0;
-    for (int i = 0; i < count; i++) {
-        if (candidates[i].may_win || (candidates[i].tactic->generic && !has_reference)) {
-            has_reference |= candidates[i].tactic->generic;
-            candidates[contest->candidates.count++] = candidates[i];
+    for (int i = 0; i < count && !contest->is_forced; i++) {
+        Candidate *candidate = &candidates[i];
+        double estimate = candidate->config.estimate_us;
+        double tactic_best = estimate;
+        for (int better = i - 1; better >= 0; better--) {
+            if (candidates[better].tactic == candidate->tactic) {
+                candidate->rank++;
+                tactic_best = candidates[better].config.estimate_us;
+            }
         }
+        // Each tactic's best is tried in any case, since the tactics that look better may all fail.
+        candidate->may_win = keep_all || !candidate->rank ||
+                             (candidate->rank < MOST_PER_TACTIC && estimate <= tactic_best * WITHIN_TACTIC &&
+                              estimate <= candidates[0].config.estimate_us * BETWEEN_TACTICS);
     }
 }
 
-static bool is_idle_when_typical(const Group *group) {
-    for (int port = group->n_inputs; port < group->n_ports; port++)
-        if (dim_typical(shape_elements(&group->ports[port].node->shape)) > 0)
+typedef struct {
+    Candidate *candidate;
+    double worth;
+} Prospect;
+
+static int compare_prospects(const void *left, const void *right) {
+    const Prospect *a = left;
+    const Prospect *b = right;
+    return a->worth != b->worth ? (a->worth > b->worth ? -1 : 1) : compare_estimates(a->candidate, b->candidate);
+}
+
+// What a further candidate may save grows with its layers' time, and falls with its rank and its estimate.
+static void economize(Contest *const *contests, int count) {
+    Arena *scratch = arena_scratch();
+    VEC(Prospect) prospects = {0};
+    for (int i = 0; i < count; i++) {
+        Candidate *candidates = contests[i]->candidates.items;
+        for (int j = 0; j < contests[i]->candidates.count; j++) {
+            Candidate *candidate = &candidates[j];
+            if (!candidate->may_win || !candidate->rank || !candidate->tactic->build)
+                continue;
+            double best = candidates[0].config.estimate_us;
+            double closeness = best > 0 ? best / candidate->config.estimate_us : 1;
+            VEC_PUSH(scratch, &prospects,
+                     (Prospect){candidate, contests[i]->uses * best * closeness / candidate->rank});
+        }
+    }
+    int64_t allowed = max_i64(FURTHER_CANDIDATES, (int64_t)count * FURTHER_PER_GROUP);
+    if (prospects.count > allowed)
+        qsort(prospects.items, (size_t)prospects.count, sizeof(Prospect), compare_prospects);
+    for (int64_t i = allowed; i < prospects.count; i++)
+        prospects.items[i].candidate->may_win = false;
+    arena_destroy(scratch);
+}
+
+typedef struct {
+    const bool *is_unfit;
+    bool found;
+} UnfitSearch;
+
+static void find_unfit(void *argument, const Atom *atom) {
+    UnfitSearch *search = argument;
+    search->found |= atom->kind == ATOM_SYMBOL && search->is_unfit[atom->symbol->id];
+}
+
+static bool can_be_tried(const Group *group, const Judge *judge) {
+    for (int i = 0; i < group->n_symbols; i++)
+        if (judge->is_unfit[group->symbols[i]->id])
             return false;
-    return true;
+    UnfitSearch search = {judge->is_unfit};
+    for (int port = 0; port < group->n_ports; port++)
+        dim_visit(group->ports[port].offset, find_unfit, &search);
+    for (int port = group->n_inputs; port < group->n_ports && !search.found; port++)
+        if (dim_typical(shape_elements(&group->ports[port].node->shape)) > 0)
+            return true;
+    return false;
 }
 
 static void free_failures(void *resource) {
@@ -139,32 +184,53 @@ static void free_failures(void *resource) {
         kiln_status_free(contest->candidates.items[i].failure);
 }
 
+static bool may_time(const Device *device) { return device->times_tactics && !device->is_absent; }
+
 Contest *contest_create(Arena *arena, const Judge *judge, const Group *group, Bytes cache_key) {
     Device *device = judge->bench.device;
     Arena *own = arena_create(arena);
     Contest *contest = NEW(own, Contest);
     *contest = (Contest){.arena = own, .group = group, .cache_key = cache_key};
     arena_defer(own, free_failures, contest);
-    bool may_time = device->times_tactics && !device->is_absent;
-    Bytes faults = may_time && !judge->forced ? cache_get(device->cache, own, FAULTS, cache_key) : (Bytes){0};
+    Bytes faults = may_time(device) && !judge->forced ? cache_get(device->cache, own, FAULTS, cache_key) : (Bytes){0};
     if (group->kind == GROUP_PLUGIN)
         collect(contest, judge, &plugin_tactic, faults);
     for (int i = 0; i < device->n_tactics && group->kind != GROUP_PLUGIN; i++)
         if (device->tactics[i]->generic || !name_is_listed(judge->bench.recipe->disabled, device->tactics[i]->name))
             collect(contest, judge, device->tactics[i], faults);
     prune(contest, judge);
+    return contest;
+}
 
-    int count = contest->candidates.count;
+static void close_entries(Contest *contest, const Judge *judge) {
+    const Device *device = judge->bench.device;
+    const Group *group = contest->group;
+    bool has_reference = false;
+    int count = 0;
+    for (int i = 0; i < contest->candidates.count; i++) {
+        const Candidate *candidate = &contest->candidates.items[i];
+        if (candidate->may_win || (candidate->tactic->generic && !has_reference)) {
+            has_reference |= candidate->tactic->generic;
+            contest->candidates.items[count++] = *candidate;
+        }
+    }
+    contest->candidates.count = count;
     int contenders = group->kind == GROUP_CHAIN && !contest->is_forced; // a chain also contends with its parts
     for (int i = 0; i < count; i++)
         contenders += contest->candidates.items[i].may_win;
-    contest->is_tried = count > (group->kind != GROUP_CHAIN) && !device->is_absent && (may_time || judge->forced) &&
-                        !is_idle_when_typical(group);
-    contest->is_timed = contest->is_tried && may_time && contenders > 1;
+    contest->is_tried = count > (group->kind != GROUP_CHAIN) && !device->is_absent &&
+                        (may_time(device) || judge->forced) && can_be_tried(group, judge);
+    contest->is_timed = contest->is_tried && may_time(device) && contenders > 1;
     contest->n_eager = contest->is_tried ? count : (int)min_i64(count, 1);
     for (int i = 0; i < count; i++)
-        contest->candidates.items[i].arena = arena_create(own);
-    return contest;
+        contest->candidates.items[i].arena = arena_create(contest->arena);
+}
+
+void contests_close(Contest *const *contests, int count, const Judge *judge) {
+    if (!judge->forced)
+        economize(contests, count);
+    for (int i = 0; i < count; i++)
+        close_entries(contests[i], judge);
 }
 
 // ---- Building and loading ----

@@ -87,6 +87,23 @@ static Groups scheduled_groups(const Planner *planner) {
     return groups;
 }
 
+static void mark_unfit(void *argument, const Atom *atom) {
+    if (atom->kind == ATOM_SYMBOL)
+        ((bool *)argument)[atom->symbol->id] = true;
+}
+
+// Typical values are guesses, one symbol at a time, so together they need not make shapes that the model takes.
+static bool *unfit_symbols(const Planner *planner, const Model *model) {
+    bool *is_unfit = NEW_ARRAY(planner->scratch, bool, model->symbols.count);
+    for (int i = 0; i < planner->schedules.count; i++) {
+        const Graph *graph = planner->schedules.items[i]->graph;
+        for (int j = 0; j < graph->requirements.count; j++)
+            if (!dim_typical(graph->requirements.items[j].holds))
+                dim_visit(graph->requirements.items[j].holds, mark_unfit, is_unfit);
+    }
+    return is_unfit;
+}
+
 static int compare_gains(const void *left, const void *right) {
     const Chain *a = left;
     const Chain *b = right;
@@ -143,6 +160,7 @@ static Variant plan_profile(Planner *planner, int profile) {
 
     begin_phase(planner, CHOOSING);
     planner->tuner->judge.bench.model = model;
+    planner->tuner->judge.is_unfit = unfit_symbols(planner, model);
     adopt_chains(planner);
     Groups groups = scheduled_groups(planner);
     tuner_choose(planner->tuner, &groups);

@@ -212,14 +212,18 @@ void tuner_choose(Tuner *tuner, const Groups *groups) {
     for (int i = 0; i < groups->count; i++) {
         const Group *group = groups->items[i];
         uint64_t key = choice_key(group);
-        if (table_get(entered, &key, sizeof key))
-            continue;
-        table_put(entered, &key, sizeof key, groups->items[i]);
+        Contest *contest = table_get(entered, &key, sizeof key);
         log_progress(device->log, "finding tactics", i, groups->count);
-        if (!tuner_recall(tuner, group))
-            VEC_PUSH(scratch, &contests,
-                     contest_create(scratch, &tuner->judge, group, cache_key(scratch, tuner, group)));
+        if (!contest && tuner_recall(tuner, group))
+            continue;
+        if (!contest) {
+            contest = contest_create(scratch, &tuner->judge, group, cache_key(scratch, tuner, group));
+            table_put(entered, &key, sizeof key, contest);
+            VEC_PUSH(scratch, &contests, contest);
+        }
+        contest->uses++;
     }
+    contests_close(contests.items, contests.count, &tuner->judge);
 
     double proposed = clock_seconds();
     double deciding = 0;

@@ -87,7 +87,7 @@ static Span span_of(const void *data, size_t size, int tensor) {
 }
 
 // Host and device memory share one range of addresses.
-static void refuse_overlaps(kiln_context *context) {
+static void refuse_overlaps(kiln_context *context, bool after_run) {
     const kiln_engine *engine = context->engine;
     if (!context->spans)
         context->spans = NEW_ARRAY(context->arena, Span, engine->n_tensors + 1);
@@ -95,10 +95,10 @@ static void refuse_overlaps(kiln_context *context) {
     int count = 0;
     for (int i = 0; i < engine->n_tensors; i++) {
         const Binding *binding = &context->bindings[i];
-        if (binding->is_bound && binding->size && !binding->is_late)
-            spans[count++] = span_of(binding->data, binding->size, i);
-        else if (binding->is_bound && binding->is_late && binding->capacity)
-            spans[count++] = span_of(binding->data, 1, i); // how far it will reach is not known yet
+        // Until the run, it is not known how far a late output will reach.
+        size_t size = binding->is_late && !after_run ? binding->capacity > 0 : binding->size;
+        if (binding->is_bound && size)
+            spans[count++] = span_of(binding->data, size, i);
     }
     if (context->given_memory && context->given_size)
         spans[count++] = span_of(context->given_memory, context->given_size, -1);
@@ -142,17 +142,21 @@ static char *stage(kiln_context *context, int tensor) {
     return binding->staging->data;
 }
 
-void context_place_buffers(kiln_context *context) {
+static void check_sizes(kiln_context *context, bool after_run) {
     const kiln_engine *engine = context->engine;
     for (int i = 0; i < engine->n_tensors; i++) {
         const Binding *binding = &context->bindings[i];
         if (!binding->is_bound && i < engine->n_inputs && binding->size)
             fail(KILN_INVALID_ARGUMENT, "input \"%s\" was not given", engine->tensors[i].name);
-        if (binding->is_bound && !binding->is_late)
+        if (binding->is_bound && (after_run || !binding->is_late))
             require_room(engine, i, binding->shape, binding->size, binding->capacity);
     }
-    refuse_overlaps(context);
-    for (int i = 0; i < engine->n_tensors; i++) {
+    refuse_overlaps(context, after_run);
+}
+
+void context_place_buffers(kiln_context *context) {
+    check_sizes(context, false);
+    for (int i = 0; i < context->engine->n_tensors; i++) {
         const Binding *binding = &context->bindings[i];
         if (binding->is_late)
             continue;
@@ -172,19 +176,22 @@ void context_copy_inputs(const kiln_context *context) {
 
 void context_collect_outputs(kiln_context *context) {
     const kiln_engine *engine = context->engine;
+    bool any_bound_late = false;
     for (int i = engine->n_inputs; i < engine->n_tensors; i++) {
-        if (context->bindings[i].is_late)
+        Binding *binding = &context->bindings[i];
+        if (binding->is_late)
             context_measure_output(context, i, true);
-        context->bindings[i].result = context->main->addresses[i];
+        binding->result = context->main->addresses[i];
+        any_bound_late |= binding->is_late && binding->is_bound;
     }
     context->has_results = true;
     context->has_new_inputs = false;
+    if (any_bound_late)
+        check_sizes(context, true);
     for (int i = engine->n_inputs; i < engine->n_tensors; i++) {
         const Binding *binding = &context->bindings[i];
-        if (!binding->is_bound || binding->result == binding->data || !binding->size)
-            continue;
-        require_room(engine, i, binding->shape, binding->size, binding->capacity);
-        context->device->ops->copy(context->stream, binding->data, binding->result, binding->size);
+        if (binding->is_bound && binding->result != binding->data && binding->size)
+            context->device->ops->copy(context->stream, binding->data, binding->result, binding->size);
     }
 }
 

@@ -23,6 +23,7 @@ SANITIZERS = "-O1 -g1 -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-
 # A model may rightly ask for more memory than there is, and must then be refused like any other.
 ENVIRONMENT = {
     "ASAN_OPTIONS": "allocator_may_return_null=1:max_allocation_size_mb=32:quarantine_size_mb=64",
+    "KILN_CPU_ISA": "portable",
     "UBSAN_OPTIONS": "print_stacktrace=1",
 }
 

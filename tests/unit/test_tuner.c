@@ -125,7 +125,7 @@ static void use_fresh_cache(void) {
     setenv("KILN_CACHE_DIR", folder, 1);
 }
 
-static kiln_engine *build(Behaviour how, const char *workspace) {
+static kiln_engine *build_graph(Text graph, Behaviour how, const char *workspace) {
     static const Log log = {KILN_LOG_INFO, keep_message};
     Arena *arena = arena_scratch();
     behaviour = how;
@@ -144,9 +144,13 @@ static kiln_engine *build(Behaviour how, const char *workspace) {
     device->times_tactics = true;
 
     Recipe *recipe = recipe_create(arena);
-    recipe->model = model_of(perceptron_graph(arena, BATCH));
+    recipe->model = model_of(graph);
     recipe_set(recipe, "workspace", workspace);
     return engine_create(arena, recipe, &(PlanOptions){.device = device, .evaluate = cpu_evaluate});
+}
+
+static kiln_engine *build(Behaviour how, const char *workspace) {
+    return build_graph(perceptron_graph(arena_scratch(), BATCH), how, workspace);
 }
 
 static bool uses_rogue(const kiln_engine *engine) {
@@ -234,6 +238,19 @@ static void a_forced_tactic_must_not_fail(void) {
     unsetenv("KILN_TACTIC");
 }
 
+// Here the inner sizes, "batch" and HIDDEN + 1, would differ at the batch that is taken to be typical.
+static void nothing_is_tried_at_shapes_that_the_model_refuses(void) {
+    use_fresh_cache();
+    Text graph = text_create(arena_scratch());
+    graph_input(&graph, "x", DYNAMIC, DYNAMIC);
+    graph_weights(&graph, "w", HIDDEN + 1, CLASSES);
+    graph_node(&graph, "MatMul", "x w", "y");
+    graph_output(&graph, "y");
+    rogue_ran = false;
+    build_graph(graph, FAULTS, "4G");
+    CHECK(!rogue_ran);
+}
+
 static void checked_mode_names_a_layer_that_goes_wrong_later(void) {
     use_fresh_cache();
     const kiln_engine *engine = build(NEEDS_WORKSPACE, "4G");
@@ -297,6 +314,7 @@ int main(void) {
     RUN(a_failing_tactic_is_dropped_with_its_reason);
     RUN(a_candidate_that_faults_is_skipped_next_time);
     RUN(a_forced_tactic_must_not_fail);
+    RUN(nothing_is_tried_at_shapes_that_the_model_refuses);
     RUN(checked_mode_names_a_layer_that_goes_wrong_later);
     RUN(damaged_cache_entries_are_dropped);
     RUN(a_cache_that_cannot_be_written_only_warns);
