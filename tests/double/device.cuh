@@ -43,6 +43,21 @@ template <auto kernel, typename Next, typename... Rest> struct Caller<kernel, Ne
     }
 };
 
+struct TypeMismatch {
+    const char *file;
+    unsigned line, column;
+    const void *type;
+    unsigned char alignment_log2;
+};
+
+// Kernels are compiled with -fsanitize=alignment, which calls this. Each module has its own, so that a sanitizer in
+// the process does not take its place.
+[[gnu::no_sanitize("alignment")]] void on_mismatch(const TypeMismatch *where,
+                                                   void *address) asm("__ubsan_handle_type_mismatch_v1");
+void on_mismatch(const TypeMismatch *where, void *address) {
+    emulator_misaligned(where->file, where->line, address, 1U << where->alignment_log2);
+}
+
 } // namespace emulation
 
 template <auto kernel, typename... Parameters>

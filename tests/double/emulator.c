@@ -146,19 +146,11 @@ void emulator_fail(const char *format, ...) {
     fault(CUDA_ERROR_LAUNCH_FAILED, message);
 }
 
-typedef struct {
-    const char *file;
-    uint32_t line, column;
-    const void *type;
-    unsigned char alignment_log2;
-} TypeMismatch;
-
-// Kernels are compiled with -fsanitize=alignment, which calls this.
-__attribute__((visibility("default"))) void __ubsan_handle_type_mismatch_v1(const TypeMismatch *where, void *address) {
+void emulator_misaligned(const char *file, unsigned line, const void *address, unsigned alignment) {
     char message[512];
-    const char *file = strrchr(where->file, '/');
-    (void)snprintf(message, sizeof message, "%s:%u: %p is not aligned to %u bytes", file ? file + 1 : where->file,
-                   where->line, address, 1U << where->alignment_log2);
+    const char *last_slash = strrchr(file, '/');
+    (void)snprintf(message, sizeof message, "%s:%u: %p is not aligned to %u bytes", last_slash ? last_slash + 1 : file,
+                   line, address, alignment);
     fault(CUDA_ERROR_MISALIGNED_ADDRESS, message);
 }
 

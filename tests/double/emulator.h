@@ -29,6 +29,8 @@ extern const EmulatedThread *emulated;
 
 // Prints the message with the kernel, block and thread, and ends the launch as a device fault.
 __attribute__((noreturn, format(printf, 1, 2))) void emulator_fail(const char *format, ...);
+__attribute__((noreturn)) void emulator_misaligned(const char *file, unsigned line, const void *address,
+                                                   unsigned alignment);
 // Zeroed memory that lasts until the block ends.
 void *emulator_allocate(unsigned long bytes);
 

@@ -366,6 +366,26 @@ static void test_timing_runs_the_work(void) {
 
 // ---- Faults ----
 
+static void exercise(void) {
+    Rig *rig = create_rig(arena_scratch());
+    for (int turn = 0; turn < 4; turn++)
+        run(rig, 1, turn == 2);
+    rig->device->ops->time_repeated(rig->stream, (Work){enqueue_run, rig}, 1);
+}
+
+static void test_no_failed_allocation_leaks(void) {
+    bool has_failed = true;
+    for (int64_t successes = 0; has_failed; successes++) {
+        heap_fail_after(successes);
+        kiln_status status;
+        CATCH(status, exercise());
+        has_failed = heap_fail_after(-1) < 0;
+        CHECK(!status || kiln_status_code(status) == KILN_OUT_OF_MEMORY);
+        kiln_status_free(status);
+        CHECK(resources() == 0);
+    }
+}
+
 static void test_a_fault_sticks(void) {
     Rig *rig = create_rig(arena_scratch());
     run(rig, 1, 0);
@@ -396,6 +416,7 @@ int main(int argc, char **argv) {
     RUN(test_timing_runs_the_work);
     if (on_double) {
         RUN(test_a_refused_graph_only_costs_time);
+        RUN(test_no_failed_allocation_leaks);
         RUN(test_a_fault_sticks);
         CHECK(resources() == 0);
     }

@@ -14,6 +14,10 @@ static Calls cudnn;
 static const LibrarySymbol symbols[] = {CUDNN_CALLS(AS_SYMBOL)};
 static Library library = LIBRARY("libcudnn.so.9", &cudnn, symbols);
 
+// The library above only forwards to this one, and aborts the process if it cannot load it.
+static Calls graph_calls;
+static Library graph_library = LIBRARY("libcudnn_graph.so.9", &graph_calls, symbols);
+
 // One handle for each GPU, since destroying one waits for the whole GPU. The lock keeps it on one stream for a call.
 static cudnnHandle_t handles[MAX_GPUS];
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -23,6 +27,10 @@ static uint64_t find_cudnn(const Device *device, const char **path, const char *
     *problem = library.problem;
     if (!library_load(&library))
         return 0;
+    if (!library_load(&graph_library)) {
+        *problem = graph_library.problem;
+        return 0;
+    }
     if (cuda_major((int)cudnn.cudnnGetCudartVersion()) > cuda_major(gpu_of(device)->driver_version)) {
         *problem = "it was built for a newer CUDA than the driver's";
         return 0;
