@@ -134,11 +134,11 @@ SKINNY = {
     "one_pixel": lambda: conv((2, 96, 1, 1), 4, (1, 1)),
 }
 LINES = {
-    "bottleneck": lambda: bottleneck(64, 128, 64),
+    "bottleneck": lambda: bottleneck(64, 128, 32),
     "shortcut": lambda: bottleneck(24, 200, 40, shortcut=True),
     "no_tail": lambda: bottleneck(96, 160, 0),
     "many_tiles": lambda: bottleneck(32, 128, 32, x=("n", 20, 21), sizes=[{"n": 5}, {"n": 1}]),
-    "mlp": lambda: mlp(75, 96, 384),
+    "mlp": lambda: mlp(75, 96, 192),
 }
 # These have more tiles than a GPU has multiprocessors.
 LARGE = {

@@ -208,10 +208,13 @@ void find_sums_of_products(Device *device, const Schedule *schedule, Chains *cha
 }
 
 // Tries each way to put narrow layers around the one that ends with the group at `last`.
-static void add_lines(const Schedule *schedule, const Links *links, int summand, int last, Chains *chains) {
+static void add_lines(const Schedule *schedule, const Links *links, int last, Chains *chains) {
+    const int summand = links[last].summand;
     Group *const *groups = schedule->groups.items;
     const int source = links[summand >= 0 && links[summand].source >= 0 ? summand : last].source,
               reader = links[last].reader;
+    if (source < 0 && reader < 0)
+        return;
     const int64_t columns = dim_typical(product_of(groups[last]->anchor).columns);
     const bool has_head =
         source >= 0 && is_narrow(groups[source]) && dim_typical(product_of(groups[source]->anchor).columns) <= columns;
@@ -229,9 +232,6 @@ static void add_lines(const Schedule *schedule, const Links *links, int summand,
 void find_lines_of_products(Device *device, const Schedule *schedule, Chains *chains) {
     const Links *links = link_products(chains->arena, schedule);
     for (int i = 0; gpu_target(device)->has_wgmma && i < schedule->groups.count; i++) {
-        if (links[i].summand >= 0)
-            add_lines(schedule, links, links[i].summand, i, chains);
-        if (links[i].source >= 0 || links[i].reader >= 0)
-            add_lines(schedule, links, -1, i, chains);
+        add_lines(schedule, links, i, chains);
     }
 }

@@ -4,7 +4,7 @@
 #include "cuda/product/chains.h"
 #include "cuda/product/weights.h"
 
-enum { PROPOSALS = 12, PREFETCH_SHARERS = 8 };
+enum { PROPOSALS = 11, PREFETCH_SHARERS = 8 };
 
 typedef struct {
     HopperProblem problem;
@@ -163,7 +163,8 @@ static void enqueue(const Kernel *kernel, const Call *call) {
     if (problem->other.rank)
         other = source_map(kernel->device, &problem->other, call, problem->packed ? config->rows : config->columns,
                            config->row_bytes);
-    gpu_launch(kernel, call, state->function, grid, (void *[]){&left, &other}, 2);
+    Bytes upcoming = gpu_upcoming_weights(call);
+    gpu_launch(kernel, call, state->function, grid, (void *[]){&left, &other, &upcoming}, 3);
 }
 
 static void describe(const Config *opaque, Text *text) {

@@ -5,7 +5,7 @@
 
 #include <math.h>
 
-enum { PROPOSALS = 3, COLUMN_UNIT = 32, NARROWEST_ROW = 64, FEWEST_STAGES = 3 };
+enum { PROPOSALS = 2, COLUMN_UNIT = 32, NARROWEST_ROW = 64, FEWEST_STAGES = 3 };
 typedef enum { HEAD, WIDE, TAIL, LAYERS } Layer;
 typedef enum { HEAD_TERM, OWN_TERM, ADDEND_TERM, TAIL_TERM, TERMS } TermPlace;
 
@@ -183,7 +183,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
         costs[layer] =
             line.layers[layer].group ? epilogue_cost(&line.layers[layer]) : (EpilogueCost){.narrowest_output = 1};
     Candidates candidates = {arena_scratch()};
-    const double doubt = 1.1, worth_trying_us = doubt * parts_estimate_us(group, target, candidates.arena);
+    const double doubt_us = 1, worth_trying_us = parts_estimate_us(group, target, candidates.arena) + doubt_us;
     for (int i = 0; i < COUNT(settings); i++) {
         LineConfig config = settings[i];
         const double estimate =
@@ -285,9 +285,10 @@ static void enqueue(const Kernel *kernel, const Call *call) {
     const int64_t tiles =
         hopper_tiles(&line->layers[WIDE].product, call, config->rows, state->layout.parts * config->columns);
     const int64_t blocks = min_i64(tiles, (int64_t)gpu_target(kernel->device)->multiprocessors * config->blocks_per_sm);
+    Bytes upcoming = gpu_upcoming_weights(call);
     gpu_launch(kernel, call, state->function,
                (GpuGrid){{blocks}, state->layout.threads.count, state->layout.shared_bytes},
-               (void *[]){&maps[0], &maps[1]}, COUNT(maps));
+               (void *[]){&maps[0], &maps[1], &upcoming}, 3);
 }
 
 static void describe(const Config *opaque, Text *text) {

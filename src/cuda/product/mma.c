@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-enum { PROPOSALS = 8, PROPOSALS_BESIDE_HOPPER = 2, MAX_PIECES = 40, MOST_STAGES = 4 };
+enum { PROPOSALS = 8, PROPOSALS_BESIDE_HOPPER = 1, MAX_PIECES = 40, MOST_STAGES = 4 };
 
 typedef struct {
     int32_t rows, columns; // of a tile

@@ -174,7 +174,7 @@ struct Consumer {
                 const int right_offset = slice * RIGHT_SLICE + byte * (RIGHT_TRANSPOSED ? PANEL_COLUMNS : 1);
                 UNROLL for (int block = 0; block < BLOCKS; block++) multiply<Operand, RIGHT_TRANSPOSED>(
                     sums[block], left + (slice * LEFT_SLICE + block * 64 * ROW_BYTES + byte) / 16,
-                    right + right_offset / 16, step | slice | byte);
+                    right + right_offset / 16, true);
             }
         }
         wgmma_commit();
@@ -241,11 +241,13 @@ struct Consumer {
                 epilogue.fetch_early_inputs();
                 epilogue.prefetch_later_inputs();
             }
+            // Left undefined, the sums would hold on to their registers throughout the epilogue.
+            Sums sums = {};
+            UNROLL for (int block = 0; block < BLOCKS; block++) pin_registers(sums[block]);
             if (TEAMS > 1) {
                 barrier_wait(shared.turn(team), turn_parity);
                 turn_parity ^= 1;
             }
-            Sums sums;
             multiply_tile(sums, ring);
             if (TEAMS > 1)
                 ring.skip((TEAMS - 1) * STEPS);
@@ -266,7 +268,8 @@ struct Consumer {
 
 // With SPLIT, the grid has a cluster for each tile. If RESIDENT, it has a multiple of the number of column tiles.
 KERNEL(THREADS, BLOCKS_PER_SM)
-product(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap left_map, GRID_CONSTANT TensorMap other_map) {
+product(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap left_map, GRID_CONSTANT TensorMap other_map,
+        Upcoming upcoming) {
     const Shared shared = {shared_address(dynamic_shared())};
     const u32 warp = __shfl_sync(~0U, threadIdx.x / 32, 0); // the shuffle tells the compiler that the lanes agree
     init_barriers<Shared::FROM_TEAM>(shared.barrier(0), 1, warp);
@@ -280,8 +283,10 @@ product(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap left_map, GRID_CONSTANT
     if (warp >= PRODUCER_WARP) {
         if constexpr (TEAM_REGISTERS > 0)
             shrink_registers<PRODUCER_REGISTERS>();
-        if (warp == PRODUCER_WARP && elected())
+        if (warp == PRODUCER_WARP && elected()) {
             Producer{args, left_map, other_map, shared, Walk(args)}.run();
+            upcoming.prefetch();
+        }
     } else {
         if constexpr (TEAM_REGISTERS > 0)
             grow_registers<TEAM_REGISTERS>();

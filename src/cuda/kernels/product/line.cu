@@ -120,7 +120,7 @@ struct Consumer {
     }
 
     // Starts the term's products, and leaves the last of them running.
-    template <typename Term, typename Sums> DEVICE void start(Sums &sums, bool accumulate) {
+    template <typename Term, typename Sums> DEVICE void start(Sums &sums) {
         constexpr int BYTES = Term::ROW_BYTES;
         _Pragma("unroll 1") for (u32 slice = 0; slice < Term::SLICES; slice++, ring.advance()) {
             const u32 rows = IS_HELD<Term> ? held<Term>(slice) : left_slot(ring.slot) + warp / 4 * 64 * BYTES;
@@ -129,8 +129,7 @@ struct Consumer {
             barrier_wait(base + full(ring.slot), ring.parity);
             wgmma_begin();
             UNROLL for (int byte = 0; byte < BYTES; byte += 32) {
-                multiply<typename Term::Operand>(sums[0], left + byte / 16, right + byte / 16,
-                                                 accumulate | slice | byte);
+                multiply<typename Term::Operand>(sums[0], left + byte / 16, right + byte / 16, true);
             }
             wgmma_commit();
             wgmma_wait<1>();
@@ -173,30 +172,30 @@ struct Consumer {
         Epilogue<Head, 1, 64, HEAD_COLUMNS> head(args, 0, row, 0);
         head.fetch_early_constants();
         head.fetch_early_inputs();
-        decltype(head)::Sums head_sums;
-        start<HeadTerm>(head_sums, false);
+        decltype(head)::Sums head_sums = {};
+        start<HeadTerm>(head_sums);
         complete(head_sums);
         hold<OwnTerm>(head, head_sums);
 #endif
 #if TAIL_COLUMNS
         Epilogue<Tail, 1, 64, TAIL_COLUMNS> tail(args, 0, row, 0);
-        decltype(tail)::Sums tail_sums;
+        decltype(tail)::Sums tail_sums = {};
 #endif
         _Pragma("unroll 1") for (u32 part = 0; part < PARTS; part++) {
             WideEpilogue wide(args, 0, row, part * TILE_COLUMNS);
             wide.fetch_early_constants();
             wide.fetch_early_inputs();
-            WideEpilogue::Sums sums;
-            start<OwnTerm>(sums, false);
+            WideEpilogue::Sums sums = {};
+            start<OwnTerm>(sums);
 #if HAS_ADDEND
-            start<AddendTerm>(sums, true);
+            start<AddendTerm>(sums);
 #endif
             complete(sums);
             if (LATE_TRIGGER && is_last && part == PARTS - 1)
                 let_next_kernel_start();
 #if TAIL_COLUMNS
             hold<TailTerm>(wide, sums);
-            start<TailTerm>(tail_sums, part > 0);
+            start<TailTerm>(tail_sums);
 #else
             wide.run(sums);
 #endif
@@ -223,7 +222,8 @@ struct Consumer {
 };
 
 KERNEL(THREADS, BLOCKS_PER_SM)
-product(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap first_map, GRID_CONSTANT TensorMap addend_map) {
+product(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap first_map, GRID_CONSTANT TensorMap addend_map,
+        Upcoming upcoming) {
     const u32 base = shared_address(dynamic_shared());
     const u32 warp = __shfl_sync(~0U, threadIdx.x / 32, 0); // the shuffle tells the compiler that the lanes agree
     init_barriers<STAGES>(base + full(0), 1, warp);
@@ -233,8 +233,10 @@ product(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap first_map, GRID_CONSTAN
     if (warp >= WARPS) {
         if constexpr (TEAM_REGISTERS > 0)
             shrink_registers<PRODUCER_REGISTERS>();
-        if (warp == WARPS && elected())
+        if (warp == WARPS && elected()) {
             Producer{args, first_map, addend_map, base}.run();
+            upcoming.prefetch();
+        }
     } else {
         if constexpr (TEAM_REGISTERS > 0)
             grow_registers<TEAM_REGISTERS>();

@@ -38,3 +38,16 @@ DEVICE void load_slice(const Args &args, const TensorMap &map, u32 batch, int li
     else
         tma_load(to, map, barrier, at);
 }
+
+// From gpu_upcoming_weights.
+struct Upcoming {
+    const char *data;
+    u64 size;
+
+    // Starts to bring this block's share into the L2 cache.
+    DEVICE void prefetch() const {
+        constexpr u32 PIECE_BYTES = 4096;
+        for (u32 at = blockIdx.x * PIECE_BYTES; at < size; at += gridDim.x * PIECE_BYTES)
+            prefetch_to_l2(data + at, min(PIECE_BYTES, (u32)size - at));
+    }
+};
