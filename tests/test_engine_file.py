@@ -7,7 +7,7 @@ import struct
 import numpy as np
 import onnx
 import pytest
-from helpers import assert_outputs_match, make_model, node, noise, reference
+from helpers import ROOT, assert_outputs_match, make_model, node, noise, reference, relative_error
 
 import kilnrt
 
@@ -104,3 +104,17 @@ def test_a_newer_format_is_refused_by_its_version():
 def test_an_engine_is_not_a_model():
     with pytest.raises(kilnrt.Error, match="is a Kiln engine already"):
         kilnrt.build(kilnrt.build(convolution(), "cpu").serialize(), "cpu")
+
+
+def test_the_first_format_still_opens(caplog):
+    """The fixture has every kind of section. It computes relu(x @ w) in INT8, with w as below in external data."""
+    w = (np.arange(32 * 16).reshape(32, 16) % 7 - 3) / 8
+    x = (np.arange(3 * 32).reshape(3, 32) % 11 / 10).astype(np.float32)
+    with caplog.at_level(logging.WARNING):
+        engine = kilnrt.load(ROOT / "tests/fixtures/format-1.engine", "cpu")
+    assert all("retuned" in record.message for record in caplog.records)
+    assert engine.profiles == [{"x": ((1, 32),) * 3}, {"x": ((2, 32), (4, 32), (8, 32))}]
+    assert engine.describe()["options"] == {"precision": "int8", "workspace": "64M"}
+    assert b"\nx: 3c010204\n" in engine.calibration_cache()
+    assert engine.outputs[0].dtype == np.float16
+    assert relative_error(engine.run({"x": x})["y"], np.maximum(x @ w, 0)) < 0.02

@@ -1,13 +1,14 @@
 """Shapes, profiles, buffers, checked mode and cancellation, through the Python package."""
 
 import itertools
+import os
 import signal
 import subprocess
 import threading
 
 import numpy as np
 import pytest
-from helpers import BUILD, assert_outputs_match, kiln, make_model, node, noise, reference, value_info
+from helpers import BUILD, assert_outputs_match, check_model, kiln, make_model, node, noise, reference, value_info
 from onnx import helper
 
 import kilnrt
@@ -101,7 +102,7 @@ def test_an_index_out_of_range_names_its_node(device, operator, index):
 
 
 def test_activations_stay_near_the_live_peak():
-    nodes, widths = [], [64, 512, 32, 256, 256, 1024, 16, 128, 64]
+    widths = [64, 512, 32, 256, 256, 1024, 16, 128, 64]
     constants = {f"w{i}": noise(a, b) for i, (a, b) in enumerate(itertools.pairwise(widths))}
     nodes = [node("MatMul", f"h{i} w{i}", f"h{i + 1}") for i in range(len(constants))]
     memory = kilnrt.build(make_model(nodes, {"h0": (256, 64)}, constants=constants), "cpu").describe()["memory"]
@@ -193,3 +194,32 @@ def test_ctrl_c_ends_an_endless_loop(tmp_path):
 def test_other_kinds_of_file_are_named(tmp_path, content, words):
     (tmp_path / "model.onnx").write_bytes(content)
     assert words in kiln("build", tmp_path / "model.onnx", "-o", tmp_path / "out", status=1).stderr
+
+
+def test_a_build_needs_no_workspace(device):
+    engine = check_model(perceptron(3), {"x": noise(3, 16)}, device, workspace=0)
+    assert engine.describe()["options"]["workspace"] == "0"
+
+
+def test_no_name_from_a_model_reaches_a_kernel(tmp_path):
+    def marked(name):
+        return f'*/"\n#error MARK{name}'
+
+    x, i, w, rows, h, y = map(marked, ("x", "i", "w", "rows", "h", "y"))
+    nodes = [
+        node("Gather", [x, i], [rows], name=marked("gather")),
+        node("MatMul", [rows, w], [h], name=marked("product")),
+        node("Softmax", [h], [y], name=marked("softmax")),
+    ]
+    model = make_model(nodes, {x: (marked("n"), 16), i: (np.int64, (marked("k"),))}, constants={w: noise(16, 8)})
+    (tmp_path / "model.onnx").write_bytes(model)
+    dump = tmp_path / "dump"
+    dump.mkdir()
+    command = [BUILD / "kiln", "build", "model.onnx", "-o", "model.engine", "--arch", "sm_75"]
+    settings = os.environ | {"KILN_CUDA_DUMP": str(dump), "KILN_CACHE_DIR": str(tmp_path)}
+    process = subprocess.run(command, cwd=tmp_path, env=settings, capture_output=True, text=True, check=False)
+    if "Install NVRTC" in process.stderr:
+        pytest.skip("needs NVRTC")
+    assert process.returncode == 0, process.stderr
+    assert len(list(dump.iterdir())) >= 4
+    assert not [file for file in dump.iterdir() if b"MARK" in file.read_bytes()]

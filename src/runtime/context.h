@@ -138,8 +138,8 @@ void frame_place(Frame *frame, char *block);
 Call frame_call(const kiln_context *context, Frame *frame, const Layer *layer);
 // Runs the layers from `first` on, one at a time. Outputs that have no address yet get blocks from the pool.
 void frame_run(kiln_context *context, Frame *frame, int first);
-// Takes the block, for as long as the slot lives, from the pool.
-void frame_acquire(kiln_context *context, Frame *frame, int slot);
+// Gives the slot at `index` a block from the pool, unless it has its place already.
+void frame_acquire(kiln_context *context, Frame *frame, int index);
 char *frame_port(const kiln_context *context, const Frame *frame, const Layer *layer, int port);
 const char *slot_label(const Slot *slot);
 
