@@ -18,7 +18,11 @@ static void check_types(Graph *g, const Node *a, const Node *b) {
                    dtype_name(b->dtype));
 }
 
-static DType product_type(DType dtype) { return dtype_size(dtype) == 1 ? dtype_accumulator(dtype) : dtype; }
+static DType product_type(Graph *g, DType dtype) {
+    if (dtype == KILN_BOOL)
+        graph_fail(g, KILN_BAD_MODEL, "a product does not take bool");
+    return dtype_size(dtype) == 1 ? dtype_accumulator(dtype) : dtype;
+}
 
 static Node *conform_axis(Graph *g, Node *x, int axis, Dim size, const char *message) {
     Shape shape = x->shape;
@@ -180,7 +184,7 @@ Node *build_matmul(Graph *g, Node *a, Node *b) {
     Shape a_batch = leading_axes(&a->shape, 2), b_batch = leading_axes(&b->shape, 2);
     Shape batch = build_common_shape(g, &a_batch, &b_batch);
     Shape shape = with_matrix(batch, rows, columns);
-    DType dtype = product_type(a->dtype);
+    DType dtype = product_type(g, a->dtype);
     if (dim_is(depth, 0))
         return build_full(g, dtype, &shape, scalar_from_int(dtype, 0));
     if (dim_is(shape_elements(&b_batch), 1)) {
@@ -225,7 +229,7 @@ Node *build_conv(Graph *g, Node *x, Node *w, const Window *window, int64_t group
     for (int i = 0; i < window->rank; i++)
         w = conform_axis(g, w, 1 + i, dim_of(window->size[i]),
                          "the sizes of the weights and of the window must be equal");
-    DType dtype = product_type(x->dtype);
+    DType dtype = product_type(g, x->dtype);
     if (shape_is_empty(&x->shape))
         return build_full(g, dtype, &shape, scalar_from_int(dtype, 0));
     Attrs attrs = {.product = {arena_copy(g->model->arena, window, sizeof *window), groups, transposed}};
@@ -269,6 +273,8 @@ static bool window_is_whole(const Node *x, const Window *window, const Dim *spat
 
 Node *build_pool(Graph *g, Node *x, const Window *window, Combine combine, const Dim *spatial) {
     Shape shape = windowed_shape(g, x, window, spatial);
+    if (x->dtype == KILN_BOOL && combine == COMBINE_SUM)
+        graph_fail(g, KILN_BAD_MODEL, "a sum does not take bool");
     if (window_is_whole(x, window, spatial))
         return build_reduce(g, x, combine, ((1U << window->rank) - 1) << 1);
     Dim taps = dim_of(1);

@@ -50,6 +50,8 @@ Node *build_reshape(Graph *g, Node *x, const Shape *shape) {
         graph_fail(g, KILN_BAD_MODEL, "cannot reshape %s to %s", show(&x->shape), show(shape));
     graph_require(g, dim_equals(before, after), "the element counts before and after a reshape must be equal", before,
                   after);
+    if (shape_is_empty(&x->shape) && !shape_is_empty(shape))
+        return build_full(g, x->dtype, shape, scalar_from_int(x->dtype, 0));
     if (x->op == OP_RESHAPE)
         return build_reshape(g, x->in[0], shape);
     if (x->op == OP_CONSTANT && shape_is_static(shape))
@@ -168,11 +170,22 @@ static void record_meeting(Graph *g, Dim size, Dim a, Dim b) {
 
 static const char broadcast_rule[] = "sizes that are broadcast must be equal or 1";
 
+// Whether `size` is `whole` cut off at some limit, as a position table sliced to the length is. The two can be 1 only
+// together, so neither stretches to the other.
+static bool is_capped(Dim size, Dim whole) {
+    int64_t limit = dim_upper_bound(size);
+    return size.poly && limit > 1 && limit < INT64_MAX && dim_same(dim_min(whole, dim_of(limit)), size);
+}
+
 static Dim broadcast_size(Graph *g, Dim a, Dim b) {
     if (absorbs(g, a, b))
         return a;
     if (absorbs(g, b, a))
         return b;
+    if (is_capped(a, b) || is_capped(b, a)) {
+        agree_on_size(g, a, b, broadcast_rule);
+        return is_capped(a, b) ? b : a;
+    }
     Dim a_is_one = dim_equals(a, dim_of(1)), b_is_one = dim_equals(b, dim_of(1));
     graph_require(g, dim_max(dim_equals(a, b), dim_max(a_is_one, b_is_one)), broadcast_rule, a, b);
     if (dim_is_constant(b) || (dim_is(b_is_one, 0) && !dim_is_constant(a)))
@@ -206,6 +219,11 @@ Node *build_broadcast(Graph *g, Node *x, const Shape *shape) {
         Dim own = x->shape.dims[axis], size = shape->dims[added + axis];
         if (absorbs(g, size, own))
             continue;
+        if (is_capped(own, size)) {
+            agree_on_size(g, own, size, broadcast_rule);
+            x = build_slice_axis(g, x, axis, dim_of(0), size);
+            continue;
+        }
         Dim holds = dim_max(dim_equals(own, size), dim_equals(own, dim_of(1)));
         if (dim_is(holds, 0))
             graph_fail(g, KILN_BAD_MODEL, "cannot broadcast %s to %s", show(&x->shape), show(shape));

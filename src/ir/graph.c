@@ -167,7 +167,7 @@ static Node *rewrite_node(Graph *graph, Node *node, Node *(*rule)(Graph *, Node 
 }
 
 bool graph_rewrite(Graph *graph, Node *(*rule)(Graph *graph, Node *node, void *argument), void *argument) {
-    graph_sweep(graph);
+    graph_sweep_if_grown(graph);
     bool changed = false;
     for (Node *node = graph->first, *next; node; node = next) {
         next = node->next;
@@ -293,7 +293,13 @@ void graph_sweep(Graph *graph) {
     }
     for (int i = 0; i < graph->outputs.count; i++)
         graph->outputs.items[i]->n_uses++;
+    graph->swept_size = graph->next_id;
     arena_destroy(scratch);
+}
+
+void graph_sweep_if_grown(Graph *graph) {
+    if (graph->next_id != graph->swept_size)
+        graph_sweep(graph);
 }
 
 // ---- What a node holds ----

@@ -49,6 +49,7 @@ struct Graph {
     NodeList inputs, outputs;
     VEC(Requirement) requirements;
     int next_id;
+    int swept_size;       // next_id after the last sweep
     Node *cursor;         // builders insert before this node, or at the end if it is NULL
     const Origin *origin; // builders give this to new nodes
     Table *known;         // the builders' table of common subexpressions; a sweep empties it
@@ -96,10 +97,13 @@ void graph_remember(Graph *graph, const Node *node, Node *value);
 
 // Visits the nodes in order, with their inputs already redirected, and the cursor and origin set so that builders
 // insert before the node. If `rule` returns another node, later uses go to that one. Nested bodies are not entered.
-// Equal nodes are merged on the way. Sweeps before and after, and returns whether anything was replaced.
+// Equal nodes are merged on the way. Sweeps before if the graph has grown, and after, and returns whether anything was
+// replaced.
 bool graph_rewrite(Graph *graph, Node *(*rule)(Graph *graph, Node *node, void *argument), void *argument);
 // Removes what no output needs, through values or symbols; numbers the rest from 0, and counts their uses.
 void graph_sweep(Graph *graph);
+// Sweeps, unless no node was inserted since the last sweep. Whoever changes operands in place must sweep instead.
+void graph_sweep_if_grown(Graph *graph);
 
 // The bodies of an OP_IF or OP_LOOP. Returns how many.
 int node_bodies(const Node *node, Graph *bodies[2]);

@@ -30,7 +30,7 @@ typedef struct {
 } LoopBody;
 
 // Looks at a swept body. Nothing is built yet.
-LoopBody loop_body_of(Arena *arena, Graph *outer, Node *loop);
+LoopBody loop_body_of(Arena *arena, Graph *outer, Node *node);
 // Whether `dim` is known before the loop starts; with `may_use_iteration`, apart from the iteration's number.
 bool loop_knows(const LoopBody *loop, Dim dim, bool may_use_iteration);
 // `dim` in one iteration.

@@ -299,6 +299,11 @@ static Node *visit(Graph *g, Node *node, void *argument) {
 }
 
 void pass_loops(Graph *g, const PassContext *context) {
+    const Node *first = g->first;
+    while (first && first->op != OP_LOOP)
+        first = first->next;
+    if (!first)
+        return;
     Arena *scratch = arena_scratch();
     Loops loops = {scratch, context, NEW_ARRAY(scratch, Node *, g->next_id)};
     graph_rewrite(g, visit, &loops);

@@ -39,7 +39,7 @@ static void run_pass(const Pass *pass, Graph *g, const PassContext *context) {
         for (int i = node_bodies(node, bodies); i-- > 0;)
             run_pass(pass, bodies[i], context);
     }
-    graph_sweep(g);
+    graph_sweep_if_grown(g);
     pass->run(g, context);
 #ifndef NDEBUG
     graph_verify(g);

@@ -138,15 +138,18 @@ static Grid choose_grid(const Node *product, Precision precision, Range range) {
     return (Grid){dtype, scale, round(INT8_MIN - low / scale)};
 }
 
-// Quantises under the views, where the work joins the epilogue of whatever computes the values.
+// Quantises under the views and max pools, where the work joins the epilogue of whatever computes the values.
 static Node *quantize(Graph *g, Node *x, const Grid *grid, int depth) {
     enum { MAX_DEPTH = 6, MAX_PIECES = 8 };
     bool is_view = op_is_view(x->op) && x->op != OP_PAD && x->op != OP_SLICE && x->n_in <= MAX_PIECES;
-    if (is_view && depth < MAX_DEPTH && !x->in[0]->is_constant) {
+    bool picks = x->op == OP_POOL && x->attrs.pool.combine == COMBINE_MAX && x->in[0]->n_uses == 1;
+    if ((is_view || picks) && depth < MAX_DEPTH && !x->in[0]->is_constant) {
         Node *in[MAX_PIECES];
         for (int i = 0; i < x->n_in; i++)
             in[i] = i == 0 || x->op == OP_CONCAT ? quantize(g, x->in[i], grid, depth + 1) : x->in[i];
-        return build_like(g, x, in);
+        Node like = *x;
+        like.dtype = grid->dtype;
+        return build_like(g, &like, in);
     }
     // Clamping to an unsigned grid does what a ReLU does.
     if (grid->dtype == KILN_UINT8 && node_is_map(x, MAP_MAX) && constant_is(x->in[1], 0))

@@ -39,4 +39,4 @@ void precision_decide(Recipe *recipe, const PrecisionRequest *request, const Pla
 
 // Between TensorRT's calibration caches and encoded decisions.
 Text calibration_cache_read(Arena *arena, Bytes cache);
-Text calibration_cache_write(Arena *arena, Bytes decisions);
+Text calibration_cache_write(Arena *arena, Bytes encoded);
