@@ -29,9 +29,9 @@ int64_t hopper_tiles(const Product *product, const Call *call, int tile_rows, in
 
 typedef struct {
     int32_t rows, columns; // of a tile
-    int32_t split, teams, blocks_per_sm;
+    int32_t split, teams, blocks_per_sm, resident;
     int32_t warpgroups, row_bytes, slices_per_step, stages;
-    int32_t resident, late_trigger;
+    int32_t late_trigger;
     int32_t run, early_fetches; // an EpilogueShape
 } HopperConfig;
 

@@ -75,10 +75,12 @@ static double tiles_of(const Problem *problem, const HopperConfig *config) {
 static double estimate_us(const Search *search, const HopperConfig *config) {
     // Bytes that a multiprocessor takes in or sends out in a cycle, and that the L2 cache serves to all in a
     // microsecond.
-    const double bytes_in = 64, bytes_out = 40, l2_bytes_per_us = 9e6;
+    const double bytes_in = 64, bytes_out = 40, l2_bytes_per_us = 12e6;
     const double load_latency = 800, step_cycles = 70, tile_cycles = 250;
     const Problem *problem = &search->problem->problem;
-    const double sms = search->target->multiprocessors, tiles = tiles_of(problem, config);
+    // Clusters do not tile the groups of multiprocessors exactly.
+    const double sms = search->target->multiprocessors * (config->split > 2 ? 0.91 : 1),
+                 tiles = tiles_of(problem, config);
     const double slices = (double)search->slices / config->split, steps = slices / config->slices_per_step;
     const double rounds = ceil(tiles * config->split / sms),
                  at_once = fmin(rounds, config->teams * config->blocks_per_sm);
@@ -87,11 +89,14 @@ static double estimate_us(const Search *search, const HopperConfig *config) {
     const double multiply = slices * row_bytes * rows * wgmma_cycles(columns);
     const double early = rounds == 1 && config->blocks_per_sm > 1 ? fmin(1, config->stages / steps) : 0;
     const double weights = config->resident ? 1 / rounds : 1 - 0.8 * early;
-    const double load_bytes = slices * row_bytes * (fmin(rows, problem->rows) + columns * weights);
+    // The cache serves several multiprocessors at once if they ask for the same rows.
+    const double unshared = 1 + 0.7 / ceil(problem->columns / columns);
+    const double load_bytes = slices * row_bytes * (fmin(rows, problem->rows) * unshared + columns * weights);
     const double load = slices * (rows * fmax(row_bytes / bytes_in, 1.5) + columns * weights * row_bytes / bytes_in);
     const double blocks = fmin(rounds, config->blocks_per_sm);
-    const double waits =
-        fmax(steps * step_cycles, floor((steps - 1) / fmax(config->stages - 1, 1)) * load_latency) / blocks;
+    const double refills =
+        rounds > blocks ? steps * 1.25 : fmax(steps - config->stages, 0); // under load they are slower
+    const double waits = fmax(steps * step_cycles, refills / fmax(config->stages - 1, 1) * load_latency) / blocks;
     const double products = contended(contended(multiply, load), waits);
 
     const double elements = rows * columns,

@@ -118,11 +118,12 @@ void candidates_add(Candidates *candidates, const void *parameters, size_t size,
 
 // By how much a candidate's chances fall once a similar one is taken.
 static double likeness(const Config *a, const Config *b) {
-    enum { TILE_PARAMETERS = 2, SCHEDULE_PARAMETERS = 3 };
-    const bool rows = a->parameters[0] == b->parameters[0], columns = a->parameters[1] == b->parameters[1];
-    const bool schedule = !memcmp(a->parameters + TILE_PARAMETERS, b->parameters + TILE_PARAMETERS,
-                                  SCHEDULE_PARAMETERS * sizeof(int32_t));
-    return (rows && columns ? 1.06 : rows || columns ? 1.012 : 1) * (schedule ? 1.03 : 1);
+    enum { LEADING_PARAMETERS = 6 };
+    const double for_each = 1.01, for_the_tile = 1.04;
+    double factor = a->parameters[0] == b->parameters[0] && a->parameters[1] == b->parameters[1] ? for_the_tile : 1;
+    for (int i = 0; i < LEADING_PARAMETERS; i++)
+        factor *= a->parameters[i] == b->parameters[i] ? for_each : 1;
+    return factor;
 }
 
 void candidates_propose(Candidates *candidates, int count, Proposals *proposals) {
