@@ -35,12 +35,12 @@ Node *emit_modulo(Graph *g, Node *a, Node *b) {
     Node *rest = build_binary(g, MAP_REM, a, b);
     if (dtype_is_unsigned(a->dtype))
         return rest;
-    Node *is_zero = build_binary_with(g, MAP_EQUAL, rest, 0);
-    Node *same_sign = emit_equal(g, emit_is_negative(g, rest), emit_is_negative(g, b));
-    Node *zero = emit_number(g, a, 0);
-    if (dtype_is_float(a->dtype))
-        zero = build_select(g, emit_is_negative(g, b), emit_number(g, a, -0.0), zero);
-    return build_select(g, is_zero, zero, build_select(g, same_sign, rest, build_add(g, rest, b)));
+    Node *is_zero = build_binary_with(g, MAP_EQUAL, rest, 0), *down = emit_is_negative(g, b);
+    Node *is_right = emit_or(g, is_zero, emit_equal(g, emit_is_negative(g, rest), down));
+    Node *y = build_select(g, is_right, rest, build_add(g, rest, b));
+    if (!dtype_is_float(a->dtype))
+        return y;
+    return build_select(g, is_zero, build_select(g, down, emit_number(g, a, -0.0), emit_number(g, a, 0)), y);
 }
 
 Node *emit_clamp_index(Graph *g, Node *index, Dim size) {

@@ -162,7 +162,7 @@ static const OnnxRule rules[] = {
     {"SwiGLU", 28, {2, 2}, lower_swish},
     {"Swish", 24, {1, 1}, lower_swish},
     {"Tanh", 1, {1, 1}, lower_map, MAP_TANH},
-    {"ThresholdedRelu", 10, {1, 1}, lower_thresholded_relu},
+    {"ThresholdedRelu", 1, {1, 1}, lower_thresholded_relu},
 };
 
 const OnnxFamily onnx_activations = {"Activations", rules, COUNT(rules)};
