@@ -1,4 +1,4 @@
-"""Exports the workloads, then builds, times and checks each with Kiln, beside the figures of PyTorch in h100.tsv.
+"""Exports the workloads, then builds, times and checks each with Kiln, beside the figures of PyTorch.
 
 A workload fails if Kiln fails, or if its error against float32 is more than twice the peer's.
 """
@@ -40,8 +40,8 @@ STARTUP_COLUMNS = {"warm_build_s": ".2f", "load_s": ".2f"}
 Row = dict[str, Any]
 
 
-def read_peers() -> dict[str, Row]:
-    with open(HERE / "h100.tsv", newline="") as file:
+def read_peers(table: Path) -> dict[str, Row]:
+    with open(table, newline="") as file:
         return {
             row["workload"]: {
                 key: text if key in ("workload", "precision") else float(text) for key, text in row.items()
@@ -119,10 +119,11 @@ def measure(row: Row, options: argparse.Namespace, scratch: Path) -> None:
         raise RuntimeError("the error is too large")
 
 
-def parse_options(names: list[str]) -> argparse.Namespace:
+def parse_options() -> tuple[argparse.Namespace, dict[str, Row]]:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", metavar="NAME", default=names, help=f"all by default: {' '.join(names)}")
+    add("names", nargs="*", metavar="NAME", help="by default, all in the table of peers")
+    add("--peers", type=Path, default=HERE / "h100.tsv", help="PyTorch's figures, as `peers.py --table` writes them")
     add("--folder", type=Path, default=BUILD / "workloads", help="holds the exports; those that are there are reused")
     add("--export-only", action="store_true")
     add("--json", type=Path, default=BUILD / "bench.json", help="where to save the figures")
@@ -136,14 +137,15 @@ def parse_options(names: list[str]) -> argparse.Namespace:
     add("--startup", action="store_true", help="also time a build with a warm cache, and loading the saved engine")
     add("--timeout", type=float, default=600, help="seconds for each command")
     options = parser.parse_intermixed_args()
-    if unknown := set(options.names) - set(names):
-        parser.error(f"no such workload: {' '.join(sorted(unknown))}")
-    return options
+    peers = read_peers(options.peers)
+    if unknown := set(options.names) - set(peers):
+        parser.error(f"{options.peers} lacks {' '.join(sorted(unknown))}; it has {' '.join(peers)}")
+    options.names = options.names or list(peers)
+    return options, peers
 
 
 def main() -> int:
-    peers = read_peers()
-    options = parse_options(list(peers))
+    options, peers = parse_options()
     export_missing(options.names, options.folder)
     if options.export_only:
         return 0
