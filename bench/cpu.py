@@ -9,6 +9,7 @@ python bench/cpu.py --calls        the cost of a Python call on a tiny model
 import argparse
 import json
 import os
+import platform
 import statistics
 import subprocess
 import sys
@@ -82,13 +83,26 @@ def time_in_turn(runners: list[Runner], feeds: Feeds, seconds: float) -> list[fl
     for _ in range(TURNS):
         for run, own in zip(runners, medians, strict=True):
             time.sleep(PAUSE_S)
-            times, end = [], time.perf_counter() + seconds / TURNS
+            times: list[float] = []
+            end = time.perf_counter() + seconds / TURNS
             while not times or time.perf_counter() < end:
                 start = time.perf_counter()
                 run(feeds)
                 times.append(time.perf_counter() - start)
             own.append(statistics.median(times) * 1e3)
     return [min(own) for own in medians]
+
+
+def describe_machine() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    processor = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())
+    import_runtime("kiln")
+    import onnxruntime
+
+    import kilnrt
+
+    engine = kilnrt.build(one_node_model("Relu", np.ones(1)), device="cpu")
+    return f"{processor}; {engine.describe()['description']}; ONNX Runtime {onnxruntime.__version__}"
 
 
 def compare_runs(options: argparse.Namespace) -> None:
@@ -184,7 +198,9 @@ def main() -> None:
     options = parser.parse_args()
     if options.once:
         start_once(*options.once)
-    elif options.startup:
+        return
+    print(describe_machine())
+    if options.startup:
         compare_startup(options)
     elif options.matmul:
         compare_matmul(options)

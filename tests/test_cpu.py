@@ -1,7 +1,9 @@
 """The CPU's tactics on every instruction set that this processor runs, against ONNX Runtime or NumPy."""
 
 import math
+import platform
 
+import emulated_arm
 import ml_dtypes
 import numpy as np
 import pytest
@@ -11,8 +13,20 @@ from onnx import TensorProto, helper
 import kilnrt
 
 
-@pytest.fixture(params=["avx512", "avx2", "neon", "portable"])
+INSTRUCTION_SETS = {
+    "x86_64": ["avx512", "avx2", pytest.param("emulated", marks=pytest.mark.slow)],
+    "aarch64": ["neon"],
+}
+
+
+@pytest.fixture(params=[*INSTRUCTION_SETS.get(platform.machine(), []), "portable"])
 def isa(request, monkeypatch):
+    if request.param == "emulated":
+        if emulated_arm.MISSING:
+            pytest.skip(f"needs {' and '.join(emulated_arm.MISSING)}")
+        monkeypatch.setenv("KILN_CPU_ISA", "neon")
+        monkeypatch.setattr(kilnrt, "build", emulated_arm.Engine)
+        return
     monkeypatch.setenv("KILN_CPU_ISA", request.param)
     try:
         kilnrt.build(make_model([node("Relu", "x")], {"x": [1]}), device="cpu")
@@ -152,7 +166,8 @@ def check_convolution(op, x, w, tactic, dynamic=False, last="Relu", **attributes
         node("Transpose", "active", perm=[0, *range(2, rank), 1]),
     ]
     declared = {"x": [*(f"d{axis}" for axis in range(rank - 1)), x[-1]]} if dynamic else None
-    return check(nodes, {"x": noise(*x)}, {"w": noise(*w), "b": noise(channels)}, tactic, declared)
+    shapes = {"x": ((1,) * (rank - 1) + x[-1:], x, (1000,) * (rank - 1) + x[-1:])} if dynamic else None
+    return check(nodes, {"x": noise(*x)}, {"w": noise(*w), "b": noise(channels)}, tactic, declared, shapes=shapes)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -181,6 +196,7 @@ def test_direct_convolution(isa, op, x, w, attributes, dynamic):
         ((2, 13, 30, 19), (70, 19, 3, 3), [1, 1, 1, 1]),
         ((1, 5, 3, 32), (16, 32, 3, 3), [0, 4, 2, 0]),
         ((1, 4, 9, 10, 8), (33, 8, 3, 3, 3), [1] * 6),
+        ((2, 5, 30, 27, 9), (8, 9, 3, 3, 3), [1] * 6),
         ((5, 130, 16), (16, 16, 3), [1, 1]),
     ],
 )
@@ -348,11 +364,13 @@ def test_errors_of_functions(isa, op, exact, relative, absolute):
     np.testing.assert_allclose(y, expected, rtol=relative, atol=absolute)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.int8, np.uint8, np.int32])
+@pytest.mark.parametrize(
+    "dtype", [np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, np.int8, np.uint8, np.int32]
+)
 def test_casts_round_exactly(isa, dtype):
     x = np.arange(0, 1 << 32, 0x8000 // 8 * 5, dtype=np.uint32).view(np.float32)
     to = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-    nodes = [node("Cast", "x", "narrow", to=to), node("Cast", "narrow", to=TensorProto.FLOAT)]
+    nodes = [node("Cast", "x", "narrow", to=to, saturate=0), node("Cast", "narrow", to=TensorProto.FLOAT)]
     if np.issubdtype(dtype, np.integer):
         x = x[np.abs(x) < 2.0**63]
     with np.errstate(all="ignore"):

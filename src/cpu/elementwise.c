@@ -107,7 +107,7 @@ static const struct {
 // X(name, compute type, the value of the byte `a`, the byte for the value `a`)
 #define MINIFLOAT(X, NAME) X(NAME, f32, minifloat_decode(a, FORMAT_##NAME), minifloat_encode(a, FORMAT_##NAME))
 #define BYTE_FORMATS(X) \
-    MINIFLOAT(X, FLOAT8_E4M3FN) MINIFLOAT(X, FLOAT8_E4M3FNUZ) MINIFLOAT(X, FLOAT8_E5M2) MINIFLOAT(X, FLOAT8_E5M2FNUZ) \
+    MINIFLOAT(X, FLOAT8_E4M3FNUZ) MINIFLOAT(X, FLOAT8_E5M2) MINIFLOAT(X, FLOAT8_E5M2FNUZ) \
     MINIFLOAT(X, FLOAT6_E2M3) MINIFLOAT(X, FLOAT6_E3M2) MINIFLOAT(X, FLOAT4_E2M1) \
     X(FLOAT8_E8M0, f32, e8m0_decode(a), e8m0_encode(a)) \
     X(INT4, i8, sign_extend(a, 4), a & 0xf) X(UINT4, u8, a & 0xf, a & 0xf) \
@@ -149,16 +149,14 @@ static const RoutineName float_maps[MAP_COUNT] = {
 };
 static const RoutineName int32_maps[MAP_COUNT] = {
     [MAP_ADD] = ROUTINE_ADD_INT32, [MAP_SUB] = ROUTINE_SUB_INT32, [MAP_MUL] = ROUTINE_MUL_INT32};
-static const RoutineName to_float32[DTYPE_LIMIT] = {[KILN_FLOAT16] = ROUTINE_FROM_FLOAT16,
-                                                    [KILN_BFLOAT16] = ROUTINE_FROM_BFLOAT16,
-                                                    [KILN_INT8] = ROUTINE_FROM_INT8,
-                                                    [KILN_UINT8] = ROUTINE_FROM_UINT8,
-                                                    [KILN_INT32] = ROUTINE_FROM_INT32};
-static const RoutineName from_float32[DTYPE_LIMIT] = {[KILN_FLOAT16] = ROUTINE_TO_FLOAT16,
-                                                      [KILN_BFLOAT16] = ROUTINE_TO_BFLOAT16,
-                                                      [KILN_INT8] = ROUTINE_TO_BYTE,
-                                                      [KILN_UINT8] = ROUTINE_TO_BYTE,
-                                                      [KILN_INT32] = ROUTINE_TO_INT32};
+static const RoutineName to_float32[DTYPE_LIMIT] = {
+    [KILN_FLOAT16] = ROUTINE_FROM_FLOAT16, [KILN_BFLOAT16] = ROUTINE_FROM_BFLOAT16,
+    [KILN_INT8] = ROUTINE_FROM_INT8,       [KILN_UINT8] = ROUTINE_FROM_UINT8,
+    [KILN_INT32] = ROUTINE_FROM_INT32,     [KILN_FLOAT8_E4M3FN] = ROUTINE_FROM_FLOAT8};
+static const RoutineName from_float32[DTYPE_LIMIT] = {
+    [KILN_FLOAT16] = ROUTINE_TO_FLOAT16, [KILN_BFLOAT16] = ROUTINE_TO_BFLOAT16,
+    [KILN_INT8] = ROUTINE_TO_BYTE,       [KILN_UINT8] = ROUTINE_TO_BYTE,
+    [KILN_INT32] = ROUTINE_TO_INT32,     [KILN_FLOAT8_E4M3FN] = ROUTINE_TO_FLOAT8};
 
 BlockRoutine scalar_routine_for_map(MapOp map, DType operand) {
     if (map == MAP_SELECT)

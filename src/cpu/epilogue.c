@@ -14,7 +14,7 @@ typedef struct {
 } Linear;
 
 struct Epilogue {
-    Linear bias, addend, out;
+    Linear bias, addend, out, destination;
     float low, high;
     const Program *rest; // NULL if the kernel stores to `out`
     int given;           // the number of the STEP_GIVEN that takes the sums
@@ -112,8 +112,10 @@ static bool peel(Epilogue *epilogue, Formula *formula, const Tiling *tiling, Val
         value = user;
     }
     int effects = 0;
-    for (Value i = 0; i < formula->steps.count; i++)
+    for (Value i = 0; i < formula->steps.count; i++) {
         effects += step_at(&peeler, i)->kind == STEP_STORE || step_at(&peeler, i)->kind == STEP_BIND;
+        as_linear(&peeler, step_at(&peeler, i), STEP_STORE, &epilogue->destination);
+    }
     if (effects == 1 && user != NO_STEP && as_linear(&peeler, step_at(&peeler, user), STEP_STORE, &epilogue->out))
         return false;
     formula->steps.items[value] = (Step){STEP_GIVEN, KILN_FLOAT32};
@@ -136,7 +138,8 @@ const Epilogue *epilogue_create(Kernel *kernel, const Results *results) {
         formula_store_output(formula, port, at);
 
     Epilogue *epilogue = NEW(kernel->arena, Epilogue);
-    *epilogue = (Epilogue){{NO_PORT}, {NO_PORT}, {NO_PORT}, -INFINITY, INFINITY, .size = dtype_size(results->dtype)};
+    *epilogue =
+        (Epilogue){{NO_PORT}, {NO_PORT}, {NO_PORT}, {NO_PORT}, -INFINITY, INFINITY, .size = dtype_size(results->dtype)};
     if (!results->takes_finish || results->dtype != KILN_FLOAT32 || peel(epilogue, formula, &tiling, sum))
         epilogue->rest = program_compile(kernel->arena, routines_of(kernel->device), formula, &tiling);
     return epilogue;
@@ -160,6 +163,7 @@ void finisher_start(Finisher *finisher, const Epilogue *epilogue, const Call *ca
         .low = epilogue->low,
         .high = epilogue->high,
         .out = rows_of(&epilogue->out, call, plane),
+        .destination = rows_of(&epilogue->destination, call, plane),
     };
     if (epilogue->rest)
         machine_start(&finisher->machine, epilogue->rest, call, memory, plane);

@@ -64,9 +64,17 @@ static Dim reach(const Axis *axis) {
     return dim_max(dim_of(0), dim_plus(last, (axis->taps - 1) * axis->dilation + 1));
 }
 
+static bool axis_pads(const Axis *axis) {
+    if (!dim_is(axis->before, 0))
+        return true;
+    if (axis->taps == 1 && axis->stride == 1 && dim_same(axis->positions, axis->size))
+        return false;
+    return !dim_is(dim_less_equal(reach(axis), axis->size), 1);
+}
+
 bool geometry_pads(const Geometry *geometry) {
-    for (const Axis *axis = geometry->axes; axis < geometry->axes + geometry->rank; axis++)
-        if (!dim_is(axis->before, 0) || !dim_is(dim_less_equal(reach(axis), axis->size), 1))
+    for (int axis = 0; geometry->node->op == OP_CONV && axis < geometry->rank; axis++)
+        if (axis_pads(&geometry->axes[axis]))
             return true;
     return false;
 }

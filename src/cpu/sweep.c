@@ -144,7 +144,8 @@ static Grid grid_of(const Sweep *sweep, int64_t rows, int64_t columns) {
     if (sweep->reduces_columns)
         grid.columns = cut(columns, columns <= LONGEST_ONE_PASS ? columns : TILE_ELEMENTS);
     else if (sweep->reduces_rows)
-        grid.columns = cut(columns, rows > TILE_ELEMENTS / MAX_RESULTS ? NARROWEST_TILE : MAX_RESULTS);
+        grid.columns =
+            cut(columns, columns > MAX_RESULTS && rows > TILE_ELEMENTS / MAX_RESULTS ? NARROWEST_TILE : MAX_RESULTS);
     else
         grid.columns =
             cut(columns, sweep->transposes ? TILE_ELEMENTS / max_i64(1, min_i64(rows, SQUARISH_ROWS)) : TILE_ELEMENTS);

@@ -1,7 +1,8 @@
 // Convolution with windows of 3 along the last one or two axes, by Winograd's minimal filtering.
 //
 // A block of tiles is transformed, multiplied with the weights at each point, and transformed back, all in the cache.
-// The taps of any earlier axes, as in a 3-D convolution, are more depth for the products.
+// The taps of any earlier axes, as in a 3-D convolution, are more depth for the products. There, a block moves
+// from each image of a volume to the next, and transforms only the one that has come into its window.
 #include "base/hash.h"
 #include "cpu/geometry.h"
 
@@ -12,6 +13,8 @@ enum {
     MAX_OUTPUTS = 4,
     FEWEST_CHANNELS = 8,
     MAX_BLOCK_TILES = 96,
+    MAX_EARLIER_TAPS = 64,
+    TASKS_PER_THREAD = 4,
     PARAMETER_OUTPUTS = 0,
     PARAMETER_AXES = 1,
 };
@@ -30,6 +33,7 @@ typedef struct {
     Dim images; // the positions of the earlier axes
     int64_t block_tiles;
     // In a thread's share, after the epilogue's memory:
+    ptrdiff_t slot_size; // for each earlier tap, in a row of transformed input
     ptrdiff_t input_step, input_point_step, product_point_step;
     int64_t share_size;
 } Plan;
@@ -124,8 +128,10 @@ typedef struct {
     const Call *call;
     Image image;
     Line down, across;
-    int64_t tiles_down, tiles_across, tiles;
-    int64_t blocks, block_tiles, column_tasks;
+    int64_t tiles_down, tiles_across;
+    // A block moves `steps` times by `tiles` tiles, in each of `volumes`. Both are 1 unless it walks through images.
+    int64_t tiles, steps, volumes;
+    int64_t blocks, block_tiles, column_tasks, walks;
     bool streams_weights;
 } Run;
 
@@ -143,49 +149,75 @@ static Strip strip_at(const Run *run, int64_t tile, int64_t end) {
                    min_i64(end - tile, run->tiles_across - across)};
 }
 
-static void transform_inputs(const Run *run, char *inputs, int64_t first, int64_t end) {
+// The input that one earlier tap gives to a strip.
+static WinogradPatch patch_of(const Run *run, Strip strip, int64_t tap) {
+    const int earlier_axes = run->image.rank - run->plan->variant.axes;
+    const int64_t line = strip.line - run->down.before;
+    const int64_t pixel = strip.pixel - run->across.before;
+    int64_t at[MAX_RANK];
+    image_split(&run->image, 0, earlier_axes, strip.image, at);
+    ptrdiff_t offset;
+    const bool is_inside = image_tap(&run->image, earlier_axes, at, tap, &offset);
+    return (WinogradPatch){
+        {run->image.data + offset + line * run->down.step + pixel * run->across.step, run->across.step},
+        run->down.step,
+        -line,
+        is_inside ? run->down.size - line : 0,
+        -pixel,
+        run->across.size - pixel};
+}
+
+// The tiles that a thread is working on.
+typedef struct {
+    int64_t first, count;
+    char *inputs;
+    ptrdiff_t slots[MAX_EARLIER_TAPS]; // where each tap's input is in a row
+} Batch;
+
+static void transform_inputs(const Run *run, const Batch *batch, int64_t first_tap) {
     const Plan *plan = run->plan;
     const Variant *variant = &plan->variant;
-    const int earlier_axes = run->image.rank - variant->axes;
-    for (int64_t tile = first; tile < end;) {
-        const Strip strip = strip_at(run, tile, end);
-        const int64_t line = strip.line - run->down.before;
-        const int64_t pixel = strip.pixel - run->across.before;
-        int64_t at[MAX_RANK];
-        image_split(&run->image, 0, earlier_axes, strip.image, at);
-        for (int64_t tap = 0; tap < variant->earlier_taps; tap++) {
-            ptrdiff_t offset;
-            const bool is_inside = image_tap(&run->image, earlier_axes, at, tap, &offset);
-            const WinogradPatch patch = {
-                {run->image.data + offset + line * run->down.step + pixel * run->across.step, run->across.step},
-                run->down.step,
-                -line,
-                is_inside ? run->down.size - line : 0,
-                -pixel,
-                run->across.size - pixel};
-            const WinogradTiles tiles = {
-                variant->outputs,
-                variant->axes == 2,
-                rows_at((Rows){inputs, plan->input_step}, tile - first, tap * variant->channels),
-                plan->input_point_step,
-                strip.count,
-                variant->channels};
+    WinogradTiles tiles = {variant->outputs, variant->axes == 2, {NULL, plan->input_step}, plan->input_point_step, 0,
+                           variant->channels};
+    for (int64_t done = 0; done < batch->count; done += tiles.n_tiles) {
+        const Strip strip = strip_at(run, batch->first + done, batch->first + batch->count);
+        tiles.n_tiles = strip.count;
+        for (int64_t tap = first_tap; tap < variant->earlier_taps; tap++) {
+            const WinogradPatch patch = patch_of(run, strip, tap);
+            tiles.tiles.data = batch->inputs + done * plan->input_step + batch->slots[tap];
             run->routines->winograd_input(&tiles, &patch);
         }
-        tile += strip.count;
     }
 }
 
-static void multiply_points(const Run *run, char *inputs, const WinogradTiles *products, int64_t column) {
+// Meanwhile it fetches the next weights or, if those are in the cache, the input of the tiles from `next` on.
+static void multiply_points(const Run *run, const Batch *batch, const WinogradTiles *products, int64_t column,
+                            int64_t next) {
     const Plan *plan = run->plan;
     const Variant *variant = &plan->variant;
     const Rows weights = panel_at(run->routines, run->call->ports[plan->weights_port], variant->points * variant->depth,
                                   variant->columns, column);
     const size_t size = (size_t)(variant->depth * weights.step);
-    PanelProduct product = plain_product((Rows){inputs, plan->input_step}, weights, products->n_tiles,
-                                         weights.step / WORD, variant->depth, (Finish){.out = products->tiles});
+    const WinogradPatch ahead = patch_of(run, strip_at(run, next, next + 1), variant->earlier_taps - 1);
+    const int points_in_line = variant->outputs + TAPS - 1;
+    const int64_t piece = divide_up((batch->count * variant->outputs + TAPS - 1) * ahead.pixels.step, points_in_line);
+    PanelProduct product = {
+        .left = {batch->inputs, plan->input_step},
+        .segments = batch->slots,
+        .n_segments = variant->earlier_taps,
+        .length = variant->channels,
+        .right = weights,
+        .rows = batch->count,
+        .columns = weights.step / WORD,
+        .finish.out = products->tiles,
+    };
     for (int point = 0; point < variant->points; point++) {
-        product.upcoming = (Bytes){product.right.data + size, run->streams_weights ? size : 0};
+        if (run->streams_weights)
+            product.upcoming = (Bytes){product.right.data + size, size};
+        else if (column == 0)
+            product.upcoming =
+                (Bytes){ahead.pixels.data + point / points_in_line * ahead.line_step + point % points_in_line * piece,
+                        (size_t)piece};
         run->routines->multiply_floats(&product);
         product.left.data += plan->input_point_step;
         product.right.data += size;
@@ -221,27 +253,40 @@ static void block_task(void *argument, int64_t task, int worker) {
     const Plan *plan = run->plan;
     const Variant *variant = &plan->variant;
     const int width = run->routines->panel_width;
-    const int64_t block = task % run->blocks;
-    const int64_t first = block * run->block_tiles;
-    const int64_t end = min_i64(run->tiles, first + run->block_tiles);
-    if (is_cancelled(run->call))
-        return;
+    const int64_t panels = divide_up(variant->columns, width);
+    const int64_t first_tile = task % run->blocks * run->block_tiles;
+    const int64_t walk = task / run->blocks % run->walks;
+    const int64_t volume = task / run->blocks / run->walks % run->volumes;
+    const int64_t column_task = task / run->blocks / run->walks / run->volumes;
+    const int64_t first_step = share_start(run->steps, run->walks, walk);
+    const int64_t end_step = share_start(run->steps, run->walks, walk + 1);
+    const int64_t end_panel = share_start(panels, run->column_tasks, column_task + 1);
+
     char *memory = workspace_share(run->call, plan->share_size, worker);
-    char *inputs = memory + epilogue_memory(plan->epilogue);
-    char *products = inputs + variant->points * plan->input_point_step;
     Finisher finisher;
     finisher_start(&finisher, plan->epilogue, run->call, memory, 0);
-    transform_inputs(run, inputs, first, end);
-    const int64_t panels = divide_up(variant->columns, width);
-    const int64_t end_panel = share_start(panels, run->column_tasks, task / run->blocks + 1);
-    for (int64_t panel = share_start(panels, run->column_tasks, task / run->blocks); panel < end_panel; panel++) {
-        const int64_t columns = min_i64(width, variant->columns - panel * width);
-        const WinogradTiles tiles = {
-            variant->outputs,         variant->axes == 2, {products, round_up(columns, run->routines->lanes) * WORD},
-            plan->product_point_step, end - first,        columns};
-        multiply_points(run, inputs, &tiles, panel * width);
-        transform_outputs(run, &finisher, tiles, products + variant->points * plan->product_point_step, first,
-                          panel * width);
+    Batch batch;
+    batch.count = min_i64(run->block_tiles, run->tiles - first_tile);
+    batch.inputs = memory + epilogue_memory(plan->epilogue);
+    char *products = batch.inputs + variant->points * plan->input_point_step;
+    for (int64_t step = first_step; step < end_step && !is_cancelled(run->call); step++) {
+        batch.first = (volume * run->steps + step) * run->tiles + first_tile;
+        for (int64_t tap = 0; tap < variant->earlier_taps; tap++)
+            batch.slots[tap] = (step + tap) % variant->earlier_taps * plan->slot_size;
+        transform_inputs(run, &batch, step == first_step ? 0 : variant->earlier_taps - 1);
+        for (int64_t panel = share_start(panels, run->column_tasks, column_task); panel < end_panel; panel++) {
+            const int64_t columns = min_i64(width, variant->columns - panel * width);
+            const WinogradTiles tiles = {variant->outputs,
+                                         variant->axes == 2,
+                                         {products, round_up(columns, run->routines->lanes) * WORD},
+                                         plan->product_point_step,
+                                         batch.count,
+                                         columns};
+            multiply_points(run, &batch, &tiles, panel * width,
+                            batch.first + (step + 1 < end_step ? run->tiles : batch.count));
+            transform_outputs(run, &finisher, tiles, products + variant->points * plan->product_point_step, batch.first,
+                              panel * width);
+        }
     }
 }
 
@@ -268,12 +313,12 @@ static void divide_work(Run *run, int threads) {
     const int64_t fewest = divide_up(run->tiles, plan->block_tiles);
     double shortest = INFINITY;
     for (int64_t column_tasks = 1; column_tasks <= min_i64(panels, threads); column_tasks *= 2) {
-        const int64_t wanted = round_up(fewest, divide_up(threads, column_tasks));
+        const int64_t wanted = run->steps > 1 ? fewest : round_up(fewest, divide_up(threads, column_tasks));
         const int unit = plan->variant.columns < width ? NARROW_TILE_ROWS : WIDE_TILE_ROWS;
         const int64_t block_tiles = min_i64(plan->block_tiles, round_up(divide_up(run->tiles, wanted), unit));
         const int64_t blocks = divide_up(run->tiles, block_tiles);
         const double time =
-            (double)divide_up(blocks * column_tasks, threads) *
+            (double)divide_up(blocks * column_tasks * run->steps * run->volumes, threads) *
             block_ns(run->routines, &plan->variant, (double)block_tiles, divide_up(panels, column_tasks) * width, true);
         if (time < shortest) {
             shortest = time;
@@ -293,12 +338,21 @@ static void enqueue(const Kernel *kernel, const Call *call) {
     run.down = variant->axes == 2 ? run.image.lines[run.image.rank - 2] : (Line){.positions = 1, .size = 1};
     run.tiles_across = divide_up(run.across.positions, variant->outputs);
     run.tiles_down = divide_up(run.down.positions, variant->lines);
-    run.tiles = evaluate(call, plan->images) * run.tiles_down * run.tiles_across;
+    const int64_t images = evaluate(call, plan->images);
+    const int64_t image_tiles = run.tiles_down * run.tiles_across;
+    const Line *deep = &run.image.lines[run.image.rank - variant->axes - 1];
+    const bool walks = deep->taps > 1 && deep->taps == variant->earlier_taps && deep->stride == 1 &&
+                       deep->dilation == 1 && image_tiles >= 2 * plan->block_tiles;
+    run.steps = walks ? deep->positions : 1;
+    run.volumes = walks ? images / run.steps : 1;
+    run.tiles = walks ? image_tiles : images * image_tiles;
     run.streams_weights = plan->block_tiles > WHOLE_TILES_ROWS;
-    const int threads =
-        threads_for(kernel->device, block_ns(run.routines, variant, (double)run.tiles, variant->columns, true));
+    const int threads = threads_for(
+        kernel->device, block_ns(run.routines, variant, (double)(images * image_tiles), variant->columns, true));
     divide_work(&run, threads);
-    parallel_for(threads, run.blocks * run.column_tasks, block_task, &run);
+    const int64_t tasks = run.blocks * run.column_tasks * run.volumes;
+    run.walks = min_i64(run.steps, divide_up(threads * TASKS_PER_THREAD, tasks));
+    parallel_for(threads, tasks * run.walks, block_task, &run);
 }
 
 // ---- Planning ----
@@ -320,8 +374,8 @@ static void load(Kernel *kernel, Bytes built) {
     plan->weights_port = operand_view(kernel->group, 1).port;
     plan->images = shape_product(&geometry->node->shape, 0, geometry->rank - variant->axes);
     plan->block_tiles = tiles_per_block(kernel->device, variant);
-    // The last vector of each tap's channels may spill into the next tap's, which is written later.
-    plan->input_step = (variant->depth - variant->channels + round_up(variant->channels, routines->lanes)) * WORD;
+    plan->slot_size = round_up(variant->channels, routines->lanes) * WORD;
+    plan->input_step = variant->earlier_taps * plan->slot_size;
     plan->input_point_step = odd_lines(plan->block_tiles * plan->input_step);
     const int64_t row_size = min_i64(routines->panel_width, round_up(variant->columns, routines->lanes)) * WORD;
     plan->product_point_step = odd_lines(plan->block_tiles * row_size);
@@ -359,7 +413,8 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     const Geometry geometry = geometry_of(group);
     const Axis *last = &geometry.axes[geometry.rank - 1];
     if (geometry.dtype != KILN_FLOAT32 || geometry.groups > 1 || !suits(last) ||
-        !shape_is_static(&group->anchor->in[1]->shape) || geometry.channels.constant < FEWEST_CHANNELS)
+        !shape_is_static(&group->anchor->in[1]->shape) || geometry.channels.constant < FEWEST_CHANNELS ||
+        geometry.taps > MAX_EARLIER_TAPS * TAPS)
         return;
     propose_variant(device, &geometry, MAX_OUTPUTS, 1, proposals);
     for (int outputs = 2; suits(last - 1) && outputs <= MAX_OUTPUTS; outputs += 2)

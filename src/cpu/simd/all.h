@@ -10,8 +10,8 @@ INLINE Floats add_pairs(Floats left, Floats right, Floats sum) {
     return (Floats)((Words)sum + (Words)dot_pairs((Ints)left, (Ints)right));
 }
 
-FLOAT_PANEL_ROUTINE(multiply_floats, multiply_add)
-INTEGER_PANEL_ROUTINE(multiply_pairs, add_pairs)
+PANEL_ROUTINE(multiply_floats, multiply_add, ALL_TILES)
+PANEL_ROUTINE(multiply_pairs, add_pairs, OUTER_TILES)
 
 #define ROUTINE_ENTRY(NAME, name) [ROUTINE_##NAME] = block_##name,
 

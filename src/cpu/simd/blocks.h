@@ -54,7 +54,7 @@ INLINE void map_blocks(const Block *blocks, int64_t rows, int64_t columns, Opera
                 from[i] += steps[i];
             }
             Floats y = operation(x[0], x[1], x[2]);
-            memcpy(to, &y, (size_t)(lanes * sizes[0]));
+            memcpy(to, &y, (size_t)lanes * (size_t)sizes[0]);
         }
         if (!left)
             continue;
@@ -93,6 +93,38 @@ INLINE Shorts narrow_bfloats(Floats x) {
     Words rounded = bits + (UINT16_MAX >> 1) + ((bits >> BFLOAT_SHIFT) & 1);
     bits = (Words)choose(equal(x, x), (Floats)rounded, splat(NAN));
     return __builtin_convertvector(bits >> BFLOAT_SHIFT, Shorts);
+}
+
+// E4M3FN: a sign, four bits of exponent and three of mantissa. All ones is NaN, and so is whatever is too large.
+enum {
+    FLOAT8_SIGN = 0x80,
+    FLOAT8_NAN = 0x7f,
+    FLOAT8_DROPPED = FLOAT_FRACTION_BITS - 3,
+    FLOAT8_REBIAS = (FLOAT_BIAS - 7) << 3,
+    FLOAT8_SIGN_SHIFT = 24
+};
+static const float FLOAT8_SMALLEST_NORMAL = 0x1p-6F;
+static const float FLOAT8_SMALLEST = 0x1p-9F;
+
+INLINE Floats widen_float8(Words bits) {
+    Words code = bits & FLOAT8_NAN;
+    Floats number = ints_to_floats((Ints)code);
+    Floats subnormal = number * FLOAT8_SMALLEST;
+    Floats size = choose(less(subnormal, splat(FLOAT8_SMALLEST_NORMAL)), subnormal,
+                         (Floats)((code + FLOAT8_REBIAS) << FLOAT8_DROPPED));
+    return (Floats)((Words)choose(equal(number, splat(FLOAT8_NAN)), splat(NAN), size) | (bits & FLOAT8_SIGN)
+                                                                                            << FLOAT8_SIGN_SHIFT);
+}
+
+INLINE Floats narrow_float8(Floats x) {
+    const Floats rounds_to_nan = splat(480);
+    Floats size = choose(less(vector_abs(x), rounds_to_nan), vector_abs(x), rounds_to_nan);
+    Words bits = (Words)size;
+    Words normal =
+        ((bits + ((1U << (FLOAT8_DROPPED - 1)) - 1) + (bits >> FLOAT8_DROPPED & 1)) >> FLOAT8_DROPPED) - FLOAT8_REBIAS;
+    Ints subnormal = floats_to_ints(nearest_whole(size, 1 / FLOAT8_SMALLEST));
+    Words code = (Words)choose(less(size, splat(FLOAT8_SMALLEST_NORMAL)), (Floats)subnormal, (Floats)normal);
+    return narrow_bytes((Ints)(code | ((Words)x >> FLOAT8_SIGN_SHIFT & FLOAT8_SIGN)));
 }
 
 INLINE Floats mask_to_bytes(Mask mask) { return narrow_bytes((Ints)choose(mask, (Floats)((Ints){0} + 1), splat(0))); }
@@ -142,6 +174,8 @@ MAP_ROUTINE(from_float16, widen_halves(first_shorts(a)), 4, 2)
 MAP_ROUTINE(to_float16, as_first_shorts(narrow_halves(a)), 2, 4)
 MAP_ROUTINE(from_bfloat16, __builtin_convertvector(first_shorts(a), Words) << BFLOAT_SHIFT, 4, 2)
 MAP_ROUTINE(to_bfloat16, as_first_shorts(narrow_bfloats(a)), 2, 4)
+MAP_ROUTINE(from_float8, widen_float8((Words)widen_unsigned(a)), 4, 1)
+MAP_ROUTINE(to_float8, narrow_float8(a), 1, 4)
 MAP_ROUTINE(from_int8, ints_to_floats(widen_signed(a)), 4, 1)
 MAP_ROUTINE(from_uint8, ints_to_floats(widen_unsigned(a)), 4, 1)
 MAP_ROUTINE(to_byte, truncate_to_bytes(a), 1, 4)
@@ -224,13 +258,24 @@ INLINE void fold_across(const Block *blocks, int64_t rows, int64_t columns, Floa
 
 INLINE void fold_down(const Block *blocks, int64_t rows, int64_t columns, Floats (*combine)(Floats, Floats),
                       float identity) {
-    for (int64_t at = 0; at < columns; at += LANES) {
+    const ptrdiff_t step = blocks[1].row_step;
+    float *to = (float *)blocks[0].data;
+    int64_t at = 0;
+    for (; at + CHAINS * LANES <= columns; at += CHAINS * LANES) {
         const char *from = blocks[1].data + at * 4;
-        float *to = (float *)blocks[0].data + at;
+        Floats sums[CHAINS];
+        UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = splat(identity);
+        for (int64_t row = 0; row < rows; row++, from += step) {
+            UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = combine(sums[i], load(from + i * VECTOR_BYTES));
+        }
+        UNROLL for (int i = 0; i < CHAINS; i++) store(to + at + i * LANES, combine(load(to + at + i * LANES), sums[i]));
+    }
+    for (; at < columns; at += LANES) {
+        const char *from = blocks[1].data + at * 4;
         Floats sum = splat(identity);
-        for (int64_t row = 0; row < rows; row++, from += blocks[1].row_step)
+        for (int64_t row = 0; row < rows; row++, from += step)
             sum = combine(sum, load_up_to((const float *)from, columns - at));
-        store_up_to(to, combine(load_up_to(to, columns - at), sum), columns - at);
+        store_up_to(to + at, combine(load_up_to(to + at, columns - at), sum), columns - at);
     }
 }
 

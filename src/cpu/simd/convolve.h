@@ -6,27 +6,27 @@
 enum { DEPTHWISE_PIXELS = 4 };
 
 INLINE void depthwise_tile(const DepthwiseRun *run, int64_t first, int64_t column, int pixels, int vectors) {
-    Finish finish = run->finish;
-    finish_move(&finish, 0, column);
-    const int64_t columns = run->columns - column;
     // Only a single vector is ever ragged.
-    const bool is_ragged = vectors == 1;
+    const TileSize size = {pixels, vectors, vectors == 1 ? run->columns - column : vectors * LANES};
+    if (run->finish.destination.data)
+        prefetch_tile(rows_at(run->finish.destination, 0, column), first, size);
     Floats sums[DEPTHWISE_PIXELS][PANEL_VECTORS];
-    start_tile(sums, finish.initial, first, first + pixels, is_ragged ? columns : PANEL_WIDTH, pixels, vectors);
+    start_tile(sums, rows_at(run->finish.initial, 0, column), first, size);
+    const ptrdiff_t step = run->pixels.step;
+    const char *start = run->pixels.data + first * step + column * 4;
     for (int64_t line = 0; line < run->n_lines; line++) {
-        Rows input = {run->pixels.data + first * run->pixels.step + run->lines[line][0] + column * 4, run->pixels.step};
+        const char *input = start + run->lines[line][0];
         const char *weights = run->weights.data + run->lines[line][1] + column * 4;
-        for (int64_t tap = 0; tap < run->taps; tap++, input.data += run->tap_step, weights += run->weights.step) {
+        for (int64_t tap = 0; tap < run->taps; tap++, input += run->tap_step, weights += run->weights.step) {
             UNROLL for (int i = 0; i < vectors; i++) {
                 Floats weight = load(weights + i * VECTOR_BYTES);
                 UNROLL for (int pixel = 0; pixel < pixels; pixel++) {
-                    sums[pixel][i] =
-                        multiply_add(load_columns(input, pixel, i, is_ragged, columns), weight, sums[pixel][i]);
+                    sums[pixel][i] = multiply_add(load_columns(input + pixel * step, i, size), weight, sums[pixel][i]);
                 }
             }
         }
     }
-    finish_tile(sums, &finish, first, first + pixels, is_ragged ? columns : PANEL_WIDTH, pixels, vectors);
+    finish_tile(sums, &run->finish, first, column, size);
 }
 
 INLINE void depthwise_columns(const DepthwiseRun *run, int64_t column, int vectors) {
@@ -203,9 +203,14 @@ INLINE void output_tile(const char *from, ptrdiff_t point_step, const Finish *fi
         transform_products(x + line * MAX_POINTS, 1, outputs);
         Floats sums[MAX_OUTPUTS][PANEL_VECTORS];
         UNROLL for (int i = 0; i < outputs; i++) sums[i][0] = x[line * MAX_POINTS + i] + bias;
-        Finish finish = finishes[line];
-        finish_move(&finish, corner, column);
-        finish_tile(sums, &finish, 0, pixels, count, outputs, 1);
+        if (pixels >= outputs) {
+            finish_tile(sums, &finishes[line], corner, column, (TileSize){outputs, 1, count});
+            continue;
+        }
+        UNROLL for (int i = 0; i < outputs - 1; i++) {
+            if (i < pixels)
+                finish_tile(sums + i, &finishes[line], corner + i, column, (TileSize){1, 1, count});
+        }
     }
 }
 

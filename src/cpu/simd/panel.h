@@ -8,49 +8,61 @@ enum { PANEL_VECTORS = REGISTERS / 8, PANEL_WIDTH = PANEL_VECTORS * LANES };
 
 typedef Floats (*Accumulate)(Floats left, Floats right, Floats sum);
 
-// `count` is how many columns are left, and only the `last` vector may have fewer than it has lanes.
-INLINE Floats load_columns(Rows rows, int64_t row, int vector, bool last, int64_t count) {
-    const float *from = (const float *)(rows.data + row * rows.step) + vector * LANES;
-    return last ? load_up_to(from, count - vector * LANES) : load(from);
+INLINE void prefetch_line(const char *address) {
+    enum { READ = 0, SECOND_LEVEL = 2 };
+    __builtin_prefetch(address, READ, SECOND_LEVEL);
 }
 
-INLINE void start_tile(Floats sums[][PANEL_VECTORS], Rows initial, int64_t first, int64_t end, int64_t columns,
-                       int rows, int vectors) {
-    UNROLL for (int row = 0; row < rows; row++) { UNROLL for (int i = 0; i < vectors; i++) sums[row][i] = splat(0); }
-    if (!initial.data)
-        return;
-    UNROLL for (int row = 0; row < rows; row++) {
-        UNROLL for (int i = 0; i < vectors; i++) {
-            sums[row][i] = load_columns(initial, min_i64(first + row, end - 1), i, i == vectors - 1, columns);
-        }
+// A tile's size. Only its last vector may have fewer columns than lanes.
+typedef struct {
+    int rows, vectors;
+    int64_t columns;
+} TileSize;
+
+INLINE Floats load_columns(const char *row, int vector, TileSize size) {
+    const float *from = (const float *)row + vector * LANES;
+    return vector == size.vectors - 1 ? load_up_to(from, size.columns - vector * LANES) : load(from);
+}
+
+INLINE void prefetch_tile(Rows rows, int64_t first, TileSize size) {
+    const char *row = rows.data + first * rows.step;
+    UNROLL for (int i = 0; i < size.rows; i++, row += rows.step) {
+        UNROLL for (int at = 0; at < size.vectors * VECTOR_BYTES; at += CACHE_LINE) prefetch_line(row + at);
     }
 }
 
-// Rows from `end` on are dropped.
-INLINE void finish_tile(Floats sums[][PANEL_VECTORS], const Finish *finish, int64_t first, int64_t end, int64_t columns,
-                        int rows, int vectors) {
-    const Rows addend = finish->addend;
-    if (addend.data) {
-        UNROLL for (int row = 0; row < rows; row++) {
-            UNROLL for (int i = 0; i < vectors; i++) {
-                sums[row][i] += load_columns(addend, min_i64(first + row, end - 1), i, i == vectors - 1, columns);
-            }
+INLINE void start_tile(Floats sums[][PANEL_VECTORS], Rows initial, int64_t first, TileSize size) {
+    if (!initial.data) {
+        UNROLL for (int row = 0; row < size.rows; row++) {
+            UNROLL for (int i = 0; i < size.vectors; i++) sums[row][i] = splat(0);
+        }
+        return;
+    }
+    const char *from = initial.data + first * initial.step;
+    UNROLL for (int row = 0; row < size.rows; row++, from += initial.step) {
+        UNROLL for (int i = 0; i < size.vectors; i++) sums[row][i] = load_columns(from, i, size);
+    }
+}
+
+INLINE void finish_tile(Floats sums[][PANEL_VECTORS], const Finish *finish, int64_t first, int64_t column,
+                        TileSize size) {
+    if (finish->addend.data) {
+        const char *from = finish->addend.data + first * finish->addend.step + column * 4;
+        UNROLL for (int row = 0; row < size.rows; row++, from += finish->addend.step) {
+            UNROLL for (int i = 0; i < size.vectors; i++) sums[row][i] += load_columns(from, i, size);
         }
     }
     if (finish->clamps) {
-        const float low = finish->low;
-        const float high = finish->high;
-        UNROLL for (int row = 0; row < rows; row++) {
-            UNROLL for (int i = 0; i < vectors; i++) sums[row][i] = clamp(sums[row][i], low, high);
+        UNROLL for (int row = 0; row < size.rows; row++) {
+            UNROLL for (int i = 0; i < size.vectors; i++) sums[row][i] = clamp(sums[row][i], finish->low, finish->high);
         }
     }
-    const Rows out = finish->out;
-    UNROLL for (int row = 0; row < rows; row++) {
-        if (first + row >= end)
-            break;
-        float *to = (float *)(out.data + (first + row) * out.step);
-        UNROLL for (int i = 0; i < vectors - 1; i++) store(to + i * LANES, sums[row][i]);
-        store_up_to(to + (vectors - 1) * LANES, sums[row][vectors - 1], columns - (vectors - 1) * LANES);
+    const ptrdiff_t step = finish->out.step;
+    const int last = size.vectors - 1;
+    char *to = finish->out.data + first * step + column * 4;
+    UNROLL for (int row = 0; row < size.rows; row++, to += step) {
+        UNROLL for (int i = 0; i < last; i++) store(to + i * VECTOR_BYTES, sums[row][i]);
+        store_up_to((float *)to + last * LANES, sums[row][last], size.columns - last * LANES);
     }
 }
 
@@ -61,14 +73,19 @@ typedef struct {
 } Prefetch;
 
 INLINE void multiply_tile(const PanelProduct *product, int64_t first, Prefetch *prefetch, Accumulate accumulate,
-                          int rows, int vectors) {
-    enum { READ = 0, SECOND_LEVEL = 2 };
+                          TileSize size) {
+    if (product->finish.destination.data)
+        prefetch_tile(product->finish.destination, first, size);
+    if (product->finish.addend.data)
+        prefetch_tile(product->finish.addend, first, size);
     Floats sums[NARROW_TILE_ROWS][PANEL_VECTORS];
-    start_tile(sums, product->finish.initial, first, product->rows, product->columns, rows, vectors);
+    start_tile(sums, product->finish.initial, first, size);
     const char *left[NARROW_TILE_ROWS];
-    UNROLL for (int i = 0; i < rows; i++) {
-        int64_t row = min_i64(first + i, product->rows - 1);
-        left[i] = product->left.data + (product->row_offsets ? product->row_offsets[row] : row * product->left.step);
+    if (product->row_offsets) {
+        UNROLL for (int i = 0; i < size.rows; i++) left[i] = product->left.data + product->row_offsets[first + i];
+    } else {
+        left[0] = product->left.data + first * product->left.step;
+        UNROLL for (int i = 1; i < size.rows; i++) left[i] = left[i - 1] + product->left.step;
     }
     const char *right = product->right.data;
     const ptrdiff_t right_step = product->right.step;
@@ -77,41 +94,43 @@ INLINE void multiply_tile(const PanelProduct *product, int64_t first, Prefetch *
         const ptrdiff_t end = product->segments[segment] + product->length * (ptrdiff_t)sizeof(float);
         for (ptrdiff_t at = product->segments[segment]; at != end; at += sizeof(float), right += right_step) {
             Floats columns[PANEL_VECTORS];
-            UNROLL for (int i = 0; i < vectors; i++) columns[i] = load(right + i * VECTOR_BYTES);
-            // Narrow tiles have no address registers to spare.
-            if (rows <= WIDE_TILE_ROWS)
-                __builtin_prefetch(ahead.next += ahead.step, READ, SECOND_LEVEL);
-            UNROLL for (int row = 0; row < rows; row++) {
+            UNROLL for (int i = 0; i < size.vectors; i++) columns[i] = load(right + i * VECTOR_BYTES);
+            // The smallest tiles are limited by their loads as it is.
+            if (size.rows > 1 && size.vectors > 1)
+                prefetch_line(ahead.next += ahead.step);
+            UNROLL for (int row = 0; row < size.rows; row++) {
                 float word;
                 memcpy(&word, left[row] + at, sizeof word);
-                UNROLL for (int i = 0; i < vectors; i++) sums[row][i] =
+                UNROLL for (int i = 0; i < size.vectors; i++) sums[row][i] =
                     accumulate(splat(word), columns[i], sums[row][i]);
             }
         }
     }
     prefetch->next = ahead.next;
-    finish_tile(sums, &product->finish, first, product->rows, product->columns, rows, vectors);
+    finish_tile(sums, &product->finish, first, 0, size);
 }
 
 typedef void (*TileRoutine)(const PanelProduct *product, int64_t first, Prefetch *prefetch);
 
-// For each width, tiles of 1, 2 and 4 rows and of the most rows. Those of 2 and 4 may be the tallest again.
-enum { TILE_HEIGHTS = 4, TALLEST = TILE_HEIGHTS - 1 };
+// For each width there are tiles of the most rows, and of 4, 2 and 1. The two in the middle may be NULL.
+enum { TILE_HEIGHTS = 4 };
 
 INLINE int tallest_tile(int vectors) { return vectors == PANEL_VECTORS ? WIDE_TILE_ROWS : NARROW_TILE_ROWS; }
 
 INLINE void multiply_panel(const PanelProduct *product, const TileRoutine tiles[][TILE_HEIGHTS]) {
     const int vectors = (int)divide_up(product->columns, LANES);
-    const int height = tallest_tile(vectors);
+    const int heights[TILE_HEIGHTS] = {tallest_tile(vectors), 4, 2, 1};
     Prefetch prefetch = {product->right.data};
     if (product->upcoming.size) {
-        int64_t words = max_i64(1, divide_up(product->rows, WIDE_TILE_ROWS) * product->n_segments * product->length);
+        int64_t words = max_i64(1, product->rows / heights[0] * product->n_segments * product->length);
         prefetch =
             (Prefetch){product->upcoming.data, min_i64(CACHE_LINE, divide_up((int64_t)product->upcoming.size, words))};
     }
-    for (int64_t first = 0; first < product->rows; first += height) {
-        int64_t left = product->rows - first;
-        tiles[vectors - 1][left > 4 ? TALLEST : left > 2 ? 2 : left - 1](product, first, &prefetch);
+    int64_t first = 0;
+    UNROLL for (int i = 0; i < TILE_HEIGHTS; i++) {
+        const TileRoutine tile = tiles[vectors - 1][i];
+        for (; tile && first + heights[i] <= product->rows; first += heights[i])
+            tile(product, first, &prefetch);
     }
 }
 
@@ -124,21 +143,20 @@ INLINE void multiply_panel(const PanelProduct *product, const TileRoutine tiles[
 
 #define TILE_ROUTINE(vectors, name, accumulate, suffix, rows) \
     static void name##_##suffix##_by_##vectors(const PanelProduct *product, int64_t first, Prefetch *prefetch) { \
-        multiply_tile(product, first, prefetch, accumulate, rows, vectors); \
+        multiply_tile(product, first, prefetch, accumulate, (TileSize){rows, vectors, product->columns}); \
     }
 #define OUTER_TILES(vectors, name, accumulate) \
     TILE_ROUTINE(vectors, name, accumulate, one, 1) TILE_ROUTINE(vectors, name, accumulate, most, tallest_tile(vectors))
-#define MIDDLE_TILES(vectors, name, accumulate) \
+#define ALL_TILES(vectors, name, accumulate) OUTER_TILES(vectors, name, accumulate) \
     TILE_ROUTINE(vectors, name, accumulate, two, 2) TILE_ROUTINE(vectors, name, accumulate, four, 4)
-#define LIST_TILES(vectors, name, two, four) \
-    {name##_one_by_##vectors, name##_##two##_by_##vectors, name##_##four##_by_##vectors, name##_most_by_##vectors},
-#define PANEL_ROUTINE(name, accumulate, two, four) \
-    EACH_WIDTH(OUTER_TILES, name, accumulate) \
+#define LIST_OUTER_TILES(vectors, name) {name##_most_by_##vectors, NULL, NULL, name##_one_by_##vectors},
+#define LIST_ALL_TILES(vectors, name) \
+    {name##_most_by_##vectors, name##_four_by_##vectors, name##_two_by_##vectors, name##_one_by_##vectors},
+// TILES is ALL_TILES or OUTER_TILES.
+#define PANEL_ROUTINE(name, accumulate, TILES) \
+    EACH_WIDTH(TILES, name, accumulate) \
     static void name(const PanelProduct *product) { \
-        static const TileRoutine tiles[][TILE_HEIGHTS] = {EACH_WIDTH(LIST_TILES, name, two, four)}; \
+        static const TileRoutine tiles[][TILE_HEIGHTS] = {EACH_WIDTH(LIST_##TILES, name)}; \
         multiply_panel(product, tiles); \
     }
-#define FLOAT_PANEL_ROUTINE(name, accumulate) \
-    EACH_WIDTH(MIDDLE_TILES, name, accumulate) PANEL_ROUTINE(name, accumulate, two, four)
-#define INTEGER_PANEL_ROUTINE(name, accumulate) PANEL_ROUTINE(name, accumulate, most, most)
 // clang-format on

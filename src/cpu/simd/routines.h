@@ -48,6 +48,8 @@ typedef void (*BlockRoutine)(const Block *blocks, int64_t rows, int64_t columns)
     X(TO_FLOAT16, to_float16)                                                                          \
     X(FROM_BFLOAT16, from_bfloat16)                                                                    \
     X(TO_BFLOAT16, to_bfloat16)                                                                        \
+    X(FROM_FLOAT8, from_float8) /* E4M3FN */                                                           \
+    X(TO_FLOAT8, to_float8)                                                                            \
     X(FROM_INT8, from_int8)                                                                            \
     X(FROM_UINT8, from_uint8)                                                                          \
     X(TO_BYTE, to_byte)                                                                                \
@@ -91,6 +93,7 @@ typedef struct {
     bool clamps;
     float low, high;
     Rows out;
+    Rows destination; // where the results end up in the end, if it is worth fetching that ahead
 } Finish;
 
 static inline Rows rows_at(Rows rows, int64_t row, int64_t column) {
@@ -101,6 +104,7 @@ static inline void finish_move(Finish *finish, int64_t rows, int64_t columns) {
     finish->initial = rows_at(finish->initial, rows, columns);
     finish->addend = rows_at(finish->addend, rows, columns);
     finish->out = rows_at(finish->out, rows, columns);
+    finish->destination = rows_at(finish->destination, rows, columns);
 }
 
 enum {
