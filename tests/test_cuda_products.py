@@ -136,7 +136,7 @@ SKINNY = {
 LINES = {
     "bottleneck": lambda: bottleneck(64, 128, 32),
     "shortcut": lambda: bottleneck(24, 200, 40, shortcut=True),
-    "no_tail": lambda: bottleneck(96, 160, 0),
+    "no_tail": lambda: bottleneck(48, 160, 0),
     "many_tiles": lambda: bottleneck(32, 128, 32, x=("n", 20, 21), sizes=[{"n": 5}, {"n": 1}]),
     "mlp": lambda: mlp(75, 96, 192),
 }
@@ -165,7 +165,7 @@ def check(cuda, monkeypatch, request):
         on_double = request.config.getoption("--double")
         monkeypatch.setenv("KILN_TACTIC", f"{tactic}:{candidate},map:0" if on_double else tactic)
         model, all_feeds = case()
-        others = [name for name in ("product_hopper", "product_mma", "product_line") if name != tactic]
+        others = [name for name in ("product_hopper", "product_mma", "product_line", "halo", "stack") if name != tactic]
         engine = kilnrt.build(model, device=cuda, precision=precision, disable=others)
         assert tactic in str(engine.describe())
         for feeds in all_feeds:
@@ -200,6 +200,19 @@ def test_hopper(hopper, check, name):
     check(CASES[name], "product_hopper", "fp16")
 
 
+@slow
+def test_blocks_share_weights(hopper, monkeypatch, request):
+    """The last pair of tiles has one that lies wholly beyond the rows."""
+    on_double = request.config.getoption("--double")
+    model, (feeds,) = dense(1100 if on_double else 16500, 256, 1024, residual=True)
+    for candidate in range(4):
+        monkeypatch.setenv("KILN_TACTIC", f"product_hopper:{candidate},map:0")
+        engine = kilnrt.build(model, "cuda", "fp16", disable=["product_mma"])
+        if "share weights" in str(engine.describe()):
+            return assert_outputs_match(engine.run(feeds, check=True), reference(model, feeds), TOLERANCES["fp16"])
+    pytest.fail("no candidate shares its weights")
+
+
 @pytest.mark.parametrize("name", cases(LINES))
 def test_line(hopper, check, name):
     check(LINES[name], "product_line", "fp16")
@@ -232,3 +245,22 @@ def test_integers_are_exact(hopper, check, dtype, tactic):
 @pytest.mark.parametrize("name", LARGE)
 def test_many_tiles(hopper, check, name, tactic):
     check(LARGE[name], tactic, "fp16")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tactic", ["product_mma", "product_hopper"])
+@pytest.mark.parametrize("offset", [1, 2])
+def test_unaligned_buffers(hopper, monkeypatch, tactic, offset):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setenv("KILN_TACTIC", tactic)
+    model, (feeds,) = CASES["ragged"]()
+    expected = reference(model, feeds)["y"]
+    engine = kilnrt.build(model, "cuda", "fp16", types=dict.fromkeys("xry", np.float16))
+
+    def shifted(array):
+        flat = np.concatenate([np.zeros(offset), array.ravel()])
+        return torch.tensor(flat, dtype=torch.float16, device="cuda")[offset:].view(array.shape)
+
+    y = shifted(0 * expected)
+    engine.run({name: shifted(array) for name, array in feeds.items()}, {"y": y})
+    assert_outputs_match({"y": y.float().cpu().numpy()}, {"y": expected}, TOLERANCES["fp16"])

@@ -8,7 +8,7 @@
 enum { MIN_REPEATS = 4, MAX_REPEATS = 20, MIN_ROUNDS = 3, MAX_ROUNDS = 15 };
 
 // From here on, what a launch adds to a single run hardly shows.
-static const double long_work_us = 250;
+static const double long_work_us = 1000;
 
 typedef struct Timer {
     CUevent marks[MAX_ROUNDS + 1];

@@ -10,18 +10,19 @@
 #include <string.h>
 
 // Pruning. Estimates compare well within a tactic, and only roughly between tactics.
-enum { MOST_PER_TACTIC = 16 };
+enum { MOST_PER_TACTIC = 8 };
 static const double WITHIN_TACTIC = 2.5, BETWEEN_TACTICS = 10;
 
 // Compiling. Beyond each tactic's best for each group, a build tries this many, or for a large model this many a group.
 // One takes about a third of a second on one core.
-enum { FURTHER_CANDIDATES = 360, FURTHER_PER_GROUP = 4 };
+enum { FURTHER_CANDIDATES = 160, FURTHER_PER_GROUP = 2 };
 
 // Timing. Every candidate gets a short look, and the few that come close get a longer one.
 static const double FIRST_BUDGET_US = 600, FINAL_BUDGET_US = 2500, FINALIST_MARGIN = 1.12;
 enum { FINALISTS = 4 };
-// One launch tells that a candidate is hopeless if it takes this many times the best, plus the host's overhead.
-static const double HOPELESS = 2, LAUNCH_OVERHEAD_US = 50;
+// One launch tells that a candidate is hopeless if it takes this many times the best, plus the host's overhead, which a
+// library on a busy host makes large.
+static const double HOPELESS = 2, LAUNCH_OVERHEAD_US = 400;
 // A chain has to save this share of its parts' time.
 static const double LEAST_CHAIN_GAIN = 0.01;
 static const double FORCED_GAIN_US = 1e12;

@@ -4,13 +4,13 @@
 #include "cuda/product/chains.h"
 #include "cuda/product/weights.h"
 
-enum { PROPOSALS = 11, PREFETCH_SHARERS = 8 };
+enum { PROPOSALS = 7, PREFETCHERS = 8 };
 
 typedef struct {
     HopperProblem problem;
     GpuFunction *function;
     GpuGrid grid;
-    int resident_blocks;
+    int resident_clusters;
 } State;
 
 bool hopper_problem_of(const Group *group, const GpuTarget *target, HopperProblem *problem) {
@@ -59,6 +59,7 @@ static void define_config(Prelude *prelude, const HopperConfig *config, const Ho
     prelude_int(prelude, "SLICES_PER_STEP", config->slices_per_step);
     prelude_int(prelude, "STAGES", config->stages);
     prelude_int(prelude, "SPLIT", config->split);
+    prelude_int(prelude, "SHARERS", config->sharers);
     prelude_int(prelude, "RESIDENT", config->resident);
     prelude_int(prelude, "LATE_TRIGGER", config->late_trigger);
     prelude_dim(prelude, "STEPS", layout->steps);
@@ -66,7 +67,7 @@ static void define_config(Prelude *prelude, const HopperConfig *config, const Ho
     prelude_int(prelude, "SUMS_AT", layout->sums_at);
     prelude_int(prelude, "BARRIERS_AT", layout->barriers_at);
     prelude_int(prelude, "SHARED_BYTES", layout->shared_bytes);
-    prelude_int(prelude, "PREFETCH_SHARERS", PREFETCH_SHARERS);
+    prelude_int(prelude, "PREFETCHERS", PREFETCHERS);
 }
 
 static void define_operands(Prelude *prelude, const HopperProblem *problem, const HopperConfig *config) {
@@ -102,8 +103,8 @@ static Bytes build(Device *device, const Group *group, const Config *opaque, Are
     // most networks, so the product that reads a wide one starts at its end.
     prelude_int(&prelude, "BACKWARDS", base->left_bytes > base->epilogue_bytes);
     define_operands(&prelude, &problem, config);
-    epilogue_define(&prelude, "Result", base, (EpilogueShape){config->run, config->early_fetches}, config->rows,
-                    config->columns);
+    epilogue_define(&prelude, "Result", base, (EpilogueShape){config->run, config->early_fetches},
+                    config->sharers * config->rows, config->columns);
     return gpu_compile(device, arena, "product/hopper.cu", prelude.text.data);
 }
 
@@ -120,9 +121,10 @@ static void load(Kernel *kernel, Bytes built) {
     hopper_problem_of(kernel->group, target, &state->problem);
     const HopperLayout layout = hopper_layout(&state->problem, config);
     state->function = gpu_function(gpu_load(kernel, built), "product", layout.shared_bytes);
-    state->grid =
-        (GpuGrid){.threads = layout.threads.count, .shared_bytes = layout.shared_bytes, .cluster = config->split};
-    state->resident_blocks = target->multiprocessors * config->blocks_per_sm;
+    state->grid = (GpuGrid){.threads = layout.threads.count,
+                            .shared_bytes = layout.shared_bytes,
+                            .cluster = config->split * config->sharers};
+    state->resident_clusters = target->multiprocessors * config->blocks_per_sm / config->sharers;
     const HopperProblem *problem = &state->problem;
     if (problem->packed)
         weights_request(kernel, &problem->problem, weight_order(&problem->left, &kernel->config));
@@ -154,11 +156,11 @@ static void enqueue(const Kernel *kernel, const Call *call) {
     const State *state = kernel->state;
     const HopperProblem *problem = &state->problem;
     const Product *product = &problem->problem.product;
-    const int64_t tiles = hopper_tiles(product, call, config->rows, config->columns);
+    const int64_t tiles = hopper_tiles(product, call, config->sharers * config->rows, config->columns);
     GpuGrid grid = state->grid;
     const int64_t unit = config->resident ? divide_up(product->columns.constant, config->columns) : 1;
     grid.blocks[0] =
-        config->split > 1 ? tiles * config->split : min_i64(tiles, max_i64(state->resident_blocks / unit, 1) * unit);
+        grid.cluster * (config->split > 1 ? tiles : min_i64(tiles, max_i64(state->resident_clusters / unit, 1) * unit));
     TensorMap left = source_map(kernel->device, &problem->left, call, config->rows, config->row_bytes), other = {0};
     if (problem->other.rank)
         other = source_map(kernel->device, &problem->other, call, problem->packed ? config->rows : config->columns,
@@ -174,6 +176,8 @@ static void describe(const Config *opaque, Text *text) {
                 config->blocks_per_sm);
     if (config->split > 1)
         text_format(text, ", split %d", config->split);
+    if (config->sharers > 1)
+        text_format(text, ", %d share weights", config->sharers);
     text_format(text, "%s%s", config->resident ? ", resident" : "", config->late_trigger ? ", late" : "");
 }
 

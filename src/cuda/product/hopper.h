@@ -31,7 +31,7 @@ typedef struct {
     int32_t rows, columns; // of a tile
     int32_t split, teams, blocks_per_sm, resident;
     int32_t warpgroups, row_bytes, slices_per_step, stages;
-    int32_t late_trigger;
+    int32_t sharers, late_trigger;
     int32_t run, early_fetches; // an EpilogueShape
 } HopperConfig;
 

@@ -8,6 +8,7 @@ enum {
     QUADRANT_REGISTERS = 512, // for each lane; a warp lives in one quadrant of the multiprocessor
     MAX_REGISTERS = 248,
     BLOCK_OVERHEAD_BYTES = 1024,
+    WGMMA_OTHER_REGISTERS = 26, // what ptxas wants beside an instruction's sums
 };
 
 Threads hopper_threads(int warpgroups, int blocks_per_sm, bool greedy) {
@@ -69,7 +70,8 @@ typedef struct {
 } Search;
 
 static double tiles_of(const Problem *problem, const HopperConfig *config) {
-    return problem->batch * ceil(problem->rows / config->rows) * ceil(problem->columns / config->columns);
+    return problem->batch * ceil(problem->rows / config->rows / config->sharers) * config->sharers *
+           ceil(problem->columns / config->columns);
 }
 
 static double estimate_us(const Search *search, const HopperConfig *config) {
@@ -117,6 +119,10 @@ static double estimate_us(const Search *search, const HopperConfig *config) {
            contended(contended((cycles + rounds * exchange) / CYCLES_PER_US, l2_us), search->memory_us);
 }
 
+// Sharing halves the weights' traffic. That saves power rather than cycles, so the estimate only gives it a place.
+static const double SHARING_GAIN = 0.98;
+enum { FEWEST_SHARED_STEPS = 4 };
+
 // Gives the config its stages and its epilogue, and adds it if it fits and is not pointless.
 static void consider(const Search *search, HopperConfig config) {
     const Problem *problem = &search->problem->problem;
@@ -127,6 +133,10 @@ static void consider(const Search *search, HopperConfig config) {
     if ((config.split > 1 && rounds > 1) || (config.teams > rounds) ||
         (config.resident && (rounds == 1 || problem->columns > target->multiprocessors * config.columns / 8.0)) ||
         (config.blocks_per_sm > 2 && blocks <= (config.blocks_per_sm - 2) * target->multiprocessors))
+        return;
+    // An instruction must fit the registers that the threads start with, even if they take more later.
+    if (config.columns / 2 + WGMMA_OTHER_REGISTERS >
+        hopper_threads(config.teams * config.warpgroups, config.blocks_per_sm, false).registers)
         return;
     HopperLayout layout = hopper_layout(search->problem, &config);
     const int spare = layout.threads.registers - sums_per_thread(&config) - WORKING_REGISTERS;
@@ -147,6 +157,10 @@ static void consider(const Search *search, HopperConfig config) {
     const double estimate = estimate_us(search, &config);
     config.late_trigger = triggers_late(estimate);
     candidates_add(search->candidates, &config, sizeof config, estimate);
+    config.sharers = 2;
+    if (search->problem->packed && !config.resident && config.split == 1 && config.blocks_per_sm == 1 &&
+        config.late_trigger && steps >= FEWEST_SHARED_STEPS)
+        candidates_add(search->candidates, &config, sizeof config, estimate_us(search, &config) * SHARING_GAIN);
 }
 
 static void vary_schedule(const Search *search, HopperConfig config) {
@@ -205,6 +219,6 @@ void hopper_list_configs(const HopperProblem *problem, const GpuTarget *target, 
         if (search.slices * row_bytes * 5 / 4 >= least_bytes)
             continue;
         least_bytes = search.slices * row_bytes;
-        vary_tile(&search, (HopperConfig){.row_bytes = row_bytes});
+        vary_tile(&search, (HopperConfig){.row_bytes = row_bytes, .sharers = 1});
     }
 }

@@ -30,7 +30,7 @@ template <typename Work> struct Deferred {
     }
 };
 
-enum DeferredKind { DEFERRED_COPIES, DEFERRED_STORES, DEFERRED_PRODUCTS };
+enum DeferredKind { DEFERRED_COPIES, DEFERRED_PRODUCTS };
 
 template <typename Work> inline Deferred<Work> &deferred(DeferredKind kind) {
     return ((Deferred<Work> *)emulated->thread_state)[kind];

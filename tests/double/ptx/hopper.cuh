@@ -8,17 +8,6 @@ DEVICE bool elected() {
     return emulated->thread.x % EMULATED_WARP == 0;
 }
 
-template <int COUNT> inline void combine_matrix_stores(MatrixLane *const *lanes) {
-    for (int matrix = 0; matrix < COUNT; matrix++)
-        for (int lane = 0; lane < EMULATED_WARP; lane++)
-            __builtin_memcpy(matrix_row(lanes, matrix, lane / 4) + lane % 4 * 2, &lanes[lane]->words[matrix], 4);
-}
-
-template <int COUNT> DEVICE void store_matrices(u32 address, const u32 (&from)[COUNT]) {
-    MatrixLane lane = {address, const_cast<u32 *>(from)};
-    warp_collective<MatrixLane, combine_matrix_stores<COUNT>>(lane);
-}
-
 DEVICE void publish_shared_writes() {}
 
 // ---- Barriers ----
@@ -64,7 +53,6 @@ template <bool FROM_CLUSTER = false> DEVICE void barrier_wait(u32 barrier, u32 p
 
 // ---- Clusters ----
 
-DEVICE u32 cluster_rank() { return emulated->cluster_rank; }
 template <bool ORDERED = true> DEVICE void cluster_arrive() { emulator_cluster_arrive(); }
 DEVICE void cluster_wait() { emulator_cluster_wait(); }
 
@@ -88,8 +76,8 @@ inline const EmulatedTensorMap &map_contents(const TensorMap &map, int kind, int
     return contents;
 }
 
-// Moves `count` elements along the innermost axis, between the tensor and the shared memory at `shared`.
-inline void move_run(const EmulatedTensorMap &map, const i64 *at, int count, u32 shared, bool store) {
+// Moves `count` elements along the innermost axis, from the tensor to the shared memory at `shared`.
+inline void move_run(const EmulatedTensorMap &map, const i64 *at, int count, u32 shared) {
     const u32 size = map.strides[0], mask = map.swizzle ? map.swizzle / 16 - 1 : 0;
     bool inside = true;
     char *run = map.data;
@@ -101,11 +89,9 @@ inline void move_run(const EmulatedTensorMap &map, const i64 *at, int count, u32
     for (int i = 0; i < count; i++, shared += size) {
         void *element = emulator_shared_pointer(shared ^ (shared >> 7 & mask) << 4, size);
         const bool exists = inside && (u64)(at[0] + i) < map.sizes[0];
-        if (exists && store)
-            __builtin_memcpy(run + (at[0] + i) * size, element, size);
-        else if (exists)
+        if (exists)
             __builtin_memcpy(element, run + (at[0] + i) * size, size);
-        else if (!store)
+        else
             __builtin_memset(element, 0, size);
     }
 }
@@ -116,7 +102,7 @@ inline u32 run_pitch(const EmulatedTensorMap &map, int count) {
 }
 
 // Returns the number of bytes.
-inline int move_box(const EmulatedTensorMap &map, const int *corner, u32 shared, bool store) {
+inline int move_box(const EmulatedTensorMap &map, const int *corner, u32 shared) {
     require_aligned("a box's shared address", shared, 128);
     int runs = 1, counts[5];
     for (int axis = 1; axis < map.rank; axis++)
@@ -125,7 +111,7 @@ inline int move_box(const EmulatedTensorMap &map, const int *corner, u32 shared,
         i64 at[5] = {corner[0]};
         for (int axis = 1, rest = run; axis < map.rank; rest /= counts[axis++])
             at[axis] = corner[axis] + rest % counts[axis] * map.steps[axis];
-        move_run(map, at, map.box[0], shared + run * run_pitch(map, map.box[0]), store);
+        move_run(map, at, map.box[0], shared + run * run_pitch(map, map.box[0]));
     }
     return runs * map.box[0] * map.strides[0];
 }
@@ -133,14 +119,7 @@ inline int move_box(const EmulatedTensorMap &map, const int *corner, u32 shared,
 DEVICE void prefetch_map(const TensorMap &) {}
 
 template <int RANK> DEVICE void tma_load(u32 to, const TensorMap &map, u32 barrier, const int (&at)[RANK]) {
-    barrier_update(barrier, 0, -move_box(map_contents(map, EMULATED_TILED_MAP, RANK), at, to, false));
-}
-
-template <int RANK>
-DEVICE void tma_multicast(u32 to, const TensorMap &map, u32 barrier, const int (&at)[RANK], u16 blocks) {
-    for (u32 rank = 0; blocks >> rank; rank++)
-        if (blocks >> rank & 1)
-            tma_load(in_block(to, rank), map, in_block(barrier, rank), at);
+    barrier_update(barrier, 0, -move_box(map_contents(map, EMULATED_TILED_MAP, RANK), at, to));
 }
 
 template <int RANK>
@@ -159,40 +138,22 @@ DEVICE void tma_load_im2col(u32 to, const TensorMap &opaque, u32 barrier, const 
         i64 at[RANK];
         for (int axis = 0; axis < RANK; axis++)
             at[axis] = window[axis] + (axis > 0 && axis < RANK - 1 ? tap[axis - 1] : 0);
-        move_run(map, at, map.channels, to + pixel * run_pitch(map, map.channels), false);
+        move_run(map, at, map.channels, to + pixel * run_pitch(map, map.channels));
         for (int axis = 1; window[axis] += map.steps[axis], axis < RANK - 1 && beyond(axis); axis++)
             window[axis] = map.lower[axis - 1];
     }
     barrier_update(barrier, 0, -(int)(map.pixels * map.channels * map.strides[0]));
 }
 
-struct BoxStore {
-    const EmulatedTensorMap *map;
-    int at[5];
-    u32 from;
-    void run() const { move_box(*map, at, from, true); }
-};
-
-template <int RANK> DEVICE void tma_store(u32 from, const TensorMap &map, const int (&at)[RANK]) {
-    BoxStore store = {&map_contents(map, EMULATED_TILED_MAP, RANK), {}, from};
-    for (int axis = 0; axis < RANK; axis++)
-        if ((store.at[axis] = at[axis]) < 0)
-            emulator_fail("a box is stored at a negative coordinate");
-    deferred<BoxStore>(DEFERRED_STORES).add(store);
-}
-
-DEVICE void bulk_load(u32 to, const void *from, u32 bytes, u32 barrier) {
+template <int RECEIVERS = 1> DEVICE void bulk_load(u32 to, const void *from, u32 bytes, u32 barrier) {
     require_aligned("a bulk copy's address or size", to | (u64)from | bytes, 16);
-    __builtin_memcpy(emulator_shared_pointer(to, bytes), from, bytes);
-    barrier_update(barrier, 0, -(int)bytes);
+    for (u32 rank = 0; rank < RECEIVERS; rank++) {
+        __builtin_memcpy(emulator_shared_pointer(RECEIVERS > 1 ? in_block(to, rank) : to, bytes), from, bytes);
+        barrier_update(RECEIVERS > 1 ? in_block(barrier, rank) : barrier, 0, -(int)bytes);
+    }
 }
 
 DEVICE void prefetch_to_l2(const void *from, u32 bytes) {
     require_aligned("a prefetch's address or size", (u64)from | bytes, 16);
     (void)((const volatile char *)from)[bytes - 1];
-}
-
-DEVICE void commit_stores() { deferred<BoxStore>(DEFERRED_STORES).commit(); }
-template <int PENDING> DEVICE void wait_until_stores_read() {
-    deferred<BoxStore>(DEFERRED_STORES).finish_all_but(PENDING);
 }

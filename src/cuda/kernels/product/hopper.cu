@@ -6,6 +6,8 @@
 //
 // Also from the prelude:
 //     SPLIT            the blocks of a cluster that divide one tile's depth, each taking STEPS steps
+//     SHARERS          the blocks of a cluster that take tiles one below another, each loading its part of the weights
+//                      for all of them
 //     RESIDENT         the block stays with one tile of columns, whose weights it loads once
 //     PACKED           the right operand is weights, packed as slices; else TMA brings it, perhaps RIGHT_TRANSPOSED
 //     HAS_ADDEND       after the product's OWN_STEPS come those of a second one, which is added to it
@@ -36,7 +38,7 @@ struct Shared {
     DEVICE u32 sums_came(u32 warp) const { return barrier(STAGES + 1 + warp); }
     // The barriers from here on hear from each warp of a team.
     static constexpr int FROM_TEAM = STAGES + 1 + TEAM_WARPS, BARRIERS = FROM_TEAM + STAGES + TEAMS;
-    DEVICE u32 empty(u32 slot) const { return barrier(FROM_TEAM + slot); }
+    DEVICE u32 empty(u32 slot) const { return barrier(FROM_TEAM + slot); } // and from the sharers' teams
     DEVICE u32 turn(u32 team) const { return barrier(FROM_TEAM + STAGES + team); }
 };
 static_assert(BARRIERS_AT + 8 * Shared::BARRIERS <= SHARED_BYTES, "too many barriers");
@@ -49,17 +51,18 @@ struct Tile {
 
 // The order of the tiles, and this block's share of them.
 struct Walk {
-    u32 row_tiles, column_tiles, count, first, stride, part;
+    static constexpr int CLUSTER = SPLIT * SHARERS;
+    u32 row_tiles, column_tiles, count, first, stride, part, sharer; // the sharers' tiles count as one
     DEVICE Walk(const Args &args)
-        : row_tiles(divide_up<u32>(ROWS, TILE_ROWS)), column_tiles(divide_up<u32>(COLUMNS, TILE_COLUMNS)),
-          count((u32)BATCH * row_tiles * column_tiles), first(blockIdx.x / SPLIT), stride(gridDim.x / SPLIT),
-          part(blockIdx.x % SPLIT) {}
+        : row_tiles(divide_up<u32>(ROWS, SHARERS * TILE_ROWS)), column_tiles(divide_up<u32>(COLUMNS, TILE_COLUMNS)),
+          count((u32)BATCH * row_tiles * column_tiles), first(blockIdx.x / CLUSTER), stride(gridDim.x / CLUSTER),
+          part(blockIdx.x % SPLIT), sharer(blockIdx.x % SHARERS) {}
 
     DEVICE Tile operator[](u32 index) const {
         const u32 batch = BATCH == 1 ? 0 : index / (row_tiles * column_tiles);
         index -= batch * row_tiles * column_tiles;
         const u32 row_tile = ROWS_FIRST ? index % row_tiles : index / column_tiles;
-        return {batch, BACKWARDS ? row_tiles - 1 - row_tile : row_tile,
+        return {batch, (BACKWARDS ? row_tiles - 1 - row_tile : row_tile) * SHARERS + sharer,
                 ROWS_FIRST ? index / row_tiles : index % column_tiles};
     }
 };
@@ -98,7 +101,8 @@ struct Producer {
 
     DEVICE void load_right(Tile tile, u32 step, u32 to, u32 barrier) const {
 #if PACKED
-        bulk_load(to, weights(tile, step), RIGHT_STEP, barrier);
+        constexpr int BYTES = RIGHT_STEP / SHARERS;
+        bulk_load<SHARERS>(to + walk.sharer * BYTES, weights(tile, step) + walk.sharer * BYTES, BYTES, barrier);
 #else
         static_assert(SLICES_PER_STEP == 1, "only weights are loaded several slices at a time");
         UNROLL for (int panel = 0; panel < (RIGHT_TRANSPOSED ? TILE_COLUMNS / PANEL_COLUMNS : 1); panel++)
@@ -121,10 +125,10 @@ struct Producer {
             load_right(tile, step, shared.right(step), RESIDENT ? shared.weights_came() : shared.full(step));
         }
         // The blocks that have these columns take turns to bring the rest as far as the L2 cache.
-        const u32 sharers = min(walk.row_tiles, (u32)PREFETCH_SHARERS);
-        const u32 place = BACKWARDS ? walk.row_tiles - 1 - tile.row_tile : tile.row_tile;
-        if (place < sharers)
-            for (u32 step = early + place; step < STEPS; step += sharers)
+        const u32 row_tiles = walk.row_tiles * SHARERS, prefetchers = min(row_tiles, (u32)PREFETCHERS);
+        const u32 place = BACKWARDS ? row_tiles - 1 - tile.row_tile : tile.row_tile;
+        if (place < prefetchers)
+            for (u32 step = early + place; step < STEPS; step += prefetchers)
                 prefetch_to_l2(weights(tile, step), RIGHT_STEP);
         return RESIDENT ? 0 : early;
     }
@@ -151,6 +155,9 @@ struct Producer {
                     load_right(tile, step, shared.right(ring.slot), shared.full(ring.slot));
             }
         }
+        // The block must outlive the last signals of the sharers.
+        for (u32 slot = 0; SHARERS > 1 && slot < STAGES; slot++, ring.advance())
+            barrier_wait(shared.empty(ring.slot), ring.parity ^ 1);
     }
 };
 
@@ -180,22 +187,28 @@ struct Consumer {
         wgmma_commit();
     }
 
+    DEVICE void release(u32 slot) const {
+        if (SHARERS == 1 && elected())
+            barrier_arrive(shared.empty(slot));
+        if (SHARERS > 1 && threadIdx.x % 32 < SHARERS)
+            barrier_arrive_in_block(shared.empty(slot), threadIdx.x % 32);
+    }
+
     DEVICE void multiply_tile(Sums &sums, Ring &ring) const {
         u32 previous = 0;
         _Pragma("unroll 1") for (u32 step = 0; step < STEPS; step++, ring.advance()) {
             barrier_wait(shared.full(ring.slot), ring.parity);
             multiply_step(sums, ring.slot, step);
             wgmma_wait<1>();
-            if (step > 0 && elected())
-                barrier_arrive(shared.empty(previous));
+            if (step > 0)
+                release(previous);
             previous = ring.slot;
         }
         if (TEAMS > 1 && elected())
             barrier_arrive(shared.turn((team + 1) % TEAMS));
         wgmma_wait<0>();
         UNROLL for (int block = 0; block < BLOCKS; block++) pin_registers(sums[block]);
-        if (elected())
-            barrier_arrive(shared.empty(previous));
+        release(previous);
     }
 
     // Each warp's rows belong to one block of the cluster. The others send it their sums, which it adds in a fixed
@@ -273,8 +286,9 @@ product(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap left_map, GRID_CONSTANT
     const Shared shared = {shared_address(dynamic_shared())};
     const u32 warp = __shfl_sync(~0U, threadIdx.x / 32, 0); // the shuffle tells the compiler that the lanes agree
     init_barriers<Shared::FROM_TEAM>(shared.barrier(0), 1, warp);
-    init_barriers<STAGES + TEAMS>(shared.barrier(Shared::FROM_TEAM), TEAM_WARPS, warp);
-    if (SPLIT > 1) {
+    init_barriers<STAGES>(shared.empty(0), SHARERS * TEAM_WARPS, warp);
+    init_barriers<TEAMS>(shared.turn(0), TEAM_WARPS, warp);
+    if (Walk::CLUSTER > 1) {
         cluster_arrive<false>();
         cluster_wait();
     }

@@ -10,28 +10,10 @@ DEVICE bool elected() {
     return yes;
 }
 
-// The opposite of load_matrices, for 2 or 4 matrices.
-template <int COUNT> DEVICE void store_matrices(u32 address, const u32 (&from)[COUNT]) {
-    if constexpr (COUNT == 2)
-        asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};" ::"r"(address), "r"(from[0]),
-                     "r"(from[1])
-                     : "memory");
-    else
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(from[0]),
-                     "r"(from[1]), "r"(from[2]), "r"(from[3])
-                     : "memory");
-}
-
 // Each thread that wrote shared memory calls this before the barrier after which TMA or wgmma read it.
 DEVICE void publish_shared_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // ---- Clusters ----
-
-DEVICE u32 cluster_rank() {
-    u32 rank;
-    asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-    return rank;
-}
 
 // The same place in the shared memory of another block of the cluster.
 DEVICE u32 in_block(u32 address, u32 rank) {
@@ -96,7 +78,7 @@ template <bool FROM_CLUSTER = false> DEVICE void barrier_wait(u32 barrier, u32 p
 }
 
 // ---- TMA. One thread issues a copy. Coordinates run innermost first, and shared addresses are multiples of 128.
-// What lies outside the tensor loads as zeros, still counts as bytes, and is not stored. ----
+// What lies outside the tensor loads as zeros, and still counts as bytes. ----
 
 // A GRID_CONSTANT parameter, from gpu_tiled_map or gpu_im2col_map.
 struct alignas(64) TensorMap {
@@ -108,28 +90,15 @@ DEVICE void prefetch_map(const TensorMap &map) { asm volatile("prefetch.tensorma
 // clang-format off
 // Every rank names all five coordinates as operands, and uses its own.
 #define COORDINATES "r"(at[0]), "r"(at[1]), "r"(at[2 % RANK]), "r"(at[3 % RANK]), "r"(at[4 % RANK])
-#define BY_RANK(COPY)                                                     \
-    if constexpr (RANK == 2) COPY("2d", "{%0, %1}");                      \
-    else if constexpr (RANK == 3) COPY("3d", "{%0, %1, %2}");             \
-    else if constexpr (RANK == 4) COPY("4d", "{%0, %1, %2, %3}");         \
-    else COPY("5d", "{%0, %1, %2, %3, %4}")
 
 template <int RANK> DEVICE void tma_load(u32 to, const TensorMap &map, u32 barrier, const int (&at)[RANK]) {
 #define COPY(rank, list)                                                                                  \
     asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes "     \
                  "[%5], [%6, " list "], [%7];" :: COORDINATES, "r"(to), "l"(&map), "r"(barrier) : "memory")
-    BY_RANK(COPY);
-#undef COPY
-}
-
-// Writes to the same place, and signals the same barrier, in every block of the mask.
-template <int RANK>
-DEVICE void tma_multicast(u32 to, const TensorMap &map, u32 barrier, const int (&at)[RANK], u16 blocks) {
-#define COPY(rank, list)                                                                                  \
-    asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes"      \
-                 ".multicast::cluster [%5], [%6, " list "], [%7], %8;"                                    \
-                 :: COORDINATES, "r"(to), "l"(&map), "r"(barrier), "h"(blocks) : "memory")
-    BY_RANK(COPY);
+    if constexpr (RANK == 2) COPY("2d", "{%0, %1}");
+    else if constexpr (RANK == 3) COPY("3d", "{%0, %1, %2}");
+    else if constexpr (RANK == 4) COPY("4d", "{%0, %1, %2, %3}");
+    else COPY("5d", "{%0, %1, %2, %3, %4}");
 #undef COPY
 }
 
@@ -147,31 +116,21 @@ DEVICE void tma_load_im2col(u32 to, const TensorMap &map, u32 barrier, const int
 #undef COPY
 }
 
-template <int RANK> DEVICE void tma_store(u32 from, const TensorMap &map, const int (&at)[RANK]) {
-#define COPY(rank, list)                                                                                  \
-    asm volatile("cp.async.bulk.tensor." rank ".global.shared::cta.bulk_group [%6, " list "], [%5];"      \
-                 :: COORDINATES, "r"(from), "l"(&map) : "memory")
-    BY_RANK(COPY);
-#undef COPY
-}
-
-#undef BY_RANK
 #undef COORDINATES
 // clang-format on
 
-// Plain runs of bytes: both addresses and the size are multiples of 16.
-DEVICE void bulk_load(u32 to, const void *from, u32 bytes, u32 barrier) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
-                 "l"(from), "r"(bytes), "r"(barrier)
-                 : "memory");
+// Plain runs of bytes: both addresses and the size are multiples of 16. It writes to the same place, and signals the
+// same barrier, in each of a cluster's RECEIVERS blocks.
+template <int RECEIVERS = 1> DEVICE void bulk_load(u32 to, const void *from, u32 bytes, u32 barrier) {
+#define COPY "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+    if constexpr (RECEIVERS == 1)
+        asm volatile(COPY " [%0], [%1], %2, [%3];" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
+    else
+        asm volatile(COPY ".multicast::cluster [%0], [%1], %2, [%3], %4;" ::"r"(to), "l"(from), "r"(bytes),
+                     "r"(barrier), "h"((u16)((1 << RECEIVERS) - 1))
+                     : "memory");
+#undef COPY
 }
 DEVICE void prefetch_to_l2(const void *from, u32 bytes) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
-// Ends this thread's current group of stores.
-DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-// Waits until all but this thread's last PENDING groups have read their shared memory, which must outlive them.
-template <int PENDING> DEVICE void wait_until_stores_read() {
-    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
