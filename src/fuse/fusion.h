@@ -1,8 +1,9 @@
 // What fusion decides about each node, shared by the files that implement fuse/schedule.h.
 //
-// A forward pass grows a spine from each anchor: the later nodes that its kernel can compute while the anchor's values are
-// still in registers. A backward pass then follows demand, and stores a node only where a consumer needs it in memory, or
-// where computing it again in each consumer would cost more. Every other node is copied into the groups that use it.
+// A forward pass grows a spine from each anchor: the later nodes that its kernel can compute while the anchor's values
+// are still in registers. A backward pass then follows demand, and stores a node only where a consumer needs it in
+// memory, or where computing it again in each consumer would cost more. Every other node is copied into the groups that
+// use it.
 #pragma once
 
 #include "fuse/extract.h"
@@ -62,6 +63,7 @@ typedef struct Placement {
     bool per_row;       // on a reduction's spine: it has one value for each row
     bool is_procedural; // cheaper to compute than to load, wherever it is used
     Cost cost;
+    Cost share; // the same, with an operand's cost divided among its uses
 
     bool is_stored;
     bool must_be_dense;   // it cannot be a slice of a concatenation's buffer, unless that slice is dense
@@ -83,7 +85,9 @@ typedef struct {
     VEC(Draft *) drafts;
 } Fusion;
 
-static inline Placement *placement_of(const Schedule *schedule, const Node *node) { return &schedule->placements[node->id]; }
+static inline Placement *placement_of(const Schedule *schedule, const Node *node) {
+    return &schedule->placements[node->id];
+}
 
 void fusion_grow_spines(Fusion *fusion);
 void fusion_place_tensors(Fusion *fusion);

@@ -49,7 +49,8 @@ static bool repeats_operand(const Node *node, int operand) {
     if (node->op == OP_POOL)
         return windows_overlap(node->attrs.pool.window);
     bool may_repeat = node->op == OP_BROADCAST || (node->op == OP_GATHER && operand == 0);
-    return may_repeat && dim_typical(shape_elements(&node->shape)) > dim_typical(shape_elements(&node->in[operand]->shape));
+    return may_repeat &&
+           dim_typical(shape_elements(&node->shape)) > dim_typical(shape_elements(&node->in[operand]->shape));
 }
 
 // Passes on to its operands the demand of a group that computes `node`.
@@ -162,13 +163,15 @@ static bool is_left_to_consumer(const Fusion *fusion, const Node *node) {
     const Placement *placement = at(fusion, node);
     if (op_is_view(node->op))
         return true;
-    if (node->op != OP_MAP || node->n_uses > 1 || placement->demand.repeated || placement->demand.group->group.kind != GROUP_REDUCE)
+    if (node->op != OP_MAP || node->n_uses > 1 || placement->demand.repeated ||
+        placement->demand.group->group.kind != GROUP_REDUCE)
         return false;
     // Such as a square before a sum, which could also overflow if it were stored in 16 bits.
     for (int i = 0; i < node->n_in; i++)
         if (node->in[i] != placement->parent && !at(fusion, node->in[i])->is_procedural)
             return false;
-    return dtype_size(node->dtype) >= dtype_size(placement->parent->dtype) && placement->cost.work <= CHEAP_WORK / 2 + 1;
+    return dtype_size(node->dtype) >= dtype_size(placement->parent->dtype) &&
+           placement->cost.work <= CHEAP_WORK / 2 + 1;
 }
 
 static bool should_store(const Fusion *fusion, const Node *node) {
@@ -205,7 +208,8 @@ static void visit(Fusion *fusion, const Node *node) {
 void fusion_place_tensors(Fusion *fusion) {
     const Graph *graph = fusion->schedule->graph;
     for (int i = 0; i < graph->inputs.count; i++)
-        at(fusion, graph->inputs.items[i])->location = add_buffer(fusion->schedule, BUFFER_INPUT, i, graph->inputs.items[i]);
+        at(fusion, graph->inputs.items[i])->location =
+            add_buffer(fusion->schedule, BUFFER_INPUT, i, graph->inputs.items[i]);
     place_outputs(fusion);
     for (const Node *node = graph->last; node; node = node->prev)
         visit(fusion, node);

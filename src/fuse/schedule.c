@@ -103,12 +103,15 @@ static void extract_host_group(Builder *builder, Extraction *extraction) {
     for (int i = 0; i < anchor->n_in; i++)
         boundary(extraction, anchor, i);
     for (int i = 0; i < anchor->n_results; i++)
-        extract_output(extraction, anchor->results[i], anchor->results[i], fusion_location(builder->schedule, anchor->results[i]));
+        extract_output(extraction, anchor->results[i], anchor->results[i],
+                       fusion_location(builder->schedule, anchor->results[i]));
     builder->draft->group.anchor = (Node *)anchor;
     extract_finish(extraction, &builder->draft->group);
 }
 
-static int by_node_id(const void *a, const void *b) { return (*(Store *const *)a)->node->id - (*(Store *const *)b)->node->id; }
+static int by_node_id(const void *a, const void *b) {
+    return (*(Store *const *)a)->node->id - (*(Store *const *)b)->node->id;
+}
 
 static void extract_kernel_group(Builder *builder, Extraction *extraction) {
     Draft *draft = builder->draft;
@@ -128,10 +131,10 @@ static void extract_kernel_group(Builder *builder, Extraction *extraction) {
         if (extraction->nodes.items[i]->op == OP_REDUCE)
             group->anchor = extraction->nodes.items[i];
 
-    const Node *domain = !anchor                    ? draft->stores.items[0]->node
-                         : anchor->op == OP_SCATTER ? anchor->in[1]
+    const Node *domain = !anchor                                        ? draft->stores.items[0]->node
+                         : anchor->op == OP_SCATTER                     ? anchor->in[1]
                          : anchor->op == OP_REDUCE || anchor->n_results ? anchor->in[0]
-                                                    : anchor;
+                                                                        : anchor;
     group->domain = domain->shape;
     extract_finish(extraction, group);
 }

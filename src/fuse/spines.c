@@ -34,31 +34,34 @@ static bool is_procedural(const Fusion *fusion, const Node *node) {
     return true;
 }
 
-static Cost cost_of_reading(const Fusion *fusion, const Node *node) {
-    const Placement *placement = at(fusion, node);
-    bool loaded = !placement->is_procedural && (placement->is_stored || placement->spine || node->is_constant);
-    return loaded ? (Cost){1, 1} : placement->cost;
-}
-
-static Cost cost_of_computing(const Fusion *fusion, const Node *node) {
-    // An operand with several uses is computed once, so each use bears a share of it, but no node costs less than an
-    // operand.
-    Cost shares = {0}, largest = {0};
-    for (int i = 0; i < node->n_in; i++) {
-        if (i && node->in[i] == node->in[i - 1])
-            continue;
-        const Cost operand = cost_of_reading(fusion, node->in[i]);
-        shares.loads += (int)divide_up(operand.loads, node->in[i]->n_uses);
-        shares.work += (int)divide_up(operand.work, node->in[i]->n_uses);
-        largest = (Cost){(int)max_i64(largest.loads, operand.loads), (int)max_i64(largest.work, operand.work)};
-    }
-    Cost cost = {node->op == OP_BROADCAST ? 0 : (int)max_i64(shares.loads, largest.loads),
-                 (is_slow_map(node) ? SLOW_MAP_WORK : 1) + (int)max_i64(shares.work, largest.work)};
+static Cost with_own_cost(const Node *node, Cost of_operands) {
+    Cost cost = {node->op == OP_BROADCAST ? 0 : of_operands.loads,
+                 (is_slow_map(node) ? SLOW_MAP_WORK : 1) + of_operands.work};
     for (int axis = 0; node->op == OP_POOL && axis < node->attrs.pool.window->rank; axis++) {
         cost.loads *= (int)node->attrs.pool.window->size[axis];
         cost.work *= (int)node->attrs.pool.window->size[axis];
     }
     return cost;
+}
+
+static Cost larger_cost(Cost a, Cost b) { return (Cost){(int)max_i64(a.loads, b.loads), (int)max_i64(a.work, b.work)}; }
+
+// An operand with several uses is computed once, so each use bears a share of it, but no node costs less than an
+// operand.
+static void find_cost(Fusion *fusion, const Node *node) {
+    Cost shares = {0}, largest = {0};
+    for (int i = 0; i < node->n_in; i++) {
+        if (i && node->in[i] == node->in[i - 1])
+            continue;
+        const Placement *operand = at(fusion, node->in[i]);
+        bool is_loaded = !operand->is_procedural && (operand->is_stored || operand->spine || node->in[i]->is_constant);
+        const Cost share = is_loaded ? (Cost){1, 1} : operand->share;
+        shares.loads += (int)divide_up(share.loads, node->in[i]->n_uses);
+        shares.work += (int)divide_up(share.work, node->in[i]->n_uses);
+        largest = larger_cost(largest, is_loaded ? share : operand->cost);
+    }
+    at(fusion, node)->share = with_own_cost(node, shares);
+    at(fusion, node)->cost = with_own_cost(node, larger_cost(shares, largest));
 }
 
 // ---- Operands ----
@@ -269,7 +272,7 @@ static void visit(Fusion *fusion, const Node *node) {
     placement->ready = ready_after(fusion, node);
     bool is_inlinable = (node->op > OP_INPUT && node->op <= OP_GATHER) || node->op == OP_POOL;
     if (is_inlinable || node->op == OP_REDUCE)
-        placement->cost = cost_of_computing(fusion, node);
+        find_cost(fusion, node);
     bool is_large = placement->cost.work > MAX_WORK || placement->cost.loads > MAX_LOADS;
     placement->is_procedural = is_inlinable && !is_large && is_procedural(fusion, node);
 
