@@ -52,9 +52,20 @@ static Node *softmax_input(const Node *node) {
                : NULL;
 }
 
+static bool never_holds(Graph *g, Node *condition) {
+    condition = unbroadcast(condition);
+    const Dim *values = known_values(g, condition);
+    for (int64_t i = 0; values && i < shape_elements(&condition->shape).constant; i++)
+        if (!dim_is(values[i], 0))
+            return false;
+    return values != NULL;
+}
+
 // The scores whose softmax is `weights`, which may have been cleared of the NaNs of fully masked rows.
-static Node *scores_of(Node *weights, bool *zero_empty_rows) {
+static Node *scores_of(Graph *g, Node *weights, bool *zero_empty_rows) {
     weights = skip_row_views(weights);
+    if (node_is_map(weights, MAP_SELECT) && never_holds(g, weights->in[0]))
+        weights = skip_row_views(weights->in[2]);
     *zero_empty_rows = node_is_map(weights, MAP_SELECT);
     if (!*zero_empty_rows)
         return softmax_input(weights);
@@ -288,7 +299,7 @@ static Node *raise_attention(Graph *g, Node *node, void *argument) {
     if (node->op != OP_MATMUL || skip_row_views(node->in[0])->n_uses > 1)
         return node;
     Attrs attrs = {.attention = {0}};
-    Node *logits = scores_of(node->in[0], &attrs.attention.zero_empty_rows);
+    Node *logits = scores_of(g, node->in[0], &attrs.attention.zero_empty_rows);
     Scores scores;
     if (!logits || dtype_compute(logits->dtype) != KILN_FLOAT32 || !match_scores(g, logits, 0, &scores) ||
         !suits_attention(scores.product, node))
