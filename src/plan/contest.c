@@ -301,6 +301,9 @@ static void drop(const Contest *contest, Candidate *candidate, const Judge *judg
     // A tactic may decline late, but under KILN_TACTIC nothing else may go wrong.
     if (code == KILN_DEVICE_FAULT || (judge->forced && code != KILN_UNSUPPORTED))
         fail_as(contest, candidate);
+    // Where estimates decide, a model always gets the same engine: a passing lack of memory must not make a slow one.
+    if (code == KILN_OUT_OF_MEMORY && !judge->bench.device->times_tactics)
+        fail_as(contest, candidate);
     log_message(judge->bench.device->log, level, "dropped %s for %s: %s",
                 config_label(contest->arena, candidate->tactic, &candidate->config),
                 group_label(contest->arena, contest->group), kiln_status_message(candidate->failure));
