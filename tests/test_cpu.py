@@ -12,7 +12,6 @@ from onnx import TensorProto, helper
 
 import kilnrt
 
-
 INSTRUCTION_SETS = {
     "x86_64": ["avx512", "avx2", pytest.param("emulated", marks=pytest.mark.slow)],
     "aarch64": ["neon"],

@@ -9,9 +9,7 @@ from helpers import BUILD, ROOT
 
 @pytest.mark.parametrize("name", SEEDS)
 def test_findings_stay_fixed(name, tmp_path):
-    # The conformance tests already run the models' seeds.
-    if name != "model":
-        write_seeds(name, tmp_path / "seeds")
+    write_seeds(name, tmp_path / "seeds")
     files = sorted([*(ROOT / "tests/fuzz/findings").glob(f"{name}-*"), *tmp_path.glob("seeds/*")])
     assert files
     process = subprocess.run([BUILD / f"tests/fuzz/fuzz_{name}", *files], capture_output=True, timeout=300, check=False)

@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -19,11 +20,18 @@ from kilnrt import backend
 STORED_SETS = ("simple", "pytorch-converted", "pytorch-operator")  # onnx 1.24 has dropped the last two
 
 ONNX_VERSION = tuple(map(int, onnx.__version__.split(".")[:2]))
+with np.errstate(invalid="ignore"):
+    INT4_WRAPS = np.float32(-9).astype(ml_dtypes.int4) == 7
 
-# Cases whose expected values do not follow from the specification: a pattern, whether this version of onnx has the
-# fault, and the proof.
+# Cases whose expected values do not follow from the specification: a pattern, whether the installed packages have
+# the fault, and the proof.
 CONTRADICTIONS = [
     ("test_bernoulli", True, "They expect NumPy's random draws, though the specification names no generator."),
+    (
+        "test_cast(like)?_FLOAT(16)?_to_U?INT[24]",
+        INT4_WRAPS,
+        "A float out of range is undefined. They expect what ml_dtypes gives, which wraps in 0.5, and is 0 in 0.7.",
+    ),
     (
         "test_dft_inverse",
         True,

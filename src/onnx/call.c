@@ -1,5 +1,6 @@
 #include "onnx/call.h"
 
+#include "ir/fold.h"
 #include "onnx/ratio.h"
 
 #include <string.h>
@@ -179,7 +180,22 @@ Dim choose_size(Dim condition, Dim if_true, Dim if_false) {
     return dim_max(dim_mul(condition, if_true), dim_mul(dim_not(condition), if_false));
 }
 
-Shape shape_without_marked(const Shape *shape, const Dim *marks, int count) {
+Shape call_name_sizes(const Call *c, const Shape *shape, const Dim *marks, int n_marks) {
+    bool is_known = true;
+    for (int i = 0; i < n_marks; i++)
+        is_known &= dim_is_constant(marks[i]);
+    if (is_known || !shape->rank)
+        return *shape;
+    int64_t largest = 1, typical = 1;
+    for (int axis = 0; axis < shape->rank; axis++) {
+        largest = max_i64(largest, dim_upper_bound(shape->dims[axis]));
+        typical = max_i64(typical, dim_typical(shape->dims[axis]));
+    }
+    Node *sizes = build_dims(c->g, KILN_INT64, &SHAPE(dim_of(shape->rank)), shape->dims);
+    return call_shape(c, (DimList){measure_values(c->g, sizes, 0, largest, typical), shape->rank});
+}
+
+Shape shape_without_marked(const Call *c, const Shape *shape, const Dim *marks, int count) {
     Shape result = {.rank = shape->rank - count};
     Dim place = dim_of(0);
     for (int axis = 0; axis < shape->rank; axis++) {
@@ -190,7 +206,7 @@ Shape shape_without_marked(const Shape *shape, const Dim *marks, int count) {
         }
         place = dim_add(place, kept);
     }
-    return result;
+    return call_name_sizes(c, &result, marks, shape->rank);
 }
 
 Shape shape_around(const Shape *shape, Dim axis) {

@@ -73,7 +73,9 @@ void call_spread(const Call *c, DimList axes, DimList values, int rank, Dim *per
 // dim_select for sizes. It gives one atom instead of a sum of products, so a shape's element count stays short.
 Dim choose_size(Dim condition, Dim if_true, Dim if_false);
 // `shape` without its `count` marked axes.
-Shape shape_without_marked(const Shape *shape, const Dim *marks, int count);
+Shape shape_without_marked(const Call *c, const Shape *shape, const Dim *marks, int count);
+// Where the marked axes are known only in a run, each size is a long expression. This puts symbols in their place.
+Shape call_name_sizes(const Call *c, const Shape *shape, const Dim *marks, int n_marks);
 // The shape as [before, size, after], around one axis.
 Shape shape_around(const Shape *shape, Dim axis);
 

@@ -180,7 +180,7 @@ void onnx_check_operators(Import *im, const OnnxModel *onnx) {
     }
     Survey survey = {.im = im, .seen = table_create(im->arena), .function_sizes = table_create(im->arena)};
     survey_graph(&survey, onnx->graph, onnx->opset);
-    if (survey.missing.count > 0 && onnx->opset == 0)
+    if (survey.missing.count > 0 && !onnx->states_opsets)
         fail(KILN_BAD_MODEL, "the model does not state its opset; the file may be truncated");
     if (survey.missing.count > 0)
         fail_missing(&survey);

@@ -308,7 +308,10 @@ OnnxModel *onnx_parse(Arena *arena, Arena *names, Bytes bytes) {
                 fail(KILN_BAD_MODEL, "not an ONNX model; if it is a TensorFlow graph, convert it with tf2onnx");
             break;
         case GRAPH: model->graph = parse_graph(&parser, field_bytes(&field)); break;
-        case OPSET: parse_opset(&parser, field_bytes(&field), &model->opset); break;
+        case OPSET:
+            model->states_opsets = true;
+            parse_opset(&parser, field_bytes(&field), &model->opset);
+            break;
         case FUNCTION: VEC_PUSH(arena, &model->functions, parse_function(&parser, field_bytes(&field))); break;
         default: break;
         }

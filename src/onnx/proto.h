@@ -101,7 +101,8 @@ typedef struct {
 } OnnxFunction;
 
 typedef struct {
-    int64_t opset; // of the default domain; 0 if it is not stated
+    int64_t opset;      // of the default domain; 0 if it is not stated
+    bool states_opsets; // of any domain
     OnnxGraph *graph;
     VEC(OnnxFunction *) functions;
 } OnnxModel;

@@ -58,8 +58,8 @@ static Node *lower_reduce(const Call *c) {
         all_known = all_known && dim_is_constant(mark);
     }
     if (!attr_int(c, "keepdims", 1))
-        kept =
-            shape_without_marked(&kept, marks, all_known ? __builtin_popcount(axes) : (int)min_i64(listed.count, rank));
+        kept = shape_without_marked(c, &kept, marks,
+                                    all_known ? __builtin_popcount(axes) : (int)min_i64(listed.count, rank));
     Node *y = reduce(c->g, c->rule->variant, build_reshape(c->g, x, &split), axes);
     return build_reshape(c->g, call_narrow(c, y), &kept);
 }

@@ -117,7 +117,7 @@ static Node *lower_squeeze(const Call *c) {
                       "optimal one is",
                       size, dim_of(dim_typical(size)));
     }
-    Shape shape = shape_without_marked(&x->shape, marks, count);
+    Shape shape = shape_without_marked(c, &x->shape, marks, count);
     return build_reshape(c->g, x, &shape);
 }
 
@@ -136,6 +136,7 @@ static Node *lower_unsqueeze(const Call *c) {
         shape.dims[axis] = choose_size(marks[axis], dim_of(1), size);
         source = dim_add(source, dim_not(marks[axis]));
     }
+    shape = call_name_sizes(c, &shape, marks, shape.rank);
     return build_reshape(c->g, x, &shape);
 }
 
