@@ -72,8 +72,13 @@ Shape shape_from_flags(const Arguments *arguments, const char *input, Shape fall
 }
 
 Tensors read_named_arrays(const char *path, const kiln_engine *engine) {
-    Tensors arrays = read_npz(path);
-    if (arrays.count == 1 && kiln_engine_input_count(engine) == 1 && equal(arrays.items[0].name, "arr_0"))
+    bool has_one_input = kiln_engine_input_count(engine) == 1, is_lone = has_one_input && ends_with(path, ".npy");
+    Tensors arrays = {0};
+    if (is_lone)
+        PUSH(arrays, read_npy(read_file(path), path));
+    else
+        arrays = read_npz(path);
+    if (is_lone || (has_one_input && arrays.count == 1 && equal(arrays.items[0].name, "arr_0")))
         arrays.items[0].name = kiln_engine_input(engine, 0)->name;
     return arrays;
 }

@@ -15,7 +15,7 @@ Shape usual_shape(const kiln_engine *engine, int profile, const kiln_tensor_info
 // The first shape that --shape gives the input; of a range, the middle one.
 Shape shape_from_flags(const Arguments *arguments, const char *input, Shape fallback);
 
-// As read_npz; but a lone array that was saved without a name gets that of the engine's lone input.
+// As read_npz; but an .npy, or a lone array that was saved without a name, is for the engine's lone input.
 Tensors read_named_arrays(const char *path, const kiln_engine *engine);
 
 // All the engine's inputs, in its order: from the files that the flags name, or random if they name none.

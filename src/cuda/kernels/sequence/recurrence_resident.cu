@@ -108,7 +108,7 @@ struct Share {
         unit = member * UNITS + local_unit;
         in_block = ROUNDS * THREADS == CHUNK * GROUPS || row < CHUNK;
         UNROLL for (int i = 0; i < PACK; i++) constants[i] =
-            read_constants(args, direction, min(unit + i, HIDDEN - 1u));
+            read_constants(args, direction, min(unit + i, (u32)HIDDEN - 1));
     }
 
     DEVICE void enter_chunk(const Args &args, int direction, Index first_sequence) {
