@@ -269,6 +269,12 @@ def test_compare_names_the_layer_that_overflows(device):
     assert 0 < by_name["layer2"]["error"] < 2e-3
 
 
+def test_compare_lists_the_layers_between_eight_bit_tensors():
+    report = kilnrt.compare(mlp([1] * 4), rows([0]), "cpu", "int8")
+    errors = {layer["name"]: layer["error"] for layer in report["layers"]}
+    assert 0 < errors["layer0"] < errors["layer1"] < errors["layer2"] < errors["layer3"] < 0.05
+
+
 def test_compare_follows_tensors_through_layout_and_takes_saved_values():
     (feeds,) = images([0])
     inner = make_model(

@@ -17,7 +17,7 @@ static const Pass optimizing_passes[] = {
 
 static const Pass typing_passes[] = {
     {NULL, pass_quantize},
-    {"fold-affine", pass_fold_affine},
+    {"fold-requantization", pass_fold_affine},
     {NULL, pass_precision},
 };
 

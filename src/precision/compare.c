@@ -42,8 +42,11 @@ static void expose_layers(void *argument, Model *model, const PassOptions *optio
     const Table *makers = find_makers(layers->arena, model->main);
     Measured *by_position = NEW_ARRAY(layers->arena, Measured, model->main->next_id);
     int positions = model->main->next_id;
+    // Folding the next layer's scale into an 8-bit layer would leave it with no value of its own.
+    PassOptions kept = *options;
+    kept.disabled = arena_format(layers->arena, "fold-requantization,%s", options->disabled ? options->disabled : "");
     model->keeps_names = true;
-    passes_run(model, options);
+    passes_run(model, &kept);
     model->keeps_names = false;
 
     NodeList nodes = {0};
