@@ -68,7 +68,7 @@ def main() -> int:
             report = subprocess.check_output(["kiln", "bench", model, "--json", "-o", outputs, *sys.argv[1:]])
             times.append(json.loads(report)["median_ms"])
             results.append(np.load(outputs)["y"])
-    np.testing.assert_allclose(*results, atol=1e-5)
+    np.testing.assert_allclose(results[1], results[0], atol=1e-5)
     print(f"operator {times[0]:.4f} ms, loop {times[1]:.4f} ms, ratio {times[1] / times[0]:.3f}")
     return 0 if times[1] <= ALLOWED_RATIO * times[0] else 1
 

@@ -32,8 +32,8 @@ def _parse(words: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("engine", type=Path, metavar="ENGINE", help="an engine or a model; its file gives the model's name")
     add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
-    add("--port", type=_positive, default=8000, metavar="N", help="(%(default)s)")
-    add("--replicas", type=_positive, default=1, metavar="N", help="(%(default)s)")
+    add("--port", type=_positive, default=8000, metavar="N", help="the port to listen on (%(default)s)")
+    add("--replicas", type=_positive, default=1, metavar="N", help="how many copies of the engine serve (%(default)s)")
     add("--address", metavar="RAY_ADDRESS", help="a running Ray cluster; by default, Ray is started here")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto takes GPUs if Ray has any")
     add("--threads", type=_positive, metavar="N", help="CPUs for each replica; by default, an equal share")

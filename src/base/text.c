@@ -1,6 +1,11 @@
 #include "base/text.h"
 
+#include "base/error.h"
+
+#include <locale.h>
+#include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum { FIRST_CAPACITY = 32 };
@@ -73,4 +78,14 @@ void text_json_string(Text *text, const char *string) {
         s += length ? length : 1;
     }
     text_append(text, "\"", 1);
+}
+
+double parse_number(const char *text) {
+    locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
+    if (!plain)
+        fail(KILN_OUT_OF_MEMORY, "out of host memory");
+    char *end;
+    double number = strtod_l(text, &end, plain);
+    freelocale(plain);
+    return end == text || *end ? NAN : number;
 }

@@ -17,3 +17,6 @@ void text_format(Text *text, const char *format, ...) PRINTF_LIKE(2, 3);
 void text_vformat(Text *text, const char *format, va_list arguments) PRINTF_LIKE(2, 0);
 // A quoted JSON string. Bytes that are not UTF-8 become U+FFFD.
 void text_json_string(Text *text, const char *string);
+
+// NaN unless the whole text is a number. The decimal point is a full stop in any locale.
+double parse_number(const char *text);

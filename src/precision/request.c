@@ -2,9 +2,7 @@
 
 #include "passes/decisions.h"
 
-#include <locale.h>
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
 const char *const precision_option_names[] = {"layer-precision", "calibration", "max-error", NULL};
@@ -12,17 +10,6 @@ const char *const precision_option_names[] = {"layer-precision", "calibration", 
 const char *method_name(CalibrationMethod method) {
     static const char *const names[] = {"mse", "minmax", "entropy", "percentile", PLACEHOLDER_METHOD};
     return names[method];
-}
-
-// NaN unless the whole text is a number. The decimal point is a full stop in any locale.
-static double parse_number(const char *text) {
-    locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
-    if (!plain)
-        fail(KILN_OUT_OF_MEMORY, "out of host memory");
-    char *end;
-    double number = strtod_l(text, &end, plain);
-    freelocale(plain);
-    return end == text || *end ? NAN : number;
 }
 
 static void set_layer_precisions(Arena *arena, PrecisionRequest *request, const char *list) {

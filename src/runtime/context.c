@@ -2,7 +2,6 @@
 
 #include "base/suggest.h"
 
-#include <locale.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -82,14 +81,8 @@ static void set_checked(kiln_context *context, const char *value) {
 }
 
 static double parse_seconds(const char *value) {
-    // The caller's locale may have a decimal comma.
-    locale_t plain = newlocale(LC_NUMERIC_MASK, "C", (locale_t)0);
-    if (!plain)
-        fail(KILN_OUT_OF_MEMORY, "out of host memory");
-    char *end;
-    double seconds = strtod_l(value, &end, plain);
-    freelocale(plain);
-    if (end == value || *end || isnan(seconds) || seconds < 0)
+    double seconds = parse_number(value);
+    if (isnan(seconds) || seconds < 0)
         fail(KILN_INVALID_ARGUMENT, "\"time-limit\" must be a number of seconds, or 0 for none, not \"%s\"", value);
     return seconds;
 }

@@ -27,15 +27,9 @@ class ITensor:
         return self.shape is not None and Dims(self.shape) != self._model_shape
 
 
-@dataclasses.dataclass
-class ILayer:
-    """One ONNX node; `type` is its operator's name."""
-
-    name: str
-    type: str
+class _Connected:
     _inputs: list[ITensor]
     _outputs: list[ITensor]
-    precision: DataType | None = None
 
     @property
     def num_inputs(self) -> int:
@@ -50,6 +44,17 @@ class ILayer:
 
     def get_output(self, index: int) -> ITensor:
         return self._outputs[index]
+
+
+@dataclasses.dataclass
+class ILayer(_Connected):
+    """One ONNX node; `type` is its operator's name."""
+
+    name: str
+    type: str
+    _inputs: list[ITensor]
+    _outputs: list[ITensor]
+    precision: DataType | None = None
 
     def set_output_type(self, index: int, dtype: DataType) -> None:
         """A layer's outputs have its precision, so this sets that unless it is set."""
@@ -67,7 +72,7 @@ def _rename(graph: "onnx.GraphProto", names: dict[str, str]) -> None:
                 _rename(attribute.g, names)
 
 
-class INetworkDefinition(Scoped):
+class INetworkDefinition(Scoped, _Connected):
     has_implicit_batch_dimension = False
 
     def __init__(self, flags: int) -> None:
@@ -80,22 +85,8 @@ class INetworkDefinition(Scoped):
         self._layers: list[ILayer] | None = None
 
     @property
-    def num_inputs(self) -> int:
-        return len(self._inputs)
-
-    @property
-    def num_outputs(self) -> int:
-        return len(self._outputs)
-
-    @property
     def num_layers(self) -> int:
         return len(self._read_layers())
-
-    def get_input(self, index: int) -> ITensor:
-        return self._inputs[index]
-
-    def get_output(self, index: int) -> ITensor:
-        return self._outputs[index]
 
     def get_layer(self, index: int) -> ILayer:
         return self._read_layers()[index]
