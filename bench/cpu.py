@@ -30,8 +30,10 @@ NAMES = [
 ]  # fmt: skip
 RUNTIMES = ("kiln", "onnxruntime")
 TOLERANCE = 1e-4
-TURNS = 3
+FEWEST_TURNS = 3
+TURN_S = 0.05
 PAUSE_S = 0.1  # lets the other side's threads stop spinning
+PEAK_TRIES = 10
 KIBIBYTE = 1024
 
 Feeds = dict[str, Any]
@@ -77,20 +79,26 @@ def import_runtime(runtime: str) -> Callable[[str | bytes, int], Runner]:
     return open_session
 
 
-def time_in_turn(runners: list[Runner], feeds: Feeds, seconds: float) -> list[float]:
-    """Each runner's median time in milliseconds, in the best of its turns."""
-    medians: list[list[float]] = [[] for _ in runners]
-    for _ in range(TURNS):
-        for run, own in zip(runners, medians, strict=True):
-            time.sleep(PAUSE_S)
-            times: list[float] = []
-            end = time.perf_counter() + seconds / TURNS
-            while not times or time.perf_counter() < end:
-                start = time.perf_counter()
-                run(feeds)
-                times.append(time.perf_counter() - start)
-            own.append(statistics.median(times) * 1e3)
-    return [min(own) for own in medians]
+def time_turn(run: Runner, feeds: Feeds) -> float:
+    """The median time of the runs in one turn, in milliseconds."""
+    times: list[float] = []
+    end = time.perf_counter() + TURN_S
+    while not times or time.perf_counter() < end:
+        start = time.perf_counter()
+        run(feeds)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e3
+
+
+def time_in_turn(runners: list[Runner], feeds: Feeds, seconds: float, threads: int) -> list[list[float]]:
+    """Each runner's time in each of its turns. Those are short, so that slow spells hit all runners alike."""
+    turns: list[list[float]] = [[] for _ in runners]
+    end = time.perf_counter() + seconds * len(runners)
+    while len(turns[0]) < FEWEST_TURNS or time.perf_counter() < end:
+        for run, own in zip(runners, turns, strict=True):
+            time.sleep(PAUSE_S if threads > 1 else 0)
+            own.append(time_turn(run, feeds))
+    return turns
 
 
 def describe_machine() -> str:
@@ -115,8 +123,9 @@ def compare_runs(options: argparse.Namespace) -> None:
             runners = [import_runtime(runtime)(str(model), threads) for runtime in RUNTIMES]
             ours, theirs = (run(feeds)[0].astype(np.float64) for run in runners)
             error = float(np.sqrt(np.square(ours - theirs).sum() / np.square(theirs).sum()))
-            kiln_ms, ort_ms = time_in_turn(runners, feeds, options.seconds)
-            speedups.append(ort_ms / kiln_ms)
+            turns = time_in_turn(runners, feeds, options.seconds, threads)
+            kiln_ms, ort_ms = map(statistics.median, turns)
+            speedups.append(statistics.median(ort / kiln for kiln, ort in zip(*turns, strict=True)))
             print(f"{name:20} {threads:7} {kiln_ms:10.4g} {ort_ms:10.4g} {speedups[-1]:8.2f} {error:9.1e}", flush=True)
             if not error <= TOLERANCE:
                 sys.exit(f"{name}: the results differ by more than {TOLERANCE}")
@@ -166,23 +175,23 @@ def compare_matmul(options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder) / "peak"
         subprocess.run(["cc", "-O2", "-march=native", "-ffp-contract=fast", HERE / "peak.c", "-o", program], check=True)
-        peak = float(subprocess.check_output([program]))
+        peak = max(float(subprocess.check_output([program])) for _ in range(PEAK_TRIES))
     print(f"peak {peak:.1f} GFLOP/s")
     for size in (1024, 2048):
         x, weights = np.random.default_rng(0).standard_normal((2, size, size), np.float32)
         runners = [import_runtime(runtime)(one_node_model("MatMul", x, weights), 1) for runtime in RUNTIMES]
-        for runtime, milliseconds in zip(RUNTIMES, time_in_turn(runners, {"x": x}, options.seconds), strict=True):
-            rate = 2 * size**3 / milliseconds / 1e6
-            print(f"{size:4} {runtime:12} {rate:.1f} GFLOP/s, {rate / peak:.0%} of the peak")
+        for runtime, turns in zip(RUNTIMES, time_in_turn(runners, {"x": x}, options.seconds, 1), strict=True):
+            best, usual = (2 * size**3 / pick(turns) / 1e6 / peak for pick in (min, statistics.median))
+            print(f"{size:4} {runtime:12} {best:.0%} of the peak in its best turn, {usual:.0%} in the median one")
 
 
 def compare_calls(options: argparse.Namespace) -> None:
     x = np.ones((1, 4), np.float32)
     model = one_node_model("Relu", x)
     runners = [import_runtime(runtime)(model, options.threads[0]) for runtime in RUNTIMES]
-    times = time_in_turn(runners, {"x": x}, options.seconds)
-    for runtime, milliseconds in zip(RUNTIMES, times, strict=True):
-        print(f"{runtime:12} {milliseconds * 1e3:.2f} us a call")
+    times = time_in_turn(runners, {"x": x}, options.seconds, options.threads[0])
+    for runtime, turns in zip(RUNTIMES, times, strict=True):
+        print(f"{runtime:12} {statistics.median(turns) * 1e3:.2f} us a call")
 
 
 def main() -> None:
