@@ -33,7 +33,7 @@ every_epilogue = pytest.mark.parametrize(
 def check_tactic(monkeypatch, tactic, model, feeds, precision="fp32", **options):
     monkeypatch.setenv("KILN_DOUBLE_CUBLASLT", "1")
     monkeypatch.setenv("KILN_TACTIC", tactic)
-    engine = kilnrt.build(model, device="cuda", precision=precision, verbose=True, **options)
+    engine = kilnrt.build(model, device="cuda", precision=precision, verbose=True, disable="chains", **options)
     assert f'"{tactic}' in json.dumps([layer["tactic"] for layer in engine.describe()["layers"]])
     monkeypatch.delenv("KILN_TACTIC")
     loaded = kilnrt.load(engine.serialize(), device="cuda", exact=True)

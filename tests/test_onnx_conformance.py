@@ -29,8 +29,8 @@ CONTRADICTIONS = [
     ("test_bernoulli", True, "They expect NumPy's random draws, though the specification names no generator."),
     (
         "test_cast(like)?_FLOAT(16)?_to_U?INT[24]",
-        INT4_WRAPS,
-        "A float out of range is undefined. They expect what ml_dtypes gives, which wraps in 0.5, and is 0 in 0.7.",
+        not INT4_WRAPS,
+        "A float out of range is undefined. They expect what ml_dtypes gives: the low bits, as here, but 0 in 0.7.",
     ),
     (
         "test_dft_inverse",

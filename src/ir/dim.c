@@ -9,6 +9,8 @@
 
 // Limits the size of an expression written out as a tree, and so the time that any walk over it takes.
 enum { MAX_WEIGHT = 1 << 14 };
+// A product of sums that would be larger than this when multiplied out keeps its brackets.
+enum { MOST_EXPANDED_WEIGHT = 1 << 10 };
 
 struct DimPool {
     Arena *arena;
@@ -228,7 +230,7 @@ static Dim multiply_terms(const Term *a, const Term *b, DimPool *pool) {
     return monomial(checked_mul(a->coefficient, b->coefficient), factors, n, pool);
 }
 
-Dim dim_mul(Dim a, Dim b) {
+static Dim multiply_out(Dim a, Dim b) {
     if (!a.poly)
         return add_scaled(dim_of(0), a.constant, b);
     Dim product = add_scaled(dim_of(0), b.constant, a);
@@ -238,6 +240,23 @@ Dim dim_mul(Dim a, Dim b) {
         for (int j = 0; j < dim_terms(b); j++)
             product = dim_add(product, multiply_terms(&a.poly->terms[i], &b.poly->terms[j], pool));
     return product;
+}
+
+static int summands(Dim a) { return dim_terms(a) + (a.constant != 0); }
+
+// A sum as one term. Its atom is a division by 1, and its divisor stays in sight for alignment.
+static Dim bracketed(Dim a) {
+    if (summands(a) == 1)
+        return a;
+    const int64_t divisor = dim_divisor(a);
+    a = dim_div(a, dim_of(divisor));
+    return dim_times(dim_make_atom(ATOM_DIV, a, dim_of(1), dim_lower_bound(a), dim_upper_bound(a)), divisor);
+}
+
+Dim dim_mul(Dim a, Dim b) {
+    bool is_large =
+        a.poly && b.poly && a.poly->weight * summands(b) + b.poly->weight * summands(a) > MOST_EXPANDED_WEIGHT;
+    return is_large ? multiply_out(bracketed(a), bracketed(b)) : multiply_out(a, b);
 }
 
 static bool divide_terms(const Term *a, const Term *b, DimPool *pool, Dim *quotient) {
@@ -269,7 +288,7 @@ void dim_long_division(Dim a, Dim b, Dim *quotient, Dim *remainder) {
             continue;
         }
         *quotient = dim_add(*quotient, part);
-        *remainder = dim_sub(*remainder, dim_mul(part, b));
+        *remainder = dim_sub(*remainder, multiply_out(part, b));
         steps++;
     }
 }

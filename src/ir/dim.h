@@ -1,8 +1,9 @@
 // Integer expressions: the sizes of tensors, and the index arithmetic inside kernels.
 //
 // A Dim is a constant plus a polynomial over atoms, in a canonical form, so equal expressions compare equal and
-// Dims that differ by a constant share their polynomial. Arithmetic that overflows fails with KILN_UNSUPPORTED.
-// Making Dims allocates and is safe from any thread; evaluating them does not allocate.
+// Dims that differ by a constant share their polynomial. Only very long products are not multiplied out. Arithmetic
+// that overflows fails with KILN_UNSUPPORTED. Making Dims allocates and is safe from any thread; evaluating them does
+// not allocate.
 #pragma once
 
 #include "base/text.h"

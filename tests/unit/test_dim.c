@@ -106,7 +106,31 @@ static void indices_simplify(void) {
     CHECK_FAILS(dim_times(dim_of(INT64_MAX), 2), KILN_UNSUPPORTED, "overflows");
 }
 
+// Multiplied out, this product would have 3^8 terms.
+static void long_products_keep_their_brackets(void) {
+    enum { FACTORS = 8, SUMMANDS = 3, COUNT_OF_SYMBOLS = FACTORS * SUMMANDS };
+    DimPool *pool = dim_pool_create(arena_scratch());
+    Symbol symbols[COUNT_OF_SYMBOLS];
+    int64_t values[COUNT_OF_SYMBOLS], expected = 1;
+    Dim product = dim_of(1);
+    for (int factor = 0, id = 0; factor < FACTORS; factor++) {
+        Dim sum = dim_of(0);
+        int64_t value = 0;
+        for (int i = 0; i < SUMMANDS; i++, id++) {
+            symbols[id] = (Symbol){.id = id, .min = -9, .max = 9};
+            values[id] = id % 7 - 2;
+            sum = dim_add(sum, dim_times(dim_symbol(pool, &symbols[id]), 2));
+            value += 2 * values[id];
+        }
+        product = dim_mul(product, dim_plus(sum, factor ? 1 : 0));
+        expected *= value + (factor ? 1 : 0);
+    }
+    CHECK(expected != 0 && dim_eval(product, values, NULL) == expected);
+    CHECK(dim_divisor(product) == 2);
+}
+
 int main(void) {
+    RUN(long_products_keep_their_brackets);
     RUN(random_expressions_keep_their_values);
     RUN(indices_simplify);
     return 0;

@@ -105,10 +105,16 @@ static int row_alignment(const Group *group, const StridedView *view, int64_t de
     return alignment;
 }
 
+bool attention_is_tiny(const Node *node) {
+    const double products_in_a_launch = 1 << 15;
+    const double keys = (double)dim_upper_bound(node->in[VALUE]->shape.dims[2]);
+    return keys * (double)dim_upper_bound(shape_elements(&node->shape)) <= products_in_a_launch;
+}
+
 static bool suits_tensor_cores(const GpuTarget *gpu, const Node *node) {
     const DType dtype = node->in[QUERY]->dtype;
     const bool needs_sm_80 = dtype == KILN_BFLOAT16 || (dtype == KILN_FLOAT32 && node->attrs.attention.tf32);
-    return ((dtype == KILN_FLOAT16 && gpu->sm >= 75) || (needs_sm_80 && gpu->sm >= 80)) &&
+    return ((dtype == KILN_FLOAT16 && gpu->sm >= 75) || (needs_sm_80 && gpu->sm >= 80)) && !attention_is_tiny(node) &&
            isnormal(node->attrs.attention.scale) && node->attrs.attention.scale > 0;
 }
 

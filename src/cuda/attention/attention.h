@@ -33,6 +33,8 @@ typedef struct {
     StridedView views[BIAS];
 } CoreOperands;
 
+// Tensor cores round the softmax's weights. Where they cannot save any time, that error is not worth having.
+bool attention_is_tiny(const Node *node);
 // Whether q, k and v are strided views of one type that the tensor cores may multiply, with constant head sizes.
 bool attention_core_operands(const GpuTarget *gpu, const Attention *attention, CoreOperands *operands);
 // What kernels/attention/softmax.cuh needs, where keys come in tiles of `tile_keys`.

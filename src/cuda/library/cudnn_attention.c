@@ -1,6 +1,7 @@
 // Attention of static shapes through cuDNN, which recognises it in a graph of products and reductions.
 //
 // It gets no masks: it does not promise the operator's result for a row that is all masked.
+#include "cuda/attention/attention.h"
 #include "cuda/library/cudnn.h"
 
 enum { SLOT_Q, SLOT_K, SLOT_V, SLOT_RESULT, SLOT_SCALE };
@@ -114,7 +115,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
         return;
     const Node *node = group->anchor;
     const DType dtype = node->in[SLOT_Q]->dtype;
-    if ((dtype != KILN_FLOAT16 && dtype != KILN_BFLOAT16) || node->attrs.attention.causal ||
+    if ((dtype != KILN_FLOAT16 && dtype != KILN_BFLOAT16) || node->attrs.attention.causal || attention_is_tiny(node) ||
         node->attrs.attention.scale <= 0 || node->n_in > OPERANDS)
         return;
     for (int slot = 0; slot < OPERANDS; slot++) {

@@ -33,12 +33,9 @@ static Node *cast_to(const Call *c, DType dtype) {
         return cast_to_exponent(c, x);
     if (is_float8(dtype) && attr_int(c, "saturate", 1))
         return emit_saturate(c->g, x, dtype);
-    if (dtype_is_float(x->dtype) && dtype_is_integer(dtype) && dtype_compute(dtype) != dtype) {
-        // ONNX leaves a value that is out of range undefined. NumPy's narrow integers make it zero.
-        Node *inside = emit_clamp(c->g, x, scalar_to_double(dtype, dtype_lowest(dtype)),
-                                  scalar_to_double(dtype, dtype_highest(dtype)));
-        x = emit_where(c->g, emit_equal(c->g, x, inside), x, 0);
-    }
+    // A value beyond the range of a 4- or 2-bit integer keeps its low bits.
+    if (dtype_is_float(x->dtype) && dtype_is_integer(dtype) && dtype_compute(dtype) != dtype)
+        x = build_cast(c->g, x, KILN_INT32);
     Node *y = build_cast(c->g, x, dtype);
     return dtype_is_float(x->dtype) && dtype_is_integer(dtype) ? fold_to_dims(c->g, y) : y;
 }
