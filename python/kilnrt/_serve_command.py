@@ -17,6 +17,8 @@ from ._errors import Error, ErrorCode
 from ._local_ray import loopback_environment
 
 MEBIBYTE = 1 << 20
+# By default Ray lowers its workers' priority, and kills a proxy that takes 15 s to start. A busy machine is no fault.
+PATIENT_RAY = {"RAY_worker_niceness": "0", "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}
 
 
 def _positive(text: str) -> int:
@@ -109,11 +111,11 @@ def _run(options: argparse.Namespace, cleanup: contextlib.ExitStack) -> None:
     else:
         cleanup.callback(serve.shutdown)
     quiet = {"enable_access_log": False, "log_level": "WARNING"}
-    serve.start(http_options={"host": options.host, "port": options.port}, logging_config=quiet)
     try:
+        serve.start(http_options={"host": options.host, "port": options.port}, logging_config=quiet)
         serve.run(app, name=f"kiln-{name}", logging_config=quiet)
-    except RuntimeError as error:
-        raise Error(f"the replicas did not start: {error}", ErrorCode.INTERNAL) from None
+    except (RuntimeError, TimeoutError, ray.exceptions.RayError) as error:
+        raise Error(f"the server did not start: {error}", ErrorCode.INTERNAL) from None
     print(f"Serving {name} at http://{options.host}:{options.port}/v2/models/{name}", flush=True)
     while True:
         signal.pause()
@@ -126,5 +128,6 @@ def serve(words: list[str]) -> None:
     with contextlib.ExitStack() as cleanup:
         if not options.address:
             _expect_free(options.host, options.port)
+            os.environ.update(PATIENT_RAY | os.environ)
             os.environ.update(loopback_environment(Path(cleanup.enter_context(tempfile.TemporaryDirectory()))))
         _run(options, cleanup)
