@@ -1,5 +1,6 @@
 """Shapes, profiles, buffers, checked mode and cancellation, through the Python package."""
 
+import functools
 import itertools
 import os
 import signal
@@ -171,7 +172,9 @@ def test_ctrl_c_ends_an_endless_loop(tmp_path):
     (tmp_path / "model.onnx").write_bytes(endless_loop())
     np.savez(tmp_path / "inputs.npz", x=noise(4))
     command = [BUILD / "kiln", "run", "model.onnx", "--inputs", "inputs.npz", "--device", "cpu"]
-    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as process:
+    # Tests that a shell has put in the background pass on that SIGINT is to be ignored.
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL, preexec_fn=heed) as process:
         try:
             with pytest.raises(subprocess.TimeoutExpired):
                 process.wait(0.3)

@@ -7,6 +7,7 @@ which the tests replay.
 """
 
 import argparse
+import copy
 import io
 import os
 import subprocess
@@ -33,7 +34,7 @@ def model_seeds():
     from onnx.backend.test.loader import load_model_tests
 
     for case in load_model_tests(kind="node"):
-        model = case.model or onnx.load(Path(case.model_dir) / "model.onnx")
+        model = copy.deepcopy(case.model) or onnx.load(Path(case.model_dir) / "model.onnx")
         yield model.SerializeToString()
         values = case.data_sets[0][0] if case.data_sets else []
         if len(values) > 1 and all(isinstance(value, np.ndarray) for value in values):
