@@ -77,7 +77,8 @@ def test_wrong_arrays(torch, double):
 
 
 @pytest.mark.parametrize("name", ["cupy", "jax.numpy"])
-def test_other_libraries(name, double):
+def test_other_libraries(name, double, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # else JAX takes most of the GPU's memory
     library = pytest.importorskip(name)
     y = library.from_dlpack(double.run({"x": library.asarray(noise(SIZE))})["y"])
     assert (y == library.asarray(2 * noise(SIZE))).all()

@@ -153,6 +153,22 @@ def test_eight_bits_on_every_device(device, precision, limit, model, samples):
     np.testing.assert_equal(loaded.run(feeds), engine.run(feeds))
 
 
+def test_a_projected_shortcut_joins_the_integer_sums(device):
+    nodes = [
+        node("Relu", "x", "a"),
+        node("Conv", "a w0 bias", "b", pads=[1] * 4, strides=[2, 2]),
+        node("Relu", "b", "c"),
+        node("Conv", "c w1 bias", "d"),
+        node("Conv", "a w2 bias", "e", strides=[2, 2]),
+        node("Add", "d e"),
+    ]
+    gains = np.geomspace(0.01, 10, 16, dtype=np.float32)[:, None, None, None]
+    constants = {"w0": noise(16, 16, 3, 3) / 12, "w1": noise(16, 16, 1, 1) * gains, "w2": noise(16, 16, 1, 1, seed=1)}
+    model = make_model(nodes, {"x": ["n", 16, 6, 6]}, constants=constants | {"bias": noise(16) / 4})
+    engine = kilnrt.build(model, device, "int8", calibration=images(range(8)), **AS_ASKED)
+    assert 2e-3 < error_of(engine, model, images([99])[0]) < 3e-2
+
+
 def test_int8_stays_between_layers():
     layers = kilnrt.build(residual_net(), "cpu", "int8", calibration=images([0]), disable="chains").describe()["layers"]
     passed = {port["dtype"] for layer in layers for port in layer["outputs"] if port["role"] == "activation"}

@@ -223,5 +223,6 @@ Device *cuda_open(Arena *arena, const DeviceOptions *options) {
         open_real(gpu, arena, options->ordinal);
     list_tactics(&gpu->device, arena);
     gpu->device.lacking_precisions = lacking_precisions(gpu->target.sm);
+    gpu->device.adds_products = gpu->target.has_wgmma;
     return &gpu->device;
 }

@@ -168,21 +168,73 @@ static Quantized quantize_operand(Graph *g, const PassContext *context, const No
                        build_float(g, KILN_FLOAT32, grid.zero)};
 }
 
-static Quantized quantize_weights(Graph *g, Node *weights, DType dtype) {
-    weights = build_cast(g, weights, KILN_FLOAT32);
-    Node *largest = build_reduce(g, build_unary(g, MAP_ABS, weights), COMBINE_MAX, ~(Axes)1);
-    Node *scale =
-        build_binary_with(g, MAP_DIV, build_binary_with(g, MAP_MAX, largest, FLT_MIN / FLT_EPSILON), highest_of(dtype));
-    return (Quantized){to_grid(g, build_div(g, weights, scale), dtype), scale, build_float(g, KILN_FLOAT32, 0)};
+// The least scale of each filter that keeps its weights in range.
+static Node *filter_scales(Graph *g, Node *weights, DType dtype) {
+    Node *largest =
+        build_reduce(g, build_unary(g, MAP_ABS, build_cast(g, weights, KILN_FLOAT32)), COMBINE_MAX, ~(Axes)1);
+    return build_binary_with(g, MAP_DIV, build_binary_with(g, MAP_MAX, largest, FLT_MIN / FLT_EPSILON),
+                             highest_of(dtype));
+}
+
+static Quantized quantize_weights(Graph *g, Node *weights, Node *scale, DType dtype) {
+    Node *steps = build_div(g, build_cast(g, weights, KILN_FLOAT32), scale);
+    return (Quantized){to_grid(g, steps, dtype), scale, build_float(g, KILN_FLOAT32, 0)};
 }
 
 static Node *product_of_operand(Graph *g, const Node *product, Quantized x) {
     DType dtype = dtype_is_float(x.values->dtype) ? x.values->dtype : KILN_INT8;
-    return build_quantized_product(g, product, x, quantize_weights(g, product->in[1], dtype));
+    Node *weights = product->in[1];
+    return build_quantized_product(g, product, x,
+                                   quantize_weights(g, weights, filter_scales(g, weights, dtype), dtype));
 }
 
 Node *build_calibrated_product(Graph *g, const PassContext *context, const Node *product) {
     return product_of_operand(g, product, quantize_operand(g, context, product));
+}
+
+// ---- Sums of two convolutions. With one scale for both, a kernel can add the second to the first's integer sums. ----
+
+typedef struct {
+    Node *products[2], *biases[2]; // a bias may be NULL
+} Sum;
+
+static bool find_sum(const PassContext *context, const bool *chosen, const Node *node, Sum *sum) {
+    if (!node_is_map(node, MAP_ADD) || node->dtype != KILN_FLOAT32)
+        return false;
+    Grid grids[2];
+    for (int i = 0; i < COUNT(grids); i++) {
+        Node *term = node->in[i];
+        const bool has_bias = node_is_map(term, MAP_ADD) && term->n_uses == 1 && is_channel_constant(term->in[1]);
+        sum->biases[i] = has_bias ? term->in[1] : NULL;
+        const Node *product = sum->products[i] = has_bias ? term->in[0] : term;
+        if (product->op != OP_CONV || product->n_uses > 1 || !chosen[product->id])
+            return false;
+        grids[i] = choose_grid(product, node_precision(context, product), *range_of(context, product));
+    }
+    return grids[0].dtype == grids[1].dtype && !dtype_is_float(grids[0].dtype) && !grids[0].zero && !grids[1].zero;
+}
+
+// The smaller term gets the larger one's rounding step, so its error is no more than what the sum had already.
+static Node *build_sum(Graph *g, const PassContext *context, const Sum *sum) {
+    Quantized x[2];
+    Node *scale = NULL, *terms[2];
+    for (int i = 0; i < COUNT(x); i++) {
+        x[i] = quantize_operand(g, context, sum->products[i]);
+        Node *own = build_mul(g, filter_scales(g, sum->products[i]->in[1], KILN_INT8), x[i].scale);
+        scale = scale ? build_binary(g, MAP_MAX, scale, own) : own;
+    }
+    const Origin *origin = g->origin;
+    for (int i = 0; i < COUNT(x); i++) {
+        const Node *product = sum->products[i];
+        g->origin = product->origin;
+        const Quantized w = quantize_weights(g, product->in[1], build_div(g, scale, x[i].scale), KILN_INT8);
+        terms[i] = build_sums_of_products(g, product, x[i].values, w.values);
+    }
+    g->origin = origin;
+    Node *y = build_mul(g, build_cast(g, build_add(g, terms[0], terms[1]), KILN_FLOAT32), build_per_filter(g, scale));
+    for (int i = 0; i < COUNT(x); i++)
+        y = sum->biases[i] ? build_add(g, y, sum->biases[i]) : y;
+    return y;
 }
 
 // ---- The pass ----
@@ -191,6 +243,7 @@ typedef struct {
     const PassContext *context;
     Arena *arena;
     const bool *chosen;
+    Sum **sums;       // by node id
     Table *quantized; // Quantized * by the node that an int8 convolution reads
 } Quantizing;
 
@@ -206,6 +259,8 @@ static Node *read_shortcuts(Graph *g, Node *node, const Quantizing *quantizing) 
 
 static Node *visit(Graph *g, Node *node, void *argument) {
     const Quantizing *quantizing = argument;
+    if (quantizing->sums[node->id])
+        return build_sum(g, quantizing->context, quantizing->sums[node->id]);
     if (node_is_map(node, MAP_ADD) && !node->is_constant &&
         precision_is_quantized(node_precision(quantizing->context, node)))
         return read_shortcuts(g, node, quantizing);
@@ -222,7 +277,15 @@ void pass_quantize(Graph *g, const PassContext *context) {
     if (!context->decisions.ranges.count)
         return;
     Arena *scratch = arena_scratch();
-    graph_rewrite(g, visit,
-                  &(Quantizing){context, scratch, choose_quantized(scratch, g, context), table_create(scratch)});
+    bool *chosen = choose_quantized(scratch, g, context);
+    Sum **sums = NEW_ARRAY(scratch, Sum *, g->next_id);
+    FOR_EACH_NODE (node, g) {
+        Sum sum;
+        if (context->options.adds_products && find_sum(context, chosen, node, &sum)) {
+            sums[node->id] = arena_copy(scratch, &sum, sizeof sum);
+            chosen[sum.products[0]->id] = chosen[sum.products[1]->id] = false;
+        }
+    }
+    graph_rewrite(g, visit, &(Quantizing){context, scratch, chosen, sums, table_create(scratch)});
     arena_destroy(scratch);
 }

@@ -10,6 +10,10 @@ typedef struct {
 
 // The value of `product`, with these in the place of its operands. x has one scale and zero, and w one for each filter.
 Node *build_quantized_product(Graph *g, const Node *product, Quantized x, Quantized w);
+// The same product of these operands as they are, in their accumulator's type.
+Node *build_sums_of_products(Graph *g, const Node *product, Node *x, Node *w);
+// A parameter of the weights, as a vector that broadcasts against the product.
+Node *build_per_filter(Graph *g, Node *parameter);
 // Whether `product` has weights and a form that 8-bit kernels take.
 bool product_can_be_quantized(const Node *product);
 

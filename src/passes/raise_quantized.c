@@ -34,7 +34,7 @@ static Node *pad_with_zero_point(Graph *g, Node *conv, Quantized x) {
     return build_pad(g, x.values, before, after, build_cast(g, x.zero, x.values->dtype));
 }
 
-static Node *sums_of_products(Graph *g, const Node *product, Node *x, Node *w) {
+Node *build_sums_of_products(Graph *g, const Node *product, Node *x, Node *w) {
     Node like = *product;
     like.dtype = dtype_accumulator(x->dtype);
     like.shape.dims[last_axis(&like)] = w->shape.dims[0];
@@ -47,10 +47,10 @@ static Node *sums_of_operand(Graph *g, const Node *product, Node *x, const Node 
         return build_reduce(g, build_cast(g, x, dtype_accumulator(x->dtype)), COMBINE_SUM, 1U << 1);
     Shape one_filter = w->shape;
     one_filter.dims[0] = dim_of(1);
-    return sums_of_products(g, product, x, build_full(g, w->dtype, &one_filter, scalar_from_int(w->dtype, 1)));
+    return build_sums_of_products(g, product, x, build_full(g, w->dtype, &one_filter, scalar_from_int(w->dtype, 1)));
 }
 
-static Node *per_filter(Graph *g, Node *parameter) {
+Node *build_per_filter(Graph *g, Node *parameter) {
     return build_reshape(g, parameter, &SHAPE(shape_elements(&parameter->shape)));
 }
 
@@ -59,17 +59,17 @@ Node *build_quantized_product(Graph *g, const Node *product, Quantized x, Quanti
     Node like = *product;
     if (product->op == OP_CONV && !constant_is(x.zero, 0))
         x.values = pad_with_zero_point(g, &like, x);
-    Node *y = build_cast(g, sums_of_products(g, &like, x.values, w.values), KILN_FLOAT32);
+    Node *y = build_cast(g, build_sums_of_products(g, &like, x.values, w.values), KILN_FLOAT32);
     if (!constant_is(w.zero, 0)) {
         Node *sums = build_cast(g, sums_of_operand(g, &like, x.values, w.values), KILN_FLOAT32);
-        y = build_sub(g, y, build_mul(g, sums, per_filter(g, w.zero)));
+        y = build_sub(g, y, build_mul(g, sums, build_per_filter(g, w.zero)));
     }
-    Node *scale = build_mul(g, per_filter(g, w.scale), x.scale);
+    Node *scale = build_mul(g, build_per_filter(g, w.scale), x.scale);
     y = build_mul(g, y, scale);
     if (!constant_is(x.zero, 0)) {
         Node *centered = build_sub(g, build_cast(g, w.values, KILN_FLOAT32), w.zero);
         Node *totals = build_reduce(g, centered, COMBINE_SUM, ~(Axes)1);
-        y = build_sub(g, y, build_mul(g, build_mul(g, per_filter(g, totals), x.zero), scale));
+        y = build_sub(g, y, build_mul(g, build_mul(g, build_per_filter(g, totals), x.zero), scale));
     }
     return build_cast(g, y, product->dtype);
 }
@@ -141,7 +141,7 @@ static Node *with_signed_weights(Graph *g, const Node *product) {
     Node *zero = build_float(g, KILN_FLOAT32, 0);
     Node *weights = with_other_sign(g, (Quantized){product->in[1], NULL, zero}).values;
     Node *correction = build_binary_with(g, MAP_MUL, sums_of_operand(g, product, product->in[0], weights), SIGN_OFFSET);
-    return build_add(g, sums_of_products(g, product, product->in[0], weights), correction);
+    return build_add(g, build_sums_of_products(g, product, product->in[0], weights), correction);
 }
 
 static Node *raise_quantized(Graph *g, Node *node, void *argument) {

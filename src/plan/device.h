@@ -81,6 +81,7 @@ struct Device {
     bool times_tactics; // if not, the lowest estimate wins
     int threads;        // host threads, for compiling too
     unsigned lacking_precisions; // bit n: the hardware has no Precision n
+    bool adds_products;          // a kernel can add one product to the sums of another
     const Tactic *const *tactics;
     int n_tactics;
     // They mark a stretch of work for a profiler. NULL unless one is attached.

@@ -148,7 +148,8 @@ static Variant plan_profile(Planner *planner, int profile) {
     PassOptions passes = {.precision = recipe->precision,
                           .disabled = recipe->disabled,
                           .decisions = recipe->decisions,
-                          .lacking = options->device->lacking_precisions};
+                          .lacking = options->device->lacking_precisions,
+                          .adds_products = options->device->adds_products};
     if (options->run_passes)
         options->run_passes(options->argument, model, &passes);
     else

@@ -21,7 +21,9 @@ static const Node *next_in_sum(const Group *group, const Node *node) {
     const Node *user = only_user(group, node);
     const bool keeps_value =
         user && (node_is_map(user, MAP_ADD) || node_is_map(user, MAP_COPY) || node_is_map(user, MAP_CAST));
-    return keeps_value && dtype_is_float(user->dtype) && dtype_size(user->dtype) > 1 ? user : NULL;
+    if (!keeps_value || dtype_is_float(user->dtype) != dtype_is_float(node->dtype))
+        return NULL;
+    return (dtype_is_float(user->dtype) ? dtype_size(user->dtype) > 1 : user->dtype == node->dtype) ? user : NULL;
 }
 
 static bool meet_in_sum(const Group *group, const Node *a, const Node *b) {

@@ -46,9 +46,9 @@ static void finish_in_chain(Formula *formula, const Problem *problem, Dim row, D
     const Group *group = problem->group;
     Dim **places = follow_element(formula->arena, problem, row, column);
     formula_provide(formula, problem->product.node, sum);
+    const Scalar nothing = dtype_is_float(problem->product.accumulator) ? (Scalar){.f = -0.0} : (Scalar){0};
     if (problem->addend) // adding minus zero takes no instruction
-        formula_provide(formula, problem->addend,
-                        formula_literal(formula, problem->product.accumulator, (Scalar){.f = -0.0}));
+        formula_provide(formula, problem->addend, formula_literal(formula, problem->product.accumulator, nothing));
     for (int port = group->n_inputs; port < group->n_ports; port++) {
         const Port *output = &group->ports[port];
         const Dim *place = places[output->node->id];
