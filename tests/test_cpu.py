@@ -148,6 +148,16 @@ def test_gemm_with_an_epilogue(isa, flips, last):
     check(nodes, feeds, {"b": noise(45)}, "panels", {"x": ["m", "k"], "w": ["p", "q"]}, outputs="y s")
 
 
+@pytest.mark.parametrize("columns", [7, 150, 173, 192])
+def test_tiles_of_every_height(isa, columns):
+    heights = [1, 2, 3, 4, 5, 6, 7, 13, 16, 29]
+    feeds = {f"x{rows}": noise(rows, 11) for rows in heights}
+    nodes = [node("Gemm", f"x{rows} w b", f"p{rows}") for rows in heights]
+    nodes += [node("Sigmoid", f"p{rows}", f"y{rows}") for rows in heights]
+    constants = {"w": noise(11, columns), "b": noise(columns)}
+    check(nodes, feeds, constants, "panels", outputs=" ".join(f"y{rows}" for rows in heights))
+
+
 def test_a_product_of_no_depth_is_its_bias():
     feeds = {"x": noise(5, 0), "w": noise(0, 7)}
     model = make_model([node("Gemm", "x w b")], {"x": [5, "k"], "w": ["k", 7]}, constants={"b": noise(7)})
@@ -209,6 +219,7 @@ def test_winograd(isa, monkeypatch, x, w, pads, variant, last):
     ("x", "window", "attributes"),
     [
         ((2, 14, 15, 115), (3, 3), {"pads": [1, 1, 1, 1]}),
+        ((1, 6, 9, 300), (5, 5), {"pads": [2, 2, 2, 2]}),
         ((1, 7, 3, 32), (5, 5), {"pads": [2, 2, 2, 2], "strides": [2, 2]}),
         ((2, 300, 5), (4,), {"dilations": [3], "pads": [12, 0]}),
         ((1, 4, 5, 9, 64), (3, 2, 3), {"pads": [1, 0, 1, 1, 1, 0]}),
@@ -216,6 +227,16 @@ def test_winograd(isa, monkeypatch, x, w, pads, variant, last):
 )
 def test_depthwise(isa, x, window, attributes, last):
     check_convolution("Conv", x, (x[-1], 1, *window), "depthwise", last == "Elu", last, group=x[-1], **attributes)
+
+
+def test_depthwise_with_a_residual(isa):
+    nodes = [
+        node("Transpose", "x", "first", perm=[0, 2, 1]),
+        node("Conv", "first w b", "sums", group=270, pads=[1, 1]),
+        node("Add", "sums first", "joined"),
+        node("Transpose", "joined", perm=[0, 2, 1]),
+    ]
+    check(nodes, {"x": noise(2, 11, 270)}, {"w": noise(270, 1, 3), "b": noise(270)}, "depthwise")
 
 
 @pytest.mark.parametrize("right", [np.int8, np.uint8])

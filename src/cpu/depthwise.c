@@ -3,8 +3,9 @@
 #include "cpu/geometry.h"
 
 enum {
-    STRIP_PIXELS = 128, // finished together
-    MAX_LINES = 256,    // of a window
+    STRIP_ELEMENTS = 4096, // finished together
+    WIDEST_STRIP = 128,
+    MAX_LINES = 256, // of a window
     // Up to this many products of bytes add up exactly in a float.
     MAX_INTEGER_TAPS = (1 << 24) / (UINT8_MAX * UINT8_MAX),
     TASKS_PER_THREAD = 4,
@@ -17,7 +18,7 @@ typedef struct {
     bool is_staged;
     Dim pixels;
     Dim staged_size;
-    int64_t share_size;
+    int64_t weights_step, share_size;
 } Plan;
 
 typedef struct {
@@ -27,6 +28,7 @@ typedef struct {
     Image image;
     char *shares;
     int64_t pixels, tasks;
+    int64_t strip_pixels, strip_columns;
     int64_t inner_end; // from this position on, windows pass the end of a line
 } Run;
 
@@ -78,8 +80,7 @@ static void convolve_strip(const Run *run, Finisher *finisher, Tile tile, Rows s
         .pixels = {image->data + tile.column * WORD, along->stride * along->step},
         .lines = windows.lines,
         .tap_step = along->dilation * along->step,
-        .weights = panel_at(run->routines, run->call->ports[plan->weights_port], plan->geometry.taps, image->channels,
-                            tile.column),
+        .weights = rows_at((Rows){run->call->ports[plan->weights_port], plan->weights_step}, 0, tile.column),
         .columns = tile.columns,
         .finish = finisher_at(finisher, tile.row, tile.column, sums),
     };
@@ -98,17 +99,17 @@ static void convolve_strip(const Run *run, Finisher *finisher, Tile tile, Rows s
 static void strips_task(void *argument, int64_t task, int worker) {
     const Run *run = argument;
     const Plan *plan = run->plan;
-    const int width = run->routines->panel_width;
-    const int64_t panels = divide_up(run->image.channels, width);
-    const int64_t count = divide_up(run->pixels, STRIP_PIXELS) * panels;
+    const int64_t width = run->strip_columns;
+    const int64_t bands = divide_up(run->image.channels, width);
+    const int64_t count = divide_up(run->pixels, run->strip_pixels) * bands;
     char *memory = run->shares + worker * plan->share_size;
     Finisher finisher;
     finisher_start(&finisher, plan->epilogue, run->call, memory, 0);
     const int64_t end = share_start(count, run->tasks, task + 1);
     for (int64_t i = share_start(count, run->tasks, task); i < end && !is_cancelled(run->call); i++) {
-        const int64_t row = i / panels * STRIP_PIXELS;
-        const int64_t column = i % panels * width;
-        const Tile tile = {row, column, min_i64(STRIP_PIXELS, run->pixels - row),
+        const int64_t row = i / bands * run->strip_pixels;
+        const int64_t column = i % bands * width;
+        const Tile tile = {row, column, min_i64(run->strip_pixels, run->pixels - row),
                            min_i64(width, run->image.channels - column)};
         convolve_strip(run, &finisher, tile, (Rows){memory + epilogue_memory(plan->epilogue), tile.columns * WORD});
     }
@@ -130,6 +131,8 @@ static void enqueue(const Kernel *kernel, const Call *call) {
     run.shares = memory + round_up(evaluate(call, plan->staged_size), CACHE_LINE);
     const Line *line = &run.image.lines[run.image.rank - 1];
     run.inner_end = (line->size + line->before - (line->taps - 1) * line->dilation - 1) / line->stride + 1;
+    run.strip_columns = min_i64(run.image.channels, WIDEST_STRIP);
+    run.strip_pixels = STRIP_ELEMENTS / run.strip_columns / DEPTHWISE_ROWS * DEPTHWISE_ROWS;
     const int threads =
         threads_for(kernel->device,
                     vector_operations(run.routines, run.pixels, run.image.channels, plan->geometry.taps) * VECTOR_NS);
@@ -141,8 +144,9 @@ static void pack(const Kernel *kernel, int port, const void *dense, void *packed
     const Plan *plan = kernel->state;
     const DType dtype = kernel->group->ports[port].node->dtype;
     const Block weights = {(char *)dense, plan->geometry.taps * dtype_size(dtype), dtype_size(dtype)};
-    pack_floats(routines_of(kernel->device), packed, weights, dtype, plan->geometry.channels.constant,
-                plan->geometry.taps);
+    const Arithmetic floats = float_arithmetic(routines_of(kernel->device));
+    pack_panel(&floats, (Rows){packed, plan->weights_step}, weights, dtype, plan->geometry.channels.constant,
+               plan->geometry.taps);
 }
 
 static void load(Kernel *kernel, Bytes built) {
@@ -160,10 +164,11 @@ static void load(Kernel *kernel, Bytes built) {
     plan->is_staged = geometry->dtype != KILN_FLOAT32;
     const Arithmetic floats = float_arithmetic(routines);
     plan->staged_size = plan->is_staged ? staged_size(geometry, &floats) : dim_of(0);
-    plan->share_size = (int64_t)epilogue_memory(plan->epilogue) + STRIP_PIXELS * routines->panel_width * WORD;
+    plan->share_size = (int64_t)epilogue_memory(plan->epilogue) + STRIP_ELEMENTS * WORD;
+    plan->weights_step = round_up(geometry->channels.constant, routines->lanes) * WORD;
     kernel->state = plan;
     kernel->packings[plan->weights_port] =
-        (Packing){(size_t)(round_up(geometry->channels.constant, routines->lanes) * geometry->taps * WORD),
+        (Packing){(size_t)(plan->weights_step * geometry->taps),
                   hash_word(hash_string(0, kernel->tactic->name), (uint64_t)geometry->taps)};
     kernel->workspace = dim_add(dim_plus(plan->staged_size, CACHE_LINE),
                                 workspace_of_shares(dim_of(kernel->device->threads), dim_of(plan->share_size)));

@@ -161,7 +161,21 @@ PanelProduct plain_product(Rows left, Rows right, int64_t rows, int64_t columns,
                           .finish = finish};
 }
 
+// Does the whole panels of a product of one row, and returns the column after them.
+static int64_t multiply_one_row(const Routines *routines, const FloatProduct *product, int64_t first, int64_t end) {
+    const int width = routines->panel_width;
+    PanelProduct panels =
+        plain_product(product->left, panel_at(routines, product->packed, product->depth, product->columns, first),
+                      (end - first) / width, width, product->depth, product->finish);
+    finish_move(&panels.finish, 0, first);
+    panels.finish.initial.step = panels.finish.addend.step = panels.finish.out.step = width * WORD;
+    routines->multiply_row(&panels);
+    return first + panels.rows * width;
+}
+
 void multiply_packed(const Routines *routines, const FloatProduct *product, int64_t first, int64_t end) {
+    if (product->rows == 1)
+        first = multiply_one_row(routines, product, first, end);
     PanelProduct panel = plain_product(product->left, (Rows){0}, product->rows, 0, product->depth, product->finish);
     finish_move(&panel.finish, 0, first);
     for (int64_t column = first; column < end; column += routines->panel_width) {

@@ -7,8 +7,6 @@
 #include "cpu/simd/routines.h"
 #include "ir/dtype.h"
 
-enum { WORD = 4 }; // bytes
-
 // What a word holds, and how words are multiplied.
 typedef struct {
     const Routines *routines;

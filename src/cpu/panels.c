@@ -9,6 +9,7 @@
 enum {
     MAX_BLOCK_ROWS = 384,
     SHORT_BLOCK_ROWS = 96, // for weights that stay in the cache anyway
+    BAND_COLUMNS = 128,    // are finished together, so that the epilogue's loops are long and write whole stretches
     MOST_CUTS = 16,
     TASKS_PER_THREAD = 4,
     PANEL_SHARE_OF_CACHE = 4,
@@ -206,10 +207,24 @@ static void multiply_in_passes(const Run *run, PanelProduct product, Rows sums) 
     }
 }
 
+static void multiply_band(const Run *run, PanelProduct product, const char *matrix, Finisher *finisher, Tile band,
+                          Rows sums) {
+    const Arithmetic *arithmetic = &run->plan->arithmetic;
+    const int width = arithmetic->routines->panel_width;
+    for (int64_t done = 0; done < band.columns; done += width) {
+        product.columns = min_i64(width, band.columns - done);
+        product.right = panel_at(arithmetic->routines, matrix, run->panel_rows, run->columns, band.column + done);
+        product.finish = finisher_at(finisher, band.row, band.column + done, rows_at(sums, 0, done));
+        if (arithmetic->left_shift)
+            product.finish.initial = (Rows){rows_at(product.right, run->panel_rows - 1, 0).data};
+        multiply_in_passes(run, product, rows_at(sums, 0, done));
+    }
+    finisher_complete(finisher, band, sums);
+}
+
 static void product_task(void *argument, int64_t task, int worker) {
     const Run *run = argument;
     const Plan *plan = run->plan;
-    const Routines *routines = plan->arithmetic.routines;
     const int64_t cut = task % run->cuts;
     const int64_t first_column = task / run->cuts % run->column_tasks * run->task_columns;
     const int64_t block = task / run->cuts / run->column_tasks;
@@ -231,15 +246,10 @@ static void product_task(void *argument, int64_t task, int worker) {
     PanelProduct product = {.row_offsets = offsets, .rows = rows};
     const char *matrix = run->packed + find_plane(run, plane, &product.left.data) * run->matrix_size;
     const int64_t end_column = min_i64(run->columns, first_column + run->task_columns);
-    for (int64_t column = first_column; column < end_column; column += routines->panel_width) {
-        product.columns = min_i64(routines->panel_width, end_column - column);
-        product.right = panel_at(routines, matrix, run->panel_rows, run->columns, column);
-        const Rows sums = {memory + epilogue_memory(plan->epilogue), product.columns * WORD};
-        product.finish = finisher_at(&finisher, row, column, sums);
-        if (plan->arithmetic.left_shift)
-            product.finish.initial = (Rows){rows_at(product.right, run->panel_rows - 1, 0).data};
-        multiply_in_passes(run, product, sums);
-        finisher_complete(&finisher, (Tile){row, column, rows, product.columns}, sums);
+    for (int64_t column = first_column; column < end_column; column += BAND_COLUMNS) {
+        const Tile band = {row, column, rows, min_i64(BAND_COLUMNS, end_column - column)};
+        multiply_band(run, product, matrix, &finisher, band,
+                      (Rows){memory + epilogue_memory(plan->epilogue), band.columns * WORD});
     }
 }
 
@@ -257,9 +267,11 @@ static void divide_work(Run *run, int64_t planes, int threads, int64_t cache_siz
     run->blocks = divide_up(run->rows, run->block_rows);
     run->streams_weights = !weights_fit || run->blocks <= threads * TASKS_PER_THREAD;
     run->pass_words = cache_size / PANEL_SHARE_OF_CACHE / (panel_width * WORD);
-    const bool has_enough = threads == 1 || planes * run->blocks >= 2 * threads * TASKS_PER_THREAD;
-    run->column_tasks = has_enough ? 1 : panels;
-    run->task_columns = has_enough ? run->columns : panel_width;
+    const int64_t wanted_tasks = 2 * threads * TASKS_PER_THREAD;
+    const bool has_enough = threads == 1 || planes * run->blocks >= wanted_tasks;
+    const int64_t task_panels = max_i64(1, planes * run->blocks * panels / wanted_tasks);
+    run->task_columns = has_enough ? run->columns : min_i64(task_panels * panel_width, BAND_COLUMNS);
+    run->column_tasks = divide_up(run->columns, run->task_columns);
     run->cuts = 1;
     const int64_t tasks = planes * run->blocks * run->column_tasks;
     const double rows = (double)min_i64(run->rows, run->block_rows);
@@ -401,8 +413,8 @@ static void load(Kernel *kernel, Bytes built) {
         plan->staged_size = whole_lines(staged_size(geometry, arithmetic));
     plan->segments_size = round_up(geometry->taps * (int64_t)sizeof(ptrdiff_t), CACHE_LINE);
     const int64_t most_rows = min_i64(MAX_BLOCK_ROWS, dim_upper_bound(plan->rows));
-    plan->share_size = (int64_t)epilogue_memory(plan->epilogue) +
-                       round_up(most_rows * arithmetic->routines->panel_width * WORD, CACHE_LINE);
+    const int64_t most_columns = min_i64(BAND_COLUMNS, dim_upper_bound(geometry->columns));
+    plan->share_size = (int64_t)epilogue_memory(plan->epilogue) + round_up(most_rows * most_columns * WORD, CACHE_LINE);
     kernel->workspace = dim_add(dim_plus(dim_add(plan->staged_size, plan->packed_size), plan->segments_size),
                                 workspace_of_shares(dim_of(kernel->device->threads), dim_of(plan->share_size)));
 }

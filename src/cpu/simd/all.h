@@ -10,8 +10,19 @@ INLINE Floats add_pairs(Floats left, Floats right, Floats sum) {
     return (Floats)((Words)sum + (Words)dot_pairs((Ints)left, (Ints)right));
 }
 
-PANEL_ROUTINE(multiply_floats, multiply_add, ALL_TILES)
-PANEL_ROUTINE(multiply_pairs, add_pairs, OUTER_TILES)
+PANEL_ROUTINE(multiply_floats, multiply_add)
+PANEL_ROUTINE(multiply_pairs, add_pairs)
+
+static void multiply_row(const PanelProduct *product) {
+    enum { PANELS_TOGETHER = 8 / PANEL_VECTORS };
+    int64_t first = 0;
+    for (; first + PANELS_TOGETHER <= product->rows; first += PANELS_TOGETHER)
+        multiply_row_tile(product, first, PANELS_TOGETHER);
+    for (; first + 2 <= product->rows; first += 2)
+        multiply_row_tile(product, first, 2);
+    if (first < product->rows)
+        multiply_row_tile(product, first, 1);
+}
 
 #define ROUTINE_ENTRY(NAME, name) [ROUTINE_##NAME] = block_##name,
 
@@ -23,6 +34,7 @@ const Routines ROUTINES = {
     .count_within = count_within,
     .weigh_scores = weigh_scores,
     .multiply_floats = multiply_floats,
+    .multiply_row = multiply_row,
     .multiply_pairs = multiply_pairs,
     .depthwise = depthwise,
     .winograd_weights = winograd_weights,

@@ -13,7 +13,7 @@ INLINE Floats add_quads(Floats left, Floats right, Floats sum) {
     return sum;
 }
 
-PANEL_ROUTINE(multiply_quads, add_quads, OUTER_TILES)
+PANEL_ROUTINE(multiply_quads, add_quads)
 
 const QuadRoutines quads_avx512 = {multiply_quads, .left_is_signed = false};
 

@@ -52,12 +52,17 @@ INLINE Floats nearest_whole(Floats x, float scale) {
     return multiply_add(x, splat(scale), whole_numbers_only) - whole_numbers_only;
 }
 
+// For x within half of log(2) from 0.
+INLINE Floats exp_near_zero(Floats x) {
+    static const float SERIES[] = {0.00138148318F, 0.00836870836F, 0.0416683831F, 0.166665207F, 0.499999935F, 1, 1};
+    return polynomial(x, SERIES, COUNT(SERIES));
+}
+
 // For x within EXP_LOWEST .. EXP_HIGHEST.
 INLINE Floats exp_in_range(Floats x) {
-    static const float SERIES[] = {0.00138148318F, 0.00836870836F, 0.0416683831F, 0.166665207F, 0.499999935F, 1, 1};
     Floats n = nearest_whole(x, (float)M_LOG2E);
     Floats rest = multiply_add(n, splat(-LN2_LOW), multiply_add(n, splat(-LN2_HIGH), x));
-    return scale_by_power(polynomial(rest, SERIES, COUNT(SERIES)), n);
+    return scale_by_power(exp_near_zero(rest), n);
 }
 
 INLINE Floats vector_exp(Floats x) {
@@ -101,9 +106,15 @@ INLINE Floats vector_erf(Floats x) {
     return saturating_curve(x, limit, ABOVE, BELOW, COUNT(ABOVE));
 }
 
-// scale * sigmoid(x)
+// scale * sigmoid(x). Beside 1, a power of two may become 0 or infinite a little early, so it is made with one shift.
 INLINE Floats scaled_sigmoid(Floats scale, Floats x) {
-    return scale / (1 + exp_in_range(clamp(-x, EXP_LOWEST, EXP_HIGHEST)));
+    const Floats biased_whole_numbers = splat(0x1.8p23F + FLOAT_BIAS);
+    x = clamp(x, -EXP_HIGHEST, -EXP_LOWEST);
+    Floats biased = multiply_add(x, splat((float)-M_LOG2E), biased_whole_numbers);
+    Floats n = biased - biased_whole_numbers;
+    Floats rest = multiply_add(n, splat(-LN2_LOW), multiply_add(n, splat(-LN2_HIGH), -x));
+    Floats power = (Floats)((Words)biased << FLOAT_FRACTION_BITS);
+    return scale / multiply_add(exp_near_zero(rest), power, splat(1));
 }
 
 INLINE Floats vector_sigmoid(Floats x) { return scaled_sigmoid(splat(1), x); }

@@ -11,7 +11,7 @@ INLINE Floats add_quads(Floats left, Floats right, Floats sum) {
     return sum;
 }
 
-PANEL_ROUTINE(multiply_quads, add_quads, OUTER_TILES)
+PANEL_ROUTINE(multiply_quads, add_quads)
 
 const QuadRoutines quads_neon = {multiply_quads, .left_is_signed = true};
 #endif

@@ -66,11 +66,25 @@ INLINE void finish_tile(Floats sums[][PANEL_VECTORS], const Finish *finish, int6
     }
 }
 
-// What is fetched ahead, a little at each word of depth.
+// Each round of the inner loop takes this many words of depth, so that counting is a small share of its instructions.
+enum { WORDS_TOGETHER = REGISTERS == 16 ? 2 : 1 };
+
+// What is fetched ahead, a little in each round.
 typedef struct {
     const char *next;
     ptrdiff_t step;
 } Prefetch;
+
+INLINE void multiply_word(Floats sums[][PANEL_VECTORS], const char *const *left, ptrdiff_t at, const char *right,
+                          Accumulate accumulate, TileSize size) {
+    Floats columns[PANEL_VECTORS];
+    UNROLL for (int i = 0; i < size.vectors; i++) columns[i] = load(right + i * VECTOR_BYTES);
+    UNROLL for (int row = 0; row < size.rows; row++) {
+        float word;
+        memcpy(&word, left[row] + at, sizeof word);
+        UNROLL for (int i = 0; i < size.vectors; i++) sums[row][i] = accumulate(splat(word), columns[i], sums[row][i]);
+    }
+}
 
 INLINE void multiply_tile(const PanelProduct *product, int64_t first, Prefetch *prefetch, Accumulate accumulate,
                           TileSize size) {
@@ -88,23 +102,21 @@ INLINE void multiply_tile(const PanelProduct *product, int64_t first, Prefetch *
         UNROLL for (int i = 1; i < size.rows; i++) left[i] = left[i - 1] + product->left.step;
     }
     const char *right = product->right.data;
-    const ptrdiff_t right_step = product->right.step;
+    const ptrdiff_t right_step = size.vectors == PANEL_VECTORS ? PANEL_WIDTH * WORD : product->right.step;
+    // The smallest tiles are limited by their loads as it is.
+    const bool prefetches = size.rows > 1 && size.vectors > 1;
     Prefetch ahead = *prefetch;
     for (int64_t segment = 0; segment < product->n_segments; segment++) {
-        const ptrdiff_t end = product->segments[segment] + product->length * (ptrdiff_t)sizeof(float);
-        for (ptrdiff_t at = product->segments[segment]; at != end; at += sizeof(float), right += right_step) {
-            Floats columns[PANEL_VECTORS];
-            UNROLL for (int i = 0; i < size.vectors; i++) columns[i] = load(right + i * VECTOR_BYTES);
-            // The smallest tiles are limited by their loads as it is.
-            if (size.rows > 1 && size.vectors > 1)
+        ptrdiff_t at = product->segments[segment];
+        const ptrdiff_t end = at + product->length * WORD;
+        for (; at <= end - WORDS_TOGETHER * WORD; at += WORDS_TOGETHER * WORD) {
+            if (prefetches)
                 prefetch_line(ahead.next += ahead.step);
-            UNROLL for (int row = 0; row < size.rows; row++) {
-                float word;
-                memcpy(&word, left[row] + at, sizeof word);
-                UNROLL for (int i = 0; i < size.vectors; i++) sums[row][i] =
-                    accumulate(splat(word), columns[i], sums[row][i]);
-            }
+            UNROLL for (int i = 0; i < WORDS_TOGETHER; i++, right += right_step)
+                multiply_word(sums, left, at + i * WORD, right, accumulate, size);
         }
+        for (; WORDS_TOGETHER > 1 && at < end; at += WORD, right += right_step)
+            multiply_word(sums, left, at, right, accumulate, size);
     }
     prefetch->next = ahead.next;
     finish_tile(sums, &product->finish, first, 0, size);
@@ -112,26 +124,46 @@ INLINE void multiply_tile(const PanelProduct *product, int64_t first, Prefetch *
 
 typedef void (*TileRoutine)(const PanelProduct *product, int64_t first, Prefetch *prefetch);
 
-// For each width there are tiles of the most rows, and of 4, 2 and 1. The two in the middle may be NULL.
-enum { TILE_HEIGHTS = 4 };
-
 INLINE int tallest_tile(int vectors) { return vectors == PANEL_VECTORS ? WIDE_TILE_ROWS : NARROW_TILE_ROWS; }
+
+// For each width there are tiles of 1 to WIDE_TILE_ROWS rows, and then the tallest.
+enum { TILE_HEIGHTS = WIDE_TILE_ROWS + 1, EVENED_TILES = 3 };
 
 INLINE void multiply_panel(const PanelProduct *product, const TileRoutine tiles[][TILE_HEIGHTS]) {
     const int vectors = (int)divide_up(product->columns, LANES);
-    const int heights[TILE_HEIGHTS] = {tallest_tile(vectors), 4, 2, 1};
+    const int tallest = tallest_tile(vectors);
     Prefetch prefetch = {product->right.data};
     if (product->upcoming.size) {
-        int64_t words = max_i64(1, product->rows / heights[0] * product->n_segments * product->length);
-        prefetch =
-            (Prefetch){product->upcoming.data, min_i64(CACHE_LINE, divide_up((int64_t)product->upcoming.size, words))};
+        const int64_t rounds =
+            divide_up(product->rows, tallest) * product->n_segments * (product->length / WORDS_TOGETHER);
+        prefetch = (Prefetch){product->upcoming.data,
+                              min_i64(CACHE_LINE, divide_up((int64_t)product->upcoming.size, max_i64(1, rounds)))};
     }
     int64_t first = 0;
-    UNROLL for (int i = 0; i < TILE_HEIGHTS; i++) {
-        const TileRoutine tile = tiles[vectors - 1][i];
-        for (; tile && first + heights[i] <= product->rows; first += heights[i])
-            tile(product, first, &prefetch);
+    // A short tile waits on its own sums, so the last few share their rows evenly.
+    const int64_t evened = product->rows % tallest ? EVENED_TILES * WIDE_TILE_ROWS : 0;
+    for (; product->rows - first > evened; first += tallest)
+        tiles[vectors - 1][TILE_HEIGHTS - 1](product, first, &prefetch);
+    for (int64_t left = divide_up(product->rows - first, WIDE_TILE_ROWS); left > 0; left--) {
+        const int64_t height = divide_up(product->rows - first, left);
+        tiles[vectors - 1][height - 1](product, first, &prefetch);
+        first += height;
     }
+}
+
+// One row has too few sums in a panel to hide their latency, so this takes several whole panels at a time.
+INLINE void multiply_row_tile(const PanelProduct *product, int64_t first, int panels) {
+    const TileSize size = {panels, PANEL_VECTORS, PANEL_WIDTH};
+    const ptrdiff_t panel_size = product->length * PANEL_WIDTH * WORD;
+    Floats sums[NARROW_TILE_ROWS][PANEL_VECTORS];
+    start_tile(sums, product->finish.initial, first, size);
+    const char *left = product->left.data;
+    const char *right = product->right.data + first * panel_size;
+    for (int64_t word = 0; word < product->length; word++, right += PANEL_WIDTH * WORD) {
+        UNROLL for (int i = 0; i < panels; i++) multiply_word(sums + i, &left, word * WORD, right + i * panel_size,
+                                                              multiply_add, (TileSize){1, PANEL_VECTORS});
+    }
+    finish_tile(sums, &product->finish, first, 0, size);
 }
 
 // clang-format off
@@ -140,23 +172,21 @@ INLINE void multiply_panel(const PanelProduct *product, const TileRoutine tiles[
 #else
 #define EACH_WIDTH(X, ...) X(1, __VA_ARGS__) X(2, __VA_ARGS__)
 #endif
+#define EACH_HEIGHT(X, ...) X(1, __VA_ARGS__) X(2, __VA_ARGS__) X(3, __VA_ARGS__) X(4, __VA_ARGS__) X(5, __VA_ARGS__) \
+    X(6, __VA_ARGS__) X(8, __VA_ARGS__)
 
-#define TILE_ROUTINE(vectors, name, accumulate, suffix, rows) \
-    static void name##_##suffix##_by_##vectors(const PanelProduct *product, int64_t first, Prefetch *prefetch) { \
+#define TILE_ROUTINE(rows, vectors, name, accumulate) \
+    static void name##_##rows##_by_##vectors(const PanelProduct *product, int64_t first, Prefetch *prefetch) { \
         multiply_tile(product, first, prefetch, accumulate, (TileSize){rows, vectors, product->columns}); \
     }
-#define OUTER_TILES(vectors, name, accumulate) \
-    TILE_ROUTINE(vectors, name, accumulate, one, 1) TILE_ROUTINE(vectors, name, accumulate, most, tallest_tile(vectors))
-#define ALL_TILES(vectors, name, accumulate) OUTER_TILES(vectors, name, accumulate) \
-    TILE_ROUTINE(vectors, name, accumulate, two, 2) TILE_ROUTINE(vectors, name, accumulate, four, 4)
-#define LIST_OUTER_TILES(vectors, name) {name##_most_by_##vectors, NULL, NULL, name##_one_by_##vectors},
-#define LIST_ALL_TILES(vectors, name) \
-    {name##_most_by_##vectors, name##_four_by_##vectors, name##_two_by_##vectors, name##_one_by_##vectors},
-// TILES is ALL_TILES or OUTER_TILES.
-#define PANEL_ROUTINE(name, accumulate, TILES) \
-    EACH_WIDTH(TILES, name, accumulate) \
+#define TILE_ROUTINES(vectors, ...) EACH_HEIGHT(TILE_ROUTINE, vectors, __VA_ARGS__)
+#define LIST_TILE(rows, vectors, name) \
+    (vectors) == PANEL_VECTORS && (rows) > WIDE_TILE_ROWS ? name##_6_by_##vectors : name##_##rows##_by_##vectors,
+#define LIST_TILES(vectors, name) {EACH_HEIGHT(LIST_TILE, vectors, name)},
+#define PANEL_ROUTINE(name, accumulate) \
+    EACH_WIDTH(TILE_ROUTINES, name, accumulate) \
     static void name(const PanelProduct *product) { \
-        static const TileRoutine tiles[][TILE_HEIGHTS] = {EACH_WIDTH(LIST_##TILES, name)}; \
+        static const TileRoutine tiles[][TILE_HEIGHTS] = {EACH_WIDTH(LIST_TILES, name)}; \
         multiply_panel(product, tiles); \
     }
 // clang-format on

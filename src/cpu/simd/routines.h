@@ -80,6 +80,8 @@ typedef void (*BlockRoutine)(const Block *blocks, int64_t rows, int64_t columns)
 #define ROUTINE_ENUMERATOR(NAME, name) ROUTINE_##NAME,
 typedef enum { ROUTINE_NONE, BLOCK_ROUTINES(ROUTINE_ENUMERATOR) ROUTINE_COUNT } RoutineName;
 
+enum { WORD = 4 }; // bytes
+
 // Rows of 32-bit elements that are `step` bytes apart. NULL data stands for zeros.
 typedef struct {
     char *data;
@@ -111,6 +113,7 @@ enum {
     WIDE_TILE_ROWS = 6,   // with a whole panel, the sums take three quarters of the registers
     NARROW_TILE_ROWS = 8, // with less; more rows would run out of address registers
     WHOLE_TILES_ROWS = 24,
+    DEPTHWISE_ROWS = 4,
 };
 
 // The product of some rows with one panel, which is at most Routines.panel_width columns.
@@ -129,7 +132,7 @@ typedef struct {
 
 typedef void (*PanelRoutine)(const PanelProduct *product);
 
-// A depthwise convolution of up to a panel's channels, for pixels along a line that all use the same taps.
+// A depthwise convolution of some channels, for pixels along a line that all use the same taps.
 typedef struct {
     Rows pixels; // where each output pixel's window starts
     // For each line of the window, the offsets of its first tap in the input and in the weights.
@@ -170,6 +173,8 @@ typedef struct {
     float (*weigh_scores)(float *scores, const float *bias, int64_t count, float scale, float *highest);
 
     PanelRoutine multiply_floats;
+    // One row of one segment, by whole panels that follow each other. `rows`, and those of the Finish, are the panels.
+    PanelRoutine multiply_row;
     PanelRoutine multiply_pairs; // of int16
     void (*depthwise)(const DepthwiseRun *run);
     // Each tile is made from 3 or 9 rows of `taps` that are `tap_step` bytes apart.
