@@ -67,7 +67,7 @@ void fail(kiln_code code, const char *format, ...) {
 void fail_with(kiln_status status) {
     assert(innermost && status);
     innermost->status = status;
-    _longjmp(innermost->jump, 1);
+    longjmp(innermost->jump, 1);
 }
 
 void trap_enter(Trap *trap) {
