@@ -89,6 +89,10 @@ static inline Placement *placement_of(const Schedule *schedule, const Node *node
     return &schedule->placements[node->id];
 }
 
+static inline bool reads_strided_operands(const Node *node) {
+    return node->op == OP_MATMUL || node->op == OP_CONV || node->op == OP_ATTENTION;
+}
+
 void fusion_grow_spines(Fusion *fusion);
 void fusion_place_tensors(Fusion *fusion);
 

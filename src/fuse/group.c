@@ -21,18 +21,6 @@ bool group_operand(const Group *group, const Node *node, StridedView *view) {
     return view_layout(node, base, view);
 }
 
-bool group_output_view(const Group *group, int port, StridedView *view) {
-    const Port *output = &group->ports[port];
-    *view = port_view(group, port);
-    for (int i = output->n_views - 1; i >= 0; i--)
-        if (!view_source_layout(output->views[i], view))
-            return false;
-    layout_normalize(output->n_views ? &output->views[0]->in[0]->shape : &output->node->shape, view->strides);
-    return true;
-}
-
-bool group_follows_anchor(const Group *group, const Node *node) { return group->follows_anchor[node->id]; }
-
 Node *group_copy_of(const Group *group, const Node *source) {
     for (int i = 0; i < group->n_nodes; i++)
         if (group->sources[i] == source)

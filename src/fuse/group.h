@@ -74,7 +74,7 @@ struct Group {
     Node **nodes; // each after its inputs; a node's id is its place here. Uniform constants are among them, not ports.
     int n_nodes;
     Node **sources;       // by node id: the graph's node that it is a copy of
-    bool *follows_anchor; // by node id
+    bool *follows_anchor; // by node id: it is the anchor or a reduction, or is computed from one
     Node *anchor;         // the first, if there are several; NULL for GROUP_MAP
     Shape domain;
     Port *ports; // the inputs, then the outputs
@@ -95,10 +95,6 @@ typedef struct {
 
 // Whether one of the group's nodes is just a strided view of an input.
 bool group_operand(const Group *group, const Node *node, StridedView *view);
-// Whether an output port's address is linear in the domain's coordinates; the strides are by the domain's axes.
-bool group_output_view(const Group *group, int port, StridedView *view);
-// Whether `node` is the anchor or a reduction, or is computed from one.
-bool group_follows_anchor(const Group *group, const Node *node);
 // The group's copy of one of the graph's nodes, or NULL. It leads from a chain's parts to the chain's own nodes.
 Node *group_copy_of(const Group *group, const Node *source);
 // The chain's copy of one of the nodes of one of its parts.

@@ -120,10 +120,6 @@ static const Node *find_base(const Fusion *fusion, const Node *anchor, int opera
     return can_read_from(anchor, operand, node) ? node : NULL;
 }
 
-static bool reads_strided_operands(const Node *node) {
-    return node->op == OP_MATMUL || node->op == OP_CONV || node->op == OP_ATTENTION;
-}
-
 const Node *fusion_operand_base(const Schedule *schedule, const Node *anchor, int operand) {
     if (reads_strided_operands(anchor))
         return placement_of(schedule, anchor)->bases[operand];

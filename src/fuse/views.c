@@ -96,7 +96,7 @@ Dim window_position(const Window *window, int axis, Dim output, Dim tap) {
     return dim_add(corner, dim_times(tap, window->dilation[axis]));
 }
 
-void layout_normalize(const Shape *shape, Dim *strides) {
+static void layout_normalize(const Shape *shape, Dim *strides) {
     for (int axis = shape->rank - 1; axis >= 0; axis--)
         if (dim_is(shape->dims[axis], 1))
             strides[axis] = axis == shape->rank - 1 ? dim_of(1) : dim_mul(strides[axis + 1], shape->dims[axis + 1]);
@@ -134,14 +134,5 @@ bool view_layout(const Node *node, const Node *base, StridedView *layout) {
         !(op_is_strided(node->op) && view_layout(node->in[0], base, layout) && apply_view(node, layout)))
         return false;
     layout_normalize(&node->shape, layout->strides);
-    return true;
-}
-
-bool view_source_layout(const Node *view, StridedView *layout) {
-    if (view->op == OP_RESHAPE)
-        return reshape_strides(&view->shape, &view->in[0]->shape, layout->strides);
-    StridedView result = *layout;
-    for (int axis = 0; axis < view->shape.rank; axis++)
-        layout->strides[view->attrs.permutation[axis]] = result.strides[axis];
     return true;
 }

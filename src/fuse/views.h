@@ -20,7 +20,4 @@ static inline Axes window_axes(const Window *window) { return ((1U << window->ra
 // Turns the layout of `base` into that of `node`, which strided views lead to. False if strides cannot express it.
 // Axes of size 1 get the stride that they would have in a dense tensor.
 bool view_layout(const Node *node, const Node *base, StridedView *layout);
-// Turns the layout of a rearrangement into that of its input.
-bool view_source_layout(const Node *view, StridedView *layout);
-void layout_normalize(const Shape *shape, Dim *strides);
 bool layout_is_dense(const Shape *shape, const Dim *strides);
