@@ -5,6 +5,7 @@ import http.client
 import importlib.util
 import json
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -24,6 +25,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec(
 
 TABLE = np.arange(1000, dtype=np.float32) * 3
 PATIENCE_SECONDS = 240
+TOKEN = secrets.token_hex()
 
 
 def free_port():
@@ -65,7 +67,7 @@ class Server:
             f"--port={self.port}",
             f"--metrics-port={self.metrics_port}",
         ]
-        environment = {**os.environ, "KILN_TEST_MARK": str(folder), "SPT_NOENV": "1"}
+        environment = {**os.environ, "KILN_TEST_MARK": str(folder), "SPT_NOENV": "1", "RAY_AUTH_TOKEN": TOKEN}
         self.process = subprocess.Popen([*command, *flags], stdout=subprocess.PIPE, text=True, env=environment)
 
     def __enter__(self):
@@ -177,7 +179,8 @@ def test_bad_requests_are_named_and_fail_alone(server):
 
 def test_metrics(server):
     assert server.ask(1) == 200
-    wait_until(lambda: "ray_kiln_batch_requests" in server.send(path="/metrics", port=server.metrics_port)[1])
+    scrape = {"path": "/metrics", "headers": {"Authorization": f"Bearer {TOKEN}"}, "port": server.metrics_port}
+    wait_until(lambda: "ray_kiln_batch_requests" in server.send(**scrape)[1])
 
 
 def test_a_killed_replica_is_replaced_and_answers_stay_right(server):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def loopback_environment(folder: Path) -> dict[str, str]:
-    """Variables under which a Ray started here listens on loopback alone, and contacts nothing else.
+    """Variables under which a Ray started here has the address 127.0.0.1, and contacts nothing else.
 
     They must be set before Ray is imported. `folder` must last as long as that Ray.
     """
