@@ -158,9 +158,10 @@ class Engine:
         if check or time_limit is not None:
             return Context(self, check=check, time_limit=time_limit).run(inputs, outputs)
         try:
-            context = self._idle.pop()
+            idle = self._idle.pop()
         except IndexError:
-            context = Context(self)
+            idle = None  # so that a failure to make a context is not chained to this one
+        context = idle or Context(self)
         try:
             return context.run(inputs, outputs)
         finally:
