@@ -196,7 +196,7 @@ def test_a_killed_replica_is_replaced_and_answers_stay_right(server):
 
 def test_overload_gets_503(tmp_path):
     with Server(tmp_path, "--max-batch=1", "--max-queue=2") as server:
-        with ThreadPoolExecutor(64) as pool:
+        with ThreadPoolExecutor(128) as pool:
             assert set(pool.map(server.ask, range(500))) == {200, 503}
         assert server.ask(0) == 200
 

@@ -25,6 +25,8 @@ from ._replica import open_here, share
 
 MODEL_PATH = re.compile(r"/v2/models/(?P<name>[^/]+)(/versions/(?P<version>[^/]+))?(?P<action>/ready|/config|/infer)?")
 EITHER_ZLIB_OR_GZIP = zlib.MAX_WBITS | 32
+# Ray backs off from a replica that is full, and one that holds few requests would sit idle meanwhile.
+LEAST_HELD = 32
 STATUSES = {
     ErrorCode.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
     ErrorCode.BAD_DATA: HTTPStatus.BAD_REQUEST,
@@ -181,6 +183,6 @@ def application(
     """
     name = name or (Path(engine).stem if isinstance(engine, str | os.PathLike) else "model")
     # A replica holds the batch that is running and the one that is forming.
-    defaults = {"max_ongoing_requests": 2 * max_batch, "max_queued_requests": max_queue}
+    defaults = {"max_ongoing_requests": max(2 * max_batch, LEAST_HELD), "max_queued_requests": max_queue}
     limits = Limits(max_batch, max_queue, max_request_bytes, time_limit)
     return serve.deployment(Model).options(**defaults | deployment).bind([share(engine)], name, limits)
