@@ -33,7 +33,7 @@ Trap *trap_current(void);
     do {                               \
         Trap trap_;                    \
         trap_enter(&trap_);            \
-        if (!setjmp(trap_.jump)) {    \
+        if (!setjmp(trap_.jump)) {     \
             call;                      \
         }                              \
         (status) = trap_leave(&trap_); \
