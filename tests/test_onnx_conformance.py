@@ -179,7 +179,11 @@ def with_dynamic_sizes(case):
 @pytest.mark.parametrize("change", [with_constant_inputs, with_dynamic_sizes])
 @pytest.mark.parametrize("name", [name for name in IN_SCOPE if "expanded" not in name])
 def test_changed_case(name, change, device):
-    run_case(change(CASES[name]), device)
+    if change is with_dynamic_sizes and name.startswith("test_constantofshape"):  # that leaves its output's rank open
+        with pytest.raises(kilnrt.Error, match="must be known when the engine is built"):
+            run_case(change(CASES[name]), device)
+    else:
+        run_case(change(CASES[name]), device)
 
 
 @pytest.mark.parametrize("name", OUT_OF_SCOPE)

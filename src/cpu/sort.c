@@ -6,6 +6,8 @@
 #include "cpu/tactics.h"
 #include "ir/scalar.h"
 
+#include <string.h>
+
 enum {
     BUFFER_FACTOR = 3,
     BUFFER_EXTRA = 64,
@@ -171,14 +173,16 @@ static void sort_row(const Run *run, int64_t row, Entry *memory) {
 
     const Entry *entries = selection.buffers[0];
     const DType to_type = output_type(group, 0);
-    const int64_t count = run->count;
-    void *values = (char *)output_data(group, run->call, 0) + row * count * dtype_size(to_type);
+    const int64_t count = run->count, size = dtype_size(to_type);
+    void *values = (char *)output_data(group, run->call, 0) + row * count * size;
     int64_t *indices = (int64_t *)output_data(group, run->call, 1) + row * count;
     const bool all_float32 = to_type == KILN_FLOAT32 && run->dtype == KILN_FLOAT32;
     for (int64_t i = 0; i < count; i++) {
         indices[i] = entries[i].index;
         if (all_float32)
             ((float *)values)[i] = ((const float *)selection.row)[entries[i].index];
+        else if (to_type == run->dtype) // a conversion would not keep a NaN's bits
+            memcpy((char *)values + i * size, selection.row + entries[i].index * size, (size_t)size);
         else
             scalar_store(to_type, values, i, scalar_load(run->dtype, selection.row, entries[i].index));
     }
