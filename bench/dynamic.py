@@ -32,7 +32,7 @@ def export(path: Path) -> None:
     example = tuple(torch.ones(USUAL, dtype=torch.int64) for _ in INPUTS)
     axes = {name: {0: "batch", 1: "length"} for name in INPUTS}
     with torch.no_grad():
-        torch.onnx.export(Bert().eval(), example, path, input_names=INPUTS, dynamic_axes=axes, dynamo=False)
+        torch.onnx.export(Bert().eval(), example, path, input_names=list(INPUTS), dynamic_axes=axes, dynamo=False)
 
 
 def median_ms(engine: Path) -> float:
@@ -45,8 +45,9 @@ def memory_mib() -> tuple[int, int]:
     driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
-    driver.cuCtxSetCurrent(context)
+    driver.cuCtxPushCurrent_v2(context)
     driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+    driver.cuCtxPopCurrent_v2(ctypes.byref(context))
     return (total.value - free.value) // MIB, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
 
 

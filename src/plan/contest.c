@@ -363,7 +363,8 @@ static void examine(Race *race, Candidate *candidate) {
 static int compare_times(const void *left, const void *right) {
     const Candidate *a = *(Candidate *const *)left;
     const Candidate *b = *(Candidate *const *)right;
-    return a->time_us != b->time_us ? (a->time_us < b->time_us ? -1 : 1) : compare_estimates(a, b);
+    double a_us = a->time_us * (1 + a->tactic->handicap), b_us = b->time_us * (1 + b->tactic->handicap);
+    return a_us != b_us ? (a_us < b_us ? -1 : 1) : compare_estimates(a, b);
 }
 
 static Candidate *run_race(Race *race, Judge *judge) {

@@ -76,4 +76,6 @@ typedef struct Tactic {
     void (*find_chains)(Device *device, const Schedule *schedule, Chains *chains);
     // For reports, such as "128x64, 4 stages". May be NULL.
     void (*describe)(const Config *config, Text *text);
+    // The share by which it must beat the others, for what it costs its neighbours and timing it alone does not show.
+    double handicap;
 } Tactic;

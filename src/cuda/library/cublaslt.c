@@ -365,6 +365,7 @@ static void enqueue(const Kernel *kernel, const Call *call) {
 }
 
 const Tactic library_matmul = {.name = "cublaslt",
+                               .handicap = LIBRARY_HANDICAP,
                                .propose = propose,
                                .build = build,
                                .load = load,

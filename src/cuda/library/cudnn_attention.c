@@ -155,5 +155,9 @@ static void enqueue(const Kernel *kernel, const Call *call) {
     cudnn_run(kernel, &state->cudnn, call, addresses);
 }
 
-const Tactic library_attention = {
-    .name = "cudnn_attention", .propose = propose, .build = build, .load = load, .enqueue = enqueue};
+const Tactic library_attention = {.name = "cudnn_attention",
+                                  .handicap = LIBRARY_HANDICAP,
+                                  .propose = propose,
+                                  .build = build,
+                                  .load = load,
+                                  .enqueue = enqueue};

@@ -236,6 +236,7 @@ static void enqueue(const Kernel *kernel, const Call *call) {
 }
 
 const Tactic library_convolution = {.name = "cudnn_conv",
+                                    .handicap = LIBRARY_HANDICAP,
                                     .propose = propose,
                                     .build = build,
                                     .load = load,

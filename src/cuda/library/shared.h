@@ -7,6 +7,9 @@
 #include "cuda/library/layout.h"
 #include "cuda/stream.h"
 
+// Kiln's kernels start before the one before has ended, and fetch a later one's weights. A library's break that chain.
+#define LIBRARY_HANDICAP 0.05
+
 extern const Tactic library_matmul, library_convolution, library_attention;
 
 typedef struct {

@@ -22,10 +22,10 @@ DEFINE_WGMMA(multiply_values, COLUMNS)
 template <int SLOTS> struct Barriers {
     u64 full[SLOTS], empty[SLOTS];
 
-    DEVICE void init(u32 loaders) {
+    DEVICE void init(u32 loaders, u32 readers = 4 * GROUPS) {
         for (int slot = 0; slot < SLOTS; slot++) {
             barrier_init(shared_address(&full[slot]), loaders);
-            barrier_init(shared_address(&empty[slot]), 4 * GROUPS);
+            barrier_init(shared_address(&empty[slot]), readers);
         }
     }
 };
@@ -39,8 +39,9 @@ struct Shared {
     Barriers<STAGES> key_barriers, value_barriers;
 };
 
-// One thread's place in a ring of slots.
-template <int SLOTS> struct Ring {
+// One thread's place in a ring of slots. Where threads read a slot themselves, and not through wgmma, EACH_THREAD
+// releases it: racecheck does not see that a lane may speak for its warp.
+template <int SLOTS, bool EACH_THREAD = false> struct Ring {
     Barriers<SLOTS> &barriers;
     u32 slot = 0, parity = 0;
 
@@ -55,7 +56,7 @@ template <int SLOTS> struct Ring {
 
     DEVICE void release() {
         __syncwarp();
-        if (threadIdx.x % 32 == 0)
+        if (EACH_THREAD || threadIdx.x % 32 == 0)
             barrier_arrive(shared_address(&barriers.empty[slot]));
         advance();
     }
@@ -140,9 +141,7 @@ DEVICE void stage_biases(const Args &args, Shared &shared) {
                     shared.biases[keys.slot][pair] = {
                         {binary_bias(args, key, biases[i][0]), binary_bias(args, key + 1, biases[i][1])}};
             }
-            __syncwarp();
-            if (threadIdx.x % 32 == 0)
-                barrier_arrive(keys.full());
+            barrier_arrive(keys.full());
         }
     });
 }
@@ -157,7 +156,8 @@ struct Computer {
     Shared &shared;
     const int group;
     Ring<QUERY_STAGES> queries = {shared.query_barriers};
-    Ring<STAGES> keys = {shared.key_barriers}, values = {shared.value_barriers};
+    Ring<STAGES, STAGES_BIAS> keys = {shared.key_barriers};
+    Ring<STAGES> values = {shared.value_barriers};
 
     DEVICE void start_scores(float (&scores)[TILE_KEYS / 2]) {
         const u64 left = tile_descriptor<ROW_BYTES>(shared_address(shared.queries[queries.slot][0][64 * group]));
@@ -279,7 +279,7 @@ attend(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap query_map, GRID_CONSTANT
     if (threadIdx.x == 0) {
         prefetch_map(query_map), prefetch_map(key_map), prefetch_map(value_map);
         shared.query_barriers.init(1);
-        shared.key_barriers.init(1 + STAGES_BIAS);
+        shared.key_barriers.init(STAGES_BIAS ? 1 + 32 : 1, (STAGES_BIAS ? 128 : 4) * GROUPS);
         shared.value_barriers.init(1);
     }
     __syncthreads();
