@@ -194,10 +194,22 @@ def test_a_killed_replica_is_replaced_and_answers_stay_right(server):
     assert {server.ask(number) for number in range(20)} == {200}
 
 
-def test_overload_gets_503(tmp_path):
+def serving_mib(mark):
+    """The resident memory of the proxy and the replicas."""
+    serving = [pid for pid, command in processes_marked(mark).items() if "Proxy" in command or "Replica" in command]
+    assert len(serving) >= 2
+    pages = sum(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in serving)
+    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def test_overload_gets_503_in_bounded_memory(tmp_path):
     with Server(tmp_path, "--max-batch=1", "--max-queue=2") as server:
-        with ThreadPoolExecutor(128) as pool:
-            assert set(pool.map(server.ask, range(500))) == {200, 503}
+        resident = []
+        for requests in (500, 2000):
+            with ThreadPoolExecutor(128) as pool:
+                assert set(pool.map(server.ask, range(requests))) == {200, 503}
+            resident.append(serving_mib(server.mark))
+        assert resident[1] < 1.1 * resident[0]
         assert server.ask(0) == 200
 
 
