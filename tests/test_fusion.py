@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from helpers import assert_outputs_match, check_model, make_model, node, noise, reference
+from onnx import TensorProto
 
 import kilnrt
 
@@ -92,3 +93,18 @@ def test_a_long_run_of_maps_is_cut_into_bounded_layers(device):
     nodes = [node("Sin" if i % 2 else "Softsign", f"t{i}", f"t{i + 1}") for i in range(400)]
     feeds = {"t0": noise(7)}
     assert 1 < layer_count(check_model(make_model(nodes, feeds), feeds, device)) < 40
+
+
+@pytest.mark.parametrize(
+    "decision",
+    [
+        node("Cast", "scaled", to=TensorProto.UINT8),
+        node("GreaterOrEqual", "scaled top"),
+        node("Mod", "scaled top", fmod=1),
+    ],
+    ids=lambda decision: decision.op_type,
+)
+def test_a_half_precision_quotient_is_exact_where_it_decides(device, decision):
+    nodes = [node("Div", "x z", "ratio"), node("Mul", "ratio top", "scaled"), decision]
+    feeds = {name: np.arange(1, 201, dtype=np.float16) for name in "xz"}
+    check_model(make_model(nodes, feeds, constants={"top": np.float16(255)}), feeds, device)

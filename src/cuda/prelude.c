@@ -1,5 +1,6 @@
 // The start of every prelude, and its definitions of sizes and types.
 #include "cuda/prelude_index.h"
+#include "ir/build.h"
 
 #include <inttypes.h>
 
@@ -53,20 +54,35 @@ void prelude_need_type(Prelude *prelude, DType dtype) {
         text_format(&prelude->text, "%s\n", cuda_types[dtype].definition);
 }
 
-// Whether a small error in a float could turn into a different index or branch.
-static bool takes_decisions(const Node *node) {
+// Whether a small error in a float could turn into a different index or branch. A quotient is often exactly at a
+// threshold, as x / x is, where the approximate one may fall just short.
+static bool takes_decisions(const Node *node, bool follows_quotient) {
     if (node->op != OP_MAP || !dtype_is_float(node->in[0]->dtype))
         return false;
-    return node->attrs.map == MAP_FLOOR || node->attrs.map == MAP_CEIL || node->attrs.map == MAP_EQUAL ||
-           (node->attrs.map == MAP_CAST && dtype_bits(node->dtype) > 16 && !dtype_is_float(node->dtype));
+    switch (node->attrs.map) {
+    case MAP_FLOOR:
+    case MAP_CEIL:
+    case MAP_EQUAL: return true;
+    case MAP_CAST: return !dtype_is_float(node->dtype) && (follows_quotient || dtype_bits(node->dtype) > 16);
+    case MAP_REM: return follows_quotient;
+    case MAP_LESS:
+    case MAP_LESS_EQUAL: return follows_quotient && !constant_is(node->in[0], 0) && !constant_is(node->in[1], 0);
+    default: return false;
+    }
 }
 
-static bool may_approximate(const Group *group) {
+static bool may_approximate(Arena *arena, const Group *group) {
     bool has_narrow_floats = false;
+    bool *follows_quotient = NEW_ARRAY(arena, bool, group->n_nodes); // and has not been rounded since
     for (int i = 0; i < group->n_nodes; i++) {
-        if (takes_decisions(group->nodes[i]))
+        const Node *node = group->nodes[i];
+        const bool is_float = dtype_is_float(node->dtype);
+        follows_quotient[i] = is_float && node_is_map(node, MAP_DIV);
+        for (int j = 0; j < node->n_in && !node_is_map(node, MAP_ROUND); j++)
+            follows_quotient[i] |= node->in[j] && follows_quotient[node->in[j]->id];
+        if (takes_decisions(node, follows_quotient[i]))
             return false;
-        has_narrow_floats |= dtype_is_float(group->nodes[i]->dtype) && dtype_bits(group->nodes[i]->dtype) <= 16;
+        has_narrow_floats |= is_float && dtype_bits(node->dtype) <= 16;
     }
     for (int port = group->n_inputs; port < group->n_ports; port++)
         if (dtype_bits(group->ports[port].node->dtype) > 16)
@@ -75,7 +91,7 @@ static bool may_approximate(const Group *group) {
 }
 
 Prelude prelude_create(Arena *arena, const Group *group) {
-    Prelude prelude = {group, arena, text_create(arena), group_needs_wide_index(group), may_approximate(group)};
+    Prelude prelude = {group, arena, text_create(arena), group_needs_wide_index(group), may_approximate(arena, group)};
     text_format(&prelude.text, "#pragma once\n#include \"common.cuh\"\ntypedef %s Index;\n",
                 prelude.wide_index ? "i64" : "i32");
     text_format(&prelude.text, "struct Args { char *workspace; u32 *fault; u64 fault_base; void *ports[%d];",
