@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_outputs_match, make_model, node, noise, reference
+from helpers import assert_outputs_match, check_model, make_model, node, noise, reference
 
 import kilnrt
 
@@ -35,8 +35,8 @@ class Net:
     def silu(self, x):
         return self.add("Mul", x, self.add("Sigmoid", x))
 
-    def gate(self, x, channels, hidden):
-        squeezed = self.silu(self.conv(self.add("GlobalAveragePool", x), channels, hidden, [1, 1]))
+    def gate(self, x, channels, hidden, pooled=None):
+        squeezed = self.silu(self.conv(self.add("GlobalAveragePool", pooled or x), channels, hidden, [1, 1]))
         return self.add("Mul", x, self.add("Sigmoid", self.conv(squeezed, hidden, channels, [1, 1])))
 
 
@@ -76,6 +76,16 @@ def test_a_gate_takes_in_the_depthwise_convolution_before_it(check):
     profile = {"x": ((1, 48, 3, 3), (2, 48, 12, 12), (3, 48, 20, 20))}
     engine = check("gate", net, ["n", 48, "h", "w"], [(3, 48, 17, 9), (1, 48, 3, 3)], shapes=profile)
     assert len(engine.describe()["layers"]) == 3
+
+
+def test_a_gate_may_pool_its_channels_in_another_order(cuda, monkeypatch):
+    monkeypatch.setenv("KILN_TACTIC", "gate")
+    net = Net()
+    x = net.conv("x", 16, 16, [3, 3], group=16)
+    backwards = net.add("Slice", x, *np.array([[-1], [-17], [1], [-1]]))
+    net.conv(net.gate(x, 16, 4, pooled=backwards), 16, 8, [1, 1])
+    feeds = {"x": noise(2, 16, 8, 8)}
+    check_model(make_model(net.nodes, feeds, constants=net.constants), feeds, cuda)
 
 
 @pytest.mark.parametrize(("channels", "hidden", "precision"), [(672, 28, "fp16"), (10, 3, "fp32")])

@@ -153,7 +153,7 @@ static void write_epilogue(Prelude *prelude, const Gate *gate, int role, const c
     prelude_formula_staged(prelude, name, "Index sample, int column", "float sum, float &result", formula);
 }
 
-// The element that a thread is scaling.
+// The element that a thread is working on.
 typedef struct {
     const Gate *gate;
     Dim coordinates[MAX_RANK];
@@ -173,7 +173,7 @@ static Value read_in_place(void *argument, Formula *formula, const Node *node, c
     const Element *element = argument;
     for (int axis = 0; axis < node->shape.rank; axis++)
         if (!dim_same(coordinates[axis], element->coordinates[axis]))
-            fail(KILN_UNSUPPORTED, "scaling reads other elements than it writes");
+            fail(KILN_UNSUPPORTED, "a gate reads its convolution's result at another place");
     const int output = formula->group->n_inputs;
     return formula_load(formula, output, port_index(&formula->group->ports[output], coordinates));
 }
@@ -275,11 +275,23 @@ static void divide_sample(const Gate *gate, int64_t wanted, int32_t *parameters)
         (int)divide_up(rounds, divide_up(rounds, max_i64(wanted * parameters[SLICE] / gate->channels, 1)));
 }
 
-static void try_formulas(Arena *arena, const void *gate) {
-    Prelude prelude = prelude_create(arena, ((const Gate *)gate)->chain);
-    write_second_kernel(
-        &prelude, gate,
-        (int32_t[CONFIG_PARAMETERS]){[THREADS] = WARP, [SLICE] = ((const Gate *)gate)->width, [SHARES] = 1});
+// The first kernel has each result of the convolution only at its own place, so the mean may not see it rearranged.
+static void try_mean(Arena *arena, const Gate *gate) {
+    Formula *formula = formula_create(arena, gate->chain);
+    Element element = {gate};
+    for (int axis = 0; axis < gate->image->rank; axis++)
+        element.coordinates[axis] = formula_variable(formula, "axis", gate->image->dims[axis]);
+    formula_intercept(formula, part_output(gate->chain, gate->parts[DEPTHWISE]), read_in_place, &element);
+    formula_value(formula, anchor_of(gate, MEAN)->in[0], element.coordinates);
+}
+
+static void try_formulas(Arena *arena, const void *argument) {
+    const Gate *gate = argument;
+    if (gate->parts[DEPTHWISE])
+        try_mean(arena, gate);
+    Prelude prelude = prelude_create(arena, gate->chain);
+    write_second_kernel(&prelude, gate,
+                        (int32_t[CONFIG_PARAMETERS]){[THREADS] = WARP, [SLICE] = gate->width, [SHARES] = 1});
 }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {

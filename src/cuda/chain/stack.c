@@ -12,13 +12,14 @@ static int64_t weight_bytes(const Group *group) {
     return group->kind == GROUP_CONV ? shape_elements(&group->anchor->in[1]->shape).constant * OPERAND_BYTES : 0;
 }
 
-static bool can_be_part(const Device *device, const Group *group) {
-    if (group->kind != GROUP_MAP && !conv_fits_on_chip(device, group))
-        return false;
+// For a stack that ends with the convolution `last`. The kernel has one type of operand.
+static bool can_be_part(const Device *device, const Group *group, const Group *last) {
+    if (group->kind == GROUP_MAP)
+        return true;
     const Dim sample = shape_product(&group->domain, 1, group->domain.rank);
-    return group->kind == GROUP_MAP ||
-           (dim_is_constant(sample) &&
-            (double)sample.constant * OPERAND_BYTES <= TENSOR_SHARE * gpu_target(device)->shared_per_block);
+    return conv_fits_on_chip(device, group) && group->anchor->in[0]->dtype == last->anchor->in[0]->dtype &&
+           dim_is_constant(sample) &&
+           (double)sample.constant * OPERAND_BYTES <= TENSOR_SHARE * gpu_target(device)->shared_per_block;
 }
 
 typedef struct {
@@ -32,8 +33,8 @@ static Stack grow_stack(const Device *device, const Schedule *schedule, int last
     Stack stack = {{schedule->groups.items[last]}, 1, 1, weight_bytes(schedule->groups.items[last])};
     for (int i = last - 1; i >= 0 && last - i < MAX_PARTS * MAX_PRODUCERS && stack.n_parts < MAX_PARTS; i--) {
         Group *group = schedule->groups.items[i];
-        if (is_taken[i] || !group_only_feeds(group, stack.parts, stack.n_parts) || !can_be_part(device, group) ||
-            (group->kind == GROUP_CONV && group->anchor->in[0]->dtype != stack.parts[0]->anchor->in[0]->dtype) ||
+        if (is_taken[i] || !group_only_feeds(group, stack.parts, stack.n_parts) ||
+            !can_be_part(device, group, stack.parts[0]) ||
             (double)(stack.weight_bytes + weight_bytes(group)) > WEIGHTS_SHARE * gpu_target(device)->shared_per_block)
             continue;
         stack.parts[stack.n_parts++] = group;
@@ -47,7 +48,7 @@ static void find_chains(Device *device, const Schedule *schedule, Chains *chains
     bool *is_taken = NEW_ARRAY(chains->arena, bool, schedule->groups.count);
     for (int last = schedule->groups.count - 1; last >= 0; last--) {
         const Group *group = schedule->groups.items[last];
-        if (is_taken[last] || group->kind != GROUP_CONV || !can_be_part(device, group))
+        if (is_taken[last] || group->kind != GROUP_CONV || !can_be_part(device, group, group))
             continue;
         const Stack stack = grow_stack(device, schedule, last, is_taken);
         if (stack.n_convs < 2)
@@ -65,6 +66,22 @@ static void find_chains(Device *device, const Schedule *schedule, Chains *chains
     }
 }
 
+// Other tactics' chains come here too.
+static bool is_stack(const Device *device, const Group *group) {
+    const Group *last = group->kind == GROUP_CHAIN ? group->parts[group->n_parts - 1] : NULL;
+    if (!last || last->kind != GROUP_CONV)
+        return false;
+    int n_convs = 0;
+    for (int i = 0; i < group->n_parts; i++) {
+        const Group *part = group->parts[i];
+        if (!can_be_part(device, part, last) ||
+            (part->kind == GROUP_MAP && !group_only_feeds(part, group->parts, group->n_parts)))
+            return false;
+        n_convs += part->kind == GROUP_CONV;
+    }
+    return n_convs >= 2;
+}
+
 static void try_formulas(Arena *arena, const void *group) {
     const int32_t parameters[CONFIG_PARAMETERS] = {[TEAM_WARPS] = MAX_TEAM_WARPS, [TEAMS] = 1, [COLUMN_BLOCKS] = 1};
     const OnChipPlan plan = on_chip_plan(arena, group, parameters);
@@ -74,15 +91,7 @@ static void try_formulas(Arena *arena, const void *group) {
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
     const double cycles_per_us = 1700, warps_to_saturate = 10;
-    int n_convs = 0;
-    for (int i = 0; i < group->n_parts; i++) {
-        const Group *part = group->parts[i];
-        if (!can_be_part(device, part) ||
-            (part->kind == GROUP_MAP && !group_only_feeds(part, group->parts, group->n_parts)))
-            return;
-        n_convs += part->kind == GROUP_CONV;
-    }
-    if (n_convs < 2 || !can_write(try_formulas, group))
+    if (!is_stack(device, group) || !can_write(try_formulas, group))
         return;
 
     const GpuTarget *target = gpu_target(device);
