@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 from helpers import kiln, make_model, node, noise
+from onnx import TensorProto
 
 GENERIC_ONLY = ["--disable", "product_hopper,product_mma,product_skinny,depthwise,gate"]
 
@@ -65,3 +66,15 @@ def test_kernels_compile_with_nvrtc_12(model, nvrtc_12, tmp_path, sm, options):
     build = kiln("build", model, "-o", tmp_path / "e", "--arch", f"sm_{sm}", "--verbose", *options, env=environment)
     assert "does not compile" not in build.stderr
     assert f"any sm_{sm} GPU" in build.stdout
+
+
+@pytest.mark.slow
+def test_many_wide_reductions_fit_in_shared_memory(nvrtc_12, tmp_path):
+    nodes = [node("Cast", "x", "t0", to=TensorProto.FLOAT)]
+    for i in range(7):
+        nodes += [node("ReduceMean", f"t{i} first", f"mean{i}"), node("Max", f"t{i} mean{i}", f"t{i + 1}")]
+    frames = {"x": (np.uint8, (200, 480 * 640))}
+    (tmp_path / "m.onnx").write_bytes(make_model(nodes, frames, "mean6", {"first": np.array([0])}))
+    environment = os.environ | {"KILN_CUDA_LIBRARIES": str(nvrtc_12)}
+    build = kiln("build", tmp_path / "m.onnx", "-o", tmp_path / "e", "--arch", "sm_80", "--verbose", env=environment)
+    assert "does not compile" not in build.stderr

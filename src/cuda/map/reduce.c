@@ -9,6 +9,7 @@ enum { WIDTH, ROW_THREADS, COLUMN_THREADS, SPLITS, METHOD }; // the parameters
 typedef enum { LOOPING, RESIDENT, RESIDENT_EARLY_CONSTANTS } Method;
 
 enum { WARP = 32, BLOCK = 256, MAX_BLOCK = 1024, MAX_SPLITS = 256, MAX_RESIDENT = 48, MAX_RESIDENT_NODES = 1536 };
+enum { MAX_STATIC_SHARED = 48 * 1024 };
 
 typedef struct {
     const Group *group;
@@ -237,7 +238,7 @@ static int power_of_two_above(int64_t value, int limit) {
 }
 
 // Gives each thread about `steps_each` steps, as far as a block's size and the number of rows allow.
-static Config shape_block(const Device *device, const Rows *rows, int width, int steps_each) {
+static Config shape_block(const Device *device, const Rows *rows, int steps_each) {
     const int64_t tiles = max_i64(dim_typical(rows->row_tiles), 1),
                   multiprocessors = gpu_target(device)->multiprocessors;
     // A size without a profile may turn out far above its typical value.
@@ -260,10 +261,32 @@ static Config shape_block(const Device *device, const Rows *rows, int width, int
         most < INT32_MAX ? divide_up(most, column_threads) * rows->row_width * rows->column_width : INT32_MAX;
     const bool is_resident = splits == 1 && held <= MAX_RESIDENT && held * rows->group->n_nodes <= MAX_RESIDENT_NODES;
     const bool is_one_wave = blocks * row_threads * column_threads <= MAX_BLOCK / 2 * multiprocessors;
-    return (Config){{width, row_threads, column_threads, splits,
+    return (Config){{rows->row_width * rows->column_width, row_threads, column_threads, splits,
                      !is_resident  ? LOOPING
                      : is_one_wave ? RESIDENT_EARLY_CONSTANTS
                                    : RESIDENT}};
+}
+
+// What kernels/map/across_row.cuh declares for all of a kernel's reductions.
+static int64_t shared_bytes(const Rows *rows, const int32_t *parameters) {
+    const int64_t spacing = rows->rows_are_adjacent ? parameters[ROW_THREADS] : 1;
+    if (parameters[COLUMN_THREADS] == 1 || spacing * parameters[COLUMN_THREADS] <= WARP)
+        return 0;
+    const int64_t parts = (int64_t)parameters[ROW_THREADS] * parameters[COLUMN_THREADS] / max_i64(spacing, WARP);
+    int64_t bytes = 0;
+    for (int i = 0; i < rows->reductions.count; i++)
+        bytes += parts * spacing * rows->row_width * dtype_size(dtype_compute(rows->reductions.items[i]->dtype));
+    return bytes;
+}
+
+// Narrows the threads' tiles until their partial results fit.
+static Config choose_config(const Device *device, const Group *group, Arena *arena, int width, int steps_each) {
+    for (;; width /= 2) {
+        const Rows rows = rows_of(arena, group, width);
+        const Config config = shape_block(device, &rows, steps_each);
+        if (width == 1 || shared_bytes(&rows, config.parameters) <= MAX_STATIC_SHARED)
+            return config;
+    }
 }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
@@ -275,8 +298,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
         int width, steps_each;
     } choices[] = {{widest, 4}, {widest, 1}, {widest, 2}, {(int)max_i64(widest / 4, 1), 4}, {widest, 16}};
     for (int i = 0; i < (is_small ? 1 : COUNT(choices)); i++) {
-        const Rows rows = rows_of(proposals->arena, group, choices[i].width);
-        Config config = shape_block(device, &rows, rows.row_width * rows.column_width, choices[i].steps_each);
+        Config config = choose_config(device, group, proposals->arena, choices[i].width, choices[i].steps_each);
         config.estimate_us = group_memory_us(device, group) * (1 + 0.01 * i);
         proposals_add_distinct(proposals, config);
     }
