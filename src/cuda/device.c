@@ -57,7 +57,9 @@ typedef struct {
 static void run_deferred(void *argument) {
     const Deferred *deferred = argument;
     const bool entered = driver.cuCtxPushCurrent(deferred->context) == CUDA_SUCCESS;
+    const CUstreamCaptureMode mode = gpu_relax_capture();
     deferred->release(deferred->resource);
+    gpu_restore_capture(mode);
     CUcontext popped;
     if (entered)
         (void)driver.cuCtxPopCurrent(&popped);

@@ -26,7 +26,8 @@ void gpu_require_real(const Device *device);
 // Makes the GPU's context the thread's current one, and puts the earlier one back. They nest, and never fail.
 void gpu_enter(Device *device);
 void gpu_leave(Device *device);
-// Lets this thread allocate while a caller's stream is capturing, until what it returns is given to the second call.
+// Lets this thread allocate and free without spoiling a graph that the process is capturing, until what it returns is
+// given to the second call.
 CUstreamCaptureMode gpu_relax_capture(void);
 void gpu_restore_capture(CUstreamCaptureMode mode);
 // Enters until the arena ends, which must be on this thread.

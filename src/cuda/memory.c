@@ -102,7 +102,9 @@ void *gpu_allocate_pinned(Device *device, Arena *arena, size_t size) {
     gpu_require_real(device);
     void *data = NULL;
     gpu_enter(device);
+    const CUstreamCaptureMode mode = gpu_relax_capture();
     const CUresult result = driver.cuMemHostAlloc(&data, size, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
+    gpu_restore_capture(mode);
     gpu_leave(device);
     driver_check(result, "allocate pinned host memory");
     gpu_defer(device, arena, free_pinned, data);

@@ -192,7 +192,10 @@ static void test_the_callers_stream_and_capture(void) {
     CHECK(driver.cuStreamBeginCapture(native, 0) == CUDA_SUCCESS);
     ops->stream_redirect(rig->stream, false, native);
     CHECK(ops->stream_is_capturing(rig->stream));
-    allocate_on_gpu(rig->device, arena_scratch(), BYTES);
+    Arena *brief = arena_scratch();
+    allocate_on_gpu(rig->device, brief, BYTES);
+    ops->allocate_flags(rig->device, brief, 1);
+    arena_destroy(brief);
     for (int i = 0; i < 3; i++)
         launch(rig, 1, 0);
     ops->stream_redirect(rig->stream, true, NULL);
