@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 
 import numpy as np
@@ -70,6 +71,18 @@ def test_an_old_driver_is_named(model, tmp_path):
     compile_library(tmp_path / "libcuda.so.1", "int cuInit(unsigned flags) { return 0; }")
     process = on_double("build", model, "-o", tmp_path / "e", "--device", "cuda", status=1, libraries=tmp_path)
     assert "libcuda.so.1 is too old" in process.stderr
+
+
+@pytest.mark.parametrize(("package", "is_used"), [("kilnrt", True), ("checkout", False)])
+def test_wheels_are_used_only_beside_the_python_package(tmp_path, driver_alone, package, is_used):
+    site = tmp_path / "site [{1,2}]"
+    for source, folder in [("libkiln.so.0", f"{package}/lib"), ("double/libnvrtc.so.13", "nvidia/cu13/lib")]:
+        (site / folder).mkdir(parents=True)
+        shutil.copy(BUILD / source, site / folder)
+    environment = os.environ | {"KILN_CUDA_LIBRARIES": "", "LD_LIBRARY_PATH": f"{site}/{package}/lib:{driver_alone}"}
+    report = subprocess.run([BUILD / "kiln", "doctor"], env=environment, capture_output=True, text=True, check=False)
+    assert "Driver" in report.stdout
+    assert (f"{site}/nvidia" in report.stdout) == is_used
 
 
 def test_a_saved_engine_needs_no_compiler(model, tmp_path, driver_alone):

@@ -4,13 +4,9 @@
 #include <glob.h>
 #include <limits.h>
 #include <link.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-// From libkiln in an installed Python package up to site-packages.
-enum { MAX_PACKAGE_DEPTH = 4 };
 
 static void *open_file(Library *library, const char *path) {
     void *handle = dlopen(path, RTLD_LAZY | RTLD_LOCAL);
@@ -24,15 +20,23 @@ static void *open_file(Library *library, const char *path) {
     return NULL;
 }
 
-// Opens the first file that loads, among those that match the pattern.
-PRINTF_LIKE(2, 3) static void *open_matching(Library *library, const char *format, ...) {
-    char pattern[PATH_MAX];
-    va_list arguments;
-    va_start(arguments, format);
-    const int length = vsnprintf(pattern, sizeof pattern, format, arguments);
-    va_end(arguments);
+// Opens the first that loads among the files `name` in the `subfolders` of a folder. Both are patterns, and
+// `subfolders` is empty or ends with a slash. The folder is `length` plain characters.
+static void *open_matching(Library *library, const char *folder, size_t length, const char *subfolders,
+                           const char *name) {
+    char pattern[2 * PATH_MAX];
+    if (length >= PATH_MAX)
+        return NULL;
+    size_t size = 0;
+    for (size_t i = 0; i < length; i++) {
+        if (strchr("*?[]{}\\", folder[i]))
+            pattern[size++] = '\\';
+        pattern[size++] = folder[i];
+    }
+    const size_t room = sizeof pattern - size;
     glob_t found;
-    if (length >= (int)sizeof pattern || glob(pattern, GLOB_NOMAGIC | GLOB_BRACE, NULL, &found) != 0)
+    if ((size_t)snprintf(pattern + size, room, "/%s%s", subfolders, name) >= room ||
+        glob(pattern, GLOB_BRACE, NULL, &found) != 0)
         return NULL;
     void *handle = NULL;
     for (size_t i = 0; i < found.gl_pathc && !handle; i++)
@@ -44,35 +48,46 @@ PRINTF_LIKE(2, 3) static void *open_matching(Library *library, const char *forma
 static void *open_in_folders(Library *library, const char *folders) {
     void *handle = NULL;
     while (*folders && !handle) {
-        const int length = (int)strcspn(folders, ":");
+        const size_t length = strcspn(folders, ":");
         if (length > 0)
-            handle = open_matching(library, "%.*s/%s", length, folders, library->file);
+            handle = open_matching(library, folders, length, "", library->file);
         folders += length + (folders[length] == ':');
     }
     return handle;
 }
 
+// Only beside the Python package: other folders above Kiln, such as /tmp, may be anyone's to write.
 static void *open_in_wheel_beside_kiln(Library *library) {
     Dl_info own;
-    char folder[PATH_MAX];
-    if (!dladdr(library, &own) || !realpath(own.dli_fname, folder))
+    char path[PATH_MAX];
+    if (!dladdr(library, &own) || !realpath(own.dli_fname, path))
         return NULL;
-    void *handle = NULL;
-    for (int depth = 0; depth < MAX_PACKAGE_DEPTH && !handle && strchr(folder, '/'); depth++) {
-        *strrchr(folder, '/') = '\0';
-        handle = open_matching(library, "%s/nvidia/*/lib/%s", folder, library->file);
+    // It is <site-packages>/kilnrt/<folder>/<file>.
+    char *slash = NULL;
+    for (int i = 0; i < 3; i++) {
+        if (!(slash = strrchr(path, '/')))
+            return NULL;
+        *slash = '\0';
     }
-    return handle;
+    return strcmp(slash + 1, "kilnrt") == 0 ? open_matching(library, path, strlen(path), "nvidia/*/lib/", library->file)
+                                            : NULL;
 }
 
+#define LIBRARY_FOLDERS "{lib64,lib,lib/python3*/site-packages/nvidia/*/lib}/"
+
 static void *open_in_installations(Library *library) {
-    const char *roots[] = {secure_getenv("CUDA_HOME"), secure_getenv("CUDA_PATH"), "/usr/local/cuda*",
-                           secure_getenv("VIRTUAL_ENV"), secure_getenv("CONDA_PREFIX")};
+    const struct {
+        const char *root, *subfolders;
+    } places[] = {{secure_getenv("CUDA_HOME"), LIBRARY_FOLDERS},
+                  {secure_getenv("CUDA_PATH"), LIBRARY_FOLDERS},
+                  {"/usr/local", "cuda*/" LIBRARY_FOLDERS},
+                  {secure_getenv("VIRTUAL_ENV"), LIBRARY_FOLDERS},
+                  {secure_getenv("CONDA_PREFIX"), LIBRARY_FOLDERS}};
     void *handle = NULL;
-    for (int i = 0; i < COUNT(roots) && !handle; i++)
-        if (roots[i] && *roots[i])
-            handle = open_matching(library, "%s/{lib64,lib,lib/python3*/site-packages/nvidia/*/lib}/%s", roots[i],
-                                   library->file);
+    for (int i = 0; i < COUNT(places) && !handle; i++)
+        if (places[i].root && *places[i].root)
+            handle =
+                open_matching(library, places[i].root, strlen(places[i].root), places[i].subfolders, library->file);
     return handle;
 }
 
@@ -117,7 +132,7 @@ static bool load(Library *library) {
     (void)snprintf(library->path, sizeof library->path, "%s", has_path ? map->l_name : library->file);
     const char *last_slash = strrchr(library->path, '/');
     if (library->companions && last_slash)
-        open_matching(library, "%.*s/%s", (int)(last_slash - library->path), library->path, library->companions);
+        open_matching(library, library->path, (size_t)(last_slash - library->path), "", library->companions);
     return bind_calls(library, handle);
 }
 
