@@ -211,6 +211,9 @@ def test_wrong_usage():
     assert "fp61" in failure("build", MODEL, "-o", "e", "--precision", "fp61", status=2)
     assert "-o" in failure("build", MODEL, status=2)
     assert "needs a value" in failure("build", MODEL, "-o", status=2)
+    assert "differ in rank" in failure("run", MODEL, "--shape", "image=1x8:2x8x8:3x8x8", status=2)
+    assert "tpu" in failure("doctor", "--device", "tpu", status=2)
+    assert "--time-limit" in kiln("serve", MODEL, "--time-limit=-1", status=2).stderr
     assert "Usage" in kiln(status=2).stderr
 
 
@@ -240,25 +243,51 @@ def test_names_cannot_steer_the_terminal(tmp_path):
 
 def test_calibration_and_its_cache():
     np.savez("samples.npz", image=IMAGES[:, None])
-    kiln(
-        "build",
-        MODEL,
-        "-o",
-        "a",
-        "--precision",
-        "int8",
-        "--calibration",
-        "samples.npz",
-        "--save-calibration-cache",
-        "c",
-    )
-    kiln("build", MODEL, "-o", "b", "--precision", "int8", "--calibration-cache", "c")
+    build = ["build", MODEL, "--precision", "int8"]
+    kiln(*build, "-o", "a", "--calibration", "samples.npz", "--save-calibration-cache", "c")
+    kiln(*build, "-o", "b", "--calibration-cache", "c")
     for engine in "ab":
         kiln("run", engine, "--input", DIGITS / "images.npy", "-o", f"{engine}.npz")
         assert_outputs_match(dict(np.load(f"{engine}.npz")), reference(MODEL, {"image": IMAGES}), 0.05)
         assert any(
             "int8" in layer["precision"] for layer in json.loads(kiln("inspect", engine, "--json").stdout)["layers"]
         )
+
+
+def test_samples_have_the_types_that_were_asked_for():
+    np.savez("bytes.npz", image=IMAGES.astype(np.uint8))
+    flags = [MODEL, "--type", "image=uint8", "--precision"]
+    kiln("build", *flags, "int8", "--calibration", "bytes.npz", "-o", "e")
+    kiln("run", "e", "--inputs", "bytes.npz", "-o", "out.npz")
+    assert_outputs_match(dict(np.load("out.npz")), reference(MODEL, {"image": IMAGES}), 0.05)
+    assert "PASSED" in kiln("compare", *flags, "fp16", "--inputs", "bytes.npz").stdout
+
+
+@pytest.mark.parametrize(
+    "words", ["precision fp16", "max-error 1e-3", "layer-precision *=fp16", f"calibration {DIGITS / 'images.npy'}"]
+)
+def test_a_saved_engine_warns_of_build_options(words):
+    name, value = words.split(maxsplit=1)
+    kiln("build", MODEL, "-o", "e")
+    assert re.search(f"{name} .*is ignored", kiln("build", "e", "-o", "again", f"--{name}", value).stderr)
+
+
+def test_disable_may_be_repeated():
+    description = kiln("inspect", MODEL, "--json", "--disable", "fuse", "--disable", "chains").stdout
+    assert json.loads(description)["options"]["disable"] == "fuse,chains"
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["run -o", "bench -o", "bench --trace", "inspect --html", "build -o e --save-calibration-cache"],
+)
+def test_a_file_that_cannot_be_written_is_refused_before_the_build(words):
+    assert "cannot write absent/file" in failure(*words.split(), "absent/file", "absent.onnx")
+
+
+def test_the_current_folder_cannot_replace_a_python_module(tmp_path):
+    (tmp_path / "numpy.py").write_text("raise SystemExit(3)")
+    assert "kiln serve" in kiln("serve", "--help").stdout
 
 
 def test_compare(tmp_path):

@@ -62,6 +62,11 @@ def test_a_plugin_keeps_its_types_in_low_precision(plugin):
     check_every_shape(kilnrt.build(distances_model(), "cpu", "fp16", plugins=[plugin]), 2e-3)
 
 
+def test_plugins_may_come_from_a_generator(plugin):
+    samples = [{"columns": noise(3, 4)}]
+    assert kilnrt.compare(distances_model(), samples, "cpu", plugins=plugin.parent.glob("*.so"))["passed"]
+
+
 def test_what_a_plugin_refuses_names_the_node(plugin):
     with pytest.raises(kilnrt.Error, match=r'node "pairs" \(Distances\): .*must be float32 matrices'):
         kilnrt.build(distances_model(dtype=np.int32), "cpu", plugins=[plugin])

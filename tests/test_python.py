@@ -14,11 +14,12 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from helpers import DIGITS, assert_outputs_match, make_model, node, noise, reference, value_info
+from helpers import DIGITS, ROOT, assert_outputs_match, make_model, node, noise, reference, value_info
 from onnx import helper
 
 import kilnrt
 import kilnrt.onnxruntime as ort
+from kilnrt._serve_command import _engine_bytes
 
 MODEL = DIGITS / "digits.onnx"
 FEEDS = {"image": np.load(DIGITS / "images.npy")}
@@ -76,6 +77,7 @@ def test_results_are_not_reused(device):
         (np.frombuffer(bytes(1) + noise(4).tobytes(), np.float32, offset=1), np.float32),
         (np.array([0.1, np.nan]), np.float32),
         ([1, 2], np.float32),
+        ([np.nan, 2], np.float16),
         (np.array([-5], np.int32), np.int64),
         (np.array([5], np.longlong), np.int64),
         (np.array([1.5], ml_dtypes.bfloat16), ml_dtypes.bfloat16),
@@ -96,6 +98,7 @@ def test_conversions(given, dtype):
         ({"x": np.array([2**40])}, np.int32, "cannot hold its value 1099511627776"),
         ({"x": np.array([-1])}, np.uint64, "cannot hold its value -1"),
         ({"x": np.array([1e300])}, np.float32, "cannot hold"),
+        ({"x": [np.nan]}, np.int64, "cannot hold its value nan"),
         ({"x": noise(2)}, np.int64, '"x" is float32, but the engine takes int64'),
         ({"x": "text"}, np.float32, "the engine takes float32"),
         ({"x": [[1], [1, 2]]}, np.float32, "not an array"),
@@ -148,6 +151,8 @@ def test_given_outputs_and_dlpack(device):
     for wrong, words in [(y[:1], r"shape \[1\]"), (y.astype(float), "float64"), (noise(8)[::2], "contiguous")]:
         with pytest.raises(kilnrt.Error, match=f'output "y".*{words}'):
             engine.run({"x": noise(4)}, outputs={"y": wrong})
+    with pytest.raises(kilnrt.Error, match="outputs must be a dict"):
+        engine.run({"x": noise(4)}, y)
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, Foreign])
@@ -155,6 +160,24 @@ def test_sizes_that_depend_on_data_and_an_input_that_is_an_output(device, wrap):
     engine = kilnrt.build(make_model([node("NonZero", "x")], {"x": [3]}, "y x"), device)
     for x in np.array([[0, 1, 0], [1, 2, 3], [0, 0, 0]], np.float32):
         assert_outputs_match(engine.run({"x": wrap(x)}), {"y": np.array(np.nonzero(x)), "x": x})
+
+
+def test_sizes_that_depend_on_data_in_a_model_without_inputs():
+    nodes = [node("RandomUniform", [], "random", shape=[20]), node("Round", "random", "bits"), node("NonZero", "bits")]
+    engine = kilnrt.build(make_model(nodes, {}, "y bits"), "cpu")
+    for _ in range(5):
+        outputs = engine.run({})
+        assert outputs["y"].tolist() == [np.flatnonzero(outputs["bits"]).tolist()]
+
+
+def test_enqueue_needs_no_buffer_for_an_output_that_is_an_input():
+    context = kilnrt.Context(kilnrt.build(make_model([node("Neg", "x")], {"x": [3]}, "y x"), "cpu"))
+    x, y = noise(3), np.zeros(3, np.float32)
+    context.enqueue({"x": x}, {"y": y})
+    context.synchronize()
+    np.testing.assert_array_equal(y, -x)
+    with pytest.raises(kilnrt.Error, match='needs a buffer for output "y"'):
+        context.enqueue({"x": x}, {})
 
 
 def test_threads_share_an_engine(device):
@@ -235,6 +258,22 @@ def test_calibration_takes_a_generator_and_passes_on_its_exception():
     assert again.calibration_cache().splitlines()[1:] == engine.calibration_cache().splitlines()[1:]
     with pytest.raises(LookupError, match="mine"):
         kilnrt.build(MODEL, "cpu", "int8", calibration=samples(LookupError("mine")))
+
+
+def test_samples_have_the_types_that_were_asked_for():
+    feeds = {"image": FEEDS["image"].astype(np.uint8)}
+    engine = kilnrt.build(MODEL, "cpu", "int8", types={"image": np.uint8}, calibration=[feeds])
+    assert_outputs_match(engine.run(feeds), reference(MODEL, FEEDS), 0.05)
+
+
+def test_a_cluster_gets_an_engine_as_it_was_tuned(tmp_path, caplog):
+    saved = ROOT / "tests/fixtures/format-1.engine"
+    assert _engine_bytes(saved, "auto", runs_elsewhere=True) == saved.read_bytes()
+    assert not caplog.records
+    built = kilnrt.load(_engine_bytes(MODEL, "auto", runs_elsewhere=True), "cpu", exact=True)
+    assert_outputs_match(built.run(FEEDS), reference(MODEL, FEEDS))
+    with pytest.raises(kilnrt.Error, match="absent"):
+        _engine_bytes(tmp_path / "absent", "auto", runs_elsewhere=True)
 
 
 def test_compare():

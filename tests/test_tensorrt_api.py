@@ -143,7 +143,8 @@ def test_output_allocator(memory):
         np.testing.assert_array_equal(memory.download(allocator.address, allocator.shape, np.int64), np.nonzero(x))
 
 
-def test_calibrator(memory):
+@pytest.mark.parametrize("dtype", [trt.float32, trt.uint8])
+def test_calibrator(memory, dtype):
     class Calibrator(trt.IInt8MinMaxCalibrator):
         def __init__(self, batches, cache=None):
             trt.IInt8MinMaxCalibrator.__init__(self)
@@ -160,14 +161,15 @@ def test_calibrator(memory):
             self.cache = cache
 
     builder, network, config = parse(ranges=[(1, 4, 16)])
+    network.get_input(0).dtype, images = dtype, IMAGES.astype(trt.nptype(dtype))
     config.set_flag(trt.BuilderFlag.INT8)
     assert builder.build_engine(network, config) is None
-    config.int8_calibrator = Calibrator(IMAGES.reshape(4, 4, 8, 8))
-    calibrated = run(builder.build_engine(network, config), memory, [IMAGES])[1]
+    config.int8_calibrator = Calibrator(images.reshape(4, 4, 8, 8))
+    calibrated = run(builder.build_engine(network, config), memory, [images])[1]
     assert 0 < relative_error(calibrated, EXPECTED["probabilities"]) < 0.05
     assert config.int8_calibrator.cache.startswith(b"TRT-")
     config.int8_calibrator = Calibrator([], config.int8_calibrator.cache)
-    cached = run(builder.build_engine(network, config), memory, [IMAGES])[1]
+    cached = run(builder.build_engine(network, config), memory, [images])[1]
     assert 0 < relative_error(cached, EXPECTED["probabilities"]) < 0.05
 
 

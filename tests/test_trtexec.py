@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import BUILD, DIGITS, kiln, make_model, node, noise, reference
+from helpers import BUILD, DIGITS, assert_outputs_match, kiln, make_model, node, noise, reference
 
 import kilnrt
 
@@ -118,6 +118,14 @@ def test_profiles_and_formats():
     engine = kilnrt.load("e")
     assert [info.dtype for info in engine.inputs + engine.outputs] == ["uint8", "int32", "float16"]
     assert engine.describe()["options"]["precision"] == "fp16"
+
+
+@pytest.mark.parametrize("layers", ["dense:fp32,*:fp16", "*:fp16,dense:fp32"])
+def test_a_layers_own_precision_wins_over_a_pattern(layers):
+    flags = ["--fp16", "--precisionConstraints=obey", f"--layerPrecisions={layers}", "--shapes=*:1x20x12"]
+    trtexec("--onnx=model.onnx", "--saveEngine=e", "--skipInference", *flags)
+    feeds = {"input_1:0": noise(1, 20, 12)}
+    assert_outputs_match(kilnrt.load("e").run(feeds), reference("model.onnx", feeds))
 
 
 def test_int8_without_scales_is_for_timing_only():

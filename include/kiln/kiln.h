@@ -1,8 +1,13 @@
 /* Kiln: compiles an ONNX model into an engine tuned for one device, and runs it.
  *
- * Errors.  A call that can fail returns a kiln_status: NULL on success, else an error that the caller frees.
- *          A handle that a failed call was to make is NULL. Callbacks must return: they must not throw or longjmp.
- * Threads. An engine is immutable and may be shared. Options and contexts belong to one thread at a time. */
+ * Errors.     A call that can fail returns a kiln_status: NULL on success, else an error that the caller frees.
+ *             A handle that a failed call was to make is NULL.
+ * Ownership.  The caller destroys each handle that it gets. Text and arrays that it passes in are not kept, unless the
+ *             call says so. Those that it gets back belong to the library.
+ * Callbacks.  They must return: they must not throw or longjmp. What they are passed lasts until then.
+ * Threads.    An engine is immutable: any number of threads may make calls on it at once, short of destroying it.
+ *             Options and contexts belong to one thread at a time. Calls without a handle are safe from any thread.
+ * Versions.   Later versions may add values to the enumerations, options, and keys to JSON. Messages may change. */
 #ifndef KILN_KILN_H
 #define KILN_KILN_H
 
@@ -90,14 +95,16 @@ typedef enum { KILN_LOG_ERROR = 0, KILN_LOG_WARNING = 1, KILN_LOG_INFO = 2, KILN
 
 /* May be called from any thread, one call at a time, for as long as the engine lives. */
 typedef void (*kiln_log_fn)(void *user, kiln_log_level level, const char *message);
-/* Called on the building thread. Returning nonzero cancels the build. */
+/* Called on the building thread, until the build or load returns. Returning nonzero cancels that. */
 typedef int (*kiln_progress_fn)(void *user, const char *phase, int64_t done, int64_t total);
+/* Takes the next piece of a file or report, on the caller's thread. Returning nonzero fails the call. */
+typedef int (*kiln_write_fn)(void *user, const void *data, size_t size);
 
 /* Options with every default. */
 KILN_API kiln_status kiln_options_create(kiln_options **options);
 KILN_API void kiln_options_destroy(kiln_options *options);
 
-/* Sets one option from text, which is copied.
+/* Sets one option from text. Unless it is repeatable, the last value counts.
  *   "device"     auto (the default), cpu, cuda or cuda:N
  *   "precision"  fp32 (the default), tf32, fp16, bf16, int8 or fp8
  *   "threads"    CPU threads; by default, as many as the process may use
@@ -106,41 +113,43 @@ KILN_API void kiln_options_destroy(kiln_options *options);
  *   "exact"      1: loading fails where it would have to tune or compile again
  *   "disable"    optimising passes and tactics to leave out, by name, with commas between; "passes" is all passes
  *   "plugin"     the path of a library with custom operators (see kiln/plugin.h), which is loaded at once; repeatable
+ *   "type"       NAME=TYPE, such as image=uint8: the same as kiln_options_set_type; repeatable
  *   "interface-only"  1: only reads the model, for its inputs, outputs and errors; the engine cannot run
- * kiln/precision.h adds more. A saved engine keeps the precision, workspace, shapes and types that it was built with.
- */
+ * kiln/precision.h adds more. A saved engine keeps its precision, workspace, "disable", shapes and types. */
 KILN_API kiln_status kiln_options_set(kiln_options *options, const char *name, const char *value);
 
-/* Says, for profile number `profile` (from 0), which shapes an input takes and which to tune for. */
+/* Says which shapes an input takes, and which to tune for. Profiles are numbered from 0, without gaps. */
 KILN_API kiln_status kiln_options_set_shape(kiln_options *options, int profile, const char *input, int rank,
                                             const int64_t *min, const int64_t *opt, const int64_t *max);
 
 /* Gives an input or output another type than the model's; the engine converts it as ONNX's Cast does. */
 KILN_API kiln_status kiln_options_set_type(kiln_options *options, const char *tensor, kiln_dtype dtype);
 
-/* Messages more detailed than `level` are dropped. Without a callback, Kiln is silent. */
+/* Messages more detailed than `level` are dropped. Without a callback, Kiln is silent. `user` must outlive the engines
+ * that are made with these options, and their contexts. */
 KILN_API void kiln_options_set_log(kiln_options *options, kiln_log_level level, kiln_log_fn log, void *user);
+/* NULL takes the callback away. */
 KILN_API void kiln_options_set_progress(kiln_options *options, kiln_progress_fn progress, void *user);
 
 /* ---- Engines ---- */
 
 typedef struct kiln_engine kiln_engine;
 
-/* `options` may be NULL, and may be destroyed once a call returns. Bytes in memory are copied. */
+/* Compiles an ONNX model. `options` may be NULL, and may be destroyed once a call returns. Bytes in memory are copied.
+ * A file is mapped: while the engine lives, it may be deleted or replaced by renaming, but not written into. */
 KILN_API kiln_status kiln_engine_build(const char *model_path, const kiln_options *options, kiln_engine **engine);
 KILN_API kiln_status kiln_engine_build_from_memory(const void *model, size_t size, const kiln_options *options,
                                                    kiln_engine **engine);
 
-/* Opens a saved engine, or builds one if given a model. An engine holds machine code: trust it as a program. */
+/* The same, but these open a saved engine too. An engine holds machine code: trust it as a program. */
 KILN_API kiln_status kiln_engine_load(const char *path, const kiln_options *options, kiln_engine **engine);
 KILN_API kiln_status kiln_engine_load_from_memory(const void *data, size_t size, const kiln_options *options,
                                                   kiln_engine **engine);
 
 /* Replaces the file in one step, so a failure leaves an existing file as it was. */
 KILN_API kiln_status kiln_engine_save(const kiln_engine *engine, const char *path);
-/* Hands the same bytes to `write`, piece by piece. It returns nonzero to fail. */
-KILN_API kiln_status kiln_engine_serialize(const kiln_engine *engine,
-                                           int (*write)(void *user, const void *data, size_t size), void *user);
+/* Hands the same bytes to `write`, piece by piece. */
+KILN_API kiln_status kiln_engine_serialize(const kiln_engine *engine, kiln_write_fn write, void *user);
 
 /* The engine is freed once its contexts are destroyed too. */
 KILN_API void kiln_engine_destroy(kiln_engine *engine);
@@ -158,6 +167,7 @@ typedef struct {
     const int64_t *shape; /* -1 where the size is dynamic */
 } kiln_tensor_info;
 
+/* An initializer that the model also lists as an input is a weight, and does not count. */
 KILN_API int kiln_engine_input_count(const kiln_engine *engine);
 KILN_API int kiln_engine_output_count(const kiln_engine *engine);
 /* In the model's order; NULL if `index` is out of range. */
@@ -199,15 +209,15 @@ KILN_API kiln_status kiln_context_bind(kiln_context *context, const char *name, 
                                        kiln_memory memory);
 /* Undoes a bind. An output without a buffer stays in the context's own memory, for kiln_context_read. */
 KILN_API kiln_status kiln_context_unbind(kiln_context *context, const char *name);
-/* Copies an output of the last run into `data`. */
+/* Copies an output of the last run into `data`, and waits. */
 KILN_API kiln_status kiln_context_read(kiln_context *context, const char *output, void *data, size_t size,
                                        kiln_memory memory);
 
-/* The activation memory that a context needs for the largest shapes of any profile; without limits, for typical ones.
- */
+/* The bytes of activation memory for the largest shapes of any profile; without limits, for typical shapes. */
 KILN_API size_t kiln_engine_memory_size(const kiln_engine *engine);
 /* Gives the context its activation memory, on the engine's device and aligned to 256 bytes, instead of letting it
- * allocate that at its first run. Contexts that never run at the same time may share it. NULL undoes this. */
+ * allocate that at its first run. The caller keeps it alive while runs use it. Contexts that never run at the same
+ * time may share it. NULL undoes this. */
 KILN_API kiln_status kiln_context_set_memory(kiln_context *context, void *data, size_t size);
 
 /* Runs, and waits for the results. */
@@ -217,11 +227,13 @@ KILN_API kiln_status kiln_context_run(kiln_context *context);
 KILN_API kiln_status kiln_context_enqueue(kiln_context *context, void *stream);
 /* Waits for the queued runs, and returns what went wrong in them. */
 KILN_API kiln_status kiln_context_synchronize(kiln_context *context);
-/* Makes the run in progress fail with KILN_CANCELLED. Safe from any thread, and from a signal handler. */
+/* Makes the run in progress fail with KILN_CANCELLED; later runs are not affected. Safe from any thread, and from a
+ * signal handler, for as long as the context lives. */
 KILN_API void kiln_context_cancel(kiln_context *context);
 
 /* Times `runs` back-to-back runs on the device, without the copies to and from host buffers; gives their mean.
- * Unless it is NULL, `before_run` is called before each, and may bind other device buffers. */
+ * Unless it is NULL, `before_run` is called before each, and may bind other device buffers. If it returns the status
+ * of a call that failed, this call ends and returns that. */
 KILN_API kiln_status kiln_context_time(kiln_context *context, int runs, kiln_status (*before_run)(void *user),
                                        void *user, double *milliseconds);
 /* Times each layer of one run, in the order of kiln_engine_describe. `count` is the room in `milliseconds`. */
@@ -231,7 +243,7 @@ KILN_API int kiln_engine_layer_count(const kiln_engine *engine);
 
 /* ---- Device memory, for callers that do not use CUDA themselves ---- */
 
-/* Aligned to 256 bytes; host memory for a CPU engine. Free it before the engine is destroyed. Safe from any thread. */
+/* Aligned to 256 bytes; host memory for a CPU engine. Free it, with the same engine, before that is destroyed. */
 KILN_API kiln_status kiln_device_allocate(const kiln_engine *engine, size_t size, void **data);
 KILN_API void kiln_device_free(const kiln_engine *engine, void *data);
 /* For an interface that passes no sizes: the bytes from `data` to the end of its allocation on the engine's device.

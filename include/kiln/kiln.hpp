@@ -1,4 +1,5 @@
-// Kiln for C++17: handles that free themselves, and exceptions. kiln.h documents each call.
+// Kiln for C++17: handles that free themselves, and exceptions. Each method is the call of kiln.h with the like name,
+// and has its rules of ownership and threading. A handle that has been moved from may only be assigned or destroyed.
 #ifndef KILN_KILN_HPP
 #define KILN_KILN_HPP
 
@@ -7,6 +8,7 @@
 #include <memory>
 #include <stdexcept>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace kiln {
@@ -54,6 +56,7 @@ template <typename Type, void (*destroy)(Type *)> class Handle {
 
 } // namespace detail
 
+// Belongs to one thread at a time.
 class Options : public detail::Handle<kiln_options, kiln_options_destroy> {
   public:
     Options() : Handle(kiln_options_create) {}
@@ -74,7 +77,7 @@ class Options : public detail::Handle<kiln_options, kiln_options_destroy> {
         check(kiln_options_set_type(get(), tensor.c_str(), dtype));
         return *this;
     }
-    // `log` must not throw.
+    // `log` must not throw, and `user` must outlive the engine and its contexts.
     Options &set_log(kiln_log_level level, kiln_log_fn log, void *user = nullptr) {
         kiln_options_set_log(get(), level, log, user);
         return *this;
@@ -93,13 +96,13 @@ class Engine : public detail::Handle<kiln_engine, kiln_engine_destroy> {
     static Engine build(const std::string &model_path, const Options &options = {}) {
         return Engine(kiln_engine_build, model_path.c_str(), options.get());
     }
-    static Engine build(const void *model, size_t size, const Options &options = {}) {
+    static Engine build_from_memory(const void *model, size_t size, const Options &options = {}) {
         return Engine(kiln_engine_build_from_memory, model, size, options.get());
     }
     static Engine load(const std::string &path, const Options &options = {}) {
         return Engine(kiln_engine_load, path.c_str(), options.get());
     }
-    static Engine load(const void *data, size_t size, const Options &options = {}) {
+    static Engine load_from_memory(const void *data, size_t size, const Options &options = {}) {
         return Engine(kiln_engine_load_from_memory, data, size, options.get());
     }
 
@@ -148,7 +151,7 @@ class Context : public detail::Handle<kiln_context, kiln_context_destroy> {
         return sizes;
     }
 
-    // An input is only read.
+    // The buffer must stay where it is while runs use it. An input is only read; an output must be writable.
     void bind(const std::string &name, const void *data, size_t size, kiln_memory memory) {
         check(kiln_context_bind(get(), name.c_str(), const_cast<void *>(data), size, memory));
     }
@@ -163,6 +166,7 @@ class Context : public detail::Handle<kiln_context, kiln_context_destroy> {
     void run() { check(kiln_context_run(get())); }
     void enqueue(void *stream) { check(kiln_context_enqueue(get(), stream)); }
     void synchronize() { check(kiln_context_synchronize(get())); }
+    // Safe from any thread.
     void cancel() noexcept { kiln_context_cancel(get()); }
 
   private:
@@ -180,6 +184,7 @@ class DeviceBuffer {
 
     void *data() const noexcept { return data_.get(); }
     size_t size() const noexcept { return size_; }
+    // The other side may be host or device memory. Both wait.
     void copy_from(const void *source, size_t size) { copy(data(), source, size); }
     void copy_to(void *destination, size_t size) const { copy(destination, data(), size); }
 

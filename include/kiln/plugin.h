@@ -2,7 +2,8 @@
  * "plugin". It needs only this header, and does not link with Kiln.
  *
  * An operator is a pure function of its inputs and attributes, and may be called from several threads at once.
- * Its calls return NULL on success, and otherwise a message, which must stay valid until the thread's next call. */
+ * Its calls return NULL on success, and otherwise a message, which must stay valid until the thread's next call. They
+ * must not throw. All that they are passed, sizes included, belongs to Kiln and lasts until they return. */
 #ifndef KILN_PLUGIN_H
 #define KILN_PLUGIN_H
 
@@ -12,7 +13,8 @@
 extern "C" {
 #endif
 
-/* Later versions only add fields at the ends of the structs that are passed by a single pointer. */
+/* A plugin that was compiled for an earlier version keeps working: later ones only add fields, at the ends of
+ * kiln_plugin_node, kiln_plugin_call, kiln_plugin_operator and kiln_plugin. */
 #define KILN_PLUGIN_VERSION 1
 
 /* An attribute of the ONNX node. Only the pointer for its kind is set, and a single value is a list of one. */
@@ -41,12 +43,14 @@ typedef enum {
     KILN_PLUGIN_MAX = 5
 } kiln_plugin_arithmetic;
 
+/* The element type and shape of an input or output. */
 typedef struct {
     kiln_dtype dtype;
     int rank;
     kiln_plugin_size shape[KILN_MAX_RANK];
 } kiln_plugin_type;
 
+/* One use of the operator in the model. */
 typedef struct kiln_plugin_node kiln_plugin_node;
 struct kiln_plugin_node {
     int attribute_count, input_count, output_count;
@@ -55,6 +59,7 @@ struct kiln_plugin_node {
     kiln_plugin_type *outputs;  /* for the operator to fill */
     kiln_plugin_size workspace; /* bytes of scratch memory for a call; 0 unless the operator sets it */
 
+    /* Arithmetic on sizes. If it fails, as by overflow, so does the build once `configure` returns. */
     kiln_plugin_size (*compute)(kiln_plugin_node *node, kiln_plugin_arithmetic how, kiln_plugin_size a,
                                 kiln_plugin_size b);
     /* Refuses the model, or the shapes of a run, unless the two are equal. `message` is copied. */
@@ -63,7 +68,7 @@ struct kiln_plugin_node {
 
 /* ---- While it runs ---- */
 
-/* Dense and row-major, in the device's memory. */
+/* Dense and row-major, in the device's memory. An input must not be written, and an output arrives holding anything. */
 typedef struct {
     kiln_dtype dtype;
     int rank;
@@ -80,11 +85,12 @@ typedef struct {
 } kiln_plugin_call;
 
 typedef struct {
-    const char *domain; /* NULL for any */
+    const char *domain; /* NULL for any; "" for ONNX's own */
     const char *name;   /* the node's op_type; it takes the place of a standard operator of that name */
-    /* Checks the inputs and attributes, and sets the outputs' types and shapes. */
+    /* Checks the inputs and attributes, and sets the outputs' types and shapes. It may be called many times for a
+     * node, while building and again while loading. */
     const char *(*configure)(kiln_plugin_node *node);
-    /* Either may be NULL. */
+    /* Does the work on the calling thread. This or the next may be NULL. */
     const char *(*run_cpu)(const kiln_plugin_call *call);
     /* Queues the work on the stream, which may be capturing: it must not allocate or wait. */
     const char *(*enqueue_cuda)(const kiln_plugin_call *call);

@@ -88,7 +88,8 @@ def convert(value: object, info: TensorInfo) -> NDArray[Any]:
             if (array.dtype.name, info.dtype.name) == ("float64", "float32"):
                 kept = np.isfinite(converted) == np.isfinite(array)
             else:
-                kept = (converted.astype(array.dtype) == array) & ((converted < 0) == (array < 0)) | (array != array)
+                kept = (converted.astype(array.dtype) == array) & ((converted < 0) == (array < 0))
+                kept |= (array != array) & (converted != converted)
         if not kept.all():
             raise Error(f"{problem}, which cannot hold its value {array[~kept].flat[0]}")
         array = converted

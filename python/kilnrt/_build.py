@@ -36,10 +36,12 @@ def _onnx_source(model: Source, options: BuildOptions) -> str | memoryview:
     return source
 
 
-def open_interface(model: Source, log: Log, plugins: Iterable[FilePath] | None = None) -> Engine:
-    """An engine that is good only for listing the model's inputs and outputs."""
-    options = native_options(log, {"interface-only": 1}, {"plugins": plugins})
-    return Engine(options.open(_path_or_bytes(model), False))
+def open_interface(model: Source, options: _native.Options, *, may_be_engine: bool = False) -> Engine:
+    """An engine that is good only for listing the inputs and outputs, as these options make them."""
+    options.set("interface-only", "1")
+    interface = Engine(options.open(_path_or_bytes(model), may_be_engine))
+    options.set("interface-only", "0")
+    return interface
 
 
 def prepare(
@@ -50,7 +52,7 @@ def prepare(
         raise unknown_name("option", keyword, sorted(BuildOptions.__optional_keys__))
     native, source = native_options(log, settings, options), _onnx_source(model, options)
     if samples is not None:
-        native.set_samples(native_samples(samples, open_interface(source, log, options.get("plugins")).inputs))
+        native.set_samples(native_samples(samples, open_interface(source, native).inputs))
     return native, source
 
 

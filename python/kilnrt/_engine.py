@@ -29,11 +29,15 @@ def _check_names(kind: str, arrays: Arrays, tensors: tuple[TensorInfo, ...]) -> 
 
 
 class Context:
-    """The memory of one run at a time. It belongs to one thread at a time, and keeps its engine alive."""
+    """The memory of one run at a time. It belongs to one thread at a time, and keeps its engine alive.
+
+    `check` and `time_limit` are those of `Engine.run`, and hold for each of its runs.
+    """
 
     def __init__(self, engine: "Engine", *, check: bool = False, time_limit: float | None = None) -> None:
         self._engine, self._device = engine._native, engine.device
         self._inputs, self._outputs = engine.inputs, engine.outputs
+        self._input_names = {info.name for info in engine.inputs}
         self._in_use: list[Buffer] = []
         self._native = _native.Context(engine._native, engine.inputs, engine.outputs, np.empty)
         if check:
@@ -43,11 +47,10 @@ class Context:
 
     def run(self, inputs: Arrays, outputs: Arrays | None = None) -> dict[str, Any]:
         """As `Engine.run`."""
-        if not outputs and (results := self._native.run_arrays(inputs)) is not None:
+        if outputs is None and self._inputs and (results := self._native.run_arrays(inputs)) is not None:
             return results
-        outputs = outputs or {}
         on_device = self._bind_inputs(inputs, stream=0)
-        results = self._bind_outputs(outputs, on_device, stream=0)
+        results = self._bind_outputs({} if outputs is None else outputs, on_device, stream=0)
         if any(buffer.on_device for buffer in self._in_use):
             # DLPack has ordered the arrays' producers before the default stream.
             self._native.enqueue(0)
@@ -65,15 +68,16 @@ class Context:
     def enqueue(self, inputs: Arrays, outputs: Arrays, stream: Any = 0) -> None:
         """Queues a run on a CUDA stream, which may be capturing, and returns without waiting.
 
-        `outputs` needs an array for every output. `stream` is a handle, or a stream of PyTorch or CuPy.
-        The caller keeps the arrays alive until the run has finished.
+        `outputs` needs an array for every output that is not an input too. `stream` is a handle, or a stream of
+        PyTorch or CuPy. The caller keeps the arrays alive until the run has finished.
         """
         handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
         if not isinstance(handle, int):
             raise Error(f"a {type(stream).__name__} is not a CUDA stream")
         _check_names("output", outputs, self._outputs)
-        if missing := [info.name for info in self._outputs if info.name not in outputs]:
-            raise Error(f'enqueue needs a buffer for output "{missing[0]}"')
+        for info in self._outputs:
+            if info.name not in outputs and info.name not in self._input_names:
+                raise Error(f'enqueue needs a buffer for output "{info.name}"')
         self._bind_inputs(inputs, handle)
         self._bind_outputs(outputs, True, handle)
         self._native.enqueue(handle)
@@ -111,8 +115,9 @@ class Context:
         _check_names("output", given, self._outputs)
         results: dict[str, Any] = {}
         for info in self._outputs:
-            shape = self._shape(info)
-            if any(info.name == other.name for other in self._inputs):
+            # Without an input to bind, the library would give the last run's sizes.
+            shape = self._shape(info) if self._inputs else info.shape
+            if info.name in self._input_names:
                 if info.name in given:
                     raise Error(f'output "{info.name}" is also an input, so it cannot be given a buffer')
                 results[info.name] = None

@@ -89,7 +89,7 @@ def _apply(native: _native.Options, settings: Mapping[str, object], options: Bui
         "arch": options.get("arch"),
         "disable": ",".join(names_of(options.get("disable"))) or None,
         "max-error": options.get("max_error"),
-        "calibration": options.get("calibration_method"),
+        "calibration-method": options.get("calibration_method"),
     }
     for name, value in texts.items():
         if value is not None:

@@ -12,11 +12,13 @@ import tempfile
 from pathlib import Path
 from types import FrameType
 
-from ._build import load
+from ._build import load, open_interface
 from ._errors import Error, ErrorCode
 from ._local_ray import loopback_environment
+from ._options import default_log, native_options
 
 MEBIBYTE = 1 << 20
+ENGINE_START = b"\x89KILN"
 # By default Ray lowers its workers' priority, and kills a proxy that takes 15 s to start. A busy machine is no fault.
 PATIENT_RAY = {"RAY_worker_niceness": "0", "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}
 
@@ -25,6 +27,13 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"needs a whole number of at least 1, not {text!r}")
     return int(text)
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"needs a number of at least 0, not {text!r}")
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
@@ -42,7 +51,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
     add("--max-batch", type=_positive, metavar="N", help="the most rows in one run (64); 1 turns batching off")
     add("--max-queue", type=_positive, metavar="N", help="waiting requests, beyond which the answer is 503 (256)")
     add("--max-request-mib", type=_positive, default=64, metavar="N", help="a larger request gets 413 (%(default)s)")
-    add("--time-limit", type=float, metavar="SECONDS", help="a longer run gets 504")
+    add("--time-limit", type=_seconds, metavar="SECONDS", help="a longer run gets 504")
     add("--metrics-port", type=_positive, metavar="N", help="where the Ray started here offers Prometheus metrics")
     return parser.parse_args(words)
 
@@ -72,6 +81,16 @@ def _replica_resources(options: argparse.Namespace, nodes: list[dict[str, float]
     return {"num_cpus": share("CPU", options.threads or int(max(node.get("CPU", 0) for node in nodes)))}
 
 
+def _engine_bytes(path: Path, device: str, runs_elsewhere: bool) -> bytes:
+    """Opens the file here, where a bad one gets a plain message, and a model finds its external weights."""
+    if not runs_elsewhere:
+        return load(path, device).serialize()
+    open_interface(path, native_options(default_log(False), {}, {}), may_be_engine=True)
+    # An engine may be tuned for the cluster's devices, which loading it here would undo.
+    data = path.read_bytes()
+    return data if data.startswith(ENGINE_START) else load(path, "cpu").serialize()
+
+
 def _stop(_number: int, _frame: FrameType | None) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
@@ -83,8 +102,7 @@ def _run(options: argparse.Namespace, cleanup: contextlib.ExitStack) -> None:
     import ray
     from ray import serve
 
-    # Here a bad file gets a plain message, and a model finds its external weights.
-    engine = load(options.engine, "cpu" if options.address else options.device).serialize()
+    engine = _engine_bytes(options.engine, options.device, runs_elsewhere=bool(options.address))
     local = {"include_dashboard": False, "_metrics_export_port": options.metrics_port}
     cleanup.callback(ray.shutdown)
     try:
@@ -116,7 +134,8 @@ def _run(options: argparse.Namespace, cleanup: contextlib.ExitStack) -> None:
         serve.run(app, name=f"kiln-{name}", logging_config=quiet)
     except (RuntimeError, TimeoutError, ray.exceptions.RayError) as error:
         raise Error(f"the server did not start: {error}", ErrorCode.INTERNAL) from None
-    print(f"Serving {name} at http://{options.host}:{options.port}/v2/models/{name}", flush=True)
+    host = f"[{options.host}]" if ":" in options.host else options.host
+    print(f"Serving {name} at http://{host}:{options.port}/v2/models/{name}", flush=True)
     while True:
         signal.pause()
 

@@ -33,16 +33,9 @@ def convert(path: str, inputs: Sequence[str], outputs: Sequence[str], channels_f
     flags = {"--inputs": inputs, "--outputs": outputs, "--channels-first": channels_first}
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "model.onnx")
-        command = [
-            sys.executable,
-            "-W",
-            "ignore",
-            "-m",
-            __name__,
-            *(f"{flag}={name}" for flag in flags for name in flags[flag]),
-        ]
+        names = [f"{flag}={name}" for flag in flags for name in flags[flag]]
         done = subprocess.run(
-            [*command, "--", path, result],
+            [sys.executable, "-P", "-W", "ignore", "-m", __name__, *names, "--", path, result],
             env={**os.environ, "CUDA_VISIBLE_DEVICES": ""},
             capture_output=True,
             text=True,

@@ -18,6 +18,13 @@
             return status_create(KILN_INVALID_ARGUMENT, "%s: `" #argument "` is NULL", __func__); \
     } while (0)
 
+// Clears the handle that a public function is to make. It goes first, so that every failure leaves the handle NULL.
+#define REQUIRE_RESULT(handle) \
+    do {                       \
+        REQUIRE(handle);       \
+        *(handle) = NULL;      \
+    } while (0)
+
 typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA } DeviceKind;
 
 struct kiln_options {

@@ -57,9 +57,8 @@ static kiln_context *create(const kiln_engine *engine) {
 }
 
 kiln_status kiln_context_create(const kiln_engine *engine, kiln_context **context) {
+    REQUIRE_RESULT(context);
     REQUIRE(engine);
-    REQUIRE(context);
-    *context = NULL;
     RETURN_CAUGHT(*context = create(engine));
 }
 

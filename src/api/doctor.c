@@ -1,3 +1,4 @@
+// The calls of kiln/doctor.h.
 #include "cuda/doctor/doctor.h"
 
 #include "api/api.h"
@@ -7,8 +8,6 @@
 
 #include <kiln/doctor.h>
 
-typedef int (*Write)(void *user, const void *data, size_t size);
-
 static DeviceOptions device_options(Arena *arena, const kiln_options *options) {
     const Log *log = options ? &options->log : NULL;
     return (DeviceOptions){.ordinal = options ? options->ordinal : 0,
@@ -17,7 +16,7 @@ static DeviceOptions device_options(Arena *arena, const kiln_options *options) {
                            .cache = cache_open(arena, log)};
 }
 
-static void examine(const kiln_options *options, Write write, void *user) {
+static void examine(const kiln_options *options, kiln_write_fn write, void *user) {
     Report report = {arena_scratch(), write, user};
     const DeviceOptions settings = device_options(report.arena, options);
     const DeviceKind kind = options ? options->device : DEVICE_AUTO;
@@ -27,7 +26,7 @@ static void examine(const kiln_options *options, Write write, void *user) {
         examine_gpus(&report, &settings, kind == DEVICE_CUDA);
 }
 
-static void test_memory(const kiln_options *options, Write write, void *user) {
+static void test_memory(const kiln_options *options, kiln_write_fn write, void *user) {
     if (options && options->device == DEVICE_CPU)
         fail(KILN_INVALID_ARGUMENT, "the memory test is for a GPU, so the device cannot be cpu");
     Report report = {arena_scratch(), write, user};
@@ -35,12 +34,12 @@ static void test_memory(const kiln_options *options, Write write, void *user) {
     test_free_memory(&report, &settings);
 }
 
-kiln_status kiln_doctor(const kiln_options *options, Write write, void *user) {
+kiln_status kiln_doctor(const kiln_options *options, kiln_write_fn write, void *user) {
     REQUIRE(write);
     RETURN_CAUGHT(examine(options, write, user));
 }
 
-kiln_status kiln_memtest(const kiln_options *options, Write write, void *user) {
+kiln_status kiln_memtest(const kiln_options *options, kiln_write_fn write, void *user) {
     REQUIRE(write);
     RETURN_CAUGHT(test_memory(options, write, user));
 }

@@ -34,7 +34,7 @@ kiln_status kiln_engine_save(const kiln_engine *engine, const char *path) {
 }
 
 typedef struct {
-    int (*write)(void *user, const void *data, size_t size);
+    kiln_write_fn write;
     void *user;
 } Callback;
 
@@ -44,8 +44,7 @@ static void write_to_callback(void *argument, const void *data, size_t size) {
         fail(KILN_IO_ERROR, "the engine was not written, since the callback failed");
 }
 
-kiln_status kiln_engine_serialize(const kiln_engine *engine, int (*write)(void *user, const void *data, size_t size),
-                                  void *user) {
+kiln_status kiln_engine_serialize(const kiln_engine *engine, kiln_write_fn write, void *user) {
     REQUIRE(engine);
     REQUIRE(write);
     Callback callback = {write, user};
@@ -57,8 +56,8 @@ kiln_status kiln_engine_serialize(const kiln_engine *engine, int (*write)(void *
 const char *kiln_engine_device(const kiln_engine *engine) { return engine ? engine->device->name : NULL; }
 
 kiln_status kiln_engine_describe(const kiln_engine *engine, const char **json) {
+    REQUIRE_RESULT(json);
     REQUIRE(engine);
-    REQUIRE(json);
     RETURN_CAUGHT(*json = engine_describe(engine));
 }
 
@@ -113,9 +112,8 @@ static void *allocate(Device *device, size_t size) {
 }
 
 kiln_status kiln_device_allocate(const kiln_engine *engine, size_t size, void **data) {
+    REQUIRE_RESULT(data);
     REQUIRE(engine);
-    REQUIRE(data);
-    *data = NULL;
     RETURN_CAUGHT(*data = allocate(enter(engine), size));
 }
 

@@ -76,6 +76,11 @@ static bool has_setting(const Recipe *recipe, const Setting *setting) {
     return false;
 }
 
+static void warn_of_ignored(const Opening *opening, const char *what) {
+    log_message(opening->log, KILN_LOG_WARNING,
+                "%s is ignored, since a saved engine keeps the options that it was built with", what);
+}
+
 static void read_saved(Opening *opening, Bytes bytes) {
     kiln_status status;
     CATCH(status, opening->file = engine_file_read(opening->arena, bytes, opening->threads));
@@ -86,10 +91,15 @@ static void read_saved(Opening *opening, Bytes bytes) {
     for (int i = 0; i < asked->settings.count; i++) {
         const Setting *setting = &asked->settings.items[i];
         if (!has_setting(opening->file.recipe, setting))
-            log_message(opening->log, KILN_LOG_WARNING,
-                        "%s %s is ignored, since a saved engine keeps the options that it was built with",
-                        setting->name, setting->value);
+            warn_of_ignored(opening, arena_format(opening->arena, "%s %s", setting->name, setting->value));
     }
+    const PrecisionRequest *request = &opening->options->precision;
+    if (request->max_error > 0)
+        warn_of_ignored(opening, "max-error");
+    if (request->rules.size)
+        warn_of_ignored(opening, "layer-precision");
+    if (request->next_sample || request->cache.size)
+        warn_of_ignored(opening, "calibration");
 }
 
 // Why the saved choices do not serve.
@@ -160,34 +170,28 @@ static kiln_engine *open_engine(const char *path, Bytes bytes, const kiln_option
     return engine;
 }
 
-static kiln_status open_caught(const char *path, Bytes bytes, const kiln_options *options, bool must_be_model,
-                               kiln_engine **engine) {
-    *engine = NULL;
-    RETURN_CAUGHT(*engine = open_engine(path, bytes, options, must_be_model));
-}
-
 kiln_status kiln_engine_build(const char *model_path, const kiln_options *options, kiln_engine **engine) {
+    REQUIRE_RESULT(engine);
     REQUIRE(model_path);
-    REQUIRE(engine);
-    return open_caught(model_path, (Bytes){0}, options, true, engine);
+    RETURN_CAUGHT(*engine = open_engine(model_path, (Bytes){0}, options, true));
 }
 
 kiln_status kiln_engine_build_from_memory(const void *model, size_t size, const kiln_options *options,
                                           kiln_engine **engine) {
+    REQUIRE_RESULT(engine);
     REQUIRE(model);
-    REQUIRE(engine);
-    return open_caught(NULL, (Bytes){model, size}, options, true, engine);
+    RETURN_CAUGHT(*engine = open_engine(NULL, (Bytes){model, size}, options, true));
 }
 
 kiln_status kiln_engine_load(const char *path, const kiln_options *options, kiln_engine **engine) {
+    REQUIRE_RESULT(engine);
     REQUIRE(path);
-    REQUIRE(engine);
-    return open_caught(path, (Bytes){0}, options, false, engine);
+    RETURN_CAUGHT(*engine = open_engine(path, (Bytes){0}, options, false));
 }
 
 kiln_status kiln_engine_load_from_memory(const void *data, size_t size, const kiln_options *options,
                                          kiln_engine **engine) {
+    REQUIRE_RESULT(engine);
     REQUIRE(data);
-    REQUIRE(engine);
-    return open_caught(NULL, (Bytes){data, size}, options, false, engine);
+    RETURN_CAUGHT(*engine = open_engine(NULL, (Bytes){data, size}, options, false));
 }

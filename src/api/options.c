@@ -1,3 +1,4 @@
+// The public calls on options.
 #include "api/api.h"
 
 #include "base/suggest.h"
@@ -21,8 +22,7 @@ static kiln_options *options_create(void) {
 }
 
 kiln_status kiln_options_create(kiln_options **options) {
-    REQUIRE(options);
-    *options = NULL;
+    REQUIRE_RESULT(options);
     RETURN_CAUGHT(*options = options_create());
 }
 

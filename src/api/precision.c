@@ -1,3 +1,4 @@
+// The calls of kiln/precision.h.
 #include "api/api.h"
 
 #include "runtime/engine.h"
@@ -31,15 +32,14 @@ static const char *calibration_cache(kiln_engine *engine) {
 }
 
 kiln_status kiln_engine_calibration_cache(const kiln_engine *engine, const char **text) {
+    REQUIRE_RESULT(text);
     REQUIRE(engine);
-    REQUIRE(text);
-    *text = NULL;
     RETURN_CAUGHT(*text = calibration_cache((kiln_engine *)engine));
 }
 
 // The comparison is a step of the build, after the decisions that it judges.
-static void compare(const char *model_path, const kiln_options *given, double tolerance,
-                    int (*write)(void *user, const void *data, size_t size), void *user) {
+static void compare(const char *model_path, const kiln_options *given, double tolerance, kiln_write_fn write,
+                    void *user) {
     if (!(tolerance >= 0) || isinf(tolerance))
         fail(KILN_INVALID_ARGUMENT, "the tolerance must be a number of at least 0, not %g", tolerance);
     Text report = text_create(arena_scratch());
@@ -55,8 +55,8 @@ static void compare(const char *model_path, const kiln_options *given, double to
         fail(KILN_IO_ERROR, "the report could not be written");
 }
 
-kiln_status kiln_compare(const char *model_path, const kiln_options *options, double tolerance,
-                         int (*write)(void *user, const void *data, size_t size), void *user) {
+kiln_status kiln_compare(const char *model_path, const kiln_options *options, double tolerance, kiln_write_fn write,
+                         void *user) {
     REQUIRE(model_path);
     REQUIRE(options);
     REQUIRE(write);

@@ -2,7 +2,6 @@
 #include "commands.h"
 #include "console.h"
 #include "engines.h"
-#include "files.h"
 #include "inputs.h"
 #include "layers.h"
 #include "npy.h"
@@ -101,6 +100,7 @@ static void bench(const Arguments *arguments) {
     bool shows_layers = flag_value(arguments, "--layers");
     int set_count = flag_integer(arguments, "--rotate", 1, 1);
     double seconds = flag_number(arguments, "--duration", 0, DEFAULT_SECONDS);
+    expect_flags_writable(arguments, "--trace --output");
     kiln_engine *engine = engine_from_flags(arguments);
 
     Bench bench = {open_session(engine, inputs_from_flags(arguments, engine))};

@@ -23,6 +23,7 @@ static void build(const Arguments *arguments) {
     if (!output)
         die_of_usage("the engine file must be named: -o FILE");
     expect_engine_writable(output, model);
+    expect_flags_writable(arguments, "--save-calibration-cache");
 
     double began = now_ms();
     kiln_engine *engine = engine_from_flags(arguments);

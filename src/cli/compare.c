@@ -63,7 +63,7 @@ static void compare(const Arguments *arguments) {
         die_of_usage("compare calibrates on its own inputs; to keep the two apart, give --calibration-cache");
     kiln_options *options = options_from_flags(arguments);
     const char *model = source_path(arguments);
-    kiln_engine *interface = open_interface(model, flag_values(arguments, "--plugins"));
+    kiln_engine *interface = open_interface(model, options);
     Tensors arrays = read_samples(arguments, interface);
     set_samples(options, arguments, interface, (Datasets){&arrays, 1});
 

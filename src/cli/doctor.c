@@ -22,7 +22,7 @@ static void doctor(const Arguments *arguments) {
     kiln_options *options = new_options(false);
     const char *device = flag_value(arguments, "--device");
     if (device)
-        check(kiln_options_set(options, "device", device));
+        set_from_flag(options, "--device", "device", device);
     kiln_status health = kiln_doctor(options, print, NULL);
     // A GPU that has just failed its self-test is the one whose memory most needs testing.
     if (flag_value(arguments, "--memtest") && kiln_status_code(health) != KILN_NO_DEVICE)

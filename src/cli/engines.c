@@ -27,7 +27,7 @@ const Flag engine_flags[] = {
     {"--threads", "N", "CPU threads; by default, as many as the process may use"},
     {"--workspace", "SIZE", "the most scratch memory for one layer, such as 4G"},
     {"--arch", "sm_NN", "build for a GPU that is absent"},
-    {"--plugins", "LIBRARY", "load custom operators"},
+    {"--plugins", "LIBRARY", "load custom operators; repeatable"},
     {"--disable", "NAME,...", "leave out these passes and tactics"},
     {"--exact", NULL, "fail rather than tune or compile a saved engine again"},
     {"--tf-inputs", "NAME,...", "a frozen TensorFlow graph's inputs"},
@@ -58,8 +58,8 @@ void set_calibration_cache(kiln_options *options, const char *path) {
 
 void set_shape_range(kiln_options *options, int profile, const char *input, Shape min, Shape opt, Shape max) {
     if (min.rank != opt.rank || opt.rank != max.rank)
-        die("the min, opt and max shapes of input \"%s\" differ in rank: %s, %s and %s", input, shape_text(min),
-            shape_text(opt), shape_text(max));
+        die_of_usage("the min, opt and max shapes of input \"%s\" differ in rank: %s, %s and %s", input,
+                     shape_text(min), shape_text(opt), shape_text(max));
     check(kiln_options_set_shape(options, profile, input, opt.rank, min.sizes, opt.sizes, max.sizes));
 }
 
@@ -74,7 +74,7 @@ static void set_shape(kiln_options *options, int profile, const char *text) {
     set_shape_range(options, profile, named.name, shapes[0], shapes[1], shapes[2]);
 }
 
-static void set_from_flag(kiln_options *options, const char *flag, const char *name, const char *value) {
+void set_from_flag(kiln_options *options, const char *flag, const char *name, const char *value) {
     kiln_status status = kiln_options_set(options, name, value);
     if (kiln_status_code(status) == KILN_INVALID_ARGUMENT)
         die_of_usage("%s: %s", flag, kiln_status_message(status));
@@ -82,8 +82,8 @@ static void set_from_flag(kiln_options *options, const char *flag, const char *n
 }
 
 kiln_options *options_from_flags(const Arguments *arguments) {
-    Words same_in_library =
-        split("--device --precision --threads --workspace --arch --disable --max-error --layer-precision", " ");
+    Words same_in_library = split(
+        "--device --precision --threads --workspace --arch --calibration-method --max-error --layer-precision", " ");
     kiln_options *options = new_options(flag_value(arguments, "--verbose"));
     load_plugins(options, flag_values(arguments, "--plugins"));
     int profile = 0;
@@ -92,8 +92,8 @@ kiln_options *options_from_flags(const Arguments *arguments) {
         const char *flag = arguments->flags.items[i].flag, *value = arguments->flags.items[i].value;
         if (find_word(same_in_library, flag) >= 0) {
             set_from_flag(options, flag, flag + strlen("--"), value);
-        } else if (equal(flag, "--calibration-method")) {
-            set_from_flag(options, flag, "calibration", value);
+        } else if (equal(flag, "--disable")) {
+            set_from_flag(options, flag, "disable", join(flag_values(arguments, flag), ","));
         } else if (equal(flag, "--calibration-cache")) {
             set_calibration_cache(options, value);
         } else if (equal(flag, "--exact")) {
@@ -169,7 +169,7 @@ kiln_engine *engine_from_flags(const Arguments *arguments) {
     const char *path = source_path(arguments);
     Words files = flag_values(arguments, "--calibration");
     if (files.count) {
-        kiln_engine *interface = open_interface(path, flag_values(arguments, "--plugins"));
+        kiln_engine *interface = open_interface(path, options);
         Datasets datasets = {0};
         for (int i = 0; i < files.count; i++)
             PUSH(datasets, read_dataset(files.items[i], interface));
@@ -178,11 +178,11 @@ kiln_engine *engine_from_flags(const Arguments *arguments) {
     return open_engine(path, options);
 }
 
-kiln_engine *open_interface(const char *path, Words plugins) {
-    kiln_options *options = new_options(false);
+kiln_engine *open_interface(const char *path, kiln_options *options) {
     check(kiln_options_set(options, "interface-only", "1"));
-    load_plugins(options, plugins);
-    return open_engine(path, options);
+    kiln_engine *interface = open_engine(path, options);
+    check(kiln_options_set(options, "interface-only", "0"));
+    return interface;
 }
 
 const Json *describe(const kiln_engine *engine) {

@@ -9,6 +9,8 @@ extern const Flag engine_flags[];
 
 kiln_options *new_options(bool verbose);
 kiln_options *options_from_flags(const Arguments *arguments);
+// A value that the library refuses is wrong usage of `flag`.
+void set_from_flag(kiln_options *options, const char *flag, const char *name, const char *value);
 void load_plugins(kiln_options *options, Words libraries);
 void set_calibration_cache(kiln_options *options, const char *path);
 void set_shape_range(kiln_options *options, int profile, const char *input, Shape min, Shape opt, Shape max);
@@ -22,8 +24,8 @@ void expect_engine_writable(const char *path, const char *model);
 // Builds a model or loads an engine. The engine lasts until the process ends.
 kiln_engine *open_engine(const char *path, const kiln_options *options);
 kiln_engine *engine_from_flags(const Arguments *arguments);
-// Only good for listing the inputs and outputs; for choosing shapes before a build.
-kiln_engine *open_interface(const char *path, Words plugins);
+// Only good for listing the inputs and outputs, as the options that are set so far make them.
+kiln_engine *open_interface(const char *path, kiln_options *options);
 const Json *describe(const kiln_engine *engine);
 
 Words input_names(const kiln_engine *engine);

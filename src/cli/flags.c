@@ -1,6 +1,7 @@
 #include "flags.h"
 
 #include "console.h"
+#include "files.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -110,6 +111,13 @@ double flag_number(const Arguments *arguments, const char *flag, double least, d
 int flag_integer(const Arguments *arguments, const char *flag, int least, int fallback) {
     const char *text = flag_value(arguments, flag);
     return text ? parse_integer(text, flag, least) : fallback;
+}
+
+void expect_flags_writable(const Arguments *arguments, const char *flags) {
+    Words names = split(flags, " ");
+    for (int i = 0; i < names.count; i++)
+        if (flag_value(arguments, names.items[i]))
+            expect_writable(flag_value(arguments, names.items[i]));
 }
 
 const char *only_operand(const Arguments *arguments, const char *what) {

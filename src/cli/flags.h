@@ -39,6 +39,8 @@ const char *flag_value(const Arguments *arguments, const char *flag);
 Words flag_values(const Arguments *arguments, const char *flag);
 double flag_number(const Arguments *arguments, const char *flag, double least, double fallback);
 int flag_integer(const Arguments *arguments, const char *flag, int least, int fallback);
+// Fails before any long work if a file that one of these flags names could not be written. Spaces part the flags.
+void expect_flags_writable(const Arguments *arguments, const char *flags);
 const char *only_operand(const Arguments *arguments, const char *what);
 
 // `what` names the flag for the message about a malformed value.

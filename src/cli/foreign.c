@@ -25,16 +25,22 @@ const char *narrowest_precision(const Arguments *arguments) {
     return NULL;
 }
 
+static void set_layer_precision(kiln_options *options, Named layer) {
+    const char *type = equal(layer.value, "bfloat16")      ? "bf16"
+                       : starts_with(layer.value, "float") ? format("fp%s", layer.value + strlen("float"))
+                                                           : layer.value;
+    if (!equal(type, "int32")) // integers are never narrowed anyway
+        check(kiln_options_set(options, "layer-precision", format("%s=%s", layer.name, type)));
+}
+
+// The library lets later entries win, so the exact names go last.
 void set_layer_precisions(kiln_options *options, Words items, const char *flag) {
-    for (int i = 0; i < items.count; i++) {
-        Named layer = parse_named(items.items[i], ':', flag);
-        const char *type = layer.value;
-        type = equal(type, "bfloat16")      ? "bf16"
-               : starts_with(type, "float") ? format("fp%s", type + strlen("float"))
-                                            : type;
-        if (!equal(type, "int32")) // integers are never narrowed anyway
-            check(kiln_options_set(options, "layer-precision", format("%s=%s", layer.name, type)));
-    }
+    for (int exact = 0; exact <= 1; exact++)
+        for (int i = 0; i < items.count; i++) {
+            Named layer = parse_named(items.items[i], ':', flag);
+            if (exact == !strchr(layer.name, '*'))
+                set_layer_precision(options, layer);
+        }
 }
 
 void set_workspace(kiln_options *options, const char *size, Words pools, double unit) {

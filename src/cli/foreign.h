@@ -9,7 +9,7 @@ void screen_foreign_flags(const Arguments *arguments, const Flag *ignored, const
 
 // Of --int8, --fp8, --fp16 and --bf16, without the dashes; NULL if none was given.
 const char *narrowest_precision(const Arguments *arguments);
-// Each item is LAYER:TYPE.
+// Each item is LAYER:TYPE. An exact name wins over a pattern.
 void set_layer_precisions(kiln_options *options, Words items, const char *flag);
 // From `size`, which may be NULL, or from the pool named workspace. A bare number counts `unit`s of bytes.
 void set_workspace(kiln_options *options, const char *size, Words pools, double unit);

@@ -5,6 +5,7 @@
 #include "inputs.h"
 #include "layers.h"
 
+#include <stdio.h>
 #include <string.h>
 
 static const Flag flags[] = {
@@ -60,6 +61,7 @@ static const Samples *try_timing(const Arguments *arguments, kiln_engine *engine
 
 static void inspect(const Arguments *arguments) {
     const char *page = flag_value(arguments, "--html"), *json;
+    expect_flags_writable(arguments, "--html");
     kiln_engine *engine = engine_from_flags(arguments);
     if (page)
         write_page(page, basename(arguments->operands.items[0]), engine, try_timing(arguments, engine));

@@ -4,8 +4,6 @@
 #include "json.h"
 #include "session.h"
 
-#include <stdio.h>
-
 // Such as "float32 batch x 3 x 224".
 const char *type_text(const Json *tensor);
 // The layer's ONNX operators, such as "Conv+Add+Relu".

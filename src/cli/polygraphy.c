@@ -110,11 +110,10 @@ static void convert(const Arguments *arguments) {
     expect_engine_writable(output, model);
 
     kiln_options *options = new_options(flag_value(arguments, "--verbose"));
-    Words plugins = list_items(arguments, "--plugins");
-    load_plugins(options, plugins);
+    load_plugins(options, list_items(arguments, "--plugins"));
     set_workspace(options, flag_value(arguments, "--workspace"), list_items(arguments, "--pool-limit"), 1);
     set_types(options, arguments);
-    kiln_engine *interface = open_interface(model, plugins);
+    kiln_engine *interface = open_interface(model, options);
     set_profiles(options, arguments, interface);
     kiln_engine_destroy(interface);
     check(kiln_engine_save(open_engine(model, options), output));

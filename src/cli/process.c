@@ -56,7 +56,8 @@ static char **package_command(Words words, const char *extra) {
     if (!succeeds(python_command((Words){(const char *[]){"-c", probe}, 2}, (Words){0})))
         die("this needs Kiln's Python package with its extra \"%s\"; in Kiln's source folder, run: pip install '.[%s]'",
             extra, extra);
-    return python_command(split("-m kilnrt", " "), words);
+    // Without -P, a file of the current folder could take the place of a module.
+    return python_command(split("-P -m kilnrt", " "), words);
 }
 
 void run_python(Words words, const char *extra) {

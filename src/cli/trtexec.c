@@ -176,7 +176,7 @@ static void set_precision(kiln_options *options, const Arguments *arguments) {
     if (flag_value(arguments, "--calib"))
         set_calibration_cache(options, path_of(arguments, "--calib"));
     else if (precision && (equal(precision, "int8") || equal(precision, "fp8")))
-        check(kiln_options_set(options, "calibration", "placeholder"));
+        check(kiln_options_set(options, "calibration-method", "placeholder"));
 
     Words layers = list_items(arguments, "--layerPrecisions");
     if (layers.count && (!constraints || equal(constraints, "none")))
@@ -211,11 +211,10 @@ static kiln_engine *make_engine(const Arguments *arguments) {
     kiln_options *options = new_options(flag_value(arguments, "--verbose"));
     if (flag_value(arguments, "--device"))
         check(kiln_options_set(options, "device", format("cuda:%d", flag_integer(arguments, "--device", 0, 0))));
-    Words plugins = flag_values(arguments, "--plugins");
-    load_plugins(options, plugins);
+    load_plugins(options, flag_values(arguments, "--plugins"));
     double began = now_ms();
     if (!saved) {
-        kiln_engine *interface = open_interface(model, plugins);
+        kiln_engine *interface = open_interface(model, options);
         set_profiles(options, arguments, interface);
         set_formats(options, arguments, interface, true);
         set_formats(options, arguments, interface, false);
@@ -260,6 +259,7 @@ static void trtexec(const Arguments *arguments) {
     const char *output = path_of(arguments, "--saveEngine");
     if (output)
         expect_engine_writable(output, path_of(arguments, "--onnx"));
+    expect_flags_writable(arguments, "--exportOutput --exportProfile --exportTimes --exportLayerInfo");
     kiln_engine *engine = make_engine(arguments);
     if (output)
         check(kiln_engine_save(engine, output));

@@ -5,7 +5,7 @@
 #include <math.h>
 #include <string.h>
 
-const char *const precision_option_names[] = {"layer-precision", "calibration", "max-error", NULL};
+const char *const precision_option_names[] = {"layer-precision", "calibration-method", "max-error", NULL};
 
 const char *method_name(CalibrationMethod method) {
     static const char *const names[] = {"mse", "minmax", "entropy", "percentile", PLACEHOLDER_METHOD};
@@ -57,7 +57,7 @@ static void set_max_error(PrecisionRequest *request, const char *value) {
 bool precision_request_set(Arena *arena, PrecisionRequest *request, const char *name, const char *value) {
     if (!strcmp(name, "layer-precision"))
         set_layer_precisions(arena, request, value);
-    else if (!strcmp(name, "calibration"))
+    else if (!strcmp(name, "calibration-method"))
         set_method(request, value);
     else if (!strcmp(name, "max-error"))
         set_max_error(request, value);

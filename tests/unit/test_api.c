@@ -80,6 +80,17 @@ static void mistakes_are_named(void) {
     kiln_options_destroy(options);
 }
 
+static void a_failed_call_leaves_its_handle_null(void) {
+    char junk;
+    kiln_engine *engine = (kiln_engine *)&junk;
+    kiln_context *context = (kiln_context *)&junk;
+    void *data = &junk;
+    CHECK_REFUSED(kiln_engine_load(NULL, NULL, &engine), KILN_INVALID_ARGUMENT, "`path` is NULL");
+    CHECK_REFUSED(kiln_context_create(engine, &context), KILN_INVALID_ARGUMENT, "`engine` is NULL");
+    CHECK_REFUSED(kiln_device_allocate(engine, 1, &data), KILN_INVALID_ARGUMENT, "`engine` is NULL");
+    CHECK(!engine && !context && !data);
+}
+
 static void an_output_that_depends_on_data_gets_its_exact_shape(void) {
     Arena *arena = arena_scratch();
     kiln_context *context = context_for(arena, graph_with_late_output(arena));
@@ -254,6 +265,7 @@ int main(void) {
     RUN(a_short_buffer_is_refused_before_anything_runs);
     RUN(overlapping_buffers_are_refused);
     RUN(mistakes_are_named);
+    RUN(a_failed_call_leaves_its_handle_null);
     RUN(an_output_that_depends_on_data_gets_its_exact_shape);
     RUN(contexts_share_the_callers_activation_memory);
     RUN(any_allocation_may_fail);

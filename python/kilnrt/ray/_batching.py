@@ -100,7 +100,10 @@ class Batcher:
             for job, result in zip(batch, await asyncio.to_thread(self._run_batch, batch)):
                 if job.answer.done():  # its client has gone
                     continue
-                job.answer.set_exception(result) if isinstance(result, Exception) else job.answer.set_result(result)
+                if isinstance(result, Exception):
+                    job.answer.set_exception(result)
+                else:
+                    job.answer.set_result(result)
             self._report(len(batch))
 
     def _run_batch(self, batch: list[_Job]) -> list[Tensors | Exception]:

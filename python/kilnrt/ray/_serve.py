@@ -39,10 +39,9 @@ STATUSES = {
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
-    max_batch: int = 64
-    max_queue: int = 256
-    max_request_bytes: int = 64 << 20
-    time_limit: float | None = None
+    max_batch: int
+    max_request_bytes: int
+    time_limit: float | None
 
 
 class _RefusalError(Exception):
@@ -164,9 +163,9 @@ def application(
     engine: FilePath | bytes | Engine,
     name: str | None = None,
     *,
-    max_batch: int = Limits.max_batch,
-    max_queue: int = Limits.max_queue,
-    max_request_bytes: int = Limits.max_request_bytes,
+    max_batch: int = 64,
+    max_queue: int = 256,
+    max_request_bytes: int = 64 << 20,
     time_limit: float | None = None,
     **deployment: Any,
 ) -> Any:
@@ -184,5 +183,5 @@ def application(
     name = name or (Path(engine).stem if isinstance(engine, str | os.PathLike) else "model")
     # A replica holds the batch that is running and the one that is forming.
     defaults = {"max_ongoing_requests": max(2 * max_batch, LEAST_HELD), "max_queued_requests": max_queue}
-    limits = Limits(max_batch, max_queue, max_request_bytes, time_limit)
+    limits = Limits(max_batch, max_request_bytes, time_limit)
     return serve.deployment(Model).options(**defaults | deployment).bind([share(engine)], name, limits)

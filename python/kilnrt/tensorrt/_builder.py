@@ -23,13 +23,8 @@ from ._types import (
     library_log,
 )
 
-PRECISIONS = (
-    BuilderFlag.INT8,
-    BuilderFlag.FP8,
-    BuilderFlag.FP16,
-    BuilderFlag.BF16,
-    BuilderFlag.TF32,
-)  # narrowest first
+# The narrowest first.
+PRECISIONS = (BuilderFlag.INT8, BuilderFlag.FP8, BuilderFlag.FP16, BuilderFlag.BF16, BuilderFlag.TF32)
 CONSTRAINT_FLAGS = {
     BuilderFlag.OBEY_PRECISION_CONSTRAINTS,
     BuilderFlag.PREFER_PRECISION_CONSTRAINTS,
@@ -195,26 +190,25 @@ class Builder(Scoped):
             options["layer_precision"] = {
                 layer.name: LAYER_PRECISIONS[layer.precision] for layer in layers if layer.precision in LAYER_PRECISIONS
             }
-        model, samples = network._edited_model(), None
+        model, log, samples = network._edited_model(), library_log(self.logger), None
         calibrator = config.int8_calibrator if precision in ("int8", "fp8") else None
         if calibrator is not None and (cache := calibrator.read_calibration_cache()):
             options["calibration_cache"] = cache.encode() if isinstance(cache, str) else bytes(cache)
         elif calibrator is not None:
             options["calibration_method"] = calibrator._method
-            samples = self._samples(
-                calibrator, model, config._calibration_profile or next(iter(config._profiles), None)
-            )
+            interface = open_interface(model, native_options(log, {}, {"types": options["types"]}))
+            profile = config._calibration_profile or next(iter(config._profiles), None)
+            samples = self._samples(calibrator, interface, profile)
 
-        native, source = prepare(model, library_log(self.logger), {"precision": precision}, samples, options)
+        native, source = prepare(model, log, {"precision": precision}, samples, options)
         engine = Engine(native.open(source, False))
         if calibrator is not None and samples is not None:
             calibrator.write_calibration_cache(engine.calibration_cache())
         return engine
 
     def _samples(
-        self, calibrator: IInt8Calibrator, model: str | bytes, profile: IOptimizationProfile | None
+        self, calibrator: IInt8Calibrator, interface: Engine, profile: IOptimizationProfile | None
     ) -> Iterator[dict[str, Any]]:
-        interface = open_interface(model, library_log(self.logger))
         shapes = {info.name: Dims(info.shape) for info in interface.inputs}
         shapes |= {name: usual for name, (_, usual, _) in (profile._shapes if profile else {}).items()}
         for name, shape in shapes.items():

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .._arrays import TensorInfo
 from .._build import open_interface
 from .._errors import Error, ErrorCode
+from .._options import native_options
 from ._types import DataType, Dims, ILogger, NetworkDefinitionCreationFlag, Scoped, Severity, library_log
 
 if TYPE_CHECKING:
@@ -197,7 +198,7 @@ class OnnxParser(Scoped):
 
     def _parse(self, source: str | bytes) -> bool:
         try:
-            interface = open_interface(source, library_log(self._logger))
+            interface = open_interface(source, native_options(library_log(self._logger), {}, {}))
         except Error as error:
             self._errors.append(ParserError(error))
             self._logger.log(Severity.ERROR, str(error))

@@ -242,7 +242,8 @@ class IExecutionContext(Scoped):
             raise Error(f'input "{unset[0]}" has dynamic sizes, and its shape has not been set')
         found_by_running = []
         for info in self.engine._tensors.values():
-            if -1 in (shape := self.get_tensor_shape(info.name)):
+            # Without an input to bind, the library would give the last run's sizes.
+            if -1 in (shape := self.get_tensor_shape(info.name) if self.engine._inputs else Dims(info.shape)):
                 found_by_running.append(info)
             else:
                 self._native.bind(info.name, *self._buffer(info, shape, stream), True)

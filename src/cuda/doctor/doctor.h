@@ -5,7 +5,7 @@
 
 typedef struct {
     Arena *arena;
-    int (*write)(void *user, const void *data, size_t size);
+    kiln_write_fn write;
     void *user;
 } Report;
 
