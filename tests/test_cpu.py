@@ -341,6 +341,17 @@ def test_a_large_batch_runs_in_slices(dynamic):
     assert "batch_slices" in tactics(engine)
 
 
+@pytest.mark.parametrize(("disable", "forced"), [("winograd", ""), ("", "panels")])
+def test_slices_do_not_bring_back_a_tactic_that_was_ruled_out(monkeypatch, disable, forced):
+    nodes = [node("Conv", "x w", "a", pads=[1, 1]), node("Conv", "a v", pads=[1, 1])]
+    x = noise(1100, 16, 256)
+    x[0, 0, 5] = np.nan  # Winograd would spread it over whole tiles
+    model = make_model(nodes, {"x": x}, constants={"w": noise(16, 16, 3), "v": noise(16, 16, 3, seed=1)})
+    assert tactics(kilnrt.build(model, "cpu")) == ["batch_slices"]
+    monkeypatch.setenv("KILN_TACTIC", forced)
+    check_model(model, {"x": x}, disable=disable)
+
+
 @pytest.mark.parametrize(
     "mixing",
     [

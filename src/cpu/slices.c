@@ -271,6 +271,7 @@ static void enqueue(const Kernel *kernel, const Call *call) {
 }
 
 const Tactic cpu_tactic_slices = {.name = "batch_slices",
+                                  .picks_for_parts = true,
                                   .propose = propose,
                                   .load = load,
                                   .pack = pack,

@@ -47,6 +47,8 @@ static long forced_number(const char *list, const char *name) {
     return NOT_FORCED;
 }
 
+static bool is_forced(const Judge *judge, const char *name) { return forced_number(judge->forced, name) != NOT_FORCED; }
+
 static void put_identity(Text *out, const Candidate *candidate) {
     record_put_string(out, candidate->tactic->name);
     text_append(out, candidate->config.parameters, sizeof candidate->config.parameters);
@@ -103,7 +105,7 @@ static void prune(Contest *contest, const Judge *judge) {
     int count = contest->candidates.count;
     if (count)
         qsort(candidates, (size_t)count, sizeof *candidates, compare_estimates);
-    bool keep_all = forced_number(judge->forced, "all") != NOT_FORCED;
+    bool keep_all = is_forced(judge, "all");
     for (int i = 0; i < count && !contest->is_forced; i++) {
         Candidate *candidate = &candidates[i];
         double estimate = candidate->config.estimate_us;
@@ -187,6 +189,16 @@ static void free_failures(void *resource) {
 
 static bool may_time(const Device *device) { return device->times_tactics && !device->is_absent; }
 
+static bool may_enter(const Judge *judge, const Tactic *tactic) {
+    const Device *device = judge->bench.device;
+    const char *disabled = judge->bench.recipe->disabled;
+    if (tactic->picks_for_parts && !is_forced(judge, tactic->name))
+        for (int i = 0; i < device->n_tactics; i++)
+            if (name_is_listed(disabled, device->tactics[i]->name) || is_forced(judge, device->tactics[i]->name))
+                return false;
+    return tactic->generic || !name_is_listed(disabled, tactic->name);
+}
+
 Contest *contest_create(Arena *arena, const Judge *judge, const Group *group, Bytes cache_key) {
     Device *device = judge->bench.device;
     Arena *own = arena_create(arena);
@@ -197,7 +209,7 @@ Contest *contest_create(Arena *arena, const Judge *judge, const Group *group, By
     if (group->kind == GROUP_PLUGIN)
         collect(contest, judge, &plugin_tactic, faults);
     for (int i = 0; i < device->n_tactics && group->kind != GROUP_PLUGIN; i++)
-        if (device->tactics[i]->generic || !name_is_listed(judge->bench.recipe->disabled, device->tactics[i]->name))
+        if (may_enter(judge, device->tactics[i]))
             collect(contest, judge, device->tactics[i], faults);
     prune(contest, judge);
     return contest;

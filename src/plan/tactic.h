@@ -78,4 +78,6 @@ typedef struct Tactic {
     void (*describe)(const Config *config, Text *text);
     // The share by which it must beat the others, for what it costs its neighbours and timing it alone does not show.
     double handicap;
+    // It picks a tactic for each part of its chains, so it stands aside where any other is disabled or forced.
+    bool picks_for_parts;
 } Tactic;
