@@ -70,6 +70,13 @@ def test_inspect_shows_profiles_and_types():
     assert json.loads(kiln("inspect", "e", "--json").stdout)["inputs"][0]["dtype"] == "uint8"
 
 
+def test_the_last_type_that_is_set_wins():
+    x = np.float32([0.25, 300])
+    types = ["--type", "x=uint8", "--type", "y=uint8", "--type", "x=float32", "--type", "y=float32"]
+    np.save("x.npy", x)
+    np.testing.assert_array_equal(through(identity(shape=[2]), *types, "--input", "x=x.npy"), x)
+
+
 @pytest.mark.parametrize("text", ["2x3x4", "2,3,4", "[2, 3, 4]", "(2,3,4)", "2X3X4"])
 def test_ways_to_type_a_shape(text):
     assert through(identity(), "--shape", f"x={text}").shape == (2, 3, 4)

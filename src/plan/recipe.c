@@ -78,6 +78,17 @@ static TypeOverride parse_type(Arena *arena, const char *value) {
     fail(KILN_INVALID_ARGUMENT, "a type is set as NAME=TYPE, such as image=uint8 or x=float16, not \"%s\"", value);
 }
 
+// Two overrides of one tensor would convert it twice, so the later takes the place of the earlier.
+static void set_type(Recipe *recipe, TypeOverride type) {
+    for (int i = 0; i < recipe->types.count; i++) {
+        if (!strcmp(recipe->types.items[i].tensor, type.tensor)) {
+            recipe->types.items[i] = type;
+            return;
+        }
+    }
+    VEC_PUSH(recipe->arena, &recipe->types, type);
+}
+
 bool recipe_set(Recipe *recipe, const char *name, const char *value) {
     Arena *arena = recipe->arena;
     Setting setting = {arena_format(arena, "%s", name), arena_format(arena, "%s", value)};
@@ -89,7 +100,7 @@ bool recipe_set(Recipe *recipe, const char *name, const char *value) {
     } else if (!strcmp(name, "disable")) {
         recipe->disabled = setting.value;
     } else if (!strcmp(name, "type")) {
-        VEC_PUSH(arena, &recipe->types, parse_type(arena, value));
+        set_type(recipe, parse_type(arena, value));
         repeats = true;
     } else {
         return false;
