@@ -1,6 +1,5 @@
 #include "plan/choice.h"
 
-#include "base/hash.h"
 #include "plan/plugin.h"
 #include "plan/record.h"
 
@@ -11,16 +10,6 @@ Choices *choices_create(Arena *arena) {
     choices->arena = arena;
     choices->by_key = table_create(arena);
     return choices;
-}
-
-uint64_t choice_key(const Group *group) {
-    uint64_t key = group->hash;
-    for (int i = 0; i < group->n_symbols; i++) {
-        const Symbol *symbol = group->symbols[i];
-        const int64_t facts[] = {symbol->id, symbol->min, symbol->max, symbol->typical};
-        key = hash_bytes(key, facts, sizeof facts);
-    }
-    return key;
 }
 
 Choice *choices_find(const Choices *choices, uint64_t key) { return table_get(choices->by_key, &key, sizeof key); }

@@ -4,7 +4,7 @@
 #include "plan/device.h"
 
 typedef struct {
-    uint64_t key;
+    uint64_t key;       // the group's hash
     const char *tactic; // empty for a chain that is better left as its parts
     Config config;
     Bytes built;
@@ -26,8 +26,6 @@ typedef struct {
 } Choices;
 
 Choices *choices_create(Arena *arena);
-// Equal for groups that one kernel serves and that are tuned at the same shape.
-uint64_t choice_key(const Group *group);
 // NULL if there is none.
 Choice *choices_find(const Choices *choices, uint64_t key);
 // Replaces any choice with the same key. What it points to must last as long as `choices`.

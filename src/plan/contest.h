@@ -27,6 +27,7 @@ typedef struct {
     // By symbol: its typical value breaks a requirement, so a kernel that uses it could go out of bounds if it were
     // tried.
     const bool *is_unfit;
+    // Signs of faulty hardware.
     const Tactic *first_wrong;
     int wrong_groups; // in which some candidate gave wrong results
     bool several_wrong_tactics;
@@ -38,12 +39,13 @@ typedef struct {
     Bytes cache_key;
     int uses; // layers with this group
     VEC(Candidate) candidates;
-    int n_eager;   // the first ones are built ahead; the others only if those fail
-    bool is_tried; // candidates are run and checked; else the lowest estimate wins
-    bool is_timed;
-    bool is_forced;
+    int n_eager;    // the first ones are built ahead; the others only if those fail
+    bool is_tried;  // candidates are run and checked; else the lowest estimate wins
+    bool is_timed;  // they are timed too, since more than one may win
+    bool is_forced; // KILN_TACTIC names one of them
 } Contest;
 
+// Gathers the tactics' proposals, in an arena of its own under `arena`. `cache_key` must last as long.
 Contest *contest_create(Arena *arena, const Judge *judge, const Group *group, Bytes cache_key);
 // Shares the effort of compiling among the contests of a build, and settles their candidates.
 void contests_close(Contest *const *contests, int count, const Judge *judge);

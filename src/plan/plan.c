@@ -124,7 +124,7 @@ static void adopt_chains(Planner *planner) {
         tuner_choose(planner->tuner, &groups);
     }
     for (int i = 0; i < count; i++) {
-        const Choice *choice = choices_find(planner->plan->linked.choices, choice_key(chains[i].group));
+        const Choice *choice = choices_find(planner->plan->linked.choices, chains[i].group->hash);
         chains[i].gain_us = *choice->tactic ? choice->gain_us : 0;
     }
     if (count)
@@ -229,6 +229,16 @@ int64_t plan_memory_size(const Plan *plan) {
         if (plan->variants.items[i].main)
             size = max_i64(size, plan->variants.items[i].main->planned_size);
     return size;
+}
+
+int64_t plan_weight_size(const Plan *plan) { return plan->linked.weights ? weights_size(plan->linked.weights) : 0; }
+
+int64_t plan_live_peak(const Plan *plan) {
+    int64_t peak = 0;
+    for (int i = 0; i < plan->variants.count; i++)
+        if (plan->variants.items[i].main)
+            peak = max_i64(peak, plan->variants.items[i].main->layout.live_peak);
+    return peak;
 }
 
 void variant_input_range(const Variant *variant, int input, int64_t *min, int64_t *opt, int64_t *max) {

@@ -35,5 +35,9 @@ typedef struct {
 Plan *plan_create(Arena *arena, Recipe *recipe, const PlanOptions *options);
 // The activation memory of the hungriest profile, at its planned shape.
 int64_t plan_memory_size(const Plan *plan);
+// The most of it that is alive at once, which no layout could go below.
+int64_t plan_live_peak(const Plan *plan);
+// 0 on an absent device.
+int64_t plan_weight_size(const Plan *plan);
 // Fills arrays of the input's rank, with -1 in `max` for no limit.
 void variant_input_range(const Variant *variant, int input, int64_t *min, int64_t *opt, int64_t *max);

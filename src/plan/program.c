@@ -181,7 +181,7 @@ static void list_layers(const Scope *scope, const Schedule *schedule) {
         if (layer.group->kind == GROUP_HOST) {
             program->n_leading = (int)min_i64(program->n_leading, i);
         } else {
-            Choice *choice = choices_find(linker->choices, choice_key(layer.group));
+            Choice *choice = choices_find(linker->choices, layer.group->hash);
             choice->is_used = true;
             layer.choice = choice;
             if (choice->kernel && choice->kernel->device->push_range)

@@ -1,7 +1,20 @@
-// Groups and plans, told to people and as JSON.
+// Groups and plans, told to people: in messages, in the log and in an engine's description.
 #pragma once
 
 #include "plan/plan.h"
+
+typedef VEC(const Origin *) Origins;
+
+// The ONNX nodes whose work a group does, each once.
+Origins group_origins(Arena *arena, const Group *group);
+// The ONNX node that a layer is known by: its anchor's, or else its last. May be NULL.
+const Origin *group_origin(const Group *group);
+// The group's kind or, if the host runs it, its operator.
+const char *group_layer_kind(const Group *group);
+// "dense", "strided" or "packed". `kernel` may be NULL.
+const char *port_layout(const Group *group, int port, const Kernel *kernel);
+// A setting in the tactic's own words; empty if it has none. `tactic` may be NULL.
+const char *config_text(Arena *arena, const Tactic *tactic, const Config *config);
 
 // Such as: node "conv1" (Conv).
 const char *origin_label(Arena *arena, const Origin *origin);
@@ -14,5 +27,3 @@ void group_print(Text *text, const Group *group, const Kernel *kernel);
 
 // Lists the layers at KILN_LOG_VERBOSE, and sums up at KILN_LOG_INFO.
 void plan_log(const Plan *plan);
-// The JSON of kiln_engine_describe.
-void plan_describe(Text *json, const Plan *plan);

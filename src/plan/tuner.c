@@ -1,19 +1,14 @@
 #include "plan/tuner.h"
 
 #include "base/embedded.h"
-#include "base/threads.h"
+#include "plan/builders.h"
 #include "plan/cache.h"
 #include "plan/record.h"
 #include "plan/report.h"
 
-#include <pthread.h>
-#include <stdatomic.h>
 #include <stdlib.h>
-#include <string.h>
-#include <time.h>
 
 static const char CHOICES[] = "choices";
-enum { PROGRESS_PERIOD_NS = 100000000, NANOSECONDS = 1000000000 };
 // Wrong results in this many groups, from more than one tactic, point to the hardware.
 enum { SUSPICIOUS_GROUPS = 3 };
 
@@ -38,7 +33,7 @@ static bool uses_cache(const Tuner *tuner) {
 static Bytes cache_key(Arena *arena, const Tuner *tuner, const Group *group) {
     const Bench *bench = &tuner->judge.bench;
     Text key = text_create(arena);
-    record_put_word(&key, choice_key(group));
+    record_put_word(&key, group->hash);
     record_put_string(&key, source_digest);
     record_put_string(&key, bench->device->target);
     record_put_word(&key, (uint64_t)bench->recipe->workspace);
@@ -88,13 +83,12 @@ static Choice *cached_choice(const Tuner *tuner, const Group *group) {
     kiln_status status;
     CATCH(status, choice = choice_read(&entry));
     kiln_status_free(status);
-    return !status && choice.key == choice_key(group) && try_choice(tuner, group, &choice)
-               ? choices_add(choices, &choice)
-               : NULL;
+    return !status && choice.key == group->hash && try_choice(tuner, group, &choice) ? choices_add(choices, &choice)
+                                                                                     : NULL;
 }
 
 Choice *tuner_recall(Tuner *tuner, const Group *group) {
-    Choice *choice = choices_find(tuner->judge.choices, choice_key(group));
+    Choice *choice = choices_find(tuner->judge.choices, group->hash);
     if (choice && (choice->is_ready || (choice->tactic && try_choice(tuner, group, choice))))
         return choice;
     if (tuner->exact)
@@ -105,95 +99,10 @@ Choice *tuner_recall(Tuner *tuner, const Group *group) {
     return uses_cache(tuner) ? cached_choice(tuner, group) : NULL;
 }
 
-// ---- Building candidates on the other cores, while this thread times those that are finished ----
-
-typedef struct {
-    Contest *contest;
-    int contest_number;
-    Candidate *candidate;
-} Job;
-
-typedef struct {
-    Device *device;
-    VEC(Job) jobs;
-    atomic_int next_job; // jobs are taken in order, since contests are decided in order
-    int *unbuilt;        // for each contest
-    int n_built;
-    pthread_mutex_t lock;
-    pthread_cond_t changed;
-    pthread_t thread;
-} Builders;
-
-static void build_jobs(void *argument, int64_t index, int worker) {
-    (void)index, (void)worker;
-    Builders *builders = argument;
-    for (int next; (next = builders->next_job++) < builders->jobs.count;) {
-        const Job *job = &builders->jobs.items[next];
-        candidate_build(job->contest, job->candidate, builders->device);
-        pthread_mutex_lock(&builders->lock);
-        builders->unbuilt[job->contest_number]--;
-        builders->n_built++;
-        pthread_cond_signal(&builders->changed);
-        pthread_mutex_unlock(&builders->lock);
-    }
-}
-
-static void *builders_main(void *argument) {
-    Builders *builders = argument;
-    int threads = (int)min_i64(builders->device->threads, builders->jobs.count);
-    kiln_status status;
-    CATCH(status, parallel_for(threads, threads, build_jobs, builders));
-    kiln_status_free(status);
-    build_jobs(builders, 0, 0); // whatever is left if the pool could not start
-    return NULL;
-}
-
-static void builders_stop(void *resource) {
-    Builders *builders = resource;
-    builders->next_job = builders->jobs.count;
-    pthread_join(builders->thread, NULL);
-}
-
-static Builders *builders_start(Arena *arena, Device *device, Contest *const *contests, int count) {
-    Builders *builders = NEW(arena, Builders);
-    *builders = (Builders){.device = device, .lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
-    builders->unbuilt = NEW_ARRAY(arena, int, count);
-    for (int i = 0; i < count; i++) {
-        for (int j = 0; j < contests[i]->n_eager; j++) {
-            Candidate *candidate = &contests[i]->candidates.items[j];
-            if (candidate->tactic->build) {
-                VEC_PUSH(arena, &builders->jobs, (Job){contests[i], i, candidate});
-                builders->unbuilt[i]++;
-            }
-        }
-    }
-    if (builders->jobs.count > 1 && !pthread_create(&builders->thread, NULL, builders_main, builders))
-        arena_defer(arena, builders_stop, builders);
-    else
-        build_jobs(builders, 0, 0);
-    return builders;
-}
-
-static void builders_wait(Builders *builders, int contest, int n_contests) {
-    for (bool waiting = true; waiting;) {
-        struct timespec until;
-        clock_gettime(CLOCK_REALTIME, &until);
-        until.tv_nsec += PROGRESS_PERIOD_NS;
-        until.tv_sec += until.tv_nsec / NANOSECONDS;
-        until.tv_nsec %= NANOSECONDS;
-        pthread_mutex_lock(&builders->lock);
-        if (builders->unbuilt[contest])
-            pthread_cond_timedwait(&builders->changed, &builders->lock, &until);
-        waiting = builders->unbuilt[contest] > 0;
-        int done = builders->n_built + contest;
-        pthread_mutex_unlock(&builders->lock);
-        log_progress(builders->device->log, "tuning", done, builders->jobs.count + n_contests);
-    }
-}
-
 // ---- Contests ----
 
 static void decide(Tuner *tuner, Contest *contest) {
+    // A contest that found no memory for its trial stops being tried, and its stopgap must not be cached.
     bool meant_to_try = contest->is_tried;
     const Choice *choice = contest_decide(contest, &tuner->judge);
     if (uses_cache(tuner) && contest->is_tried == meant_to_try) {
@@ -211,14 +120,13 @@ void tuner_choose(Tuner *tuner, const Groups *groups) {
     double start = clock_seconds();
     for (int i = 0; i < groups->count; i++) {
         const Group *group = groups->items[i];
-        uint64_t key = choice_key(group);
-        Contest *contest = table_get(entered, &key, sizeof key);
+        Contest *contest = table_get(entered, &group->hash, sizeof group->hash);
         log_progress(device->log, "finding tactics", i, groups->count);
         if (!contest && tuner_recall(tuner, group))
             continue;
         if (!contest) {
             contest = contest_create(scratch, &tuner->judge, group, cache_key(scratch, tuner, group));
-            table_put(entered, &key, sizeof key, contest);
+            table_put(entered, &group->hash, sizeof group->hash, contest);
             VEC_PUSH(scratch, &contests, contest);
         }
         contest->uses++;
@@ -240,7 +148,7 @@ void tuner_choose(Tuner *tuner, const Groups *groups) {
         log_message(device->log, KILN_LOG_VERBOSE,
                     "%d distinct layers: proposing took %.3f s, waiting for %d candidates to compile %.3f s, and "
                     "checking and timing %.3f s",
-                    contests.count, proposed - start, builders->jobs.count, clock_seconds() - proposed - deciding,
+                    contests.count, proposed - start, builders_count(builders), clock_seconds() - proposed - deciding,
                     deciding);
     if (wrong_before < tuner->judge.wrong_groups && tuner->judge.wrong_groups >= SUSPICIOUS_GROUPS &&
         tuner->judge.several_wrong_tactics)

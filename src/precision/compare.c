@@ -1,14 +1,11 @@
 // The error of each output and each layer against float32, or against values that the samples hold.
+#include "plan/json.h"
 #include "precision/study.h"
-
-#include <inttypes.h>
-#include <math.h>
 
 typedef struct {
     const char *tensor;
     Origin origin;
     DType dtype;
-    int position;
     bool is_measured;
     Deviation deviation;
 } Measured;
@@ -97,46 +94,25 @@ static void measure(const Study *study, MeasuredList *list, const Probe *actual,
 
 // ---- The report ----
 
-static void write_number(Text *json, const char *key, double number) {
-    if (!isfinite(number)) {
-        text_format(json, ",\"%s\":null", key);
-        return;
-    }
-    size_t start = json->size;
-    text_format(json, ",\"%s\":%.6g", key, number);
-    // The locale may have another decimal point.
-    for (char *c = json->data + start + 1; *c; c++)
-        *c = *c == ',' ? '.' : *c;
-}
-
-static void write_string(Text *json, const char *key, const char *string) {
-    text_format(json, ",\"%s\":", key);
-    if (string)
-        text_json_string(json, string);
-    else
-        text_format(json, "null");
-}
-
 static void write_list(Text *json, const char *key, const MeasuredList *list) {
-    text_format(json, ",\"%s\":[", key);
-    const char *separator = "";
+    json_open(json, key, '[');
     for (const Measured *item = list->items.items; item < list->items.items + list->items.count; item++) {
         if (!item->is_measured)
             continue;
-        text_format(json, "%s{\"non_finite\":%" PRId64, separator, item->deviation.non_finite);
-        write_string(json, "name", item->origin.name ? item->origin.name : item->tensor);
+        json_open(json, NULL, '{');
+        json_put_integer(json, "non_finite", item->deviation.non_finite);
+        json_put_string(json, "name", item->origin.name ? item->origin.name : item->tensor);
         if (item->origin.name) {
-            write_string(json, "op_type", item->origin.op_type);
-            write_string(json, "tensor", item->tensor);
-            write_string(json, "dtype", dtype_name(item->dtype));
+            json_put_string(json, "op_type", item->origin.op_type);
+            json_put_string(json, "tensor", item->tensor);
+            json_put_string(json, "dtype", dtype_name(item->dtype));
         }
-        write_number(json, "error", deviation_error(&item->deviation));
-        write_number(json, "largest_error", item->deviation.largest_error);
-        write_number(json, "largest_value", item->deviation.largest_value);
-        text_format(json, "}");
-        separator = ",";
+        json_put_number(json, "error", deviation_error(&item->deviation));
+        json_put_number(json, "largest_error", item->deviation.largest_error);
+        json_put_number(json, "largest_value", item->deviation.largest_value);
+        json_close(json, '}');
     }
-    text_format(json, "]");
+    json_close(json, ']');
 }
 
 static const Measured *first_beyond(const MeasuredList *list, double tolerance, bool must_overflow) {
@@ -151,14 +127,15 @@ static void write_report(const Study *study, const MeasuredList *outputs, const 
     Text *json = comparison->report;
     const Measured *divergence = first_beyond(layers, comparison->tolerance, false),
                    *overflow = first_beyond(layers, 0, true);
-    text_format(json, "{\"samples\":%d,\"passed\":%s", study->kept.count,
-                first_beyond(outputs, comparison->tolerance, false) ? "false" : "true");
-    write_number(json, "tolerance", comparison->tolerance);
-    write_string(json, "first_divergence", divergence ? divergence->origin.name : NULL);
-    write_string(json, "first_overflow", overflow ? overflow->origin.name : NULL);
+    json_open(json, NULL, '{');
+    json_put_integer(json, "samples", study->kept.count);
+    json_put_bool(json, "passed", !first_beyond(outputs, comparison->tolerance, false));
+    json_put_number(json, "tolerance", comparison->tolerance);
+    json_put_string(json, "first_divergence", divergence ? divergence->origin.name : NULL);
+    json_put_string(json, "first_overflow", overflow ? overflow->origin.name : NULL);
     write_list(json, "outputs", outputs);
     write_list(json, "layers", layers);
-    text_format(json, "}");
+    json_close(json, '}');
 }
 
 // Storing every layer changes what is fused, so the outputs are measured on an engine that has nothing exposed.
