@@ -20,11 +20,12 @@ typedef struct {
 } Plan;
 
 static int shared_bytes(const CoreOperands *operands, const Config *config) {
-    enum { SLOT_BARRIER_BYTES = 16 };
+    enum { BARRIER_BYTES = 8, SLOT_BARRIER_BYTES = 2 * BARRIER_BYTES };
     const int32_t *parameters = config->parameters;
     const int key_bytes = (int)divide_up(operands->depth, PANEL) * ROW_BYTES;
     const int value_bytes = (int)divide_up(operands->value_depth, PANEL) * ROW_BYTES;
-    return parameters[QUERY_STAGES] * (parameters[GROUPS] * GROUP_QUERIES * key_bytes + SLOT_BARRIER_BYTES) +
+    return parameters[GROUPS] * BARRIER_BYTES +
+           parameters[QUERY_STAGES] * (parameters[GROUPS] * GROUP_QUERIES * key_bytes + SLOT_BARRIER_BYTES) +
            parameters[STAGES] *
                (parameters[TILE_KEYS] * (key_bytes + value_bytes + (int)sizeof(float)) + 2 * SLOT_BARRIER_BYTES);
 }

@@ -14,6 +14,9 @@ constexpr int TILE_QUERIES = 64 * GROUPS, ROW_BYTES = 128, PANEL = ROW_BYTES / s
 constexpr int DEPTH_STEPS = (DEPTH + 15) / 16, DEPTH_PANELS = (DEPTH + PANEL - 1) / PANEL;
 constexpr int VALUE_PANELS = (VALUE_DEPTH + PANEL - 1) / PANEL;
 constexpr bool STAGES_BIAS = HAS_BIAS && BIAS_IS_BY_KEY;
+// Left alone, the warpgroups fall into step, and all want the same unit at once. So they take turns at the
+// exponentials. Four of them lose more by waiting than they gain.
+constexpr bool TAKES_TURNS = GROUPS == 2 || GROUPS == 3;
 typedef Softmax<STAGES_BIAS ? BINARY_SCORES : HAS_BIAS ? NATURAL_SCORES : RAW_SCORES> RowSoftmax;
 
 DEFINE_WGMMA(multiply_keys, TILE_KEYS)
@@ -37,6 +40,7 @@ struct Shared {
     Vector<float, 2> biases[STAGES][TILE_KEYS / 2]; // they come and go with the keys
     Barriers<QUERY_STAGES> query_barriers;
     Barriers<STAGES> key_barriers, value_barriers;
+    u64 turns[GROUPS];
 };
 
 // One thread's place in a ring of slots. Where threads read a slot themselves, and not through wgmma, EACH_THREAD
@@ -88,13 +92,14 @@ DEVICE int tiles_seen(const Args &args, int first_query, int count) {
     return first_query < QUERIES ? divide_up<u32>(keys_seen(args, last), TILE_KEYS) : 0;
 }
 
-// Jobs that share keys are neighbours, for the sake of the L2 cache. Causal jobs differ in length, so there the longest
-// come first instead, and the blocks take them back and forth.
+// For the sake of the L2 cache, jobs that share keys are neighbours, and the operands that were written last come
+// first. Causal jobs differ in length, so there the longest come first instead, and the blocks take them back and
+// forth.
 template <typename Work> DEVICE void for_each_job(const Args &args, Work work) {
     const u32 tiles = divide_up<u32>(QUERIES, TILE_QUERIES), pairs = BATCH * HEADS, jobs = tiles * pairs;
     for (u32 first = 0, round = 0; first < jobs; first += gridDim.x, round++) {
         const u32 job = first + (IS_CAUSAL && round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-        const u32 pair = IS_CAUSAL ? job % pairs : job / tiles,
+        const u32 pair = IS_CAUSAL ? job % pairs : pairs - 1 - job / tiles,
                   tile = IS_CAUSAL ? tiles - 1 - job / pairs : job % tiles;
         if (job < jobs)
             work(Job{(int)(pair / (u32)HEADS), (int)(pair % (u32)HEADS), (int)tile * TILE_QUERIES,
@@ -158,6 +163,18 @@ struct Computer {
     Ring<QUERY_STAGES> queries = {shared.query_barriers};
     Ring<STAGES, STAGES_BIAS> keys = {shared.key_barriers};
     Ring<STAGES> values = {shared.value_barriers};
+    u32 turn_parity = group == 0;
+
+    DEVICE void take_turn() {
+        if (TAKES_TURNS)
+            barrier_wait(shared_address(&shared.turns[group]), turn_parity);
+        turn_parity ^= 1;
+    }
+
+    DEVICE void pass_turn() const {
+        if (TAKES_TURNS && threadIdx.x % 32 == 0)
+            barrier_arrive(shared_address(&shared.turns[group == GROUPS - 1 ? 0 : group + 1]));
+    }
 
     DEVICE void start_scores(float (&scores)[TILE_KEYS / 2]) {
         const u64 left = tile_descriptor<ROW_BYTES>(shared_address(shared.queries[queries.slot][0][64 * group]));
@@ -211,6 +228,10 @@ struct Computer {
         keys.release();
         if (IS_CAUSAL || !STAGES_BIAS)
             hide_unseen(args, rows, first_query, tile * TILE_KEYS, scores);
+        softmax.find_largest(scores);
+        pin_registers(softmax.largest);
+        take_turn();
+        pin_registers(softmax.largest);
         softmax.weigh(scores);
         // Left alone, the compiler puts off the sums, and waits for the other products before it weighs.
         pin_registers(softmax.totals);
@@ -219,6 +240,7 @@ struct Computer {
         if (PENDING)
             matching.advance();
         matching.wait_until_full();
+        pass_turn();
     }
 
     DEVICE void do_job(const Job &job) {
@@ -259,7 +281,9 @@ struct Computer {
         } else {
             queries.release();
         }
-        for (int tile = tiles; tile < job.key_tiles; tile++) {
+        _Pragma("unroll 1") for (int tile = tiles; tile < job.key_tiles; tile++) {
+            take_turn();
+            pass_turn();
             keys.skip();
             values.skip();
         }
@@ -281,6 +305,8 @@ attend(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap query_map, GRID_CONSTANT
         shared.query_barriers.init(1);
         shared.key_barriers.init(STAGES_BIAS ? 1 + 32 : 1, (STAGES_BIAS ? 128 : 4) * GROUPS);
         shared.value_barriers.init(1);
+        for (u64 &turn : shared.turns)
+            barrier_init(shared_address(&turn), 4);
     }
     __syncthreads();
     wait_for_inputs();

@@ -223,6 +223,7 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
                 scores[i][j] * SCALE + biases[BIAS_IS_BY_KEY ? 0 : i][j];
 #endif
             hide_unseen(args, rows[i], tile.row(warp_row).query, first_key, scores[i]);
+            softmaxes[i].find_largest(scores[i]);
             softmaxes[i].weigh(scores[i]);
             softmaxes[i].fade(results[i]);
             round_weights(scores[i], weights[i]);

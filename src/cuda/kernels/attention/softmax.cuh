@@ -66,8 +66,8 @@ template <Scores KIND> struct Softmax {
 
     static DEVICE float weight_of(float score, float base) { return approximate_exp2((score - base) * TO_BINARY); }
 
-    // Turns scores into weights.
-    template <int COUNT> DEVICE void weigh(float (&scores)[COUNT]) {
+    // Takes in the largest of some new scores.
+    template <int COUNT> DEVICE void find_largest(const float (&scores)[COUNT]) {
         UNROLL for (int half = 0; half < 2; half++) {
             float tops[2] = {largest[half], scores[2 * half + 1]};
             UNROLL for (int i = 2 * half; i < COUNT; i += 4) {
@@ -77,10 +77,16 @@ template <Scores KIND> struct Softmax {
             float top = fmaxf(tops[0], tops[1]);
             top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
             top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
-            const float base = base_of(top), shift = -base * TO_BINARY;
-            fading[half] = weight_of(largest[half], base);
+            fading[half] = weight_of(largest[half], base_of(top));
             largest[half] = top;
             totals[half] *= fading[half];
+        }
+    }
+
+    // Turns the scores that find_largest() has just seen into weights.
+    template <int COUNT> DEVICE void weigh(float (&scores)[COUNT]) {
+        UNROLL for (int half = 0; half < 2; half++) {
+            const float base = base_of(largest[half]), shift = -base * TO_BINARY;
             UNROLL for (int i = 0; i < COUNT / 2; i++) {
                 float &score = scores[i / 2 * 4 + 2 * half + i % 2];
                 score = KIND == RAW_SCORES ? approximate_exp2(score * TO_BINARY + shift) : weight_of(score, base);
