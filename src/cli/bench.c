@@ -46,21 +46,21 @@ static double time_group(Bench *bench, int runs) {
     return milliseconds;
 }
 
-static Samples time_groups(Bench *bench, double least_ms) {
+static Series time_groups(Bench *bench, double least_ms) {
     check(bind_next_set(bench));
     double began = now_ms();
     check(kiln_context_run(bench->session.context));
     bench->runs_per_group = time_group(bench, 1) > SLOW_RUN_MS ? 1 : RUNS_PER_GROUP;
     for (int i = 0; i < WARM_UP_GROUPS && now_ms() - began < WARM_UP_MS; i++)
         time_group(bench, bench->runs_per_group);
-    Samples samples = {0};
+    Series samples = {0};
     began = now_ms();
     while (now_ms() - began < least_ms || samples.count < (now_ms() - began < PATIENCE_MS ? GROUPS : FEWEST_GROUPS))
         PUSH(samples, time_group(bench, bench->runs_per_group));
     return samples;
 }
 
-static void print_json(const Bench *bench, const Json *description, Samples samples, const Samples *layer_times) {
+static void print_json(const Bench *bench, const Json *description, Series samples, const Series *layer_times) {
     Statistics times = statistics(samples);
     printf("{\n  \"median_ms\": %.6g,\n  \"min_ms\": %.6g,\n  \"mean_ms\": %.6g,\n  \"max_ms\": %.6g,\n", times.median,
            times.min, times.mean, times.max);
@@ -85,7 +85,7 @@ static void print_json(const Bench *bench, const Json *description, Samples samp
     printf("\n}\n");
 }
 
-static void print_text(const Bench *bench, const Json *description, Samples samples, const Samples *layer_times) {
+static void print_text(const Bench *bench, const Json *description, Series samples, const Series *layer_times) {
     if (layer_times) {
         print_layers(description, layer_times);
         printf("\n");
@@ -106,12 +106,12 @@ static void bench(const Arguments *arguments) {
     Bench bench = {open_session(engine, inputs_from_flags(arguments, engine))};
     while (bench.sets.count < set_count)
         PUSH(bench.sets, new_buffer_set(&bench.session));
-    Samples samples = time_groups(&bench, seconds * 1e3);
+    Series samples = time_groups(&bench, seconds * 1e3);
     if (output)
         write_tensors(output, read_outputs(&bench.session));
 
     const Json *description = describe(engine);
-    const Samples *layer_times = shows_layers || trace ? time_layers(&bench.session) : NULL;
+    const Series *layer_times = shows_layers || trace ? time_layers(&bench.session) : NULL;
     if (trace)
         write_trace(trace, description, layer_times);
     (flag_value(arguments, "--json") ? print_json : print_text)(&bench, description, samples,

@@ -3,13 +3,9 @@
 #include "console.h"
 #include "files.h"
 
-#include <errno.h>
-#include <limits.h>
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 enum { HELP_COLUMN = 30 };
 
@@ -126,83 +122,4 @@ const char *only_operand(const Arguments *arguments, const char *what) {
     if (arguments->operands.count > 1)
         die_of_usage("unexpected argument \"%s\"", arguments->operands.items[1]);
     return arguments->operands.items[0];
-}
-
-double parse_number(const char *text, const char *what, double least) {
-    char *end;
-    double number = strtod(text, &end);
-    if (end == text || *end || !isfinite(number) || number < least)
-        die_of_usage("%s takes a number of at least %g, not \"%s\"", what, least, text);
-    return number;
-}
-
-int parse_integer(const char *text, const char *what, int least) {
-    char *end;
-    long long number = strtoll(text, &end, 10);
-    if (end == text || *end || number < least || number > INT_MAX)
-        die_of_usage("%s takes a whole number of at least %d, not \"%s\"", what, least, text);
-    return (int)number;
-}
-
-double parse_bytes(const char *text, const char *what, double unit) {
-    static const char *const suffixes[] = {"B", "K", "KB", "KiB", "M", "MB", "MiB", "G", "GB", "GiB"};
-    enum { SPELLINGS = 3 };
-    char *suffix;
-    double number = strtod(text, &suffix);
-    bool known = !*suffix;
-    for (int i = 0; i < COUNT(suffixes); i++)
-        if (strcasecmp(suffix, suffixes[i]) == 0) {
-            int power = (i + SPELLINGS - 1) / SPELLINGS;
-            unit = pow(1024, power);
-            known = true;
-        }
-    if (suffix == text || !known || !(number >= 0 && number * unit < (double)INT64_MAX))
-        die_of_usage("%s takes a size such as 512M or 4G, not \"%s\"", what, text);
-    return floor(number * unit);
-}
-
-kiln_dtype parse_dtype(const char *text, const char *what) {
-    const char *name = equal(text, "bf16") ? "bfloat16" : starts_with(text, "fp") ? format("float%s", text + 2) : text;
-    Words names = {0};
-    for (kiln_dtype dtype = 0; dtype <= UINT8_MAX; dtype++) {
-        if (!kiln_dtype_name(dtype))
-            continue;
-        if (equal(kiln_dtype_name(dtype), name))
-            return dtype;
-        PUSH(names, kiln_dtype_name(dtype));
-    }
-    die_of_usage("%s: there is no type \"%s\"%s", what, text, suggestion(name, names));
-}
-
-Shape parse_shape(const char *text, const char *what) {
-    Shape shape = {0};
-    const char *at = text + strspn(text, "[( ");
-    while (!equal(text, "scalar") && at[strspn(at, "]) ")]) {
-        char *end;
-        errno = 0;
-        long long size = strtoll(at, &end, 10);
-        if (end == at || errno || size < 0 || shape.rank == KILN_MAX_RANK || !strchr("xX,]) ", *end) || equal(end, "x"))
-            die_of_usage("%s: \"%s\" is not a shape such as 1x3x224x224", what, text);
-        shape.sizes[shape.rank++] = size;
-        at = end + strspn(end, " ");
-        at += *at && strchr("xX,", *at);
-    }
-    return shape;
-}
-
-const char *shape_text(Shape shape) {
-    Words sizes = {0};
-    for (int axis = 0; axis < shape.rank; axis++)
-        PUSH(sizes, shape.sizes[axis] < 0 ? "?" : format("%lld", (long long)shape.sizes[axis]));
-    return shape.rank ? join(sizes, "x") : "scalar";
-}
-
-Named parse_named(const char *text, char separator, const char *what) {
-    const char *quote = *text == '\'' || *text == '"' ? strchr(text + 1, *text) : NULL;
-    if (quote && quote[1] == separator)
-        return (Named){copy_text(text + 1, quote), quote + 2};
-    const char *at = strrchr(text, separator);
-    if (!at || at == text)
-        die_of_usage("%s takes NAME%cVALUE, not \"%s\"", what, separator, text);
-    return (Named){copy_text(text, at), at + 1};
 }

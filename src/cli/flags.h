@@ -1,9 +1,7 @@
-// Command-line flags, and the values that people type in them.
+// Command-line flags, and the help that lists them.
 #pragma once
 
-#include "support.h"
-
-#include <kiln/kiln.h>
+#include "values.h"
 
 typedef struct {
     const char *names; // with spaces between the spellings; arguments are looked up by the last
@@ -42,28 +40,3 @@ int flag_integer(const Arguments *arguments, const char *flag, int least, int fa
 // Fails before any long work if a file that one of these flags names could not be written. Spaces part the flags.
 void expect_flags_writable(const Arguments *arguments, const char *flags);
 const char *only_operand(const Arguments *arguments, const char *what);
-
-// `what` names the flag for the message about a malformed value.
-double parse_number(const char *text, const char *what, double least);
-int parse_integer(const char *text, const char *what, int least);
-// A number of bytes, in `unit`s unless it ends in B, K, M or G.
-double parse_bytes(const char *text, const char *what, double unit);
-// Takes NumPy's names and TensorRT's, such as float16 and fp16.
-kiln_dtype parse_dtype(const char *text, const char *what);
-
-typedef struct {
-    int rank;
-    int64_t sizes[KILN_MAX_RANK];
-} Shape;
-
-// Takes 1x3x224x224, 1,3,224,224 and [1, 3, 224, 224]; rank 0 is "scalar", [] or nothing.
-Shape parse_shape(const char *text, const char *what);
-// Such as 1x3x224x224, with ? for a dynamic size.
-const char *shape_text(Shape shape);
-
-typedef struct {
-    const char *name, *value;
-} Named;
-
-// Splits NAME=VALUE at the last `separator`, or after the name if that is in quotes.
-Named parse_named(const char *text, char separator, const char *what);

@@ -1,6 +1,7 @@
 // The inputs of a run: from files, or made up.
 #pragma once
 
+#include "flags.h"
 #include "tensor.h"
 
 extern const Flag input_flags[];

@@ -46,7 +46,7 @@ static void print_summary(const Json *description) {
 }
 
 // An engine for an absent GPU cannot run, and random values may not suit a model. Either still gets its page.
-static const Samples *try_timing(const Arguments *arguments, kiln_engine *engine) {
+static const Series *try_timing(const Arguments *arguments, kiln_engine *engine) {
     if (flag_value(arguments, "--arch"))
         return NULL;
     Session session = open_session(engine, inputs_from_flags(arguments, engine));

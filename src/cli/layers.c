@@ -32,7 +32,7 @@ const char *operators_text(const Json *layer) {
     return printable(join(operators, "+"));
 }
 
-void print_layers(const Json *description, const Samples *times) {
+void print_layers(const Json *description, const Series *times) {
     const Json *layers = json_get(description, "layers");
     double total = 0;
     for (int i = 0; times && i < layers->members.count; i++)
@@ -51,7 +51,7 @@ void print_layers(const Json *description, const Samples *times) {
     }
 }
 
-void write_trace(const char *path, const Json *description, const Samples *times) {
+void write_trace(const char *path, const Json *description, const Series *times) {
     const Json *layers = json_get(description, "layers");
     Words events = {0};
     double clock = 0;
@@ -70,7 +70,7 @@ void write_trace(const char *path, const Json *description, const Samples *times
     write_text(path, format("{\"traceEvents\": [\n%s\n]}\n", join(events, ",\n")));
 }
 
-void write_page(const char *path, const char *title, const kiln_engine *engine, const Samples *times) {
+void write_page(const char *path, const char *title, const kiln_engine *engine, const Series *times) {
     Words microseconds = {0};
     for (int i = 0; times && i < kiln_engine_layer_count(engine); i++)
         PUSH(microseconds, format("%.3f", statistics(times[i]).median * 1e3));

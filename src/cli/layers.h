@@ -9,7 +9,7 @@ const char *type_text(const Json *tensor);
 // The layer's ONNX operators, such as "Conv+Add+Relu".
 const char *operators_text(const Json *layer);
 
-void print_layers(const Json *description, const Samples *times);
+void print_layers(const Json *description, const Series *times);
 // For chrome://tracing and Perfetto: the layers' median times, laid end to end.
-void write_trace(const char *path, const Json *description, const Samples *times);
-void write_page(const char *path, const char *title, const kiln_engine *engine, const Samples *times);
+void write_trace(const char *path, const Json *description, const Series *times);
+void write_page(const char *path, const char *title, const kiln_engine *engine, const Series *times);

@@ -2,7 +2,7 @@
 #include "commands.h"
 #include "console.h"
 #include "engines.h"
-#include "foreign.h"
+#include "tensorrt_flags.h"
 
 #include <string.h>
 
@@ -106,7 +106,7 @@ static void convert(const Arguments *arguments) {
         die_of_usage("the engine file must be named: -o FILE");
     if (target ? !equal(target, "trt") : ends_with(output, ".onnx"))
         die("Kiln converts only to engines");
-    screen_foreign_flags(arguments, ignored_flags, refused_flags, refusals);
+    screen_tensorrt_flags(arguments, ignored_flags, refused_flags, refusals);
     expect_engine_writable(output, model);
 
     kiln_options *options = new_options(flag_value(arguments, "--verbose"));

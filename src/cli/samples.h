@@ -1,6 +1,7 @@
 // Sample inputs from .npz files, for calibration, error budgets and comparison.
 #pragma once
 
+#include "flags.h"
 #include "tensor.h"
 
 // One sample, or several: stacked on a new first axis, or joined on a first axis whose size the model or --shape fixes.

@@ -3,9 +3,6 @@
 #include "console.h"
 #include "engines.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 enum { MOST_LAYER_RUNS = 11, LAYER_BUDGET_MS = 2000 };
 
 Session open_session(kiln_engine *engine, Tensors inputs) {
@@ -68,35 +65,9 @@ kiln_status bind_buffer_set(const Session *session, BufferSet set) {
     return status;
 }
 
-static int compare_doubles(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
-static const double *sorted(Samples samples) {
-    double *copy = memcpy(NEW(double, samples.count), samples.items, (size_t)samples.count * sizeof *copy);
-    qsort(copy, (size_t)samples.count, sizeof *copy, compare_doubles);
-    return copy;
-}
-
-Statistics statistics(Samples samples) {
-    const double *values = sorted(samples);
-    int count = samples.count;
-    double total = 0;
-    for (int i = 0; i < count; i++)
-        total += values[i];
-    return (Statistics){values[0], values[count - 1], total / count, (values[(count - 1) / 2] + values[count / 2]) / 2,
-                        total};
-}
-
-// By trtexec's rule.
-double percentile(Samples samples, double percent) {
-    int index = samples.count - 1 - (int)((1 - percent / 100) * samples.count);
-    return sorted(samples)[index > 0 ? index : 0];
-}
-
-Samples *time_layers(const Session *session) {
+Series *time_layers(const Session *session) {
     int count = kiln_engine_layer_count(session->engine);
-    Samples *layers = NEW(Samples, count);
+    Series *layers = NEW(Series, count);
     double *times = NEW(double, count), began = now_ms();
     for (int run = 0; run < MOST_LAYER_RUNS && (run == 0 || now_ms() - began < LAYER_BUDGET_MS); run++) {
         check(kiln_context_time_layers(session->context, times, count));

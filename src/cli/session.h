@@ -1,6 +1,7 @@
 // A context with its inputs, and the ways of running and timing it.
 #pragma once
 
+#include "statistics.h"
 #include "tensor.h"
 
 typedef struct {
@@ -27,14 +28,5 @@ Tensors read_outputs(const Session *session);
 BufferSet new_buffer_set(const Session *session);
 kiln_status bind_buffer_set(const Session *session, BufferSet set);
 
-typedef LIST(double) Samples;
-
-typedef struct {
-    double min, max, mean, median, total;
-} Statistics;
-
-Statistics statistics(Samples samples);
-double percentile(Samples samples, double percent);
-
 // The milliseconds of each layer over several runs, in the order of the engine's description.
-Samples *time_layers(const Session *session);
+Series *time_layers(const Session *session);

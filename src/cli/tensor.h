@@ -1,7 +1,7 @@
 // Tensors in host memory.
 #pragma once
 
-#include "flags.h"
+#include "values.h"
 
 typedef struct {
     const char *name;

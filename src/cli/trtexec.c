@@ -5,9 +5,9 @@
 #include "console.h"
 #include "engines.h"
 #include "files.h"
-#include "foreign.h"
 #include "inputs.h"
 #include "process.h"
+#include "tensorrt_flags.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -122,7 +122,7 @@ static void begin(Words words) {
 static void screen_flags(const Arguments *arguments) {
     if (arguments->operands.count)
         die("Unknown option: %s; a value follows its flag after =, as in --onnx=FILE", arguments->operands.items[0]);
-    screen_foreign_flags(arguments, ignored_flags, refused_flags, refusals);
+    screen_tensorrt_flags(arguments, ignored_flags, refused_flags, refusals);
     if (flag_integer(arguments, "--batch", 1, 1) != 1)
         die("--batch is for implicit batches, which ONNX does not have; use --shapes");
     if (find_word(flag_values(arguments, "--sparsity"), "force") >= 0)

@@ -1,6 +1,7 @@
 // What the two halves of `kiln trtexec` share: trtexec.c builds, and trtexec_report.c times and reports.
 #pragma once
 
+#include "flags.h"
 #include "session.h"
 
 extern const Flag trtexec_report_flags[];

@@ -89,7 +89,7 @@ static void report_profile(const Arguments *arguments, const Session *session) {
     bool printed = flag_value(arguments, "--dumpProfile");
     if (!path && !printed)
         return;
-    const Samples *times = time_layers(session);
+    const Series *times = time_layers(session);
     const Json *layers = json_get(describe(session->engine), "layers");
     int runs = layers->members.count ? times[0].count : 0;
     Statistics sum = {0};
@@ -198,7 +198,7 @@ static double time_copies(const Session *session, BufferSet set, bool inputs) {
 
 // The device's clock cannot be read around an enqueue, so the host's cost of one is timed in the warm-up.
 static double warm_up(const Session *session, double milliseconds) {
-    Samples enqueues = {0};
+    Series enqueues = {0};
     for (double began = now_ms(); enqueues.count < 2 || now_ms() - began < milliseconds;) {
         double before = now_ms();
         check(kiln_context_enqueue(session->context, NULL));
@@ -237,8 +237,8 @@ static Runs time_runs(const Arguments *arguments, const Session *session) {
     return runs;
 }
 
-static Samples samples_of(const Run *runs, int count, Measure measure) {
-    Samples samples = {NEW(double, count), count};
+static Series series_of(const Run *runs, int count, Measure measure) {
+    Series samples = {NEW(double, count), count};
     for (int i = 0; i < count; i++)
         samples.items[i] = runs[i].ms[measure];
     return samples;
@@ -248,19 +248,19 @@ static void print_averages(Runs runs, int size) {
     for (int line = 0; line < runs.count / size && line < MOST_AVERAGE_LINES; line++) {
         const Run *first = runs.items + (size_t)line * (size_t)size;
         say("Average on %d runs - GPU latency: %g ms - Host latency: %g ms (enqueue %g ms)", size,
-            statistics(samples_of(first, size, COMPUTE)).mean, statistics(samples_of(first, size, LATENCY)).mean,
+            statistics(series_of(first, size, COMPUTE)).mean, statistics(series_of(first, size, LATENCY)).mean,
             first->ms[ENQUEUE]);
     }
 }
 
-static void print_summary(Runs runs, Samples percents) {
+static void print_summary(Runs runs, Series percents) {
     static const char *const headings[] = {"Latency", "Enqueue Time", "H2D Latency", "GPU Compute Time", "D2H Latency"};
     const Run *last = &runs.items[runs.count - 1];
     double seconds = (last->ms[START] + last->ms[LATENCY]) / 1e3;
     say("=== Performance summary ===");
     say("Throughput: %g qps", runs.count / seconds);
     for (int measure = 0; measure < COUNT(headings); measure++) {
-        Samples samples = samples_of(runs.items, runs.count, measure);
+        Series samples = series_of(runs.items, runs.count, measure);
         Statistics times = statistics(samples);
         const char *line = format("%s: min = %g ms, max = %g ms, mean = %g ms, median = %g ms", headings[measure],
                                   times.min, times.max, times.mean, times.median);
@@ -270,7 +270,7 @@ static void print_summary(Runs runs, Samples percents) {
         say("%s", line);
     }
     say("Total Host Walltime: %g s", seconds);
-    say("Total GPU Compute Time: %g s", statistics(samples_of(runs.items, runs.count, COMPUTE)).total / 1e3);
+    say("Total GPU Compute Time: %g s", statistics(series_of(runs.items, runs.count, COMPUTE)).total / 1e3);
 }
 
 static void export_times(const char *path, Runs runs) {
@@ -290,9 +290,9 @@ static void export_times(const char *path, Runs runs) {
     close_output(output);
 }
 
-static Samples parse_percents(const char *text) {
+static Series parse_percents(const char *text) {
     Words words = split(text ? text : "90,95,99", ",");
-    Samples percents = {0};
+    Series percents = {0};
     for (int i = 0; i < words.count; i++) {
         PUSH(percents, parse_number(words.items[i], "--percentile", 0));
         if (percents.items[i] > 100)
@@ -302,7 +302,7 @@ static Samples parse_percents(const char *text) {
 }
 
 void time_and_report(const Arguments *arguments, const Session *session) {
-    Samples percents = parse_percents(flag_value(arguments, "--percentile"));
+    Series percents = parse_percents(flag_value(arguments, "--percentile"));
     int runs_per_average = flag_integer(arguments, "--avgRuns", 1, 10);
     say("Starting inference");
     Runs runs = time_runs(arguments, session);

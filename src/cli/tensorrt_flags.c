@@ -1,13 +1,14 @@
-#include "foreign.h"
+#include "tensorrt_flags.h"
 
 #include "console.h"
 #include "engines.h"
 #include "tensor.h"
 
 #include <string.h>
+#include <strings.h>
 
-void screen_foreign_flags(const Arguments *arguments, const Flag *ignored, const Flag *refused,
-                          const char *const *reasons) {
+void screen_tensorrt_flags(const Arguments *arguments, const Flag *ignored, const Flag *refused,
+                           const char *const *reasons) {
     for (int i = 0; i < arguments->flags.count; i++) {
         const char *spelling = arguments->flags.items[i].spelling;
         if (find_flag(refused, spelling))

@@ -4,8 +4,8 @@
 #include "flags.h"
 
 // Warns of each flag that is ignored. Dies of one that is refused, with the reason that has its index in the list.
-void screen_foreign_flags(const Arguments *arguments, const Flag *ignored, const Flag *refused,
-                          const char *const *reasons);
+void screen_tensorrt_flags(const Arguments *arguments, const Flag *ignored, const Flag *refused,
+                           const char *const *reasons);
 
 // Of --int8, --fp8, --fp16 and --bf16, without the dashes; NULL if none was given.
 const char *narrowest_precision(const Arguments *arguments);
