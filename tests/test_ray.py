@@ -221,6 +221,20 @@ def test_rows_that_depend_on_each_other_are_not_batched():
         assert can_batch(engine) == (axis == 1)
 
 
+def test_columns_of_lists():
+    import pyarrow
+
+    from kilnrt.ray import Predictor
+
+    def column(rows):
+        return {"x": pyarrow.array(rows).to_numpy(zero_copy_only=False)}
+
+    predictor = Predictor(make_model([node("Neg", "x")], {"x": ["n", 2, "m"]}))
+    np.testing.assert_array_equal(predictor(column(noise(3, 2, 4).tolist()))["y"], -noise(3, 2, 4))
+    with pytest.raises(kilnrt.Error, match='column "x" differ in shape'):
+        predictor(column([[[1.0], [2.0]], [[1.0, 2.0], [3.0, 4.0]]]))
+
+
 def test_data_on_two_nodes_with_a_killed_worker(tmp_path):
     environment = {**os.environ, **loopback_environment(tmp_path)}
     subprocess.run([sys.executable, ROOT / "tests/ray_data_job.py", tmp_path], env=environment, timeout=600, check=True)

@@ -15,6 +15,21 @@ from ._replica import open_here, share
 Columns = dict[str, NDArray[Any]]
 
 
+def _dense(values: Any) -> Any:
+    """Ray gives a column of lists, as in most Parquet files, as nested arrays of objects."""
+    is_nested = isinstance(values, np.ndarray) and values.dtype == object and values.ndim > 0
+    return [_dense(row) for row in values] if is_nested else values
+
+
+def _read_column(batch: Columns, column: str) -> NDArray[Any]:
+    if column not in batch:
+        raise unknown_name("column", column, batch)
+    try:
+        return np.asarray(_dense(batch[column]))
+    except ValueError:
+        raise Error(f'the rows of column "{column}" differ in shape') from None
+
+
 class Predictor:
     """A callable for `Dataset.map_batches`. It replaces the input columns with the outputs, and keeps the others.
 
@@ -32,10 +47,7 @@ class Predictor:
         self._ranges = [(low[0], high[0]) for low, _, high in (next(iter(p.values())) for p in self._engine.profiles)]
 
     def __call__(self, batch: Columns) -> Columns:
-        for column in self._columns.values():
-            if column not in batch:
-                raise unknown_name("column", column, batch)
-        inputs = {name: batch[column] for name, column in self._columns.items()}
+        inputs = {name: _read_column(batch, column) for name, column in self._columns.items()}
         rows = len(next(iter(inputs.values())))
         step = max(rows if most < 0 else most for _, most in self._ranges)
         parts = [
