@@ -9,11 +9,12 @@ import pytest
 from helpers import BUILD, ROOT
 
 
-@pytest.mark.parametrize("page", ["cli.md", "precision.md", "python.md", "tensorrt.md"])
+@pytest.mark.parametrize("page", ["cli.md", "plugins.md", "precision.md", "python.md", "tensorrt.md"])
 def test_page(page, tmp_path):
     blocks = re.findall(r"^```(sh|python)\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.MULTILINE | re.DOTALL)
     assert blocks
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    for folder in ("examples", "include"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
     environment = {**os.environ, "PATH": f"{BUILD}{os.pathsep}{os.environ['PATH']}"}
     for language, program in {"sh": ["sh", "-e"], "python": [sys.executable]}.items():
         script = "".join(text for kind, text in blocks if kind == language)

@@ -60,6 +60,14 @@ def test_with_cmake(prefix, tmp_path):
         assert words in output(tmp_path / name, DIGITS / "digits.onnx")
 
 
+@needs("c++")
+def test_cpp_handles(prefix, tmp_path):
+    (library,) = prefix.rglob("libkiln.so")
+    flags = [f"-I{prefix / 'include'}", library, f"-Wl,-rpath,{library.parent}", "-Wall", "-Wextra", "-Werror"]
+    output("c++", "-std=c++17", ROOT / "tests/cpp_handles.cpp", *flags, "-o", tmp_path / "handles")
+    output(tmp_path / "handles", DIGITS / "digits.onnx")
+
+
 def test_classify():
     assert output(sys.executable, EXAMPLES / "classify.py") == LABELS
 

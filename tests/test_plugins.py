@@ -52,6 +52,11 @@ def test_a_plugin_runs_and_its_engine_needs_it_again(plugin):
         kilnrt.load(engine.serialize(), "cpu")
 
 
+def test_the_example_model(plugin):
+    engine = kilnrt.build(EXAMPLE / "model.onnx", "cpu", plugins=[plugin])
+    assert engine.run({"points": [[3, 4]]})["distances"].tolist() == [[5, 4, 3]]
+
+
 def test_a_plugin_gets_its_attributes_and_one_input_twice(plugin):
     engine = kilnrt.build(distances_model("a", squared=1), "cpu", plugins=[plugin])
     columns = noise(3, 6)

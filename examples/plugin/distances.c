@@ -3,7 +3,7 @@
  *
  *     cc -shared -fPIC $(pkg-config --cflags kiln) distances.c -lm -o distances.so
  *     nvcc -shared -Xcompiler -fPIC $(pkg-config --cflags kiln) -DWITH_CUDA distances.c distances.cu -o distances.so
- *     kiln run model.onnx --plugins ./distances.so
+ *     kiln run model.onnx --plugins ./distances.so --device cpu
  */
 #include "distances.h"
 
