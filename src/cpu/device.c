@@ -38,7 +38,7 @@ static void release(Device *device, void *data) {
         heap_free(((void **)data)[-1]);
 }
 
-// The system gives up its file cache on demand, so free pages would say too little.
+// All of physical memory: the system gives up its file cache on demand, so free pages would say too little.
 static size_t free_memory(Device *device) {
     (void)device;
     return (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);

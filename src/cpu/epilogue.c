@@ -16,9 +16,9 @@ typedef struct {
 struct Epilogue {
     Linear bias, addend, out, destination;
     float low, high;
-    const Program *rest; // NULL if the kernel stores to `out`
-    int given;           // the number of the STEP_GIVEN that takes the sums
-    int size;            // of a sum
+    const TileProgram *rest; // NULL if the kernel stores to `out`
+    int given;               // the number of the STEP_GIVEN that takes the sums
+    int size;                // of a sum
 };
 
 typedef struct {

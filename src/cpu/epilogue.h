@@ -1,6 +1,5 @@
 // What follows a product. A bias, a residual and a clamp are done in the kernel's registers, and if nothing else
-// follows, the kernel stores the result itself. Whatever is left is a program, run while the tile is still in the
-// cache.
+// follows, the kernel stores the result itself. Whatever is left is a program, run while the tile is in the cache.
 #pragma once
 
 #include "cpu/program.h"

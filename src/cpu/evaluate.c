@@ -2,6 +2,7 @@
 #include "cpu/cpu.h"
 
 #include "cpu/tactics.h"
+#include "fuse/constant.h"
 
 #include <string.h>
 
@@ -16,22 +17,19 @@ static size_t byte_size(const Node *node) {
 
 // None of the group's inputs may need packing.
 static void run_group(const Evaluation *evaluation, const Group *group, void *const *ports) {
-    bool has_output = false;
-    for (int port = group->n_inputs; port < group->n_ports; port++)
-        has_output |= byte_size(group->ports[port].node) > 0;
-    if (!has_output)
+    if (group_is_idle(group, NULL))
         return;
     Arena *arena = arena_create(evaluation->arena);
     Kernel kernel = cpu_choose(arena, evaluation->device, group);
     kernel.tactic->load(&kernel, (Bytes){0});
-    uint32_t flags[2] = {0};
+    uint32_t flags[CALL_FLAGS] = {0};
     const Call call = {.ports = ports,
                        .workspace = arena_alloc_raw(arena, (size_t)kernel.workspace.constant),
                        .fault = flags,
                        .fault_base = 1};
     kernel.tactic->enqueue(&kernel, &call);
-    if (flags[0]) {
-        const Origin *origin = group->nodes[flags[0] - call.fault_base]->origin;
+    if (flags[FAULT_FLAG]) {
+        const Origin *origin = group->nodes[flags[FAULT_FLAG] - call.fault_base]->origin;
         fail(KILN_BAD_MODEL, "node \"%s\" (%s): a constant index is out of range", origin ? origin->name : "",
              origin ? origin->op_type : "constant");
     }

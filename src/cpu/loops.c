@@ -11,38 +11,38 @@ static void store_outputs(const Group *group, Formula *formula, const Dim *at, b
             formula_store_output(formula, port, at);
 }
 
-static void store_elements(const Recipe *recipe, Formula *formula, const Dim *at) {
-    store_outputs(recipe->group, formula, at, false);
+static void store_elements(const SweepSpec *spec, Formula *formula, const Dim *at) {
+    store_outputs(spec->group, formula, at, false);
 }
 
-static void store_rows(const Recipe *recipe, Formula *formula, const Dim *at, Value result) {
+static void store_rows(const SweepSpec *spec, Formula *formula, const Dim *at, Value result) {
     (void)result;
-    store_outputs(recipe->group, formula, at, true);
+    store_outputs(spec->group, formula, at, true);
 }
 
-static Value reduced_term(const Recipe *recipe, Formula *formula, const Dim *at, int fold) {
-    return formula_value(formula, recipe->folds[fold].node->in[0], at);
+static Value reduced_term(const SweepSpec *spec, Formula *formula, const Dim *at, int fold) {
+    return formula_value(formula, spec->folds[fold].node->in[0], at);
 }
 
-static Recipe elementwise_recipe(Arena *arena, const Group *group) {
-    Recipe recipe = {.group = group, .domain = group->domain, .term = reduced_term, .combine = COMBINE_REPLACE};
+static SweepSpec elementwise_spec(Arena *arena, const Group *group) {
+    SweepSpec spec = {.group = group, .domain = group->domain, .term = reduced_term, .combine = COMBINE_REPLACE};
     VEC(Fold) folds = {0};
     for (int i = 0; i < group->n_nodes; i++) {
         const Node *node = group->nodes[i];
         if (node->op != OP_REDUCE)
             continue;
         VEC_PUSH(arena, &folds, (Fold){node->attrs.reduce.combine, dtype_compute(node->dtype), node});
-        recipe.reduced = node->attrs.reduce.axes;
+        spec.reduced = node->attrs.reduce.axes;
     }
-    recipe.folds = folds.items;
-    recipe.n_folds = folds.count;
+    spec.folds = folds.items;
+    spec.n_folds = folds.count;
     for (int port = group->n_inputs; port < group->n_ports; port++) {
         if (group->ports[port].per_row)
-            recipe.store_folded = store_rows;
+            spec.store_folded = store_rows;
         else
-            recipe.store = store_elements;
+            spec.store = store_elements;
     }
-    return recipe;
+    return spec;
 }
 
 // ---- Products ----
@@ -54,9 +54,9 @@ static Value widened(Formula *formula, DType dtype, Value value) {
     return same ? value : formula_map(formula, MAP_CAST, dtype, &value);
 }
 
-static Value product_term(const Recipe *recipe, Formula *formula, const Dim *at, int fold) {
-    const Product product = product_of(recipe->group->anchor);
-    const DType dtype = recipe->folds[fold].dtype;
+static Value product_term(const SweepSpec *spec, Formula *formula, const Dim *at, int fold) {
+    const Product product = product_of(spec->group->anchor);
+    const DType dtype = spec->folds[fold].dtype;
     Value factors[2];
     factors[0] = widened(formula, dtype, product_left(formula, &product, at[AXIS_BATCH], at[AXIS_ROW], at[AXIS_DEPTH]));
     factors[1] =
@@ -64,14 +64,14 @@ static Value product_term(const Recipe *recipe, Formula *formula, const Dim *at,
     return formula_map(formula, MAP_MUL, dtype, factors);
 }
 
-static void store_product(const Recipe *recipe, Formula *formula, const Dim *at, Value sum) {
-    const Product product = product_of(recipe->group->anchor);
+static void store_product(const SweepSpec *spec, Formula *formula, const Dim *at, Value sum) {
+    const Product product = product_of(spec->group->anchor);
     product_finish(formula, &product, at[AXIS_BATCH], at[AXIS_ROW], at[AXIS_COLUMN], sum);
 }
 
-static Recipe product_recipe(Arena *arena, const Group *group) {
+static SweepSpec product_spec(Arena *arena, const Group *group) {
     const Product product = product_of(group->anchor);
-    return (Recipe){
+    return (SweepSpec){
         .group = group,
         .domain = SHAPE(product.batch, product.rows, product.columns, product.depth),
         .reduced = 1U << AXIS_DEPTH,
@@ -87,20 +87,20 @@ static Recipe product_recipe(Arena *arena, const Group *group) {
 
 enum { SCATTER_DATA, SCATTER_UPDATES, SCATTER_INDICES };
 
-static void store_data(const Recipe *recipe, Formula *formula, const Dim *at) {
-    const Node *scatter = recipe->group->anchor;
+static void store_data(const SweepSpec *spec, Formula *formula, const Dim *at) {
+    const Node *scatter = spec->group->anchor;
     Value value = formula_value(formula, scatter->in[SCATTER_DATA], at);
-    formula_store(formula, recipe->group->n_inputs, index_flatten(scatter->shape.rank, scatter->shape.dims, at), value);
+    formula_store(formula, spec->group->n_inputs, index_flatten(scatter->shape.rank, scatter->shape.dims, at), value);
 }
 
-static void store_update(const Recipe *recipe, Formula *formula, const Dim *at) {
-    const Node *scatter = recipe->group->anchor;
+static void store_update(const SweepSpec *spec, Formula *formula, const Dim *at) {
+    const Node *scatter = spec->group->anchor;
     const Shape *shape = &scatter->shape;
     Dim target[MAX_RANK];
     for (int axis = 0; axis < shape->rank; axis++)
         target[axis] = formula_index(formula, scatter, scatter->in[SCATTER_INDICES + axis], at, shape->dims[axis]);
     Value value = formula_value(formula, scatter->in[SCATTER_UPDATES], at);
-    formula_store(formula, recipe->group->n_inputs, index_flatten(shape->rank, shape->dims, target), value);
+    formula_store(formula, spec->group->n_inputs, index_flatten(shape->rank, shape->dims, target), value);
 }
 
 // ---- The tactic ----
@@ -118,8 +118,8 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
         propose_time(proposals, typical_elements(&group->domain) * group->n_nodes * node_ns);
 }
 
-static void add_sweep(Kernel *kernel, Recipe recipe) {
-    const Sweep *sweep = sweep_create(kernel->arena, kernel->device, &recipe);
+static void add_sweep(Kernel *kernel, SweepSpec spec) {
+    const Sweep *sweep = sweep_create(kernel->arena, kernel->device, &spec);
     VEC_PUSH(kernel->arena, (Sweeps *)kernel->state, sweep);
     kernel->workspace = dim_max(kernel->workspace, sweep_workspace(sweep));
 }
@@ -130,13 +130,13 @@ static void load(Kernel *kernel, Bytes built) {
     kernel->state = NEW(kernel->arena, Sweeps);
     kernel->workspace = dim_of(0);
     if (group->kind == GROUP_SCATTER) {
-        add_sweep(kernel, (Recipe){group, group->anchor->shape, .store = store_data, .combine = COMBINE_REPLACE});
-        add_sweep(kernel, (Recipe){group, group->domain, .store = store_update,
-                                   .combine = group->anchor->attrs.indexed.combine, .may_collide = true});
+        add_sweep(kernel, (SweepSpec){group, group->anchor->shape, .store = store_data, .combine = COMBINE_REPLACE});
+        add_sweep(kernel, (SweepSpec){group, group->domain, .store = store_update,
+                                      .combine = group->anchor->attrs.indexed.combine, .may_collide = true});
     } else if (group->kind == GROUP_MATMUL || group->kind == GROUP_CONV) {
-        add_sweep(kernel, product_recipe(kernel->arena, group));
+        add_sweep(kernel, product_spec(kernel->arena, group));
     } else {
-        add_sweep(kernel, elementwise_recipe(kernel->arena, group));
+        add_sweep(kernel, elementwise_spec(kernel->arena, group));
     }
 }
 

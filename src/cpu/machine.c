@@ -296,7 +296,7 @@ INLINE void run_instruction(const Machine *machine, Slot slot) {
     }
 }
 
-void machine_start(Machine *machine, const Program *program, const Call *call, void *memory, int64_t plane) {
+void machine_start(Machine *machine, const TileProgram *program, const Call *call, void *memory, int64_t plane) {
     *machine = (Machine){.program = program, .call = call, .blocks = memory, .plane = plane};
     for (int i = 0; i < program->plane_order.count; i++)
         run_instruction(machine, program->plane_order.items[i]);
@@ -309,7 +309,7 @@ const Block *machine_run(Machine *machine, Tile tile) {
 }
 
 const Block *machine_resume(Machine *machine) {
-    const Program *program = machine->program;
+    const TileProgram *program = machine->program;
     while (machine->next < program->tile_order.count) {
         Slot slot = program->tile_order.items[machine->next++];
         if (program->code[slot].action == DO_YIELD)

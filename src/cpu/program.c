@@ -366,7 +366,7 @@ static void free_arguments(Compiler *compiler, Registers *registers, Slot *last_
     }
 }
 
-static void schedule(Compiler *compiler, Arena *arena, Program *program) {
+static void schedule(Compiler *compiler, Arena *arena, TileProgram *program) {
     Slot *last_use = find_last_uses(compiler);
     for (Slot slot = 0; slot < compiler->code.count; slot++)
         if (at(compiler, slot)->action == DO_STORE)
@@ -393,7 +393,7 @@ static void schedule(Compiler *compiler, Arena *arena, Program *program) {
     program->memory_size = (size_t)round_up((int64_t)registers.used, CACHE_LINE);
 }
 
-Program *program_compile(Arena *arena, const Routines *routines, const Formula *formula, const Tiling *tiling) {
+TileProgram *program_compile(Arena *arena, const Routines *routines, const Formula *formula, const Tiling *tiling) {
     Arena *work = formula->arena;
     Compiler compiler = {
         .arena = work,
@@ -407,7 +407,7 @@ Program *program_compile(Arena *arena, const Routines *routines, const Formula *
     for (Value value = 0; value < formula->steps.count; value++)
         compiler.values[value] = emit_step(&compiler, formula, &formula->steps.items[value]);
 
-    Program *program = NEW(arena, Program);
+    TileProgram *program = NEW(arena, TileProgram);
     program->routines = routines;
     schedule(&compiler, arena, program);
     program->code = arena_copy(arena, compiler.code.items, (size_t)compiler.code.count * sizeof(Instruction));

@@ -62,7 +62,7 @@ typedef struct {
     const Slot *givens; // in the formula's order
     VEC(Slot) plane_order, tile_order;
     size_t memory_size; // what a machine needs; a multiple of 64
-} Program;
+} TileProgram;
 
 typedef struct {
     Dim plane, row, column; // the formula's variables; each may be the constant 0
@@ -72,14 +72,14 @@ typedef struct {
 } Tiling;
 
 // The program keeps nothing of the formula.
-Program *program_compile(Arena *arena, const Routines *routines, const Formula *formula, const Tiling *tiling);
+TileProgram *program_compile(Arena *arena, const Routines *routines, const Formula *formula, const Tiling *tiling);
 
 typedef struct {
     int64_t row, column, rows, columns;
 } Tile;
 
 typedef struct {
-    const Program *program;
+    const TileProgram *program;
     const Call *call;
     Block *blocks; // by slot, at the start of its memory
     int64_t plane;
@@ -88,7 +88,7 @@ typedef struct {
 } Machine;
 
 // `memory` is aligned to 16 bytes, or better to 64.
-void machine_start(Machine *machine, const Program *program, const Call *call, void *memory, int64_t plane);
+void machine_start(Machine *machine, const TileProgram *program, const Call *call, void *memory, int64_t plane);
 // Sets STEP_GIVEN number `number`, at any time before it is needed. The block is the tile's, and is only read.
 static inline void machine_give(Machine *machine, int number, Block block) {
     machine->blocks[machine->program->givens[number]] = block;

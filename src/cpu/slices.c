@@ -252,11 +252,11 @@ static void run_slice(void *argument, int64_t slice, int worker) {
             ports[i] = place->port == INTERNAL ? memory + place->offset
                                                : (char *)run->call->ports[place->port] + first * place->sample_size;
         }
-        uint32_t flags[2] = {0};
+        uint32_t flags[CALL_FLAGS] = {0};
         const Call call = {ports, symbols, memory + plan->workspace_at, run->call->stream, flags, 1};
         layer->kernel.tactic->enqueue(&layer->kernel, &call);
-        if (flags[0]) {
-            const Node *node = group_copy_of(chain, part->sources[flags[0] - call.fault_base]);
+        if (flags[FAULT_FLAG]) {
+            const Node *node = group_copy_of(chain, part->sources[flags[FAULT_FLAG] - call.fault_base]);
             __atomic_store_n(run->call->fault, run->call->fault_base + (uint32_t)node->id, __ATOMIC_RELAXED);
         }
     }

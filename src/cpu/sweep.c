@@ -36,9 +36,9 @@ struct Sweep {
     Folder *folders;
     int n_folds;
     // Everything at once, for tiles that hold whole reductions. It keeps values that the folds share.
-    const Program *one_pass;
+    const TileProgram *one_pass;
     // Otherwise a pass for each fold, and then the stores.
-    const Program **passes, *store_folded, *store;
+    const TileProgram **passes, *store_folded, *store;
     size_t machine_size; // for any of them
     int n_steps;
 };
@@ -51,47 +51,47 @@ typedef struct {
     bool store_folded, store;
 } Duty;
 
-static void write_formula(const Recipe *recipe, Formula *formula, const Dim *at, Duty duty) {
+static void write_formula(const SweepSpec *spec, Formula *formula, const Dim *at, Duty duty) {
     Value result = 0;
     for (int i = 0; i < duty.folds; i++) {
         if (i >= duty.first_fold)
-            formula_yield(formula, NULL, recipe->term(recipe, formula, at, i));
-        result = formula_given(formula, recipe->folds[i].dtype, NULL);
-        if (recipe->folds[i].node)
-            formula_provide(formula, recipe->folds[i].node, result);
+            formula_yield(formula, NULL, spec->term(spec, formula, at, i));
+        result = formula_given(formula, spec->folds[i].dtype, NULL);
+        if (spec->folds[i].node)
+            formula_provide(formula, spec->folds[i].node, result);
     }
-    if (duty.store_folded && recipe->store_folded)
-        recipe->store_folded(recipe, formula, at, result);
-    if (duty.store && recipe->store)
-        recipe->store(recipe, formula, at);
+    if (duty.store_folded && spec->store_folded)
+        spec->store_folded(spec, formula, at, result);
+    if (duty.store && spec->store)
+        spec->store(spec, formula, at);
 }
 
-static Duty everything(const Recipe *recipe) { return (Duty){0, recipe->n_folds, true, true}; }
+static Duty everything(const SweepSpec *spec) { return (Duty){0, spec->n_folds, true, true}; }
 
-static Roles choose_roles(Arena *arena, const Recipe *recipe) {
-    const Shape *domain = &recipe->domain;
+static Roles choose_roles(Arena *arena, const SweepSpec *spec) {
+    const Shape *domain = &spec->domain;
     Dim at[MAX_RANK];
     Formula *probe = NULL;
     if (!shape_is_static(domain) || typical_elements(domain) > SMALL_DOMAIN) {
-        probe = formula_create(arena, recipe->group);
+        probe = formula_create(arena, spec->group);
         for (int axis = 0; axis < domain->rank; axis++)
             at[axis] = formula_variable(probe, "axis", domain->dims[axis]);
-        write_formula(recipe, probe, at, everything(recipe));
+        write_formula(spec, probe, at, everything(spec));
     }
-    return roles_choose(domain, recipe->reduced, recipe->n_folds > 0, probe, at);
+    return roles_choose(domain, spec->reduced, spec->n_folds > 0, probe, at);
 }
 
-static const Program *compile(Arena *arena, Sweep *sweep, const Recipe *recipe, const Roles *roles, Duty duty) {
+static const TileProgram *compile(Arena *arena, Sweep *sweep, const SweepSpec *spec, const Roles *roles, Duty duty) {
     Arena *work = arena_scratch();
-    Formula *formula = formula_create(work, recipe->group);
+    Formula *formula = formula_create(work, spec->group);
     Dim at[MAX_RANK] = {0};
     Dim variables[ROLES];
     for (Role role = 0; role < ROLES; role++) {
         variables[role] = formula_variable(formula, "position", sweep->extents[role]);
-        role_split(roles, &recipe->domain, role, variables[role], at);
+        role_split(roles, &spec->domain, role, variables[role], at);
     }
-    write_formula(recipe, formula, at, duty);
-    int64_t capacity = recipe->n_folds ? LONGEST_ONE_PASS : TILE_ELEMENTS;
+    write_formula(spec, formula, at, duty);
+    int64_t capacity = spec->n_folds ? LONGEST_ONE_PASS : TILE_ELEMENTS;
     int64_t most_rows = min_i64(capacity, dim_upper_bound(sweep->extents[ROLE_ROW]));
     int64_t most_columns = min_i64(capacity, dim_upper_bound(sweep->extents[ROLE_COLUMN]));
     Tiling tiling = {
@@ -100,9 +100,9 @@ static const Program *compile(Arena *arena, Sweep *sweep, const Recipe *recipe, 
         .column = variables[ROLE_COLUMN],
         .given = (sweep->reduces_rows ? 0 : BY_ROW) | (sweep->reduces_columns ? 0 : BY_COLUMN),
         .capacity = min_i64(capacity, max_i64(1, most_rows) * max_i64(1, most_columns)),
-        .combine = recipe->combine,
+        .combine = spec->combine,
     };
-    const Program *program = program_compile(arena, routines_of(sweep->device), formula, &tiling);
+    const TileProgram *program = program_compile(arena, routines_of(sweep->device), formula, &tiling);
     sweep->machine_size = (size_t)max_i64((int64_t)sweep->machine_size, (int64_t)program->memory_size);
     sweep->n_steps = (int)max_i64(sweep->n_steps, program->tile_order.count);
     arena_destroy(work);
@@ -158,30 +158,30 @@ static Grid grid_of(const Sweep *sweep, int64_t rows, int64_t columns) {
     return grid;
 }
 
-static void compile_programs(Arena *arena, Sweep *sweep, const Recipe *recipe, const Roles *roles) {
+static void compile_programs(Arena *arena, Sweep *sweep, const SweepSpec *spec, const Roles *roles) {
     const Dim rows = sweep->extents[ROLE_ROW];
     const Dim columns = sweep->extents[ROLE_COLUMN];
     const bool is_settled =
-        !recipe->n_folds || (dim_is_constant(columns) && (dim_is_constant(rows) || !sweep->reduces_rows));
+        !spec->n_folds || (dim_is_constant(columns) && (dim_is_constant(rows) || !sweep->reduces_rows));
     const bool is_one_pass =
         grid_of(sweep, rows.poly ? 1 : rows.constant, columns.poly ? 1 : columns.constant).is_one_pass;
     if (is_one_pass || !is_settled)
-        sweep->one_pass = compile(arena, sweep, recipe, roles, everything(recipe));
-    if (!recipe->n_folds || (is_one_pass && is_settled))
+        sweep->one_pass = compile(arena, sweep, spec, roles, everything(spec));
+    if (!spec->n_folds || (is_one_pass && is_settled))
         return;
-    const int folds = recipe->n_folds;
-    sweep->passes = NEW_ARRAY(arena, const Program *, folds);
+    const int folds = spec->n_folds;
+    sweep->passes = NEW_ARRAY(arena, const TileProgram *, folds);
     for (int i = 0; i < folds; i++)
-        sweep->passes[i] = compile(arena, sweep, recipe, roles, (Duty){i, i + 1});
-    if (recipe->store_folded)
-        sweep->store_folded = compile(arena, sweep, recipe, roles, (Duty){folds, folds, .store_folded = true});
-    if (recipe->store)
-        sweep->store = compile(arena, sweep, recipe, roles, (Duty){folds, folds, .store = true});
+        sweep->passes[i] = compile(arena, sweep, spec, roles, (Duty){i, i + 1});
+    if (spec->store_folded)
+        sweep->store_folded = compile(arena, sweep, spec, roles, (Duty){folds, folds, .store_folded = true});
+    if (spec->store)
+        sweep->store = compile(arena, sweep, spec, roles, (Duty){folds, folds, .store = true});
 }
 
-Sweep *sweep_create(Arena *arena, const Device *device, const Recipe *recipe) {
+Sweep *sweep_create(Arena *arena, const Device *device, const SweepSpec *spec) {
     Arena *work = arena_scratch();
-    const Roles roles = choose_roles(work, recipe);
+    const Roles roles = choose_roles(work, spec);
     arena_destroy(work);
     Sweep *sweep = NEW(arena, Sweep);
     *sweep = (Sweep){
@@ -189,15 +189,15 @@ Sweep *sweep_create(Arena *arena, const Device *device, const Recipe *recipe) {
         .reduces_rows = roles.reduced[ROLE_ROW],
         .reduces_columns = roles.reduced[ROLE_COLUMN],
         .transposes = roles.transposes,
-        .may_collide = recipe->may_collide,
-        .folders = NEW_ARRAY(arena, Folder, recipe->n_folds),
-        .n_folds = recipe->n_folds,
+        .may_collide = spec->may_collide,
+        .folders = NEW_ARRAY(arena, Folder, spec->n_folds),
+        .n_folds = spec->n_folds,
     };
     for (Role role = 0; role < ROLES; role++)
-        sweep->extents[role] = role_extent(&roles, &recipe->domain, role);
-    for (int i = 0; i < recipe->n_folds; i++)
-        sweep->folders[i] = folder_for(routines_of(device), &recipe->folds[i]);
-    compile_programs(arena, sweep, recipe, &roles);
+        sweep->extents[role] = role_extent(&roles, &spec->domain, role);
+    for (int i = 0; i < spec->n_folds; i++)
+        sweep->folders[i] = folder_for(routines_of(device), &spec->folds[i]);
+    compile_programs(arena, sweep, spec, &roles);
     return sweep;
 }
 
@@ -288,7 +288,7 @@ static void fold_tile(const Sweep *sweep, int fold, char *results, Block terms, 
 }
 
 // Starts a machine of `worker`, with the first `folds` results of `owner`.
-static void start(Machine *machine, const Run *run, const Program *program, int64_t unit, int worker, int owner,
+static void start(Machine *machine, const Run *run, const TileProgram *program, int64_t unit, int worker, int owner,
                   int folds) {
     machine_start(machine, program, run->call, share_of(run, worker), plane_of(run, unit));
     for (int i = 0; i < folds; i++)

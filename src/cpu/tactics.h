@@ -43,7 +43,9 @@ static inline int64_t evaluate(const Call *call, Dim dim) {
     return dim.poly ? dim_eval(dim, call->symbols, NULL) : dim.constant;
 }
 
-static inline bool is_cancelled(const Call *call) { return __atomic_load_n(&call->fault[1], __ATOMIC_RELAXED); }
+static inline bool is_cancelled(const Call *call) {
+    return __atomic_load_n(&call->fault[CANCEL_FLAG], __ATOMIC_RELAXED);
+}
 
 // How many threads work that takes this long on one is worth.
 static inline int threads_for(const Device *device, double nanoseconds) {

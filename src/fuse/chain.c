@@ -1,8 +1,6 @@
 // Chains: several groups of a schedule as one.
 #include "fuse/fusion.h"
 
-#include <string.h>
-
 typedef struct {
     Schedule *schedule;
     Group *const *parts;

@@ -4,9 +4,6 @@
 
 #include <string.h>
 
-// Formulas recurse through a group's nodes, so a constant's recipe that is deeper is evaluated in several steps.
-enum { MAX_RECIPE_DEPTH = 400 };
-
 bool node_is_literal(const Node *node) { return node->op == OP_CONSTANT && dim_is(shape_elements(&node->shape), 1); }
 
 Node *extract_find(const Extraction *extraction, const Node *node) {
@@ -185,36 +182,4 @@ void extract_finish(Extraction *extraction, Group *group) {
     }
     find_symbols(extraction->arena, group);
     group->hash = hash_group(group);
-}
-
-// ---- Constants ----
-
-static Node *constant_boundary(Extraction *extraction, const Node *user, int operand) {
-    const Node *node = user->in[operand];
-    return node->op == OP_CONSTANT && !node_is_literal(node) ? extract_input(extraction, node, (Location){0}) : NULL;
-}
-
-static bool is_simple_recipe(Table *seen, const Node *node, int depth) {
-    if (table_get(seen, &node, sizeof(Node *)))
-        return true;
-    if (depth > MAX_RECIPE_DEPTH || (node->op > OP_GATHER && node->op != OP_POOL))
-        return false;
-    for (int i = 0; i < node->n_in; i++)
-        if (!is_simple_recipe(seen, node->in[i], depth + 1))
-            return false;
-    table_put(seen, &node, sizeof(Node *), seen);
-    return true;
-}
-
-Group *group_of_constant(Arena *arena, const Node *node) {
-    if (!is_simple_recipe(table_create(arena), node, 0))
-        return NULL;
-    Extraction extraction = {arena, constant_boundary};
-    Node *copy =
-        node->op == OP_CONSTANT ? extract_input(&extraction, node, (Location){0}) : extract_node(&extraction, node);
-    extract_output(&extraction, copy, node, (Location){0});
-    Group *group = NEW(arena, Group);
-    *group = (Group){.kind = GROUP_MAP, .domain = node->shape};
-    extract_finish(&extraction, group);
-    return group;
 }

@@ -1,5 +1,4 @@
 // Single steps of a formula: sharing equal ones, and folding integer maps into index expressions.
-#include "base/hash.h"
 #include "fuse/formula_memo.h"
 
 // Integer maps wrap while expressions fail on overflow, so only small numbers and short expressions are folded.

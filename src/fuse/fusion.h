@@ -93,6 +93,7 @@ static inline bool reads_strided_operands(const Node *node) {
     return node->op == OP_MATMUL || node->op == OP_CONV || node->op == OP_ATTENTION;
 }
 
+// The forward pass, then the backward one.
 void fusion_grow_spines(Fusion *fusion);
 void fusion_place_tensors(Fusion *fusion);
 

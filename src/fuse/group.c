@@ -1,4 +1,4 @@
-// Questions that tactics ask about a group.
+// Questions that tactics and the runtime ask about a group.
 #include "fuse/group.h"
 
 #include "fuse/views.h"
@@ -55,6 +55,18 @@ bool group_needs_wide_index(const Group *group) {
     return false;
 }
 
+bool group_is_idle(const Group *group, const int64_t *symbols) {
+    for (int port = group->n_inputs; port < group->n_ports; port++) {
+        const Shape *shape = &group->ports[port].node->shape;
+        int axis = 0;
+        while (axis < shape->rank && dim_eval(shape->dims[axis], symbols, NULL) > 0)
+            axis++;
+        if (axis == shape->rank)
+            return false;
+    }
+    return true;
+}
+
 const char *group_kind_name(GroupKind kind) {
     static const char *const names[] = {
         [GROUP_MAP] = "map",
@@ -72,4 +84,15 @@ const char *group_kind_name(GroupKind kind) {
         [GROUP_HOST] = "host",
     };
     return names[kind];
+}
+
+static void find_definer(void *argument, const Atom *atom) {
+    if (atom->kind == ATOM_SYMBOL && atom->symbol->definer)
+        *(bool *)argument = true;
+}
+
+bool dim_needs_run(Dim dim) {
+    bool found = false;
+    dim_visit(dim, find_definer, &found);
+    return found;
 }

@@ -12,16 +12,14 @@ typedef enum {
     // A later node reads a reduction only at the row that is being worked on.
     GROUP_REDUCE,
     // OP_MATMUL, OP_CONV or OP_ATTENTION, then an epilogue of maps, reshapes and transposes, whose other operands are
-    // any
-    // maps and views. The domain is the anchor's shape. Each operand of the anchor is a strided view of an input:
+    // any maps and views. The domain is the anchor's shape. Each operand of the anchor is a strided view of an input:
     //   matmul     one of the last two strides is 1, and a constant operand is dense, apart from a broadcast batch
     //   conv       the weights are dense; x has a channel stride of 1, and its pixels are evenly spaced
     //   attention  q, k and v have a last stride of 1; the bias has any strides
     GROUP_MATMUL,
     GROUP_CONV,
     GROUP_ATTENTION,
-    // The operands are any maps and views. The one output is the anchor, and is dense. The domain is the updates'
-    // shape.
+    // The operands are any maps and views. The one output is the anchor, dense. The domain is the updates' shape.
     GROUP_SCATTER,
     // The anchor alone: each operand is a dense input, and the outputs are its results in order, dense too.
     GROUP_CUMULATE,
@@ -31,8 +29,8 @@ typedef enum {
     GROUP_PLUGIN,
     // Several groups as one, which competes with the sum of its parts.
     GROUP_CHAIN,
-    // OP_MEASURE, OP_IF or OP_LOOP. It has no copied nodes and no tactic: `anchor` is the graph's own node,
-    // the inputs are its operands and the outputs its results, in order and dense.
+    // OP_MEASURE, OP_IF or OP_LOOP. It has no tactic. `anchor` and the outputs are the graph's own node and its
+    // results, and the inputs stand for its operands; all are in order and dense.
     GROUP_HOST,
 } GroupKind;
 
@@ -106,4 +104,9 @@ Dim port_span(const Port *port);
 bool port_is_dense(const Port *port);
 // Whether an index or a count may pass 2^31 - 1, for some shape that the symbols allow.
 bool group_needs_wide_index(const Group *group);
+// Whether the group has nothing to write at this shape, and so is not launched.
+bool group_is_idle(const Group *group, const int64_t *symbols);
 const char *group_kind_name(GroupKind kind);
+
+// Whether a run has to start before `dim` is known.
+bool dim_needs_run(Dim dim);

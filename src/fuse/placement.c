@@ -94,12 +94,10 @@ static bool is_movable(const Fusion *fusion, const Node *node) {
     return !node->is_constant && !at(fusion, node)->location.buffer;
 }
 
-static void note_late_symbol(void *found, const Atom *atom) { *(bool *)found |= atom->symbol->definer != NULL; }
-
 static bool can_store_in_place(const Fusion *fusion, const Node *concat, const Node *piece, Location location) {
     bool is_sized_late = false;
     for (int axis = 0; axis < location.buffer->node->shape.rank; axis++)
-        dim_visit(location.buffer->node->shape.dims[axis], note_late_symbol, &is_sized_late);
+        is_sized_late |= dim_needs_run(location.buffer->node->shape.dims[axis]);
     if (!fusion->fuse || is_sized_late || !is_movable(fusion, piece) || piece->dtype != concat->dtype)
         return false;
 

@@ -13,12 +13,8 @@ typedef struct {
 } Schedule;
 
 // Bodies are not entered: each gets its own schedule. With `fuse` off, only views are merged into their users.
-// It may add copies to the graph. Everything lives in the model's arena.
+// It sweeps the graph first. Everything lives in the model's arena.
 Schedule *schedule_create(Graph *graph, bool fuse);
-
-// A GROUP_MAP that computes `node`, which is_constant, from OP_CONSTANT ports, or NULL if that takes an anchor.
-// It lives in `arena` and leaves the graph alone: the quick way to evaluate weights and small constants.
-Group *group_of_constant(Arena *arena, const Node *node);
 
 // For finding chains, before any is adopted: the groups that `group` needs. Stores at most `room`, and returns how many
 // there are.

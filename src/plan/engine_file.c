@@ -230,7 +230,7 @@ static Sections read_sections(Arena *arena, Bytes bytes, int threads) {
             record_fail("a section lies outside it");
         for (; at % SECTION_ALIGNMENT; at++)
             if (file[at])
-                record_fail("the checksum of a gap between sections is wrong");
+                record_fail("a gap between its sections is not all zeros");
         VEC_PUSH(arena, &sections, (Section){entries[i].tag, {file + at, entries[i].size}});
         at += entries[i].size;
     }

@@ -15,5 +15,6 @@ bool engine_file_recognize(Bytes bytes);
 // Checks every byte, on `threads` threads. The result points into `bytes`, which must be aligned to 64.
 EngineFile engine_file_read(Arena *arena, Bytes bytes, int threads);
 
+// Takes the file's bytes in order, a piece at a time. It may fail.
 typedef void (*EngineSink)(void *argument, const void *data, size_t size);
 void engine_file_write(const Plan *plan, EngineSink sink, void *argument);

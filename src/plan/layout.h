@@ -19,6 +19,7 @@ typedef struct {
     int64_t live_peak; // the most that is alive at once, at the planned sizes: no layout can be smaller
 } Layout;
 
+// Every tenant's steps are below `n_steps`.
 Layout layout_plan(Arena *arena, const Tenant *tenants, int count, int n_steps);
 // Returns the size of the block. Offsets are multiples of DEVICE_ALIGNMENT.
 int64_t layout_offsets(const Layout *layout, const int64_t *sizes, int64_t *offsets);

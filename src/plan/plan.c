@@ -69,8 +69,7 @@ static void schedule_graph(Planner *planner, Graph *graph) {
     for (int i = 0; i < schedule->groups.count; i++) {
         const Group *group = schedule->groups.items[i];
         Graph *bodies[2];
-        int count =
-            group->kind == GROUP_HOST && group->anchor->op != OP_MEASURE ? node_bodies(group->anchor, bodies) : 0;
+        int count = group->kind == GROUP_HOST ? node_bodies(group->anchor, bodies) : 0;
         for (int j = 0; j < count; j++)
             schedule_graph(planner, bodies[j]);
     }

@@ -46,17 +46,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     VEC_PUSH(proposals->arena, &proposals->configs, (Config){0});
 }
 
-// For each operand, its port: one port serves an input that is given twice.
-static void load(Kernel *kernel, Bytes built) {
-    (void)built;
-    const Node *anchor = kernel->group->anchor;
-    int *ports = NEW_ARRAY(kernel->arena, int, anchor->n_in);
-    for (int i = 0; i < anchor->n_in; i++) {
-        assert(anchor->in[i]->op == OP_INPUT);
-        ports[i] = anchor->in[i]->attrs.index;
-    }
-    kernel->state = ports;
-}
+static void load(Kernel *kernel, Bytes built) { (void)kernel, (void)built; }
 
 static kiln_plugin_tensor tensor_at(const Group *group, const Call *call, int port) {
     const Node *node = group->ports[port].node;
@@ -77,12 +67,11 @@ static void enqueue(const Kernel *kernel, const Call *call) {
     const Group *group = kernel->group;
     const Node *anchor = group->anchor;
     const PluginUse *use = anchor->attrs.plugin;
-    const int *input_ports = kernel->state;
     kiln_plugin_tensor tensors[MAX_PLUGIN_TENSORS];
     kiln_plugin_tensor *outputs = tensors + anchor->n_in;
-    bool has_work = false;
+    bool has_work = false; // the call is still made if only the workspace has a size
     for (int i = 0; i < anchor->n_in; i++)
-        tensors[i] = tensor_at(group, call, input_ports[i]);
+        tensors[i] = tensor_at(group, call, anchor->in[i]->attrs.index);
     for (int i = 0; i < use->n_outputs; i++) {
         outputs[i] = tensor_at(group, call, group->n_inputs + i);
         has_work |= !is_empty(&outputs[i]);

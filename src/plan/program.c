@@ -4,8 +4,6 @@
 #include "plan/report.h"
 #include "plan/resources.h"
 
-#include <inttypes.h>
-
 // A limit this high says that a size is as good as unlimited, so memory is planned for its typical value.
 static const int64_t UNLIMITED = INT32_MAX;
 
@@ -26,17 +24,6 @@ int64_t size_eval(Dim size, const int64_t *symbols) {
     if (bytes < 0)
         fail(KILN_INVALID_ARGUMENT, "these shapes give some tensor a negative size; an input is probably too small");
     return bytes;
-}
-
-static void find_definer(void *argument, const Atom *atom) {
-    if (atom->kind == ATOM_SYMBOL && atom->symbol->definer)
-        *(bool *)argument = true;
-}
-
-bool dim_needs_run(Dim dim) {
-    bool found = false;
-    dim_visit(dim, find_definer, &found);
-    return found;
 }
 
 // ---- When a size becomes known ----
@@ -201,7 +188,7 @@ static Program *link_graph(Scope scope, const Graph *graph, const Layer *parent,
 static void link_host_layer(const Scope *scope, Layer *layer) {
     const Node *node = layer->group->anchor;
     Graph *bodies[2];
-    int n_bodies = node->op == OP_MEASURE ? 0 : node_bodies(node, bodies);
+    int n_bodies = node_bodies(node, bodies);
     int n_controls = node->op == OP_LOOP ? 2 : node->op == OP_IF;
     for (int i = 0; i < n_controls; i++)
         layer->known[i] = known_scalar(scope->program->graph, node->in[i]);

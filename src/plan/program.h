@@ -76,5 +76,3 @@ Program *program_link(Linker *linker, const Model *model, int profile);
 
 // The bytes of `size` for these symbols. Fails if that is negative.
 int64_t size_eval(Dim size, const int64_t *symbols);
-// Whether a run has to start before `dim` is known.
-bool dim_needs_run(Dim dim);

@@ -31,8 +31,8 @@ typedef struct {
     VEC(Profile) profiles; // none: any shape that the model allows
     Bytes decisions;       // calibration and precision, by ONNX name, in an encoding that src/precision owns
 
-    VEC(const kiln_plugin_operator *)
-    custom; // from plugins. They are not saved, so a file never names a library to load.
+    // From plugins. They are not saved, so a file never names a library to load.
+    VEC(const kiln_plugin_operator *) custom;
 
     VEC(Setting) settings; // as they were given, and as they are saved. The fields below follow from them.
     Precision precision;
@@ -45,12 +45,14 @@ Recipe *recipe_create(Arena *arena);
 // The settings and profiles are copied. The model's bytes are shared.
 Recipe *recipe_copy(Arena *arena, const Recipe *recipe);
 
+// Adds the plugins' operators of another recipe.
 void recipe_add_custom(Recipe *recipe, const Recipe *from);
 
 // The names that recipe_set knows. NULL ends the list.
 extern const char *const recipe_setting_names[];
 // Returns false if there is no such setting, and fails if the value is wrong.
 bool recipe_set(Recipe *recipe, const char *name, const char *value);
+// Replaces any earlier range of that input in that profile.
 void recipe_set_shape(Recipe *recipe, int profile, const ShapeRange *range);
 
 // Reads the model, with the shapes of one profile and the types that were asked for, into `model`.

@@ -1,7 +1,5 @@
 #include "plan/resources.h"
 
-#include <string.h>
-
 // Asking the system what is free costs more than smaller allocations do.
 enum { SMALLEST_CHECKED = 256 << 20 };
 
@@ -9,12 +7,6 @@ typedef struct {
     Device *device;
     void *resource;
 } Held;
-
-static Held *hold(Arena *arena, Device *device) {
-    Held *held = NEW(arena, Held);
-    held->device = device;
-    return held;
-}
 
 static void leave(void *resource) {
     Device *device = resource;
@@ -41,8 +33,8 @@ static void destroy_inside(void *resource) {
 }
 
 Arena *device_arena(Arena *parent, Device *device) {
-    Held *held = hold(parent, device);
-    held->resource = arena_create(NULL);
+    Held *held = NEW(parent, Held);
+    *held = (Held){device, arena_create(NULL)};
     arena_defer(parent, destroy_inside, held);
     return held->resource;
 }

@@ -19,6 +19,7 @@ void *device_try_allocate(Device *device, size_t size);
 _Noreturn void device_fail_memory(Device *device, size_t size, const char *purpose, const char *users);
 // Releases `data` when the arena ends, or at once if this call fails.
 void device_own(Arena *arena, Device *device, void *data);
+// Owned by the arena. Fails as device_fail_memory does.
 void *device_allocate(Arena *arena, Device *device, size_t size, const char *purpose);
 
 // The few largest of some named sizes, for a message.

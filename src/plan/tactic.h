@@ -12,8 +12,8 @@ enum { CONFIG_PARAMETERS = 16 };
 // One setting of a tactic. The parameters are saved with the engine, and with the group they decide the kernel.
 typedef struct {
     int32_t parameters[CONFIG_PARAMETERS];
-    double estimate_us; // from the tactic's cost model: it orders and prunes the candidates, and decides where none is
-                        // timed
+    // From the tactic's cost model: it orders and prunes the candidates, and decides where none is timed.
+    double estimate_us;
 } Config;
 
 typedef struct {
@@ -39,6 +39,9 @@ typedef struct {
     Dim workspace;     // bytes of scratch for one call; it arrives holding anything
     Packing *packings; // one for each input, zeroed before `load`
 } Kernel;
+
+// The words at Call.fault.
+enum { FAULT_FLAG, CANCEL_FLAG, CALL_FLAGS };
 
 // One use of a kernel. It is never made when all the group's outputs are empty, but inputs may be.
 typedef struct {

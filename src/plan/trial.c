@@ -51,18 +51,6 @@ typedef struct {
     size_t workspace_size;
 } Sequence;
 
-bool group_is_idle(const Group *group, const int64_t *symbols) {
-    for (int port = group->n_inputs; port < group->n_ports; port++) {
-        const Shape *shape = &group->ports[port].node->shape;
-        int axis = 0;
-        while (axis < shape->rank && dim_eval(shape->dims[axis], symbols, NULL) > 0)
-            axis++;
-        if (axis == shape->rank)
-            return false;
-    }
-    return true;
-}
-
 // ---- The tensors ----
 
 static Tensor *tensor_for(Trial *trial, const Buffer *buffer) {

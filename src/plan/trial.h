@@ -19,6 +19,3 @@ Trial *trial_create(Arena *arena, const Bench *bench, const Group *group, const 
 const char *trial_check(Trial *trial, const Kernel *kernel);
 // In microseconds. A NULL kernel stands for the reference. With no budget it is run once, with the host's overhead.
 double trial_time(Trial *trial, const Kernel *kernel, double budget_us);
-
-// Whether the group has nothing to write at this shape, and so is not launched.
-bool group_is_idle(const Group *group, const int64_t *symbols);

@@ -17,7 +17,7 @@ Tuner *tuner_create(Arena *arena, Device *device, const Recipe *recipe, Choices 
     const char *forced = secure_getenv("KILN_TACTIC");
     tuner->judge = (Judge){.bench = {device, recipe}, .choices = choices, .forced = forced && *forced ? forced : NULL};
     if (!device->is_absent) {
-        tuner->judge.bench.flags = device->ops->allocate_flags(device, arena, 2);
+        tuner->judge.bench.flags = device->ops->allocate_flags(device, arena, CALL_FLAGS);
         tuner->judge.bench.stream = device->ops->stream_create(device, arena);
     }
     return tuner;

@@ -136,6 +136,7 @@ static void add_switches(void *argument, Model *model, const PassOptions *given)
     Budget *budget = argument;
     Graph *g = model->main;
     PassOptions options = *given;
+    // Merged products would be one layer, and could not be measured apart.
     options.disabled = arena_format(budget->arena, "merge-products,%s", given->disabled ? given->disabled : "");
     budget->context = passes_optimize(budget->arena, model, &options);
     budget->quantized = choose_quantized(budget->arena, g, budget->context);
@@ -150,6 +151,7 @@ static void add_switches(void *argument, Model *model, const PassOptions *given)
     budget->switches = build_input(g, KILN_INT32, &SHAPE(dim_of(budget->layers.count)));
     g->cursor = NULL;
     graph_sweep(g);
+    // The sweep has numbered the nodes anew.
     budget->quantized = choose_quantized(budget->arena, g, budget->context);
     graph_rewrite(g, add_switch, budget);
 }

@@ -3,7 +3,6 @@
 #include "precision/study.h"
 
 #include <math.h>
-#include <string.h>
 
 // ---- What the model says ----
 

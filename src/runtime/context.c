@@ -3,7 +3,6 @@
 #include "base/suggest.h"
 
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
 static void release_engine(void *engine) { engine_release(engine); }
@@ -44,7 +43,7 @@ kiln_context *context_create(Arena *arena, const kiln_engine *engine) {
 
     Arena *scratch = arena_scratch();
     device_enter_for(scratch, device);
-    context->flags = device->ops->allocate_flags(device, context->arena, FLAGS);
+    context->flags = device->ops->allocate_flags(device, context->arena, CALL_FLAGS);
     context->stream = device->ops->stream_create(device, context->arena);
     context->pool = pool_create(context->arena, device, context->stream);
     arena_defer(context->arena, wait_quietly, context);

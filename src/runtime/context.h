@@ -8,8 +8,7 @@
 #include "runtime/pool.h"
 #include "runtime/watchdog.h"
 
-// The two words that kernels see as Call.fault.
-enum { FAULT_FLAG, CANCEL_FLAG, FLAGS };
+// The values of CANCEL_FLAG.
 enum { CANCELLED_BY_CALLER = 1, CANCELLED_BY_CLOCK = 2 };
 
 // An input or output.
@@ -88,8 +87,11 @@ kiln_context *context_create(Arena *arena, const kiln_engine *engine);
 void context_destroy(kiln_context *context);
 // Waits for the work in flight, and forgets what went wrong in it.
 void context_wait_quietly(kiln_context *context);
+// Sets one of the options of kiln_context_set.
 void context_set(kiln_context *context, const char *name, const char *value);
+// Gives the caller's memory for the activations; NULL goes back to the context's own.
 void context_set_memory(kiln_context *context, void *data, size_t size);
+// Lowers the readiness, so that the next run redoes what comes after `at_most`.
 static inline void context_invalidate(kiln_context *context, unsigned at_most) {
     if (context->readiness > at_most)
         context->readiness = at_most;
@@ -102,6 +104,7 @@ void context_set_shape(kiln_context *context, int input, int rank, const int64_t
 void context_resolve_shapes(kiln_context *context);
 // Sets an output's shape and size. Sizes that depend on data are known only `after_run`.
 void context_measure_output(kiln_context *context, int tensor, bool after_run);
+// Fails with `code` at the first that does not hold.
 void requirements_check(const Requirements *requirements, const int64_t *symbols, kiln_code code);
 // Such as "[1, 3, 224, 224]".
 const char *sizes_text(Arena *arena, int rank, const int64_t *sizes);
@@ -123,6 +126,7 @@ void context_read(kiln_context *context, int tensor, void *data, size_t size, ki
 
 void context_enqueue(kiln_context *context);
 void context_synchronize(kiln_context *context);
+// The mean time of a run, in milliseconds. `before_run` may be NULL.
 double context_time(kiln_context *context, int runs, kiln_status (*before_run)(void *user), void *user);
 void context_time_layers(kiln_context *context, double *milliseconds, int count);
 // Fails if a kernel has reported a bad index, or the run has been cancelled.
@@ -133,6 +137,7 @@ void context_poll(kiln_context *context);
 Frame *frame_of(kiln_context *context, const Program *program);
 // Evaluates the planned offsets, and returns the size of the block that they need.
 size_t frame_measure(Frame *frame, const int64_t *symbols);
+// Gives the planned slots their addresses in `block`, at the offsets last measured.
 void frame_place(Frame *frame, char *block);
 // The layer's call with the present symbols and addresses.
 Call frame_call(const kiln_context *context, Frame *frame, const Layer *layer);

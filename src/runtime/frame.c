@@ -1,8 +1,6 @@
 // Runs a program one layer at a time: bodies, whatever follows a layer that needs the host, and checked runs.
 #include "runtime/context.h"
 
-#include "plan/trial.h"
-
 // For each layer that is timed.
 static const double LAYER_BUDGET_US = 1000;
 

@@ -3,7 +3,6 @@
 
 #include "base/hash.h"
 #include "plan/report.h"
-#include "plan/trial.h"
 
 #include <string.h>
 

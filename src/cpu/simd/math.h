@@ -28,7 +28,6 @@ INLINE Floats load_filled(const float *from, int64_t count, float fill) {
 
 INLINE Floats clamp(Floats x, float low, float high) { return at_most(splat(high), at_least(splat(low), x)); }
 
-INLINE Floats vector_neg(Floats x) { return -x; }
 INLINE Floats vector_abs(Floats x) { return (Floats)((Ints)x & INT32_MAX); }
 INLINE Floats vector_add(Floats a, Floats b) { return a + b; }
 INLINE Floats vector_min(Floats a, Floats b) { return choose(equal(a, a), at_most(a, b), a); }

@@ -9,7 +9,8 @@
 #include <sys/auxv.h>
 #endif
 
-const Routines *routines_supported(int index) {
+// All that this processor runs, best first, and then NULL.
+static const Routines *routines_supported(int index) {
     const Routines *supported[4];
     int count = 0;
 #if defined(__x86_64__)

@@ -195,8 +195,6 @@ const QuadRoutines *routines_for_quads(const Routines *routines);
 
 // The best that this processor runs, unless the environment variable KILN_CPU_ISA names another that it runs.
 const Routines *routines_best(void);
-// All that it runs, best first, and then NULL.
-const Routines *routines_supported(int index);
 
 extern const Routines routines_portable, routines_neon, routines_avx2, routines_avx512;
 extern const QuadRoutines quads_neon, quads_avx512;
