@@ -38,6 +38,7 @@ void *arena_try_alloc(Arena *arena, size_t size);
     ((vec)->items =                                                                                          \
          arena_grow(arena, (vec)->items, (vec)->count, &(vec)->capacity, sizeof(__typeof__(*(vec)->items))), \
      (vec)->items[(vec)->count] = (__VA_ARGS__), (void)(vec)->count++)
+// For VEC_PUSH: `items`, or a larger copy if there is no room for one more.
 void *arena_grow(Arena *arena, void *items, int count, int *capacity, size_t size);
 
 // All of the library's heap memory comes from here, so that tests can fail any allocation. NULL on failure.

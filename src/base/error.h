@@ -9,14 +9,17 @@
 #include <kiln/kiln.h>
 #include <setjmp.h>
 
+// Unwinds with this code and message. The thread must be inside a CATCH.
 _Noreturn void fail(kiln_code code, const char *format, ...) PRINTF_LIKE(2, 3);
 // Takes over `status`, which must not be NULL.
 _Noreturn void fail_with(kiln_status status);
 
+// A failure to return, for kiln_status_free. It never fails: without memory it gives a static one that says so.
 kiln_status status_create(kiln_code code, const char *format, ...) PRINTF_LIKE(2, 3);
 // Takes over `status`, and returns it with "<text>: " before its message.
 kiln_status status_prefix(kiln_status status, const char *format, ...) PRINTF_LIKE(2, 3);
 
+// One CATCH. Only that macro and arena_scratch() need these.
 typedef struct Trap {
     jmp_buf jump;
     struct Trap *outer;

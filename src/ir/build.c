@@ -6,7 +6,7 @@
 // Constants up to this size are computed at once.
 enum { MAX_EAGER_ELEMENTS = 256 };
 
-static Node *share_or_insert(Graph *g, const Node *wanted) {
+Node *share_or_insert(Graph *g, const Node *wanted) {
     Node *node = graph_find_equal(g, wanted);
     if (!node) {
         node = graph_insert(g, wanted->op, wanted->dtype, &wanted->shape, wanted->in, wanted->n_in, wanted->attrs);

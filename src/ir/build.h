@@ -115,5 +115,7 @@ bool constant_is(const Node *node, double value);
 static inline Node *unbroadcast(Node *node) { return node->op == OP_BROADCAST ? node->in[0] : node; }
 // The elements of a small integer or bool tensor as expressions, or NULL if they depend on data.
 const Dim *known_values(Graph *g, const Node *node);
-// As known_values, but values that depend on data become new symbols of at least `min`, set by an OP_MEASURE.
+// New symbols for the elements of a small tensor, set by an OP_MEASURE.
+const Dim *measure_values(Graph *g, Node *node, int64_t min, int64_t max, int64_t typical);
+// As known_values, but values that depend on data are measured, and must be at least `min`.
 const Dim *build_values(Graph *g, Node *node, int64_t min);

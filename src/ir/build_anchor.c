@@ -98,12 +98,7 @@ Node *build_cumulate(Graph *g, Node *x, Combine combine) {
 // A node with several results. It has none yet if it is new.
 static Node *producer(Graph *g, Op op, const Shape *shape, Node *const *in, int n_in, Attrs attrs) {
     Node wanted = {.op = op, .dtype = in[0]->dtype, .in = (Node **)in, .n_in = n_in, .attrs = attrs, .shape = *shape};
-    Node *node = graph_find_equal(g, &wanted);
-    if (!node) {
-        node = graph_insert(g, op, wanted.dtype, shape, in, n_in, attrs);
-        graph_remember(g, node, node);
-    }
-    return node;
+    return share_or_insert(g, &wanted);
 }
 
 Node *build_plugin_like(Graph *g, const Node *node, Node *const *in) {

@@ -91,6 +91,7 @@ Dim dim_min(Dim a, Dim b);
 Dim dim_max(Dim a, Dim b);
 static inline Dim dim_plus(Dim a, int64_t b) { return dim_add(a, dim_of(b)); }
 static inline Dim dim_times(Dim a, int64_t b) { return dim_mul(a, dim_of(b)); }
+static inline Dim dim_negated(Dim a) { return dim_times(a, -1); }
 
 // Conditions are 0 or 1, and dim_mul is their "and".
 Dim dim_less(Dim a, Dim b);

@@ -4,8 +4,6 @@
 // How many atoms a proof may replace by their limits.
 enum { PROOF_STEPS = 8 };
 
-static Dim negated(Dim a) { return dim_times(a, -1); }
-
 // Whether taking differences of this expression is safe from overflow, as it is unless a model says "to the end".
 static bool is_moderate(Dim a) { return a.constant > INT64_MIN / 4 && a.constant < INT64_MAX / 4; }
 
@@ -165,7 +163,7 @@ Dim dim_div(Dim a, Dim b) {
     if (dim_is(b, 1))
         return a;
     if (!b.poly && b.constant < 0)
-        return dim_div(negated(a), negated(b));
+        return dim_div(dim_negated(a), dim_negated(b));
     int64_t common = greatest_common_divisor(dim_divisor(a), dim_divisor(b));
     if (b.poly && common > 1)
         return dim_div(dim_div(a, dim_of(common)), dim_div(b, dim_of(common)));
@@ -176,7 +174,7 @@ Dim dim_div(Dim a, Dim b) {
 
 Dim dim_div_up(Dim a, Dim b) {
     if (dim_lower_bound(b) < 0)
-        return negated(dim_div(negated(a), b));
+        return dim_negated(dim_div(dim_negated(a), b));
     Dim exact = dim_div(a, b);
     return dim_same(dim_mul(exact, b), a) ? exact : dim_div(dim_add(a, dim_plus(b, -1)), b);
 }
@@ -187,7 +185,7 @@ Dim dim_mod(Dim a, Dim b) {
     if (dim_is(b, 0))
         return a;
     if (!b.poly && b.constant < 0)
-        return negated(dim_mod(negated(a), negated(b)));
+        return dim_negated(dim_mod(dim_negated(a), dim_negated(b)));
     Dim quotient, rest;
     split(a, b, &quotient, &rest);
     if (dim_is(rest, 0) || provably_within(rest, b))
@@ -278,7 +276,7 @@ Dim dim_equals(Dim a, Dim b) {
         return dim_of(0);
     difference = dim_div(difference, dim_of(dim_divisor(difference)));
     if (difference.poly->terms[0].coefficient < 0)
-        difference = negated(difference);
+        difference = dim_negated(difference);
     int64_t min = dim_lower_bound(difference), max = dim_upper_bound(difference);
     if (min == 0 && max == 1)
         return dim_not(difference);

@@ -15,7 +15,7 @@ int64_t atom_apply(AtomKind kind, int64_t a, int64_t b) {
 }
 
 // Without `symbols`, each is at its typical value.
-static int64_t evaluate(Dim a, const int64_t *symbols, const int64_t *variables) {
+int64_t dim_eval(Dim a, const int64_t *symbols, const int64_t *variables) {
     int64_t sum = a.constant;
     for (int i = 0; i < dim_terms(a); i++) {
         const Term *term = &a.poly->terms[i];
@@ -28,8 +28,8 @@ static int64_t evaluate(Dim a, const int64_t *symbols, const int64_t *variables)
             else if (atom->kind == ATOM_VARIABLE)
                 value = variables ? variables[atom->variable] : 0;
             else
-                value = atom_apply(atom->kind, evaluate(atom->a, symbols, variables),
-                                   evaluate(atom->b, symbols, variables));
+                value = atom_apply(atom->kind, dim_eval(atom->a, symbols, variables),
+                                   dim_eval(atom->b, symbols, variables));
             product = checked_mul(product, value);
         }
         sum = checked_add(sum, product);
@@ -37,9 +37,7 @@ static int64_t evaluate(Dim a, const int64_t *symbols, const int64_t *variables)
     return sum;
 }
 
-int64_t dim_eval(Dim a, const int64_t *symbols, const int64_t *variables) { return evaluate(a, symbols, variables); }
-
-int64_t dim_typical(Dim a) { return evaluate(a, NULL, NULL); }
+int64_t dim_typical(Dim a) { return dim_eval(a, NULL, NULL); }
 
 Symbol *dim_as_symbol(Dim a) {
     const Atom *atom = dim_as_atom(a);

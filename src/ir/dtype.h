@@ -33,8 +33,10 @@ DType dtype_accumulator(DType dtype);
 Scalar dtype_lowest(DType dtype);
 Scalar dtype_highest(DType dtype);
 
+// Element number `index` of dense data, which may be unaligned.
 Scalar scalar_load(DType dtype, const void *data, int64_t index);
 void scalar_store(DType dtype, void *data, int64_t index, Scalar value);
+// These two round, truncate and wrap as a cast to `dtype` does.
 Scalar scalar_from_double(DType dtype, double value);
 Scalar scalar_from_int(DType dtype, int64_t value);
 double scalar_to_double(DType dtype, Scalar value);

@@ -14,7 +14,6 @@ static bool is_small(const Shape *shape, int64_t limit) {
     return true;
 }
 
-static Dim dim_negated(Dim a) { return dim_times(a, -1); }
 static Dim dim_magnitude(Dim a) { return dim_max(a, dim_negated(a)); }
 static Dim dim_differs(Dim a, Dim b) { return dim_not(dim_equals(a, b)); }
 

@@ -76,8 +76,11 @@ struct Model {
     bool keeps_names;
 };
 
+// With an empty main graph. `threads` is for `evaluate`.
 Model *model_create(Arena *arena, const Log *log, Evaluator evaluate, int threads);
+// Copies the name.
 Symbol *model_add_symbol(Model *model, const char *name, int64_t min, int64_t max, int64_t typical);
+// For the body of an OP_IF or OP_LOOP.
 Graph *graph_create(Model *model);
 
 #define FOR_EACH_NODE(node, graph) for (Node *node = (graph)->first; node; node = node->next)
@@ -96,10 +99,9 @@ Node *graph_find_equal(const Graph *graph, const Node *node);
 void graph_remember(Graph *graph, const Node *node, Node *value);
 
 // Visits the nodes in order, with their inputs already redirected, and the cursor and origin set so that builders
-// insert before the node. If `rule` returns another node, later uses go to that one. Nested bodies are not entered.
-// Equal nodes are merged on the way. Sweeps before if the graph has grown, and after, and returns whether anything was
-// replaced.
-bool graph_rewrite(Graph *graph, Node *(*rule)(Graph *graph, Node *node, void *argument), void *argument);
+// insert before the node. If `rule` returns another node, later uses go to that one; NULL keeps the node. Nested bodies
+// are not entered. Equal nodes are merged on the way. Sweeps before if the graph has grown, and after.
+void graph_rewrite(Graph *graph, Node *(*rule)(Graph *graph, Node *node, void *argument), void *argument);
 // Removes what no output needs, through values or symbols; numbers the rest from 0, and counts their uses.
 void graph_sweep(Graph *graph);
 // Sweeps, unless no node was inserted since the last sweep. Whoever changes operands in place must sweep instead.
@@ -109,16 +111,17 @@ void graph_sweep_if_grown(Graph *graph);
 int node_bodies(const Node *node, Graph *bodies[2]);
 // Calls `visit` for each Dim in the node's shape and attributes; not for those inside its bodies.
 void node_visit_dims(const Node *node, void (*visit)(void *argument, Dim dim), void *argument);
-// Calls `visit` for each Dim in the graph's nodes and requirements, and in the bodies nested in it.
-void graph_visit_dims(const Graph *graph, void (*visit)(void *argument, Dim dim), void *argument);
 // Puts what `change` returns in the place of each Dim in the node's shape and attributes.
 void node_change_dims(Arena *arena, Node *node, Dim (*change)(void *argument, Dim dim), void *argument);
 // Covers the operator, type, shape and attributes, but not the inputs. It is the same in every process, and reads all
 // of a constant's data.
 uint64_t node_hash(const Node *node);
+// Equal for nodes that do the same to the same inputs. It is made of addresses, and so holds only in this process.
+uint64_t node_sharing_key(const Node *node);
 static inline bool node_is_map(const Node *node, MapOp map) { return node->op == OP_MAP && node->attrs.map == map; }
 
 // Fails with KILN_INTERNAL if a rule in ir/op.h is broken. Debug builds call it between passes.
 void graph_verify(const Graph *graph);
+// For people: a line for each node that is not a constant, then the requirements and the outputs.
 void graph_print(Text *text, const Graph *graph);
 void node_print(Text *text, const Node *node);

@@ -60,9 +60,8 @@ typedef enum {
     // (bool [] condition, captures...). Both branches take the captures as inputs, and give the results.
     OP_IF,
     // (int64 [] ceiling, bool [] condition, carried..., captures...). The body takes (carried..., captures...) and
-    // gives
-    // (bool [] condition, carried..., scanned...). Results: the carried values, then each scanned one stacked on a new
-    // first axis.
+    // gives (bool [] condition, carried..., scanned...). Results: the carried values, then each scanned one stacked on
+    // a new first axis.
     // For both: where a size of a body's input or of a result is just a symbol that this node defines, the symbol
     // is set from the tensor that arrives there.
     OP_LOOP,

@@ -36,6 +36,13 @@ bool shape_is_static(const Shape *shape) {
     return true;
 }
 
+bool shape_is_empty(const Shape *shape) {
+    for (int axis = 0; axis < shape->rank; axis++)
+        if (dim_is(shape->dims[axis], 0))
+            return true;
+    return false;
+}
+
 void shape_dense_strides(const Shape *shape, Dim *strides) {
     for (int axis = shape->rank - 1; axis >= 0; axis--)
         strides[axis] = axis == shape->rank - 1 ? dim_of(1) : dim_mul(strides[axis + 1], shape->dims[axis + 1]);

@@ -21,8 +21,12 @@ void shape_append(Shape *shape, Dim dim);
 Dim shape_elements(const Shape *shape);
 // The product of the sizes of axes from .. to-1.
 Dim shape_product(const Shape *shape, int from, int to);
+// As dim_same: false does not mean that the sizes differ.
 bool shape_same(const Shape *a, const Shape *b);
 bool shape_is_static(const Shape *shape);
+// Whether a size is the constant 0. A dynamic shape may still turn out empty in a run.
+bool shape_is_empty(const Shape *shape);
+// In elements, one for each axis.
 void shape_dense_strides(const Shape *shape, Dim *strides);
 // Between coordinates and the position in row-major order, over the first `rank` of `dims`.
 Dim index_flatten(int rank, const Dim *dims, const Dim *coordinates);

@@ -37,6 +37,7 @@ Node *call_indices(const Call *c, int index);
 Node *call_scalar(const Call *c, int index, DType dtype, double fallback);
 // `y` in the type of the first input.
 Node *call_narrow(const Call *c, Node *y);
+// Whether the node has this output, and has given it a name.
 bool call_wants(const Call *c, int output);
 // Does nothing if the node has no such output.
 void call_give(const Call *c, int output, Node *y);
@@ -54,6 +55,7 @@ DimList call_values_of(const Call *c, Node *x, int64_t min);
 DimList call_values(const Call *c, int index, const char *attribute, int64_t min);
 // The only element of an optional input.
 Dim call_value(const Call *c, int index, int64_t min, Dim fallback);
+// Requires that no size is negative.
 Shape call_shape(const Call *c, DimList sizes);
 // 1 where the value is negative. It knows that a tensor's size never is, whatever its expression may suggest.
 Dim call_is_negative(const Call *c, Dim value);
@@ -65,6 +67,7 @@ Dim call_divide(const Call *c, Dim a, Dim b, const char *message);
 
 // Checks an axis, and counts a negative one from the end.
 int call_axis(const Call *c, int64_t axis, int rank);
+// The same for an axis that may be known only in a run.
 Dim call_dynamic_axis(const Call *c, Dim axis, int rank);
 // For each of `rank` axes, 1 if it is listed and otherwise 0.
 void call_mark_axes(const Call *c, DimList axes, int rank, Dim *marks);
@@ -93,6 +96,7 @@ float attr_float(const Call *c, const char *name, float fallback);
 IntList attr_ints(const Call *c, const char *name);
 FloatList attr_floats(const Call *c, const char *name);
 int attr_axis(const Call *c, int64_t fallback, int rank);
+// A `fallback` of 0 means that the attribute is needed.
 DType attr_dtype(const Call *c, const char *name, DType fallback);
 // The place of a string attribute among `choices`, which end with NULL. The first is the default.
 int attr_choice(const Call *c, const char *name, const char *const *choices);

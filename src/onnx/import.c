@@ -231,8 +231,6 @@ void onnx_import(Model *model, const OnnxSource *source) {
     if (onnx->graph->outputs.count == 0)
         fail(KILN_BAD_MODEL, "the model has no outputs");
     onnx_check_operators(&im, onnx);
-    if (!model->main)
-        model->main = graph_create(model);
     Scope *scope = scope_create(&im, model->main, onnx->opset);
     define_inputs(scope, onnx->graph, source);
     define_outputs(&im, onnx->graph, scope_lower(scope, onnx->graph));

@@ -43,9 +43,11 @@ typedef struct {
     X(recurrent)         \
     X(control)           \
     X(sequences)         \
+    X(einsum)            \
     X(algebra)           \
     X(sampling)          \
-    X(selection)         \
+    X(suppression)       \
+    X(counting)          \
     X(signals)           \
     X(random)            \
     X(stateful)          \

@@ -10,6 +10,12 @@ enum {
 };
 
 typedef struct {
+    Dim numerator, denominator; // the denominator is never negative
+    // The float is this ratio rounded once. That keeps its floor, but further arithmetic could not be followed.
+    bool rounded;
+} Ratio;
+
+typedef struct {
     Graph *g;
     int visits;
 } Search;
@@ -142,13 +148,9 @@ static bool search_ratio(Search *search, const Node *node, int64_t index, Ratio 
     return op_is_view(node->op) && view_ratio(search, node, index, ratio);
 }
 
-bool known_ratio(Graph *g, const Node *node, int64_t index, Ratio *ratio) {
-    return search_ratio(&(Search){g}, node, index, ratio);
-}
-
 bool known_integer(Graph *g, const Node *node, int64_t index, Dim *value) {
     Ratio ratio;
-    if (!known_ratio(g, node, index, &ratio) || !dim_is_constant(ratio.denominator) ||
+    if (!search_ratio(&(Search){g}, node, index, &ratio) || !dim_is_constant(ratio.denominator) ||
         dim_divisor(ratio.numerator) % ratio.denominator.constant != 0)
         return false;
     *value = ratio_floor(ratio);

@@ -3,15 +3,8 @@
 
 #include "ir/build.h"
 
-typedef struct {
-    Dim numerator, denominator; // the denominator is never negative
-    // The float is this ratio rounded once. That keeps its floor, but further arithmetic could not be followed.
-    bool rounded;
-} Ratio;
-
-// One element of a small tensor as an expression over sizes. False if it depends on data, or on float rounding.
-bool known_ratio(Graph *g, const Node *node, int64_t index, Ratio *ratio);
-// As known_ratio, for an element that is a whole number.
+// One element of a small tensor as an expression over sizes. False if it depends on data or on float rounding, or may
+// not be a whole number.
 bool known_integer(Graph *g, const Node *node, int64_t index, Dim *value);
 // `node` again as OP_DIMS if all its elements are known whole numbers, and otherwise `node`.
 Node *fold_to_dims(Graph *g, Node *node);

@@ -12,7 +12,7 @@ typedef struct {
     Arena *arena; // ends with the import
     TensorReader tensors;
     Table *rules;     // operator name -> its rows
-    Table *functions; // by onnx_function_key
+    Table *functions; // by the hash of the domain, the name and the overload
     Table *sizes;     // the Dims that Shape has returned, which therefore cannot be negative
     int64_t lowered;  // nodes so far
     int forks;        // the Ifs around this point that hold the remainder of their graph
@@ -63,4 +63,5 @@ OnnxValue *scope_resume(Scope *scope, const Remainder *remainder, OnnxValue *out
 Node *scope_capture(Scope *scope, Node *outer);
 OnnxValue scope_capture_value(Scope *scope, OnnxValue outer);
 
+// Decodes the tensor, if this is its first use.
 Node *import_constant(Import *im, Graph *g, OnnxTensor *tensor);

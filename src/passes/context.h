@@ -10,6 +10,9 @@ typedef struct {
     Table *ranges; // Range * by the Origin of a product: that of its first operand
 } PassContext;
 
+// Without ranges yet. Warns of each precision that is asked for and that the device lacks.
+PassContext *pass_context_create(Arena *arena, Model *model, const PassOptions *options);
+
 // passes_run in two halves, for callers that look at the graph between them. The first does all that leaves the types
 // as they are, and needs the graph as it was imported.
 PassContext *passes_optimize(Arena *arena, Model *model, const PassOptions *options);

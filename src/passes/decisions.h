@@ -38,6 +38,7 @@ typedef struct {
 // The method of an engine whose ranges are made up, and which is good for timing only.
 #define PLACEHOLDER_METHOD "placeholder"
 
+// Each of these appends one record.
 void decide_range(Text *encoded, const char *tensor, Range range);
 void decide_precision(Text *encoded, DecisionKind kind, const char *name, Precision precision);
 void decide_method(Text *encoded, const char *method);
@@ -46,5 +47,6 @@ Decisions decisions_read(Arena *arena, Bytes encoded);
 
 // Whether a precision is stated for the node of this name.
 bool decisions_precision(const Decisions *decisions, const char *name, Precision *precision);
+// The pattern must cover the whole name, and * in it stands for any text.
 bool name_matches(const char *pattern, const char *name);
 static inline bool precision_is_quantized(Precision precision) { return precision >= PRECISION_INT8; }

@@ -26,8 +26,7 @@ bool is_channel_constant(Node *node) {
 }
 
 Node *build_channel_values(Graph *g, Node *node) {
-    if (!is_channel_constant(node))
-        return NULL;
+    assert(is_channel_constant(node));
     Node *source = unbroadcast(node);
     return build_broadcast(g, build_reshape(g, source, &SHAPE(last_size(source))), &SHAPE(last_size(node)));
 }

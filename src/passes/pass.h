@@ -23,9 +23,10 @@ static inline Dim last_size(const Node *node) { return node->shape.dims[last_axi
 bool uniform_float(const Node *node, double *value);
 // If `node` is some x times, or over, a uniform float: x, with `factor` set to what it is multiplied by. Else NULL.
 Node *scaled_operand(const Node *node, double *factor);
-// If `node` is a constant that varies along its last axis at most: its values along that axis. Else NULL.
-Node *build_channel_values(Graph *g, Node *node);
+// Whether `node` is a constant that varies along its last axis at most.
 bool is_channel_constant(Node *node);
+// The values of such a constant along that axis.
+Node *build_channel_values(Graph *g, Node *node);
 // Moves the constants to the front of the graph, so that a rewrite can use any of them anywhere.
 void move_constants_first(Graph *g);
 // By node id: whether it is among the graph's outputs.

@@ -12,6 +12,8 @@ typedef struct {
 Node *build_quantized_product(Graph *g, const Node *product, Quantized x, Quantized w);
 // The same product of these operands as they are, in their accumulator's type.
 Node *build_sums_of_products(Graph *g, const Node *product, Node *x, Node *w);
+// For each row of that product, the sum of the elements of x that it reads.
+Node *build_operand_sums(Graph *g, const Node *product, Node *x, const Node *w);
 // A parameter of the weights, as a vector that broadcasts against the product.
 Node *build_per_filter(Graph *g, Node *parameter);
 // Whether `product` has weights and a form that 8-bit kernels take.

@@ -198,17 +198,17 @@ static bool compares_positions(Graph *g, Node *condition, bool when_visible, Dim
 
 // Whether a constant bias is 0 up to some diagonal, and absorbs every score beyond it.
 static bool constant_is_causal(Graph *g, const Node *bias, Dim *offset) {
-    int64_t queries = bias->shape.dims[LENGTH].constant, keys = last_size(bias).constant;
-    if (queries * keys > MAX_INSPECTED_MASK)
+    int64_t queries = bias->shape.dims[LENGTH].constant, keys = last_size(bias).constant, count = queries * keys;
+    if (count > MAX_INSPECTED_MASK)
         return false;
     Arena *scratch = arena_scratch();
-    float *values = NEW_ARRAY(scratch, float, queries *keys);
+    float *values = NEW_ARRAY(scratch, float, count);
     g->model->evaluate(bias, values, g->model->threads);
     int64_t diagonal = -1;
     while (diagonal + 1 < keys && values[diagonal + 1] == 0)
         diagonal++;
     bool is_causal = true;
-    for (int64_t i = 0; i < queries * keys && is_causal; i++)
+    for (int64_t i = 0; i < count && is_causal; i++)
         is_causal = i % keys <= i / keys + diagonal ? values[i] == 0 : values[i] <= (float)absorbing_fill;
     arena_destroy(scratch);
     *offset = dim_of(diagonal);

@@ -17,7 +17,8 @@ static Node *lower_binary(const Call *c) {
     return build_binary(c->g, c->rule->variant, call_input(c, 0), second_operand(c));
 }
 
-static Node *lower_less(const Call *c) { return fold_to_dims(c->g, lower_binary(c)); }
+// A comparison of sizes that went through floats is still known on the host.
+static Node *lower_comparison(const Call *c) { return fold_to_dims(c->g, lower_binary(c)); }
 
 static Node *lower_greater(const Call *c) {
     return fold_to_dims(c->g, build_binary(c->g, c->rule->variant, second_operand(c), call_input(c, 0)));
@@ -29,7 +30,7 @@ static Node *lower_equal(const Call *c) {
     bool compares_sizes = a->op == OP_DIMS && a->dtype == KILN_INT64 && b->dtype == KILN_INT64;
     const Dim *others = compares_sizes && shape_same(&a->shape, &b->shape) ? known_values(c->g, b) : NULL;
     if (!others)
-        return lower_less(c);
+        return lower_comparison(c);
     int64_t count = shape_elements(&a->shape).constant;
     Dim *equal = NEW_ARRAY(c->im->arena, Dim, count);
     for (int64_t i = 0; i < count; i++) {
@@ -151,8 +152,8 @@ static const OnnxRule rules[] = {
     {"GreaterOrEqual", 12, {2, 2}, lower_greater, MAP_LESS_EQUAL},
     {"IsInf", 10, {1, 1}, lower_is_inf},
     UNARY("IsNaN", 9, MAP_IS_NAN),
-    {"Less", 1, {2, 2}, lower_less, MAP_LESS},
-    {"LessOrEqual", 12, {2, 2}, lower_less, MAP_LESS_EQUAL},
+    {"Less", 1, {2, 2}, lower_comparison, MAP_LESS},
+    {"LessOrEqual", 12, {2, 2}, lower_comparison, MAP_LESS_EQUAL},
     UNARY("Log", 1, MAP_LOG),
     UNARY("Log1p", 29, MAP_LOG1P),
     {"Max", 1, {1, ANY_NUMBER}, lower_variadic, MAP_MAX},

@@ -39,7 +39,7 @@ Dim window_span(const Window *window, int axis) {
     return dim_plus(dim_times(dim_of(window->size[axis] - 1), window->dilation[axis]), 1);
 }
 
-void sliding_fit(const Call *c, Sliding *sliding, const Dim *input) {
+static void sliding_fit(const Call *c, Sliding *sliding, const Dim *input) {
     Window *window = &sliding->window;
     bool rounds_up = attr_int(c, "ceil_mode", 0);
     for (int i = 0; i < window->rank; i++) {

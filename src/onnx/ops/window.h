@@ -14,9 +14,7 @@ typedef struct {
 
 // Reads the strides, dilations and explicit pads. The sizes come from `size`, or from kernel_shape if that is NULL.
 Sliding sliding_read(const Call *c, int rank, const Dim *size);
-// Settles automatic padding and the positions, for an input with these spatial sizes.
-void sliding_fit(const Call *c, Sliding *sliding, const Dim *input);
-// The same, for an input [N, C, spatial...].
+// As sliding_read, and settles automatic padding and the positions for an input [N, C, spatial...].
 Sliding sliding_over(const Call *c, const Node *x, const Dim *size);
 // How far the window reaches along an axis.
 Dim window_span(const Window *window, int axis);
