@@ -47,10 +47,9 @@ typedef void (*EmulatedCombine)(void *const *records);
 void emulator_warp_collective(unsigned mask, void *record, EmulatedCombine combine);
 void emulator_warpgroup_collective(void *record, EmulatedCombine combine);
 
-// bar.sync and bar.arrive, for barriers 0 to 15. With 0 `threads`, it takes all of the block that have not ended.
-// The first returns how many of the threads gave a nonzero `vote`.
+// bar.sync, for barriers 0 to 15. With 0 `threads`, it takes all of the block that have not ended.
+// Returns how many of the threads gave a nonzero `vote`.
 int emulator_barrier_sync(int barrier, int threads, int vote);
-void emulator_barrier_arrive(int barrier, int threads);
 // barrier.cluster.arrive and barrier.cluster.wait
 void emulator_cluster_arrive(void);
 void emulator_cluster_wait(void);

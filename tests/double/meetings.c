@@ -94,14 +94,6 @@ int emulator_barrier_sync(int barrier, int threads, int vote) {
     return fiber->votes;
 }
 
-static void do_nothing(void *const *records) { (void)records; }
-
-// The hardware counts whole warps, so no lane may run ahead to its next arrival.
-void emulator_barrier_arrive(int barrier, int threads) {
-    arrive(barrier, threads, 0);
-    emulator_warp_collective(~0U, &barrier, do_nothing);
-}
-
 // ---- A cluster's barrier ----
 
 static void try_cluster_barrier(Cluster *cluster) {

@@ -7,7 +7,6 @@
 DEVICE u32 shared_address(const void *pointer) { return emulator_shared_address(pointer); }
 
 DEVICE void sync_group(u32 id, u32 threads) { emulator_barrier_sync(id, threads, 0); }
-DEVICE void arrive_at_group(u32 id, u32 threads) { emulator_barrier_arrive(id, threads); }
 
 struct MatrixLane {
     u32 address, *words;

@@ -6,11 +6,8 @@
 
 DEVICE u32 shared_address(const void *pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
-// A barrier among `threads` threads, in whole warps. `id` is 1 to 15. Those that only arrive count, but do not wait.
+// A barrier among `threads` threads, in whole warps. `id` is 1 to 15.
 DEVICE void sync_group(u32 id, u32 threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
-DEVICE void arrive_at_group(u32 id, u32 threads) {
-    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
 
 // ---- 8 x 8 matrices of 16-bit values ----
 
