@@ -21,6 +21,8 @@ typedef struct {
 
 static inline Gpu *gpu_of(const Device *device) { return (Gpu *)device; }
 
+// ---- context.c ----
+
 // Fails with KILN_NO_DEVICE for an absent GPU.
 void gpu_require_real(const Device *device);
 // Makes the GPU's context the thread's current one, and puts the earlier one back. They nest, and never fail.

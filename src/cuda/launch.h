@@ -43,6 +43,13 @@ typedef struct {
 void gpu_launch(const Kernel *kernel, const Call *call, const GpuFunction *function, GpuGrid grid, void *const *extra,
                 int n_extra);
 
+// gpu_launch, with the addresses of the further parameters as the last arguments.
+#define LAUNCH_WITH(kernel, call, function, grid, ...) \
+    gpu_launch(kernel, call, function, grid, (void *[]){__VA_ARGS__}, COUNT(((void *[]){__VA_ARGS__})))
+
+// The value of a size in this call.
+static inline int64_t size_in(const Call *call, Dim size) { return dim_eval(size, call->symbols, NULL); }
+
 enum { UPCOMING_ALIGNMENT = 16 };
 
 // The next large weights that the run will read, for this call's kernel to prefetch into the L2 cache once it has
@@ -65,6 +72,9 @@ typedef struct {
     bool round_to_tf32; // float32 elements, as they are loaded
 } TensorLayout;
 
+// For loads of a `box`, which has a size for each axis.
 TensorMap gpu_tiled_map(const Device *device, const TensorLayout *layout, const int *box);
+// For loads of `channels` from each of `pixels` windows. Along each spatial axis, the windows' first pixels run from
+// `lower` to the image's last pixel plus `upper`.
 TensorMap gpu_im2col_map(const Device *device, const TensorLayout *layout, const int *lower, const int *upper,
                          int channels, int pixels);

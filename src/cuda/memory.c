@@ -3,11 +3,6 @@
 
 #include <string.h>
 
-void gpu_require_real(const Device *device) {
-    if (device->is_absent)
-        fail(KILN_NO_DEVICE, "this was built ahead for %s, and cannot run here", device->description);
-}
-
 void *gpu_allocate(Device *device, size_t size) {
     gpu_require_real(device);
     CUdeviceptr address = 0;

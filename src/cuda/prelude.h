@@ -14,8 +14,7 @@ typedef struct {
 } Prelude;
 
 // Starts with kernels/common.cuh, the group's `Args`, and `Index`, which is int unless the group needs 64 bits.
-// Where the group's float results are all stored in 16 bits or fewer, exp, tanh and division are the fast approximate
-// ones.
+// It decides whether formulas use the approximate functions, by the rule in docs/kernels-fused.md.
 Prelude prelude_create(Arena *arena, const Group *group);
 
 // #define name value
@@ -24,8 +23,8 @@ void prelude_int(Prelude *prelude, const char *name, int64_t value);
 void prelude_dim(Prelude *prelude, const char *name, Dim dim);
 // typedef <the type in memory> name. Narrow floats are structs, which widen() and narrow<T>() convert.
 void prelude_type(Prelude *prelude, const char *name, DType dtype);
-// Defines `DEVICE void name(const Args &args, <parameters>)`. The parameters declare the formula's variables and
-// the lvalues of its given and yielded values. Loads and stores of neighbouring elements under one guard become
+// Defines the device function `name(const Args &args, <parameters>)`. The parameters declare the formula's variables
+// and the lvalues of its given and yielded values. Loads and stores of neighbouring elements under one guard become
 // vector accesses where they are provably aligned, and all stores come last.
 void prelude_formula(Prelude *prelude, const char *name, const char *parameters, const Formula *formula);
 

@@ -41,8 +41,10 @@ CUstream stream_for_work(Stream *stream);
 CUstream stream_for_foreign_work(Stream *stream);
 // Fails if the GPU has faulted: for when a library reports a failure without its cause.
 void stream_check_fault(Stream *stream);
+// Hands a launch to the driver, bypassing `intercept`.
 void launch_issue(const Launch *launch);
 
+// It lasts as long as the stream.
 CUevent stream_create_event(Stream *stream, unsigned flags);
 
 typedef struct {
@@ -53,6 +55,7 @@ typedef struct {
 // Captures the work as a graph that lasts as long as the arena. If the driver refuses, as it does when another thread
 // synchronises the whole GPU meanwhile, the members are NULL, and the work can still be issued directly.
 Recorded stream_record(Stream *stream, Arena *arena, Work work);
+// `recorded` must have an executable.
 void stream_replay(Stream *stream, Recorded recorded);
 
 // ---- The DeviceOps of the same names ----

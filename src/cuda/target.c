@@ -60,6 +60,10 @@ void target_set_features(GpuTarget *target) {
     target->has_clusters = target->sm >= SM_HOPPER;
 }
 
+bool target_has_half_mma(const GpuTarget *target, DType dtype) {
+    return (dtype == KILN_FLOAT16 && target->sm >= SM_TURING) || (dtype == KILN_BFLOAT16 && target->sm >= SM_AMPERE);
+}
+
 const char *target_architecture(Arena *arena, const GpuTarget *target) {
     return arena_format(arena, "sm_%d%s", target->sm, target->has_wgmma ? "a" : "");
 }

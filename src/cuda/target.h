@@ -9,6 +9,8 @@ enum { SM_PASCAL = 60, SM_TURING = 75, SM_AMPERE = 80, SM_HOPPER = 90 };
 GpuTarget target_typical(int sm);
 // Sets the members that follow from `sm`.
 void target_set_features(GpuTarget *target);
+// Whether `dtype` is a 16-bit float that its tensor cores multiply.
+bool target_has_half_mma(const GpuTarget *target, DType dtype);
 // Such as "sm_90a".
 const char *target_architecture(Arena *arena, const GpuTarget *target);
 // The NVRTC versions that can compile for `sm`, such as "12.8 or newer".

@@ -17,8 +17,7 @@ static Traffic traffic_of(const Kernel *kernel, const Call *call) {
     for (int i = 0; i < group->n_ports; i++) {
         const Port *port = &group->ports[i];
         const size_t packed = i < group->n_inputs ? kernel->packings[i].size : 0;
-        const size_t size =
-            packed ? packed : (size_t)dim_eval(port_span(port), call->symbols, NULL) * dtype_size(port->node->dtype);
+        const size_t size = packed ? packed : (size_t)size_in(call, port_span(port)) * dtype_size(port->node->dtype);
         traffic.bytes += (int64_t)size;
         // Only a product is sure to read all of a constant, which may otherwise be a table to look things up in.
         const bool is_weights =

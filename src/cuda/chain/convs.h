@@ -11,7 +11,7 @@ enum { TEAM_WARPS, TEAMS, COLUMN_BLOCKS, TILE_SIZES };
 
 enum {
     MAX_SPATIAL_RANK = 3,
-    WARP_SIZE = 32,
+    QUAD = 4, // the lanes that share a row of sums
     MMA_ROWS = 16,
     MMA_COLUMNS = 8,
     MMA_DEPTH = 16,
@@ -32,13 +32,14 @@ typedef struct {
 typedef struct {
     const Group *part;
     const Node *conv;
-    int port;       // of the weights
-    Shape pixels;   // of the output, in one item
-    Resident *fill; // its input, if that is not just a view of earlier layers' outputs
-    int64_t chunks; // of one tap
-    int steps;      // of MMA_DEPTH
-    int row_tiles, column_tiles, row_tasks, column_tasks;
-    int64_t weights_at;
+    int port;                    // of the weights
+    Shape pixels;                // of the output, in one item
+    Resident *fill;              // its input, if that is not just a view of earlier layers' outputs
+    int64_t chunks;              // of one tap
+    int steps;                   // of MMA_DEPTH
+    int row_tiles, column_tiles; // of MMA_ROWS and MMA_COLUMNS, in one warp's task
+    int row_tasks, column_tasks; // of one item, in one of the COLUMN_BLOCKS
+    int64_t weights_at;          // in shared memory
 } OnChipLayer;
 
 typedef struct {
@@ -49,11 +50,13 @@ typedef struct {
     Shape items; // samples, then tiles along each axis
     VEC(OnChipLayer) layers;
     VEC(Resident *) residents;
+    // Shared memory holds the weights, and from `teams_at` each team's memory, which starts with zeros for padding.
     int64_t zero_bytes, team_bytes, teams_at, shared_bytes;
 } OnChipPlan;
 
 // Whether a GROUP_CONV can be a layer.
 bool conv_fits_on_chip(const Device *device, const Group *group);
+// Fails with KILN_UNSUPPORTED if the layers cannot be laid out. It does not check that they fit.
 OnChipPlan on_chip_plan(Arena *arena, const Group *group, const int32_t *parameters);
 // The cycles that one item keeps a multiprocessor's tensor cores and shared memory busy for.
 double on_chip_cycles(const OnChipPlan *plan);
@@ -66,6 +69,7 @@ bool on_chip_address(const OnChipPlan *plan, Formula *formula, const Node *node,
 bool step_half(const OnChipLayer *layer, int64_t step, int half, int64_t *tap, int64_t *chunk);
 // The output channel, within a task, of a lane's sum number `sum` in a row. Each lane gets runs of neighbours.
 Dim task_column(const OnChipLayer *layer, Dim quad, int sum);
+// Defines all that the kernel takes from its prelude. Fails if a layer reads what is not on chip in its item.
 void on_chip_write(Prelude *prelude, const OnChipPlan *plan);
 
 // The calls of a Tactic.

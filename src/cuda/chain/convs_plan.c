@@ -1,5 +1,6 @@
 // Lays out convolutions on chip: each layer's work among a team's warps, and the tensors in the team's memory.
 #include "cuda/chain/convs.h"
+#include "cuda/target.h"
 #include "fuse/views.h"
 
 #include <math.h>
@@ -37,9 +38,7 @@ bool conv_fits_on_chip(const Device *device, const Group *group) {
     for (int axis = 0; axis < window->rank; axis++)
         if (window->stride[axis] > MAX_STRIDE || window->dilation[axis] > INT16_MAX)
             return false;
-    const int sm = gpu_target(device)->sm;
-    return x->dtype == w->dtype &&
-           ((x->dtype == KILN_FLOAT16 && sm >= 75) || (x->dtype == KILN_BFLOAT16 && sm >= 80)) &&
+    return x->dtype == w->dtype && target_has_half_mma(gpu_target(device), x->dtype) &&
            conv->attrs.product.groups == 1 && !conv->attrs.product.transposed && window->rank <= MAX_SPATIAL_RANK &&
            w->op == OP_INPUT && w->is_constant && w->n_uses == 1 && dim_is_constant(x->shape.dims[x->shape.rank - 1]) &&
            steps_of(conv) > 0 && steps_of(conv) <= MAX_STEPS;
@@ -74,7 +73,6 @@ static void divide_work(OnChipLayer *layer, const int32_t *parameters) {
 }
 
 Dim task_column(const OnChipLayer *layer, Dim quad, int sum) {
-    enum { QUAD = 4 };
     const int run = (int)min_i64(2LL * layer->column_tiles, CHUNK);
     return dim_plus(dim_times(quad, run), sum / run * run * QUAD + sum % run);
 }

@@ -27,7 +27,7 @@ void on_chip_load(Kernel *kernel, Bytes built) {
     state->plan = on_chip_plan(kernel->arena, kernel->group, parameters);
     state->function = gpu_function(gpu_load(kernel, built), "convs", (int)plan->shared_bytes);
     state->items = shape_elements(&plan->items);
-    state->threads = parameters[TEAMS] * parameters[TEAM_WARPS] * WARP_SIZE;
+    state->threads = parameters[TEAMS] * parameters[TEAM_WARPS] * WARP;
     state->most_blocks = (int)max_i64(gpu_resident_blocks(state->function, state->threads, (int)plan->shared_bytes, 1) /
                                           parameters[COLUMN_BLOCKS],
                                       1);
@@ -40,7 +40,7 @@ void on_chip_load(Kernel *kernel, Bytes built) {
 
 // The order is task, step, pair of column tiles, lane, tile of the pair, and then the lane's four values of that tile.
 void on_chip_pack(const Kernel *kernel, int port, const void *dense, void *packed) {
-    enum { QUAD = 4, LANE_VALUES = 4 };
+    enum { LANE_VALUES = 4 };
     const OnChipPlan *plan = &((const State *)kernel->state)->plan;
     const OnChipLayer *layer = plan->layers.items;
     while (layer->port != port)
@@ -52,7 +52,7 @@ void on_chip_pack(const Kernel *kernel, int port, const void *dense, void *packe
     uint16_t *out = packed;
     for (int64_t fragments = 0; fragments < all_column_tasks(plan, layer) * layer->steps * pairs; fragments++) {
         const int64_t task = fragments / pairs / layer->steps, step = fragments / pairs % layer->steps;
-        for (int64_t slot = 0; slot < WARP_SIZE * at_once; slot++) {
+        for (int64_t slot = 0; slot < WARP * at_once; slot++) {
             const int64_t lane = slot / at_once, tile = fragments % pairs * at_once + slot % at_once, row = lane / QUAD;
             const int64_t column = task * layer->column_tiles * MMA_COLUMNS +
                                    task_column(layer, dim_of(row / 2), (int)(2 * tile + row % 2)).constant;
@@ -71,7 +71,7 @@ void on_chip_pack(const Kernel *kernel, int port, const void *dense, void *packe
 
 void on_chip_enqueue(const Kernel *kernel, const Call *call) {
     const State *state = kernel->state;
-    const int64_t blocks = min_i64(dim_eval(state->items, call->symbols, NULL), state->most_blocks);
+    const int64_t blocks = min_i64(size_in(call, state->items), state->most_blocks);
     const GpuGrid grid = {
         {blocks * kernel->config.parameters[COLUMN_BLOCKS]}, state->threads, (int)state->plan.shared_bytes};
     gpu_launch(kernel, call, state->function, grid, NULL, 0);

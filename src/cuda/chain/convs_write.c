@@ -71,7 +71,7 @@ static void fill_vector(const Writer *writer, Dim vector) {
 // Returns how many rounds a team needs.
 static int write_fill(Prelude *prelude, const OnChipPlan *plan, int number) {
     const Writer *writer = begin(prelude->arena, plan, number);
-    const int64_t threads = (int64_t)plan->parameters[TEAM_WARPS] * WARP_SIZE;
+    const int64_t threads = (int64_t)plan->parameters[TEAM_WARPS] * WARP;
     int64_t rounds = 0;
     if (writer->layer->fill) {
         const Writer *sample = begin(prelude->arena, plan, number);
@@ -177,7 +177,7 @@ static void store_outputs(const Writer *writer, const Dim *in_domain) {
 }
 
 static void write_finish(Prelude *prelude, const OnChipPlan *plan, int number) {
-    enum { QUAD = 4, HALF_ROWS = MMA_ROWS / 2 };
+    enum { HALF_ROWS = MMA_ROWS / 2 };
     const Writer *writer = begin(prelude->arena, plan, number);
     const OnChipLayer *layer = writer->layer;
     const Shape *shape = &layer->conv->shape;

@@ -5,9 +5,10 @@
 #include "fuse/product.h"
 #include "fuse/views.h"
 
-enum { THREADS = TILE_PARAMETERS, SLICE, SHARES }; // the parameters of the second kernel
+// The parameters of the second kernel. A block scales a SLICE of the channels, in one of SHARES parts of the pixels.
+enum { THREADS = TILE_PARAMETERS, SLICE, SHARES };
 
-enum { WARP = 32, VECTORS_PER_ROUND = 4, MAX_WEIGHT_REGISTERS = 92, MAX_CHANNELS = 4096, TILINGS = 3 };
+enum { VECTORS_PER_ROUND = 4, MAX_WEIGHT_REGISTERS = 92, MAX_CHANNELS = 4096, TILINGS = 3 };
 
 // The parts of the chain, from the last.
 enum { SCALE, EXCITE, SQUEEZE, MEAN, DEPTHWISE, ROLES };
@@ -63,6 +64,7 @@ static bool is_dense_layer(const Group *group, const Group *before, Dim samples)
            dim_same(shape_elements(&x->shape), elements) && dim_same(shape_elements(&input->node->shape), elements);
 }
 
+// Without a `chain` if it is not one.
 static Gate gate_of(const Group *chain) {
     Gate gate = {chain};
     if (chain->kind != GROUP_CHAIN || chain->n_parts < DEPTHWISE || chain->n_parts > ROLES ||
@@ -90,6 +92,7 @@ static Gate gate_of(const Group *chain) {
     return gate;
 }
 
+// `parts` is filled from its end, up to `role`. Adds the longest gates that producers can extend it to.
 static void find_from(const Schedule *schedule, Group **parts, int role, Chains *chains) {
     Group *producers[ROLES];
     const int count = (int)min_i64(group_producers(parts[ROLES - 1 - role], producers, ROLES), ROLES),
@@ -341,10 +344,8 @@ static void enqueue(const Kernel *kernel, const Call *call) {
     const State *state = kernel->state;
     const int32_t *parameters = kernel->config.parameters;
     gpu_launch(kernel, call, state->pixel_tiles,
-               (GpuGrid){{dim_eval(state->tile_blocks, call->symbols, NULL)}, pixel_tiles_threads(parameters)}, NULL,
-               0);
-    gpu_launch(kernel, call, state->gate,
-               (GpuGrid){{dim_eval(state->gate_blocks, call->symbols, NULL)}, parameters[THREADS]}, NULL, 0);
+               (GpuGrid){{size_in(call, state->tile_blocks)}, pixel_tiles_threads(parameters)}, NULL, 0);
+    gpu_launch(kernel, call, state->gate, (GpuGrid){{size_in(call, state->gate_blocks)}, parameters[THREADS]}, NULL, 0);
 }
 
 static void describe(const Config *config, Text *text) {

@@ -90,12 +90,13 @@ static size_t testable_bytes(Device *device) {
 
 void test_free_memory(Report *report, const DeviceOptions *options) {
     Device *device = cuda_open(report->arena, options);
-    const double started = clock_seconds(), gigabytes_per_second = 1e-3;
+    const double started = clock_seconds(), bytes_per_us_in_gb_per_s = 1e3;
     const Claim *claim = claim_memory(report->arena, device, testable_bytes(device));
     const MemoryVerdict verdict = test_regions(device, claim->regions.items, claim->regions.count);
     report_line(report, "Memory test", "%s: %zu MiB of %s in %.1f s, at %.0f GB/s (%.0f%% of a copy's speed)",
                 verdict.n_bad_reads ? "FAILED" : "passed", claim->size / MIB, device->name, clock_seconds() - started,
-                verdict.bytes_per_us * gigabytes_per_second, 100 * verdict.bytes_per_us / verdict.copy_bytes_per_us);
+                verdict.bytes_per_us / bytes_per_us_in_gb_per_s,
+                100 * verdict.bytes_per_us / verdict.copy_bytes_per_us);
     report_bad_words(report, &verdict);
 }
 

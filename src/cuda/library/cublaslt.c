@@ -29,7 +29,7 @@ static Installation installations[] = {
     {12, .library = LIBRARY("libcublasLt.so.12", &installations[1].calls, symbols)},
 };
 
-// One that is not loaded, if there is none.
+// The newest that the driver supports and that loads; failing that, one whose `problem` says why not.
 static Installation *installation_for(const Device *device) {
     Installation *tried = NULL;
     for (int i = COUNT(installations) - 1; i >= 0; i--)

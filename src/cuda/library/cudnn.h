@@ -22,12 +22,16 @@ typedef struct {
     int64_t sizes[MAX_CUDNN_RANK], strides[MAX_CUDNN_RANK];
 } CudnnShape;
 
+// A descriptor is created, given its attributes and finalised, and only then used.
 Descriptor cudnn_create(CudnnGraph *graph, cudnnBackendDescriptorType_t type);
 void cudnn_set(CudnnGraph *graph, Descriptor descriptor, cudnnBackendAttributeName_t name,
                cudnnBackendAttributeType_t type, int64_t count, const void *values);
+// Sets an attribute that is another descriptor.
 void cudnn_link(CudnnGraph *graph, Descriptor descriptor, cudnnBackendAttributeName_t name, Descriptor value);
+// Sets an attribute that is a type to float32.
 void cudnn_compute_in_float(CudnnGraph *graph, Descriptor descriptor, cudnnBackendAttributeName_t name);
 Descriptor cudnn_finalize(CudnnGraph *graph, Descriptor descriptor);
+// Finalises it too.
 void cudnn_add_operation(CudnnGraph *graph, Descriptor operation);
 
 bool cudnn_takes(DType dtype);
@@ -35,6 +39,7 @@ bool cudnn_takes(DType dtype);
 Descriptor cudnn_tensor(CudnnGraph *graph, int slot, DType dtype, int alignment, const CudnnShape *shape);
 // A float32 that is passed by its address on the host.
 Descriptor cudnn_scalar(CudnnGraph *graph, int slot, int rank);
+// A tensor between two operations, which is never stored.
 Descriptor cudnn_intermediate(CudnnGraph *graph, DType dtype, const CudnnShape *shape);
 // Adds result = mode(x, other), and returns `result`. `other` is NULL for unary modes.
 Descriptor cudnn_pointwise(CudnnGraph *graph, cudnnPointwiseMode_t mode, Descriptor x, Descriptor other,
@@ -47,6 +52,7 @@ typedef struct {
     bool allows_compiling;    // about a second for each engine
 } EngineWishes;
 
+// The plan of the wished choice among the acceptable engines. It is empty if there are none, and fails if too few.
 VendorPlan cudnn_plan(CudnnGraph *graph, EngineWishes wishes);
 
 typedef struct {

@@ -3,9 +3,10 @@
 // It gets no masks: it does not promise the operator's result for a row that is all masked.
 #include "cuda/attention/attention.h"
 #include "cuda/library/cudnn.h"
+#include "cuda/target.h"
 
 enum { SLOT_Q, SLOT_K, SLOT_V, SLOT_RESULT, SLOT_SCALE };
-enum { RANK = 4, OPERANDS = 3, OLDEST_SM = 80, VECTOR_ELEMENTS = 8, LARGEST_HEAD = 256 };
+enum { RANK = 4, OPERANDS = 3, VECTOR_ELEMENTS = 8, LARGEST_HEAD = 256 };
 
 // Broadcast axes get size 1. cuDNN wants a plausible stride even for those.
 static CudnnShape shape_of(const Operand *operand, const Shape *shape) {
@@ -111,7 +112,7 @@ static VendorPlan plan(Device *device, Arena *arena, const Group *group, const E
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
     if (group->kind != GROUP_ATTENTION || group->n_symbols > 0 || group_needs_wide_index(group) ||
-        gpu_target(device)->sm < OLDEST_SM)
+        gpu_target(device)->sm < SM_AMPERE)
         return;
     const Node *node = group->anchor;
     const DType dtype = node->in[SLOT_Q]->dtype;

@@ -35,7 +35,6 @@ bool operand_merges(const Operand *operand, const Shape *shape, int from, int to
     return true;
 }
 
-// Fused attention stores only the type that it takes.
 DType raw_dtype(const Group *group) {
     return (group->kind == GROUP_ATTENTION ? group->anchor->in[0] : group->anchor)->dtype;
 }

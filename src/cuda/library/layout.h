@@ -30,6 +30,7 @@ typedef struct {
 
 // Whether all that follows the anchor has that form. The sizes in the result live in the arena.
 bool epilogue_match(Arena *arena, const Group *group, Epilogue *epilogue);
+// The type of the raw result. Fused attention stores only the type that it takes.
 DType raw_dtype(const Group *group);
 // Only stores the raw result.
 Epilogue epilogue_raw(const Group *group);

@@ -3,6 +3,7 @@
 #include "base/hash.h"
 #include "cuda/prelude.h"
 #include "cuda/tactics.h"
+#include "cuda/tiling.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -14,6 +15,12 @@ enum { KIB = 1024, FINISH_THREADS = 256, VECTOR_BYTES = 16 };
 
 // More seldom helps, and would stay reserved in every context.
 static const int64_t most_vendor_workspace = 32 << 20;
+
+// The parameters of a config.
+typedef struct {
+    int32_t choice;        // among those that the library suggests, from 0
+    int32_t workspace_kib; // the most that it may take, with the raw result
+} Request;
 
 // What precedes the library's plan and the generated kernel's code.
 typedef struct {
@@ -70,7 +77,7 @@ void propose_choices(Device *device, const Vendor *vendor, const Group *group, d
     }
 }
 
-Request request_of(const Config *config) {
+static Request request_of(const Config *config) {
     Request request;
     memcpy(&request, config->parameters, sizeof request);
     return request;
@@ -86,9 +93,7 @@ static Dim raw_bytes(const Group *group) {
 }
 
 static int finish_width(const Group *group) {
-    const uint64_t multiples = (uint64_t)dim_divisor(group->domain.dims[group->domain.rank - 1]) |
-                               (uint64_t)(VECTOR_BYTES / dtype_size(raw_dtype(group)));
-    return (int)(multiples & -multiples);
+    return dividing_width(group->domain.dims[group->domain.rank - 1], VECTOR_BYTES / dtype_size(raw_dtype(group)));
 }
 
 static Dim finish_pieces(const Group *group) {
@@ -220,18 +225,17 @@ void *operand_address(const Operand *operand, const Call *call) {
         return NULL;
     if (operand->view.port == RAW_RESULT)
         return aligned_workspace(call);
-    return (char *)call->ports[operand->view.port] +
-           dim_eval(operand->view.offset, call->symbols, NULL) * dtype_size(operand->dtype);
+    return (char *)call->ports[operand->view.port] + size_in(call, operand->view.offset) * dtype_size(operand->dtype);
 }
 
 void *vendor_workspace(const Loaded *loaded, const Call *call) {
-    return loaded->plan.workspace ? aligned_workspace(call) + dim_eval(loaded->raw_bytes, call->symbols, NULL) : NULL;
+    return loaded->plan.workspace ? aligned_workspace(call) + size_in(call, loaded->raw_bytes) : NULL;
 }
 
 void finish_call(const Kernel *kernel, const Loaded *loaded, const Call *call) {
     if (!loaded->finish)
         return;
     const char *raw = aligned_workspace(call);
-    const GpuGrid grid = {{dim_eval(loaded->finish_blocks, call->symbols, NULL)}, FINISH_THREADS};
-    gpu_launch(kernel, call, loaded->finish, grid, (void *[]){(void *)&raw}, 1);
+    const GpuGrid grid = {{size_in(call, loaded->finish_blocks)}, FINISH_THREADS};
+    LAUNCH_WITH(kernel, call, loaded->finish, grid, (void *)&raw);
 }

@@ -23,16 +23,10 @@ extern const Vendor vendor_cublaslt, vendor_cudnn;
 
 // ---- Proposing ----
 
-// The parameters of a config.
-typedef struct {
-    int32_t choice;        // among those that the library suggests, from 0
-    int32_t workspace_kib; // the most that it may take, with the raw result
-} Request;
-
 // Proposes the library's first `count` choices, if it is installed.
 void propose_choices(Device *device, const Vendor *vendor, const Group *group, double operations, int count,
                      Proposals *proposals);
-Request request_of(const Config *config);
+// As Tactic.describe.
 void describe_request(const Config *config, Text *text);
 
 // ---- Building ----
@@ -62,10 +56,12 @@ typedef struct {
 // Also sets the kernel's workspace, and the bias's packing. Fails if the library is missing or is another version.
 // The plan's bytes point into `built`.
 Loaded load_with_library(Kernel *kernel, const Vendor *vendor, Bytes built);
+// As Tactic.pack, for a constant bias that the library wants in the result's type.
 void pack_bias(const Kernel *kernel, const Loaded *loaded, const void *dense, void *packed);
 
 // NULL for an operand that does not exist.
 void *operand_address(const Operand *operand, const Call *call);
+// NULL if the plan needs none.
 void *vendor_workspace(const Loaded *loaded, const Call *call);
 // Queues the generated epilogue, if there is one.
 void finish_call(const Kernel *kernel, const Loaded *loaded, const Call *call);

@@ -39,8 +39,7 @@ static void load(Kernel *kernel, Bytes built) {
 
 static void enqueue(const Kernel *kernel, const Call *call) {
     const State *state = kernel->state;
-    const GpuGrid grid = {{dim_eval(state->blocks, call->symbols, NULL)},
-                          pixel_tiles_threads(kernel->config.parameters)};
+    const GpuGrid grid = {{size_in(call, state->blocks)}, pixel_tiles_threads(kernel->config.parameters)};
     gpu_launch(kernel, call, state->function, grid, NULL, 0);
 }
 

@@ -20,11 +20,6 @@ int group_vector_width(const Group *group) {
     return ACCESS_BYTES / narrowest;
 }
 
-int dividing_width(Dim size, int limit) {
-    int64_t bits = dim_divisor(size) | limit;
-    return (int)(bits & -bits);
-}
-
 void proposals_add_distinct(Proposals *proposals, Config config) {
     for (int i = 0; i < proposals->configs.count; i++)
         if (memcmp(proposals->configs.items[i].parameters, config.parameters, sizeof config.parameters) == 0)

@@ -3,6 +3,7 @@
 
 #include "cuda/launch.h"
 #include "cuda/prelude.h"
+#include "cuda/tiling.h"
 
 extern const Tactic cuda_map_tactic, cuda_reduce_tactic, cuda_depthwise_tactic;
 
@@ -11,8 +12,6 @@ enum { SMALL_GROUP = 4096 };
 
 // How many elements of the group's narrowest large tensor fill a 16-byte access.
 int group_vector_width(const Group *group);
-// The largest power of two, up to `limit`, that always divides `size`.
-int dividing_width(Dim size, int limit);
 // Adds a config unless one with the same parameters is there.
 void proposals_add_distinct(Proposals *proposals, Config config);
 // Keeps the `count` configs with the lowest estimates among those from `first` on.

@@ -159,8 +159,8 @@ static void load(Kernel *kernel, Bytes built) {
 static void enqueue(const Kernel *kernel, const Call *call) {
     const State *state = kernel->state;
     const int threads = kernel->config.parameters[THREADS];
-    gpu_launch(kernel, call, state->function,
-               (GpuGrid){{divide_up(dim_eval(state->items, call->symbols, NULL), threads)}, threads}, NULL, 0);
+    gpu_launch(kernel, call, state->function, (GpuGrid){{divide_up(size_in(call, state->items), threads)}, threads},
+               NULL, 0);
 }
 
 static void describe(const Config *config, Text *text) {

@@ -5,7 +5,7 @@
 #include <math.h>
 #include <string.h>
 
-enum { MAX_TAPS = 125, MAX_PRODUCTS = 1500, MAX_EARLY_WEIGHTS = 110, BLOCK = 256, WARP = 32 };
+enum { MAX_TAPS = 125, MAX_OUTPUTS = 32, MAX_PRODUCTS = 1500, MAX_EARLY_WEIGHTS = 110, BLOCK = 256 };
 
 static int64_t channels_of(const Shape *image) { return image->dims[image->rank - 1].constant; }
 
@@ -48,9 +48,9 @@ Dim pixel_tiles_blocks(const Shape *image, const int32_t *parameters) {
     return dim_times(dim_mul(image->dims[0], pixel_tiles_parts(image, parameters)), channel_blocks(image, parameters));
 }
 
-// ---- The formula. Neighbouring pixels ask for the same inputs and weights, and sharing equal steps loads them once.
-// ----
+// ---- The formula ----
 
+// Neighbouring pixels ask for the same inputs and weights, which are loaded once since equal steps are shared.
 static Value convolve(Formula *formula, const Node *conv, const Dim *coordinates) {
     const Window *window = conv->attrs.product.window;
     const Value zero = formula_literal(formula, KILN_FLOAT32, (Scalar){0});
@@ -195,7 +195,7 @@ void pixel_tiles_propose(const Device *device, const PixelWork *work, Proposals 
     for (int width = widest; width >= max_i64(widest / 4, 1); width /= 2) {
         for (int i = 0; i < COUNT(tiles); i++) {
             const int outputs = width * tiles[i][0] * tiles[i][1];
-            if ((tiles[i][0] > 1 && image->rank < 4) || outputs > WARP ||
+            if ((tiles[i][0] > 1 && image->rank < 4) || outputs > MAX_OUTPUTS ||
                 (i && outputs * taps_of(work->conv) > MAX_PRODUCTS))
                 continue;
             Config config = {{width, tiles[i][0], tiles[i][1]}};

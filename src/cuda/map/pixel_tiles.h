@@ -5,12 +5,12 @@
 
 // The first parameters of a Config.
 enum {
-    TILE_WIDTH,
+    TILE_WIDTH, // a thread's tile has this many channels of rows x columns pixels
     TILE_ROWS,
     TILE_COLUMNS,
-    TILE_CHANNEL_THREADS,
+    TILE_CHANNEL_THREADS, // a block has this many threads along the channels, for each of PIXEL_THREADS tiles
     TILE_PIXEL_THREADS,
-    TILE_EARLY_CONSTANTS,
+    TILE_EARLY_CONSTANTS, // whether the weights are loaded while the previous kernel still runs
     TILE_PARAMETERS
 };
 
@@ -29,6 +29,7 @@ struct PixelWork {
 bool group_is_depthwise(const Group *group);
 // Adds the `count` most promising tilings.
 void pixel_tiles_propose(const Device *device, const PixelWork *work, Proposals *proposals, int count);
+// Defines all that the kernel takes from its prelude.
 void pixel_tiles_write(Prelude *prelude, const PixelWork *work, const int32_t *parameters);
 // How many blocks share the pixels of one sample.
 Dim pixel_tiles_parts(const Shape *image, const int32_t *parameters);

@@ -8,7 +8,7 @@ enum { WIDTH, ROW_THREADS, COLUMN_THREADS, SPLITS, METHOD }; // the parameters
 
 typedef enum { LOOPING, RESIDENT, RESIDENT_EARLY_CONSTANTS } Method;
 
-enum { WARP = 32, BLOCK = 256, MAX_BLOCK = 1024, MAX_SPLITS = 256, MAX_RESIDENT = 48, MAX_RESIDENT_NODES = 1536 };
+enum { BLOCK = 256, MAX_BLOCK = 1024, MAX_SPLITS = 256, MAX_RESIDENT = 48, MAX_RESIDENT_NODES = 1536 };
 enum { MAX_STATIC_SHARED = 48 * 1024 };
 
 typedef struct {
@@ -230,13 +230,6 @@ static Bytes build(Device *device, const Group *group, const Config *config, Are
 
 // ---- Proposals ----
 
-static int power_of_two_above(int64_t value, int limit) {
-    int power = 1;
-    while (power < value && power < limit)
-        power *= 2;
-    return power;
-}
-
 // Gives each thread about `steps_each` steps, as far as a block's size and the number of rows allow.
 static Config shape_block(const Device *device, const Rows *rows, int steps_each) {
     const int64_t tiles = max_i64(dim_typical(rows->row_tiles), 1),
@@ -244,10 +237,12 @@ static Config shape_block(const Device *device, const Rows *rows, int steps_each
     // A size without a profile may turn out far above its typical value.
     const int64_t steps =
         dim_upper_bound(rows->steps) == INT64_MAX ? max_i64(dim_typical(rows->steps), BLOCK) : dim_typical(rows->steps);
-    int row_threads =
-        rows->rows_are_adjacent ? power_of_two_above(tiles, tiles < WARP * multiprocessors ? 4 : WARP) : 1;
-    const int column_threads = power_of_two_above(divide_up(steps, steps_each),
-                                                  (tiles < multiprocessors ? MAX_BLOCK : 2 * BLOCK) / row_threads);
+    int row_threads = rows->rows_are_adjacent
+                          ? (int)min_i64(power_of_two_above(tiles), tiles < WARP * multiprocessors ? 4 : WARP)
+                          : 1;
+    const int most_threads = tiles < multiprocessors ? MAX_BLOCK : 2 * BLOCK;
+    const int column_threads =
+        (int)min_i64(power_of_two_above(divide_up(steps, steps_each)), most_threads / row_threads);
     while (row_threads * column_threads < WARP ||
            (row_threads * column_threads < BLOCK / 2 && tiles / row_threads >= 4 * multiprocessors))
         row_threads *= 2;
@@ -332,7 +327,7 @@ static void load(Kernel *kernel, Bytes built) {
 static void enqueue(const Kernel *kernel, const Call *call) {
     const State *state = kernel->state;
     const int32_t *parameters = kernel->config.parameters;
-    const int64_t blocks = divide_up(dim_eval(state->row_tiles, call->symbols, NULL), parameters[ROW_THREADS]);
+    const int64_t blocks = divide_up(size_in(call, state->row_tiles), parameters[ROW_THREADS]);
     for (int i = 0; i < state->n_stages; i++) {
         const bool passes_over_rows = i < state->n_stages - 1 || state->has_whole_outputs;
         GpuGrid grid = {{blocks, passes_over_rows ? parameters[SPLITS] : 1},

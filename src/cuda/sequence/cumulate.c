@@ -1,3 +1,4 @@
+// The tactic of kernels/sequence/cumulate.cu.
 #include "cuda/sequence/sequence.h"
 
 enum { TEAM }; // the one parameter: how many threads share a part of a row

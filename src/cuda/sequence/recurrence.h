@@ -28,13 +28,14 @@ typedef struct {
     GpuFunction *start_cells;
 } CellMemory;
 
-// The kernels' own.
+// As in cell.cuh.
 typedef struct {
     void *cells, *published, *arrivals;
     uint32_t counters;
 } Memory;
 
 Layer gpu_layer_of(const Group *group);
+// All that cell.cuh needs.
 Prelude layer_prelude(Arena *arena, const Layer *layer, const Exchange *exchange);
 // Sets the kernel's workspace, with `counters` words that start each run at 0.
 CellMemory cell_memory_load(Kernel *kernel, GpuModule *module, const Exchange *exchange, uint32_t counters);

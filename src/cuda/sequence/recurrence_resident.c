@@ -1,6 +1,7 @@
 // A recurrent layer as one kernel that keeps its weights in registers: see kernels/sequence/recurrence_resident.cu.
 #include "base/hash.h"
 #include "cuda/sequence/recurrence.h"
+#include "cuda/target.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -26,7 +27,6 @@ enum {
     PORTABLE_CLUSTER = 8,
     COUNTER_PITCH = 32, // words, so that each team's counter has a cache line
     PROPOSED = 5,       // of each span, but twice as many of the first that fits
-
 };
 
 typedef struct {
@@ -132,9 +132,7 @@ static int by_estimate(const void *a, const void *b) {
 }
 
 static bool can_use_tensor_cores(const GpuTarget *gpu, const Layer *layer) {
-    const DType dtype = layer_input(layer, RECURRENCE_WEIGHTS)->dtype;
-    return layer->hidden.constant % 2 == 0 &&
-           ((dtype == KILN_FLOAT16 && gpu->sm >= 75) || (dtype == KILN_BFLOAT16 && gpu->sm >= 80));
+    return layer->hidden.constant % 2 == 0 && target_has_half_mma(gpu, layer_input(layer, RECURRENCE_WEIGHTS)->dtype);
 }
 
 static void add_splits(const GpuTarget *gpu, const Layer *layer, Config config, Proposals *found) {

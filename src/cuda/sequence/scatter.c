@@ -1,3 +1,4 @@
+// The tactic of kernels/sequence/scatter.cu.
 #include "cuda/sequence/sequence.h"
 
 enum { THREADS = 256, COPIES = 4 };

@@ -3,27 +3,14 @@
 
 #include "cuda/launch.h"
 #include "cuda/prelude.h"
+#include "cuda/tiling.h"
 
 extern const Tactic cuda_scatter_tactic, cuda_cumulate_tactic, cuda_suppress_tactic;
 extern const Tactic cuda_sort_tactic, cuda_tuned_sort_tactic;
 extern const Tactic cuda_stepwise_recurrence_tactic, cuda_resident_recurrence_tactic;
 
-enum { WARP = 32 };
-
 // Roughly what one more dependent kernel costs.
 static const double LAUNCH_US = 1.5;
-
-static inline int64_t power_of_two_above(int64_t value) {
-    int64_t power = 1;
-    while (power < value && power <= INT64_MAX / 2)
-        power *= 2;
-    return power;
-}
-
-static inline int64_t clamp_i64(int64_t value, int64_t low, int64_t high) { return min_i64(max_i64(value, low), high); }
-
-// The value of a size in this call.
-static inline int64_t size_in(const Call *call, Dim size) { return dim_eval(size, call->symbols, NULL); }
 
 // Takes `bytes` from the end of a workspace, and returns where they start.
 static inline Dim workspace_take(Dim *workspace, Dim bytes) {
@@ -35,10 +22,6 @@ static inline Dim workspace_take(Dim *workspace, Dim bytes) {
 static inline void *workspace_at(const Call *call, Dim offset) {
     return (char *)call->workspace + size_in(call, offset);
 }
-
-// Launches function(Args, *extra...).
-#define LAUNCH_WITH(kernel, call, function, grid, ...) \
-    gpu_launch(kernel, call, function, grid, (void *[]){__VA_ARGS__}, COUNT(((void *[]){__VA_ARGS__})))
 
 // Defines `void name(const Args &args, Index at, <compute type> &value)`, which reads a dense tensor of the group.
 void prelude_reader(Prelude *prelude, const char *name, const Node *node);

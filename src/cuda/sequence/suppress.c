@@ -1,8 +1,9 @@
+// The tactic of kernels/sequence/suppress.cu.
 #include "cuda/sequence/sequence.h"
 
 enum { THREADS = 1024, SCREEN_THREADS = 256, BOX_BYTES = 16, SLAB = 1024 };
 
-// The kernels' own.
+// As in the kernels.
 typedef struct {
     void *boxes, *counts;
 } Kept;

@@ -7,7 +7,7 @@
 // team's memory; rows_N(), where in that memory a lane's row of each step is; and finish_N(), the epilogue.
 #include "prelude.cuh"
 
-#include "ptx/hopper.cuh"
+#include "ptx/mma.cuh"
 
 constexpr int TEAM_THREADS = 32 * TEAM_WARPS, THREADS = TEAMS * TEAM_THREADS;
 

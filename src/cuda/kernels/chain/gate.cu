@@ -8,8 +8,8 @@
 constexpr int WARPS = GATE_THREADS / 32;
 constexpr int ROWS_EACH = (HIDDEN + WARPS - 1) / WARPS;            // of the first layer, for a warp
 constexpr int VECTORS_EACH = (CHANNELS / SQUEEZE_WIDTH + 31) / 32; // of one row, for a lane
-constexpr int ADDERS =
-    GATE_THREADS < 2 * CHANNELS ? 1 : GATE_THREADS / CHANNELS; // threads that share a channel's parts
+// The threads that share a channel's parts.
+constexpr int ADDERS = GATE_THREADS < 2 * CHANNELS ? 1 : GATE_THREADS / CHANNELS;
 constexpr int CHANNELS_EACH = (CHANNELS + GATE_THREADS - 1) / GATE_THREADS;
 
 KERNEL(GATE_THREADS) gate(GRID_CONSTANT Args args) {

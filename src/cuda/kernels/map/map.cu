@@ -1,5 +1,4 @@
-// Maps, views and pools. Each thread makes one tile of the outputs, and a few more make the elements that are left
-// over.
+// Maps, views and pools. Each thread makes one tile of the outputs, and a few more make the elements left over.
 #include "prelude.cuh" // THREADS, TILES, LEFT_OVER, make_tile(), make_element()
 
 KERNEL(THREADS) map(GRID_CONSTANT Args args) {
