@@ -88,6 +88,16 @@ def test_a_gate_may_pool_its_channels_in_another_order(cuda, monkeypatch):
     check_model(make_model(net.nodes, feeds, constants=net.constants), feeds, cuda)
 
 
+def test_a_layer_that_reads_only_padding_makes_no_gate(cuda, monkeypatch):
+    monkeypatch.setenv("KILN_TACTIC", "gate")
+    net = Net()
+    x = net.conv("x", 8, 16, [1, 1])
+    squeezed = net.silu(net.conv(net.add("GlobalAveragePool", x), 16, 4, [1, 1], pads=[1] * 4, strides=[3, 3]))
+    net.conv(net.add("Mul", x, net.add("Sigmoid", net.conv(squeezed, 4, 16, [1, 1]))), 16, 8, [1, 1])
+    feeds = {"x": noise(2, 8, 6, 6)}
+    check_model(make_model(net.nodes, feeds, constants=net.constants), feeds, cuda)
+
+
 @pytest.mark.parametrize(("channels", "hidden", "precision"), [(672, 28, "fp16"), (10, 3, "fp32")])
 def test_a_gate_with_a_residual(check, channels, hidden, precision):
     net = Net()
