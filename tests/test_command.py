@@ -279,6 +279,13 @@ def test_a_saved_engine_warns_of_build_options(words):
     assert re.search(f"{name} .*is ignored", kiln("build", "e", "-o", "again", f"--{name}", value).stderr)
 
 
+def test_reading_samples_repeats_no_message():
+    flags = ["--precision", "int8", "--calibration", DIGITS / "images.npy", "--verbose"]
+    kiln("build", MODEL, "-o", "e")
+    log = kiln("build", "e", "-o", "again", *flags).stderr
+    assert (log.count("precision int8 is ignored"), log.count("phases:")) == (1, 1)
+
+
 def test_disable_may_be_repeated():
     description = kiln("inspect", MODEL, "--json", "--disable", "fuse", "--disable", "chains").stdout
     assert json.loads(description)["options"]["disable"] == "fuse,chains"

@@ -81,13 +81,8 @@ static void warn_of_ignored(const Opening *opening, const char *what) {
                 "%s is ignored, since a saved engine keeps the options that it was built with", what);
 }
 
-static void read_saved(Opening *opening, Bytes bytes) {
-    kiln_status status;
-    CATCH(status, opening->file = engine_file_read(opening->arena, bytes, opening->threads));
-    if (status)
-        fail_with(status_prefix(status, "%s", opening->name));
+static void warn_of_build_options(const Opening *opening) {
     const Recipe *asked = opening->options->recipe;
-    recipe_add_custom(opening->file.recipe, asked);
     for (int i = 0; i < asked->settings.count; i++) {
         const Setting *setting = &asked->settings.items[i];
         if (!has_setting(opening->file.recipe, setting))
@@ -100,6 +95,16 @@ static void read_saved(Opening *opening, Bytes bytes) {
         warn_of_ignored(opening, "layer-precision");
     if (request->next_sample || request->cache.size)
         warn_of_ignored(opening, "calibration");
+}
+
+static void read_saved(Opening *opening, Bytes bytes) {
+    kiln_status status;
+    CATCH(status, opening->file = engine_file_read(opening->arena, bytes, opening->threads));
+    if (status)
+        fail_with(status_prefix(status, "%s", opening->name));
+    recipe_add_custom(opening->file.recipe, opening->options->recipe);
+    if (!opening->options->interface_only)
+        warn_of_build_options(opening);
 }
 
 // Why the saved choices do not serve.
@@ -147,6 +152,9 @@ static kiln_engine *open_engine(const char *path, Bytes bytes, const kiln_option
     kiln_options defaults = {.recipe = recipe_create(arena)};
     Opening opening = {arena, options ? options : &defaults};
     opening.log = arena_copy(arena, &opening.options->log, sizeof(Log));
+    // Reading an interface has no phases or layers to report.
+    if (opening.options->interface_only && opening.log->level > KILN_LOG_WARNING)
+        opening.log->level = KILN_LOG_WARNING;
     opening.threads = opening.options->threads ? opening.options->threads : threads_available();
     opening.name = path ? arena_format(arena, "\"%s\"", path) : "the data";
     if (path)
