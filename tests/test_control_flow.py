@@ -1,9 +1,10 @@
 """Branches, loops and sizes that depend on data, as the runtime follows them."""
 
 import numpy as np
+import onnx
 import pytest
 from helpers import assert_outputs_match, make_model, node, noise, reference, value_info
-from onnx import helper
+from onnx import helper, numpy_helper
 
 import kilnrt
 
@@ -79,3 +80,25 @@ def test_a_size_from_the_data_is_checked(device):
         with pytest.raises(kilnrt.Error, match=r'node "fold" \(Reshape\)'):
             engine.run({"x": noise(6), "shape": np.array(shape)})
     assert engine.run({"x": noise(6), "shape": np.array([-1, 2])})["y"].shape == (3, 2)
+
+
+def test_a_size_in_a_branch_may_be_negative_outside_it(device):
+    filled = body([node("ConstantOfShape", "rest", "zeros"), node("Shape", "zeros", "a")], {}, "a")
+    nodes = [
+        node("Shape", "x", "size"),
+        node("Sub", "size five", "rest"),
+        node("Greater", "rest zero", "c"),
+        node("If", "c", "chosen", then_branch=filled, else_branch=body([node("Neg", "rest", "b")], {}, "b")),
+        node("Slice", "x zero rest"),
+    ]
+    model = make_model(nodes, {"x": ("n",)}, "chosen y", {"five": [5], "zero": [0]})
+    check_runs(model, device, [{"x": noise(3)}, {"x": noise(7)}])
+
+
+def test_an_old_branch_lists_its_weights_as_inputs(device):
+    shifted = body([node("Add", "x w", "a")], {"w": (2,)}, "a")
+    shifted.initializer.append(numpy_helper.from_array(noise(2), "w"))
+    branch = node("If", "c", then_branch=shifted, else_branch=body([node("Neg", "x", "b")], {}, "b"))
+    model = onnx.load_from_string(make_model([branch], {"c": (bool, ()), "x": (2,)}, opset=8))
+    model.ir_version = 3
+    check_runs(model.SerializeToString(), device, [{"c": np.array(c), "x": noise(2)} for c in (True, False)])

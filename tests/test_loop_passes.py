@@ -172,3 +172,17 @@ def test_a_counted_loop_has_outputs_of_known_size(cell):
 @pytest.mark.parametrize("cell", ["gru", "other"])
 def test_loops_in_half_precision(device, cell):
     check_model(as_loop(cell), feeds_of(4, 3), device, tolerance=1e-2, precision="fp16")
+
+
+def test_a_loop_of_no_steps_does_not_read_its_first_row(device):
+    nodes = [
+        node("Gather", "x origin", "first"),
+        node("Exp", "first", "large"),
+        node("Add", "total large", "next"),
+        node("Identity", "go", "again"),
+    ]
+    body = graph(nodes, {"i": (np.int64, []), "go": (bool, []), "total": [3]}, ["again", "next"])
+    outer = [node("Shape", "x", "steps", end=1), node("Loop", ["steps", "", "start"], body=body)]
+    model = make_model(outer, {"x": ["t", 3]}, constants={"origin": 0, "start": noise(3)})
+    for steps in (0, 2):
+        check_model(model, {"x": noise(steps, 3)}, device)

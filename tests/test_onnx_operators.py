@@ -402,3 +402,57 @@ def test_old_scan_with_lengths(device):
         sums = feeds["first"][item] + feeds["x"][item, :length][::-1].cumsum(0)
         np.testing.assert_allclose(y["total"][item], sums[-1], atol=1e-6)
         np.testing.assert_allclose(y["all"][item], np.pad(-sums, [(0, 3 - length), (0, 0)]), atol=1e-6)
+
+
+@pytest.mark.parametrize("bounds", ["one end", "one last", "far end"])
+def test_a_long_chain_of_slices_of_a_dynamic_axis(bounds, device):
+    nodes = [node("Slice", f"x{i} {bounds}", f"x{i + 1}") for i in range(30)]
+    model = make_model(nodes, {"x0": ["n"]}, constants={"one": [1], "last": [-1], "far": [-50], "end": [END]})
+    check_sizes(model, [{"x0": noise(n)} for n in (100, 7, 61)], device)
+
+
+def test_repeated_differences_along_a_dynamic_axis(device):
+    nodes = []
+    for i in range(8):
+        later, earlier = node("Slice", f"x{i} one end", f"later{i}"), node("Slice", f"x{i} zero last", f"earlier{i}")
+        nodes += [later, earlier, node("Sub", f"later{i} earlier{i}", f"x{i + 1}")]
+    model = make_model(nodes, {"x0": ["n"]}, constants={"zero": [0], "one": [1], "last": [-1], "end": [END]})
+    check_sizes(model, [{"x0": noise(n)} for n in (20, 3, 9)], device)
+
+
+def test_a_size_may_grow_past_64_bits_as_a_float(device):
+    nodes = [node("Shape", "x", "size"), node("Cast", "size", "f0", to=TensorProto.FLOAT)]
+    nodes += [node("Mul", f"f{i} million", f"f{i + 1}") for i in range(4)]
+    model = make_model([*nodes, node("Less", "million f4")], {"x": ["n"]}, constants={"million": np.float32(1e6)})
+    check_sizes(model, [{"x": noise(n)} for n in (0, 3)], device)
+
+
+@pytest.mark.parametrize(
+    ("operator", "x"),
+    [
+        (node("ReduceMean", "x"), np.int32([2**30 + 5, 2**30 + 7])),
+        (node("LpNormalization", "x"), np.float32([[1, np.nan, 2], [0, 0, 0]])),
+        (node("Pad", ["x", "none", "", "none"]), np.float32([1, 2])),
+    ],
+    ids=["a mean whose sum wraps", "a norm of NaN", "no axes to pad"],
+)
+def test_edge_values(operator, x, device):
+    check_sizes(make_model([operator], {"x": x}, constants={"none": np.int64([])}), [{"x": x}], device)
+
+
+@pytest.mark.parametrize(
+    ("operator", "words"),
+    [
+        (node("MatMul", "x bytes"), "one type, but they are int32 and int8"),
+        (node("ScatterElements", "x x bytes"), "one type, but they are int32 and int8"),
+        (node("Gather", "x yes"), "indices must be integers, but are bool"),
+        (node("Cast", "x"), 'attribute "to" is missing'),
+        (node("SplitToSequence", "x one"), "the sum of the parts"),
+        (node("Tile", "x huge"), "a size overflows"),
+    ],
+    ids=lambda value: getattr(value, "op_type", ""),
+)
+def test_an_invalid_node_is_refused_by_name(operator, words):
+    constants = {"bytes": np.ones((2, 2), np.int8), "yes": [True], "one": [1], "huge": [END, END]}
+    with pytest.raises(kilnrt.Error, match=rf'^node "y" \({operator.op_type}\): .*{words}'):
+        kilnrt.build(make_model([operator], {"x": (np.int32, [2, 2])}, constants=constants), "cpu")

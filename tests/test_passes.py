@@ -214,3 +214,15 @@ def test_a_pass_can_be_turned_off(name):
     engine = kilnrt.build(model, device="cpu", disable=name)
     assert_outputs_match(engine.run(feeds), kilnrt.build(model, device="cpu").run(feeds))
     assert kinds(engine)["attention"] == (name not in ("raise-attention", "passes"))
+
+
+def test_a_slice_of_a_reduced_axis_leaves_the_reduction_whole(device):
+    nodes = [
+        node("Shape", "x", "rows", end=1),
+        node("Div", "rows hundred", "end"),
+        node("ReduceSum", "x one", "sums"),
+        node("Slice", "sums zero end one"),
+    ]
+    model = make_model(nodes, {"x": ["n", 4]}, constants={"hundred": [100], "zero": [0], "one": [1]})
+    for rows in (3, 100):
+        check_model(model, {"x": noise(rows, 4)}, device)

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 
 import numpy as np
+import onnx
 import pytest
 from helpers import ROOT, kiln, make_model, node, noise, relative_error
 
@@ -22,10 +23,10 @@ def plugin(tmp_path_factory):
     return compile_plugin(tmp_path_factory.mktemp("plugin"), "cc", "-fPIC", EXAMPLE / "distances.c", "-lm")
 
 
-def distances_model(second="b", dtype=np.float32, **attributes):
+def distances_model(second="b", dtype=np.float32, op="Distances", **attributes):
     nodes = [
         node("Transpose", "columns", "a"),
-        node("Distances", ["a", second], "d", domain="example", name="pairs", **attributes),
+        node(op, ["a", second], "d", domain="example", name="pairs", **attributes),
         node("Neg", "d"),
     ]
     return make_model(nodes, {"columns": (dtype, ("depth", "n"))}, constants={"b": noise(5, 3)})
@@ -61,6 +62,26 @@ def test_a_plugin_gets_its_attributes_and_one_input_twice(plugin):
     engine = kilnrt.build(distances_model("a", squared=1), "cpu", plugins=[plugin])
     columns = noise(3, 6)
     assert relative_error(engine.run({"columns": columns})["y"], -(expected(columns, columns.T) ** 2)) < 1e-5
+
+
+def with_function(model, nodes, **options):
+    proto = onnx.load_from_string(model)
+    proto.functions.append(
+        onnx.helper.make_function("example", inputs=["p", "q"], outputs=["r"], nodes=nodes, opset_imports=[], **options)
+    )
+    return proto.SerializeToString()
+
+
+def test_a_plugin_comes_before_a_function_that_is_not_supported(plugin):
+    model = with_function(distances_model(), [node("Unheard", "p q", "r")], fname="Distances")
+    check_every_shape(kilnrt.build(model, "cpu", plugins=[plugin]))
+
+
+def test_a_plugin_in_a_function_goes_without_an_attribute_that_the_caller_leaves_out(plugin):
+    inner = node("Distances", "p q", "r", domain="example")
+    inner.attribute.add(name="squared", ref_attr_name="squared", type=onnx.AttributeProto.INT)
+    model = with_function(distances_model(op="Outer"), [inner], fname="Outer", attributes=["squared"])
+    check_every_shape(kilnrt.build(model, "cpu", plugins=[plugin]))
 
 
 def test_a_plugin_keeps_its_types_in_low_precision(plugin):

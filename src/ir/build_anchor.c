@@ -13,9 +13,17 @@ static void check_rank(Graph *g, const Node *node, const char *role, int least, 
 }
 
 static void check_types(Graph *g, const Node *a, const Node *b) {
-    if (dtype_accumulator(a->dtype) != dtype_accumulator(b->dtype))
+    if (dtype_compute(a->dtype) != dtype_compute(b->dtype))
         graph_fail(g, KILN_BAD_MODEL, "the operands must have one type, but they are %s and %s", dtype_name(a->dtype),
                    dtype_name(b->dtype));
+}
+
+static bool is_byte_integer(const Node *node) { return dtype_is_integer(node->dtype) && dtype_size(node->dtype) == 1; }
+
+// Signed bytes may be multiplied with unsigned ones.
+static void check_factors(Graph *g, const Node *a, const Node *b) {
+    if (!is_byte_integer(a) || !is_byte_integer(b))
+        check_types(g, a, b);
 }
 
 static DType product_type(Graph *g, DType dtype) {
@@ -37,8 +45,7 @@ Node *build_scatter(Graph *g, Node *data, Node *updates, Node *const *indices, C
     int rank = data->shape.rank;
     Node *in[2 + MAX_RANK] = {data, updates};
     for (int axis = 0; axis < rank; axis++) {
-        if (!dtype_is_integer(indices[axis]->dtype))
-            graph_fail(g, KILN_BAD_MODEL, "indices must be integers, but are %s", dtype_name(indices[axis]->dtype));
+        check_indices(g, indices[axis]);
         in[2 + axis] = build_broadcast(g, indices[axis], &updates->shape);
     }
     return fold_or_insert(g, OP_SCATTER, data->dtype, &data->shape, in, 2 + rank, (Attrs){.indexed = {mode, combine}});
@@ -169,7 +176,7 @@ Node *build_matmul(Graph *g, Node *a, Node *b) {
     static const char rule[] = "the inner sizes must be equal";
     check_rank(g, a, "the first operand", 2, MAX_RANK);
     check_rank(g, b, "the second operand", 2, MAX_RANK);
-    check_types(g, a, b);
+    check_factors(g, a, b);
     int a_last = a->shape.rank - 1, b_last = b->shape.rank - 1;
     Dim rows = a->shape.dims[a_last - 1], columns = b->shape.dims[b_last];
     Dim depth = agree_on_size(g, a->shape.dims[a_last], b->shape.dims[b_last - 1], rule);
@@ -212,7 +219,7 @@ Node *build_conv(Graph *g, Node *x, Node *w, const Window *window, int64_t group
                  const Dim *spatial) {
     Shape shape = windowed_shape(g, x, window, spatial);
     check_rank(g, w, "the weights", shape.rank, shape.rank);
-    check_types(g, x, w);
+    check_factors(g, x, w);
     if (groups < 1)
         graph_fail(g, KILN_BAD_MODEL, "the number of groups must be positive, but is %" PRId64, groups);
     int last = shape.rank - 1;

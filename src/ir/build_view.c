@@ -363,6 +363,11 @@ Node *build_concat(Graph *g, Node *const *pieces, int count, int axis) {
 
 // ---- Gather ----
 
+void check_indices(Graph *g, const Node *indices) {
+    if (!dtype_is_integer(indices->dtype))
+        graph_fail(g, KILN_BAD_MODEL, "indices must be integers, but are %s", dtype_name(indices->dtype));
+}
+
 int gather_passed_axis(Node *index) {
     const Node *line = unbroadcast(index), *iota = line->op == OP_RESHAPE ? line->in[0] : line;
     for (int axis = 0; iota->op == OP_IOTA && axis < line->shape.rank; axis++)
@@ -411,8 +416,7 @@ Node *build_gather(Graph *g, Node *data, Node *const *indices, IndexMode mode) {
         return data;
     Shape shape = {0};
     for (int axis = 0; axis < rank; axis++) {
-        if (!dtype_is_integer(indices[axis]->dtype))
-            graph_fail(g, KILN_BAD_MODEL, "indices must be integers, but are %s", dtype_name(indices[axis]->dtype));
+        check_indices(g, indices[axis]);
         shape = build_common_shape(g, &shape, &indices[axis]->shape);
     }
     Node *in[1 + MAX_RANK] = {data};
@@ -491,6 +495,7 @@ static Node *without_repeats(Graph *g, Node *indices) {
 }
 
 Node *build_take(Graph *g, Node *data, Node *indices, int axis, IndexMode mode) {
+    check_indices(g, indices);
     Shape shape = {0}, placed = {0};
     for (int i = 0; i < data->shape.rank; i++)
         for (int j = 0; j < (i == axis ? indices->shape.rank : 1); j++) {

@@ -11,3 +11,5 @@ Node *share_or_insert(Graph *g, const Node *wanted);
 const Dim *fold_symbolically(Graph *g, const Node *node);
 // Of two sizes that each run must find equal, the one to go on with.
 Dim agree_on_size(Graph *g, Dim a, Dim b, const char *message);
+// Fails unless they are integers.
+void check_indices(Graph *g, const Node *indices);

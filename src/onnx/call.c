@@ -97,8 +97,21 @@ Dim call_value(const Call *c, int index, int64_t min, Dim fallback) {
     return x ? call_values_of(c, emit_scalar(c->g, x), min).items[0] : fallback;
 }
 
+typedef struct {
+    Dim size;
+    const Graph *graph;
+} SizeKey;
+
+void call_note_size(const Call *c, Dim size) {
+    if (!dim_is_constant(size))
+        table_put(c->im->sizes, &(SizeKey){size, c->g}, sizeof(SizeKey), c->im);
+}
+
 Dim call_is_negative(const Call *c, Dim value) {
-    return table_get(c->im->sizes, &value, sizeof value) ? dim_of(0) : dim_less(value, dim_of(0));
+    for (const Scope *scope = c->scope; scope; scope = scope_parent(scope))
+        if (table_get(c->im->sizes, &(SizeKey){value, scope->g}, sizeof(SizeKey)))
+            return dim_of(0);
+    return dim_less(value, dim_of(0));
 }
 
 Shape call_shape(const Call *c, DimList sizes) {

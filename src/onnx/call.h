@@ -57,7 +57,9 @@ DimList call_values(const Call *c, int index, const char *attribute, int64_t min
 Dim call_value(const Call *c, int index, int64_t min, Dim fallback);
 // Requires that no size is negative.
 Shape call_shape(const Call *c, DimList sizes);
-// 1 where the value is negative. It knows that a tensor's size never is, whatever its expression may suggest.
+// A tensor has this size, so it is not negative wherever the tensor's graph runs, whatever its expression may suggest.
+void call_note_size(const Call *c, Dim size);
+// 1 where the value is negative, which a noted size never is.
 Dim call_is_negative(const Call *c, Dim value);
 // The value, which must be known while building. `what` is for the message.
 int64_t call_static(const Call *c, Dim value, const char *what);

@@ -75,7 +75,7 @@ FloatList attr_floats(const Call *c, const char *name) {
 int attr_axis(const Call *c, int64_t fallback, int rank) { return call_axis(c, attr_int(c, "axis", fallback), rank); }
 
 DType attr_dtype(const Call *c, const char *name, DType fallback) {
-    int64_t code = attr_int(c, name, 0);
+    int64_t code = fallback ? attr_int(c, name, 0) : attr_needed(c, name, ATTRIBUTE_INT)->i;
     if (code == 0 && fallback)
         return fallback;
     if (dtype_is_valid(code))

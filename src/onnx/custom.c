@@ -88,10 +88,14 @@ static PluginUse *describe_use(const Call *c, const kiln_plugin_operator *custom
     const AttributeList *declared = &c->node->attributes;
     kiln_plugin_attribute *attributes = NEW_ARRAY(arena, kiln_plugin_attribute, declared->count);
     PluginUse *use = NEW(arena, PluginUse);
-    *use = (PluginUse){custom, attributes, declared->count, c->n_out};
+    *use = (PluginUse){custom, attributes, 0, c->n_out};
     use->hash = hash_string(hash_string((uint64_t)c->n_out, c->node->domain), custom->name);
-    for (int i = 0; i < declared->count; i++)
-        attributes[i] = convert_attribute(c, &declared->items[i], &use->hash);
+    for (int i = 0; i < declared->count; i++) {
+        const OnnxAttribute *attribute = &declared->items[i];
+        // In a function, it may refer to one that the caller leaves out.
+        if (attr_find(c, attribute->name, (AttributeKind)attribute->kind))
+            attributes[use->n_attributes++] = convert_attribute(c, attribute, &use->hash);
+    }
     return use;
 }
 

@@ -177,19 +177,15 @@ static void define_inputs(Scope *scope, const OnnxGraph *graph, const OnnxSource
     Edge edge = {scope->im, source, table_create(arena), table_create(arena), table_create(arena)};
     for (int i = 0; i < source->n_ranges; i++)
         table_put_string(edge.ranges, source->ranges[i].input, (void *)&source->ranges[i]);
-    // An input with an initializer is a weight: older exporters list them all.
-    Table *weights = table_create(arena);
-    for (int i = 0; i < graph->initializers.count; i++)
-        table_put_string(weights, graph->initializers.items[i]->name, graph->initializers.items[i]);
     for (int i = 0; i < graph->inputs.count; i++)
-        if (!table_get_string(weights, graph->inputs.items[i].name))
+        if (!graph->inputs.items[i].is_weight)
             add_inlets(&edge, &graph->inputs.items[i]);
     build_inlets(&edge);
     check_range_names(&edge);
     Node *const *parts = scope->g->inputs.items;
     for (int i = 0; i < graph->inputs.count; i++) {
         const OnnxDeclaration *input = &graph->inputs.items[i];
-        if (!table_get_string(weights, input->name))
+        if (!input->is_weight)
             scope_define(scope, input->name, input_value(scope->g, &input->type, &parts));
     }
 }
@@ -223,6 +219,21 @@ static void define_outputs(Import *im, const OnnxGraph *graph, const OnnxValue *
     im->model->output_names = names.items;
 }
 
+// Sizes know nothing of nodes, so the failure of their arithmetic is given the node's name here.
+static const OnnxValue *lower_graph(Scope *scope, const OnnxGraph *graph) {
+    static const char named[] = "node \"";
+    const OnnxValue *volatile outputs = NULL;
+    kiln_status status;
+    CATCH(status, outputs = scope_lower(scope, graph));
+    if (!status)
+        return outputs;
+    const Origin *origin = scope->im->origin;
+    if (origin && kiln_status_code(status) == KILN_UNSUPPORTED &&
+        strncmp(kiln_status_message(status), named, strlen(named)) != 0)
+        status = status_prefix(status, "node \"%s\" (%s)", origin->name, origin->op_type);
+    fail_with(status);
+}
+
 void onnx_import(Model *model, const OnnxSource *source) {
     Arena *arena = arena_create(model->arena);
     Import im = {.model = model, .arena = arena, .sizes = table_create(arena)};
@@ -233,6 +244,6 @@ void onnx_import(Model *model, const OnnxSource *source) {
     onnx_check_operators(&im, onnx);
     Scope *scope = scope_create(&im, model->main, onnx->opset);
     define_inputs(scope, onnx->graph, source);
-    define_outputs(&im, onnx->graph, scope_lower(scope, onnx->graph));
+    define_outputs(&im, onnx->graph, lower_graph(scope, onnx->graph));
     arena_destroy(arena);
 }

@@ -35,7 +35,7 @@ typedef struct {
     int depth;
 } Survey;
 
-const OnnxRule *onnx_find_rule(const Import *im, const OnnxNode *node, int64_t opset) {
+static const OnnxRule *find_rule(const Import *im, const OnnxNode *node, int64_t opset) {
     const RuleList *rows = table_get_string(im->rules, node->op_type);
     const OnnxRule *best = NULL;
     for (int i = 0; rows && i < rows->count; i++) {
@@ -51,9 +51,15 @@ static uint64_t function_key(const char *domain, const char *name, const char *o
     return hash_string(hash_string(hash_string(0, domain), name), overload);
 }
 
-const OnnxFunction *onnx_find_function(const Import *im, const OnnxNode *node) {
+OnnxMeaning onnx_find_meaning(const Import *im, const OnnxNode *node, int64_t opset) {
+    const kiln_plugin_operator *custom = onnx_find_custom(im, node);
+    if (custom)
+        return (OnnxMeaning){.custom = custom};
     uint64_t key = function_key(node->domain, node->op_type, node->overload);
-    return table_get(im->functions, &key, sizeof key);
+    const OnnxFunction *function = table_get(im->functions, &key, sizeof key);
+    const OnnxRule *rule = find_rule(im, node, opset);
+    // A model may carry its own definition of a standard operator, for runtimes that lack it.
+    return function && (!rule || *node->domain) ? (OnnxMeaning){.function = function} : (OnnxMeaning){.rule = rule};
 }
 
 static void index_rules(Import *im) {
@@ -130,10 +136,10 @@ static int64_t survey_graph(Survey *survey, const OnnxGraph *graph, int64_t opse
     int64_t size = graph->nodes.count;
     for (int i = 0; i < graph->nodes.count; i++) {
         const OnnxNode *node = graph->nodes.items[i];
-        const OnnxFunction *function = onnx_find_function(survey->im, node);
-        if (function)
-            size += survey_function(survey, function, opset);
-        else if (!onnx_find_rule(survey->im, node, opset) && !onnx_find_custom(survey->im, node))
+        OnnxMeaning meaning = onnx_find_meaning(survey->im, node, opset);
+        if (meaning.function)
+            size += survey_function(survey, meaning.function, opset);
+        else if (!meaning.rule && !meaning.custom)
             add_missing(survey, node, opset);
         for (int j = 0; j < node->attributes.count; j++)
             if (node->attributes.items[j].graph)

@@ -59,6 +59,12 @@ ONNX_FAMILIES(DECLARE_FAMILY)
 
 // Fills im->rules and im->functions, and fails with a list of all the operators in the model that are in neither.
 void onnx_check_operators(Import *im, const OnnxModel *onnx);
-// These return NULL if there is none.
-const OnnxRule *onnx_find_rule(const Import *im, const OnnxNode *node, int64_t opset);
-const OnnxFunction *onnx_find_function(const Import *im, const OnnxNode *node);
+
+// What lowers a node. One member at most is set.
+typedef struct {
+    const kiln_plugin_operator *custom;
+    const OnnxFunction *function;
+    const OnnxRule *rule;
+} OnnxMeaning;
+
+OnnxMeaning onnx_find_meaning(const Import *im, const OnnxNode *node, int64_t opset);

@@ -88,10 +88,12 @@ void onnx_order_graph(Arena *arena, OnnxGraph *graph) {
     Arena *scratch = arena_create(arena);
     Ordering o = {arena, scratch, graph, table_create(scratch), table_create(scratch)};
     o.stack = NEW_ARRAY(scratch, Entry *, count);
-    for (int i = 0; i < graph->inputs.count; i++)
-        table_put_string(o.others, graph->inputs.items[i].name, &o);
     for (int i = 0; i < graph->initializers.count; i++)
         table_put_string(o.others, graph->initializers.items[i]->name, &o);
+    for (int i = 0; i < graph->inputs.count; i++)
+        graph->inputs.items[i].is_weight = table_get_string(o.others, graph->inputs.items[i].name);
+    for (int i = 0; i < graph->inputs.count; i++)
+        table_put_string(o.others, graph->inputs.items[i].name, &o);
     Entry *entries = NEW_ARRAY(scratch, Entry, count);
     for (int i = 0; i < count; i++)
         add_entry(&o, &entries[i], graph->nodes.items[i]);

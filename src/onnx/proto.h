@@ -45,6 +45,7 @@ typedef struct {
 typedef struct {
     const char *name;
     OnnxType type;
+    bool is_weight; // an input that has an initializer
 } OnnxDeclaration;
 
 typedef struct OnnxGraph OnnxGraph;
@@ -109,7 +110,8 @@ typedef struct {
 
 // The default domain is always "". Names go in `names`, so that they may outlive the rest.
 OnnxModel *onnx_parse(Arena *arena, Arena *names, Bytes bytes);
-// Sorts the nodes, drops the unused ones and lists the free names. The graphs in its attributes must be done already.
+// Sorts the nodes, drops the unused ones, lists the free names and marks the inputs that are weights. The graphs in its
+// attributes must be done already.
 void onnx_order_graph(Arena *arena, OnnxGraph *graph);
 
 // What decoding needs to reach external data.

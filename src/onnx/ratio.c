@@ -53,9 +53,12 @@ static Dim ratio_truncate(Ratio a) {
 
 static bool is_power_of_two(Dim a) { return dim_is_constant(a) && a.constant > 0 && !(a.constant & (a.constant - 1)); }
 
-static bool is_moderate(Ratio a) {
-    return a.numerator.constant >= -MAX_NUMERATOR && a.numerator.constant <= MAX_NUMERATOR &&
-           a.denominator.constant <= MAX_NUMERATOR;
+// Whether float32 holds each of its numbers, which also keeps a product of two from overflowing.
+static bool is_moderate(Dim a) {
+    for (int i = 0; a.poly && i < a.poly->n_terms; i++)
+        if (!is_moderate(dim_of(a.poly->terms[i].coefficient)))
+            return false;
+    return a.constant >= -MAX_NUMERATOR && a.constant <= MAX_NUMERATOR;
 }
 
 static bool unary_ratio(const Node *node, Ratio a, Ratio *ratio) {
@@ -101,7 +104,8 @@ static bool map_ratio(Search *search, const Node *node, int64_t index, Ratio *ra
     if (node->n_in > COUNT(in) || (node->dtype != KILN_BOOL && dtype_size(node->dtype) < (int)sizeof(float)))
         return false;
     for (int i = 0; i < node->n_in; i++)
-        if (!search_ratio(search, node->in[i], index, &in[i]) || !is_moderate(in[i]))
+        if (!search_ratio(search, node->in[i], index, &in[i]) || !is_moderate(in[i].numerator) ||
+            !is_moderate(in[i].denominator))
             return false;
     return node->n_in == 1 ? unary_ratio(node, in[0], ratio) : binary_ratio(node, in[0], in[1], ratio);
 }

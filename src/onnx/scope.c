@@ -35,6 +35,10 @@ Scope *scope_nest(Scope *outer, Closure *closure, Graph *body) {
     return scope;
 }
 
+const Scope *scope_parent(const Scope *scope) {
+    return scope->outer || !scope->caller ? scope->outer : scope->caller->scope;
+}
+
 static void bind_name(Scope *scope, const char *name, Binding binding) {
     table_put_string(scope->names, name, arena_copy(scope->im->arena, &binding, sizeof binding));
 }
@@ -156,17 +160,31 @@ static const Origin *origin_of(const Scope *scope, const OnnxNode *node) {
     return arena_copy(arena, &origin, sizeof origin);
 }
 
+// A slice of a dynamic axis uses its size twice, so a chain of them would soon be too long to write out. A size that
+// has grown far beyond those of ordinary models becomes a symbol, which each run sets.
+static Node *with_short_sizes(Graph *g, Node *x) {
+    enum { MAX_SIZE_WEIGHT = 512 }; // Mask R-CNN reaches 156
+    Shape shape = x->shape;
+    for (Dim *size = shape.dims; size < shape.dims + shape.rank; size++)
+        if (size->poly && size->poly->weight > MAX_SIZE_WEIGHT)
+            *size = *measure_values(g, emit_index(g, *size), 0, dim_upper_bound(*size), max_i64(dim_typical(*size), 0));
+    return shape_same(&shape, &x->shape) ? x : build_slice(g, x, (Dim[MAX_RANK]){0}, NULL, &shape);
+}
+
 static void define_outputs(Scope *scope, const OnnxNode *node, const OnnxValue *outputs) {
     for (int i = 0; i < node->outputs.count; i++) {
-        const Node *tensor = outputs[i].tensor;
+        OnnxValue value = outputs[i];
+        Node *tensor = value.tensor;
         if (!*node->outputs.items[i])
             continue;
-        if (!value_exists(outputs[i]))
+        if (!value_exists(value))
             graph_fail(scope->g, KILN_BAD_MODEL, "the operator has no output number %d", i);
         if (tensor && rank_of(tensor) > KILN_MAX_RANK)
             graph_fail(scope->g, KILN_UNSUPPORTED, "the result has rank %d; Kiln's limit is %d", rank_of(tensor),
                        KILN_MAX_RANK);
-        scope_define(scope, node->outputs.items[i], outputs[i]);
+        if (tensor)
+            value.tensor = with_short_sizes(scope->g, tensor);
+        scope_define(scope, node->outputs.items[i], value);
     }
 }
 
@@ -186,15 +204,15 @@ static void lower_node(Scope *scope, const OnnxNode *node, Remainder *remainder)
             c.in[i] = look_up(scope, node->inputs.items[i], c.g);
     while (c.n_in > 0 && !value_exists(c.in[c.n_in - 1]))
         c.n_in--;
+    const Origin *outer_origin = im->origin;
+    im->origin = c.origin;
 
-    const OnnxFunction *function = onnx_find_function(im, node);
-    c.rule = onnx_find_rule(im, node, c.opset);
-    const kiln_plugin_operator *custom = onnx_find_custom(im, node);
-    if (custom)
-        onnx_lower_custom(&c, custom);
-    // A model may carry its own definition of a standard operator, for runtimes that lack it.
-    else if (function && (!c.rule || *node->domain))
-        call_function(&c, function);
+    OnnxMeaning meaning = onnx_find_meaning(im, node, c.opset);
+    c.rule = meaning.rule;
+    if (meaning.custom)
+        onnx_lower_custom(&c, meaning.custom);
+    else if (meaning.function)
+        call_function(&c, meaning.function);
     else if (c.rule)
         call_operator(&c);
     else
@@ -203,6 +221,7 @@ static void lower_node(Scope *scope, const OnnxNode *node, Remainder *remainder)
     c.g->origin = c.origin;
     if (!remainder->outputs)
         define_outputs(scope, node, c.out);
+    im->origin = outer_origin;
 }
 
 static OnnxValue *lower_remainder(Scope *scope, Remainder remainder) {

@@ -11,12 +11,13 @@ typedef struct {
     Model *model;
     Arena *arena; // ends with the import
     TensorReader tensors;
-    Table *rules;     // operator name -> its rows
-    Table *functions; // by the hash of the domain, the name and the overload
-    Table *sizes;     // the Dims that Shape has returned, which therefore cannot be negative
-    int64_t lowered;  // nodes so far
-    int forks;        // the Ifs around this point that hold the remainder of their graph
-    uint64_t streams; // random operators so far
+    Table *rules;         // operator name -> its rows
+    Table *functions;     // by the hash of the domain, the name and the overload
+    Table *sizes;         // the Dims that Shape has returned, each with its graph: see call_note_size
+    const Origin *origin; // of the innermost node that is being lowered
+    int64_t lowered;      // nodes so far
+    int forks;            // the Ifs around this point that hold the remainder of their graph
+    uint64_t streams;     // random operators so far
 } Import;
 
 // The bodies of one If or Loop, and the outer tensors that they read, which become their last inputs.
@@ -50,6 +51,8 @@ typedef struct Remainder {
 Scope *scope_create(Import *im, Graph *g, int64_t opset);
 // A scope that sees the names of `outer`. It builds a new body of `closure`, or in the outer graph if that is NULL.
 Scope *scope_nest(Scope *outer, Closure *closure, Graph *body);
+// The scope whose node this one is part of: the outer one, or that of a function's caller. NULL for the model's graph.
+const Scope *scope_parent(const Scope *scope);
 void scope_define(Scope *scope, const char *name, OnnxValue value);
 // Lowers the nodes of a graph whose inputs have been defined, and returns its outputs.
 OnnxValue *scope_lower(Scope *scope, const OnnxGraph *graph);

@@ -178,7 +178,27 @@ static void require_outside(const LoopBody *loop, const Requirement *requirement
     }
 }
 
-void loop_build_outside(LoopBody *loop) {
+static bool at_minimum_if_counted(void *count, const Atom *atom, Dim *with) {
+    *with = dim_of(atom->min);
+    return atom->min >= 0 && dim_uses(*(const Dim *)count, (Dim){0, atom->alone});
+}
+
+// Whether the body needs something that is false just where the loop does not run, as reading x[0] is in a loop over x.
+static bool relies_on_running(const LoopBody *loop) {
+    Dim count = loop->count;
+    if (!loop->is_counted || !dim_is(dim_substitute(count, at_minimum_if_counted, &count), 0))
+        return false;
+    for (int i = 0; i < loop->body->requirements.count; i++) {
+        Dim holds = loop->body->requirements.items[i].holds;
+        if (loop_knows(loop, holds, false) && dim_is(dim_substitute(holds, at_minimum_if_counted, &count), 0))
+            return true;
+    }
+    return false;
+}
+
+bool loop_build_outside(LoopBody *loop) {
+    if (relies_on_running(loop))
+        return false;
     Arena *scratch = arena_scratch();
     Graph *g = loop->outer;
     for (int i = 0; i < loop->body->requirements.count; i++)
@@ -199,4 +219,5 @@ void loop_build_outside(LoopBody *loop) {
     }
     g->origin = loop->loop->origin;
     arena_destroy(scratch);
+    return true;
 }

@@ -35,8 +35,9 @@ LoopBody loop_body_of(Arena *arena, Graph *outer, Node *node);
 bool loop_knows(const LoopBody *loop, Dim dim, bool may_use_iteration);
 // `dim` in one iteration.
 Dim loop_at(const LoopBody *loop, Dim dim, Dim iteration);
-// Builds the values outside, at the outer graph's cursor, with the requirements that they rely on.
-void loop_build_outside(LoopBody *loop);
+// Builds the values outside, at the outer graph's cursor, with the requirements that they rely on. Returns false,
+// having built none, if those would fail a run in which the loop takes no step.
+bool loop_build_outside(LoopBody *loop);
 // Every iteration's value of a node, on a new first axis; or NULL.
 Node *loop_stacked(const LoopBody *loop, const Node *node);
 static inline Variance loop_variance(const LoopBody *loop, const Node *node) { return loop->values[node->id].variance; }

@@ -271,15 +271,15 @@ static void improve_loop(Loops *loops, Graph *g, Node *node) {
     resolve_inputs(loops, g, node);
     LoopBody loop = loop_body_of(loops->arena, g, node);
     loop.is_counted = find_count(&loop);
-    loop_build_outside(&loop);
+    bool is_built = loop_build_outside(&loop);
     Node **results = NEW_ARRAY(loops->arena, Node *, node->n_results);
     bool is_raised = false;
     if (loop.is_counted) {
         adopt_count(loops, &loop);
         for (int i = 0; i < node->attrs.loop.carried; i++)
             results[i] = last_count(&loop, i);
-        is_raised =
-            !name_is_listed(loops->context->options.disabled, "raise-recurrence") && raise_recurrence(&loop, results);
+        is_raised = is_built && !name_is_listed(loops->context->options.disabled, "raise-recurrence") &&
+                    raise_recurrence(&loop, results);
     }
     for (int i = 0; i < node->n_results; i++)
         loops->results[node->results[i]->id] = results[i];

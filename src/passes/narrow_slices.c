@@ -71,8 +71,8 @@ static DemandKind operand_band(const Node *node, int operand, Band *band) {
     enum { QUERY_AXIS = 2, BIAS = 3 };
     int axis = band->axis, last = last_axis(node);
     switch (node->op) {
-    case OP_MAP:
-    case OP_REDUCE: return DEMAND_BAND;
+    case OP_MAP: return DEMAND_BAND;
+    case OP_REDUCE: return node->attrs.reduce.axes >> axis & 1 ? DEMAND_NONE : DEMAND_BAND;
     case OP_RESHAPE: return band_under_reshape(node, band) ? DEMAND_BAND : DEMAND_NONE;
     case OP_TRANSPOSE: band->axis = node->attrs.permutation[axis]; return DEMAND_BAND;
     case OP_BROADCAST:

@@ -6,6 +6,7 @@ enum { SIGN_OFFSET = 128 };
 
 // The scale or zero point of a shuffled tensor, at its smallest. It must vary along the first axis at most.
 static Node *read_parameter(Graph *g, Node *parameter, const Shuffle *shuffle, const Node *operand) {
+    parameter = build_cast(g, parameter, KILN_FLOAT32);
     Node *own = unbroadcast(parameter);
     if (!dim_is(shape_elements(&own->shape), 1)) {
         own = unbroadcast(build_shuffle(g, parameter, shuffle, &operand->shape));

@@ -19,7 +19,10 @@ typedef struct {
 } Branching;
 
 static const OnnxGraph *attr_graph(const Call *c, const char *name, int n_inputs, int n_outputs) {
-    const OnnxGraph *graph = attr_needed(c, name, ATTRIBUTE_GRAPH)->graph;
+    OnnxGraph *graph = arena_copy(c->im->arena, attr_needed(c, name, ATTRIBUTE_GRAPH)->graph, sizeof *graph);
+    // Older exporters list a graph's weights after its real inputs.
+    while (graph->inputs.count > n_inputs && graph->inputs.items[graph->inputs.count - 1].is_weight)
+        graph->inputs.count--;
     if (graph->inputs.count != n_inputs || graph->outputs.count < n_outputs)
         call_fail(c, "graph \"%s\" has %d inputs and %d outputs, but needs %d and %d", name, graph->inputs.count,
                   graph->outputs.count, n_inputs, n_outputs);

@@ -105,7 +105,8 @@ static Node *lower_lp_norm(const Call *c) {
     Node *norm = build_reduce(g, p == 1 ? build_unary(g, MAP_ABS, x) : build_mul(g, x, x), COMBINE_SUM, axes);
     if (p == 2)
         norm = build_unary(g, MAP_SQRT, norm);
-    return call_narrow(c, build_div(g, x, emit_where(g, emit_is_positive(g, norm), norm, 1)));
+    return call_narrow(c,
+                       build_div(g, x, emit_where(g, emit_not(g, build_binary_with(g, MAP_EQUAL, norm, 0)), norm, 1)));
 }
 
 static Node *lower_local_response_norm(const Call *c) {

@@ -34,8 +34,7 @@ static Node *random_words(const Call *c, const Shape *shape) {
     const OnnxAttribute *seed = attr_find(c, "seed", ATTRIBUTE_FLOAT);
     Node *state = word(g, seed ? hash_bytes(0, &seed->f, sizeof seed->f) : hash_word(1, c->im->streams++));
     state = split_mix(g, state, emit_index(g, dim_symbol(model->dims, model->run_counter)));
-    for (const Scope *scope = c->scope; scope;
-         scope = scope->outer || !scope->caller ? scope->outer : scope->caller->scope)
+    for (const Scope *scope = c->scope; scope; scope = scope_parent(scope))
         if (scope->iteration)
             state = split_mix(g, state, emit_index(g, dim_symbol(model->dims, scope->iteration)));
     return split_mix(g, state, build_reshape(g, emit_positions(g, shape_elements(shape), 0, 1), shape));

@@ -8,6 +8,11 @@ static Node *as_float(Graph *g, Node *x) {
     return dtype_is_float(x->dtype) ? emit_widen(g, x) : build_cast(g, x, KILN_FLOAT64);
 }
 
+// The sum of narrow integers may wrap where their mean does not.
+static Node *as_summable(Graph *g, Node *x) {
+    return dtype_is_integer(x->dtype) && dtype_bits(x->dtype) < 64 ? build_cast(g, x, KILN_INT64) : x;
+}
+
 // Zero in place of an infinite shift, which would turn everything into NaN.
 static Node *finite_or_zero(Graph *g, Node *x) {
     return emit_where(g, build_binary_with(g, MAP_LESS, build_unary(g, MAP_ABS, x), INFINITY), x, 0);
@@ -27,7 +32,7 @@ static Node *reduce(Graph *g, Reduction reduction, Node *x, Axes axes) {
     case PRODUCT: return build_reduce(g, x, COMBINE_PRODUCT, axes);
     case MIN: return build_reduce(g, x, COMBINE_MIN, axes);
     case MAX: return build_reduce(g, x, COMBINE_MAX, axes);
-    case MEAN: return build_mean(g, x, axes);
+    case MEAN: return build_mean(g, as_summable(g, x), axes);
     case L1: return build_reduce(g, build_unary(g, MAP_ABS, x), COMBINE_SUM, axes);
     case L2: return build_unary(g, MAP_SQRT, sum_square(g, as_float(g, x), axes));
     case SUM_SQUARE: return sum_square(g, emit_widen(g, x), axes);

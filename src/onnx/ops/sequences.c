@@ -131,6 +131,8 @@ static Node *lower_split(const Call *c) {
             start = dim_add(start, size_of(part, s.axis));
             sequence = append_item(c, &sequence, build_squeeze(g, part, keeps_axis ? 0 : axis_bit(s.axis)));
         }
+        if (sizes)
+            call_require_equal(c, start, size, "the sum of the parts and the size of the axis must be equal");
         return give_sequence(c, sequence);
     }
     if (!s.sizes && dim_is(s.chunk, 1))

@@ -13,8 +13,7 @@ static Node *lower_shape(const Call *c) {
     int start = clamp_axis(attr_int(c, "start", 0), shape->rank);
     int end = clamp_axis(attr_int(c, "end", shape->rank), shape->rank);
     for (int axis = start; axis < end; axis++)
-        if (!dim_is_constant(shape->dims[axis]))
-            table_put(c->im->sizes, &shape->dims[axis], sizeof(Dim), c->im);
+        call_note_size(c, shape->dims[axis]);
     return build_dims(c->g, KILN_INT64, &SHAPE(dim_of(max_i64(end - start, 0))), shape->dims + start);
 }
 
@@ -59,13 +58,16 @@ static Node *lower_reshape(const Call *c) {
     Dim inferred[MAX_RANK], n_inferred = dim_of(0);
     for (int i = 0; i < shape.rank; i++) {
         Dim size = sizes.items[i];
-        inferred[i] = may_be_code(size) ? dim_equals(size, dim_of(-1)) : dim_of(0);
-        if (may_be_code(size) && zero_copies && i < rank_of(x))
+        bool is_open = may_be_code(size);
+        inferred[i] = is_open ? dim_equals(size, dim_of(-1)) : dim_of(0);
+        if (is_open && zero_copies && i < rank_of(x))
             size = choose_size(dim_equals(size, dim_of(0)), size_of(x, i), size);
         shape.dims[i] = choose_size(inferred[i], dim_of(1), size);
         n_inferred = dim_add(n_inferred, inferred[i]);
         graph_require(c->g, dim_max(inferred[i], dim_not(call_is_negative(c, sizes.items[i]))),
-                      "a size in a new shape must be at least -1", sizes.items[i], dim_of(-1));
+                      is_open ? "a size in a new shape must be at least -1"
+                              : "a size that is computed from other sizes must be at least zero",
+                      sizes.items[i], dim_of(-is_open));
     }
     graph_require(c->g, dim_less_equal(n_inferred, dim_of(1)), "the number of sizes that are -1 must be at most one",
                   n_inferred, dim_of(1));

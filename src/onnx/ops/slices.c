@@ -124,7 +124,7 @@ static Node *lower_pad(const Call *c) {
     Node *x = call_input(c, 0);
     int rank = rank_of(x);
     DimList pads = call_values(c, 1, "pads", -FAR_AWAY), axes = call_values(c, 3, NULL, INT64_MIN);
-    int count = axes.count ? axes.count : rank;
+    int count = axes.count || (call_optional(c, 3) && !pads.count) ? axes.count : rank;
     if (pads.count != 2 * count)
         call_fail(c, "it has %d pads, but needs two for each of %d axes", pads.count, count);
     Dim before[MAX_RANK] = {0}, after[MAX_RANK] = {0};
