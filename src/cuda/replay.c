@@ -8,6 +8,7 @@
 #include "base/hash.h"
 #include "cuda/stream.h"
 #include "cuda/upcoming.h"
+#include "plan/choice.h"
 
 enum { MAX_RECORDINGS = 64, MAX_RECORDINGS_OF_A_SHAPE = 16, REMEMBERED_MISSES = 64 };
 
@@ -43,11 +44,7 @@ typedef struct Replays {
 static void enqueue_call(Stream *stream, const LaunchList *list, int index) {
     Call call = list->calls[index];
     call.stream = stream;
-    if (call.label)
-        stream->device->push_range(call.label);
-    list->kernels[index]->tactic->enqueue(list->kernels[index], &call);
-    if (call.label)
-        stream->device->pop_range();
+    kernel_enqueue(list->kernels[index], &call);
 }
 
 static void issue_directly(Stream *stream, const LaunchList *list) {

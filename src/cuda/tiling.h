@@ -5,6 +5,9 @@
 
 enum { WARP = 32 };
 
+// Cost models count cycles of a multiprocessor.
+static const double CYCLES_PER_US = 1700;
+
 // The smallest that is at least `value`.
 static inline int64_t power_of_two_above(int64_t value) {
     int64_t power = 1;

@@ -61,6 +61,15 @@ static Value convolution_input(Formula *formula, const Product *product, Dim gro
     return value;
 }
 
+bool product_is_pointwise(const Node *product) {
+    const Window *window = product->attrs.product.window;
+    for (int axis = 0; window && axis < window->rank; axis++)
+        if (window->size[axis] != 1 || window->stride[axis] != 1 || !dim_is(window->before[axis], 0) ||
+            !dim_same(product->in[0]->shape.dims[axis + 1], product->shape.dims[axis + 1]))
+            return false;
+    return true;
+}
+
 Value product_left(Formula *formula, const Product *product, Dim batch, Dim row, Dim depth) {
     if (product->node->op == OP_CONV)
         return convolution_input(formula, product, batch, row, depth);

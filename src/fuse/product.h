@@ -13,6 +13,8 @@ typedef struct {
 } Product;
 
 Product product_of(const Node *node);
+// Whether each row of the result takes just that row of the left operand.
+bool product_is_pointwise(const Node *product);
 // An element of each operand; 0 in a convolution's padding.
 Value product_left(Formula *formula, const Product *product, Dim batch, Dim row, Dim depth);
 Value product_right(Formula *formula, const Product *product, Dim batch, Dim column, Dim depth);

@@ -61,6 +61,19 @@ void choices_write(Text *out, const Choices *choices) {
     }
 }
 
+void kernel_enqueue(const Kernel *kernel, const Call *call) {
+    if (!call->label) {
+        kernel->tactic->enqueue(kernel, call);
+        return;
+    }
+    kernel->device->push_range(call->label);
+    kiln_status status;
+    CATCH(status, kernel->tactic->enqueue(kernel, call));
+    kernel->device->pop_range();
+    if (status)
+        fail_with(status);
+}
+
 Kernel *kernel_load(Arena *arena, Device *device, const Group *group, const Tactic *tactic, const Config *config,
                     Bytes built) {
     // Until it is whole, the kernel belongs to the nearest CATCH.

@@ -50,7 +50,7 @@ typedef struct {
     void *workspace;
     Stream *stream;
     // On a bad index, a kernel writes fault_base plus the id of the group's node to this word on the device.
-    // The word after it is nonzero once the run is cancelled, which a kernel that may run for long looks at.
+    // The word after it is nonzero once the run is cancelled, which the CPU's long kernels look at.
     uint32_t *fault;
     uint32_t fault_base;
     const char *label; // for profilers; NULL unless the device has push_range

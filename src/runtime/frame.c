@@ -83,12 +83,7 @@ typedef struct {
 static void enqueue_pending(void *argument, Stream *stream) {
     (void)stream;
     const Pending *pending = argument;
-    const Kernel *kernel = pending->kernel;
-    if (pending->call.label)
-        kernel->device->push_range(pending->call.label);
-    kernel->tactic->enqueue(kernel, &pending->call);
-    if (pending->call.label)
-        kernel->device->pop_range();
+    kernel_enqueue(pending->kernel, &pending->call);
 }
 
 static void run_kernel(kiln_context *context, Frame *frame, const Layer *layer) {

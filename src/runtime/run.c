@@ -7,8 +7,6 @@
 #include <string.h>
 
 // Beyond the planned shape, a new block for the activations is this fraction larger than it has to be.
-enum { GROWTH_DIVISOR = 4 };
-
 // ---- Preparing ----
 
 static _Noreturn void fail_activations(const kiln_context *context, size_t size) {
@@ -35,7 +33,7 @@ static char *activation_memory(kiln_context *context, size_t size) {
             pool_trim(context->pool);
         }
         size_t planned = (size_t)plan_memory_size(context->engine->plan);
-        size_t reserve = size <= planned ? planned : size + size / GROWTH_DIVISOR;
+        size_t reserve = size <= planned ? planned : 0;
         context->activations = pool_try_acquire(context->pool, size, reserve, "activations");
         if (!context->activations)
             fail_activations(context, size);

@@ -1,6 +1,7 @@
 #include "cuda/attention/attention.h"
 
 #include "cuda/tactics.h"
+#include "cuda/target.h"
 
 #include <math.h>
 
@@ -114,8 +115,8 @@ bool attention_is_tiny(const Node *node) {
 static bool suits_tensor_cores(const GpuTarget *gpu, const Node *node) {
     const DType dtype = node->in[QUERY]->dtype;
     const bool needs_sm_80 = dtype == KILN_BFLOAT16 || (dtype == KILN_FLOAT32 && node->attrs.attention.tf32);
-    return ((dtype == KILN_FLOAT16 && gpu->sm >= 75) || (needs_sm_80 && gpu->sm >= 80)) && !attention_is_tiny(node) &&
-           isnormal(node->attrs.attention.scale) && node->attrs.attention.scale > 0;
+    return ((dtype == KILN_FLOAT16 && gpu->sm >= SM_TURING) || (needs_sm_80 && gpu->sm >= SM_AMPERE)) &&
+           !attention_is_tiny(node) && isnormal(node->attrs.attention.scale) && node->attrs.attention.scale > 0;
 }
 
 bool attention_core_operands(const GpuTarget *gpu, const Attention *attention, CoreOperands *operands) {
@@ -161,15 +162,4 @@ Prelude attention_core_prelude(Arena *arena, const Attention *attention, const C
     if (attention->has_bias)
         define_bias_pair(&prelude, attention);
     return prelude;
-}
-
-void attention_propose_best(Proposals *found, int count, Proposals *proposals) {
-    Config *configs = found->configs.items;
-    for (; count > 0 && found->configs.count > 0; count--) {
-        int best = 0;
-        for (int i = 1; i < found->configs.count; i++)
-            best = configs[i].estimate_us < configs[best].estimate_us ? i : best;
-        VEC_PUSH(proposals->arena, &proposals->configs, configs[best]);
-        configs[best] = configs[--found->configs.count];
-    }
 }

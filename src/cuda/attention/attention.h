@@ -3,6 +3,8 @@
 
 #include "cuda/launch.h"
 #include "cuda/prelude.h"
+#include "cuda/proposals.h"
+#include "cuda/tiling.h"
 
 extern const Tactic cuda_generic_attention_tactic, cuda_mma_attention_tactic, cuda_hopper_attention_tactic;
 
@@ -39,5 +41,3 @@ bool attention_is_tiny(const Node *node);
 bool attention_core_operands(const GpuTarget *gpu, const Attention *attention, CoreOperands *operands);
 // What kernels/attention/softmax.cuh needs, where keys come in tiles of `tile_keys`.
 Prelude attention_core_prelude(Arena *arena, const Attention *attention, const CoreOperands *operands, int tile_keys);
-// Adds the `count` configurations of `found` that have the lowest estimates.
-void attention_propose_best(Proposals *found, int count, Proposals *proposals);

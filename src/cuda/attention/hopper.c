@@ -44,7 +44,7 @@ static Dim jobs_of(const Attention *attention, const Config *config) {
 }
 
 static double estimate_us(const GpuTarget *gpu, const Plan *plan, const Config *config) {
-    const double cycles_per_us = 1700, launch_us = 3, products_per_cycle = 2048, scores_per_cycle = 14;
+    const double launch_us = 3, products_per_cycle = 2048, scores_per_cycle = 14;
     const double tile_cycles = 70, job_cycles = 200, fetched_bytes_per_cycle = 25;
     const Attention *attention = &plan->attention;
     const int groups = config->parameters[GROUPS], keys = config->parameters[TILE_KEYS];
@@ -60,7 +60,7 @@ static double estimate_us(const GpuTarget *gpu, const Plan *plan, const Config *
     const double job =
         ceil(seen / keys) * fmax(groups * tile, 2 * keys * depths / fetched_bytes_per_cycle) + groups * job_cycles;
     return launch_us +
-           ceil((double)dim_typical(jobs_of(attention, config)) / gpu->multiprocessors) * job / cycles_per_us;
+           ceil((double)dim_typical(jobs_of(attention, config)) / gpu->multiprocessors) * job / CYCLES_PER_US;
 }
 
 // As many stages as fit and are of use; false if too few do.
@@ -95,9 +95,8 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     Plan plan;
     if (group->kind != GROUP_ATTENTION || !gpu->has_wgmma || !make_plan(gpu, group, &plan))
         return;
-    Proposals finalists = {.arena = proposals->arena};
     for (int groups = 1; groups <= MOST_GROUPS; groups++) {
-        Proposals found = {.arena = proposals->arena};
+        const int first = proposals->configs.count;
         for (int keys = 16; keys <= MOST_KEYS; keys += 16) {
             const int most_overlaps = dim_upper_bound(plan.attention.keys) > keys;
             for (int overlaps = 0; overlaps <= most_overlaps; overlaps++) {
@@ -106,12 +105,12 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
                     !choose_stages(gpu, &plan, &config))
                     continue;
                 config.estimate_us = estimate_us(gpu, &plan, &config);
-                VEC_PUSH(found.arena, &found.configs, config);
+                VEC_PUSH(proposals->arena, &proposals->configs, config);
             }
         }
-        attention_propose_best(&found, BEST_FOR_EACH_SIZE, &finalists);
+        proposals_keep_best(proposals, first, BEST_FOR_EACH_SIZE);
     }
-    attention_propose_best(&finalists, PROPOSED, proposals);
+    proposals_keep_best(proposals, 0, PROPOSED);
 }
 
 static Bytes build(Device *device, const Group *group, const Config *config, Arena *arena) {

@@ -1,11 +1,12 @@
 // Attention with mma.sync: see kernels/attention/mma.cu.
 #include "cuda/attention/attention.h"
+#include "cuda/target.h"
 
 #include <math.h>
 
 enum { ROW_WARPS, ROW_TILES, KEY_WARPS, WARP_KEYS, STAGES, SPLITS, PARAMETERS };
 
-enum { WARP = 32, PROPOSED = 6, MOST_SPLITS = 8, SPLIT_BLOCKS_PER_MULTIPROCESSOR = 3 };
+enum { PROPOSED = 6, MOST_SPLITS = 8, SPLIT_BLOCKS_PER_MULTIPROCESSOR = 3 };
 
 typedef struct {
     int tile_rows, tile_keys, threads, shared_bytes;
@@ -53,8 +54,8 @@ static int registers_needed(const Attention *attention, const Config *config) {
 }
 
 static double estimate_us(const GpuTarget *gpu, const Attention *attention, const Config *config) {
-    const double cycles_per_us = 1700, launch_us = 2, fetched_bytes_per_cycle = 40, shared_bytes_per_cycle = 128;
-    const double products_per_cycle = (gpu->sm >= 90 ? 2400.0 : 1000.0) / operand_size(attention),
+    const double launch_us = 2, fetched_bytes_per_cycle = 40, shared_bytes_per_cycle = 128;
+    const double products_per_cycle = (gpu->sm >= SM_HOPPER ? 2400.0 : 1000.0) / operand_size(attention),
                  cycles_per_score = 0.1, latency_cycles = 600;
     const int32_t *parameters = config->parameters;
     const Plan plan = plan_of(attention, config);
@@ -77,7 +78,7 @@ static double estimate_us(const GpuTarget *gpu, const Attention *attention, cons
                            2 * latency_cycles;
     const double merging = parameters[KEY_WARPS] > 1 ? plan.tile_rows * parameters[KEY_WARPS] * depths / 32 : 0;
     return launch_us * (parameters[SPLITS] > 1 ? 2 : 1) +
-           blocks * (tiles * fmax(computing, fetching) + merging + waiting / together) / cycles_per_us;
+           blocks * (tiles * fmax(computing, fetching) + merging + waiting / together) / CYCLES_PER_US;
 }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
@@ -92,13 +93,12 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     CoreOperands operands;
     if (!attention_core_operands(gpu, &attention, &operands))
         return;
-    Proposals found = {.arena = proposals->arena};
     for (int i = 0; i < COUNT(grids); i++) {
         for (int keys = 16; keys <= 64; keys *= 2) {
             Config config = {.parameters = {grids[i][0], grids[i][1], grids[i][2], keys, [STAGES] = 2, [SPLITS] = 1}};
             const Plan plan = plan_of(&attention, &config);
             if (dim_upper_bound(attention.keys) <= plan.tile_keys || plan.shared_bytes > gpu->shared_per_block ||
-                gpu->sm < 80)
+                gpu->sm < SM_AMPERE)
                 config.parameters[STAGES] = 1;
             if (plan_of(&attention, &config).shared_bytes > gpu->shared_per_block ||
                 registers_needed(&attention, &config) > MOST_REGISTERS)
@@ -108,11 +108,11 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
                 config.parameters[SPLITS] = splits;
                 config.estimate_us = estimate_us(gpu, &attention, &config);
                 if (splits_for(gpu, &config, dim_typical(plan.blocks)) == splits)
-                    VEC_PUSH(found.arena, &found.configs, config);
+                    VEC_PUSH(proposals->arena, &proposals->configs, config);
             }
         }
     }
-    attention_propose_best(&found, PROPOSED, proposals);
+    proposals_keep_best(proposals, 0, PROPOSED);
 }
 
 // Defines <name>_ROW(batch, head, row), the address of a row.

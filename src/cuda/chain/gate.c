@@ -45,18 +45,10 @@ static bool is_mean_of_pixels(const Group *group) {
            group->domain.dims[rank - 1].constant <= MAX_CHANNELS;
 }
 
-static bool starts_in_padding(const Node *product) {
-    const Window *window = product->attrs.product.window;
-    for (int axis = 0; window && axis < window->rank; axis++)
-        if (!dim_is(window->before[axis], 0))
-            return true;
-    return false;
-}
-
 // Whether `group` multiplies each sample's row of the output of `before` by constant weights.
 static bool is_dense_layer(const Group *group, const Group *before, Dim samples) {
     if ((group->kind != GROUP_CONV && group->kind != GROUP_MATMUL) || !has_one_plain_output(group) ||
-        starts_in_padding(group->anchor))
+        !product_is_pointwise(group->anchor))
         return false;
     const Node *x = group->anchor->in[0];
     const Product product = product_of(group->anchor);

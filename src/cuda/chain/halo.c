@@ -33,7 +33,7 @@ static void find_chains(Device *device, const Schedule *schedule, Chains *chains
 }
 
 static double estimate_us(const Device *device, const OnChipPlan *plan) {
-    const double cycles_per_us = 1700, load_latency = 900, warps_to_saturate = 7, weight_bytes_per_cycle = 100;
+    const double load_latency = 900, warps_to_saturate = 7, weight_bytes_per_cycle = 100;
     const int32_t *parameters = plan->parameters;
     const int64_t tiles = max_i64(dim_typical(shape_elements(&plan->items)), 1) * parameters[COLUMN_BLOCKS];
     const int64_t each = divide_up(tiles, gpu_target(device)->multiprocessors);
@@ -43,7 +43,7 @@ static double estimate_us(const Device *device, const OnChipPlan *plan) {
     const double alone = busy * fmax(1, warps_to_saturate / parameters[TEAM_WARPS]) + 2 * load_latency;
     const double cycles = fmax((double)each * busy, (double)divide_up(each, at_once) * alone) +
                           0.15 * (double)each * busy + (double)plan->teams_at / weight_bytes_per_cycle;
-    return fmax(cycles / cycles_per_us + 1, group_memory_us(device, plan->group));
+    return fmax(cycles / CYCLES_PER_US + 1, group_memory_us(device, plan->group));
 }
 
 // Tiles that differ only in their outer proportions take about the same time, so one of them is enough to try.

@@ -90,7 +90,7 @@ static void try_formulas(Arena *arena, const void *group) {
 }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
-    const double cycles_per_us = 1700, warps_to_saturate = 10;
+    const double warps_to_saturate = 10;
     if (!is_stack(device, group) || !can_write(try_formulas, group))
         return;
 
@@ -105,7 +105,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
             continue;
         config.parameters[TEAMS] = (int)teams;
         config.estimate_us = 2 + (double)round_up(each, teams) * on_chip_cycles(&plan) *
-                                     fmax(1, warps_to_saturate / (double)(teams * warps)) / cycles_per_us;
+                                     fmax(1, warps_to_saturate / (double)(teams * warps)) / CYCLES_PER_US;
         VEC_PUSH(proposals->arena, &proposals->configs, config);
     }
 }

@@ -146,18 +146,9 @@ static bool matrix_of(Operand operand, const Shape *shape, int first_line, Matri
            dim_lower_bound(matrix->batch_stride) >= 0;
 }
 
-static bool is_pointwise_convolution(const Node *node) {
-    const Window *window = node->attrs.product.window;
-    bool is_pointwise = node->attrs.product.groups == 1;
-    for (int axis = 0; axis < window->rank; axis++)
-        is_pointwise &= window->size[axis] == 1 && window->stride[axis] == 1 && dim_is(window->before[axis], 0) &&
-                        dim_same(node->shape.dims[1 + axis], node->in[0]->shape.dims[1 + axis]);
-    return is_pointwise;
-}
-
 static bool problem_of(const Group *group, const Epilogue *epilogue, Problem *problem) {
     const Node *node = group->anchor;
-    if (group->kind == GROUP_CONV && !is_pointwise_convolution(node))
+    if (group->kind == GROUP_CONV && (node->attrs.product.groups > 1 || !product_is_pointwise(node)))
         return false;
     *problem = (Problem){.product = product_of(node), .epilogue = *epilogue, .is_dynamic = group->n_symbols > 0};
     const Product *product = &problem->product;

@@ -2,8 +2,6 @@
 
 #include "cuda/tactics.h"
 
-#include <string.h>
-
 const Tactic *const cuda_map_tactics[] = {&cuda_map_tactic, &cuda_reduce_tactic, &cuda_depthwise_tactic, NULL};
 
 static int64_t typical_elements(const Port *port) { return dim_typical(shape_elements(&port->node->shape)); }
@@ -18,27 +16,6 @@ int group_vector_width(const Group *group) {
         if (typical_elements(&group->ports[i]) >= largest / LARGE_SHARE)
             narrowest = (int)min_i64(narrowest, dtype_size(group->ports[i].node->dtype));
     return ACCESS_BYTES / narrowest;
-}
-
-void proposals_add_distinct(Proposals *proposals, Config config) {
-    for (int i = 0; i < proposals->configs.count; i++)
-        if (memcmp(proposals->configs.items[i].parameters, config.parameters, sizeof config.parameters) == 0)
-            return;
-    VEC_PUSH(proposals->arena, &proposals->configs, config);
-}
-
-void proposals_keep_best(Proposals *proposals, int first, int count) {
-    Config *configs = proposals->configs.items;
-    const int end = (int)min_i64(proposals->configs.count, first + count);
-    for (int kept = first; kept < end; kept++) {
-        int best = kept;
-        for (int i = kept; i < proposals->configs.count; i++)
-            best = configs[i].estimate_us < configs[best].estimate_us ? i : best;
-        const Config displaced = configs[kept];
-        configs[kept] = configs[best];
-        configs[best] = displaced;
-    }
-    proposals->configs.count = end;
 }
 
 double group_memory_us(const Device *device, const Group *group) {

@@ -3,6 +3,7 @@
 
 #include "cuda/launch.h"
 #include "cuda/prelude.h"
+#include "cuda/proposals.h"
 #include "cuda/tiling.h"
 
 extern const Tactic cuda_map_tactic, cuda_reduce_tactic, cuda_depthwise_tactic;
@@ -12,9 +13,5 @@ enum { SMALL_GROUP = 4096 };
 
 // How many elements of the group's narrowest large tensor fill a 16-byte access.
 int group_vector_width(const Group *group);
-// Adds a config unless one with the same parameters is there.
-void proposals_add_distinct(Proposals *proposals, Config config);
-// Keeps the `count` configs with the lowest estimates among those from `first` on.
-void proposals_keep_best(Proposals *proposals, int first, int count);
 // The time to move the group's tensors once.
 double group_memory_us(const Device *device, const Group *group);

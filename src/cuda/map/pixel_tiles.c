@@ -175,14 +175,14 @@ static void shape_block(const Device *device, const Shape *image, int32_t *param
 }
 
 static double estimate_us(const Device *device, const PixelWork *work, const int32_t *parameters) {
-    const double cycles_per_us = 1700, width = parameters[TILE_WIDTH], taps = (double)taps_of(work->conv);
+    const double width = parameters[TILE_WIDTH], taps = (double)taps_of(work->conv);
     const double outputs = width * parameters[TILE_ROWS] * parameters[TILE_COLUMNS];
     const double loads = (double)inputs_of_tile(work, parameters) + taps;
     const double instructions = 60 + outputs * (taps + 8) + loads * (1.5 * width + 2);
     const double warps = (double)dim_typical(pixel_tiles_blocks(work->image, parameters)) *
                          (double)divide_up(pixel_tiles_threads(parameters), WARP) / gpu_target(device)->multiprocessors;
     // Four schedulers issue for a multiprocessor, and a warp by itself gets an instruction every other cycle.
-    const double busy_us = instructions * fmax(warps / 4, 2) / cycles_per_us,
+    const double busy_us = instructions * fmax(warps / 4, 2) / CYCLES_PER_US,
                  memory_us = group_memory_us(device, work->group);
     return fmax(busy_us, memory_us) + fmin(busy_us, memory_us) / 2;
 }

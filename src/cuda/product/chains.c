@@ -36,15 +36,6 @@ static bool meet_in_sum(const Group *group, const Node *a, const Node *b) {
 
 static bool is_product(const Node *node) { return node->op == OP_MATMUL || node->op == OP_CONV; }
 
-bool product_is_pointwise(const Node *product) {
-    const Window *window = product->attrs.product.window;
-    for (int axis = 0; window && axis < window->rank; axis++)
-        if (window->size[axis] != 1 || window->stride[axis] != 1 || !dim_is(window->before[axis], 0) ||
-            !dim_same(product->in[LEFT]->shape.dims[axis + 1], product->shape.dims[axis + 1]))
-            return false;
-    return true;
-}
-
 // ---- Reading a chain ----
 
 typedef struct {
@@ -203,8 +194,10 @@ static void add_chain(const Schedule *schedule, const int places[MAX_PRODUCTS], 
 }
 
 void find_sums_of_products(Device *device, const Schedule *schedule, Chains *chains) {
+    if (!gpu_target(device)->has_wgmma)
+        return;
     const Links *links = link_products(chains->arena, schedule);
-    for (int i = 0; gpu_target(device)->has_wgmma && i < schedule->groups.count; i++)
+    for (int i = 0; i < schedule->groups.count; i++)
         if (links[i].summand >= 0)
             add_chain(schedule, (int[]){links[i].summand, i, -1, -1}, 1, chains);
 }
@@ -232,8 +225,9 @@ static void add_lines(const Schedule *schedule, const Links *links, int last, Ch
 }
 
 void find_lines_of_products(Device *device, const Schedule *schedule, Chains *chains) {
+    if (!gpu_target(device)->has_wgmma)
+        return;
     const Links *links = link_products(chains->arena, schedule);
-    for (int i = 0; gpu_target(device)->has_wgmma && i < schedule->groups.count; i++) {
+    for (int i = 0; i < schedule->groups.count; i++)
         add_lines(schedule, links, i, chains);
-    }
 }

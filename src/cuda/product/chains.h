@@ -8,8 +8,6 @@ enum { MAX_LAYERS = 3, MAX_HELD_COLUMNS = 256 };
 
 // Gives the layers of a GROUP_CHAIN, and returns how many there are, or 0 if it is not such a chain.
 int chain_layers(const Group *chain, Problem layers[MAX_LAYERS]);
-// Whether each row of the result takes just that row of the left operand.
-bool product_is_pointwise(const Node *product);
 // The node of the group that uses `node`, if that is its one use and it is no output; else NULL.
 const Node *only_user(const Group *group, const Node *node);
 

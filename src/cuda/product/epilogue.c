@@ -62,7 +62,7 @@ static void finish_in_chain(Formula *formula, const Problem *problem, Dim row, D
 
 static Finish finish_create(Arena *arena, const Problem *problem, int limit) {
     const Product *product = &problem->product;
-    Finish finish = {formula_create(arena, problem->group), power_of_two_in(product->columns, limit)};
+    Finish finish = {formula_create(arena, problem->group), dividing_width(product->columns, limit)};
     const Dim batch = formula_variable(finish.formula, "batch", product->batch);
     const Dim row = formula_variable(finish.formula, "row", product->rows);
     const Dim piece = formula_variable(finish.formula, "piece", dim_div(product->columns, dim_of(finish.width)));

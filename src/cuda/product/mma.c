@@ -1,6 +1,7 @@
 // The tactic of kernels/product/mma.cu, with its cost model.
 #include "cuda/product/hopper.h"
 #include "cuda/product/weights.h"
+#include "cuda/target.h"
 
 #include <math.h>
 
@@ -65,8 +66,8 @@ static double estimate_us(const MmaProblem *mma, const GpuTarget *target, const 
     const Problem *problem = &mma->problem;
     // For one multiprocessor in one cycle: bytes of depth multiplied for a pair of lines, bytes read from the L2 cache
     // and from shared memory, and instructions of threads.
-    const double product_bytes = target->sm == 80 || target->sm >= 90 ? 2200 : 900, bytes_in = 40, bytes_shared = 128,
-                 lanes = 128;
+    const double product_bytes = target->sm == SM_AMPERE || target->sm >= SM_HOPPER ? 2200 : 900, bytes_in = 40,
+                 bytes_shared = 128, lanes = 128;
     const double latency = 700, step_cycles = 120, piece_instructions = 12;
     const double tiles = problem->batch * ceil(problem->rows / config->rows) * ceil(problem->columns / config->columns);
     const double step_bytes = config->depth_warps * config->row_bytes, elements = config->rows * config->columns;
@@ -112,7 +113,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
                 ceil(problem.problem.depth * problem.problem.element / (config.depth_warps * row_bytes));
             const int room = target->shared_per_block / (config.rows * config.columns > 128 * 128 ? 1 : 2);
             config.stages =
-                target->sm < 80
+                target->sm < SM_AMPERE
                     ? 2
                     : (int)fmax(2, fmin(fmin(steps + 1, MOST_STAGES), floor((double)room / stage_bytes(&config))));
             if (shared_bytes(&config) > target->shared_per_block ||
@@ -147,7 +148,7 @@ static Bytes build(Device *device, const Group *group, const Config *opaque, Are
     prelude_int(&prelude, "ROW_BYTES", config->row_bytes);
     prelude_int(&prelude, "STAGES", config->stages);
     prelude_int(&prelude, "LATE_TRIGGER", config->late_trigger);
-    prelude_int(&prelude, "HAS_ASYNC_COPY", target->sm >= 80);
+    prelude_int(&prelude, "HAS_ASYNC_COPY", target->sm >= SM_AMPERE);
     prelude_int(&prelude, "ROWS_FIRST", base->right_bytes > base->left_bytes);
     piece_define_locator(&prelude, base, problem.pieces[LEFT]);
     if (!problem.packed)

@@ -3,13 +3,6 @@
 
 static const char *const STRUCT_NAMES[] = {"Left", "Right"};
 
-int power_of_two_in(Dim size, int limit) {
-    const int64_t divisor = dim_divisor(size);
-    while (divisor % limit)
-        limit /= 2;
-    return limit;
-}
-
 bool loads_are_vector(const Formula *formula, const Value *loads, int count) {
     const Step *first = &formula->steps.items[loads[0]];
     for (int i = 0; i < count; i++) {
@@ -50,7 +43,7 @@ static bool runs_across(const Problem *problem, Side side) {
 
 Piece piece_of(const Problem *problem, Side side, int limit, bool along_depth) {
     Piece piece = {side, !along_depth && runs_across(problem, side), 1};
-    piece.count = power_of_two_in(piece.across ? lines_of(&problem->product, side) : problem->product.depth, limit);
+    piece.count = dividing_width(piece.across ? lines_of(&problem->product, side) : problem->product.depth, limit);
     Arena *scratch = arena_scratch();
     Value values[VECTOR_BYTES];
     while (piece.count > 1 && !loads_are_vector(read_piece(scratch, problem, piece, values), values, piece.count))

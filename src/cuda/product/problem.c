@@ -1,6 +1,7 @@
 #include "cuda/product/problem.h"
 
 #include "cuda/tactics.h"
+#include "cuda/target.h"
 
 #include <math.h>
 
@@ -53,14 +54,14 @@ Problem problem_addend(const Problem *problem) { return problem_create(problem->
 
 const char *product_tensor_type(const Node *node, const GpuTarget *target) {
     const DType dtype = node->in[LEFT]->dtype;
-    if (target->sm < 75 || node->in[RIGHT]->dtype != (dtype == KILN_UINT8 ? KILN_INT8 : dtype))
+    if (target->sm < SM_TURING || node->in[RIGHT]->dtype != (dtype == KILN_UINT8 ? KILN_INT8 : dtype))
         return NULL;
     switch (dtype) {
     case KILN_FLOAT16: return "f16";
     case KILN_INT8: return "i8";
     case KILN_UINT8: return "u8";
-    case KILN_BFLOAT16: return target->sm >= 80 ? "bf16" : NULL;
-    case KILN_FLOAT32: return target->sm >= 80 && node->attrs.product.tf32 ? "Tf32" : NULL;
+    case KILN_BFLOAT16: return target->sm >= SM_AMPERE ? "bf16" : NULL;
+    case KILN_FLOAT32: return target->sm >= SM_AMPERE && node->attrs.product.tf32 ? "Tf32" : NULL;
     case KILN_FLOAT8_E4M3FN: return target->has_wgmma ? "E4m3" : NULL;
     default: return NULL;
     }

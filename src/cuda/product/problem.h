@@ -3,16 +3,16 @@
 
 #include "cuda/launch.h"
 #include "cuda/prelude.h"
+#include "cuda/tiling.h"
 #include "fuse/product.h"
 
 #include <string.h>
 
 extern const Tactic product_hopper, product_line, product_mma, product_skinny, product_tiled;
 
-enum { WARP = 32, VECTOR_BYTES = 16 };
+enum { VECTOR_BYTES = 16 };
 
-// Cost models count cycles of a multiprocessor.
-static const double CYCLES_PER_US = 1700, LAUNCH_US = 1.6;
+static const double LAUNCH_US = 1.6;
 
 typedef enum { LEFT, RIGHT } Side;
 
@@ -71,8 +71,6 @@ void piece_define_reader(Prelude *prelude, const Problem *problem, Piece piece);
 void piece_define_locator(Prelude *prelude, const Problem *problem, Piece piece);
 // Whether these steps load an aligned vector, in order and under one guard.
 bool loads_are_vector(const Formula *formula, const Value *loads, int count);
-// The largest power of two, up to `limit`, that always divides `size`.
-int power_of_two_in(Dim size, int limit);
 
 // ---- Configs. Each family has a struct of int32_t: first the tile's rows and columns, then what matters most. ----
 

@@ -107,7 +107,7 @@ static double busy_cycles(const Resident *plan) {
 
 static double estimate_us(const GpuTarget *gpu, const Resident *plan) {
     static const double exchange_cycles[SPANS] = {[SPAN_BLOCK] = 50, [SPAN_CLUSTER] = 450, [SPAN_GPU] = 2200};
-    const double cycles_per_us = 1700, latency_cycles = 300, fetched_bytes_per_cycle = 40;
+    const double latency_cycles = 300, fetched_bytes_per_cycle = 40;
     const Layer *layer = &plan->layer;
     const double chunks = (double)divide_up(max_i64(dim_typical(layer->sequences), 1), plan->chunk) * layer->directions;
     const double weights_cycles = (double)plan->weight_vectors * plan->threads * VECTOR_BYTES / fetched_bytes_per_cycle;
@@ -123,7 +123,7 @@ static double estimate_us(const GpuTarget *gpu, const Resident *plan) {
         if (!teams) // a launch for each turn
             turn += weights_cycles * ceil((double)plan->team * layer->directions / gpu->multiprocessors);
     }
-    return LAUNCH_US + (weights_cycles + turn * (double)dim_typical(layer->steps) * layer->turns) / cycles_per_us;
+    return LAUNCH_US + (weights_cycles + turn * (double)dim_typical(layer->steps) * layer->turns) / CYCLES_PER_US;
 }
 
 static int by_estimate(const void *a, const void *b) {
