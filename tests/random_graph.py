@@ -213,6 +213,28 @@ class RandomGraph:
         self.random.shuffle(pieces)
         return self.add("Concat", pieces, x.resized(axis, tuple(np.add(size, x.shape[axis]).tolist())), axis=axis)
 
+    def step_cut_and_rejoin(self, x):
+        axis = self.axis(x)
+        cut, step = self.random.randint(1, 8), self.random.choice((1, 1, 1, -1))
+        ends = (0, cut, 2**62) if step == 1 else (2**62, -cut - 1, -(2**62))
+        need(min(x.shape[axis]) > cut)
+        pieces = [self.add("Slice", [x, [ends[i]], [ends[i + 1]], [axis], [step]]) for i in range(2)]
+        self.random.shuffle(pieces)
+        return self.add("Concat", pieces, x.shape, axis=axis)
+
+    def step_grow(self, x):
+        """Each layer reads all the earlier ones, or the last columns of those."""
+        need(x.rank >= 2 and is_static(x.shape[-1]) and x.shape[-1][0] <= 64)
+        pieces, width = [x], x.shape[-1][0]
+        for _ in range(self.random.randint(2, 3)):
+            added, skipped = self.random.choice((3, 4, 8)), self.random.choice((0, 0, width // 2))
+            read = self.add("Slice", [x, [skipped], [width], [-1]])
+            read = self.add("Tanh", [read]) if self.random.random() < 0.5 else read
+            pieces.append(self.add("MatMul", [read, self.weights(width - skipped, added, scale=width**-0.5)]))
+            width += added
+            x = self.add("Concat", pieces, x.resized(x.rank - 1, fixed(width)), axis=-1)
+        return x
+
     def step_repeat(self, x):
         axis, count = self.random.randint(0, x.rank), self.random.randint(2, 3)
         sizes = [count if other == axis else 1 for other in range(x.rank + 1)]

@@ -47,6 +47,22 @@ def test_padding_pooling_and_concatenation_are_index_arithmetic(device):
     assert layer_count(engine) == 1
 
 
+@pytest.mark.parametrize("doubles", [False, True])
+def test_a_long_chain_of_rolls_is_cut_before_it_multiplies(doubles):
+    rolls, nodes = 40, []
+    for i in range(rolls):
+        if doubles:
+            nodes += [node("Concat", [f"x{i}"] * 2, f"a{i}", axis=0), node("Slice", f"a{i} one last", f"x{i + 1}")]
+        else:
+            nodes += [node("Slice", f"x{i} one end", f"a{i}"), node("Slice", f"x{i} zero one", f"b{i}")]
+            nodes.append(node("Concat", f"a{i} b{i}", f"x{i + 1}", axis=0))
+    constants = {"zero": ints(0), "one": ints(1), "last": ints(8), "end": ints(2**62)}
+    engine = kilnrt.build(make_model(nodes, {"x0": [7 if doubles else "n"]}, constants=constants), device="cpu")
+    (y,) = engine.run({"x0": noise(7)}).values()
+    np.testing.assert_array_equal(y, np.roll(noise(7), -rolls))
+    assert 1 < layer_count(engine) <= rolls
+
+
 @pytest.mark.parametrize("shape", [(9, 768), (130, 50), (2, 40000)])
 def test_a_residual_and_its_norm_are_one_layer(device, shape):
     nodes = [node("Add", "x r", "s"), node("LayerNormalization", "s g b")]

@@ -54,6 +54,54 @@ def test_transposes_cancel_between_convolutions(device):
     assert [port["role"] for port in layers[0]["inputs"]].count("constant") == 2, "the weights and one bias"
 
 
+def test_a_tensor_that_grows_layer_by_layer_is_never_copied(device):
+    layers, width = 12, 16
+    nodes, constants, pieces = [conv("x", "w", "c0")], {"w": noise(width, 8, 3, 3)}, ["c0"]
+    for i in range(1, layers + 1):
+        constants[f"w{i}"] = noise(width, i * width, 3, 3) / np.float32(12 * i**0.5)
+        nodes += [node("Concat", pieces, f"all{i}", axis=1), node("Relu", f"all{i}", f"r{i}")]
+        nodes.append(conv(f"r{i}", f"w{i}", f"c{i}"))
+        pieces = [*pieces, f"c{i}"]
+    nodes.insert(0, node("Transpose", "input", "x", perm=[0, 3, 1, 2]))
+    model = make_model(nodes, {"input": ["n", 5, 6, 8]}, constants=constants)
+    check_model(model, {"input": noise(2, 5, 6, 8)}, device)
+    maps = [layer for layer in layers_of(model) if layer["kind"] == "map"]
+    assert len(maps) <= layers, "only the activations"
+    assert all(len(layer["inputs"]) == 1 for layer in maps)
+
+
+def test_halves_that_are_joined_again_stay_where_they_are(device):
+    nodes = [
+        node("Transpose", "input", "x", perm=[0, 3, 1, 2]),
+        conv("x", "w", "a"),
+        node("Split", "a", "left right", axis=1, num_outputs=2),
+        conv("right", "w2", "b"),
+        node("Add", "b right", "sum"),
+        node("Concat", "left right sum", "joined", axis=1),
+        conv("joined", "w3", "y"),
+    ]
+    constants = {"w": noise(32, 8, 3, 3), "w2": noise(16, 16, 3, 3), "w3": noise(8, 48, 3, 3)}
+    model = make_model(nodes, {"input": ["n", 5, 6, 8]}, constants=constants)
+    check_model(model, {"input": noise(2, 5, 6, 8)}, device)
+    assert [layer["kind"] for layer in layers_of(model)] == ["conv"] * 3
+
+
+def test_attention_in_windows_reads_the_product_in_place(device):
+    nodes = [
+        node("LayerNormalization", "x gain", "normed"),
+        node("Transpose", "normed", "windows", perm=[0, 2, 1, 3, 4]),
+        node("Reshape", "windows flat", "tokens"),
+        node("MatMul", "tokens w", "all"),
+        node("Split", "all", "q k v", axis=2, num_outputs=3),
+        node("Attention", "q k v", q_num_heads=2, kv_num_heads=2),
+    ]
+    constants = {"gain": noise(32), "flat": np.array([6, 20, 32]), "w": noise(32, 96) / 8}
+    feeds = {"x": noise(2, 4, 3, 5, 32)}
+    model = make_model(nodes, feeds, constants=constants, opset=23)
+    check_model(model, feeds, device)
+    assert [layer["kind"] for layer in layers_of(model)] == ["reduce", "matmul", "attention"]
+
+
 def test_explicit_padding_joins_the_window(device):
     nodes = [node("Pad", "x pads", "padded"), node("Conv", "padded w", strides=[2])]
     nodes.insert(0, node("Transpose", "input", "x", perm=[0, 2, 1]))

@@ -47,17 +47,19 @@ static Cost with_own_cost(const Node *node, Cost of_operands) {
 static Cost larger_cost(Cost a, Cost b) { return (Cost){(int)max_i64(a.loads, b.loads), (int)max_i64(a.work, b.work)}; }
 
 // An operand with several uses is computed once, so each use bears a share of it, but no node costs less than an
-// operand.
+// operand. A view is not stored for its uses, so every other view of it reads it again, at other coordinates.
 static void find_cost(Fusion *fusion, const Node *node) {
     Cost shares = {0}, largest = {0};
     for (int i = 0; i < node->n_in; i++) {
-        if (i && node->in[i] == node->in[i - 1])
-            continue;
         const Placement *operand = at(fusion, node->in[i]);
         bool is_loaded = !operand->is_procedural && (operand->is_stored || operand->spine || node->in[i]->is_constant);
+        bool is_shared = is_loaded || !op_is_view(node->op) || !op_is_view(node->in[i]->op);
+        if (is_shared && i && node->in[i] == node->in[i - 1])
+            continue;
+        const int uses = is_shared ? node->in[i]->n_uses : 1;
         const Cost share = is_loaded ? (Cost){1, 1} : operand->share;
-        shares.loads += (int)divide_up(share.loads, node->in[i]->n_uses);
-        shares.work += (int)divide_up(share.work, node->in[i]->n_uses);
+        shares.loads += (int)divide_up(share.loads, uses);
+        shares.work += (int)divide_up(share.work, uses);
         largest = larger_cost(largest, is_loaded ? share : operand->cost);
     }
     at(fusion, node)->share = with_own_cost(node, shares);
@@ -142,8 +144,9 @@ static void store_operands(Fusion *fusion, const Node *anchor) {
             continue;
         Placement *placement = at(fusion, base);
         placement->is_stored = placement->is_operand = true;
-        placement->must_be_dense |=
-            base != anchor->in[i] || !reads_strided_operands(anchor) || (anchor->op == OP_CONV && i == 1);
+        const Node *sliced = anchor->in[i]->op == OP_SLICE ? anchor->in[i]->in[0] : NULL;
+        placement->must_be_dense |= (base != anchor->in[i] && base != sliced) || !reads_strided_operands(anchor) ||
+                                    (anchor->op == OP_CONV && i == 1);
     }
 }
 
@@ -262,6 +265,14 @@ static void start_spine(Fusion *fusion, const Node *node) {
     store_operands(fusion, node);
 }
 
+// Whether a concatenation is better stored than read piece by piece in each consumer. One that adds an anchor's result
+// to an earlier one that others read too is stored for nothing, since both are written in place.
+static bool is_worth_storing(const Fusion *fusion, const Node *concat) {
+    const Node *first = concat->in[0];
+    const bool grows = first->op == OP_CONCAT && first->attrs.axis == concat->attrs.axis && first->n_uses > 1;
+    return concat->n_in > MAX_INLINE_PIECES || (grows && at(fusion, concat->in[concat->n_in - 1])->spine);
+}
+
 static void visit(Fusion *fusion, const Node *node) {
     Placement *placement = at(fusion, node);
     placement->node = node;
@@ -281,7 +292,7 @@ static void visit(Fusion *fusion, const Node *node) {
         if (node->op != OP_REDUCE || !join_spine(fusion, node))
             start_spine(fusion, node);
     } else if (!join_spine(fusion, node)) {
-        placement->is_stored = is_large || (node->op == OP_CONCAT && node->n_in > MAX_INLINE_PIECES) ||
+        placement->is_stored = is_large || (node->op == OP_CONCAT && is_worth_storing(fusion, node)) ||
                                (!fusion->fuse && !op_is_view(node->op));
     }
 }

@@ -3,7 +3,6 @@
 
 #include "fuse/group.h"
 
-static inline bool op_is_strided(Op op) { return op >= OP_RESHAPE && op <= OP_SLICE; }
 // Whether the view has each element of its input exactly once.
 static inline bool op_is_rearrangement(Op op) { return op == OP_RESHAPE || op == OP_TRANSPOSE; }
 

@@ -268,4 +268,6 @@ int map_inputs(MapOp map);
 MapOp combine_map(Combine combine);
 Scalar combine_identity(Combine combine, DType dtype);
 static inline bool op_is_view(Op op) { return op >= OP_RESHAPE && op <= OP_GATHER; }
+// Whether the view may be no more than other strides and an offset.
+static inline bool op_is_strided(Op op) { return op >= OP_RESHAPE && op <= OP_SLICE; }
 static inline bool op_is_host(Op op) { return op >= OP_MEASURE && op <= OP_LOOP; }

@@ -8,7 +8,7 @@
 typedef struct {
     Arena *arena;
     VEC(int) times; // by node id: the place in the graph of the node that it was made for
-    const bool *is_output;
+    const bool *is_output, *feeds_attention;
 } Layout;
 
 // The source of a tensor, with its shuffle cut to its own axes. NULL if it has no other source than itself.
@@ -226,14 +226,17 @@ static Node *unshuffled_matrix(Graph *g, Node *x, const Shuffle *rows, const Shu
 }
 
 // A product's rows can be taken in any order, and so can its depth if the weights are reordered when they are loaded.
-static Node *sink_through_matmul(Graph *g, Node *node) {
+static Node *sink_through_matmul(Graph *g, Node *node, const Layout *layout) {
     Shuffle shuffle;
     Node *a = node->in[0], *b = node->in[1];
     const Node *source = node->shape.rank == 2 ? moved_source(a, &shuffle) : NULL;
     if (!source || shuffle.count == MAX_RANK)
         return node;
     // An input is often copied to be narrowed anyway, and a recurrence after the product wants its own order.
-    Shuffle rows = source->op == OP_INPUT ? in_order(a->shape.dims[0]) : axis_shuffle(&shuffle, 0);
+    // Attention reads batch and position by strides, but would need a copy of each operand for more, as with windows.
+    Shuffle rows = axis_shuffle(&shuffle, 0);
+    if (source->op == OP_INPUT || (layout->feeds_attention[node->id] && rows.count > 2))
+        rows = in_order(a->shape.dims[0]);
     Shuffle depth = b->is_constant ? axis_shuffle(&shuffle, 1) : in_order(last_size(a));
     Shuffle columns = in_order(last_size(node));
     if (!shuffle_moves_data(&rows) && !shuffle_moves_data(&depth))
@@ -271,7 +274,7 @@ static Node *sink(Graph *g, Node *node, const Layout *layout) {
     case OP_PAD: return sink_through_resize(g, node);
     case OP_CONCAT: return sink_through_concat(g, node, layout);
     case OP_GATHER: return sink_through_gather(g, node);
-    case OP_MATMUL: return sink_through_matmul(g, node);
+    case OP_MATMUL: return sink_through_matmul(g, node, layout);
     case OP_ATTENTION: return split_heads(g, node);
     case OP_RESHAPE: return node->in[0]->op == OP_BROADCAST ? sink_through_repeat(g, node) : build_tidy(g, node);
     default: return build_tidy(g, node);
@@ -286,10 +289,25 @@ static Node *visit(Graph *g, Node *node, void *argument) {
     return result;
 }
 
+// By node id: whether only maps and strided views lie between it and the queries, keys or values of an attention.
+static const bool *find_attention_operands(Arena *arena, const Graph *g) {
+    enum { QUERIES_KEYS_VALUES = 3 };
+    bool *feeds = NEW_ARRAY(arena, bool, g->next_id);
+    for (const Node *node = g->last; node; node = node->prev) {
+        bool passes_on = feeds[node->id] && (node->op == OP_MAP || op_is_strided(node->op));
+        int count = node->op == OP_ATTENTION ? QUERIES_KEYS_VALUES : passes_on ? node->n_in : 0;
+        for (int i = 0; i < count; i++)
+            feeds[node->in[i]->id] = true;
+    }
+    return feeds;
+}
+
 void pass_layout(Graph *g, const PassContext *context) {
     (void)context;
     Arena *scratch = arena_scratch();
-    Layout layout = {.arena = scratch, .is_output = find_outputs(scratch, g)};
+    Layout layout = {.arena = scratch,
+                     .is_output = find_outputs(scratch, g),
+                     .feeds_attention = find_attention_operands(scratch, g)};
     for (int id = 0; id < g->next_id; id++)
         VEC_PUSH(scratch, &layout.times, id);
     graph_rewrite(g, visit, &layout);

@@ -10,6 +10,7 @@ void pass_raise_attention(Graph *g, const PassContext *context);
 void pass_loops(Graph *g, const PassContext *context);
 void pass_layout(Graph *g, const PassContext *context);
 void pass_narrow_slices(Graph *g, const PassContext *context);
+void pass_concats(Graph *g, const PassContext *context);
 void pass_raise_quantized(Graph *g, const PassContext *context);
 void pass_fold_affine(Graph *g, const PassContext *context);
 void pass_merge_products(Graph *g, const PassContext *context);

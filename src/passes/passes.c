@@ -8,11 +8,17 @@ typedef struct {
 } Pass;
 
 static const Pass optimizing_passes[] = {
-    {"simplify", pass_simplify},       {"loops", pass_loops},
-    {"raise-gelu", pass_raise_gelu},   {"raise-attention", pass_raise_attention},
-    {"layout", pass_layout},           {"narrow-slices", pass_narrow_slices},
-    {"simplify", pass_simplify},       {"raise-quantized", pass_raise_quantized},
-    {"fold-affine", pass_fold_affine}, {"merge-products", pass_merge_products},
+    {"simplify", pass_simplify},
+    {"loops", pass_loops},
+    {"raise-gelu", pass_raise_gelu},
+    {"raise-attention", pass_raise_attention},
+    {"layout", pass_layout},
+    {"narrow-slices", pass_narrow_slices},
+    {"concats", pass_concats},
+    {"simplify", pass_simplify},
+    {"raise-quantized", pass_raise_quantized},
+    {"fold-affine", pass_fold_affine},
+    {"merge-products", pass_merge_products},
 };
 
 static const Pass typing_passes[] = {
