@@ -102,6 +102,18 @@ def test_attention_in_windows_reads_the_product_in_place(device):
     assert [layer["kind"] for layer in layers_of(model)] == ["reduce", "matmul", "attention"]
 
 
+@pytest.mark.parametrize(
+    ("size", "dilation", "stride", "taps"), [(6, 6, 1, 1), (7, 6, 1, 3), (2, 1, 1, 3), (3, 1, 1, 5), (5, 5, 2, 1)]
+)
+def test_taps_that_only_meet_padding_are_dropped(device, size, dilation, stride, taps):
+    nodes = [node("Conv", "x w", dilations=[dilation], strides=[stride], pads=[3 * dilation] * 2)]
+    feeds = {"x": noise(2, 8, size)}
+    model = make_model(nodes, feeds, constants={"w": noise(8, 8, 7)})
+    check_model(model, feeds, device)
+    (layer,) = (layer for layer in layers_of(model) if layer["kind"] == "conv")
+    assert layer["inputs"][1]["shape"] == [8, taps, 8]
+
+
 def test_explicit_padding_joins_the_window(device):
     nodes = [node("Pad", "x pads", "padded"), node("Conv", "padded w", strides=[2])]
     nodes.insert(0, node("Transpose", "input", "x", perm=[0, 2, 1]))

@@ -12,11 +12,13 @@ Node *extract_find(const Extraction *extraction, const Node *node) {
 
 // Later reads of `source` do not find this one.
 static Node *add_private_copy(Extraction *extraction, const Node *source, Op op, Attrs attrs) {
+    // Constants and their broadcasts are shared between layers, and keep the origin of the first node to need them.
+    const bool is_shared = op == OP_BROADCAST ? source->in[0]->is_constant : source->is_constant && op != OP_GATHER;
     Node *copy = NEW(extraction->arena, Node);
     *copy = (Node){.op = op,
                    .dtype = source->dtype,
                    .attrs = attrs,
-                   .origin = op == OP_INPUT || (source->is_constant && op != OP_GATHER) ? NULL : source->origin,
+                   .origin = op == OP_INPUT || is_shared ? NULL : source->origin,
                    .tensor_name = source->tensor_name,
                    .is_constant = source->is_constant,
                    .id = extraction->nodes.count,

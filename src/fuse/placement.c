@@ -172,12 +172,22 @@ static bool is_left_to_consumer(const Fusion *fusion, const Node *node) {
            placement->cost.work <= CHEAP_WORK / 2 + 1;
 }
 
+// Whether the anchors that make a concatenation's pieces, which nothing else reads, could write them in place.
+static bool is_free_to_store(const Fusion *fusion, const Node *concat) {
+    for (int i = 0; i < concat->n_in; i++)
+        if (!at(fusion, concat->in[i])->spine || concat->in[i]->n_uses > 1)
+            return false;
+    return true;
+}
+
 static bool should_store(const Fusion *fusion, const Node *node) {
     const Placement *placement = at(fusion, node);
     if (!placement->demand.group || placement->is_procedural)
         return false;
     if (placement->spine)
         return !is_left_to_consumer(fusion, node);
+    if (node->op == OP_CONCAT)
+        return placement->demand.repeated && is_free_to_store(fusion, node);
     return placement->demand.repeated && !op_is_view(node->op) &&
            (placement->cost.loads > CHEAP_LOADS || placement->cost.work > CHEAP_WORK);
 }

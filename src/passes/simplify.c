@@ -55,6 +55,37 @@ static Node *absorb_pad(Graph *g, Node *node) {
     return build_like(g, &wider, (Node *[]){pad->in[0], node->in[node->n_in - 1]});
 }
 
+// Whether the first and the last tap along an axis lie in the padding at every position, as with a wide dilation.
+static bool outer_taps_idle(const Node *conv, const Window *window, int axis) {
+    const Dim size = conv->in[0]->shape.dims[1 + axis], before = window->before[axis];
+    const Dim travel = dim_times(dim_plus(conv->shape.dims[1 + axis], -1), window->stride[axis]);
+    const Dim last_tap = dim_sub(dim_times(dim_of(window->size[axis] - 1), window->dilation[axis]), before);
+    const Dim after = dim_sub(dim_add(last_tap, travel), dim_plus(size, -1));
+    return window->size[axis] > 2 && dim_is(dim_less(travel, before), 1) && dim_is(dim_less_equal(size, last_tap), 1) &&
+           dim_lower_bound(dim_min(before, after)) >= window->dilation[axis];
+}
+
+static Node *drop_idle_taps(Graph *g, Node *conv) {
+    if (conv->op != OP_CONV || conv->attrs.product.transposed)
+        return conv;
+    Window window = *conv->attrs.product.window;
+    Node *weights = conv->in[1];
+    for (int axis = 0; weights->is_constant && axis < window.rank; axis++) {
+        while (outer_taps_idle(conv, &window, axis)) {
+            window.size[axis] -= 2;
+            window.before[axis] = dim_plus(window.before[axis], -window.dilation[axis]);
+            weights = build_slice_axis(g, weights, 1 + axis, dim_of(1), dim_of(window.size[axis]));
+        }
+        if (window.size[axis] == 1)
+            window.dilation[axis] = 1;
+    }
+    if (weights == conv->in[1])
+        return conv;
+    Node narrower = *conv;
+    narrower.attrs.product.window = arena_copy(g->model->arena, &window, sizeof window);
+    return build_like(g, &narrower, (Node *[]){conv->in[0], weights});
+}
+
 static Node *simplify(Graph *g, Node *node, void *argument) {
     (void)argument;
     if (node->op == OP_INPUT || op_is_host(node->op))
@@ -63,7 +94,7 @@ static Node *simplify(Graph *g, Node *node, void *argument) {
     if (node->is_constant)
         return node;
     if (node->op == OP_CONV || node->op == OP_POOL)
-        return absorb_pad(g, node);
+        return drop_idle_taps(g, absorb_pad(g, node));
     if (node_is_map(node, MAP_DIV))
         node = simplify_division(g, node);
     return node->op == OP_MAP ? simplify_scale(g, node) : build_tidy(g, node);

@@ -11,7 +11,6 @@ static void add_origin(Arena *arena, Origins *origins, Table *seen, const Origin
     VEC_PUSH(arena, origins, origin);
 }
 
-// Constants are shared between layers, and keep the origin of whichever node first needed them.
 static bool is_own_work(const Node *node) { return node->op != OP_INPUT && !node->is_constant; }
 
 Origins group_origins(Arena *arena, const Group *group) {
