@@ -250,7 +250,7 @@ def test_names_cannot_steer_the_terminal(tmp_path):
 
 def test_calibration_and_its_cache():
     np.savez("samples.npz", image=IMAGES[:, None])
-    build = ["build", MODEL, "--precision", "int8"]
+    build = ["build", MODEL, "--precision", "int8", "--disable", "fp16-fallback"]
     kiln(*build, "-o", "a", "--calibration", "samples.npz", "--save-calibration-cache", "c")
     kiln(*build, "-o", "b", "--calibration-cache", "c")
     for engine in "ab":
