@@ -85,6 +85,34 @@ def test_views_with_guards_and_indices(isa, dynamic):
     check(nodes, feeds, constants, declared={"x": ["n", "c", "w"]} if dynamic else None)
 
 
+@pytest.mark.parametrize("length", [*range(1, 18), 1000])
+def test_activations_of_several_steps_in_one_routine(isa, length):
+    x = 4 * noise(length)
+    x[3:6] = [np.nan, np.inf, -np.inf][: len(x[3:6])]
+    nodes = [
+        node("HardSwish", "x", "swish"),
+        node("HardSigmoid", "x", "gate", alpha=0.25, beta=0.125),
+        node("Mul", "gate x", "gated"),
+        node("Clip", "x high low", "crossed"),
+    ]
+    model = make_model(nodes, {"x": x}, "swish gate gated crossed", {"low": np.float32(-1), "high": np.float32(2)})
+    gate = np.clip(x / 4 + 0.125, 0, 1)
+    with np.errstate(invalid="ignore"):
+        expected = {"swish": x * np.clip(x / 6 + 0.5, 0, 1), "gate": gate, "gated": x * gate}
+    assert_outputs_match(kilnrt.build(model, "cpu").run({"x": x}), expected | {"crossed": np.clip(x, 2, -1)})
+
+
+@pytest.mark.parametrize("channels", [5, 300])
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+def test_pooling_at_and_away_from_the_edges(isa, op, channels):
+    nodes = [
+        node("Transpose", "x", "image", perm=[0, 3, 1, 2]),
+        node(op, "image", "pooled", kernel_shape=[3, 3], pads=[1] * 4, strides=[1, 2]),
+        node("Transpose", "pooled", perm=[0, 2, 3, 1]),
+    ]
+    check(nodes, {"x": noise(2, 5, 41, channels) - 9}, {})
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(
     ("shape", "axes"),

@@ -39,7 +39,7 @@ static const Block *argument(const Machine *machine, const Instruction *instruct
 // A load or store on the current tile. What is NULL does not apply.
 typedef struct {
     Block memory; // the linear part of the address
-    const Block *offset, *scatter, *row_guard, *guard;
+    const Block *offset, *scatter, *row_guard, *guard, *fill;
     int64_t rows, columns;
     int64_t first, last; // the guard is false outside these columns, of which `last` is not one
 } Access;
@@ -72,6 +72,20 @@ static void guard_to_range(Access *access) {
     access->guard = NULL;
 }
 
+// Away from the edges of an image, a tile's rows all hold and are evenly spaced.
+static void straighten_rows(Access *access, int size) {
+    const Block *offset = access->offset;
+    const int64_t first = offset ? integer_at(offset, 0, 0) : 0;
+    const int64_t step = offset && access->rows > 1 ? integer_at(offset, 1, 0) - first : 0;
+    for (int64_t row = 0; row < access->rows; row++)
+        if ((access->row_guard && !integer_at(access->row_guard, row, 0)) ||
+            (offset && integer_at(offset, row, 0) != first + row * step))
+            return;
+    access->memory.data += first * size;
+    access->memory.row_step += step * size;
+    access->offset = access->row_guard = NULL;
+}
+
 static Access access_of(const Machine *machine, const Instruction *instruction) {
     const Block *offset = argument(machine, instruction, ARG_OFFSET);
     Access access = {
@@ -80,12 +94,15 @@ static Access access_of(const Machine *machine, const Instruction *instruction) 
         .scatter = argument(machine, instruction, ARG_SCATTER),
         .row_guard = argument(machine, instruction, ARG_ROW_GUARD),
         .guard = argument(machine, instruction, ARG_GUARD),
+        .fill = instruction->action == DO_LOAD ? argument(machine, instruction, ARG_VALUE) : NULL,
         .rows = rows_of(machine, instruction),
         .columns = columns_of(machine, instruction),
         .last = columns_of(machine, instruction),
     };
     if (access.guard && !access.guard->row_step)
         guard_to_range(&access);
+    if ((access.offset || access.row_guard) && !access.scatter && !access.guard && instruction->variation == BY_ELEMENT)
+        straighten_rows(&access, instruction->size);
     return access;
 }
 
@@ -128,12 +145,19 @@ INLINE void move_row(const Access *access, Block values, int64_t row, bool is_st
     }
 }
 
+INLINE void fill_row(const Access *access, char *row, int size) {
+    if (!access->fill)
+        memset(row, 0, (size_t)(access->columns * size));
+    for (int64_t column = 0; access->fill && column < access->columns; column++)
+        ((float *)row)[column] = *(const float *)access->fill->data;
+}
+
 INLINE void move_rows(const Access *access, Block values, bool is_store, int size) {
     const bool has_gaps = access->guard || access->last - access->first < access->columns;
     for (int64_t row = 0; row < access->rows; row++) {
         bool holds = row_holds(access, row);
         if (!is_store && (has_gaps || !holds))
-            memset(values.data + row * values.row_step, 0, (size_t)(access->columns * size));
+            fill_row(access, values.data + row * values.row_step, size);
         if (holds)
             move_row(access, values, row, is_store, size);
     }
@@ -214,7 +238,7 @@ static void combine_rows(const Machine *machine, const Instruction *store, const
 
 static void run_store(const Machine *machine, const Instruction *store) {
     const Access access = access_of(machine, store);
-    Block values = *argument(machine, store, ARG_STORED);
+    Block values = *argument(machine, store, ARG_VALUE);
     if (store->routine)
         combine_rows(machine, store, &access, values);
     else if (!is_linear(&access) || store->size != sizeof(uint32_t) ||

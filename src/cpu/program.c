@@ -2,9 +2,8 @@
 
 #include "cpu/elementwise.h"
 
+#include <math.h>
 #include <string.h>
-
-enum { UNIFORM_SIZE = 8 };
 
 typedef struct {
     Arena *arena; // for the work of compiling
@@ -69,19 +68,15 @@ static Slot emit_integer(Compiler *compiler, int64_t value) {
     return emit_literal(compiler, KILN_INT64, (Scalar){.i = value});
 }
 
-static bool is_integer(const Compiler *compiler, Slot slot, int64_t value) {
-    return slot != NO_SLOT && at(compiler, slot)->action == DO_LITERAL && at(compiler, slot)->literal == value;
-}
-
 static Slot emit_index(Compiler *compiler, RoutineName name, int n_args, const Slot *args) {
     return emit_routine(compiler, compiler->routines->block[name], KILN_INT64, n_args, args);
 }
 
 // a * b + c, where NO_SLOT leaves out `b` or `c`.
 static Slot multiply_add(Compiler *compiler, Slot a, Slot b, Slot c) {
-    if (c == NO_SLOT && (b == NO_SLOT || is_integer(compiler, b, 1)))
+    if (c == NO_SLOT && (b == NO_SLOT || slot_is_integer(compiler->code.items, b, 1)))
         return a;
-    if (c == NO_SLOT && is_integer(compiler, a, 1))
+    if (c == NO_SLOT && slot_is_integer(compiler->code.items, a, 1))
         return b;
     Slot args[] = {a, b == NO_SLOT ? emit_integer(compiler, 1) : b, c == NO_SLOT ? emit_integer(compiler, 0) : c};
     return emit_index(compiler, ROUTINE_INDEX_MULTIPLY_ADD, COUNT(args), args);
@@ -181,7 +176,7 @@ static Slot emit_dim(Compiler *compiler, Dim dim) {
     return add_all(compiler, sums, COUNT(sums));
 }
 
-// ---- Steps ----
+// ---- Accesses and casts ----
 
 static void split_guard(Compiler *compiler, Dim guard, Slot *args) {
     if (dim_is(guard, 1))
@@ -194,7 +189,7 @@ static void split_guard(Compiler *compiler, Dim guard, Slot *args) {
     Slot products[BY_ELEMENT + 1];
     multiply_factors(compiler, &guard.poly->terms[0], products);
     Slot row_guard = multiply_all(compiler, products, 2);
-    args[ARG_ROW_GUARD] = is_integer(compiler, row_guard, 1) ? NO_SLOT : row_guard;
+    args[ARG_ROW_GUARD] = slot_is_integer(compiler->code.items, row_guard, 1) ? NO_SLOT : row_guard;
     args[ARG_GUARD] = multiply_all(compiler, products + BY_COLUMN, 2);
 }
 
@@ -235,6 +230,73 @@ static Slot emit_rounding(Compiler *compiler, DType to, DType from, Slot value) 
 
 static DType type_of(const Formula *formula, Value value) { return dtype_compute(formula->steps.items[value].dtype); }
 
+// ---- Activations that one routine does in place of several ----
+
+static bool is_routine(const Compiler *compiler, Slot slot, RoutineName name) {
+    return slot != NO_SLOT && at(compiler, slot)->routine == compiler->routines->block[name];
+}
+
+// NaN if it is no literal.
+static float float_literal(const Compiler *compiler, Slot slot) {
+    float value = NAN;
+    if (at(compiler, slot)->action == DO_LITERAL)
+        memcpy(&value, &at(compiler, slot)->literal, sizeof value);
+    return value;
+}
+
+// If `slot` is this routine of some x and a literal: x, with `literal` set. Else NO_SLOT.
+static Slot beside_literal(const Compiler *compiler, Slot slot, RoutineName name, Slot *literal) {
+    for (int i = 0; is_routine(compiler, slot, name) && i < 2; i++) {
+        *literal = at(compiler, slot)->args[1 - i];
+        if (!isnan(float_literal(compiler, *literal)))
+            return at(compiler, slot)->args[i];
+    }
+    return NO_SLOT;
+}
+
+static Slot emit_gated(Compiler *compiler, Slot x, Slot gate) {
+    const BlockRoutine *block = compiler->routines->block;
+    const Slot *of_gate = at(compiler, gate)->args;
+    if (is_routine(compiler, gate, ROUTINE_SIGMOID) && of_gate[0] == x)
+        return emit_routine(compiler, block[ROUTINE_SILU], KILN_FLOAT32, 1, &x);
+    if (!is_routine(compiler, gate, ROUTINE_CLAMP) || float_literal(compiler, of_gate[1]) != 0 ||
+        float_literal(compiler, of_gate[2]) != 1)
+        return NO_SLOT;
+    Slot args[3] = {x};
+    const Slot scaled = beside_literal(compiler, of_gate[0], ROUTINE_ADD, &args[2]);
+    if (beside_literal(compiler, scaled, ROUTINE_MUL, &args[1]) != x)
+        return NO_SLOT;
+    return emit_routine(compiler, block[ROUTINE_HARD_SWISH], KILN_FLOAT32, COUNT(args), args);
+}
+
+// What to use instead of `slot`. The instructions that are then unused are never scheduled.
+static Slot shorten(Compiler *compiler, Slot slot) {
+    Slot args[3];
+    args[0] = beside_literal(compiler, beside_literal(compiler, slot, ROUTINE_MIN, &args[2]), ROUTINE_MAX, &args[1]);
+    if (args[0] != NO_SLOT)
+        return emit_routine(compiler, compiler->routines->block[ROUTINE_CLAMP], KILN_FLOAT32, COUNT(args), args);
+    for (int i = 0; is_routine(compiler, slot, ROUTINE_MUL) && i < 2; i++) {
+        const Slot gated = emit_gated(compiler, at(compiler, slot)->args[i], at(compiler, slot)->args[1 - i]);
+        if (gated != NO_SLOT)
+            return gated;
+    }
+    return slot;
+}
+
+// ---- Steps ----
+
+// A choice between a guarded load and a literal, on the load's own guard, is that load with the literal as its fill.
+static Slot emit_filled_load(Compiler *compiler, const Formula *formula, const Step *select) {
+    const Step *steps = formula->steps.items, *condition = &steps[select->args[0]], *load = &steps[select->args[1]];
+    const Instruction *fill = at(compiler, compiler->values[select->args[2]]);
+    if (condition->kind != STEP_INDEX || load->kind != STEP_LOAD || load->dtype != KILN_FLOAT32 ||
+        fill->action != DO_LITERAL || !dim_same(condition->index, load->guard))
+        return NO_SLOT;
+    Instruction filled = access_of(compiler, DO_LOAD, load);
+    filled.args[ARG_VALUE] = compiler->values[select->args[2]];
+    return emit(compiler, filled);
+}
+
 static Slot emit_map(Compiler *compiler, const Formula *formula, const Step *step) {
     Slot args[COUNT(step->args)] = {0};
     for (int i = 0; i < step->n_args; i++)
@@ -244,12 +306,11 @@ static Slot emit_map(Compiler *compiler, const Formula *formula, const Step *ste
         return args[0];
     if (step->map == MAP_CAST)
         return emit_rounding(compiler, step->dtype, operand, args[0]);
-    const BlockRoutine *block = compiler->routines->block;
-    for (int i = 0; step->map == MAP_MUL && i < 2; i++)
-        if (at(compiler, args[i])->routine == block[ROUTINE_SIGMOID] && at(compiler, args[i])->args[0] == args[1 - i])
-            return emit_routine(compiler, block[ROUTINE_SILU], KILN_FLOAT32, 1, &args[1 - i]);
+    const Slot filled = step->map == MAP_SELECT ? emit_filled_load(compiler, formula, step) : NO_SLOT;
+    if (filled != NO_SLOT)
+        return filled;
     BlockRoutine routine = routine_for_map(compiler->routines, step->map, operand);
-    return emit_routine(compiler, routine, dtype_compute(step->dtype), step->n_args, args);
+    return shorten(compiler, emit_routine(compiler, routine, dtype_compute(step->dtype), step->n_args, args));
 }
 
 static Slot emit_bind(Compiler *compiler, const Formula *formula, const Step *step) {
@@ -273,7 +334,7 @@ static Slot emit_store(Compiler *compiler, const Formula *formula, const Step *s
         store.routine = scalar_routine_for_map(combine_map(compiler->tiling->combine), stored);
         store.variation = BY_ELEMENT; // equal updates all count
     }
-    store.args[ARG_STORED] =
+    store.args[ARG_VALUE] =
         emit_cast(compiler, stored, type_of(formula, step->args[0]), compiler->values[step->args[0]]);
     return emit(compiler, store);
 }
@@ -298,101 +359,6 @@ static Slot emit_step(Compiler *compiler, const Formula *formula, const Step *st
     }
 }
 
-// ---- Order and storage ----
-
-// The last instruction that needs each one, or NO_SLOT if none does.
-static Slot *find_last_uses(const Compiler *compiler) {
-    Slot *last_use = NEW_ARRAY(compiler->arena, Slot, compiler->code.count);
-    for (Slot slot = 0; slot < compiler->code.count; slot++) {
-        const Instruction *instruction = at(compiler, slot);
-        bool has_effect =
-            instruction->action >= DO_STORE || (instruction->action == DO_BIND && instruction->literal >= 0);
-        last_use[slot] = has_effect ? slot : NO_SLOT;
-    }
-    for (Slot slot = compiler->code.count - 1; slot >= 0; slot--) {
-        const Instruction *instruction = at(compiler, slot);
-        for (int i = 0; last_use[slot] != NO_SLOT && i < instruction->n_args; i++)
-            if (instruction->args[i] != NO_SLOT && last_use[instruction->args[i]] < slot)
-                last_use[instruction->args[i]] = slot;
-    }
-    return last_use;
-}
-
-// A routine writes straight to an output whose rows are contiguous and evenly spaced.
-static void write_in_place(Compiler *compiler, Slot slot) {
-    const Instruction *store = at(compiler, slot);
-    Instruction *source = at(compiler, store->args[ARG_STORED]);
-    if (store->routine || source->action != DO_ROUTINE || source->into != NO_SLOT || !(source->variation & BY_COLUMN) ||
-        source->variation != store->variation || !is_integer(compiler, store->args[ARG_COLUMN_STRIDE], 1))
-        return;
-    for (int i = 0; i < ARG_STORED; i++)
-        if (store->args[i] != NO_SLOT && (i > ARG_OFFSET || !at(compiler, store->args[i])->per_plane))
-            return;
-    source->into = slot;
-}
-
-typedef struct {
-    size_t used;
-    int64_t capacity;
-    VEC(size_t) spare[UNIFORM_SIZE + 1]; // by element size
-} Registers;
-
-static bool needs_register(const Instruction *instruction) {
-    return instruction->variation && instruction->into == NO_SLOT && instruction->action != DO_GIVEN &&
-           instruction->action < DO_STORE;
-}
-
-static size_t take_register(Registers *registers, int size) {
-    if (registers->spare[size].count)
-        return registers->spare[size].items[--registers->spare[size].count];
-    size_t storage = (size_t)round_up((int64_t)registers->used, CACHE_LINE);
-    // The odd line keeps the registers from sharing cache sets.
-    registers->used = storage + (size_t)(registers->capacity * size) + CACHE_LINE;
-    return storage;
-}
-
-// Frees the arguments that end here: either those that the result may overwrite as it goes, or the others.
-static void free_arguments(Compiler *compiler, Registers *registers, Slot *last_use, Slot slot, bool overwritable) {
-    const Instruction *instruction = at(compiler, slot);
-    for (int i = 0; i < instruction->n_args; i++) {
-        Slot arg = instruction->args[i];
-        if (arg == NO_SLOT || last_use[arg] != slot || !needs_register(at(compiler, arg)))
-            continue;
-        if (overwritable &&
-            (instruction->action != DO_ROUTINE || at(compiler, arg)->variation != instruction->variation))
-            continue;
-        VEC_PUSH(compiler->arena, &registers->spare[at(compiler, arg)->size], at(compiler, arg)->storage);
-        last_use[arg] = NO_SLOT;
-    }
-}
-
-static void schedule(Compiler *compiler, Arena *arena, TileProgram *program) {
-    Slot *last_use = find_last_uses(compiler);
-    for (Slot slot = 0; slot < compiler->code.count; slot++)
-        if (at(compiler, slot)->action == DO_STORE)
-            write_in_place(compiler, slot);
-    Registers registers = {.used = (size_t)compiler->code.count * sizeof(Block),
-                           .capacity = compiler->tiling->capacity};
-    for (Slot slot = 0; slot < compiler->code.count; slot++) {
-        Instruction *instruction = at(compiler, slot);
-        if (last_use[slot] == NO_SLOT || instruction->action == DO_GIVEN)
-            continue;
-        free_arguments(compiler, &registers, last_use, slot, true);
-        if (needs_register(instruction)) {
-            instruction->storage = take_register(&registers, instruction->size);
-        } else {
-            instruction->storage = (size_t)round_up((int64_t)registers.used, UNIFORM_SIZE);
-            registers.used = instruction->storage + UNIFORM_SIZE;
-        }
-        free_arguments(compiler, &registers, last_use, slot, false);
-        if (instruction->per_plane)
-            VEC_PUSH(arena, &program->plane_order, slot);
-        else if (instruction->action != DO_STORE || at(compiler, instruction->args[ARG_STORED])->into != slot)
-            VEC_PUSH(arena, &program->tile_order, slot);
-    }
-    program->memory_size = (size_t)round_up((int64_t)registers.used, CACHE_LINE);
-}
-
 TileProgram *program_compile(Arena *arena, const Routines *routines, const Formula *formula, const Tiling *tiling) {
     Arena *work = formula->arena;
     Compiler compiler = {
@@ -409,7 +375,7 @@ TileProgram *program_compile(Arena *arena, const Routines *routines, const Formu
 
     TileProgram *program = NEW(arena, TileProgram);
     program->routines = routines;
-    schedule(&compiler, arena, program);
+    program_schedule(program, arena, compiler.code.items, compiler.code.count, tiling->capacity);
     program->code = arena_copy(arena, compiler.code.items, (size_t)compiler.code.count * sizeof(Instruction));
     program->givens = arena_copy(arena, compiler.givens.items, (size_t)compiler.givens.count * sizeof(Slot));
     return program;

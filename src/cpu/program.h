@@ -35,7 +35,7 @@ enum {
     ARG_SCATTER,
     ARG_ROW_GUARD, // the same in every column
     ARG_GUARD,
-    ARG_STORED,
+    ARG_VALUE, // what is stored; or the float32 that a load gives where a guard fails, instead of 0
     MAX_ARGS
 };
 enum { ARG_INDEX, ARG_EXTENT, ARG_CHECKED }; // of DO_BIND; a fault is reported where the last holds
@@ -56,6 +56,10 @@ typedef struct {
     size_t storage; // otherwise, where the result goes in the machine's memory
 } Instruction;
 
+static inline bool slot_is_integer(const Instruction *code, Slot slot, int64_t value) {
+    return slot != NO_SLOT && code[slot].action == DO_LITERAL && code[slot].literal == value;
+}
+
 typedef struct {
     const Routines *routines;
     const Instruction *code;
@@ -73,6 +77,8 @@ typedef struct {
 
 // The program keeps nothing of the formula.
 TileProgram *program_compile(Arena *arena, const Routines *routines, const Formula *formula, const Tiling *tiling);
+// Its last step: sets the orders and the memory size, and each instruction's `into` and `storage`.
+void program_schedule(TileProgram *program, Arena *arena, Instruction *code, int count, int64_t capacity);
 
 typedef struct {
     int64_t row, column, rows, columns;

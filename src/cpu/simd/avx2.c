@@ -18,11 +18,23 @@ INLINE Floats load_bytes(const void *from, int64_t count) {
     return count % 4 ? load_by_copy(from, count) : (Floats)_mm256_maskload_ps(from, first_lanes(count));
 }
 
+// In pieces, since a masked store is many times slower on AMD's processors.
 INLINE void store_bytes(void *to, Floats x, int64_t count) {
-    if (count % 4)
+    if (count % 4 || count == VECTOR_BYTES) {
         memcpy(to, &x, (size_t)count);
-    else
-        _mm256_maskstore_ps(to, first_lanes(count), x);
+        return;
+    }
+    __m128 rest = _mm256_castps256_ps128(x);
+    if (count & sizeof rest) {
+        _mm_storeu_ps(to, rest);
+        rest = _mm256_extractf128_ps(x, 1);
+    }
+    if (count & sizeof(double)) {
+        memcpy((char *)to + (count & sizeof rest), &rest, sizeof(double));
+        rest = _mm_movehl_ps(rest, rest);
+    }
+    if (count & sizeof(float))
+        memcpy((char *)to + count - sizeof(float), &rest, sizeof(float));
 }
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }

@@ -40,6 +40,8 @@ typedef void (*BlockRoutine)(const Block *blocks, int64_t rows, int64_t columns)
     X(DIV, div)                                                                                        \
     X(MIN, min)                                                                                        \
     X(MAX, max)                                                                                        \
+    X(CLAMP, clamp)           /* between two bounds that are not NaN */                                \
+    X(HARD_SWISH, hard_swish) /* a * clamp(a * b + c, 0, 1) */                                         \
     X(EQUAL, equal)                                                                                    \
     X(LESS, less)                                                                                      \
     X(LESS_EQUAL, less_equal)                                                                          \
