@@ -1,5 +1,7 @@
 """Maps, views and reductions fuse into few layers, and stay right however their kernels are tiled."""
 
+import math
+
 import numpy as np
 import pytest
 from helpers import assert_outputs_match, check_model, make_model, node, noise, reference
@@ -123,4 +125,10 @@ def test_a_long_run_of_maps_is_cut_into_bounded_layers(device):
 def test_a_half_precision_quotient_is_exact_where_it_decides(device, decision):
     nodes = [node("Div", "x z", "ratio"), node("Mul", "ratio top", "scaled"), decision]
     feeds = {name: np.arange(1, 201, dtype=np.float16) for name in "xz"}
-    check_model(make_model(nodes, feeds, constants={"top": np.float16(255)}), feeds, device)
+    check_model(make_model(nodes, feeds, constants={"top": np.float16(255)}), feeds, device, precision="fp16")
+
+
+def test_a_half_precision_model_keeps_exact_functions_at_the_default_precision(device):
+    x = np.linspace(-4, -2, 64).astype(np.float16)
+    (y,) = kilnrt.build(make_model([node("Gelu", "x")], {"x": x}), device).run({"x": x}).values()
+    np.testing.assert_allclose(y, [value / 2 * math.erfc(-value / 2**0.5) for value in x.tolist()], rtol=3e-3)

@@ -87,7 +87,7 @@ static bool may_approximate(Arena *arena, const Group *group) {
     for (int port = group->n_inputs; port < group->n_ports; port++)
         if (dtype_bits(group->ports[port].node->dtype) > 16)
             return false;
-    return has_narrow_floats;
+    return has_narrow_floats && group->may_approximate;
 }
 
 Prelude prelude_create(Arena *arena, const Group *group) {

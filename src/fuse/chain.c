@@ -144,6 +144,7 @@ Group *schedule_chain(const Schedule *schedule, Group *const *parts, int n_parts
         for (int j = 0; j < part->needs.count; j++)
             VEC_PUSH(arena, &chain->needs, part->needs.items[j]);
     }
+    chain->group.may_approximate = schedule->graph->model->may_approximate;
     extract_finish(&extraction, &chain->group);
     return &chain->group;
 }

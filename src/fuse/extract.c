@@ -140,7 +140,7 @@ static void find_symbols(Arena *arena, Group *group) {
 }
 
 static uint64_t hash_group(const Group *group) {
-    uint64_t hash = hash_word(group->kind, (uint64_t)group->n_inputs);
+    uint64_t hash = hash_word(hash_word(group->kind, group->may_approximate), (uint64_t)group->n_inputs);
     for (int i = 0; i < group->n_nodes; i++) {
         const Node *node = group->nodes[i];
         hash = hash_word(hash, node_hash(node));

@@ -81,7 +81,8 @@ struct Group {
     int n_symbols;
     Group **parts; // of a GROUP_CHAIN, in order
     int n_parts;
-    uint64_t hash; // equal for groups that one kernel serves and that are tuned at one shape, in every process
+    bool may_approximate; // as in its Model
+    uint64_t hash;        // equal for groups that one kernel serves and that are tuned at one shape, in every process
 };
 
 // Element i of a tensor is at offset + sum(i * strides) elements from the port's address.

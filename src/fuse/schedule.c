@@ -136,6 +136,7 @@ static void extract_kernel_group(Builder *builder, Extraction *extraction) {
                          : anchor->op == OP_REDUCE || anchor->n_results ? anchor->in[0]
                                                                         : anchor;
     group->domain = domain->shape;
+    group->may_approximate = builder->schedule->graph->model->may_approximate;
     extract_finish(extraction, group);
 }
 

@@ -74,6 +74,7 @@ struct Model {
     int threads;
     // While set, sweeps keep the named reshapes and transposes of what they keep, so that those can be probed.
     bool keeps_names;
+    bool may_approximate; // a precision below float32 was asked for
 };
 
 // With an empty main graph. `threads` is for `evaluate`.

@@ -184,6 +184,7 @@ static Node *retype(Graph *g, Node *node, void *argument) {
 void pass_precision(Graph *g, const PassContext *context) {
     if (context->options.precision == PRECISION_FP32 && !context->options.decisions.size)
         return;
+    g->model->may_approximate = true;
     Arena *scratch = arena_scratch();
     Typing typing = {context, NEW_ARRAY(scratch, Facts, g->next_id)};
     find_needs(g, &typing);
