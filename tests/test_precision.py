@@ -169,6 +169,28 @@ def test_a_projected_shortcut_joins_the_integer_sums(device):
     assert 2e-3 < error_of(engine, model, images([99])[0]) < 3e-2
 
 
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+@pytest.mark.parametrize(("rest", "dtype"), [("fp32", "float32"), ("tf32", "float32"), ("bf16", "bfloat16")])
+def test_what_is_not_quantized_may_have_more_range_than_float16(device, precision, rest, dtype):
+    nodes = [
+        node("MatMul", "x0 w", "large", name="quantized"),
+        node("Relu", "large", "rectified"),
+        node("MatMul", "rectified v", name="too_narrow_to_quantize"),
+    ]
+    model = make_model(nodes, {"x0": ["n", WIDTH]}, constants={"w": noise(WIDTH, WIDTH) * 1e5, "v": noise(WIDTH, 4)})
+    options = {"precision": precision, "unquantized_precision": rest, "calibration": rows([0])}
+    engine = check_model(model, rows([0])[0], device, 0.08, **options, **AS_ASKED)
+    assert kilnrt.load(engine.serialize(), device).describe()["options"]["unquantized-precision"] == rest
+    types = precisions(model, **options)
+    assert "8" in types["quantized"]
+    assert types["too_narrow_to_quantize"] == dtype
+
+
+def test_the_budget_raises_layers_to_the_unquantized_precision():
+    options = {"precision": "int8", "unquantized_precision": "fp32", "calibration": rows([0]), "max_error": 0.015}
+    assert {"float32"} < set(precisions(mlp(), **options).values()) <= {"float32", "int8", "uint8"}
+
+
 def test_int8_stays_between_layers():
     layers = kilnrt.build(residual_net(), "cpu", "int8", calibration=images([0]), disable="chains").describe()["layers"]
     passed = {port["dtype"] for layer in layers for port in layer["outputs"] if port["role"] == "activation"}

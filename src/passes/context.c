@@ -20,7 +20,7 @@ Precision precision_parse(const char *name) {
 static Precision available(const PassContext *context, Precision precision) {
     if (!(context->options.lacking >> precision & 1))
         return precision;
-    return precision_is_quantized(precision) ? available(context, PRECISION_FP16) : PRECISION_FP32;
+    return precision_is_quantized(precision) ? available(context, context->options.unquantized) : PRECISION_FP32;
 }
 
 bool node_has_own_precision(const PassContext *context, const Node *node) {
@@ -33,6 +33,11 @@ Precision node_precision(const PassContext *context, const Node *node) {
     if (node->origin)
         decisions_precision(&context->decisions, node->origin->name, &precision);
     return available(context, precision);
+}
+
+Precision node_float_precision(const PassContext *context, const Node *node) {
+    Precision precision = node_precision(context, node);
+    return precision_is_quantized(precision) ? available(context, context->options.unquantized) : precision;
 }
 
 static void warn_about_precision(const PassContext *context) {

@@ -20,7 +20,9 @@ void passes_choose_types(const PassContext *context);
 
 // The precision that holds for a node on this device.
 Precision node_precision(const PassContext *context, const Node *node);
-// Whether that was stated for this node, and not for the model as a whole.
+// The same for work in floating point, which is all that quantising has left.
+Precision node_float_precision(const PassContext *context, const Node *node);
+// Whether a precision was stated for this node, and not for the model as a whole.
 bool node_has_own_precision(const PassContext *context, const Node *node);
 
 // Layers are the nodes whose operands a precision narrows.

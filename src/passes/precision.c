@@ -25,7 +25,7 @@ typedef struct {
 static DType narrow_type(const Typing *typing, const Node *node) {
     if (node->is_constant)
         return KILN_FLOAT32;
-    switch (node_precision(typing->context, node)) {
+    switch (node_float_precision(typing->context, node)) {
     case PRECISION_FP32:
     case PRECISION_TF32: return KILN_FLOAT32;
     case PRECISION_BF16: return KILN_BFLOAT16;
@@ -149,7 +149,7 @@ static void type_layer(Graph *g, Node *node, const Typing *typing, const Facts *
     // A recurrence has no epilogue to store another type than its operands have.
     if (node->op == OP_RECURRENCE || !own->must_be_wide)
         node->dtype = dtype;
-    bool tf32 = node_precision(typing->context, node) == PRECISION_TF32;
+    bool tf32 = node_float_precision(typing->context, node) == PRECISION_TF32;
     if (node->op == OP_ATTENTION)
         node->attrs.attention.tf32 = tf32;
     else if (node->op != OP_RECURRENCE)

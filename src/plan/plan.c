@@ -145,6 +145,7 @@ static Variant plan_profile(Planner *planner, int profile) {
 
     begin_phase(planner, OPTIMIZING);
     PassOptions passes = {.precision = recipe->precision,
+                          .unquantized = recipe->unquantized,
                           .disabled = recipe->disabled,
                           .decisions = recipe->decisions,
                           .lacking = options->device->lacking_precisions,

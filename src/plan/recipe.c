@@ -11,11 +11,12 @@
 static const int64_t DEFAULT_WORKSPACE = (int64_t)4 << 30;
 static const double LARGEST_SIZE = 0x1p62;
 
-const char *const recipe_setting_names[] = {"precision", "workspace", "disable", "type", NULL};
+const char *const recipe_setting_names[] = {"precision", "unquantized-precision", "workspace", "disable", "type", NULL};
 
 Recipe *recipe_create(Arena *arena) {
     Recipe *recipe = NEW(arena, Recipe);
     recipe->arena = arena;
+    recipe->unquantized = PRECISION_FP16;
     recipe->workspace = DEFAULT_WORKSPACE;
     return recipe;
 }
@@ -69,6 +70,13 @@ static int64_t parse_size(const char *value) {
     return (int64_t)size;
 }
 
+static Precision parse_float_precision(const char *value) {
+    for (Precision precision = PRECISION_FP32; precision <= PRECISION_BF16; precision++)
+        if (!strcasecmp(value, precision_name(precision)))
+            return precision;
+    fail(KILN_INVALID_ARGUMENT, "the unquantized precision must be fp32, tf32, fp16 or bf16, not \"%s\"", value);
+}
+
 static TypeOverride parse_type(Arena *arena, const char *value) {
     const char *equals = strrchr(value, '=');
     for (int code = 0; equals && code <= UINT8_MAX; code++)
@@ -94,6 +102,8 @@ bool recipe_set(Recipe *recipe, const char *name, const char *value) {
     bool repeats = false;
     if (!strcmp(name, "precision")) {
         recipe->precision = precision_parse(value);
+    } else if (!strcmp(name, "unquantized-precision")) {
+        recipe->unquantized = parse_float_precision(value);
     } else if (!strcmp(name, "workspace")) {
         recipe->workspace = parse_size(value);
     } else if (!strcmp(name, "disable")) {

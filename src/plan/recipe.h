@@ -35,7 +35,7 @@ typedef struct {
     VEC(const kiln_plugin_operator *) custom;
 
     VEC(Setting) settings; // as they were given, and as they are saved. The fields below follow from them.
-    Precision precision;
+    Precision precision, unquantized;
     int64_t workspace;
     const char *disabled;
     VEC(TypeOverride) types;

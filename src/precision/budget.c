@@ -13,7 +13,7 @@ typedef enum { LEVEL_EXACT, LEVEL_HALF, LEVEL_QUANTIZED, LEVELS } Level;
 typedef struct {
     const char *name;
     int index;
-    Precision precision;
+    Precision precision, half; // its own, and that in floating point
     Level level;
 } Candidate;
 
@@ -83,10 +83,10 @@ static void find_references(Budget *budget) {
 
 // ---- The engine with a switch for each layer ----
 
-static Precision half_of(Precision precision) { return precision_is_quantized(precision) ? PRECISION_FP16 : precision; }
-
 // TF32 has float16's precision and more than its range, so for want of a type it is judged as float16.
 static Node *rounded(Graph *g, Node *x, Precision precision) {
+    if (precision == PRECISION_FP32)
+        return x;
     return build_cast(g, build_cast(g, x, precision == PRECISION_BF16 ? KILN_BFLOAT16 : KILN_FLOAT16), x->dtype);
 }
 
@@ -103,14 +103,13 @@ static Node *add_switch(Graph *g, Node *node, void *argument) {
     const Candidate *layer = table_get_string(budget->by_name, node->origin->name);
     Node *in[4] = {0}, *variants[LEVELS] = {0};
     for (int i = 0; i < node->n_in; i++)
-        in[i] = i < multiplied_operands(node) ? rounded(g, node->in[i], layer->precision) : node->in[i];
+        in[i] = i < multiplied_operands(node) ? rounded(g, node->in[i], layer->half) : node->in[i];
     variants[LEVEL_HALF] = build_like(g, node, in);
     if (budget->quantized[node->id])
         variants[LEVEL_QUANTIZED] = build_calibrated_product(g, budget->context, node);
     Node *level = build_slice_axis(g, budget->switches, 0, dim_of(layer->index), dim_of(1)), *y = node;
     for (Level own = LEVEL_HALF; own < LEVELS && variants[own]; own++)
-        y = build_select(g, build_binary_with(g, MAP_EQUAL, level, own), rounded(g, variants[own], layer->precision),
-                         y);
+        y = build_select(g, build_binary_with(g, MAP_EQUAL, level, own), rounded(g, variants[own], layer->half), y);
     return y;
 }
 
@@ -123,7 +122,8 @@ static void list_candidates(Budget *budget, const Graph *g) {
         if (!layer) {
             layer = NEW(budget->arena, Candidate);
             *layer = (Candidate){arena_format(budget->arena, "%s", node->origin->name), budget->layers.count,
-                                 node_precision(budget->context, node), LEVEL_HALF};
+                                 node_precision(budget->context, node), node_float_precision(budget->context, node),
+                                 LEVEL_HALF};
             table_put_string(budget->by_name, layer->name, layer);
             VEC_PUSH(budget->arena, &budget->layers, layer);
         }
@@ -192,7 +192,7 @@ static void rank_raises(Budget *budget) {
 // ---- The search, on real engines ----
 
 static Precision target_of(const Raise *raise) {
-    return raise->to == LEVEL_EXACT ? PRECISION_FP32 : half_of(raise->layer->precision);
+    return raise->to == LEVEL_EXACT ? PRECISION_FP32 : raise->layer->half;
 }
 
 // Later records win, so the widest come last.
@@ -265,11 +265,11 @@ static void report(const Budget *budget, double before, double reached) {
                 continue;
             is_listed[raise->layer->index] = true;
             raised++;
-            log_message(study->log, KILN_LOG_INFO, "raised \"%s\" from %s to %s; alone it caused an error of %.3g",
-                        raise->layer->name,
-                        precision_name(raise->layer->level == LEVEL_QUANTIZED ? raise->layer->precision
-                                                                              : half_of(raise->layer->precision)),
-                        precision_name(target_of(raise)), raise->sensitivity);
+            log_message(
+                study->log, KILN_LOG_INFO, "raised \"%s\" from %s to %s; alone it caused an error of %.3g",
+                raise->layer->name,
+                precision_name(raise->layer->level == LEVEL_QUANTIZED ? raise->layer->precision : raise->layer->half),
+                precision_name(target_of(raise)), raise->sensitivity);
         }
     log_message(study->log, KILN_LOG_INFO,
                 "raised %d of %d layers, which took the error from %.3g to %.3g; the budget is %g", raised,

@@ -109,16 +109,18 @@ static double milliseconds_of(const Study *study, const Text *decisions) {
     return best;
 }
 
-// Where launches, not arithmetic, set the time, quantising only adds work. The model's precision then becomes fp16.
+// Where launches, not arithmetic, set the time, quantising only adds work. The model's precision then becomes that of
+// the layers that are not quantised.
 static bool fall_back_if_slower(Study *study) {
     Text wider = text_create(study->arena);
-    decide_precision(&wider, DECISION_PATTERN, "*", PRECISION_FP16);
+    decide_precision(&wider, DECISION_PATTERN, "*", study->recipe->unquantized);
     text_append(&wider, study->decisions.data, study->decisions.size);
     double quantized = milliseconds_of(study, &study->decisions), half = milliseconds_of(study, &wider);
     if (quantized <= half)
         return false;
-    log_message(study->log, KILN_LOG_WARNING, "%s takes %.3g ms here and fp16 takes %.3g ms, so fp16 is used",
-                precision_name(study->recipe->precision), quantized, half);
+    const char *instead = precision_name(study->recipe->unquantized);
+    log_message(study->log, KILN_LOG_WARNING, "%s takes %.3g ms here and %s takes %.3g ms, so %s is used",
+                precision_name(study->recipe->precision), quantized, instead, half, instead);
     study->decisions = wider;
     return true;
 }
