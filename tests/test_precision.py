@@ -231,6 +231,55 @@ def test_a_calibration_cache_is_written_and_read_loosely():
         kilnrt.build(mlp(), "cpu").calibration_cache()
 
 
+CACHE = b"TRT-8601-MinMaxCalibration\nx0: 3d010a14\nx1: 3d0b1c22\nunused: 0\nx2: 3d1fe0c0\nx:0: 10204\nx3: 3d2aa001\n"
+
+
+def from_cache(cache):
+    return kilnrt.build(mlp(), "cpu", "int8", calibration_cache=cache).calibration_cache()
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        b"\xef\xbb\xbf" + CACHE,
+        b"\r\n" + CACHE.replace(b"\n", b"\r\n\r\n"),
+        CACHE.replace(b"\n", b"\r"),
+        CACHE[:-1],
+        CACHE + b"\0",
+        CACHE + b"x0: 3d010a14\n",
+    ],
+    ids=["byte-order mark", "empty lines", "carriage returns", "no last newline", "C string", "repeated line"],
+)
+def test_a_calibration_cache_as_people_save_it(saved):
+    assert from_cache(saved) == from_cache(CACHE)
+
+
+def test_a_calibration_cache_that_is_cut_anywhere_is_noticed(caplog):
+    for size in range(1, len(CACHE) - 1):
+        caplog.clear()
+        try:
+            scales = scales_in(from_cache(CACHE[:size]))
+        except kilnrt.Error:
+            continue
+        assert scales.items() < scales_in(from_cache(CACHE)).items()
+        assert "lacks some tensors" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("saved", "words"),
+    [
+        (CACHE[:-4] + b"\n", "truncated"),
+        (CACHE[:-13] + bytes(13), "zero bytes"),
+        (CACHE.decode().encode("utf-16"), "UTF-16"),
+        (CACHE + b"x0: 3e010a14\n", 'line 8 .* "x0" a second'),
+    ],
+    ids=["cut and saved again", "zeroed end", "UTF-16", "two scales"],
+)
+def test_a_damaged_calibration_cache_is_refused(saved, words):
+    with pytest.raises(kilnrt.Error, match=words):
+        from_cache(saved)
+
+
 def test_placeholder_ranges_warn_at_every_load(caplog):
     saved = kilnrt.build(mlp(), "cpu", "int8", calibration_method="placeholder").serialize()
     caplog.clear()

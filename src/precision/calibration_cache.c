@@ -20,38 +20,83 @@ static char *trimmed(char *text) {
     return text + strspn(text, " \t");
 }
 
-static void read_entry(Text *decisions, char *line, int number) {
+typedef struct {
+    const char *name, *digits;
+    int line;
+    bool has_space; // after its colon
+} CacheEntry;
+
+static CacheEntry split_entry(char *line, int number) {
     char *colon = strrchr(line, ':');
     const char *digits = colon ? trimmed(colon + 1) : "";
     size_t count = strspn(digits, "0123456789abcdefABCDEF");
     if (!count || count > MOST_DIGITS || digits[count] || colon == line)
         fail(KILN_INVALID_ARGUMENT, "line %d of the calibration cache is not \"name: hexadecimal scale\"", number);
     *colon = 0;
-    uint32_t bits = (uint32_t)strtoul(digits, NULL, HEX);
+    return (CacheEntry){line, digits, number, digits > colon + 1};
+}
+
+// `seen` holds the bits of each name's scale so far.
+static void take_entry(Text *decisions, Arena *arena, Table *seen, const CacheEntry *entry) {
+    uint32_t bits = (uint32_t)strtoul(entry->digits, NULL, HEX);
     float scale;
     memcpy(&scale, &bits, sizeof scale);
     float limit = scale * INT8_MAX;
     if (!isfinite(limit) || scale < 0)
-        fail(KILN_INVALID_ARGUMENT, "line %d of the calibration cache gives \"%s\" the scale %g", number, line, scale);
-    decide_range(decisions, line, (Range){-limit, limit});
+        fail(KILN_INVALID_ARGUMENT, "line %d of the calibration cache gives \"%s\" the scale %g", entry->line,
+             entry->name, scale);
+    const uint32_t *earlier = table_get_string(seen, entry->name);
+    if (earlier && *earlier != bits)
+        fail(KILN_INVALID_ARGUMENT, "line %d of the calibration cache gives \"%s\" a second, different scale",
+             entry->line, entry->name);
+    table_put_string(seen, entry->name, arena_copy(arena, &bits, sizeof bits));
+    if (!earlier)
+        decide_range(decisions, entry->name, (Range){-limit, limit});
+}
+
+// TensorRT drops leading zeros, but only a scale of 0 or below 1e-28 has any. A cut within a name that holds a colon
+// leaves what looks like a short scale too.
+static void require_whole(const CacheEntry *last) {
+    if (strlen(last->digits) < MOST_DIGITS && !(last->has_space && !last->digits[strspn(last->digits, "0")]))
+        fail(KILN_INVALID_ARGUMENT,
+             "the calibration cache is truncated: the scale on line %d, \"%s\", has under %d digits", last->line,
+             last->digits, MOST_DIGITS);
+}
+
+static char *text_of(Arena *arena, Bytes cache) {
+    static const char byte_order_mark[] = "\xef\xbb\xbf";
+    Text text = text_create(arena);
+    text_append(&text, cache.data, cache.size);
+    // A caller in C may count the zero that ends its string.
+    if (strlen(text.data) + 1 < text.size)
+        fail(KILN_INVALID_ARGUMENT, "this is not a calibration cache in UTF-8: it has zero bytes, as UTF-16 text or a "
+                                    "damaged file has");
+    return text.data + (strncmp(text.data, byte_order_mark, strlen(byte_order_mark)) ? 0 : strlen(byte_order_mark));
 }
 
 Text calibration_cache_read(Arena *arena, Bytes cache) {
     Arena *scratch = arena_scratch();
-    Text copy = text_create(scratch), decisions = text_create(arena);
-    text_append(&copy, cache.data, cache.size);
-    char *rest = copy.data;
-    const char *header = trimmed(strsep(&rest, "\n"));
+    Text decisions = text_create(arena);
+    Table *seen = table_create(scratch);
+    char *rest = text_of(scratch, cache);
+    const char *line_end = strchr(rest, '\n') ? "\n" : "\r", *header = "";
+    int number = 1;
+    for (; rest && !*header; number++)
+        header = trimmed(strsep(&rest, line_end));
     if (strncmp(header, header_start, strlen(header_start)) != 0)
         fail(KILN_INVALID_ARGUMENT,
              "this is not a calibration cache: those start with a line such as TRT-8601-EntropyCalibration2");
-    for (int number = 2; rest; number++) {
-        char *line = trimmed(strsep(&rest, "\n"));
-        if (*line)
-            read_entry(&decisions, line, number);
+    CacheEntry entry = {0};
+    for (; rest; number++) {
+        char *line = trimmed(strsep(&rest, line_end));
+        if (!*line)
+            continue;
+        entry = split_entry(line, number);
+        take_entry(&decisions, scratch, seen, &entry);
     }
-    if (!decisions.size)
+    if (!entry.name)
         fail(KILN_INVALID_ARGUMENT, "the calibration cache has no scales");
+    require_whole(&entry);
     decide_method(&decisions, method_name(strstr(header, "MinMax") ? METHOD_MINMAX : METHOD_ENTROPY));
     arena_destroy(scratch);
     return decisions;

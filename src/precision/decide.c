@@ -40,6 +40,20 @@ static void check_rules(const Study *study, const Decisions *decisions, const Su
 
 // ---- Ranges ----
 
+// The format has no end mark, so this is all that shows of a cache that lost whole lines.
+static void warn_of_missing_range(const Study *study, const NodeList *points, const Decisions *cache) {
+    Table *names = table_create(study->arena);
+    for (int i = 0; i < cache->ranges.count; i++)
+        table_put_string(names, cache->ranges.items[i].name, names);
+    int at = 0;
+    while (at < points->count && table_get_string(names, points->items[at]->tensor_name))
+        at++;
+    if (at < points->count)
+        log_message(study->log, KILN_LOG_WARNING,
+                    "the calibration cache lacks some tensors, such as \"%s\", so their layers are not quantised",
+                    points->items[at]->tensor_name);
+}
+
 static void take_cache(Study *study, const NodeList *points, Model *model) {
     const Text *cache = &study->request->cache;
     text_append(&study->decisions, cache->data, cache->size);
@@ -49,6 +63,8 @@ static void take_cache(Study *study, const NodeList *points, Model *model) {
     if (points->count && !found)
         fail(KILN_INVALID_ARGUMENT, "the calibration cache has none of this model's tensors, such as \"%s\"",
              points->items[0]->tensor_name);
+    if (found < points->count)
+        warn_of_missing_range(study, points, &context.decisions);
 }
 
 static void find_ranges(Study *study, Model *model, const Survey *survey, Precision precision) {
