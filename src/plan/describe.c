@@ -1,5 +1,6 @@
 #include "plan/describe.h"
 
+#include "ir/batch.h"
 #include "plan/json.h"
 #include "plan/report.h"
 #include "plan/resources.h"
@@ -149,6 +150,16 @@ static void json_options(Text *json, const Recipe *recipe) {
     json_close(json, '}');
 }
 
+static void json_batching(Text *json, const Plan *plan) {
+    const char *obstacle = NULL;
+    for (int i = 0; i < plan->variants.count && !obstacle; i++)
+        obstacle = batch_obstacle(arena_scratch(), plan->variants.items[i].model);
+    json_open(json, "batching", '{');
+    json_put_bool(json, "independent_rows", !obstacle);
+    json_put_string(json, "obstacle", obstacle);
+    json_close(json, '}');
+}
+
 void plan_describe(Text *json, const Plan *plan) {
     const Model *model = plan->variants.items[0].model;
     json_open(json, NULL, '{');
@@ -165,6 +176,7 @@ void plan_describe(Text *json, const Plan *plan) {
     for (int i = 0; i < plan->variants.count; i++)
         json_profile(json, &plan->variants.items[i]);
     json_close(json, ']');
+    json_batching(json, plan);
     json_open(json, "memory", '{');
     json_put_integer(json, "weight_bytes", plan_weight_size(plan));
     json_put_integer(json, "activation_bytes", plan_memory_size(plan));
