@@ -1,5 +1,6 @@
 """What the tests share: making small models, and holding Kiln's answers against ONNX Runtime's."""
 
+import ctypes
 import os
 import subprocess
 from pathlib import Path
@@ -83,6 +84,25 @@ def check_model(model, feeds, device="cpu", tolerance=1e-5, **options):
     engine = kilnrt.build(model, device=device, **options)
     assert_outputs_match(engine.run(feeds), reference(model, feeds), tolerance)
     return engine
+
+
+def build_watched(path, progress):
+    """Builds for the CPU through the C API, which calls `progress(phase)`. Returns the error's message, or None."""
+    library = ctypes.CDLL(str(BUILD / "libkiln.so"))
+    library.kiln_engine_build.restype = ctypes.c_void_p
+    library.kiln_status_message.restype = ctypes.c_char_p
+    signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
+    callback = signature(lambda _user, phase, _done, _total: bool(progress(phase.decode())))
+    options, engine = ctypes.c_void_p(), ctypes.c_void_p()
+    library.kiln_options_create(ctypes.byref(options))
+    library.kiln_options_set(options, b"device", b"cpu")
+    library.kiln_options_set_progress(options, callback, None)
+    status = ctypes.c_void_p(library.kiln_engine_build(bytes(path), options, ctypes.byref(engine)))
+    message = library.kiln_status_message(status).decode() if status else None
+    library.kiln_status_free(status)
+    library.kiln_engine_destroy(engine)
+    library.kiln_options_destroy(options)
+    return message
 
 
 def kiln(*arguments, status=0, **options):

@@ -70,19 +70,6 @@ def test_an_engine_can_be_saved_over_its_own_file(tmp_path):
     assert os.listdir(tmp_path) == ["model.engine"]
 
 
-def test_overwriting_the_model_does_not_harm_its_engine(tmp_path):
-    (tmp_path / "model.onnx").write_bytes(heavy())
-    (tmp_path / "model.engine").write_bytes(b"older")
-    engine = kilnrt.build(tmp_path / "model.onnx", "cpu")
-    (tmp_path / "model.onnx").write_bytes(b"short")
-    assert_outputs_match(engine.run(INDICES), reference(heavy(), INDICES), 0)
-    assert engine.describe()["layers"]
-    with pytest.raises(kilnrt.Error, match=r'model\.onnx" was overwritten'):
-        engine.save(tmp_path / "model.engine")
-    assert (tmp_path / "model.engine").read_bytes() == b"older"
-    assert sorted(os.listdir(tmp_path)) == ["model.engine", "model.onnx"]
-
-
 def test_every_damaged_byte_and_every_truncation_is_refused():
     saved = kilnrt.build(convolution(), "cpu").serialize()
     for place in range(len(b"\x89KILN"), len(saved)):

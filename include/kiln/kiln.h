@@ -135,8 +135,8 @@ KILN_API void kiln_options_set_progress(kiln_options *options, kiln_progress_fn 
 
 typedef struct kiln_engine kiln_engine;
 
-/* Compiles an ONNX model. `options` may be NULL, and may be destroyed once a call returns. Bytes in memory are copied.
- * A file is mapped: while the engine lives, it may be deleted or replaced by renaming, but not written into. */
+/* Compiles an ONNX model. `options` may be NULL, and may be destroyed once a call returns. The engine keeps its own
+ * copy of the model and its external data, so the files or bytes may change or go once the call returns. */
 KILN_API kiln_status kiln_engine_build(const char *model_path, const kiln_options *options, kiln_engine **engine);
 KILN_API kiln_status kiln_engine_build_from_memory(const void *model, size_t size, const kiln_options *options,
                                                    kiln_engine **engine);
@@ -146,7 +146,8 @@ KILN_API kiln_status kiln_engine_load(const char *path, const kiln_options *opti
 KILN_API kiln_status kiln_engine_load_from_memory(const void *data, size_t size, const kiln_options *options,
                                                   kiln_engine **engine);
 
-/* Replaces the file in one step, so a failure leaves an existing file as it was. */
+/* Replaces the file in one step, so a failure or an interruption leaves an existing file as it was, and no other.
+ * It refuses to replace the ONNX model or the external data that the engine was built from. */
 KILN_API kiln_status kiln_engine_save(const kiln_engine *engine, const char *path);
 /* Hands the same bytes to `write`, piece by piece. */
 KILN_API kiln_status kiln_engine_serialize(const kiln_engine *engine, kiln_write_fn write, void *user);
@@ -156,6 +157,9 @@ KILN_API void kiln_engine_destroy(kiln_engine *engine);
 
 /* "cpu" or "cuda:N". Strings and arrays that an engine returns live as long as it does. */
 KILN_API const char *kiln_engine_device(const kiln_engine *engine);
+/* The absolute path of each regular file that the engine was read from: the model or the saved engine, then the
+ * external data. NULL if `index` is out of range. */
+KILN_API const char *kiln_engine_source(const kiln_engine *engine, int index);
 /* JSON: the options, inputs, outputs, memory, and each layer with its ONNX nodes, types and tactics. */
 KILN_API kiln_status kiln_engine_describe(const kiln_engine *engine, const char **json);
 

@@ -22,6 +22,12 @@ static void write_engine(const kiln_engine *engine, EngineSink sink, void *argum
 static void write_to_file(void *writer, const void *data, size_t size) { file_write(writer, data, size); }
 
 static void save(const kiln_engine *engine, const char *path) {
+    const Recipe *recipe = engine->plan->recipe;
+    for (int i = 0; i < recipe->sources.count && !recipe->from_engine_file; i++)
+        if (snapshot_is_of(&recipe->sources.items[i], path))
+            fail(KILN_INVALID_ARGUMENT,
+                 "saving to \"%s\" would replace \"%s\", which the engine was built from; choose another name", path,
+                 recipe->sources.items[i].path);
     FileWriter *writer = file_create(arena_scratch(), path);
     write_engine(engine, write_to_file, writer);
     file_commit(writer, true);
@@ -54,6 +60,11 @@ kiln_status kiln_engine_serialize(const kiln_engine *engine, kiln_write_fn write
 // ---- Looking at it ----
 
 const char *kiln_engine_device(const kiln_engine *engine) { return engine ? engine->device->name : NULL; }
+
+const char *kiln_engine_source(const kiln_engine *engine, int index) {
+    const Recipe *recipe = engine ? engine->plan->recipe : NULL;
+    return recipe && index >= 0 && index < recipe->sources.count ? recipe->sources.items[index].path : NULL;
+}
 
 kiln_status kiln_engine_describe(const kiln_engine *engine, const char **json) {
     REQUIRE_RESULT(json);

@@ -2,7 +2,6 @@
 #include "api/api.h"
 
 #include "base/embedded.h"
-#include "base/file.h"
 #include "base/threads.h"
 #include "cpu/cpu.h"
 #include "cuda/cuda.h"
@@ -157,8 +156,9 @@ static kiln_engine *open_engine(const char *path, Bytes bytes, const kiln_option
         opening.log->level = KILN_LOG_WARNING;
     opening.threads = opening.options->threads ? opening.options->threads : threads_available();
     opening.name = path ? arena_format(arena, "\"%s\"", path) : "the data";
+    Snapshot source = path ? snapshot_take(arena, path) : (Snapshot){0};
     if (path)
-        bytes = file_map(arena, path);
+        bytes = source.bytes;
     else if (bytes.size)
         bytes.data = memcpy(arena_alloc_raw(arena, bytes.size), bytes.data, bytes.size);
 
@@ -172,6 +172,8 @@ static kiln_engine *open_engine(const char *path, Bytes bytes, const kiln_option
     } else {
         read_saved(&opening, bytes);
     }
+    if (source.path)
+        VEC_PUSH(arena, &opening.file.recipe->sources, source);
     kiln_engine *engine = compile(&opening);
     opening.log->progress = NULL;
     arena_adopt(NULL, arena);

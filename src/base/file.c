@@ -5,59 +5,101 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <pthread.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
+#include <sys/sendfile.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { SMALLEST_MAPPED = 1 << 20, FIRST_PIPE_CAPACITY = 1 << 16, PERMISSION_BITS = 0777, NEW_FILE_MODE = 0666 };
+enum { FIRST_PIPE_CAPACITY = 1 << 16, PERMISSION_BITS = 0777, NEW_FILE_MODE = 0666 };
 // So that an endless source, such as /dev/zero, is refused. No ONNX file is larger.
 static const size_t PIPE_LIMIT = (size_t)2 << 30;
 
-static _Noreturn void fail_on(const char *action, const char *path) {
+void file_fail(const char *action, const char *path) {
     fail(errno == ENOMEM ? KILN_OUT_OF_MEMORY : KILN_IO_ERROR, "cannot %s \"%s\": %s", action, path, strerror(errno));
 }
 
-// ---- Reading ----
-
-typedef struct Mapping {
-    struct Mapping *previous, *next;
-    char *data;
-    const char *path;
-    struct stat status;
-} Mapping;
-
-static pthread_mutex_t mappings_lock = PTHREAD_MUTEX_INITIALIZER;
-static Mapping mappings = {.previous = &mappings, .next = &mappings};
-
-static void unmap(void *resource) {
-    Mapping *mapping = resource;
-    pthread_mutex_lock(&mappings_lock);
-    mapping->previous->next = mapping->next;
-    mapping->next->previous = mapping->previous;
-    pthread_mutex_unlock(&mappings_lock);
-    munmap(mapping->data, (size_t)mapping->status.st_size);
+const char *file_folder(Arena *arena, const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? arena_format(arena, "%.*s", (int)(slash - path + 1), path) : "./";
 }
 
-// The caller holds the bytes, and so keeps their mapping alive.
-static const Mapping *mapping_of(Bytes bytes) {
-    pthread_mutex_lock(&mappings_lock);
-    const Mapping *mapping = mappings.next;
-    while (mapping != &mappings && (uintptr_t)bytes.data - (uintptr_t)mapping->data >= (size_t)mapping->status.st_size)
-        mapping = mapping->next;
-    pthread_mutex_unlock(&mappings_lock);
-    return mapping == &mappings ? NULL : mapping;
-}
+// ---- Descriptors ----
 
 static void close_descriptor(void *resource) {
     int *descriptor = resource;
     if (*descriptor >= 0)
         close(*descriptor);
 }
+
+// A place for a descriptor, which the arena's end closes.
+static int *new_descriptor(Arena *arena) {
+    int *descriptor = NEW(arena, int);
+    *descriptor = -1;
+    arena_defer(arena, close_descriptor, descriptor);
+    return descriptor;
+}
+
+int file_open(Arena *arena, const char *path) {
+    int *descriptor = new_descriptor(arena);
+    *descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (*descriptor < 0)
+        file_fail("open", path);
+    return *descriptor;
+}
+
+bool file_copy(int from, int to, size_t size) {
+    for (off_t done = 0; (size_t)done < size;) {
+        ssize_t count = sendfile(to, from, &done, size - (size_t)done);
+        if (count == 0)
+            errno = EIO; // the file is shorter than it was
+        if (count <= 0 && errno != EINTR)
+            return false;
+    }
+    return true;
+}
+
+// ---- Hidden names, which exist only while signals are held back, so that an interruption cannot leave one ----
+
+static sigset_t hold_signals(void) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, &before);
+    return before;
+}
+
+static void next_hidden_name(char name[PATH_MAX], const char *folder) {
+    static atomic_uint serial;
+    (void)snprintf(name, PATH_MAX, "%s/.kiln-%ld-%u.tmp", folder, (long)getpid(), serial++);
+}
+
+static int create_hidden(char name[PATH_MAX], const char *folder, mode_t mode) {
+    int descriptor;
+    do {
+        next_hidden_name(name, folder);
+        descriptor = open(name, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+    } while (descriptor < 0 && errno == EEXIST);
+    return descriptor;
+}
+
+int file_open_unnamed(Arena *arena, const char *folder) {
+    int *descriptor = new_descriptor(arena);
+    *descriptor = open(folder, O_TMPFILE | O_RDWR | O_CLOEXEC, NEW_FILE_MODE);
+    if (*descriptor < 0 && errno == EOPNOTSUPP) { // as on NFS
+        char name[PATH_MAX];
+        sigset_t before = hold_signals();
+        *descriptor = create_hidden(name, folder, S_IRUSR | S_IWUSR);
+        if (*descriptor >= 0)
+            unlink(name);
+        pthread_sigmask(SIG_SETMASK, &before, NULL);
+    }
+    return *descriptor;
+}
+
+// ---- Reading ----
 
 static size_t read_up_to(int descriptor, const char *path, char *data, size_t size) {
     size_t done = 0;
@@ -68,7 +110,7 @@ static size_t read_up_to(int descriptor, const char *path, char *data, size_t si
         if (count > 0)
             done += (size_t)count;
         else if (errno != EINTR)
-            fail_on("read", path);
+            file_fail("read", path);
     }
     return done;
 }
@@ -92,115 +134,53 @@ static Bytes read_to_end(Arena *arena, int descriptor, const char *path, size_t 
     }
 }
 
-static Bytes read_open_file(Arena *arena, int descriptor, const char *path) {
-    Mapping *mapping = NEW(arena, Mapping);
-    if (fstat(descriptor, &mapping->status))
-        fail_on("read", path);
-    if (S_ISDIR(mapping->status.st_mode))
+Bytes file_read_open(Arena *arena, int descriptor, const char *path) {
+    struct stat status;
+    if (fstat(descriptor, &status))
+        file_fail("read", path);
+    if (S_ISDIR(status.st_mode))
         fail(KILN_IO_ERROR, "cannot read \"%s\": it is a folder, not a file", path);
-    size_t size = (size_t)mapping->status.st_size;
-    if (!S_ISREG(mapping->status.st_mode))
-        return read_to_end(arena, descriptor, path, FIRST_PIPE_CAPACITY);
-    if (size < SMALLEST_MAPPED)
-        return read_to_end(arena, descriptor, path, size + 1);
-
-    char absolute[PATH_MAX];
-    mapping->path = arena_format(arena, "%s", realpath(path, absolute) ? absolute : path);
-    mapping->data = mmap(NULL, size, PROT_READ, MAP_PRIVATE, descriptor, 0);
-    if (mapping->data == MAP_FAILED)
-        fail_on("map", path);
-    pthread_mutex_lock(&mappings_lock);
-    mapping->previous = &mappings;
-    mapping->next = mappings.next;
-    mappings.next->previous = mapping;
-    mappings.next = mapping;
-    pthread_mutex_unlock(&mappings_lock);
-    arena_defer(arena, unmap, mapping);
-    return (Bytes){mapping->data, size};
+    size_t capacity = S_ISREG(status.st_mode) ? (size_t)status.st_size + 1 : FIRST_PIPE_CAPACITY;
+    return read_to_end(arena, descriptor, path, capacity);
 }
 
-Bytes file_map(Arena *arena, const char *path) {
+Bytes file_read(Arena *arena, const char *path) {
     Arena *scratch = arena_scratch();
-    int *descriptor = NEW(scratch, int);
-    *descriptor = open(path, O_RDONLY | O_CLOEXEC);
-    if (*descriptor < 0)
-        fail_on("open", path);
-    arena_defer(scratch, close_descriptor, descriptor);
-    Bytes bytes = read_open_file(arena, *descriptor, path);
+    Bytes bytes = file_read_open(arena, file_open(scratch, path), path);
     arena_destroy(scratch);
     return bytes;
-}
-
-void file_release_pages(Bytes bytes) {
-    size_t page = (size_t)sysconf(_SC_PAGESIZE);
-    if (bytes.size < page || !mapping_of(bytes))
-        return;
-    size_t lead = (uintptr_t)bytes.data % page;
-    madvise((char *)bytes.data - lead, bytes.size + lead, MADV_DONTNEED);
-}
-
-bool file_is_mapped(Bytes bytes) { return mapping_of(bytes) != NULL; }
-
-void file_require_unchanged(Bytes bytes) {
-    const Mapping *mapping = mapping_of(bytes);
-    struct stat now;
-    // A file that was removed or replaced lives on, as it was, for as long as it is mapped.
-    if (!mapping || stat(mapping->path, &now) || now.st_dev != mapping->status.st_dev ||
-        now.st_ino != mapping->status.st_ino)
-        return;
-    if (now.st_size != mapping->status.st_size || now.st_mtim.tv_sec != mapping->status.st_mtim.tv_sec ||
-        now.st_mtim.tv_nsec != mapping->status.st_mtim.tv_nsec)
-        fail(KILN_IO_ERROR, "\"%s\" was overwritten while the engine still needed it; build the engine again",
-             mapping->path);
 }
 
 // ---- Writing ----
 
 struct FileWriter {
     int descriptor;
-    const char *shown;     // the path as the caller gave it
-    const char *path;      // with links followed
-    const char *temporary; // NULL if there is nothing to rename or remove
+    const char *shown;  // the path as the caller gave it
+    const char *path;   // with links followed
+    const char *folder; // NULL if the path is written directly
+    size_t size;
+    bool replaces;
+    mode_t mode; // of the file that it replaces
 };
-
-static void abandon(void *resource) {
-    FileWriter *writer = resource;
-    close_descriptor(&writer->descriptor);
-    if (writer->temporary)
-        unlink(writer->temporary);
-}
-
-static void open_temporary(Arena *arena, FileWriter *writer) {
-    static atomic_uint serial;
-    const char *slash = strrchr(writer->path, '/');
-    int folder = slash ? (int)(slash + 1 - writer->path) : 0;
-    const char *name;
-    do {
-        name = arena_format(arena, "%.*s.kiln-%ld-%u.tmp", folder, writer->path, (long)getpid(), serial++);
-        writer->descriptor = open(name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, NEW_FILE_MODE);
-    } while (writer->descriptor < 0 && errno == EEXIST);
-    if (writer->descriptor >= 0)
-        writer->temporary = name;
-}
 
 FileWriter *file_create(Arena *arena, const char *path) {
     FileWriter *writer = NEW(arena, FileWriter);
     char resolved[PATH_MAX];
-    writer->descriptor = -1;
     writer->shown = arena_format(arena, "%s", path);
     writer->path = arena_format(arena, "%s", realpath(path, resolved) ? resolved : path);
-    arena_defer(arena, abandon, writer);
 
-    struct stat old;
-    bool exists = stat(path, &old) == 0;
-    if (exists && !S_ISREG(old.st_mode))
-        writer->descriptor = open(path, O_WRONLY | O_CLOEXEC);
-    else
-        open_temporary(arena, writer);
+    struct stat old = {0};
+    writer->replaces = stat(path, &old) == 0;
+    writer->mode = old.st_mode & PERMISSION_BITS;
+    if (writer->replaces && !S_ISREG(old.st_mode)) {
+        int *direct = new_descriptor(arena);
+        writer->descriptor = *direct = open(path, O_WRONLY | O_CLOEXEC);
+    } else {
+        writer->folder = file_folder(arena, writer->path);
+        writer->descriptor = file_open_unnamed(arena, writer->folder);
+    }
     if (writer->descriptor < 0)
-        fail_on("write", path);
-    if (exists && writer->temporary)
-        fchmod(writer->descriptor, old.st_mode & PERMISSION_BITS);
+        file_fail("write", path);
     return writer;
 }
 
@@ -210,16 +190,56 @@ void file_write(FileWriter *writer, const void *data, size_t size) {
         if (count >= 0)
             done += (size_t)count;
         else if (errno != EINTR)
-            fail_on("write", writer->shown);
+            file_fail("write", writer->shown);
     }
+    writer->size += size;
+}
+
+static bool settle(const FileWriter *writer, int descriptor, bool durable) {
+    if (writer->replaces)
+        fchmod(descriptor, writer->mode);
+    return !durable || !fdatasync(descriptor) || errno == EINVAL;
+}
+
+static bool give_name(const FileWriter *writer, const char *name) {
+    char own[sizeof "/proc/self/fd/2147483647"];
+    (void)snprintf(own, sizeof own, "/proc/self/fd/%d", writer->descriptor);
+    return !linkat(AT_FDCWD, own, AT_FDCWD, name, AT_SYMLINK_FOLLOW);
+}
+
+// A link cannot replace a file, so the way there leads through a hidden name. Returns errno.
+static int replace(const FileWriter *writer, bool durable) {
+    char name[PATH_MAX];
+    next_hidden_name(name, writer->folder);
+    int error = 0;
+    // Only a file from O_TMPFILE can be linked, and only through /proc. Any other is copied.
+    if (!give_name(writer, name)) {
+        int copy = create_hidden(name, writer->folder, NEW_FILE_MODE);
+        if (copy < 0)
+            return errno;
+        if (!file_copy(writer->descriptor, copy, writer->size) || !settle(writer, copy, durable))
+            error = errno;
+        if (close(copy) && !error)
+            error = errno;
+    }
+    if (!error && rename(name, writer->path))
+        error = errno;
+    if (error)
+        unlink(name);
+    return error;
 }
 
 void file_commit(FileWriter *writer, bool durable) {
-    if (durable && writer->temporary && fdatasync(writer->descriptor) && errno != EINVAL)
-        fail_on("write", writer->shown);
-    int descriptor = writer->descriptor;
-    writer->descriptor = -1;
-    if (close(descriptor) || (writer->temporary && rename(writer->temporary, writer->path)))
-        fail_on("write", writer->shown);
-    writer->temporary = NULL;
+    if (!writer->folder)
+        return;
+    if (!settle(writer, writer->descriptor, durable))
+        file_fail("write", writer->shown);
+    if (give_name(writer, writer->path))
+        return;
+    sigset_t before = hold_signals();
+    int error = replace(writer, durable);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    errno = error;
+    if (error)
+        file_fail("write", writer->shown);
 }

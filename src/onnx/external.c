@@ -8,12 +8,6 @@
 #include <string.h>
 #include <sys/stat.h>
 
-// With a slash at the end.
-static const char *folder_of(Arena *arena, const char *path) {
-    const char *slash = strrchr(path, '/');
-    return slash ? arena_format(arena, "%.*s", (int)(slash - path + 1), path) : "./";
-}
-
 // With all links followed; NULL if there is no such file.
 static const char *resolve(Arena *arena, const char *path) {
     char resolved[PATH_MAX];
@@ -28,12 +22,12 @@ static bool is_inside(Arena *arena, const char *path, const char *folder) {
     return strncmp(path, resolved, size) == 0 && path[size] == '/';
 }
 
-Bytes onnx_map_external(Arena *arena, const char *model_path, const char *location) {
+const char *onnx_find_external(Arena *arena, const char *model_path, const char *location) {
     if (location[0] == '/')
         fail(KILN_BAD_MODEL, "external data \"%s\" has an absolute path; it must be inside the model's folder",
              location);
     const char *real_model = resolve(arena, model_path);
-    const char *folders[] = {folder_of(arena, model_path), folder_of(arena, real_model ? real_model : model_path)};
+    const char *folders[] = {file_folder(arena, model_path), file_folder(arena, real_model ? real_model : model_path)};
     const char *path = NULL;
     for (int i = 0; i < COUNT(folders) && !path; i++)
         path = resolve(arena, arena_format(arena, "%s%s", folders[i], location));
@@ -46,5 +40,5 @@ Bytes onnx_map_external(Arena *arena, const char *model_path, const char *locati
     struct stat status;
     if (stat(path, &status) != 0 || !S_ISREG(status.st_mode))
         fail(KILN_BAD_MODEL, "external data \"%s\" is not a regular file", location);
-    return file_map(arena, path);
+    return path;
 }

@@ -26,5 +26,5 @@ typedef struct {
 // come from the ranges. Fails with all the unsupported operators listed at once.
 void onnx_import(Model *model, const OnnxSource *source);
 
-// Maps `location` if it resolves inside the model's folder, or inside the folder that the model's file links into.
-Bytes onnx_map_external(Arena *arena, const char *model_path, const char *location);
+// The path of `location`, which must resolve inside the model's folder, or inside the one that its file links into.
+const char *onnx_find_external(Arena *arena, const char *model_path, const char *location);

@@ -54,7 +54,7 @@ static uint64_t checksum(Bytes key, Bytes value) {
 static void read_entry(const Cache *cache, Arena *arena, const char *kind, Bytes key, Bytes *found) {
     Arena *scratch = arena_scratch();
     const char *path = entry_path(cache, scratch, kind, key);
-    Bytes file = file_map(scratch, path);
+    Bytes file = file_read(scratch, path);
     uint64_t stored;
     if (file.size >= sizeof stored) {
         memcpy(&stored, file.data, sizeof stored);

@@ -1,8 +1,8 @@
 #include "plan/engine_file.h"
 
 #include "base/embedded.h"
-#include "base/file.h"
 #include "base/hash.h"
+#include "base/snapshot.h"
 #include "base/threads.h"
 #include "plan/record.h"
 
@@ -63,7 +63,7 @@ static void hash_chunk(void *argument, int64_t index, int worker) {
     const Hashing *hashing = argument;
     hashing->hashes[index] = hash_bytes(0, hashing->chunks[index].data, hashing->chunks[index].size);
     if (hashing->release)
-        file_release_pages(hashing->chunks[index]);
+        snapshot_release_pages(hashing->chunks[index]);
 }
 
 static int64_t chunks_in(const Section *section) { return divide_up((int64_t)section->bytes.size, CHUNK_SIZE); }
@@ -152,8 +152,6 @@ static Sections sections_of(Arena *arena, const Plan *plan) {
 void engine_file_write(const Plan *plan, EngineSink sink, void *argument) {
     Arena *scratch = arena_scratch();
     Sections sections = sections_of(scratch, plan);
-    for (int i = 0; i < sections.count; i++)
-        file_require_unchanged(sections.items[i].bytes);
     checksum_sections(&sections, plan->device->threads, true);
 
     Entry *entries = NEW_ARRAY(scratch, Entry, sections.count);
@@ -177,7 +175,7 @@ void engine_file_write(const Plan *plan, EngineSink sink, void *argument) {
         for (size_t at = 0; at < bytes.size; at += PIECE_SIZE) {
             Bytes piece = {(const char *)bytes.data + at, (size_t)min_i64(PIECE_SIZE, (int64_t)(bytes.size - at))};
             sink(argument, piece.data, piece.size);
-            file_release_pages(piece);
+            snapshot_release_pages(piece);
         }
         written = aligned(written) + bytes.size;
     }

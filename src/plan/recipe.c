@@ -159,10 +159,11 @@ static Bytes open_external(void *argument, const char *location) {
              "the model keeps weights in the external file \"%s\", which cannot be found from bytes in memory; "
              "give the model's path instead",
              location);
-    ExternalFile file = {arena_format(recipe->arena, "%s", location),
-                         onnx_map_external(recipe->arena, recipe->model_path, location)};
-    VEC_PUSH(recipe->arena, &recipe->externals, file);
-    return file.bytes;
+    Snapshot source = snapshot_take(recipe->arena, onnx_find_external(recipe->arena, recipe->model_path, location));
+    VEC_PUSH(recipe->arena, &recipe->sources, source);
+    VEC_PUSH(recipe->arena, &recipe->externals,
+             (ExternalFile){arena_format(recipe->arena, "%s", location), source.bytes});
+    return source.bytes;
 }
 
 static void retype_input(Graph *graph, int index, DType dtype) {
@@ -218,7 +219,12 @@ void recipe_import(Recipe *recipe, int profile, Model *model) {
         if (!source.n_ranges)
             fail(KILN_INVALID_ARGUMENT, "profile %d has no shapes; number the profiles from 0, without gaps", profile);
     }
+    int n_sources = recipe->sources.count;
     onnx_import(model, &source);
+    // Files that are read one after another must all be of one export.
+    if (recipe->sources.count > n_sources)
+        for (int i = 0; i < recipe->sources.count; i++)
+            snapshot_require_current(&recipe->sources.items[i]);
     for (int i = 0; i < recipe->types.count; i++)
         override_type(model, recipe->types.items[i]);
 }

@@ -1,6 +1,7 @@
 // What an engine is made from, on any device and by any later version: the lasting part of an engine file.
 #pragma once
 
+#include "base/snapshot.h"
 #include "onnx/import.h"
 #include "passes/passes.h"
 
@@ -27,6 +28,7 @@ typedef struct {
     Bytes model;
     const char *model_path; // where to look for external data that is not listed yet; may be NULL
     VEC(ExternalFile) externals;
+    VEC(Snapshot) sources; // the regular files that those bytes are from
     bool from_engine_file;
     VEC(Profile) profiles; // none: any shape that the model allows
     Bytes decisions;       // calibration and precision, by ONNX name, in an encoding that src/precision owns

@@ -1,7 +1,7 @@
 #include "plan/weights.h"
 
-#include "base/file.h"
 #include "base/hash.h"
+#include "base/snapshot.h"
 #include "plan/resources.h"
 
 #include <string.h>
@@ -216,15 +216,13 @@ static void release_sources(const Node *node) {
     Nodes nodes = ancestry(scratch, node, &places);
     for (int i = 0; i < nodes.count; i++)
         if (nodes.items[i]->op == OP_CONSTANT)
-            file_release_pages((Bytes){nodes.items[i]->attrs.data, dense_size(nodes.items[i])});
+            snapshot_release_pages((Bytes){nodes.items[i]->attrs.data, dense_size(nodes.items[i])});
     arena_destroy(scratch);
 }
 
-// A model's file is not relied on, since exporters overwrite theirs in place. Engine files are replaced instead.
 static bool serves_in_place(const Weights *weights, const Weight *weight) {
     const void *stored = stored_data(weight->node);
-    return weights->device->is_host && !weight->packer && stored && is_aligned(stored) &&
-           (weights->recipe->from_engine_file || !file_is_mapped((Bytes){stored, weight->size}));
+    return weights->device->is_host && !weight->packer && stored && is_aligned(stored);
 }
 
 // Gives each pending weight its address, with the small ones side by side, and returns those that need filling.

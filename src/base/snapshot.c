@@ -1,0 +1,143 @@
+// A mapping of the user's file would change, or fault, with that file. So a large file is copied to one without a name,
+// which nobody else can reach, and that is mapped. Unlike bytes in memory, its pages can be dropped while unused.
+#include "base/snapshot.h"
+
+#include "base/error.h"
+#include "base/file.h"
+
+#include <limits.h>
+#include <linux/fs.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+enum { SMALLEST_MAPPED = 1 << 20 };
+
+// ---- The mappings ----
+
+typedef struct Mapping {
+    struct Mapping *previous, *next;
+    char *data;
+    size_t size;
+} Mapping;
+
+static pthread_mutex_t mappings_lock = PTHREAD_MUTEX_INITIALIZER;
+static Mapping mappings = {.previous = &mappings, .next = &mappings};
+
+static void unmap(void *resource) {
+    Mapping *mapping = resource;
+    pthread_mutex_lock(&mappings_lock);
+    mapping->previous->next = mapping->next;
+    mapping->next->previous = mapping->previous;
+    pthread_mutex_unlock(&mappings_lock);
+    munmap(mapping->data, mapping->size);
+}
+
+static Bytes map(Arena *arena, int descriptor, size_t size, const char *path) {
+    Mapping *mapping = NEW(arena, Mapping);
+    mapping->size = size;
+    mapping->data = mmap(NULL, size, PROT_READ, MAP_PRIVATE, descriptor, 0);
+    if (mapping->data == MAP_FAILED)
+        file_fail("map", path);
+    pthread_mutex_lock(&mappings_lock);
+    mapping->previous = &mappings;
+    mapping->next = mappings.next;
+    mappings.next->previous = mapping;
+    mappings.next = mapping;
+    pthread_mutex_unlock(&mappings_lock);
+    arena_defer(arena, unmap, mapping);
+    return (Bytes){mapping->data, size};
+}
+
+static bool is_mapped(const void *data) {
+    pthread_mutex_lock(&mappings_lock);
+    const Mapping *mapping = mappings.next;
+    while (mapping != &mappings && (uintptr_t)data - (uintptr_t)mapping->data >= mapping->size)
+        mapping = mapping->next;
+    pthread_mutex_unlock(&mappings_lock);
+    return mapping != &mappings;
+}
+
+void snapshot_release_pages(Bytes bytes) {
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    if (bytes.size < page || !is_mapped(bytes.data))
+        return;
+    size_t lead = (uintptr_t)bytes.data % page;
+    madvise((char *)bytes.data - lead, bytes.size + lead, MADV_DONTNEED);
+}
+
+// ---- The private copy ----
+
+// A copy leaves as much room as it takes, since an engine of its size may be saved next.
+static bool has_room(int descriptor, size_t size) {
+    struct statvfs disk;
+    return !fstatvfs(descriptor, &disk) && disk.f_bavail * disk.f_frsize / 2 >= size;
+}
+
+// -1 if no disk takes it.
+static int copy_privately(Arena *arena, int original, const char *path, size_t size) {
+    struct rlimit largest_file; // to pass it would raise SIGXFSZ
+    if (getrlimit(RLIMIT_FSIZE, &largest_file) || size > largest_file.rlim_cur)
+        return -1;
+    // A reflink costs neither time nor room, but must be on the original's file system.
+    int copy = file_open_unnamed(arena, file_folder(arena, path));
+    if (copy >= 0 && !ioctl(copy, FICLONE, original))
+        return copy;
+    // Unlike /tmp, /var/tmp is on a disk by convention.
+    const char *folder = secure_getenv("TMPDIR");
+    copy = file_open_unnamed(arena, folder && *folder ? folder : "/var/tmp");
+    return copy >= 0 && has_room(copy, size) && file_copy(original, copy, size) ? copy : -1;
+}
+
+// ---- The original ----
+
+static bool is_same_file(const struct stat *a, const struct stat *b) {
+    return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
+}
+
+static bool is_unchanged(const struct stat *a, const struct stat *b) {
+    return is_same_file(a, b) && a->st_size == b->st_size && a->st_mtim.tv_sec == b->st_mtim.tv_sec &&
+           a->st_mtim.tv_nsec == b->st_mtim.tv_nsec;
+}
+
+static _Noreturn void fail_changed(const char *path) {
+    fail(KILN_IO_ERROR, "\"%s\" changed while it was being read; try again once it is complete", path);
+}
+
+Snapshot snapshot_take(Arena *arena, const char *path) {
+    Arena *scratch = arena_scratch();
+    int original = file_open(scratch, path);
+    Snapshot snapshot = {0};
+    if (fstat(original, &snapshot.status))
+        file_fail("read", path);
+    char absolute[PATH_MAX];
+    if (S_ISREG(snapshot.status.st_mode))
+        snapshot.path = arena_format(arena, "%s", realpath(path, absolute) ? absolute : path);
+
+    size_t size = (size_t)snapshot.status.st_size;
+    int copy = snapshot.path && size >= SMALLEST_MAPPED ? copy_privately(scratch, original, snapshot.path, size) : -1;
+    snapshot.bytes = copy >= 0 ? map(arena, copy, size, path) : file_read_open(arena, original, path);
+    struct stat after;
+    if (snapshot.path && (fstat(original, &after) || !is_unchanged(&after, &snapshot.status)))
+        fail_changed(path);
+    arena_destroy(scratch);
+    return snapshot;
+}
+
+void snapshot_require_current(const Snapshot *snapshot) {
+    struct stat now;
+    if (snapshot->path && !stat(snapshot->path, &now) && !is_unchanged(&now, &snapshot->status))
+        fail_changed(snapshot->path);
+}
+
+bool snapshot_is_of(const Snapshot *snapshot, const char *path) {
+    struct stat there, in_its_place;
+    // The number of a removed file is soon given to another, so the number alone does not identify a renamed one.
+    return snapshot->path && !stat(path, &there) &&
+           (is_unchanged(&there, &snapshot->status) ||
+            (!stat(snapshot->path, &in_its_place) && is_same_file(&there, &in_its_place)));
+}
