@@ -19,6 +19,13 @@ file(GLOB_RECURSE library_files CONFIGURE_DEPENDS src/*.c src/*.h src/*.cu src/*
 list(FILTER library_files EXCLUDE REGEX "/src/cli/")
 set(library_sources ${library_files})
 list(FILTER library_sources INCLUDE REGEX "\\.c$")
+list(FILTER library_sources EXCLUDE REGEX "/src/base/")
+
+# The library and the command each link a copy of this.
+file(GLOB base_sources CONFIGURE_DEPENDS src/base/*.c)
+add_library(kiln_base STATIC ${base_sources})
+target_include_directories(kiln_base PUBLIC include src)
+target_link_libraries(kiln_base PUBLIC Threads::Threads m)
 
 add_custom_command(
     OUTPUT embedded.c
@@ -27,8 +34,7 @@ add_custom_command(
     COMMENT "Embedding the GPU kernels")
 
 add_library(kiln_objects OBJECT ${library_sources} embedded.c)
-target_include_directories(kiln_objects PUBLIC include src)
-target_link_libraries(kiln_objects PUBLIC Threads::Threads m ${CMAKE_DL_LIBS})
+target_link_libraries(kiln_objects PUBLIC kiln_base ${CMAKE_DL_LIBS})
 
 add_library(kiln SHARED)
 add_library(kiln::kiln ALIAS kiln)

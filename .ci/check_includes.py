@@ -25,10 +25,12 @@ def is_allowed(file: Path, included: str) -> bool:
     if ".." in Path(included).parts:
         return False
     source, target = file.relative_to(ROOT).parts[1], included.split("/")[0]
-    if target not in LEVEL_OF or target == source:
+    if target not in {*LEVEL_OF, "cli"} or target == source:
         return True
-    # The command line and the Python extension have no level: they use the public headers alone.
-    return LEVEL_OF[target] < LEVEL_OF.get(source, -1)
+    # The command line and the Python extension have no level. They use the public headers, and the first also base/.
+    if source == "cli":
+        return target == "base"
+    return LEVEL_OF.get(target, len(LEVELS)) < LEVEL_OF.get(source, -1)
 
 
 files = [file for folder in ("src", "python") for file in sorted((ROOT / folder).rglob("*.[ch]"))]

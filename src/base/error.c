@@ -10,10 +10,11 @@
 struct kiln_error {
     kiln_code code;
     const char *message;
+    bool is_static; // a flag and not an address, since the command has a copy of this file too
 };
 
 // What is reported when there is no memory left for the report itself.
-static struct kiln_error no_memory = {KILN_OUT_OF_MEMORY, "out of host memory"};
+static struct kiln_error no_memory = {KILN_OUT_OF_MEMORY, "out of host memory", true};
 
 static _Thread_local Trap *innermost;
 
@@ -91,6 +92,6 @@ kiln_code kiln_status_code(kiln_status status) { return status ? status->code : 
 const char *kiln_status_message(kiln_status status) { return status ? status->message : "success"; }
 
 void kiln_status_free(kiln_status status) {
-    if (status != &no_memory)
+    if (status && !status->is_static)
         heap_free(status);
 }

@@ -30,7 +30,7 @@ static int64_t edit_distance(const char *a, const char *b) {
     return rows[a_length % 3][b_length];
 }
 
-const char *suggest_name(Arena *arena, const char *given, const char *const *names, int count) {
+const char *closest_name(const char *given, const char *const *names, int count) {
     const char *closest = NULL;
     int64_t least = max_i64(1, (int64_t)strnlen(given, LONGEST_COMPARED) / LETTERS_PER_EDIT) + 1;
     for (int i = 0; i < count; i++) {
@@ -40,6 +40,11 @@ const char *suggest_name(Arena *arena, const char *given, const char *const *nam
             closest = names[i];
         }
     }
+    return closest;
+}
+
+const char *suggest_name(Arena *arena, const char *given, const char *const *names, int count) {
+    const char *closest = closest_name(given, names, count);
     if (closest)
         return arena_format(arena, "did you mean \"%s\"?", closest);
 

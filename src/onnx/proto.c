@@ -1,7 +1,7 @@
 // Field numbers are those of onnx.proto.
 #include "onnx/proto.h"
 
-#include "onnx/wire.h"
+#include "base/protobuf.h"
 
 #include <string.h>
 

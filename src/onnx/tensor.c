@@ -1,6 +1,6 @@
 // Finds a tensor's data: raw in the file, in a typed list, in an external file, or sparse.
+#include "base/protobuf.h"
 #include "onnx/proto.h"
-#include "onnx/wire.h"
 
 #include <limits.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 #include "plan/describe.h"
 
+#include "base/json.h"
 #include "ir/batch.h"
-#include "plan/json.h"
 #include "plan/report.h"
 #include "plan/resources.h"
 

@@ -1,5 +1,5 @@
 // The error of each output and each layer against float32, or against values that the samples hold.
-#include "plan/json.h"
+#include "base/json.h"
 #include "precision/study.h"
 
 typedef struct {

@@ -1,4 +1,4 @@
-#include "onnx/wire.h"
+#include "base/protobuf.h"
 
 #include "base/error.h"
 

@@ -1,4 +1,4 @@
-// The protobuf wire format. Nothing is copied, and no read leaves the bytes that were given.
+// The protobuf wire format of ONNX's files. Nothing is copied, and no read leaves the bytes that were given.
 #pragma once
 
 #include "base/common.h"
