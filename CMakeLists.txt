@@ -14,6 +14,10 @@ add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers -Wno-
                     -fno-math-errno -fno-strict-aliasing)
 add_compile_definitions(_GNU_SOURCE)
 find_package(Threads REQUIRED)
+find_package(ZLIB)
+if(NOT ZLIB_FOUND)
+    message(FATAL_ERROR "Kiln needs zlib and its header (on Debian: apt install zlib1g-dev; on Fedora: dnf install zlib-devel).")
+endif()
 
 file(GLOB_RECURSE library_files CONFIGURE_DEPENDS src/*.c src/*.h src/*.cu src/*.cuh)
 list(FILTER library_files EXCLUDE REGEX "/src/cli/")
@@ -48,7 +52,9 @@ add_custom_command(
     DEPENDS src/cli/inspect.html cmake/embed_page.cmake)
 file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(kiln_command ${command_sources} inspect_page.c)
-target_link_libraries(kiln_command PRIVATE kiln m ${CMAKE_DL_LIBS})
+target_link_libraries(kiln_command PRIVATE kiln_base kiln ZLIB::ZLIB)
+# The library must keep to its own copy of base.
+target_link_options(kiln_command PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(kiln_command PROPERTIES OUTPUT_NAME kiln)
 
 include(cmake/install.cmake)

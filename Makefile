@@ -15,7 +15,12 @@ C_FILES = $(shell find src include python tests examples -regex '.*\.\(c\|h\|cu\
 
 .PHONY: all run test test-full test-programs lint format install clean
 
+# $(call require,PROGRAM,PACKAGE)
+require = command -v $(1) >/dev/null || { echo "Kiln needs $(1) (on Debian: apt install $(2); on Fedora: dnf install $(2))." >&2; exit 1; }
+
 all:
+	@$(call require,$(firstword $(CC)),gcc)
+	@$(call require,cmake,cmake)
 	@cmake -S . -B $(BUILD) $(CMAKE_FLAGS) --log-level=WARNING
 	@cmake --build $(BUILD) --parallel $(JOBS)
 

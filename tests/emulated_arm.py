@@ -14,6 +14,8 @@ from helpers import BUILD, ROOT
 COMPILER = "aarch64-linux-gnu-gcc"
 EMULATOR = "qemu-aarch64"
 MISSING = [tool for tool in (COMPILER, EMULATOR) if not shutil.which(tool)]
+if not MISSING and not subprocess.check_output([COMPILER, "-print-file-name=libz.so"]).startswith(b"/"):
+    MISSING.append("zlib1g-dev:arm64")
 
 
 @functools.cache
@@ -21,7 +23,7 @@ def command():
     """Builds the whole library, GPU back end included, and returns how to run its command."""
     folder = BUILD / "aarch64"
     target = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", f"-DCMAKE_C_COMPILER={COMPILER}"]
-    subprocess.run(["cmake", "-S", ROOT, "-B", folder, *target, "-DKILN_PYTHON=OFF", "-DKILN_TESTS=OFF"], check=True)
+    subprocess.run(["cmake", "-S", ROOT, "-B", folder, *target, "-DCMAKE_DISABLE_FIND_PACKAGE_Python=ON"], check=True)
     subprocess.run(["cmake", "--build", folder, "--parallel", str(len(os.sched_getaffinity(0)))], check=True)
     libc = subprocess.check_output([COMPILER, "-print-file-name=libc.so.6"], text=True).strip()
     return [EMULATOR, "-cpu", "max", "-L", Path(libc).resolve().parent.parent, folder / "kiln"]

@@ -296,7 +296,7 @@ def test_disable_may_be_repeated():
     ["run -o", "bench -o", "bench --trace", "inspect --html", "build -o e --save-calibration-cache"],
 )
 def test_a_file_that_cannot_be_written_is_refused_before_the_build(words):
-    assert "cannot write absent/file" in failure(*words.split(), "absent/file", "absent.onnx")
+    assert 'cannot write "absent/file"' in failure(*words.split(), "absent/file", "absent.onnx")
 
 
 def test_the_current_folder_cannot_replace_a_python_module(tmp_path):

@@ -6,6 +6,8 @@
 #include "layers.h"
 #include "npy.h"
 
+#include <stdio.h>
+
 enum {
     RUNS_PER_GROUP = 10,
     SLOW_RUN_MS = 100, // beyond this, a run is a group by itself
@@ -29,7 +31,7 @@ static const Flag flags[] = {
 
 typedef struct {
     Session session;
-    LIST(BufferSet) sets;
+    VEC(BufferSet) sets;
     int turn, runs_per_group;
 } Bench;
 
@@ -76,10 +78,10 @@ static void print_json(const Bench *bench, const Json *description, Series sampl
         Words rows = {0};
         FOR_EACH_MEMBER (layer, json_get(description, "layers"))
             PUSH(rows,
-                 format("    {\"name\": %s, \"operators\": %s, \"tactic\": %s, \"config\": %s, \"median_ms\": %.6g}",
-                        json_quote(json_text(layer, "name")), json_quote(operators_text(layer)),
-                        json_quote(json_text(layer, "tactic")), json_quote(json_text(layer, "config")),
-                        statistics(layer_times[rows.count]).median));
+                 formatted("    {\"name\": %s, \"operators\": %s, \"tactic\": %s, \"config\": %s, \"median_ms\": %.6g}",
+                           json_quote(json_text(layer, "name")), json_quote(operators_text(layer)),
+                           json_quote(json_text(layer, "tactic")), json_quote(json_text(layer, "config")),
+                           statistics(layer_times[rows.count]).median));
         printf(",\n  \"layers\": [\n%s\n  ]", join(rows, ",\n"));
     }
     printf("\n}\n");

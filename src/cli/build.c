@@ -5,6 +5,7 @@
 #include "files.h"
 
 #include <kiln/precision.h>
+#include <stdio.h>
 
 static const Flag flags[] = {
     {"-o --output", "FILE", "the engine file to write"},
@@ -34,8 +35,7 @@ static void build(const Arguments *arguments) {
     int layers = kiln_engine_layer_count(engine);
     printf("Built %s for %s in %.2f s: %d layer%s, %s, %s of activations\n", output,
            json_text(description, "description"), (now_ms() - began) / 1e3, layers, layers == 1 ? "" : "s",
-           json_text(json_get(description, "options"), "precision"),
-           bytes_text((double)kiln_engine_memory_size(engine)));
+           json_text(json_get(description, "options"), "precision"), size_text(kiln_engine_memory_size(engine)).text);
 }
 
 const Command build_command = {

@@ -7,6 +7,7 @@
 #include "samples.h"
 
 #include <kiln/precision.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 static const double DEFAULT_TOLERANCE = 1e-2;
@@ -36,7 +37,7 @@ static int append(void *pieces, const void *data, size_t size) {
 }
 
 static const char *figure(const Json *row, const char *key) {
-    return *json_text(row, key) ? format("%.3g", json_number(row, key)) : "not finite";
+    return *json_text(row, key) ? formatted("%.3g", json_number(row, key)) : "not finite";
 }
 
 static void print_report(const Json *report) {

@@ -28,14 +28,14 @@ static char *hide_control_characters(char *text, const char *but) {
     return text;
 }
 
-const char *printable(const char *text) { return hide_control_characters(format("%s", text), ""); }
+const char *printable(const char *text) { return hide_control_characters(formatted("%s", text), ""); }
 
 void clear_progress(void) {
     if (atomic_exchange(&progress_is_shown, false))
         (void)fputs("\r\033[K", stderr);
 }
 
-// The library calls this from its own threads too, so it stays away from allocate().
+// The library calls this from its own threads too, so it stays away from the command's arena.
 static void print_message(void *user, kiln_log_level level, const char *message) {
     (void)user;
     char *copy = strdup(message);
@@ -54,7 +54,7 @@ static void print_formatted(kiln_log_level level, const char *pattern, va_list a
 
 void finish(int status) {
     if (status == EXIT_SUCCESS && (fflush(stdout) != 0 || ferror(stdout))) {
-        print_message(NULL, KILN_LOG_ERROR, format("cannot write to standard output: %s", strerror(errno)));
+        print_message(NULL, KILN_LOG_ERROR, formatted("cannot write to standard output: %s", strerror(errno)));
         status = EXIT_FAILURE;
     }
     current_voice.finish(status);

@@ -39,7 +39,7 @@ const Flag engine_flags[] = {
 };
 
 kiln_options *new_options(bool verbose) {
-    kiln_options **options = NEW(kiln_options *, 1);
+    kiln_options **options = ALLOCATE(kiln_options *, 1);
     check(kiln_options_create(options));
     attach_console(*options, verbose);
     return *options;
@@ -117,10 +117,10 @@ kiln_options *options_from_flags(const Arguments *arguments) {
 // A frozen graph starts with the tag of its first node, and an ONNX model with that of its IR version.
 static bool is_tensorflow(const char *path) {
     enum { NODE_TAG = 0x0a };
-    if (access(format("%s/saved_model.pb", path), F_OK) == 0)
+    if (access(formatted("%s/saved_model.pb", path), F_OK) == 0)
         return true;
     Bytes file = ends_with(path, ".pb") ? read_file(path) : (Bytes){0};
-    return file.size && file.data[0] == NODE_TAG;
+    return file.size && *(const char *)file.data == NODE_TAG;
 }
 
 const char *source_path(const Arguments *arguments) {
@@ -130,14 +130,14 @@ const char *source_path(const Arguments *arguments) {
     Words passed_on = split("--tf-inputs --tf-outputs --channels-first", " ");
     for (int i = 0; i < passed_on.count; i++)
         if (flag_value(arguments, passed_on.items[i]))
-            PUSH(words, format("%s=%s", passed_on.items[i], join(flag_values(arguments, passed_on.items[i]), ",")));
+            PUSH(words, formatted("%s=%s", passed_on.items[i], join(flag_values(arguments, passed_on.items[i]), ",")));
     if (words.count == 1 && !is_tensorflow(path))
         return path;
     // A file without a name leaves nothing behind, however the command ends.
     int converted = memfd_create("model.onnx", 0);
     if (converted < 0)
         die("cannot make a file for the converted model: %s", strerror(errno));
-    const char *converted_path = format("/proc/self/fd/%d", converted);
+    const char *converted_path = formatted("/proc/self/fd/%d", converted);
     PUSH(words, "--");
     PUSH(words, path);
     PUSH(words, converted_path);
@@ -154,7 +154,7 @@ void expect_engine_writable(const char *path, const char *model) {
 }
 
 kiln_engine *open_engine(const char *path, const kiln_options *options) {
-    kiln_engine **engine = NEW(kiln_engine *, 1);
+    kiln_engine **engine = ALLOCATE(kiln_engine *, 1);
     kiln_status status = kiln_engine_load(path, options, engine);
     clear_progress();
     // A faulted device is lost to this process. The cache now bars the candidate that did it.
@@ -205,5 +205,5 @@ const kiln_tensor_info *expect_input(const kiln_engine *engine, const char *name
     if (find_word(names, name) >= 0)
         return kiln_engine_input(engine, find_word(names, name));
     const char *hint = suggestion(name, names);
-    die("there is no input \"%s\"%s", name, *hint ? hint : format("; the inputs are: %s", join(names, ", ")));
+    die("there is no input \"%s\"%s", name, *hint ? hint : formatted("; the inputs are: %s", join(names, ", ")));
 }

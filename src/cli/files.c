@@ -1,72 +1,37 @@
 #include "files.h"
 
+#include "base/file.h"
+#include "base/snapshot.h"
 #include "console.h"
 
-#include <errno.h>
-#include <libgen.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
-static Bytes read_stream(FILE *file) {
-    size_t size = 0, capacity = BUFSIZ;
-    uint8_t *data = NEW(uint8_t, capacity);
-    while ((size += fread(data + size, 1, capacity - size, file)) == capacity) {
-        capacity *= 2;
-        data = memcpy(NEW(uint8_t, capacity), data, size);
-    }
-    return (Bytes){data, size};
-}
-
-Bytes read_file(const char *path) {
-    FILE *file = fopen(path, "rb");
-    struct stat status;
-    if (!file || fstat(fileno(file), &status) != 0)
-        die("cannot read %s: %s", path, strerror(errno));
-    void *mapped = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE, fileno(file), 0);
-    Bytes bytes = mapped == MAP_FAILED ? read_stream(file) : (Bytes){mapped, (size_t)status.st_size};
-    if (ferror(file))
-        die("cannot read %s: %s", path, strerror(errno));
-    (void)fclose(file);
-    return bytes;
-}
-
-// A device, a pipe or a link is written through, not replaced.
-static bool is_special(const char *path) {
-    struct stat status;
-    return lstat(path, &status) == 0 && !S_ISREG(status.st_mode);
-}
+Bytes read_file(const char *path) { return snapshot_take(command_arena, path).bytes; }
 
 void expect_writable(const char *path) {
     struct stat status;
-    if (stat(path, &status) == 0 && S_ISDIR(status.st_mode))
-        die("cannot write %s: it is a folder", path);
-    if (!is_special(path) && access(dirname(format("%s", path)), W_OK) != 0)
-        die("cannot write %s: %s", path, strerror(errno));
-}
-
-Output open_output(const char *path) {
-    Output output = {.path = path, .temporary_path = is_special(path) ? NULL : format("%s.%d.tmp", path, getpid())};
-    output.file = output.temporary_path ? fopen(output.temporary_path, "wbx") : fopen(path, "wb");
-    if (!output.file)
-        die("cannot write %s: %s", path, strerror(errno));
-    return output;
-}
-
-void close_output(Output output) {
-    bool written = !ferror(output.file);
-    written &= fclose(output.file) == 0;
-    if (written && (!output.temporary_path || rename(output.temporary_path, output.path) == 0))
+    bool exists = stat(path, &status) == 0;
+    if (exists && S_ISDIR(status.st_mode))
+        die("cannot write \"%s\": it is a folder", path);
+    // To open a pipe and close it again would end its reader's input.
+    if (exists && !S_ISREG(status.st_mode))
         return;
-    const char *reason = strerror(errno);
-    if (output.temporary_path)
-        (void)unlink(output.temporary_path);
-    die("cannot write %s: %s", output.path, reason);
+    Arena *scratch = arena_scratch();
+    file_create(scratch, path);
+    arena_destroy(scratch);
 }
 
-void write_text(const char *path, const char *text) {
-    Output output = open_output(path);
-    (void)fputs(text, output.file);
-    close_output(output);
+void write_file(const char *path, Pieces pieces) {
+    Arena *scratch = arena_scratch();
+    FileWriter *writer = file_create(scratch, path);
+    for (int i = 0; i < pieces.count; i++)
+        file_write(writer, pieces.items[i].data, pieces.items[i].size);
+    file_commit(writer, true);
+    arena_destroy(scratch);
+}
+
+void write_text(const char *path, const char *text) { write_file(path, (Pieces){&(Bytes){text, strlen(text)}, 1}); }
+
+void write_line(const char *path, const Text *text) {
+    write_file(path, (Pieces){(Bytes[]){{text->data, text->size}, {"\n", 1}}, 2});
 }

@@ -18,7 +18,7 @@ static void print_help(const Command *command) {
                 continue;
             const char *label = join(split(flag->names, " "), ", ");
             if (flag->value)
-                label = format("%s%c%s", label, command->values_follow_equals ? '=' : ' ', flag->value);
+                label = formatted("%s%c%s", label, command->values_follow_equals ? '=' : ' ', flag->value);
             if (strlen(label) > HELP_COLUMN)
                 printf("  %s\n  %*s  %s\n", label, HELP_COLUMN, "", flag->help);
             else
@@ -43,7 +43,7 @@ static const Flag *expect_flag(const Command *command, const char *spelling) {
             PUSH(known, flag->names);
     }
     const char *hint = suggestion(spelling, split(join(known, " "), " "));
-    die_of_usage("Unknown option: %s%s", spelling, *hint ? hint : format("; see kiln %s --help", command->name));
+    die_of_usage("Unknown option: %s%s", spelling, *hint ? hint : formatted("; see kiln %s --help", command->name));
 }
 
 static bool is_flag(const char *word) { return word[0] == '-' && word[1] && !strchr("0123456789.", word[1]); }
@@ -101,7 +101,7 @@ const char *flag_value(const Arguments *arguments, const char *flag) {
 
 double flag_number(const Arguments *arguments, const char *flag, double least, double fallback) {
     const char *text = flag_value(arguments, flag);
-    return text ? parse_number(text, flag, least) : fallback;
+    return text ? parse_real(text, flag, least) : fallback;
 }
 
 int flag_integer(const Arguments *arguments, const char *flag, int least, int fallback) {

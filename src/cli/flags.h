@@ -15,7 +15,7 @@ typedef struct {
 } Argument;
 
 typedef struct {
-    LIST(Argument) flags; // in the order typed
+    VEC(Argument) flags; // in the order typed
     Words operands;
 } Arguments;
 

@@ -40,8 +40,9 @@ static void print_summary(const Json *description) {
     FOR_EACH_MEMBER (output, json_get(description, "outputs"))
         printf("Output     %s: %s\n", printable(json_text(output, "name")), type_text(output));
     print_profiles(json_get(description, "profiles"));
-    printf("Memory     %s of weights, %s of activations\n\n", bytes_text(json_number(memory, "weight_bytes")),
-           bytes_text(json_number(memory, "activation_bytes")));
+    printf("Memory     %s of weights, %s of activations\n\n",
+           size_text((uint64_t)json_number(memory, "weight_bytes")).text,
+           size_text((uint64_t)json_number(memory, "activation_bytes")).text);
     print_layers(description, NULL);
 }
 

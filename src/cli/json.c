@@ -22,7 +22,7 @@ static const char *parse_string(const char **at) {
     const char *end = ++*at;
     while (*end != '"')
         end += *end == '\\' ? 2 : 1;
-    char *text = NEW(char, end - *at + 1), *out = text;
+    char *text = ALLOCATE(char, end - *at + 1), *out = text;
     while (*at < end) {
         char character = *(*at)++;
         if (character == '\\')
@@ -40,7 +40,7 @@ static char next_token(const char **at) {
 }
 
 static Json *parse_value(const char **at, const char *key) {
-    Json *json = NEW(Json, 1);
+    Json *json = ALLOCATE(Json, 1);
     *json = (Json){.key = key, .text = ""};
     char first = next_token(at);
     if (first == '"') {
@@ -78,14 +78,7 @@ const char *json_text(const Json *object, const char *key) { return json_get(obj
 double json_number(const Json *object, const char *key) { return json_get(object, key)->number; }
 
 const char *json_quote(const char *text) {
-    char *quoted = NEW(char, strlen(text) * strlen("\\u0000") + sizeof "\"\""), *out = quoted;
-    *out++ = '"';
-    for (; *text; text++) {
-        if ((unsigned char)*text < ' ' || *text == '"' || *text == '\\')
-            out += sprintf(out, "\\u%04x", *text);
-        else
-            *out++ = *text;
-    }
-    *out = '"';
-    return quoted;
+    Text quoted = text_create(command_arena);
+    text_json_string(&quoted, text);
+    return quoted.data;
 }

@@ -7,8 +7,8 @@ typedef struct Json {
     const char *key;  // in its object
     const char *text; // of a string, number, true or false; "" otherwise
     double number;
-    LIST(const struct Json *) members; // of an array or object
-    const struct Json *first, *next;   // its first member, and the member after it
+    VEC(const struct Json *) members; // of an array or object
+    const struct Json *first, *next;  // its first member, and the member after it
 } Json;
 
 const Json *json_parse(const char *text);

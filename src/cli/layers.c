@@ -4,6 +4,7 @@
 #include "engines.h"
 #include "files.h"
 
+#include <stdio.h>
 #include <string.h>
 
 enum { MOST_OPERATORS_SHOWN = 6 };
@@ -20,7 +21,7 @@ const char *type_text(const Json *tensor) {
         symbolic |= size->text[strspn(size->text, "0123456789")] != '\0';
     }
     return printable(
-        format("%s %s", json_text(tensor, "dtype"), sizes.count ? join(sizes, symbolic ? " x " : "x") : "scalar"));
+        formatted("%s %s", json_text(tensor, "dtype"), sizes.count ? join(sizes, symbolic ? " x " : "x") : "scalar"));
 }
 
 const char *operators_text(const Json *layer) {
@@ -43,11 +44,11 @@ void print_layers(const Json *description, const Series *times) {
         const Json *layer = layers->members.items[i], *outputs = json_get(layer, "outputs");
         double microseconds = times ? statistics(times[i]).median * 1e3 : json_number(layer, "time_us");
         const char *config = json_text(layer, "config");
-        printf("%4d %10s %6s  %-22s %-28s %s%s (%s)%s\n", i, microseconds > 0 ? format("%.1f", microseconds) : "-",
-               total > 0 ? format("%.1f%%", microseconds / 1e3 / total * 100) : "", json_text(layer, "tactic"),
+        printf("%4d %10s %6s  %-22s %-28s %s%s (%s)%s\n", i, microseconds > 0 ? formatted("%.1f", microseconds) : "-",
+               total > 0 ? formatted("%.1f%%", microseconds / 1e3 / total * 100) : "", json_text(layer, "tactic"),
                outputs->members.count ? type_text(outputs->members.items[0]) : "",
                json_number(layer, "parent") < 0 ? "" : "  ", printable(json_text(layer, "name")), operators_text(layer),
-               *config ? format(" [%s]", config) : "");
+               *config ? formatted(" [%s]", config) : "");
     }
 }
 
@@ -60,30 +61,31 @@ void write_trace(const char *path, const Json *description, const Series *times)
         double duration = statistics(times[i]).median * 1e3;
         if (duration <= 0 || json_number(layer, "parent") >= 0)
             continue;
-        PUSH(events,
-             format("{\"name\": %s, \"cat\": %s, \"ph\": \"X\", \"pid\": 0, \"tid\": 0, \"ts\": %.3f, \"dur\": %.3f, "
-                    "\"args\": {\"tactic\": %s, \"operators\": %s}}",
-                    json_quote(json_text(layer, "name")), json_quote(json_text(layer, "kind")), clock, duration,
-                    json_quote(json_text(layer, "tactic")), json_quote(operators_text(layer))));
+        PUSH(
+            events,
+            formatted("{\"name\": %s, \"cat\": %s, \"ph\": \"X\", \"pid\": 0, \"tid\": 0, \"ts\": %.3f, \"dur\": %.3f, "
+                      "\"args\": {\"tactic\": %s, \"operators\": %s}}",
+                      json_quote(json_text(layer, "name")), json_quote(json_text(layer, "kind")), clock, duration,
+                      json_quote(json_text(layer, "tactic")), json_quote(operators_text(layer))));
         clock += duration;
     }
-    write_text(path, format("{\"traceEvents\": [\n%s\n]}\n", join(events, ",\n")));
+    write_text(path, formatted("{\"traceEvents\": [\n%s\n]}\n", join(events, ",\n")));
 }
 
 void write_page(const char *path, const char *title, const kiln_engine *engine, const Series *times) {
     Words microseconds = {0};
     for (int i = 0; times && i < kiln_engine_layer_count(engine); i++)
-        PUSH(microseconds, format("%.3f", statistics(times[i]).median * 1e3));
+        PUSH(microseconds, formatted("%.3f", statistics(times[i]).median * 1e3));
     const char *description;
     check(kiln_engine_describe(engine, &description));
-    const char *data = format("{\"title\": %s, \"times\": [%s], \"engine\": %s}", json_quote(title),
-                              join(microseconds, ","), description);
+    const char *data = formatted("{\"title\": %s, \"times\": [%s], \"engine\": %s}", json_quote(title),
+                                 join(microseconds, ","), description);
     const char *mark = strstr(inspect_page, DATA_MARK);
-    Output output = open_output(path);
-    (void)fwrite(inspect_page, 1, (size_t)(mark - inspect_page), output.file);
+    Text page = text_create(command_arena);
+    text_append(&page, inspect_page, (size_t)(mark - inspect_page));
     // JSON has "<" only inside strings, and without that character nothing can end the script element.
     for (; *data; data++)
-        (void)(*data == '<' ? fputs("\\u003c", output.file) : fputc(*data, output.file));
-    (void)fputs(mark + strlen(DATA_MARK), output.file);
-    close_output(output);
+        text_append(&page, *data == '<' ? "\\u003c" : data, *data == '<' ? strlen("\\u003c") : 1);
+    text_format(&page, "%s", mark + strlen(DATA_MARK));
+    write_text(path, page.data);
 }

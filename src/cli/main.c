@@ -36,7 +36,8 @@ static const Command *expect_command(const char *name) {
 
 static Words after_first(Words words) { return (Words){words.items + 1, words.count - 1}; }
 
-int main(int argc, char **argv) {
+static void run_command_line(int argc, char **argv) {
+    command_arena = arena_create(NULL);
     remember_command_line(argv);
     Words words = command_line();
     if (argc > 0 && equal(basename(argv[0]), "trtexec"))
@@ -46,7 +47,7 @@ int main(int argc, char **argv) {
 
     if (words.count <= 0) {
         print_usage(stderr);
-        return EXIT_USAGE;
+        finish(EXIT_USAGE);
     }
     if (equal(words.items[0], "--version")) {
         printf("kiln %s\n", kiln_version());
@@ -59,5 +60,11 @@ int main(int argc, char **argv) {
         Arguments arguments = parse_arguments(command, after_first(words));
         command->run(&arguments);
     }
+}
+
+int main(int argc, char **argv) {
+    kiln_status status;
+    CATCH(status, run_command_line(argc, argv));
+    check(status);
     finish(EXIT_SUCCESS);
 }

@@ -41,7 +41,7 @@ static void read_type(Tensor *tensor, const char *description) {
         die("%s holds %s, not numbers of a type that Kiln takes", tensor->origin,
             *code == 'O'   ? "Python objects"
             : *code == '[' ? "records"
-                           : format("NumPy's type %s", code));
+                           : formatted("NumPy's type %s", code));
     tensor->element_size = (size_t)(code[1] - '0');
 }
 
@@ -84,14 +84,15 @@ static void swap_bytes(const Tensor *tensor) {
 Tensor read_npy(Bytes file, const char *origin) {
     if (!is_npy(file))
         die("%s is not a NumPy array", origin);
+    const uint8_t *bytes = file.data;
     size_t start = MAGIC_SIZE + VERSION_SIZE, header_size = 0;
-    size_t length_size = file.size > start && file.data[MAGIC_SIZE] == 1 ? 2 : 4;
+    size_t length_size = file.size > start && bytes[MAGIC_SIZE] == 1 ? 2 : 4;
     if (file.size >= start + length_size)
-        memcpy(&header_size, file.data + start, length_size);
+        memcpy(&header_size, bytes + start, length_size);
     start += length_size + header_size;
     if (file.size < start)
         die("%s is truncated", origin);
-    const uint8_t *elements = file.data + start;
+    const uint8_t *elements = bytes + start;
     const char *header = copy_text((const char *)elements - header_size, (const char *)elements);
     const char *description = header_value(header, "descr", origin);
 
@@ -105,7 +106,7 @@ Tensor read_npy(Bytes file, const char *origin) {
     tensor.data = (void *)elements;
     if (!column_major && *description != '>')
         return tensor;
-    tensor.data = allocate(size, 1);
+    tensor.data = arena_alloc_raw(command_arena, size);
     if (column_major)
         copy_from_column_major(&tensor, elements);
     else
@@ -125,7 +126,7 @@ Tensors read_npz(const char *path) {
         const char *name = entries.items[i].name;
         if (ends_with(name, "/data.pkl"))
             die("%s was saved by PyTorch; save the arrays with numpy.savez", path);
-        Tensor tensor = read_npy(entries.items[i].body, format("%s (%s)", path, name));
+        Tensor tensor = read_npy(entries.items[i].body, formatted("%s (%s)", path, name));
         tensor.name = ends_with(name, ".npy") ? copy_text(name, strrchr(name, '.')) : name;
         tensor.origin = path;
         PUSH(tensors, tensor);
@@ -134,18 +135,18 @@ Tensors read_npz(const char *path) {
 }
 
 static Bytes make_header(const Tensor *tensor) {
-    const char *code = format("|V%zu", tensor->element_size), *sizes = "";
+    const char *code = formatted("|V%zu", tensor->element_size), *sizes = "";
     for (int i = 0; i < COUNT(numpy_types); i++)
         if (numpy_types[i].dtype == tensor->dtype)
-            code = format("<%s", numpy_types[i].code);
+            code = formatted("<%s", numpy_types[i].code);
     for (int axis = 0; axis < tensor->shape.rank; axis++)
-        sizes = format("%s%lld, ", sizes, (long long)tensor->shape.sizes[axis]);
-    const char *text = format("{'descr': '%s', 'fortran_order': False, 'shape': (%s)}", code, sizes);
+        sizes = formatted("%s%lld, ", sizes, (long long)tensor->shape.sizes[axis]);
+    const char *text = formatted("{'descr': '%s', 'fortran_order': False, 'shape': (%s)}", code, sizes);
     int prefix_size = MAGIC_SIZE + VERSION_SIZE + 2;
     int size = (prefix_size + (int)strlen(text)) / HEADER_ALIGNMENT * HEADER_ALIGNMENT + HEADER_ALIGNMENT;
     int length = size - prefix_size;
-    const char *header = format("%s%c%c%c%c%-*s\n", MAGIC, 1, 0, length & 0xff, length >> 8, length - 1, text);
-    return (Bytes){(const uint8_t *)header, (size_t)size};
+    const char *header = formatted("%s%c%c%c%c%-*s\n", MAGIC, 1, 0, length & 0xff, length >> 8, length - 1, text);
+    return (Bytes){header, (size_t)size};
 }
 
 void write_tensors(const char *path, Tensors tensors) {
@@ -153,17 +154,10 @@ void write_tensors(const char *path, Tensors tensors) {
     for (int i = 0; i < tensors.count; i++) {
         const Tensor *tensor = &tensors.items[i];
         PUSH(entries,
-             ((ZipEntry){format("%s.npy", tensor->name), make_header(tensor), {tensor->data, tensor_size(tensor)}}));
+             ((ZipEntry){formatted("%s.npy", tensor->name), make_header(tensor), {tensor->data, tensor_size(tensor)}}));
     }
     bool single = ends_with(path, ".npy");
     if (single && entries.count != 1)
         die("%s can hold one output, and there are %d; name an .npz file", path, entries.count);
-    Output output = open_output(path);
-    if (single) {
-        (void)fwrite(entries.items->head.data, 1, entries.items->head.size, output.file);
-        (void)fwrite(entries.items->body.data, 1, entries.items->body.size, output.file);
-    } else {
-        write_zip(output.file, entries);
-    }
-    close_output(output);
+    write_file(path, single ? (Pieces){(Bytes[]){entries.items->head, entries.items->body}, 2} : zip_pieces(entries));
 }

@@ -29,7 +29,7 @@ void restart(void) {
     long restarts = text ? strtol(text, NULL, 10) : 0;
     if (restarts >= MOST_RESTARTS)
         return;
-    (void)setenv(RESTARTS_VARIABLE, format("%ld", restarts + 1), true);
+    (void)setenv(RESTARTS_VARIABLE, formatted("%ld", restarts + 1), true);
     (void)fflush(NULL);
     (void)execv("/proc/self/exe", original);
 }

@@ -6,6 +6,8 @@
 #include "npy.h"
 #include "session.h"
 
+#include <stdio.h>
+
 enum { MOST_VALUES_SHOWN = 16 };
 
 static const Flag flags[] = {

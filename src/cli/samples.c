@@ -15,7 +15,7 @@ typedef struct {
 } Split;
 
 typedef struct {
-    LIST(Split) splits;
+    VEC(Split) splits;
     int split;
     int64_t sample;
 } Stream;
@@ -49,13 +49,13 @@ static Split split_dataset(Tensors arrays, const Arguments *arguments, const kil
             (split.stacked ? shape.sizes[0] != split.count : shape.sizes[0] % split.count != 0))
             die("\"%s\" in %s has shape %s, which does not make %s", arrays.items[i].name, arrays.items[i].origin,
                 shape_text(shape),
-                split.count ? format("%lld samples like the others", (long long)split.count) : "a sample");
+                split.count ? formatted("%lld samples like the others", (long long)split.count) : "a sample");
     }
     return split;
 }
 
 static kiln_tensor slice(const Tensor *array, const Split *split, int64_t sample) {
-    Shape *shape = NEW(Shape, 1);
+    Shape *shape = ALLOCATE(Shape, 1);
     *shape = array->shape;
     shape->sizes[0] /= split->count;
     size_t size = tensor_size(array) / (size_t)split->count;
@@ -72,7 +72,7 @@ static int next_sample(void *user, const kiln_tensor **result) {
     if (stream->split == stream->splits.count)
         return 0;
     const Split *split = &stream->splits.items[stream->split];
-    kiln_tensor *tensors = NEW(kiln_tensor, split->arrays.count);
+    kiln_tensor *tensors = ALLOCATE(kiln_tensor, split->arrays.count);
     for (int i = 0; i < split->arrays.count; i++)
         tensors[i] = slice(&split->arrays.items[i], split, stream->sample);
     if (++stream->sample == split->count) {
@@ -84,7 +84,7 @@ static int next_sample(void *user, const kiln_tensor **result) {
 }
 
 void set_samples(kiln_options *options, const Arguments *arguments, const kiln_engine *interface, Datasets datasets) {
-    Stream *stream = NEW(Stream, 1);
+    Stream *stream = ALLOCATE(Stream, 1);
     for (int i = 0; i < datasets.count; i++)
         PUSH(stream->splits, split_dataset(datasets.items[i], arguments, interface));
     kiln_options_set_samples(options, next_sample, stream);

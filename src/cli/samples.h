@@ -6,7 +6,7 @@
 
 // One sample, or several: stacked on a new first axis, or joined on a first axis whose size the model or --shape fixes.
 // Arrays that are not inputs stay in, as references.
-typedef LIST(Tensors) Datasets;
+typedef VEC(Tensors) Datasets;
 
 // The inputs among the file's arrays are converted to the model's types.
 Tensors read_dataset(const char *path, const kiln_engine *interface);

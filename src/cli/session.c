@@ -6,7 +6,7 @@
 enum { MOST_LAYER_RUNS = 11, LAYER_BUDGET_MS = 2000 };
 
 Session open_session(kiln_engine *engine, Tensors inputs) {
-    kiln_context **context = NEW(kiln_context *, 1);
+    kiln_context **context = ALLOCATE(kiln_context *, 1);
     check(kiln_context_create(engine, context));
     for (int i = 0; i < inputs.count; i++) {
         const Tensor *input = &inputs.items[i];
@@ -67,8 +67,8 @@ kiln_status bind_buffer_set(const Session *session, BufferSet set) {
 
 Series *time_layers(const Session *session) {
     int count = kiln_engine_layer_count(session->engine);
-    Series *layers = NEW(Series, count);
-    double *times = NEW(double, count), began = now_ms();
+    Series *layers = ALLOCATE(Series, count);
+    double *times = ALLOCATE(double, count), began = now_ms();
     for (int run = 0; run < MOST_LAYER_RUNS && (run == 0 || now_ms() - began < LAYER_BUDGET_MS); run++) {
         check(kiln_context_time_layers(session->context, times, count));
         for (int i = 0; i < count; i++)

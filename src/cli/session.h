@@ -12,7 +12,7 @@ typedef struct {
 } Resident;
 
 // Every input, and every output whose size is known, in the device's memory.
-typedef LIST(Resident) BufferSet;
+typedef VEC(Resident) BufferSet;
 
 typedef struct {
     kiln_engine *engine;

@@ -8,7 +8,7 @@ static int compare_doubles(const void *a, const void *b) {
 }
 
 static const double *sorted(Series series) {
-    double *copy = memcpy(NEW(double, series.count), series.items, (size_t)series.count * sizeof *copy);
+    double *copy = memcpy(ALLOCATE(double, series.count), series.items, (size_t)series.count * sizeof *copy);
     qsort(copy, (size_t)series.count, sizeof *copy, compare_doubles);
     return copy;
 }

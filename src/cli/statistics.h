@@ -3,7 +3,7 @@
 
 #include "support.h"
 
-typedef LIST(double) Series;
+typedef VEC(double) Series;
 
 typedef struct {
     double min, max, mean, median, total;

@@ -138,7 +138,7 @@ size_t tensor_size(const Tensor *tensor) { return element_count(tensor->shape) *
 
 Tensor new_tensor(const char *name, kiln_dtype dtype, Shape shape) {
     size_t size = kiln_dtype_size(dtype);
-    return (Tensor){name, name, dtype, size, shape, allocate(element_count(shape), size)};
+    return (Tensor){name, name, dtype, size, shape, arena_alloc_raw(command_arena, element_count(shape) * size)};
 }
 
 static bool numpy_lacks(kiln_dtype dtype) { return dtype >= KILN_BFLOAT16; }
@@ -150,8 +150,8 @@ Tensor convert_tensor(Tensor tensor, const kiln_tensor_info *input) {
     if (tensor.dtype == input->dtype)
         return tensor;
     const char *problem =
-        format("input \"%s\" in %s is %s, but the engine takes %s", input->name, tensor.origin,
-               tensor.dtype ? kiln_dtype_name(tensor.dtype) : "raw bytes", kiln_dtype_name(input->dtype));
+        formatted("input \"%s\" in %s is %s, but the engine takes %s", input->name, tensor.origin,
+                  tensor.dtype ? kiln_dtype_name(tensor.dtype) : "raw bytes", kiln_dtype_name(input->dtype));
     if (!tensor.dtype || is_float(tensor.dtype) != is_float(input->dtype) || tensor.dtype == KILN_BOOL ||
         input->dtype == KILN_BOOL)
         die("%s", problem);

@@ -12,7 +12,7 @@ typedef struct {
     void *data; // may lie in a mapped file, unaligned and read-only
 } Tensor;
 
-typedef LIST(Tensor) Tensors;
+typedef VEC(Tensor) Tensors;
 
 Shape declared_shape(const kiln_tensor_info *info);
 bool has_dynamic_size(Shape shape);

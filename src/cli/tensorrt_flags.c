@@ -28,10 +28,10 @@ const char *narrowest_precision(const Arguments *arguments) {
 
 static void set_layer_precision(kiln_options *options, Named layer) {
     const char *type = equal(layer.value, "bfloat16")      ? "bf16"
-                       : starts_with(layer.value, "float") ? format("fp%s", layer.value + strlen("float"))
+                       : starts_with(layer.value, "float") ? formatted("fp%s", layer.value + strlen("float"))
                                                            : layer.value;
     if (!equal(type, "int32")) // integers are never narrowed anyway
-        check(kiln_options_set(options, "layer-precision", format("%s=%s", layer.name, type)));
+        check(kiln_options_set(options, "layer-precision", formatted("%s=%s", layer.name, type)));
 }
 
 // The library lets later entries win, so the exact names go last.
@@ -53,7 +53,7 @@ void set_workspace(kiln_options *options, const char *size, Words pools, double 
             warn("the memory pool %s has no meaning in Kiln, and is ignored", pool.name);
     }
     if (size)
-        check(kiln_options_set(options, "workspace", format("%.0f", parse_bytes(size, "the workspace", unit))));
+        check(kiln_options_set(options, "workspace", formatted("%.0f", parse_bytes(size, "the workspace", unit))));
 }
 
 void add_named_shapes(NamedShapes *shapes, Words items, const char *flag) {
@@ -63,7 +63,7 @@ void add_named_shapes(NamedShapes *shapes, Words items, const char *flag) {
     }
 }
 
-bool name_matches(const char *pattern, const char *name) {
+bool matches_wildcard(const char *pattern, const char *name) {
     const char *star = strchr(pattern, '*');
     if (!star)
         return equal(pattern, name);
@@ -75,7 +75,7 @@ const Shape *find_shape(NamedShapes shapes, const char *input) {
     for (int i = shapes.count - 1; i >= 0; i--) {
         if (equal(shapes.items[i].name, input))
             return &shapes.items[i].shape;
-        if (!found && name_matches(shapes.items[i].name, input))
+        if (!found && matches_wildcard(shapes.items[i].name, input))
             found = &shapes.items[i].shape;
     }
     return found;
@@ -86,7 +86,7 @@ void expect_inputs(const kiln_engine *engine, NamedShapes shapes) {
     for (int i = 0; i < shapes.count; i++) {
         bool matched = false;
         for (int j = 0; j < names.count; j++)
-            matched |= name_matches(shapes.items[i].name, names.items[j]);
+            matched |= matches_wildcard(shapes.items[i].name, names.items[j]);
         if (!matched)
             die("Cannot find input tensor with name \"%s\" in the network inputs (%s)%s", shapes.items[i].name,
                 join(names, ", "), suggestion(shapes.items[i].name, names));

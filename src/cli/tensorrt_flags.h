@@ -19,7 +19,7 @@ typedef struct {
     Shape shape;
 } NamedShape;
 
-typedef LIST(NamedShape) NamedShapes;
+typedef VEC(NamedShape) NamedShapes;
 
 // Any of the three may leave an input out.
 typedef struct {
@@ -30,7 +30,7 @@ typedef struct {
 void add_named_shapes(NamedShapes *shapes, Words items, const char *flag);
 // An exact name wins over a pattern. NULL if nothing matches.
 const Shape *find_shape(NamedShapes shapes, const char *input);
-bool name_matches(const char *pattern, const char *name);
+bool matches_wildcard(const char *pattern, const char *name);
 // Dies if a name matches none of the engine's inputs.
 void expect_inputs(const kiln_engine *engine, NamedShapes shapes);
 

@@ -9,6 +9,7 @@
 #include "process.h"
 #include "tensorrt_flags.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -96,10 +97,12 @@ static void print_log(kiln_log_level level, const char *message) {
 }
 
 void say(const char *pattern, ...) {
+    Text line = text_create(command_arena);
     va_list arguments;
     va_start(arguments, pattern);
-    print_log(KILN_LOG_INFO, printable(format_list(pattern, arguments)));
+    text_vformat(&line, pattern, arguments);
     va_end(arguments);
+    print_log(KILN_LOG_INFO, printable(line.data));
 }
 
 static void print_verdict(const char *verdict) {
@@ -135,7 +138,7 @@ static Words list_items(const Arguments *arguments, const char *flag) {
 
 static const char *path_of(const Arguments *arguments, const char *flag) {
     const char *path = flag_value(arguments, flag), *home = getenv("HOME");
-    return path && home && starts_with(path, "~/") ? format("%s%s", home, path + 1) : path;
+    return path && home && starts_with(path, "~/") ? formatted("%s%s", home, path + 1) : path;
 }
 
 static NamedShapes run_shapes(const Arguments *arguments) {
@@ -146,7 +149,7 @@ static NamedShapes run_shapes(const Arguments *arguments) {
 
 static void set_profiles(kiln_options *options, const Arguments *arguments, const kiln_engine *interface) {
     int numbered = flag_values(arguments, "--profile").count, count = numbered ? numbered : 1, current = 0;
-    ProfileRequest *requests = NEW(ProfileRequest, count);
+    ProfileRequest *requests = ALLOCATE(ProfileRequest, count);
     for (int i = 0; i < arguments->flags.count; i++) {
         const char *flag = arguments->flags.items[i].flag, *value = arguments->flags.items[i].value;
         if (equal(flag, "--profile") && (current = parse_integer(value, flag, 0)) >= count)
@@ -210,7 +213,7 @@ static kiln_engine *make_engine(const Arguments *arguments) {
         die("Model missing or format not recognized; give --onnx=FILE or --loadEngine=FILE");
     kiln_options *options = new_options(flag_value(arguments, "--verbose"));
     if (flag_value(arguments, "--device"))
-        check(kiln_options_set(options, "device", format("cuda:%d", flag_integer(arguments, "--device", 0, 0))));
+        check(kiln_options_set(options, "device", formatted("cuda:%d", flag_integer(arguments, "--device", 0, 0))));
     load_plugins(options, flag_values(arguments, "--plugins"));
     double began = now_ms();
     if (!saved) {
@@ -244,10 +247,10 @@ static Tensors make_inputs(const Arguments *arguments, const kiln_engine *engine
             Named file = parse_named(files.items[j], ':', "--loadInputs");
             if (!strchr(file.name, '*'))
                 expect_input(engine, file.name);
-            if (equal(file.name, input->name) || (!path && name_matches(file.name, input->name)))
+            if (equal(file.name, input->name) || (!path && matches_wildcard(file.name, input->name)))
                 path = file.value;
         }
-        say("Using %s for input %s", path ? format("values loaded from %s", path) : "random values", input->name);
+        say("Using %s for input %s", path ? formatted("values loaded from %s", path) : "random values", input->name);
         PUSH(inputs, path ? read_input(path, input, shape) : random_tensor(input, shape));
         say("Input binding for %s with dimensions %s is created.", input->name, shape_text(inputs.items[i].shape));
     }

@@ -1,12 +1,14 @@
 // The timing loop of `kiln trtexec`, and the lines and files that scripts read from it.
 #include "trtexec.h"
 
+#include "base/json.h"
 #include "console.h"
 #include "engines.h"
 #include "files.h"
 #include "layers.h"
 
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -42,11 +44,11 @@ static const char *tensors_json(const Json *tensors) {
         FOR_EACH_MEMBER (size, json_get(tensor, "shape"))
             PUSH(sizes, size->text[strspn(size->text, "0123456789")] ? "-1" : size->text);
         if (!equal(json_text(tensor, "role"), "constant"))
-            PUSH(
-                rows,
-                format("{\"Name\": %s, \"Location\": \"Device\", \"Dimensions\": [%s], \"Format/Datatype\": \"%s %s\"}",
-                       json_quote(json_text(tensor, "name")), join(sizes, ","), json_text(tensor, "layout"),
-                       json_text(tensor, "dtype")));
+            PUSH(rows,
+                 formatted(
+                     "{\"Name\": %s, \"Location\": \"Device\", \"Dimensions\": [%s], \"Format/Datatype\": \"%s %s\"}",
+                     json_quote(json_text(tensor, "name")), join(sizes, ","), json_text(tensor, "layout"),
+                     json_text(tensor, "dtype")));
     }
     return join(rows, ", ");
 }
@@ -54,13 +56,13 @@ static const char *tensors_json(const Json *tensors) {
 static const char *layer_json(const Json *layer) {
     Words nodes = {0};
     FOR_EACH_MEMBER (node, json_get(layer, "nodes"))
-        PUSH(nodes, format("[ONNX Layer: %s]", json_text(node, "name")));
+        PUSH(nodes, formatted("[ONNX Layer: %s]", json_text(node, "name")));
     const char *kind = json_quote(json_text(layer, "kind"));
-    return format("{\"Name\": %s, \"LayerType\": %s, \"Inputs\": [%s], \"Outputs\": [%s], \"ParameterType\": %s, "
-                  "\"TacticName\": %s, \"TacticValue\": %s, \"StreamId\": 0, \"Metadata\": %s}",
-                  json_quote(json_text(layer, "name")), kind, tensors_json(json_get(layer, "inputs")),
-                  tensors_json(json_get(layer, "outputs")), kind, json_quote(json_text(layer, "tactic")),
-                  json_quote(json_text(layer, "config")), json_quote(join(nodes, "")));
+    return formatted("{\"Name\": %s, \"LayerType\": %s, \"Inputs\": [%s], \"Outputs\": [%s], \"ParameterType\": %s, "
+                     "\"TacticName\": %s, \"TacticValue\": %s, \"StreamId\": 0, \"Metadata\": %s}",
+                     json_quote(json_text(layer, "name")), kind, tensors_json(json_get(layer, "inputs")),
+                     tensors_json(json_get(layer, "outputs")), kind, json_quote(json_text(layer, "tactic")),
+                     json_quote(json_text(layer, "config")), json_quote(join(nodes, "")));
 }
 
 void report_layer_info(const Arguments *arguments, const kiln_engine *engine) {
@@ -76,8 +78,8 @@ void report_layer_info(const Arguments *arguments, const kiln_engine *engine) {
     FOR_EACH_MEMBER (output, json_get(description, "outputs"))
         PUSH(bindings, json_quote(json_text(output, "name")));
     if (path)
-        write_text(path,
-                   format("{\"Layers\": [\n%s\n],\n\"Bindings\": [%s]}\n", join(layers, ",\n"), join(bindings, ", ")));
+        write_text(path, formatted("{\"Layers\": [\n%s\n],\n\"Bindings\": [%s]}\n", join(layers, ",\n"),
+                                   join(bindings, ", ")));
     if (flag_value(arguments, "--dumpLayerInfo")) {
         say("Layer Information:");
         printf("Layers:\n%s\n\nBindings:\n%s\n", join(layers, "\n"), join(bindings, "\n"));
@@ -99,19 +101,20 @@ static void report_profile(const Arguments *arguments, const Session *session) {
             .total = sum.total + layer.total, .mean = sum.mean + layer.mean, .median = sum.median + layer.median};
     }
     Words rows = {0}, lines = {0};
-    PUSH(rows, format("{\"count\": %d}", runs));
+    PUSH(rows, formatted("{\"count\": %d}", runs));
     for (int i = 0; i <= layers->members.count; i++) {
         bool is_total = i == layers->members.count;
         const char *name = is_total ? "Total" : json_text(layers->members.items[i], "name");
         Statistics layer = is_total ? sum : statistics(times[i]);
         double share = sum.total > 0 ? 100 * layer.total / sum.total : 0;
-        PUSH(lines, format("%11.2f %12.4f %12.4f %9.1f   %s", layer.total, layer.mean, layer.median, share, name));
+        PUSH(lines, formatted("%11.2f %12.4f %12.4f %9.1f   %s", layer.total, layer.mean, layer.median, share, name));
         if (!is_total)
-            PUSH(rows, format("{\"name\": %s, \"timeMs\": %g, \"averageMs\": %g, \"medianMs\": %g, \"percentage\": %g}",
-                              json_quote(name), layer.total, layer.mean, layer.median, share));
+            PUSH(rows,
+                 formatted("{\"name\": %s, \"timeMs\": %g, \"averageMs\": %g, \"medianMs\": %g, \"percentage\": %g}",
+                           json_quote(name), layer.total, layer.mean, layer.median, share));
     }
     if (path)
-        write_text(path, format("[\n%s\n]\n", join(rows, ",\n")));
+        write_text(path, formatted("[\n%s\n]\n", join(rows, ",\n")));
     if (!printed)
         return;
     say("=== Profile (%d iterations ) ===", runs);
@@ -122,29 +125,32 @@ static void report_profile(const Arguments *arguments, const Session *session) {
 
 // ---- Tensors ----
 
-static void print_values(FILE *file, const Tensor *tensor, bool as_json) {
+static void put_values(Text *text, const Tensor *tensor, bool as_json) {
     int digits = is_float(tensor->dtype) && tensor->dtype != KILN_FLOAT64 ? 9 : 20;
     for (size_t i = 0, count = element_count(tensor->shape); i < count; i++) {
         long double value = tensor_element(tensor, i);
-        (void)fputs(i == 0 ? "" : as_json ? ", " : " ", file);
+        const char *separator = i == 0 ? "" : as_json ? ", " : " ";
         if (as_json && !isfinite(value))
-            (void)fputs(isnan(value) ? "NaN" : value < 0 ? "-Infinity" : "Infinity", file);
+            text_format(text, "%s%s", separator, isnan(value) ? "NaN" : value < 0 ? "-Infinity" : "Infinity");
         else
-            (void)fprintf(file, "%.*Lg", digits, value);
+            text_format(text, "%s%.*Lg", separator, digits, value);
     }
 }
 
 static void export_outputs(const char *path, Tensors outputs) {
-    Output output = open_output(path);
-    (void)fputs("[", output.file);
+    Text json = text_create(command_arena);
+    json_open(&json, NULL, '[');
     for (int i = 0; i < outputs.count; i++) {
-        (void)fprintf(output.file, "%s\n{\"name\": %s, \"dimensions\": \"%s\", \"values\": [", i ? "," : "",
-                      json_quote(outputs.items[i].name), shape_text(outputs.items[i].shape));
-        print_values(output.file, &outputs.items[i], true);
-        (void)fputs("]}", output.file);
+        json_open(&json, NULL, '{');
+        json_put_string(&json, "name", outputs.items[i].name);
+        json_put_string(&json, "dimensions", shape_text(outputs.items[i].shape));
+        json_open(&json, "values", '[');
+        put_values(&json, &outputs.items[i], true);
+        json_close(&json, ']');
+        json_close(&json, '}');
     }
-    (void)fputs("\n]\n", output.file);
-    close_output(output);
+    json_close(&json, ']');
+    write_line(path, &json);
 }
 
 static void dump_raw(Tensors tensors, const char *direction) {
@@ -152,11 +158,9 @@ static void dump_raw(Tensors tensors, const char *direction) {
         const Tensor *tensor = &tensors.items[i];
         // A name from the model must not lead out of this folder.
         const char *name = join(split(printable(tensor->name), "/"), "_");
-        Output output =
-            open_output(format("%s.%s.%s.%s.raw", name, direction, join(split(shape_text(tensor->shape), "x"), "."),
-                               kiln_dtype_name(tensor->dtype)));
-        (void)fwrite(tensor->data, 1, tensor_size(tensor), output.file);
-        close_output(output);
+        const char *path = formatted("%s.%s.%s.%s.raw", name, direction,
+                                     join(split(shape_text(tensor->shape), "x"), "."), kiln_dtype_name(tensor->dtype));
+        write_file(path, (Pieces){&(Bytes){tensor->data, tensor_size(tensor)}, 1});
     }
 }
 
@@ -166,8 +170,9 @@ static void report_tensors(const Arguments *arguments, const Session *session) {
         if (i == 0)
             say("Output Tensors:");
         say("%s: (%s)", outputs.items[i].name, shape_text(outputs.items[i].shape));
-        print_values(stdout, &outputs.items[i], false);
-        printf("\n");
+        Text values = text_create(command_arena);
+        put_values(&values, &outputs.items[i], false);
+        printf("%s\n", values.data);
     }
     if (flag_value(arguments, "--exportOutput"))
         export_outputs(flag_value(arguments, "--exportOutput"), outputs);
@@ -185,7 +190,7 @@ typedef struct {
     double ms[MEASURE_COUNT];
 } Run;
 
-typedef LIST(Run) Runs;
+typedef VEC(Run) Runs;
 
 static double time_copies(const Session *session, BufferSet set, bool inputs) {
     double began = now_ms();
@@ -238,7 +243,7 @@ static Runs time_runs(const Arguments *arguments, const Session *session) {
 }
 
 static Series series_of(const Run *runs, int count, Measure measure) {
-    Series samples = {NEW(double, count), count};
+    Series samples = {ALLOCATE(double, count), count};
     for (int i = 0; i < count; i++)
         samples.items[i] = runs[i].ms[measure];
     return samples;
@@ -262,11 +267,11 @@ static void print_summary(Runs runs, Series percents) {
     for (int measure = 0; measure < COUNT(headings); measure++) {
         Series samples = series_of(runs.items, runs.count, measure);
         Statistics times = statistics(samples);
-        const char *line = format("%s: min = %g ms, max = %g ms, mean = %g ms, median = %g ms", headings[measure],
-                                  times.min, times.max, times.mean, times.median);
+        const char *line = formatted("%s: min = %g ms, max = %g ms, mean = %g ms, median = %g ms", headings[measure],
+                                     times.min, times.max, times.mean, times.median);
         for (int i = 0; i < percents.count; i++)
-            line =
-                format("%s, percentile(%g%%) = %g ms", line, percents.items[i], percentile(samples, percents.items[i]));
+            line = formatted("%s, percentile(%g%%) = %g ms", line, percents.items[i],
+                             percentile(samples, percents.items[i]));
         say("%s", line);
     }
     say("Total Host Walltime: %g s", seconds);
@@ -274,27 +279,29 @@ static void print_summary(Runs runs, Series percents) {
 }
 
 static void export_times(const char *path, Runs runs) {
-    Output output = open_output(path);
+    Text json = text_create(command_arena);
+    json_open(&json, NULL, '[');
     for (int i = 0; i < runs.count; i++) {
         const double *ms = runs.items[i].ms;
         double compute_start = ms[START] + ms[TO_DEVICE], compute_end = compute_start + ms[COMPUTE];
-        (void)fprintf(output.file,
-                      "%s\n{\"startEnqMs\": %f, \"endEnqMs\": %f, \"startH2dMs\": %f, \"endH2dMs\": %f, "
-                      "\"startComputeMs\": %f, \"endComputeMs\": %f, \"startD2hMs\": %f, \"endD2hMs\": %f, "
-                      "\"h2dMs\": %g, \"computeMs\": %g, \"d2hMs\": %g, \"latencyMs\": %g}",
-                      i ? "," : "[", compute_start, compute_start + ms[ENQUEUE], ms[START], compute_start,
-                      compute_start, compute_end, compute_end, compute_end + ms[TO_HOST], ms[TO_DEVICE], ms[COMPUTE],
-                      ms[TO_HOST], ms[LATENCY]);
+        // The JSON writer has too few digits for a nanosecond of a long trace.
+        text_format(&json,
+                    "%s\n{\"startEnqMs\": %f, \"endEnqMs\": %f, \"startH2dMs\": %f, \"endH2dMs\": %f, "
+                    "\"startComputeMs\": %f, \"endComputeMs\": %f, \"startD2hMs\": %f, \"endD2hMs\": %f, "
+                    "\"h2dMs\": %g, \"computeMs\": %g, \"d2hMs\": %g, \"latencyMs\": %g}",
+                    i ? "," : "", compute_start, compute_start + ms[ENQUEUE], ms[START], compute_start, compute_start,
+                    compute_end, compute_end, compute_end + ms[TO_HOST], ms[TO_DEVICE], ms[COMPUTE], ms[TO_HOST],
+                    ms[LATENCY]);
     }
-    (void)fputs("\n]\n", output.file);
-    close_output(output);
+    json_close(&json, ']');
+    write_line(path, &json);
 }
 
 static Series parse_percents(const char *text) {
     Words words = split(text ? text : "90,95,99", ",");
     Series percents = {0};
     for (int i = 0; i < words.count; i++) {
-        PUSH(percents, parse_number(words.items[i], "--percentile", 0));
+        PUSH(percents, parse_real(words.items[i], "--percentile", 0));
         if (percents.items[i] > 100)
             die("--percentile takes numbers from 0 to 100, not %s", words.items[i]);
     }

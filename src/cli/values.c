@@ -9,7 +9,7 @@
 #include <string.h>
 #include <strings.h>
 
-double parse_number(const char *text, const char *what, double least) {
+double parse_real(const char *text, const char *what, double least) {
     char *end;
     double number = strtod(text, &end);
     if (end == text || *end || !isfinite(number) || number < least)
@@ -43,7 +43,9 @@ double parse_bytes(const char *text, const char *what, double unit) {
 }
 
 kiln_dtype parse_dtype(const char *text, const char *what) {
-    const char *name = equal(text, "bf16") ? "bfloat16" : starts_with(text, "fp") ? format("float%s", text + 2) : text;
+    const char *name = equal(text, "bf16")       ? "bfloat16"
+                       : starts_with(text, "fp") ? formatted("float%s", text + 2)
+                                                 : text;
     Words names = {0};
     for (kiln_dtype dtype = 0; dtype <= UINT8_MAX; dtype++) {
         if (!kiln_dtype_name(dtype))
@@ -74,7 +76,7 @@ Shape parse_shape(const char *text, const char *what) {
 const char *shape_text(Shape shape) {
     Words sizes = {0};
     for (int axis = 0; axis < shape.rank; axis++)
-        PUSH(sizes, shape.sizes[axis] < 0 ? "?" : format("%lld", (long long)shape.sizes[axis]));
+        PUSH(sizes, shape.sizes[axis] < 0 ? "?" : formatted("%lld", (long long)shape.sizes[axis]));
     return shape.rank ? join(sizes, "x") : "scalar";
 }
 

@@ -6,7 +6,7 @@
 #include <kiln/kiln.h>
 
 // `what` names the flag for the message about a malformed value.
-double parse_number(const char *text, const char *what, double least);
+double parse_real(const char *text, const char *what, double least);
 int parse_integer(const char *text, const char *what, int least);
 // A number of bytes, in `unit`s unless it ends in B, K, M or G.
 double parse_bytes(const char *text, const char *what, double unit);

@@ -2,9 +2,9 @@
 
 #include "console.h"
 
-#include <dlfcn.h>
 #include <limits.h>
 #include <string.h>
+#include <zlib.h>
 
 enum {
     LOCAL_HEADER = 0x04034b50,
@@ -25,29 +25,8 @@ enum {
     MOST_DEFLATE_RATIO = 1032,
 };
 
-// CRC-32, eight bytes at a step.
 static uint32_t update_crc(uint32_t crc, Bytes bytes) {
-    static uint32_t table[8][256];
-    for (int slice = 0; slice < 8 && !table[slice][1]; slice++)
-        for (uint32_t byte = 0; byte < 256; byte++) {
-            uint32_t value = slice ? table[slice - 1][byte] : byte;
-            for (int bit = 0; bit < 8; bit++)
-                value = value >> 1 ^ (value & 1 ? 0xedb88320 : 0);
-            table[slice][byte] = value;
-        }
-    crc = ~crc;
-    size_t at = 0;
-    for (uint64_t word; at + sizeof word <= bytes.size; at += sizeof word) {
-        memcpy(&word, bytes.data + at, sizeof word);
-        word ^= crc;
-        crc = 0;
-#pragma GCC unroll 8
-        for (int slice = 7; slice >= 0; slice--, word >>= 8)
-            crc ^= table[slice][word & 0xff];
-    }
-    for (; at < bytes.size; at++)
-        crc = crc >> 8 ^ table[0][(crc ^ bytes.data[at]) & 0xff];
-    return ~crc;
+    return bytes.size ? (uint32_t)crc32_z(crc, bytes.data, bytes.size) : crc;
 }
 
 // ---- Reading ----
@@ -64,7 +43,7 @@ static Bytes take(Reader *reader, size_t size) {
     if (reader->at > reader->file.size || size > reader->file.size - reader->at)
         die_of_damage(reader);
     reader->at += size;
-    return (Bytes){reader->file.data + reader->at - size, size};
+    return (Bytes){(const char *)reader->file.data + reader->at - size, size};
 }
 
 static uint64_t take_number(Reader *reader, size_t size) {
@@ -78,41 +57,21 @@ static bool find_signature(Reader *reader, size_t at, uint32_t signature) {
     return take_number(reader, 4) == signature;
 }
 
-// zlib's z_stream. The library is loaded on demand, so building Kiln does not need it.
-typedef struct {
-    const uint8_t *next_in;
-    unsigned avail_in;
-    unsigned long total_in;
-    uint8_t *next_out;
-    unsigned avail_out;
-    unsigned long total_out;
-    void *message, *state, *allocate, *free, *opaque;
-    int data_type;
-    unsigned long adler, reserved;
-} ZlibStream;
-
 static unsigned piece(size_t left) { return left < UINT_MAX ? (unsigned)left : UINT_MAX; }
 
 static Bytes inflate_entry(const Reader *reader, Bytes packed, size_t size) {
-    enum { ZLIB_OK = 0, ZLIB_STREAM_END = 1, RAW_DEFLATE = -15 };
-    void *zlib = dlopen("libz.so.1", RTLD_NOW);
-    if (!zlib)
-        die("%s is compressed, and zlib (libz.so.1) is not installed", reader->path);
-    int (*begin)(ZlibStream *, int, const char *, int) = dlsym(zlib, "inflateInit2_");
-    int (*inflate)(ZlibStream *, int) = dlsym(zlib, "inflate");
-    int (*end)(ZlibStream *) = dlsym(zlib, "inflateEnd");
     if (size / MOST_DEFLATE_RATIO > packed.size)
         die_of_damage(reader);
-    uint8_t *data = NEW(uint8_t, size);
-    ZlibStream stream = {.next_in = packed.data, .next_out = data};
-    int result = begin(&stream, RAW_DEFLATE, "1", sizeof stream);
-    while (result == ZLIB_OK) {
+    uint8_t *data = arena_alloc_raw(command_arena, size);
+    z_stream stream = {.next_in = (Bytef *)packed.data, .next_out = data};
+    int result = inflateInit2(&stream, -MAX_WBITS);
+    while (result == Z_OK) {
         stream.avail_in = piece(packed.size - stream.total_in);
         stream.avail_out = piece(size - stream.total_out);
-        result = inflate(&stream, 0);
+        result = inflate(&stream, Z_NO_FLUSH);
     }
-    end(&stream);
-    if (result != ZLIB_STREAM_END || stream.total_out != size)
+    inflateEnd(&stream);
+    if (result != Z_STREAM_END || stream.total_out != size)
         die_of_damage(reader);
     return (Bytes){data, size};
 }
@@ -189,12 +148,17 @@ ZipEntries read_zip(Bytes file, const char *path) {
 // ---- Writing: always in the 64-bit form, so that size makes no special case ----
 
 typedef struct {
-    FILE *file;
+    Pieces pieces;
     uint64_t at;
 } Writer;
 
+static void put_piece(Writer *writer, Bytes piece) {
+    PUSH(writer->pieces, piece);
+    writer->at += piece.size;
+}
+
 static void put(Writer *writer, const void *data, size_t size) {
-    writer->at += size ? fwrite(data, 1, size, writer->file) : 0;
+    put_piece(writer, (Bytes){arena_copy(command_arena, data, size), size});
 }
 
 static void put_number(Writer *writer, uint64_t number, size_t size) { put(writer, &number, size); }
@@ -220,17 +184,17 @@ static void put_header(Writer *writer, const ZipEntry *entry, uint32_t crc, cons
     put(writer, wide, wide_size);
 }
 
-void write_zip(FILE *file, ZipEntries entries) {
-    Writer writer = {file};
-    uint64_t *offsets = NEW(uint64_t, entries.count), count = (uint64_t)entries.count;
-    uint32_t *crcs = NEW(uint32_t, entries.count);
+Pieces zip_pieces(ZipEntries entries) {
+    Writer writer = {0};
+    uint64_t *offsets = ALLOCATE(uint64_t, entries.count), count = (uint64_t)entries.count;
+    uint32_t *crcs = ALLOCATE(uint32_t, entries.count);
     for (int i = 0; i < entries.count; i++) {
         const ZipEntry *entry = &entries.items[i];
         offsets[i] = writer.at;
         crcs[i] = update_crc(update_crc(0, entry->head), entry->body);
         put_header(&writer, entry, crcs[i], NULL);
-        put(&writer, entry->head.data, entry->head.size);
-        put(&writer, entry->body.data, entry->body.size);
+        put_piece(&writer, entry->head);
+        put_piece(&writer, entry->body);
     }
     uint64_t directory = writer.at;
     for (int i = 0; i < entries.count; i++)
@@ -244,4 +208,5 @@ void write_zip(FILE *file, ZipEntries entries) {
     put_number(&writer, end, 8);
     put(&writer, (uint32_t[]){1, END_RECORD, 0, UINT32_MAX, UINT32_MAX, UINT32_MAX}, 24); // from the count of disks on
     put_number(&writer, 0, 2);                                                            // no comment
+    return writer.pieces;
 }

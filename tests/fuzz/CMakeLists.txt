@@ -26,5 +26,5 @@ add_harness(calibration kiln_internal harness.c)
 
 set(readers console files npy support tensor tensor_proto values zip)
 list(TRANSFORM readers REPLACE ".+" ${PROJECT_SOURCE_DIR}/src/cli/\\0.c)
-add_harness(arrays kiln ${readers})
-target_link_options(fuzz_arrays PRIVATE -Wl,--wrap=allocate,--wrap=calloc,--wrap=read_file)
+add_harness(arrays "kiln_base;kiln;ZLIB::ZLIB" ${readers})
+target_link_options(fuzz_arrays PRIVATE -Wl,--wrap=read_file)
