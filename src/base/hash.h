@@ -1,4 +1,5 @@
-// Fast, non-cryptographic hashing. Engine files store these values, so the functions must never change.
+// Fast hashing, for tables and checksums. Collisions are easily made, so equal hashes never prove two things equal:
+// see base/key.h for that. Engine files store these values, so the functions must never change.
 #pragma once
 
 #include "base/common.h"

@@ -1,14 +1,13 @@
 // Compiling kernels with NVRTC.
+#include "base/digest.h"
 #include "base/embedded.h"
 #include "base/file.h"
-#include "base/hash.h"
 #include "cuda/cuda.h"
 #include "cuda/gpu.h"
 #include "cuda/target.h"
 #include "cuda/vendor/nvrtc.h"
 #include "plan/cache.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -162,8 +161,7 @@ static Bytes cache_key(const Job *job, Arena *arena) {
         text_format(&key, "%s\n", job->options[i]);
     for (int i = 0; i < job->sources.names.count; i++) {
         const char *text = job->sources.texts.items[i];
-        text_format(&key, "%s %016" PRIx64 "%016" PRIx64 "\n", job->sources.names.items[i], hash_string(0, text),
-                    hash_string(1, text));
+        text_format(&key, "%s %s\n", job->sources.names.items[i], digest_text(digest_bytes(text, strlen(text))).text);
     }
     return (Bytes){key.data, key.size};
 }
@@ -215,15 +213,15 @@ static Bytes run_compiler(Job *job, Arena *arena) {
     return (Bytes){image, size};
 }
 
-// Writes <folder>/<kernel>-<hash><ending>.
+// Writes <folder>/<kernel>-<digest><ending>.
 static void dump(const Job *job, const char *folder, Bytes key, const char *ending, Bytes content) {
     Arena *arena = job->sources.arena;
     char *stem = arena_format(arena, "%s", job->sources.names.items[0]);
     stem[strcspn(stem, ".")] = '\0';
     for (char *slash = stem; (slash = strchr(slash, '/'));)
         *slash = '_';
-    const uint32_t hash = (uint32_t)hash_bytes(0, key.data, key.size);
-    FileWriter *writer = file_create(arena, arena_format(arena, "%s/%s-%08" PRIx32 "%s", folder, stem, hash, ending));
+    const DigestText digest = digest_text(digest_bytes(key.data, key.size));
+    FileWriter *writer = file_create(arena, arena_format(arena, "%s/%s-%s%s", folder, stem, digest.text, ending));
     file_write(writer, content.data, content.size);
     file_commit(writer, false);
 }

@@ -13,17 +13,23 @@ static const char *number_text(Arena *arena, int64_t value, bool wide) {
                               : arena_format(arena, "%" PRId64 "%s", value, wide ? "LL" : "");
 }
 
-static const char *recall(const IndexPrinter *printer, uint64_t hash) {
-    return printer->declared ? table_get(printer->declared, &hash, sizeof hash) : NULL;
+// An atom may be a bool, so it is declared apart from the polynomial that is just that atom.
+typedef struct {
+    DimKey value;
+    uint64_t is_atom;
+} Declared;
+
+static const char *recall(const IndexPrinter *printer, Declared key) {
+    return printer->declared ? table_get(printer->declared, &key, sizeof key) : NULL;
 }
 
-static const char *declare(IndexPrinter *printer, uint64_t hash, const char *type, const char *expression) {
+static const char *declare(IndexPrinter *printer, Declared key, const char *type, const char *expression) {
     Prelude *prelude = printer->prelude;
     if (!printer->declared)
         return arena_format(prelude->arena, "((%s)(%s))", type, expression);
     char *name = arena_format(prelude->arena, "e%d_", printer->n_declared++);
     text_format(&prelude->text, "    const %s %s = %s;\n", type, name, expression);
-    table_put(printer->declared, &hash, sizeof hash, name);
+    table_put(printer->declared, &key, sizeof key, name);
     return name;
 }
 
@@ -54,18 +60,20 @@ static bool is_condition(const Atom *atom) { return atom->kind == ATOM_NEGATIVE 
 static const char *atom_text(IndexPrinter *printer, const Atom *atom) {
     if (atom->kind == ATOM_VARIABLE)
         return atom->name;
-    const char *known = recall(printer, atom->hash);
+    const Declared key = {dim_key((Dim){0, atom->alone}), true};
+    const char *known = recall(printer, key);
     if (known)
         return known;
     const char *expression = atom->symbol ? arena_format(printer->prelude->arena, "args.symbols[%d]",
                                                          symbol_slot(printer->prelude->group, atom->symbol))
                                           : operation_text(printer, atom);
-    return declare(printer, atom->hash,
-                   is_condition(atom) ? "bool" : type_text(is_wide(printer, (Dim){0, atom->alone})), expression);
+    return declare(printer, key, is_condition(atom) ? "bool" : type_text(is_wide(printer, (Dim){0, atom->alone})),
+                   expression);
 }
 
 static const char *poly_text(IndexPrinter *printer, const Poly *poly) {
-    const char *known = recall(printer, poly->hash);
+    const Declared key = {dim_key((Dim){0, poly}), false};
+    const char *known = recall(printer, key);
     if (known)
         return known;
     Arena *arena = printer->prelude->arena;
@@ -76,7 +84,7 @@ static const char *poly_text(IndexPrinter *printer, const Poly *poly) {
         for (int i = 0; i < term->n_factors; i++)
             text_format(&sum, " * (%s)%s", type_text(wide), atom_text(printer, term->factors[i]));
     }
-    return declare(printer, poly->hash, type_text(wide), sum.data);
+    return declare(printer, key, type_text(wide), sum.data);
 }
 
 const char *index_text(IndexPrinter *printer, Dim dim) {

@@ -131,7 +131,7 @@ typedef struct {
 } MetSizes;
 
 static MetSizes met_sizes(const Graph *g, Dim size) {
-    uint64_t key = dim_hash(size);
+    DimKey key = dim_key(size);
     const MetSizes *met = g->broadcast ? table_get(g->broadcast, &key, sizeof key) : NULL;
     return met ? *met : (MetSizes){1, {size}};
 }
@@ -164,7 +164,7 @@ static void record_meeting(Graph *g, Dim size, Dim a, Dim b) {
     }
     if (!g->broadcast)
         g->broadcast = table_create(g->model->arena);
-    uint64_t key = dim_hash(size);
+    DimKey key = dim_key(size);
     table_put(g->broadcast, &key, sizeof key, arena_copy(g->model->arena, &met, sizeof met));
 }
 

@@ -86,17 +86,6 @@ static void term_bounds(const Term *term, int64_t *min, int64_t *max) {
     }
 }
 
-// ---- Canonical order. Atoms go by hash; terms by degree, then by their atoms, which suits long division. ----
-
-static int compare_monomials(const Term *a, const Term *b) {
-    if (a->n_factors != b->n_factors)
-        return b->n_factors - a->n_factors;
-    for (int i = 0; i < a->n_factors; i++)
-        if (a->factors[i]->hash != b->factors[i]->hash)
-            return a->factors[i]->hash < b->factors[i]->hash ? -1 : 1;
-    return 0;
-}
-
 // `terms` are in order, and their factors are already in a pool.
 static Dim from_terms(int64_t constant, const Term *terms, int n_terms, DimPool *pool) {
     if (!n_terms)
@@ -190,7 +179,7 @@ static Dim add_scaled(Dim a, int64_t scale, Dim b) {
     for (int i = 0, j = 0; i < dim_terms(a) || j < dim_terms(b);) {
         int order = i == dim_terms(a)   ? 1
                     : j == dim_terms(b) ? -1
-                                        : compare_monomials(&a.poly->terms[i], &b.poly->terms[j]);
+                                        : monomial_compare(&a.poly->terms[i], &b.poly->terms[j]);
         Term term = order <= 0 ? a.poly->terms[i] : b.poly->terms[j];
         term.coefficient = order <= 0 ? a.poly->terms[i++].coefficient : 0;
         if (order >= 0)
@@ -219,9 +208,9 @@ static Dim multiply_terms(const Term *a, const Term *b, DimPool *pool) {
     const Atom *factors[MAX_FACTORS];
     int n = 0;
     for (int i = 0, j = 0; i < a->n_factors || j < b->n_factors;) {
-        bool from_a = j == b->n_factors || (i < a->n_factors && a->factors[i]->hash <= b->factors[j]->hash);
+        bool from_a = j == b->n_factors || (i < a->n_factors && atom_compare(a->factors[i], b->factors[j]) <= 0);
         const Atom *atom = from_a ? a->factors[i++] : b->factors[j++];
-        if (n && factors[n - 1]->hash == atom->hash && atom->min == 0 && atom->max == 1)
+        if (n && atom->min == 0 && atom->max == 1 && atom_compare(factors[n - 1], atom) == 0)
             continue; // a condition times itself
         if (n == MAX_FACTORS)
             too_complex();
@@ -265,7 +254,7 @@ static bool divide_terms(const Term *a, const Term *b, DimPool *pool, Dim *quoti
     const Atom *factors[MAX_FACTORS];
     int n = 0, matched = 0;
     for (int i = 0; i < a->n_factors; i++) {
-        if (matched < b->n_factors && a->factors[i]->hash == b->factors[matched]->hash)
+        if (matched < b->n_factors && atom_compare(a->factors[i], b->factors[matched]) == 0)
             matched++;
         else
             factors[n++] = a->factors[i];
@@ -291,14 +280,6 @@ void dim_long_division(Dim a, Dim b, Dim *quotient, Dim *remainder) {
         *remainder = dim_sub(*remainder, multiply_out(part, b));
         steps++;
     }
-}
-
-// ---- Identity. Expressions are compared by their 64-bit hashes. ----
-
-uint64_t dim_hash(Dim a) { return hash_word(a.poly ? a.poly->hash : 0, (uint64_t)a.constant); }
-
-bool dim_same(Dim a, Dim b) {
-    return a.constant == b.constant && (a.poly == b.poly || (a.poly && b.poly && a.poly->hash == b.poly->hash));
 }
 
 int64_t dim_lower_bound(Dim a) { return a.poly ? bound_add(a.poly->min, a.constant, INT64_MIN) : a.constant; }

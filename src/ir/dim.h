@@ -6,7 +6,10 @@
 // not allocate.
 #pragma once
 
+#include "base/key.h"
 #include "base/text.h"
+
+#include <stdatomic.h>
 
 typedef struct DimPool DimPool;
 typedef struct Poly Poly;
@@ -65,6 +68,8 @@ struct Poly {
     DimPool *pool;
     int weight;
     bool has_variables;
+    atomic_bool has_digest;
+    _Atomic uint64_t digest[2];
 };
 
 // An expression lives in the newest pool among those of its operands. A kernel's variables get a pool of their own,
@@ -108,6 +113,16 @@ int64_t dim_upper_bound(Dim a); // INT64_MAX if there is none
 // A number that always divides `a`, as large as can be seen; 0 if `a` is 0.
 int64_t dim_divisor(Dim a);
 uint64_t dim_hash(Dim a);
+
+// An expression's identity, for tables. It has no padding, and is the same in every process.
+typedef struct {
+    int64_t constant;
+    Digest poly; // zeros for a constant
+} DimKey;
+
+DimKey dim_key(Dim a);
+void key_put_dim(Key *key, Dim a);
+
 // The atom, if `a` is nothing more than one; else NULL.
 const Atom *dim_as_atom(Dim a);
 // The symbol, if `a` is nothing more than one; else NULL.

@@ -16,6 +16,12 @@ int64_t atom_apply(AtomKind kind, int64_t a, int64_t b);
 int64_t bound_add(int64_t a, int64_t b, int64_t unlimited);
 int64_t bound_mul(int64_t a, int64_t b);
 
+// Total orders, with results as strcmp's. Atoms go by hash; monomials by degree, highest first, which suits long
+// division, and then by their atoms.
+int atom_compare(const Atom *a, const Atom *b);
+int monomial_compare(const Term *a, const Term *b);
+int dim_compare(Dim a, Dim b);
+
 static inline int dim_terms(Dim a) { return a.poly ? a.poly->n_terms : 0; }
 // Term number `index` alone.
 Dim dim_term(Dim a, int index);

@@ -67,7 +67,8 @@ bool dim_uses(Dim a, Dim variable) {
     for (int i = 0; i < dim_terms(a); i++) {
         for (int j = 0; j < a.poly->terms[i].n_factors; j++) {
             const Atom *atom = a.poly->terms[i].factors[j];
-            if (is_leaf(atom) ? atom->hash == wanted->hash : dim_uses(atom->a, variable) || dim_uses(atom->b, variable))
+            if (is_leaf(atom) ? atom_compare(atom, wanted) == 0
+                              : dim_uses(atom->a, variable) || dim_uses(atom->b, variable))
                 return true;
         }
     }

@@ -1,6 +1,5 @@
 #include "onnx/operators.h"
 
-#include "base/hash.h"
 #include "onnx/custom.h"
 
 #include <string.h>
@@ -47,16 +46,21 @@ static const OnnxRule *find_rule(const Import *im, const OnnxNode *node, int64_t
     return best;
 }
 
-static uint64_t function_key(const char *domain, const char *name, const char *overload) {
-    return hash_string(hash_string(hash_string(0, domain), name), overload);
+static Key function_key(const char *domain, const char *name, const char *overload) {
+    Key key = {0};
+    key_put_string(&key, domain);
+    key_put_string(&key, name);
+    key_put_string(&key, overload);
+    return key;
 }
 
 OnnxMeaning onnx_find_meaning(const Import *im, const OnnxNode *node, int64_t opset) {
     const kiln_plugin_operator *custom = onnx_find_custom(im, node);
     if (custom)
         return (OnnxMeaning){.custom = custom};
-    uint64_t key = function_key(node->domain, node->op_type, node->overload);
-    const OnnxFunction *function = table_get(im->functions, &key, sizeof key);
+    Key key = function_key(node->domain, node->op_type, node->overload);
+    const OnnxFunction *function = table_get(im->functions, key_data(&key), key_size(&key));
+    key_end(&key);
     const OnnxRule *rule = find_rule(im, node, opset);
     // A model may carry its own definition of a standard operator, for runtimes that lack it.
     return function && (!rule || *node->domain) ? (OnnxMeaning){.function = function} : (OnnxMeaning){.rule = rule};
@@ -181,8 +185,9 @@ void onnx_check_operators(Import *im, const OnnxModel *onnx) {
     im->functions = table_create(im->arena);
     for (int i = 0; i < onnx->functions.count; i++) {
         OnnxFunction *function = onnx->functions.items[i];
-        uint64_t key = function_key(function->domain, function->name, function->overload);
-        table_put(im->functions, &key, sizeof key, function);
+        Key key = function_key(function->domain, function->name, function->overload);
+        table_put(im->functions, key_data(&key), key_size(&key), function);
+        key_end(&key);
     }
     Survey survey = {.im = im, .seen = table_create(im->arena), .function_sizes = table_create(im->arena)};
     survey_graph(&survey, onnx->graph, onnx->opset);

@@ -12,7 +12,7 @@ typedef struct {
     Arena *arena; // ends with the import
     TensorReader tensors;
     Table *rules;         // operator name -> its rows
-    Table *functions;     // by the hash of the domain, the name and the overload
+    Table *functions;     // by the domain, the name and the overload
     Table *sizes;         // the Dims that Shape has returned, each with its graph: see call_note_size
     const Origin *origin; // of the innermost node that is being lowered
     int64_t lowered;      // nodes so far

@@ -1,11 +1,11 @@
 // An entry is one file, named by a digest of its key, and replaced in one step. It holds a checksum, then the value.
 #include "plan/cache.h"
 
+#include "base/digest.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "base/hash.h"
 
-#include <inttypes.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,7 +14,6 @@
 
 // Entries hold machine code, so the folders that Kiln makes are private.
 enum { FOLDER_MODE = 0700 };
-enum { NAME_SEED_HIGH = 1, NAME_SEED_LOW = 2, CHECKSUM_SEED = 3 };
 
 struct Cache {
     const char *folder; // NULL if there is nowhere to keep entries
@@ -43,12 +42,11 @@ Cache *cache_open(Arena *arena, const Log *log) {
 }
 
 static char *entry_path(const Cache *cache, Arena *arena, const char *kind, Bytes key) {
-    return arena_format(arena, "%s/%s/%016" PRIx64 "%016" PRIx64, cache->folder, kind,
-                        hash_bytes(NAME_SEED_HIGH, key.data, key.size), hash_bytes(NAME_SEED_LOW, key.data, key.size));
+    return arena_format(arena, "%s/%s/%s", cache->folder, kind, digest_text(digest_bytes(key.data, key.size)).text);
 }
 
 static uint64_t checksum(Bytes key, Bytes value) {
-    return hash_bytes(hash_bytes(CHECKSUM_SEED, key.data, key.size), value.data, value.size);
+    return hash_bytes(hash_bytes(0, key.data, key.size), value.data, value.size);
 }
 
 static void read_entry(const Cache *cache, Arena *arena, const char *kind, Bytes key, Bytes *found) {
