@@ -25,7 +25,8 @@ static Tensors read_samples(const Arguments *arguments, const kiln_engine *inter
         die_of_usage("--reference needs the inputs that it was made from: --inputs FILE.npz");
     if (!has_input_files(arguments))
         warn("no inputs were given, so random values are used; real ones show the errors that matter");
-    Tensors arrays = inputs_from_flags(arguments, interface), saved = reference ? read_npz(reference) : (Tensors){0};
+    Tensors arrays = inputs_from_flags(arguments, interface),
+            saved = reference ? read_npz(read_file(reference), reference) : (Tensors){0};
     for (int i = 0; i < saved.count; i++)
         PUSH(arrays, saved.items[i]);
     return arrays;

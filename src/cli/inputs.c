@@ -3,7 +3,9 @@
 #include "console.h"
 #include "engines.h"
 #include "npy.h"
+#include "sniff.h"
 #include "tensor_proto.h"
+#include "zip.h"
 
 #include <string.h>
 
@@ -14,6 +16,9 @@ const Flag input_flags[] = {
 };
 
 static Tensor read_raw(Bytes file, const char *path, const kiln_tensor_info *input, Shape expected) {
+    const char *kind = sniff_format(file, path, kiln_dtype_size(input->dtype));
+    if (kind)
+        die("%s is %s, not the raw elements of input \"%s\"; save its values with numpy.save", path, kind, input->name);
     Shape shape = expected;
     int open_axis = -1;
     for (int axis = 0; axis < shape.rank; axis++) {
@@ -36,20 +41,20 @@ static Tensor read_raw(Bytes file, const char *path, const kiln_tensor_info *inp
     return tensor;
 }
 
-static Tensor read_only_array(const char *path) {
-    Tensors tensors = read_npz(path);
+static Tensor read_only_array(Bytes file, const char *path) {
+    Tensors tensors = read_npz(file, path);
     if (tensors.count != 1)
         die("%s holds %d arrays, not one; give it with --inputs", path, tensors.count);
     return tensors.items[0];
 }
 
 Tensor read_input(const char *path, const kiln_tensor_info *input, Shape expected) {
-    if (ends_with(path, ".npz"))
-        return convert_tensor(read_only_array(path), input);
     Bytes file = read_file(path);
-    if (is_npy(file) || ends_with(path, ".npy"))
+    if (is_zip(file) || has_extension(path, "npz"))
+        return convert_tensor(read_only_array(file, path), input);
+    if (is_npy(file) || has_extension(path, "npy"))
         return convert_tensor(read_npy(file, path), input);
-    if (ends_with(path, ".pb"))
+    if (has_extension(path, "pb"))
         return convert_tensor(read_tensor_proto(file, path), input);
     return read_raw(file, path, input, expected);
 }
@@ -72,12 +77,13 @@ Shape shape_from_flags(const Arguments *arguments, const char *input, Shape fall
 }
 
 Tensors read_named_arrays(const char *path, const kiln_engine *engine) {
-    bool has_one_input = kiln_engine_input_count(engine) == 1, is_lone = has_one_input && ends_with(path, ".npy");
+    Bytes file = read_file(path);
+    bool has_one_input = kiln_engine_input_count(engine) == 1, is_lone = has_one_input && is_npy(file);
     Tensors arrays = {0};
     if (is_lone)
-        PUSH(arrays, read_npy(read_file(path), path));
+        PUSH(arrays, read_npy(file, path));
     else
-        arrays = read_npz(path);
+        arrays = read_npz(file, path);
     if (is_lone || (has_one_input && arrays.count == 1 && equal(arrays.items[0].name, "arr_0")))
         arrays.items[0].name = kiln_engine_input(engine, 0)->name;
     return arrays;

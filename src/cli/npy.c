@@ -116,8 +116,7 @@ Tensor read_npy(Bytes file, const char *origin) {
     return tensor;
 }
 
-Tensors read_npz(const char *path) {
-    Bytes file = read_file(path);
+Tensors read_npz(Bytes file, const char *path) {
     if (!is_zip(file))
         die("%s is not an .npz file%s", path, is_npy(file) ? " but a single array; give it with --input" : "");
     ZipEntries entries = read_zip(file, path);

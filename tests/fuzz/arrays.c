@@ -1,7 +1,6 @@
 // The command line's readers of .npy, .npz and .pb files.
 //
-// The command ends on an error. Here ending unwinds instead, and the linker sends its reading of files to the function
-// below.
+// The command ends on an error. Here it unwinds instead.
 #include "cli/console.h"
 #include "cli/npy.h"
 #include "cli/tensor_proto.h"
@@ -11,11 +10,6 @@
 #include <string.h>
 
 static Bytes input;
-
-Bytes __wrap_read_file(const char *path) {
-    (void)path;
-    return input;
-}
 
 static void stay_quiet(kiln_log_level level, const char *message) { (void)level, (void)message; }
 
@@ -34,7 +28,7 @@ static void read_any(void) {
         use(is_npy(input) ? read_npy(input, "input") : read_tensor_proto(input, "input"));
         return;
     }
-    Tensors tensors = read_npz("input");
+    Tensors tensors = read_npz(input, "input");
     for (int i = 0; i < tensors.count; i++)
         use(tensors.items[i]);
 }

@@ -1,0 +1,98 @@
+"""The files that the commands read and write: none is mistaken for another kind, and none is lost."""
+
+import gzip
+import io
+import os
+import pickle
+import resource
+import subprocess
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from helpers import BUILD, kiln, make_model, node, noise
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def identity(dtype=np.float32):
+    Path("identity.onnx").write_bytes(make_model([node("Identity", "x")], {"x": (dtype, ["n"])}))
+    return "identity.onnx"
+
+
+# ---- What is not raw ----
+
+TABLE = "1.0,2.0,3.0\n4.0,5.0,6.0\n"
+NOT_RAW = {
+    "x.csv": TABLE.encode(),
+    "X.TSV": b"a\tb\r\n1\t2",
+    "x.txt": b"nan inf ",
+    "x.json": b'{"x": [1.5]}',
+    "dos.csv": b"1,2,3\r\n\x1a",
+    "no_extension": b"1 2 3 45",
+    "one_number": b"0.25",
+    "with_a_header": "Größe;b\n1,5;2,5\n".encode("latin-1"),
+    "utf8_with_a_mark": "\ufeffé,1.2525".encode(),
+    "utf16": TABLE[:-1].encode("utf-16"),
+    "utf16_without_a_mark": TABLE.encode("utf-16-be"),
+    "utf32.txt": TABLE.encode("utf-32"),
+    "picture": b"\x89PNG\r\n\x1a\n" + bytes(24),
+    "picture.bin": b"\xff\xd8\xff\xe0\0\x10JFIF" + bytes(22),
+    "picture.bmp": bytes(32),
+    "sound": b"RIFF" + bytes(4) + b"WAVE",
+    "packed": gzip.compress(bytes(64), mtime=0).ljust(32, b"\0"),
+    "pickled": pickle.dumps([1.0], 4).ljust(32, b"\0"),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.uint8])
+@pytest.mark.parametrize("name", NOT_RAW)
+def test_text_and_known_formats_are_not_taken_as_raw(name, dtype):
+    assert len(NOT_RAW[name]) % 4 == 0
+    Path(name).write_bytes(NOT_RAW[name])
+    assert "not the raw elements" in kiln("run", identity(dtype), "--input", name, status=1).stderr
+
+
+@pytest.mark.parametrize("text", [TABLE, "1,1,1,1,", "width,height 100,200"])
+def test_text_is_refused_by_every_flag_that_reads_values(text):
+    Path("x.bin").write_text(text)
+    model, size = identity(), len(text) // 4
+    trtexec = kiln("trtexec", f"--onnx={model}", f"--shapes=x:{size}", "--loadInputs=x:x.bin", status=1)
+    assert "x.bin is text" in trtexec.stderr
+    assert "x.bin is text" in kiln("compare", model, "--input", "x.bin", status=1).stderr
+    assert "x.bin is not an .npz" in kiln("run", model, "--calibration", "x.bin", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("printable", np.full(64, 0.21, np.float32)),
+        ("printable.bin", np.full(64, 0.1, np.float16)),
+        ("digits.bin", np.frombuffer(b"5555", np.float16)),
+        ("like_utf16.bin", np.float16([0.5, 0.0625, 0.25])),
+        ("characters", np.int32([ord(c) for c in "two words\n"])),
+        ("grey", np.arange(40, 120, dtype=np.uint8)),
+        ("bytes.bin", np.frombuffer(TABLE.encode(), np.uint8)),
+        ("misnamed.txt", noise(16)),
+        ("all_digits", np.full(64, 50, np.uint8)),
+        ("all_newlines", np.full(64, 10, np.uint8)),
+        ("zeros", np.zeros(16, np.float32)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_raw_files_that_resemble_text_are_read(name, values):
+    values.tofile(name)
+    kiln("run", identity(values.dtype), "--input", name, "-o", "y.npy")
+    np.testing.assert_array_equal(np.load("y.npy"), values)
+
+
+def test_an_archive_is_known_by_its_content():
+    with open("x.bin", "wb") as file:
+        np.savez(file, noise(5))
+    kiln("run", identity(), "--input", "x.bin", "-o", "y.npy")
+    np.testing.assert_array_equal(np.load("y.npy"), noise(5))
