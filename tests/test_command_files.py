@@ -96,3 +96,36 @@ def test_an_archive_is_known_by_its_content():
         np.savez(file, noise(5))
     kiln("run", identity(), "--input", "x.bin", "-o", "y.npy")
     np.testing.assert_array_equal(np.load("y.npy"), noise(5))
+
+
+# ---- Archives that unpack to more than they hold ----
+
+
+def saved(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("start", "words"),
+    [
+        (saved(noise(6)), "bytes follow its array"),
+        (b"\x93NUMPY\x02\x00\x00\x00\x00\x04", "its header claims"),
+        (b"", "not a NumPy array"),
+    ],
+    ids=["tail", "header", "no array"],
+)
+def test_an_archive_is_unpacked_no_further_than_its_array(start, words):
+    with zipfile.ZipFile("x.npz", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("x.npy", start + np.random.default_rng(0).bytes(1 << 20))
+    # To unpack it all would meet the damage.
+    data = Path("x.npz").read_bytes()
+    Path("x.npz").write_bytes(data[: 1 << 19] + bytes(1 << 17) + data[(1 << 19) + (1 << 17) :])
+    assert words in kiln("run", identity(), "--inputs", "x.npz", status=1).stderr
+
+
+def test_entries_may_not_share_their_bytes():
+    with zipfile.ZipFile("x.npz", "w") as archive:
+        archive.writestr("x.npy", saved(noise(1000)))
+        archive.filelist *= 2
+    assert "damaged" in kiln("run", identity(), "--inputs", "x.npz", status=1).stderr

@@ -7,7 +7,7 @@
 #include <string.h>
 
 static const char MAGIC[] = "\x93NUMPY";
-enum { MAGIC_SIZE = sizeof MAGIC - 1, VERSION_SIZE = 2, HEADER_ALIGNMENT = 64 };
+enum { MAGIC_SIZE = sizeof MAGIC - 1, VERSION_SIZE = 2, HEADER_ALIGNMENT = 64, LARGEST_HEADER = 1 << 14 };
 
 static const struct {
     const char *code;
@@ -81,39 +81,61 @@ static void swap_bytes(const Tensor *tensor) {
         }
 }
 
-Tensor read_npy(Bytes file, const char *origin) {
+typedef struct {
+    Tensor tensor; // without its data
+    const char *text;
+    size_t size; // of all that comes before the elements
+} NpyHeader;
+
+static NpyHeader read_header(Bytes file, const char *origin) {
     if (!is_npy(file))
         die("%s is not a NumPy array", origin);
-    const uint8_t *bytes = file.data;
-    size_t start = MAGIC_SIZE + VERSION_SIZE, header_size = 0;
+    const char *bytes = file.data;
+    size_t start = MAGIC_SIZE + VERSION_SIZE, text_size = 0;
     size_t length_size = file.size > start && bytes[MAGIC_SIZE] == 1 ? 2 : 4;
     if (file.size >= start + length_size)
-        memcpy(&header_size, bytes + start, length_size);
-    start += length_size + header_size;
-    if (file.size < start)
+        memcpy(&text_size, bytes + start, length_size);
+    size_t size = start + length_size + text_size;
+    if (size > LARGEST_HEADER)
+        die("%s is damaged: its header claims %zu bytes, and the limit is %d", origin, size, LARGEST_HEADER);
+    if (file.size < size)
         die("%s is truncated", origin);
-    const uint8_t *elements = bytes + start;
-    const char *header = copy_text((const char *)elements - header_size, (const char *)elements);
-    const char *description = header_value(header, "descr", origin);
+    const char *text = copy_text(bytes + size - text_size, bytes + size);
+    Tensor tensor = {.origin = origin, .shape = read_shape(header_value(text, "shape", origin), origin)};
+    read_type(&tensor, header_value(text, "descr", origin));
+    return (NpyHeader){tensor, text, size};
+}
 
-    Tensor tensor = {.origin = origin, .shape = read_shape(header_value(header, "shape", origin), origin)};
-    read_type(&tensor, description);
+Tensor read_npy(Bytes file, const char *origin) {
+    NpyHeader header = read_header(file, origin);
+    Tensor tensor = header.tensor;
+    const uint8_t *elements = (const uint8_t *)file.data + header.size;
     size_t size = tensor_size(&tensor);
-    if (file.size - start < size)
+    if (file.size - header.size < size)
         die("%s is truncated: shape %s needs %zu bytes, and it has %zu", origin, shape_text(tensor.shape), size,
-            file.size - start);
-    bool column_major = starts_with(header_value(header, "fortran_order", origin), "True");
+            file.size - header.size);
+    bool big_endian = *header_value(header.text, "descr", origin) == '>';
+    bool column_major = starts_with(header_value(header.text, "fortran_order", origin), "True");
     tensor.data = (void *)elements;
-    if (!column_major && *description != '>')
+    if (!column_major && !big_endian)
         return tensor;
     tensor.data = arena_alloc_raw(command_arena, size);
     if (column_major)
         copy_from_column_major(&tensor, elements);
     else
         memcpy(tensor.data, elements, size);
-    if (*description == '>')
+    if (big_endian)
         swap_bytes(&tensor);
     return tensor;
+}
+
+// The header says how much there is to unpack.
+static Tensor read_entry(const ZipEntry *entry, const char *origin) {
+    NpyHeader header = read_header(unpack_entry(entry, LARGEST_HEADER), origin);
+    size_t size = header.size + tensor_size(&header.tensor);
+    if (entry->size > size)
+        die("%s is damaged: %zu bytes follow its array", origin, entry->size - size);
+    return read_npy(unpack_entry(entry, size), origin);
 }
 
 Tensors read_npz(Bytes file, const char *path) {
@@ -125,7 +147,7 @@ Tensors read_npz(Bytes file, const char *path) {
         const char *name = entries.items[i].name;
         if (ends_with(name, "/data.pkl"))
             die("%s was saved by PyTorch; save the arrays with numpy.savez", path);
-        Tensor tensor = read_npy(entries.items[i].body, formatted("%s (%s)", path, name));
+        Tensor tensor = read_entry(&entries.items[i], formatted("%s (%s)", path, name));
         tensor.name = ends_with(name, ".npy") ? copy_text(name, strrchr(name, '.')) : name;
         tensor.origin = path;
         PUSH(tensors, tensor);
@@ -149,14 +171,16 @@ static Bytes make_header(const Tensor *tensor) {
 }
 
 void write_tensors(const char *path, Tensors tensors) {
-    ZipEntries entries = {0};
+    VEC(NewZipEntry) entries = {0};
     for (int i = 0; i < tensors.count; i++) {
         const Tensor *tensor = &tensors.items[i];
         PUSH(entries,
-             ((ZipEntry){formatted("%s.npy", tensor->name), make_header(tensor), {tensor->data, tensor_size(tensor)}}));
+             ((NewZipEntry){
+                 formatted("%s.npy", tensor->name), make_header(tensor), {tensor->data, tensor_size(tensor)}}));
     }
     bool single = ends_with(path, ".npy");
     if (single && entries.count != 1)
         die("%s can hold one output, and there are %d; name an .npz file", path, entries.count);
-    write_file(path, single ? (Pieces){(Bytes[]){entries.items->head, entries.items->body}, 2} : zip_pieces(entries));
+    write_file(path, single ? (Pieces){(Bytes[]){entries.items->head, entries.items->body}, 2}
+                            : zip_pieces(entries.items, entries.count));
 }

@@ -37,11 +37,11 @@ typedef struct {
     size_t at;
 } Reader;
 
-_Noreturn static void die_of_damage(const Reader *reader) { die("%s is truncated or damaged", reader->path); }
+_Noreturn static void die_of_damage(const char *path) { die("%s is truncated or damaged", path); }
 
 static Bytes take(Reader *reader, size_t size) {
     if (reader->at > reader->file.size || size > reader->file.size - reader->at)
-        die_of_damage(reader);
+        die_of_damage(reader->path);
     reader->at += size;
     return (Bytes){(const char *)reader->file.data + reader->at - size, size};
 }
@@ -59,21 +59,25 @@ static bool find_signature(Reader *reader, size_t at, uint32_t signature) {
 
 static unsigned piece(size_t left) { return left < UINT_MAX ? (unsigned)left : UINT_MAX; }
 
-static Bytes inflate_entry(const Reader *reader, Bytes packed, size_t size) {
-    if (size / MOST_DEFLATE_RATIO > packed.size)
-        die_of_damage(reader);
-    uint8_t *data = arena_alloc_raw(command_arena, size);
+static bool inflate_start(Bytes packed, Bytef *data, size_t size) {
     z_stream stream = {.next_in = (Bytef *)packed.data, .next_out = data};
     int result = inflateInit2(&stream, -MAX_WBITS);
-    while (result == Z_OK) {
+    while (result == Z_OK && stream.total_out < size) {
         stream.avail_in = piece(packed.size - stream.total_in);
         stream.avail_out = piece(size - stream.total_out);
         result = inflate(&stream, Z_NO_FLUSH);
     }
     inflateEnd(&stream);
-    if (result != Z_STREAM_END || stream.total_out != size)
-        die_of_damage(reader);
-    return (Bytes){data, size};
+    return stream.total_out == size;
+}
+
+Bytes unpack_entry(const ZipEntry *entry, size_t most) {
+    size_t size = most < entry->size ? most : entry->size;
+    Bytes bytes = {entry->is_deflated ? arena_alloc_raw(command_arena, size) : entry->packed.data, size};
+    if ((entry->is_deflated && !inflate_start(entry->packed, (Bytef *)bytes.data, size)) ||
+        (size == entry->size && update_crc(0, bytes) != entry->crc))
+        die_of_damage(entry->archive);
+    return bytes;
 }
 
 // Replaces each number that overflowed 32 bits with its value from the entry's extra fields.
@@ -104,16 +108,15 @@ static ZipEntry read_entry(Reader *directory) {
 
     Reader local = *directory;
     if (!find_signature(&local, offset, LOCAL_HEADER))
-        die_of_damage(&local);
+        die_of_damage(local.path);
     take(&local, 22); // what the directory has said already
     size_t local_name_size = take_number(&local, 2), local_extra_size = take_number(&local, 2);
     take(&local, local_name_size + local_extra_size);
-    Bytes body = take(&local, packed_size);
-    if (method == METHOD_DEFLATED)
-        body = inflate_entry(&local, body, size);
-    if (update_crc(0, body) != crc)
-        die_of_damage(&local);
-    return (ZipEntry){copy_text(name, name + name_size), .body = body};
+    bool is_deflated = method == METHOD_DEFLATED;
+    if (is_deflated ? size / MOST_DEFLATE_RATIO > packed_size : size != packed_size)
+        die_of_damage(local.path);
+    return (ZipEntry){
+        copy_text(name, name + name_size), local.path, take(&local, packed_size), size, (uint32_t)crc, is_deflated};
 }
 
 static size_t find_directory(Reader reader) {
@@ -126,7 +129,7 @@ static size_t find_directory(Reader reader) {
         return offset;
     take(&reader, 4); // disk
     if (!find_signature(&reader, take_number(&reader, 8), END_RECORD_64))
-        die_of_damage(&reader);
+        die_of_damage(reader.path);
     take(&reader, 44); // versions, disks, counts and sizes
     return take_number(&reader, 8);
 }
@@ -140,8 +143,13 @@ ZipEntries read_zip(Bytes file, const char *path) {
     Reader reader = {file, path};
     reader.at = find_directory(reader);
     ZipEntries entries = {0};
-    while (take_number(&reader, 4) == DIRECTORY_HEADER)
+    for (size_t packed = 0; take_number(&reader, 4) == DIRECTORY_HEADER;) {
         PUSH(entries, read_entry(&reader));
+        // Entries that share their bytes could unpack to any size.
+        packed += entries.items[entries.count - 1].packed.size;
+        if (packed > file.size)
+            die_of_damage(path);
+    }
     return entries;
 }
 
@@ -163,7 +171,7 @@ static void put(Writer *writer, const void *data, size_t size) {
 
 static void put_number(Writer *writer, uint64_t number, size_t size) { put(writer, &number, size); }
 
-static void put_header(Writer *writer, const ZipEntry *entry, uint32_t crc, const uint64_t *offset_in_directory) {
+static void put_header(Writer *writer, const NewZipEntry *entry, uint32_t crc, const uint64_t *offset_in_directory) {
     const uint64_t size = entry->head.size + entry->body.size;
     const uint64_t wide[] = {size, size, offset_in_directory ? *offset_in_directory : 0};
     size_t wide_size = (offset_in_directory ? 3 : 2) * sizeof wide[0];
@@ -184,12 +192,12 @@ static void put_header(Writer *writer, const ZipEntry *entry, uint32_t crc, cons
     put(writer, wide, wide_size);
 }
 
-Pieces zip_pieces(ZipEntries entries) {
+Pieces zip_pieces(const NewZipEntry *entries, int count) {
     Writer writer = {0};
-    uint64_t *offsets = ALLOCATE(uint64_t, entries.count), count = (uint64_t)entries.count;
-    uint32_t *crcs = ALLOCATE(uint32_t, entries.count);
-    for (int i = 0; i < entries.count; i++) {
-        const ZipEntry *entry = &entries.items[i];
+    uint64_t *offsets = ALLOCATE(uint64_t, count);
+    uint32_t *crcs = ALLOCATE(uint32_t, count);
+    for (int i = 0; i < count; i++) {
+        const NewZipEntry *entry = &entries[i];
         offsets[i] = writer.at;
         crcs[i] = update_crc(update_crc(0, entry->head), entry->body);
         put_header(&writer, entry, crcs[i], NULL);
@@ -197,13 +205,13 @@ Pieces zip_pieces(ZipEntries entries) {
         put_piece(&writer, entry->body);
     }
     uint64_t directory = writer.at;
-    for (int i = 0; i < entries.count; i++)
-        put_header(&writer, &entries.items[i], crcs[i], &offsets[i]);
+    for (int i = 0; i < count; i++)
+        put_header(&writer, &entries[i], crcs[i], &offsets[i]);
     uint64_t end = writer.at;
     put_number(&writer, END_RECORD_64, 4);
     put_number(&writer, END_RECORD_64_SIZE - 12, 8); // the size of the rest
     put(&writer, (uint16_t[6]){VERSION_64, VERSION_64}, 12);
-    put(&writer, (uint64_t[]){count, count, end - directory, directory}, 32);
+    put(&writer, (uint64_t[]){(uint64_t)count, (uint64_t)count, end - directory, directory}, 32);
     put(&writer, (uint32_t[]){END_LOCATOR_64, 0}, 8);
     put_number(&writer, end, 8);
     put(&writer, (uint32_t[]){1, END_RECORD, 0, UINT32_MAX, UINT32_MAX, UINT32_MAX}, 24); // from the count of disks on
