@@ -241,11 +241,36 @@ def test_progress_is_shown_only_on_a_terminal():
     assert re.fullmatch(rb"(\r\x1b\[K[^\r]+)+\r\x1b\[K", shown)
 
 
-def test_names_cannot_steer_the_terminal(tmp_path):
-    (tmp_path / "m.onnx").write_bytes(make_model([node("Relu", "x", ["\x1b[2J"], name="\x1b]0;\a")], {"x": [1]}))
-    for command in ("run", "inspect"):
-        process = kiln(command, "m.onnx", "--verbose")
-        assert "\x1b" not in process.stdout + process.stderr
+@pytest.mark.parametrize(
+    "control",
+    [b"\x1b", b"\a", b"\r", b"\x7f", b"\x9b", b"\xc0\x9b", *(c.encode() for c in "\x85\x9b\u202e\u2066\u200f\u2028")],
+    ids=repr,
+)
+def test_names_cannot_steer_the_terminal(control, tmp_path):
+    mark = "Q" * len(control)
+    nodes = [node("Relu", [f"é{mark}x"], [f"é{mark}y"], name=f"é{mark}n")]
+    model = make_model(nodes, {f"é{mark}x": [f"é{mark}size"]}).replace(mark.encode(), control)
+    path = os.fsdecode(b"m" + control)
+    (tmp_path / path).write_bytes(model)
+    dumps = "--dumpOutput --dumpProfile --dumpLayerInfo --profilingVerbosity=detailed --duration=0 --warmUp=0"
+    for words in [
+        ["build", path, "-o", path + ".engine"],
+        ["run", path],
+        ["run", path, "--input", "absent=x.npy"],
+        ["inspect", path],
+        ["inspect", path, "--json"],
+        ["bench", path, "--layers", "--json", "--duration", "0"],
+        ["compare", path],
+        ["trtexec", f"--onnx={path}", *dumps.split()],
+    ]:
+        process = subprocess.run([BUILD / "kiln", *words, "--verbose"], capture_output=True, check=False)
+        assert control not in process.stdout + process.stderr, words
+        assert "é" in (process.stdout + process.stderr).decode(), words
+
+
+def test_a_name_cannot_forge_a_line_of_the_log(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(make_model([node("Frob", "x", name="a\n&&&& PASSED")], {"x": [1]}))
+    assert "\n&&&& PASSED" not in kiln("trtexec", "--onnx=m.onnx", status=1).stderr
 
 
 def test_calibration_and_its_cache():

@@ -1,6 +1,6 @@
 #include "base/error.h"
 
-#include "base/arena.h"
+#include "base/text.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -34,7 +34,7 @@ static kiln_status create(kiln_code code, const char *cause, const char *format,
     (void)vsnprintf(message, room, format, arguments);
     if (cause)
         (void)snprintf(message + length, room - length, ": %s", cause);
-    *error = (struct kiln_error){code, message};
+    *error = (struct kiln_error){code, make_printable(message, "\n\t")};
     return error;
 }
 

@@ -1,7 +1,7 @@
 #include "base/log.h"
 
-#include "base/arena.h"
 #include "base/error.h"
+#include "base/text.h"
 
 #include <pthread.h>
 #include <stdarg.h>
@@ -32,7 +32,7 @@ void log_message(const Log *log, kiln_log_level level, const char *format, ...) 
         va_end(arguments);
     }
     pthread_mutex_lock(&callback_lock);
-    log->log(log->log_user, level, whole ? whole : start);
+    log->log(log->log_user, level, make_printable(whole ? whole : start, "\n\t"));
     pthread_mutex_unlock(&callback_lock);
     heap_free(whole);
 }

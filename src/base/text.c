@@ -63,21 +63,54 @@ static int sequence_length(const unsigned char *s) {
     return length;
 }
 
+typedef struct {
+    int32_t code; // negative for a byte that is not UTF-8
+    int length;
+} Character;
+
+static Character first_character(const char *string) {
+    const unsigned char *s = (const unsigned char *)string;
+    int length = sequence_length(s);
+    if (!length)
+        return (Character){*s < 0x80 ? *s : -1, 1};
+    int32_t code = *s & 0x7f >> length;
+    for (int i = 1; i < length; i++)
+        code = code << 6 | (s[i] & 0x3f);
+    return (Character){code, length};
+}
+
+// C0 and C1 controls, the separators of lines, and Unicode's Bidi_Control.
+static bool is_control(int32_t code) {
+    return code < ' ' || (code >= 0x7f && code <= 0x9f) || code == 0x61c || code == 0x200e || code == 0x200f ||
+           (code >= 0x2028 && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
+}
+
 void text_json_string(Text *text, const char *string) {
     text_append(text, "\"", 1);
-    for (const unsigned char *s = (const unsigned char *)string; *s;) {
-        int length = *s < 0x80 ? 1 : sequence_length(s);
-        if (!length)
-            text_format(text, "\\ufffd");
-        else if (*s == '"' || *s == '\\')
-            text_format(text, "\\%c", *s);
-        else if (*s < ' ' || *s == 0x7f)
-            text_format(text, "\\u%04x", *s);
+    for (Character c; *string; string += c.length) {
+        c = first_character(string);
+        if (c.code == '"' || c.code == '\\')
+            text_format(text, "\\%c", *string);
+        else if (is_control(c.code))
+            text_format(text, "\\u%04x", c.code < 0 ? 0xfffd : c.code);
         else
-            text_append(text, s, (size_t)length);
-        s += length ? length : 1;
+            text_append(text, string, (size_t)c.length);
     }
     text_append(text, "\"", 1);
+}
+
+char *make_printable(char *string, const char *kept) {
+    char *to = string;
+    Character c;
+    for (const char *from = string; *from; from += c.length) {
+        c = first_character(from);
+        if (is_control(c.code) && !strchr(kept, *from))
+            *to++ = '?';
+        else
+            to = (char *)memmove(to, from, (size_t)c.length) + c.length;
+    }
+    *to = 0;
+    return string;
 }
 
 double parse_number(const char *text) {

@@ -15,8 +15,11 @@ Text text_create(Arena *arena);
 void text_append(Text *text, const void *data, size_t size);
 void text_format(Text *text, const char *format, ...) PRINTF_LIKE(2, 3);
 void text_vformat(Text *text, const char *format, va_list arguments) PRINTF_LIKE(2, 0);
-// A quoted JSON string. Bytes that are not UTF-8 become U+FFFD.
+// A quoted JSON string, which is safe to print. Bytes that are not UTF-8 become U+FFFD.
 void text_json_string(Text *text, const char *string);
+// Puts ? for all that could steer a terminal: control characters other than `kept`, those that turn the direction of
+// text, and bytes that are not UTF-8. Returns `string`.
+char *make_printable(char *string, const char *kept);
 
 // NaN unless the whole text is a number. The decimal point is a full stop in any locale.
 double parse_number(const char *text);

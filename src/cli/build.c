@@ -33,7 +33,7 @@ static void build(const Arguments *arguments) {
     check(kiln_engine_save(engine, output));
     const Json *description = describe(engine);
     int layers = kiln_engine_layer_count(engine);
-    printf("Built %s for %s in %.2f s: %d layer%s, %s, %s of activations\n", output,
+    printf("Built %s for %s in %.2f s: %d layer%s, %s, %s of activations\n", printable(output),
            json_text(description, "description"), (now_ms() - began) / 1e3, layers, layers == 1 ? "" : "s",
            json_text(json_get(description, "options"), "precision"), size_text(kiln_engine_memory_size(engine)).text);
 }

@@ -1,6 +1,5 @@
 #include "console.h"
 
-#include <ctype.h>
 #include <errno.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -21,14 +20,7 @@ static Voice current_voice = {print_plainly, exit};
 
 void set_voice(Voice voice) { current_voice = voice; }
 
-static char *hide_control_characters(char *text, const char *but) {
-    for (char *at = text; *at; at++)
-        if (iscntrl((unsigned char)*at) && !strchr(but, *at))
-            *at = '?';
-    return text;
-}
-
-const char *printable(const char *text) { return hide_control_characters(formatted("%s", text), ""); }
+const char *printable(const char *text) { return make_printable(formatted("%s", text), ""); }
 
 void clear_progress(void) {
     if (atomic_exchange(&progress_is_shown, false))
@@ -38,9 +30,13 @@ void clear_progress(void) {
 // The library calls this from its own threads too, so it stays away from the command's arena.
 static void print_message(void *user, kiln_log_level level, const char *message) {
     (void)user;
-    char *copy = strdup(message);
+    // A line break may come from a name, so further lines are indented, and cannot pass for messages of their own.
+    char *copy = malloc(strlen(message) * strlen("\n  ") + 1);
+    for (char *to = copy; to && (*to++ = *message); message++)
+        if (*message == '\n' && message[1] != ' ')
+            to = stpcpy(to, "  ");
     clear_progress();
-    current_voice.print(level, copy ? hide_control_characters(copy, "\n\t") : "out of memory");
+    current_voice.print(level, copy ? make_printable(copy, "\n\t") : "out of memory");
     free(copy);
 }
 

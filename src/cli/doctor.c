@@ -13,7 +13,7 @@ static const Flag flags[] = {{"--memtest", NULL, "also test all of the GPU's fre
 static int print(void *user, const void *data, size_t size) {
     (void)user;
     clear_progress();
-    return fwrite(data, 1, size, stdout) != size || fflush(stdout) != 0;
+    return fputs(make_printable(copy_text(data, (const char *)data + size), "\n\t"), stdout) < 0 || fflush(stdout) != 0;
 }
 
 static void doctor(const Arguments *arguments) {

@@ -106,7 +106,7 @@ void say(const char *pattern, ...) {
 }
 
 static void print_verdict(const char *verdict) {
-    printf("&&&& %s TensorRT.trtexec [Kiln v%s] # %s\n", verdict, kiln_version(), join(command_line(), " "));
+    printf("&&&& %s TensorRT.trtexec [Kiln v%s] # %s\n", verdict, kiln_version(), printable(join(command_line(), " ")));
 }
 
 static void finish_with_verdict(int status) {
