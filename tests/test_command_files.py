@@ -5,6 +5,7 @@ import io
 import os
 import pickle
 import resource
+import signal
 import subprocess
 import zipfile
 from pathlib import Path
@@ -129,3 +130,102 @@ def test_entries_may_not_share_their_bytes():
         archive.writestr("x.npy", saved(noise(1000)))
         archive.filelist *= 2
     assert "damaged" in kiln("run", identity(), "--inputs", "x.npz", status=1).stderr
+
+
+# ---- Outputs ----
+
+READS = {
+    "kiln": "m.onnx --inputs x.npz --input x=x.npy --calibration samples.npz --calibration-cache ranges",
+    "build": "m.onnx --calibration samples.npz --calibration-cache ranges",
+    "trtexec": "--onnx=m.onnx --loadInputs=x:x.npy --calib=ranges",
+    "polygraphy": "convert m.onnx --calibration-cache ranges",
+}
+WRITES = [
+    "build -o",
+    "build -o e --save-calibration-cache",
+    "run -o",
+    "bench -o",
+    "bench --trace",
+    "inspect --html",
+    "polygraphy --output",
+    *(f"trtexec --{flag}" for flag in "saveEngine exportOutput exportTimes exportProfile exportLayerInfo".split()),
+]
+
+
+@pytest.fixture
+def sources():
+    model = onnx.load_from_string(make_model([node("MatMul", "x w")], {"x": [2, 32]}, constants={"w": noise(32, 32)}))
+    onnx.save(model, "m.onnx", save_as_external_data=True, location="m.data")
+    np.save("x.npy", noise(2, 32))
+    for name in "x.npz", "samples.npz":
+        np.savez(name, x=noise(2, 32))
+    Path("ranges").write_text("TRT-8601-MinMaxCalibration\nx: 3d010a14\n")
+
+
+def contents():
+    return {path: path.read_bytes() for path in Path().iterdir() if path.is_file()}
+
+
+def assert_refused(*words, **options):
+    """Before the build, and with no file changed."""
+    before = contents()
+    process = kiln(*words, "--verbose", status=1, **options)
+    assert "name another file to write" in process.stderr
+    assert "phases:" not in process.stdout + process.stderr
+    assert contents() == before
+
+
+@pytest.mark.parametrize("writing", WRITES)
+def test_no_output_replaces_what_was_read(writing, sources):
+    command, *flags, flag = writing.split()
+    reads = READS.get(command, READS["kiln"])
+    targets = [name for name in sorted(os.listdir()) if name in reads]
+    for target in [*targets, "m.data"]:
+        assert_refused(command, *reads.split(), *flags, f"{flag}={target}")
+
+
+@pytest.mark.parametrize("target", ["m.onnx", "m.data", "x.npy"])
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_a_file_is_known_under_any_name(link, target, sources):
+    link(target, "other")
+    os.symlink(".", "here")
+    assert_refused("run", "m.onnx", "--input", "x.npy", "-o", "here/./other")
+
+
+def test_an_engine_and_a_plugin_are_kept_too(sources):
+    kiln("build", "m.onnx", "-o", "e")
+    assert_refused("run", "e", "-o", "e")
+    assert_refused("trtexec", "--loadEngine=e", "--exportTimes=e")
+    Path("libown.so").write_bytes(next(BUILD.rglob("libkiln_example_plugin.so")).read_bytes())
+    os.mkdir("elsewhere")
+    searched = os.environ | {"LD_LIBRARY_PATH": os.getcwd()}
+    assert_refused("build", "../e", "--plugins", "libown.so", "-o", "../libown.so", cwd="elsewhere", env=searched)
+
+
+def test_raw_dumps_keep_the_input(sources):
+    noise(2, 32).tofile("x.input.2.32.float32.raw")
+    flags = ["--onnx=m.onnx", "--loadInputs=x:x.input.2.32.float32.raw", "--dumpRawBindingsToFile"]
+    assert "is an input itself" in kiln("trtexec", *flags, status=1).stderr
+
+
+def test_two_outputs_may_not_be_one_file(sources):
+    os.symlink("new", "dangling")
+    for other in "new", "./new", "dangling":
+        assert_refused("bench", "m.onnx", "-o", "new", "--trace", other)
+    assert_refused("trtexec", "--onnx=m.onnx", "--saveEngine=new", "--exportLayerInfo=new")
+    kiln("bench", "m.onnx", "--duration", 0, "-o", os.devnull, "--trace", os.devnull)
+
+
+@pytest.mark.parametrize("words", ["run m.onnx -o out", "inspect m.onnx --html out", "build m.onnx -o link"])
+def test_an_interrupted_write_leaves_nothing(words, sources):
+    Path("out").write_text("before")
+    os.symlink("out", "link")
+    before = contents()
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+    process = subprocess.run([BUILD / "kiln", *words.split(), "--device", "cpu"], preexec_fn=limit, check=False)
+    assert process.returncode == -signal.SIGXFSZ
+    assert contents() == before

@@ -102,7 +102,7 @@ static void bench(const Arguments *arguments) {
     bool shows_layers = flag_value(arguments, "--layers");
     int set_count = flag_integer(arguments, "--rotate", 1, 1);
     double seconds = flag_number(arguments, "--duration", 0, DEFAULT_SECONDS);
-    expect_flags_writable(arguments, "--trace --output");
+    ledger_add_output_flags(arguments, "--trace --output");
     kiln_engine *engine = engine_from_flags(arguments);
 
     Bench bench = {open_session(engine, inputs_from_flags(arguments, engine))};

@@ -20,11 +20,11 @@ static void save_calibration_cache(const kiln_engine *engine, const char *path) 
 }
 
 static void build(const Arguments *arguments) {
-    const char *model = only_operand(arguments, "a model"), *output = flag_value(arguments, "--output");
+    only_operand(arguments, "a model");
+    const char *output = flag_value(arguments, "--output");
     if (!output)
         die_of_usage("the engine file must be named: -o FILE");
-    expect_engine_writable(output, model);
-    expect_flags_writable(arguments, "--save-calibration-cache");
+    ledger_add_output_flags(arguments, "--output --save-calibration-cache");
 
     double began = now_ms();
     kiln_engine *engine = engine_from_flags(arguments);

@@ -2,15 +2,17 @@
 
 #include "console.h"
 #include "files.h"
+#include "ledger.h"
 #include "process.h"
 #include "samples.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <kiln/precision.h>
+#include <link.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 const Flag engine_flags[] = {
@@ -45,12 +47,24 @@ kiln_options *new_options(bool verbose) {
     return *options;
 }
 
+static int add_library(struct dl_phdr_info *library, size_t size, void *paths) {
+    (void)size;
+    PUSH(*(Words *)paths, library->dlpi_name);
+    return 0;
+}
+
 void load_plugins(kiln_options *options, Words libraries) {
     for (int i = 0; i < libraries.count; i++)
         check(kiln_options_set(options, "plugin", libraries.items[i]));
+    // Only the loader knows where it found a plugin, and the libraries that this needs.
+    Words loaded = {0};
+    dl_iterate_phdr(add_library, &loaded);
+    for (int i = 0; i < loaded.count; i++)
+        ledger_add_input(loaded.items[i], "a plugin or library");
 }
 
 void set_calibration_cache(kiln_options *options, const char *path) {
+    ledger_add_input(path, "the calibration cache");
     Bytes file = read_file(path);
     kiln_status status = kiln_options_set_calibration_cache(options, file.data, file.size);
     if (status)
@@ -123,8 +137,22 @@ static bool is_tensorflow(const char *path) {
     return file.size && *(const char *)file.data == NODE_TAG;
 }
 
+static void add_saved_model(const char *folder) {
+    ledger_add_input(formatted("%s/saved_model.pb", folder), "the model");
+    struct dirent **entries;
+    int count = scandir(formatted("%s/variables", folder), &entries, NULL, NULL);
+    for (int i = 0; i < count; i++) {
+        const char *path = formatted("%s/variables/%s", folder, entries[i]->d_name);
+        free(entries[i]);
+        ledger_add_input(path, "the model's data");
+    }
+    if (count >= 0)
+        free((void *)entries);
+}
+
 const char *source_path(const Arguments *arguments) {
     const char *path = only_operand(arguments, "a model or an engine");
+    ledger_add_input(path, "the model");
     Words words = {0};
     PUSH(words, "convert-tensorflow");
     Words passed_on = split("--tf-inputs --tf-outputs --channels-first", " ");
@@ -133,6 +161,7 @@ const char *source_path(const Arguments *arguments) {
             PUSH(words, formatted("%s=%s", passed_on.items[i], join(flag_values(arguments, passed_on.items[i]), ",")));
     if (words.count == 1 && !is_tensorflow(path))
         return path;
+    add_saved_model(path);
     // A file without a name leaves nothing behind, however the command ends.
     int converted = memfd_create("model.onnx", 0);
     if (converted < 0)
@@ -145,15 +174,8 @@ const char *source_path(const Arguments *arguments) {
     return converted_path;
 }
 
-void expect_engine_writable(const char *path, const char *model) {
-    expect_writable(path);
-    struct stat from, to;
-    if (model && stat(model, &from) == 0 && stat(path, &to) == 0 && from.st_dev == to.st_dev &&
-        from.st_ino == to.st_ino)
-        die("%s is the model itself; name another file for the engine", path);
-}
-
 kiln_engine *open_engine(const char *path, const kiln_options *options) {
+    ledger_add_input(path, "the model");
     kiln_engine **engine = ALLOCATE(kiln_engine *, 1);
     kiln_status status = kiln_engine_load(path, options, engine);
     clear_progress();
@@ -163,10 +185,26 @@ kiln_engine *open_engine(const char *path, const kiln_options *options) {
         restart();
     }
     check(status);
+    for (int i = 0; kiln_engine_source(*engine, i); i++)
+        ledger_add_input(formatted("%s", kiln_engine_source(*engine, i)),
+                         i ? "the model's external data" : "the model");
     return *engine;
 }
 
+static void add_input_files(const Arguments *arguments) {
+    for (int i = 0; i < arguments->flags.count; i++) {
+        const char *flag = arguments->flags.items[i].flag, *value = arguments->flags.items[i].value;
+        if (equal(flag, "--input"))
+            ledger_add_input(strchr(value, '=') ? strchr(value, '=') + 1 : value, "an input");
+        else if (equal(flag, "--inputs"))
+            ledger_add_input(value, "an input");
+        else if (equal(flag, "--calibration"))
+            ledger_add_input(value, "the calibration data");
+    }
+}
+
 kiln_engine *engine_from_flags(const Arguments *arguments) {
+    add_input_files(arguments);
     kiln_options *options = options_from_flags(arguments);
     const char *path = source_path(arguments);
     Words files = flag_values(arguments, "--calibration");
@@ -176,6 +214,9 @@ kiln_engine *engine_from_flags(const Arguments *arguments) {
         for (int i = 0; i < files.count; i++)
             PUSH(datasets, read_dataset(files.items[i], interface));
         set_samples(options, arguments, interface, datasets);
+    } else if (ledger_replaces_raw_data()) {
+        // Only reading the model tells which files its external data is in.
+        kiln_engine_destroy(open_interface(path, options));
     }
     return open_engine(path, options);
 }

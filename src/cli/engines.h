@@ -18,9 +18,6 @@ void set_shape_range(kiln_options *options, int profile, const char *input, Shap
 // The path of the ONNX model or engine that the command's operand stands for: a TensorFlow model is converted.
 const char *source_path(const Arguments *arguments);
 
-// Fails before any long work if the engine could not be saved, or would replace its own model, which may be NULL.
-void expect_engine_writable(const char *path, const char *model);
-
 // Builds a model or loads an engine. The engine lasts until the process ends.
 kiln_engine *open_engine(const char *path, const kiln_options *options);
 kiln_engine *engine_from_flags(const Arguments *arguments);

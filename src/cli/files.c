@@ -2,24 +2,10 @@
 
 #include "base/file.h"
 #include "base/snapshot.h"
-#include "console.h"
 
 #include <string.h>
 
 Bytes read_file(const char *path) { return snapshot_take(command_arena, path).bytes; }
-
-void expect_writable(const char *path) {
-    struct stat status;
-    bool exists = stat(path, &status) == 0;
-    if (exists && S_ISDIR(status.st_mode))
-        die("cannot write \"%s\": it is a folder", path);
-    // To open a pipe and close it again would end its reader's input.
-    if (exists && !S_ISREG(status.st_mode))
-        return;
-    Arena *scratch = arena_scratch();
-    file_create(scratch, path);
-    arena_destroy(scratch);
-}
 
 void write_file(const char *path, Pieces pieces) {
     Arena *scratch = arena_scratch();

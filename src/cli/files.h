@@ -1,4 +1,4 @@
-// Whole files in and out. A failure ends the command.
+// Whole files in and out. A failure ends the command. Each path goes into the ledger first (see ledger.h).
 #pragma once
 
 #include "support.h"
@@ -13,5 +13,3 @@ void write_file(const char *path, Pieces pieces);
 void write_text(const char *path, const char *text);
 // Adds a newline.
 void write_line(const char *path, const Text *text);
-// Fails now, before any long work, if `path` could not be written later.
-void expect_writable(const char *path);

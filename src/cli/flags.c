@@ -1,7 +1,7 @@
 #include "flags.h"
 
 #include "console.h"
-#include "files.h"
+#include "ledger.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -109,11 +109,10 @@ int flag_integer(const Arguments *arguments, const char *flag, int least, int fa
     return text ? parse_integer(text, flag, least) : fallback;
 }
 
-void expect_flags_writable(const Arguments *arguments, const char *flags) {
+void ledger_add_output_flags(const Arguments *arguments, const char *flags) {
     Words names = split(flags, " ");
     for (int i = 0; i < names.count; i++)
-        if (flag_value(arguments, names.items[i]))
-            expect_writable(flag_value(arguments, names.items[i]));
+        ledger_add_output(flag_value(arguments, names.items[i]));
 }
 
 const char *only_operand(const Arguments *arguments, const char *what) {

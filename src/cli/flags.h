@@ -37,6 +37,6 @@ const char *flag_value(const Arguments *arguments, const char *flag);
 Words flag_values(const Arguments *arguments, const char *flag);
 double flag_number(const Arguments *arguments, const char *flag, double least, double fallback);
 int flag_integer(const Arguments *arguments, const char *flag, int least, int fallback);
-// Fails before any long work if a file that one of these flags names could not be written. Spaces part the flags.
-void expect_flags_writable(const Arguments *arguments, const char *flags);
+// Enters the file that each of these flags names in the ledger. Spaces part the flags.
+void ledger_add_output_flags(const Arguments *arguments, const char *flags);
 const char *only_operand(const Arguments *arguments, const char *what);

@@ -62,7 +62,7 @@ static const Series *try_timing(const Arguments *arguments, kiln_engine *engine)
 
 static void inspect(const Arguments *arguments) {
     const char *page = flag_value(arguments, "--html"), *json;
-    expect_flags_writable(arguments, "--html");
+    ledger_add_output_flags(arguments, "--html");
     kiln_engine *engine = engine_from_flags(arguments);
     if (page)
         write_page(page, basename(arguments->operands.items[0]), engine, try_timing(arguments, engine));

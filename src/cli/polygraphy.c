@@ -2,6 +2,7 @@
 #include "commands.h"
 #include "console.h"
 #include "engines.h"
+#include "ledger.h"
 #include "tensorrt_flags.h"
 
 #include <string.h>
@@ -107,7 +108,7 @@ static void convert(const Arguments *arguments) {
     if (target ? !equal(target, "trt") : ends_with(output, ".onnx"))
         die("Kiln converts only to engines");
     screen_tensorrt_flags(arguments, ignored_flags, refused_flags, refusals);
-    expect_engine_writable(output, model);
+    ledger_add_output(output);
 
     kiln_options *options = new_options(flag_value(arguments, "--verbose"));
     load_plugins(options, list_items(arguments, "--plugins"));

@@ -28,7 +28,7 @@ static void print_output(const Tensor *tensor) {
 static void run(const Arguments *arguments) {
     const char *output = flag_value(arguments, "--output");
     double time_limit = flag_number(arguments, "--time-limit", 0, 0);
-    expect_flags_writable(arguments, "--output");
+    ledger_add_output_flags(arguments, "--output");
     kiln_engine *engine = engine_from_flags(arguments);
     if (!has_input_files(arguments) && kiln_engine_input_count(engine) > 0)
         warn("no inputs were given, so random values are used");

@@ -6,6 +6,7 @@
 #include "engines.h"
 #include "files.h"
 #include "inputs.h"
+#include "ledger.h"
 #include "process.h"
 #include "tensorrt_flags.h"
 
@@ -260,9 +261,13 @@ static Tensors make_inputs(const Arguments *arguments, const kiln_engine *engine
 static void trtexec(const Arguments *arguments) {
     screen_flags(arguments);
     const char *output = path_of(arguments, "--saveEngine");
-    if (output)
-        expect_engine_writable(output, path_of(arguments, "--onnx"));
-    expect_flags_writable(arguments, "--exportOutput --exportProfile --exportTimes --exportLayerInfo");
+    Words inputs = list_items(arguments, "--loadInputs");
+    for (int i = 0; i < inputs.count; i++)
+        ledger_add_input(parse_named(inputs.items[i], ':', "--loadInputs").value, "an input");
+    ledger_add_input(path_of(arguments, "--onnx"), "the model");
+    ledger_add_input(path_of(arguments, "--calib"), "the calibration cache");
+    ledger_add_output(output);
+    ledger_add_output_flags(arguments, "--exportOutput --exportProfile --exportTimes --exportLayerInfo");
     kiln_engine *engine = make_engine(arguments);
     if (output)
         check(kiln_engine_save(engine, output));

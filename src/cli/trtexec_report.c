@@ -6,6 +6,7 @@
 #include "engines.h"
 #include "files.h"
 #include "layers.h"
+#include "ledger.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -153,15 +154,23 @@ static void export_outputs(const char *path, Tensors outputs) {
     write_line(path, &json);
 }
 
-static void dump_raw(Tensors tensors, const char *direction) {
-    for (int i = 0; i < tensors.count; i++) {
+// None unless the raw files are asked for.
+static Words raw_paths(const Arguments *arguments, Tensors tensors, const char *direction) {
+    Words paths = {0};
+    for (int i = 0; flag_value(arguments, "--dumpRawBindingsToFile") && i < tensors.count; i++) {
         const Tensor *tensor = &tensors.items[i];
         // A name from the model must not lead out of this folder.
         const char *name = join(split(printable(tensor->name), "/"), "_");
-        const char *path = formatted("%s.%s.%s.%s.raw", name, direction,
-                                     join(split(shape_text(tensor->shape), "x"), "."), kiln_dtype_name(tensor->dtype));
-        write_file(path, (Pieces){&(Bytes){tensor->data, tensor_size(tensor)}, 1});
+        PUSH(paths, formatted("%s.%s.%s.%s.raw", name, direction, join(split(shape_text(tensor->shape), "x"), "."),
+                              kiln_dtype_name(tensor->dtype)));
+        ledger_add_output(paths.items[i]);
     }
+    return paths;
+}
+
+static void dump_raw(Words paths, Tensors tensors) {
+    for (int i = 0; i < paths.count; i++)
+        write_file(paths.items[i], (Pieces){&(Bytes){tensors.items[i].data, tensor_size(&tensors.items[i])}, 1});
 }
 
 static void report_tensors(const Arguments *arguments, const Session *session) {
@@ -176,10 +185,7 @@ static void report_tensors(const Arguments *arguments, const Session *session) {
     }
     if (flag_value(arguments, "--exportOutput"))
         export_outputs(flag_value(arguments, "--exportOutput"), outputs);
-    if (flag_value(arguments, "--dumpRawBindingsToFile")) {
-        dump_raw(session->inputs, "input");
-        dump_raw(outputs, "output");
-    }
+    dump_raw(raw_paths(arguments, outputs, "output"), outputs);
 }
 
 // ---- Runs ----
@@ -311,6 +317,7 @@ static Series parse_percents(const char *text) {
 void time_and_report(const Arguments *arguments, const Session *session) {
     Series percents = parse_percents(flag_value(arguments, "--percentile"));
     int runs_per_average = flag_integer(arguments, "--avgRuns", 1, 10);
+    Words raw_inputs = raw_paths(arguments, session->inputs, "input");
     say("Starting inference");
     Runs runs = time_runs(arguments, session);
     say("Timing trace has %d queries", runs.count);
@@ -319,5 +326,6 @@ void time_and_report(const Arguments *arguments, const Session *session) {
     if (flag_value(arguments, "--exportTimes"))
         export_times(flag_value(arguments, "--exportTimes"), runs);
     report_tensors(arguments, session);
+    dump_raw(raw_inputs, session->inputs);
     report_profile(arguments, session);
 }
