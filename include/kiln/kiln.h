@@ -197,6 +197,7 @@ KILN_API void kiln_context_destroy(kiln_context *context);
 
 /* Sets one option from text.
  *   "check"       1: poison and fence every buffer, wait after each layer, and name the layer at fault
+ *   "allow-overflow"  1: let a value that overflows float16 become infinite, as for timing on made-up inputs
  *   "time-limit"  seconds after which a run, or a wait for queued runs, fails with KILN_CANCELLED; 0 for none */
 KILN_API kiln_status kiln_context_set(kiln_context *context, const char *name, const char *value);
 

@@ -106,6 +106,8 @@ static void bench(const Arguments *arguments) {
     kiln_engine *engine = engine_from_flags(arguments);
 
     Bench bench = {open_session(engine, inputs_from_flags(arguments, engine))};
+    if (!has_input_files(arguments))
+        allow_overflow(&bench.session);
     while (bench.sets.count < set_count)
         PUSH(bench.sets, new_buffer_set(&bench.session));
     Series samples = time_groups(&bench, seconds * 1e3);

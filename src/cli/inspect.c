@@ -51,6 +51,7 @@ static const Series *try_timing(const Arguments *arguments, kiln_engine *engine)
     if (flag_value(arguments, "--arch"))
         return NULL;
     Session session = open_session(engine, inputs_from_flags(arguments, engine));
+    allow_overflow(&session);
     check(bind_buffer_set(&session, new_buffer_set(&session)));
     kiln_status status = kiln_context_run(session.context);
     if (!status)

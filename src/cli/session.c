@@ -16,6 +16,8 @@ Session open_session(kiln_engine *engine, Tensors inputs) {
     return (Session){engine, *context, inputs};
 }
 
+void allow_overflow(const Session *session) { check(kiln_context_set(session->context, "allow-overflow", "1")); }
+
 static Shape current_shape(const Session *session, const kiln_tensor_info *info) {
     Shape shape = {info->rank};
     check(kiln_context_get_shape(session->context, info->name, shape.sizes));

@@ -277,6 +277,8 @@ static void trtexec(const Arguments *arguments) {
         return;
     }
     Session session = open_session(engine, make_inputs(arguments, engine));
+    if (!flag_value(arguments, "--loadInputs"))
+        allow_overflow(&session);
     time_and_report(arguments, &session);
 }
 

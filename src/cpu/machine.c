@@ -2,6 +2,7 @@
 #include "cpu/program.h"
 
 #include "cpu/elementwise.h"
+#include "cpu/fault.h"
 
 #include <string.h>
 
@@ -302,8 +303,31 @@ static Block run_bind(const Machine *machine, const Instruction *bind) {
         }
     }
     if (faulty)
-        __atomic_store_n(machine->call->fault, machine->call->fault_base + (uint32_t)bind->literal, __ATOMIC_RELAXED);
+        report_fault(machine->call, bind->literal);
     return result;
+}
+
+static void run_check(const Machine *machine, const Instruction *check) {
+    const Block values = *argument(machine, check, ARG_NARROWED);
+    const Block *is_stored = argument(machine, check, ARG_IS_STORED);
+    const bool is_upward = integer_at(argument(machine, check, ARG_IS_UPWARD), 0, 0);
+    const int64_t columns = columns_of(machine, check), count = rows_of(machine, check) * columns;
+    const bool has_runs = values.column_step == sizeof(float) || columns == 1;
+    const int64_t run = !has_runs ? 1 : values.row_step == columns * (ptrdiff_t)sizeof(float) ? count : columns;
+    for (int64_t at = 0; at < count;) {
+        const int64_t left = run - at % run;
+        const char *first = values.data + at / columns * values.row_step + at % columns * values.column_step;
+        const int64_t fit =
+            find_overflow(machine->program->routines, machine->call, (const float *)first, left, is_upward);
+        at += fit;
+        if (fit == left)
+            continue;
+        if (integer_at(is_stored, at / columns, at % columns)) {
+            report_fault(machine->call, check->literal);
+            return;
+        }
+        at++;
+    }
 }
 
 INLINE void run_instruction(const Machine *machine, Slot slot) {
@@ -316,6 +340,7 @@ INLINE void run_instruction(const Machine *machine, Slot slot) {
     case DO_ROUTINE: *result = run_routine(machine, instruction); break;
     case DO_LOAD: *result = run_load(machine, instruction); break;
     case DO_BIND: *result = run_bind(machine, instruction); break;
+    case DO_CHECK: run_check(machine, instruction); break;
     default: run_store(machine, instruction); break;
     }
 }

@@ -326,7 +326,17 @@ static Slot emit_bind(Compiler *compiler, const Formula *formula, const Step *st
     return slot;
 }
 
+static void emit_check(Compiler *compiler, const Step *store) {
+    Instruction check = {.action = DO_CHECK, .dtype = KILN_FLOAT32, .literal = store->node->id, .n_args = 3};
+    check.args[ARG_NARROWED] = compiler->values[store->args[0]];
+    check.args[ARG_IS_STORED] = emit_dim(compiler, store->guard);
+    check.args[ARG_IS_UPWARD] = emit_integer(compiler, store->node->overflow_check == OVERFLOW_UPWARD);
+    emit(compiler, check);
+}
+
 static Slot emit_store(Compiler *compiler, const Formula *formula, const Step *step) {
+    if (step->node)
+        emit_check(compiler, step);
     Instruction store = access_of(compiler, DO_STORE, step);
     DType stored = step->dtype;
     if (compiler->tiling->combine != COMBINE_REPLACE) {

@@ -23,6 +23,7 @@ typedef enum {
     DO_LOAD,
     DO_BIND,
     DO_STORE,
+    DO_CHECK, // reports an overflow of the node `literal`
     DO_YIELD,
 } Action;
 
@@ -38,7 +39,8 @@ enum {
     ARG_VALUE, // what is stored; or the float32 that a load gives where a guard fails, instead of 0
     MAX_ARGS
 };
-enum { ARG_INDEX, ARG_EXTENT, ARG_CHECKED }; // of DO_BIND; a fault is reported where the last holds
+enum { ARG_INDEX, ARG_EXTENT, ARG_CHECKED };         // of DO_BIND; a fault is reported where the last holds
+enum { ARG_NARROWED, ARG_IS_STORED, ARG_IS_UPWARD }; // of DO_CHECK
 
 typedef struct {
     // These decide the value, so equal instructions are shared.

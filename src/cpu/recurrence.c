@@ -46,6 +46,7 @@ static double input(const Layer *layer, RecurrenceInput which, int64_t index) {
 }
 
 static void output(const Layer *layer, RecurrenceResult which, int64_t index, double value) {
+    check_narrowing(&routines_portable, layer->call, layer->group->anchor->results[which], &(float){(float)value}, 1);
     scalar_store(output_type(layer->group, which), output_data(layer->group, layer->call, which), index,
                  (Scalar){.f = value});
 }

@@ -1,6 +1,7 @@
 // What the recurrence tactics share.
 #pragma once
 
+#include "cpu/fault.h"
 #include "cpu/tactics.h"
 
 typedef enum { RESULT_Y, RESULT_H, RESULT_C } RecurrenceResult;

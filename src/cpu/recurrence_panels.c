@@ -161,10 +161,12 @@ static void write_row(const Team *team, RecurrenceResult which, int64_t row, con
     const DType dtype = output_type(layer->group, which);
     const size_t size = (size_t)(team->hidden * dtype_size(dtype));
     char *to = (char *)output_data(layer->group, layer->call, which) + (size_t)row * size;
-    if (from)
-        convert_elements(team->run->routines, to, dtype, from, KILN_FLOAT32, team->hidden);
-    else
+    if (!from) {
         memset(to, 0, size);
+        return;
+    }
+    check_narrowing(team->run->routines, layer->call, layer->group->anchor->results[which], from, team->hidden);
+    convert_elements(team->run->routines, to, dtype, from, KILN_FLOAT32, team->hidden);
 }
 
 static float *state_of(const Team *team, int64_t sequence, int part) {

@@ -2,6 +2,7 @@
 //
 // Each layer becomes a smaller group of the same kind, with the quickest ordinary tactic, and each thread takes its own
 // slices through all of them.
+#include "cpu/fault.h"
 #include "cpu/slicing.h"
 #include "cpu/tactics.h"
 
@@ -253,11 +254,12 @@ static void run_slice(void *argument, int64_t slice, int worker) {
                                                : (char *)run->call->ports[place->port] + first * place->sample_size;
         }
         uint32_t flags[CALL_FLAGS] = {0};
-        const Call call = {ports, symbols, memory + plan->workspace_at, run->call->stream, flags, 1};
+        const Call call = {ports, symbols, memory + plan->workspace_at, run->call->stream,
+                           flags, 1,       run->call->overflow_limit};
         layer->kernel.tactic->enqueue(&layer->kernel, &call);
         if (flags[FAULT_FLAG]) {
             const Node *node = group_copy_of(chain, part->sources[flags[FAULT_FLAG] - call.fault_base]);
-            __atomic_store_n(run->call->fault, run->call->fault_base + (uint32_t)node->id, __ATOMIC_RELAXED);
+            report_fault(run->call, node->id);
         }
     }
 }

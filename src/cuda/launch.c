@@ -1,5 +1,6 @@
 // Loading and launching Kiln's own kernels.
 #include "cuda/stream.h"
+#include "ir/scalar.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -115,7 +116,8 @@ static void pack_arguments(const Group *group, const Call *call, uint64_t words[
     int count = 0;
     words[count++] = device_address(call->workspace);
     words[count++] = device_address(call->fault);
-    words[count++] = call->fault_base;
+    const float overflow_limit = call->overflow_limit ? call->overflow_limit : INFINITY;
+    words[count++] = call->fault_base | (uint64_t)bits_of_float(overflow_limit) << 32;
     if (count + group->n_ports + group->n_symbols >= MAX_PARAMETER_WORDS)
         fail(KILN_UNSUPPORTED, "a layer with %d tensors and %d dynamic sizes is more than one kernel can take",
              group->n_ports, group->n_symbols);

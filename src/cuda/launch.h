@@ -37,7 +37,8 @@ typedef struct {
 } GpuGrid;
 
 // Launches function(Args, extra...), where `extra` points to each further parameter and Args is made from the call:
-//     struct Args { char *workspace; unsigned *fault; u64 fault_base; void *ports[n_ports]; i64 symbols[n_symbols]; }
+//     struct Args { char *workspace; u32 *fault; u32 fault_base; float overflow_limit;
+//                   void *ports[n_ports]; i64 symbols[n_symbols]; }
 // Where the GPU can, the launch may begin before the previous kernel ends. So every thread must call
 // wait_for_inputs() before it touches anything but constants, and every block must call it before it ends.
 void gpu_launch(const Kernel *kernel, const Call *call, const GpuFunction *function, GpuGrid grid, void *const *extra,

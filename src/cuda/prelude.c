@@ -94,7 +94,8 @@ Prelude prelude_create(Arena *arena, const Group *group) {
     Prelude prelude = {group, arena, text_create(arena), group_needs_wide_index(group), may_approximate(arena, group)};
     text_format(&prelude.text, "#pragma once\n#include \"common.cuh\"\ntypedef %s Index;\n",
                 prelude.wide_index ? "i64" : "i32");
-    text_format(&prelude.text, "struct Args { char *workspace; u32 *fault; u64 fault_base; void *ports[%d];",
+    text_format(&prelude.text,
+                "struct Args { char *workspace; u32 *fault; u32 fault_base; float overflow_limit; void *ports[%d];",
                 group->n_ports);
     if (group->n_symbols)
         text_format(&prelude.text, " i64 symbols[%d];", group->n_symbols);

@@ -5,7 +5,8 @@
 
 #include <inttypes.h>
 
-enum { VECTOR_BYTES = 16 };
+// A check for overflow is one branch, and keeps the values that it covers in registers until then.
+enum { VECTOR_BYTES = 16, VALUES_PER_CHECK = 16 };
 
 typedef struct {
     Prelude *prelude;
@@ -13,6 +14,7 @@ typedef struct {
     IndexPrinter indices;
     Table *accesses; // loads and stores, by their place in memory
     bool *is_used, *is_printed;
+    VEC(Value) watched; // the stores that the next check for overflow covers
 } Printer;
 
 static const Step *step_at(const Printer *printer, Value value) { return &printer->formula->steps.items[value]; }
@@ -146,6 +148,39 @@ static bool is_plain_copy(const Printer *printer, const Value *stores, int width
     return true;
 }
 
+static void print_overflow_check(Printer *printer) {
+    if (!printer->watched.count)
+        return;
+    Text *text = &printer->prelude->text;
+    const Value *stores = printer->watched.items, *end = stores + printer->watched.count;
+    text_format(text, "    if (__builtin_expect(saw_large_half(seen%d), 0)) {\n        float largest = 0;\n", *stores);
+    for (const Value *value = stores; value < end; value++) {
+        const Step *store = step_at(printer, *value);
+        text_format(text, "        if (%s) largest = larger_if_finite(largest, %s(v%d));\n",
+                    condition_text(&printer->indices, store->guard),
+                    store->node->overflow_check == OVERFLOW_UPWARD ? "" : "fabsf", store->args[0]);
+        if (value + 1 == end || step_at(printer, value[1])->node != store->node)
+            text_format(text, "        check_overflow(args, largest, %d); largest = 0;\n", store->node->id);
+    }
+    text_format(text, "    }\n");
+    printer->watched.count = 0;
+}
+
+static void print_watched_store(Printer *printer, const Value *run, int width, const char *guard, const char *store) {
+    Text *text = &printer->prelude->text;
+    const bool is_first = !printer->watched.count;
+    for (int lane = 0; lane < width; lane++)
+        if (step_at(printer, run[lane])->node)
+            VEC_PUSH(printer->prelude->arena, &printer->watched, run[lane]);
+    const Value name = printer->watched.items[0];
+    if (is_first)
+        text_format(text, "    u32 seen%d = 0;\n    if (%s) seen%d = %s;\n", name, guard, name, store);
+    else
+        text_format(text, "    if (%s) seen%d = watch_halves(seen%d, %s);\n", guard, name, name, store);
+    if (printer->watched.count >= VALUES_PER_CHECK)
+        print_overflow_check(printer);
+}
+
 static void print_store(Printer *printer, Value value) {
     Text *text = &printer->prelude->text;
     Value run[VECTOR_BYTES];
@@ -162,9 +197,19 @@ static void print_store(Printer *printer, Value value) {
     }
     if (print_saturated_store(printer->prelude, printer->formula, run, width, address, guard))
         return;
-    text_format(text, "    if (%s) { const %s all[] = {", guard, compute_name(step->dtype));
-    for (int lane = 0; lane < width; lane++)
-        text_format(text, "%sv%d", lane ? ", " : "", step_at(printer, run[lane])->args[0]);
+    Arena *arena = printer->prelude->arena;
+    Text values = text_create(arena);
+    bool may_overflow = false;
+    for (int lane = 0; lane < width; lane++) {
+        text_format(&values, "%sv%d", lane ? ", " : "", step_at(printer, run[lane])->args[0]);
+        may_overflow |= step_at(printer, run[lane])->node != NULL;
+    }
+    if (may_overflow) {
+        print_watched_store(printer, run, width, guard,
+                            arena_format(arena, "store_watched<%d>(%s, {%s})", width, address, values.data));
+        return;
+    }
+    text_format(text, "    if (%s) { const %s all[] = {%s", guard, compute_name(step->dtype), values.data);
     if (width == 1)
         text_format(text, "}; *%s = narrow<%s>(all[0]); }\n", address, cuda_type_name(step->dtype));
     else
@@ -240,6 +285,7 @@ static void end_function(Printer *printer) {
         for (Value value = 0; value < printer->formula->steps.count; value++)
             if (printer->is_used[value] && !printer->is_printed[value] && is_result(step_at(printer, value)) == results)
                 print_step(printer, value);
+    print_overflow_check(printer);
     text_format(&printer->prelude->text, "}\n");
 }
 

@@ -17,6 +17,7 @@ static Node *add_private_copy(Extraction *extraction, const Node *source, Op op,
     Node *copy = NEW(extraction->arena, Node);
     *copy = (Node){.op = op,
                    .dtype = source->dtype,
+                   .overflow_check = op == OP_INPUT ? OVERFLOW_UNCHECKED : source->overflow_check,
                    .attrs = attrs,
                    .origin = op == OP_INPUT || is_shared ? NULL : source->origin,
                    .tensor_name = source->tensor_name,
@@ -102,6 +103,7 @@ Node *extract_copy_as(Extraction *extraction, Node *copy, DType dtype) {
     Node *converted =
         add_private_copy(extraction, extraction->sources.items[copy->id], OP_MAP, (Attrs){.map = MAP_COPY});
     converted->dtype = dtype;
+    converted->overflow_check = OVERFLOW_UNCHECKED;
     return with_operand(extraction, converted, copy);
 }
 
@@ -143,7 +145,7 @@ static uint64_t hash_group(const Group *group) {
     uint64_t hash = hash_word(hash_word(group->kind, group->may_approximate), (uint64_t)group->n_inputs);
     for (int i = 0; i < group->n_nodes; i++) {
         const Node *node = group->nodes[i];
-        hash = hash_word(hash, node_hash(node));
+        hash = hash_word(hash_word(hash, node_hash(node)), node->overflow_check);
         for (int j = 0; j < node->n_in; j++)
             hash = hash_word(hash, node->in[j] ? (uint64_t)node->in[j]->id : UINT64_MAX);
     }

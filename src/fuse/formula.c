@@ -174,7 +174,8 @@ static Value lower_map(Formula *formula, const Node *node, const Dim *coordinate
     Value args[3];
     for (int i = 0; i < node->n_in; i++)
         args[i] = formula_value(formula, node->in[i], coordinates);
-    return formula_map(formula, node->attrs.map, node->dtype, args);
+    // A narrowing cast leaves the rounding to the store, which can then tell an overflow from an infinity.
+    return formula_map(formula, node->attrs.map, node->overflow_check ? dtype_compute(node->dtype) : node->dtype, args);
 }
 
 static Value lower_strided(Formula *formula, const Node *node, const Dim *coordinates) {

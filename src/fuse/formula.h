@@ -21,7 +21,9 @@ typedef enum {
     // Sets the variable `index` from the integer args[0], clamped to 0 .. extent-1. Under INDEX_CHECKED, `extent` is
     // first added to a negative value, and one still out of range is reported as a fault of `node` if `guard` holds.
     STEP_BIND,
-    STEP_STORE, // args[0] into element `index` of `port`, if `guard` holds
+    // args[0] into element `index` of `port`, if `guard` holds. Unless `node` is NULL, a finite value that reaches the
+    // call's overflow limit is reported as a fault of that node, as its OverflowCheck says.
+    STEP_STORE,
     STEP_YIELD, // hands args[0] to the tactic
 } StepKind;
 
@@ -38,7 +40,8 @@ typedef struct {
     IndexMode mode;
     Scalar literal;
     const Node *node;
-    const char *name; // STEP_GIVEN and STEP_YIELD: the lvalue in generated code; may be NULL on the CPU
+    bool fits_above, fits_below; // on that side, every finite value that it yields is within float16's range
+    const char *name;            // STEP_GIVEN and STEP_YIELD: the lvalue in generated code; may be NULL on the CPU
 } Step;
 
 typedef struct {
@@ -87,5 +90,6 @@ Value formula_load(Formula *formula, int port, Dim index);
 Value formula_map(Formula *formula, MapOp map, DType dtype, const Value *args);
 void formula_store(Formula *formula, int port, Dim index, Value value);
 Value formula_load_local(Formula *formula, DType dtype, Dim index);
-void formula_store_local(Formula *formula, DType dtype, Dim index, Value value);
+// `value` is an element of `node`.
+void formula_store_local(Formula *formula, const Node *node, Dim index, Value value);
 void formula_yield(Formula *formula, const char *name, Value value);

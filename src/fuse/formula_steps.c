@@ -1,6 +1,8 @@
 // Single steps of a formula: sharing equal ones, and folding integer maps into index expressions.
 #include "fuse/formula_memo.h"
 
+#include <math.h>
+
 // Integer maps wrap while expressions fail on overflow, so only small numbers and short expressions are folded.
 enum { FOLDED_BITS = 30, FOLDED_WEIGHT = 48, FOLDED_TERMS = 8 };
 
@@ -26,7 +28,27 @@ Dim formula_variable(Formula *formula, const char *name, Dim extent) {
     return dim_variable(formula->dims, name, extent);
 }
 
+// What is only selected from float16 values, or clamped, needs no check for overflow.
+static void find_fit(const Formula *formula, Step *step) {
+    const bool is_literal = step->kind == STEP_LITERAL && step->dtype == KILN_FLOAT32;
+    step->fits_above = step->fits_below =
+        is_literal ? !isfinite(step->literal.f) || fabs(step->literal.f) <= dtype_highest(KILN_FLOAT16).f
+                   : step->dtype == KILN_FLOAT16;
+    if (step->kind != STEP_MAP || step->dtype != KILN_FLOAT32)
+        return;
+    const Step *a = &formula->steps.items[step->args[step->map == MAP_SELECT]],
+               *b = &formula->steps.items[step->args[step->n_args - 1]];
+    const bool has_bound = b->kind == STEP_LITERAL && isfinite(b->literal.f) && b->fits_above;
+    if (step->map == MAP_MIN || step->map == MAP_MAX || step->map == MAP_SELECT) {
+        step->fits_above = (a->fits_above && b->fits_above) || (step->map == MAP_MIN && has_bound);
+        step->fits_below = (a->fits_below && b->fits_below) || (step->map == MAP_MAX && has_bound);
+    } else {
+        step->fits_above = step->fits_below = step->map == MAP_TANH || step->map == MAP_SIGMOID;
+    }
+}
+
 static Value append(Formula *formula, Step step) {
+    find_fit(formula, &step);
     VEC_PUSH(formula->arena, &formula->steps, step);
     return formula->steps.count - 1;
 }
@@ -80,15 +102,25 @@ static Value load(Formula *formula, int port, DType dtype, Dim index) {
     return formula_add_step(formula, (Step){STEP_LOAD, dtype, .port = port, .index = index, .guard = formula->guard});
 }
 
-static void store(Formula *formula, int port, DType dtype, Dim index, Value value) {
+// The narrowed node that storing this element of `node` may overflow, or NULL.
+static const Node *overflowing_node(const Node *node, const Step *element) {
+    while (!node->overflow_check && (op_is_view(node->op) || node_is_map(node, MAP_COPY)))
+        node = node->in[0];
+    const bool fits = element->fits_above && (element->fits_below || node->overflow_check == OVERFLOW_UPWARD);
+    return node->overflow_check && !fits ? node : NULL;
+}
+
+static void store(Formula *formula, int port, const Node *node, Dim index, Value value) {
+    const DType dtype = node->dtype;
     const Step *step = &formula->steps.items[value];
+    const Node *checked = dtype == KILN_FLOAT16 ? overflowing_node(node, step) : NULL;
     if (step->kind == STEP_MAP && step->map == MAP_CAST && step->dtype == dtype &&
         dtype_compute(formula->steps.items[step->args[0]].dtype) == dtype_compute(dtype))
         value = step->args[0]; // the store rounds anyway
     Dim guard = dim_mul(formula->guard, formula->store_guard);
     if (!dim_is(guard, 0))
-        append(formula,
-               (Step){STEP_STORE, dtype, .args = {value}, .n_args = 1, .port = port, .index = index, .guard = guard});
+        append(formula, (Step){STEP_STORE, dtype, .args = {value}, .n_args = 1, .port = port, .index = index,
+                               .guard = guard, .node = checked});
 }
 
 Value formula_load(Formula *formula, int port, Dim index) {
@@ -96,13 +128,13 @@ Value formula_load(Formula *formula, int port, Dim index) {
 }
 
 void formula_store(Formula *formula, int port, Dim index, Value value) {
-    store(formula, port, formula->group->ports[port].node->dtype, index, value);
+    store(formula, port, formula->group->ports[port].node, index, value);
 }
 
 Value formula_load_local(Formula *formula, DType dtype, Dim index) { return load(formula, PORT_LOCAL, dtype, index); }
 
-void formula_store_local(Formula *formula, DType dtype, Dim index, Value value) {
-    store(formula, PORT_LOCAL, dtype, index, value);
+void formula_store_local(Formula *formula, const Node *node, Dim index, Value value) {
+    store(formula, PORT_LOCAL, node, index, value);
 }
 
 void formula_yield(Formula *formula, const char *name, Value value) {

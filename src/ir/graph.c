@@ -87,6 +87,8 @@ Node *graph_insert(Graph *graph, Op op, DType dtype, const Shape *shape, Node *c
             graph->cursor = graph->cursor->next;
     }
     node->is_constant = depends_on_constants_alone(node);
+    if (dtype == KILN_FLOAT16 && !op_is_view(op) && !node->is_constant)
+        node->overflow_check = graph->overflow_check;
     node->next = graph->cursor;
     node->prev = graph->cursor ? graph->cursor->prev : graph->last;
     *(node->prev ? &node->prev->next : &graph->first) = node;
@@ -138,6 +140,7 @@ static Node *rewrite_node(Graph *graph, Node *node, Node *(*rule)(Graph *, Node 
     }
     graph->cursor = node;
     graph->origin = node->origin;
+    graph->overflow_check = node->overflow_check;
     return rule(graph, node, argument);
 }
 
@@ -156,6 +159,7 @@ void graph_rewrite(Graph *graph, Node *(*rule)(Graph *graph, Node *node, void *a
     redirect(graph->outputs.items, graph->outputs.count);
     graph->cursor = NULL;
     graph->origin = NULL;
+    graph->overflow_check = OVERFLOW_UNCHECKED;
     graph_sweep(graph);
 }
 

@@ -11,10 +11,21 @@ typedef struct {
     const char *name, *op_type;
 } Origin;
 
+// Whether a value that the model has in float32 was narrowed to float16, and so what it means if it does not fit.
+typedef enum {
+    OVERFLOW_UNCHECKED, // it has the model's own type, or a type with float32's range; or it is a view
+    OVERFLOW_CHECKED,   // a finite value that becomes infinite fails the run
+    OVERFLOW_UPWARD     // only a positive one does: whatever reads it takes all large negative values alike
+} OverflowCheck;
+
+// The least magnitude that float16 rounds to infinity.
+#define FLOAT16_OVERFLOW 65520.0F
+
 typedef struct Node Node;
 struct Node {
     Op op;
     DType dtype;
+    OverflowCheck overflow_check;
     Node **in; // only OP_RECURRENCE has NULL entries
     int n_in;
     Attrs attrs;
@@ -49,10 +60,11 @@ struct Graph {
     NodeList inputs, outputs;
     VEC(Requirement) requirements;
     int next_id;
-    int swept_size;       // next_id after the last sweep
-    Node *cursor;         // builders insert before this node, or at the end if it is NULL
-    const Origin *origin; // builders give this to new nodes
-    Table *known;         // the builders' table of common subexpressions; a sweep empties it
+    int swept_size;               // next_id after the last sweep
+    Node *cursor;                 // builders insert before this node, or at the end if it is NULL
+    const Origin *origin;         // builders give this to new nodes
+    OverflowCheck overflow_check; // and this to those that compute float16
+    Table *known;                 // the builders' table of common subexpressions; a sweep empties it
     Arena *known_arena;
     Table *required;  // the requirements, by their hash
     Table *broadcast; // for a size that broadcasting made, the sizes that it came from

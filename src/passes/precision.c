@@ -13,6 +13,7 @@ typedef struct {
     bool is_unbounded;  // it may hold values beyond the narrow range
     bool feeds_map;     // a constant whose range matters
     bool feeds_softmax; // a maximum is taken over it
+    bool needs_low;     // something that reads it tells one large negative value from another
     DType operand_of;   // the narrow type in which an anchor reads it, or 0
 } Facts;
 
@@ -63,10 +64,23 @@ static bool keeps_its_types(const Node *node) {
            node->op == OP_SUPPRESS || node->op == OP_PLUGIN || node_is_map(node, MAP_BITCAST);
 }
 
+// Whether the node's value could change if minus infinity stood for an operand that is below float16's range.
+static bool needs_low(const Node *node, int operand, const Facts *own) {
+    if (node_is_map(node, MAP_EXP) || node_is_map(node, MAP_SIGMOID) || node_is_map(node, MAP_TANH))
+        return false;
+    Scalar floor;
+    if (node_is_map(node, MAP_MAX) && node->dtype == KILN_FLOAT32 && constant_uniform(node->in[1 - operand], &floor) &&
+        floor.f > -FLOAT16_OVERFLOW)
+        return false;
+    bool selects = passes_through(node, operand) || node_is_map(node, MAP_MAX) || node_is_map(node, MAP_MIN) ||
+                   (node->op == OP_POOL && node->attrs.pool.combine == COMBINE_MAX);
+    return !selects || own->needs_low;
+}
+
 static void find_needs(const Graph *g, const Typing *typing) {
     Facts *facts = typing->facts;
     for (int i = 0; i < g->outputs.count; i++)
-        facts[g->outputs.items[i]->id].must_be_wide = true;
+        facts[g->outputs.items[i]->id] = (Facts){.must_be_wide = true, .needs_low = true};
     for (const Node *node = g->last; node; node = node->prev) {
         Facts *own = &facts[node->id];
         bool raised = is_raised(typing, node);
@@ -81,8 +95,9 @@ static void find_needs(const Graph *g, const Typing *typing) {
             operand->must_be_wide |= keeps_its_types(node) || (through && own->must_be_wide);
             operand->feeds_map |=
                 node->is_constant ? own->feeds_map : !node_is_layer(node) && (node->op == OP_MAP || own->feeds_map);
-            operand->feeds_softmax |=
-                node->op == OP_REDUCE ? node->attrs.reduce.combine == COMBINE_MAX : through && own->feeds_softmax;
+            operand->feeds_softmax |= node->op == OP_REDUCE ? node->attrs.reduce.combine == COMBINE_MAX
+                                                            : (through || node->op == OP_MAP) && own->feeds_softmax;
+            operand->needs_low |= needs_low(node, i, own);
             if (node_is_layer(node) && i < multiplied_operands(node)) {
                 DType dtype = narrow_type(typing, node);
                 operand->must_be_wide |= dtype == KILN_FLOAT32;
@@ -142,10 +157,24 @@ static DType map_type(const Typing *typing, const Node *node, const Facts *own) 
     return scales_sums ? narrow_type(typing, node) : KILN_FLOAT32;
 }
 
+static void mark_narrowed(Node *node, OverflowCheck overflow_check) {
+    bool was_float16 = node_is_map(node, MAP_CAST) && node->in[0]->dtype == KILN_FLOAT16;
+    if (node->dtype == KILN_FLOAT16 && !node->is_constant && !was_float16)
+        node->overflow_check = overflow_check;
+}
+
+static Node *cast_operand(Graph *g, Node *x, DType dtype) {
+    Node *cast = build_cast(g, x, dtype), *source = unbroadcast(x);
+    // The cast may only undo one that widened x.
+    if (cast != x && !(node_is_map(source, MAP_CAST) && source->in[0]->dtype == dtype))
+        mark_narrowed(unbroadcast(cast), OVERFLOW_CHECKED);
+    return cast;
+}
+
 static void type_layer(Graph *g, Node *node, const Typing *typing, const Facts *own) {
     DType dtype = narrow_type(typing, node);
     for (int i = 0; i < multiplied_operands(node); i++)
-        node->in[i] = build_cast(g, node->in[i], dtype);
+        node->in[i] = cast_operand(g, node->in[i], dtype);
     // A recurrence has no epilogue to store another type than its operands have.
     if (node->op == OP_RECURRENCE || !own->must_be_wide)
         node->dtype = dtype;
@@ -161,7 +190,7 @@ static void type_concat(Graph *g, Node *node, const Facts *own) {
         if (is_narrow(node->in[i]->dtype))
             node->dtype = node->in[i]->dtype;
     for (int i = 0; i < node->n_in; i++)
-        node->in[i] = build_cast(g, node->in[i], node->dtype);
+        node->in[i] = cast_operand(g, node->in[i], node->dtype);
 }
 
 // Types change in place; the only new nodes are casts.
@@ -178,6 +207,9 @@ static Node *retype(Graph *g, Node *node, void *argument) {
         type_concat(g, node, own);
     else if (op_is_view(node->op) || (node->op == OP_RESULT && node->in[0]->op == OP_RECURRENCE))
         node->dtype = node->in[0]->dtype;
+    // Of the views, only these two can hold what their first operand does not.
+    if (!op_is_view(node->op) || node->op == OP_PAD || node->op == OP_CONCAT)
+        mark_narrowed(node, own->needs_low ? OVERFLOW_CHECKED : OVERFLOW_UPWARD);
     return own->must_be_wide && node->op == OP_RESULT ? build_cast(g, node, KILN_FLOAT32) : node;
 }
 

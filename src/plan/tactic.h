@@ -43,16 +43,21 @@ typedef struct {
 // The words at Call.fault.
 enum { FAULT_FLAG, CANCEL_FLAG, CALL_FLAGS };
 
+enum { LEAST_OVERFLOW_LIMIT = 16384 };
+
 // One use of a kernel. It is never made when all the group's outputs are empty, but inputs may be.
 typedef struct {
     void *const *ports; // device addresses
     const int64_t *symbols;
     void *workspace;
     Stream *stream;
-    // On a bad index, a kernel writes fault_base plus the id of the group's node to this word on the device.
+    // On a bad index or an overflow, a kernel writes fault_base plus the id of the group's node to this word on the
+    // device, unless it holds an earlier fault.
     // The word after it is nonzero once the run is cancelled, which the CPU's long kernels look at.
     uint32_t *fault;
     uint32_t fault_base;
+    // The magnitude at which a narrowed value is an overflow: 0 for none, else at least LEAST_OVERFLOW_LIMIT.
+    float overflow_limit;
     const char *label; // for profilers; NULL unless the device has push_range
 } Call;
 

@@ -123,6 +123,7 @@ Probe probe_create(Arena *arena, const Study *study, Precision precision, const 
     require_success(status);
     require_success(kiln_context_create(probe.engine, &probe.context));
     arena_defer(arena, destroy_context, probe.context);
+    require_success(kiln_context_set(probe.context, "allow-overflow", "1"));
     return probe;
 }
 

@@ -49,6 +49,7 @@ kiln_context *context_create(Arena *arena, const kiln_engine *engine) {
     arena_defer(context->arena, wait_quietly, context);
     arena_destroy(scratch);
 
+    context->overflow_limit = FLOAT16_OVERFLOW;
     context->watchdog = watchdog_create(context->arena, &context->flags[CANCEL_FLAG], CANCELLED_BY_CLOCK);
     context->bindings = NEW_ARRAY(context->arena, Binding, engine->n_tensors);
     for (int i = 0; i < engine->n_tensors; i++)
@@ -65,12 +66,21 @@ static void release_activations(kiln_context *context) {
     context_invalidate(context, SHAPES_READY);
 }
 
-static void set_checked(kiln_context *context, const char *value) {
+static bool parse_switch(const char *name, const char *value) {
     if (strcmp(value, "0") != 0 && strcmp(value, "1") != 0)
-        fail(KILN_INVALID_ARGUMENT, "\"check\" must be 0 or 1, not \"%s\"", value);
-    if (context->is_checked == (*value == '1'))
+        fail(KILN_INVALID_ARGUMENT, "\"%s\" must be 0 or 1, not \"%s\"", name, value);
+    return *value == '1';
+}
+
+void context_set_overflow_limit(kiln_context *context, float limit) {
+    context->overflow_limit = limit;
+    context_invalidate(context, SHAPES_READY);
+}
+
+static void set_checked(kiln_context *context, bool is_checked) {
+    if (context->is_checked == is_checked)
         return;
-    context->is_checked = context->pool->is_guarded = *value == '1';
+    context->is_checked = context->pool->is_guarded = is_checked;
     context->has_results = false;
     release_activations(context);
     for (int i = 0; i < context->engine->n_tensors; i++) {
@@ -87,9 +97,11 @@ static double parse_seconds(const char *value) {
 }
 
 void context_set(kiln_context *context, const char *name, const char *value) {
-    static const char *const names[] = {"check", "time-limit"};
+    static const char *const names[] = {"check", "allow-overflow", "time-limit"};
     if (!strcmp(name, "check"))
-        set_checked(context, value);
+        set_checked(context, parse_switch(name, value));
+    else if (!strcmp(name, "allow-overflow"))
+        context_set_overflow_limit(context, parse_switch(name, value) ? 0 : FLOAT16_OVERFLOW);
     else if (!strcmp(name, "time-limit"))
         context->time_limit = parse_seconds(value);
     else

@@ -75,6 +75,8 @@ struct kiln_context {
     int64_t n_runs;
     double time_limit;
     Watchdog *watchdog;
+    float overflow_limit;   // see Call
+    const Node *overflowed; // in the last run that failed of an overflow
     bool is_checked;
     Findings findings;
     double *layer_times; // in microseconds, while layers are being timed
@@ -89,6 +91,7 @@ void context_destroy(kiln_context *context);
 void context_wait_quietly(kiln_context *context);
 // Sets one of the options of kiln_context_set.
 void context_set(kiln_context *context, const char *name, const char *value);
+void context_set_overflow_limit(kiln_context *context, float limit);
 // Gives the caller's memory for the activations; NULL goes back to the context's own.
 void context_set_memory(kiln_context *context, void *data, size_t size);
 // Lowers the readiness, so that the next run redoes what comes after `at_most`.
@@ -129,7 +132,7 @@ void context_synchronize(kiln_context *context);
 // The mean time of a run, in milliseconds. `before_run` may be NULL.
 double context_time(kiln_context *context, int runs, kiln_status (*before_run)(void *user), void *user);
 void context_time_layers(kiln_context *context, double *milliseconds, int count);
-// Fails if a kernel has reported a bad index, or the run has been cancelled.
+// Fails if a kernel has reported a bad index or an overflow, or the run has been cancelled.
 void context_poll(kiln_context *context);
 
 // ---- frame.c ----

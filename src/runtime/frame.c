@@ -58,6 +58,7 @@ Call frame_call(const kiln_context *context, Frame *frame, const Layer *layer) {
                   .stream = context->stream,
                   .fault = context->flags,
                   .fault_base = layer->fault_base,
+                  .overflow_limit = context->overflow_limit,
                   .label = layer->label};
 }
 

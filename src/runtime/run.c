@@ -2,6 +2,7 @@
 #include "runtime/context.h"
 
 #include "base/hash.h"
+#include "passes/context.h"
 #include "plan/report.h"
 
 #include <string.h>
@@ -65,6 +66,7 @@ static void list_calls(kiln_context *context, const char *memory) {
     }
     prepared->list.n_calls = count;
     uint64_t key = hash_word((uint64_t)program->number, (uintptr_t)memory);
+    key = hash_word(key, (uint64_t)context->overflow_limit);
     for (int i = 0; i < context->engine->n_inputs; i++)
         key = hash_bytes(key, context->bindings[i].shape, (size_t)context->engine->tensors[i].rank * sizeof(int64_t));
     prepared->list.shape_key = key;
@@ -102,13 +104,45 @@ static void prepare(kiln_context *context) {
 
 // ---- What went wrong ----
 
-static _Noreturn void report_bad_index(const kiln_context *context, uint32_t fault) {
+// The product, attention or recurrence of the same group whose result leads to the node; or NULL.
+static const Node *layer_before(const Group *group, const Node *node) {
+    bool *is_needed = NEW_ARRAY(arena_scratch(), bool, group->n_nodes);
+    is_needed[node->id] = true;
+    for (int id = node->id; id >= 0; id--) {
+        const Node *earlier = group->nodes[id];
+        if (is_needed[id] && node_is_layer(earlier))
+            return earlier;
+        for (int i = 0; is_needed[id] && i < earlier->n_in; i++)
+            is_needed[earlier->in[i]->id] = true;
+    }
+    return NULL;
+}
+
+static _Noreturn void report_overflow(const Group *group, const Node *node) {
+    Arena *scratch = arena_scratch();
+    const Node *layer = layer_before(group, node);
+    const char *after = layer && layer->origin != node->origin
+                            ? arena_format(scratch, ", after %s", origin_label(scratch, layer->origin))
+                            : "";
+    fail(KILN_BAD_DATA,
+         "%s%s: a value overflows float16, which ends at 65504. Build with these inputs as calibration data, which "
+         "keeps such tensors in float32, or with the precision bf16",
+         origin_label(scratch, node->origin), after);
+}
+
+static _Noreturn void report_fault(kiln_context *context, uint32_t fault) {
     const Linker *linked = &context->engine->plan->linked;
     const Origin *origin = NULL;
     for (int i = 0; i < linked->layers.count; i++) {
         const Layer *layer = linked->layers.items[i];
-        if (fault - layer->fault_base < (uint32_t)layer->group->n_nodes)
-            origin = layer->group->nodes[fault - layer->fault_base]->origin;
+        if (fault - layer->fault_base >= (uint32_t)layer->group->n_nodes)
+            continue;
+        const Node *node = layer->group->nodes[fault - layer->fault_base];
+        if (node->overflow_check) {
+            context->overflowed = node;
+            report_overflow(layer->group, node);
+        }
+        origin = node->origin;
     }
     fail(KILN_BAD_DATA, "%s: an index in the data is out of range", origin_label(arena_scratch(), origin));
 }
@@ -127,7 +161,7 @@ void context_poll(kiln_context *context) {
         fail(KILN_CANCELLED, "the run was cancelled: it passed its time limit of %g s", context->time_limit);
     if (cancelled)
         fail(KILN_CANCELLED, "the run was cancelled");
-    report_bad_index(context, fault);
+    report_fault(context, fault);
 }
 
 // ---- Running ----

@@ -63,7 +63,7 @@ static void fill_vector(const Writer *writer, Dim vector) {
     for (int lane = 0; lane < CHUNK; lane++) {
         const Dim channel = coordinates[window->rank + 1] = dim_plus(first, lane);
         const Value zero = formula_literal(formula, KILN_FLOAT32, (Scalar){0});
-        formula_store_local(formula, fill->node->dtype, dim_add(row, channel),
+        formula_store_local(formula, fill->node, dim_add(row, channel),
                             formula_padded_value(formula, fill->node, coordinates, padded, zero));
     }
 }
@@ -168,7 +168,7 @@ static void store_outputs(const Writer *writer, const Dim *in_domain) {
         Dim coordinates[MAX_RANK];
         formula_output_coordinates(&(Formula){.group = part}, output, in_domain, coordinates);
         if (on_chip_resident(writer->plan, node))
-            formula_store_local(writer->formula, node->dtype, resident_index(writer, node, coordinates),
+            formula_store_local(writer->formula, node, resident_index(writer, node, coordinates),
                                 formula_value(writer->formula, node, coordinates));
         for (int port = group->n_inputs; port < group->n_ports; port++)
             if (group->ports[port].node == node)

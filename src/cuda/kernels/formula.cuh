@@ -17,10 +17,16 @@ template <typename T> DEVICE T larger(T a, T b) { return a > b ? a : b; }
 
 DEVICE Index clamp_index(i64 index, i64 extent) { return (Index)larger(smaller(index, extent - 1), 0LL); }
 
+// The first fault stays, since later ones may only follow from it.
+DEVICE void report_fault(const Args &args, u32 node) {
+    if (!*(volatile u32 *)args.fault)
+        *args.fault = args.fault_base + node;
+}
+
 DEVICE Index check_index(const Args &args, i64 index, i64 extent, bool is_used, u32 node) {
     index += index < 0 ? extent : 0;
     if (is_used && (u64)index >= (u64)extent)
-        *args.fault = (u32)args.fault_base + node;
+        report_fault(args, node);
     return clamp_index(index, extent);
 }
 
@@ -79,6 +85,29 @@ template <typename T, int N> DEVICE void store_packed(T *to, Packed<T, N> packed
 
 template <typename T, typename From, int N> DEVICE void store_packed(T *to, const From (&values)[N]) {
     store_packed(to, pack<T>(values));
+}
+
+// ---- Overflow. Stores watch the halves that they make, and only after a large one are the floats looked at. ----
+
+// Returns the halves, folded by watch_halves.
+template <int N> DEVICE u32 store_watched(f16 *to, const float (&values)[N]) {
+    if constexpr (N == 1) {
+        return (*to = narrow<f16>(values[0])).bits;
+    } else {
+        const Packed<f16, N> packed = pack<f16>(values);
+        store_packed(to, packed);
+        u32 seen = packed.words.at[0];
+        UNROLL for (int i = 1; i < N / 2; i++) seen = watch_halves(seen, packed.words.at[i]);
+        return seen;
+    }
+}
+
+// An infinity times zero is NaN, which fmaxf ignores.
+DEVICE float larger_if_finite(float largest, float x) { return fmaxf(largest, fmaf(x, 0, x)); }
+
+DEVICE void check_overflow(const Args &args, float largest, u32 node) {
+    if (largest >= args.overflow_limit)
+        report_fault(args, node);
 }
 
 // Rounds to a type of one byte, and clamps to its range.

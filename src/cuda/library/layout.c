@@ -35,8 +35,12 @@ bool operand_merges(const Operand *operand, const Shape *shape, int from, int to
     return true;
 }
 
+// A library would not report an overflow, so it leaves narrowing to the generated epilogue. Attention only averages
+// values that are in range.
 DType raw_dtype(const Group *group) {
-    return (group->kind == GROUP_ATTENTION ? group->anchor->in[0] : group->anchor)->dtype;
+    if (group->kind == GROUP_ATTENTION)
+        return group->anchor->in[0]->dtype;
+    return group->anchor->overflow_check ? KILN_FLOAT32 : group->anchor->dtype;
 }
 
 Epilogue epilogue_raw(const Group *group) {
@@ -155,6 +159,8 @@ static bool match_formula(Match *match) {
     if (store->kind != STEP_STORE || !match_access(match, store, &match->epilogue->result))
         return false;
     const Step *value = step_of(match, store->args[0]);
+    if (store->node && !(group->kind == GROUP_ATTENTION && value->kind == STEP_GIVEN))
+        return false;
     if (!dtype_is_float(group->anchor->dtype))
         return value->kind == STEP_GIVEN && store->dtype == group->anchor->dtype;
     return match_sum(match, match_activation(match, value)) == 1 && bias_is_alone(group, match->epilogue);

@@ -57,7 +57,7 @@ static void finish_in_chain(Formula *formula, const Problem *problem, Dim row, D
     }
     const Node *held = problem->held;
     if (held)
-        formula_store_local(formula, held->dtype, dim_of(lane), formula_value(formula, held, places[held->id]));
+        formula_store_local(formula, held, dim_of(lane), formula_value(formula, held, places[held->id]));
 }
 
 static Finish finish_create(Arena *arena, const Problem *problem, int limit) {

@@ -87,6 +87,8 @@ Prelude layer_prelude(Arena *arena, const Layer *layer, const Exchange *exchange
     prelude_int(&prelude, "REVERSED", attributes->reverse[0] | attributes->reverse[layer->directions - 1] << 1);
     prelude_int(&prelude, "INPUT_FORGET", attributes->input_forget);
     prelude_int(&prelude, "HAS_INITIAL_H", optional_input(layer, RECURRENCE_H) != NULL);
+    if (group->anchor->overflow_check && exchange->operand == KILN_FLOAT16 && optional_input(layer, RECURRENCE_H))
+        prelude_int(&prelude, "NARROWED_NODE", group->anchor->id);
     prelude_int(&prelude, "HAS_LENGTHS", optional_input(layer, RECURRENCE_LENGTHS) != NULL);
     prelude_int(&prelude, "HAS_PEEPHOLES", optional_input(layer, RECURRENCE_PEEPHOLES) != NULL);
     prelude_int(&prelude, "HAS_NARROW_RESULTS", dtype_size(group->ports[group->n_inputs].node->dtype) <= 2);

@@ -114,6 +114,9 @@ struct Walk {
         Cell cell = {};
         read_initial_h(args, state_at(args, unit), cell.h);
         read_initial_c(args, state_at(args, unit), cell.c);
+#ifdef NARROWED_NODE // h is multiplied as float16
+        check_overflow(args, larger_if_finite(0, fabsf(cell.h)), NARROWED_NODE);
+#endif
         return cell;
     }
 
