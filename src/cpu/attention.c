@@ -2,6 +2,7 @@
 #include "cpu/attention.h"
 
 #include <math.h>
+#include <string.h>
 
 enum { AXIS_BATCH, AXIS_HEAD, AXIS_ROW, AXIS_COLUMN, AXES, CHUNK = 256 };
 
@@ -70,34 +71,54 @@ double attention_work(const Node *node) {
 // ---- The generic tactic ----
 
 static double element(const Attention *attention, AttentionOperand operand, Block matrix, int64_t row, int64_t column) {
-    return scalar_load(attention->operands[operand].dtype,
-                       matrix.data + row * matrix.row_step + column * matrix.column_step, 0)
-        .f;
+    const DType dtype = attention->operands[operand].dtype;
+    return scalar_to_double(dtype,
+                            scalar_load(dtype, matrix.data + row * matrix.row_step + column * matrix.column_step, 0));
 }
 
-// Sets the weights of the visible keys, and returns their sum.
-static double weigh_keys(const Attention *attention, int64_t plane, int64_t query, double *weights) {
+static double score_of(const Attention *attention, int64_t plane, int64_t query, int64_t key) {
+    const Attrs *attrs = &attention->node->attrs;
+    double bias = 0;
+    bool replaces = false;
+    if (key >= attention_visible(attention, query)) {
+        bias = attrs->attention.fill;
+        replaces = !attrs->attention.adds_fill;
+    } else if (attention->has_bias && attention->operands[BIAS].dtype == KILN_INT32) {
+        const int32_t bits = (int32_t)element(attention, BIAS, attention_matrix(attention, BIAS, plane), query, key);
+        bias = scalar_load(KILN_FLOAT32, &(int32_t){bits & ~BIAS_REPLACES}, 0).f;
+        replaces = bits & BIAS_REPLACES;
+    } else if (attention->has_bias) {
+        bias = element(attention, BIAS, attention_matrix(attention, BIAS, plane), query, key);
+    }
+    if (replaces)
+        return bias;
     const Block queries = attention_matrix(attention, QUERIES, plane);
     const Block keys = attention_matrix(attention, KEYS, plane);
-    const int64_t visible = attention_visible(attention, query);
+    double score = 0;
+    for (int64_t i = 0; i < attention->depth; i++)
+        score += element(attention, QUERIES, queries, query, i) * element(attention, KEYS, keys, key, i);
+    score = score * attrs->attention.query_scale * attrs->attention.scale + bias;
+    // A mask near the lowest float must swallow the score, as it does in float32.
+    return attention->node->dtype == KILN_FLOAT64 ? score : (float)score;
+}
+
+// Sets the weights of all keys, and returns what they are to be divided by.
+static double weigh_keys(const Attention *attention, int64_t plane, int64_t query, double *weights) {
     double highest = -INFINITY;
-    for (int64_t key = 0; key < visible; key++) {
-        double score = 0;
-        for (int64_t i = 0; i < attention->depth; i++)
-            score += element(attention, QUERIES, queries, query, i) * element(attention, KEYS, keys, key, i);
-        score *= attention->node->attrs.attention.scale;
-        if (attention->has_bias)
-            score += element(attention, BIAS, attention_matrix(attention, BIAS, plane), query, key);
-        // A mask near the lowest float must swallow the score, as it does in float32.
-        weights[key] = attention->node->dtype == KILN_FLOAT64 ? score : (float)score;
+    for (int64_t key = 0; key < attention->keys; key++) {
+        weights[key] = score_of(attention, plane, query, key);
         highest = fmax(highest, weights[key]);
     }
     double total = 0;
-    for (int64_t key = 0; key < visible; key++) {
+    for (int64_t key = 0; key < attention->keys; key++) {
         weights[key] = weights[key] == -INFINITY ? 0 : exp(weights[key] - highest);
         total += weights[key];
     }
-    return total;
+    if (isnan(total) && attention->node->attrs.attention.zero_nan_rows) {
+        memset(weights, 0, (size_t)attention->keys * sizeof *weights);
+        return 1;
+    }
+    return total == 0 && (attention->node->attrs.attention.zero_empty_rows || !attention->keys) ? 1 : total;
 }
 
 static void attend(void *argument, int64_t index, int worker) {
@@ -109,9 +130,7 @@ static void attend(void *argument, int64_t index, int worker) {
     const size_t machine_size = epilogue_memory(attention->epilogue);
     char *memory = workspace_share(attention->call, (int64_t)(machine_size + attention->keys * sizeof(double)), worker);
     double *weights = (double *)(memory + machine_size);
-    double total = weigh_keys(attention, plane, query, weights);
-    if (total == 0 && (attention->node->attrs.attention.zero_empty_rows || !attention->keys))
-        total = 1;
+    const double total = weigh_keys(attention, plane, query, weights);
 
     const Block values = attention_matrix(attention, VALUES, plane);
     const DType compute = dtype_compute(attention->node->dtype);
@@ -122,7 +141,7 @@ static void attend(void *argument, int64_t index, int worker) {
         const int64_t count = min_i64(CHUNK, attention->width - first);
         for (int64_t i = 0; i < count; i++) {
             double sum = 0;
-            for (int64_t key = 0; key < attention_visible(attention, query); key++)
+            for (int64_t key = 0; key < attention->keys; key++)
                 sum += weights[key] * element(attention, VALUES, values, key, first + i);
             scalar_store(compute, results, i, (Scalar){.f = sum / total});
         }

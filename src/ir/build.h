@@ -91,6 +91,8 @@ enum { MAX_POOL_TAPS = 32 };
 Node *build_pool(Graph *g, Node *x, const Window *window, Combine combine, const Dim *spatial);
 // Takes attrs.attention. `bias` may be NULL, and is broadcast.
 Node *build_attention(Graph *g, Node *q, Node *k, Node *v, Node *bias, Attrs attrs);
+// An attention's int32 bias: `bias`, which replaces the score where `replaces` holds, and is added to it elsewhere.
+Node *build_selecting_bias(Graph *g, Node *bias, Node *replaces);
 // Returns the OP_RECURRENCE, whose `results` have the values.
 Node *build_recurrence(Graph *g, Node *const in[RECURRENCE_INPUTS], const Recurrence *recurrence);
 // The int64 positions of the true elements of a rank-1 bool tensor, in order: a size that depends on data.

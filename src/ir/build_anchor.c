@@ -320,6 +320,12 @@ Node *build_attention(Graph *g, Node *q, Node *k, Node *v, Node *bias, Attrs att
     return fold_or_insert(g, OP_ATTENTION, q->dtype, &shape, in, bias && !constant_is(bias, 0) ? 4 : 3, attrs);
 }
 
+Node *build_selecting_bias(Graph *g, Node *bias, Node *replaces) {
+    Node *bits = build_bitcast(g, build_cast(g, bias, KILN_FLOAT32), KILN_INT32);
+    return build_select(g, replaces, build_binary(g, MAP_OR, bits, build_int(g, KILN_INT32, BIAS_REPLACES)),
+                        build_binary(g, MAP_AND, bits, build_int(g, KILN_INT32, ~BIAS_REPLACES)));
+}
+
 // Exporters write out the zero initial state of a model with fixed shapes.
 static bool is_all_zero(Node *node) {
     node = unbroadcast(node);

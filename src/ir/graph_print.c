@@ -52,8 +52,11 @@ static void print_attributes(Text *text, const Node *node) {
         print_window(text, attrs->pool.window);
         break;
     case OP_ATTENTION:
-        text_format(text, " scale=%g%s%s", attrs->attention.scale, attrs->attention.causal ? " causal" : "",
-                    attrs->attention.zero_empty_rows ? " zero_empty_rows" : "");
+        text_format(text, " scale=%g*%g%s%s", attrs->attention.query_scale, attrs->attention.scale,
+                    attrs->attention.zero_empty_rows ? " zero_empty_rows" : "",
+                    attrs->attention.zero_nan_rows ? " zero_nan_rows" : "");
+        if (attrs->attention.causal)
+            text_format(text, " causal %s=%g", attrs->attention.adds_fill ? "adds" : "fill", attrs->attention.fill);
         break;
     default: break;
     }

@@ -116,10 +116,13 @@ static uint64_t hash_attributes(uint64_t hash, const Node *node) {
     case OP_MATMUL: return hash_word(hash, attrs->product.tf32);
     case OP_CONV:
         hash = hash_word(hash_word(hash, attrs->product.tf32), attrs->product.transposed);
+        hash = hash_word(hash_word(hash, attrs->product.has_gaps), attrs->product.skips_padding);
         return hash_word(hash, (uint64_t)attrs->product.groups);
     case OP_POOL: return hash_word(hash, attrs->pool.combine);
     case OP_ATTENTION:
         hash = hash_word(hash_float(hash, attrs->attention.scale), attrs->attention.causal);
+        hash = hash_float(hash_float(hash, attrs->attention.query_scale), attrs->attention.fill);
+        hash = hash_word(hash_word(hash, attrs->attention.adds_fill), attrs->attention.zero_nan_rows);
         return hash_word(hash_word(hash, attrs->attention.zero_empty_rows), attrs->attention.tf32);
     case OP_RECURRENCE: return hash_recurrence(hash, node);
     case OP_PLUGIN: return hash_word(hash, attrs->plugin->hash);

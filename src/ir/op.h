@@ -48,6 +48,7 @@ typedef enum {
     OP_POOL,
     // (q [B, H, Sq, D], k [B, Hk, Sk, D], v [B, Hk, Sk, Dv], optional bias [B, H, Sq, Sk]) -> [B, H, Sq, Dv]:
     // softmax(q k' * scale + bias) v. Head h uses key head h / (H / Hk).
+    // An int32 bias holds the bits of a float32. Where it has BIAS_REPLACES, it is selected instead of the score.
     OP_ATTENTION,
     // Inputs are indexed by RecurrenceInput. Results: y [T, B, directions, H], which is zero past a sequence's length,
     // then the last h and, for an LSTM, the last c, both [directions, B, H].
@@ -128,6 +129,13 @@ typedef enum {
 
 #define MAP_ENUMERATOR(name, text, inputs) MAP_##name,
 typedef enum { MAP_OPS(MAP_ENUMERATOR) MAP_COUNT } MapOp;
+
+// The lowest bit of an attention's int32 bias. It is no part of the float.
+enum { BIAS_REPLACES = 1 };
+// Beside ordinary scores, a fill this low gets a weight of exactly 0.
+#define VANISHING_FILL (-1e4F)
+// Adding an ordinary score to a fill this low changes nothing in float32.
+#define ABSORBING_FILL (-1e30F)
 
 typedef enum { COMBINE_SUM, COMBINE_PRODUCT, COMBINE_MIN, COMBINE_MAX, COMBINE_REPLACE } Combine;
 
@@ -231,17 +239,23 @@ typedef union {
         const Window *window; // NULL for OP_MATMUL
         int64_t groups;
         bool transposed;
-        bool tf32; // float32 operands may be rounded to TF32
-    } product;     // OP_MATMUL, OP_CONV
+        bool tf32;          // float32 operands may be rounded to TF32
+        bool has_gaps;      // weights of minus zero only fill gaps, and multiply nothing, not even a NaN
+        bool skips_padding; // the padding is not zeros but nothing, as it always is for a transposed convolution
+    } product;              // OP_MATMUL, OP_CONV
     struct {
         const Window *window;
         Combine combine;
     } pool;
     struct {
-        float scale;
-        bool causal; // query i sees keys up to i + causal_offset
+        float query_scale, scale; // before and after the product, which may overflow without the first
+        // Query i sees keys up to i + causal_offset. The others get no bias, and `fill` for a score, or added to
+        // theirs.
+        bool causal, adds_fill;
         Dim causal_offset;
-        bool zero_empty_rows; // a row whose scores are all minus infinity gives zeros, not NaN
+        float fill;           // is at most VANISHING_FILL, or if it is added, ABSORBING_FILL
+        bool zero_empty_rows; // a row whose scores are all minus infinity has weights of 0, not NaN
+        bool zero_nan_rows;   // so has any other row whose weights would be NaN
         bool tf32;
     } attention;
     const Recurrence *recurrence;

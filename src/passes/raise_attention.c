@@ -7,11 +7,6 @@
 enum { BATCH, HEADS, LENGTH, WIDTH, RANK };
 enum { MAX_STEPS = 8, MAX_HEAD_WIDTH = 256, MAX_INSPECTED_MASK = 1 << 24 };
 
-// Adding a score to a fill this low changes nothing in float32, so choosing the fill is the same as adding it.
-static const double absorbing_fill = -1e30;
-// Next to any real score, a fill this low gets a weight of exactly 0.
-static const double vanishing_fill = -1e4;
-
 // Looks through what leaves each row of scores as it is.
 static Node *skip_row_views(Node *node) {
     for (int step = 0; step < MAX_STEPS; step++) {
@@ -61,48 +56,59 @@ static bool never_holds(Graph *g, Node *condition) {
     return values != NULL;
 }
 
-// The scores whose softmax is `weights`, which may have been cleared of the NaNs of fully masked rows.
-static Node *scores_of(Graph *g, Node *weights, bool *zero_empty_rows) {
+// What a model does about the NaNs that a softmax gives for a fully masked row.
+typedef enum { GUARD_NONE, GUARD_CLEARS_NANS, GUARD_CLEARS_MASKED } Guard;
+
+// The scores whose softmax is `weights`, after any guard.
+static Node *scores_of(Graph *g, Node *weights, Guard *guard) {
     weights = skip_row_views(weights);
     if (node_is_map(weights, MAP_SELECT) && never_holds(g, weights->in[0]))
         weights = skip_row_views(weights->in[2]);
-    *zero_empty_rows = node_is_map(weights, MAP_SELECT);
-    if (!*zero_empty_rows)
+    *guard = GUARD_NONE;
+    if (!node_is_map(weights, MAP_SELECT))
         return softmax_input(weights);
     const Node *condition = weights->in[0];
     int kept = constant_is(weights->in[1], 0) ? 2 : 1, cleared = 3 - kept;
     Node *scores = constant_is(weights->in[cleared], 0) ? softmax_input(skip_row_views(weights->in[kept])) : NULL;
+    *guard = GUARD_CLEARS_NANS;
     if (!scores || (kept == 2 && node_is_map(condition, MAP_IS_NAN) && condition->in[0] == weights->in[kept]))
         return scores;
+    *guard = GUARD_CLEARS_MASKED;
     bool same_mask = node_is_map(scores, MAP_SELECT) && scores->in[0] == condition;
     return same_mask && constant_is(scores->in[cleared], -INFINITY) ? scores : NULL;
 }
 
 // ---- The scores: a product, then scales and masks ----
 
+// Each score is product * scale + bias, or just the bias where a select has replaced it.
 typedef struct {
     Node *product;
     double scale;
-    Node *bias; // float32, or NULL
+    Node *bias;     // float32, or NULL
+    Node *replaced; // minus infinity there and 0 elsewhere, which is a bias's form; or NULL
 } Scores;
 
 static bool match_scores(Graph *g, Node *node, int depth, Scores *scores);
 
-static Node *bias_in_shape_of(Graph *g, const Scores *scores, const Node *node) {
-    return scores->bias ? build_reshape(g, scores->bias, &node->shape) : build_float(g, KILN_FLOAT32, 0);
+static Node *in_shape_of(Graph *g, Node *bias, const Node *node) {
+    return bias ? build_reshape(g, bias, &node->shape) : build_float(g, KILN_FLOAT32, 0);
+}
+
+// `select` again, on a bias instead of the scores, and with this fill as its operand number `filled`.
+static Node *select_on_bias(Graph *g, const Node *select, int filled, double fill, Node *bias) {
+    Node *operands[3] = {select->in[0]};
+    operands[filled] = build_float(g, KILN_FLOAT32, fill);
+    operands[3 - filled] = in_shape_of(g, bias, select);
+    return build_map(g, MAP_SELECT, KILN_FLOAT32, operands);
 }
 
 static bool match_masked_scores(Graph *g, Node *node, int depth, Scores *scores) {
     for (int filled = 1; filled <= 2; filled++) {
         double fill;
-        // Where nothing follows the mask, all that matters of its fill is that it vanishes.
-        if (!uniform_float(node->in[filled], &fill) || !(fill <= (depth ? absorbing_fill : vanishing_fill)) ||
-            !match_scores(g, node->in[3 - filled], depth + 1, scores))
+        if (!uniform_float(node->in[filled], &fill) || !match_scores(g, node->in[3 - filled], depth + 1, scores))
             continue;
-        Node *operands[3] = {node->in[0]};
-        operands[filled] = build_float(g, KILN_FLOAT32, fmin(fill, absorbing_fill));
-        operands[3 - filled] = bias_in_shape_of(g, scores, node);
-        scores->bias = build_map(g, MAP_SELECT, KILN_FLOAT32, operands);
+        scores->bias = select_on_bias(g, node, filled, fill, scores->bias);
+        scores->replaced = select_on_bias(g, node, filled, -INFINITY, scores->replaced);
         return true;
     }
     return false;
@@ -111,7 +117,7 @@ static bool match_masked_scores(Graph *g, Node *node, int depth, Scores *scores)
 static bool match_scores(Graph *g, Node *node, int depth, Scores *scores) {
     node = skip_row_views(node);
     if (node->op == OP_MATMUL) {
-        *scores = (Scores){node, 1, NULL};
+        *scores = (Scores){node, 1};
         return true;
     }
     if (depth == MAX_STEPS || node->op != OP_MAP)
@@ -129,7 +135,7 @@ static bool match_scores(Graph *g, Node *node, int depth, Scores *scores) {
     for (int side = 0; side < (map == MAP_ADD ? 2 : map == MAP_SUB); side++)
         if (match_scores(g, node->in[side], depth + 1, scores)) {
             Node *term = build_cast(g, node->in[1 - side], KILN_FLOAT32);
-            scores->bias = build_binary(g, map, bias_in_shape_of(g, scores, node), term);
+            scores->bias = build_binary(g, map, in_shape_of(g, scores->bias, node), term);
             return true;
         }
     return map == MAP_SELECT && match_masked_scores(g, node, depth, scores);
@@ -196,8 +202,13 @@ static bool compares_positions(Graph *g, Node *condition, bool when_visible, Dim
     return low.per_key - high.per_key == 1 && high.per_query - low.per_query == 1;
 }
 
-// Whether a constant bias is 0 up to some diagonal, and absorbs every score beyond it.
-static bool constant_is_causal(Graph *g, const Node *bias, Dim *offset) {
+// A bias that is 0 up to a diagonal, and `fill` beyond it.
+typedef struct {
+    Dim offset;
+    double fill;
+} Triangle;
+
+static bool constant_is_triangle(Graph *g, const Node *bias, Triangle *triangle) {
     int64_t queries = bias->shape.dims[LENGTH].constant, keys = last_size(bias).constant, count = queries * keys;
     if (count > MAX_INSPECTED_MASK)
         return false;
@@ -207,41 +218,64 @@ static bool constant_is_causal(Graph *g, const Node *bias, Dim *offset) {
     int64_t diagonal = -1;
     while (diagonal + 1 < keys && values[diagonal + 1] == 0)
         diagonal++;
-    bool is_causal = true;
-    for (int64_t i = 0; i < count && is_causal; i++)
-        is_causal = i % keys <= i / keys + diagonal ? values[i] == 0 : values[i] <= (float)absorbing_fill;
+    const float fill = diagonal + 1 < keys ? values[diagonal + 1] : -INFINITY;
+    bool is_triangle = true;
+    for (int64_t i = 0; i < count && is_triangle; i++)
+        is_triangle = values[i] == (i % keys <= i / keys + diagonal ? 0 : fill);
     arena_destroy(scratch);
-    *offset = dim_of(diagonal);
-    return is_causal;
+    *triangle = (Triangle){dim_of(diagonal), fill};
+    return is_triangle;
 }
 
-// Every query must see a key, or else the value of the fill would matter.
-static bool bias_is_causal(Graph *g, Node *bias, Dim *offset) {
+static bool bias_is_triangle(Graph *g, Node *bias, Triangle *triangle) {
     Node *source = unbroadcast(bias);
     if (!shape_same(&source->shape, &SHAPE(dim_of(1), dim_of(1), bias->shape.dims[LENGTH], last_size(bias))))
         return false;
     if (source->is_constant)
-        return constant_is_causal(g, source, offset) && offset->constant >= 0;
+        return constant_is_triangle(g, source, triangle);
     const Node *select = source->op == OP_RESHAPE ? source->in[0] : source;
     if (!node_is_map(select, MAP_SELECT) || select->shape.rank < 2 || !dim_same(last_size(select), last_size(bias)) ||
         !dim_same(select->shape.dims[last_axis(select) - 1], bias->shape.dims[LENGTH]))
         return false;
     bool when_visible = constant_is(select->in[1], 0);
-    double fill;
-    return constant_is(select->in[2 - when_visible], 0) && uniform_float(select->in[1 + when_visible], &fill) &&
-           fill <= absorbing_fill && compares_positions(g, select->in[0], when_visible, offset) &&
-           dim_lower_bound(*offset) >= 0;
+    return constant_is(select->in[2 - when_visible], 0) &&
+           uniform_float(select->in[1 + when_visible], &triangle->fill) &&
+           compares_positions(g, select->in[0], when_visible, &triangle->offset);
+}
+
+// Kernels skip the hidden keys, and go back for them if they may have mattered. So that must be rare: every query sees
+// a key, and the fill is low.
+static void find_causal_mask(Graph *g, Node *bias, Node *replaced, Attrs *attrs) {
+    Triangle filled, selected;
+    if (!bias || !bias_is_triangle(g, bias, &filled) || dim_lower_bound(filled.offset) < 0 ||
+        !((float)filled.fill <= (replaced ? VANISHING_FILL : ABSORBING_FILL)) ||
+        (replaced && !(bias_is_triangle(g, replaced, &selected) && dim_same(selected.offset, filled.offset))))
+        return;
+    attrs->attention.causal = true;
+    attrs->attention.adds_fill = !replaced;
+    attrs->attention.causal_offset = filled.offset;
+    attrs->attention.fill = (float)filled.fill;
+}
+
+// For each row, whether `select`, which masks with minus infinity, leaves it any score: 1 or 0.
+static Node *row_is_unmasked(Graph *g, const Node *select, const Shape *shape) {
+    Node *kept = build_cast(g, select->in[0], KILN_FLOAT32);
+    if (constant_is(select->in[1], -INFINITY))
+        kept = build_sub(g, build_float(g, KILN_FLOAT32, 1), kept);
+    return build_reduce(g, unbroadcast(build_reshape(g, kept, shape)), COMBINE_MAX, 1U << WIDTH);
 }
 
 // ---- The operands ----
 
-// Takes a positive uniform factor out from under the views of a query or a key.
+// Takes a uniform factor out from under the views of a query or a key, if the query can bear it instead: it must not
+// make that overflow, or lose more than values that are next to nothing.
 static Node *without_scale(Graph *g, Node *x, double *scale) {
+    const double least_scale = 0x1p-16;
     for (int step = 0; step < MAX_STEPS; step++) {
         Shuffle shuffle;
         double factor;
         Node *operand = scaled_operand(shuffle_source(x, &shuffle), &factor);
-        if (!operand || !(factor > 0) || operand->dtype != x->dtype)
+        if (!operand || !(factor <= 1 && *scale * factor >= least_scale) || operand->dtype != x->dtype)
             break;
         *scale *= factor;
         x = build_tidy(g, build_shuffle(g, operand, &shuffle, &x->shape));
@@ -298,28 +332,43 @@ static Node *raise_attention(Graph *g, Node *node, void *argument) {
     (void)argument;
     if (node->op != OP_MATMUL || skip_row_views(node->in[0])->n_uses > 1)
         return node;
-    Attrs attrs = {.attention = {0}};
-    Node *logits = scores_of(g, node->in[0], &attrs.attention.zero_empty_rows);
+    Guard guard;
+    Node *logits = scores_of(g, node->in[0], &guard);
     Scores scores;
     if (!logits || dtype_compute(logits->dtype) != KILN_FLOAT32 || !match_scores(g, logits, 0, &scores) ||
         !suits_attention(scores.product, node))
         return node;
 
     Shape shape = attention_shape(&scores);
-    Node *q = in_heads(g, without_scale(g, scores.product->in[0], &scores.scale), &shape);
-    Node *k = in_heads(g, without_scale(g, scores.product->in[1], &scores.scale), &shape);
+    double query_scale = 1;
+    Node *q = in_heads(g, without_scale(g, scores.product->in[0], &query_scale), &shape);
+    Node *k = in_heads(g, without_scale(g, scores.product->in[1], &query_scale), &shape);
     Node *v = in_heads(g, build_move_axis(g, node->in[1], last_axis(node), last_axis(node) - 1), &shape);
     Node *k_once = without_repeats(g, k), *v_once = without_repeats(g, v);
     if (dim_same(k_once->shape.dims[HEADS], v_once->shape.dims[HEADS])) {
         k = k_once;
         v = v_once;
     }
-    attrs.attention.scale = (float)scores.scale;
+    Attrs attrs = {.attention = {.query_scale = (float)query_scale,
+                                 .scale = (float)scores.scale,
+                                 .zero_empty_rows = guard == GUARD_CLEARS_NANS,
+                                 .zero_nan_rows = guard == GUARD_CLEARS_NANS}};
     if (!isnormal(attrs.attention.scale))
         return node;
     Node *bias = scores.bias ? build_reshape(g, scores.bias, &shape) : NULL;
-    attrs.attention.causal = bias && bias_is_causal(g, bias, &attrs.attention.causal_offset);
-    Node *attention = build_attention(g, q, k, v, attrs.attention.causal ? NULL : bias, attrs);
+    Node *replaced = scores.replaced ? build_reshape(g, scores.replaced, &shape) : NULL, *is_unmasked = NULL;
+    find_causal_mask(g, bias, replaced, &attrs);
+    if (attrs.attention.causal)
+        bias = replaced = NULL;
+    // A fully masked row weighs its keys alike, and is then multiplied by 0.
+    if (replaced && guard == GUARD_CLEARS_MASKED) {
+        is_unmasked = row_is_unmasked(g, logits, &shape);
+        bias = build_select(g, build_cast(g, is_unmasked, KILN_BOOL), bias, build_float(g, KILN_FLOAT32, 0));
+    }
+    if (replaced)
+        bias = build_selecting_bias(g, bias, build_binary_with(g, MAP_LESS, replaced, 0));
+    Node *attention = build_attention(g, q, k, v, bias, attrs);
+    attention = is_unmasked ? build_mul(g, attention, is_unmasked) : attention;
     return build_reshape(g, build_cast(g, attention, node->dtype), &node->shape);
 }
 

@@ -33,6 +33,7 @@ const Routines ROUTINES = {
     .block = {BLOCK_ROUTINES(ROUTINE_ENTRY)},
     .count_within = count_within,
     .weigh_scores = weigh_scores,
+    .decode_bias = decode_bias,
     .multiply_floats = multiply_floats,
     .multiply_row = multiply_row,
     .multiply_pairs = multiply_pairs,

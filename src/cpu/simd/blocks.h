@@ -327,6 +327,14 @@ static int64_t count_within(const float *values, int64_t count, float low, float
     return count;
 }
 
+static void decode_bias(float *scores, float *bias, const void *bits, int64_t count) {
+    for (int64_t at = 0; at < count; at += LANES) {
+        const Words words = (Words)load_up_to((const float *)bits + at, count - at), kept = (words & 1) - 1;
+        store_up_to(bias + at, (Floats)(words & ~1U), count - at);
+        store_up_to(scores + at, (Floats)((Words)load_up_to(scores + at, count - at) & kept), count - at);
+    }
+}
+
 static float weigh_scores(float *scores, const float *bias, int64_t count, float scale, float *highest) {
     // A NaN among the scores reaches the sum, so the maximum need not keep it.
     Floats top = splat(*highest);

@@ -173,6 +173,9 @@ typedef struct {
     // Replaces scores with exp(score * scale + bias - *highest), after raising *highest to cover them, and returns
     // their sum. `bias` may be NULL.
     float (*weigh_scores)(float *scores, const float *bias, int64_t count, float scale, float *highest);
+    // Takes the floats out of the int32 form of a bias, whose lowest bit marks a score to be replaced, and zeroes
+    // those.
+    void (*decode_bias)(float *scores, float *bias, const void *bits, int64_t count);
 
     PanelRoutine multiply_floats;
     // One row of one segment, by whole panels that follow each other. `rows`, and those of the Finish, are the panels.

@@ -5,6 +5,8 @@
 
 #include <math.h>
 
+enum { MOST_SHARES = 8, REVISITING_THREADS = 256 }; // of the kernel that goes back for hidden keys
+
 const Tactic *const cuda_attention_tactics[] = {&cuda_generic_attention_tactic, &cuda_mma_attention_tactic,
                                                 &cuda_hopper_attention_tactic, NULL};
 
@@ -60,11 +62,37 @@ static void define_finish(Prelude *prelude, const Attention *attention, int widt
                     formula);
 }
 
+void attention_define_readers(Prelude *prelude, const Attention *attention) {
+    static const char *const names[] = {"read_query", "read_key", "read_value", "read_bias"};
+    static const char *const variables[] = {"batch", "head", "row", "column"};
+    for (int i = 0; i < attention->node->n_in && i < COUNT(names); i++) {
+        const Node *node = attention->node->in[i];
+        Formula *formula = formula_create(prelude->arena, prelude->group);
+        Dim coordinates[COUNT(variables)];
+        for (int axis = 0; axis < COUNT(variables); axis++)
+            coordinates[axis] = formula_variable(formula, variables[axis], node->shape.dims[axis]);
+        formula_yield(formula, "value", formula_value(formula, node, coordinates));
+        prelude_formula(prelude, names[i],
+                        arena_format(prelude->arena, "Index batch, Index head, Index row, Index column, %s &value",
+                                     i == BIAS ? "Bias" : "Value"),
+                        formula);
+    }
+}
+
+// A constant expression, if it is finite.
+static void define_float(Prelude *prelude, const char *name, float value) {
+    text_format(&prelude->text, "#define %s (%s)\n", name,
+                isfinite(value) ? arena_format(prelude->arena, "%af", (double)value)
+                                : cuda_literal(prelude->arena, KILN_FLOAT32, (Scalar){.f = value}));
+}
+
 Prelude attention_prelude(Arena *arena, const Attention *attention, int width) {
     const Attrs *attrs = &attention->node->attrs;
     Prelude prelude = prelude_create(arena, attention->group);
     prelude_type(&prelude, "Value", dtype_compute(attention->node->dtype));
+    prelude_type(&prelude, "Bias", dtype_compute(attention->node->in[attention->has_bias ? BIAS : QUERY]->dtype));
     define_finish(&prelude, attention, width);
+    prelude_int(&prelude, "FINISH_WIDTH", width);
     prelude_dim(&prelude, "BATCH", attention->batch);
     prelude_dim(&prelude, "HEADS", attention->heads);
     prelude_dim(&prelude, "KEY_HEADS", attention->key_heads);
@@ -76,10 +104,14 @@ Prelude attention_prelude(Arena *arena, const Attention *attention, int width) {
     prelude_int(&prelude, "IS_CAUSAL", attrs->attention.causal);
     prelude_int(&prelude, "ZERO_EMPTY_ROWS", attrs->attention.zero_empty_rows);
     prelude_int(&prelude, "HAS_BIAS", attention->has_bias);
-    if (isfinite(attrs->attention.scale))
-        text_format(&prelude.text, "#define SCALE (%af)\n", (double)attrs->attention.scale);
-    else
-        text_format(&prelude.text, "#define SCALE __uint_as_float(~0u) // no softmax survives it\n");
+    prelude_int(&prelude, "ZERO_NAN_ROWS", attrs->attention.zero_nan_rows);
+    prelude_int(&prelude, "ADDS_FILL", attrs->attention.adds_fill);
+    prelude_int(&prelude, "FILL_IS_FINITE", attrs->attention.causal && isfinite(attrs->attention.fill));
+    prelude_int(&prelude, "MOST_SHARES", MOST_SHARES);
+    prelude_int(&prelude, "REVISITING_THREADS", REVISITING_THREADS);
+    define_float(&prelude, "FILL", attrs->attention.fill);
+    define_float(&prelude, "QUERY_SCALE", attrs->attention.query_scale);
+    define_float(&prelude, "SCORE_SCALE", attrs->attention.scale);
     return prelude;
 }
 
@@ -91,6 +123,27 @@ double attention_share_seen(const Attention *attention, int tile_queries) {
     const double mean_seen =
         (double)dim_typical(attention->node->attrs.attention.causal_offset) + (queries + tile_queries) / 2;
     return fmin(fmax(mean_seen, 1) / keys, 1);
+}
+
+// ---- What a causal kernel has skipped ----
+
+Dim hidden_keys_workspace(const Attention *attention) {
+    const bool is_causal = attention->node->attrs.attention.causal;
+    return dim_times(dim_mul(attention->batch, attention->heads), is_causal ? MOST_SHARES * sizeof(uint64_t) : 0);
+}
+
+GpuFunction *hidden_keys_function(const Attention *attention, GpuModule *module) {
+    return attention->node->attrs.attention.causal ? gpu_function(module, "revisit_hidden_keys", 0) : NULL;
+}
+
+void hidden_keys_launch(const Kernel *kernel, const Call *call, const GpuFunction *function) {
+    const Node *node = kernel->group->anchor;
+    if (!function ||
+        size_in(call, node->attrs.attention.causal_offset) + 1 >= size_in(call, node->in[KEY]->shape.dims[2]))
+        return;
+    const int64_t heads = size_in(call, node->shape.dims[0]) * size_in(call, node->shape.dims[1]);
+    const int64_t shares = min_i64(MOST_SHARES, divide_up(gpu_target(kernel->device)->multiprocessors, heads));
+    gpu_launch(kernel, call, function, (GpuGrid){.blocks = {heads, shares}, .threads = REVISITING_THREADS}, NULL, 0);
 }
 
 // ---- For the tensor cores ----
@@ -116,7 +169,7 @@ static bool suits_tensor_cores(const GpuTarget *gpu, const Node *node) {
     const DType dtype = node->in[QUERY]->dtype;
     const bool needs_sm_80 = dtype == KILN_BFLOAT16 || (dtype == KILN_FLOAT32 && node->attrs.attention.tf32);
     return ((dtype == KILN_FLOAT16 && gpu->sm >= SM_TURING) || (needs_sm_80 && gpu->sm >= SM_AMPERE)) &&
-           !attention_is_tiny(node) && isnormal(node->attrs.attention.scale) && node->attrs.attention.scale > 0;
+           !attention_is_tiny(node) && isnormal(attention_whole_scale(node)) && attention_whole_scale(node) > 0;
 }
 
 bool attention_core_operands(const GpuTarget *gpu, const Attention *attention, CoreOperands *operands) {
@@ -150,7 +203,7 @@ static void define_bias_pair(Prelude *prelude, const Attention *attention) {
         formula_yield(formula, i ? "second" : "first", formula_value(formula, attention->node->in[BIAS], coordinates));
     }
     prelude_formula(prelude, "read_bias_pair",
-                    "Index batch, Index head, Index query, Index pair, float &first, float &second", formula);
+                    "Index batch, Index head, Index query, Index pair, Bias &first, Bias &second", formula);
 }
 
 Prelude attention_core_prelude(Arena *arena, const Attention *attention, const CoreOperands *operands, int tile_keys) {
@@ -159,6 +212,9 @@ Prelude attention_core_prelude(Arena *arena, const Attention *attention, const C
                 operands->dtype == KILN_FLOAT32 ? "Tf32" : cuda_type_name(operands->dtype));
     prelude_int(&prelude, "HAS_RAGGED_KEYS", dim_divisor(attention->keys) % tile_keys != 0);
     prelude_int(&prelude, "BIAS_IS_BY_KEY", attention->bias_is_by_key);
+    define_float(&prelude, "SCALE", attention_whole_scale(attention->node));
+    if (attention->node->attrs.attention.causal || attention->node->attrs.attention.zero_nan_rows)
+        attention_define_readers(&prelude, attention);
     if (attention->has_bias)
         define_bias_pair(&prelude, attention);
     return prelude;

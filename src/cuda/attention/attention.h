@@ -23,8 +23,22 @@ Attention gpu_attention_of(const Group *group);
 // The sizes and attributes, and `finish(args, batch, head, query, column / width, results)`, which runs the epilogue
 // on `width` neighbouring results.
 Prelude attention_prelude(Arena *arena, const Attention *attention, int width);
+// Defines read_query, read_key, read_value and read_bias(args, batch, head, row, column, value).
+void attention_define_readers(Prelude *prelude, const Attention *attention);
+// All that multiplies the products of queries and keys.
+static inline float attention_whole_scale(const Node *node) {
+    return node->attrs.attention.query_scale * node->attrs.attention.scale;
+}
 // The share of all scores that a causal mask leaves, at the typical sizes, where queries go in tiles.
 double attention_share_seen(const Attention *attention, int tile_queries);
+
+// ---- What a causal kernel has skipped: see kernels/attention/hidden_keys.cuh ----
+
+// The bytes that it takes at the start of the workspace.
+Dim hidden_keys_workspace(const Attention *attention);
+// NULL if the attention is not causal.
+GpuFunction *hidden_keys_function(const Attention *attention, GpuModule *module);
+void hidden_keys_launch(const Kernel *kernel, const Call *call, const GpuFunction *function);
 
 // ---- For the tensor cores ----
 

@@ -10,7 +10,7 @@ enum { SIDE = 16, TILE_KEYS = 64, VECTOR_BYTES = 16 };
 typedef struct {
     Dim blocks;
     int shared_bytes;
-    GpuFunction *attend;
+    GpuFunction *attend, *revisit;
 } Plan;
 
 static Plan plan_of(const Attention *attention, const Config *config) {
@@ -59,22 +59,10 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     }
 }
 
-static void define_reader(Prelude *prelude, const char *name, const Node *node) {
-    static const char *const variables[] = {"batch", "head", "row", "column"};
-    Formula *formula = formula_create(prelude->arena, prelude->group);
-    Dim coordinates[COUNT(variables)];
-    for (int axis = 0; axis < COUNT(variables); axis++)
-        coordinates[axis] = formula_variable(formula, variables[axis], node->shape.dims[axis]);
-    formula_yield(formula, "value", formula_value(formula, node, coordinates));
-    prelude_formula(prelude, name, "Index batch, Index head, Index row, Index column, Value &value", formula);
-}
-
 static Bytes build(Device *device, const Group *group, const Config *config, Arena *arena) {
-    static const char *const readers[] = {"read_query", "read_key", "read_value", "read_bias"};
     const Attention attention = gpu_attention_of(group);
     Prelude prelude = attention_prelude(arena, &attention, 1);
-    for (int i = 0; i < attention.node->n_in && i < COUNT(readers); i++)
-        define_reader(&prelude, readers[i], attention.node->in[i]);
+    attention_define_readers(&prelude, &attention);
     prelude_int(&prelude, "ROWS", config->parameters[ROWS]);
     prelude_int(&prelude, "COLUMNS", config->parameters[COLUMNS]);
     prelude_int(&prelude, "RUN", config->parameters[RUN]);
@@ -85,7 +73,10 @@ static void load(Kernel *kernel, Bytes built) {
     const Attention attention = gpu_attention_of(kernel->group);
     Plan *plan = kernel->state = NEW(kernel->arena, Plan);
     *plan = plan_of(&attention, &kernel->config);
-    plan->attend = gpu_function(gpu_load(kernel, built), "attend", plan->shared_bytes);
+    GpuModule *module = gpu_load(kernel, built);
+    plan->attend = gpu_function(module, "attend", plan->shared_bytes);
+    plan->revisit = hidden_keys_function(&attention, module);
+    kernel->workspace = hidden_keys_workspace(&attention);
 }
 
 static void enqueue(const Kernel *kernel, const Call *call) {
@@ -94,6 +85,7 @@ static void enqueue(const Kernel *kernel, const Call *call) {
                           .threads = SIDE * SIDE,
                           .shared_bytes = plan->shared_bytes};
     gpu_launch(kernel, call, plan->attend, grid, NULL, 0);
+    hidden_keys_launch(kernel, call, plan->revisit);
 }
 
 static void describe(const Config *config, Text *text) {

@@ -14,7 +14,7 @@ static const int computer_registers[MOST_GROUPS + 1] = {0, 248, 232, 160, 112};
 typedef struct {
     Attention attention;
     CoreOperands operands;
-    GpuFunction *attend;
+    GpuFunction *attend, *revisit;
     Dim jobs;
     int resident_blocks;
 } Plan;
@@ -131,7 +131,10 @@ static void load(Kernel *kernel, Bytes built) {
     make_plan(gpu_target(kernel->device), kernel->group, plan);
     const int shared = shared_bytes(&plan->operands, &kernel->config);
     plan->jobs = jobs_of(&plan->attention, &kernel->config);
-    plan->attend = gpu_function(gpu_load(kernel, built), "attend", shared);
+    GpuModule *module = gpu_load(kernel, built);
+    plan->attend = gpu_function(module, "attend", shared);
+    plan->revisit = hidden_keys_function(&plan->attention, module);
+    kernel->workspace = hidden_keys_workspace(&plan->attention);
     plan->resident_blocks =
         gpu_resident_blocks(plan->attend, WARPGROUP * (kernel->config.parameters[GROUPS] + 1), shared, 1);
 }
@@ -167,6 +170,7 @@ static void enqueue(const Kernel *kernel, const Call *call) {
                           .threads = WARPGROUP * (parameters[GROUPS] + 1),
                           .shared_bytes = shared_bytes(&plan->operands, &kernel->config)};
     gpu_launch(kernel, call, plan->attend, grid, (void *[]){&queries, &keys, &values}, 3);
+    hidden_keys_launch(kernel, call, plan->revisit);
 }
 
 static void describe(const Config *config, Text *text) {

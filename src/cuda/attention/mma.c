@@ -12,7 +12,7 @@ typedef struct {
     int tile_rows, tile_keys, threads, shared_bytes;
     int partial_bytes, merging_threads;
     Dim blocks;
-    GpuFunction *attend, *merge_splits;
+    GpuFunction *attend, *merge_splits, *revisit;
 } Plan;
 
 static int64_t most_split_blocks(const GpuTarget *gpu) {
@@ -148,10 +148,12 @@ static void load(Kernel *kernel, Bytes built) {
     *plan = plan_of(&attention, &kernel->config);
     GpuModule *module = gpu_load(kernel, built);
     plan->attend = gpu_function(module, "attend", plan->shared_bytes);
+    plan->revisit = hidden_keys_function(&attention, module);
+    kernel->workspace = hidden_keys_workspace(&attention);
     if (kernel->config.parameters[SPLITS] > 1) {
         const int64_t partials = most_split_blocks(gpu_target(kernel->device)) * kernel->config.parameters[KEY_WARPS];
         plan->merge_splits = gpu_function(module, "merge_splits", 0);
-        kernel->workspace = dim_of(partials * plan->partial_bytes);
+        kernel->workspace = dim_plus(kernel->workspace, partials * plan->partial_bytes);
     }
 }
 
@@ -164,6 +166,7 @@ static void enqueue(const Kernel *kernel, const Call *call) {
     if (splits > 1)
         gpu_launch(kernel, call, plan->merge_splits, (GpuGrid){.blocks = {blocks}, .threads = plan->merging_threads},
                    NULL, 0);
+    hidden_keys_launch(kernel, call, plan->revisit);
 }
 
 static void describe(const Config *config, Text *text) {

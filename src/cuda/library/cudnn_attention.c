@@ -117,7 +117,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     const Node *node = group->anchor;
     const DType dtype = node->in[SLOT_Q]->dtype;
     if ((dtype != KILN_FLOAT16 && dtype != KILN_BFLOAT16) || node->attrs.attention.causal || attention_is_tiny(node) ||
-        node->attrs.attention.scale <= 0 || node->n_in > OPERANDS)
+        attention_whole_scale(node) <= 0 || node->n_in > OPERANDS || node->attrs.attention.zero_empty_rows)
         return;
     for (int slot = 0; slot < OPERANDS; slot++) {
         const Operand operand = operand_of_anchor(group, slot);
@@ -148,7 +148,7 @@ static void load(Kernel *kernel, Bytes built) {
 
 static void enqueue(const Kernel *kernel, const Call *call) {
     const State *state = kernel->state;
-    _Alignas(BUFFER_ALIGNMENT) float scale = kernel->group->anchor->attrs.attention.scale;
+    _Alignas(BUFFER_ALIGNMENT) float scale = attention_whole_scale(kernel->group->anchor);
     void *addresses[MAX_CUDNN_TENSORS] = {
         [SLOT_RESULT] = operand_address(&state->cudnn.loaded.epilogue.result, call), [SLOT_SCALE] = &scale};
     for (int slot = 0; slot < OPERANDS; slot++)

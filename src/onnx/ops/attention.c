@@ -63,6 +63,14 @@ static Node *score_bias(const Call *c, const Node *q, Dim keys, bool causal) {
     return bias;
 }
 
+// Whether each key lies past its sequence's end, or NULL. That part of a cache may hold anything.
+static Node *unused_keys(const Call *c, Dim keys) {
+    if (!call_optional(c, KEY_COUNTS))
+        return NULL;
+    return emit_at_most(c->g, emit_align(c->g, call_indices(c, KEY_COUNTS), BATCH, RANK),
+                        emit_positions(c->g, keys, WIDTH, RANK));
+}
+
 // For what the core operator lacks: a soft cap, the scores as an output, doubles, or a scale that is not known.
 static Node *spell_out_attention(const Call *c, Node *q, Node *k, Node *v, Node *bias, Node *scale) {
     Graph *g = c->g;
@@ -76,7 +84,8 @@ static Node *spell_out_attention(const Call *c, Node *q, Node *k, Node *v, Node 
     if (cap > 0)
         stages[SHOW_CAPPED] =
             emit_times(g, build_unary(g, MAP_TANH, build_binary_with(g, MAP_DIV, stages[SHOW_PRODUCT], cap)), cap);
-    Node *scores = stages[SHOW_BIASED] = build_add(g, stages[SHOW_CAPPED], bias);
+    Node *scores = build_add(g, stages[SHOW_CAPPED], bias), *unused = unused_keys(c, size_of(k, LENGTH));
+    scores = stages[SHOW_BIASED] = unused ? mask_out(g, scores, emit_not(g, unused)) : scores;
     Node *is_empty = build_binary_with(g, MAP_EQUAL, build_reduce(g, scores, COMBINE_MAX, axis_bit(WIDTH)), -INFINITY);
     stages[SHOW_WEIGHTS] = emit_where(g, emit_not(g, is_empty), build_softmax(g, scores, axis_bit(WIDTH)), 0);
     int64_t shown = attr_int(c, "qk_matmul_output_mode", SHOW_PRODUCT);
@@ -104,7 +113,17 @@ static Node *lower_attention(const Call *c) {
     Node *bias = score_bias(c, q, size_of(k, LENGTH), causal && !core_is_causal);
     if (!is_core)
         return join_heads(c, call_narrow(c, spell_out_attention(c, q, k, v, bias, scale)));
-    Attrs attrs = {.attention = {(float)known_scale.f, core_is_causal, past_length(c), !constant_is(bias, 0)}};
+    const float factor = (float)known_scale.f;
+    const bool scales_first = factor > 0 && factor < 1; // as the operator is defined, which keeps the product in range
+    Attrs attrs = {.attention = {.query_scale = scales_first ? factor : 1,
+                                 .scale = scales_first ? 1 : factor,
+                                 .causal = core_is_causal,
+                                 .adds_fill = core_is_causal,
+                                 .causal_offset = past_length(c),
+                                 .fill = core_is_causal ? -INFINITY : 0,
+                                 .zero_empty_rows = !constant_is(bias, 0)}};
+    Node *unused = unused_keys(c, size_of(k, LENGTH));
+    bias = unused ? build_selecting_bias(g, bias, unused) : bias;
     return join_heads(c, build_attention(g, q, k, build_cast(g, v, q->dtype), bias, attrs));
 }
 

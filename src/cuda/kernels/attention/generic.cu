@@ -4,7 +4,7 @@
 // each column. Keys come 64 at a time, and the depth RUN at a time.
 #include "prelude.cuh"
 
-#include "attention/sizes.cuh"
+#include "attention/hidden_keys.cuh"
 
 constexpr int SIDE = 16, THREADS = SIDE * SIDE, THREAD_KEYS = 4, TILE_KEYS = SIDE * THREAD_KEYS;
 constexpr int TILE_QUERIES = SIDE * ROWS, TILE_COLUMNS = SIDE * COLUMNS, WIDTH = 16 / sizeof(Value);
@@ -55,6 +55,7 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
                 fill<RUN>(shared.queries, [&](int row, int column, Value &value) {
                     if (first_query + row < QUERIES && depth + column < DEPTH)
                         read_query(args, batch, head, first_query + row, depth + column, value);
+                    value *= QUERY_SCALE;
                 });
             }
             fill<RUN>(shared.keys, [&](int row, int column, Value &value) {
@@ -86,12 +87,13 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
             UNROLL for (int j = 0; j < THREAD_KEYS; j++) {
                 const Index key = first_key + j * SIDE + x;
                 const bool seen = key < keys_seen(args, query);
-                Value bias = 0;
+                Bias bias = 0;
 #if HAS_BIAS
                 if (seen)
                     read_bias(args, batch, head, query, key, bias);
 #endif
-                scores[i][j] = seen ? scores[i][j] * SCALE + bias : minus_infinity();
+                check_score(args, batch, head, scores[i][j]);
+                scores[i][j] = seen ? biased(scores[i][j], (Value)SCORE_SCALE, bias) : minus_infinity();
                 top = scores[i][j] > top ? scores[i][j] : top;
             }
             UNROLL for (int mask = SIDE / 2; mask > 0; mask /= 2) {
@@ -126,11 +128,19 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
         UNROLL for (int mask = SIDE / 2; mask > 0; mask /= 2) totals[i] += __shfl_xor_sync(~0u, totals[i], mask);
         const Index query = first_query + i * SIDE + y;
         const Value factor = gives_zeros(args, totals[i]) ? 0 : 1 / totals[i];
+        if (query < QUERIES)
+            check_largest_score(args, batch, head, largest[i]);
         UNROLL for (int j = 0; j < COLUMNS; j++) {
             const Index column = first_column + j / WIDTH * WIDTH * SIDE + x * WIDTH + j % WIDTH;
-            const Value result[] = {results[i][j] * factor};
-            if (query < QUERIES && column < VALUE_DEPTH)
-                finish(args, batch, head, query, column, result);
+            if (query >= QUERIES || column >= VALUE_DEPTH)
+                continue;
+            Value result[] = {results[i][j] * factor};
+            check_result(args, batch, head, query, result[0]);
+#if ZERO_NAN_ROWS
+            if (factor != factor)
+                result[0] = result_without_weights(args, batch, head, column);
+#endif
+            finish(args, batch, head, query, column, result);
         }
     }
 }

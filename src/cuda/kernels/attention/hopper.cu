@@ -37,7 +37,7 @@ struct Shared {
     Operand queries[QUERY_STAGES][DEPTH_PANELS][TILE_QUERIES][PANEL];
     Operand keys[STAGES][DEPTH_PANELS][TILE_KEYS][PANEL];
     Operand values[STAGES][VALUE_PANELS][TILE_KEYS][PANEL];
-    Vector<float, 2> biases[STAGES][TILE_KEYS / 2]; // they come and go with the keys
+    Vector<Bias, 2> biases[STAGES][TILE_KEYS / 2]; // they come and go with the keys
     Barriers<QUERY_STAGES> query_barriers;
     Barriers<STAGES> key_barriers, value_barriers;
     u64 turns[GROUPS];
@@ -122,10 +122,15 @@ DEVICE void load_operands(const Args &args, Shared &shared, const TensorMap &que
 }
 
 #if HAS_BIAS
-// As an exponent of 2. A mask so low that scaling would overflow is as good unscaled.
+// As an exponent of 2. Where scaling would overflow, it is enough to keep the order.
 DEVICE float binary_bias(const Args &args, Index key, float bias) {
-    constexpr float LOWEST_SCALED = -2e38f;
-    return key >= KEYS ? minus_infinity() : bias < LOWEST_SCALED ? bias : bias * LOG2_E;
+    constexpr float LARGEST_SCALED = 1e38f;
+    const float scaled = fabsf(bias) > LARGEST_SCALED ? bias / 2 + copysignf(LARGEST_SCALED, bias) : bias * LOG2_E;
+    return key >= KEYS ? minus_infinity() : scaled;
+}
+
+DEVICE int binary_bias(const Args &args, Index key, int bias) {
+    return __float_as_int(binary_bias(args, key, __int_as_float(bias & ~1))) & ~1 | (bias & 1 || key >= KEYS);
 }
 
 DEVICE void stage_biases(const Args &args, Shared &shared) {
@@ -133,7 +138,7 @@ DEVICE void stage_biases(const Args &args, Shared &shared) {
     Ring<STAGES> keys = {shared.key_barriers};
     for_each_job(args, [&](const Job &job) {
         for (int tile = 0; tile < job.key_tiles; tile++, keys.advance()) {
-            float biases[LOADS][2] = {};
+            Bias biases[LOADS][2] = {};
             UNROLL for (int i = 0; i < LOADS; i++) {
                 const Index pair = tile * (TILE_KEYS / 2) + 32 * i + threadIdx.x % 32;
                 if (2 * pair < KEYS)
@@ -212,18 +217,19 @@ struct Computer {
     DEVICE void weigh(RowSoftmax &softmax, const Row (&rows)[2], int first_query, int tile,
                       float (&scores)[TILE_KEYS / 2]) {
 #if HAS_BIAS && !BIAS_IS_BY_KEY
-        float biases[TILE_KEYS / 2];
+        Bias biases[TILE_KEYS / 2];
         load_biases(args, rows, tile * TILE_KEYS, biases);
 #endif
         wgmma_wait<PENDING>();
         pin_registers(scores);
+        check_scores(args, rows, first_query, tile * TILE_KEYS, scores);
 #if HAS_BIAS && BIAS_IS_BY_KEY
         UNROLL for (int i = 0; i < TILE_KEYS / 2; i += 4) {
-            const Vector<float, 2> pair = shared.biases[keys.slot][i + threadIdx.x % 4];
-            UNROLL for (int j = 0; j < 4; j++) scores[i + j] = scores[i + j] * (SCALE * LOG2_E) + pair.at[j % 2];
+            const Vector<Bias, 2> pair = shared.biases[keys.slot][i + threadIdx.x % 4];
+            UNROLL for (int j = 0; j < 4; j++) scores[i + j] = biased(scores[i + j], SCALE * LOG2_E, pair.at[j % 2]);
         }
 #elif HAS_BIAS
-        UNROLL for (int i = 0; i < TILE_KEYS / 2; i++) scores[i] = scores[i] * SCALE + biases[i];
+        UNROLL for (int i = 0; i < TILE_KEYS / 2; i++) scores[i] = biased(scores[i], SCALE, biases[i]);
 #endif
         keys.release();
         if (IS_CAUSAL || !STAGES_BIAS)
@@ -289,7 +295,8 @@ struct Computer {
         }
 
         softmax.total_rows();
-        const float factors[] = {final_factor(args, softmax.totals[0]), final_factor(args, softmax.totals[1])};
+        float factors[2];
+        softmax.find_factors(args, rows, factors);
         UNROLL for (int column = 0; column < COLUMNS; column += 16)
             finish_columns(args, rows, column, &results[column / 2], factors);
     }

@@ -104,7 +104,7 @@ DEVICE void merge_and_finish(const Args &args, const Row (&rows)[2], const Parti
             shares[i][half] = RowSoftmax::weight_of(partials[i].softmax[lane].at[half], RowSoftmax::base_of(top));
             total += shares[i][half] * partials[i].softmax[lane].at[2 + half];
         }
-        factors[half] = final_factor(args, total);
+        factors[half] = RowSoftmax::final_factor(args, rows[half], top, total);
     }
     for (u32 step = warp; step < COLUMN_STEPS; step += WARPS) {
         float sums[8] = {};
@@ -119,8 +119,9 @@ DEVICE void merge_and_finish(const Args &args, const Row (&rows)[2], const Parti
 #if SPLITS > 1
 static_assert(TILE_ROWS == 16, "blocks that share keys have one tile of rows");
 
+// They follow any marks.
 DEVICE Partial *partials_in_workspace(const Args &args) {
-    return (Partial *)args.workspace + blockIdx.x * SPLITS * KEY_WARPS;
+    return (Partial *)marks_of(args, IS_CAUSAL ? BATCH : 0, 0) + blockIdx.x * SPLITS * KEY_WARPS;
 }
 
 KERNEL(32 * COLUMN_STEPS) merge_splits(GRID_CONSTANT Args args) {
@@ -156,7 +157,7 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
         commit_copies();
     };
 #if HAS_BIAS
-    float biases[BIAS_IS_BY_KEY ? 1 : ROW_TILES][WARP_KEYS / 2];
+    Bias biases[BIAS_IS_BY_KEY ? 1 : ROW_TILES][WARP_KEYS / 2];
 #endif
     const auto fetch_biases = [&](Index tile_key) {
 #if HAS_BIAS
@@ -218,9 +219,10 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
 
         u32 weights[ROW_TILES][WARP_KEYS / STEP][4];
         UNROLL for (int i = 0; i < ROW_TILES; i++) {
+            check_scores(args, rows[i], tile.row(warp_row).query, first_key, scores[i]);
 #if HAS_BIAS
             UNROLL for (int j = 0; j < WARP_KEYS / 2; j++) scores[i][j] =
-                scores[i][j] * SCALE + biases[BIAS_IS_BY_KEY ? 0 : i][j];
+                biased(scores[i][j], SCALE, biases[BIAS_IS_BY_KEY ? 0 : i][j]);
 #endif
             hide_unseen(args, rows[i], tile.row(warp_row).query, first_key, scores[i]);
             softmaxes[i].find_largest(scores[i]);
@@ -253,8 +255,8 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
 #endif
     if constexpr (KEY_WARPS == 1) {
         UNROLL for (int i = 0; i < ROW_TILES; i++) {
-            const float factors[] = {final_factor(args, softmaxes[i].totals[0]),
-                                     final_factor(args, softmaxes[i].totals[1])};
+            float factors[2];
+            softmaxes[i].find_factors(args, rows[i], factors);
             UNROLL for (int step = 0; step < COLUMN_STEPS; step++)
                 finish_columns(args, rows[i], 16 * step, &results[i][8 * step], factors);
         }

@@ -8,6 +8,25 @@ DEVICE Index keys_seen(const Args &args, Index query) {
     return IS_CAUSAL ? max((Index)0, min(query + CAUSAL_OFFSET + 1, (Index)KEYS)) : KEYS;
 }
 
+// A score with its bias. One of int32 is the bits of a float, the lowest of which makes it replace the score.
+template <typename T> DEVICE T biased(T score, T scale, T bias) { return score * scale + bias; }
+DEVICE float biased(float score, float scale, int bias) {
+    const float value = __int_as_float(bias & ~1);
+    return bias & 1 ? value : score * scale + value;
+}
+
+#if ZERO_NAN_ROWS
+// The result for a row whose weights have all been made 0, which still leaves a NaN where a value is not finite.
+DEVICE Value result_without_weights(const Args &args, Index batch, Index head, Index column) {
+    Value sum = 0, value;
+    _Pragma("unroll 1") for (Index key = 0; key < KEYS; key++) {
+        read_value(args, batch, head / (HEADS / KEY_HEADS), key, column, value);
+        sum += 0 * value;
+    }
+    return sum;
+}
+#endif
+
 // Whether a row whose weights add up to `total` gives zeros, and not the NaN of 0 / 0.
 template <typename T> DEVICE bool gives_zeros(const Args &args, T total) {
     return total == 0 && (ZERO_EMPTY_ROWS || KEYS == 0);

@@ -4,7 +4,7 @@
 // in the row 8 below.
 #pragma once
 
-#include "attention/sizes.cuh"
+#include "attention/hidden_keys.cuh"
 #include "ptx/mma.cuh"
 
 constexpr float LOG2_E = 1.44269504f;
@@ -26,7 +26,7 @@ DEVICE u32 first_own_column() { return threadIdx.x % 4 * 2; }
 
 #if HAS_BIAS
 template <int COUNT>
-DEVICE void load_biases(const Args &args, const Row (&rows)[2], Index first_key, float (&biases)[COUNT]) {
+DEVICE void load_biases(const Args &args, const Row (&rows)[2], Index first_key, Bias (&biases)[COUNT]) {
     UNROLL for (int i = 0; i < COUNT; i += 2) {
         const Index pair = first_key / 2 + threadIdx.x % 4 + i / 4 * 4;
         const Row &row = rows[i / 2 % 2];
@@ -38,6 +38,17 @@ DEVICE void load_biases(const Args &args, const Row (&rows)[2], Index first_key,
     }
 }
 #endif
+
+// Looks at the products in the tiles along the diagonal, where every key that is hidden from some query turns up.
+template <int COUNT>
+DEVICE void check_scores(const Args &args, const Row (&rows)[2], Index first_query, Index first_key,
+                         const float (&scores)[COUNT]) {
+    if (!ADDS_FILL || first_key + 2 * COUNT < keys_seen(args, first_query))
+        return;
+    float sizes[2] = {};
+    UNROLL for (int i = 0; i < COUNT; i++) sizes[i / 2 % 2] += fabsf(scores[i]);
+    UNROLL for (int half = 0; half < 2; half++) check_score(args, rows[half].batch, rows[half].head, sizes[half]);
+}
 
 // Gives no weight to the keys that a row does not see. `first_query` is the warp's, or an earlier one.
 template <int COUNT>
@@ -60,6 +71,7 @@ template <Scores KIND> struct Softmax {
     float largest[2] = {minus_infinity(), minus_infinity()};
     float totals[2] = {}; // of this thread's weights, until total_rows()
     float fading[2];      // what the last scores did to the weights before them
+    float shifts[2];      // of raw scores, once they are scaled
 
     // What scores are measured from. While all are minus infinity, any finite number gives them no weight.
     static DEVICE float base_of(float top) { return top == minus_infinity() ? 0 : top; }
@@ -67,7 +79,7 @@ template <Scores KIND> struct Softmax {
     static DEVICE float weight_of(float score, float base) { return approximate_exp2((score - base) * TO_BINARY); }
 
     // Takes in the largest of some new scores.
-    template <int COUNT> DEVICE void find_largest(const float (&scores)[COUNT]) {
+    template <int COUNT> DEVICE void find_largest(float (&scores)[COUNT]) {
         UNROLL for (int half = 0; half < 2; half++) {
             float tops[2] = {largest[half], scores[2 * half + 1]};
             UNROLL for (int i = 2 * half; i < COUNT; i += 4) {
@@ -80,13 +92,19 @@ template <Scores KIND> struct Softmax {
             fading[half] = weight_of(largest[half], base_of(top));
             largest[half] = top;
             totals[half] *= fading[half];
+            shifts[half] = -base_of(top) * TO_BINARY;
+        }
+        // A huge shift's rounding error would make the weights overflow or vanish, so such scores are shifted unscaled.
+        if (KIND == RAW_SCORES && fmaxf(fabsf(shifts[0]), fabsf(shifts[1])) > 0x1p20f) {
+            UNROLL for (int i = 0; i < COUNT; i++) scores[i] -= base_of(largest[i / 2 % 2]);
+            shifts[0] = shifts[1] = 0;
         }
     }
 
     // Turns the scores that find_largest() has just seen into weights.
     template <int COUNT> DEVICE void weigh(float (&scores)[COUNT]) {
         UNROLL for (int half = 0; half < 2; half++) {
-            const float base = base_of(largest[half]), shift = -base * TO_BINARY;
+            const float base = base_of(largest[half]), shift = shifts[half];
             UNROLL for (int i = 0; i < COUNT / 2; i++) {
                 float &score = scores[i / 2 * 4 + 2 * half + i % 2];
                 score = KIND == RAW_SCORES ? approximate_exp2(score * TO_BINARY + shift) : weight_of(score, base);
@@ -97,6 +115,18 @@ template <Scores KIND> struct Softmax {
 
     template <int COUNT> DEVICE void fade(float (&results)[COUNT]) const {
         UNROLL for (int i = 0; i < COUNT; i++) results[i] *= fading[i / 2 % 2];
+    }
+
+    // What a row's sums are multiplied by in the end. `largest` is its largest score.
+    static DEVICE float final_factor(const Args &args, const Row &row, float largest, float total) {
+        if (row.exists)
+            check_largest_score(args, row.batch, row.head, largest * (TO_BINARY / LOG2_E));
+        return gives_zeros(args, total) ? 0 : approximate_reciprocal(total);
+    }
+
+    DEVICE void find_factors(const Args &args, const Row (&rows)[2], float (&factors)[2]) const {
+        UNROLL for (int half = 0; half < 2; half++) factors[half] =
+            final_factor(args, rows[half], largest[half], totals[half]);
     }
 
     DEVICE void total_rows() {
@@ -123,10 +153,6 @@ DEVICE void round_weights(const float (&weights)[COUNT], u32 (&operands)[2 * COU
     }
 }
 
-DEVICE float final_factor(const Args &args, float total) {
-    return gives_zeros(args, total) ? 0 : approximate_reciprocal(total);
-}
-
 // Runs the epilogue on 16 columns. Neighbouring lanes first trade sums for four in a row each, so that stores of
 // 16-bit results fill whole sectors.
 DEVICE void finish_columns(const Args &args, const Row (&rows)[2], int first_column, const float *sums,
@@ -142,7 +168,17 @@ DEVICE void finish_columns(const Args &args, const Row (&rows)[2], int first_col
             results[2 + i] = is_odd ? right : traded;
         }
         const Row &row = rows[half];
-        if (row.exists && (VALUE_DEPTH % 16 == 0 || column < VALUE_DEPTH))
-            finish(args, row.batch, row.head, row.query, column / 4, results);
+        if (!row.exists || (VALUE_DEPTH % 16 != 0 && column >= VALUE_DEPTH))
+            continue;
+        check_result(args, row.batch, row.head, row.query, results[0] + results[1] + (results[2] + results[3]));
+#if ZERO_NAN_ROWS
+        if (factors[half] != factors[half]) {
+            _Pragma("unroll 1") for (int i = 0; i < 4; i++) {
+                UNROLL for (int j = 0; j < 3; j++) results[j] = results[j + 1];
+                results[3] = result_without_weights(args, row.batch, row.head, column + i);
+            }
+        }
+#endif
+        finish(args, row.batch, row.head, row.query, column / 4, results);
     }
 }
