@@ -60,7 +60,7 @@ class RandomGraph:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.values = np.random.default_rng(seed)
-        self.nodes, self.constants, self.inputs = [], {}, {}
+        self.nodes, self.constants, self.inputs, self.shown = [], {}, {}, []
         self.feeds = [{} for _ in range(RUNS)]
         sizes = [fixed(size) for size in STATIC_SIZES] + list(SYMBOLS.values()) * self.random.choice((0, 3))
         while max(product(shape := self.random.choices(sizes, k=self.random.randint(1, 5)))) > MOST_ELEMENTS // 8:
@@ -70,7 +70,7 @@ class RandomGraph:
         steps += [self.step_transpose, self.step_binary] * 3 + [self.step_join_axes, self.step_split_axis]
         for _ in range(self.random.randint(4, 24)):
             self.try_step(self.random.choice(steps))
-        outputs = [self.tensors[-1], *self.random.choices(self.tensors, k=self.random.randint(0, 2))]
+        outputs = [self.tensors[-1], *self.random.choices(self.tensors, k=self.random.randint(0, 2)), *self.shown]
         names = [self.add("Identity", [output], output.shape).name for output in outputs]
         self.model = make_model(self.nodes, self.inputs, names, self.constants)
 
@@ -343,3 +343,47 @@ class RandomGraph:
         )()
         mixed = self.add("MatMul", [self.add("Softmax", [scores]), v], v.shape)
         return self.reshape(self.transpose(mixed, [0, 2, 1, 3]), [[0], [1], [2, 3]])
+
+
+class ExtremeGraph(RandomGraph):
+    """Some of its inputs and constants are huge, tiny, zero, infinite or NaN: a few elements, or all of them."""
+
+    OUTLIERS = (np.inf, -np.inf, np.nan, 0.0, 3e38, -3e38, 1e30, -1e20, 1.5 * 2**23, -9999.0, 1e-20, -1e-30, 1e-40)
+    FACTORS = (1e30, 1e18, 2.0**60, 1e8, 1e-8, 2.0**-60, 1e-18, 1e-30)
+
+    def weights(self, *shape, scale=1.0, odds=0.15):
+        values = super().weights(*shape, scale=scale)
+        if self.random.random() < odds:
+            values *= np.float32(self.random.choice(self.FACTORS))
+        while self.random.random() < odds:
+            values.flat[self.random.randrange(values.size)] = self.random.choice(self.OUTLIERS)
+        return values
+
+    def input(self, shape, dtype=np.float32):
+        x = super().input(shape, dtype)
+        for feeds in self.feeds[1:] if dtype is not bool else ():
+            feeds[x.name] = self.weights(*feeds[x.name].shape, odds=0.6 if len(self.inputs) == 1 else 0.2)
+        return x
+
+    def step_scale(self, x):
+        factor = self.random.choice((0.5, -1.5, *self.OUTLIERS, *self.FACTORS))
+        return self.add(self.random.choice(("Mul", "Div", "Add", "Sub")), [x, float(factor)], x.shape)
+
+    def step_affine(self, x):
+        """Scales and shifts for each column of a product. It is an output too, since later steps may hide a fault."""
+        y = super().step_dense(x)
+        for _ in range(self.random.randint(1, 3)):
+            constant = self.weights(self.random.choice((1, y.shape[-1][0])), odds=0.6)
+            y = self.add(self.random.choice(("Mul", "Div", "Add", "Sub")), [y, constant], y.shape)
+        self.shown.append(y)
+        return y
+
+    def step_dense(self, x):
+        return self.step_affine(x)
+
+    def step_steep(self, x):
+        if self.random.random() < 0.5:
+            return self.add("Exp", [x], x.shape)
+        return self.add(
+            "Div", [x, self.add("Sqrt", [self.add("Abs", [self.operand(self.broadcast_shape(x))])])], x.shape
+        )

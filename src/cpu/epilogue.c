@@ -92,10 +92,15 @@ static bool absorb(const Peeler *peeler, Epilogue *epilogue, MapOp map, const St
     if (map != MAP_ADD || epilogue->low > -INFINITY || epilogue->high < INFINITY ||
         !as_linear(peeler, other, STEP_LOAD, &linear))
         return false;
-    Linear *place = epilogue->bias.port == NO_PORT && dim_is(linear.stride, 0) ? &epilogue->bias : &epilogue->addend;
-    if (place->port != NO_PORT)
-        return false;
-    *place = linear;
+    // Sums that start from a large bias are rounded to its size at every step, so a bias is added last if it can be. It
+    // gives way to a residual, but not to another constant, which may be there to take it away again.
+    if (epilogue->addend.port != NO_PORT) {
+        if (epilogue->bias.port != NO_PORT || !dim_is(epilogue->addend.stride, 0) ||
+            peeler->formula->group->ports[linear.port].is_constant)
+            return false;
+        epilogue->bias = epilogue->addend;
+    }
+    epilogue->addend = linear;
     return true;
 }
 

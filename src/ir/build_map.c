@@ -1,6 +1,8 @@
 // The builders of maps. A map is computed at the smallest shape that its operands need, and broadcast afterwards.
 #include "ir/fold.h"
 
+#include <math.h>
+
 enum { MAX_OPERANDS = 3, FLOAT32_EXACT_BITS = 24, FLOAT64_EXACT_BITS = 53 };
 
 // Whether every value of `from` is also one of `to`.
@@ -25,6 +27,12 @@ static Node *simplify_cast(Graph *g, DType dtype, Node *x) {
     return NULL;
 }
 
+// What a root must be taken of to agree with a power, which ignores the sign of a zero or an infinity.
+static Node *radicand(Graph *g, Node *x) {
+    Node *is_lowest = build_binary_with(g, MAP_EQUAL, x, -INFINITY);
+    return build_add(g, build_select(g, is_lowest, build_float(g, x->dtype, INFINITY), x), build_float(g, x->dtype, 0));
+}
+
 static Node *simplify_power(Graph *g, DType dtype, Node *x, const Node *exponent) {
     if (constant_is(exponent, 1))
         return x;
@@ -33,9 +41,16 @@ static Node *simplify_power(Graph *g, DType dtype, Node *x, const Node *exponent
     if (constant_is(exponent, 3))
         return build_map(g, MAP_MUL, dtype,
                          (Node *[]){build_map(g, MAP_MUL, dtype_compute(dtype), (Node *[]){x, x}), x});
-    if (constant_is(exponent, 0.5))
-        return build_map(g, MAP_SQRT, dtype, &x);
-    return constant_is(exponent, -0.5) ? build_map(g, MAP_RSQRT, dtype, &x) : NULL;
+    if (constant_is(exponent, 0.5) || constant_is(exponent, -0.5))
+        return build_map(g, constant_is(exponent, 0.5) ? MAP_SQRT : MAP_RSQRT, dtype, (Node *[]){radicand(g, x)});
+    return NULL;
+}
+
+// Adding -0 changes nothing, and nor does subtracting +0. The other zero turns -0 into +0.
+static bool is_neutral_zero(const Node *node, MapOp map) {
+    Scalar value;
+    return constant_is(node, 0) && constant_uniform(node, &value) &&
+           (!dtype_is_float(node->dtype) || (signbit(value.f) != 0) == (map == MAP_ADD));
 }
 
 static Node *other_than(Node *const *in, double value) {
@@ -61,9 +76,9 @@ static Node *simplify_map(Graph *g, MapOp map, DType dtype, Node *const *in) {
     case MAP_FLOOR:
     case MAP_CEIL:
     case MAP_ROUND: return dtype_is_float(dtype) ? NULL : in[0];
-    case MAP_ADD: return other_than(in, 0);
+    case MAP_ADD: return is_neutral_zero(in[1], map) ? in[0] : is_neutral_zero(in[0], map) ? in[1] : NULL;
     case MAP_MUL: return other_than(in, 1);
-    case MAP_SUB: return constant_is(in[1], 0) ? in[0] : NULL;
+    case MAP_SUB: return is_neutral_zero(in[1], map) ? in[0] : NULL;
     case MAP_DIV:
         if (constant_is(in[0], 1) && node_is_map(in[1], MAP_SQRT))
             return build_map(g, MAP_RSQRT, dtype, in[1]->in);
@@ -148,6 +163,8 @@ Node *build_binary(Graph *g, MapOp map, Node *a, Node *b) {
 }
 
 Node *build_binary_with(Graph *g, MapOp map, Node *x, double value) {
+    if (map == MAP_ADD && value == 0)
+        return x;
     return build_binary(g, map, x, build_float(g, dtype_compute(x->dtype), value));
 }
 

@@ -58,12 +58,37 @@ static bool map_dims(MapOp map, DType dtype, const Dim *x, Dim *result) {
     }
 }
 
-// Whether the type holds the value without wrapping. Sizes are taken to fit in an int32 where a model keeps them so.
-static bool fits(DType dtype, Dim value) {
-    if (dtype == KILN_INT64 || (!dim_is_constant(value) && (dtype == KILN_INT32 || dtype == KILN_BOOL)))
+// Whether the value is made as counts of elements are, and not as a hash is: from small multiples of low powers.
+static bool is_like_a_size(Dim value, int64_t most_coefficient, int most_power) {
+    for (int i = 0; value.poly && i < value.poly->n_terms; i++) {
+        const Term *term = &value.poly->terms[i];
+        if (term->coefficient < -most_coefficient || term->coefficient > most_coefficient)
+            return false;
+        for (int j = most_power; j < term->n_factors; j++)
+            if (dim_same((Dim){0, term->factors[j]->alone}, (Dim){0, term->factors[j - most_power]->alone}))
+                return false;
+    }
+    return true;
+}
+
+bool fits_without_wrapping(Graph *g, DType dtype, Dim value) {
+    enum { INT32_COEFFICIENT = 1 << 12, INT32_OFFSET = 1 << 24, INT64_POWER = 3 };
+    const int64_t lower = dim_lower_bound(value), upper = dim_upper_bound(value);
+    if (dtype == KILN_BOOL)
+        return !dim_is_constant(value) || value.constant == 0 || value.constant == 1;
+    if (dtype == KILN_INT64 || dtype == KILN_UINT64)
+        return (dtype == KILN_INT64 || lower >= 0) &&
+               ((lower > INT64_MIN && upper < INT64_MAX) || is_like_a_size(value, INT32_MAX / 2, INT64_POWER));
+    if (lower >= dtype_lowest(dtype).i && upper <= dtype_highest(dtype).i)
         return true;
-    return dim_lower_bound(value) >= dtype_lowest(dtype).i &&
-           (dtype == KILN_UINT64 || dim_upper_bound(value) <= dtype_highest(dtype).i);
+    if (dtype != KILN_INT32 || value.constant < -INT32_OFFSET || value.constant > INT32_OFFSET ||
+        !is_like_a_size(value, INT32_COEFFICIENT, 1))
+        return false;
+    // Some converters keep all sizes in int32. Those stay expressions, and each run checks that they did not wrap.
+    const Dim limit = dim_of(INT32_MAX), magnitude = lower >= -INT32_MAX ? value : dim_magnitude(value);
+    graph_require(g, dim_less_equal(magnitude, limit), "a size in int32 must be at most that type's largest value",
+                  magnitude, limit);
+    return true;
 }
 
 static void split_position(const Shape *shape, int64_t position, int64_t *coordinates) {
@@ -150,6 +175,14 @@ static bool element(const Node *node, const Dim *const *in, int64_t position, Di
     }
 }
 
+// The others only pick among values that fit.
+static bool may_wrap(const Node *node) {
+    if (node->op != OP_MAP)
+        return node->op == OP_REDUCE;
+    const MapOp map = node->attrs.map;
+    return map == MAP_CAST ? node->dtype != KILN_INT64 : map != MAP_SELECT && map != MAP_MIN && map != MAP_MAX;
+}
+
 static void fold_elements(Graph *g, const Node *node, const Dim **folded) {
     const Dim *in[MAX_SYMBOLIC_ELEMENTS];
     for (int i = 0; i < node->n_in; i++)
@@ -158,7 +191,7 @@ static void fold_elements(Graph *g, const Node *node, const Dim **folded) {
     int64_t count = shape_elements(&node->shape).constant;
     Dim *values = NEW_ARRAY(g->model->arena, Dim, count);
     for (int64_t i = 0; i < count; i++)
-        if (!element(node, in, i, &values[i]) || !fits(node->dtype, values[i]))
+        if (!element(node, in, i, &values[i]) || (may_wrap(node) && !fits_without_wrapping(g, node->dtype, values[i])))
             return;
     *folded = values;
 }

@@ -9,6 +9,8 @@ Node *fold_or_insert(Graph *g, Op op, DType dtype, const Shape *shape, Node *con
 Node *share_or_insert(Graph *g, const Node *wanted);
 // The elements of a small integer or bool node, worked out from those of its inputs; NULL if that cannot be done.
 const Dim *fold_symbolically(Graph *g, const Node *node);
+// Whether an integer or bool type holds the value. Where that can be left to each run, it adds a requirement.
+bool fits_without_wrapping(Graph *g, DType dtype, Dim value);
 // Of two sizes that each run must find equal, the one to go on with.
 Dim agree_on_size(Graph *g, Dim a, Dim b, const char *message);
 // Fails unless they are integers.

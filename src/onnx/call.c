@@ -107,11 +107,15 @@ void call_note_size(const Call *c, Dim size) {
         table_put(c->im->sizes, &(SizeKey){size, c->g}, sizeof(SizeKey), c->im);
 }
 
-Dim call_is_negative(const Call *c, Dim value) {
+bool call_is_noted_size(const Call *c, Dim value) {
     for (const Scope *scope = c->scope; scope; scope = scope_parent(scope))
         if (table_get(c->im->sizes, &(SizeKey){value, scope->g}, sizeof(SizeKey)))
-            return dim_of(0);
-    return dim_less(value, dim_of(0));
+            return true;
+    return false;
+}
+
+Dim call_is_negative(const Call *c, Dim value) {
+    return call_is_noted_size(c, value) ? dim_of(0) : dim_less(value, dim_of(0));
 }
 
 Shape call_shape(const Call *c, DimList sizes) {

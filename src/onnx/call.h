@@ -59,6 +59,7 @@ Dim call_value(const Call *c, int index, int64_t min, Dim fallback);
 Shape call_shape(const Call *c, DimList sizes);
 // A tensor has this size, so it is not negative wherever the tensor's graph runs, whatever its expression may suggest.
 void call_note_size(const Call *c, Dim size);
+bool call_is_noted_size(const Call *c, Dim value);
 // 1 where the value is negative, which a noted size never is.
 Dim call_is_negative(const Call *c, Dim value);
 // The value, which must be known while building. `what` is for the message.

@@ -1,12 +1,17 @@
 #include "onnx/ratio.h"
 
+#include "ir/fold.h"
+
 #include <math.h>
+#include <stdlib.h>
 
 enum {
     MAX_ELEMENTS = 64,
     MAX_VISITS = 128,        // for one element, so that the work stays linear in the size of the graph
     MAX_DENOMINATOR = 1024,  // of a float constant
     MAX_NUMERATOR = 1 << 24, // float32 holds every whole number up to this
+    MAX_MULTIPLE = 1 << 8,   // of a size in float32, less its powers of two, which take no digits
+    MAX_OFFSET = 1 << 16,
 };
 
 typedef struct {
@@ -61,6 +66,19 @@ static bool is_moderate(Dim a) {
     return a.constant >= -MAX_NUMERATOR && a.constant <= MAX_NUMERATOR;
 }
 
+// Whether float32 has the digits for it, at every size that the profile allows or else at all but huge ones.
+static bool is_exact_in_float32(Dim a) {
+    if (dim_lower_bound(a) >= -MAX_NUMERATOR && dim_upper_bound(a) <= MAX_NUMERATOR)
+        return true;
+    const int64_t divisor = dim_divisor(a), unit = divisor & -divisor;
+    for (int i = 0; a.poly && i < a.poly->n_terms; i++) {
+        const Term *term = &a.poly->terms[i];
+        if (llabs(term->coefficient / unit) > MAX_MULTIPLE)
+            return false;
+    }
+    return llabs(a.constant / unit) <= MAX_OFFSET;
+}
+
 static bool unary_ratio(const Node *node, Ratio a, Ratio *ratio) {
     switch (node->attrs.map) {
     case MAP_FLOOR: *ratio = whole(ratio_floor(a)); return true;
@@ -107,7 +125,12 @@ static bool map_ratio(Search *search, const Node *node, int64_t index, Ratio *ra
         if (!search_ratio(search, node->in[i], index, &in[i]) || !is_moderate(in[i].numerator) ||
             !is_moderate(in[i].denominator))
             return false;
-    return node->n_in == 1 ? unary_ratio(node, in[0], ratio) : binary_ratio(node, in[0], in[1], ratio);
+    if (!(node->n_in == 1 ? unary_ratio(node, in[0], ratio) : binary_ratio(node, in[0], in[1], ratio)))
+        return false;
+    // What wraps or rounds is left to the device.
+    if (!dtype_is_float(node->dtype))
+        return fits_without_wrapping(search->g, node->dtype, ratio->numerator);
+    return node->dtype == KILN_FLOAT64 || is_exact_in_float32(ratio->numerator);
 }
 
 // Only views of vectors are followed.
@@ -143,7 +166,7 @@ static bool search_ratio(Search *search, const Node *node, int64_t index, Ratio 
         return false;
     if (node->op == OP_DIMS) {
         *ratio = whole(node->attrs.values[index]);
-        return true;
+        return node->dtype != KILN_FLOAT32 || (is_moderate(ratio->numerator) && is_exact_in_float32(ratio->numerator));
     }
     if (node->is_constant)
         return constant_ratio(search->g, node, index, ratio);

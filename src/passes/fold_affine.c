@@ -1,11 +1,16 @@
-// Folds the per-channel scales and shifts after a product, such as a batch norm, into its weights and one bias.
-// The new weights are recipes, so nothing is computed until they are loaded.
+// Joins the per-channel scales and shifts after a product, such as a batch norm, into one of each, and folds the scale
+// into the weights. Each step is taken only if the constants show that it changes no more than rounding; what is left
+// runs in the product's epilogue. The new weights are recipes, so they are not computed until they are loaded.
+#include "ir/magnitude.h"
 #include "passes/pass.h"
 
-// base * scale + shift. The two are vectors in the compute type, or NULL.
-typedef struct {
-    Node *base, *scale, *shift;
-} Affine;
+#include <float.h>
+#include <math.h>
+
+// Moving a scale moves the point of overflow by as much.
+enum { MAX_GROWTH = 1 << 12 };
+
+// ---- Per-channel constants ----
 
 // The operand of `node` that a per-channel constant is applied to, or NULL.
 static Node *operand_of(Node *node, MapOp map, Node **constant) {
@@ -18,9 +23,63 @@ static Node *operand_of(Node *node, MapOp map, Node **constant) {
     return NULL;
 }
 
-static Node *wide_vector(Graph *g, Node *constant) {
-    return constant ? build_cast(g, build_channel_values(g, constant), dtype_compute(constant->dtype)) : NULL;
+// The same vector as plain data, since it is about to be read.
+static Node *stored(Graph *g, Node *vector) {
+    const Node *source = unbroadcast(vector);
+    return build_broadcast(g, build_constant(g, source->dtype, &source->shape, constant_data(g, source)),
+                           &vector->shape);
 }
+
+static Node *wide_vector(Graph *g, Node *constant) {
+    return constant ? stored(g, build_cast(g, build_channel_values(g, constant), dtype_compute(constant->dtype)))
+                    : NULL;
+}
+
+// How many values a stored vector has: 1 if all channels share one.
+static int64_t count_of(Node *vector) { return last_size(unbroadcast(vector)).constant; }
+
+static double value_at(Node *vector, int64_t channel) {
+    return scalar_load(vector->dtype, unbroadcast(vector)->attrs.data, channel % count_of(vector)).f;
+}
+
+typedef struct {
+    double least, most; // a NaN counts as infinite
+} Magnitudes;
+
+static Magnitudes magnitudes_of(Node *vector) {
+    Magnitudes found = {INFINITY, 0};
+    for (int64_t i = 0; i < count_of(vector); i++) {
+        const double magnitude = fmin(fabs(value_at(vector, i)), INFINITY);
+        found = (Magnitudes){fmin(found.least, magnitude), fmax(found.most, magnitude)};
+    }
+    return found;
+}
+
+static bool is_movable_factor(Node *vector, double most) {
+    const Magnitudes own = magnitudes_of(vector);
+    return own.least >= MIN_MOVABLE_FACTOR && own.most <= most;
+}
+
+// Whether (x + first) + second may become x + (first + second). Not if the second is lost in the first, as the epsilon
+// of (x - 1) + 1e-9 would be, nor if it undoes the first, which is then there for its rounding.
+static bool shifts_join(const Graph *g, Node *first, Node *second) {
+    const double least_share = 0x1p-18;
+    if (!is_movable_addend(g, first) || !is_movable_addend(g, second))
+        return false;
+    for (int64_t i = 0; i < max_i64(count_of(first), count_of(second)); i++) {
+        const double a = value_at(first, i), b = value_at(second, i);
+        if (b != 0 && fmin(fabs(b), fabs(a + b)) < least_share * fabs(a))
+            return false;
+    }
+    return true;
+}
+
+// ---- Joining scales and shifts ----
+
+// base * scale + shift. The two are stored vectors in the compute type, or NULL.
+typedef struct {
+    Node *base, *scale, *shift;
+} Affine;
 
 // Reads what this pass has already made of the nodes up to `node`.
 static bool read_affine(Graph *g, Node *node, Affine *affine) {
@@ -34,48 +93,105 @@ static bool read_affine(Graph *g, Node *node, Affine *affine) {
     return true;
 }
 
-static bool weights_take_scale(const Node *product) {
-    return node_is_product(product) && product->n_uses <= 1 && product->in[1]->is_constant &&
-           dtype_is_float(product->in[1]->dtype) && dtype_size(product->in[1]->dtype) > 1 &&
-           (product->op == OP_CONV || product->shape.rank == 2);
+static bool append_scale(Graph *g, Affine *affine, MapOp map, Node *factor) {
+    if (!is_movable_factor(factor, MAX_MOVABLE_FACTOR) ||
+        (affine->scale && !is_movable_factor(affine->scale, MAX_GROWTH)) ||
+        (affine->shift && !is_movable_addend(g, affine->shift)))
+        return false;
+    Node *scale = affine->scale ? affine->scale : build_float(g, factor->dtype, 1);
+    affine->scale = build_binary(g, map, scale, factor);
+    affine->shift = affine->shift ? build_binary(g, map, affine->shift, factor) : NULL;
+    return true;
 }
 
-static Node *build_affine(Graph *g, const Affine *affine, DType dtype) {
-    Node *y = affine->base;
-    if (affine->scale && weights_take_scale(y)) {
-        Node *weights = y->in[1];
-        Node *per_filter = build_unsqueeze(g, affine->scale, ((1U << weights->shape.rank) - 1) & ~1U);
-        const Origin *origin = g->origin;
-        g->origin = y->origin;
-        y = build_like(g, y,
-                       (Node *[]){y->in[0], build_map(g, MAP_MUL, weights->dtype, (Node *[]){weights, per_filter})});
-        g->origin = origin;
-    } else if (affine->scale) {
-        y = build_map(g, MAP_MUL, dtype, (Node *[]){y, affine->scale});
-    }
-    return build_cast(g, affine->shift ? build_map(g, MAP_ADD, dtype, (Node *[]){y, affine->shift}) : y, dtype);
+static bool append_shift(Graph *g, Affine *affine, MapOp map, Node *shift) {
+    if (map == MAP_SUB)
+        shift = stored(g, build_unary(g, MAP_NEG, shift));
+    if (affine->shift && !shifts_join(g, affine->shift, shift))
+        return false;
+    affine->shift = affine->shift ? build_add(g, affine->shift, shift) : shift;
+    return true;
 }
 
-static Node *fold_affine(Graph *g, Node *node, void *argument) {
-    (void)argument;
-    if (node->op != OP_MAP || node->is_constant || !dtype_is_float(node->dtype))
+static Node *join_affine(Graph *g, Node *node, void *is_exact) {
+    if (node->op != OP_MAP || node->is_constant || !dtype_is_float(node->dtype) || ((const bool *)is_exact)[node->id])
         return node;
     MapOp map = node->attrs.map;
     bool scales = map == MAP_MUL || map == MAP_DIV;
     Node *constant = NULL,
          *operand = scales || map == MAP_ADD || map == MAP_SUB ? operand_of(node, map, &constant) : NULL;
     Affine affine;
-    if (!operand || !read_affine(g, operand, &affine))
+    if (!operand || !read_affine(g, operand, &affine) ||
+        !(scales ? append_scale : append_shift)(g, &affine, map, wide_vector(g, constant)))
         return node;
-    constant = wide_vector(g, constant);
-    if (scales)
-        affine.scale = build_binary(g, map, affine.scale ? affine.scale : build_float(g, node->dtype, 1), constant);
-    if (affine.shift || !scales)
-        affine.shift = build_binary(g, map, affine.shift ? affine.shift : build_float(g, node->dtype, 0), constant);
-    return build_affine(g, &affine, node->dtype);
+    Node *y = affine.scale ? build_map(g, MAP_MUL, node->dtype, (Node *[]){affine.base, affine.scale}) : affine.base;
+    return build_cast(g, affine.shift ? build_map(g, MAP_ADD, node->dtype, (Node *[]){y, affine.shift}) : y,
+                      node->dtype);
+}
+
+// ---- Scaling the weights ----
+
+typedef struct {
+    const PassContext *context;
+    const bool *is_exact;
+} Folding;
+
+// Whether the scaled weights keep their digits, also in the type that a precision narrows them to.
+static bool weights_hold(const Graph *g, const Node *weights, Magnitudes scale, Precision precision) {
+    const double least_normal_half = 0x1p-14, mildest_shrinking = 1.0 / 16;
+    const bool becomes_half = precision == PRECISION_FP16 || precision_is_quantized(precision);
+    // Narrowing to float16 blurs the smallest weights in any case. A mild scale blurs them by a few more bits.
+    const double least = becomes_half && scale.least < mildest_shrinking ? least_normal_half : FLT_MIN;
+    const double most = dtype_highest(becomes_half ? KILN_FLOAT16 : KILN_BFLOAT16).f;
+    return constant_within(g, weights, least / scale.least, most / scale.most);
+}
+
+static Node *scale_weights(Graph *g, Node *node, void *argument) {
+    const Folding *folding = argument;
+    Node *scale = NULL, *product = node->is_constant ? NULL : operand_of(node, MAP_MUL, &scale);
+    if (!product || !node_is_product(product) || (product->op == OP_MATMUL && product->shape.rank != 2) ||
+        folding->is_exact[node->id])
+        return node;
+    // Weights that a model keeps in 16 bits are exact, and would not be once scaled.
+    Node *weights = product->in[1];
+    if (!weights->is_constant || (weights->dtype != KILN_FLOAT32 && weights->dtype != KILN_FLOAT64))
+        return node;
+    scale = wide_vector(g, scale);
+    if (!is_movable_factor(scale, MAX_GROWTH) ||
+        !weights_hold(g, weights, magnitudes_of(scale), node_precision(folding->context, product)))
+        return node;
+    Node *per_filter = build_unsqueeze(g, scale, ((1U << weights->shape.rank) - 1) & ~1U);
+    g->origin = product->origin;
+    weights = build_map(g, MAP_MUL, weights->dtype, (Node *[]){weights, per_filter});
+    return build_cast(g, build_like(g, product, (Node *[]){product->in[0], weights}), node->dtype);
+}
+
+// ---- The pass ----
+
+// A cast to 8 or 16 bits is left out: it quantises what has been rounded already.
+static bool is_discontinuous(const Node *node) {
+    const bool to_index = node_is_map(node, MAP_CAST) && dtype_is_integer(node->dtype) && dtype_size(node->dtype) >= 4;
+    return to_index || node_is_map(node, MAP_FLOOR) || node_is_map(node, MAP_CEIL) || node_is_map(node, MAP_REM) ||
+           node_is_map(node, MAP_EQUAL);
+}
+
+// By node id: whether maps and views lead from it to such a step, where a product of whole numbers may have to come out
+// whole.
+static bool *find_exact(Arena *arena, Graph *g) {
+    graph_sweep_if_grown(g);
+    bool *is_exact = NEW_ARRAY(arena, bool, g->next_id);
+    for (const Node *node = g->last; node; node = node->prev) {
+        const bool passes_on = is_exact[node->id] && (node->op == OP_MAP || op_is_view(node->op));
+        const bool needs_exact = passes_on || is_discontinuous(node);
+        for (int i = 0; needs_exact && i < node->n_in; i++)
+            is_exact[node->in[i]->id] |= dtype_is_float(node->in[i]->dtype);
+    }
+    return is_exact;
 }
 
 void pass_fold_affine(Graph *g, const PassContext *context) {
-    (void)context;
-    graph_rewrite(g, fold_affine, NULL);
+    Arena *scratch = arena_scratch();
+    graph_rewrite(g, join_affine, find_exact(scratch, g));
+    graph_rewrite(g, scale_weights, &(Folding){context, find_exact(scratch, g)});
+    arena_destroy(scratch);
 }

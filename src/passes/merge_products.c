@@ -8,10 +8,17 @@
 // Slices start at multiples of MIN_COLUMNS, which keeps their addresses aligned for wide loads.
 enum { MAX_SIBLINGS = 16, MAX_EPILOGUE = 8, MIN_COLUMNS = 16 };
 
+// A scale and then a bias, each with the constant that leaves every value as it is.
+enum { AFFINE_STEPS = 2 };
+static const struct {
+    MapOp map;
+    double neutral;
+} affine_steps[AFFINE_STEPS] = {{MAP_MUL, 1}, {MAP_ADD, -0.0}};
+
 // A product, and the chain of maps with per-channel constants that follows it.
 typedef struct {
     Node *product;
-    Node *bias; // the addition that starts the chain, if there is one: siblings without one can still merge
+    Node *affine[AFFINE_STEPS]; // the constants of the maps that start the chain: siblings without them can still merge
     Node *maps[MAX_EPILOGUE];
     int n_maps;
     Node *end;
@@ -57,15 +64,20 @@ static uint64_t describe(Sibling *sibling, const Usage *usage) {
     narrow.shape.dims[last_axis(&narrow)] = dim_of(1);
     uint64_t hash = hash_word(hash_word(node_hash(&narrow), (uint64_t)narrow.in[0]->id), narrow.in[1]->dtype);
     sibling->end = sibling->product;
+    for (int step = 0; step < AFFINE_STEPS; step++) {
+        Node *map = usage[sibling->end->id].only_user;
+        int operand = chained_operand(map, sibling->end);
+        if (operand >= 0 && map->attrs.map == affine_steps[step].map && map->dtype == narrow.dtype &&
+            map->in[0] != map->in[1]) {
+            sibling->affine[step] = map->in[1 - operand];
+            sibling->end = map;
+        }
+    }
     for (Node *map; sibling->n_maps < MAX_EPILOGUE; sibling->end = map) {
         map = usage[sibling->end->id].only_user;
         int operand = chained_operand(map, sibling->end);
         if (operand < 0)
             break;
-        if (sibling->end == sibling->product && map->attrs.map == MAP_ADD && map->dtype == narrow.dtype) {
-            sibling->bias = map;
-            continue;
-        }
         sibling->maps[sibling->n_maps++] = map;
         hash = hash_word(hash_word(hash_word(hash, map->attrs.map), map->dtype), (uint64_t)operand);
     }
@@ -104,14 +116,14 @@ static void find_families(Arena *arena, const Graph *g, const PassContext *conte
     }
 }
 
-// Joins one constant of each sibling; a missing one stands for zeros.
-static Node *join_constants(Graph *g, const Family *family, Node *const *constants, DType dtype) {
+// Joins one constant of each sibling; a missing one stands for `neutral`.
+static Node *join_constants(Graph *g, const Family *family, Node *const *constants, DType dtype, double neutral) {
     Node *pieces[MAX_SIBLINGS];
     bool all_same_scalar = true;
     for (int i = 0; i < family->count; i++) {
         Shape shape = SHAPE(last_size(family->members[i]->product));
         pieces[i] = constants[i] ? build_cast(g, build_channel_values(g, constants[i]), dtype)
-                                 : build_full(g, dtype, &shape, (Scalar){0});
+                                 : build_full(g, dtype, &shape, scalar_from_double(dtype, neutral));
         all_same_scalar &= pieces[i]->op == OP_BROADCAST && pieces[i]->in[0] == unbroadcast(pieces[0]);
     }
     return all_same_scalar ? unbroadcast(pieces[0]) : build_concat(g, pieces, family->count, 0);
@@ -127,11 +139,12 @@ static Node *build_merged(Graph *g, const Family *family) {
     g->origin = wide.origin;
     Node *y = build_like(g, &wide, (Node *[]){wide.in[0], build_concat(g, parts, family->count, 0)});
 
-    for (int i = 0; i < family->count; i++) {
-        const Node *bias = family->members[i]->bias;
-        parts[i] = bias ? bias->in[bias->in[0] == family->members[i]->product] : NULL;
+    for (int step = 0; step < AFFINE_STEPS; step++) {
+        for (int i = 0; i < family->count; i++)
+            parts[i] = family->members[i]->affine[step];
+        Node *joined = join_constants(g, family, parts, dtype_compute(y->dtype), affine_steps[step].neutral);
+        y = build_map(g, affine_steps[step].map, y->dtype, (Node *[]){y, joined});
     }
-    y = build_map(g, MAP_ADD, y->dtype, (Node *[]){y, join_constants(g, family, parts, dtype_compute(y->dtype))});
 
     for (int step = 0; step < first->n_maps; step++) {
         const Node *map = first->maps[step];
@@ -140,7 +153,7 @@ static Node *build_merged(Graph *g, const Family *family) {
             for (int i = 0; i < family->count; i++)
                 parts[i] = family->members[i]->maps[step]->in[k];
             operands[k] = is_channel_constant(map->in[k])
-                              ? join_constants(g, family, parts, dtype_compute(map->in[k]->dtype))
+                              ? join_constants(g, family, parts, dtype_compute(map->in[k]->dtype), 0)
                               : y;
         }
         g->origin = map->origin;

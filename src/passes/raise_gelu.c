@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-enum { X_TERMS = 4, GATE_TERMS = 2, MAX_DEPTH = 5 };
+enum { X_TERMS = 4, GATE_TERMS = 2, MAX_DEPTH = 5, MAX_CONSTANT = 256 };
 
 // The coefficient of x^i * gate^j, where the gate is the erf or the tanh.
 typedef struct {
@@ -34,16 +34,20 @@ static bool expand(const Node *node, const Node *x, const Node *gate, int depth,
         result->of[node == x][node == gate] = 1;
         return true;
     }
+    // Terms that vanish, cancel or pass through extremes on the way would not do so in the raised function.
     if (uniform_float(node, &result->of[0][0]))
-        return true;
+        return fabs(result->of[0][0]) >= 1.0 / MAX_CONSTANT && fabs(result->of[0][0]) <= MAX_CONSTANT;
     Polynomial a, b;
     if (!depth || !is_arithmetic(node) || !expand(node->in[0], x, gate, depth - 1, &a) ||
         !expand(node->in[1], x, gate, depth - 1, &b))
         return false;
     if (node->attrs.map == MAP_ADD) {
         for (int i = 0; i < X_TERMS; i++)
-            for (int j = 0; j < GATE_TERMS; j++)
+            for (int j = 0; j < GATE_TERMS; j++) {
+                if (a.of[i][j] * b.of[i][j] < 0)
+                    return false;
                 result->of[i][j] = a.of[i][j] + b.of[i][j];
+            }
         return true;
     }
     if (node->attrs.map == MAP_DIV) {
@@ -55,9 +59,12 @@ static bool expand(const Node *node, const Node *x, const Node *gate, int depth,
     return multiply(&a, &b, result);
 }
 
-static bool matches(const Polynomial *found, const Polynomial *wanted, DType dtype) {
-    // The constants are written with five digits or more, and then rounded to the model's type.
-    double tolerance = dtype == KILN_FLOAT64 ? 1e-15 : dtype == KILN_FLOAT32 ? 1e-5 : 4e-3;
+// The constants are written with five digits or more, and then rounded to the model's type.
+static double tolerance_of(DType dtype) {
+    return dtype == KILN_FLOAT64 ? 1e-15 : dtype == KILN_FLOAT32 ? 1e-5 : dtype == KILN_FLOAT16 ? 1e-3 : 4e-3;
+}
+
+static bool matches(const Polynomial *found, const Polynomial *wanted, double tolerance) {
     for (int i = 0; i < X_TERMS; i++)
         for (int j = 0; j < GATE_TERMS; j++)
             if (!(fabs(found->of[i][j] - wanted->of[i][j]) <= tolerance * fabs(wanted->of[i][j])))
@@ -81,10 +88,11 @@ static Node *raise_with(Graph *g, Node *node, const Node *gate, Node *x, int dep
     bool is_erf = gate->attrs.map == MAP_ERF;
     Polynomial argument = {{{0}, {is_erf ? sqrt_half : tanh_linear}, {0}, {is_erf ? 0 : tanh_linear * tanh_cubic}}},
                found;
-    if (expand(gate->in[0], x, NULL, MAX_DEPTH, &found) && matches(&found, &argument, x->dtype) &&
+    if (expand(gate->in[0], x, NULL, MAX_DEPTH, &found) && matches(&found, &argument, tolerance_of(x->dtype)) &&
         expand(node, x, gate, MAX_DEPTH, &found)) {
         double half = found.of[1][0];
-        if (matches(&found, &(Polynomial){{{0}, {half, half}}}, x->dtype)) {
+        // These two terms cancel for a negative x, so the least difference between them would grow with x.
+        if (matches(&found, &(Polynomial){{{0}, {half, half}}}, 0)) {
             Node *gelu = build_map(g, is_erf ? MAP_GELU : MAP_GELU_TANH, node->dtype, &x);
             return build_binary_with(g, MAP_MUL, gelu, 2 * half);
         }

@@ -1,8 +1,12 @@
 // Raises a product of two dequantised tensors to a product of the 8-bit tensors themselves.
+#include "ir/magnitude.h"
 #include "passes/quantize.h"
 #include "passes/shuffle.h"
 
-enum { SIGN_OFFSET = 128 };
+enum {
+    SIGN_OFFSET = 128,
+    MAX_INT32_DEPTH = INT32_MAX / (UINT8_MAX * SIGN_OFFSET), // a sum of more products of bytes may wrap
+};
 
 // The scale or zero point of a shuffled tensor, at its smallest. It must vary along the first axis at most.
 static Node *read_parameter(Graph *g, Node *parameter, const Shuffle *shuffle, const Node *operand) {
@@ -21,6 +25,12 @@ static Node *read_parameter(Graph *g, Node *parameter, const Shuffle *shuffle, c
     return build_reshape(g, own, &(Shape){0});
 }
 
+// The scales are multiplied with each other and applied last. One that a run computes comes from the data's own range.
+static bool can_regroup(const Graph *g, const Quantized *read) {
+    return (!read->scale->is_constant || constant_within(g, read->scale, MIN_MOVABLE_FACTOR, MAX_MOVABLE_FACTOR)) &&
+           (!read->zero->is_constant || is_movable_addend(g, read->zero));
+}
+
 static bool read_dequantized(Graph *g, Node *operand, Quantized *read) {
     Shuffle shuffle;
     Node *node = shuffle_source(operand, &shuffle);
@@ -37,7 +47,7 @@ static bool read_dequantized(Graph *g, Node *operand, Quantized *read) {
         read->zero = read_parameter(g, node->in[1], &shuffle, operand);
         node = node->in[0];
     }
-    if (!node_is_map(node, MAP_CAST) || !read->scale || !read->zero)
+    if (!node_is_map(node, MAP_CAST) || !read->scale || !read->zero || !can_regroup(g, read))
         return false;
     DType dtype = node->in[0]->dtype;
     read->values = build_shuffle(g, node->in[0], &shuffle, &operand->shape);
@@ -84,6 +94,8 @@ static Node *raise_quantized(Graph *g, Node *node, void *argument) {
         x.zero->shape.rank || !is_own_value(x.zero, x.values->dtype))
         return node;
     bool is_float = dtype_is_float(x.values->dtype);
+    if (!is_float && shape_product(&w.values->shape, 1, w.values->shape.rank).constant > MAX_INT32_DEPTH)
+        return node;
     if (is_float != dtype_is_float(w.values->dtype) ||
         context->options.lacking >> (is_float ? PRECISION_FP8 : PRECISION_INT8) & 1)
         return node;

@@ -2,6 +2,7 @@
 //
 // Each gate is read as a function of a sum of terms, so it does not matter how the body orders its additions, nor
 // whether it splits one wide product or has one for each gate.
+#include "ir/magnitude.h"
 #include "passes/loop_body.h"
 
 enum { MAX_GATES = 4, MAX_DEPTH = 12 };
@@ -80,6 +81,8 @@ static bool read_sum(const Match *match, const Node *node, Dim first, int depth,
     Node *outside = loop->values[node->id].outside;
     if (loop_variance(loop, node) == VARIES_NEVER && dim_is(unbroadcast(outside)->shape.dims[0], 1)) {
         Node *row = build_slice(g, outside, (Dim[]){dim_of(0), first}, NULL, &SHAPE(dim_of(1), match->hidden));
+        if (row->is_constant && !is_movable_addend(g, row))
+            return false;
         gate->bias = sum_of(g, gate->bias, build_reshape(g, row, &SHAPE(match->hidden)));
         return true;
     }

@@ -17,7 +17,9 @@ static Node *simplify_scale(Graph *g, Node *node) {
     if (!operand || !is_power_of_two(outer) || !isnormal((float)outer))
         return node;
     Node *deeper = scaled_operand(operand, &inner);
-    if (deeper && node_is_map(operand, MAP_MUL) && isnormal((float)(outer * inner))) {
+    // If one factor undoes the other, what overflows or underflows between them would not do so any more.
+    if (deeper && node_is_map(operand, MAP_MUL) && isnormal((float)(outer * inner)) &&
+        (fabs(outer) < 1) == (fabs(inner) < 1)) {
         operand = deeper;
         outer *= inner;
     } else if (node->attrs.map == MAP_MUL) {

@@ -125,12 +125,12 @@ INLINE Floats vector_gelu(Floats x) {
         3.0980825e-05F, -0.000739935166F, 0.00795323524F, -0.0531745135F, -0.458970695F, -1.15113278F, -1};
     static const float POWER_OF_TWO[] = {0.00132647669F, 0.00967151177F, 0.055507336F, 0.240222421F, 0.693146978F, 1};
     const Floats limit = splat(6);
-    Floats size = at_most(limit, vector_abs(x));
+    Floats magnitude = vector_abs(at_most(limit, x)); // infinite for minus infinity alone, which gives NaN
+    Floats size = at_most(limit, magnitude);
     Floats exponent = polynomial(size, LOG2_TAIL, COUNT(LOG2_TAIL));
     Floats n = nearest_whole(exponent, 1);
     Floats tail = scale_by_power(polynomial(exponent - n, POWER_OF_TWO, COUNT(POWER_OF_TWO)), n);
-    Floats positive = at_least(splat(0), x);
-    return choose(less(size, limit), multiply_add(-size, tail, positive), positive);
+    return multiply_add(-magnitude, choose(less(size, limit), tail, splat(0)), at_least(splat(0), x));
 }
 
 // (1 + tanh(u)) / 2 is sigmoid(2 u).

@@ -77,7 +77,7 @@ static Node *lower_bitcast(const Call *c) {
 }
 
 static Node *offset_by(Graph *g, MapOp map, Node *x, Node *zero) {
-    return zero ? build_binary(g, map, x, build_cast(g, zero, x->dtype)) : x;
+    return zero && !constant_is(zero, 0) ? build_binary(g, map, x, build_cast(g, zero, x->dtype)) : x;
 }
 
 static Node *round_quotient(Graph *g, Node *quotient, Node *zero, DType dtype) {

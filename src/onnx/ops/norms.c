@@ -1,4 +1,5 @@
 // Statistics are taken in the compute type, so that a float16 model's squares cannot overflow.
+#include "ir/magnitude.h"
 #include "onnx/operators.h"
 
 static const float default_epsilon = 1e-5F;
@@ -35,8 +36,11 @@ static Node *lower_batch_norm(const Call *c) {
         graph_fail(g, KILN_UNSUPPORTED, "training mode is not supported; export the model in evaluation mode");
     Node *x = call_float(c, 0), *wide = emit_widen(g, x);
     Node *factor = build_mul(g, per_channel(c, 1, wide), inverse_deviation(c, per_channel(c, 4, wide)));
-    Node *offset = build_sub(g, per_channel(c, 2, wide), build_mul(g, per_channel(c, 3, wide), factor));
-    return call_narrow(c, build_add(g, build_mul(g, x, factor), offset));
+    Node *bias = per_channel(c, 2, wide), *mean = per_channel(c, 3, wide), *scaled_mean = build_mul(g, mean, factor);
+    // The mean joins the bias, unless it is so far from zero that what is left of x would be lost beside it.
+    if (is_movable_addend(g, scaled_mean))
+        return call_narrow(c, build_add(g, build_mul(g, x, factor), build_sub(g, bias, scaled_mean)));
+    return call_narrow(c, build_add(g, build_mul(g, build_sub(g, wide, mean), factor), bias));
 }
 
 static Node *lower_instance_norm(const Call *c) {

@@ -72,6 +72,9 @@ static Node *lower_reduce(const Call *c) {
 static Node *lower_arg_extreme(const Call *c) {
     Node *x = call_input(c, 0);
     int axis = attr_axis(c, 0, rank_of(x));
+    graph_require(c->g, dim_less(dim_of(0), size_of(x, axis)),
+                  "an empty axis has no extreme, so the size of the axis must be above zero", size_of(x, axis),
+                  dim_of(0));
     Node *y = emit_arg_extreme(c->g, x, c->rule->variant, axis, attr_int(c, "select_last_index", 0));
     return attr_int(c, "keepdims", 1) ? y : build_squeeze(c->g, y, axis_bit(axis));
 }

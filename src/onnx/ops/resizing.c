@@ -17,6 +17,7 @@ typedef struct {
     Dim before, after;
     Node *scale, *start, *end; // rank-0 float32; `start` and `end` are only for TF_CROP
     Dim factor;                // the scale if it is a known whole number, else 0
+    Dim above, below;          // the scale as a fraction, if the model gives sizes
 } Stretch;
 
 typedef struct {
@@ -24,12 +25,18 @@ typedef struct {
     Mode mode;
     Transform transform;
     Rounding rounding;
-    bool antialias, unrolled;
+    bool antialias, unrolled, has_sizes;
     Stretch axes[MAX_RANK];
     int count;
 } Resize;
 
 static Node *as_float(Graph *g, Dim value) { return build_dim(g, KILN_FLOAT32, value); }
+
+// How far the rounding of a scale such as 0.3 may have moved a coordinate. Within that of a tie is a tie.
+static Node *scale_error(Graph *g, Node *at) {
+    const double relative = 0x1p-22, most = 0x1p-10;
+    return build_binary_with(g, MAP_MIN, emit_times(g, emit_plus(g, at, 1), relative), most);
+}
 
 // Where each output position lies in the input.
 static Node *source_coordinates(const Resize *r, const Stretch *s) {
@@ -46,6 +53,7 @@ static Node *source_coordinates(const Resize *r, const Stretch *s) {
     case TF_NEAREST: return centers;
     case SYMMETRIC: {
         Node *slack = build_sub(g, as_float(g, s->before), build_div(g, as_float(g, s->after), s->scale));
+        slack = emit_where(g, emit_less(g, scale_error(g, last), build_unary(g, MAP_ABS, slack)), slack, 0);
         return build_add(g, half_pixel, emit_times(g, slack, 0.5));
     }
     default: {
@@ -67,13 +75,40 @@ static bool is_repetition(const Resize *r, const Stretch *s) {
     return r->transform <= PYTORCH && r->rounding <= PREFER_CEIL;
 }
 
+// Between whole sizes, position i lies at the fraction (slope i + offset) / divisor, which integers round exactly.
+static Node *nearest_positions(const Resize *r, const Stretch *s) {
+    Graph *g = r->c->g;
+    Dim slope = dim_times(s->below, 2), offset = dim_sub(s->below, s->above), divisor = dim_times(s->above, 2);
+    switch (r->transform) {
+    case PYTORCH: offset = dim_mul(offset, dim_less(dim_of(1), s->after)); break;
+    case SYMMETRIC: offset = dim_add(offset, dim_sub(dim_mul(s->before, s->above), dim_mul(s->after, s->below))); break;
+    case ASYMMETRIC: offset = dim_of(0); break;
+    case TF_NEAREST: offset = s->below; break;
+    case ALIGN_CORNERS:
+        slope = dim_times(dim_plus(s->before, -1), 2);
+        offset = dim_of(0);
+        divisor = dim_times(dim_max(dim_plus(s->after, -1), dim_of(1)), 2);
+        break;
+    default: break;
+    }
+    const Dim half = dim_div(divisor, dim_of(2));
+    const Dim rounding[] = {
+        [PREFER_FLOOR] = dim_plus(half, -1), [PREFER_CEIL] = half, [FLOOR] = dim_of(0), [CEIL] = dim_plus(divisor, -1)};
+    Node *scaled = build_mul(g, emit_positions(g, s->after, 0, 1), emit_index(g, slope));
+    Node *numerator = build_add(g, scaled, emit_index(g, dim_add(offset, rounding[r->rounding])));
+    return build_div(g, build_binary_with(g, MAP_MAX, numerator, 0), emit_index(g, divisor));
+}
+
 static Node *round_coordinates(const Resize *r, const Stretch *s, Node *at) {
     Graph *g = r->c->g;
-    Node *down = build_unary(g, MAP_FLOOR, r->rounding == PREFER_CEIL ? emit_plus(g, at, 0.5) : at);
-    Node *up = build_unary(g, MAP_CEIL, r->rounding == PREFER_FLOOR ? emit_plus(g, at, -0.5) : at);
+    Node *down = build_unary(g, MAP_FLOOR, at), *up = build_unary(g, MAP_CEIL, at);
     if (r->c->opset < 11) // it has no rounding attribute, and rounds up when shrinking
-        return build_select(g, build_binary_with(g, MAP_LESS, s->scale, 1), build_unary(g, MAP_CEIL, at), down);
-    return r->rounding == PREFER_CEIL || r->rounding == FLOOR ? down : up;
+        return build_select(g, build_binary_with(g, MAP_LESS, s->scale, 1), up, down);
+    if (r->rounding == FLOOR || r->rounding == CEIL)
+        return r->rounding == FLOOR ? down : up;
+    Node *error = scale_error(g, at), *past_half = emit_plus(g, build_sub(g, at, down), -0.5);
+    Node *threshold = r->rounding == PREFER_CEIL ? build_unary(g, MAP_NEG, error) : error;
+    return build_select(g, emit_less(g, threshold, past_half), up, down);
 }
 
 static Node *take_clamped(Graph *g, Node *x, const Stretch *s, Node *positions) {
@@ -96,7 +131,7 @@ static int filter_radius(const Resize *r) { return r->mode == CUBIC ? 2 : 1; }
 
 static Node *interpolate_unrolled(const Resize *r, const Stretch *s, Node *x, Node *at) {
     Graph *g = r->c->g;
-    Node *sum = emit_number(g, x, 0), *total = emit_number(g, at, 0);
+    Node *sum = emit_number(g, x, -0.0), *total = emit_number(g, at, -0.0);
     for (int tap = 1 - filter_radius(r); tap <= filter_radius(r); tap++) {
         Node *positions = emit_plus(g, build_unary(g, MAP_FLOOR, at), tap);
         Node *weights = tap_weights(r, s, positions, at, emit_number(g, at, 1));
@@ -121,7 +156,10 @@ static Node *interpolate_reduced(const Resize *r, const Stretch *s, Node *x, Nod
     Node *positions = build_add(g, build_unary(g, MAP_FLOOR, at), build_cast(g, taps, KILN_FLOAT32));
     Node *weights = tap_weights(r, s, positions, at, squeeze);
     weights = build_cast(g, build_div(g, weights, build_reduce(g, weights, COMBINE_SUM, axis_bit(1))), x->dtype);
-    Node *terms = build_mul(g, take_clamped(g, x, s, positions), emit_align(g, weights, s->axis, rank_of(x) + 1));
+    weights = emit_align(g, weights, s->axis, rank_of(x) + 1);
+    Node *terms = build_mul(g, take_clamped(g, x, s, positions), weights);
+    if (r->antialias) // the taps reach beyond the filter, where an infinity or a NaN must not count
+        terms = emit_where(g, emit_not(g, build_binary_with(g, MAP_EQUAL, weights, 0)), terms, 0);
     return emit_reduce_away(g, terms, COMBINE_SUM, axis_bit(s->axis + 1));
 }
 
@@ -131,6 +169,8 @@ static Node *resize_axis(const Resize *r, const Stretch *s, Node *x) {
         return emit_repeat(g, x, s->axis, s->factor);
     graph_require(g, dim_less_equal(dim_min(s->after, dim_of(1)), s->before),
                   "an empty axis cannot grow, so its old and new sizes must be equal", s->before, s->after);
+    if (r->mode == NEAREST && r->has_sizes && r->transform != TF_CROP)
+        return take_clamped(g, x, s, nearest_positions(r, s));
     Node *at = source_coordinates(r, s);
     Node *y = r->mode == NEAREST ? take_clamped(g, x, s, round_coordinates(r, s, at))
               : r->unrolled      ? interpolate_unrolled(r, s, x, at)
@@ -188,6 +228,8 @@ static void stretch_to_sizes(Resize *r, Shape sizes) {
         } else {
             s->after = dim_div(dim_add(dim_times(dim_mul(above, s->before), 2), below), dim_times(below, 2));
         }
+        s->above = above;
+        s->below = below;
         s->scale = build_div(c->g, as_float(c->g, above), as_float(c->g, below));
         Dim factor = dim_same(above, below) ? dim_of(1) : dim_of(dim_typical(dim_div(above, below)));
         if (dim_same(dim_mul(factor, below), above))
@@ -219,6 +261,7 @@ static void read_geometry(Resize *r, const Node *x) {
     Node *scales = sizes.count ? NULL : float_list(c, c->opset < 11 ? 1 : SCALES, r->count);
     if (fixed.count == r->count)
         scales = emit_list(c->g, KILN_FLOAT32, fixed.items, fixed.count);
+    r->has_sizes = !scales;
     if (scales)
         stretch_by_scales(r, scales);
     else

@@ -24,12 +24,32 @@ static void note_negative_symbol(void *found, const Atom *atom) {
         *(bool *)found = true;
 }
 
-// Whether a size in a Reshape may turn out to be one of the codes 0 and -1. One that is derived from the sizes of
-// tensors stands for itself: where it is 0, the tensor is empty.
-static bool may_be_code(Dim size) {
+static bool is_run_of_axes(const Shape *shape, Dim size) {
+    for (int from = 0; from < shape->rank; from++) {
+        Dim product = dim_of(1);
+        for (int axis = from; axis < shape->rank; axis++)
+            if (dim_same(product = dim_mul(product, shape->dims[axis]), size))
+                return true;
+    }
+    return false;
+}
+
+// Whether a size in a Reshape may turn out to be one of the codes 0 and -1. Products and quotients of the sizes of
+// tensors stand for themselves: where one is 0, the tensor is empty. A choice or a difference may be a code.
+static bool may_be_code(const Call *c, Dim size, bool has_minus_one) {
     bool found = dim_is_constant(size);
     dim_visit(size, note_negative_symbol, &found);
-    return found;
+    if (found || call_is_noted_size(c, size))
+        return found;
+    bool chooses = false, is_sum = true;
+    for (int i = 0; i < size.poly->n_terms; i++) {
+        const Term *term = &size.poly->terms[i];
+        is_sum &= term->n_factors == 1 && term->factors[0]->kind != ATOM_DIV;
+        for (int j = 0; j < term->n_factors; j++)
+            chooses |= term->factors[j]->kind == ATOM_NEGATIVE || term->factors[j]->kind == ATOM_ZERO;
+    }
+    const bool may_be_minus_one = !has_minus_one && dim_lower_bound(size) < 0 && (is_sum || dim_typical(size) < 0);
+    return (chooses || may_be_minus_one) && !is_run_of_axes(&call_input(c, 0)->shape, size);
 }
 
 // The size that -1 stands for. Sizes that both shapes have are left out, so that it stays right when one of them is 0.
@@ -56,9 +76,12 @@ static Node *lower_reshape(const Call *c) {
     bool zero_copies = !attr_int(c, "allowzero", 0);
     Shape shape = {.rank = sizes.count};
     Dim inferred[MAX_RANK], n_inferred = dim_of(0);
+    bool has_minus_one = false;
+    for (int i = 0; i < shape.rank; i++)
+        has_minus_one |= dim_is(sizes.items[i], -1);
     for (int i = 0; i < shape.rank; i++) {
         Dim size = sizes.items[i];
-        bool is_open = may_be_code(size);
+        bool is_open = may_be_code(c, size, has_minus_one);
         inferred[i] = is_open ? dim_equals(size, dim_of(-1)) : dim_of(0);
         if (is_open && zero_copies && i < rank_of(x))
             size = choose_size(dim_equals(size, dim_of(0)), size_of(x, i), size);

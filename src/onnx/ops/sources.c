@@ -53,8 +53,26 @@ static Dim range_length(const Call *c, Node *start, Node *limit, Node *delta) {
         return dim_max(dim_div_up(span, step), dim_of(0));
     }
     DType wide = dtype_is_float(start->dtype) ? start->dtype : KILN_FLOAT64;
-    Node *steps = build_div(g, build_cast(g, build_sub(g, limit, start), wide), build_cast(g, delta, wide));
-    return call_values_of(c, build_binary_with(g, MAP_MAX, build_unary(g, MAP_CEIL, steps), 0), 0).items[0];
+    Node *span = dtype_size(start->dtype) < (int)sizeof(int64_t)
+                     ? build_sub(g, build_cast(g, limit, wide), build_cast(g, start, wide))
+                     : build_cast(g, build_sub(g, limit, start), wide);
+    Node *steps = build_div(g, span, build_cast(g, delta, wide));
+    Node *length = build_binary_with(g, MAP_MAX, build_unary(g, MAP_CEIL, steps), 0);
+    Node *stands = fold_to_dims(g, build_binary_with(g, MAP_EQUAL, delta, 0));
+    // A length that follows from sizes is finite. Any other is measured together with what may be wrong with it.
+    Node *is_finite = !length->is_constant && known_integer(g, length, 0, &end)
+                          ? build_int(g, KILN_BOOL, 1)
+                          : build_binary_with(g, MAP_LESS, length, (double)INT64_MAX);
+    enum { LENGTH, STANDS, IS_FINITE, FACTS };
+    Node *facts[FACTS] = {emit_where(g, is_finite, length, 0), stands, is_finite};
+    for (int i = 0; i < FACTS; i++)
+        facts[i] = build_cast(g, facts[i], KILN_INT64);
+    const Dim *found = call_values_of(c, emit_stack(g, facts, FACTS, 0), 0).items;
+    graph_require(g, dim_equals(found[STANDS], dim_of(0)), "the step must differ from zero", dim_of(0), dim_of(0));
+    graph_require(g, dim_equals(found[IS_FINITE], dim_of(1)),
+                  "the start, limit and step must give a finite length, so is_finite must equal true", found[IS_FINITE],
+                  dim_of(1));
+    return found[LENGTH];
 }
 
 static Node *lower_range(const Call *c) {

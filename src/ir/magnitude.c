@@ -1,0 +1,43 @@
+#include "ir/magnitude.h"
+
+#include <float.h>
+#include <math.h>
+#include <string.h>
+
+// All the weights of a model may pass through here, so this loop is one that compilers vectorise.
+static bool floats_within(const char *data, int64_t count, float least, float most) {
+    int outside = 0;
+    for (int64_t i = 0; i < count; i++) {
+        float value;
+        memcpy(&value, data + i * (int64_t)sizeof value, sizeof value);
+        outside |= (value != 0) & !((fabsf(value) >= least) & (fabsf(value) <= most));
+    }
+    return !outside;
+}
+
+static bool elements_within(DType dtype, const void *data, int64_t count, double least, double most) {
+    if (dtype == KILN_FLOAT32)
+        return floats_within(data, count, (float)least, (float)fmin(most, FLT_MAX));
+    for (int64_t i = 0; i < count; i++) {
+        const double magnitude = fabs(scalar_load(dtype, data, i).f);
+        if (magnitude != 0 && !(magnitude >= least && magnitude <= most))
+            return false;
+    }
+    return true;
+}
+
+bool constant_within(const Graph *g, const Node *node, double least, double most) {
+    while (node->op == OP_RESHAPE || node->op == OP_TRANSPOSE || node->op == OP_BROADCAST)
+        node = node->in[0];
+    if (!node->is_constant || !dtype_is_float(node->dtype))
+        return false;
+    const int64_t count = shape_elements(&node->shape).constant;
+    if (node->op == OP_CONSTANT)
+        return elements_within(node->dtype, node->attrs.data, count, least, most);
+    Arena *scratch = arena_scratch();
+    void *data = arena_alloc(scratch, (size_t)count, (size_t)dtype_size(node->dtype));
+    g->model->evaluate(node, data, g->model->threads);
+    const bool is_within = elements_within(node->dtype, data, count, least, most);
+    arena_destroy(scratch);
+    return is_within;
+}
