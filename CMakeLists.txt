@@ -43,6 +43,8 @@ target_link_libraries(kiln_objects PUBLIC kiln_base ${CMAKE_DL_LIBS})
 add_library(kiln SHARED)
 add_library(kiln::kiln ALIAS kiln)
 target_link_libraries(kiln PRIVATE kiln_objects)
+# The thread pool outlives every engine, so dlclose must leave its code in place.
+target_link_options(kiln PRIVATE LINKER:-z,nodelete)
 target_include_directories(kiln PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 
 add_custom_command(

@@ -110,8 +110,6 @@ def why_out_of_scope(case):
         return "strings"
     if any(node.op_type == "ImageDecoder" for node in nodes):
         return "ImageDecoder"
-    if any(attribute.name == "training_mode" and attribute.i for node in nodes for attribute in node.attribute):
-        return "training mode"
     if nodes and nodes[0].op_type == "Dropout" and len(inputs) == 3 and inputs[1] > 0 and inputs[2]:
         return "training mode"
     return None

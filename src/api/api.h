@@ -39,5 +39,9 @@ struct kiln_options {
     PrecisionRequest precision;
 };
 
+// Each fails on a name that no device has: in a value of the option "disable", or in KILN_TACTIC.
+void check_disabled_names(const char *list);
+void check_forced_tactics(void);
+
 // Fails, saying what they are instead, if the bytes are some other well-known kind of file.
 void refuse_foreign_file(Bytes bytes, const char *name);

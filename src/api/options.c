@@ -7,6 +7,7 @@
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 enum { MOST_THREADS = 1024, HIGHEST_ORDINAL = 1023, LOWEST_SM = 10, HIGHEST_SM = 999 };
 
@@ -34,18 +35,18 @@ void kiln_options_destroy(kiln_options *options) {
 // The number in `text` between the prefix and an optional suffix; -1 if there is none in the range.
 static int number_within(const char *text, const char *prefix, const char *suffix, int lowest, int highest) {
     size_t length = strlen(prefix);
-    if (strncmp(text, prefix, length) != 0 || !isdigit((unsigned char)text[length]))
+    if (strncasecmp(text, prefix, length) != 0 || !isdigit((unsigned char)text[length]))
         return -1;
     char *end;
     long number = strtol(text + length, &end, 10);
-    return (!*end || !strcmp(end, suffix)) && number >= lowest && number <= highest ? (int)number : -1;
+    return (!*end || !strcasecmp(end, suffix)) && number >= lowest && number <= highest ? (int)number : -1;
 }
 
 static void set_device(kiln_options *options, const char *value) {
-    int ordinal = strcmp(value, "cuda") != 0 ? number_within(value, "cuda:", "", 0, HIGHEST_ORDINAL) : 0;
-    if (!strcmp(value, "auto"))
+    int ordinal = strcasecmp(value, "cuda") != 0 ? number_within(value, "cuda:", "", 0, HIGHEST_ORDINAL) : 0;
+    if (!strcasecmp(value, "auto"))
         options->device = DEVICE_AUTO;
-    else if (!strcmp(value, "cpu"))
+    else if (!strcasecmp(value, "cpu"))
         options->device = DEVICE_CPU;
     else if (ordinal >= 0)
         options->device = DEVICE_CUDA;
@@ -98,6 +99,9 @@ static void options_set(kiln_options *options, const char *name, const char *val
             return;
         }
     }
+    // Not in recipe_set, since a saved engine may name a pass or tactic that has since gone.
+    if (!strcmp(name, "disable"))
+        check_disabled_names(value);
     if (recipe_set(options->recipe, name, value) ||
         precision_request_set(options->arena, &options->precision, name, value))
         return;

@@ -167,6 +167,11 @@ static const Tactic *const tactics[] = {
     &cpu_tactic_slices,
 };
 
+void cpu_list_tactics(Device *device) {
+    device->tactics = tactics;
+    device->n_tactics = COUNT(tactics);
+}
+
 Kernel cpu_choose(Arena *arena, Device *device, const Group *group) {
     Kernel best = {
         .group = group, .device = device, .arena = arena, .packings = NEW_ARRAY(arena, Packing, group->n_inputs)};
@@ -207,10 +212,9 @@ Device *cpu_open(Arena *arena, const DeviceOptions *options) {
         .target = cpu->routines->name,
         .is_host = true,
         .threads = threads,
-        .tactics = tactics,
-        .n_tactics = COUNT(tactics),
         .log = options->log,
         .cache = options->cache,
     };
+    cpu_list_tactics(&cpu->device);
     return &cpu->device;
 }

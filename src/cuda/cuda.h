@@ -7,5 +7,7 @@
 bool cuda_is_present(void);
 // Fails with KILN_NO_DEVICE, and the remedy, if the driver or the GPU is missing or unfit.
 Device *cuda_open(Arena *arena, const DeviceOptions *options);
-// Fails in the same way if no NVRTC can compile for the device. Running a saved engine needs none.
+// Sets just the tactics of `device`. It needs no driver.
+void cuda_list_tactics(Device *device, Arena *arena);
+// Fails as cuda_open does if no NVRTC can compile for the device. Running a saved engine needs none.
 void cuda_require_compiler(Device *device);

@@ -3,6 +3,7 @@
 #include "onnx/operators.h"
 
 #include <string.h>
+#include <strings.h>
 
 // What to tune for where no profile says.
 enum { TYPICAL_BATCH = 8, TYPICAL_LENGTH = 128, TYPICAL_IMAGE_SIDE = 224, TYPICAL_VOLUME_SIDE = 32, IMAGE_RANK = 4 };
@@ -40,8 +41,17 @@ static int64_t typical_size(int axis, int rank) {
     return rank < IMAGE_RANK ? TYPICAL_LENGTH : rank == IMAGE_RANK ? TYPICAL_IMAGE_SIDE : TYPICAL_VOLUME_SIDE;
 }
 
+// What exporters write for a size that they do not know, and so says nothing of which sizes are equal.
+static bool is_placeholder(const char *name) {
+    static const char *const words[] = {"none", "null", "nan", "unk", "unknown", "undefined", "dyn", "dynamic", "any"};
+    for (int i = 0; i < COUNT(words); i++)
+        if (strcasecmp(name, words[i]) == 0)
+            return true;
+    return !name[strspn(name, "?*_-.0123456789 ")];
+}
+
 static OpenSize *open_size(Edge *edge, const Inlet *inlet, int axis, const char *name) {
-    bool is_named = name && *name && strcmp(name, "?") != 0;
+    bool is_named = name && !is_placeholder(name);
     OpenSize *size = is_named ? table_get_string(edge->named_sizes, name) : NULL;
     if (size)
         return size;

@@ -20,6 +20,7 @@ typedef struct {
     int n_ranges;
     const kiln_plugin_operator *const *custom; // operators from plugins, which come before all others
     int n_custom;
+    bool was_accepted; // an engine was built from it, so it is not refused now for an attribute that means nothing
 } OnnxSource;
 
 // Fills model->main and the names. Each size of an input is a constant, or just a symbol whose limits and typical value

@@ -1,6 +1,7 @@
 #include "onnx/operators.h"
 
 #include "onnx/custom.h"
+#include "onnx/known_attributes.h"
 
 #include <string.h>
 
@@ -145,6 +146,8 @@ static int64_t survey_graph(Survey *survey, const OnnxGraph *graph, int64_t opse
             size += survey_function(survey, meaning.function, opset);
         else if (!meaning.rule && !meaning.custom)
             add_missing(survey, node, opset);
+        else if (meaning.rule && !meaning.rule->any_domain && !survey->im->tensors.source->was_accepted)
+            onnx_check_attributes(node, opset);
         for (int j = 0; j < node->attributes.count; j++)
             if (node->attributes.items[j].graph)
                 size += survey_graph(survey, node->attributes.items[j].graph, opset);

@@ -27,6 +27,13 @@ static const Pass typing_passes[] = {
     {NULL, pass_precision},
 };
 
+int passes_count(void) { return COUNT(optimizing_passes) + COUNT(typing_passes); }
+
+const char *passes_name(int index) {
+    int first_typing = COUNT(optimizing_passes);
+    return index < first_typing ? optimizing_passes[index].name : typing_passes[index - first_typing].name;
+}
+
 bool name_is_listed(const char *list, const char *name) {
     for (size_t length = strlen(name); list && *list;) {
         list += strspn(list, ", ");

@@ -24,6 +24,9 @@ typedef struct {
 
 // Runs every pass on the main graph and on the bodies in it. The types of the inputs and outputs stay as they are.
 void passes_run(Model *model, const PassOptions *options);
+// The off switch of each pass, which is NULL for one that has none.
+int passes_count(void);
+const char *passes_name(int index);
 const char *precision_name(Precision precision);
 // Fails, listing the names, if this is none of them.
 Precision precision_parse(const char *name);

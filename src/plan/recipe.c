@@ -211,6 +211,7 @@ static void override_type(Model *model, TypeOverride type) {
 
 void recipe_import(Recipe *recipe, int profile, Model *model) {
     OnnxSource source = {.model = recipe->model, .open_external = open_external, .argument = recipe};
+    source.was_accepted = recipe->from_engine_file;
     source.custom = recipe->custom.items;
     source.n_custom = recipe->custom.count;
     if (recipe->profiles.count) {
