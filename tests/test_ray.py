@@ -20,11 +20,13 @@ from helpers import BUILD, ROOT, make_model, node, noise
 
 import kilnrt
 from kilnrt._local_ray import loopback_environment
+from kilnrt._serve_command import PATIENT_RAY
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec("ray"), reason='needs the extra "ray"')]
 
 TABLE = np.arange(1000, dtype=np.float32) * 3
 PATIENCE_SECONDS = 240
+HEALTH_PATHS = ["/v2/health/live", "/v2/health/ready", "/v2/models/lookup/ready"]
 TOKEN = secrets.token_hex()
 
 
@@ -52,26 +54,25 @@ def processes_marked(mark):
 
 
 class Server:
-    def __init__(self, folder, *flags):
+    """A `kiln serve`. One that joins a `cluster` shares its environment and its port."""
+
+    def __init__(self, folder, *flags, name="lookup", cluster=None):
         nodes = [node("Gather", "table index", "found"), node("Add", "found x")]
         inputs = {"index": (np.int64, ["n", "m"]), "x": ["n", "m"]}
         shapes = dict.fromkeys(inputs, ((1, 1), (4, 2), (16, 4)))
-        kilnrt.build(make_model(nodes, inputs, constants={"table": TABLE}), shapes=shapes).save(
-            folder / "lookup.engine"
-        )
-        self.port, self.metrics_port, self.mark = free_port(), free_port(), folder
-        command = [
-            BUILD / "kiln",
-            "serve",
-            folder / "lookup.engine",
-            f"--port={self.port}",
-            f"--metrics-port={self.metrics_port}",
-        ]
-        environment = {**os.environ, "KILN_TEST_MARK": str(folder), "SPT_NOENV": "1", "RAY_AUTH_TOKEN": TOKEN}
-        self.process = subprocess.Popen([*command, *flags], stdout=subprocess.PIPE, text=True, env=environment)
+        path = folder / f"{name}.engine"
+        kilnrt.build(make_model(nodes, inputs, constants={"table": TABLE}), shapes=shapes).save(path)
+        self.name, self.mark = name, folder / secrets.token_hex(4)
+        self.port, self.metrics_port = cluster.port if cluster else free_port(), free_port()
+        command = [BUILD / "kiln", "serve", path, f"--port={self.port}", f"--metrics-port={self.metrics_port}", *flags]
+        environment = {**os.environ, "KILN_TEST_MARK": str(self.mark), "SPT_NOENV": "1", "RAY_AUTH_TOKEN": TOKEN}
+        if cluster:
+            command.append(f"--address={cluster.address}")
+            environment |= cluster.environment
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment)
 
     def __enter__(self):
-        assert any(line.startswith("Serving lookup at") for line in self.process.stdout)
+        assert any(line.startswith(f"Serving {self.name} at") for line in self.process.stdout)
         return self
 
     def __exit__(self, *_):
@@ -80,7 +81,8 @@ class Server:
         assert self.process.returncode == 0
         wait_until(lambda: not processes_marked(self.mark))
 
-    def send(self, body=None, path="/v2/models/lookup/infer", headers=(), port=None):
+    def send(self, body=None, path=None, headers=(), port=None):
+        path = path or f"/v2/models/{self.name}/infer"
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port or self.port, timeout=60)) as connection:
             body = json.dumps(body) if isinstance(body, dict) else body
             connection.request("GET" if body is None else "POST", path, body, dict(headers))
@@ -207,18 +209,77 @@ def test_overload_gets_503_in_bounded_memory(tmp_path):
         resident = []
         for requests in (500, 2000):
             with ThreadPoolExecutor(128) as pool:
-                assert set(pool.map(server.ask, range(requests))) == {200, 503}
+                statuses = pool.map(server.ask, range(requests))
+                assert {server.send(path=path)[0] for path in HEALTH_PATHS * 3} == {200}
+                assert set(statuses) == {200, 503}
             resident.append(serving_mib(server.mark))
         assert resident[1] < 1.1 * resident[0]
         assert server.ask(0) == 200
 
+        # Requests that never finish sending keep the queue full.
+        with contextlib.ExitStack() as stalled:
+            for _ in range(40):
+                client = stalled.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+                client.sendall(b"POST /v2/models/lookup/infer HTTP/1.1\r\nHost: kiln\r\nContent-Length: 9\r\n\r\n{")
+            wait_until(lambda: server.ask(0) == 503)
+            assert "the queue is full" in json.loads(server.send(request())[1])["error"]
+            assert {server.send(path=path)[0] for path in HEALTH_PATHS} == {200}
+        wait_until(lambda: server.ask(0) == 200)
 
-def test_rows_that_depend_on_each_other_are_not_batched():
-    from kilnrt.ray._batching import can_batch
+        # A large request is read while health checks go on being answered.
+        with ThreadPoolExecutor(1) as pool:
+            large, answered = pool.submit(server.send, request(shape=[2_000_000, 1])), 0
+            while not large.done():
+                assert server.send(path="/v2/health/live")[0] == 200
+                answered += 1
+            assert large.result()[0] == 400 and answered > 1
 
-    for axis in (0, 1):
-        engine = kilnrt.build(make_model([node("Softmax", "x", axis=axis)], {"x": ["n", 3]}), "cpu")
-        assert can_batch(engine) == (axis == 1)
+
+class Cluster:
+    """A Ray that others use too."""
+
+    def __init__(self, folder):
+        self.port = free_port()
+        self.environment = loopback_environment(folder) | PATIENT_RAY | {"RAY_AUTH_TOKEN": TOKEN}
+        command = [sys.executable, ROOT / "tests/ray_cluster.py"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self.process = subprocess.Popen(command, env=os.environ | self.environment, **pipes)
+        self.address = self.ask("address")
+
+    def ask(self, question):
+        print(question, file=self.process.stdin, flush=True)
+        return next(json.loads(line[7:]) for line in self.process.stdout if line.startswith("answer "))
+
+    def close(self):
+        self.process.communicate(timeout=PATIENCE_SECONDS)
+
+
+def test_models_share_a_cluster(tmp_path):
+    with contextlib.closing(Cluster(tmp_path)) as cluster:
+        with Server(tmp_path, "--threads=1", name="second", cluster=cluster) as second:
+            with Server(tmp_path, "--threads=1", cluster=cluster) as first:
+                cluster.ask("deploy")
+                twin = Server(tmp_path, "--threads=1", cluster=cluster).process
+                assert twin.communicate(timeout=PATIENCE_SECONDS) == ("", None) and twin.returncode == 1
+                assert (first.ask(1), second.ask(2)) == (200, 200)
+                assert {first.send(path=path)[0] for path in [*HEALTH_PATHS, "/v2"]} == {200}
+            assert (first.send(request())[0], second.ask(2), second.send(path="/v2/health/live")[0]) == (404, 200, 200)
+        assert cluster.ask("applications") == ["other"]
+        assert second.send(path="/") == (200, "other")
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ("import ray; ray.__version__ = '2.55.0'", "ray[serve]>=2.61"),
+        ("os.environ['RAY_AUTH_MODE'] = 'disabled'", "=token"),
+    ],
+)
+def test_an_unguarded_ray_is_refused(tmp_path, change, words):
+    code = f"import os; {change}; import kilnrt.ray; kilnrt.ray.application(b'')"
+    environment = os.environ | loopback_environment(tmp_path)
+    result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=False)
+    assert "unguarded" in result.stderr and words in result.stderr
 
 
 def test_columns_of_lists():
@@ -233,6 +294,27 @@ def test_columns_of_lists():
     np.testing.assert_array_equal(predictor(column(noise(3, 2, 4).tolist()))["y"], -noise(3, 2, 4))
     with pytest.raises(kilnrt.Error, match='column "x" differ in shape'):
         predictor(column([[[1.0], [2.0]], [[1.0, 2.0], [3.0, 4.0]]]))
+
+
+def test_predictor_joins_only_independent_rows():
+    from kilnrt.ray import Predictor
+
+    def predictor(axis, least, **options):
+        model = make_model([node("Softmax", "x", axis=axis)], {"x": ["n", 3]})
+        return Predictor(kilnrt.build(model, shapes={"x": ((least, 3), (4, 3), (4, 3))}).serialize(), **options)
+
+    x = noise(9, 3)
+    weights = np.exp(x)
+    for least in (1, 3, 4):
+        np.testing.assert_allclose(predictor(1, least)({"x": x})["y"], weights / weights.sum(1, keepdims=True), 1e-5)
+    np.testing.assert_allclose(predictor(0, 1)({"x": x})["y"], np.ones_like(x), 1e-5)
+    with pytest.raises(kilnrt.Error, match=r"must run alone, since node .* \(Softmax\)"):
+        predictor(0, 3)({"x": x})
+    whole = predictor(0, 3, whole_batches=True)
+    np.testing.assert_allclose(whole({"x": x[:3]})["y"], weights[:3] / weights[:3].sum(0), 1e-5)
+    for rows in (2, 9):
+        with pytest.raises(kilnrt.Error, match='"x"'):
+            whole({"x": x[:rows]})
 
 
 def test_data_on_two_nodes_with_a_killed_worker(tmp_path):

@@ -16,6 +16,7 @@ def loopback_environment(folder: Path) -> dict[str, str]:
         "HOME": str(folder),
         "PYTHONUSERBASE": site.getuserbase(),
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"),
+        "RAY_AUTH_MODE": "token",  # each replica has a port on every interface, which only the token guards
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, makes 127.0.0.1 the node's address
     }

@@ -7,6 +7,7 @@ import math
 import os
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -49,7 +50,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto takes GPUs if Ray has any")
     add("--threads", type=_positive, metavar="N", help="CPUs for each replica; by default, an equal share")
     add("--max-batch", type=_positive, metavar="N", help="the most rows in one run (64); 1 turns batching off")
-    add("--max-queue", type=_positive, metavar="N", help="waiting requests, beyond which the answer is 503 (256)")
+    add("--max-queue", type=_positive, metavar="N", help="requests that may wait in a replica; the next gets 503 (256)")
     add("--max-request-mib", type=_positive, default=64, metavar="N", help="a larger request gets 413 (%(default)s)")
     add("--time-limit", type=_seconds, metavar="SECONDS", help="a longer run gets 504")
     add("--metrics-port", type=_positive, metavar="N", help="where the Ray started here offers Prometheus metrics")
@@ -81,14 +82,34 @@ def _replica_resources(options: argparse.Namespace, nodes: list[dict[str, float]
     return {"num_cpus": share("CPU", options.threads or int(max(node.get("CPU", 0) for node in nodes)))}
 
 
+def write_tuned(path: str, device: str) -> None:
+    """The work of `_tuned`'s process."""
+    try:
+        sys.stdout.buffer.write(load(path, device).serialize())
+    except Error as error:
+        sys.stdout.buffer.write(str(error).encode(errors="replace"))
+        sys.exit(1)
+
+
+def _tuned(path: Path, device: str) -> bytes:
+    """A process keeps its CUDA context until it ends, which would take memory, or the whole GPU, from the replicas."""
+    code = f"import sys; from {__name__} import write_tuned; write_tuned(*sys.argv[1:])"
+    child = subprocess.run([sys.executable, "-P", "-c", code, path, device], stdout=subprocess.PIPE, check=False)
+    if child.returncode == 1 and child.stdout:
+        raise Error(child.stdout.decode(errors="replace"))
+    if child.returncode:
+        raise Error(f"the process that loads {path} ended with status {child.returncode}", ErrorCode.INTERNAL)
+    return child.stdout
+
+
 def _engine_bytes(path: Path, device: str, runs_elsewhere: bool) -> bytes:
-    """Opens the file here, where a bad one gets a plain message, and a model finds its external weights."""
+    """Opens the file on this machine, where a bad one gets a plain message, and a model finds its external weights."""
     if not runs_elsewhere:
-        return load(path, device).serialize()
-    open_interface(path, native_options(default_log(False), {}, {}), may_be_engine=True)
+        return _tuned(path, device)
+    open_interface(path, native_options(default_log(False), {"device": "cpu"}, {}), may_be_engine=True)
     # An engine may be tuned for the cluster's devices, which loading it here would undo.
     data = path.read_bytes()
-    return data if data.startswith(ENGINE_START) else load(path, "cpu").serialize()
+    return data if data.startswith(ENGINE_START) else _tuned(path, "cpu")
 
 
 def _stop(_number: int, _frame: FrameType | None) -> None:
@@ -102,6 +123,10 @@ def _run(options: argparse.Namespace, cleanup: contextlib.ExitStack) -> None:
     import ray
     from ray import serve
 
+    from .ray._cluster import QUIET, deployed, start_serve
+    from .ray._serve import require_guarded_ray
+
+    require_guarded_ray()
     engine = _engine_bytes(options.engine, options.device, runs_elsewhere=bool(options.address))
     local = {"include_dashboard": False, "_metrics_export_port": options.metrics_port}
     cleanup.callback(ray.shutdown)
@@ -124,18 +149,19 @@ def _run(options: argparse.Namespace, cleanup: contextlib.ExitStack) -> None:
         **limits,
     )
     del engine
-    if serve.status().proxies:
-        cleanup.callback(serve.delete, f"kiln-{name}")
-    else:
-        cleanup.callback(serve.shutdown)
-    quiet = {"enable_access_log": False, "log_level": "WARNING"}
     try:
-        serve.start(http_options={"host": options.host, "port": options.port}, logging_config=quiet)
-        serve.run(app, name=f"kiln-{name}", logging_config=quiet)
-    except (RuntimeError, TimeoutError, ray.exceptions.RayError) as error:
+        host, port = start_serve(options.host, options.port)
+        if options.address:
+            cleanup.enter_context(deployed(app, name))
+        else:
+            cleanup.callback(serve.shutdown)
+            serve.run(app, name=f"kiln-{name}", logging_config=QUIET)
+    except Error:
+        raise
+    except (RuntimeError, TimeoutError, ValueError, ray.exceptions.RayError) as error:
         raise Error(f"the server did not start: {error}", ErrorCode.INTERNAL) from None
-    host = f"[{options.host}]" if ":" in options.host else options.host
-    print(f"Serving {name} at http://{host}:{options.port}/v2/models/{name}", flush=True)
+    host = f"[{host}]" if ":" in host else host
+    print(f"Serving {name} at http://{host}:{port}/v2/models/{name}", flush=True)
     while True:
         signal.pause()
 

@@ -12,36 +12,11 @@ from .._engine import Context, Engine
 from .._errors import Error, ErrorCode
 from ._protocol import Tensors
 
-PROBE_TOLERANCE = 1e-3
 
-
-def _probe_inputs(engine: Engine, rows: int, seed: int) -> Tensors:
-    random = np.random.default_rng(seed)
-    inputs = {}
-    for name, dtype, _ in engine.inputs:
-        shape = (rows, *engine.profiles[0][name][1][1:])
-        values = random.standard_normal(shape) * (1 + seed) if "float" in dtype.name else random.integers(0, 2, shape)
-        inputs[name] = values.astype(dtype)
-    return inputs
-
-
-def can_batch(engine: Engine) -> bool:
-    """Whether every tensor starts with the same dynamic size, and rows are seen not to affect each other."""
-    description = engine.describe()
-    firsts = {next(iter(tensor["shape"]), 0) for tensor in description["inputs"] + description["outputs"]}
-    if not engine.inputs or len(firsts) != 1 or not isinstance(firsts.pop(), str):
-        return False
-    rows = max(2, engine.profiles[0][engine.inputs[0].name][0][0])
-    one, other = _probe_inputs(engine, rows, seed=0), _probe_inputs(engine, rows, seed=1)
-    for name in one:
-        other[name][-1] = one[name][-1]
-    try:
-        pairs = zip(engine.run(one).values(), engine.run(other).values())
-    except Error:
-        return False
-    return all(
-        np.allclose(a[-1].astype(float), b[-1].astype(float), PROBE_TOLERANCE, 0, equal_nan=True) for a, b in pairs
-    )
+def batching_obstacle(engine: Engine) -> str | None:
+    """None if the graph proves that rows cannot affect each other; otherwise, what stands in the way."""
+    obstacle: str | None = engine.describe()["batching"]["obstacle"]
+    return obstacle
 
 
 @dataclasses.dataclass(eq=False)
@@ -59,7 +34,8 @@ class Batcher:
     def __init__(
         self, engine: Engine, max_batch: int, time_limit: float | None, report: Callable[[int], object]
     ) -> None:
-        self.max_batch = max_batch if max_batch > 1 and can_batch(engine) else 1
+        self.obstacle = batching_obstacle(engine)
+        self.max_batch = 1 if self.obstacle else max_batch
         self.fault: Error | None = None
         self._context = Context(engine, time_limit=time_limit)
         self._profiles, self._report = engine.profiles, report
@@ -76,10 +52,13 @@ class Batcher:
     def _make_job(self, inputs: Tensors) -> _Job:
         answer: asyncio.Future[Tensors] = asyncio.get_running_loop().create_future()
         firsts = {array.shape[:1] for array in inputs.values()}
-        for index, profile in enumerate(self._profiles if self.max_batch > 1 and len(firsts) == 1 else []):
+        # The proof holds for inputs that are not empty and have equal first sizes.
+        may_join = self.max_batch > 1 and len(firsts) == 1 and all(array.size for array in inputs.values())
+        for index, profile in enumerate(self._profiles if may_join else []):
             if all(shape_fits(array.shape, profile[name][0], profile[name][2]) for name, array in inputs.items()):
                 most_rows = min([self.max_batch, *(high[0] for _, _, high in profile.values() if high[0] >= 0)])
-                return _Job(inputs, firsts.pop()[0], most_rows, (index, [a.shape[1:] for a in inputs.values()]), answer)
+                kind = index, {name: array.shape[1:] for name, array in inputs.items()}
+                return _Job(inputs, firsts.pop()[0], most_rows, kind, answer)
         return _Job(inputs, 1, 1, object(), answer)  # alone; if it is misshapen, the engine says how
 
     def _take_batch(self) -> list[_Job]:

@@ -1,6 +1,7 @@
 """The messages of the Open Inference Protocol (KServe v2) over HTTP, with its extension for binary tensors."""
 
 import dataclasses
+import itertools
 import json
 import math
 from typing import Any
@@ -30,6 +31,10 @@ JSON_KINDS: dict[type, str] = {
     bool: "true or false",
 }
 MOST_ELEMENTS = 1 << 48
+# JSON has no such numbers, so they travel as strings, spelled as in the JSON form of Protocol Buffers.
+NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+# A call into C holds the GIL throughout. Long texts are converted in pieces, so that health checks get their turns.
+PIECE = 1 << 16
 
 
 @dataclasses.dataclass
@@ -60,16 +65,50 @@ def _field(message: object, key: str, kind: type, where: str, default: object = 
     return value
 
 
+def _flatten(data: list[Any]) -> list[Any]:
+    while data and type(data[0]) is list and all(type(row) is list and len(row) == len(data[0]) for row in data):
+        data = list(itertools.chain.from_iterable(data))
+    return data
+
+
 def _from_json(data: list[Any], dtype: np.dtype[Any], where: str) -> NDArray[Any]:
-    allowed = (bool,) if dtype.kind == "b" else (int,) if dtype.kind in "iu" else (int, float)
+    allowed = {bool} if dtype.kind == "b" else {int} if dtype.kind in "iu" else {int, float}
+    data = _flatten(data)
+    array = np.empty(len(data), dtype)
     try:
-        values = np.array(data, object).reshape(-1)
-        if set(map(type, values)).issubset(allowed):
+        for at in range(0, len(data), PIECE):
+            values = data[at : at + PIECE]
+            if not allowed.issuperset(map(type, values)):
+                values = [NOT_FINITE.get(value, value) for value in values]
+                if not allowed.issuperset(map(type, values)):
+                    raise TypeError
             with np.errstate(over="raise"):
-                return np.array(values.tolist(), dtype)
+                array[at : at + PIECE] = np.array(values, dtype)
     except (FloatingPointError, OverflowError, TypeError, ValueError):
-        pass
-    raise Error(f'the "data" of {where} must hold only values of type {DATATYPE_NAMES[dtype.name]}')
+        raise Error(f'the "data" of {where} must hold only values of type {DATATYPE_NAMES[dtype.name]}') from None
+    return array
+
+
+def _parse(text: bytes) -> Any:
+    if len(text) <= 16 * PIECE:
+        return json.loads(text)
+    # Functions in Python let other threads run while the parser works.
+    return json.loads(text, parse_int=lambda digits: int(digits), parse_float=lambda digits: float(digits))
+
+
+def _to_json(array: NDArray[Any]) -> str:
+    flat, pieces = array.reshape(-1), []
+    for at in range(0, flat.size, PIECE):
+        values = flat[at : at + PIECE].tolist()
+        if not np.isfinite(flat[at : at + PIECE]).all():
+            values = [value if math.isfinite(value) else json.dumps(value) for value in values]
+        pieces.append(json.dumps(values, allow_nan=False)[1:-1])
+    return f"[{', '.join(pieces)}]"
+
+
+def _with_member(members: dict[str, Any], key: str, value: str) -> str:
+    """A JSON object, with one more member whose value is JSON already."""
+    return f'{json.dumps(members)[:-1]}, "{key}": {value}}}'
 
 
 def _read_tensor(tensor: Any, binary: memoryview, where: str) -> tuple[NDArray[Any], memoryview]:
@@ -136,7 +175,7 @@ def read_request(body: bytes, header_length: str | None, engine: Engine) -> Requ
     if not text.isdecimal() or len(text) > len(str(MOST_ELEMENTS)) or int(text) > len(body):
         raise Error(f"{HEADER_LENGTH} must be a number of at most {len(body)}, the size of the body")
     try:
-        message = json.loads(body[: int(text)])
+        message = _parse(body[: int(text)])
     except (RecursionError, ValueError) as error:
         raise Error(f"the request is not valid JSON: {error}") from None
     inputs = _read_inputs(message, memoryview(body)[int(text) :], engine)
@@ -151,14 +190,11 @@ def write_response(model: str, request: Request, outputs: Tensors) -> tuple[byte
         tensor: dict[str, Any] = {"name": name, "datatype": DATATYPE_NAMES[array.dtype.name], "shape": array.shape}
         if as_binary:
             blobs.append(array.tobytes())
-            tensor["parameters"] = {"binary_data_size": array.nbytes}
+            tensors.append(json.dumps(tensor | {"parameters": {"binary_data_size": array.nbytes}}))
         else:
-            tensor["data"] = array.reshape(-1).tolist()
-        tensors.append(tensor)
-    message = {"model_name": model, "model_version": "1", "outputs": tensors} | (
-        {"id": request.id} if request.id else {}
-    )
-    header = json.dumps(message).encode()
+            tensors.append(_with_member(tensor, "data", _to_json(array)))
+    message = {"model_name": model, "model_version": "1"} | ({"id": request.id} if request.id else {})
+    header = _with_member(message, "outputs", f"[{', '.join(tensors)}]").encode()
     if not blobs:
         return header, {"Content-Type": "application/json"}
     return b"".join([header, *blobs]), {"Content-Type": "application/octet-stream", HEADER_LENGTH: str(len(header))}

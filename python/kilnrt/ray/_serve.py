@@ -1,15 +1,19 @@
 """The Ray Serve application."""
 
+import asyncio
 import dataclasses
 import json
 import os
 import re
 import time
 import zlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import ray
 from ray import serve
 from ray.serve import metrics
 from starlette.requests import Request
@@ -25,8 +29,12 @@ from ._replica import open_here, share
 
 MODEL_PATH = re.compile(r"/v2/models/(?P<name>[^/]+)(/versions/(?P<version>[^/]+))?(?P<action>/ready|/config|/infer)?")
 EITHER_ZLIB_OR_GZIP = zlib.MAX_WBITS | 32
-# Ray backs off from a replica that is full, and one that holds few requests would sit idle meanwhile.
+LEAST_RAY = (2, 61)
 LEAST_HELD = 32
+# Ray's own limits would refuse health checks too. So they are set this far beyond the replica's, which spares those.
+RAY_HEADROOM = 4096
+SMALL_BYTES = 1 << 16  # a message that is quicker to convert than to hand to a thread
+Result = TypeVar("Result")
 STATUSES = {
     ErrorCode.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
     ErrorCode.BAD_DATA: HTTPStatus.BAD_REQUEST,
@@ -40,6 +48,7 @@ STATUSES = {
 @dataclasses.dataclass(frozen=True)
 class Limits:
     max_batch: int
+    max_held: int  # requests in one replica
     max_request_bytes: int
     time_limit: float | None
 
@@ -54,11 +63,30 @@ def _json(content: object, status: HTTPStatus = HTTPStatus.OK) -> Response:
     return Response(json.dumps(content), status, media_type="application/json")
 
 
+def require_guarded_ray() -> None:
+    """Each replica has a port on every interface that runs what it is sent, and only Ray's token guards it."""
+    if tuple(map(int, re.findall(r"\d+", ray.__version__)[:2])) < LEAST_RAY:
+        message = f"Ray {ray.__version__} leaves a replica's port unguarded; run: pip install 'ray[serve]>=2.61'"
+        raise Error(message, ErrorCode.UNSUPPORTED)
+    from ray._private.authentication.authentication_utils import is_token_auth_enabled
+
+    if not is_token_auth_enabled():
+        message = "without Ray's token, a replica's port is unguarded; set RAY_AUTH_MODE=token here and on the cluster"
+        raise Error(message, ErrorCode.UNSUPPORTED)
+
+
+def server_metadata() -> dict[str, Any]:
+    return {"name": "kiln", "version": _native.version(), "extensions": ["binary_tensor_data", "model_configuration"]}
+
+
 class Model:
     """One replica."""
 
     def __init__(self, source: list[Any], name: str, limits: Limits) -> None:
+        require_guarded_ray()  # Ray opens the port once this call has returned
         self._name, self._limits = name, limits
+        self._held = 0
+        self._converter = ThreadPoolExecutor(1)
         self._engine = open_here(source[0])
         self._metadata: dict[str, Any] = {
             "name": name,
@@ -90,7 +118,8 @@ class Model:
         return response
 
     async def _route(self, request: Request) -> Response:
-        path = request.scope["path"].removeprefix(request.scope.get("root_path", "")).rstrip("/")
+        root = request.scope.get("root_path", "").removesuffix(f"/v2/models/{self._name}")
+        path = request.scope["path"].removeprefix(root).rstrip("/")
         model = MODEL_PATH.fullmatch(path)
         if not model and path not in ("/v2", "/v2/health/live", "/v2/health/ready"):
             raise _RefusalError(HTTPStatus.NOT_FOUND, f"there is no {path}; see /v2/models/{self._name}")
@@ -104,8 +133,7 @@ class Model:
             case "/infer":
                 return await self._infer(request)
             case "/v2":
-                extensions = ["binary_tensor_data", "model_configuration"]
-                return _json({"name": "kiln", "version": _native.version(), "extensions": extensions})
+                return _json(server_metadata())
             case "/config":
                 return _json(self._configuration())
             case None:
@@ -123,6 +151,8 @@ class Model:
             for side in ("input", "output")
         }
         parameters = {"device": self._engine.device, "max_batch": self._batcher.max_batch}
+        if self._batcher.obstacle:
+            parameters["batching_obstacle"] = self._batcher.obstacle
         texts = {key: {"string_value": str(value)} for key, value in parameters.items()}
         return {"name": self._name, "platform": "kiln", "max_batch_size": 0, "parameters": texts, **tensors}
 
@@ -137,9 +167,9 @@ class Model:
         async for piece in request.stream():
             self._check_size(size := size + len(piece))
             pieces.append(piece)
-        body, encoding = b"".join(pieces), request.headers.get("Content-Encoding", "identity")
-        if encoding == "identity":
-            return body
+        return b"".join(pieces)
+
+    def _inflate(self, body: bytes) -> bytes:
         try:
             body = zlib.decompressobj(EITHER_ZLIB_OR_GZIP).decompress(body, self._limits.max_request_bytes + 1)
         except zlib.error:
@@ -149,14 +179,56 @@ class Model:
         self._check_size(len(body))
         return body
 
+    async def _convert(self, size: int, call: Callable[..., Result], *arguments: Any) -> Result:
+        """Keeps a large message off the event loop, which answers the health checks."""
+        if size <= SMALL_BYTES:
+            return call(*arguments)
+        return await asyncio.get_running_loop().run_in_executor(self._converter, call, *arguments)
+
     async def _infer(self, http: Request) -> Response:
+        if self._held >= self._limits.max_held:
+            raise _RefusalError(HTTPStatus.SERVICE_UNAVAILABLE, "the queue is full; try again later")
+        self._held += 1
+        try:
+            return await self._answer(http)
+        finally:
+            self._held -= 1
+
+    async def _answer(self, http: Request) -> Response:
         body = await self._read_body(http)
-        request = _protocol.read_request(body, http.headers.get(_protocol.HEADER_LENGTH), self._engine)
+        if http.headers.get("Content-Encoding", "identity") != "identity":
+            body = await self._convert(self._limits.max_request_bytes, self._inflate, body)
+        header_length = http.headers.get(_protocol.HEADER_LENGTH)
+        request = await self._convert(len(body), _protocol.read_request, body, header_length, self._engine)
+        del body
         began = time.perf_counter()
         outputs = await self._batcher.run(request.inputs)
         self._latency.observe((time.perf_counter() - began) * 1e3)
-        content, headers = _protocol.write_response(self._name, request, outputs)
+        size = sum(outputs[name].nbytes for name in request.outputs)
+        content, headers = await self._convert(size, _protocol.write_response, self._name, request, outputs)
         return Response(content, headers=headers)
+
+
+class Front:
+    """Answers for the server as a whole, on a cluster where each model has only its own route."""
+
+    def __init__(self) -> None:
+        require_guarded_ray()
+
+    async def __call__(self, request: Request) -> Response:
+        path = request.scope["path"].rstrip("/")
+        if path.endswith("/v2/health/live"):
+            return _json({"live": True})
+        if path.endswith("/v2/health/ready"):
+            return _json({"ready": True})
+        if path.endswith("/v2") and "/v2/models/" not in path:
+            return _json(server_metadata())
+        return _json({"error": f"there is no {path}"}, HTTPStatus.NOT_FOUND)
+
+
+def front() -> Any:
+    options = {"max_ongoing_requests": RAY_HEADROOM, "max_queued_requests": RAY_HEADROOM}
+    return serve.deployment(Front).options(ray_actor_options={"num_cpus": 0}, **options).bind()
 
 
 def application(
@@ -174,14 +246,15 @@ def application(
     Args:
         engine: is read here, and travels to the replicas through Ray; so this process must outlive the application.
         name: the model's name; by default that of its file.
-        max_batch: the most rows to join into one run, if the profile allows them; 1 turns batching off.
-        max_queue: how many requests may wait for a replica before the next gets 503.
+        max_batch: the most rows to join into one run, if the graph and the profile allow; 1 turns batching off.
+        max_queue: how many requests may wait in each replica before the next gets 503.
         max_request_bytes: a larger request gets 413.
         time_limit: seconds after which a run fails with 504.
         deployment: Ray's own options, such as `num_replicas` and `ray_actor_options={"num_gpus": 1}`.
     """
+    require_guarded_ray()
     name = name or (Path(engine).stem if isinstance(engine, str | os.PathLike) else "model")
-    # A replica holds the batch that is running and the one that is forming.
-    defaults = {"max_ongoing_requests": max(2 * max_batch, LEAST_HELD), "max_queued_requests": max_queue}
-    limits = Limits(max_batch, max_request_bytes, time_limit)
+    # Beside its queue, a replica holds the batch that is running and the one that is forming.
+    limits = Limits(max_batch, max(2 * max_batch, LEAST_HELD) + max_queue, max_request_bytes, time_limit)
+    defaults = {"max_ongoing_requests": limits.max_held + RAY_HEADROOM, "max_queued_requests": RAY_HEADROOM}
     return serve.deployment(Model).options(**defaults | deployment).bind([share(engine)], name, limits)
