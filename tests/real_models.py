@@ -95,6 +95,40 @@ def whisper():
     return Recipe(Calling(model, call), inputs, ["logits"], axes)
 
 
+@functools.cache
+def flan_t5():
+    """Its residual stream passes float16's range, which the random weights are scaled to do too."""
+
+    def config():
+        sizes = {"d_ff": 1024, "num_layers": 8, "num_heads": 6}
+        return transformers.T5Config(**sizes, feed_forward_proj="gated-gelu", tie_word_embeddings=False)
+
+    model = load(transformers.T5ForConditionalGeneration, "google/flan-t5-small", config)
+    for name, weights in model.named_parameters():
+        if not TRAINED and name.endswith("wo.weight"):
+            weights.data *= 1e5
+    return model
+
+
+def flan_t5_encoder():
+    module = Calling(flan_t5(), lambda model, ids, mask: model.encoder(input_ids=ids, attention_mask=mask)[0])
+    inputs = {name: torch.ones(2, 9, dtype=torch.int64) for name in ("ids", "mask")}
+    inputs["mask"][0, -1] = 0
+    return Recipe(module, inputs, ["encoded"], {name: {0: "batch", 1: "length"} for name in inputs})
+
+
+def flan_t5_decoder():
+    def call(model, ids, encoded, mask):
+        given = {"decoder_input_ids": ids, "decoder_attention_mask": torch.ones_like(ids), "attention_mask": mask}
+        return model(encoder_outputs=(encoded,), use_cache=False, **given).logits
+
+    inputs = {"ids": torch.ones(2, 4, dtype=torch.int64), "encoded": torch.randn(2, 9, 512)}
+    inputs["mask"] = torch.ones(2, 9, dtype=torch.int64)
+    inputs["mask"][0, -1] = 0
+    axes = {name: {0: "batch", 1: "written" if name == "ids" else "length"} for name in inputs}
+    return Recipe(Calling(flan_t5(), call), inputs, ["logits"], axes)
+
+
 def detr():
     def call(model, image):
         result = model(pixel_values=image)

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from helpers import BUILD, kiln, make_model, node, noise
+from helpers import BUILD, ROOT, kiln, make_model, node, noise
 
 
 @pytest.fixture(autouse=True)
@@ -138,7 +138,7 @@ READS = {
     "kiln": "m.onnx --inputs x.npz --input x=x.npy --calibration samples.npz --calibration-cache ranges",
     "build": "m.onnx --calibration samples.npz --calibration-cache ranges",
     "trtexec": "--onnx=m.onnx --loadInputs=x:x.npy --calib=ranges",
-    "polygraphy": "convert m.onnx --calibration-cache ranges",
+    "polygraphy": "convert m.onnx --convert-to trt --calibration-cache ranges",
 }
 WRITES = [
     "build -o",
@@ -196,7 +196,8 @@ def test_an_engine_and_a_plugin_are_kept_too(sources):
     kiln("build", "m.onnx", "-o", "e")
     assert_refused("run", "e", "-o", "e")
     assert_refused("trtexec", "--loadEngine=e", "--exportTimes=e")
-    Path("libown.so").write_bytes(next(BUILD.rglob("libkiln_example_plugin.so")).read_bytes())
+    source = ROOT / "examples/plugin/distances.c"
+    subprocess.run(["cc", "-shared", "-fPIC", f"-I{ROOT}/include", source, "-lm", "-o", "libown.so"], check=True)
     os.mkdir("elsewhere")
     searched = os.environ | {"LD_LIBRARY_PATH": os.getcwd()}
     assert_refused("build", "../e", "--plugins", "libown.so", "-o", "../libown.so", cwd="elsewhere", env=searched)

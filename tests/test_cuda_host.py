@@ -97,6 +97,37 @@ def test_an_engine_built_ahead_runs_on_its_architecture_and_is_retuned_on_others
     assert run_and_check(tmp_path / "e", tmp_path, gpus=0).stderr.count("retuned") == 1
 
 
+def test_an_engine_built_ahead_says_which_driver_it_needs(model, tmp_path, driver_alone):
+    on_double("build", model, "-o", tmp_path / "e", "--arch", "sm_86", gpus=0)
+    process = run_and_check(tmp_path / "e", tmp_path, libraries=driver_alone, sm=86, driver=12040)
+    assert "runs on the CPU instead" in process.stderr
+    assert "holds code for CUDA 13, and the driver is for CUDA 12" in process.stderr
+
+
+def test_an_engine_built_ahead_is_checked_once_on_its_gpu(tmp_path):
+    nodes = [node("Conv", "x w", "c", pads=[1] * 4), node("Relu", "c", "r"), node("Conv", "r w")]
+    (tmp_path / "m.onnx").write_bytes(
+        make_model(nodes, {"x": (2, 16, 8, 8)}, constants={"w": noise(16, 16, 3, 3) / 12})
+    )
+    on_double("build", tmp_path / "m.onnx", "-o", tmp_path / "e", "--arch", "sm_80", "--precision", "fp16", gpus=0)
+    saved = re.findall(r'"tactic": "([^"]+)"', on_double("inspect", tmp_path / "e", "--json", "--arch", "sm_80").stdout)
+    for is_first in True, False:
+        process = on_double("inspect", tmp_path / "e", "--json", "--verbose", sm=80)
+        assert re.findall(r'"tactic": "([^"]+)"', process.stdout) == saved != []
+        assert ("checking and timing" in process.stderr) == is_first
+        assert "retuned" not in process.stderr
+
+
+@pytest.mark.parametrize("arch", ["sm_89", "sm_100", "sm_120"])
+def test_fp8_gives_way_where_it_has_no_tensor_core_kernel(tmp_path, arch):
+    nodes = [node("MatMul", "x w")]
+    (tmp_path / "m.onnx").write_bytes(make_model(nodes, {"x": (64, 64)}, constants={"w": noise(64, 64)}))
+    flags = ["--arch", arch, "--precision", "fp8", "--calibration-method", "placeholder"]
+    process = on_double("inspect", tmp_path / "m.onnx", *flags)
+    assert "lacks fp8" in process.stderr
+    assert "product_mma" in process.stdout
+
+
 def test_posing_as_an_older_gpu_and_dumping_kernels(model, tmp_path):
     run_and_check(model, tmp_path, variables={"KILN_CUDA_AS": "sm_75", "KILN_CUDA_DUMP": str(tmp_path)})
     assert {".ptx", ".cuh"} <= {path.suffix for path in tmp_path.iterdir()}

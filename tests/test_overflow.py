@@ -136,7 +136,7 @@ def test_the_models_own_float16_overflows_as_it_says(build):
 
 def test_a_rectifier_discards_an_overflow_below(build):
     model = between_layers([node("Mul", "a four", "m", name="scale"), node("Relu", "m", "b")], four=np.float32(4))
-    engine = build(model, disable="fuse,fold-affine")
+    engine = build(model, disable="fuse,fold-affine,fold-requantization")
     assert_same(engine, model, with_one(-6e4))
     assert_overflows(engine, with_one(6e4), "scale")
 

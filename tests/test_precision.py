@@ -348,7 +348,7 @@ OVERFLOWING = mlp([1, 1, 1, 2e4, 1e-3, 0.05, 1, 1])
 
 
 def test_compare_names_the_layer_that_overflows(device):
-    report = kilnrt.compare(OVERFLOWING, rows([0, 1]), device, "fp16")
+    report = kilnrt.compare(OVERFLOWING, rows([0, 1]), device, "fp16", disable="overflow-probe")
     assert not report["passed"]
     assert report["first_overflow"] == report["first_divergence"] == "layer3"
     by_name = {layer["name"]: layer for layer in report["layers"]}
@@ -393,6 +393,8 @@ def test_the_compare_command_exits_with_the_verdict(tmp_path):
         "--inputs",
         tmp_path / "inputs.npz",
     ]
+    assert "PASSED" in kiln(*arguments).stdout
+    arguments += ["--disable", "overflow-probe"]
     assert "overflow is layer3" in kiln(*arguments, status=1).stdout
     assert "PASSED" in kiln(*arguments, "--max-error", "1e-2").stdout
 

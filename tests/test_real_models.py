@@ -85,6 +85,22 @@ def test_distilgpt2_writes_the_same_text_with_a_cache(models, exporter, device):
         assert ids == expected["logits"][:, -1:].argmax(-1)
 
 
+def test_flan_t5_writes_the_same_tokens_in_fp16(models, device):
+    paths = [models.exported(part, "torchscript") for part in (models.flan_t5_encoder, models.flan_t5_decoder)]
+    # "translate English to German: The house is wonderful.", and "What is the capital of France?"
+    prompts = [[13959, 1566, 12, 2968, 10, 37, 629, 19, 1627, 5, 1], [363, 19, 8, 1784, 13, 1410, 58, 1]]
+    texts = {}
+    for precision in "fp32", "fp16":
+        encoder, decoder = (kilnrt.build(path, device, precision) for path in paths)
+        for prompt in prompts:
+            mask, ids = np.ones((1, len(prompt)), np.int64), [0]
+            feeds = {"mask": mask, **encoder.run({"ids": np.array([prompt]), "mask": mask})}
+            while len(ids) < 16 and ids[-1] != 1:
+                ids.append(decoder.run(feeds | {"ids": np.array([ids])})["logits"][0, -1].argmax())
+            texts.setdefault(precision, []).append(ids)
+    assert texts["fp16"] == texts["fp32"]
+
+
 def test_whisper(models, exporter, device):
     path = models.exported(models.whisper, exporter)
     engine = kilnrt.build(path, device)

@@ -198,6 +198,7 @@ KILN_API void kiln_context_destroy(kiln_context *context);
 /* Sets one option from text.
  *   "check"       1: poison and fence every buffer, wait after each layer, and name the layer at fault
  *   "allow-overflow"  1: let a value that overflows float16 become infinite, as for timing on made-up inputs
+ *   "random-series"   N: start series N of the random operators' numbers; a new context has series 0
  *   "time-limit"  seconds after which a run, or a wait for queued runs, fails with KILN_CANCELLED; 0 for none */
 KILN_API kiln_status kiln_context_set(kiln_context *context, const char *name, const char *value);
 
@@ -232,8 +233,8 @@ KILN_API kiln_status kiln_context_run(kiln_context *context);
 KILN_API kiln_status kiln_context_enqueue(kiln_context *context, void *stream);
 /* Waits for the queued runs, and returns what went wrong in them. */
 KILN_API kiln_status kiln_context_synchronize(kiln_context *context);
-/* Makes the run in progress fail with KILN_CANCELLED; later runs are not affected. Safe from any thread, and from a
- * signal handler, for as long as the context lives. */
+/* Makes the run in progress, or the wait for those that are queued, fail with KILN_CANCELLED; later runs are not
+ * affected. Safe from any thread, and from a signal handler, for as long as the context lives. */
 KILN_API void kiln_context_cancel(kiln_context *context);
 
 /* Times `runs` back-to-back runs on the device, without the copies to and from host buffers; gives their mean.

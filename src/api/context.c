@@ -16,11 +16,12 @@ static kiln_context *enter(Visit *visit) {
     return visit->context;
 }
 
-// Starts the time limit. A cancellation from before this call is not meant for it, unless it only waits.
-static kiln_context *enter_watched(Visit *visit, bool starts_run) {
+// Starts the time limit.
+static kiln_context *enter_watched(Visit *visit) {
     kiln_context *context = enter(visit);
-    if (starts_run)
-        __atomic_store_n(&context->flags[CANCEL_FLAG], 0, __ATOMIC_RELAXED);
+    // The clock may have struck just as an earlier call ended.
+    __atomic_compare_exchange_n(&context->flags[CANCEL_FLAG], &(uint32_t){CANCELLED_BY_CLOCK}, 0, false,
+                                __ATOMIC_RELAXED, __ATOMIC_RELAXED);
     if (context->time_limit > 0) {
         watchdog_arm(context->watchdog, context->time_limit);
         visit->is_watched = true;
@@ -122,25 +123,16 @@ kiln_status kiln_context_read(kiln_context *context, const char *output, void *d
 
 // ---- Running ----
 
-static void run(Visit *visit) {
-    kiln_context *context = enter_watched(visit, true);
-    kiln_status status;
-    CATCH(status, context_enqueue(context));
-    if (status) {
-        // The caller may free its buffers as soon as this returns.
-        context_wait_quietly(context);
-        fail_with(status);
-    }
-    context_synchronize(context);
-}
-
-kiln_status kiln_context_run(kiln_context *context) { RETURN_VISIT(context, run(&visit)); }
+kiln_status kiln_context_run(kiln_context *context) { RETURN_VISIT(context, context_run(enter_watched(&visit))); }
 
 static void enqueue(Visit *visit, void *stream) {
-    kiln_context *context = enter_watched(visit, true);
+    kiln_context *context = enter_watched(visit);
     context->device->ops->stream_redirect(context->stream, false, stream);
     visit->is_redirected = true;
     context_enqueue(context);
+    if (__atomic_load_n(&context->flags[CANCEL_FLAG], __ATOMIC_RELAXED) == CANCELLED_BY_CLOCK &&
+        context->device->is_host)
+        context_poll(context); // its layers have stopped short
 }
 
 kiln_status kiln_context_enqueue(kiln_context *context, void *stream) {
@@ -148,7 +140,7 @@ kiln_status kiln_context_enqueue(kiln_context *context, void *stream) {
 }
 
 kiln_status kiln_context_synchronize(kiln_context *context) {
-    RETURN_VISIT(context, context_synchronize(enter_watched(&visit, false)));
+    RETURN_VISIT(context, context_synchronize(enter_watched(&visit)));
 }
 
 void kiln_context_cancel(kiln_context *context) {
@@ -159,10 +151,10 @@ void kiln_context_cancel(kiln_context *context) {
 kiln_status kiln_context_time(kiln_context *context, int runs, kiln_status (*before_run)(void *user), void *user,
                               double *milliseconds) {
     REQUIRE(milliseconds);
-    RETURN_VISIT(context, *milliseconds = context_time(enter_watched(&visit, true), runs, before_run, user));
+    RETURN_VISIT(context, *milliseconds = context_time(enter_watched(&visit), runs, before_run, user));
 }
 
 kiln_status kiln_context_time_layers(kiln_context *context, double *milliseconds, int count) {
     REQUIRE(milliseconds);
-    RETURN_VISIT(context, context_time_layers(enter_watched(&visit, true), milliseconds, count));
+    RETURN_VISIT(context, context_time_layers(enter_watched(&visit), milliseconds, count));
 }

@@ -20,19 +20,37 @@ typedef struct {
     EngineFile file;  // for a model, just the recipe
 } Opening;
 
-static bool choices_hold_on(const EngineFile *file, const Device *device) {
-    return file->choices.data && !strcmp(file->digest, source_digest) &&
-           (!strcmp(file->target, device->target) ||
-            (device->absent_target && !strcmp(file->target, device->absent_target)));
+static bool was_built_ahead_for(const EngineFile *file, const Device *device) {
+    return device->absent_target && !strcmp(file->target, device->absent_target);
 }
+
+static bool needs_newer_driver(const EngineFile *file, const Device *device) {
+    return device->loads_version && file->code_version > device->loads_version;
+}
+
+static bool choices_hold_on(const EngineFile *file, const Device *device) {
+    return file->choices.data && !strcmp(file->digest, source_digest) && !needs_newer_driver(file, device) &&
+           (!strcmp(file->target, device->target) || was_built_ahead_for(file, device));
+}
+
+static const char *mismatch(const Opening *opening, const Device *device);
 
 // ---- The device ----
 
 static Device *open_gpu(const Opening *opening, const DeviceOptions *settings) {
     Arena *arena = arena_scratch();
     Device *device = cuda_open(arena, settings);
-    if (!choices_hold_on(&opening->file, device) && !opening->options->exact)
-        cuda_require_compiler(device);
+    kiln_status status = NULL;
+    if (choices_hold_on(&opening->file, device))
+        device->code_version = opening->file.code_version;
+    else if (!opening->options->exact)
+        CATCH(status, device->code_version = cuda_require_compiler(device));
+    if (status)
+        fail_with(opening->file.choices.data ? status_prefix(status, "%s %s", opening->name, mismatch(opening, device))
+                                             : status);
+    if (device->is_absent)
+        device->description =
+            arena_format(arena, "%s with a driver for CUDA %d or newer", device->description, device->code_version);
     arena_adopt(opening->arena, arena);
     return device;
 }
@@ -48,7 +66,7 @@ static Device *open_device(const Opening *opening) {
     if (options->device == DEVICE_CUDA || options->absent_sm)
         return open_gpu(opening, &settings);
     if (cuda_is_present()) {
-        Device *device = NULL;
+        Device *volatile device = NULL;
         kiln_status status;
         CATCH(status, device = open_gpu(opening, &settings));
         if (!status)
@@ -116,7 +134,29 @@ static const char *mismatch(const Opening *opening, const Device *device) {
     if (strcmp(file->digest, source_digest) != 0)
         return arena_format(opening->arena, "was built by another version of Kiln (%s), for %s", file->version,
                             file->description);
+    if (needs_newer_driver(file, device))
+        return arena_format(opening->arena, "holds code for CUDA %d, and the driver is for CUDA %d", file->code_version,
+                            device->loads_version);
     return arena_format(opening->arena, "was built for %s, not for %s", file->description, device->description);
+}
+
+// The kernels of an engine that was built ahead have never run. The cache remembers those that have passed on this GPU.
+static Bytes check_key(const Opening *opening, const Device *device) {
+    Text key = text_create(opening->arena);
+    const Bytes choices = opening->file.choices;
+    text_format(&key, "%s %s", digest_text(digest_bytes(choices.data, choices.size)).text, device->target);
+    return (Bytes){key.data, key.size};
+}
+
+// The check compiles the generic kernels that they are held against.
+static bool can_check_choices(const Opening *opening, Device *device) {
+    if (opening->options->exact || !was_built_ahead_for(&opening->file, device) ||
+        cache_get(device->cache, opening->arena, CACHE_CHECKS, check_key(opening, device)).data)
+        return false;
+    kiln_status status;
+    CATCH(status, cuda_require_compiler(device));
+    kiln_status_free(status);
+    return !status;
 }
 
 static kiln_engine *compile(Opening *opening) {
@@ -133,12 +173,17 @@ static kiln_engine *compile(Opening *opening) {
     else if (plan.exact)
         fail(KILN_BAD_ENGINE, "%s is not an engine, and \"exact\" forbids building one", opening->name);
 
+    plan.checks_choices = plan.saved_choices.data && can_check_choices(opening, plan.device);
+
     if (!recipe->from_engine_file && !options->interface_only) {
         DeviceOptions settings = {.threads = opening->threads, .log = opening->log, .cache = plan.device->cache};
         Device *runner = plan.device->is_absent ? cpu_open(opening->arena, &settings) : plan.device;
-        precision_decide(recipe, &options->precision, &plan, runner, opening->log);
+        return precision_build(opening->arena, recipe, &options->precision, &plan, runner, opening->log);
     }
     kiln_engine *engine = engine_create(opening->arena, recipe, &plan);
+    if (plan.checks_choices && !engine->plan->is_retuned)
+        cache_put(plan.device->cache, CACHE_CHECKS, check_key(opening, plan.device),
+                  (Bytes){"passed", strlen("passed")});
     if (recipe->from_engine_file && engine->plan->is_retuned)
         log_message(opening->log, KILN_LOG_WARNING, "%s %s, so it was retuned; save it again to skip that next time",
                     opening->name, mismatch(opening, plan.device));
@@ -147,6 +192,7 @@ static kiln_engine *compile(Opening *opening) {
 
 // `path` is NULL for bytes in memory.
 static kiln_engine *open_engine(const char *path, Bytes bytes, const kiln_options *options, bool must_be_model) {
+    check_forced_tactics();
     Arena *arena = arena_scratch();
     kiln_options defaults = {.recipe = recipe_create(arena)};
     Opening opening = {arena, options ? options : &defaults};

@@ -10,7 +10,8 @@
 #include <string.h>
 
 // What "disable" takes beside the names of passes and tactics.
-static const char *const other_switches[] = {"passes", "fuse", "chains", "raise-recurrence", "fp16-fallback"};
+static const char *const other_switches[] = {"passes",           "fuse",          "chains",
+                                             "raise-recurrence", "fp16-fallback", "overflow-probe"};
 
 typedef VEC(const char *) Names;
 

@@ -47,3 +47,5 @@ static inline void key_end(Key *key) { arena_destroy(key->scratch); }
 Digest key_digest(Key *key);
 // The digest of a key that is a name and some bytes.
 Digest digest_facts(const char *name, const void *facts, size_t size);
+// The same, for a name and some integers.
+#define DIGEST_OF(name, ...) digest_facts(name, (int64_t[]){__VA_ARGS__}, sizeof((int64_t[]){__VA_ARGS__}))

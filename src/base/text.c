@@ -2,11 +2,13 @@
 
 #include "base/error.h"
 
+#include <ctype.h>
 #include <locale.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 enum { FIRST_CAPACITY = 32 };
 
@@ -121,4 +123,29 @@ double parse_number(const char *text) {
     double number = strtod_l(text, &end, plain);
     freelocale(plain);
     return end == text || *end ? NAN : number;
+}
+
+// Read by hand, since strtod's decimal point depends on the locale.
+int64_t parse_size(const char *value, const char *what) {
+    static const char units[] = "KMGT";
+    const char *at = value;
+    double size = 0;
+    for (; isdigit((unsigned char)*at); at++)
+        size = size * 10 + (*at - '0');
+    bool has_digits = at != value;
+    if (*at == '.') {
+        double place = 1;
+        for (at++; isdigit((unsigned char)*at); at++) {
+            place /= 10;
+            size += place * (*at - '0');
+        }
+    }
+    const char *unit = *at ? strchr(units, toupper((unsigned char)*at)) : NULL;
+    if (unit) {
+        size *= (double)((int64_t)1 << (10 * (unit - units + 1)));
+        at += at[1] == 'i' ? 2 : 1;
+    }
+    if (!has_digits || (*at && strcasecmp(at, "B") != 0) || size > 0x1p62)
+        fail(KILN_INVALID_ARGUMENT, "%s must be a size such as 0, 512M or 4G, not \"%s\"", what, value);
+    return (int64_t)size;
 }

@@ -23,3 +23,5 @@ char *make_printable(char *string, const char *kept);
 
 // NaN unless the whole text is a number. The decimal point is a full stop in any locale.
 double parse_number(const char *text);
+// Bytes, such as "512M" or "1.5GiB". `what` names the setting, for the message.
+int64_t parse_size(const char *value, const char *what);

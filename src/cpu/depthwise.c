@@ -1,5 +1,4 @@
 // Depthwise convolution of any rank, with the channels along the vectors. Taps in the padding are left out.
-#include "base/hash.h"
 #include "cpu/geometry.h"
 
 enum {
@@ -168,8 +167,7 @@ static void load(Kernel *kernel, Bytes built) {
     plan->weights_step = round_up(geometry->channels.constant, routines->lanes) * WORD;
     kernel->state = plan;
     kernel->packings[plan->weights_port] =
-        (Packing){(size_t)(plan->weights_step * geometry->taps),
-                  hash_word(hash_string(0, kernel->tactic->name), (uint64_t)geometry->taps)};
+        (Packing){(size_t)(plan->weights_step * geometry->taps), DIGEST_OF(kernel->tactic->name, geometry->taps)};
     kernel->workspace = dim_add(dim_plus(plan->staged_size, CACHE_LINE),
                                 workspace_of_shares(dim_of(kernel->device->threads), dim_of(plan->share_size)));
 }

@@ -6,6 +6,9 @@
 
 #include <string.h>
 
+// Less work is over before anyone could cancel it.
+enum { LEAST_REPORTED_ELEMENTS = 1 << 20 };
+
 typedef struct {
     Arena *arena;
     Device *device;
@@ -19,6 +22,8 @@ static size_t byte_size(const Node *node) {
 static void run_group(const Evaluation *evaluation, const Group *group, void *const *ports) {
     if (group_is_idle(group, NULL))
         return;
+    if (group->anchor || shape_elements(&group->domain).constant >= LEAST_REPORTED_ELEMENTS)
+        log_progress(evaluation->device->log, "folding constants", 0, 1);
     Arena *arena = arena_create(evaluation->arena);
     Kernel kernel = cpu_choose(arena, evaluation->device, group);
     kernel.tactic->load(&kernel, (Bytes){0});
@@ -123,7 +128,7 @@ static void evaluate_by_schedule(const Evaluation *evaluation, const Node *node,
     }
 }
 
-void cpu_evaluate(const Node *node, void *out, int threads) {
+void cpu_evaluate(const Node *node, void *out, int threads, const Log *log) {
     if (!byte_size(node))
         return;
     if (node->op == OP_CONSTANT) {
@@ -131,7 +136,7 @@ void cpu_evaluate(const Node *node, void *out, int threads) {
         return;
     }
     Arena *arena = arena_scratch();
-    const Evaluation evaluation = {arena, cpu_open(arena, &(DeviceOptions){.threads = threads})};
+    const Evaluation evaluation = {arena, cpu_open(arena, &(DeviceOptions){.threads = threads, .log = log})};
     const Group *group = group_of_constant(arena, node);
     if (group) {
         void **ports = NEW_ARRAY(arena, void *, group->n_ports);

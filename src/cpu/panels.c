@@ -1,7 +1,6 @@
 // Matmul and direct convolution, of floats or bytes, as products of rows with packed panels.
 //
 // A convolution's rows are never gathered: the kernel reads each line of a window where it lies.
-#include "base/hash.h"
 #include "cpu/geometry.h"
 
 #include <math.h>
@@ -25,6 +24,9 @@ typedef struct {
     StridedView right;
     DType right_type;
     bool is_packed_ahead, is_staged;
+    // Some phase of a transposed convolution meets fewer taps than it has. Zeros in their places would spread a NaN,
+    // so each phase has only its own taps, first in its matrix, and each is a segment.
+    bool has_gaps;
     Dim matrices;    // different right operands
     Dim panel_rows;  // words of depth, and any correction
     Dim matrix_size; // packed, in bytes
@@ -85,14 +87,20 @@ static void pack_task(void *argument, int64_t task, int worker) {
     const int64_t words = divide_up(packer->channels, arithmetic->per_word);
     const bool is_in_order = !geometry->node->attrs.product.transposed && packer->channels % arithmetic->per_word == 0;
     const int64_t together = is_in_order ? geometry->taps : 1;
+    int64_t packed = 0;
     for (int64_t tap = 0; tap < geometry->taps; tap += together) {
-        int64_t source = geometry_weight_tap(geometry, number % geometry->phases, tap);
+        const int64_t source = geometry_weight_tap(geometry, number % geometry->phases, tap);
+        if (source < 0)
+            continue;
         Block from = matrix;
-        from.data =
-            source < 0 ? NULL : from.data + column * from.row_step + source * packer->channels * from.column_step;
-        pack_panel(arithmetic, rows_at(panel, tap * words, 0), from, plan->right_type, columns,
+        from.data += column * from.row_step + source * packer->channels * from.column_step;
+        pack_panel(arithmetic, rows_at(panel, packed * words, 0), from, plan->right_type, columns,
                    packer->channels * together);
+        packed += together;
     }
+    for (; packed < geometry->taps; packed++)
+        pack_panel(arithmetic, rows_at(panel, packed * words, 0), (Block){0}, plan->right_type, columns,
+                   packer->channels);
     if (arithmetic->left_shift)
         pack_correction(arithmetic, panel, geometry->taps * words);
 }
@@ -120,7 +128,7 @@ typedef struct {
     Image image;
     const char *packed;
     char *shares;
-    ptrdiff_t *segments;
+    ptrdiff_t *segments; // with gaps, they are followed by each phase's count and own segments
     int64_t n_segments, length;
     int64_t rows, columns, panel_rows, matrix_size;
     int64_t pass_words; // of depth, so that a panel's part stays in the cache
@@ -138,13 +146,29 @@ static void find_segments(Run *run) {
     for (int axis = image->rank - 1; axis >= 0; axis--) {
         const Line *line = &image->lines[axis];
         const ptrdiff_t step = line->step * line->dilation;
-        if (run->n_segments == 1 && step == run->length * WORD) {
+        if (run->n_segments == 1 && step == run->length * WORD && !run->plan->has_gaps) {
             run->length *= line->taps;
             continue;
         }
         for (int64_t i = run->n_segments; i < run->n_segments * line->taps; i++)
             run->segments[i] = run->segments[i - run->n_segments] + step;
         run->n_segments *= line->taps;
+    }
+}
+
+static ptrdiff_t *phase_segments(const Run *run, int64_t phase) {
+    return run->segments + (phase + 1) * (run->n_segments + 1);
+}
+
+static void drop_gaps(const Run *run) {
+    const Geometry *geometry = &run->plan->geometry;
+    for (int64_t phase = 0; phase < geometry->phases; phase++) {
+        ptrdiff_t *own = phase_segments(run, phase), count = 0;
+        own[0] = 0;
+        for (int64_t tap = 0; tap < geometry->taps; tap++)
+            if (geometry_weight_tap(geometry, phase, tap) >= 0)
+                own[count++] = run->segments[tap];
+        own[-1] = count;
     }
 }
 
@@ -186,17 +210,18 @@ static int64_t find_plane(const Run *run, int64_t plane, char **left) {
 static void multiply_in_passes(const Run *run, PanelProduct product, Rows sums) {
     const Finish finish = product.finish;
     char *left = product.left.data;
-    const int64_t length = max_i64(1, run->length);
+    const PanelProduct whole = product;
+    const int64_t length = max_i64(1, whole.length);
     const int64_t pieces = divide_up(length, run->pass_words);
     const int64_t together = max_i64(1, run->pass_words / length);
-    for (int64_t segment = 0; segment < run->n_segments; segment += together) {
+    for (int64_t segment = 0; segment < whole.n_segments; segment += together) {
         for (int64_t piece = 0; piece < pieces; piece++) {
-            const int64_t first = share_start(run->length, pieces, piece);
+            const int64_t first = share_start(whole.length, pieces, piece);
             product.left.data = left + first * WORD;
-            product.length = share_start(run->length, pieces, piece + 1) - first;
-            product.segments = run->segments + segment;
-            product.n_segments = min_i64(together, run->n_segments - segment);
-            const bool is_last = segment + together >= run->n_segments && piece == pieces - 1;
+            product.length = share_start(whole.length, pieces, piece + 1) - first;
+            product.segments = whole.segments + segment;
+            product.n_segments = min_i64(together, whole.n_segments - segment);
+            const bool is_last = segment + together >= whole.n_segments && piece == pieces - 1;
             product.finish = is_last ? finish : (Finish){.out = sums};
             product.finish.initial = segment || piece ? sums : finish.initial;
             const size_t size = (size_t)(product.n_segments * product.length * product.right.step);
@@ -243,7 +268,16 @@ static void product_task(void *argument, int64_t task, int worker) {
     finisher_start(&finisher, plan->epilogue, run->call, memory, plane);
     ptrdiff_t offsets[MAX_BLOCK_ROWS];
     find_rows(run, row, rows, offsets);
-    PanelProduct product = {.row_offsets = offsets, .rows = rows};
+    PanelProduct product = {.row_offsets = offsets,
+                            .rows = rows,
+                            .segments = run->segments,
+                            .n_segments = run->n_segments,
+                            .length = run->length};
+    if (plan->has_gaps) {
+        product.segments = phase_segments(run, plane % plan->geometry.phases);
+        product.n_segments = max_i64(product.segments[-1], 1);
+        product.length = product.segments[-1] ? run->length : 0;
+    }
     const char *matrix = run->packed + find_plane(run, plane, &product.left.data) * run->matrix_size;
     const int64_t end_column = min_i64(run->columns, first_column + run->task_columns);
     for (int64_t column = first_column; column < end_column; column += BAND_COLUMNS) {
@@ -310,6 +344,8 @@ static void enqueue(const Kernel *kernel, const Call *call) {
     run.segments = (ptrdiff_t *)memory;
     run.shares = memory + plan->segments_size;
     find_segments(&run);
+    if (plan->has_gaps)
+        drop_gaps(&run);
 
     const int64_t planes = evaluate(call, plan->planes);
     const double vectors =
@@ -352,15 +388,16 @@ static bool arithmetic_of(const Device *device, const Group *group, Arithmetic *
 }
 
 // Covers all that decides where pack_right puts each element.
-static uint64_t format_of(const Plan *plan) {
+static Digest format_of(const Plan *plan) {
     const Geometry *geometry = &plan->geometry;
-    const int64_t facts[] = {plan->arithmetic.per_word, plan->arithmetic.left_shift, plan->right.offset.constant,
-                             geometry->groups,          geometry->columns.constant,  geometry->channels.constant,
-                             plan->matrices.constant};
-    uint64_t format = hash_bytes(hash_string(0, cpu_tactic_panels.name), facts, sizeof facts);
+    Key key = {0};
+    KEY_PUT(&key, plan->arithmetic.per_word, plan->arithmetic.left_shift, plan->right.offset.constant, geometry->groups,
+            geometry->columns.constant, geometry->channels.constant, plan->matrices.constant, geometry->rank);
     for (int axis = 0; axis <= geometry->rank; axis++)
-        format = hash_word(format, dim_hash(plan->right.strides[axis]));
-    return geometry->node->attrs.product.transposed ? hash_word(format, node_hash(geometry->node)) : format;
+        key_put_dim(&key, plan->right.strides[axis]);
+    if (geometry->node->attrs.product.transposed)
+        key_put_operation(&key, geometry->node);
+    return key_digest(&key);
 }
 
 static bool has_static_right(const Plan *plan) {
@@ -411,7 +448,11 @@ static void load(Kernel *kernel, Bytes built) {
     plan->is_staged = !is_in_words || geometry_pads(geometry);
     if (plan->is_staged)
         plan->staged_size = whole_lines(staged_size(geometry, arithmetic));
-    plan->segments_size = round_up(geometry->taps * (int64_t)sizeof(ptrdiff_t), CACHE_LINE);
+    const Shape *weights = &geometry->node->in[1]->shape;
+    plan->has_gaps = geometry->node->attrs.product.transposed &&
+                     !dim_is(shape_product(weights, 1, weights->rank - 1), geometry->phases * geometry->taps);
+    const int64_t lists = 1 + (plan->has_gaps ? geometry->phases : 0);
+    plan->segments_size = round_up(lists * (geometry->taps + 1) * (int64_t)sizeof(ptrdiff_t), CACHE_LINE);
     const int64_t most_rows = min_i64(MAX_BLOCK_ROWS, dim_upper_bound(plan->rows));
     const int64_t most_columns = min_i64(BAND_COLUMNS, dim_upper_bound(geometry->columns));
     plan->share_size = (int64_t)epilogue_memory(plan->epilogue) + round_up(most_rows * most_columns * WORD, CACHE_LINE);

@@ -2,7 +2,6 @@
 //
 // Threads take directions and blocks of sequences, and never meet. Where there are too few of those, they share the
 // columns of each step's product instead.
-#include "base/hash.h"
 #include "cpu/elementwise.h"
 #include "cpu/matrix.h"
 #include "cpu/recurrence.h"
@@ -329,9 +328,8 @@ static void load(Kernel *kernel, Bytes built) {
     kernel->state = plan;
     kernel->workspace = workspace_of_shares(dim_of(kernel->device->threads), plan->share_size);
     if (plan->is_packed_ahead)
-        kernel->packings[plan->weights_port] =
-            (Packing){(size_t)plan->packed_size.constant,
-                      hash_word(hash_string(attrs->cell, kernel->tactic->name), (uint64_t)hidden.constant)};
+        kernel->packings[plan->weights_port] = (Packing){(size_t)plan->packed_size.constant,
+                                                         DIGEST_OF(kernel->tactic->name, attrs->cell, hidden.constant)};
     else
         kernel->workspace = dim_add(kernel->workspace, dim_plus(plan->packed_size, CACHE_LINE));
 }

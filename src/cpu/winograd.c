@@ -3,14 +3,12 @@
 // A block of tiles is transformed, multiplied with the weights at each point, and transformed back, all in the cache.
 // The taps of any earlier axes, as in a 3-D convolution, are more depth for the products. There, a block moves
 // from each image of a volume to the next, and transforms only the one that has come into its window.
-#include "base/hash.h"
-#include "cpu/geometry.h"
+#include "cpu/winograd.h"
 
 #include <math.h>
+#include <string.h>
 
 enum {
-    TAPS = 3,
-    MAX_OUTPUTS = 4,
     FEWEST_CHANNELS = 8,
     MAX_BLOCK_TILES = 96,
     MAX_EARLIER_TAPS = 64,
@@ -20,14 +18,8 @@ enum {
 };
 
 typedef struct {
-    int outputs, axes;
-    int points, lines; // of a tile; its lines are those of its output
-    int64_t earlier_taps, channels, depth, columns;
-} Variant;
-
-typedef struct {
     Geometry geometry;
-    Variant variant;
+    WinogradVariant variant;
     const Epilogue *epilogue;
     int weights_port;
     Dim images; // the positions of the earlier axes
@@ -35,89 +27,36 @@ typedef struct {
     // In a thread's share, after the epilogue's memory:
     ptrdiff_t slot_size; // for each earlier tap, in a row of transformed input
     ptrdiff_t input_step, input_point_step, product_point_step;
-    int64_t share_size;
+    int64_t energies_at, direct_at, share_size;
 } Plan;
 
-static Variant variant_of(const Geometry *geometry, int outputs, int axes) {
-    const int points = outputs + TAPS - 1;
-    Variant variant = {outputs,
-                       axes,
-                       axes == 2 ? points * points : points,
-                       axes == 2 ? outputs : 1,
-                       geometry->taps / (axes == 2 ? TAPS * TAPS : TAPS),
-                       geometry->channels.constant};
+static WinogradVariant variant_of(const Geometry *geometry, int outputs, int axes) {
+    const int points = outputs + WINOGRAD_TAPS - 1;
+    WinogradVariant variant = {outputs,
+                               axes,
+                               axes == 2 ? points * points : points,
+                               axes == 2 ? outputs : 1,
+                               geometry->taps / (axes == 2 ? WINOGRAD_TAPS * WINOGRAD_TAPS : WINOGRAD_TAPS),
+                               geometry->channels.constant};
     variant.depth = variant.earlier_taps * variant.channels;
     variant.columns = geometry->columns.constant;
     return variant;
 }
 
-static int64_t weights_size(const Routines *routines, const Variant *variant) {
-    return variant->points * variant->depth * round_up(variant->columns, routines->lanes) * WORD;
-}
-
 // Weights that stay in the cache allow a short block. Others are read again for each block, so it has to be long.
-static int64_t tiles_per_block(const Device *device, const Variant *variant) {
+static int64_t tiles_per_block(const Device *device, const WinogradVariant *variant) {
     const Routines *routines = routines_of(device);
     const int64_t cache_size = cache_size_of(device);
-    if (weights_size(routines, variant) <= cache_size / 2)
+    if (winograd_transformed_size(routines, variant) <= cache_size / 2)
         return WHOLE_TILES_ROWS;
     const int64_t fitting = cache_size * 3 / 4 / (variant->points * (variant->depth + routines->panel_width) * WORD);
     return min_i64(MAX_BLOCK_TILES,
                    max_i64(fitting / WIDE_TILE_ROWS * WIDE_TILE_ROWS, MAX_BLOCK_TILES / 2 + WIDE_TILE_ROWS * 2));
 }
 
-// ---- Weights: for each panel, the rows of each point in turn ----
-
-typedef struct {
-    const Kernel *kernel;
-    const char *dense;
-    char *packed;
-} Packer;
-
-static void pack_task(void *argument, int64_t number, int worker) {
-    (void)worker;
-    enum { CHANNELS_TOGETHER = 16, WIDEST_PANEL = 64 };
-    const Packer *packer = argument;
-    const Plan *plan = packer->kernel->state;
-    const Variant *variant = &plan->variant;
-    const Arithmetic floats = float_arithmetic(routines_of(packer->kernel->device));
-    const DType dtype = packer->kernel->group->ports[plan->weights_port].node->dtype;
-    const int size = dtype_size(dtype);
-    const int64_t column = number * floats.routines->panel_width;
-    const int64_t columns = min_i64(floats.routines->panel_width, variant->columns - column);
-    const Rows panel =
-        panel_at(floats.routines, packer->packed, variant->points * variant->depth, variant->columns, column);
-    const int64_t taps = plan->geometry.taps / variant->earlier_taps;
-    const ptrdiff_t column_step = plan->geometry.taps * variant->channels * size;
-    float window[TAPS * TAPS][CHANNELS_TOGETHER * WIDEST_PANEL];
-    assert(floats.routines->panel_width <= WIDEST_PANEL);
-    for (int64_t earlier = 0; earlier < variant->earlier_taps; earlier++) {
-        for (int64_t channel = 0; channel < variant->channels; channel += CHANNELS_TOGETHER) {
-            const int64_t count = min_i64(CHANNELS_TOGETHER, variant->channels - channel);
-            for (int64_t tap = 0; tap < taps; tap++) {
-                const char *from = packer->dense + column * column_step +
-                                   ((earlier * taps + tap) * variant->channels + channel) * size;
-                pack_panel(&floats, (Rows){(char *)window[tap], panel.step}, (Block){(char *)from, column_step, size},
-                           dtype, columns, count);
-            }
-            const WinogradTiles tiles = {variant->outputs,
-                                         variant->axes == 2,
-                                         rows_at(panel, earlier * variant->channels + channel, 0),
-                                         variant->depth * panel.step,
-                                         count,
-                                         columns};
-            floats.routines->winograd_weights(&tiles, (Rows){(char *)window, panel.step}, sizeof window[0]);
-        }
-    }
-}
-
 static void pack(const Kernel *kernel, int port, const void *dense, void *packed) {
-    (void)port;
     const Plan *plan = kernel->state;
-    const Routines *routines = routines_of(kernel->device);
-    const int threads = threads_for(kernel->device, (double)weights_size(routines, &plan->variant) * MEMORY_NS);
-    parallel_for(threads, divide_up(plan->variant.columns, routines->panel_width), pack_task,
-                 &(Packer){kernel, dense, packed});
+    winograd_pack(kernel->device, &plan->variant, kernel->group->ports[port].node->dtype, dense, packed);
 }
 
 // ---- Running ----
@@ -126,6 +65,7 @@ typedef struct {
     const Plan *plan;
     const Routines *routines;
     const Call *call;
+    WinogradWeights weights;
     Image image;
     Line down, across;
     int64_t tiles_down, tiles_across;
@@ -142,7 +82,7 @@ typedef struct {
 } Strip;
 
 static Strip strip_at(const Run *run, int64_t tile, int64_t end) {
-    const Variant *variant = &run->plan->variant;
+    const WinogradVariant *variant = &run->plan->variant;
     const int64_t band = tile / run->tiles_across;
     const int64_t across = tile % run->tiles_across;
     return (Strip){band / run->tiles_down, band % run->tiles_down * variant->lines, across * variant->outputs,
@@ -172,11 +112,14 @@ typedef struct {
     int64_t first, count;
     char *inputs;
     ptrdiff_t slots[MAX_EARLIER_TAPS]; // where each tap's input is in a row
+    WinogradEnergy *energies;          // for each slot, of each tile
+    float *direct_values;
+    bool is_direct[MAX_BLOCK_TILES];
 } Batch;
 
 static void transform_inputs(const Run *run, const Batch *batch, int64_t first_tap) {
     const Plan *plan = run->plan;
-    const Variant *variant = &plan->variant;
+    const WinogradVariant *variant = &plan->variant;
     WinogradTiles tiles = {variant->outputs, variant->axes == 2, {NULL, plan->input_step}, plan->input_point_step, 0,
                            variant->channels};
     for (int64_t done = 0; done < batch->count; done += tiles.n_tiles) {
@@ -185,8 +128,41 @@ static void transform_inputs(const Run *run, const Batch *batch, int64_t first_t
         for (int64_t tap = first_tap; tap < variant->earlier_taps; tap++) {
             const WinogradPatch patch = patch_of(run, strip, tap);
             tiles.tiles.data = batch->inputs + done * plan->input_step + batch->slots[tap];
-            run->routines->winograd_input(&tiles, &patch);
+            WinogradEnergy *energies = batch->energies + batch->slots[tap] / plan->slot_size * plan->block_tiles;
+            run->routines->winograd_input(&tiles, &patch, run->weights.importance, energies + done);
         }
+    }
+}
+
+static DirectTile direct_tile_at(const Run *run, const Batch *batch, Strip strip) {
+    const WinogradVariant *variant = &run->plan->variant;
+    const DirectTile tile = {run->routines,
+                             variant,
+                             run->weights,
+                             batch->direct_values,
+                             min_i64(variant->lines, run->down.positions - strip.line),
+                             min_i64(variant->outputs, run->across.positions - strip.pixel)};
+    for (int64_t tap = 0; tap < variant->earlier_taps; tap++) {
+        const WinogradPatch patch = patch_of(run, strip, tap);
+        direct_tile_fill(&tile, tap, &patch);
+    }
+    return tile;
+}
+
+// The bound that comes with the transform clears nearly all tiles. The others are measured window by window.
+static void find_direct_tiles(const Run *run, Batch *batch) {
+    const Plan *plan = run->plan;
+    for (int64_t i = 0; i < batch->count; i++) {
+        WinogradEnergy energy = {0};
+        for (int64_t slot = 0; slot < plan->variant.earlier_taps; slot++) {
+            energy.total += batch->energies[slot * plan->block_tiles + i].total;
+            energy.least_window += batch->energies[slot * plan->block_tiles + i].least_window;
+        }
+        if (!winograd_is_even(energy)) {
+            const DirectTile tile = direct_tile_at(run, batch, strip_at(run, batch->first + i, batch->first + i + 1));
+            energy = direct_tile_energy(&tile);
+        }
+        batch->is_direct[i] = !winograd_is_even(energy);
     }
 }
 
@@ -194,13 +170,14 @@ static void transform_inputs(const Run *run, const Batch *batch, int64_t first_t
 static void multiply_points(const Run *run, const Batch *batch, const WinogradTiles *products, int64_t column,
                             int64_t next) {
     const Plan *plan = run->plan;
-    const Variant *variant = &plan->variant;
-    const Rows weights = panel_at(run->routines, run->call->ports[plan->weights_port], variant->points * variant->depth,
-                                  variant->columns, column);
+    const WinogradVariant *variant = &plan->variant;
+    const Rows weights =
+        panel_at(run->routines, run->weights.transformed, variant->points * variant->depth, variant->columns, column);
     const size_t size = (size_t)(variant->depth * weights.step);
     const WinogradPatch ahead = patch_of(run, strip_at(run, next, next + 1), variant->earlier_taps - 1);
-    const int points_in_line = variant->outputs + TAPS - 1;
-    const int64_t piece = divide_up((batch->count * variant->outputs + TAPS - 1) * ahead.pixels.step, points_in_line);
+    const int points_in_line = variant->outputs + WINOGRAD_TAPS - 1;
+    const int64_t piece =
+        divide_up((batch->count * variant->outputs + WINOGRAD_TAPS - 1) * ahead.pixels.step, points_in_line);
     PanelProduct product = {
         .left = {batch->inputs, plan->input_step},
         .segments = batch->slots,
@@ -225,22 +202,30 @@ static void multiply_points(const Run *run, const Batch *batch, const WinogradTi
     }
 }
 
-static void transform_outputs(const Run *run, Finisher *finisher, WinogradTiles products, char *sums, int64_t first,
-                              int64_t column) {
-    const Variant *variant = &run->plan->variant;
-    const int64_t end = first + products.n_tiles;
-    for (int64_t tile = first; tile < end; tile += products.n_tiles) {
-        const Strip strip = strip_at(run, tile, end);
+static void transform_outputs(const Run *run, const Batch *batch, Finisher *finisher, WinogradTiles products,
+                              char *sums, int64_t column) {
+    const WinogradVariant *variant = &run->plan->variant;
+    for (int64_t done = 0; done < batch->count; done += products.n_tiles) {
+        Strip strip = strip_at(run, batch->first + done, batch->first + batch->count);
+        const bool *next_direct = memchr(batch->is_direct + done, true, (size_t)strip.count);
+        if (next_direct)
+            strip.count = max_i64(1, next_direct - (batch->is_direct + done));
         const int64_t lines = min_i64(variant->lines, run->down.positions - strip.line);
         const int64_t pixels = min_i64(strip.count * variant->outputs, run->across.positions - strip.pixel);
         const int64_t row = (strip.image * run->down.positions + strip.line) * run->across.positions + strip.pixel;
         const Rows all_sums = {sums, products.columns * WORD};
-        Finish finishes[MAX_OUTPUTS];
+        Finish finishes[WINOGRAD_MAX_OUTPUTS];
         for (int64_t line = 0; line < lines; line++)
             finishes[line] =
                 finisher_at(finisher, row + line * run->across.positions, column, rows_at(all_sums, line * pixels, 0));
         products.n_tiles = strip.count;
-        run->routines->winograd_output(&products, finishes, lines, pixels);
+        if (batch->is_direct[done]) {
+            const DirectTile tile = direct_tile_at(run, batch, strip);
+            for (int64_t line = 0; line < lines; line++)
+                direct_tile_convolve(&tile, line, column, products.columns, finishes[line]);
+        } else {
+            run->routines->winograd_output(&products, finishes, lines, pixels);
+        }
         for (int64_t line = 0; line < lines; line++)
             finisher_complete(finisher, (Tile){row + line * run->across.positions, column, pixels, products.columns},
                               finishes[line].out);
@@ -251,7 +236,7 @@ static void transform_outputs(const Run *run, Finisher *finisher, WinogradTiles 
 static void block_task(void *argument, int64_t task, int worker) {
     const Run *run = argument;
     const Plan *plan = run->plan;
-    const Variant *variant = &plan->variant;
+    const WinogradVariant *variant = &plan->variant;
     const int width = run->routines->panel_width;
     const int64_t panels = divide_up(variant->columns, width);
     const int64_t first_tile = task % run->blocks * run->block_tiles;
@@ -268,12 +253,15 @@ static void block_task(void *argument, int64_t task, int worker) {
     Batch batch;
     batch.count = min_i64(run->block_tiles, run->tiles - first_tile);
     batch.inputs = memory + epilogue_memory(plan->epilogue);
+    batch.energies = (WinogradEnergy *)(memory + plan->energies_at);
+    batch.direct_values = (float *)(memory + plan->direct_at);
     char *products = batch.inputs + variant->points * plan->input_point_step;
     for (int64_t step = first_step; step < end_step && !is_cancelled(run->call); step++) {
         batch.first = (volume * run->steps + step) * run->tiles + first_tile;
         for (int64_t tap = 0; tap < variant->earlier_taps; tap++)
             batch.slots[tap] = (step + tap) % variant->earlier_taps * plan->slot_size;
         transform_inputs(run, &batch, step == first_step ? 0 : variant->earlier_taps - 1);
+        find_direct_tiles(run, &batch);
         for (int64_t panel = share_start(panels, run->column_tasks, column_task); panel < end_panel; panel++) {
             const int64_t columns = min_i64(width, variant->columns - panel * width);
             const WinogradTiles tiles = {variant->outputs,
@@ -284,14 +272,14 @@ static void block_task(void *argument, int64_t task, int worker) {
                                          columns};
             multiply_points(run, &batch, &tiles, panel * width,
                             batch.first + (step + 1 < end_step ? run->tiles : batch.count));
-            transform_outputs(run, &finisher, tiles, products + variant->points * plan->product_point_step, batch.first,
+            transform_outputs(run, &batch, &finisher, tiles, products + variant->points * plan->product_point_step,
                               panel * width);
         }
     }
 }
 
 // The time for `tiles` tiles as one block, by `columns` columns.
-static double block_ns(const Routines *routines, const Variant *variant, double tiles, int64_t columns,
+static double block_ns(const Routines *routines, const WinogradVariant *variant, double tiles, int64_t columns,
                        bool streams_weights) {
     // For each vector at each point, in multiply-adds.
     const double input_cost = 10;
@@ -331,8 +319,9 @@ static void divide_work(Run *run, int threads) {
 
 static void enqueue(const Kernel *kernel, const Call *call) {
     const Plan *plan = kernel->state;
-    const Variant *variant = &plan->variant;
+    const WinogradVariant *variant = &plan->variant;
     Run run = {plan, routines_of(kernel->device), call};
+    run.weights = winograd_weights_at(run.routines, variant, call->ports[plan->weights_port]);
     image_of(&plan->geometry, call, &run.image);
     run.across = run.image.lines[run.image.rank - 1];
     run.down = variant->axes == 2 ? run.image.lines[run.image.rank - 2] : (Line){.positions = 1, .size = 1};
@@ -365,7 +354,7 @@ static void load(Kernel *kernel, Bytes built) {
     const Routines *routines = routines_of(kernel->device);
     Plan *plan = NEW(kernel->arena, Plan);
     const Geometry *geometry = &plan->geometry;
-    const Variant *variant = &plan->variant;
+    const WinogradVariant *variant = &plan->variant;
     plan->geometry = geometry_of(kernel->group);
     plan->variant =
         variant_of(geometry, kernel->config.parameters[PARAMETER_OUTPUTS], kernel->config.parameters[PARAMETER_AXES]);
@@ -379,33 +368,36 @@ static void load(Kernel *kernel, Bytes built) {
     plan->input_point_step = odd_lines(plan->block_tiles * plan->input_step);
     const int64_t row_size = min_i64(routines->panel_width, round_up(variant->columns, routines->lanes)) * WORD;
     plan->product_point_step = odd_lines(plan->block_tiles * row_size);
-    plan->share_size = (int64_t)epilogue_memory(plan->epilogue) +
-                       variant->points * (plan->input_point_step + plan->product_point_step) +
-                       plan->block_tiles * variant->lines * variant->outputs * row_size;
+    plan->energies_at = (int64_t)epilogue_memory(plan->epilogue) +
+                        variant->points * (plan->input_point_step + plan->product_point_step) +
+                        plan->block_tiles * variant->lines * variant->outputs * row_size;
+    plan->direct_at = plan->energies_at +
+                      round_up(variant->earlier_taps * plan->block_tiles * (int64_t)sizeof(WinogradEnergy), CACHE_LINE);
+    plan->share_size = plan->direct_at + direct_tile_size(variant);
     kernel->state = plan;
-    const int64_t facts[] = {variant->points, variant->channels, variant->depth};
-    kernel->packings[plan->weights_port] = (Packing){
-        (size_t)weights_size(routines, variant), hash_bytes(hash_string(0, kernel->tactic->name), facts, sizeof facts)};
+    kernel->packings[plan->weights_port] =
+        (Packing){(size_t)winograd_packed_size(routines, variant),
+                  DIGEST_OF(kernel->tactic->name, variant->points, variant->channels, variant->depth)};
     kernel->workspace = workspace_of_shares(dim_of(kernel->device->threads), dim_of(plan->share_size));
 }
 
 static void propose_variant(Device *device, const Geometry *geometry, int outputs, int axes, Proposals *proposals) {
     const Routines *routines = routines_of(device);
-    const Variant variant = variant_of(geometry, outputs, axes);
+    const WinogradVariant variant = variant_of(geometry, outputs, axes);
     double tiles = 1;
     for (int axis = 0; axis < geometry->rank; axis++)
         tiles *=
             (double)divide_up(dim_typical(geometry->axes[axis].positions), axis < geometry->rank - axes ? 1 : outputs);
     // The choice must not depend on the size of the cache, or results would differ between like machines.
     const int64_t cached = 1 << 20;
-    const double blocks = weights_size(routines, &variant) <= cached ? 1 : ceil(tiles / MAX_BLOCK_TILES);
+    const double blocks = winograd_transformed_size(routines, &variant) <= cached ? 1 : ceil(tiles / MAX_BLOCK_TILES);
     Config *config =
         propose_time(proposals, blocks * block_ns(routines, &variant, tiles / fmax(1, blocks), variant.columns, true));
     config->parameters[PARAMETER_OUTPUTS] = outputs;
     config->parameters[PARAMETER_AXES] = axes;
 }
 
-static bool suits(const Axis *axis) { return axis->taps == TAPS && axis->stride == 1 && axis->dilation == 1; }
+static bool suits(const Axis *axis) { return axis->taps == WINOGRAD_TAPS && axis->stride == 1 && axis->dilation == 1; }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
     if (group->kind != GROUP_CONV || group->anchor->attrs.product.transposed || !can_pack_ahead(group, 1))
@@ -414,10 +406,10 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     const Axis *last = &geometry.axes[geometry.rank - 1];
     if (geometry.dtype != KILN_FLOAT32 || geometry.groups > 1 || !suits(last) ||
         !shape_is_static(&group->anchor->in[1]->shape) || geometry.channels.constant < FEWEST_CHANNELS ||
-        geometry.taps > MAX_EARLIER_TAPS * TAPS)
+        geometry.taps > MAX_EARLIER_TAPS * WINOGRAD_TAPS)
         return;
-    propose_variant(device, &geometry, MAX_OUTPUTS, 1, proposals);
-    for (int outputs = 2; suits(last - 1) && outputs <= MAX_OUTPUTS; outputs += 2)
+    propose_variant(device, &geometry, WINOGRAD_MAX_OUTPUTS, 1, proposals);
+    for (int outputs = 2; suits(last - 1) && outputs <= WINOGRAD_MAX_OUTPUTS; outputs += 2)
         propose_variant(device, &geometry, outputs, 2, proposals);
 }
 

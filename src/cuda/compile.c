@@ -73,14 +73,16 @@ _Noreturn static void fail_without_compiler(const Gpu *gpu) {
 }
 
 static const Compiler *choose_compiler(const Gpu *gpu) {
-    for (int i = 0; i < COUNT(compilers); i++)
-        if (suits_driver(&compilers[i], gpu) && library_load(&compilers[i].library) &&
-            can_target(&compilers[i], gpu->target.sm))
-            return &compilers[i];
+    for (int i = 0; i < COUNT(compilers); i++) {
+        // An absent GPU's driver is not known, and the oldest compiler's code loads on the most.
+        Compiler *compiler = &compilers[gpu->device.is_absent ? COUNT(compilers) - 1 - i : i];
+        if (suits_driver(compiler, gpu) && library_load(&compiler->library) && can_target(compiler, gpu->target.sm))
+            return compiler;
+    }
     fail_without_compiler(gpu);
 }
 
-void cuda_require_compiler(Device *device) { choose_compiler(gpu_of(device)); }
+int cuda_require_compiler(Device *device) { return choose_compiler(gpu_of(device))->major; }
 
 CompilerVersion gpu_compiler_version(Device *device) { return version_of(choose_compiler(gpu_of(device))); }
 
@@ -240,11 +242,11 @@ Bytes gpu_compile(Device *device, Arena *arena, const char *file, const char *pr
     if (dumps)
         dump(job, dump_folder, key, ".cuh", (Bytes){prelude, strlen(prelude)});
 
-    Bytes image = device->cache ? cache_get(device->cache, arena, "kernel", key) : (Bytes){0};
+    Bytes image = device->cache ? cache_get(device->cache, arena, CACHE_KERNELS, key) : (Bytes){0};
     if (!image.data) {
         image = run_compiler(job, arena);
         if (device->cache)
-            cache_put(device->cache, "kernel", key, image);
+            cache_put(device->cache, CACHE_KERNELS, key, image);
     }
     if (dumps)
         dump(job, dump_folder, key, job->to_ptx ? ".ptx" : ".cubin", image);

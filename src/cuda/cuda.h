@@ -10,4 +10,5 @@ Device *cuda_open(Arena *arena, const DeviceOptions *options);
 // Sets just the tactics of `device`. It needs no driver.
 void cuda_list_tactics(Device *device, Arena *arena);
 // Fails as cuda_open does if no NVRTC can compile for the device. Running a saved engine needs none.
-void cuda_require_compiler(Device *device);
+// Returns its major version, which is the least of a driver that loads its code.
+int cuda_require_compiler(Device *device);

@@ -101,6 +101,7 @@ static void open_real(Gpu *gpu, Arena *arena, int ordinal) {
                      target_architecture(arena, &gpu->target), gpu->target.multiprocessors);
     device->target = device->description;
     device->absent_target = target_architecture(arena, &gpu->target);
+    device->loads_version = cuda_major(gpu->driver_version);
     device->times_tactics = true;
     profiler_attach(device);
 }
@@ -113,20 +114,10 @@ static void open_absent(Gpu *gpu, Arena *arena, int sm) {
     device->description = arena_format(arena, "any %s GPU", device->target);
 }
 
-static void list_tactics(Device *device, Arena *arena) {
-    const Tactic *const *families[] = {cuda_map_tactics,      cuda_product_tactics, cuda_attention_tactics,
-                                       cuda_sequence_tactics, cuda_chain_tactics,   cuda_library_tactics};
-    VEC(const Tactic *) tactics = {0};
-    for (int i = 0; i < COUNT(families); i++)
-        for (const Tactic *const *tactic = families[i]; *tactic; tactic++)
-            VEC_PUSH(arena, &tactics, *tactic);
-    device->tactics = tactics.items;
-    device->n_tactics = tactics.count;
-}
-
-static unsigned lacking_precisions(int sm) {
-    return (sm < SM_AMPERE ? 1U << PRECISION_TF32 | 1U << PRECISION_BF16 : 0) |
-           (sm < SM_HOPPER ? 1U << PRECISION_FP8 : 0);
+static unsigned lacking_precisions(const GpuTarget *target) {
+    // Kiln's FP8 kernels need wgmma. Elsewhere float16 on the tensor cores beats FP8 without them.
+    return (target->sm < SM_AMPERE ? 1U << PRECISION_TF32 | 1U << PRECISION_BF16 : 0) |
+           (target->has_wgmma ? 0 : 1U << PRECISION_FP8);
 }
 
 static void *stream_native(Stream *stream) { return stream_for_foreign_work(stream); }
@@ -147,6 +138,8 @@ static const DeviceOps gpu_ops = {
     .fill = stream_fill,
     .synchronize = stream_synchronize,
     .launch = stream_launch,
+    .wait_for_previous_mark = stream_wait_for_previous_mark,
+    .set_run_number = stream_set_run_number,
     .allocate_flags = gpu_allocate_flags,
     .time = stream_time,
     .time_repeated = stream_time_repeated,
@@ -166,8 +159,8 @@ Device *cuda_open(Arena *arena, const DeviceOptions *options) {
         open_absent(gpu, arena, options->absent_sm);
     else
         open_real(gpu, arena, options->ordinal);
-    list_tactics(&gpu->device, arena);
-    gpu->device.lacking_precisions = lacking_precisions(gpu->target.sm);
+    cuda_list_tactics(&gpu->device, arena);
+    gpu->device.lacking_precisions = lacking_precisions(&gpu->target);
     gpu->device.adds_products = gpu->target.has_wgmma;
     return &gpu->device;
 }

@@ -124,7 +124,8 @@ static void pack_arguments(const Group *group, const Call *call, uint64_t words[
     for (int i = 0; i < group->n_ports; i++)
         words[count++] = device_address(call->ports[i]);
     for (int i = 0; i < group->n_symbols; i++)
-        words[count++] = (uint64_t)call->symbols[group->symbols[i]->id];
+        words[count++] = group->symbols[i]->counts_runs ? device_address(stream_run_counter(call->stream))
+                                                        : (uint64_t)call->symbols[group->symbols[i]->id];
     words[count] = 0; // an array of no symbols still takes a word
 }
 

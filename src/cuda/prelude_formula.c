@@ -80,12 +80,13 @@ static void define(Printer *printer, Value value, const char *expression) {
 // ---- Loads and stores ----
 
 typedef struct {
-    uint64_t kind, dtype, port, index, guard;
+    int64_t kind, dtype, port;
+    DimKey index, guard;
 } AccessKey;
 
 static AccessKey access_key(const Step *step, int64_t constant) {
-    return (AccessKey){step->kind, step->dtype, (uint64_t)step->port, dim_hash((Dim){constant, step->index.poly}),
-                       dim_hash(step->guard)};
+    return (AccessKey){step->kind, step->dtype, step->port, dim_key((Dim){constant, step->index.poly}),
+                       dim_key(step->guard)};
 }
 
 // The widest aligned run of neighbouring accesses that has `step` in it. Returns its length.

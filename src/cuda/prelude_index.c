@@ -33,10 +33,10 @@ static const char *declare(IndexPrinter *printer, Declared key, const char *type
     return name;
 }
 
-static int symbol_slot(const Group *group, const Symbol *symbol) {
-    for (int i = 0; i < group->n_symbols; i++)
-        if (group->symbols[i]->id == symbol->id)
-            return i;
+static const char *symbol_text(const Prelude *prelude, const Symbol *symbol) {
+    for (int i = 0; i < prelude->group->n_symbols; i++)
+        if (prelude->group->symbols[i]->id == symbol->id)
+            return arena_format(prelude->arena, "%sargs.symbols[%d]", symbol->counts_runs ? "*(const i64 *)" : "", i);
     fail(KILN_INTERNAL, "a kernel uses a size that its group does not have");
 }
 
@@ -64,9 +64,7 @@ static const char *atom_text(IndexPrinter *printer, const Atom *atom) {
     const char *known = recall(printer, key);
     if (known)
         return known;
-    const char *expression = atom->symbol ? arena_format(printer->prelude->arena, "args.symbols[%d]",
-                                                         symbol_slot(printer->prelude->group, atom->symbol))
-                                          : operation_text(printer, atom);
+    const char *expression = atom->symbol ? symbol_text(printer->prelude, atom->symbol) : operation_text(printer, atom);
     return declare(printer, key, is_condition(atom) ? "bool" : type_text(is_wide(printer, (Dim){0, atom->alone})),
                    expression);
 }

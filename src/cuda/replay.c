@@ -22,7 +22,7 @@ typedef struct {
 
 typedef struct {
     Arena *arena; // NULL if the slot is free
-    uint64_t shape_key, address_key;
+    Digest shape_key, address_key;
     uint64_t last_use;
     Recorded recorded;
     const Bytes *upcoming_weights; // for each call
@@ -162,7 +162,7 @@ static Recording *patch(Stream *stream, Recording *recording) {
 
 // ---- Choosing ----
 
-// Remembers the key, and says whether it was among the latest that had no recording.
+// Remembers the key, and says whether it was among the latest that had no recording. A mistake only costs time.
 static bool missed_before(Replays *replays, uint64_t key) {
     for (int i = 0; i < min_i64((int64_t)replays->n_misses, REMEMBERED_MISSES); i++)
         if (replays->misses[i] == key)
@@ -181,17 +181,18 @@ static Recording *find_recording(Stream *stream, const LaunchList *list) {
     for (int i = 0; i < MAX_RECORDINGS; i++) {
         Recording *recording = &replays->recordings[i];
         oldest = older(oldest, recording);
-        if (!recording->arena || recording->shape_key != list->shape_key)
+        if (!recording->arena || !digest_same(recording->shape_key, list->shape_key))
             continue;
-        if (recording->address_key == list->address_key)
+        if (digest_same(recording->address_key, list->address_key))
             return recording;
         oldest_of_shape = older(oldest_of_shape, recording);
         n_of_shape++;
     }
     replays->list = list;
-    const bool addresses_return = missed_before(replays, hash_word(list->shape_key, list->address_key));
+    const bool addresses_return =
+        missed_before(replays, hash_word(list->shape_key.words[0], list->address_key.words[0]));
     if (!oldest_of_shape)
-        return missed_before(replays, list->shape_key) ? record(stream, oldest) : NULL;
+        return missed_before(replays, list->shape_key.words[0]) ? record(stream, oldest) : NULL;
     if (addresses_return && n_of_shape < MAX_RECORDINGS_OF_A_SHAPE)
         return record(stream, oldest);
     return oldest_of_shape->can_patch ? patch(stream, oldest_of_shape) : NULL;
@@ -200,7 +201,8 @@ static Recording *find_recording(Stream *stream, const LaunchList *list) {
 void stream_launch(Stream *stream, const LaunchList *list) {
     if (!stream->replays)
         stream->replays = NEW(stream->arena, Replays);
-    Recording *recording = list->n_calls == 0 || stream_is_capturing(stream) ? NULL : find_recording(stream, list);
+    Recording *recording =
+        list->n_calls == 0 || list->is_passing || stream_is_capturing(stream) ? NULL : find_recording(stream, list);
     if (!recording) {
         issue_directly(stream, list);
         return;

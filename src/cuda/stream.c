@@ -96,6 +96,17 @@ void stream_synchronize(Stream *stream) {
     stream->has_work = false;
 }
 
+void stream_wait_for_previous_mark(Stream *stream) {
+    CUevent previous = stream->marks[0];
+    if (!stream->marks[1])
+        stream->marks[1] = stream_create_event(stream, CU_EVENT_DISABLE_TIMING);
+    stream->marks[0] = stream->marks[1];
+    stream->marks[1] = previous;
+    driver_check(driver.cuEventRecord(stream->marks[0], stream_for_foreign_work(stream)), "record an event");
+    if (previous)
+        driver_check(driver.cuEventSynchronize(previous), "wait for the GPU");
+}
+
 static void destroy_graph(void *graph) { (void)driver.cuGraphDestroy(graph); }
 static void destroy_executable(void *executable) { (void)driver.cuGraphExecDestroy(executable); }
 

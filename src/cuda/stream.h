@@ -32,6 +32,8 @@ struct Stream {
     // Each is made when it is first needed.
     struct Replays *replays;
     struct Timer *timer;
+    struct RunCounter *run_counter;
+    CUevent marks[2]; // the last, and the one before
     struct TestKernels *test_kernels;
 };
 
@@ -43,6 +45,9 @@ CUstream stream_for_foreign_work(Stream *stream);
 void stream_check_fault(Stream *stream);
 // Hands a launch to the driver, bypassing `intercept`.
 void launch_issue(const Launch *launch);
+
+// The int64 on the device that stream_set_run_number sets.
+void *stream_run_counter(Stream *stream);
 
 // It lasts as long as the stream.
 CUevent stream_create_event(Stream *stream, unsigned flags);
@@ -66,11 +71,15 @@ bool stream_is_capturing(Stream *stream);
 void stream_copy(Stream *stream, void *to, const void *from, size_t size);
 void stream_fill(Stream *stream, void *data, uint8_t byte, size_t size);
 void stream_synchronize(Stream *stream);
+void stream_wait_for_previous_mark(Stream *stream);
+// run_counter.c
+void stream_set_run_number(Stream *stream, int64_t number);
 // replay.c
 void stream_launch(Stream *stream, const LaunchList *list);
 // timing.c
 double stream_time(Stream *stream, Work work);
 double stream_time_repeated(Stream *stream, Work work, double budget_us);
 // test_data.c
-void stream_randomize(Stream *stream, void *data, DType dtype, int64_t count, double amplitude, uint64_t seed);
+void stream_randomize(Stream *stream, void *data, DType dtype, int64_t count, int64_t channels, double amplitude,
+                      uint64_t seed);
 Difference stream_compare(Stream *stream, const void *data, const void *reference, DType dtype, int64_t count);

@@ -55,7 +55,8 @@ static GpuGrid grid_for(const TestKernels *kernels, int64_t count) {
     return (GpuGrid){{min_i64(divide_up(count, MIN_ELEMENTS_PER_BLOCK), kernels->max_blocks)}, THREADS};
 }
 
-void stream_randomize(Stream *stream, void *data, DType dtype, int64_t count, double amplitude, uint64_t seed) {
+void stream_randomize(Stream *stream, void *data, DType dtype, int64_t count, int64_t channels, double amplitude,
+                      uint64_t seed) {
     if (count == 0)
         return;
     const double largest_exact_integer = 0x1p53;
@@ -72,7 +73,7 @@ void stream_randomize(Stream *stream, void *data, DType dtype, int64_t count, do
     seed = hash_word(0, seed);
     const TestKernels *kernels = test_kernels(stream);
     gpu_launch_alone(stream, kernels->randomize, grid_for(kernels, count),
-                     (void *[]){(void *)&data, &count, &format, &float_amplitude, &n_integers, &seed});
+                     (void *[]){(void *)&data, &count, &channels, &format, &float_amplitude, &n_integers, &seed});
 }
 
 Difference stream_compare(Stream *stream, const void *data, const void *reference, DType dtype, int64_t count) {
@@ -94,6 +95,7 @@ Difference stream_compare(Stream *stream, const void *data, const void *referenc
         sum.error_squares += part->error_squares;
         sum.reference_squares += part->reference_squares;
         sum.largest_error = fmax(sum.largest_error, part->largest_error);
+        sum.largest_reference = fmax(sum.largest_reference, part->largest_reference);
         sum.mismatches += part->mismatches;
     }
     return sum;

@@ -118,11 +118,23 @@ static void add_outputs(Extraction *extraction, const Members *members, const Dr
     }
 }
 
+// A repair can compute its operand from the chain's inputs only if maps alone lead to it, and must store all outputs.
+static bool can_be_repaired(Group *const *parts, int n_parts) {
+    bool has_gaps = false, has_earlier_anchor = false;
+    for (int i = 0; i < n_parts; i++) {
+        has_gaps |= group_has_gaps(parts[i]);
+        has_earlier_anchor |= i < n_parts - 1 && parts[i]->anchor;
+    }
+    return !has_gaps || !has_earlier_anchor;
+}
+
 Group *schedule_chain(const Schedule *schedule, Group *const *parts, int n_parts) {
     Members members = {(Schedule *)schedule, parts, n_parts};
     for (int i = 0; i < n_parts; i++)
         if (parts[i]->kind == GROUP_HOST || parts[i]->kind == GROUP_CHAIN)
             return NULL;
+    if (!can_be_repaired(parts, n_parts))
+        return NULL;
     Arena *scratch = arena_scratch(), *arena = schedule->graph->model->arena;
     Span span;
     bool is_possible = find_span(scratch, &members, &span);

@@ -1,7 +1,5 @@
 #include "fuse/extract.h"
 
-#include "base/hash.h"
-
 #include <string.h>
 
 bool node_is_literal(const Node *node) { return node->op == OP_CONSTANT && dim_is(shape_elements(&node->shape), 1); }
@@ -141,29 +139,29 @@ static void find_symbols(Arena *arena, Group *group) {
     group->n_symbols = search.found.count;
 }
 
-static uint64_t hash_group(const Group *group) {
-    uint64_t hash = hash_word(hash_word(group->kind, group->may_approximate), (uint64_t)group->n_inputs);
+static Digest digest_group(const Group *group) {
+    Key key = {0};
+    KEY_PUT(&key, group->kind, group->may_approximate, group->n_nodes, group->n_inputs, group->n_ports,
+            group->n_symbols, group->n_parts);
     for (int i = 0; i < group->n_nodes; i++) {
         const Node *node = group->nodes[i];
-        hash = hash_word(hash_word(hash, node_hash(node)), node->overflow_check);
+        key_put_node(&key, node);
+        KEY_PUT(&key, node->overflow_check, node->n_in);
         for (int j = 0; j < node->n_in; j++)
-            hash = hash_word(hash, node->in[j] ? (uint64_t)node->in[j]->id : UINT64_MAX);
+            KEY_PUT(&key, node->in[j] ? node->in[j]->id : -1);
     }
     for (const Port *port = group->ports; port < group->ports + group->n_ports; port++) {
-        uint64_t facts[] = {(uint64_t)port->node->id, (uint64_t)port->alignment, port->is_constant,
-                            (uint64_t)port->n_views};
-        hash = hash_bytes(hash, facts, sizeof facts);
+        KEY_PUT(&key, port->node->id, port->alignment, port->is_constant, port->n_views);
         for (int axis = 0; axis < port->node->shape.rank; axis++)
-            hash = hash_word(hash, dim_hash(port->strides[axis]));
+            key_put_dim(&key, port->strides[axis]);
     }
     for (int i = 0; i < group->n_symbols; i++) {
         const Symbol *symbol = group->symbols[i];
-        hash =
-            hash_bytes(hash, (int64_t[]){symbol->id, symbol->min, symbol->max, symbol->typical}, 4 * sizeof(int64_t));
+        KEY_PUT(&key, symbol->id, symbol->min, symbol->max, symbol->typical, symbol->counts_runs);
     }
     for (int i = 0; i < group->n_parts; i++)
-        hash = hash_word(hash, group->parts[i]->hash);
-    return hash;
+        key_put_digest(&key, group->parts[i]->digest);
+    return key_digest(&key);
 }
 
 void extract_finish(Extraction *extraction, Group *group) {
@@ -185,5 +183,5 @@ void extract_finish(Extraction *extraction, Group *group) {
             follows[i] |= node->in[j] && follows[node->in[j]->id];
     }
     find_symbols(extraction->arena, group);
-    group->hash = hash_group(group);
+    group->digest = digest_group(group);
 }

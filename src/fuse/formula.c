@@ -1,5 +1,4 @@
 // Lowers elements of a group's nodes to steps, by following coordinates back through the views.
-#include "base/hash.h"
 #include "fuse/formula_memo.h"
 #include "fuse/views.h"
 
@@ -214,14 +213,17 @@ Value formula_value(Formula *formula, const Node *node, const Dim *coordinates) 
     if (override->read)
         return override->read(override->argument, formula, node, coordinates);
 
-    uint64_t key[] = {(uint64_t)node->id, formula->memo->epoch, dim_hash(formula->guard)};
+    Key key = {0};
+    KEY_PUT(&key, node->id, (int64_t)formula->memo->epoch);
+    key_put_dim(&key, formula->guard);
     for (int axis = 0; axis < node->shape.rank; axis++)
-        key[2] = hash_word(key[2], dim_hash(coordinates[axis]));
-    const Value *known = table_get(formula->memo->elements, key, sizeof key);
-    if (known)
-        return *known;
-    Value value = lower(formula, node, coordinates);
-    table_put(formula->memo->elements, key, sizeof key, arena_copy(formula->arena, &value, sizeof value));
+        key_put_dim(&key, coordinates[axis]);
+    const Value *known = table_get(formula->memo->elements, key_data(&key), key_size(&key));
+    const Value value = known ? *known : lower(formula, node, coordinates);
+    if (!known)
+        table_put(formula->memo->elements, key_data(&key), key_size(&key),
+                  arena_copy(formula->arena, &value, sizeof value));
+    key_end(&key);
     return value;
 }
 
@@ -247,4 +249,18 @@ void formula_store_output(Formula *formula, int port, const Dim *in_domain) {
     formula_output_coordinates(formula, port, in_domain, coordinates);
     Value value = formula_value(formula, output->node, coordinates);
     formula_store(formula, port, port_index(output, coordinates), value);
+}
+
+void formula_store_part_output(Formula *formula, const Group *part, int output, const Dim *in_domain) {
+    const Group *group = formula->group;
+    if (part == group) {
+        formula_store_output(formula, output, in_domain);
+        return;
+    }
+    const Node *node = chain_node(group, part, part->ports[output].node);
+    Dim coordinates[MAX_RANK];
+    formula_output_coordinates(&(Formula){.group = part}, output, in_domain, coordinates);
+    for (int port = group->n_inputs; port < group->n_ports; port++)
+        if (group->ports[port].node == node)
+            formula_store_output(formula, port, coordinates);
 }

@@ -54,26 +54,21 @@ static Value append(Formula *formula, Step step) {
 }
 
 Value formula_add_step(Formula *formula, Step step) {
-    uint64_t key[] = {step.kind,
-                      step.dtype,
-                      step.map,
-                      (uint64_t)step.port,
-                      (uint64_t)step.args[0],
-                      (uint64_t)step.args[1],
-                      (uint64_t)step.args[2],
-                      dim_hash(step.index),
-                      dim_hash(step.guard),
-                      dim_hash(step.extent),
-                      step.mode,
-                      step.literal.u};
-    const Value *known = table_get(formula->memo->steps, key, sizeof key);
+    const struct {
+        int64_t fields[8];
+        uint64_t literal;
+        DimKey dims[3];
+    } key = {{step.kind, step.dtype, step.map, step.port, step.args[0], step.args[1], step.args[2], step.mode},
+             step.literal.u,
+             {dim_key(step.index), dim_key(step.guard), dim_key(step.extent)}};
+    const Value *known = table_get(formula->memo->steps, &key, sizeof key);
     if (known)
         return *known;
     if (step.kind == STEP_BIND)
         step.index =
             formula_variable(formula, arena_format(formula->arena, "bound%d", formula->steps.count), step.extent);
     Value value = append(formula, step);
-    table_put(formula->memo->steps, key, sizeof key, arena_copy(formula->arena, &value, sizeof value));
+    table_put(formula->memo->steps, &key, sizeof key, arena_copy(formula->arena, &value, sizeof value));
     return value;
 }
 

@@ -59,7 +59,8 @@ typedef struct Placement {
     int ready;          // the birth of the last anchor that the node depends on; -1 for none
     Draft *spine;       // the group whose spine it is on
     const Node *parent; // the operand that leads back along that spine
-    uint64_t order;     // the transposes since the anchor; 0 for none
+    Digest order;       // of the transposes since the anchor
+    bool is_transposed; // there is at least one
     bool per_row;       // on a reduction's spine: it has one value for each row
     bool is_procedural; // cheaper to compute than to load, wherever it is used
     Cost cost;

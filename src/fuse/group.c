@@ -80,6 +80,7 @@ const char *group_kind_name(GroupKind kind) {
         [GROUP_SUPPRESS] = "suppress",
         [GROUP_RECURRENCE] = "recurrence",
         [GROUP_PLUGIN] = "plugin",
+        [GROUP_REPAIR] = "repair",
         [GROUP_CHAIN] = "chain",
         [GROUP_HOST] = "host",
     };

@@ -29,6 +29,9 @@ typedef enum {
     GROUP_PLUGIN,
     // Several groups as one, which competes with the sum of its parts.
     GROUP_CHAIN,
+    // A copy of the group before it, whose convolution has gaps in its weights. Tactics multiply those like any other
+    // weight, so this one computes the results again wherever the input has a NaN or an infinity.
+    GROUP_REPAIR,
     // OP_MEASURE, OP_IF or OP_LOOP. It has no tactic. `anchor` and the outputs are the graph's own node and its
     // results, and the inputs stand for its operands; all are in order and dense.
     GROUP_HOST,
@@ -82,7 +85,7 @@ struct Group {
     Group **parts; // of a GROUP_CHAIN, in order
     int n_parts;
     bool may_approximate; // as in its Model
-    uint64_t hash;        // equal for groups that one kernel serves and that are tuned at one shape, in every process
+    Digest digest;        // equal for groups that one kernel serves and that are tuned at one shape, in every process
 };
 
 // Element i of a tensor is at offset + sum(i * strides) elements from the port's address.
@@ -105,6 +108,8 @@ Dim port_span(const Port *port);
 bool port_is_dense(const Port *port);
 // Whether an index or a count may pass 2^31 - 1, for some shape that the symbols allow.
 bool group_needs_wide_index(const Group *group);
+// Whether it needs a GROUP_REPAIR.
+bool group_has_gaps(const Group *group);
 // Whether the group has nothing to write at this shape, and so is not launched.
 bool group_is_idle(const Group *group, const int64_t *symbols);
 const char *group_kind_name(GroupKind kind);

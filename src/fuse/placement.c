@@ -65,6 +65,7 @@ static void demand_operands(Fusion *fusion, const Node *node, Demand demand) {
             continue;
         }
         Demand next = demand;
+        // A hash will do, since a path only decides whether a value is stored or computed again.
         if (node->op != OP_MAP && node->op != OP_REDUCE && node->op != OP_RESHAPE)
             next.path = hash_word(hash_word(demand.path, (uint64_t)node->id), (uint64_t)i);
         next.repeated |= repeats_operand(node, i);
@@ -210,7 +211,7 @@ static void visit(Fusion *fusion, const Node *node) {
         placement->store = add_store(fusion, writer, node, fusion_location(fusion->schedule, node));
     }
     if (placement->is_stored || placement->is_on_the_way)
-        demand_operands(fusion, node, (Demand){writer, placement->order});
+        demand_operands(fusion, node, (Demand){writer, placement->order.words[0]});
 }
 
 void fusion_place_tensors(Fusion *fusion) {

@@ -28,3 +28,5 @@ Group *schedule_chain(const Schedule *schedule, Group *const *parts, int n_parts
 // Puts a chain in the place of its parts. Buffers that it leaves unused stay in the list. Returns false, and changes
 // nothing, if a part has gone or chains adopted since leave no order to run it in.
 bool schedule_adopt(Schedule *schedule, Group *chain);
+// Once the chains are adopted.
+void schedule_add_repairs(Schedule *schedule);

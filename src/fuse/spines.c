@@ -1,5 +1,4 @@
 // Fusion's forward pass: which nodes can join which anchor, and which tensors the anchors need in memory.
-#include "base/hash.h"
 #include "fuse/fusion.h"
 #include "fuse/views.h"
 
@@ -189,7 +188,7 @@ static const Node *spine_operand(const Fusion *fusion, const Node *node) {
         const Placement *operand = at(fusion, node->in[i]);
         if (operand->ready != at(fusion, node)->ready)
             continue;
-        if (!operand->spine || (chosen && (operand->order != at(fusion, chosen)->order ||
+        if (!operand->spine || (chosen && (!digest_same(operand->order, at(fusion, chosen)->order) ||
                                            operand->per_row != at(fusion, chosen)->per_row)))
             return NULL;
         chosen = node->in[i];
@@ -210,10 +209,10 @@ static bool can_follow(const Node *node, const Node *parent, const Placement *fr
     if (anchor->op != OP_REDUCE)
         return reads_strided_operands(anchor) && (node->op == OP_MAP || op_is_rearrangement(node->op));
     if (node->op == OP_BROADCAST)
-        return from->per_row && !from->order && shape_same(&parent->shape, &anchor->shape) &&
+        return from->per_row && !from->is_transposed && shape_same(&parent->shape, &anchor->shape) &&
                shape_same(&node->shape, &anchor->in[0]->shape);
     if (node->op == OP_REDUCE)
-        return !from->per_row && !from->order && same_rows(node, anchor);
+        return !from->per_row && !from->is_transposed && same_rows(node, anchor);
     return node->op == OP_MAP || op_is_rearrangement(node->op);
 }
 
@@ -230,8 +229,13 @@ static bool join_spine(Fusion *fusion, const Node *node) {
     placement->parent = node->op == OP_BROADCAST || node->op == OP_REDUCE ? NULL : parent;
     placement->per_row = node->op == OP_REDUCE || (from->per_row && node->op != OP_BROADCAST);
     placement->order = from->order;
-    if (node->op == OP_TRANSPOSE)
-        placement->order = hash_word(from->order, node_hash(node));
+    placement->is_transposed = from->is_transposed || node->op == OP_TRANSPOSE;
+    if (node->op == OP_TRANSPOSE) {
+        Key key = {0};
+        key_put_digest(&key, from->order);
+        key_put_operation(&key, node);
+        placement->order = key_digest(&key);
+    }
     return true;
 }
 

@@ -57,7 +57,7 @@ static Node *evaluate_now(Graph *g, Node *node) {
     void *data =
         arena_alloc(g->model->arena, (size_t)shape_elements(&node->shape).constant, (size_t)dtype_size(node->dtype));
     kiln_status status;
-    CATCH(status, g->model->evaluate(node, data, 1));
+    CATCH(status, g->model->evaluate(node, data, 1, g->model->log));
     if (!status)
         return build_constant(g, node->dtype, &node->shape, data);
     if (kiln_status_code(status) != KILN_BAD_DATA)
@@ -201,7 +201,7 @@ const void *constant_data(Graph *g, const Node *node) {
         for (int64_t i = 0; i < count; i++)
             scalar_store(node->dtype, data, i, value);
     else
-        g->model->evaluate(node, data, g->model->threads);
+        g->model->evaluate(node, data, g->model->threads, g->model->log);
     return data;
 }
 

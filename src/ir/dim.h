@@ -26,6 +26,7 @@ typedef struct Symbol {
     int64_t min, max;     // INT64_MIN and INT64_MAX for no limit
     int64_t typical;      // the value to tune for
     struct Node *definer; // the node that sets it during a run; NULL if it is known before the run
+    bool counts_runs;     // it is no size, and a GPU's kernels read it from memory, so that a replay sees it change
 } Symbol;
 
 typedef enum {

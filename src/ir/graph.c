@@ -1,5 +1,7 @@
 #include "ir/graph.h"
 
+#include <math.h>
+
 Model *model_create(Arena *arena, const Log *log, Evaluator evaluate, int threads) {
     Model *model = NEW(arena, Model);
     *model =
@@ -49,7 +51,7 @@ void graph_require(Graph *graph, Dim holds, const char *message, Dim shown_a, Di
     Arena *arena = graph->model->arena;
     if (!graph->required)
         graph->required = table_create(arena);
-    uint64_t key = dim_hash(holds);
+    DimKey key = dim_key(holds);
     if (table_get(graph->required, &key, sizeof key))
         return;
     table_put(graph->required, &key, sizeof key, graph);
@@ -60,7 +62,49 @@ void graph_require(Graph *graph, Dim holds, const char *message, Dim shown_a, Di
 
 static void note_dynamic(void *is_static, Dim dim) { *(bool *)is_static &= dim_is_constant(dim); }
 
-static bool depends_on_constants_alone(const Node *node) {
+static double elements_of(const Node *node) {
+    double count = 1;
+    for (int axis = 0; axis < node->shape.rank; axis++)
+        count *= (double)node->shape.dims[axis].constant;
+    return count;
+}
+
+// In steps of about a nanosecond.
+static double folding_work(const Node *node) {
+    const double products_per_step = 32;
+    if (node->op == OP_CONSTANT || node->op == OP_IOTA || (op_is_view(node->op) && node->op != OP_GATHER))
+        return 0;
+    double work = elements_of(node);
+    for (int i = 0; i < node->n_in; i++)
+        work = fmax(work, elements_of(node->in[i]));
+    const Shape *right = node->n_in > 1 ? &node->in[1]->shape : NULL;
+    switch (node->op) {
+    case OP_MATMUL:
+        return fmax(work, elements_of(node) * (double)right->dims[right->rank - 1].constant / products_per_step);
+    case OP_CONV:
+        return fmax(work,
+                    work * elements_of(node->in[1]) / fmax(1, (double)right->dims[0].constant) / products_per_step);
+    case OP_ATTENTION: return work * (double)right->dims[2].constant;
+    case OP_SUPPRESS: return work * (double)node->shape.dims[1].constant;
+    case OP_POOL:
+        for (int axis = 0; axis < node->attrs.pool.window->rank; axis++)
+            work *= (double)node->attrs.pool.window->size[axis];
+        return work;
+    default: return work;
+    }
+}
+
+// A few bytes of a model can ask for any amount of work. What is out of proportion to its data is left to the run,
+// which can be given a time limit.
+static bool is_worth_folding(Node *node) {
+    const double free_work = 0x1p29, work_per_element = 256;
+    node->stored_elements = node->op == OP_CONSTANT ? (int64_t)elements_of(node) : 0;
+    for (int i = 0; i < node->n_in; i++)
+        node->stored_elements = max_i64(node->stored_elements, node->in[i]->stored_elements);
+    return folding_work(node) <= free_work + work_per_element * (double)node->stored_elements;
+}
+
+static bool can_fold(Node *node) {
     Op op = node->op;
     if (op == OP_INPUT || op == OP_SORT || op == OP_RECURRENCE || op == OP_PLUGIN || op_is_host(op))
         return false;
@@ -69,7 +113,7 @@ static bool depends_on_constants_alone(const Node *node) {
             return false;
     bool is_static = true;
     node_visit_dims(node, note_dynamic, &is_static);
-    return is_static;
+    return is_static && is_worth_folding(node);
 }
 
 Node *graph_insert(Graph *graph, Op op, DType dtype, const Shape *shape, Node *const *in, int n_in, Attrs attrs) {
@@ -86,7 +130,7 @@ Node *graph_insert(Graph *graph, Op op, DType dtype, const Shape *shape, Node *c
         if (in[i] && in[i] == graph->cursor)
             graph->cursor = graph->cursor->next;
     }
-    node->is_constant = depends_on_constants_alone(node);
+    node->is_constant = can_fold(node);
     if (dtype == KILN_FLOAT16 && !op_is_view(op) && !node->is_constant)
         node->overflow_check = graph->overflow_check;
     node->next = graph->cursor;
@@ -103,8 +147,10 @@ static bool can_be_shared(const Node *node) {
 Node *graph_find_equal(const Graph *graph, const Node *node) {
     if (!graph->known)
         return NULL;
-    uint64_t key = node_sharing_key(node);
-    Node *found = table_get(graph->known, &key, sizeof key);
+    Key key = {0};
+    key_put_computation(&key, node);
+    Node *found = table_get(graph->known, key_data(&key), key_size(&key));
+    key_end(&key);
     if (found && found->replacement)
         found = found->replacement;
     return found && found->dtype == node->dtype && shape_same(&found->shape, &node->shape) ? found : NULL;
@@ -115,8 +161,10 @@ void graph_remember(Graph *graph, const Node *node, Node *value) {
         graph->known_arena = arena_create(graph->model->arena);
         graph->known = table_create(graph->known_arena);
     }
-    uint64_t key = node_sharing_key(node);
-    table_put(graph->known, &key, sizeof key, value);
+    Key key = {0};
+    key_put_computation(&key, node);
+    table_put(graph->known, key_data(&key), key_size(&key), value);
+    key_end(&key);
 }
 
 // ---- Rewriting and sweeping ----
@@ -131,7 +179,7 @@ static Node *rewrite_node(Graph *graph, Node *node, Node *(*rule)(Graph *, Node 
     if (node->op == OP_RESULT && node->in[0]->replacement)
         return node->in[0]->replacement->results[node->attrs.index];
     redirect(node->in, node->n_in);
-    node->is_constant = node->is_constant && depends_on_constants_alone(node);
+    node->is_constant = node->is_constant && can_fold(node);
     if (can_be_shared(node)) {
         Node *equal = graph_find_equal(graph, node);
         if (equal)

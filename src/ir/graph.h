@@ -36,9 +36,10 @@ struct Node {
     // It depends on constants alone and has a static shape. Large ones stay as recipes, and are computed one at a
     // time when the weights are loaded.
     bool is_constant;
-    int id;            // unique in its graph and below graph->next_id: the index for a pass's side arrays
-    int n_uses;        // by nodes and graph outputs, as of the last graph_sweep
-    Node *replacement; // see graph_rewrite
+    int64_t stored_elements; // of a constant: roughly, how many in the model's file it is computed from
+    int id;                  // unique in its graph and below graph->next_id: the index for a pass's side arrays
+    int n_uses;              // by nodes and graph outputs, as of the last graph_sweep
+    Node *replacement;       // see graph_rewrite
     Node *prev, *next;
     Shape shape;
 };
@@ -66,12 +67,13 @@ struct Graph {
     OverflowCheck overflow_check; // and this to those that compute float16
     Table *known;                 // the builders' table of common subexpressions; a sweep empties it
     Arena *known_arena;
-    Table *required;  // the requirements, by their hash
+    Table *required;  // the requirements, by their conditions
     Table *broadcast; // for a size that broadcasting made, the sizes that it came from
 };
 
-// Computes a node that is_constant into dense memory. The CPU back end supplies it.
-typedef void (*Evaluator)(const Node *node, void *out, int threads);
+// Computes a node that is_constant into dense memory. The CPU back end supplies it. The progress callback of `log`,
+// which may be NULL, can cancel it.
+typedef void (*Evaluator)(const Node *node, void *out, int threads, const Log *log);
 
 // What a graph shares with the bodies nested in it.
 struct Model {
@@ -126,11 +128,13 @@ int node_bodies(const Node *node, Graph *bodies[2]);
 void node_visit_dims(const Node *node, void (*visit)(void *argument, Dim dim), void *argument);
 // Puts what `change` returns in the place of each Dim in the node's shape and attributes.
 void node_change_dims(Arena *arena, Node *node, Dim (*change)(void *argument, Dim dim), void *argument);
-// Covers the operator, type, shape and attributes, but not the inputs. It is the same in every process, and reads all
-// of a constant's data.
-uint64_t node_hash(const Node *node);
-// Equal for nodes that do the same to the same inputs. It is made of addresses, and so holds only in this process.
-uint64_t node_sharing_key(const Node *node);
+// The operator, type, shape and attributes, but neither the inputs nor a constant's data. The same in every process.
+void key_put_operation(Key *key, const Node *node);
+// With a constant's data, all of which it reads.
+void key_put_node(Key *key, const Node *node);
+// Equal for nodes that do the same to the same inputs. Inputs and large constants are known by their addresses, so it
+// never reads the weights, and holds only in this process.
+void key_put_computation(Key *key, const Node *node);
 static inline bool node_is_map(const Node *node, MapOp map) { return node->op == OP_MAP && node->attrs.map == map; }
 
 // Fails with KILN_INTERNAL if a rule in ir/op.h is broken. Debug builds call it between passes.

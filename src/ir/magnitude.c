@@ -1,8 +1,13 @@
 #include "ir/magnitude.h"
 
+#include "base/snapshot.h"
+
 #include <float.h>
 #include <math.h>
 #include <string.h>
+
+// So that a large model is never in memory all at once.
+enum { LEAST_RELEASED_BYTES = 4 << 20 };
 
 // All the weights of a model may pass through here, so this loop is one that compilers vectorise.
 static bool floats_within(const char *data, int64_t count, float least, float most) {
@@ -32,11 +37,15 @@ bool constant_within(const Graph *g, const Node *node, double least, double most
     if (!node->is_constant || !dtype_is_float(node->dtype))
         return false;
     const int64_t count = shape_elements(&node->shape).constant;
-    if (node->op == OP_CONSTANT)
-        return elements_within(node->dtype, node->attrs.data, count, least, most);
+    if (node->op == OP_CONSTANT) {
+        const bool is_within = elements_within(node->dtype, node->attrs.data, count, least, most);
+        if (count * dtype_size(node->dtype) >= LEAST_RELEASED_BYTES)
+            snapshot_release_pages((Bytes){node->attrs.data, (size_t)(count * dtype_size(node->dtype))});
+        return is_within;
+    }
     Arena *scratch = arena_scratch();
     void *data = arena_alloc(scratch, (size_t)count, (size_t)dtype_size(node->dtype));
-    g->model->evaluate(node, data, g->model->threads);
+    g->model->evaluate(node, data, g->model->threads, g->model->log);
     const bool is_within = elements_within(node->dtype, data, count, least, most);
     arena_destroy(scratch);
     return is_within;

@@ -1,6 +1,6 @@
-// What one node holds: its bodies and its Dims, and the hashes of those and of its attributes.
-#include "base/hash.h"
+// What one node holds: its bodies and its Dims, and the key that identifies it.
 #include "ir/graph.h"
+#include "ir/scalar.h"
 
 #include <string.h>
 
@@ -70,94 +70,91 @@ void node_change_dims(Arena *arena, Node *node, Dim (*change)(void *argument, Di
     }
 }
 
-// ---- Hashes ----
+// ---- Identity ----
 
-static uint64_t hash_float(uint64_t hash, float value) { return hash_bytes(hash, &value, sizeof value); }
-
-static uint64_t hash_window(uint64_t hash, const Window *window) {
-    for (int i = 0; window && i < window->rank; i++) {
-        hash = hash_word(hash_word(hash, (uint64_t)window->size[i]), (uint64_t)window->stride[i]);
-        hash = hash_word(hash, (uint64_t)window->dilation[i]);
-    }
-    return hash;
+static void put_window(Key *key, const Window *window) {
+    for (int i = 0; window && i < window->rank; i++)
+        KEY_PUT(key, window->size[i], window->stride[i], window->dilation[i]);
 }
 
-static uint64_t hash_recurrence(uint64_t hash, const Node *node) {
+static void put_recurrence(Key *key, const Node *node) {
     const Recurrence *recurrence = node->attrs.recurrence;
-    hash = hash_float(hash_word(hash, recurrence->cell), recurrence->clip);
-    hash = hash_word(hash_word(hash, recurrence->input_forget), recurrence->linear_before_reset);
+    KEY_PUT(key, recurrence->cell, bits_of_float(recurrence->clip), recurrence->input_forget,
+            recurrence->linear_before_reset, recurrence->directions);
     for (int direction = 0; direction < recurrence->directions; direction++) {
-        hash = hash_word(hash, recurrence->reverse[direction]);
+        key_put(key, recurrence->reverse[direction]);
         for (int i = 0; i < COUNT(recurrence->functions[0]); i++) {
             GateFunction function = recurrence->functions[direction][i];
-            hash = hash_float(hash_float(hash_word(hash, function.kind), function.alpha), function.beta);
+            KEY_PUT(key, function.kind, bits_of_float(function.alpha), bits_of_float(function.beta));
         }
     }
-    for (int i = 0; i < node->n_in; i++)
-        hash = hash_word(hash, node->in[i] != NULL);
-    return hash;
 }
 
-static uint64_t hash_attributes(uint64_t hash, const Node *node) {
+static void put_attributes(Key *key, const Node *node) {
     const Attrs *attrs = &node->attrs;
-    size_t rank = (size_t)node->shape.rank;
     switch (node->op) {
     case OP_INPUT:
-    case OP_RESULT: return hash_word(hash, (uint64_t)attrs->index);
-    case OP_MAP: return hash_word(hash, attrs->map);
-    case OP_TRANSPOSE: return hash_bytes(hash, attrs->permutation, rank * sizeof(int));
-    case OP_SLICE: return hash_bytes(hash, attrs->slice.step, rank * sizeof(int64_t));
-    case OP_CONCAT: return hash_word(hash, (uint64_t)attrs->axis);
-    case OP_GATHER: return hash_word(hash, attrs->indexed.mode);
-    case OP_SCATTER: return hash_word(hash_word(hash, attrs->indexed.mode), attrs->indexed.combine);
-    case OP_REDUCE: return hash_word(hash_word(hash, attrs->reduce.combine), attrs->reduce.axes);
-    case OP_CUMULATE: return hash_word(hash, attrs->combine);
-    case OP_SORT: return hash_word(hash, attrs->sort.descending);
-    case OP_MATMUL: return hash_word(hash, attrs->product.tf32);
+    case OP_RESULT: KEY_PUT(key, attrs->index); break;
+    case OP_MAP: key_put(key, attrs->map); break;
+    case OP_TRANSPOSE: key_put_bytes(key, attrs->permutation, (size_t)node->shape.rank * sizeof(int)); break;
+    case OP_SLICE: key_put_all(key, attrs->slice.step, node->shape.rank); break;
+    case OP_CONCAT: KEY_PUT(key, attrs->axis); break;
+    case OP_GATHER: key_put(key, attrs->indexed.mode); break;
+    case OP_SCATTER: KEY_PUT(key, attrs->indexed.mode, attrs->indexed.combine); break;
+    case OP_REDUCE: KEY_PUT(key, attrs->reduce.combine, attrs->reduce.axes); break;
+    case OP_CUMULATE: key_put(key, attrs->combine); break;
+    case OP_SORT: key_put(key, attrs->sort.descending); break;
+    case OP_MATMUL: key_put(key, attrs->product.tf32); break;
     case OP_CONV:
-        hash = hash_word(hash_word(hash, attrs->product.tf32), attrs->product.transposed);
-        hash = hash_word(hash_word(hash, attrs->product.has_gaps), attrs->product.skips_padding);
-        return hash_word(hash, (uint64_t)attrs->product.groups);
-    case OP_POOL: return hash_word(hash, attrs->pool.combine);
+        KEY_PUT(key, attrs->product.tf32, attrs->product.transposed, attrs->product.has_gaps, attrs->product.groups);
+        break;
+    case OP_POOL: key_put(key, attrs->pool.combine); break;
     case OP_ATTENTION:
-        hash = hash_word(hash_float(hash, attrs->attention.scale), attrs->attention.causal);
-        hash = hash_float(hash_float(hash, attrs->attention.query_scale), attrs->attention.fill);
-        hash = hash_word(hash_word(hash, attrs->attention.adds_fill), attrs->attention.zero_nan_rows);
-        return hash_word(hash_word(hash, attrs->attention.zero_empty_rows), attrs->attention.tf32);
-    case OP_RECURRENCE: return hash_recurrence(hash, node);
-    case OP_PLUGIN: return hash_word(hash, attrs->plugin->hash);
-    default: return hash;
+        KEY_PUT(key, bits_of_float(attrs->attention.scale), bits_of_float(attrs->attention.query_scale),
+                bits_of_float(attrs->attention.fill), attrs->attention.adds_fill, attrs->attention.zero_nan_rows,
+                attrs->attention.zero_empty_rows, attrs->attention.tf32);
+        break;
+    case OP_RECURRENCE: put_recurrence(key, node); break;
+    case OP_PLUGIN: key_put_digest(key, attrs->plugin->digest); break;
+    default: break;
     }
+    put_window(key, node_window(node));
 }
 
-static void add_dim_to_hash(void *hash, Dim dim) { *(uint64_t *)hash = hash_word(*(uint64_t *)hash, dim_hash(dim)); }
+static void put_dim(void *key, Dim dim) { key_put_dim(key, dim); }
 
-static uint64_t hash_without_data(const Node *node) {
-    uint64_t hash = hash_word(hash_word(hash_word(0, node->op), node->dtype), (uint64_t)node->shape.rank);
-    node_visit_dims(node, add_dim_to_hash, &hash);
-    return hash_attributes(hash_window(hash, node_window(node)), node);
+void key_put_operation(Key *key, const Node *node) {
+    int64_t n_dims;
+    attribute_dims(node, &n_dims);
+    KEY_PUT(key, node->op | node->dtype << 8 | node->shape.rank << 16, n_dims);
+    node_visit_dims(node, put_dim, key);
+    put_attributes(key, node);
 }
 
-static size_t constant_bytes(const Node *node) {
-    return (size_t)shape_elements(&node->shape).constant * (size_t)dtype_size(node->dtype);
-}
-
-uint64_t node_hash(const Node *node) {
-    uint64_t hash = hash_without_data(node);
-    return node->op == OP_CONSTANT ? hash_bytes(hash, node->attrs.data, constant_bytes(node)) : hash;
-}
-
-// Larger constants are told apart by their address, so that sharing never reads the weights.
+// The data of a larger constant is not copied into a key.
 enum { MAX_COMPARED_BYTES = 256 };
 
-uint64_t node_sharing_key(const Node *node) {
-    uint64_t hash = hash_without_data(node);
-    if (node->op == OP_CONSTANT) {
-        size_t size = constant_bytes(node);
-        return size <= MAX_COMPARED_BYTES ? hash_bytes(hash, node->attrs.data, size)
-                                          : hash_word(hash, (uintptr_t)node->attrs.data);
+static size_t constant_bytes(const Node *node) {
+    return node->op == OP_CONSTANT ? (size_t)shape_elements(&node->shape).constant * (size_t)dtype_size(node->dtype)
+                                   : 0;
+}
+
+void key_put_node(Key *key, const Node *node) {
+    key_put_operation(key, node);
+    const size_t size = constant_bytes(node);
+    if (size > MAX_COMPARED_BYTES)
+        key_put_digest(key, digest_bytes(node->attrs.data, size));
+    else if (size)
+        key_put_bytes(key, node->attrs.data, size);
+}
+
+void key_put_computation(Key *key, const Node *node) {
+    if (constant_bytes(node) > MAX_COMPARED_BYTES) {
+        key_put_operation(key, node);
+        key_put(key, (uintptr_t)node->attrs.data);
+        return;
     }
+    key_put_node(key, node);
     for (int i = 0; i < node->n_in; i++)
-        hash = hash_word(hash, (uintptr_t)node->in[i]);
-    return hash;
+        key_put(key, (uintptr_t)node->in[i]);
 }

@@ -204,7 +204,7 @@ typedef struct {
     const kiln_plugin_operator *custom;
     const kiln_plugin_attribute *attributes;
     int n_attributes, n_outputs;
-    uint64_t hash; // of the name and the above
+    Digest digest; // of the name and the above
 } PluginUse;
 
 typedef struct Graph Graph;
@@ -239,10 +239,9 @@ typedef union {
         const Window *window; // NULL for OP_MATMUL
         int64_t groups;
         bool transposed;
-        bool tf32;          // float32 operands may be rounded to TF32
-        bool has_gaps;      // weights of minus zero only fill gaps, and multiply nothing, not even a NaN
-        bool skips_padding; // the padding is not zeros but nothing, as it always is for a transposed convolution
-    } product;              // OP_MATMUL, OP_CONV
+        bool tf32;     // float32 operands may be rounded to TF32
+        bool has_gaps; // weights of minus zero only fill gaps, and multiply nothing; see GROUP_REPAIR
+    } product;         // OP_MATMUL, OP_CONV
     struct {
         const Window *window;
         Combine combine;

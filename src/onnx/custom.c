@@ -1,7 +1,5 @@
 #include "onnx/custom.h"
 
-#include "base/hash.h"
-
 #include <string.h>
 
 // What the plugin sees comes first, so that its callbacks can find the rest.
@@ -56,7 +54,7 @@ static void require_equal(kiln_plugin_node *node, kiln_plugin_size a, kiln_plugi
 
 // ---- Attributes ----
 
-static kiln_plugin_attribute convert_attribute(const Call *c, const OnnxAttribute *declared, uint64_t *hash) {
+static kiln_plugin_attribute convert_attribute(const Call *c, const OnnxAttribute *declared, Key *key) {
     Arena *arena = c->im->model->arena;
     kiln_plugin_attribute result = {.name = arena_format(arena, "%s", declared->name), .count = 1};
     const OnnxAttribute *value = attr_needed(c, declared->name, (AttributeKind)declared->kind);
@@ -75,7 +73,9 @@ static kiln_plugin_attribute convert_attribute(const Call *c, const OnnxAttribut
     void *copy = arena_alloc(arena, data.size + 1, 1);
     if (data.size)
         memcpy(copy, data.data, data.size);
-    *hash = hash_bytes(hash_word(hash_string(*hash, result.name), (uint64_t)declared->kind), copy, data.size);
+    key_put_string(key, result.name);
+    KEY_PUT(key, declared->kind);
+    key_put_bytes(key, copy, data.size);
     if (declared->kind == ATTRIBUTE_STRING)
         return (kiln_plugin_attribute){result.name, (int64_t)data.size, .text = copy};
     if (declared->kind == ATTRIBUTE_INT || declared->kind == ATTRIBUTE_INTS)
@@ -89,13 +89,17 @@ static PluginUse *describe_use(const Call *c, const kiln_plugin_operator *custom
     kiln_plugin_attribute *attributes = NEW_ARRAY(arena, kiln_plugin_attribute, declared->count);
     PluginUse *use = NEW(arena, PluginUse);
     *use = (PluginUse){custom, attributes, 0, c->n_out};
-    use->hash = hash_string(hash_string((uint64_t)c->n_out, c->node->domain), custom->name);
+    Key key = {0};
+    KEY_PUT(&key, c->n_out);
+    key_put_string(&key, c->node->domain);
+    key_put_string(&key, custom->name);
     for (int i = 0; i < declared->count; i++) {
         const OnnxAttribute *attribute = &declared->items[i];
         // In a function, it may refer to one that the caller leaves out.
         if (attr_find(c, attribute->name, (AttributeKind)attribute->kind))
-            attributes[use->n_attributes++] = convert_attribute(c, attribute, &use->hash);
+            attributes[use->n_attributes++] = convert_attribute(c, attribute, &key);
     }
+    use->digest = key_digest(&key);
     return use;
 }
 

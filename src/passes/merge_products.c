@@ -2,7 +2,6 @@
 //
 // Their epilogues are merged too, and the results are slices. Products are left apart if any map would be left behind
 // a slice, where it could no longer be fused.
-#include "base/hash.h"
 #include "passes/pass.h"
 
 // Slices start at multiples of MIN_COLUMNS, which keeps their addresses aligned for wide loads.
@@ -58,11 +57,13 @@ static bool can_merge(const Node *node) {
            last_size(node).constant % MIN_COLUMNS == 0;
 }
 
-// Follows the chain, and returns a hash that is equal for products that can be merged.
-static uint64_t describe(Sibling *sibling, const Usage *usage) {
+// Follows the chain, and returns a digest that is equal for products that can be merged.
+static Digest describe(Sibling *sibling, const Usage *usage, Precision precision) {
     Node narrow = *sibling->product;
     narrow.shape.dims[last_axis(&narrow)] = dim_of(1);
-    uint64_t hash = hash_word(hash_word(node_hash(&narrow), (uint64_t)narrow.in[0]->id), narrow.in[1]->dtype);
+    Key key = {0};
+    key_put_operation(&key, &narrow);
+    KEY_PUT(&key, narrow.in[0]->id, narrow.in[1]->dtype, precision);
     sibling->end = sibling->product;
     for (int step = 0; step < AFFINE_STEPS; step++) {
         Node *map = usage[sibling->end->id].only_user;
@@ -79,9 +80,9 @@ static uint64_t describe(Sibling *sibling, const Usage *usage) {
         if (operand < 0)
             break;
         sibling->maps[sibling->n_maps++] = map;
-        hash = hash_word(hash_word(hash_word(hash, map->attrs.map), map->dtype), (uint64_t)operand);
+        KEY_PUT(&key, map->attrs.map, map->dtype, operand);
     }
-    return hash;
+    return key_digest(&key);
 }
 
 static void find_families(Arena *arena, const Graph *g, const PassContext *context, Usage *usage) {
@@ -100,7 +101,7 @@ static void find_families(Arena *arena, const Graph *g, const PassContext *conte
             continue;
         Sibling *sibling = NEW(arena, Sibling);
         sibling->product = node;
-        uint64_t key = hash_word(describe(sibling, usage), node_precision(context, node));
+        Digest key = describe(sibling, usage, node_precision(context, node));
         if (usage[sibling->end->id].feeds_map_or_output)
             continue;
         Family *family = table_get(families, &key, sizeof key);

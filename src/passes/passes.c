@@ -61,7 +61,7 @@ static void run_pass(const Pass *pass, Graph *g, const PassContext *context) {
 
 static void run_passes(const Pass *passes, int count, const PassContext *context) {
     const char *disabled = context->options.disabled;
-    for (const Pass *pass = passes; pass < passes + count; pass++) {
+    for (const Pass *volatile pass = passes; pass < passes + count; pass++) {
         if (pass->name && (name_is_listed(disabled, pass->name) || name_is_listed(disabled, "passes")))
             continue;
         kiln_status status;

@@ -93,8 +93,9 @@ static void find_needs(const Graph *g, const Typing *typing) {
             bool through = passes_through(node, i);
             operand->is_exact |= own->is_exact && (through || raised || node->op == OP_MAP);
             operand->must_be_wide |= keeps_its_types(node) || (through && own->must_be_wide);
-            operand->feeds_map |=
-                node->is_constant ? own->feeds_map : !node_is_layer(node) && (node->op == OP_MAP || own->feeds_map);
+            operand->feeds_map |= node->is_constant ? own->feeds_map
+                                                    : !node_is_layer(node) && (node->op == OP_MAP ||
+                                                                               node->op == OP_CONCAT || own->feeds_map);
             operand->feeds_softmax |= node->op == OP_REDUCE ? node->attrs.reduce.combine == COMBINE_MAX
                                                             : (through || node->op == OP_MAP) && own->feeds_softmax;
             operand->needs_low |= needs_low(node, i, own);

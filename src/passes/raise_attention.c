@@ -214,7 +214,7 @@ static bool constant_is_triangle(Graph *g, const Node *bias, Triangle *triangle)
         return false;
     Arena *scratch = arena_scratch();
     float *values = NEW_ARRAY(scratch, float, count);
-    g->model->evaluate(bias, values, g->model->threads);
+    g->model->evaluate(bias, values, g->model->threads, g->model->log);
     int64_t diagonal = -1;
     while (diagonal + 1 < keys && values[diagonal + 1] == 0)
         diagonal++;

@@ -7,8 +7,11 @@
 
 typedef struct Cache Cache;
 
-// In KILN_CACHE_DIR, else in the XDG cache folder.
+typedef enum { CACHE_KERNELS, CACHE_CHOICES, CACHE_FAULTS, CACHE_CHECKS, CACHE_KINDS } CacheKind;
+
+// In KILN_CACHE_DIR, else in the XDG cache folder. It fails only if KILN_CACHE_SIZE is no size.
 Cache *cache_open(Arena *arena, const Log *log);
-// `kind` is a short word, and `key` is all that the value depends on. A missing or damaged entry has NULL data.
-Bytes cache_get(Cache *cache, Arena *arena, const char *kind, Bytes key);
-void cache_put(Cache *cache, const char *kind, Bytes key, Bytes value);
+// `key` is all that the value depends on. A missing or damaged entry has NULL data.
+Bytes cache_get(Cache *cache, Arena *arena, CacheKind kind, Bytes key);
+// Beyond the size limit, the entries that were used longest ago are deleted.
+void cache_put(Cache *cache, CacheKind kind, Bytes key, Bytes value);

@@ -7,8 +7,6 @@
 
 #include <string.h>
 
-static const char FAULTS[] = "faults";
-
 int candidates_by_estimate(const void *left, const void *right) {
     const Candidate *a = left;
     const Candidate *b = right;
@@ -65,7 +63,7 @@ static void put_identity(Text *out, const Candidate *candidate) {
 }
 
 Bytes contest_faults(const Contest *contest, const Judge *judge) {
-    return cache_get(judge->bench.device->cache, contest->arena, FAULTS, contest->cache_key);
+    return cache_get(judge->bench.device->cache, contest->arena, CACHE_FAULTS, contest->cache_key);
 }
 
 bool candidate_has_faulted(const Contest *contest, const Candidate *candidate, Bytes faults) {
@@ -83,7 +81,7 @@ static _Noreturn void remember_fault(const Contest *contest, const Candidate *ca
     if (earlier.size)
         text_append(&faults, earlier.data, earlier.size);
     put_identity(&faults, candidate);
-    cache_put(judge->bench.device->cache, FAULTS, contest->cache_key, record_bytes_of(&faults));
+    cache_put(judge->bench.device->cache, CACHE_FAULTS, contest->cache_key, record_bytes_of(&faults));
     bool kept = candidate_has_faulted(contest, candidate, contest_faults(contest, judge));
     fail(KILN_DEVICE_FAULT, "%s faulted the device while it was tried for %s. %s. The fault was: %s",
          config_label(contest->arena, candidate->tactic, &candidate->config),

@@ -12,7 +12,7 @@ Choices *choices_create(Arena *arena) {
     return choices;
 }
 
-Choice *choices_find(const Choices *choices, uint64_t key) { return table_get(choices->by_key, &key, sizeof key); }
+Choice *choices_find(const Choices *choices, Digest key) { return table_get(choices->by_key, &key, sizeof key); }
 
 Choice *choices_add(Choices *choices, const Choice *choice) {
     Choice *kept = choices_find(choices, choice->key);
@@ -26,7 +26,8 @@ Choice *choices_add(Choices *choices, const Choice *choice) {
 }
 
 void choice_write(Text *out, const Choice *choice) {
-    record_put_word(out, choice->key);
+    for (int i = 0; i < COUNT(choice->key.words); i++)
+        record_put_word(out, choice->key.words[i]);
     record_put_string(out, choice->tactic);
     for (int i = 0; i < CONFIG_PARAMETERS; i++)
         record_put_word(out, (uint32_t)choice->config.parameters[i]);
@@ -39,7 +40,8 @@ void choice_write(Text *out, const Choice *choice) {
 
 Choice choice_read(Bytes *in) {
     Choice choice = {0};
-    choice.key = record_word(in);
+    for (int i = 0; i < COUNT(choice.key.words); i++)
+        choice.key.words[i] = record_word(in);
     choice.tactic = record_string(in);
     for (int i = 0; i < CONFIG_PARAMETERS; i++)
         choice.config.parameters[i] = (int32_t)record_word(in);

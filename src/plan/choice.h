@@ -4,7 +4,7 @@
 #include "plan/device.h"
 
 typedef struct {
-    uint64_t key;       // the group's hash
+    Digest key;         // the group's
     const char *tactic; // empty for a chain that is better left as its parts
     Config config;
     Bytes built;
@@ -27,7 +27,7 @@ typedef struct {
 
 Choices *choices_create(Arena *arena);
 // NULL if there is none.
-Choice *choices_find(const Choices *choices, uint64_t key);
+Choice *choices_find(const Choices *choices, Digest key);
 // Replaces any choice with the same key. What it points to must last as long as `choices`.
 Choice *choices_add(Choices *choices, const Choice *choice);
 

@@ -10,7 +10,7 @@ static const double LEAST_CHAIN_GAIN = 0.01;
 static const double FORCED_GAIN_US = 1e12;
 
 static const Choice *choice_of_part(const Contest *contest, const Judge *judge, int part) {
-    return choices_find(judge->choices, contest->group->parts[part]->hash);
+    return choices_find(judge->choices, contest->group->parts[part]->digest);
 }
 
 // The first candidate that builds and loads. NULL if there is none.
@@ -104,7 +104,7 @@ Choice *contest_decide(Contest *contest, Judge *judge) {
     if (!winner)
         winner = generic_candidate(contest, judge);
 
-    Choice choice = {.key = group->hash, .tactic = "", .is_ready = true, .is_chain = group->kind == GROUP_CHAIN};
+    Choice choice = {.key = group->digest, .tactic = "", .is_ready = true, .is_chain = group->kind == GROUP_CHAIN};
     if (winner) {
         choice.is_timed = contest->is_timed && winner->may_win;
         choice.time_us = choice.is_timed ? winner->time_us : winner->config.estimate_us;

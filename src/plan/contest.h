@@ -3,6 +3,7 @@
 
 #include "plan/choice.h"
 #include "plan/trial.h"
+#include "plan/trial_shapes.h"
 
 typedef struct {
     const Tactic *tactic;
@@ -27,6 +28,9 @@ typedef struct {
     // By symbol: its typical value breaks a requirement, so a kernel that uses it could go out of bounds if it were
     // tried.
     const bool *is_unfit;
+    const int64_t *other_shapes[TRIAL_SHAPES];
+    // The saved choices have never run. Each enters a contest of its own, against nothing but its reference.
+    bool checks_choices;
     // Signs of faulty hardware.
     const Tactic *first_wrong;
     int wrong_groups; // in which some candidate gave wrong results
@@ -42,7 +46,8 @@ typedef struct {
     int n_eager;    // the first ones are built ahead; the others only if those fail
     bool is_tried;  // candidates are run and checked; else the lowest estimate wins
     bool is_timed;  // they are timed too, since more than one may win
-    bool is_forced; // KILN_TACTIC names one of them
+    bool is_forced; // KILN_TACTIC names one of them, or it only checks a saved choice
+    Text absentees; // the tactics that lacked a library, with commas between
 } Contest;
 
 // Gathers the tactics' proposals, in an arena of its own under `arena`. `cache_key` must last as long.

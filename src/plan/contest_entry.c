@@ -47,6 +47,8 @@ static void collect(Contest *contest, const Judge *judge, const Tactic *tactic, 
         kiln_status_free(status);
         return;
     }
+    if (proposals.lacks_library)
+        text_format(&contest->absentees, "%s,", tactic->name);
     long forced = forced_number(judge->forced, tactic->name);
     for (int i = 0; i < proposals.configs.count; i++) {
         Candidate candidate = {tactic, proposals.configs.items[i], i, .time_us = INFINITY};
@@ -162,12 +164,31 @@ static bool may_enter(const Judge *judge, const Tactic *tactic) {
     return tactic->generic || !name_is_listed(disabled, tactic->name);
 }
 
+// Without a saved choice, the group is a part of a chain, and only serves as that one's reference.
+static void enter_for_check(Contest *contest, const Judge *judge, const Choice *saved) {
+    const Device *device = judge->bench.device;
+    for (int i = 0; i < device->n_tactics; i++)
+        if (device->tactics[i]->generic)
+            collect(contest, judge, device->tactics[i], (Bytes){0});
+    if (saved)
+        VEC_PUSH(contest->arena, &contest->candidates,
+                 (Candidate){tactic_named(device, saved->tactic), saved->config, .may_win = true, .is_built = true,
+                             .built = saved->built});
+    contest->is_forced = true;
+}
+
 Contest *contest_create(Arena *arena, const Judge *judge, const Group *group, Bytes cache_key) {
     Device *device = judge->bench.device;
     Arena *own = arena_create(arena);
     Contest *contest = NEW(own, Contest);
-    *contest = (Contest){.arena = own, .group = group, .cache_key = cache_key};
+    *contest = (Contest){.arena = own, .group = group, .cache_key = cache_key, .absentees = text_create(own)};
     arena_defer(own, free_failures, contest);
+    const Choice *saved = choices_find(judge->choices, group->digest);
+    if (judge->checks_choices && (!saved || saved->tactic)) {
+        enter_for_check(contest, judge, saved);
+        prune(contest, judge);
+        return contest;
+    }
     Bytes faults = may_time(device) && !judge->forced ? contest_faults(contest, judge) : (Bytes){0};
     if (group->kind == GROUP_PLUGIN)
         collect(contest, judge, &plugin_tactic, faults);

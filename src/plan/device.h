@@ -14,14 +14,15 @@ typedef struct {
     int n_calls;
     const Kernel *const *kernels;
     const Call *calls;
-    uint64_t shape_key;              // equal when all but the addresses of the user's buffers are equal
-    uint64_t address_key;            // covers those addresses
+    Digest shape_key;                // equal when all but the addresses of the user's buffers are equal
+    Digest address_key;              // covers those addresses
     const bool *touches_user_buffer; // for each call
+    bool is_passing;                 // it is not worth recording
 } LaunchList;
 
 // How far one buffer's values are from another's.
 typedef struct {
-    double error_squares, reference_squares, largest_error;
+    double error_squares, reference_squares, largest_error, largest_reference;
     int64_t mismatches; // elements that differ at all, if not floats; else those where just one side is NaN or infinite
 } Difference;
 
@@ -52,6 +53,10 @@ typedef struct {
     void (*synchronize)(Stream *stream);
     // Queues every call, from a recorded graph where that pays.
     void (*launch)(Stream *stream, const LaunchList *list);
+    // Marks the end of the work so far, and waits for the work before the last such mark. NULL on the host.
+    void (*wait_for_previous_mark)(Stream *stream);
+    // Queues setting the symbol that counts runs. A captured stream counts its replays instead. NULL on the host.
+    void (*set_run_number)(Stream *stream, int64_t number);
     // Zeroed words that both the host and kernels can reach, at the same address.
     uint32_t *(*allocate_flags)(Device *device, Arena *arena, int count);
 
@@ -59,8 +64,10 @@ typedef struct {
     double (*time)(Stream *stream, Work work);
     // The typical time for work that is repeated back to back without the host's overhead, spending about `budget_us`.
     double (*time_repeated)(Stream *stream, Work work, double budget_us);
-    // Seeded. Floats are uniform in -amplitude .. amplitude, and integers in 0 .. amplitude.
-    void (*randomize)(Stream *stream, void *data, DType dtype, int64_t count, double amplitude, uint64_t seed);
+    // Seeded. Floats lie in -amplitude .. amplitude, and integers in 0 .. amplitude. Floats of 16 bits or more have
+    // their own mean for each of the `channels`, which take turns.
+    void (*randomize)(Stream *stream, void *data, DType dtype, int64_t count, int64_t channels, double amplitude,
+                      uint64_t seed);
     // Waits for the result.
     Difference (*compare)(Stream *stream, const void *data, const void *reference, DType dtype, int64_t count);
 
@@ -76,6 +83,8 @@ struct Device {
     const char *target;
     // The target of an absent device of this kind, whose choices and code hold here too. May be NULL.
     const char *absent_target;
+    int code_version;   // of the code that it builds, if it has built any: CUDA's major version, or 0
+    int loads_version;  // the newest code that it loads
     bool is_host;       // its memory is the host's, and its work is done when enqueue returns
     bool is_absent;     // it stands for a GPU that is not here: tactics can be proposed and built, but not loaded
     bool times_tactics; // if not, the lowest estimate wins

@@ -123,6 +123,7 @@ static Bytes choices_section(Arena *arena, const Plan *plan) {
     record_put_string(&out, source_digest);
     record_put_string(&out, plan->device->target);
     record_put_string(&out, plan->device->description);
+    record_put_word(&out, (uint64_t)plan->device->code_version);
     choices_write(&out, plan->linked.choices);
     return record_bytes_of(&out);
 }
@@ -269,6 +270,9 @@ static void read_choices(EngineFile *file, Bytes in) {
     file->digest = record_string(&in);
     file->target = record_string(&in);
     file->description = record_string(&in);
+    // What follows is private to the version that wrote it.
+    if (!strcmp(file->digest, source_digest))
+        file->code_version = (int)(record_word(&in) & INT32_MAX);
     file->choices = in;
 }
 

@@ -8,6 +8,7 @@ typedef struct {
     // Who made the choices, and for what. All are empty if the file has none.
     const char *version, *digest, *target, *description;
     Bytes choices;
+    int code_version; // see Device
 } EngineFile;
 
 // Whether the bytes start as an engine does.

@@ -123,7 +123,7 @@ static void adopt_chains(Planner *planner) {
         tuner_choose(planner->tuner, &groups);
     }
     for (int i = 0; i < count; i++) {
-        const Choice *choice = choices_find(planner->plan->linked.choices, chains[i].group->hash);
+        const Choice *choice = choices_find(planner->plan->linked.choices, chains[i].group->digest);
         chains[i].gain_us = *choice->tactic ? choice->gain_us : 0;
     }
     if (count)
@@ -162,7 +162,12 @@ static Variant plan_profile(Planner *planner, int profile) {
     begin_phase(planner, CHOOSING);
     planner->tuner->judge.bench.model = model;
     planner->tuner->judge.is_unfit = unfit_symbols(planner, model);
+    for (TrialShape shape = 0; shape < TRIAL_SHAPES; shape++)
+        planner->tuner->judge.other_shapes[shape] =
+            trial_symbols(planner->scratch, model, planner->schedules.items, planner->schedules.count, shape);
     adopt_chains(planner);
+    for (int i = 0; i < planner->schedules.count; i++)
+        schedule_add_repairs(planner->schedules.items[i]);
     Groups groups = scheduled_groups(planner);
     tuner_choose(planner->tuner, &groups);
 
@@ -205,6 +210,7 @@ Plan *plan_create(Arena *arena, Recipe *recipe, const PlanOptions *options) {
     device_enter_for(planner.scratch, plan->device);
     planner.tuner = tuner_create(planner.scratch, plan->device, recipe, plan->linked.choices);
     planner.tuner->exact = options->exact;
+    planner.tuner->judge.checks_choices = options->checks_choices;
 
     for (int profile = 0; profile < max_i64(1, recipe->profiles.count); profile++) {
         Variant variant = plan_profile(&planner, profile);
@@ -215,7 +221,7 @@ Plan *plan_create(Arena *arena, Recipe *recipe, const PlanOptions *options) {
         weights_upload(plan->linked.weights, planner.tuner->judge.bench.stream, plan->device->log);
     end_phase(&planner);
 
-    plan->is_retuned = planner.tuner->n_decided > 0;
+    plan->is_retuned = planner.tuner->n_decided > 0 || planner.tuner->judge.wrong_groups > 0;
     plan->seconds = clock_seconds() - start;
     plan_log(plan);
     log_phases(&planner);

@@ -10,6 +10,7 @@ typedef struct {
     // Choices from an engine file, as choices_write gave them. They must last as long as the plan.
     Bytes saved_choices;
     bool exact;          // fail if those do not cover every layer
+    bool checks_choices; // hold those against the generic tactics before they are used
     bool interface_only; // stop after importing: the plan has models, but no programs
     // Called for each profile instead of passes_run, unless NULL. It may add outputs, with their names.
     void (*run_passes)(void *argument, Model *model, const PassOptions *options);

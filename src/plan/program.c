@@ -168,7 +168,7 @@ static void list_layers(const Scope *scope, const Schedule *schedule) {
         if (layer.group->kind == GROUP_HOST) {
             program->n_leading = (int)min_i64(program->n_leading, i);
         } else {
-            Choice *choice = choices_find(linker->choices, layer.group->hash);
+            Choice *choice = choices_find(linker->choices, layer.group->digest);
             choice->is_used = true;
             layer.choice = choice;
             if (choice->kernel && choice->kernel->device->push_range)

@@ -17,6 +17,7 @@ typedef struct {
     const Candidate *reference;
     double best_us;
     const char *problem; // with the results of the last candidate
+    bool has_wrong;
 } Race;
 
 static void examine(Race *race, Candidate *candidate) {
@@ -39,27 +40,40 @@ static int compare_times(const void *left, const void *right) {
     return a_us != b_us ? (a_us < b_us ? -1 : 1) : candidates_by_estimate(a, b);
 }
 
+static void examine_elsewhere(Race *race, const Judge *judge, const Candidate *candidate) {
+    for (TrialShape shape = 0; shape < TRIAL_SHAPES && candidate != race->reference; shape++) {
+        const int64_t *symbols = judge->other_shapes[shape];
+        if (trial_symbols_suit(race->contest->group, symbols) &&
+            (race->problem = trial_check_at(race->trial, candidate->kernel, symbols)))
+            fail(KILN_INTERNAL, "at a %s shape, %s", shape == TRIAL_LEAST ? "least" : "ragged", race->problem);
+    }
+}
+
+// Returns whether the candidate is still in the race.
+static bool note_outcome(Race *race, Judge *judge, Candidate *candidate) {
+    if (candidate->failure)
+        candidate_drop(race->contest, candidate, judge, race->problem ? KILN_LOG_WARNING : KILN_LOG_INFO);
+    if (race->problem) {
+        judge->first_wrong = judge->first_wrong ? judge->first_wrong : candidate->tactic;
+        judge->several_wrong_tactics |= judge->first_wrong != candidate->tactic;
+        judge->wrong_groups += !race->has_wrong;
+        race->has_wrong = true;
+    }
+    race->problem = NULL;
+    return !candidate->failure;
+}
+
 static Candidate *run(Race *race, Judge *judge) {
     Contest *contest = race->contest;
     Candidate **passed = NEW_ARRAY(contest->arena, Candidate *, contest->candidates.count);
     int count = 0;
-    bool any_wrong = false;
     for (int i = 0; i < contest->candidates.count; i++) {
         Candidate *candidate = &contest->candidates.items[i];
-        race->problem = NULL;
         if (candidate_make_ready(contest, candidate, judge))
             CATCH(candidate->failure, examine(race, candidate));
-        if (candidate->failure)
-            candidate_drop(contest, candidate, judge, race->problem ? KILN_LOG_WARNING : KILN_LOG_INFO);
-        else if (candidate->may_win)
+        if (note_outcome(race, judge, candidate) && candidate->may_win)
             passed[count++] = candidate;
-        if (race->problem) {
-            judge->first_wrong = judge->first_wrong ? judge->first_wrong : candidate->tactic;
-            judge->several_wrong_tactics |= judge->first_wrong != candidate->tactic;
-            any_wrong = true;
-        }
     }
-    judge->wrong_groups += any_wrong;
     qsort((void *)passed, (size_t)count, sizeof(Candidate *), compare_times);
 
     int finalists = 0;
@@ -70,7 +84,12 @@ static Candidate *run(Race *race, Judge *judge) {
             passed[i]->time_us = trial_time(race->trial, passed[i]->kernel, FINAL_BUDGET_US);
         qsort((void *)passed, (size_t)finalists, sizeof(Candidate *), compare_times);
     }
-    return count ? passed[0] : NULL;
+    for (volatile int i = 0; i < count; i++) {
+        CATCH(passed[i]->failure, examine_elsewhere(race, judge, passed[i]));
+        if (note_outcome(race, judge, passed[i]))
+            return passed[i];
+    }
+    return NULL;
 }
 
 Candidate *race_run(Contest *contest, Judge *judge, Trial *trial, const Candidate *reference) {

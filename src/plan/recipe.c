@@ -3,13 +3,11 @@
 #include "base/suggest.h"
 #include "ir/build.h"
 
-#include <ctype.h>
 #include <inttypes.h>
 #include <string.h>
 #include <strings.h>
 
 static const int64_t DEFAULT_WORKSPACE = (int64_t)4 << 30;
-static const double LARGEST_SIZE = 0x1p62;
 
 const char *const recipe_setting_names[] = {"precision", "unquantized-precision", "workspace", "disable", "type", NULL};
 
@@ -44,31 +42,6 @@ Recipe *recipe_copy(Arena *arena, const Recipe *recipe) {
 }
 
 // ---- Settings ----
-
-// Read by hand, since strtod's decimal point depends on the locale.
-static int64_t parse_size(const char *value) {
-    static const char units[] = "KMGT";
-    const char *at = value;
-    double size = 0;
-    for (; isdigit((unsigned char)*at); at++)
-        size = size * 10 + (*at - '0');
-    bool has_digits = at != value;
-    if (*at == '.') {
-        double place = 1;
-        for (at++; isdigit((unsigned char)*at); at++) {
-            place /= 10;
-            size += place * (*at - '0');
-        }
-    }
-    const char *unit = *at ? strchr(units, toupper((unsigned char)*at)) : NULL;
-    if (unit) {
-        size *= (double)((int64_t)1 << (10 * (unit - units + 1)));
-        at += at[1] == 'i' ? 2 : 1;
-    }
-    if (!has_digits || (*at && strcasecmp(at, "B") != 0) || size > LARGEST_SIZE)
-        fail(KILN_INVALID_ARGUMENT, "the workspace must be a size such as 0, 512M or 4G, not \"%s\"", value);
-    return (int64_t)size;
-}
 
 static Precision parse_float_precision(const char *value) {
     for (Precision precision = PRECISION_FP32; precision <= PRECISION_BF16; precision++)
@@ -105,7 +78,7 @@ bool recipe_set(Recipe *recipe, const char *name, const char *value) {
     } else if (!strcmp(name, "unquantized-precision")) {
         recipe->unquantized = parse_float_precision(value);
     } else if (!strcmp(name, "workspace")) {
-        recipe->workspace = parse_size(value);
+        recipe->workspace = parse_size(value, "the workspace");
     } else if (!strcmp(name, "disable")) {
         recipe->disabled = setting.value;
     } else if (!strcmp(name, "type")) {

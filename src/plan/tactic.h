@@ -20,12 +20,13 @@ typedef struct {
     Arena *arena;
     int64_t workspace_limit; // bytes; a generic tactic may go beyond it
     VEC(Config) configs;
+    bool lacks_library; // it would propose more if one were installed
 } Proposals;
 
 // How a kernel wants a constant input to be stored, if not as it is.
 typedef struct {
-    size_t size;     // bytes; 0 for dense
-    uint64_t format; // equal for equal arrangements of one tensor, so that those are packed once
+    size_t size;   // bytes; 0 for dense
+    Digest format; // equal for equal arrangements of one tensor, so that those are packed once
 } Packing;
 
 // A tactic that is ready to run. All the equal groups of an engine, and all its contexts, share one.

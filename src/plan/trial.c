@@ -35,7 +35,7 @@ struct Trial {
     const DeviceOps *ops;
     const Group *group;
     const Kernel *const *reference;
-    int64_t *symbols;
+    const int64_t *symbols;
     Weights *weights;
     VEC(Tensor) tensors;
     char *poison; // a guard band that nothing touches
@@ -51,14 +51,16 @@ typedef struct {
     size_t workspace_size;
 } Sequence;
 
+static int64_t size_in_trial(const Trial *trial, Dim size) { return dim_eval(size, trial->symbols, NULL); }
+
 // ---- The tensors ----
 
 static Tensor *tensor_for(Trial *trial, const Buffer *buffer) {
     for (int i = 0; i < trial->tensors.count; i++)
         if (trial->tensors.items[i].buffer == buffer)
             return &trial->tensors.items[i];
-    Tensor tensor = {buffer, max_i64(0, dim_typical(shape_elements(&buffer->node->shape))),
-                     (size_t)max_i64(0, dim_typical(tensor_bytes(buffer->node)))};
+    Tensor tensor = {buffer, max_i64(0, size_in_trial(trial, shape_elements(&buffer->node->shape))),
+                     (size_t)max_i64(0, size_in_trial(trial, tensor_bytes(buffer->node)))};
     VEC_PUSH(trial->arena, &trial->tensors, tensor);
     return &trial->tensors.items[trial->tensors.count - 1];
 }
@@ -129,8 +131,10 @@ static void reset_tensors(const Trial *trial, int side, bool shared_too) {
             continue;
         poison_guarded(trial, tensor->data[side], tensor->size);
         DType dtype = tensor->buffer->node->dtype;
+        const Shape *shape = &tensor->buffer->node->shape;
+        const int64_t channels = shape->rank ? max_i64(size_in_trial(trial, shape->dims[shape->rank - 1]), 1) : 1;
         if (tensor->is_input && tensor->elements)
-            trial->ops->randomize(trial->bench->stream, tensor->data[side], dtype, tensor->elements,
+            trial->ops->randomize(trial->bench->stream, tensor->data[side], dtype, tensor->elements, channels,
                                   amplitude(trial->group, dtype), (uint64_t)i + 1);
     }
 }
@@ -152,7 +156,7 @@ static void reserve_workspace(Trial *trial, size_t size) {
 
 static void *port_address(Trial *trial, const Group *group, int index, const Kernel *kernel, int side) {
     const Port *port = &group->ports[index];
-    int64_t offset = dim_typical(port->offset) * dtype_size(port->buffer->node->dtype);
+    int64_t offset = size_in_trial(trial, port->offset) * dtype_size(port->buffer->node->dtype);
     if (port->buffer->kind != BUFFER_CONSTANT)
         return tensor_for(trial, port->buffer)->data[side] + offset;
     const Weight *weight = weights_for_port(trial->weights, group, index, kernel);
@@ -171,7 +175,8 @@ static void sequence_add(Trial *trial, Sequence *sequence, const Group *group, c
     call.fault_base = 1;
     VEC_PUSH(trial->arena, &sequence->kernels, kernel);
     VEC_PUSH(trial->arena, &sequence->calls, call);
-    sequence->workspace_size = (size_t)max_i64((int64_t)sequence->workspace_size, dim_typical(kernel->workspace));
+    sequence->workspace_size =
+        (size_t)max_i64((int64_t)sequence->workspace_size, size_in_trial(trial, kernel->workspace));
 }
 
 static Sequence sequence_for(Trial *trial, const Kernel *kernel) {
@@ -203,13 +208,8 @@ static void run_on_poison(const Trial *trial, Sequence *sequence) {
     trial->ops->synchronize(trial->bench->stream);
 }
 
-Trial *trial_create(Arena *arena, const Bench *bench, const Group *group, const Kernel *const *reference) {
-    Trial *trial = NEW(arena, Trial);
-    *trial = (Trial){arena, bench, bench->device->ops, group, reference};
-    trial->symbols = NEW_ARRAY(arena, int64_t, bench->model->symbols.count);
-    for (int i = 0; i < bench->model->symbols.count; i++)
-        trial->symbols[i] = bench->model->symbols.items[i]->typical;
-    trial->weights = weights_create(arena, bench->device, bench->recipe, bench->model->evaluate);
+static Trial *run_reference(Trial *trial) {
+    const Group *group = trial->group;
     list_tensors(trial, group);
     for (int i = 0; i < group->n_parts; i++)
         list_tensors(trial, group->parts[i]);
@@ -219,6 +219,21 @@ Trial *trial_create(Arena *arena, const Bench *bench, const Group *group, const 
     reset_tensors(trial, REFERENCE, true);
     run_on_poison(trial, &sequence);
     return trial;
+}
+
+Trial *trial_create(Arena *arena, const Bench *bench, const Group *group, const Kernel *const *reference) {
+    int64_t *symbols = NEW_ARRAY(arena, int64_t, bench->model->symbols.count);
+    for (int i = 0; i < bench->model->symbols.count; i++)
+        symbols[i] = bench->model->symbols.items[i]->typical;
+    Trial *trial = NEW(arena, Trial);
+    *trial = (Trial){arena,
+                     bench,
+                     bench->device->ops,
+                     group,
+                     reference,
+                     symbols,
+                     weights_create(arena, bench->device, bench->recipe, bench->model->evaluate)};
+    return run_reference(trial);
 }
 
 double trial_time(Trial *trial, const Kernel *kernel, double budget_us) {
@@ -256,6 +271,21 @@ static double tolerance_of(const Group *group) {
     return group->kind == GROUP_CHAIN || group->kind == GROUP_RECURRENCE ? tolerance * COMPOUNDING : tolerance;
 }
 
+// Whether rounding in the sums can move no result by a whole step, as it can after a comparison or a quantisation.
+static bool is_continuous(const Group *group) {
+    for (int i = 0; i < group->n_nodes; i++) {
+        const Node *node = group->nodes[i];
+        const MapOp map = node->op == OP_MAP && group->follows_anchor[i] ? node->attrs.map : MAP_COPY;
+        if (map == MAP_FLOOR || map == MAP_CEIL || map == MAP_ROUND || map == MAP_REM ||
+            (map != MAP_COPY && (!dtype_is_float(node->dtype) || dtype_size(node->dtype) == 1)))
+            return false;
+    }
+    for (int i = 0; i < group->n_parts; i++)
+        if (!is_continuous(group->parts[i]))
+            return false;
+    return true;
+}
+
 static const char *guard_problem(const Trial *trial, const char *data, size_t size, const char *name) {
     const char *const bands[] = {data - GUARD_BYTES, data + size};
     for (int i = 0; i < COUNT(bands); i++)
@@ -282,7 +312,10 @@ static const char *value_problem(const Trial *trial, const Tensor *tensor, const
                             "it gave wrong values: %" PRId64 " of the %" PRId64
                             " elements of %s are NaN, infinite or unwritten on one side only",
                             difference.mismatches, tensor->elements, name);
-    if (difference.error_squares <= tolerance * tolerance * difference.reference_squares)
+    // A few wrong elements hardly show in the error of a whole large tensor.
+    const bool has_outlier = difference.largest_error > tolerance * difference.largest_reference;
+    if (difference.error_squares <= tolerance * tolerance * difference.reference_squares &&
+        !(has_outlier && is_continuous(trial->group)))
         return NULL;
     return arena_format(
         trial->arena, "it gave wrong values: %s has a relative error of %.3g (limit %.3g, largest %.3g)", name,
@@ -307,5 +340,13 @@ const char *trial_check(Trial *trial, const Kernel *kernel) {
     // It may have damaged the inputs too, and the next candidate is not to blame for that.
     if (problem)
         reset_tensors(trial, CANDIDATE, true);
+    return problem;
+}
+
+const char *trial_check_at(Trial *trial, const Kernel *kernel, const int64_t *symbols) {
+    Trial other = {arena_scratch(), trial->bench, trial->ops, trial->group, trial->reference, symbols, trial->weights};
+    const char *problem = trial_check(run_reference(&other), kernel);
+    problem = problem ? arena_format(trial->arena, "%s", problem) : NULL;
+    arena_destroy(other.arena);
     return problem;
 }

@@ -8,7 +8,6 @@
 
 #include <stdlib.h>
 
-static const char CHOICES[] = "choices";
 // Wrong results in this many groups, from more than one tactic, point to the hardware.
 enum { SUSPICIOUS_GROUPS = 3 };
 
@@ -27,13 +26,13 @@ Tuner *tuner_create(Arena *arena, Device *device, const Recipe *recipe, Choices 
 
 static bool uses_cache(const Tuner *tuner) {
     const Device *device = tuner->judge.bench.device;
-    return device->times_tactics && !device->is_absent && !tuner->judge.forced;
+    return device->times_tactics && !device->is_absent && !tuner->judge.forced && !tuner->judge.checks_choices;
 }
 
 static Bytes cache_key(Arena *arena, const Tuner *tuner, const Group *group) {
     const Bench *bench = &tuner->judge.bench;
     Text key = text_create(arena);
-    record_put_word(&key, group->hash);
+    record_put_string(&key, digest_text(group->digest).text);
     record_put_string(&key, source_digest);
     record_put_string(&key, bench->device->target);
     record_put_word(&key, (uint64_t)bench->recipe->workspace);
@@ -71,24 +70,50 @@ static bool try_choice(const Tuner *tuner, const Group *group, Choice *choice) {
     return false;
 }
 
+// Whether one of these tactics, which lacked its library when the choice was made, now has something to propose.
+static bool has_new_rival(const Tuner *tuner, const Group *group, const char *absentees) {
+    const Bench *bench = &tuner->judge.bench;
+    Proposals proposals = {.arena = arena_scratch(), .workspace_limit = bench->recipe->workspace};
+    for (int i = 0; i < bench->device->n_tactics; i++)
+        if (name_is_listed(absentees, bench->device->tactics[i]->name))
+            bench->device->tactics[i]->propose(bench->device, group, &proposals);
+    return proposals.configs.count > 0;
+}
+
+static void read_entry(const Tuner *tuner, const Group *group, Bytes entry, Choice *choice) {
+    if (!has_new_rival(tuner, group, record_string(&entry)))
+        *choice = choice_read(&entry);
+}
+
 static Choice *cached_choice(const Tuner *tuner, const Group *group) {
     Arena *scratch = arena_scratch();
     Choices *choices = tuner->judge.choices;
     Bytes entry =
-        cache_get(tuner->judge.bench.device->cache, choices->arena, CHOICES, cache_key(scratch, tuner, group));
+        cache_get(tuner->judge.bench.device->cache, choices->arena, CACHE_CHOICES, cache_key(scratch, tuner, group));
     arena_destroy(scratch);
     if (!entry.data)
         return NULL;
-    Choice choice;
+    Choice choice = {0};
     kiln_status status;
-    CATCH(status, choice = choice_read(&entry));
+    CATCH(status, read_entry(tuner, group, entry, &choice));
     kiln_status_free(status);
-    return !status && choice.key == group->hash && try_choice(tuner, group, &choice) ? choices_add(choices, &choice)
-                                                                                     : NULL;
+    return !status && digest_same(choice.key, group->digest) && try_choice(tuner, group, &choice)
+               ? choices_add(choices, &choice)
+               : NULL;
+}
+
+static bool awaits_check(const Tuner *tuner, const Choice *choice) {
+    if (!tuner->judge.checks_choices || !choice)
+        return tuner->judge.checks_choices;
+    const Tactic *tactic =
+        choice->tactic && !choice->is_ready ? tactic_named(tuner->judge.bench.device, choice->tactic) : NULL;
+    return tactic && !tactic->generic;
 }
 
 Choice *tuner_recall(Tuner *tuner, const Group *group) {
-    Choice *choice = choices_find(tuner->judge.choices, group->hash);
+    Choice *choice = choices_find(tuner->judge.choices, group->digest);
+    if (awaits_check(tuner, choice))
+        return NULL;
     if (choice && (choice->is_ready || (choice->tactic && try_choice(tuner, group, choice))))
         return choice;
     if (tuner->exact)
@@ -107,8 +132,9 @@ static void decide(Tuner *tuner, Contest *contest) {
     const Choice *choice = contest_decide(contest, &tuner->judge);
     if (uses_cache(tuner) && contest->is_tried == meant_to_try) {
         Text entry = text_create(contest->arena);
+        record_put_string(&entry, contest->absentees.data);
         choice_write(&entry, choice);
-        cache_put(tuner->judge.bench.device->cache, CHOICES, contest->cache_key, record_bytes_of(&entry));
+        cache_put(tuner->judge.bench.device->cache, CACHE_CHOICES, contest->cache_key, record_bytes_of(&entry));
     }
 }
 
@@ -120,13 +146,13 @@ void tuner_choose(Tuner *tuner, const Groups *groups) {
     double start = clock_seconds();
     for (int i = 0; i < groups->count; i++) {
         const Group *group = groups->items[i];
-        Contest *contest = table_get(entered, &group->hash, sizeof group->hash);
+        Contest *contest = table_get(entered, &group->digest, sizeof group->digest);
         log_progress(device->log, "finding tactics", i, groups->count);
         if (!contest && tuner_recall(tuner, group))
             continue;
         if (!contest) {
             contest = contest_create(scratch, &tuner->judge, group, cache_key(scratch, tuner, group));
-            table_put(entered, &group->hash, sizeof group->hash, contest);
+            table_put(entered, &group->digest, sizeof group->digest, contest);
             VEC_PUSH(scratch, &contests, contest);
         }
         contest->uses++;

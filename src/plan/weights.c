@@ -1,6 +1,5 @@
 #include "plan/weights.h"
 
-#include "base/hash.h"
 #include "base/snapshot.h"
 #include "plan/resources.h"
 
@@ -14,16 +13,11 @@ struct Weights {
     Device *device;
     const Recipe *recipe;
     Evaluator evaluate;
-    Table *values;    // by node: the hash of its value
-    Table *requested; // by WeightKey
+    Table *values;    // by node: the digest of its value
+    Table *requested; // by the digest of value and packing
     VEC(Weight *) pending;
     int64_t size;
 };
-
-typedef struct {
-    uint64_t value, size;
-    uint64_t packing; // 0 if dense
-} WeightKey;
 
 typedef VEC(const Node *) Nodes;
 
@@ -56,48 +50,48 @@ static Nodes ancestry(Arena *arena, const Node *node, Table **places) {
 }
 
 // Data in the model's files is known by its address, which saves reading it and is the same for every profile.
-static uint64_t own_hash(const Weights *weights, const Node *node) {
-    if (node->op != OP_CONSTANT || !recipe_holds(weights->recipe, node->attrs.data))
-        return node_hash(node);
-    uint64_t hash = hash_word(node->dtype, (uintptr_t)node->attrs.data);
-    for (int axis = 0; axis < node->shape.rank; axis++)
-        hash = hash_word(hash, dim_hash(node->shape.dims[axis]));
-    return hash;
+static void put_source(Key *key, const Weights *weights, const Node *node) {
+    const bool is_in_file = node->op == OP_CONSTANT && recipe_holds(weights->recipe, node->attrs.data);
+    KEY_PUT(key, node->n_in, is_in_file ? (intptr_t)node->attrs.data : 0);
+    (is_in_file ? key_put_operation : key_put_node)(key, node);
 }
 
-static uint64_t value_hash(Weights *weights, const Node *node) {
-    const uint64_t *known = table_get(weights->values, (const void *)&node, sizeof(Node *));
+static Digest value_digest(Weights *weights, const Node *node) {
+    const Digest *known = table_get(weights->values, (const void *)&node, sizeof(Node *));
     if (known)
         return *known;
     Arena *scratch = arena_scratch();
     Table *places;
     Nodes nodes = ancestry(scratch, node, &places);
-    uint64_t hash = 0;
+    Key key = {0};
     for (int next = 0; next < nodes.count; next++) {
         const Node *user = nodes.items[next];
-        hash = hash_word(hash, own_hash(weights, user));
+        put_source(&key, weights, user);
         for (int i = 0; i < user->n_in; i++) {
             const int *place = table_get(places, (const void *)&user->in[i], sizeof(Node *));
-            hash = hash_word(hash, place ? (uint64_t)*place : 0);
+            KEY_PUT(&key, place ? *place : 0);
         }
     }
+    const Digest digest = key_digest(&key);
     arena_destroy(scratch);
-    table_put(weights->values, (const void *)&node, sizeof(Node *), arena_copy(weights->arena, &hash, sizeof hash));
-    return hash;
+    table_put(weights->values, (const void *)&node, sizeof(Node *), arena_copy(weights->arena, &digest, sizeof digest));
+    return digest;
 }
 
-static uint64_t packing_hash(const Weight *weight, const Port *port) {
-    uint64_t hash = hash_word((uintptr_t)weight->packer->tactic->pack, weight->packer->packings[weight->port].format);
-    hash = hash_word(hash, (uint64_t)weight->offset);
-    for (int axis = 0; axis < port->node->shape.rank; axis++)
-        hash = hash_word(hash_word(hash, dim_hash(port->node->shape.dims[axis])), dim_hash(port->strides[axis]));
-    return hash | 1;
+static void put_packing(Key *key, const Weight *weight, const Port *port) {
+    KEY_PUT(key, (intptr_t)weight->packer->tactic->pack, weight->offset, (int64_t)weight->size);
+    key_put_digest(key, weight->packer->packings[weight->port].format);
+    for (int axis = 0; axis < port->node->shape.rank; axis++) {
+        key_put_dim(key, port->node->shape.dims[axis]);
+        key_put_dim(key, port->strides[axis]);
+    }
 }
 
 const Weight *weights_for_port(Weights *weights, const Group *group, int port, const Kernel *kernel) {
     const Port *source = &group->ports[port];
     Weight wanted = {.node = source->buffer->node, .size = dense_size(source->buffer->node)};
-    WeightKey key = {.value = value_hash(weights, wanted.node)};
+    Key facts = {0};
+    key_put_digest(&facts, value_digest(weights, wanted.node));
     if (kernel && kernel->packings[port].size) {
         if (!dim_is_constant(source->offset))
             fail(KILN_INTERNAL, "%s packs a part of \"%s\" that moves with the shapes", kernel->tactic->name,
@@ -106,9 +100,9 @@ const Weight *weights_for_port(Weights *weights, const Group *group, int port, c
         wanted.packer = kernel;
         wanted.port = port;
         wanted.offset = source->offset.constant * dtype_size(wanted.node->dtype);
-        key.packing = packing_hash(&wanted, source);
+        put_packing(&facts, &wanted, source);
     }
-    key.size = wanted.size;
+    const Digest key = key_digest(&facts);
     Weight *weight = table_get(weights->requested, &key, sizeof key);
     if (!weight) {
         weight = arena_copy(weights->arena, &wanted, sizeof wanted);
@@ -160,7 +154,7 @@ static void compute(const Weights *weights, const Node *node, void *out) {
     if (stored)
         memcpy(out, stored, dense_size(node));
     else
-        weights->evaluate(node, out, weights->device->threads);
+        weights->evaluate(node, out, weights->device->threads, weights->device->log);
 }
 
 static void produce(Upload *upload, const Weight *weight, void *out) {

@@ -1,6 +1,7 @@
 #include "base/suggest.h"
 #include "passes/quantize.h"
 #include "precision/study.h"
+#include "runtime/engine.h"
 
 #include <math.h>
 
@@ -72,7 +73,8 @@ static void find_ranges(Study *study, Model *model, const Survey *survey, Precis
     const PrecisionRequest *request = study->request;
     NodeList points = find_calibration_points(study->arena, model->main);
     if (survey->is_quantized) {
-        if (request->cache.size || (request->next_sample && !request->max_error && !request->comparison))
+        if (request->cache.size ||
+            (request->next_sample && !request->max_error && !request->comparison && !study_makes_halves(study)))
             log_message(study->log, KILN_LOG_WARNING, "the model is quantised already, so it is not calibrated");
     } else if (request->cache.size) {
         take_cache(study, &points, model);
@@ -141,18 +143,19 @@ static bool fall_back_if_slower(Study *study) {
     return true;
 }
 
-void precision_decide(Recipe *recipe, const PrecisionRequest *request, const PlanOptions *plan, Device *runner,
-                      Log *log) {
+kiln_engine *precision_build(Arena *home, Recipe *recipe, const PrecisionRequest *request, const PlanOptions *plan,
+                             Device *runner, Log *log) {
     Precision narrowest = recipe->precision;
-    if (!precision_is_quantized(narrowest) && !request->rules.size && !request->max_error && !request->comparison) {
+    if (narrowest != PRECISION_FP16 && !precision_is_quantized(narrowest) && !request->rules.size &&
+        !request->max_error && !request->comparison) {
         if (request->cache.size || request->next_sample)
             log_message(log, KILN_LOG_WARNING, "calibration is ignored, since the precision is %s",
                         precision_name(narrowest));
-        return;
+        return engine_create(home, recipe, plan);
     }
     Arena *arena = arena_scratch();
     Device *device = plan->device;
-    Study study = {arena, recipe, request, runner, plan->evaluate, log, text_create(arena)};
+    Study study = {arena, recipe, request, runner, device, plan->evaluate, log, text_create(arena)};
     Model *model = model_create(arena, NULL, plan->evaluate, device->threads);
     recipe_import(recipe, 0, model);
     study.model = model;
@@ -167,6 +170,12 @@ void precision_decide(Recipe *recipe, const PrecisionRequest *request, const Pla
         narrowest = rules.rules.items[i].precision;
     if (precision_is_quantized(narrowest))
         find_ranges(&study, model, &survey, narrowest);
+    else if (request->cache.size)
+        log_message(log, KILN_LOG_WARNING, "the calibration cache is ignored, since the precision is %s",
+                    precision_name(recipe->precision));
+    const bool makes_halves = study_makes_halves(&study);
+    if (makes_halves)
+        widen_for_weights(&study);
     if (request->max_error)
         meet_budget(&study);
     bool is_lacking = device->lacking_precisions >> recipe->precision & 1;
@@ -174,9 +183,13 @@ void precision_decide(Recipe *recipe, const PrecisionRequest *request, const Pla
         device->times_tactics && !device->is_absent && !name_is_listed(recipe->disabled, "fp16-fallback") &&
         fall_back_if_slower(&study) && request->max_error)
         meet_budget(&study);
+    const bool probes =
+        makes_halves && request->method != METHOD_PLACEHOLDER && !name_is_listed(recipe->disabled, "overflow-probe");
+    kiln_engine *engine = probes ? widen_for_activations(&study, home, plan) : NULL;
     if (request->comparison)
         compare_with_float32(&study);
-    recipe->decisions =
-        (Bytes){arena_copy(recipe->arena, study.decisions.data, study.decisions.size), study.decisions.size};
+    if (!engine)
+        study_save_decisions(&study);
     arena_destroy(arena);
+    return engine ? engine : engine_create(home, recipe, plan);
 }

@@ -1,4 +1,4 @@
-// The precision decisions that need data: calibration, the error budget and comparison with float32.
+// The precision decisions that need data: calibration, overflow, the error budget and comparison with float32.
 //
 // All of them run the model in engines of their own, the probes, and leave their result in the recipe.
 #pragma once
@@ -32,10 +32,10 @@ extern const char *const precision_option_names[];
 bool precision_request_set(Arena *arena, PrecisionRequest *request, const char *name, const char *value);
 const char *method_name(CalibrationMethod method);
 
-// Sets recipe->decisions. `runner` runs the probes: the plan's device, or the CPU if that is absent. Probes are kept
-// quiet by lowering the level of `log`, which is the devices' own.
-void precision_decide(Recipe *recipe, const PrecisionRequest *request, const PlanOptions *plan, Device *runner,
-                      Log *log);
+// Sets recipe->decisions, and builds the engine, which owns `home`. `runner` runs the probes: the plan's device, or the
+// CPU if that is absent. Probes are kept quiet by lowering the level of `log`, which is the devices' own.
+kiln_engine *precision_build(Arena *home, Recipe *recipe, const PrecisionRequest *request, const PlanOptions *plan,
+                             Device *runner, Log *log);
 
 // Between TensorRT's calibration caches and encoded decisions.
 Text calibration_cache_read(Arena *arena, Bytes cache);

@@ -79,7 +79,7 @@ bool study_next_sample(Study *study, Sample *sample) {
         check_tensor(&sample->tensors[i], sample->number);
     check_inputs(study->model, sample);
     study->n_samples++;
-    if (has_room(study) && (request->max_error || request->comparison))
+    if (has_room(study))
         keep(study, *sample);
     return true;
 }
@@ -96,6 +96,12 @@ const kiln_tensor *sample_find(const Sample *sample, const char *name) {
         if (!strcmp(sample->tensors[i].name, name))
             return &sample->tensors[i];
     return NULL;
+}
+
+void study_save_decisions(const Study *study) {
+    const Text *decisions = &study->decisions;
+    study->recipe->decisions =
+        (Bytes){arena_copy(study->recipe->arena, decisions->data, decisions->size), decisions->size};
 }
 
 // ---- Probes ----

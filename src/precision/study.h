@@ -13,7 +13,8 @@ typedef struct {
     Arena *arena;
     Recipe *recipe;
     const PrecisionRequest *request;
-    Device *device;
+    Device *device;       // runs the probes
+    const Device *target; // the same, unless it is absent
     Evaluator evaluate;
     Log *log;
     Text decisions;     // so far
@@ -30,6 +31,14 @@ bool study_next_sample(Study *study, Sample *sample);
 void study_keep_samples(Study *study, const char *purpose);
 // NULL if the sample has no tensor of that name.
 const kiln_tensor *sample_find(const Sample *sample, const char *name);
+
+// What integers and bools are made of. Floats are always random.
+typedef enum { MADE_UP_RANDOM, MADE_UP_ONES, MADE_UP_ZEROS, MADE_UP_KINDS } MadeUp;
+
+// In the shapes that the engine is tuned for or, if `is_small`, in smaller ones that its first profile allows.
+Sample make_up_sample(Arena *arena, const Study *study, const kiln_engine *engine, MadeUp kind, bool is_small);
+// Copies the decisions so far into the recipe.
+void study_save_decisions(const Study *study);
 
 typedef struct {
     const kiln_engine *engine;
@@ -70,3 +79,7 @@ double deviation_error(const Deviation *deviation);
 void calibrate(Study *study);
 void meet_budget(Study *study);
 void compare_with_float32(Study *study);
+bool study_makes_halves(const Study *study);
+void widen_for_weights(Study *study);
+// Returns the finished engine, which owns `home`, unless the target is absent.
+kiln_engine *widen_for_activations(Study *study, Arena *home, const PlanOptions *options);

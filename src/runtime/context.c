@@ -12,6 +12,7 @@ void context_wait_quietly(kiln_context *context) {
     CATCH(status, context->device->ops->synchronize(context->stream));
     kiln_status_free(status);
     __atomic_store_n(&context->flags[FAULT_FLAG], 0, __ATOMIC_RELAXED);
+    context_forget_earlier_runs(context);
 }
 
 // Blocks must not be freed under work that is still in flight.
@@ -30,6 +31,7 @@ static void allocate_for_largest_profile(kiln_context *context) {
     prepared->list.kernels = prepared->kernels = NEW_ARRAY(context->arena, const Kernel *, n_leading);
     prepared->list.calls = prepared->calls = NEW_ARRAY(context->arena, Call, n_leading);
     prepared->list.touches_user_buffer = prepared->touches_user_buffer = NEW_ARRAY(context->arena, bool, n_leading);
+    prepared->stretch_ends = NEW_ARRAY(context->arena, int, n_leading);
     context->frames = NEW_ARRAY(context->arena, Frame *, plan->linked.programs.count);
 }
 
@@ -96,12 +98,24 @@ static double parse_seconds(const char *value) {
     return seconds;
 }
 
+// Each series starts at a run of its own, which no other series reaches in practice.
+static int64_t first_run_of(const char *series) {
+    enum { SERIES_BITS = 15, RUN_BITS = 33 };
+    const double number = parse_number(series);
+    if (!(number >= 0 && number < 1 << SERIES_BITS) || number != floor(number))
+        fail(KILN_INVALID_ARGUMENT, "\"random-series\" must be a whole number below %d, not \"%s\"", 1 << SERIES_BITS,
+             series);
+    return (int64_t)number << RUN_BITS;
+}
+
 void context_set(kiln_context *context, const char *name, const char *value) {
-    static const char *const names[] = {"check", "allow-overflow", "time-limit"};
+    static const char *const names[] = {"check", "allow-overflow", "time-limit", "random-series"};
     if (!strcmp(name, "check"))
         set_checked(context, parse_switch(name, value));
     else if (!strcmp(name, "allow-overflow"))
         context_set_overflow_limit(context, parse_switch(name, value) ? 0 : FLOAT16_OVERFLOW);
+    else if (!strcmp(name, "random-series"))
+        context->n_runs = first_run_of(value);
     else if (!strcmp(name, "time-limit"))
         context->time_limit = parse_seconds(value);
     else

@@ -42,6 +42,8 @@ typedef struct {
     const Kernel **kernels;
     Call *calls;
     bool *touches_user_buffer;
+    int *stretch_ends; // in the list; see pacing.c
+    int n_stretch_ends;
 } Prepared;
 
 // The first layers that made a NaN and an infinity out of operands that had none.
@@ -73,6 +75,10 @@ struct kiln_context {
     bool has_results;    // of a run with the present shapes
     bool has_new_inputs; // bound since that run
     int64_t n_runs;
+    bool has_queued_runs;        // that nobody has waited for
+    kiln_status earlier_failure; // of one of those, until a wait returns it
+    bool is_paced;               // this run may wait for the device, and so can be cancelled part of the way
+    double queued_us;            // since it last did
     double time_limit;
     Watchdog *watchdog;
     float overflow_limit;   // see Call
@@ -127,13 +133,31 @@ void context_read(kiln_context *context, int tensor, void *data, size_t size, ki
 
 // ---- run.c. These calls must be made inside the device. ----
 
+// Returns at once, unless the run needs a value from the device, or is long and has a time limit.
 void context_enqueue(kiln_context *context);
-void context_synchronize(kiln_context *context);
+void context_run(kiln_context *context);
 // The mean time of a run, in milliseconds. `before_run` may be NULL.
 double context_time(kiln_context *context, int runs, kiln_status (*before_run)(void *user), void *user);
 void context_time_layers(kiln_context *context, double *milliseconds, int count);
+
+// ---- faults.c ----
+
 // Fails if a kernel has reported a bad index or an overflow, or the run has been cancelled.
 void context_poll(kiln_context *context);
+// Clears the flags for a new run. What they say of queued runs is logged, and kept for context_synchronize.
+void context_settle_earlier_runs(kiln_context *context, bool may_wait);
+void context_forget_earlier_runs(kiln_context *context);
+// Waits, and fails with the first thing that went wrong since the last wait.
+void context_synchronize(kiln_context *context);
+
+// ---- pacing.c ----
+
+// Adds the layer's time to `queued_us`. If that makes a whole stretch, starts the next, and returns true.
+bool pacing_ends_stretch(const kiln_context *context, const Layer *layer, double *queued_us);
+// To be called after each stretch of a paced run.
+void pacing_wait(kiln_context *context);
+// Launches the prepared list.
+void pacing_launch(kiln_context *context);
 
 // ---- frame.c ----
 

@@ -113,6 +113,8 @@ void frame_run(kiln_context *context, Frame *frame, int first) {
             run_kernel(context, frame, layer);
         else
             run_host_layer(context, frame, layer);
+        if (layer->choice && context->is_paced && pacing_ends_stretch(context, layer, &context->queued_us))
+            pacing_wait(context);
         for (int i = 0; i < layer->dying.count; i++) {
             int slot = layer->dying.items[i];
             pool_release(context->pool, frame->blocks[slot]);

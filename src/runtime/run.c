@@ -1,13 +1,10 @@
 // Preparing, queueing and finishing a run.
 #include "runtime/context.h"
 
-#include "base/hash.h"
-#include "passes/context.h"
 #include "plan/report.h"
 
 #include <string.h>
 
-// Beyond the planned shape, a new block for the activations is this fraction larger than it has to be.
 // ---- Preparing ----
 
 static _Noreturn void fail_activations(const kiln_context *context, size_t size) {
@@ -55,7 +52,8 @@ static bool touches_boundary(const Layer *layer) {
 static void list_calls(kiln_context *context, const char *memory) {
     const Program *program = context->main->program;
     Prepared *prepared = &context->prepared;
-    int count = 0;
+    int count = prepared->n_stretch_ends = 0;
+    double queued_us = 0;
     for (int i = 0; i < program->n_leading; i++) {
         const Layer *layer = &program->layers.items[i];
         if (group_is_idle(layer->group, context->symbols))
@@ -63,13 +61,17 @@ static void list_calls(kiln_context *context, const char *memory) {
         prepared->kernels[count] = layer->choice->kernel;
         prepared->calls[count] = frame_call(context, context->main, layer);
         prepared->touches_user_buffer[count++] = touches_boundary(layer);
+        if (pacing_ends_stretch(context, layer, &queued_us))
+            prepared->stretch_ends[prepared->n_stretch_ends++] = count;
     }
     prepared->list.n_calls = count;
-    uint64_t key = hash_word((uint64_t)program->number, (uintptr_t)memory);
-    key = hash_word(key, (uint64_t)context->overflow_limit);
+    if (context->device->is_host)
+        return;
+    Key key = {0};
+    KEY_PUT(&key, program->number, (intptr_t)memory, (int64_t)context->overflow_limit);
     for (int i = 0; i < context->engine->n_inputs; i++)
-        key = hash_bytes(key, context->bindings[i].shape, (size_t)context->engine->tensors[i].rank * sizeof(int64_t));
-    prepared->list.shape_key = key;
+        key_put_all(&key, context->bindings[i].shape, context->engine->tensors[i].rank);
+    prepared->list.shape_key = key_digest(&key);
 }
 
 static void patch_calls(kiln_context *context) {
@@ -79,11 +81,13 @@ static void patch_calls(kiln_context *context) {
         int operand = program->boundary_operands.items[i];
         frame->ports[operand] = frame->addresses[program->operands.items[operand].slot] + frame->port_offsets[operand];
     }
-    uint64_t key = 0;
+    if (context->device->is_host)
+        return;
+    Key key = {0};
     for (int i = 0; i < context->engine->n_tensors; i++)
         if (!context->bindings[i].is_late)
-            key = hash_word(key, (uintptr_t)frame->addresses[i]);
-    context->prepared.list.address_key = key;
+            key_put(&key, (uintptr_t)frame->addresses[i]);
+    context->prepared.list.address_key = key_digest(&key);
 }
 
 static void prepare(kiln_context *context) {
@@ -102,68 +106,6 @@ static void prepare(kiln_context *context) {
     context->readiness = BUFFERS_READY;
 }
 
-// ---- What went wrong ----
-
-// The product, attention or recurrence of the same group whose result leads to the node; or NULL.
-static const Node *layer_before(const Group *group, const Node *node) {
-    bool *is_needed = NEW_ARRAY(arena_scratch(), bool, group->n_nodes);
-    is_needed[node->id] = true;
-    for (int id = node->id; id >= 0; id--) {
-        const Node *earlier = group->nodes[id];
-        if (is_needed[id] && node_is_layer(earlier))
-            return earlier;
-        for (int i = 0; is_needed[id] && i < earlier->n_in; i++)
-            is_needed[earlier->in[i]->id] = true;
-    }
-    return NULL;
-}
-
-static _Noreturn void report_overflow(const Group *group, const Node *node) {
-    Arena *scratch = arena_scratch();
-    const Node *layer = layer_before(group, node);
-    const char *after = layer && layer->origin != node->origin
-                            ? arena_format(scratch, ", after %s", origin_label(scratch, layer->origin))
-                            : "";
-    fail(KILN_BAD_DATA,
-         "%s%s: a value overflows float16, which ends at 65504. Build with these inputs as calibration data, which "
-         "keeps such tensors in float32, or with the precision bf16",
-         origin_label(scratch, node->origin), after);
-}
-
-static _Noreturn void report_fault(kiln_context *context, uint32_t fault) {
-    const Linker *linked = &context->engine->plan->linked;
-    const Origin *origin = NULL;
-    for (int i = 0; i < linked->layers.count; i++) {
-        const Layer *layer = linked->layers.items[i];
-        if (fault - layer->fault_base >= (uint32_t)layer->group->n_nodes)
-            continue;
-        const Node *node = layer->group->nodes[fault - layer->fault_base];
-        if (node->overflow_check) {
-            context->overflowed = node;
-            report_overflow(layer->group, node);
-        }
-        origin = node->origin;
-    }
-    fail(KILN_BAD_DATA, "%s: an index in the data is out of range", origin_label(arena_scratch(), origin));
-}
-
-void context_poll(kiln_context *context) {
-    uint32_t cancelled = __atomic_load_n(&context->flags[CANCEL_FLAG], __ATOMIC_RELAXED);
-    uint32_t fault = __atomic_load_n(&context->flags[FAULT_FLAG], __ATOMIC_RELAXED);
-    if (!cancelled && !fault)
-        return;
-    // Kernels that are still running must see the flag, and must not report into the next run.
-    context->has_results = false;
-    context->device->ops->synchronize(context->stream);
-    __atomic_store_n(&context->flags[FAULT_FLAG], 0, __ATOMIC_RELAXED);
-    __atomic_store_n(&context->flags[CANCEL_FLAG], 0, __ATOMIC_RELAXED);
-    if (cancelled == CANCELLED_BY_CLOCK)
-        fail(KILN_CANCELLED, "the run was cancelled: it passed its time limit of %g s", context->time_limit);
-    if (cancelled)
-        fail(KILN_CANCELLED, "the run was cancelled");
-    report_fault(context, fault);
-}
-
 // ---- Running ----
 
 static void execute(kiln_context *context) {
@@ -173,23 +115,38 @@ static void execute(kiln_context *context) {
     bool one_by_one = context->is_checked || context->layer_times;
     if (run_counter)
         context->symbols[run_counter->id] = context->n_runs;
+    if (run_counter && !context->device->is_host)
+        context->device->ops->set_run_number(context->stream, context->n_runs);
     context->n_runs++;
-    if (!one_by_one && context->prepared.list.n_calls) {
-        LaunchList list = context->prepared.list;
-        if (run_counter)
-            list.shape_key = hash_word(list.shape_key, (uint64_t)context->n_runs);
-        context->device->ops->launch(context->stream, &list);
-    }
+    if (!one_by_one && context->prepared.list.n_calls)
+        pacing_launch(context);
     if (one_by_one || program->n_leading < program->layers.count) {
         pool_end_run(context->pool);
         frame_run(context, frame, one_by_one ? 0 : program->n_leading);
     }
 }
 
-static void begin(kiln_context *context) {
+static bool reads_from_device(const Plan *plan) {
+    for (const Variant *variant = plan->variants.items; variant < plan->variants.items + plan->variants.count;
+         variant++)
+        if (variant->main->n_leading < variant->main->layers.count)
+            return true;
+    return false;
+}
+
+// `waits` says that the caller will wait for the run.
+static void begin(kiln_context *context, bool waits) {
+    const bool is_capturing = !context->device->is_host && context->device->ops->stream_is_capturing(context->stream);
+    context->is_paced = !is_capturing && (waits || context->time_limit > 0);
+    // A run that waits on its way must not find an earlier one's fault then.
+    const bool waits_on_its_way = !is_capturing && (context->is_checked || reads_from_device(context->engine->plan));
+    context_settle_earlier_runs(context, waits || waits_on_its_way);
+    if (waits)
+        context_forget_earlier_runs(context);
     context->has_results = false;
+    context->queued_us = 0;
     context->findings = (Findings){0};
-    if (!context->device->is_host && context->device->ops->stream_is_capturing(context->stream)) {
+    if (is_capturing) {
         if (context->is_checked)
             fail(KILN_UNSUPPORTED,
                  "checked mode waits after each layer, so it cannot run while the stream is being captured");
@@ -202,17 +159,26 @@ static void begin(kiln_context *context) {
     context_copy_inputs(context);
 }
 
-void context_enqueue(kiln_context *context) {
-    begin(context);
+static void queue_run(kiln_context *context, bool waits) {
+    begin(context, waits);
+    context->has_queued_runs = true;
     execute(context);
     context_collect_outputs(context);
     if (context->is_checked)
         checked_finish(context);
 }
 
-void context_synchronize(kiln_context *context) {
-    context->device->ops->synchronize(context->stream);
-    context_poll(context);
+void context_enqueue(kiln_context *context) { queue_run(context, false); }
+
+void context_run(kiln_context *context) {
+    kiln_status status;
+    CATCH(status, queue_run(context, true));
+    if (status) {
+        // The caller may free its buffers as soon as this returns.
+        context_wait_quietly(context);
+        fail_with(status);
+    }
+    context_synchronize(context);
 }
 
 // ---- Timing ----
@@ -246,7 +212,8 @@ double context_time(kiln_context *context, int runs, kiln_status (*before_run)(v
     refuse_checked(context);
     if (runs < 1)
         fail(KILN_INVALID_ARGUMENT, "at least one run must be timed, not %d", runs);
-    begin(context);
+    begin(context, true);
+    context->is_paced = false; // as an enqueued run is
     Series series = {context, runs, before_run, user};
     double microseconds = context->device->ops->time(context->stream, (Work){enqueue_series, &series});
     context_collect_outputs(context);
@@ -260,7 +227,7 @@ void context_time_layers(kiln_context *context, double *milliseconds, int count)
     if (count < n_layers)
         fail(KILN_INVALID_ARGUMENT, "the engine has %d layers, but there is room for the times of only %d", n_layers,
              count);
-    begin(context);
+    begin(context, true);
     memset(milliseconds, 0, (size_t)n_layers * sizeof *milliseconds);
     context->layer_times = milliseconds;
     kiln_status status;

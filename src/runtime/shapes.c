@@ -24,7 +24,7 @@ static const char *dim_text(Arena *arena, Dim dim) {
 void requirements_check(const Requirements *requirements, const int64_t *symbols, kiln_code code) {
     for (int i = 0; i < requirements->count; i++) {
         const Requirement *requirement = requirements->items[i];
-        int64_t holds = 0;
+        volatile int64_t holds = 0;
         kiln_status overflow;
         CATCH(overflow, holds = dim_eval(requirement->holds, symbols, NULL));
         if (holds)

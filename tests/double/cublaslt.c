@@ -178,7 +178,7 @@ static double result_at(const Product *product, int64_t batch, int64_t row, int6
         sum += load(product->d.layout.type, product->operation.bias, row);
     if (epilogue & CUBLASLT_EPILOGUE_GELU)
         return map_gelu_tanh_f64(sum);
-    return epilogue & CUBLASLT_EPILOGUE_RELU ? fmax(sum, 0) : sum;
+    return sum;
 }
 
 static void multiply(const void *argument) {

@@ -133,6 +133,39 @@ CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char byte, size_t size, C
     return add(stream, &(struct CUgraphNode_st){NODE_FILL, (void *)(uintptr_t)address, .size = size, .byte = byte});
 }
 
+typedef struct {
+    uint32_t *to, word;
+    size_t count;
+} WordFill;
+
+static void fill_words(const void *argument) {
+    const WordFill *fill = argument;
+    for (size_t i = 0; i < fill->count; i++)
+        fill->to[i] = fill->word;
+}
+
+CUresult cuMemsetD32Async(CUdeviceptr address, unsigned word, size_t count, CUstream stream) {
+    BEGIN_CALL(NEEDS_CONTEXT);
+    REQUIRE(address % sizeof word == 0 && memory_holds(address, count * sizeof word, false));
+    return stream_add_function(stream, fill_words, &(WordFill){(uint32_t *)(uintptr_t)address, word, count},
+                               sizeof(WordFill));
+}
+
+typedef struct {
+    CUhostFn function;
+    void *argument;
+} HostCall;
+
+static void call_host(const void *argument) {
+    const HostCall *call = argument;
+    call->function(call->argument);
+}
+
+CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void *argument) {
+    BEGIN_CALL(NEEDS_CONTEXT);
+    return stream_add_function(stream, call_host, &(HostCall){function, argument}, sizeof(HostCall));
+}
+
 // ---- Streams ----
 
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
@@ -289,6 +322,12 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
     clock_gettime(CLOCK_MONOTONIC, &now);
     event->seconds = (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
     event->was_recorded = !stream->capture;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventSynchronize(CUevent event) {
+    BEGIN_CALL(NEEDS_CONTEXT);
+    REQUIRE(event->was_recorded);
     return CUDA_SUCCESS;
 }
 

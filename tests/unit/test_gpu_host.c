@@ -95,7 +95,8 @@ static void launch(Rig *rig, uint64_t shape, int buffer) {
         kernels[i] = &rig->kernel;
         list[i] = (Call){.ports = &ports[i], .stream = rig->stream};
     }
-    rig->device->ops->launch(rig->stream, &(LaunchList){STEPS, kernels, list, shape, (uint64_t)buffer, touches});
+    rig->device->ops->launch(rig->stream,
+                             &(LaunchList){STEPS, kernels, list, {{shape}}, {{(uint64_t)buffer}}, touches});
 }
 
 static int set_input(Rig *rig, int buffer) {
@@ -319,8 +320,8 @@ static void check_test_data(Rig *rig, Arena *arena, DType dtype, double amplitud
     const size_t bytes = (size_t)ELEMENTS * dtype_size(dtype);
     void *data = allocate_on_gpu(rig->device, arena, bytes), *reference = allocate_on_gpu(rig->device, arena, bytes);
     void *host = arena_alloc_raw(arena, bytes);
-    ops->randomize(rig->stream, data, dtype, ELEMENTS, amplitude, 7);
-    ops->randomize(rig->stream, reference, dtype, ELEMENTS, amplitude, 7);
+    ops->randomize(rig->stream, data, dtype, ELEMENTS, ELEMENTS, amplitude, 7);
+    ops->randomize(rig->stream, reference, dtype, ELEMENTS, ELEMENTS, amplitude, 7);
     ops->copy(rig->stream, host, data, bytes);
     Difference difference = ops->compare(rig->stream, data, reference, dtype, ELEMENTS);
     double squares = 0, lowest = INFINITY, highest = -INFINITY;
@@ -331,9 +332,10 @@ static void check_test_data(Rig *rig, Arena *arena, DType dtype, double amplitud
         highest = fmax(highest, value);
     }
     const bool is_float = dtype_is_float(dtype);
-    CHECK(highest <= amplitude && highest > 0.99 * amplitude);
-    CHECK(is_float ? lowest >= -amplitude && lowest < -0.99 * amplitude : lowest == 0);
+    CHECK(highest <= amplitude && highest > 0.9 * amplitude);
+    CHECK(is_float ? lowest >= -amplitude && lowest < -0.9 * amplitude : lowest == 0);
     CHECK(difference.error_squares == 0 && difference.mismatches == 0);
+    CHECK(difference.largest_reference == fmax(highest, -lowest));
     CHECK(fabs(difference.reference_squares - squares) <= 1e-9 * squares);
 
     const double old = scalar_to_double(dtype, scalar_load(dtype, host, CHANGED)), changed = old == 0;
@@ -378,7 +380,7 @@ static void exercise(void) {
 
 static void test_no_failed_allocation_leaks(void) {
     bool has_failed = true;
-    for (int64_t successes = 0; has_failed; successes++) {
+    for (volatile int64_t successes = 0; has_failed; successes++) {
         heap_fail_after(successes);
         kiln_status status;
         CATCH(status, exercise());

@@ -21,6 +21,10 @@ typedef enum {
     OVERRUNS_OUTPUT,
     UNDERRUNS_WORKSPACE,
     FAULTS,
+    MISSES_ONE_OF_MANY,
+    FAILS_ON_ONE_ROW,
+    FAILS_ON_RAGGED_ROWS,
+    LACKS_LIBRARY,
 } Behaviour;
 
 enum { BATCH = 5, WORKSPACE = 64 };
@@ -48,7 +52,8 @@ static void rogue_propose(Device *device, const Group *group, Proposals *proposa
     (void)device;
     if (behaviour == REFUSES)
         fail(KILN_UNSUPPORTED, "not this configuration");
-    if (group->kind != GROUP_CHAIN)
+    proposals->lacks_library = behaviour == LACKS_LIBRARY;
+    if (group->kind != GROUP_CHAIN && !proposals->lacks_library)
         VEC_PUSH(proposals->arena, &proposals->configs, (Config){0});
 }
 
@@ -92,6 +97,9 @@ static void rogue_enqueue(const Kernel *kernel, const Call *call) {
     case READS_ITS_WORKSPACE: out[0] += 0 * unwritten; break;
     case OVERRUNS_OUTPUT: out[count] = 0; break;
     case UNDERRUNS_WORKSPACE: ((char *)call->workspace)[-1] = 0; break;
+    case MISSES_ONE_OF_MANY: out[count / 2] += 0.002F; break;
+    case FAILS_ON_ONE_ROW: out[0] += count == CLASSES; break;
+    case FAILS_ON_RAGGED_ROWS: out[0] += count == 7 * CLASSES; break;
     case FAULTS: fail(KILN_DEVICE_FAULT, "an illegal memory access");
     default: break;
     }
@@ -215,6 +223,28 @@ static void a_failing_tactic_is_dropped_with_its_reason(void) {
     }
 }
 
+static void a_winner_is_checked_more_closely(void) {
+    enum { MANY_ROWS = 20000, ANY_ROWS = -1 }; // which are tuned as 8
+    static const struct {
+        Behaviour how;
+        int rows;
+        const char *reason;
+    } cases[] = {{MISSES_ONE_OF_MANY, MANY_ROWS, "wrong values"},
+                 {FAILS_ON_ONE_ROW, ANY_ROWS, "at a least shape"},
+                 {FAILS_ON_RAGGED_ROWS, ANY_ROWS, "at a ragged shape"}};
+    for (int i = 0; i < COUNT(cases); i++) {
+        use_fresh_cache();
+        build_graph(perceptron_graph(arena_scratch(), cases[i].rows), cases[i].how, "4G");
+        CHECK(strstr(logged.data, "dropped rogue") && strstr(logged.data, cases[i].reason));
+    }
+}
+
+static void a_library_that_is_installed_later_is_tried(void) {
+    use_fresh_cache();
+    CHECK(!uses_rogue(build(LACKS_LIBRARY, "4G")));
+    CHECK(uses_rogue(build(BEHAVES, "4G")));
+}
+
 static void a_candidate_that_faults_is_skipped_next_time(void) {
     use_fresh_cache();
     kiln_engine *engine = NULL;
@@ -298,8 +328,8 @@ static void processes_share_the_cache(void) {
     Bytes key = {"key", sizeof "key"};
     Bytes own = {memset(arena_alloc_raw(arena, VALUE_SIZE), child ? 'p' : 'c', VALUE_SIZE), VALUE_SIZE};
     for (int i = 0; i < ROUNDS; i++) {
-        cache_put(cache, "test", key, own);
-        Bytes found = cache_get(cache, arena, "test", key);
+        cache_put(cache, CACHE_KERNELS, key, own);
+        Bytes found = cache_get(cache, arena, CACHE_KERNELS, key);
         CHECK(found.size == VALUE_SIZE && !memcmp(found.data, (const char *)found.data + 1, VALUE_SIZE - 1));
     }
     if (!child)
@@ -312,6 +342,8 @@ int main(void) {
     RUN(processes_share_the_cache);
     RUN(the_fastest_wins_and_is_cached);
     RUN(a_failing_tactic_is_dropped_with_its_reason);
+    RUN(a_winner_is_checked_more_closely);
+    RUN(a_library_that_is_installed_later_is_tried);
     RUN(a_candidate_that_faults_is_skipped_next_time);
     RUN(a_forced_tactic_must_not_fail);
     RUN(nothing_is_tried_at_shapes_that_the_model_refuses);

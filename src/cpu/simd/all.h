@@ -40,5 +40,6 @@ const Routines ROUTINES = {
     .depthwise = depthwise,
     .winograd_weights = winograd_weights,
     .winograd_input = winograd_input,
+    .weighted_squares = weighted_squares,
     .winograd_output = winograd_output,
 };

@@ -158,9 +158,16 @@ INLINE void weights_of(const WinogradTiles *tiles, Rows taps, ptrdiff_t tap_step
     }
 }
 
+// Every window of a tile has one of the pixels at its centre: 2 x 2 of them for F(4, 3), and one for F(2, 3).
+typedef struct {
+    Floats total, centres[4];
+} TileEnergy;
+
 // A vector of channels of the tile whose corner is at pixel `corner`.
 INLINE void input_tile(char *to, ptrdiff_t point_step, const WinogradPatch *patch, int64_t corner, int64_t column,
-                       int64_t count, int outputs, bool is_square, bool is_whole) {
+                       int64_t count, Floats importance, TileEnergy *energy, int outputs, bool is_square,
+                       bool is_whole) {
+    Floats squares[2] = {splat(0), splat(0)};
     Floats x[MAX_POINTS * MAX_POINTS];
     const char *start = patch->pixels.data + corner * patch->pixels.step + column * 4;
     const int lines = is_square ? outputs + 2 : 1;
@@ -170,26 +177,47 @@ INLINE void input_tile(char *to, ptrdiff_t point_step, const WinogradPatch *patc
             const float *from = (const float *)(start + i * patch->pixels.step);
             const bool has_pixel = has_line && corner + i >= patch->first_pixel && corner + i < patch->end_pixel;
             x[line * MAX_POINTS + i] = is_whole ? load(from) : has_pixel ? load_up_to(from, count) : splat(0);
+            const Floats value = x[line * MAX_POINTS + i];
+            squares[i % 2] = multiply_add(value, value, squares[i % 2]);
+            const int down = is_square ? line - outputs / 2 : 0, across = i - outputs / 2;
+            if (down >= 0 && down < outputs / 2 && across >= 0 && across < outputs / 2)
+                energy->centres[2 * down + across] =
+                    multiply_add(value * importance, value, energy->centres[2 * down + across]);
         }
         transform_pixels(x + line * MAX_POINTS, 1, outputs);
     }
+    energy->total = multiply_add(squares[0] + squares[1], importance, energy->total);
     store_points(to, point_step, x, transform_pixels, outputs, is_square);
 }
 
-INLINE void input_of(const WinogradTiles *to, const WinogradPatch *from, int outputs, bool is_square) {
+INLINE WinogradEnergy sum_energy(const TileEnergy *energy, int outputs, bool is_square) {
+    float least = combine_lanes(energy->centres[0], vector_add);
+    const int centres = outputs == 2 ? 1 : is_square ? 4 : 2;
+    UNROLL for (int i = 1; i < centres; i++) {
+        const float centre = combine_lanes(energy->centres[i], vector_add);
+        least = centre < least ? centre : least;
+    }
+    return (WinogradEnergy){combine_lanes(energy->total, vector_add), least};
+}
+
+INLINE void input_of(const WinogradTiles *to, const WinogradPatch *from, const float *importance,
+                     WinogradEnergy *energies, int outputs, bool is_square) {
     const WinogradTiles tiles = *to;
     const WinogradPatch patch = *from;
     const bool has_all_lines = patch.first_line <= 0 && patch.end_line >= (is_square ? outputs + 2 : 1);
     for (int64_t tile = 0; tile < tiles.n_tiles; tile++) {
         const int64_t corner = tile * outputs;
         char *row = tiles.tiles.data + tile * tiles.tiles.step;
+        TileEnergy energy = {0};
         int64_t column = 0;
         if (has_all_lines && corner >= patch.first_pixel && corner + outputs + 2 <= patch.end_pixel)
             for (; column + LANES <= tiles.columns; column += LANES)
-                input_tile(row + column * 4, tiles.point_step, &patch, corner, column, LANES, outputs, is_square, true);
+                input_tile(row + column * 4, tiles.point_step, &patch, corner, column, LANES, load(importance + column),
+                           &energy, outputs, is_square, true);
         for (; column < tiles.columns; column += LANES)
-            input_tile(row + column * 4, tiles.point_step, &patch, corner, column, tiles.columns - column, outputs,
-                       is_square, false);
+            input_tile(row + column * 4, tiles.point_step, &patch, corner, column, tiles.columns - column,
+                       load(importance + column), &energy, outputs, is_square, false);
+        energies[tile] = sum_energy(&energy, outputs, is_square);
     }
 }
 
@@ -249,7 +277,19 @@ static void winograd_weights(const WinogradTiles *to, Rows taps, ptrdiff_t tap_s
     BY_VARIANT(weights_of, to, taps, tap_step);
 }
 
-static void winograd_input(const WinogradTiles *to, const WinogradPatch *from) { BY_VARIANT(input_of, to, from); }
+static void winograd_input(const WinogradTiles *to, const WinogradPatch *from, const float *importance,
+                           WinogradEnergy *energies) {
+    BY_VARIANT(input_of, to, from, importance, energies);
+}
+
+static float weighted_squares(const float *values, const float *weights, int64_t count) {
+    Floats sum = splat(0);
+    for (int64_t at = 0; at < count; at += LANES) {
+        const Floats x = load_up_to(values + at, count - at);
+        sum = multiply_add(x * x, load(weights + at), sum);
+    }
+    return combine_lanes(sum, vector_add);
+}
 
 static void winograd_output(const WinogradTiles *from, const Finish *finishes, int64_t lines, int64_t pixels) {
     BY_VARIANT(output_of, from, finishes, lines, pixels);

@@ -163,6 +163,11 @@ typedef struct {
     int64_t first_line, end_line, first_pixel, end_pixel;
 } WinogradPatch;
 
+// Sums of weighted squares of a tile's input: of all of it, and at most that of any one window.
+typedef struct {
+    float total, least_window;
+} WinogradEnergy;
+
 typedef struct {
     const char *name;
     int lanes; // floats in a vector
@@ -184,7 +189,10 @@ typedef struct {
     void (*depthwise)(const DepthwiseRun *run);
     // Each tile is made from 3 or 9 rows of `taps` that are `tap_step` bytes apart.
     void (*winograd_weights)(const WinogradTiles *to, Rows taps, ptrdiff_t tap_step);
-    void (*winograd_input)(const WinogradTiles *to, const WinogradPatch *from);
+    // Also gives each tile's energy. `importance` has a weight for each channel, up to a whole number of vectors.
+    void (*winograd_input)(const WinogradTiles *to, const WinogradPatch *from, const float *importance,
+                           WinogradEnergy *energies);
+    float (*weighted_squares)(const float *values, const float *weights, int64_t count);
     // Takes a Finish for each of `lines`, and makes `pixels` in each.
     void (*winograd_output)(const WinogradTiles *from, const Finish *finishes, int64_t lines, int64_t pixels);
 } Routines;

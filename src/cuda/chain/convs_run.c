@@ -1,5 +1,4 @@
 // Building, loading and launching kernels/chain/convs.cu.
-#include "base/hash.h"
 #include "cuda/chain/convs.h"
 
 typedef struct {
@@ -33,8 +32,7 @@ void on_chip_load(Kernel *kernel, Bytes built) {
                                       1);
     for (const OnChipLayer *layer = plan->layers.items; layer < plan->layers.items + plan->layers.count; layer++) {
         const int64_t size = all_column_tasks(plan, layer) * layer->steps * layer->column_tiles * WEIGHT_TILE_BYTES;
-        kernel->packings[layer->port] =
-            (Packing){(size_t)size, hash_word(hash_string((uint64_t)size, "fragments"), (uint64_t)layer->column_tiles)};
+        kernel->packings[layer->port] = (Packing){(size_t)size, DIGEST_OF("fragments", size, layer->column_tiles)};
     }
 }
 

@@ -160,19 +160,14 @@ static void write_rows(Prelude *prelude, const OnChipPlan *plan, int number) {
 static void store_outputs(const Writer *writer, const Dim *in_domain) {
     const Group *group = writer->plan->group, *part = writer->layer->part;
     for (int output = part->n_inputs; output < part->n_ports; output++) {
-        if (part == group) {
-            formula_store_output(writer->formula, output, in_domain);
-            continue;
-        }
-        const Node *node = chain_node(group, part, part->ports[output].node);
-        Dim coordinates[MAX_RANK];
-        formula_output_coordinates(&(Formula){.group = part}, output, in_domain, coordinates);
-        if (on_chip_resident(writer->plan, node))
+        const Node *node = part == group ? NULL : chain_node(group, part, part->ports[output].node);
+        if (node && on_chip_resident(writer->plan, node)) {
+            Dim coordinates[MAX_RANK];
+            formula_output_coordinates(&(Formula){.group = part}, output, in_domain, coordinates);
             formula_store_local(writer->formula, node, resident_index(writer, node, coordinates),
                                 formula_value(writer->formula, node, coordinates));
-        for (int port = group->n_inputs; port < group->n_ports; port++)
-            if (group->ports[port].node == node)
-                formula_store_output(writer->formula, port, coordinates);
+        }
+        formula_store_part_output(writer->formula, part, output, in_domain);
     }
 }
 

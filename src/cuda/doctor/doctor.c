@@ -146,7 +146,7 @@ static void add_problem(Problems *problems, int ordinal, kiln_status status) {
 }
 
 void examine_gpus(Report *report, const DeviceOptions *options, bool only_chosen) {
-    int count = 0;
+    volatile int count = 0;
     kiln_status status;
     CATCH(status, count = driver_start());
     if (status && (only_chosen || cuda_is_present()))
@@ -163,7 +163,7 @@ void examine_gpus(Report *report, const DeviceOptions *options, bool only_chosen
 
     Problems problems = {.messages = text_create(report->arena)};
     DeviceOptions each = *options;
-    const int end = only_chosen ? options->ordinal + 1 : count;
+    const volatile int end = only_chosen ? options->ordinal + 1 : count;
     for (each.ordinal = only_chosen ? options->ordinal : 0; each.ordinal < end; each.ordinal++) {
         CATCH(status, examine_gpu(report, &each));
         if (status)

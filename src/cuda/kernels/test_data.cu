@@ -10,7 +10,7 @@ struct Format {
 };
 
 struct Difference {
-    double error_squares, reference_squares, largest_error;
+    double error_squares, reference_squares, largest_error, largest_reference;
     i64 mismatches;
 };
 
@@ -34,10 +34,11 @@ DEVICE i64 load_integer(const void *data, int size, i64 index) {
 }
 
 KERNEL(THREADS)
-randomize(void *data, i64 count, GRID_CONSTANT Format format, float amplitude, u64 n_integers, u64 seed) {
+randomize(void *data, i64 count, i64 channels, GRID_CONSTANT Format format, float amplitude, u64 n_integers, u64 seed) {
     for (i64 i = (i64)blockIdx.x * THREADS + threadIdx.x; i < count; i += (i64)gridDim.x * THREADS) {
         const u64 bits = mix(seed + i * 0x9e3779b97f4a7c15ULL);
-        const float value = (float)(i32)bits * 0x1p-31f * amplitude;
+        const float mean = (float)(i32)mix(~seed + i % channels * 0x9e3779b97f4a7c15ULL);
+        const float value = (3 * (float)(i32)bits + mean) * 0x1p-33f * amplitude;
         switch (format.encoding) {
         case ENCODING_BYTE: ((u8 *)data)[i] = format.random_bytes[(u8)bits]; break;
         case ENCODING_FLOAT16: ((f16 *)data)[i] = narrow<f16>(value); break;
@@ -66,6 +67,7 @@ DEVICE void merge(Difference &sum, const Difference &part) {
     sum.error_squares += part.error_squares;
     sum.reference_squares += part.reference_squares;
     sum.largest_error = fmax(sum.largest_error, part.largest_error);
+    sum.largest_reference = fmax(sum.largest_reference, part.largest_reference);
     sum.mismatches += part.mismatches;
 }
 
@@ -85,7 +87,7 @@ compare(const void *data, const void *reference, i64 count, GRID_CONSTANT Format
                                  ? load_integer(data, format.size, i) != load_integer(reference, format.size, i)
                                  : !is_float && got != wanted;
         const double error = fabs(got - wanted);
-        merge(own, {error * error, wanted * wanted, error, differs});
+        merge(own, {error * error, wanted * wanted, error, fabs(wanted), differs});
     }
     __shared__ Difference parts[THREADS];
     parts[threadIdx.x] = own;

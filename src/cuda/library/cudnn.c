@@ -198,13 +198,16 @@ static bool is_acceptable(CudnnGraph *graph, Descriptor config, EngineWishes wis
     Descriptor engine = cudnn_create(graph, CUDNN_BACKEND_ENGINE_DESCRIPTOR);
     if (get(config, CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, (void *)&engine) != 1)
         return false;
-    uint64_t unwanted = 1U << CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC |
+    // Transforms carry an outlier or a NaN beyond its window.
+    uint64_t unwanted = 1U << CUDNN_NUMERICAL_NOTE_FFT | 1U << CUDNN_NUMERICAL_NOTE_WINOGRAD |
+                        1U << CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC |
                         1U << CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION |
                         1U << CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS;
     if (!wishes.allows_tensor_cores)
         unwanted |= 1U << CUDNN_NUMERICAL_NOTE_TENSOR_CORE;
     const uint64_t unwanted_behaviour = wishes.allows_compiling ? 0 : 1U << CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION;
-    return !(notes_of(engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE) & unwanted) &&
+    const uint64_t notes = notes_of(engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE);
+    return !(notes & unwanted) && (!wishes.has_relu || notes >> CUDNN_NUMERICAL_NOTE_STRICT_NAN_PROP & 1) &&
            !(notes_of(engine, CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, CUDNN_TYPE_BEHAVIOR_NOTE) & unwanted_behaviour);
 }
 

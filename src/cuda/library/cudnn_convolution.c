@@ -1,5 +1,4 @@
 // Convolutions of static shapes through cuDNN. A transposed one is its gradient of a convolution's input.
-#include "base/hash.h"
 #include "cuda/library/cudnn.h"
 
 #include <string.h>
@@ -157,7 +156,7 @@ static VendorPlan plan(Device *device, Arena *arena, const Group *group, const E
     if (has_relu)
         cudnn_pointwise(graph, CUDNN_POINTWISE_RELU_FWD, value, NULL, destination(graph, group, epilogue, true));
     const bool allows_tensor_cores = node->in[0]->dtype != KILN_FLOAT32 || node->attrs.product.tf32;
-    return cudnn_plan(graph, (EngineWishes){choice, workspace_limit, allows_tensor_cores});
+    return cudnn_plan(graph, (EngineWishes){choice, workspace_limit, allows_tensor_cores, .has_relu = has_relu});
 }
 
 static bool can_pack_weights(const Group *group) {
@@ -196,11 +195,12 @@ static void load(Kernel *kernel, Bytes built) {
     if (!group->anchor->attrs.product.transposed)
         return;
     const Shape *shape = &group->anchor->in[1]->shape;
-    uint64_t format = hash_string((uint64_t)group->anchor->attrs.product.groups, "input channels first");
+    Key format = {0};
+    KEY_PUT(&format, group->anchor->attrs.product.groups);
     for (int axis = 0; axis < shape->rank; axis++)
-        format = hash_word(format, (uint64_t)shape->dims[axis].constant);
+        key_put_dim(&format, shape->dims[axis]);
     const int64_t bytes = shape_elements(shape).constant * dtype_size(state->weights.dtype);
-    kernel->packings[state->weights.view.port] = (Packing){(size_t)bytes, format};
+    kernel->packings[state->weights.view.port] = (Packing){(size_t)bytes, key_digest(&format)};
 }
 
 static void pack_transposed_weights(const Node *node, const char *dense, char *packed) {

@@ -1,6 +1,5 @@
 #include "cuda/library/shared.h"
 
-#include "base/hash.h"
 #include "cuda/prelude.h"
 #include "cuda/tactics.h"
 #include "cuda/tiling.h"
@@ -66,7 +65,10 @@ static double estimate_us(const Device *device, const Group *group, double opera
 
 void propose_choices(Device *device, const Vendor *vendor, const Group *group, double operations, int count,
                      Proposals *proposals) {
-    if (device->is_absent || operations <= 0 || !is_available(device, vendor))
+    if (device->is_absent || operations <= 0)
+        return;
+    proposals->lacks_library = !is_available(device, vendor);
+    if (proposals->lacks_library)
         return;
     const double first_us = estimate_us(device, group, operations), later_choice_penalty = 0.01;
     for (int i = 0; i < count; i++) {
@@ -202,8 +204,8 @@ Loaded load_with_library(Kernel *kernel, const Vendor *vendor, Bytes built) {
     const Operand *bias = &loaded.epilogue.bias;
     if (operand_exists(bias) && group->ports[bias->view.port].node->dtype != bias->dtype) {
         const int64_t count = port_span(&group->ports[bias->view.port]).constant;
-        kernel->packings[bias->view.port] = (Packing){(size_t)(count * dtype_size(bias->dtype)),
-                                                      hash_word(hash_string(count, "converted bias"), bias->dtype)};
+        kernel->packings[bias->view.port] =
+            (Packing){(size_t)(count * dtype_size(bias->dtype)), DIGEST_OF("converted bias", count, bias->dtype)};
     }
     return loaded;
 }

@@ -16,16 +16,39 @@ typedef struct {
     Window window;
     int64_t groups;
     Dim spatial[MAX_SPATIAL_RANK];
+    bool has_gaps;
 } Conv;
 
 static Dim last_size(const Node *node) { return node->shape.dims[node->shape.rank - 1]; }
 static int vector_elements(const Node *node) { return VECTOR_BYTES / dtype_size(node->dtype); }
 
-static Node *pad_axis(Graph *g, Node *x, int axis, Dim before, Dim new_size) {
+static Node *pad_axis_with(Graph *g, Node *x, int axis, Dim before, Dim new_size, Node *fill) {
     Dim befores[MAX_RANK] = {0}, afters[MAX_RANK] = {0};
     befores[axis] = before;
     afters[axis] = dim_sub(dim_sub(new_size, before), x->shape.dims[axis]);
-    return build_pad(g, x, befores, afters, build_scalar(g, x->dtype, (Scalar){0}));
+    return build_pad(g, x, befores, afters, fill);
+}
+
+static Node *pad_axis(Graph *g, Node *x, int axis, Dim before, Dim new_size) {
+    return pad_axis_with(g, x, axis, before, new_size, build_scalar(g, x->dtype, (Scalar){0}));
+}
+
+// Readies the weights for gaps, and returns what fills those: minus zero, which the weights' own zeros then never are.
+static Node *open_gaps(Graph *g, Conv *conv) {
+    const DType dtype = conv->w->dtype;
+    if (!dtype_is_float(dtype))
+        return build_scalar(g, dtype, (Scalar){0});
+    if (!conv->has_gaps)
+        conv->w = build_map(g, MAP_ADD, dtype, (Node *[]){conv->w, build_float(g, dtype_compute(dtype), 0)});
+    conv->has_gaps = true;
+    return build_scalar(g, dtype, (Scalar){.f = -0.0});
+}
+
+static void pad_window(Graph *g, Conv *conv, int axis, int64_t before, int64_t new_size) {
+    if (dim_is(conv->w->shape.dims[axis + 1], new_size))
+        return;
+    Node *gap = open_gaps(g, conv);
+    conv->w = pad_axis_with(g, conv->w, axis + 1, dim_of(before), dim_of(new_size), gap);
 }
 
 static Node *pad_to_vectors(Graph *g, Node *x) {
@@ -42,6 +65,7 @@ static Node *insert_conv(Graph *g, const Node *like, const Conv *conv) {
     attrs.product.window = arena_copy(g->model->arena, &conv->window, sizeof conv->window);
     attrs.product.groups = conv->groups;
     attrs.product.transposed = false;
+    attrs.product.has_gaps = conv->has_gaps;
     return graph_insert(g, OP_CONV, like->dtype, &shape, (Node *[]){conv->x, conv->w}, 2, attrs);
 }
 
@@ -85,7 +109,7 @@ static void move_strides_to_channels(Graph *g, Conv *conv) {
     const int rank = window->rank;
     for (int axis = 0; axis < rank; axis++) {
         window->size[axis] = round_up(window->size[axis], window->stride[axis]);
-        conv->w = pad_axis(g, conv->w, axis + 1, dim_of(0), dim_of(window->size[axis]));
+        pad_window(g, conv, axis, 0, window->size[axis]);
         make_padding_explicit(g, conv, axis);
     }
     conv->x = merge_axes(g, split_blocks(g, conv->x, window), rank + 1, 2 * rank + 2);
@@ -136,7 +160,7 @@ static Node *widen_depth(Graph *g, Node *node) {
     return graph_insert(g, OP_MATMUL, node->dtype, &node->shape, operands, 2, node->attrs);
 }
 
-// ---- Narrow groups: several become one, whose weights are zero between them ----
+// ---- Narrow groups: several become one, whose weights have gaps between them ----
 
 static Node *merge_groups(Graph *g, Node *node, Conv conv) {
     const int64_t channels = last_size(conv.w).constant, bytes = channels * dtype_size(conv.w->dtype);
@@ -151,10 +175,10 @@ static Node *merge_groups(Graph *g, Node *node, Conv conv) {
     enum { OWN_GROUP = 1, READ_GROUP = 4 };
     Shape spread = SHAPE(dim_of(conv.groups / count), dim_of(count), dim_of(result.dims[0].constant / conv.groups),
                          shape_product(&result, 1, result.rank - 1), dim_of(1), dim_of(channels));
-    Node *w = build_reshape(g, conv.w, &spread);
+    Node *gap = open_gaps(g, &conv), *w = build_reshape(g, conv.w, &spread);
     spread.dims[READ_GROUP] = dim_of(count);
     Node *is_own = build_binary(g, MAP_EQUAL, build_iota(g, &spread, OWN_GROUP), build_iota(g, &spread, READ_GROUP));
-    conv.w = build_reshape(g, build_select(g, is_own, w, build_scalar(g, w->dtype, (Scalar){0})), &result);
+    conv.w = build_reshape(g, build_select(g, is_own, w, gap), &result);
     conv.groups /= count;
     return insert_conv(g, node, &conv);
 }
@@ -206,7 +230,7 @@ static Node *untranspose(Graph *g, Node *node, Conv conv) {
             front = 0;
         }
         const int64_t taps = divide_up(front + size, stride), last_tap = (before + front) / stride;
-        conv.w = pad_axis(g, conv.w, axis + 1, dim_of(front), dim_of(taps * stride));
+        pad_window(g, &conv, axis, front, taps * stride);
         conv.window.size[axis] = taps;
         conv.window.stride[axis] = 1;
         conv.window.before[axis] = dim_of((taps - 1) * old->dilation[axis] - last_tap);
@@ -235,7 +259,7 @@ static Node *prepare_node(Graph *g, Node *node, void *target) {
     for (int axis = 0; axis < conv.window.rank; axis++)
         conv.spatial[axis] = node->shape.dims[axis + 1];
     if (node->attrs.product.transposed)
-        return conv.groups == 1 ? untranspose(g, node, conv) : node;
+        return conv.groups == 1 && conv.w->dtype != KILN_FLOAT64 ? untranspose(g, node, conv) : node;
     if (!on_tensor_cores)
         return node;
     return conv.groups > 1 ? merge_groups(g, node, conv) : widen_channels(g, node, conv);

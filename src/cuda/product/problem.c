@@ -5,8 +5,8 @@
 
 #include <math.h>
 
-const Tactic *const cuda_product_tactics[] = {&product_hopper, &product_line,  &product_mma,
-                                              &product_skinny, &product_tiled, NULL};
+const Tactic *const cuda_product_tactics[] = {&product_hopper, &product_line,   &product_mma, &product_skinny,
+                                              &product_tiled,  &product_repair, NULL};
 
 double typical_bytes(const Node *node) {
     return (double)dim_typical(shape_elements(&node->shape)) * dtype_size(node->dtype);

@@ -8,7 +8,7 @@
 
 #include <string.h>
 
-extern const Tactic product_hopper, product_line, product_mma, product_skinny, product_tiled;
+extern const Tactic product_hopper, product_line, product_mma, product_skinny, product_tiled, product_repair;
 
 enum { VECTOR_BYTES = 16 };
 

@@ -1,6 +1,5 @@
 #include "cuda/product/weights.h"
 
-#include "base/hash.h"
 #include "cuda/product/chains.h"
 
 // Where the weights lie before they are packed, in elements.
@@ -79,8 +78,10 @@ void weights_request(Kernel *kernel, const Problem *problem, WeightOrder order) 
     Weights weights = weights_of(problem);
     Packing *packing = &kernel->packings[weights.port];
     weights.port = 0;
-    *packing = (Packing){packed_size(&weights, order),
-                         hash_bytes(hash_bytes(0, &order, sizeof order), &weights, sizeof weights)};
+    Key format = {0};
+    key_put_bytes(&format, &order, sizeof order);
+    key_put_bytes(&format, &weights, sizeof weights);
+    *packing = (Packing){packed_size(&weights, order), key_digest(&format)};
 }
 
 // The tensor cores give thread q of four the columns 2q and 2q + 1 of each 8. This makes `run` of those neighbours.

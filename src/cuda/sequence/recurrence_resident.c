@@ -1,5 +1,4 @@
 // A recurrent layer as one kernel that keeps its weights in registers: see kernels/sequence/recurrence_resident.cu.
-#include "base/hash.h"
 #include "cuda/sequence/recurrence.h"
 #include "cuda/target.h"
 
@@ -256,10 +255,9 @@ static void load(Kernel *kernel, Bytes built) {
         const int counters = (plan->resident_teams + 1) * layer.directions * COUNTER_PITCH;
         plan->memory = cell_memory_load(kernel, module, &plan->exchange, counters);
     }
-    const int32_t format[] = {GROUP_RECURRENCE, plan->units, plan->slices, plan->row_tiles};
     kernel->packings[layer_input(&layer, RECURRENCE_WEIGHTS)->attrs.index] =
         (Packing){(size_t)layer.directions * plan->team * plan->weight_vectors * plan->threads * VECTOR_BYTES,
-                  hash_bytes(0, format, sizeof format)};
+                  DIGEST_OF(kernel->tactic->name, plan->units, plan->slices, plan->row_tiles)};
 }
 
 // Where in a block's weights an element of one of a thread's vectors comes from. Rows are by unit, then gate.

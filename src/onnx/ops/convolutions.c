@@ -1,6 +1,9 @@
+#include "ir/magnitude.h"
 #include "onnx/operators.h"
 #include "onnx/ops/quantize.h"
 #include "onnx/ops/window.h"
+
+#include <float.h>
 
 static Node *call_weights(const Call *c, int index) {
     int rank = rank_of(call_image(c, 0));
@@ -43,16 +46,49 @@ static void fit_transposed(const Call *c, Sliding *s, const Dim *input) {
     }
 }
 
+// Adds each input pixel's products into its window, as the operator is defined. The usual way gathers instead, and
+// multiplies the weights by zero where no pixel lies, which is wrong for a weight that is not finite.
+static Node *scatter_windows(Graph *g, Node *x, Node *w, const Sliding *s, Dim groups) {
+    const int rank = s->window.rank;
+    const Dim one = dim_of(1), channels = size_of(w, rank + 1), filters = size_of(w, 0), batch = size_of(x, 0);
+    const Dim taps = shape_product(&w->shape, 1, rank + 1), pixels = shape_product(&x->shape, 1, rank + 1);
+    Shape terms = SHAPE(batch), whole = terms;
+    terms.rank = 2 * rank + 2;
+    terms.dims[2 * rank + 1] = filters;
+    Dim before[MAX_RANK] = {0}, after[MAX_RANK] = {0};
+    for (int i = 0; i < rank; i++) {
+        terms.dims[1 + i] = size_of(x, 1 + i);
+        terms.dims[1 + rank + i] = size_of(w, 1 + i);
+        shape_append(&whole, dim_add(dim_times(size_of(x, 1 + i), s->window.stride[i]), window_span(&s->window, i)));
+        before[1 + i] = dim_negated(s->window.before[i]);
+        after[1 + i] = dim_sub(dim_add(s->positions[i], s->window.before[i]), whole.dims[1 + i]);
+    }
+    shape_append(&whole, filters);
+    x = build_reshape(g, emit_widen(g, x), &SHAPE(batch, pixels, one, groups, one, channels));
+    w = build_move_axis(g, build_reshape(g, w, &SHAPE(groups, dim_div(filters, groups), taps, channels)), 2, 0);
+    Node *products = build_reshape(g, build_reduce(g, build_mul(g, x, w), COMBINE_SUM, axis_bit(5)), &terms);
+    Node *indices[MAX_RANK] = {build_iota(g, &terms, 0)};
+    for (int i = 0; i < rank; i++)
+        indices[1 + i] = build_add(g, emit_times(g, build_iota(g, &terms, 1 + i), (double)s->window.stride[i]),
+                                   emit_times(g, build_iota(g, &terms, 1 + rank + i), (double)s->window.dilation[i]));
+    indices[1 + rank] = build_iota(g, &terms, 2 * rank + 1);
+    Node *y = build_scatter(g, emit_filled(g, x->dtype, &whole, 0), products, indices, COMBINE_SUM, INDEX_TRUSTED);
+    return build_pad(g, y, before, after, build_float(g, y->dtype, 0));
+}
+
 static Node *lower_conv_transpose(const Call *c) {
     Graph *g = c->g;
     Node *x = call_image(c, 0), *w = call_weights(c, 1);
     Sliding s = sliding_read(c, rank_of(x) - 2, w->shape.dims + 2);
     fit_transposed(c, &s, x->shape.dims + 2);
+    const bool is_finite = !w->is_constant || !dtype_is_float(w->dtype) || constant_within(g, w, 0, DBL_MAX);
     // From [C, O / groups, window...] to [O, window..., C / groups].
     Dim groups = dim_of(attr_count(c, "group")), filters = dim_mul(groups, size_of(w, 1));
     Dim channels = call_divide(c, size_of(w, 0), groups, "the channels must be a multiple of the groups");
     w = emit_regroup(g, channels_last(g, emit_regroup(g, w, 0, 1, &SHAPE(groups, channels))), 0, 2, &SHAPE(filters));
     Node *y = build_conv(g, channels_last(g, x), w, &s.window, groups.constant, true, s.positions);
+    if (!is_finite && 2 * rank_of(x) - 2 <= MAX_RANK)
+        y = build_cast(g, scatter_windows(g, channels_last(g, x), w, &s, groups), y->dtype);
     return channels_first(g, add_bias(c, y, 2));
 }
 

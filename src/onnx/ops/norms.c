@@ -30,9 +30,29 @@ static Node *scale_channels(const Call *c, Node *y) {
     return build_add(c->g, build_mul(c->g, y, per_channel(c, 1, y)), per_channel(c, 2, y));
 }
 
+// It normalises by the batch's own statistics, and gives the running ones, updated.
+static Node *lower_training_batch_norm(const Call *c) {
+    enum { MEAN = 3, VARIANCE };
+    Graph *g = c->g;
+    Node *x = emit_widen(g, call_float(c, 0));
+    const Axes axes = axis_range(0, rank_of(x)) & ~(rank_of(x) > 1 ? axis_bit(1) : 0);
+    Node *mean = build_mean(g, x, axes), *centered = build_sub(g, x, mean);
+    Node *variance = build_mean(g, build_mul(g, centered, centered), axes);
+    const double momentum = attr_float(c, "momentum", 0.9F);
+    for (int input = MEAN; input <= VARIANCE; input++) {
+        Node *running = call_input(c, input), *own = build_reshape(g, input == MEAN ? mean : variance, &running->shape);
+        Node *kept = emit_times(g, build_cast(g, running, x->dtype), momentum);
+        call_give(c, input - MEAN + 1,
+                  build_cast(g, build_add(g, kept, emit_times(g, own, 1 - momentum)), running->dtype));
+    }
+    return call_narrow(c, scale_channels(c, build_mul(g, centered, inverse_deviation(c, variance))));
+}
+
 static Node *lower_batch_norm(const Call *c) {
     Graph *g = c->g;
-    if (attr_int(c, "training_mode", 0) || call_wants(c, 1))
+    if (attr_int(c, "training_mode", 0))
+        return lower_training_batch_norm(c);
+    if (call_wants(c, 1))
         graph_fail(g, KILN_UNSUPPORTED, "training mode is not supported; export the model in evaluation mode");
     Node *x = call_float(c, 0), *wide = emit_widen(g, x);
     Node *factor = build_mul(g, per_channel(c, 1, wide), inverse_deviation(c, per_channel(c, 4, wide)));
@@ -161,7 +181,7 @@ static Node *lower_cross_entropy_loss(const Call *c) {
 }
 
 static const OnnxRule rules[] = {
-    {"BatchNormalization", 1, {5, 5}, lower_batch_norm, .note = "Training mode is refused."},
+    {"BatchNormalization", 1, {5, 5}, lower_batch_norm, .note = "Training mode needs opset 14."},
     {"GroupNormalization", 18, {3, 3}, lower_group_norm},
     {"InstanceNormalization", 1, {3, 3}, lower_instance_norm},
     {"LRN", 1, {1, 1}, lower_local_response_norm},

@@ -31,6 +31,7 @@ static Node *random_words(const Call *c, const Shape *shape) {
     Model *model = g->model;
     if (!model->run_counter)
         model->run_counter = model_add_symbol(model, "run", 0, INT64_MAX, 0);
+    model->run_counter->counts_runs = true;
     const OnnxAttribute *seed = attr_find(c, "seed", ATTRIBUTE_FLOAT);
     Node *state = word(g, seed ? hash_bytes(0, &seed->f, sizeof seed->f) : hash_word(1, c->im->streams++));
     state = split_mix(g, state, emit_index(g, dim_symbol(model->dims, model->run_counter)));

@@ -57,15 +57,16 @@ DEVICE void barrier_arrive_expecting(u32 barrier, u32 bytes) {
 }
 
 // Waits for the phase of this parity to end; on a new barrier, parity 1 counts as ended. FROM_CLUSTER is for data that
-// other blocks wrote. It traps after about 6 seconds, so call wait_for_inputs() first: the previous kernel may be slow.
+// other blocks wrote. It traps after 2^26 polls, so call wait_for_inputs() first: the previous kernel may be slow.
+// A clock would not do, since it runs on during another process's turn, and differs between multiprocessors.
 template <bool FROM_CLUSTER = false> DEVICE void barrier_wait(u32 barrier, u32 parity) {
 #define BARRIER_WAIT(scope)                                                                               \
-    asm volatile("{ .reg .pred p; .reg .u32 start, now;\n"                                                \
+    asm volatile("{ .reg .pred p; .reg .u32 polls;\n"                                                     \
                  "mbarrier.try_wait.parity.acquire." scope ".shared::cta.b64 p, [%0], %1; @p bra DONE;\n" \
-                 "mov.u32 start, %%clock_hi;\n"                                                           \
+                 "mov.u32 polls, 0;\n"                                                                    \
                  "AGAIN:\n"                                                                               \
                  "mbarrier.try_wait.parity.acquire." scope ".shared::cta.b64 p, [%0], %1; @p bra DONE;\n" \
-                 "mov.u32 now, %%clock_hi; sub.u32 now, now, start; setp.lt.u32 p, now, 3;\n"             \
+                 "add.u32 polls, polls, 1; setp.lt.u32 p, polls, 0x4000000;\n"                            \
                  "@p bra AGAIN; trap;\n"                                                                  \
                  "DONE: }" ::"r"(barrier),                                                                \
                  "r"(parity)                                                                              \
