@@ -82,3 +82,13 @@ def test_other_libraries(name, double, monkeypatch):
     library = pytest.importorskip(name)
     y = library.from_dlpack(double.run({"x": library.asarray(noise(SIZE))})["y"])
     assert (y == library.asarray(2 * noise(SIZE))).all()
+
+
+def test_dlpack_copies_when_asked_to(torch, double):
+    result = double.run({"x": torch.ones(8, device="cuda")})["y"]
+    shared, copied = (torch.from_dlpack(result.__dlpack__(copy=copy)) for copy in (None, True))
+    copied += 1
+    assert (shared.tolist(), copied.tolist()) == ([2] * 8, [3] * 8)
+    assert torch.from_dlpack(result.__dlpack__(dl_device=(1, 0))).device.type == "cpu"
+    with pytest.raises(BufferError):
+        result.__dlpack__(dl_device=(1, 0), copy=False)

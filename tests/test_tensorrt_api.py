@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import DIGITS, make_model, node, reference, relative_error
+from helpers import DIGITS, make_model, node, noise, reference, relative_error
 
 import kilnrt
 import kilnrt.tensorrt as trt
@@ -196,3 +196,98 @@ def test_failures_are_logged_not_raised():
         network.add_topk  # noqa: B018
     with pytest.raises(AttributeError, match=r"kilnrt\.build"):
         trt.legacy  # noqa: B018
+
+
+# ---- A setting that changes results is obeyed or refused ----
+
+PRODUCT = make_model([node("MatMul", "x w")], {"x": (4, 64)}, constants={"w": noise(64, 64)})
+
+
+def options_of(engine):
+    return engine._engine.describe()["options"]
+
+
+@pytest.mark.parametrize(("flags", "floats"), [([], "tf32"), (["FP16"], "fp16"), (["BF16"], "bf16")])
+def test_int8_leaves_the_other_layers_to_the_other_flags(flags, floats):
+    builder, network, config = parse(PRODUCT)
+    network.get_input(0).dynamic_range = (-4, 4)
+    for flag in ["INT8", *flags]:
+        config.set_flag(trt.BuilderFlag[flag])
+    assert options_of(builder.build_engine(network, config))["unquantized-precision"] == floats
+
+
+def test_int8_alone_does_not_overflow(memory):
+    nodes = [node("QuantizeLinear", "x s z", "q"), node("DequantizeLinear", "q s z", "d"), node("MatMul", "d up", "a")]
+    nodes += [node("Relu", "a", "r"), node("MatMul", "r down")]
+    constants = {"s": np.float32(50), "z": np.int8(0), "up": noise(32, 32) * 100, "down": noise(32, 32)}
+    model, x = make_model(nodes, {"x": (4, 32)}, constants=constants), noise(4, 32) * 1e3
+    builder, network, config = parse(model)
+    config.set_flag(trt.BuilderFlag.INT8)
+    (y,) = run(builder.build_engine(network, config), memory, [x])
+    assert relative_error(y, reference(model, {"x": x})["y"]) < 2e-3
+
+
+def test_fp8_invents_no_ranges(memory):
+    builder, network, config = parse(PRODUCT)
+    config.set_flag(trt.BuilderFlag.FP8)
+    (y,) = run(builder.build_engine(network, config), memory, [noise(4, 64)])
+    assert relative_error(y, noise(4, 64) @ noise(64, 64)) < 2e-3
+
+
+@pytest.mark.parametrize(("base", "is_whole"), [(trt.IInt8Calibrator, True), (trt.IInt8LegacyCalibrator, False)])
+def test_a_calibrator_chooses_its_algorithm(memory, base, is_whole):
+    x, caches = noise(4, 64), []
+    x[0, 0] = 30
+    batches = [None, [memory.upload(x)]]
+    methods = {"get_batch": lambda *_: batches.pop(), "write_calibration_cache": lambda _, cache: caches.append(cache)}
+    if is_whole:
+        methods["get_algorithm"] = lambda _: trt.CalibrationAlgoType.MINMAX_CALIBRATION
+    else:
+        methods["get_quantile"] = lambda _: 0.9
+    builder, network, config = parse(PRODUCT)
+    config.set_flag(trt.BuilderFlag.INT8)
+    config.int8_calibrator = type("Calibrator", (base,), methods)()
+    assert builder.build_engine(network, config)
+    most = np.frombuffer(bytes.fromhex(caches[0].decode().split("x: ")[1][:8]), ">f4")[0] * 127
+    assert most > 29 if is_whole else most < 3
+
+
+def test_a_dynamic_range_is_obeyed():
+    builder, network, config = parse(PRODUCT)
+    config.set_flag(trt.BuilderFlag.INT8)
+    network.get_input(0).set_dynamic_range(-127, 127)
+    assert b"x: 3f800000" in builder.build_engine(network, config)._engine.calibration_cache()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [("dtype", trt.int8, "scaled int8"), ("allowed_formats", 1 << trt.TensorFormat.HWC8, "LINEAR")],
+)
+def test_another_format_at_the_edge_is_refused(name, value, words):
+    builder, network, config = parse(PRODUCT)
+    setattr(network.get_input(0), name, value)
+    assert builder.build_engine(network, config) is None
+    assert words in builder.logger.errors[0]
+
+
+def test_an_edit_that_would_be_lost_is_refused():
+    _, network, config = parse(PRODUCT)
+    for target, name in [(network.get_layer(0), "op0"), (network.get_input(0), "location"), (config, "fp16_mode")]:
+        with pytest.raises(AttributeError, match=name):
+            setattr(target, name, 1)
+
+
+def test_a_queued_runs_bad_index_is_logged_as_its_own(memory):
+    model = make_model([node("Gather", "table i")], {"i": (np.int64, [1])}, constants={"table": noise(10, 4)})
+    builder, network, config = parse(model)
+    context, y = builder.build_engine(network, config).create_execution_context(), memory.upload(noise(4))
+    assert context.execute_async_v2([memory.upload(np.array([99])), y], 0)
+    assert context.execute_v2([memory.upload(np.array([2])), y])
+    assert ["an earlier run" in error for error in builder.logger.errors] == [True]
+
+
+def test_unnoticed_int64_bindings_are_pointed_out(memory, capsys):
+    builder, network, config = parse(make_model([node("ArgMax", "x")], {"x": (4, 3)}))
+    engine = trt.Runtime(trt.Logger()).deserialize_cuda_engine(builder.build_serialized_network(network, config))
+    assert engine.create_execution_context().execute_v2([memory.upload(noise(4, 3)), memory.upload(np.zeros(3))])
+    assert "y must hold int64" in capsys.readouterr().err

@@ -175,3 +175,19 @@ def test_polygraphy_options():
     assert [[shape[0] for shape in profile] for profile in profiles("e")] == [[1, 2, 3], [4, 5, 6]]
     assert kilnrt.load("e").outputs[0].dtype == "int32"
     assert "kiln compare" in kiln("polygraphy", "run", MODEL, "--trt", "--onnxrt", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "precisions"),
+    [
+        ("--fp8", ("tf32", None)),
+        ("--fp16 --fp8", ("fp16", None)),
+        ("--int8", ("int8", "tf32")),
+        ("--int8 --noTF32", ("int8", "fp32")),
+        ("--best", ("int8", "fp16")),
+    ],
+)
+def test_each_precision_flag_permits_only_its_own(flags, precisions):
+    trtexec("--onnx=model.onnx", "--saveEngine=e", "--skipInference", *flags.split())
+    options = kilnrt.load("e").describe()["options"]
+    assert (options["precision"], options.get("unquantized-precision")) == precisions

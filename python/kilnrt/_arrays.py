@@ -1,7 +1,9 @@
 """Turns the caller's arrays into buffers that the library can bind."""
 
+import contextlib
 import ctypes
 import math
+import sys
 import weakref
 from typing import Any, NamedTuple
 
@@ -14,7 +16,7 @@ from ._errors import Error, ErrorCode
 Shape = tuple[int, ...]
 
 DLPACK_HOST_DEVICES = (1, 3)  # ordinary and pinned memory
-DLPACK_CUDA, DLPACK_CUDA_MANAGED = 2, 13
+DLPACK_CPU, DLPACK_CUDA, DLPACK_CUDA_MANAGED = 1, 2, 13
 DLPACK_DEFAULT_STREAM = 1  # DLPack's number for CUDA's stream 0
 DLPACK_TYPES = {
     **{f"int{bits}": (0, bits) for bits in (8, 16, 32, 64)},
@@ -113,8 +115,12 @@ def _foreign_buffer(value: Any, label: str, device: str, stream: int) -> Buffer 
         raise Error(f"{label} is on {place}, but the engine is on {device}")
     if getattr(value, "requires_grad", False):
         value = value.detach()
+    # PyTorch shares only the tensors of its current GPU.
+    torch = sys.modules.get("torch") if on_device else None
+    is_elsewhere = torch and isinstance(value, torch.Tensor) and torch.cuda.current_device() != index
     try:
-        capsule = value.__dlpack__(stream=stream or DLPACK_DEFAULT_STREAM) if on_device else value.__dlpack__()
+        with torch.cuda.device(index) if torch and is_elsewhere else contextlib.nullcontext():
+            capsule = value.__dlpack__(stream=stream or DLPACK_DEFAULT_STREAM) if on_device else value.__dlpack__()
     except (BufferError, RuntimeError, TypeError) as error:
         raise Error(f"{label} cannot be shared through DLPack: {error}") from None
     address, shape, dtype, dense = _native.dlpack_read(capsule)
@@ -155,32 +161,54 @@ def host_view(buffer: Buffer) -> NDArray[Any]:
     return np.frombuffer(memoryview(memory), buffer.dtype).reshape(buffer.shape)
 
 
-class DeviceArray:
-    """An output in GPU memory. `torch.from_dlpack` and its like take it without a copy; `np.asarray` copies it."""
+class PointerArray:
+    """Dense memory that someone else owns, on "cpu" or "cuda:N"."""
 
-    def __init__(self, engine: _native.Engine, shape: Shape, dtype: np.dtype[Any]) -> None:
+    def __init__(self, address: int, shape: Shape, dtype: np.dtype[Any], device: str) -> None:
         self.shape, self.dtype = shape, dtype
         self.nbytes = math.prod(shape) * dtype.itemsize
-        self._engine = engine
-        self._address = engine.allocate(self.nbytes)
-        weakref.finalize(self, engine.free, self._address)
+        self._address, self._device = address, device
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return DLPACK_CUDA, int(self._engine.device().removeprefix("cuda:"))
+        return (DLPACK_CPU, 0) if self._device == "cpu" else (DLPACK_CUDA, int(self._device.removeprefix("cuda:")))
 
-    def __dlpack__(self, **_hints: object) -> object:
-        # The run that made this array has finished, so the consumer's stream has nothing to wait for.
+    def __dlpack__(self, **_hints: Any) -> object:
         if self.dtype.name not in DLPACK_TYPES:
             raise BufferError(f"DLPack has no type {self.dtype.name}")
         dtype = DLPACK_TYPES[self.dtype.name]
         return _native.dlpack_wrap(self, self._address, self.shape, dtype, self.__dlpack_device__())
 
+    def to_numpy(self, engine: _native.Engine) -> NDArray[Any]:
+        array = np.empty(self.shape, self.dtype)
+        engine.copy(array.ctypes.data, self._address, self.nbytes)
+        return array
+
+
+class DeviceArray(PointerArray):
+    """An output in GPU memory. `torch.from_dlpack` and its like take it without a copy; `np.asarray` copies it."""
+
+    def __init__(self, engine: _native.Engine, shape: Shape, dtype: np.dtype[Any]) -> None:
+        super().__init__(engine.allocate(math.prod(shape) * dtype.itemsize), shape, dtype, engine.device())
+        self._engine = engine
+        weakref.finalize(self, engine.free, self._address)
+
+    def __dlpack__(self, **hints: Any) -> object:
+        # The run that made this array has finished, so the consumer's stream has nothing to wait for.
+        place, copy = tuple(hints.get("dl_device") or self.__dlpack_device__()), hints.get("copy")
+        if place == (DLPACK_CPU, 0) and copy is not False:
+            return self.to_numpy(self._engine).__dlpack__()
+        if place != self.__dlpack_device__():
+            raise BufferError(f"an array on {self._device} cannot be shared with the DLPack device {place}")
+        if not copy:
+            return super().__dlpack__()
+        other = DeviceArray(self._engine, self.shape, self.dtype)
+        self._engine.copy(other._address, self._address, self.nbytes)
+        return other.__dlpack__()
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("an array on the GPU cannot become a NumPy array without a copy")
-        array = np.empty(self.shape, self.dtype)
-        self._engine.copy(array.ctypes.data, self._address, self.nbytes)
-        return np.asarray(array, dtype)
+        return np.asarray(self.to_numpy(self._engine), dtype)
 
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype.name}, device={self._engine.device()!r})"

@@ -14,6 +14,9 @@ from ._options import BuildOptions, FilePath, Log, Samples, default_log, names_o
 
 Source = FilePath | bytes | bytearray | memoryview
 
+# An ONNX model whose one input is its output. Its engine gives access to the device before a real one exists.
+EMPTY_MODEL = bytes.fromhex("0808 3a12 5a0b 0a0178 1206 0a04 0801 1200 6203 0a0178 4202 1011")
+
 
 def _path_or_bytes(source: Any) -> str | memoryview:
     if isinstance(source, str | os.PathLike):
@@ -75,6 +78,11 @@ def build(
     log = default_log(options.get("verbose", False))
     native, source = prepare(model, log, {"device": device, "precision": precision}, calibration, options)
     return Engine(native.open(source, False))
+
+
+def default_device() -> str:
+    """What "auto" stands for here."""
+    return build(EMPTY_MODEL).device
 
 
 def load(

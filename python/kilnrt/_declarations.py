@@ -13,7 +13,6 @@ Fields = defaultdict[int, list[Any]]
 
 @dataclasses.dataclass(frozen=True)
 class Declaration(Port):
-    element: int  # ONNX's number for the type
     shape: list[int | str | None] | None
 
 
@@ -31,7 +30,6 @@ class ModelMetadata:
 @dataclasses.dataclass(frozen=True)
 class Declarations:
     inputs: list[Declaration]
-    overridable: list[Declaration]  # inputs for which an initializer gives a default
     outputs: list[Declaration]
     metadata: ModelMetadata
 
@@ -79,7 +77,7 @@ def _declaration(message: memoryview) -> Declaration:
         kind = _fields(*_fields(*kind[4])[1])
     tensor = _fields(*kind[1])
     shape = list(map(_size, _fields(*tensor[2])[1])) if tensor[2] else None
-    return Declaration(_text(fields[1]), sequence, optional, (tensor[1] or [0])[-1], shape)
+    return Declaration(_text(fields[1]), sequence, optional, shape)
 
 
 def read_declarations(data: memoryview) -> Declarations:
@@ -98,11 +96,8 @@ def read_declarations(data: memoryview) -> Declarations:
         version=(model[5] or [(1 << 63) - 1])[-1],
         custom_metadata_map={_text(entry[1]): _text(entry[2]) for entry in map(_fields, model[14])},
     )
-    # Before version 4 of the format, every initializer had to be listed as an input.
-    lists_all_weights = (model[1] or [0])[-1] < 4
     return Declarations(
         [port for port in inputs if port.name not in weights],
-        [port for port in inputs if port.name in weights and not lists_all_weights],
         list(map(_declaration, graph[12])),
         metadata,
     )

@@ -1,8 +1,10 @@
 """Engines and contexts."""
 
 import io
+import itertools
 import json
 import os
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,7 +31,7 @@ def _check_names(kind: str, arrays: Arrays, tensors: tuple[TensorInfo, ...]) -> 
 
 
 class Context:
-    """The memory of one run at a time. It belongs to one thread at a time, and keeps its engine alive.
+    """The memory of one run at a time. Threads that share it take turns. It keeps its engine alive.
 
     `check` and `time_limit` are those of `Engine.run`, and hold for each of its runs.
     """
@@ -39,24 +41,30 @@ class Context:
         self._inputs, self._outputs = engine.inputs, engine.outputs
         self._input_names = {info.name for info in engine.inputs}
         self._in_use: list[Buffer] = []
+        self._lock = threading.RLock()
+        self._time_limit: float | None = None
         self._native = _native.Context(engine._native, engine.inputs, engine.outputs, np.empty)
         if check:
             self._native.set("check", "1")
-        if time_limit is not None:
-            self._native.set("time-limit", str(time_limit))
+        self._set_time_limit(time_limit)
+
+    def _set_time_limit(self, seconds: float | None) -> None:
+        if seconds != self._time_limit:
+            self._native.set("time-limit", str(seconds or 0))
+            self._time_limit = seconds
 
     def run(self, inputs: Arrays, outputs: Arrays | None = None) -> dict[str, Any]:
         """As `Engine.run`."""
+        with self._lock:
+            return self._run(inputs, outputs)
+
+    def _run(self, inputs: Arrays, outputs: Arrays | None) -> dict[str, Any]:
         if outputs is None and self._inputs and (results := self._native.run_arrays(inputs)) is not None:
             return results
         on_device = self._bind_inputs(inputs, stream=0)
         results = self._bind_outputs({} if outputs is None else outputs, on_device, stream=0)
-        if any(buffer.on_device for buffer in self._in_use):
-            # DLPack has ordered the arrays' producers before the default stream.
-            self._native.enqueue(0)
-            self._native.synchronize()
-        else:
-            self._native.run()
+        # DLPack has ordered the arrays' producers before the default stream, which a run follows.
+        self._native.run()
         self._in_use = []
         for info in self._outputs:
             if results[info.name] is None:
@@ -78,14 +86,16 @@ class Context:
         for info in self._outputs:
             if info.name not in outputs and info.name not in self._input_names:
                 raise Error(f'enqueue needs a buffer for output "{info.name}"')
-        self._bind_inputs(inputs, handle)
-        self._bind_outputs(outputs, True, handle)
-        self._native.enqueue(handle)
+        with self._lock:
+            self._bind_inputs(inputs, handle)
+            self._bind_outputs(outputs, True, handle)
+            self._native.enqueue(handle)
 
     def synchronize(self) -> None:
         """Waits for the queued runs, and raises what went wrong in them."""
-        self._native.synchronize()
-        self._in_use = []
+        with self._lock:
+            self._native.synchronize()
+            self._in_use = []
 
     def cancel(self) -> None:
         """Makes the run in progress fail. Any thread may call it."""
@@ -146,7 +156,8 @@ class Engine:
 
     def __init__(self, native: _native.Engine) -> None:
         self._native = native
-        self._idle: list[Context] = []
+        self._idle: tuple[list[Context], list[Context]] = ([], [])  # plain, and checked
+        self._context_numbers = itertools.count()
         self.device = native.device()
         self.inputs = _tensors(native.inputs())
         self.outputs = _tensors(native.outputs())
@@ -160,17 +171,23 @@ class Engine:
         NumPy arrays, or `DeviceArray`s if an input is on the GPU. `check` poisons and fences every buffer and names
         the layer at fault. After `time_limit` seconds the run fails.
         """
-        if check or time_limit is not None:
-            return Context(self, check=check, time_limit=time_limit).run(inputs, outputs)
+        pool = self._idle[bool(check)]
         try:
-            idle = self._idle.pop()
+            idle = pool.pop()
         except IndexError:
             idle = None  # so that a failure to make a context is not chained to this one
-        context = idle or Context(self)
+        context = idle or self._new_context(check)
         try:
-            return context.run(inputs, outputs)
+            if time_limit != context._time_limit:
+                context._set_time_limit(time_limit)
+            return context._run(inputs, outputs)
         finally:
-            self._idle.append(context)
+            pool.append(context)
+
+    def _new_context(self, check: bool) -> Context:
+        context = Context(self, check=check)
+        context._native.set("random-series", str(next(self._context_numbers)))
+        return context
 
     @property
     def profiles(self) -> list[dict[str, tuple[Shape, Shape, Shape]]]:

@@ -4,7 +4,6 @@ Unlike an engine, it takes and returns a sequence as a list of arrays, and an ab
 """
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,68 +15,36 @@ from onnx.backend import base
 from ._build import build
 from ._engine import Engine
 from ._errors import Error
-
-# An engine has a sequence as its items' elements, and a table of their shapes whose rows are filled up with -1.
-_SHAPES, _PRESENT = ".shapes", ".present"
-_TABLE_WIDTH = 16
+from ._ports import Port, output_ports
 
 
-class _Port:
-    """An input or output of the model, and the engine's tensors that stand for it."""
-
+class _Input:
     def __init__(self, declaration: onnx.ValueInfoProto) -> None:
         self.name = declaration.name
         kind = declaration.type
-        self.optional = kind.HasField("optional_type")
-        kind = kind.optional_type.elem_type if self.optional else kind
-        self.sequence = kind.HasField("sequence_type")
-        self.tensor_type = (kind.sequence_type.elem_type if self.sequence else kind).tensor_type
+        optional = kind.HasField("optional_type")
+        kind = kind.optional_type.elem_type if optional else kind
+        self.port = Port(self.name, kind.HasField("sequence_type"), optional)
+        self.tensor_type = (kind.sequence_type.elem_type if self.port.sequence else kind).tensor_type
 
-    def pack(self, value: Any) -> dict[str, Any]:
-        tensors: dict[str, Any] = {self.name + _PRESENT: np.array(value is not None)} if self.optional else {}
-        if self.sequence:
-            return tensors | self._pack_items([] if value is None else [np.asarray(item) for item in value])
-        if value is None and self.optional:
-            value = np.zeros([max(size.dim_value, 0) for size in self.tensor_type.shape.dim], self._dtype())
-        return tensors | {self.name: value if hasattr(value, "__dlpack__") else np.asarray(value)}
-
-    def _dtype(self) -> Any:
-        return helper.tensor_dtype_to_np_dtype(self.tensor_type.elem_type)
-
-    def _pack_items(self, items: list[Any]) -> dict[str, Any]:
-        shapes = np.full((len(items), _TABLE_WIDTH), -1, np.int64)
-        for row, item in zip(shapes, items):
-            row[: item.ndim] = item.shape
-        data = np.concatenate([item.ravel() for item in items]) if items else np.zeros(0, self._dtype())
-        return {self.name: data, self.name + _SHAPES: shapes}
-
-    def unpack(self, tensors: Mapping[str, Any]) -> Any:
-        if not tensors.get(self.name + _PRESENT, True):
-            return None
-        data = tensors[self.name]
-        if self.name + _SHAPES not in tensors:
-            return data
-        items, start = [], 0
-        for row in tensors[self.name + _SHAPES]:
-            shape = [int(size) for size in row if size >= 0]
-            items.append(data[start : start + math.prod(shape)].reshape(shape))
-            start += items[-1].size
-        return items
+    def pack(self, value: Any, engine: Engine) -> dict[str, Any]:
+        is_ready = self.port.sequence or value is None or hasattr(value, "__dlpack__")
+        return self.port.pack(value if is_ready else np.asarray(value), engine)
 
     def rank_in(self, value: Any) -> int | None:
         """The rank that the model leaves open and `value` has, or None if there is no such rank."""
         if self.tensor_type.HasField("shape"):
             return None
-        ranks = {len(np.shape(item)) for item in ((value or []) if self.sequence else [value])}
+        ranks = {len(np.shape(item)) for item in ((value or []) if self.port.sequence else [value])}
         return ranks.pop() if len(ranks) == 1 else None
 
 
-def _input_ports(model: onnx.ModelProto) -> list[_Port]:
+def _input_ports(model: onnx.ModelProto) -> list[_Input]:
     graph = model.graph
     weights = {tensor.name for tensor in graph.initializer} | {
         tensor.values.name for tensor in graph.sparse_initializer
     }
-    return [_Port(declaration) for declaration in graph.input if declaration.name not in weights]
+    return [_Input(declaration) for declaration in graph.input if declaration.name not in weights]
 
 
 class BackendRep(base.BackendRep):
@@ -86,7 +53,7 @@ class BackendRep(base.BackendRep):
     def __init__(self, model: onnx.ModelProto, device: str, options: Mapping[str, Any]) -> None:
         self._model, self._device, self._options = model, device.lower(), options
         self._inputs = _input_ports(model)
-        self._outputs = [_Port(declaration) for declaration in model.graph.output]
+        self._outputs = [declaration.name for declaration in model.graph.output]
         self._engines: dict[tuple[int | None, ...], Engine] = {}
         if all(port.tensor_type.HasField("shape") for port in self._inputs):
             self._engine((None,) * len(self._inputs))
@@ -119,10 +86,10 @@ class BackendRep(base.BackendRep):
         """Takes a list in the model's order, a dict or one array. The result is indexed by position or by name."""
         pairs = list(zip(self._inputs, self._in_order(inputs)))
         engine = self._engine(tuple(port.rank_in(value) for port, value in pairs))
-        feeds = {name: tensor for port, value in pairs for name, tensor in port.pack(value).items()}
+        feeds = {name: tensor for port, value in pairs for name, tensor in port.pack(value, engine).items()}
         tensors = engine.run(feeds, **kwargs)
-        outputs = base.namedtupledict("Outputs", [port.name for port in self._outputs])
-        return outputs(*(port.unpack(tensors) for port in self._outputs))
+        outputs = base.namedtupledict("Outputs", self._outputs)
+        return outputs(*(port.unpack(tensors) for port in output_ports(self._outputs, engine)))
 
 
 def _declare(name: str, value: Any) -> onnx.ValueInfoProto:

@@ -16,7 +16,7 @@ static const Flag flags[] = {
     {"--tf32", NULL, "compute in TF32"},
     {"--fp16", NULL, "compute in float16"},
     {"--bf16", NULL, "compute in bfloat16"},
-    {"--fp8", NULL, "compute in float8"},
+    {"--fp8", NULL, "compute in float8 where the model's Q/DQ nodes say so"},
     {"--int8", NULL, "compute in int8"},
     {"--strongly-typed", NULL, "keep the model's own types"},
     {"--calibration-cache", "FILE", "scales for int8"},
@@ -78,11 +78,8 @@ static void set_profiles(kiln_options *options, const Arguments *arguments, cons
 }
 
 static void set_types(kiln_options *options, const Arguments *arguments) {
-    const char *precision = flag_value(arguments, "--strongly-typed") ? NULL : narrowest_precision(arguments);
-    check(kiln_options_set(options, "precision",
-                           precision                         ? precision
-                           : flag_value(arguments, "--tf32") ? "tf32"
-                                                             : "fp32"));
+    set_tensorrt_precision(options, flag_value(arguments, "--strongly-typed") ? &(Arguments){0} : arguments,
+                           flag_value(arguments, "--tf32") ? "tf32" : "fp32");
     if (flag_value(arguments, "--calibration-cache"))
         set_calibration_cache(options, flag_value(arguments, "--calibration-cache"));
     set_layer_precisions(options, list_items(arguments, "--layer-precisions"), "--layer-precisions");

@@ -18,12 +18,16 @@ void screen_tensorrt_flags(const Arguments *arguments, const Flag *ignored, cons
     }
 }
 
-const char *narrowest_precision(const Arguments *arguments) {
-    static const char *const flags[] = {"--int8", "--fp8", "--fp16", "--bf16"};
-    for (int i = 0; i < COUNT(flags); i++)
-        if (flag_value(arguments, flags[i]))
-            return flags[i] + strlen("--");
-    return NULL;
+// --fp8 only permits what a model's own Q/DQ nodes ask for, which Kiln does in any case.
+bool set_tensorrt_precision(kiln_options *options, const Arguments *arguments, const char *plain) {
+    const char *floats = flag_value(arguments, "--fp16") || flag_value(arguments, "--best") ? "fp16"
+                         : flag_value(arguments, "--bf16")                                  ? "bf16"
+                                                                                            : plain;
+    const bool is_int8 = flag_value(arguments, "--int8") || flag_value(arguments, "--best");
+    check(kiln_options_set(options, "precision", is_int8 ? "int8" : floats));
+    if (is_int8)
+        check(kiln_options_set(options, "unquantized-precision", floats));
+    return is_int8;
 }
 
 static void set_layer_precision(kiln_options *options, Named layer) {

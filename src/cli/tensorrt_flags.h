@@ -7,8 +7,8 @@
 void screen_tensorrt_flags(const Arguments *arguments, const Flag *ignored, const Flag *refused,
                            const char *const *reasons);
 
-// Of --int8, --fp8, --fp16 and --bf16, without the dashes; NULL if none was given.
-const char *narrowest_precision(const Arguments *arguments);
+// From --int8, --best, --fp16 and --bf16. What those leave out runs in `plain`. Returns whether it is int8.
+bool set_tensorrt_precision(kiln_options *options, const Arguments *arguments, const char *plain);
 // Each item is LAYER:TYPE. An exact name wins over a pattern.
 void set_layer_precisions(kiln_options *options, Words items, const char *flag);
 // From `size`, which may be NULL, or from the pool named workspace. A bare number counts `unit`s of bytes.

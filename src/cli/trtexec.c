@@ -30,8 +30,9 @@ static const Flag flags[] = {
     {"--noTF32", NULL, "true float32"},
     {"--fp16", NULL, "compute in float16"},
     {"--bf16", NULL, "compute in bfloat16"},
-    {"--fp8", NULL, "compute in float8"},
-    {"--best --int8", NULL, "compute in int8; without scales, for timing only"},
+    {"--fp8", NULL, "compute in float8 where the model's Q/DQ nodes say so"},
+    {"--int8", NULL, "compute in int8; without scales, for timing only"},
+    {"--best", NULL, "--int8 and --fp16"},
     {"--stronglyTyped", NULL, "keep the model's own types"},
     {"--calib", "FILE", "a calibration cache"},
     {"--precisionConstraints", "none|prefer|obey", "whether --layerPrecisions applies"},
@@ -167,19 +168,17 @@ static void set_profiles(kiln_options *options, const Arguments *arguments, cons
 }
 
 static void set_precision(kiln_options *options, const Arguments *arguments) {
-    const char *precision = narrowest_precision(arguments),
-               *constraints = flag_value(arguments, "--precisionConstraints");
-    if (precision && flag_value(arguments, "--stronglyTyped")) {
-        warn("--%s is ignored, since --stronglyTyped keeps the model's own types", precision);
-        precision = NULL;
-    }
-    check(kiln_options_set(options, "precision",
-                           precision                           ? precision
-                           : flag_value(arguments, "--noTF32") ? "fp32"
-                                                               : "tf32"));
+    const char *plain = flag_value(arguments, "--noTF32") ? "fp32" : "tf32";
+    const char *constraints = flag_value(arguments, "--precisionConstraints");
+    const bool keeps_types = flag_value(arguments, "--stronglyTyped");
+    const Words narrowing = split("--int8 --best --fp16 --bf16", " ");
+    for (int i = 0; keeps_types && i < narrowing.count; i++)
+        if (flag_value(arguments, narrowing.items[i]))
+            warn("%s is ignored, since --stronglyTyped keeps the model's own types", narrowing.items[i]);
+    const bool is_int8 = set_tensorrt_precision(options, keeps_types ? &(Arguments){0} : arguments, plain);
     if (flag_value(arguments, "--calib"))
         set_calibration_cache(options, path_of(arguments, "--calib"));
-    else if (precision && (equal(precision, "int8") || equal(precision, "fp8")))
+    else if (is_int8)
         check(kiln_options_set(options, "calibration-method", "placeholder"));
 
     Words layers = list_items(arguments, "--layerPrecisions");

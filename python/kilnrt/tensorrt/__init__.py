@@ -22,6 +22,7 @@ from ._runtime import IHostMemory as IHostMemory
 from ._runtime import IOutputAllocator as IOutputAllocator
 from ._runtime import Runtime as Runtime
 from ._types import BuilderFlag as BuilderFlag
+from ._types import CalibrationAlgoType as CalibrationAlgoType
 from ._types import DataType as DataType
 from ._types import Dims as Dims
 from ._types import ILogger as ILogger
@@ -29,6 +30,7 @@ from ._types import Logger as Logger
 from ._types import MemoryPoolType as MemoryPoolType
 from ._types import NetworkDefinitionCreationFlag as NetworkDefinitionCreationFlag
 from ._types import ProfilingVerbosity as ProfilingVerbosity
+from ._types import TensorFormat as TensorFormat
 from ._types import TensorIOMode as TensorIOMode
 from ._types import nptype as nptype
 from ._types import volume as volume

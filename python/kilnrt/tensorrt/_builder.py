@@ -1,18 +1,21 @@
 """TensorRT's builder, with its configuration, profiles and calibrators."""
 
+import struct
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from .._build import open_interface, prepare
+from .._build import EMPTY_MODEL, open_interface, prepare
 from .._engine import Engine
 from .._errors import Error
-from .._options import BuildOptions, native_options
+from .._options import BuildOptions, Samples, native_options
+from .._strict import Strict
 from ._network import INetworkDefinition
 from ._runtime import ICudaEngine, IHostMemory
 from ._types import (
     BuilderFlag,
+    CalibrationAlgoType,
     DataType,
     Dims,
     ILogger,
@@ -23,8 +26,8 @@ from ._types import (
     library_log,
 )
 
-# The narrowest first.
-PRECISIONS = (BuilderFlag.INT8, BuilderFlag.FP8, BuilderFlag.FP16, BuilderFlag.BF16, BuilderFlag.TF32)
+# The narrowest first. FP8 only permits what a model's own Q/DQ nodes ask for, which Kiln does in any case.
+FLOAT_PRECISIONS = (BuilderFlag.FP16, BuilderFlag.BF16, BuilderFlag.TF32)
 CONSTRAINT_FLAGS = {
     BuilderFlag.OBEY_PRECISION_CONSTRAINTS,
     BuilderFlag.PREFER_PRECISION_CONSTRAINTS,
@@ -38,8 +41,7 @@ LAYER_PRECISIONS = {
     DataType.INT8: "int8",
     DataType.FP8: "fp8",
 }
-# An ONNX model whose one input is its output. Its engine gives access to the device before the real one exists.
-EMPTY_MODEL = bytes.fromhex("0808 3a12 5a0b 0a0178 1206 0a04 0801 1200 6203 0a0178 4202 1011")
+INT8_STEPS = 127
 
 
 class IOptimizationProfile:
@@ -59,7 +61,8 @@ class IOptimizationProfile:
 class IInt8Calibrator:
     """A subclass supplies `get_batch`, and may supply the cache's two methods."""
 
-    _method = "entropy"
+    def get_algorithm(self) -> CalibrationAlgoType:
+        return CalibrationAlgoType.ENTROPY_CALIBRATION_2
 
     def get_batch(self, names: list[str]) -> Sequence[int] | None:
         return None
@@ -72,11 +75,31 @@ class IInt8Calibrator:
 
 
 class IInt8MinMaxCalibrator(IInt8Calibrator):
-    _method = "minmax"
+    def get_algorithm(self) -> CalibrationAlgoType:
+        return CalibrationAlgoType.MINMAX_CALIBRATION
 
 
 class IInt8LegacyCalibrator(IInt8Calibrator):
-    _method = "percentile"
+    def get_algorithm(self) -> CalibrationAlgoType:
+        return CalibrationAlgoType.LEGACY_CALIBRATION
+
+
+def _calibration_method(calibrator: IInt8Calibrator) -> str:
+    match calibrator.get_algorithm():
+        case CalibrationAlgoType.MINMAX_CALIBRATION:
+            return "minmax"
+        case CalibrationAlgoType.LEGACY_CALIBRATION:
+            quantile = getattr(calibrator, "get_quantile", None)
+            return f"percentile:{100 * quantile()}" if quantile else "percentile"
+        case _:
+            return "entropy"
+
+
+def _with_ranges(cache: bytes, ranges: dict[str, float]) -> bytes:
+    """A calibration cache, in which these ranges take the place of its own."""
+    lines = [line for line in cache.decode("utf-8-sig").splitlines() if line.rpartition(":")[0] not in ranges]
+    lines += [f"{name}: {struct.pack('>f', most / INT8_STEPS).hex()}" for name, most in ranges.items()]
+    return "".join(f"{line}\n" for line in lines).encode()
 
 
 class ITimingCache(Scoped):
@@ -89,7 +112,20 @@ class ITimingCache(Scoped):
         return True
 
 
-class IBuilderConfig(Scoped):
+class IBuilderConfig(Scoped, Strict):
+    _settings: ClassVar = {
+        **dict.fromkeys(["flags", "int8_calibrator", "max_workspace_size"]),
+        "default_device_type": 0,
+        # These change no result.
+        **dict.fromkeys(["builder_optimization_level", "profiling_verbosity", "avg_timing_iterations", "DLA_core"]),
+        **dict.fromkeys(
+            ["min_timing_iterations", "max_aux_streams", "max_num_tactics", "hardware_compatibility_level"]
+        ),
+        **dict.fromkeys(["profile_stream", "progress_monitor", "algorithm_selector", "plugins_to_serialize"]),
+        **dict.fromkeys(["engine_capability", "quantization_flags", "runtime_platform", "tiling_optimization_level"]),
+    }
+    _default_only = ("default_device_type",)
+
     def __init__(self) -> None:
         self.flags = 1 << BuilderFlag.TF32
         self.int8_calibrator: IInt8Calibrator | None = None
@@ -178,7 +214,7 @@ class Builder(Scoped):
         flags = {flag for flag in BuilderFlag if config.get_flag(flag)}
         for flag in flags & IGNORED_FLAGS:
             self.logger.log(Severity.WARNING, f"BuilderFlag.{flag.name} has no meaning in Kiln, and is ignored")
-        allowed = (BuilderFlag.TF32,) if network._strongly_typed else PRECISIONS
+        allowed = (BuilderFlag.TF32,) if network._strongly_typed else FLOAT_PRECISIONS
         precision = next((flag.name.lower() for flag in allowed if flag in flags), "fp32")
         options: BuildOptions = {
             "workspace": config.max_workspace_size,
@@ -188,23 +224,41 @@ class Builder(Scoped):
         if flags & CONSTRAINT_FLAGS:
             layers = network._layers or []
             options["layer_precision"] = {
-                layer.name: LAYER_PRECISIONS[layer.precision] for layer in layers if layer.precision in LAYER_PRECISIONS
+                layer._model_name: LAYER_PRECISIONS[layer.precision]
+                for layer in layers
+                if layer.precision in LAYER_PRECISIONS
             }
-        model, log, samples = network._edited_model(), library_log(self.logger), None
-        calibrator = config.int8_calibrator if precision in ("int8", "fp8") else None
-        if calibrator is not None and (cache := calibrator.read_calibration_cache()):
-            options["calibration_cache"] = cache.encode() if isinstance(cache, str) else bytes(cache)
-        elif calibrator is not None:
-            options["calibration_method"] = calibrator._method
-            interface = open_interface(model, native_options(log, {}, {"types": options["types"]}))
-            profile = config._calibration_profile or next(iter(config._profiles), None)
-            samples = self._samples(calibrator, interface, profile)
+        if BuilderFlag.INT8 not in flags or network._strongly_typed:
+            return self._open(network._edited_model(), precision, options)
+        options["unquantized_precision"] = precision
+        return self._build_int8(network, config, options)
 
-        native, source = prepare(model, log, {"precision": precision}, samples, options)
-        engine = Engine(native.open(source, False))
-        if calibrator is not None and samples is not None:
-            calibrator.write_calibration_cache(engine.calibration_cache())
-        return engine
+    def _open(
+        self, model: str | bytes, precision: str, options: BuildOptions, samples: Samples | None = None
+    ) -> Engine:
+        native, source = prepare(model, library_log(self.logger), {"precision": precision}, samples, options)
+        return Engine(native.open(source, False))
+
+    def _build_int8(self, network: INetworkDefinition, config: IBuilderConfig, options: BuildOptions) -> Engine:
+        model, calibrator, ranges = network._edited_model(), config.int8_calibrator, network._dynamic_ranges()
+        cache = calibrator.read_calibration_cache() if calibrator is not None else None
+        if calibrator is not None and not cache:
+            interface = open_interface(model, native_options(library_log(self.logger), {}, {"types": options["types"]}))
+            samples = self._samples(
+                calibrator, interface, config._calibration_profile or next(iter(config._profiles), None)
+            )
+            engine = self._open(
+                model, "int8", options | {"calibration_method": _calibration_method(calibrator)}, samples
+            )
+            cache = engine.calibration_cache()
+            calibrator.write_calibration_cache(cache)
+            if not ranges:
+                return engine
+        if cache:
+            options["calibration_cache"] = cache = cache.encode() if isinstance(cache, str) else bytes(cache)
+        if ranges:
+            options["calibration_cache"] = _with_ranges(cache or b"TRT-100000-EntropyCalibration2", ranges)
+        return self._open(model, "int8", options)
 
     def _samples(
         self, calibrator: IInt8Calibrator, interface: Engine, profile: IOptimizationProfile | None

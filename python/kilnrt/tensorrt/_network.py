@@ -3,25 +3,44 @@
 import dataclasses
 import os
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from .._arrays import TensorInfo
 from .._build import open_interface
 from .._errors import Error, ErrorCode
 from .._options import native_options
-from ._types import DataType, Dims, ILogger, NetworkDefinitionCreationFlag, Scoped, Severity, library_log
+from .._strict import Strict
+from ._types import DataType, Dims, ILogger, NetworkDefinitionCreationFlag, Scoped, Severity, TensorFormat, library_log
 
 if TYPE_CHECKING:
     import onnx
 
 
-class ITensor:
-    """`name`, `shape` and `dtype` may be changed. Only inputs and outputs know the last two."""
+class ITensor(Strict):
+    """Only inputs and outputs know their `shape` and `dtype`."""
+
+    dynamic_range: tuple[float, float] | None
+    allowed_formats: int
+    _settings: ClassVar = {"name": "", "shape": None, "dtype": None, "dynamic_range": None, "allowed_formats": 1}
 
     def __init__(self, name: str, info: TensorInfo | None = None) -> None:
         self.name = self._model_name = name
         self.shape = self._model_shape = Dims(info.shape) if info else None
         self.dtype = self._model_dtype = DataType(info.dtype.name) if info else None
+
+    def set_dynamic_range(self, min: float, max: float) -> bool:
+        self.dynamic_range = (min, max)
+        return True
+
+    def reset_dynamic_range(self) -> None:
+        self.dynamic_range = None
+
+    def _check_format(self) -> None:
+        """For an input or output."""
+        if not self.allowed_formats >> TensorFormat.LINEAR & 1:
+            raise Error(f'"{self.name}" must allow TensorFormat.LINEAR: inputs and outputs are dense and row-major')
+        if self.dtype == DataType.INT8 and (self._model_dtype is None or "float" in self._model_dtype.value):
+            raise Error(f'"{self.name}" cannot be passed as scaled int8; quantize it in the model')
 
     @property
     def _is_reshaped(self) -> bool:
@@ -47,15 +66,17 @@ class _Connected:
         return self._outputs[index]
 
 
-@dataclasses.dataclass
-class ILayer(_Connected):
+class ILayer(Strict, _Connected):
     """One ONNX node; `type` is its operator's name."""
 
-    name: str
     type: str
-    _inputs: list[ITensor]
-    _outputs: list[ITensor]
-    precision: DataType | None = None
+    precision: DataType | None
+    _settings: ClassVar = {"name": "", "precision": None, "metadata": ""}
+
+    def __init__(self, name: str, operator: str, inputs: list[ITensor], outputs: list[ITensor]) -> None:
+        self.name = self._model_name = name
+        self._inputs, self._outputs = inputs, outputs
+        self._fix(type=operator)
 
     def set_output_type(self, index: int, dtype: DataType) -> None:
         """A layer's outputs have its precision, so this sets that unless it is set."""
@@ -152,7 +173,19 @@ class INetworkDefinition(Scoped, _Connected):
         _rename(graph, names)
         return bytes(model.SerializeToString())
 
+    def _dynamic_ranges(self) -> dict[str, float]:
+        """The largest magnitude of each tensor that the script has given a range, by its name in the edited model."""
+        edges = self._inputs + self._outputs
+        inner = [tensor for layer in self._layers or [] for tensor in layer._inputs + layer._outputs]
+        return {
+            tensor.name if tensor in edges else tensor._model_name: max(map(abs, tensor.dynamic_range))
+            for tensor in inner + edges
+            if tensor.dynamic_range
+        }
+
     def _changed_types(self) -> dict[str, str]:
+        for tensor in self._inputs + self._outputs:
+            tensor._check_format()
         return {t.name: t.dtype.value for t in self._inputs + self._outputs if t.dtype and t.dtype != t._model_dtype}
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec
 
@@ -44,6 +45,7 @@ class ICudaEngine(Scoped):
         self._tensors = {info.name: info for info in engine.inputs + engine.outputs}
         self._names = list(self._tensors)
         self._profiles = engine.profiles
+        self._unseen_int64 = [info.name for info in self._tensors.values() if info.dtype.name == "int64"]
         self.num_io_tensors = len(self._names)
         self.num_optimization_profiles = len(self._profiles)
         self.num_bindings = self.num_io_tensors * self.num_optimization_profiles
@@ -74,6 +76,7 @@ class ICudaEngine(Scoped):
         return TensorIOMode.INPUT if name in self._inputs else TensorIOMode.OUTPUT
 
     def get_tensor_dtype(self, name: int | str) -> DataType:
+        self._unseen_int64 = []
         return DataType(self._info(name).dtype.name)
 
     def get_tensor_shape(self, name: int | str) -> Dims:
@@ -130,7 +133,8 @@ def _reports_failure(
 
     def call(self: "IExecutionContext", /, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> bool:
         try:
-            method(self, *arguments, **keywords)
+            with self._lock:
+                method(self, *arguments, **keywords)
         except Error as error:
             self.engine._logger.log(Severity.ERROR, str(error))
             return False
@@ -143,6 +147,7 @@ class IExecutionContext(Scoped):
     def __init__(self, engine: ICudaEngine) -> None:
         self.engine = engine
         self.active_optimization_profile = 0
+        self._lock = threading.RLock()
         self._native = Context(engine._engine)._native
         self._addresses: dict[str, int] = {}
         self._allocators: dict[str, IOutputAllocator] = {}
@@ -178,7 +183,8 @@ class IExecutionContext(Scoped):
         info = self.engine._info(name)
         if info.name in self.engine._inputs:
             return self._shapes.get(info.name) or self.engine.get_tensor_shape(name)
-        return Dims(info.shape if self.infer_shapes() else self._native.get_shape(info.name, len(info.shape)))
+        with self._lock:
+            return Dims(info.shape if self.infer_shapes() else self._native.get_shape(info.name, len(info.shape)))
 
     get_binding_shape = get_tensor_shape
 
@@ -209,6 +215,8 @@ class IExecutionContext(Scoped):
 
     @_reports_failure
     def execute_async_v2(self, bindings: Sequence[int], stream_handle: int, input_consumed: Any = None) -> None:
+        if input_consumed is not None:
+            raise Error("Kiln records no input_consumed event; record one on the stream after this call")
         self._take_bindings(bindings)
         self._execute(int(stream_handle), wait=False)
 
@@ -218,6 +226,10 @@ class IExecutionContext(Scoped):
         self._execute(0, wait=True)
 
     def _take_bindings(self, bindings: Sequence[int]) -> None:
+        if self.engine._unseen_int64:
+            names, self.engine._unseen_int64 = ", ".join(self.engine._unseen_int64), []
+            message = f"the buffers of {names} must hold int64, as in TensorRT 10; earlier versions took int32"
+            self.engine._logger.log(Severity.WARNING, message)
         count = self.engine.num_io_tensors
         if len(bindings) < count:
             raise Error(f"the engine has {count} bindings, but {len(bindings)} were given")
@@ -247,8 +259,11 @@ class IExecutionContext(Scoped):
                 found_by_running.append(info)
             else:
                 self._native.bind(info.name, *self._buffer(info, shape, stream), True)
-        self._native.enqueue(stream)
-        if wait or found_by_running:
+        if wait:
+            self._native.run()
+        else:
+            self._native.enqueue(stream)
+        if found_by_running and not wait:
             self._native.synchronize()
         for info in found_by_running:
             self._native.read(info.name, *self._buffer(info, self.get_tensor_shape(info.name), stream), True)

@@ -72,6 +72,23 @@ def volume(shape: Iterable[int]) -> int:
     return math.prod(shape)
 
 
+class TensorFormat(enum.IntEnum):
+    LINEAR = 0
+    CHW2 = 1
+    HWC8 = 2
+    CHW4 = 3
+    CHW16 = 4
+    CHW32 = 5
+    HWC = 8
+
+
+class CalibrationAlgoType(enum.IntEnum):
+    LEGACY_CALIBRATION = 0
+    ENTROPY_CALIBRATION = 1
+    ENTROPY_CALIBRATION_2 = 2
+    MINMAX_CALIBRATION = 3
+
+
 class TensorIOMode(enum.IntEnum):
     NONE = 0
     INPUT = 1
