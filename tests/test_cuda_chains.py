@@ -117,7 +117,8 @@ def test_a_gate_with_a_residual(check, channels, hidden, precision):
 def test_halo_tiles_absorb_the_copy_of_their_input(check, shape, outputs, window, attributes):
     net = Net()
     net.add("Relu", net.conv("x", shape[1], outputs, window, **attributes))
-    assert len(check("halo", net, shape, [shape]).describe()["layers"]) == 1
+    layers = check("halo", net, shape, [shape]).describe()["layers"]
+    assert [layer["kind"] for layer in layers if layer["kind"] != "repair"] == ["chain"]
 
 
 def test_halo_tiles_take_any_image_size(check):

@@ -62,7 +62,7 @@ def test_matmul(monkeypatch, epilogue, precision):
     x, w = noise(3, 50, 256), noise(256, 96) / 16
     model, feeds = with_epilogue([node("MatMul", "x w", "p")], epilogue, x, w, (3, 50, 96), precision)
     engine = check_tactic(monkeypatch, "cublaslt", model, feeds, precision)
-    assert (b"finish" in engine.serialize()) == (epilogue == "generated")
+    assert (b"finish" in engine.serialize()) == (epilogue == "generated" or "relu" in epilogue)
 
 
 @pytest.mark.parametrize("left_order", [[0, 1, 2], [0, 2, 1]])
@@ -97,6 +97,23 @@ def test_convolution(monkeypatch, epilogue, precision):
     convolution = [node("Conv", "x w", "c", pads=[1] * 4), TO_CHANNELS_LAST]
     model, feeds = with_epilogue(convolution, epilogue, x, w, (2, 14, 14, 64), precision)
     check_tactic(monkeypatch, "cudnn_conv", model, feeds, precision)
+
+
+@pytest.mark.parametrize(
+    ("tactic", "operator", "x", "w"),
+    [
+        ("cublaslt", "MatMul", (3, 20, 64), (64, 32)),
+        ("cublaslt", "MatMul", (3, 20, 64), (3, 64, 32)),
+        ("cublaslt", "Conv", (2, 64, 5, 7), (32, 64, 1, 1)),
+        pytest.param("cudnn_conv", "Conv", (2, 32, 9, 7), (32, 32, 3, 3), marks=pytest.mark.gpu),
+    ],
+)
+def test_sums_beyond_float16_that_the_epilogue_brings_back(monkeypatch, tactic, operator, x, w):
+    feeds = {"x": np.round(noise(*x) * 100), "d": np.float32([1000])}
+    nodes = [node(operator, "x w", "p"), node("Div", "p d")]
+    model = make_model(nodes, feeds, constants={"w": np.round(noise(*w) * 100)})
+    assert np.abs(reference(model, feeds)["y"]).max() > 100
+    check_tactic(monkeypatch, tactic, model, feeds, "fp16")
 
 
 def test_pointwise_convolution(monkeypatch):

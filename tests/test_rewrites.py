@@ -82,7 +82,7 @@ SHIFTS = {
     "rounding in one channel": [("Add", one_channel(MAGIC)), ("Add", one_channel(-MAGIC))],
     "rounding to sixteenths": [("Add", np.full(16, MAGIC / 16)), ("Sub", MAGIC / 16)],
     "rounding after a bias": [("Add", np.full(16, 0.375)), ("Add", MAGIC), ("Sub", MAGIC)],
-    "rounding and a scale": [("Add", MAGIC), ("Mul", 3), ("Sub", 3 * MAGIC)],
+    "rounding and a scale": [("Add", MAGIC), ("Mul", 2), ("Sub", 2 * MAGIC)],  # exact with or without FMA
     "absorption": [("Add", 1e30), ("Sub", 1e30)],
     "epsilon": [("Mul", 0), ("Add", 1), ("Sub", 1), ("Add", 1e-9)],
     "epsilon after a difference": [("Sub", 0.5), ("Add", 1e-9)],

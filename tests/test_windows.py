@@ -91,13 +91,13 @@ def test_a_chain_with_gaps(cuda, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16"])
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
 @pytest.mark.parametrize(("tactic", "window"), [("cudnn_conv", 3), ("cudnn_conv", 1), ("cublaslt", 1)])
 def test_a_librarys_relu_and_transforms(cuda, monkeypatch, tactic, window, precision):
     monkeypatch.setenv("KILN_TACTIC", tactic)
     shape, constants = (4, 64, 28, 28), {"w": noise(64, 64, window, window) / 8 / window, "b": noise(64)}
     nodes = [node("Conv", "x w b", "c", pads=[window // 2] * 4), node("Relu", "c", "r"), node("Conv", "r w")]
     model = make_model(nodes, {"x": shape}, constants=constants)
-    engine = kilnrt.build(model, cuda, precision)
+    engine = kilnrt.build(model, cuda, precision, disable="chains")
     assert tactic in str(engine.describe()["layers"])
     check_places(engine, model, shape, [np.nan], 0.1)

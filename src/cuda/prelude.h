@@ -2,7 +2,7 @@
 // No text from a model ever goes into it.
 #pragma once
 
-#include "fuse/formula.h"
+#include "fuse/product.h"
 
 typedef struct {
     const Group *group;
@@ -41,3 +41,5 @@ const char *cuda_map_function(const Prelude *prelude, MapOp map, DType operands)
 const char *cuda_literal(Arena *arena, DType dtype, Scalar value);
 // The CUDA name of a type in memory.
 const char *cuda_type_name(DType dtype);
+// Defines COLUMNS, DEPTH and read_term(args, batch, row, column, depth, x, weight), for a plain loop over one sum.
+void prelude_product_terms(Prelude *prelude, const Product *product);

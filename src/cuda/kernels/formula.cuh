@@ -144,8 +144,13 @@ template <typename To, typename From> DEVICE To bit_cast(From from) {
 DEVICE float fast_exp(float x) { return approximate_exp2(x * 1.4426950409f); }
 DEVICE float fast_tanh(float x) { return approximate_tanh(x); }
 DEVICE float fast_sigmoid(float x) { return approximate_reciprocal(1 + fast_exp(-x)); }
-DEVICE float fast_div(float a, float b) { return a * approximate_reciprocal(b); }
 DEVICE float fast_rsqrt(float x) { return rsqrtf(x); }
+
+// The reciprocal flushes what is subnormal, so a divisor near either end of the range is scaled first.
+DEVICE float fast_div(float a, float b) {
+    const float scale = fabsf(b) > 0x1p126f ? 0.25f : fabsf(b) < 0x1p-126f ? 0x1p24f : 1;
+    return a * scale * approximate_reciprocal(b * scale);
+}
 
 // These gate x, so their error is small beside x itself.
 DEVICE float fast_swish(float x) {

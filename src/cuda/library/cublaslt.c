@@ -147,8 +147,6 @@ static bool matrix_of(Operand operand, const Shape *shape, int first_line, Matri
 }
 
 static bool problem_of(const Group *group, const Epilogue *epilogue, Problem *problem) {
-    if (epilogue->activation == ACTIVATION_RELU) // cuBLASLt's may turn NaN into 0
-        return false;
     const Node *node = group->anchor;
     if (group->kind == GROUP_CONV && (node->attrs.product.groups > 1 || !product_is_pointwise(node)))
         return false;
@@ -190,7 +188,7 @@ static int64_t size_for(Dim size, const int64_t *symbol_values) {
 
 static uint32_t epilogue_code(const Epilogue *epilogue) {
     const bool has_bias = operand_exists(&epilogue->bias);
-    if (epilogue->activation == ACTIVATION_GELU_TANH)
+    if (epilogue->has_gelu_tanh)
         return has_bias ? CUBLASLT_EPILOGUE_GELU_BIAS : CUBLASLT_EPILOGUE_GELU;
     return has_bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
 }

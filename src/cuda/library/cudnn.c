@@ -207,7 +207,7 @@ static bool is_acceptable(CudnnGraph *graph, Descriptor config, EngineWishes wis
         unwanted |= 1U << CUDNN_NUMERICAL_NOTE_TENSOR_CORE;
     const uint64_t unwanted_behaviour = wishes.allows_compiling ? 0 : 1U << CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION;
     const uint64_t notes = notes_of(engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE);
-    return !(notes & unwanted) && (!wishes.has_relu || notes >> CUDNN_NUMERICAL_NOTE_STRICT_NAN_PROP & 1) &&
+    return !(notes & unwanted) &&
            !(notes_of(engine, CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, CUDNN_TYPE_BEHAVIOR_NOTE) & unwanted_behaviour);
 }
 

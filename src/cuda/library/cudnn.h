@@ -50,7 +50,6 @@ typedef struct {
     int64_t workspace_limit;
     bool allows_tensor_cores; // which round float32 to TF32
     bool allows_compiling;    // about a second for each engine
-    bool has_relu;            // which some engines let turn NaN into 0
 } EngineWishes;
 
 // The plan of the wished choice among the acceptable engines. It is empty if there are none, and fails if too few.

@@ -94,7 +94,7 @@ static Descriptor softmax(CudnnGraph *graph, const Group *group, Descriptor scor
 static VendorPlan plan(Device *device, Arena *arena, const Group *group, const Epilogue *epilogue, int choice,
                        int64_t workspace_limit) {
     const Node *node = group->anchor;
-    if (operand_exists(&epilogue->bias) || operand_exists(&epilogue->residual) || epilogue->activation ||
+    if (operand_exists(&epilogue->bias) || operand_exists(&epilogue->residual) || epilogue->has_gelu_tanh ||
         epilogue->result.dtype != node->in[SLOT_Q]->dtype || !is_in_vectors(group, &epilogue->result, &node->shape))
         return (VendorPlan){0};
     const int64_t keys = node->in[SLOT_K]->shape.dims[2].constant;

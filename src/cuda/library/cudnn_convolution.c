@@ -132,9 +132,8 @@ static VendorPlan plan(Device *device, Arena *arena, const Group *group, const E
                        int64_t workspace_limit) {
     const Node *node = group->anchor;
     const bool has_residual = operand_exists(&epilogue->residual), has_bias = operand_exists(&epilogue->bias);
-    const bool has_relu = epilogue->activation == ACTIVATION_RELU;
-    int n_steps = has_residual + has_bias + has_relu;
-    if (epilogue->activation == ACTIVATION_GELU_TANH || (node->attrs.product.transposed && n_steps))
+    int n_steps = has_residual + has_bias;
+    if (epilogue->has_gelu_tanh || (node->attrs.product.transposed && n_steps))
         return (VendorPlan){0};
 
     // Only this order has engines that need no compiling.
@@ -150,18 +149,17 @@ static VendorPlan plan(Device *device, Arena *arena, const Group *group, const E
         for (int axis = 0; axis < channels.rank - 1; axis++)
             channels.dims[axis] = dim_of(1);
         Descriptor bias = image(graph, group, SLOT_BIAS, &epilogue->bias, &channels);
-        value = cudnn_pointwise(graph, CUDNN_POINTWISE_ADD, value, bias,
-                                destination(graph, group, epilogue, --n_steps == 0));
+        cudnn_pointwise(graph, CUDNN_POINTWISE_ADD, value, bias, destination(graph, group, epilogue, true));
     }
-    if (has_relu)
-        cudnn_pointwise(graph, CUDNN_POINTWISE_RELU_FWD, value, NULL, destination(graph, group, epilogue, true));
     const bool allows_tensor_cores = node->in[0]->dtype != KILN_FLOAT32 || node->attrs.product.tf32;
-    return cudnn_plan(graph, (EngineWishes){choice, workspace_limit, allows_tensor_cores, .has_relu = has_relu});
+    return cudnn_plan(graph, (EngineWishes){choice, workspace_limit, allows_tensor_cores});
 }
 
+// After an overflow, the generated epilogue reads the weights as the model has them.
 static bool can_pack_weights(const Group *group) {
     const Operand operand = operand_of_anchor(group, 1);
-    return group->ports[operand.view.port].is_constant && dim_is(operand.view.offset, 0);
+    return !group->anchor->overflow_check && group->ports[operand.view.port].is_constant &&
+           dim_is(operand.view.offset, 0);
 }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {

@@ -35,12 +35,8 @@ bool operand_merges(const Operand *operand, const Shape *shape, int from, int to
     return true;
 }
 
-// A library would not report an overflow, so it leaves narrowing to the generated epilogue. Attention only averages
-// values that are in range.
 DType raw_dtype(const Group *group) {
-    if (group->kind == GROUP_ATTENTION)
-        return group->anchor->in[0]->dtype;
-    return group->anchor->overflow_check ? KILN_FLOAT32 : group->anchor->dtype;
+    return (group->kind == GROUP_ATTENTION ? group->anchor->in[0] : group->anchor)->dtype;
 }
 
 Epilogue epilogue_raw(const Group *group) {
@@ -91,19 +87,11 @@ static const Step *step_of(const Match *match, Value value) {
 }
 
 static bool is_map(const Step *step, MapOp map) { return step->kind == STEP_MAP && step->map == map; }
-static bool is_zero(const Step *step) { return step->kind == STEP_LITERAL && step->literal.f == 0; }
 
+// ReLU is left to the generated epilogue: both libraries' own turns NaN into 0.
 static const Step *match_activation(const Match *match, const Step *step) {
-    if (is_map(step, MAP_GELU_TANH)) {
-        match->epilogue->activation = ACTIVATION_GELU_TANH;
-        return step_of(match, step->args[0]);
-    }
-    for (int side = 0; side < 2 && is_map(step, MAP_MAX); side++)
-        if (is_zero(step_of(match, step->args[side]))) {
-            match->epilogue->activation = ACTIVATION_RELU;
-            return step_of(match, step->args[1 - side]);
-        }
-    return step;
+    match->epilogue->has_gelu_tanh = is_map(step, MAP_GELU_TANH);
+    return match->epilogue->has_gelu_tanh ? step_of(match, step->args[0]) : step;
 }
 
 static bool match_addend(const Match *match, const Step *load) {
@@ -159,6 +147,7 @@ static bool match_formula(Match *match) {
     if (store->kind != STEP_STORE || !match_access(match, store, &match->epilogue->result))
         return false;
     const Step *value = step_of(match, store->args[0]);
+    // A library would not report an overflow. Attention only averages values that are in range.
     if (store->node && !(group->kind == GROUP_ATTENTION && value->kind == STEP_GIVEN))
         return false;
     if (!dtype_is_float(group->anchor->dtype))

@@ -19,13 +19,11 @@ int operand_alignment(const Group *group, const Operand *operand);
 // Whether axes from .. to-1 are as good as one axis, and its stride, which is 0 if they all have size 1.
 bool operand_merges(const Operand *operand, const Shape *shape, int from, int to, Dim *stride);
 
-typedef enum { ACTIVATION_NONE, ACTIVATION_RELU, ACTIVATION_GELU_TANH } Activation;
-
-// result = activation(anchor + bias + residual). Strides are by the axes of the domain.
+// result = anchor + bias + residual, perhaps followed by GELU. Strides are by the axes of the domain.
 typedef struct {
     Operand result, residual;
     Operand bias; // varies along the last axis alone; a constant one is converted to the result's type
-    Activation activation;
+    bool has_gelu_tanh;
 } Epilogue;
 
 // Whether all that follows the anchor has that form. The sizes in the result live in the arena.

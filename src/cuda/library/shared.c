@@ -125,6 +125,14 @@ static Bytes compile_finish(Device *device, Arena *arena, const Group *group) {
     prelude_dim(&prelude, "PIECES", finish_pieces(group));
     prelude_dim(&prelude, "PIECES_PER_ROW", pieces_per_row);
     prelude_type(&prelude, "Raw", raw_dtype(group));
+    const bool may_overflow = group->kind != GROUP_ATTENTION && group->anchor->overflow_check;
+    text_format(&prelude.text, "#define RAW_MAY_OVERFLOW %d\n", may_overflow);
+    if (may_overflow) {
+        const Product product = product_of(group->anchor);
+        prelude_int(&prelude, "IS_CONV", group->kind == GROUP_CONV);
+        prelude_dim(&prelude, "ROWS", product.rows);
+        prelude_product_terms(&prelude, &product);
+    }
     prelude_formula(&prelude, "finish_piece",
                     arena_format(arena, "Index row, Index piece, const %s *values", cuda_type_name(compute)), formula);
     return gpu_compile(device, arena, "finish.cu", prelude.text.data);

@@ -29,37 +29,17 @@ static void define_input(Prelude *prelude, const Node *x) {
     prelude_dim(prelude, "INPUT_LINES", x->shape.dims[1]);
 }
 
-typedef struct {
-    Formula *formula;
-    Dim group, row, column;
-} Element;
-
-static Element element_of(const Prelude *prelude, const Product *product) {
-    Element element = {formula_create(prelude->arena, prelude->group)};
-    element.group = formula_variable(element.formula, "group", product->batch);
-    element.row = formula_variable(element.formula, "row", product->rows);
-    element.column = formula_variable(element.formula, "column", product->columns);
-    return element;
-}
-
-static void define_term(Prelude *prelude, const Product *product) {
-    const Element at = element_of(prelude, product);
-    const Dim depth = formula_variable(at.formula, "depth", product->depth);
-    formula_yield(at.formula, "x", product_left(at.formula, product, at.group, at.row, depth));
-    formula_yield(at.formula, "weight", product_right(at.formula, product, at.group, at.column, depth));
-    prelude_formula(prelude, "read_term", "Index group, Index row, Index column, Index depth, float &x, float &weight",
-                    at.formula);
-}
-
 static void define_finish(Prelude *prelude, const Product *product) {
     const Group *group = prelude->group, *part = group->n_parts ? group->parts[group->n_parts - 1] : group;
-    const Element at = element_of(prelude, product);
+    Formula *formula = formula_create(prelude->arena, group);
+    const Dim batch = formula_variable(formula, "batch", product->batch);
+    const Dim row = formula_variable(formula, "row", product->rows);
     Dim in_domain[MAX_RANK];
-    product_coordinates(product, at.group, at.row, at.column, in_domain);
-    formula_provide(at.formula, product->node, formula_given(at.formula, KILN_FLOAT32, "sum"));
+    product_coordinates(product, batch, row, formula_variable(formula, "column", product->columns), in_domain);
+    formula_provide(formula, product->node, formula_given(formula, KILN_FLOAT32, "sum"));
     for (int output = part->n_inputs; output < part->n_ports; output++)
-        formula_store_part_output(at.formula, part, output, in_domain);
-    prelude_formula(prelude, "finish", "Index group, Index row, Index column, float sum", at.formula);
+        formula_store_part_output(formula, part, output, in_domain);
+    prelude_formula(prelude, "finish", "Index batch, Index row, Index column, float sum", formula);
 }
 
 static Bytes build(Device *device, const Group *group, const Config *config, Arena *arena) {
@@ -75,10 +55,8 @@ static Bytes build(Device *device, const Group *group, const Config *config, Are
     prelude_dim(&prelude, "LINES", conv->shape.dims[1]);
     prelude_dim(&prelude, "LINE_ROWS", shape_product(&conv->shape, 2, conv->shape.rank - 1));
     prelude_dim(&prelude, "GROUPS", product.batch);
-    prelude_dim(&prelude, "COLUMNS", product.columns);
-    prelude_dim(&prelude, "DEPTH", product.depth);
     define_input(&prelude, conv->in[0]);
-    define_term(&prelude, &product);
+    prelude_product_terms(&prelude, &product);
     define_finish(&prelude, &product);
     return gpu_compile(device, arena, "product/repair.cu", prelude.text.data);
 }
