@@ -160,7 +160,7 @@ INLINE void weights_of(const WinogradTiles *tiles, Rows taps, ptrdiff_t tap_step
 
 // Every window of a tile has one of the pixels at its centre: 2 x 2 of them for F(4, 3), and one for F(2, 3).
 typedef struct {
-    Floats total, centres[4];
+    Floats border, centres[4];
 } TileEnergy;
 
 // A vector of channels of the tile whose corner is at pixel `corner`.
@@ -178,26 +178,34 @@ INLINE void input_tile(char *to, ptrdiff_t point_step, const WinogradPatch *patc
             const bool has_pixel = has_line && corner + i >= patch->first_pixel && corner + i < patch->end_pixel;
             x[line * MAX_POINTS + i] = is_whole ? load(from) : has_pixel ? load_up_to(from, count) : splat(0);
             const Floats value = x[line * MAX_POINTS + i];
-            squares[i % 2] = multiply_add(value, value, squares[i % 2]);
             const int down = is_square ? line - outputs / 2 : 0, across = i - outputs / 2;
             if (down >= 0 && down < outputs / 2 && across >= 0 && across < outputs / 2)
                 energy->centres[2 * down + across] =
                     multiply_add(value * importance, value, energy->centres[2 * down + across]);
+            else
+                squares[i % 2] = multiply_add(value, value, squares[i % 2]);
         }
         transform_pixels(x + line * MAX_POINTS, 1, outputs);
     }
-    energy->total = multiply_add(squares[0] + squares[1], importance, energy->total);
+    energy->border = multiply_add(squares[0] + squares[1], importance, energy->border);
     store_points(to, point_step, x, transform_pixels, outputs, is_square);
 }
 
+// Halves each vector, and leaves their partial sums in alternate lanes.
+INLINE Floats merge_sums(Floats a, Floats b) { return interleave_low(a, b) + interleave_high(a, b); }
+
+// The sums share their shuffles, which is a few percent of a narrow layer's time.
 INLINE WinogradEnergy sum_energy(const TileEnergy *energy, int outputs, bool is_square) {
-    float least = combine_lanes(energy->centres[0], vector_add);
-    const int centres = outputs == 2 ? 1 : is_square ? 4 : 2;
-    UNROLL for (int i = 1; i < centres; i++) {
-        const float centre = combine_lanes(energy->centres[i], vector_add);
-        least = centre < least ? centre : least;
-    }
-    return (WinogradEnergy){combine_lanes(energy->total, vector_add), least};
+    const Floats *centres = energy->centres;
+    const int count = outputs == 2 ? 1 : is_square ? 4 : 2;
+    Floats total = energy->border;
+    UNROLL for (int i = 0; i < count; i++) { total += centres[i]; }
+    Floats sums =
+        merge_sums(merge_sums(centres[0], centres[2]), merge_sums(centres[1], count < 4 ? total : centres[3]));
+    UNROLL for (int width = LANES; width > 4; width /= 2) { sums = merge_sums(sums, sums); }
+    float least = sums[0];
+    UNROLL for (int i = 1; i < count; i++) { least = sums[i * LANES / 4] < least ? sums[i * LANES / 4] : least; }
+    return (WinogradEnergy){count < 4 ? sums[3 * LANES / 4] : combine_lanes(total, vector_add), least};
 }
 
 INLINE void input_of(const WinogradTiles *to, const WinogradPatch *from, const float *importance,
