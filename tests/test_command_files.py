@@ -148,7 +148,10 @@ WRITES = [
     "bench --trace",
     "inspect --html",
     "polygraphy --output",
-    *(f"trtexec --{flag}" for flag in "saveEngine exportOutput exportTimes exportProfile exportLayerInfo".split()),
+    *(
+        f"trtexec --{flag}"
+        for flag in ["saveEngine", "exportOutput", "exportTimes", "exportProfile", "exportLayerInfo"]
+    ),
 ]
 
 

@@ -1,5 +1,7 @@
 """A finite value that becomes infinite where Kiln narrows it to float16 fails the run, and nothing else does."""
 
+import itertools
+
 import numpy as np
 import pytest
 from helpers import assert_outputs_match, kiln, make_model, node, noise, reference
@@ -14,7 +16,7 @@ slow = pytest.mark.slow
 def line(op, shape, widths, window=(), **attributes):
     """Layers that each multiply the mean by 4, named layer0 and so on, with a ReLU after each."""
     nodes, constants = [], {}
-    for i, (inputs, outputs) in enumerate(zip(widths, widths[1:])):
+    for i, (inputs, outputs) in enumerate(itertools.pairwise(widths)):
         sizes = (inputs, outputs) if op == "MatMul" else (outputs, inputs, *window)
         constants[f"w{i}"] = (4 + noise(*sizes, seed=i) / 8) / np.float32(inputs * np.prod(window))
         nodes.append(node(op, f"x{i} w{i}", f"p{i}", name=f"layer{i}", **attributes))
