@@ -51,8 +51,8 @@ add_custom_command(
     OUTPUT inspect_page.c
     COMMAND ${CMAKE_COMMAND} -DINPUT=${PROJECT_SOURCE_DIR}/src/cli/inspect.html -DOUTPUT=inspect_page.c
             -P ${PROJECT_SOURCE_DIR}/cmake/embed_page.cmake
-    DEPENDS src/cli/inspect.html cmake/embed_page.cmake)
-file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
+    DEPENDS src/cli/commands/inspect.html cmake/embed_page.cmake)
+file(GLOB_RECURSE command_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(kiln_command ${command_sources} inspect_page.c)
 target_link_libraries(kiln_command PRIVATE kiln_base kiln ZLIB::ZLIB)
 # The library must keep to its own copy of base.

@@ -1,12 +1,12 @@
 # Writes OUTPUT, the C file behind src/base/embedded.h, from the sources under SOURCE_DIR.
 cmake_minimum_required(VERSION 3.18)
-file(GLOB_RECURSE kernels RELATIVE "${SOURCE_DIR}/cuda/kernels" "${SOURCE_DIR}/cuda/kernels/*.cu" "${SOURCE_DIR}/cuda/kernels/*.cuh")
+file(GLOB_RECURSE kernels RELATIVE "${SOURCE_DIR}/cuda" "${SOURCE_DIR}/cuda/*.cu" "${SOURCE_DIR}/cuda/*.cuh")
 file(GLOB shared_with_cpu RELATIVE "${SOURCE_DIR}" "${SOURCE_DIR}/ir/scalar*.h")
 
 set(code "#include \"base/embedded.h\"\n\nconst EmbeddedFile embedded_kernels[] = {\n")
 foreach(name IN LISTS kernels shared_with_cpu)
     if(name IN_LIST kernels)
-        file(READ "${SOURCE_DIR}/cuda/kernels/${name}" text)
+        file(READ "${SOURCE_DIR}/cuda/${name}" text)
     else()
         file(READ "${SOURCE_DIR}/${name}" text)
     endif()

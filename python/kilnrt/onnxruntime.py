@@ -140,8 +140,10 @@ def _precision(settings: Mapping[str, Any]) -> tuple[str, BuildOptions]:
 
 
 def _declarations(source: Source) -> Declarations:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return read_declarations(memoryview(source))
     if not isinstance(source, str | os.PathLike):
-        return read_declarations(memoryview(source.SerializeToString() if hasattr(source, "graph") else source))
+        return read_declarations(memoryview(source.SerializeToString()))
     with open(source, "rb") as file:
         return read_declarations(memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)))
 

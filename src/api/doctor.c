@@ -2,9 +2,9 @@
 #include "cuda/doctor/doctor.h"
 
 #include "api/api.h"
+#include "backend/disk_cache.h"
 #include "base/threads.h"
 #include "cpu/cpu.h"
-#include "plan/cache.h"
 
 #include <kiln/doctor.h>
 

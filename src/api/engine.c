@@ -1,9 +1,9 @@
 // The public calls on an engine.
 #include "api/api.h"
 
+#include "backend/resources.h"
 #include "base/file.h"
-#include "plan/engine_file.h"
-#include "plan/resources.h"
+#include "engine/engine_file.h"
 #include "runtime/engine.h"
 
 void kiln_engine_destroy(kiln_engine *engine) {

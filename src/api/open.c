@@ -1,12 +1,12 @@
 // Building an engine from a model, and loading a saved one.
 #include "api/api.h"
 
+#include "backend/disk_cache.h"
 #include "base/embedded.h"
 #include "base/threads.h"
 #include "cpu/cpu.h"
 #include "cuda/cuda.h"
-#include "plan/cache.h"
-#include "plan/engine_file.h"
+#include "engine/engine_file.h"
 #include "runtime/engine.h"
 
 #include <string.h>

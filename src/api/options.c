@@ -1,8 +1,8 @@
 // The public calls on options.
 #include "api/api.h"
 
+#include "backend/plugin_tactic.h"
 #include "base/suggest.h"
-#include "plan/plugin.h"
 
 #include <ctype.h>
 #include <stdlib.h>

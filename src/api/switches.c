@@ -1,10 +1,10 @@
 // Refuses a name that would switch nothing on or off. One that only another device has is fine.
 #include "api/api.h"
 
+#include "backend/plugin_tactic.h"
 #include "base/suggest.h"
 #include "cpu/cpu.h"
 #include "cuda/cuda.h"
-#include "plan/plugin.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 // Messages, progress and the ways a command ends.
 #pragma once
 
-#include "support.h"
+#include "cli/support.h"
 
 #include <kiln/kiln.h>
 

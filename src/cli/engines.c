@@ -1,10 +1,10 @@
-#include "engines.h"
+#include "cli/engines.h"
 
-#include "console.h"
-#include "files.h"
-#include "ledger.h"
-#include "process.h"
-#include "samples.h"
+#include "cli/console.h"
+#include "cli/files.h"
+#include "cli/ledger.h"
+#include "cli/process.h"
+#include "cli/samples.h"
 
 #include <dirent.h>
 #include <errno.h>

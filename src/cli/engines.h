@@ -1,8 +1,8 @@
 // From flags to an engine.
 #pragma once
 
-#include "flags.h"
-#include "json.h"
+#include "cli/flags.h"
+#include "cli/json.h"
 
 // What every command that takes a model accepts.
 extern const Flag engine_flags[];

@@ -1,4 +1,4 @@
-#include "files.h"
+#include "cli/files.h"
 
 #include "base/file.h"
 #include "base/snapshot.h"

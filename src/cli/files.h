@@ -1,7 +1,7 @@
 // Whole files in and out. A failure ends the command. Each path goes into the ledger first (see ledger.h).
 #pragma once
 
-#include "support.h"
+#include "cli/support.h"
 
 typedef VEC(Bytes) Pieces;
 

@@ -1,7 +1,7 @@
-#include "flags.h"
+#include "cli/flags.h"
 
-#include "console.h"
-#include "ledger.h"
+#include "cli/console.h"
+#include "cli/ledger.h"
 
 #include <stdio.h>
 #include <stdlib.h>

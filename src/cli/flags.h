@@ -1,7 +1,7 @@
 // Command-line flags, and the help that lists them.
 #pragma once
 
-#include "values.h"
+#include "cli/values.h"
 
 typedef struct {
     const char *names; // with spaces between the spellings; arguments are looked up by the last

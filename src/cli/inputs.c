@@ -1,11 +1,11 @@
-#include "inputs.h"
+#include "cli/inputs.h"
 
-#include "console.h"
-#include "engines.h"
-#include "npy.h"
-#include "sniff.h"
-#include "tensor_proto.h"
-#include "zip.h"
+#include "cli/console.h"
+#include "cli/engines.h"
+#include "cli/formats/npy.h"
+#include "cli/formats/sniff.h"
+#include "cli/formats/tensor_proto.h"
+#include "cli/formats/zip.h"
 
 #include <string.h>
 

@@ -1,8 +1,8 @@
 // The inputs of a run: from files, or made up.
 #pragma once
 
-#include "flags.h"
-#include "tensor.h"
+#include "cli/flags.h"
+#include "cli/host_tensor.h"
 
 extern const Flag input_flags[];
 

@@ -1,7 +1,7 @@
 // Reads the JSON that the library writes, and quotes text for the JSON that the commands write.
 #pragma once
 
-#include "support.h"
+#include "cli/support.h"
 
 typedef struct Json {
     const char *key;  // in its object

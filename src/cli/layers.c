@@ -1,8 +1,8 @@
-#include "layers.h"
+#include "cli/layers.h"
 
-#include "console.h"
-#include "engines.h"
-#include "files.h"
+#include "cli/console.h"
+#include "cli/engines.h"
+#include "cli/files.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -1,8 +1,8 @@
 // An engine's description, for people. `times` may be NULL where it has not been run.
 #pragma once
 
-#include "json.h"
-#include "session.h"
+#include "cli/json.h"
+#include "cli/session.h"
 
 // Such as "float32 batch x 3 x 224".
 const char *type_text(const Json *tensor);

@@ -1,8 +1,8 @@
-#include "ledger.h"
+#include "cli/ledger.h"
 
 #include "base/file.h"
-#include "console.h"
-#include "sniff.h"
+#include "cli/console.h"
+#include "cli/formats/sniff.h"
 
 #include <limits.h>
 #include <string.h>

@@ -2,7 +2,7 @@
 // two is entered later ends the command.
 #pragma once
 
-#include "support.h"
+#include "cli/support.h"
 
 // `role` is such as "the model". A NULL path is passed over, here and below.
 void ledger_add_input(const char *path, const char *role);

@@ -1,7 +1,7 @@
 // The command `kiln`: finds the subcommand and runs it.
-#include "commands.h"
-#include "console.h"
-#include "process.h"
+#include "cli/commands/commands.h"
+#include "cli/console.h"
+#include "cli/process.h"
 
 #include <stdio.h>
 #include <stdlib.h>

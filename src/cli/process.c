@@ -1,6 +1,6 @@
-#include "process.h"
+#include "cli/process.h"
 
-#include "console.h"
+#include "cli/console.h"
 
 #include <errno.h>
 #include <spawn.h>

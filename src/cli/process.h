@@ -1,7 +1,7 @@
 // Handing the command over: to a fresh process, or to the Python package.
 #pragma once
 
-#include "support.h"
+#include "cli/support.h"
 
 void remember_command_line(char **argv);
 Words command_line(void);

@@ -1,9 +1,9 @@
-#include "samples.h"
+#include "cli/samples.h"
 
-#include "console.h"
-#include "engines.h"
-#include "inputs.h"
-#include "npy.h"
+#include "cli/console.h"
+#include "cli/engines.h"
+#include "cli/formats/npy.h"
+#include "cli/inputs.h"
 
 #include <kiln/precision.h>
 #include <string.h>

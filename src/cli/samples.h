@@ -1,8 +1,8 @@
 // Sample inputs from .npz files, for calibration, error budgets and comparison.
 #pragma once
 
-#include "flags.h"
-#include "tensor.h"
+#include "cli/flags.h"
+#include "cli/host_tensor.h"
 
 // One sample, or several: stacked on a new first axis, or joined on a first axis whose size the model or --shape fixes.
 // Arrays that are not inputs stay in, as references.

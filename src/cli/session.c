@@ -1,7 +1,7 @@
-#include "session.h"
+#include "cli/session.h"
 
-#include "console.h"
-#include "engines.h"
+#include "cli/console.h"
+#include "cli/engines.h"
 
 enum { MOST_LAYER_RUNS = 11, LAYER_BUDGET_MS = 2000 };
 

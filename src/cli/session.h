@@ -1,8 +1,8 @@
 // A context with its inputs, and the ways of running and timing it.
 #pragma once
 
-#include "statistics.h"
-#include "tensor.h"
+#include "cli/host_tensor.h"
+#include "cli/statistics.h"
 
 typedef struct {
     const char *name;

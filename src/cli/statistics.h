@@ -1,7 +1,7 @@
 // Summaries of measured times.
 #pragma once
 
-#include "support.h"
+#include "cli/support.h"
 
 typedef VEC(double) Series;
 

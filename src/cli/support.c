@@ -1,4 +1,4 @@
-#include "support.h"
+#include "cli/support.h"
 
 #include "base/suggest.h"
 

@@ -1,6 +1,6 @@
-#include "values.h"
+#include "cli/values.h"
 
-#include "console.h"
+#include "cli/console.h"
 
 #include <errno.h>
 #include <limits.h>

@@ -1,7 +1,7 @@
 // The numbers, sizes, types and shapes that people type. A malformed one ends the command, as wrong usage.
 #pragma once
 
-#include "support.h"
+#include "cli/support.h"
 
 #include <kiln/kiln.h>
 

@@ -1,7 +1,7 @@
 // The CPU back end.
 #pragma once
 
-#include "plan/device.h"
+#include "backend/device.h"
 
 Device *cpu_open(Arena *arena, const DeviceOptions *options);
 // Sets just the tactics of `device`.

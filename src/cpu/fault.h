@@ -1,8 +1,8 @@
 // How the CPU's kernels report a bad index or an overflow.
 #pragma once
 
+#include "backend/tactic.h"
 #include "cpu/simd/routines.h"
-#include "plan/tactic.h"
 
 #include <math.h>
 

@@ -1,9 +1,9 @@
 // The CPU's tactics, and what they share. No result depends on the number of threads.
 #pragma once
 
+#include "backend/device.h"
 #include "base/threads.h"
 #include "cpu/simd/routines.h"
-#include "plan/device.h"
 
 typedef struct {
     Device device;

@@ -1,7 +1,7 @@
 // The GPU back end.
 #pragma once
 
-#include "plan/device.h"
+#include "backend/device.h"
 
 // Whether a driver is installed and reports a GPU, usable or not. It never fails.
 bool cuda_is_present(void);

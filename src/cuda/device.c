@@ -1,10 +1,10 @@
 // Opening a GPU, real or absent.
 #include "cuda/cuda.h"
 
-#include "cuda/profiler.h"
-#include "cuda/stream.h"
+#include "cuda/driver/profiler.h"
+#include "cuda/driver/stream.h"
+#include "cuda/driver/target.h"
 #include "cuda/tactics.h"
-#include "cuda/target.h"
 #include "passes/passes.h"
 
 #include <stdatomic.h>

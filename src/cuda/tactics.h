@@ -1,7 +1,7 @@
 // The GPU's tactics, by family. Each list ends with NULL. Families are tried in this order.
 #pragma once
 
-#include "plan/tactic.h"
+#include "backend/tactic.h"
 
 extern const Tactic *const cuda_map_tactics[];       // maps, reductions, depthwise convolution
 extern const Tactic *const cuda_product_tactics[];   // matmul and convolution

@@ -4,7 +4,7 @@
 // COPY, SELECT and the casts need none.
 #pragma once
 
-#ifdef DEVICE // compiled as a kernel, after kernels/common.cuh has begun
+#ifdef DEVICE // compiled as a kernel, after cuda/primitives/common.cuh has begun
 #define SCALAR DEVICE
 SCALAR u32 bits_of_float(float x) { return __float_as_uint(x); }
 SCALAR float float_of_bits(u32 bits) { return __uint_as_float(bits); }

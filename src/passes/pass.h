@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ir/build.h"
-#include "passes/context.h"
+#include "passes/pass_context.h"
 
 void pass_simplify(Graph *g, const PassContext *context);
 void pass_raise_gelu(Graph *g, const PassContext *context);

@@ -1,4 +1,4 @@
-#include "passes/quantize.h"
+#include "passes/precision/quantize.h"
 
 #include <string.h>
 

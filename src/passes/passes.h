@@ -17,7 +17,7 @@ typedef struct {
     Precision precision;
     Precision unquantized; // of what stays in floating point, where the precision is one of eight bits
     const char *disabled;  // names with commas between, or NULL; "passes" stands for all that only optimise
-    Bytes decisions;       // ranges and layers' precisions: see passes/decisions.h
+    Bytes decisions;       // ranges and layers' precisions: see passes/precision/decisions.h
     unsigned lacking;      // bit n: the device lacks Precision n, so the next wider one is used
     bool adds_products;    // the device can add one product to the sums of another
 } PassOptions;

@@ -2,8 +2,8 @@
 //
 // One engine measures every layer's sensitivity: it holds each layer in each precision, and an extra input chooses
 // among them. That orders the raises; real engines then find how many of them are needed.
-#include "passes/quantize.h"
-#include "precision/study.h"
+#include "passes/precision/quantize.h"
+#include "precision/calibration_session.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 // Streams the samples through a float32 engine, and chooses a range for each tensor that a product reads.
-#include "passes/quantize.h"
+#include "passes/precision/quantize.h"
+#include "precision/calibration_session.h"
 #include "precision/histogram.h"
-#include "precision/study.h"
 
 #include <inttypes.h>
 

@@ -2,7 +2,7 @@
 // in hexadecimal. The range is 127 scales to either side of zero.
 #include "precision/precision.h"
 
-#include "passes/decisions.h"
+#include "passes/precision/decisions.h"
 
 #include <ctype.h>
 #include <inttypes.h>

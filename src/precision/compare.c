@@ -1,6 +1,6 @@
 // The error of each output and each layer against float32, or against values that the samples hold.
 #include "base/json.h"
-#include "precision/study.h"
+#include "precision/calibration_session.h"
 
 typedef struct {
     const char *tensor;

@@ -1,6 +1,6 @@
 #include "base/suggest.h"
-#include "passes/quantize.h"
-#include "precision/study.h"
+#include "passes/precision/quantize.h"
+#include "precision/calibration_session.h"
 #include "runtime/engine.h"
 
 #include <math.h>

@@ -1,7 +1,7 @@
 // The distribution of a tensor's values over a stream of samples, in fixed memory, and the range to quantise it to.
 #pragma once
 
-#include "passes/decisions.h"
+#include "passes/precision/decisions.h"
 #include "precision/precision.h"
 
 enum { HISTOGRAM_BINS = 4096 };

@@ -1,6 +1,6 @@
 // Inputs that a model is likely to take, for when the caller has given none.
 #include "base/hash.h"
-#include "precision/study.h"
+#include "precision/calibration_session.h"
 
 #include <math.h>
 #include <string.h>

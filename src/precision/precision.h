@@ -3,7 +3,7 @@
 // All of them run the model in engines of their own, the probes, and leave their result in the recipe.
 #pragma once
 
-#include "plan/plan.h"
+#include "compile/pipeline.h"
 
 #include <kiln/precision.h>
 

@@ -1,6 +1,6 @@
 #include "precision/precision.h"
 
-#include "passes/decisions.h"
+#include "passes/precision/decisions.h"
 
 #include <math.h>
 #include <string.h>

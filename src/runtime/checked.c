@@ -2,7 +2,7 @@
 // as it has run.
 #include "runtime/context.h"
 
-#include "plan/report.h"
+#include "backend/labels.h"
 
 #include <math.h>
 

@@ -1,7 +1,7 @@
 #include "runtime/engine.h"
 
 #include "base/suggest.h"
-#include "plan/describe.h"
+#include "compile/describe.h"
 
 static kiln_tensor_info tensor_info(const kiln_engine *engine, int tensor) {
     const Plan *plan = engine->plan;

@@ -1,7 +1,7 @@
 // An engine: a plan with its public interface, kept alive by its contexts.
 #pragma once
 
-#include "plan/plan.h"
+#include "compile/pipeline.h"
 
 #include <stdatomic.h>
 

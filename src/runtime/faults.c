@@ -1,8 +1,8 @@
 // What kernels report while they run, and cancellation: both reach the host through the context's flags.
 #include "runtime/context.h"
 
-#include "passes/context.h"
-#include "plan/report.h"
+#include "backend/labels.h"
+#include "passes/pass_context.h"
 
 // The product, attention or recurrence of the same group whose result leads to the node; or NULL.
 static const Node *layer_before(const Group *group, const Node *node) {

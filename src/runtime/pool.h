@@ -1,7 +1,7 @@
 // A context's device memory: blocks that are reused in the order of its stream, so that few runs allocate.
 #pragma once
 
-#include "plan/resources.h"
+#include "backend/resources.h"
 
 typedef struct {
     char *data;

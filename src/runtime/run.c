@@ -1,7 +1,7 @@
 // Preparing, queueing and finishing a run.
 #include "runtime/context.h"
 
-#include "plan/report.h"
+#include "backend/labels.h"
 
 #include <string.h>
 

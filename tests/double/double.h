@@ -16,10 +16,10 @@
 #include "emulator.h"
 
 #pragma GCC visibility push(default)
-#include "cuda/vendor/cublaslt.h"
-#include "cuda/vendor/driver.h"
-#include "cuda/vendor/nvml.h"
-#include "cuda/vendor/nvrtc.h"
+#include "cuda/vendor/cublaslt_api.h"
+#include "cuda/vendor/cuda_api.h"
+#include "cuda/vendor/nvml_api.h"
+#include "cuda/vendor/nvrtc_api.h"
 
 #define AS_PROTOTYPE(result, name, suffix, parameters) result name##suffix parameters;
 DRIVER_CALLS(AS_PROTOTYPE)

@@ -2,9 +2,9 @@
 //
 // The command ends on an error. Here it unwinds instead.
 #include "cli/console.h"
-#include "cli/npy.h"
-#include "cli/tensor_proto.h"
-#include "cli/zip.h"
+#include "cli/formats/npy.h"
+#include "cli/formats/tensor_proto.h"
+#include "cli/formats/zip.h"
 #include "harness.h"
 
 #include <string.h>

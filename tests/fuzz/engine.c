@@ -3,8 +3,8 @@
 #include "runtime/engine.h"
 #include "base/hash.h"
 #include "cpu/cpu.h"
+#include "engine/engine_file.h"
 #include "harness.h"
-#include "plan/engine_file.h"
 
 #include <string.h>
 

@@ -3,7 +3,7 @@
 
 #include "check.h"
 #include "cuda/cuda.h"
-#include "cuda/gpu.h"
+#include "cuda/driver/gpu.h"
 
 #include <dlfcn.h>
 #include <limits.h>

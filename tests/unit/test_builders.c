@@ -2,7 +2,7 @@
 #include "check.h"
 
 #include "cpu/cpu.h"
-#include "passes/decisions.h"
+#include "passes/precision/decisions.h"
 #include "passes/shuffle.h"
 
 static Graph *new_graph(void) { return model_create(arena_scratch(), NULL, cpu_evaluate, 1)->main; }

@@ -1,7 +1,7 @@
 // The test double must compute what a GPU does, and catch what a GPU would fault on.
 #include "gpu_check.h"
 
-#include "cuda/vendor/nvrtc.h"
+#include "cuda/vendor/nvrtc_api.h"
 
 #include <sys/wait.h>
 

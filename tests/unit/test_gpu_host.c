@@ -2,7 +2,7 @@
 #include "gpu_check.h"
 
 #include "cuda/doctor/memtest.h"
-#include "cuda/upcoming.h"
+#include "cuda/driver/weight_prefetch.h"
 
 #include <math.h>
 
@@ -31,7 +31,7 @@ static void fail_next(const char *name, CUresult result) {
 
 // ---- A run of several kernels, each of which adds 1. The first and the last touch the user's buffers. ----
 
-static const char add_one[] = "#include \"common.cuh\"\n"
+static const char add_one[] = "#include \"primitives/common.cuh\"\n"
                               "struct Args { char *workspace; unsigned *fault; u64 fault_base; int *ports[2]; };\n"
                               "typedef int Raw; typedef int Index;\n"
                               "enum { THREADS = 128, WIDTH = 1, PIECES = 300, PIECES_PER_ROW = 1 };\n"
@@ -73,7 +73,7 @@ static Rig *create_rig(Arena *arena) {
     rig->kernel = (Kernel){&rig->tactic, &rig->group, rig->device, .arena = arena, .packings = &rig->packing};
     static Bytes code;
     if (!code.data)
-        code = gpu_compile(rig->device, code_arena, "finish.cu", add_one);
+        code = gpu_compile(rig->device, code_arena, "library/finish.cu", add_one);
     rig->kernel.state = gpu_function(gpu_load(&rig->kernel, code), "finish", 0);
     for (int i = 0; i < BUFFERS; i++) {
         rig->inputs[i] = allocate_on_gpu(rig->device, arena, BYTES);

@@ -1,7 +1,7 @@
 // The memory planner.
 #include "base/hash.h"
 #include "check.h"
-#include "plan/layout.h"
+#include "program/memory_plan.h"
 
 static uint64_t state;
 

@@ -1,7 +1,7 @@
 // The tuner and checked mode, against a tactic that misbehaves in each way that it can.
+#include "backend/disk_cache.h"
 #include "cpu/cpu.h"
 #include "models.h"
-#include "plan/cache.h"
 #include "runtime/engine.h"
 
 #include <glob.h>

@@ -90,8 +90,8 @@ class Predictor:
             return least, max(least, most, 1)
         if all(least > 1 for least, _ in ranges):
             raise Error(
-                f"each row must run alone, since {self._obstacle or 'an input is empty'}, but the engine takes no fewer "
-                f"than {min(ranges)[0]}; build it with a profile from 1 row, or give whole_batches=True"
+                f"each row must run alone, since {self._obstacle or 'an input is empty'}, but the engine takes no "
+                f"fewer than {min(ranges)[0]}; build it with a profile from 1 row, or give whole_batches=True"
             )
         return 1, 1
 

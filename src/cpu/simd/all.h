@@ -1,9 +1,9 @@
 // Every vector routine, and the table of them. Each instruction set's file includes this after its primitives.
 #pragma once
 
-#include "cpu/simd/blocks.h"
+#include "cpu/simd/block_routines.h"
 #include "cpu/simd/convolve.h"
-#include "cpu/simd/panel.h"
+#include "cpu/simd/microkernel.h"
 
 // Sums of 32 bits wrap, and nothing narrower is ever summed.
 INLINE Floats add_pairs(Floats left, Floats right, Floats sum) {

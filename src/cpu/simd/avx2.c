@@ -1,5 +1,5 @@
 // The routines for AVX2 with FMA. Every such processor also has F16C.
-#include "cpu/simd/target.h"
+#include "cpu/simd/isa.h"
 
 #if defined(__x86_64__)
 BEGIN_TARGET("avx2,fma,f16c")

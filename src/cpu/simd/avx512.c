@@ -1,5 +1,5 @@
 // The routines for AVX-512.
-#include "cpu/simd/target.h"
+#include "cpu/simd/isa.h"
 
 #if defined(__x86_64__)
 BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,fma")

@@ -1,11 +1,11 @@
 // Byte products for AVX-512 with VNNI.
-#include "cpu/simd/target.h"
+#include "cpu/simd/isa.h"
 
 #if defined(__x86_64__)
 BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma")
 
 #include "cpu/simd/avx512.h"
-#include "cpu/simd/panel.h"
+#include "cpu/simd/microkernel.h"
 
 // Not the intrinsic, around which GCC copies every sum from register to register.
 INLINE Floats add_quads(Floats left, Floats right, Floats sum) {

@@ -1,7 +1,7 @@
 // Depthwise convolution, and Winograd's transforms. Channels lie along the vectors.
 #pragma once
 
-#include "cpu/simd/panel.h"
+#include "cpu/simd/microkernel.h"
 
 // A tile's rows are neighbouring pixels, which share their weights, or else one pixel's neighbouring panels.
 INLINE void depthwise_tile(const DepthwiseRun *run, int64_t first, int64_t column, TileSize size, bool is_one_pixel) {

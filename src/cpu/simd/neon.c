@@ -1,5 +1,5 @@
 // The routines for 64-bit Arm.
-#include "cpu/simd/target.h"
+#include "cpu/simd/isa.h"
 
 #if defined(__aarch64__)
 #define ROUTINES routines_neon

@@ -1,9 +1,9 @@
 // Byte products for Arm's dot-product extension.
-#include "cpu/simd/target.h"
+#include "cpu/simd/isa.h"
 
 #if defined(__aarch64__)
+#include "cpu/simd/microkernel.h"
 #include "cpu/simd/neon.h"
-#include "cpu/simd/panel.h"
 
 // Compilers differ in how the intrinsic is enabled, but their assemblers agree.
 INLINE Floats add_quads(Floats left, Floats right, Floats sum) {

@@ -9,7 +9,7 @@
 //   dot_pairs(a, b), of the two int16 in each lane
 #pragma once
 
-#include "cpu/simd/target.h"
+#include "cpu/simd/isa.h"
 
 #define INLINE static inline __attribute__((always_inline))
 // Loops over registers have to be unrolled, or their arrays stay in memory.

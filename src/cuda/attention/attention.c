@@ -1,7 +1,7 @@
 #include "cuda/attention/attention.h"
 
+#include "cuda/driver/target.h"
 #include "cuda/tactics.h"
-#include "cuda/target.h"
 
 #include <math.h>
 
@@ -208,7 +208,7 @@ static void define_bias_pair(Prelude *prelude, const Attention *attention) {
 
 Prelude attention_core_prelude(Arena *arena, const Attention *attention, const CoreOperands *operands, int tile_keys) {
     Prelude prelude = attention_prelude(arena, attention, 4);
-    text_format(&prelude.text, "#include \"tiles.cuh\"\ntypedef %s Operand;\n",
+    text_format(&prelude.text, "#include \"primitives/tiles.cuh\"\ntypedef %s Operand;\n",
                 operands->dtype == KILN_FLOAT32 ? "Tf32" : cuda_type_name(operands->dtype));
     prelude_int(&prelude, "HAS_RAGGED_KEYS", dim_divisor(attention->keys) % tile_keys != 0);
     prelude_int(&prelude, "BIAS_IS_BY_KEY", attention->bias_is_by_key);

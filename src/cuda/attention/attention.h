@@ -1,10 +1,10 @@
 // The tactics behind cuda_attention_tactics, and what they share.
 #pragma once
 
-#include "cuda/launch.h"
-#include "cuda/prelude.h"
-#include "cuda/proposals.h"
-#include "cuda/tiling.h"
+#include "cuda/codegen/prelude.h"
+#include "cuda/driver/launch.h"
+#include "cuda/tuning/proposals.h"
+#include "cuda/tuning/tiling.h"
 
 extern const Tactic cuda_generic_attention_tactic, cuda_mma_attention_tactic, cuda_hopper_attention_tactic;
 
@@ -32,7 +32,7 @@ static inline float attention_whole_scale(const Node *node) {
 // The share of all scores that a causal mask leaves, at the typical sizes, where queries go in tiles.
 double attention_share_seen(const Attention *attention, int tile_queries);
 
-// ---- What a causal kernel has skipped: see kernels/attention/hidden_keys.cuh ----
+// ---- What a causal kernel has skipped: see cuda/attention/hidden_keys.cuh ----
 
 // The bytes that it takes at the start of the workspace.
 Dim hidden_keys_workspace(const Attention *attention);
@@ -53,5 +53,5 @@ typedef struct {
 bool attention_is_tiny(const Node *node);
 // Whether q, k and v are strided views of one type that the tensor cores may multiply, with constant head sizes.
 bool attention_core_operands(const GpuTarget *gpu, const Attention *attention, CoreOperands *operands);
-// What kernels/attention/softmax.cuh needs, where keys come in tiles of `tile_keys`.
+// What cuda/attention/softmax.cuh needs, where keys come in tiles of `tile_keys`.
 Prelude attention_core_prelude(Arena *arena, const Attention *attention, const CoreOperands *operands, int tile_keys);

@@ -1,9 +1,9 @@
 #include "cuda/doctor/doctor.h"
 
 #include "cuda/cuda.h"
-#include "cuda/doctor/management.h"
 #include "cuda/doctor/memtest.h"
-#include "cuda/library/shared.h"
+#include "cuda/doctor/nvml.h"
+#include "cuda/library/library_tactic.h"
 
 #include <inttypes.h>
 

@@ -1,7 +1,7 @@
 // The GPU's side of `kiln doctor`.
 #pragma once
 
-#include "plan/device.h"
+#include "backend/device.h"
 
 typedef struct {
     Arena *arena;

@@ -1,11 +1,11 @@
 #include "cuda/doctor/memtest.h"
 
 #include "base/hash.h"
-#include "cuda/stream.h"
+#include "cuda/driver/stream.h"
 
 enum { THREADS = 256, PAIRS_PER_THREAD = 4, PAIR_BYTES = 16, RANDOM_PATTERNS = 4, BITS_PER_BYTE = 8 };
 
-// These two are as in kernels/memtest.cu.
+// These two are as in cuda/doctor/memtest.cu.
 typedef struct {
     uint64_t fixed, address_mask, seed;
 } Pattern;
@@ -84,7 +84,7 @@ MemoryVerdict test_regions(Device *device, const Region *regions, int n_regions)
     Stream *stream = stream_create(device, arena);
     const char *prelude = arena_format(arena, "enum { THREADS = %d, PAIRS_PER_THREAD = %d, MAX_FINDINGS = %d };\n",
                                        THREADS, PAIRS_PER_THREAD, MAX_BAD_WORDS);
-    GpuModule *module = gpu_load_module(device, arena, gpu_compile(device, arena, "memtest.cu", prelude));
+    GpuModule *module = gpu_load_module(device, arena, gpu_compile(device, arena, "doctor/memtest.cu", prelude));
     Sweep sweep = {regions, n_regions, gpu_function(module, "sweep", 0),
                    gpu_allocate_pinned(device, arena, sizeof(Findings))};
     const double copy_budget_us = 5000;

@@ -1,7 +1,7 @@
 // Writes patterns over GPU memory, and finds the words that do not keep them.
 #pragma once
 
-#include "plan/device.h"
+#include "backend/device.h"
 
 enum { MAX_BAD_WORDS = 32 };
 

@@ -1,10 +1,10 @@
 // Matrix products, and convolutions that are one, through cuBLASLt.
 //
 // Its matrices are column-major, so it computes the transposed result: our right operand is its A, and our left its B.
-#include "cuda/library/shared.h"
+#include "cuda/library/library_tactic.h"
 
-#include "cuda/vendor/cublaslt.h"
-#include "fuse/product.h"
+#include "cuda/vendor/cublaslt_api.h"
+#include "fuse/gemm.h"
 
 #include <string.h>
 

@@ -1,8 +1,8 @@
 // cuDNN's graph API: describing operations, choosing an engine for them, and running its plan.
 #pragma once
 
-#include "cuda/library/shared.h"
-#include "cuda/vendor/cudnn.h"
+#include "cuda/library/library_tactic.h"
+#include "cuda/vendor/cudnn_api.h"
 
 typedef cudnnBackendDescriptor_t Descriptor;
 

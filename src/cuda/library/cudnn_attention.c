@@ -2,8 +2,8 @@
 //
 // It gets no masks: it does not promise the operator's result for a row that is all masked.
 #include "cuda/attention/attention.h"
+#include "cuda/driver/target.h"
 #include "cuda/library/cudnn.h"
-#include "cuda/target.h"
 
 enum { SLOT_Q, SLOT_K, SLOT_V, SLOT_RESULT, SLOT_SCALE };
 enum { RANK = 4, OPERANDS = 3, VECTOR_ELEMENTS = 8, LARGEST_HEAD = 256 };

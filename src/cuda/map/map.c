@@ -2,7 +2,7 @@
 //
 // A thread's tile is a run of neighbouring elements, which its formula loads and stores as vectors. Where an input runs
 // along another axis, as in a transpose, the tile extends along that axis too, so both sides are vectors.
-#include "cuda/map/family.h"
+#include "cuda/map/memory_bound.h"
 
 enum { WIDTH, HEIGHT, AXIS, THREADS }; // the parameters; a tile with a height of 1 runs on across rows
 

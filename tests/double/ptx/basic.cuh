@@ -1,4 +1,4 @@
-// The twin of kernels/ptx/basic.cuh.
+// The twin of cuda/ptx/basic.cuh.
 #pragma once
 
 #define GRID_CONSTANT const

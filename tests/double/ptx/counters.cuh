@@ -1,4 +1,4 @@
-// The twin of src/cuda/kernels/ptx/counters.cuh.
+// The twin of src/cuda/ptx/counters.cuh.
 #pragma once
 
 DEVICE void count_arrival(u32 *counter) { ++*counter; }

@@ -1,4 +1,4 @@
-// The twin of kernels/ptx/float8.cuh.
+// The twin of cuda/ptx/float8.cuh.
 #pragma once
 
 DEVICE float e4m3_to_float(u32 bits) { return minifloat_decode(bits, FORMAT_FLOAT8_E4M3FN); }

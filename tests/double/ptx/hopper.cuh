@@ -1,4 +1,4 @@
-// The twin of kernels/ptx/hopper.cuh. Loads land at once, which shows a slot that is refilled too early.
+// The twin of cuda/ptx/hopper.cuh. Loads land at once, which shows a slot that is refilled too early.
 #pragma once
 
 #include "ptx/mma.cuh"

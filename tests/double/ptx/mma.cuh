@@ -1,8 +1,8 @@
-// The twin of kernels/ptx/mma.cuh.
+// The twin of cuda/ptx/mma.cuh.
 #pragma once
 
 #include "deferred.cuh"
-#include "tiles.cuh"
+#include "primitives/tiles.cuh"
 
 DEVICE u32 shared_address(const void *pointer) { return emulator_shared_address(pointer); }
 

@@ -1,7 +1,7 @@
-// The twin of kernels/ptx/saturate.cuh.
+// The twin of cuda/ptx/saturate.cuh.
 #pragma once
 
-#include "tiles.cuh"
+#include "primitives/tiles.cuh"
 
 template <typename T> inline u32 saturated_bits(float x) {
     if constexpr (is_type<T, i8>)

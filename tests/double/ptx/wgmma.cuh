@@ -1,4 +1,4 @@
-// The twin of kernels/ptx/wgmma.cuh.
+// The twin of cuda/ptx/wgmma.cuh.
 #pragma once
 
 #include "ptx/mma.cuh"

@@ -1,0 +1,110 @@
+// What the planner and the runtime need from a back end. Calls fail as usual, except those that release something.
+#pragma once
+
+#include "backend/tactic.h"
+
+// Something that queues work on a stream, and can be called again to queue the same work.
+typedef struct {
+    void (*enqueue)(void *argument, Stream *stream);
+    void *argument;
+} Work;
+
+// The launches of a whole run, as the device replays them.
+typedef struct {
+    int n_calls;
+    const Kernel *const *kernels;
+    const Call *calls;
+    Digest shape_key;                // equal when all but the addresses of the user's buffers are equal
+    Digest address_key;              // covers those addresses
+    const bool *touches_user_buffer; // for each call
+    bool is_passing;                 // it is not worth recording
+} LaunchList;
+
+// How far one buffer's values are from another's.
+typedef struct {
+    double error_squares, reference_squares, largest_error, largest_reference;
+    int64_t mismatches; // elements that differ at all, if not floats; else those where just one side is NaN or infinite
+} Difference;
+
+typedef struct {
+    // A thread brackets its use of the device with these, which nest. The caller's own CUDA context is put back.
+    void (*enter)(Device *device);
+    void (*leave)(Device *device);
+
+    void *(*allocate)(Device *device, size_t size); // aligned to 256 bytes; NULL if there is not enough
+    void (*release)(Device *device, void *data);
+    size_t (*free_memory)(Device *device);
+    // Fails, with the cause, if the device cannot use `size` bytes at `data`, as far as can be known.
+    void (*check_pointer)(Device *device, const void *data, size_t size);
+    // The bytes from `data` to the end of its allocation; SIZE_MAX if that is not known. May be NULL.
+    size_t (*extent)(Device *device, const void *data);
+
+    // A stream belongs to one context, and holds what its runs reuse: library handles and recorded graphs.
+    Stream *(*stream_create)(Device *device, Arena *arena);
+    // Sends later work to the caller's native stream, or with `own` back to the stream's own. Later work
+    // follows earlier work. Once back on its own, the stream must not touch the native one, which may be destroyed.
+    void (*stream_redirect)(Stream *stream, bool own, void *native);
+    bool (*stream_is_capturing)(Stream *stream);
+    // The native stream, for a plugin to queue its work on now. NULL on the host.
+    void *(*stream_native)(Stream *stream);
+    // Between any two of host and device memory, in stream order.
+    void (*copy)(Stream *stream, void *to, const void *from, size_t size);
+    void (*fill)(Stream *stream, void *data, uint8_t byte, size_t size);
+    void (*synchronize)(Stream *stream);
+    // Queues every call, from a recorded graph where that pays.
+    void (*launch)(Stream *stream, const LaunchList *list);
+    // Marks the end of the work so far, and waits for the work before the last such mark. NULL on the host.
+    void (*wait_for_previous_mark)(Stream *stream);
+    // Queues setting the symbol that counts runs. A captured stream counts its replays instead. NULL on the host.
+    void (*set_run_number)(Stream *stream, int64_t number);
+    // Zeroed words that both the host and kernels can reach, at the same address.
+    uint32_t *(*allocate_flags)(Device *device, Arena *arena, int count);
+
+    // The device's time for the work, in microseconds, as it is queued now.
+    double (*time)(Stream *stream, Work work);
+    // The typical time for work that is repeated back to back without the host's overhead, spending about `budget_us`.
+    double (*time_repeated)(Stream *stream, Work work, double budget_us);
+    // Seeded. Floats lie in -amplitude .. amplitude, and integers in 0 .. amplitude. Floats of 16 bits or more have
+    // their own mean for each of the `channels`, which take turns.
+    void (*randomize)(Stream *stream, void *data, DType dtype, int64_t count, int64_t channels, double amplitude,
+                      uint64_t seed);
+    // Waits for the result.
+    Difference (*compare)(Stream *stream, const void *data, const void *reference, DType dtype, int64_t count);
+
+    // Rewrites that suit this back end, such as padding channels, just before fusion. May be NULL.
+    void (*prepare)(Device *device, Graph *graph);
+} DeviceOps;
+
+struct Device {
+    const DeviceOps *ops;
+    const char *name;        // "cpu" or "cuda:0"
+    const char *description; // for people
+    // Names the hardware and the libraries' versions. Saved choices and code hold only where this is equal.
+    const char *target;
+    // The target of an absent device of this kind, whose choices and code hold here too. May be NULL.
+    const char *absent_target;
+    int code_version;   // of the code that it builds, if it has built any: CUDA's major version, or 0
+    int loads_version;  // the newest code that it loads
+    bool is_host;       // its memory is the host's, and its work is done when enqueue returns
+    bool is_absent;     // it stands for a GPU that is not here: tactics can be proposed and built, but not loaded
+    bool times_tactics; // if not, the lowest estimate wins
+    int threads;        // host threads, for compiling too
+    unsigned lacking_precisions; // bit n: the hardware has no Precision n
+    bool adds_products;          // a kernel can add one product to the sums of another
+    const Tactic *const *tactics;
+    int n_tactics;
+    // They mark a stretch of work for a profiler. NULL unless one is attached.
+    int (*push_range)(const char *label);
+    int (*pop_range)(void);
+    const Log *log;
+    struct Cache *cache; // see backend/disk_cache.h
+};
+
+// What a back end is opened with. `log` and `cache` outlive the device.
+typedef struct {
+    int ordinal;
+    int threads;
+    int absent_sm; // 75 builds for an sm_75 GPU without needing one; 0 uses a real GPU
+    const Log *log;
+    struct Cache *cache;
+} DeviceOptions;

@@ -1,0 +1,129 @@
+// kiln bench
+#include "cli/commands/commands.h"
+#include "cli/console.h"
+#include "cli/engines.h"
+#include "cli/formats/npy.h"
+#include "cli/inputs.h"
+#include "cli/layers.h"
+
+#include <stdio.h>
+
+enum {
+    RUNS_PER_GROUP = 10,
+    SLOW_RUN_MS = 100, // beyond this, a run is a group by itself
+    WARM_UP_GROUPS = 5,
+    WARM_UP_MS = 500,
+    GROUPS = 20,
+    FEWEST_GROUPS = 3, // once PATIENCE_MS has passed
+    PATIENCE_MS = 5000,
+};
+static const double DEFAULT_SECONDS = 0.2;
+
+static const Flag flags[] = {
+    {"--duration", "SECONDS", "time it for at least this long (0.2)"},
+    {"--rotate", "N", "take turns among N sets of input and output buffers"},
+    {"--layers", NULL, "time each layer too"},
+    {"--trace", "FILE.json", "write the layers' times as a Chrome trace"},
+    {"--json", NULL, "print JSON"},
+    {"-o --output", "FILE.npz", "save the outputs of the last timed run"},
+    {0},
+};
+
+typedef struct {
+    Session session;
+    VEC(BufferSet) sets;
+    int turn, runs_per_group;
+} Bench;
+
+static kiln_status bind_next_set(void *user) {
+    Bench *bench = user;
+    bench->turn = (bench->turn + 1) % bench->sets.count;
+    return bind_buffer_set(&bench->session, bench->sets.items[bench->turn]);
+}
+
+static double time_group(Bench *bench, int runs) {
+    double milliseconds;
+    check(kiln_context_time(bench->session.context, runs, bench->sets.count > 1 ? bind_next_set : NULL, bench,
+                            &milliseconds));
+    return milliseconds;
+}
+
+static Series time_groups(Bench *bench, double least_ms) {
+    check(bind_next_set(bench));
+    double began = now_ms();
+    check(kiln_context_run(bench->session.context));
+    bench->runs_per_group = time_group(bench, 1) > SLOW_RUN_MS ? 1 : RUNS_PER_GROUP;
+    for (int i = 0; i < WARM_UP_GROUPS && now_ms() - began < WARM_UP_MS; i++)
+        time_group(bench, bench->runs_per_group);
+    Series samples = {0};
+    began = now_ms();
+    while (now_ms() - began < least_ms || samples.count < (now_ms() - began < PATIENCE_MS ? GROUPS : FEWEST_GROUPS))
+        PUSH(samples, time_group(bench, bench->runs_per_group));
+    return samples;
+}
+
+static void print_json(const Bench *bench, const Json *description, Series samples, const Series *layer_times) {
+    Statistics times = statistics(samples);
+    printf("{\n  \"median_ms\": %.6g,\n  \"min_ms\": %.6g,\n  \"mean_ms\": %.6g,\n  \"max_ms\": %.6g,\n", times.median,
+           times.min, times.mean, times.max);
+    printf("  \"groups\": %d,\n  \"runs_per_group\": %d,\n  \"buffer_sets\": %d,\n", samples.count,
+           bench->runs_per_group, bench->sets.count);
+    printf("  \"device\": %s,\n  \"description\": %s,\n  \"precision\": %s",
+           json_quote(json_text(description, "device")), json_quote(json_text(description, "description")),
+           json_quote(json_text(json_get(description, "options"), "precision")));
+    printf(",\n  \"build_seconds\": %.3f", json_number(description, "build_seconds"));
+    FOR_EACH_MEMBER (amount, json_get(description, "memory"))
+        printf(",\n  %s: %.0f", json_quote(amount->key), amount->number);
+    if (layer_times) {
+        Words rows = {0};
+        FOR_EACH_MEMBER (layer, json_get(description, "layers"))
+            PUSH(rows,
+                 formatted("    {\"name\": %s, \"operators\": %s, \"tactic\": %s, \"config\": %s, \"median_ms\": %.6g}",
+                           json_quote(json_text(layer, "name")), json_quote(operators_text(layer)),
+                           json_quote(json_text(layer, "tactic")), json_quote(json_text(layer, "config")),
+                           statistics(layer_times[rows.count]).median));
+        printf(",\n  \"layers\": [\n%s\n  ]", join(rows, ",\n"));
+    }
+    printf("\n}\n");
+}
+
+static void print_text(const Bench *bench, const Json *description, Series samples, const Series *layer_times) {
+    if (layer_times) {
+        print_layers(description, layer_times);
+        printf("\n");
+    }
+    Statistics times = statistics(samples);
+    printf("%.4g ms a run on %s (median of %d groups of %d; %.4g to %.4g ms)\n", times.median,
+           json_text(description, "description"), samples.count, bench->runs_per_group, times.min, times.max);
+}
+
+static void bench(const Arguments *arguments) {
+    const char *trace = flag_value(arguments, "--trace"), *output = flag_value(arguments, "--output");
+    bool shows_layers = flag_value(arguments, "--layers");
+    int set_count = flag_integer(arguments, "--rotate", 1, 1);
+    double seconds = flag_number(arguments, "--duration", 0, DEFAULT_SECONDS);
+    ledger_add_output_flags(arguments, "--trace --output");
+    kiln_engine *engine = engine_from_flags(arguments);
+
+    Bench bench = {open_session(engine, inputs_from_flags(arguments, engine))};
+    if (!has_input_files(arguments))
+        allow_overflow(&bench.session);
+    while (bench.sets.count < set_count)
+        PUSH(bench.sets, new_buffer_set(&bench.session));
+    Series samples = time_groups(&bench, seconds * 1e3);
+    if (output)
+        write_tensors(output, read_outputs(&bench.session));
+
+    const Json *description = describe(engine);
+    const Series *layer_times = shows_layers || trace ? time_layers(&bench.session) : NULL;
+    if (trace)
+        write_trace(trace, description, layer_times);
+    (flag_value(arguments, "--json") ? print_json : print_text)(&bench, description, samples,
+                                                                shows_layers ? layer_times : NULL);
+}
+
+const Command bench_command = {"bench",
+                               "ENGINE",
+                               "Time an engine or a model, with its buffers on the device",
+                               {input_flags, flags, engine_flags},
+                               bench};

@@ -1,7 +1,0 @@
-// ONNX's .pb tensor files, as found in its test data and model zoo.
-#pragma once
-
-#include "files.h"
-#include "tensor.h"
-
-Tensor read_tensor_proto(Bytes file, const char *path);

@@ -1,0 +1,44 @@
+// The way from a recipe to programs that are ready to run. It is deterministic, so loading an engine repeats it with
+// the choices that were saved.
+#pragma once
+
+#include "program/program.h"
+
+typedef struct {
+    Device *device;
+    Evaluator evaluate;
+    // Choices from an engine file, as choices_write gave them. They must last as long as the plan.
+    Bytes saved_choices;
+    bool exact;          // fail if those do not cover every layer
+    bool checks_choices; // hold those against the generic tactics before they are used
+    bool interface_only; // stop after importing: the plan has models, but no programs
+    // Called for each profile instead of passes_run, unless NULL. It may add outputs, with their names.
+    void (*run_passes)(void *argument, Model *model, const PassOptions *options);
+    void *argument;
+} PlanOptions;
+
+// The engine for one profile.
+typedef struct {
+    const Model *model;
+    const Program *main;
+} Variant;
+
+typedef struct {
+    Recipe *recipe;
+    Device *device;
+    VEC(Variant) variants;
+    Linker linked;   // every variant's programs, layers, choices and weights
+    bool is_retuned; // the saved choices did not cover every layer
+    double seconds;
+} Plan;
+
+// The recipe and the device must outlive the arena.
+Plan *plan_create(Arena *arena, Recipe *recipe, const PlanOptions *options);
+// The activation memory of the hungriest profile, at its planned shape.
+int64_t plan_memory_size(const Plan *plan);
+// The most of it that is alive at once, which no layout could go below.
+int64_t plan_live_peak(const Plan *plan);
+// 0 on an absent device.
+int64_t plan_weight_size(const Plan *plan);
+// Fills arrays of the input's rank, with -1 in `max` for no limit.
+void variant_input_range(const Variant *variant, int input, int64_t *min, int64_t *opt, int64_t *max);

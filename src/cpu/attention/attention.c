@@ -1,0 +1,173 @@
+// The shared parts of attention, and its generic tactic: one query at a time, in double precision.
+#include "cpu/attention/attention.h"
+
+#include <math.h>
+#include <string.h>
+
+enum { AXIS_BATCH, AXIS_HEAD, AXIS_ROW, AXIS_COLUMN, AXES, CHUNK = 256 };
+
+static const double MULTIPLICATION_NS = 10;
+
+static void place_result(const void *node, Formula *formula, Dim plane, Dim row, Dim column, Dim *at) {
+    (void)formula;
+    index_split(AXIS_ROW, ((const Node *)node)->shape.dims, plane, at);
+    at[AXIS_ROW] = row;
+    at[AXIS_COLUMN] = column;
+}
+
+const AttentionPlan *attention_plan(Kernel *kernel) {
+    const Node *node = kernel->group->anchor;
+    AttentionPlan *plan = NEW(kernel->arena, AttentionPlan);
+    for (int i = 0; i < node->n_in; i++)
+        plan->views[i] = operand_view(kernel->group, i);
+    const Results results = {shape_product(&node->shape, 0, AXIS_ROW),
+                             node->shape.dims[AXIS_ROW],
+                             node->shape.dims[AXIS_COLUMN],
+                             dtype_compute(node->dtype),
+                             place_result,
+                             node};
+    plan->epilogue = epilogue_create(kernel, &results);
+    return plan;
+}
+
+Attention attention_of(const AttentionPlan *plan, const Group *group, const Call *call) {
+    const Node *node = group->anchor;
+    const Dim *sizes = node->shape.dims;
+    Attention attention = {
+        .node = node,
+        .call = call,
+        .epilogue = plan->epilogue,
+        .heads = evaluate(call, sizes[AXIS_HEAD]),
+        .queries = evaluate(call, sizes[AXIS_ROW]),
+        .keys = evaluate(call, node->in[KEYS]->shape.dims[AXIS_ROW]),
+        .depth = evaluate(call, node->in[KEYS]->shape.dims[AXIS_COLUMN]),
+        .width = evaluate(call, sizes[AXIS_COLUMN]),
+        .causal_offset = evaluate(call, node->attrs.attention.causal_offset),
+        .has_bias = node->n_in > BIAS,
+    };
+    attention.planes = evaluate(call, sizes[AXIS_BATCH]) * attention.heads;
+    for (int i = 0; i < node->n_in; i++) {
+        const StridedView *view = &plan->views[i];
+        const DType dtype = group->ports[view->port].node->dtype;
+        ptrdiff_t steps[AXES];
+        for (int axis = 0; axis < AXES; axis++)
+            steps[axis] = evaluate(call, view->strides[axis]) * dtype_size(dtype);
+        char *data = (char *)call->ports[view->port] + evaluate(call, view->offset) * dtype_size(dtype);
+        attention.operands[i] = (Matrices){{data, steps[AXIS_ROW], steps[AXIS_COLUMN]},
+                                           steps[AXIS_BATCH],
+                                           steps[AXIS_HEAD],
+                                           attention.heads / evaluate(call, node->in[i]->shape.dims[AXIS_HEAD]),
+                                           dtype};
+    }
+    return attention;
+}
+
+double attention_work(const Node *node) {
+    const Dim *keys = node->in[KEYS]->shape.dims;
+    return (typical_elements(&node->shape) + typical_elements(&node->in[QUERIES]->shape)) *
+           (double)dim_typical(keys[AXIS_ROW]);
+}
+
+// ---- The generic tactic ----
+
+static double element(const Attention *attention, AttentionOperand operand, Block matrix, int64_t row, int64_t column) {
+    const DType dtype = attention->operands[operand].dtype;
+    return scalar_to_double(dtype,
+                            scalar_load(dtype, matrix.data + row * matrix.row_step + column * matrix.column_step, 0));
+}
+
+static double score_of(const Attention *attention, int64_t plane, int64_t query, int64_t key) {
+    const Attrs *attrs = &attention->node->attrs;
+    double bias = 0;
+    bool replaces = false;
+    if (key >= attention_visible(attention, query)) {
+        bias = attrs->attention.fill;
+        replaces = !attrs->attention.adds_fill;
+    } else if (attention->has_bias && attention->operands[BIAS].dtype == KILN_INT32) {
+        const int32_t bits = (int32_t)element(attention, BIAS, attention_matrix(attention, BIAS, plane), query, key);
+        bias = scalar_load(KILN_FLOAT32, &(int32_t){bits & ~BIAS_REPLACES}, 0).f;
+        replaces = bits & BIAS_REPLACES;
+    } else if (attention->has_bias) {
+        bias = element(attention, BIAS, attention_matrix(attention, BIAS, plane), query, key);
+    }
+    if (replaces)
+        return bias;
+    const Block queries = attention_matrix(attention, QUERIES, plane);
+    const Block keys = attention_matrix(attention, KEYS, plane);
+    double score = 0;
+    for (int64_t i = 0; i < attention->depth; i++)
+        score += element(attention, QUERIES, queries, query, i) * element(attention, KEYS, keys, key, i);
+    score = score * attrs->attention.query_scale * attrs->attention.scale + bias;
+    // A mask near the lowest float must swallow the score, as it does in float32.
+    return attention->node->dtype == KILN_FLOAT64 ? score : (float)score;
+}
+
+// Sets the weights of all keys, and returns what they are to be divided by.
+static double weigh_keys(const Attention *attention, int64_t plane, int64_t query, double *weights) {
+    double highest = -INFINITY;
+    for (int64_t key = 0; key < attention->keys; key++) {
+        weights[key] = score_of(attention, plane, query, key);
+        highest = fmax(highest, weights[key]);
+    }
+    double total = 0;
+    for (int64_t key = 0; key < attention->keys; key++) {
+        weights[key] = weights[key] == -INFINITY ? 0 : exp(weights[key] - highest);
+        total += weights[key];
+    }
+    if (isnan(total) && attention->node->attrs.attention.zero_nan_rows) {
+        memset(weights, 0, (size_t)attention->keys * sizeof *weights);
+        return 1;
+    }
+    return total == 0 && (attention->node->attrs.attention.zero_empty_rows || !attention->keys) ? 1 : total;
+}
+
+static void attend(void *argument, int64_t index, int worker) {
+    const Attention *attention = argument;
+    if (is_cancelled(attention->call))
+        return;
+    const int64_t plane = index / attention->queries;
+    const int64_t query = index % attention->queries;
+    const size_t machine_size = epilogue_memory(attention->epilogue);
+    char *memory = workspace_share(attention->call, (int64_t)(machine_size + attention->keys * sizeof(double)), worker);
+    double *weights = (double *)(memory + machine_size);
+    const double total = weigh_keys(attention, plane, query, weights);
+
+    const Block values = attention_matrix(attention, VALUES, plane);
+    const DType compute = dtype_compute(attention->node->dtype);
+    Finisher finisher;
+    finisher_start(&finisher, attention->epilogue, attention->call, memory, plane);
+    for (int64_t first = 0; first < attention->width; first += CHUNK) {
+        Scalar results[CHUNK];
+        const int64_t count = min_i64(CHUNK, attention->width - first);
+        for (int64_t i = 0; i < count; i++) {
+            double sum = 0;
+            for (int64_t key = 0; key < attention->keys; key++)
+                sum += weights[key] * element(attention, VALUES, values, key, first + i);
+            scalar_store(compute, results, i, (Scalar){.f = sum / total});
+        }
+        finisher_complete(&finisher, (Tile){query, first, 1, count}, (Rows){(char *)results});
+    }
+}
+
+static void propose(Device *device, const Group *group, Proposals *proposals) {
+    (void)device;
+    if (group->kind == GROUP_ATTENTION)
+        propose_time(proposals, attention_work(group->anchor) * MULTIPLICATION_NS);
+}
+
+static void load(Kernel *kernel, Bytes built) {
+    (void)built;
+    const AttentionPlan *plan = attention_plan(kernel);
+    kernel->state = (void *)plan;
+    Dim weights = dim_times(kernel->group->anchor->in[KEYS]->shape.dims[AXIS_ROW], sizeof(double));
+    kernel->workspace = workspace_of_shares(dim_of(kernel->device->threads),
+                                            dim_plus(weights, (int64_t)epilogue_memory(plan->epilogue)));
+}
+
+static void enqueue(const Kernel *kernel, const Call *call) {
+    Attention attention = attention_of(kernel->state, kernel->group, call);
+    parallel_for(kernel->device->threads, attention.planes * attention.queries, attend, &attention);
+}
+
+const Tactic cpu_tactic_plain_attention = {
+    .name = "plain_attention", .generic = true, .propose = propose, .load = load, .enqueue = enqueue};

@@ -1,0 +1,265 @@
+// Attention in blocks of queries and keys, with a running softmax, so that the scores never leave the cache.
+// Keys that a causal mask hides are skipped, unless the values show that they may matter.
+#include "cpu/attention/attention.h"
+#include "cpu/gemm/panels.h"
+
+#include <float.h>
+#include <math.h>
+#include <string.h>
+
+enum { MAX_BLOCK_QUERIES = 192, BLOCK_KEYS = 256, STRIP_QUERIES = 24, TASKS_PER_THREAD = 3 };
+
+// Where things are in a thread's share of the workspace, in this order.
+enum { PART_QUERIES, PART_KEYS, PART_VALUES, PART_SUMS, PART_SCORES, PART_EPILOGUE };
+
+typedef struct {
+    Attention attention;
+    const Routines *routines;
+    int64_t block_queries, blocks;
+    int64_t offsets[PART_EPILOGUE + 1], share_size;
+} Run;
+
+// One block of queries of one head.
+typedef struct {
+    const Run *run;
+    char *memory;
+    int64_t plane, first_query, n_queries, first_key, n_keys;
+    Rows queries, sums;
+    bool skips_hidden;
+    bool is_cleared[MAX_BLOCK_QUERIES]; // its weights are 0, since they would be NaN
+    float highest[MAX_BLOCK_QUERIES], totals[MAX_BLOCK_QUERIES];
+} Head;
+
+// Scores' rows are a little longer than they need be, so that they fall in different sets of the cache.
+static const ptrdiff_t SCORES_STEP = BLOCK_KEYS * WORD + CACHE_LINE;
+
+static char *part(const Head *head, int which) { return head->memory + head->run->offsets[which]; }
+
+static Block operand_from(const Head *head, AttentionOperand operand, int64_t row) {
+    Block block = attention_matrix(&head->run->attention, operand, head->plane);
+    block.data += row * block.row_step;
+    return block;
+}
+
+// Rows of an operand as float32: where they lie if they can be, and otherwise converted into `spare`.
+static Rows as_floats(const Head *head, AttentionOperand operand, Block from, int64_t rows, int64_t columns,
+                      Rows spare) {
+    const DType dtype = head->run->attention.operands[operand].dtype;
+    if (dtype == KILN_FLOAT32 && from.column_step == sizeof(float))
+        return (Rows){from.data, from.row_step};
+    read_floats(head->run->routines, spare, from, dtype, rows, columns);
+    return spare;
+}
+
+static void scale_sums(const Head *head, int64_t query, float factor) {
+    const Block row = {rows_at(head->sums, query, 0).data, 0, sizeof(float)};
+    head->run->routines->block[ROUTINE_MUL]((Block[]){row, row, {(char *)&factor}}, 1, head->run->attention.width);
+}
+
+// How many keys are multiplied for the block's queries up to this one.
+static int64_t keys_taken(const Head *head, int64_t query) {
+    const Attention *attention = &head->run->attention;
+    return head->skips_hidden ? attention_visible(attention, head->first_query + query) : attention->keys;
+}
+
+// One query's bias, where it lies or else in `spare`. The scores that it replaces become 0.
+static const float *read_bias(const Head *head, int64_t query, float *scores, int64_t count, float *spare) {
+    Block from = operand_from(head, BIAS, head->first_query + query);
+    from.data += head->first_key * from.column_step;
+    if (head->run->attention.operands[BIAS].dtype != KILN_INT32)
+        return (const float *)as_floats(head, BIAS, from, 1, count, (Rows){(char *)spare}).data;
+    for (int64_t i = 0; from.column_step != WORD && i < count; i++)
+        memcpy(spare + i, from.data + i * from.column_step, WORD);
+    head->run->routines->decode_bias(scores, spare, from.column_step == WORD ? from.data : (char *)spare, count);
+    return spare;
+}
+
+// Turns one query's scores into weights. Those of the keys that are skipped become 0.
+static void weigh_query(Head *head, int64_t query, float *scores, int64_t count) {
+    const Attention *attention = &head->run->attention;
+    const Attrs *attrs = &attention->node->attrs;
+    const int64_t visible =
+        max_i64(0, min_i64(count, attention_visible(attention, head->first_query + query) - head->first_key));
+    const int64_t weighed = head->is_cleared[query] ? 0 : head->skips_hidden ? visible : count;
+    float spare[BLOCK_KEYS];
+    const float *bias = attention->has_bias ? read_bias(head, query, scores, visible, spare) : NULL;
+    if (weighed > visible) {
+        for (int64_t i = 0; i < weighed; i++) {
+            spare[i] = i >= visible ? attrs->attention.fill : bias ? bias[i] : 0;
+            scores[i] = i < visible || attrs->attention.adds_fill ? scores[i] : 0;
+        }
+        bias = spare;
+    }
+    const float before = head->highest[query];
+    const float total =
+        head->run->routines->weigh_scores(scores, bias, weighed, attrs->attention.scale, &head->highest[query]);
+    if (weighed < count)
+        memset(scores + weighed, 0, (size_t)(count - weighed) * sizeof(float));
+    if (before != -INFINITY && before != head->highest[query]) {
+        const float shrink = expf(before - head->highest[query]);
+        scale_sums(head, query, shrink);
+        head->totals[query] *= shrink;
+    }
+    head->totals[query] += total;
+}
+
+static void attend_strip(Head *head, int64_t first, int64_t count) {
+    const Attention *attention = &head->run->attention;
+    const Routines *routines = head->run->routines;
+    const int64_t seen = min_i64(head->n_keys, keys_taken(head, first + count - 1) - head->first_key);
+    if (seen <= 0)
+        return;
+    const Rows scores = {part(head, PART_SCORES), SCORES_STEP};
+    const FloatProduct product = {rows_at(head->queries, first, 0),
+                                  part(head, PART_KEYS),
+                                  count,
+                                  head->n_keys,
+                                  attention->depth,
+                                  {.out = scores}};
+    multiply_packed(routines, &product, 0, seen);
+    for (int64_t i = 0; i < count; i++)
+        weigh_query(head, first + i, (float *)rows_at(scores, i, 0).data, seen);
+    for (int64_t column = 0; column < attention->width; column += routines->panel_width) {
+        const Rows sums = rows_at(head->sums, first, column);
+        const PanelProduct weighted = plain_product(
+            scores, panel_at(routines, part(head, PART_VALUES), head->n_keys, attention->width, column), count,
+            min_i64(routines->panel_width, attention->width - column), seen, (Finish){sums, .out = sums});
+        routines->multiply_floats(&weighted);
+    }
+}
+
+static void attend_keys(Head *head) {
+    const Attention *attention = &head->run->attention;
+    const Routines *routines = head->run->routines;
+    memset(head->sums.data, 0, (size_t)(head->n_queries * head->sums.step));
+    for (int64_t query = 0; query < head->n_queries; query++) {
+        head->highest[query] = -INFINITY;
+        head->totals[query] = 0;
+    }
+    const int64_t keys = keys_taken(head, head->n_queries - 1);
+    for (head->first_key = 0; head->first_key < keys && !is_cancelled(attention->call); head->first_key += BLOCK_KEYS) {
+        head->n_keys = min_i64(BLOCK_KEYS, keys - head->first_key);
+        pack_floats(routines, part(head, PART_KEYS), operand_from(head, KEYS, head->first_key),
+                    attention->operands[KEYS].dtype, head->n_keys, attention->depth);
+        pack_floats(routines, part(head, PART_VALUES), transposed(operand_from(head, VALUES, head->first_key)),
+                    attention->operands[VALUES].dtype, attention->width, head->n_keys);
+        for (int64_t first = 0; first < head->n_queries; first += STRIP_QUERIES)
+            attend_strip(head, first, min_i64(STRIP_QUERIES, head->n_queries - first));
+    }
+}
+
+// Whether no element of these rows of an operand is NaN, or larger than `limit`.
+static bool rows_are_within(const Head *head, AttentionOperand operand, int64_t first, int64_t end, float limit) {
+    const int64_t columns = operand == VALUES ? head->run->attention.width : head->run->attention.depth;
+    const Rows spare = {part(head, operand == VALUES ? PART_VALUES : PART_KEYS)};
+    for (int64_t row = first; row < end; row++) {
+        const Rows values = as_floats(head, operand, operand_from(head, operand, row), 1, columns, spare);
+        if (head->run->routines->count_within((const float *)values.data, columns, -limit, limit) < columns)
+            return false;
+    }
+    return true;
+}
+
+// A weight of 0 does not hide a value that is not finite, nor does an added fill hide a huge score.
+static bool hidden_keys_are_ordinary(const Head *head) {
+    const Attention *attention = &head->run->attention;
+    const Attrs *attrs = &attention->node->attrs;
+    const int64_t first = attention_visible(attention, head->first_query);
+    if (first == attention->keys)
+        return true;
+    const float limit = sqrtf(-ABSORBING_FILL / 4 / (float)attention->depth / fmaxf(1, fabsf(attrs->attention.scale)));
+    return rows_are_within(head, VALUES, first, attention->keys, FLT_MAX) &&
+           (!attrs->attention.adds_fill ||
+            (rows_are_within(head, KEYS, first, attention->keys, limit) &&
+             rows_are_within(head, QUERIES, head->first_query, head->first_query + head->n_queries, limit)));
+}
+
+static void attend_block(void *argument, int64_t task, int worker) {
+    const Run *run = argument;
+    const Attention *attention = &run->attention;
+    const Attrs *attrs = &attention->node->attrs;
+    Head head = {run, workspace_share(attention->call, run->share_size, worker), task / run->blocks,
+                 task % run->blocks * run->block_queries};
+    head.n_queries = min_i64(run->block_queries, attention->queries - head.first_query);
+    const Rows spare = {part(&head, PART_QUERIES), attention->depth * WORD};
+    head.queries = as_floats(&head, QUERIES, operand_from(&head, QUERIES, head.first_query), head.n_queries,
+                             attention->depth, spare);
+    if (attrs->attention.query_scale != 1) {
+        const Block blocks[] = {{spare.data, spare.step, WORD},
+                                {head.queries.data, head.queries.step, WORD},
+                                {(char *)&attrs->attention.query_scale}};
+        run->routines->block[ROUTINE_MUL](blocks, head.n_queries, attention->depth);
+        head.queries = spare;
+    }
+    head.sums = (Rows){part(&head, PART_SUMS), attention->width * WORD};
+    head.skips_hidden = attrs->attention.causal && hidden_keys_are_ordinary(&head);
+    attend_keys(&head);
+
+    bool fill_counts = false, has_cleared = false;
+    for (int64_t query = 0; query < head.n_queries; query++) {
+        fill_counts |= head.skips_hidden && head.highest[query] < attrs->attention.fill / 2;
+        has_cleared |= head.is_cleared[query] = attrs->attention.zero_nan_rows && isnan(head.totals[query]);
+    }
+    head.skips_hidden &= !fill_counts;
+    if (fill_counts || has_cleared)
+        attend_keys(&head);
+
+    const bool empty_is_zero = attrs->attention.zero_empty_rows || !attention->keys;
+    for (int64_t query = 0; query < head.n_queries; query++)
+        scale_sums(&head, query, head.totals[query] == 0 && empty_is_zero ? 0 : 1 / head.totals[query]);
+    Finisher finisher;
+    finisher_start(&finisher, attention->epilogue, attention->call, part(&head, PART_EPILOGUE), head.plane);
+    finisher_complete(&finisher, (Tile){head.first_query, 0, head.n_queries, attention->width}, head.sums);
+}
+
+// The size of each part before the epilogue's is a whole number of cache lines.
+static Dim part_size(const Node *node, int which) {
+    const int widest_vector = CACHE_LINE / WORD;
+    const bool holds_depth = which == PART_QUERIES || which == PART_KEYS;
+    const Shape *shape = holds_depth ? &node->in[KEYS]->shape : &node->shape;
+    const Dim row_size = dim_times(dim_div_up(shape->dims[shape->rank - 1], dim_of(widest_vector)), CACHE_LINE);
+    if (which == PART_SCORES)
+        return dim_of(STRIP_QUERIES * SCORES_STEP);
+    return dim_times(row_size, which == PART_KEYS || which == PART_VALUES ? BLOCK_KEYS : MAX_BLOCK_QUERIES);
+}
+
+typedef struct {
+    const AttentionPlan *shared;
+    Dim offsets[PART_EPILOGUE + 1], share_size;
+} Plan;
+
+static void load(Kernel *kernel, Bytes built) {
+    (void)built;
+    Plan *plan = NEW(kernel->arena, Plan);
+    plan->shared = attention_plan(kernel);
+    for (int which = 0; which < PART_EPILOGUE; which++)
+        plan->offsets[which + 1] = dim_add(plan->offsets[which], part_size(kernel->group->anchor, which));
+    plan->share_size = dim_plus(plan->offsets[PART_EPILOGUE], (int64_t)epilogue_memory(plan->shared->epilogue));
+    kernel->state = plan;
+    kernel->workspace = workspace_of_shares(dim_of(kernel->device->threads), plan->share_size);
+}
+
+static void enqueue(const Kernel *kernel, const Call *call) {
+    const Plan *plan = kernel->state;
+    Run run = {attention_of(plan->shared, kernel->group, call), routines_of(kernel->device),
+               .share_size = evaluate(call, plan->share_size)};
+    const Attention *attention = &run.attention;
+    for (int which = 0; which <= PART_EPILOGUE; which++)
+        run.offsets[which] = evaluate(call, plan->offsets[which]);
+    const double work = (double)(attention->planes * (attention->queries + STRIP_QUERIES)) *
+                        (double)(attention->keys * (attention->depth + attention->width));
+    const int threads = threads_for(kernel->device, work / run.routines->lanes * VECTOR_NS);
+    const int64_t blocks = max_i64(divide_up(attention->queries, MAX_BLOCK_QUERIES),
+                                   divide_up(threads > 1 ? threads * TASKS_PER_THREAD : 1, attention->planes));
+    run.block_queries = round_up(divide_up(attention->queries, blocks), STRIP_QUERIES);
+    run.blocks = divide_up(attention->queries, run.block_queries);
+    parallel_for(threads, attention->planes * run.blocks, attend_block, &run);
+}
+
+static void propose(Device *device, const Group *group, Proposals *proposals) {
+    if (group->kind == GROUP_ATTENTION && dtype_compute(group->anchor->dtype) == KILN_FLOAT32)
+        propose_time(proposals, attention_work(group->anchor) / routines_of(device)->lanes * VECTOR_NS);
+}
+
+const Tactic cpu_tactic_blocked_attention = {
+    .name = "blocked_attention", .propose = propose, .load = load, .enqueue = enqueue};

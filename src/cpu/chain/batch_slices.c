@@ -1,0 +1,281 @@
+// Runs a chain of layers on a few samples of the batch at a time, so that what lies between them stays in the cache.
+//
+// Each layer becomes a smaller group of the same kind, with the quickest ordinary tactic, and each thread takes its own
+// slices through all of them.
+#include "cpu/chain/group_slicing.h"
+#include "cpu/fault.h"
+#include "cpu/tactics.h"
+
+enum {
+    // Neither depends on the machine, so that the layers' tactics and results do not.
+    SLICE_BYTES = 512 << 10,  // of the tensors that are alive at once
+    SMALLEST_GAIN = 16 << 20, // bytes of tensors that a chain must keep out of memory
+    FEWEST_SAMPLES = 32,
+    MOST_PARTS = 256,
+    INTERNAL = -1,
+};
+
+// Where one port of a layer is.
+typedef struct {
+    int port;       // of the chain, or INTERNAL
+    int64_t offset; // if internal: bytes, in a thread's share
+    int64_t sample_size;
+} Place;
+
+typedef struct {
+    Kernel kernel;
+    Place *places;
+} Layer;
+
+typedef struct {
+    CpuDevice one_thread;
+    Symbol samples; // in a slice; it comes after all of the chain's symbols
+    Layer *layers;
+    int most_ports;
+    // A thread's share has the internal tensors, and then these.
+    int64_t workspace_at, ports_at, symbols_at, share_size;
+} Plan;
+
+static Dim batch_of(const Group *chain) { return chain->parts[0]->domain.dims[0]; }
+
+// The chain's port for that of a part, or INTERNAL.
+static int outer_port(const Group *chain, const Port *port) {
+    for (int i = 0; i < chain->n_ports; i++)
+        if (chain->ports[i].buffer == port->buffer && chain->ports[i].source == port->source &&
+            dim_same(chain->ports[i].offset, port->offset))
+            return i;
+    return INTERNAL;
+}
+
+// ---- The tensors between the layers ----
+
+typedef struct {
+    const Buffer *buffer;
+    int first, last;      // the parts that use it
+    int64_t size, offset; // for one sample
+} Tensor;
+
+typedef struct {
+    VEC(Tensor) list;
+    int64_t size, total; // for one sample: with memory reused, and without
+} Tensors;
+
+static Tensor *tensor_in(const Tensors *tensors, const Buffer *buffer) {
+    for (int i = 0; i < tensors->list.count; i++)
+        if (tensors->list.items[i].buffer == buffer)
+            return &tensors->list.items[i];
+    return NULL;
+}
+
+// Puts a tensor at the lowest offset that is clear of the earlier ones that are still alive.
+static void place_tensor(const Tensors *tensors, Tensor *tensor) {
+    for (bool moved = true; moved;) {
+        moved = false;
+        for (const Tensor *other = tensors->list.items; other < tensor; other++) {
+            if (other->last >= tensor->first && other->offset < tensor->offset + tensor->size &&
+                tensor->offset < other->offset + other->size) {
+                tensor->offset = round_up(other->offset + other->size, CACHE_LINE);
+                moved = true;
+            }
+        }
+    }
+}
+
+// False if the parts do not meet only in whole tensors that are laid out by sample, or share a constant operand, which
+// each might want packed in its own way.
+static bool find_tensors(Arena *arena, const Group *chain, Tensors *tensors) {
+    const Dim batch = batch_of(chain);
+    int *users = NEW_ARRAY(arena, int, chain->n_ports);
+    bool *is_operand = NEW_ARRAY(arena, bool, chain->n_ports);
+    for (int i = 0; i < chain->n_parts; i++) {
+        const Group *part = chain->parts[i];
+        const int weights =
+            part->kind == GROUP_MATMUL || part->kind == GROUP_CONV ? operand_view(part, 1).port : INTERNAL;
+        for (const Port *port = part->ports; port < part->ports + part->n_ports; port++) {
+            const int outer = outer_port(chain, port);
+            if (outer != INTERNAL) {
+                is_operand[outer] |= port->is_constant && port - part->ports == weights;
+                if (++users[outer] > 1 && is_operand[outer])
+                    return false;
+                continue;
+            }
+            const int64_t size = port_sample_size(port, batch);
+            const Node *whole = port->buffer->node;
+            if (!size || port->offset.poly ||
+                !dim_same(dim_times(batch, size), dim_times(shape_elements(&whole->shape), dtype_size(whole->dtype))))
+                return false;
+            Tensor *tensor = tensor_in(tensors, port->buffer);
+            if (tensor)
+                tensor->last = i;
+            else
+                VEC_PUSH(arena, &tensors->list, (Tensor){port->buffer, i, i, size});
+        }
+    }
+    for (int i = 0; i < chain->n_ports; i++)
+        if (tensor_in(tensors, chain->ports[i].buffer))
+            return false;
+    for (int i = 0; i < tensors->list.count; i++) {
+        Tensor *tensor = &tensors->list.items[i];
+        place_tensor(tensors, tensor);
+        tensors->size = max_i64(tensors->size, tensor->offset + tensor->size);
+        tensors->total += tensor->size;
+    }
+    return true;
+}
+
+// ---- Finding chains ----
+
+// Whether a few samples and the weights fit in the cache.
+static bool suits_slices(const Group *group, Dim batch) {
+    int64_t per_sample = 0;
+    double shared = 0;
+    for (const Port *port = group->ports; port < group->ports + group->n_ports; port++) {
+        const int64_t size = port_sample_size(port, batch);
+        per_sample += size;
+        shared += size ? 0 : typical_elements(&port->node->shape) * dtype_size(port->node->dtype);
+    }
+    return per_sample <= SLICE_BYTES / 2 && shared <= SLICE_BYTES && group_is_by_sample(group, batch);
+}
+
+static void find_chains(Device *device, const Schedule *schedule, Chains *chains) {
+    (void)device;
+    Group *const *groups = schedule->groups.items;
+    for (int first = 0, end; first < schedule->groups.count; first = end) {
+        end = first + 1;
+        const Shape *domain = &groups[first]->domain;
+        if (!domain->rank || dim_typical(domain->dims[0]) < FEWEST_SAMPLES ||
+            !suits_slices(groups[first], domain->dims[0]))
+            continue;
+        while (end < schedule->groups.count && end - first < MOST_PARTS && suits_slices(groups[end], domain->dims[0]))
+            end++;
+        double bytes = 0;
+        for (int i = first; i < end - 1; i++)
+            bytes += typical_elements(&groups[i]->domain) * sizeof(float);
+        Group *chain = bytes >= SMALLEST_GAIN ? schedule_chain(schedule, groups + first, end - first) : NULL;
+        if (chain)
+            VEC_PUSH(chains->arena, &chains->chains, chain);
+    }
+}
+
+static void propose(Device *device, const Group *group, Proposals *proposals) {
+    Tensors tensors = {0};
+    if (group->kind != GROUP_CHAIN || !find_tensors(proposals->arena, group, &tensors) || !tensors.size ||
+        tensors.size > 2 * SLICE_BYTES)
+        return;
+    double parts_us = 0;
+    for (int i = 0; i < group->n_parts; i++)
+        parts_us += cpu_choose(proposals->arena, device, group->parts[i]).config.estimate_us;
+    // The parts' estimates leave out their traffic with memory, which is what the chain saves.
+    const double traffic_us = (double)tensors.total * (double)dim_typical(batch_of(group)) * MEMORY_NS / 1000;
+    propose_time(proposals, 0)->estimate_us = parts_us * parts_us / (parts_us + traffic_us);
+}
+
+// ---- Running them ----
+
+static void load_layer(Kernel *kernel, Plan *plan, int number, const Tensors *tensors, Dim samples) {
+    const Group *chain = kernel->group;
+    const Group *part = chain->parts[number];
+    Layer *layer = &plan->layers[number];
+    layer->kernel =
+        cpu_choose(kernel->arena, &plan->one_thread.device, group_slice(kernel->arena, part, batch_of(chain), samples));
+    layer->kernel.tactic->load(&layer->kernel, (Bytes){0});
+    layer->places = NEW_ARRAY(kernel->arena, Place, part->n_ports);
+    for (int i = 0; i < part->n_ports; i++) {
+        const Port *port = &part->ports[i];
+        Place *place = &layer->places[i];
+        *place = (Place){outer_port(chain, port), .sample_size = port_sample_size(port, batch_of(chain))};
+        if (place->port == INTERNAL)
+            place->offset = tensor_in(tensors, port->buffer)->offset * plan->samples.max +
+                            port->offset.constant * dtype_size(port->node->dtype);
+        else if (i < part->n_inputs && layer->kernel.packings[i].size)
+            kernel->packings[place->port] = layer->kernel.packings[i];
+    }
+    plan->most_ports = (int)max_i64(plan->most_ports, part->n_ports);
+}
+
+static void load(Kernel *kernel, Bytes built) {
+    (void)built;
+    const Group *chain = kernel->group;
+    Tensors tensors = {0};
+    find_tensors(kernel->arena, chain, &tensors);
+    Plan *plan = NEW(kernel->arena, Plan);
+    plan->one_thread = *(const CpuDevice *)kernel->device;
+    plan->one_thread.device.threads = 1;
+    const int64_t most = max_i64(1, SLICE_BYTES / tensors.size);
+    plan->samples = (Symbol){.name = "samples", .min = 1, .max = most, .typical = most};
+    for (int i = 0; i < chain->n_symbols; i++)
+        plan->samples.id = (int)max_i64(plan->samples.id, chain->symbols[i]->id + 1);
+    const Dim samples = dim_symbol(dim_pool_create(kernel->arena), &plan->samples);
+    plan->layers = NEW_ARRAY(kernel->arena, Layer, chain->n_parts);
+    int64_t workspace = 0;
+    for (int i = 0; i < chain->n_parts; i++) {
+        load_layer(kernel, plan, i, &tensors, samples);
+        workspace = max_i64(workspace, dim_upper_bound(plan->layers[i].kernel.workspace));
+    }
+    plan->workspace_at = round_up(tensors.size * most, CACHE_LINE);
+    plan->ports_at = plan->workspace_at + round_up(workspace, CACHE_LINE);
+    plan->symbols_at = plan->ports_at + plan->most_ports * (int64_t)sizeof(void *);
+    plan->share_size = plan->symbols_at + (plan->samples.id + 1) * (int64_t)sizeof(int64_t);
+    kernel->state = plan;
+    kernel->workspace = workspace_of_shares(dim_of(kernel->device->threads), dim_of(plan->share_size));
+}
+
+static void pack(const Kernel *kernel, int port, const void *dense, void *packed) {
+    const Plan *plan = kernel->state;
+    for (const Layer *layer = plan->layers; layer < plan->layers + kernel->group->n_parts; layer++)
+        for (int i = 0; i < layer->kernel.group->n_inputs; i++)
+            if (layer->places[i].port == port)
+                layer->kernel.tactic->pack(&layer->kernel, i, dense, packed);
+}
+
+typedef struct {
+    const Kernel *kernel;
+    const Call *call;
+    int64_t batch, slices;
+} Run;
+
+static void run_slice(void *argument, int64_t slice, int worker) {
+    const Run *run = argument;
+    const Group *chain = run->kernel->group;
+    const Plan *plan = run->kernel->state;
+    const int64_t first = share_start(run->batch, run->slices, slice);
+    char *memory = workspace_share(run->call, plan->share_size, worker);
+    void **ports = (void **)(memory + plan->ports_at);
+    int64_t *symbols = (int64_t *)(memory + plan->symbols_at);
+    for (int i = 0; i < chain->n_symbols; i++)
+        symbols[chain->symbols[i]->id] = run->call->symbols[chain->symbols[i]->id];
+    symbols[plan->samples.id] = share_start(run->batch, run->slices, slice + 1) - first;
+    for (int number = 0; number < chain->n_parts && !is_cancelled(run->call); number++) {
+        const Layer *layer = &plan->layers[number];
+        const Group *part = chain->parts[number];
+        for (int i = 0; i < part->n_ports; i++) {
+            const Place *place = &layer->places[i];
+            ports[i] = place->port == INTERNAL ? memory + place->offset
+                                               : (char *)run->call->ports[place->port] + first * place->sample_size;
+        }
+        uint32_t flags[CALL_FLAGS] = {0};
+        const Call call = {ports, symbols, memory + plan->workspace_at, run->call->stream,
+                           flags, 1,       run->call->overflow_limit};
+        layer->kernel.tactic->enqueue(&layer->kernel, &call);
+        if (flags[FAULT_FLAG]) {
+            const Node *node = group_copy_of(chain, part->sources[flags[FAULT_FLAG] - call.fault_base]);
+            report_fault(run->call, node->id);
+        }
+    }
+}
+
+static void enqueue(const Kernel *kernel, const Call *call) {
+    const Plan *plan = kernel->state;
+    const int threads = kernel->device->threads;
+    Run run = {kernel, call, evaluate(call, batch_of(kernel->group))};
+    run.slices = min_i64(run.batch, round_up(divide_up(run.batch, plan->samples.max), threads));
+    parallel_for(threads, run.slices, run_slice, &run);
+}
+
+const Tactic cpu_tactic_slices = {.name = "batch_slices",
+                                  .picks_for_parts = true,
+                                  .propose = propose,
+                                  .load = load,
+                                  .pack = pack,
+                                  .enqueue = enqueue,
+                                  .find_chains = find_chains};

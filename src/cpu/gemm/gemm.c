@@ -1,0 +1,479 @@
+// Matmul and direct convolution, of floats or bytes, as products of rows with packed panels.
+//
+// A convolution's rows are never gathered: the kernel reads each line of a window where it lies.
+#include "cpu/gemm/geometry.h"
+
+#include <math.h>
+
+enum {
+    MAX_BLOCK_ROWS = 384,
+    SHORT_BLOCK_ROWS = 96, // for weights that stay in the cache anyway
+    BAND_COLUMNS = 128,    // are finished together, so that the epilogue's loops are long and write whole stretches
+    MOST_CUTS = 16,
+    TASKS_PER_THREAD = 4,
+    PANEL_SHARE_OF_CACHE = 4,
+};
+
+typedef struct {
+    Geometry geometry;
+    Arithmetic arithmetic;
+    const Epilogue *epilogue;
+    // A matmul's planes are its first axes; those that share a right operand count as rows.
+    int plane_axes;
+    Dim planes, rows;
+    StridedView right;
+    DType right_type;
+    bool is_packed_ahead, is_staged;
+    // Some phase of a transposed convolution meets fewer taps than it has. Zeros in their places would spread a NaN,
+    // so each phase has only its own taps, first in its matrix, and each is a segment.
+    bool has_gaps;
+    Dim matrices;    // different right operands
+    Dim panel_rows;  // words of depth, and any correction
+    Dim matrix_size; // packed, in bytes
+    // The workspace has these in order, in whole cache lines, and then the threads' shares.
+    Dim staged_size, packed_size;
+    int64_t segments_size, share_size;
+} Plan;
+
+static bool is_matmul(const Plan *plan) { return plan->geometry.node->op == OP_MATMUL; }
+
+static bool shares_right(const Plan *plan, int axis) {
+    return dim_is(plan->right.strides[axis], 0) || dim_is(plan->geometry.axes[axis].positions, 1);
+}
+
+// ---- Packing the right operand ----
+
+typedef struct {
+    const Plan *plan;
+    const Call *call;
+    const char *from;
+    char *to;
+    int64_t columns, channels, panels;
+} Packer;
+
+// Matrix number `number`, with a row for each column.
+static Block right_matrix(const Packer *packer, int64_t number) {
+    const Plan *plan = packer->plan;
+    const Geometry *geometry = &plan->geometry;
+    const Call *call = packer->call;
+    const int size = dtype_size(plan->right_type);
+    const Dim *strides = plan->right.strides;
+    int64_t offset = evaluate(call, plan->right.offset);
+    for (int axis = plan->plane_axes - 1; axis >= 0; axis--) {
+        if (shares_right(plan, axis))
+            continue;
+        int64_t count = evaluate(call, geometry->axes[axis].positions);
+        offset += number % count * evaluate(call, strides[axis]);
+        number /= count;
+    }
+    const int64_t column_stride = evaluate(call, strides[is_matmul(plan) ? geometry->rank - 1 : 0]);
+    offset += number / geometry->phases * packer->columns * column_stride;
+    return (Block){(char *)packer->from + offset * size, column_stride * size,
+                   is_matmul(plan) ? evaluate(call, strides[geometry->rank]) * size : size};
+}
+
+static void pack_task(void *argument, int64_t task, int worker) {
+    (void)worker;
+    const Packer *packer = argument;
+    const Plan *plan = packer->plan;
+    const Geometry *geometry = &plan->geometry;
+    const Arithmetic *arithmetic = &plan->arithmetic;
+    const int64_t number = task / packer->panels;
+    const int64_t column = task % packer->panels * arithmetic->routines->panel_width;
+    const int64_t columns = min_i64(arithmetic->routines->panel_width, packer->columns - column);
+    const Rows panel = panel_at(arithmetic->routines, packer->to + number * evaluate(packer->call, plan->matrix_size),
+                                evaluate(packer->call, plan->panel_rows), packer->columns, column);
+    const Block matrix = right_matrix(packer, number);
+    const int64_t words = divide_up(packer->channels, arithmetic->per_word);
+    const bool is_in_order = !geometry->node->attrs.product.transposed && packer->channels % arithmetic->per_word == 0;
+    const int64_t together = is_in_order ? geometry->taps : 1;
+    int64_t packed = 0;
+    for (int64_t tap = 0; tap < geometry->taps; tap += together) {
+        const int64_t source = geometry_weight_tap(geometry, number % geometry->phases, tap);
+        if (source < 0)
+            continue;
+        Block from = matrix;
+        from.data += column * from.row_step + source * packer->channels * from.column_step;
+        pack_panel(arithmetic, rows_at(panel, packed * words, 0), from, plan->right_type, columns,
+                   packer->channels * together);
+        packed += together;
+    }
+    for (; packed < geometry->taps; packed++)
+        pack_panel(arithmetic, rows_at(panel, packed * words, 0), (Block){0}, plan->right_type, columns,
+                   packer->channels);
+    if (arithmetic->left_shift)
+        pack_correction(arithmetic, panel, geometry->taps * words);
+}
+
+static void pack_right(const Kernel *kernel, const Call *call, const void *from, void *to) {
+    const Plan *plan = kernel->state;
+    Packer packer = {
+        plan, call, from, to, evaluate(call, plan->geometry.columns), evaluate(call, plan->geometry.channels)};
+    packer.panels = divide_up(packer.columns, plan->arithmetic.routines->panel_width);
+    const int64_t matrices = evaluate(call, plan->matrices);
+    const int threads = threads_for(kernel->device, (double)(matrices * evaluate(call, plan->matrix_size)) * MEMORY_NS);
+    parallel_for(threads, matrices * packer.panels, pack_task, &packer);
+}
+
+static void pack(const Kernel *kernel, int port, const void *dense, void *packed) {
+    (void)port;
+    pack_right(kernel, NULL, dense, packed);
+}
+
+// ---- Running ----
+
+typedef struct {
+    const Plan *plan;
+    const Call *call;
+    Image image;
+    const char *packed;
+    char *shares;
+    ptrdiff_t *segments; // with gaps, they are followed by each phase's count and own segments
+    int64_t n_segments, length;
+    int64_t rows, columns, panel_rows, matrix_size;
+    int64_t pass_words; // of depth, so that a panel's part stays in the cache
+    bool streams_weights;
+    // A task is one cut of a block of rows, for some columns.
+    int64_t block_rows, blocks, cuts, task_columns, column_tasks;
+} Run;
+
+// Taps whose channels follow each other in memory are read as one segment.
+static void find_segments(Run *run) {
+    const Image *image = &run->image;
+    run->length = divide_up(image->channels, run->plan->arithmetic.per_word);
+    run->n_segments = 1;
+    run->segments[0] = 0;
+    for (int axis = image->rank - 1; axis >= 0; axis--) {
+        const Line *line = &image->lines[axis];
+        const ptrdiff_t step = line->step * line->dilation;
+        if (run->n_segments == 1 && step == run->length * WORD && !run->plan->has_gaps) {
+            run->length *= line->taps;
+            continue;
+        }
+        for (int64_t i = run->n_segments; i < run->n_segments * line->taps; i++)
+            run->segments[i] = run->segments[i - run->n_segments] + step;
+        run->n_segments *= line->taps;
+    }
+}
+
+static ptrdiff_t *phase_segments(const Run *run, int64_t phase) {
+    return run->segments + (phase + 1) * (run->n_segments + 1);
+}
+
+static void drop_gaps(const Run *run) {
+    const Geometry *geometry = &run->plan->geometry;
+    for (int64_t phase = 0; phase < geometry->phases; phase++) {
+        ptrdiff_t *own = phase_segments(run, phase), count = 0;
+        own[0] = 0;
+        for (int64_t tap = 0; tap < geometry->taps; tap++)
+            if (geometry_weight_tap(geometry, phase, tap) >= 0)
+                own[count++] = run->segments[tap];
+        own[-1] = count;
+    }
+}
+
+static void find_rows(const Run *run, int64_t first, int64_t count, ptrdiff_t *offsets) {
+    const Image *image = &run->image;
+    const Line *along = &image->lines[image->rank - 1];
+    for (int64_t done = 0; done < count;) {
+        int64_t at[MAX_RANK];
+        image_split(image, run->plan->plane_axes, image->rank, first + done, at);
+        ptrdiff_t offset = 0;
+        for (int axis = run->plan->plane_axes; axis < image->rank; axis++)
+            offset += at[axis] * image->lines[axis].stride * image->lines[axis].step;
+        const int64_t end = min_i64(count, done + along->positions - at[image->rank - 1]);
+        for (; done < end; done++, offset += along->stride * along->step)
+            offsets[done] = offset;
+    }
+}
+
+// Returns the number of the plane's right operand.
+static int64_t find_plane(const Run *run, int64_t plane, char **left) {
+    const Plan *plan = run->plan;
+    *left = run->image.data;
+    if (!is_matmul(plan)) {
+        *left += plane / plan->geometry.phases * run->image.group_step;
+        return plane;
+    }
+    int64_t at[MAX_RANK];
+    int64_t number = 0;
+    image_split(&run->image, 0, plan->plane_axes, plane, at);
+    for (int axis = 0; axis < plan->plane_axes; axis++) {
+        *left += at[axis] * run->image.lines[axis].step;
+        if (!shares_right(plan, axis))
+            number = number * run->image.lines[axis].positions + at[axis];
+    }
+    return number;
+}
+
+// Runs a product over the whole depth, in passes whose partial sums are kept in `sums`.
+static void multiply_in_passes(const Run *run, PanelProduct product, Rows sums) {
+    const Finish finish = product.finish;
+    char *left = product.left.data;
+    const PanelProduct whole = product;
+    const int64_t length = max_i64(1, whole.length);
+    const int64_t pieces = divide_up(length, run->pass_words);
+    const int64_t together = max_i64(1, run->pass_words / length);
+    for (int64_t segment = 0; segment < whole.n_segments; segment += together) {
+        for (int64_t piece = 0; piece < pieces; piece++) {
+            const int64_t first = share_start(whole.length, pieces, piece);
+            product.left.data = left + first * WORD;
+            product.length = share_start(whole.length, pieces, piece + 1) - first;
+            product.segments = whole.segments + segment;
+            product.n_segments = min_i64(together, whole.n_segments - segment);
+            const bool is_last = segment + together >= whole.n_segments && piece == pieces - 1;
+            product.finish = is_last ? finish : (Finish){.out = sums};
+            product.finish.initial = segment || piece ? sums : finish.initial;
+            const size_t size = (size_t)(product.n_segments * product.length * product.right.step);
+            product.upcoming = (Bytes){product.right.data + size, run->streams_weights ? size : 0};
+            run->plan->arithmetic.multiply(&product);
+            product.right.data += size;
+        }
+    }
+}
+
+static void multiply_band(const Run *run, PanelProduct product, const char *matrix, Finisher *finisher, Tile band,
+                          Rows sums) {
+    const Arithmetic *arithmetic = &run->plan->arithmetic;
+    const int width = arithmetic->routines->panel_width;
+    for (int64_t done = 0; done < band.columns; done += width) {
+        product.columns = min_i64(width, band.columns - done);
+        product.right = panel_at(arithmetic->routines, matrix, run->panel_rows, run->columns, band.column + done);
+        product.finish = finisher_at(finisher, band.row, band.column + done, rows_at(sums, 0, done));
+        if (arithmetic->left_shift)
+            product.finish.initial = (Rows){rows_at(product.right, run->panel_rows - 1, 0).data};
+        multiply_in_passes(run, product, rows_at(sums, 0, done));
+    }
+    finisher_complete(finisher, band, sums);
+}
+
+static void product_task(void *argument, int64_t task, int worker) {
+    const Run *run = argument;
+    const Plan *plan = run->plan;
+    const int64_t cut = task % run->cuts;
+    const int64_t first_column = task / run->cuts % run->column_tasks * run->task_columns;
+    const int64_t block = task / run->cuts / run->column_tasks;
+    const int64_t plane = block / run->blocks;
+    const int64_t block_start = block % run->blocks * run->block_rows;
+    const int64_t block_rows = min_i64(run->block_rows, run->rows - block_start);
+    const int64_t tiles = divide_up(block_rows, WIDE_TILE_ROWS);
+    const int64_t row = block_start + share_start(tiles, run->cuts, cut) * WIDE_TILE_ROWS;
+    const int64_t rows =
+        block_start + min_i64(block_rows, share_start(tiles, run->cuts, cut + 1) * WIDE_TILE_ROWS) - row;
+    if (rows <= 0 || is_cancelled(run->call))
+        return;
+
+    char *memory = run->shares + worker * plan->share_size;
+    Finisher finisher;
+    finisher_start(&finisher, plan->epilogue, run->call, memory, plane);
+    ptrdiff_t offsets[MAX_BLOCK_ROWS];
+    find_rows(run, row, rows, offsets);
+    PanelProduct product = {.row_offsets = offsets,
+                            .rows = rows,
+                            .segments = run->segments,
+                            .n_segments = run->n_segments,
+                            .length = run->length};
+    if (plan->has_gaps) {
+        product.segments = phase_segments(run, plane % plan->geometry.phases);
+        product.n_segments = max_i64(product.segments[-1], 1);
+        product.length = product.segments[-1] ? run->length : 0;
+    }
+    const char *matrix = run->packed + find_plane(run, plane, &product.left.data) * run->matrix_size;
+    const int64_t end_column = min_i64(run->columns, first_column + run->task_columns);
+    for (int64_t column = first_column; column < end_column; column += BAND_COLUMNS) {
+        const Tile band = {row, column, rows, min_i64(BAND_COLUMNS, end_column - column)};
+        multiply_band(run, product, matrix, &finisher, band,
+                      (Rows){memory + epilogue_memory(plan->epilogue), band.columns * WORD});
+    }
+}
+
+// Divides the work so that every thread gets about as much, while reading each weight as few times as can be.
+static void divide_work(Run *run, int64_t planes, int threads, int64_t cache_size) {
+    const int panel_width = run->plan->arithmetic.routines->panel_width;
+    const int64_t panels = divide_up(run->columns, panel_width);
+    const int64_t fitting =
+        cache_size / 2 / max_i64(1, run->image.channels * WORD) / WHOLE_TILES_ROWS * WHOLE_TILES_ROWS;
+    const bool weights_fit = run->matrix_size <= cache_size / 2;
+    const int64_t longest =
+        weights_fit ? SHORT_BLOCK_ROWS : min_i64(MAX_BLOCK_ROWS, max_i64(fitting, MAX_BLOCK_ROWS / 2));
+    run->blocks = divide_up(run->rows, longest);
+    run->block_rows = round_up(divide_up(run->rows, run->blocks), WHOLE_TILES_ROWS);
+    run->blocks = divide_up(run->rows, run->block_rows);
+    run->streams_weights = !weights_fit || run->blocks <= threads * TASKS_PER_THREAD;
+    run->pass_words = cache_size / PANEL_SHARE_OF_CACHE / (panel_width * WORD);
+    const int64_t wanted_tasks = 2 * threads * TASKS_PER_THREAD;
+    const bool has_enough = threads == 1 || planes * run->blocks >= wanted_tasks;
+    const int64_t task_panels = max_i64(1, planes * run->blocks * panels / wanted_tasks);
+    run->task_columns = has_enough ? run->columns : min_i64(task_panels * panel_width, BAND_COLUMNS);
+    run->column_tasks = divide_up(run->columns, run->task_columns);
+    run->cuts = 1;
+    const int64_t tasks = planes * run->blocks * run->column_tasks;
+    const double rows = (double)min_i64(run->rows, run->block_rows);
+    double shortest = INFINITY;
+    for (int64_t cuts = 1; !has_enough && cuts <= MOST_CUTS; cuts++) {
+        double time = (double)divide_up(tasks * cuts, threads) * (ceil(rows / WIDE_TILE_ROWS / (double)cuts) + 1);
+        if (time < shortest) {
+            shortest = time;
+            run->cuts = cuts;
+        }
+    }
+}
+
+static void enqueue(const Kernel *kernel, const Call *call) {
+    const Plan *plan = kernel->state;
+    const Routines *routines = plan->arithmetic.routines;
+    Run run = {
+        .plan = plan,
+        .call = call,
+        .packed = call->ports[plan->right.port],
+        .rows = evaluate(call, plan->rows),
+        .columns = evaluate(call, plan->geometry.columns),
+        .panel_rows = evaluate(call, plan->panel_rows),
+        .matrix_size = evaluate(call, plan->matrix_size),
+    };
+    char *memory = workspace_share(call, 0, 0);
+    image_of(&plan->geometry, call, &run.image);
+    if (plan->is_staged)
+        image_stage(&run.image, &plan->geometry, &plan->arithmetic, kernel->device, memory);
+    memory += evaluate(call, plan->staged_size);
+    if (!plan->is_packed_ahead) {
+        pack_right(kernel, call, run.packed, memory);
+        run.packed = memory;
+    }
+    memory += evaluate(call, plan->packed_size);
+    run.segments = (ptrdiff_t *)memory;
+    run.shares = memory + plan->segments_size;
+    find_segments(&run);
+    if (plan->has_gaps)
+        drop_gaps(&run);
+
+    const int64_t planes = evaluate(call, plan->planes);
+    const double vectors =
+        (double)(planes * divide_up(run.columns, routines->lanes)) * (double)(run.panel_rows + routines->lanes);
+    const int threads = threads_for(kernel->device, vectors * (double)(run.rows + WIDE_TILE_ROWS) * VECTOR_NS);
+    divide_work(&run, planes, threads, cache_size_of(kernel->device));
+    parallel_for(threads, planes * run.blocks * run.column_tasks * run.cuts, product_task, &run);
+}
+
+// ---- Planning ----
+
+static void place_element(const void *argument, Formula *formula, Dim plane, Dim row, Dim column, Dim *at) {
+    (void)formula;
+    const Plan *plan = argument;
+    const Shape *shape = &plan->geometry.node->shape;
+    index_split(plan->plane_axes, shape->dims, plane, at);
+    index_split(shape->rank - 1 - plan->plane_axes, shape->dims + plan->plane_axes, row, at + plan->plane_axes);
+    at[shape->rank - 1] = column;
+}
+
+static Results matmul_results(Plan *plan, DType sums) {
+    const Geometry *geometry = &plan->geometry;
+    plan->plane_axes = geometry->rank - 1;
+    while (plan->plane_axes > 0 && shares_right(plan, plan->plane_axes - 1))
+        plan->plane_axes--;
+    return (Results){shape_product(&geometry->node->shape, 0, plan->plane_axes),
+                     geometry_positions(geometry, plan->plane_axes),
+                     geometry->columns,
+                     sums,
+                     place_element,
+                     plan,
+                     true};
+}
+
+static Dim whole_lines(Dim size) { return dim_times(dim_div_up(size, dim_of(CACHE_LINE)), CACHE_LINE); }
+
+static bool arithmetic_of(const Device *device, const Group *group, Arithmetic *arithmetic) {
+    return (group->kind == GROUP_MATMUL || group->kind == GROUP_CONV) &&
+           arithmetic_for(routines_of(device), group->anchor->in[0]->dtype, group->anchor->in[1]->dtype, arithmetic);
+}
+
+// Covers all that decides where pack_right puts each element.
+static Digest format_of(const Plan *plan) {
+    const Geometry *geometry = &plan->geometry;
+    Key key = {0};
+    KEY_PUT(&key, plan->arithmetic.per_word, plan->arithmetic.left_shift, plan->right.offset.constant, geometry->groups,
+            geometry->columns.constant, geometry->channels.constant, plan->matrices.constant, geometry->rank);
+    for (int axis = 0; axis <= geometry->rank; axis++)
+        key_put_dim(&key, plan->right.strides[axis]);
+    if (geometry->node->attrs.product.transposed)
+        key_put_operation(&key, geometry->node);
+    return key_digest(&key);
+}
+
+static bool has_static_right(const Plan *plan) {
+    bool is_static = !plan->matrices.poly && !plan->matrix_size.poly && !plan->right.offset.poly &&
+                     !plan->geometry.columns.poly && !plan->geometry.channels.poly;
+    for (int axis = 0; axis <= plan->geometry.rank; axis++)
+        is_static &= !plan->right.strides[axis].poly;
+    return is_static && plan->matrices.constant && plan->matrix_size.constant;
+}
+
+static void load(Kernel *kernel, Bytes built) {
+    (void)built;
+    const Group *group = kernel->group;
+    Plan *plan = NEW(kernel->arena, Plan);
+    kernel->state = plan;
+    const Geometry *geometry = &plan->geometry;
+    const Arithmetic *arithmetic = &plan->arithmetic;
+    plan->geometry = geometry_of(group);
+    arithmetic_of(kernel->device, group, &plan->arithmetic);
+    plan->right = operand_view(group, 1);
+    plan->right_type = group->ports[plan->right.port].node->dtype;
+
+    const DType sums = dtype_accumulator(geometry->dtype);
+    const Results results = is_matmul(plan) ? matmul_results(plan, sums) : geometry_results(geometry, sums);
+    plan->epilogue = epilogue_create(kernel, &results);
+    plan->planes = results.planes;
+    plan->rows = results.rows;
+    plan->matrices = is_matmul(plan) ? dim_of(1) : results.planes;
+    for (int axis = 0; axis < plan->plane_axes; axis++)
+        if (!shares_right(plan, axis))
+            plan->matrices = dim_mul(plan->matrices, geometry->axes[axis].positions);
+
+    const int lanes = arithmetic->routines->lanes;
+    const Dim words = dim_times(dim_div_up(geometry->channels, dim_of(arithmetic->per_word)), geometry->taps);
+    plan->panel_rows = dim_plus(words, arithmetic->left_shift != 0);
+    plan->matrix_size =
+        dim_mul(plan->panel_rows, dim_times(dim_div_up(geometry->columns, dim_of(lanes)), lanes * WORD));
+    const Dim packed_size = dim_mul(plan->matrices, plan->matrix_size);
+    plan->is_packed_ahead = can_pack_ahead(group, 1) && has_static_right(plan);
+    if (plan->is_packed_ahead)
+        kernel->packings[plan->right.port] = (Packing){(size_t)packed_size.constant, format_of(plan)};
+    else
+        plan->packed_size = whole_lines(packed_size);
+
+    const bool is_in_words = dtype_size(geometry->dtype) * arithmetic->per_word == WORD && !arithmetic->left_shift &&
+                             dim_divisor(geometry->channels) % arithmetic->per_word == 0 &&
+                             dim_is(geometry->channel_step, 1);
+    plan->is_staged = !is_in_words || geometry_pads(geometry);
+    if (plan->is_staged)
+        plan->staged_size = whole_lines(staged_size(geometry, arithmetic));
+    const Shape *weights = &geometry->node->in[1]->shape;
+    plan->has_gaps = geometry->node->attrs.product.transposed &&
+                     !dim_is(shape_product(weights, 1, weights->rank - 1), geometry->phases * geometry->taps);
+    const int64_t lists = 1 + (plan->has_gaps ? geometry->phases : 0);
+    plan->segments_size = round_up(lists * (geometry->taps + 1) * (int64_t)sizeof(ptrdiff_t), CACHE_LINE);
+    const int64_t most_rows = min_i64(MAX_BLOCK_ROWS, dim_upper_bound(plan->rows));
+    const int64_t most_columns = min_i64(BAND_COLUMNS, dim_upper_bound(geometry->columns));
+    plan->share_size = (int64_t)epilogue_memory(plan->epilogue) + round_up(most_rows * most_columns * WORD, CACHE_LINE);
+    kernel->workspace = dim_add(dim_plus(dim_add(plan->staged_size, plan->packed_size), plan->segments_size),
+                                workspace_of_shares(dim_of(kernel->device->threads), dim_of(plan->share_size)));
+}
+
+static void propose(Device *device, const Group *group, Proposals *proposals) {
+    Arithmetic arithmetic;
+    if (!arithmetic_of(device, group, &arithmetic))
+        return;
+    const Geometry geometry = geometry_of(group);
+    const int lanes = arithmetic.routines->lanes;
+    const double words = (double)(divide_up(dim_typical(geometry.channels), arithmetic.per_word) * geometry.taps);
+    const double vectors =
+        (double)(divide_up(dim_typical(geometry.columns), lanes) * geometry.groups * geometry.phases) * words;
+    const double compute_ns = vectors * (double)dim_typical(geometry_positions(&geometry, 0)) * VECTOR_NS;
+    const double staging_ns =
+        geometry_pads(&geometry) ? (double)dim_typical(staged_size(&geometry, &arithmetic)) * MEMORY_NS : 0;
+    const double weights_ns = typical_elements(&group->anchor->in[1]->shape) * WORD / arithmetic.per_word * MEMORY_NS;
+    propose_time(proposals, (group->kind == GROUP_CONV ? fmax(compute_ns, weights_ns) : compute_ns) + staging_ns);
+}
+
+const Tactic cpu_tactic_panels = {.name = "panels", .propose = propose, .load = load, .pack = pack, .enqueue = enqueue};

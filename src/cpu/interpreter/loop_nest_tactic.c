@@ -1,0 +1,150 @@
+// The generic tactic for maps, reductions, scatters and products: each is one or two sweeps.
+#include "cpu/interpreter/loop_nest.h"
+#include "cpu/tactics.h"
+#include "fuse/gemm.h"
+
+// ---- Maps and reductions ----
+
+static void store_outputs(const Group *group, Formula *formula, const Dim *at, bool per_row) {
+    for (int port = group->n_inputs; port < group->n_ports; port++)
+        if (group->ports[port].per_row == per_row)
+            formula_store_output(formula, port, at);
+}
+
+static void store_elements(const SweepSpec *spec, Formula *formula, const Dim *at) {
+    store_outputs(spec->group, formula, at, false);
+}
+
+static void store_rows(const SweepSpec *spec, Formula *formula, const Dim *at, Value result) {
+    (void)result;
+    store_outputs(spec->group, formula, at, true);
+}
+
+static Value reduced_term(const SweepSpec *spec, Formula *formula, const Dim *at, int fold) {
+    return formula_value(formula, spec->folds[fold].node->in[0], at);
+}
+
+static SweepSpec elementwise_spec(Arena *arena, const Group *group) {
+    SweepSpec spec = {.group = group, .domain = group->domain, .term = reduced_term, .combine = COMBINE_REPLACE};
+    VEC(Fold) folds = {0};
+    for (int i = 0; i < group->n_nodes; i++) {
+        const Node *node = group->nodes[i];
+        if (node->op != OP_REDUCE)
+            continue;
+        VEC_PUSH(arena, &folds, (Fold){node->attrs.reduce.combine, dtype_compute(node->dtype), node});
+        spec.reduced = node->attrs.reduce.axes;
+    }
+    spec.folds = folds.items;
+    spec.n_folds = folds.count;
+    for (int port = group->n_inputs; port < group->n_ports; port++) {
+        if (group->ports[port].per_row)
+            spec.store_folded = store_rows;
+        else
+            spec.store = store_elements;
+    }
+    return spec;
+}
+
+// ---- Products ----
+
+enum { AXIS_BATCH, AXIS_ROW, AXIS_COLUMN, AXIS_DEPTH };
+
+static Value widened(Formula *formula, DType dtype, Value value) {
+    bool same = dtype_compute(formula->steps.items[value].dtype) == dtype;
+    return same ? value : formula_map(formula, MAP_CAST, dtype, &value);
+}
+
+static Value product_term(const SweepSpec *spec, Formula *formula, const Dim *at, int fold) {
+    const Product product = product_of(spec->group->anchor);
+    const DType dtype = spec->folds[fold].dtype;
+    Value factors[2];
+    factors[0] = widened(formula, dtype, product_left(formula, &product, at[AXIS_BATCH], at[AXIS_ROW], at[AXIS_DEPTH]));
+    factors[1] =
+        widened(formula, dtype, product_right(formula, &product, at[AXIS_BATCH], at[AXIS_COLUMN], at[AXIS_DEPTH]));
+    return formula_map(formula, MAP_MUL, dtype, factors);
+}
+
+static void store_product(const SweepSpec *spec, Formula *formula, const Dim *at, Value sum) {
+    const Product product = product_of(spec->group->anchor);
+    product_finish(formula, &product, at[AXIS_BATCH], at[AXIS_ROW], at[AXIS_COLUMN], sum);
+}
+
+static SweepSpec product_spec(Arena *arena, const Group *group) {
+    const Product product = product_of(group->anchor);
+    return (SweepSpec){
+        .group = group,
+        .domain = SHAPE(product.batch, product.rows, product.columns, product.depth),
+        .reduced = 1U << AXIS_DEPTH,
+        .folds = arena_copy(arena, &(Fold){COMBINE_SUM, product.accumulator}, sizeof(Fold)),
+        .n_folds = 1,
+        .term = product_term,
+        .store_folded = store_product,
+        .combine = COMBINE_REPLACE,
+    };
+}
+
+// ---- Scatters ----
+
+enum { SCATTER_DATA, SCATTER_UPDATES, SCATTER_INDICES };
+
+static void store_data(const SweepSpec *spec, Formula *formula, const Dim *at) {
+    const Node *scatter = spec->group->anchor;
+    Value value = formula_value(formula, scatter->in[SCATTER_DATA], at);
+    formula_store(formula, spec->group->n_inputs, index_flatten(scatter->shape.rank, scatter->shape.dims, at), value);
+}
+
+static void store_update(const SweepSpec *spec, Formula *formula, const Dim *at) {
+    const Node *scatter = spec->group->anchor;
+    const Shape *shape = &scatter->shape;
+    Dim target[MAX_RANK];
+    for (int axis = 0; axis < shape->rank; axis++)
+        target[axis] = formula_index(formula, scatter, scatter->in[SCATTER_INDICES + axis], at, shape->dims[axis]);
+    Value value = formula_value(formula, scatter->in[SCATTER_UPDATES], at);
+    formula_store(formula, spec->group->n_inputs, index_flatten(shape->rank, shape->dims, target), value);
+}
+
+// ---- The tactic ----
+
+typedef VEC(const Sweep *) Sweeps;
+
+static void propose(Device *device, const Group *group, Proposals *proposals) {
+    (void)device;
+    const double node_ns = 0.05;
+    const double product_ns = 2;
+    if (group->kind == GROUP_MATMUL || group->kind == GROUP_CONV)
+        propose_time(proposals, typical_elements(&group->domain) *
+                                    (double)dim_typical(product_of(group->anchor).depth) * product_ns);
+    else if (group->kind == GROUP_MAP || group->kind == GROUP_REDUCE || group->kind == GROUP_SCATTER)
+        propose_time(proposals, typical_elements(&group->domain) * group->n_nodes * node_ns);
+}
+
+static void add_sweep(Kernel *kernel, SweepSpec spec) {
+    const Sweep *sweep = sweep_create(kernel->arena, kernel->device, &spec);
+    VEC_PUSH(kernel->arena, (Sweeps *)kernel->state, sweep);
+    kernel->workspace = dim_max(kernel->workspace, sweep_workspace(sweep));
+}
+
+static void load(Kernel *kernel, Bytes built) {
+    (void)built;
+    const Group *group = kernel->group;
+    kernel->state = NEW(kernel->arena, Sweeps);
+    kernel->workspace = dim_of(0);
+    if (group->kind == GROUP_SCATTER) {
+        add_sweep(kernel, (SweepSpec){group, group->anchor->shape, .store = store_data, .combine = COMBINE_REPLACE});
+        add_sweep(kernel, (SweepSpec){group, group->domain, .store = store_update,
+                                      .combine = group->anchor->attrs.indexed.combine, .may_collide = true});
+    } else if (group->kind == GROUP_MATMUL || group->kind == GROUP_CONV) {
+        add_sweep(kernel, product_spec(kernel->arena, group));
+    } else {
+        add_sweep(kernel, elementwise_spec(kernel->arena, group));
+    }
+}
+
+static void enqueue(const Kernel *kernel, const Call *call) {
+    const Sweeps *sweeps = kernel->state;
+    for (int i = 0; i < sweeps->count; i++)
+        sweep_run(sweeps->items[i], call);
+}
+
+const Tactic cpu_tactic_loops = {
+    .name = "loops", .generic = true, .propose = propose, .load = load, .enqueue = enqueue};

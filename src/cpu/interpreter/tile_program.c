@@ -1,0 +1,392 @@
+#include "cpu/interpreter/tile_program.h"
+
+#include "cpu/interpreter/elementwise.h"
+
+#include <math.h>
+#include <string.h>
+
+typedef struct {
+    Arena *arena; // for the work of compiling
+    const Routines *routines;
+    const Tiling *tiling;
+    VEC(Instruction) code;
+    Table *shared;   // from an instruction's deciding fields to its slot
+    Table *atoms;    // from an atom to its slot
+    Slot *values;    // by the formula's Value
+    Slot *variables; // by number, for those that a STEP_BIND sets
+    VEC(Slot) givens;
+} Compiler;
+
+static Instruction *at(const Compiler *compiler, Slot slot) { return &compiler->code.items[slot]; }
+
+static Slot recall(const Table *table, const void *key, size_t size) {
+    const Slot *slot = table_get(table, key, size);
+    return slot ? *slot : NO_SLOT;
+}
+
+static Slot remember(Compiler *compiler, Table *table, const void *key, size_t size, Slot slot) {
+    table_put(table, key, size, arena_copy(compiler->arena, &slot, sizeof slot));
+    return slot;
+}
+
+// The variation that is passed in is added to that of the arguments.
+static Slot emit(Compiler *compiler, Instruction instruction) {
+    bool has_effect = instruction.action == DO_GIVEN || instruction.action >= DO_STORE;
+    instruction.per_plane = !has_effect;
+    for (int i = 0; i < instruction.n_args; i++) {
+        if (instruction.args[i] == NO_SLOT)
+            continue;
+        instruction.variation |= at(compiler, instruction.args[i])->variation;
+        instruction.per_plane &= at(compiler, instruction.args[i])->per_plane;
+    }
+    instruction.per_plane &= instruction.variation == UNIFORM;
+    instruction.size = dtype_size(instruction.dtype);
+    instruction.into = NO_SLOT;
+    const size_t key_size = offsetof(Instruction, size);
+    Slot slot = has_effect ? NO_SLOT : recall(compiler->shared, &instruction, key_size);
+    if (slot != NO_SLOT)
+        return slot;
+    VEC_PUSH(compiler->arena, &compiler->code, instruction);
+    return remember(compiler, compiler->shared, &instruction, key_size, compiler->code.count - 1);
+}
+
+static Slot emit_routine(Compiler *compiler, BlockRoutine routine, DType dtype, int n_args, const Slot *args) {
+    Instruction instruction = {.action = DO_ROUTINE, .routine = routine, .dtype = dtype, .n_args = n_args};
+    memcpy(instruction.args, args, (size_t)n_args * sizeof(Slot));
+    return emit(compiler, instruction);
+}
+
+static Slot emit_literal(Compiler *compiler, DType dtype, Scalar value) {
+    Instruction instruction = {.action = DO_LITERAL, .dtype = dtype};
+    scalar_store(dtype, &instruction.literal, 0, value);
+    return emit(compiler, instruction);
+}
+
+// ---- Index arithmetic ----
+
+static Slot emit_integer(Compiler *compiler, int64_t value) {
+    return emit_literal(compiler, KILN_INT64, (Scalar){.i = value});
+}
+
+static Slot emit_index(Compiler *compiler, RoutineName name, int n_args, const Slot *args) {
+    return emit_routine(compiler, compiler->routines->block[name], KILN_INT64, n_args, args);
+}
+
+// a * b + c, where NO_SLOT leaves out `b` or `c`.
+static Slot multiply_add(Compiler *compiler, Slot a, Slot b, Slot c) {
+    if (c == NO_SLOT && (b == NO_SLOT || slot_is_integer(compiler->code.items, b, 1)))
+        return a;
+    if (c == NO_SLOT && slot_is_integer(compiler->code.items, a, 1))
+        return b;
+    Slot args[] = {a, b == NO_SLOT ? emit_integer(compiler, 1) : b, c == NO_SLOT ? emit_integer(compiler, 0) : c};
+    return emit_index(compiler, ROUTINE_INDEX_MULTIPLY_ADD, COUNT(args), args);
+}
+
+static Slot emit_dim(Compiler *compiler, Dim dim);
+
+static bool is_variable(const Atom *atom, Dim variable) { return atom->alone == variable.poly; }
+
+static Slot emit_variable(Compiler *compiler, const Atom *atom) {
+    const Tiling *tiling = compiler->tiling;
+    Variation variation = is_variable(atom, tiling->row)      ? BY_ROW
+                          : is_variable(atom, tiling->column) ? BY_COLUMN
+                                                              : UNIFORM;
+    if (!variation && !is_variable(atom, tiling->plane))
+        return compiler->variables[atom->variable];
+    return emit(compiler, (Instruction){.action = DO_POSITION, .dtype = KILN_INT64, .variation = variation});
+}
+
+static Slot emit_new_atom(Compiler *compiler, const Atom *atom) {
+    if (atom->kind == ATOM_SYMBOL)
+        return emit(compiler, (Instruction){.action = DO_SYMBOL, .dtype = KILN_INT64, .literal = atom->symbol->id});
+    if (atom->kind == ATOM_VARIABLE)
+        return emit_variable(compiler, atom);
+    Slot args[] = {emit_dim(compiler, atom->a), NO_SLOT};
+    if (atom->kind == ATOM_NEGATIVE || atom->kind == ATOM_ZERO)
+        return emit_index(compiler, atom->kind == ATOM_ZERO ? ROUTINE_INDEX_ZERO : ROUTINE_INDEX_NEGATIVE, 1, args);
+    args[1] = emit_dim(compiler, atom->b);
+    if (atom->kind == ATOM_MIN || atom->kind == ATOM_MAX)
+        return emit_index(compiler, atom->kind == ATOM_MIN ? ROUTINE_INDEX_MIN : ROUTINE_INDEX_MAX, 2, args);
+    Slot quotient = emit_index(compiler, ROUTINE_INDEX_DIV, 2, args);
+    if (atom->kind == ATOM_DIV)
+        return quotient;
+    return multiply_add(compiler, quotient, multiply_add(compiler, args[1], emit_integer(compiler, -1), NO_SLOT),
+                        args[0]);
+}
+
+static Slot emit_atom(Compiler *compiler, const Atom *atom) {
+    Slot slot = recall(compiler->atoms, &atom, sizeof atom);
+    return slot != NO_SLOT ? slot
+                           : remember(compiler, compiler->atoms, &atom, sizeof atom, emit_new_atom(compiler, atom));
+}
+
+// The products of the term's factors, by their variation. The uniform one has the coefficient.
+static void multiply_factors(Compiler *compiler, const Term *term, Slot products[BY_ELEMENT + 1]) {
+    products[UNIFORM] = emit_integer(compiler, term->coefficient);
+    products[BY_ROW] = products[BY_COLUMN] = products[BY_ELEMENT] = NO_SLOT;
+    for (int i = 0; i < term->n_factors; i++) {
+        Slot factor = emit_atom(compiler, term->factors[i]);
+        Slot *product = &products[at(compiler, factor)->variation];
+        *product = multiply_add(compiler, factor, *product, NO_SLOT);
+    }
+}
+
+// The product of those that are there, or NO_SLOT.
+static Slot multiply_all(Compiler *compiler, const Slot *factors, int count) {
+    Slot product = NO_SLOT;
+    for (int i = 0; i < count; i++)
+        if (factors[i] != NO_SLOT)
+            product = multiply_add(compiler, factors[i], product, NO_SLOT);
+    return product;
+}
+
+// A Dim's terms, added up by their variation. If `strides` is not NULL, it takes those that are linear in the row or
+// the column instead.
+static void add_terms(Compiler *compiler, Dim dim, Slot sums[BY_ELEMENT + 1], Slot *strides) {
+    sums[UNIFORM] = dim.constant ? emit_integer(compiler, dim.constant) : NO_SLOT;
+    sums[BY_ROW] = sums[BY_COLUMN] = sums[BY_ELEMENT] = NO_SLOT;
+    for (int i = 0; dim.poly && i < dim.poly->n_terms; i++) {
+        Slot products[BY_ELEMENT + 1];
+        multiply_factors(compiler, &dim.poly->terms[i], products);
+        Slot varying = multiply_all(compiler, products + BY_ROW, BY_ELEMENT);
+        Variation variation = varying == NO_SLOT ? UNIFORM : at(compiler, varying)->variation;
+        Slot *sum = &sums[variation];
+        if (strides && variation && at(compiler, varying)->action == DO_POSITION) {
+            sum = &strides[variation == BY_ROW ? ARG_ROW_STRIDE : ARG_COLUMN_STRIDE];
+            varying = NO_SLOT;
+        }
+        *sum = multiply_add(compiler, products[UNIFORM], varying, *sum);
+    }
+}
+
+// The sum of those that are there, or NO_SLOT.
+static Slot add_all(Compiler *compiler, const Slot *terms, int count) {
+    Slot sum = NO_SLOT;
+    for (int i = 0; i < count; i++)
+        if (terms[i] != NO_SLOT)
+            sum = multiply_add(compiler, terms[i], NO_SLOT, sum);
+    return sum;
+}
+
+static Slot emit_dim(Compiler *compiler, Dim dim) {
+    if (!dim.poly)
+        return emit_integer(compiler, dim.constant);
+    Slot sums[BY_ELEMENT + 1];
+    add_terms(compiler, dim, sums, NULL);
+    return add_all(compiler, sums, COUNT(sums));
+}
+
+// ---- Accesses and casts ----
+
+static void split_guard(Compiler *compiler, Dim guard, Slot *args) {
+    if (dim_is(guard, 1))
+        return;
+    if (guard.constant || !guard.poly || guard.poly->n_terms > 1) {
+        Slot whole = emit_dim(compiler, guard);
+        args[at(compiler, whole)->variation & BY_COLUMN ? ARG_GUARD : ARG_ROW_GUARD] = whole;
+        return;
+    }
+    Slot products[BY_ELEMENT + 1];
+    multiply_factors(compiler, &guard.poly->terms[0], products);
+    Slot row_guard = multiply_all(compiler, products, 2);
+    args[ARG_ROW_GUARD] = slot_is_integer(compiler->code.items, row_guard, 1) ? NO_SLOT : row_guard;
+    args[ARG_GUARD] = multiply_all(compiler, products + BY_COLUMN, 2);
+}
+
+static Instruction access_of(Compiler *compiler, Action action, const Step *step) {
+    Instruction access = {.action = action, .dtype = step->dtype, .literal = step->port, .n_args = MAX_ARGS};
+    Slot *args = access.args;
+    for (int i = 0; i < MAX_ARGS; i++)
+        args[i] = NO_SLOT;
+    Slot sums[BY_ELEMENT + 1];
+    add_terms(compiler, dim_recombine(step->index), sums, args);
+    args[ARG_OFFSET] = add_all(compiler, sums, 2);
+    args[ARG_SCATTER] = add_all(compiler, sums + BY_COLUMN, 2);
+    split_guard(compiler, step->guard, args);
+    access.variation =
+        (args[ARG_ROW_STRIDE] != NO_SLOT ? BY_ROW : 0) | (args[ARG_COLUMN_STRIDE] != NO_SLOT ? BY_COLUMN : 0);
+    return access;
+}
+
+// `from` is how the value is to be read, which after a bitcast is not the type that it was made in.
+static Slot emit_cast(Compiler *compiler, DType to, DType from, Slot value) {
+    if (to == from)
+        return value;
+    const Instruction *source = at(compiler, value);
+    if (source->action == DO_ROUTINE && from == dtype_compute(to) && at(compiler, source->args[0])->dtype == to &&
+        source->routine == routine_for_cast(compiler->routines, from, to))
+        return source->args[0]; // it was widened from this very type
+    BlockRoutine routine = routine_for_cast(compiler->routines, to, from);
+    if (routine)
+        return emit_routine(compiler, routine, to, 1, &value);
+    DType between = to != dtype_compute(to) ? dtype_compute(to) : cast_bridge(from);
+    return emit_cast(compiler, to, between, emit_cast(compiler, between, from, value));
+}
+
+// Rounds to `to`, and gives the result in its compute type.
+static Slot emit_rounding(Compiler *compiler, DType to, DType from, Slot value) {
+    return emit_cast(compiler, dtype_compute(to), to, emit_cast(compiler, to, from, value));
+}
+
+static DType type_of(const Formula *formula, Value value) { return dtype_compute(formula->steps.items[value].dtype); }
+
+// ---- Activations that one routine does in place of several ----
+
+static bool is_routine(const Compiler *compiler, Slot slot, RoutineName name) {
+    return slot != NO_SLOT && at(compiler, slot)->routine == compiler->routines->block[name];
+}
+
+// NaN if it is no literal.
+static float float_literal(const Compiler *compiler, Slot slot) {
+    float value = NAN;
+    if (at(compiler, slot)->action == DO_LITERAL)
+        memcpy(&value, &at(compiler, slot)->literal, sizeof value);
+    return value;
+}
+
+// If `slot` is this routine of some x and a literal: x, with `literal` set. Else NO_SLOT.
+static Slot beside_literal(const Compiler *compiler, Slot slot, RoutineName name, Slot *literal) {
+    for (int i = 0; is_routine(compiler, slot, name) && i < 2; i++) {
+        *literal = at(compiler, slot)->args[1 - i];
+        if (!isnan(float_literal(compiler, *literal)))
+            return at(compiler, slot)->args[i];
+    }
+    return NO_SLOT;
+}
+
+static Slot emit_gated(Compiler *compiler, Slot x, Slot gate) {
+    const BlockRoutine *block = compiler->routines->block;
+    const Slot *of_gate = at(compiler, gate)->args;
+    if (is_routine(compiler, gate, ROUTINE_SIGMOID) && of_gate[0] == x)
+        return emit_routine(compiler, block[ROUTINE_SILU], KILN_FLOAT32, 1, &x);
+    if (!is_routine(compiler, gate, ROUTINE_CLAMP) || float_literal(compiler, of_gate[1]) != 0 ||
+        float_literal(compiler, of_gate[2]) != 1)
+        return NO_SLOT;
+    Slot args[3] = {x};
+    const Slot scaled = beside_literal(compiler, of_gate[0], ROUTINE_ADD, &args[2]);
+    if (beside_literal(compiler, scaled, ROUTINE_MUL, &args[1]) != x)
+        return NO_SLOT;
+    return emit_routine(compiler, block[ROUTINE_HARD_SWISH], KILN_FLOAT32, COUNT(args), args);
+}
+
+// What to use instead of `slot`. The instructions that are then unused are never scheduled.
+static Slot shorten(Compiler *compiler, Slot slot) {
+    Slot args[3];
+    args[0] = beside_literal(compiler, beside_literal(compiler, slot, ROUTINE_MIN, &args[2]), ROUTINE_MAX, &args[1]);
+    if (args[0] != NO_SLOT)
+        return emit_routine(compiler, compiler->routines->block[ROUTINE_CLAMP], KILN_FLOAT32, COUNT(args), args);
+    for (int i = 0; is_routine(compiler, slot, ROUTINE_MUL) && i < 2; i++) {
+        const Slot gated = emit_gated(compiler, at(compiler, slot)->args[i], at(compiler, slot)->args[1 - i]);
+        if (gated != NO_SLOT)
+            return gated;
+    }
+    return slot;
+}
+
+// ---- Steps ----
+
+// A choice between a guarded load and a literal, on the load's own guard, is that load with the literal as its fill.
+static Slot emit_filled_load(Compiler *compiler, const Formula *formula, const Step *select) {
+    const Step *steps = formula->steps.items, *condition = &steps[select->args[0]], *load = &steps[select->args[1]];
+    const Instruction *fill = at(compiler, compiler->values[select->args[2]]);
+    if (condition->kind != STEP_INDEX || load->kind != STEP_LOAD || load->dtype != KILN_FLOAT32 ||
+        fill->action != DO_LITERAL || !dim_same(condition->index, load->guard))
+        return NO_SLOT;
+    Instruction filled = access_of(compiler, DO_LOAD, load);
+    filled.args[ARG_VALUE] = compiler->values[select->args[2]];
+    return emit(compiler, filled);
+}
+
+static Slot emit_map(Compiler *compiler, const Formula *formula, const Step *step) {
+    Slot args[COUNT(step->args)] = {0};
+    for (int i = 0; i < step->n_args; i++)
+        args[i] = compiler->values[step->args[i]];
+    DType operand = type_of(formula, step->args[step->n_args - 1]);
+    if (step->map == MAP_COPY || step->map == MAP_BITCAST)
+        return args[0];
+    if (step->map == MAP_CAST)
+        return emit_rounding(compiler, step->dtype, operand, args[0]);
+    const Slot filled = step->map == MAP_SELECT ? emit_filled_load(compiler, formula, step) : NO_SLOT;
+    if (filled != NO_SLOT)
+        return filled;
+    BlockRoutine routine = routine_for_map(compiler->routines, step->map, operand);
+    return shorten(compiler, emit_routine(compiler, routine, dtype_compute(step->dtype), step->n_args, args));
+}
+
+static Slot emit_bind(Compiler *compiler, const Formula *formula, const Step *step) {
+    bool checked = step->mode == INDEX_CHECKED;
+    Instruction bind = {.action = DO_BIND, .dtype = KILN_INT64, .literal = checked ? step->node->id : -1, .n_args = 3};
+    bind.args[ARG_INDEX] =
+        emit_cast(compiler, KILN_INT64, type_of(formula, step->args[0]), compiler->values[step->args[0]]);
+    bind.args[ARG_EXTENT] = emit_dim(compiler, step->extent);
+    bind.args[ARG_CHECKED] = emit_dim(compiler, checked ? step->guard : dim_of(0));
+    Slot slot = emit(compiler, bind);
+    if (step->index.poly)
+        compiler->variables[step->index.poly->terms[0].factors[0]->variable] = slot;
+    return slot;
+}
+
+static void emit_check(Compiler *compiler, const Step *store) {
+    Instruction check = {.action = DO_CHECK, .dtype = KILN_FLOAT32, .literal = store->node->id, .n_args = 3};
+    check.args[ARG_NARROWED] = compiler->values[store->args[0]];
+    check.args[ARG_IS_STORED] = emit_dim(compiler, store->guard);
+    check.args[ARG_IS_UPWARD] = emit_integer(compiler, store->node->overflow_check == OVERFLOW_UPWARD);
+    emit(compiler, check);
+}
+
+static Slot emit_store(Compiler *compiler, const Formula *formula, const Step *step) {
+    if (step->node)
+        emit_check(compiler, step);
+    Instruction store = access_of(compiler, DO_STORE, step);
+    DType stored = step->dtype;
+    if (compiler->tiling->combine != COMBINE_REPLACE) {
+        stored = dtype_compute(stored);
+        store.routine = scalar_routine_for_map(combine_map(compiler->tiling->combine), stored);
+        store.variation = BY_ELEMENT; // equal updates all count
+    }
+    store.args[ARG_VALUE] =
+        emit_cast(compiler, stored, type_of(formula, step->args[0]), compiler->values[step->args[0]]);
+    return emit(compiler, store);
+}
+
+static Slot emit_step(Compiler *compiler, const Formula *formula, const Step *step) {
+    DType dtype = dtype_compute(step->dtype);
+    switch (step->kind) {
+    case STEP_LITERAL: return emit_literal(compiler, dtype, step->literal);
+    case STEP_INDEX: return emit_rounding(compiler, step->dtype, KILN_INT64, emit_dim(compiler, step->index));
+    case STEP_GIVEN:
+        VEC_PUSH(compiler->arena, &compiler->givens, compiler->code.count);
+        return emit(compiler, (Instruction){.action = DO_GIVEN, .dtype = dtype, .variation = compiler->tiling->given});
+    case STEP_LOAD: return emit_cast(compiler, dtype, step->dtype, emit(compiler, access_of(compiler, DO_LOAD, step)));
+    case STEP_MAP: return emit_map(compiler, formula, step);
+    case STEP_BIND: return emit_bind(compiler, formula, step);
+    case STEP_STORE: return emit_store(compiler, formula, step);
+    default:
+        return emit(compiler, (Instruction){.action = DO_YIELD,
+                                            .dtype = type_of(formula, step->args[0]),
+                                            .n_args = 1,
+                                            .args = {compiler->values[step->args[0]]}});
+    }
+}
+
+TileProgram *program_compile(Arena *arena, const Routines *routines, const Formula *formula, const Tiling *tiling) {
+    Arena *work = formula->arena;
+    Compiler compiler = {
+        .arena = work,
+        .routines = routines,
+        .tiling = tiling,
+        .shared = table_create(work),
+        .atoms = table_create(work),
+        .values = NEW_ARRAY(work, Slot, formula->steps.count),
+        .variables = NEW_ARRAY(work, Slot, dim_pool_variables(formula->dims)),
+    };
+    for (Value value = 0; value < formula->steps.count; value++)
+        compiler.values[value] = emit_step(&compiler, formula, &formula->steps.items[value]);
+
+    TileProgram *program = NEW(arena, TileProgram);
+    program->routines = routines;
+    program_schedule(program, arena, compiler.code.items, compiler.code.count, tiling->capacity);
+    program->code = arena_copy(arena, compiler.code.items, (size_t)compiler.code.count * sizeof(Instruction));
+    program->givens = arena_copy(arena, compiler.givens.items, (size_t)compiler.givens.count * sizeof(Slot));
+    return program;
+}

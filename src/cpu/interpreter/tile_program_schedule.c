@@ -1,0 +1,99 @@
+// Which of a program's instructions run, when, and where their results go.
+#include "cpu/interpreter/tile_program.h"
+
+enum { UNIFORM_SIZE = 8 };
+
+// The last instruction that needs each one, or NO_SLOT if none does.
+static Slot *find_last_uses(Arena *arena, const Instruction *code, int count) {
+    Slot *last_use = NEW_ARRAY(arena, Slot, count);
+    for (Slot slot = 0; slot < count; slot++) {
+        const Instruction *instruction = &code[slot];
+        bool has_effect =
+            instruction->action >= DO_STORE || (instruction->action == DO_BIND && instruction->literal >= 0);
+        last_use[slot] = has_effect ? slot : NO_SLOT;
+    }
+    for (Slot slot = count - 1; slot >= 0; slot--) {
+        const Instruction *instruction = &code[slot];
+        for (int i = 0; last_use[slot] != NO_SLOT && i < instruction->n_args; i++)
+            if (instruction->args[i] != NO_SLOT && last_use[instruction->args[i]] < slot)
+                last_use[instruction->args[i]] = slot;
+    }
+    return last_use;
+}
+
+// A routine writes straight to an output whose rows are contiguous and evenly spaced.
+static void write_in_place(Instruction *code, Slot slot) {
+    const Instruction *store = &code[slot];
+    Instruction *source = &code[store->args[ARG_VALUE]];
+    if (store->routine || source->action != DO_ROUTINE || source->into != NO_SLOT || !(source->variation & BY_COLUMN) ||
+        source->variation != store->variation || !slot_is_integer(code, store->args[ARG_COLUMN_STRIDE], 1))
+        return;
+    for (int i = 0; i < ARG_VALUE; i++)
+        if (store->args[i] != NO_SLOT && (i > ARG_OFFSET || !code[store->args[i]].per_plane))
+            return;
+    source->into = slot;
+}
+
+typedef struct {
+    Arena *arena;
+    size_t used;
+    int64_t capacity;
+    VEC(size_t) spare[UNIFORM_SIZE + 1]; // by element size
+} Registers;
+
+static bool needs_register(const Instruction *instruction) {
+    return instruction->variation && instruction->into == NO_SLOT && instruction->action != DO_GIVEN &&
+           instruction->action < DO_STORE;
+}
+
+static size_t take_register(Registers *registers, int size) {
+    if (registers->spare[size].count)
+        return registers->spare[size].items[--registers->spare[size].count];
+    size_t storage = (size_t)round_up((int64_t)registers->used, CACHE_LINE);
+    // The odd line keeps the registers from sharing cache sets.
+    registers->used = storage + (size_t)(registers->capacity * size) + CACHE_LINE;
+    return storage;
+}
+
+// Frees the arguments that end here: either those that the result may overwrite as it goes, or the others.
+static void free_arguments(const Instruction *code, Registers *registers, Slot *last_use, Slot slot,
+                           bool overwritable) {
+    const Instruction *instruction = &code[slot];
+    for (int i = 0; i < instruction->n_args; i++) {
+        Slot arg = instruction->args[i];
+        if (arg == NO_SLOT || last_use[arg] != slot || !needs_register(&code[arg]))
+            continue;
+        if (overwritable && (instruction->action != DO_ROUTINE || code[arg].variation != instruction->variation))
+            continue;
+        VEC_PUSH(registers->arena, &registers->spare[code[arg].size], code[arg].storage);
+        last_use[arg] = NO_SLOT;
+    }
+}
+
+void program_schedule(TileProgram *program, Arena *arena, Instruction *code, int count, int64_t capacity) {
+    Arena *scratch = arena_scratch();
+    Slot *last_use = find_last_uses(scratch, code, count);
+    for (Slot slot = 0; slot < count; slot++)
+        if (code[slot].action == DO_STORE)
+            write_in_place(code, slot);
+    Registers registers = {.arena = scratch, .used = (size_t)count * sizeof(Block), .capacity = capacity};
+    for (Slot slot = 0; slot < count; slot++) {
+        Instruction *instruction = &code[slot];
+        if (last_use[slot] == NO_SLOT || instruction->action == DO_GIVEN)
+            continue;
+        free_arguments(code, &registers, last_use, slot, true);
+        if (needs_register(instruction)) {
+            instruction->storage = take_register(&registers, instruction->size);
+        } else {
+            instruction->storage = (size_t)round_up((int64_t)registers.used, UNIFORM_SIZE);
+            registers.used = instruction->storage + UNIFORM_SIZE;
+        }
+        free_arguments(code, &registers, last_use, slot, false);
+        if (instruction->per_plane)
+            VEC_PUSH(arena, &program->plane_order, slot);
+        else if (instruction->action != DO_STORE || code[instruction->args[ARG_VALUE]].into != slot)
+            VEC_PUSH(arena, &program->tile_order, slot);
+    }
+    program->memory_size = (size_t)round_up((int64_t)registers.used, CACHE_LINE);
+    arena_destroy(scratch);
+}

@@ -1,0 +1,187 @@
+// Attention with wgmma and TMA: see cuda/attention/flash_wgmma.cu.
+#include "cuda/attention/attention.h"
+
+#include <math.h>
+
+enum { GROUPS, TILE_KEYS, OVERLAPS, STAGES, QUERY_STAGES, PARAMETERS };
+
+enum { WARPGROUP = 128, GROUP_QUERIES = 64, ROW_BYTES = 128, PANEL = 64, MOST_GROUPS = 4, PROPOSED = 8 };
+
+// How the registers are divided, by the number of computing warpgroups.
+static const int loader_registers[MOST_GROUPS + 1] = {0, 248, 40, 32, 32};
+static const int computer_registers[MOST_GROUPS + 1] = {0, 248, 232, 160, 112};
+
+typedef struct {
+    Attention attention;
+    CoreOperands operands;
+    GpuFunction *attend, *revisit;
+    Dim jobs;
+    int resident_blocks;
+} Plan;
+
+static int shared_bytes(const CoreOperands *operands, const Config *config) {
+    enum { BARRIER_BYTES = 8, SLOT_BARRIER_BYTES = 2 * BARRIER_BYTES };
+    const int32_t *parameters = config->parameters;
+    const int key_bytes = (int)divide_up(operands->depth, PANEL) * ROW_BYTES;
+    const int value_bytes = (int)divide_up(operands->value_depth, PANEL) * ROW_BYTES;
+    return parameters[GROUPS] * BARRIER_BYTES +
+           parameters[QUERY_STAGES] * (parameters[GROUPS] * GROUP_QUERIES * key_bytes + SLOT_BARRIER_BYTES) +
+           parameters[STAGES] *
+               (parameters[TILE_KEYS] * (key_bytes + value_bytes + (int)sizeof(float)) + 2 * SLOT_BARRIER_BYTES);
+}
+
+static int registers_needed(const Plan *plan, const Config *config) {
+    enum { WORKING = 32 };
+    const int scores = config->parameters[TILE_KEYS] / 2;
+    const bool holds_bias = plan->attention.has_bias && !plan->attention.bias_is_by_key;
+    return WORKING + plan->operands.value_depth / 2 + scores + (config->parameters[OVERLAPS] ? scores / 2 : 0) +
+           (holds_bias ? scores : 0);
+}
+
+static Dim jobs_of(const Attention *attention, const Config *config) {
+    const Dim tiles = dim_div_up(attention->queries, dim_of((int64_t)config->parameters[GROUPS] * GROUP_QUERIES));
+    return dim_mul(dim_mul(attention->batch, attention->heads), tiles);
+}
+
+static double estimate_us(const GpuTarget *gpu, const Plan *plan, const Config *config) {
+    const double launch_us = 3, products_per_cycle = 2048, scores_per_cycle = 14;
+    const double tile_cycles = 70, job_cycles = 200, fetched_bytes_per_cycle = 25;
+    const Attention *attention = &plan->attention;
+    const int groups = config->parameters[GROUPS], keys = config->parameters[TILE_KEYS];
+    const double depths = (double)(round_up(plan->operands.depth, 16) + round_up(plan->operands.value_depth, 16));
+    // Against fewer keys than queries, reading the queries from shared memory takes longer than their products.
+    const double idle = (double)max_i64(GROUP_QUERIES - keys, 0) * plan->operands.depth / 2;
+    const double multiplying = GROUP_QUERIES * (keys * depths + idle) / products_per_cycle;
+    const double weighing = GROUP_QUERIES * keys / scores_per_cycle;
+    // The more that is in flight, the more of the shorter of the two hides behind the longer.
+    const double tile = tile_cycles + plan->operands.value_depth / 2.0 + fmax(multiplying, weighing) +
+                        fmin(multiplying, weighing) / (groups + 0.5 * config->parameters[OVERLAPS]);
+    const double seen = (double)dim_typical(attention->keys) * attention_share_seen(attention, groups * GROUP_QUERIES);
+    const double job =
+        ceil(seen / keys) * fmax(groups * tile, 2 * keys * depths / fetched_bytes_per_cycle) + groups * job_cycles;
+    return launch_us +
+           ceil((double)dim_typical(jobs_of(attention, config)) / gpu->multiprocessors) * job / CYCLES_PER_US;
+}
+
+// As many stages as fit and are of use; false if too few do.
+static bool choose_stages(const GpuTarget *gpu, const Plan *plan, Config *config) {
+    static const int choices[][2] = {{4, 2}, {3, 2}, {2, 2}, {2, 1}};
+    for (int i = 0; i < COUNT(choices); i++) {
+        config->parameters[STAGES] = choices[i][0];
+        config->parameters[QUERY_STAGES] = choices[i][1];
+        if (shared_bytes(&plan->operands, config) <= gpu->shared_per_block)
+            return true;
+    }
+    return false;
+}
+
+static bool make_plan(const GpuTarget *gpu, const Group *group, Plan *plan) {
+    plan->attention = gpu_attention_of(group);
+    if (!attention_core_operands(gpu, &plan->attention, &plan->operands) ||
+        plan->operands.alignment < BUFFER_ALIGNMENT || dtype_size(plan->operands.dtype) != 2)
+        return false;
+    for (AttentionOperand i = QUERY; i <= VALUE; i++) {
+        for (int axis = 0; axis < 3; axis++) {
+            if (dim_lower_bound(plan->operands.views[i].strides[axis]) < 0)
+                return false;
+        }
+    }
+    return true;
+}
+
+static void propose(Device *device, const Group *group, Proposals *proposals) {
+    enum { MOST_KEYS = 256, BEST_FOR_EACH_SIZE = 3 };
+    const GpuTarget *gpu = gpu_target(device);
+    Plan plan;
+    if (group->kind != GROUP_ATTENTION || !gpu->has_wgmma || !make_plan(gpu, group, &plan))
+        return;
+    for (int groups = 1; groups <= MOST_GROUPS; groups++) {
+        const int first = proposals->configs.count;
+        for (int keys = 16; keys <= MOST_KEYS; keys += 16) {
+            const int most_overlaps = dim_upper_bound(plan.attention.keys) > keys;
+            for (int overlaps = 0; overlaps <= most_overlaps; overlaps++) {
+                Config config = {.parameters = {[GROUPS] = groups, [TILE_KEYS] = keys, [OVERLAPS] = overlaps}};
+                if (registers_needed(&plan, &config) > computer_registers[groups] ||
+                    !choose_stages(gpu, &plan, &config))
+                    continue;
+                config.estimate_us = estimate_us(gpu, &plan, &config);
+                VEC_PUSH(proposals->arena, &proposals->configs, config);
+            }
+        }
+        proposals_keep_best(proposals, first, BEST_FOR_EACH_SIZE);
+    }
+    proposals_keep_best(proposals, 0, PROPOSED);
+}
+
+static Bytes build(Device *device, const Group *group, const Config *config, Arena *arena) {
+    static const char *const parameters[PARAMETERS] = {"GROUPS", "TILE_KEYS", "OVERLAPS", "STAGES", "QUERY_STAGES"};
+    Plan plan;
+    make_plan(gpu_target(device), group, &plan);
+    Prelude prelude = attention_core_prelude(arena, &plan.attention, &plan.operands, config->parameters[TILE_KEYS]);
+    for (int i = 0; i < PARAMETERS; i++)
+        prelude_int(&prelude, parameters[i], config->parameters[i]);
+    prelude_int(&prelude, "COLUMNS", round_up(plan.operands.value_depth, 16));
+    prelude_int(&prelude, "LOADER_REGISTERS", loader_registers[config->parameters[GROUPS]]);
+    prelude_int(&prelude, "COMPUTER_REGISTERS", computer_registers[config->parameters[GROUPS]]);
+    return gpu_compile(device, arena, "attention/flash_wgmma.cu", prelude.text.data);
+}
+
+static void load(Kernel *kernel, Bytes built) {
+    Plan *plan = kernel->state = NEW(kernel->arena, Plan);
+    make_plan(gpu_target(kernel->device), kernel->group, plan);
+    const int shared = shared_bytes(&plan->operands, &kernel->config);
+    plan->jobs = jobs_of(&plan->attention, &kernel->config);
+    GpuModule *module = gpu_load(kernel, built);
+    plan->attend = gpu_function(module, "attend", shared);
+    plan->revisit = hidden_keys_function(&plan->attention, module);
+    kernel->workspace = hidden_keys_workspace(&plan->attention);
+    plan->resident_blocks =
+        gpu_resident_blocks(plan->attend, WARPGROUP * (kernel->config.parameters[GROUPS] + 1), shared, 1);
+}
+
+static TensorMap map_of(const Kernel *kernel, const Call *call, AttentionOperand operand, int rows) {
+    const Plan *plan = kernel->state;
+    const StridedView *view = &plan->operands.views[operand];
+    const Dim *sizes = plan->attention.node->in[operand]->shape.dims;
+    const int size = dtype_size(plan->operands.dtype);
+    TensorLayout layout = {.data = (const char *)call->ports[view->port] +
+                                   size * dim_eval(view->offset, call->symbols, NULL),
+                           .dtype = plan->operands.dtype,
+                           .rank = 4,
+                           .sizes = {sizes[3].constant},
+                           .swizzle = ROW_BYTES};
+    for (int axis = 0; axis < 3; axis++) {
+        layout.sizes[3 - axis] = dim_eval(sizes[axis], call->symbols, NULL);
+        layout.strides[2 - axis] = size * dim_eval(view->strides[axis], call->symbols, NULL);
+    }
+    return gpu_tiled_map(kernel->device, &layout, (const int[]){PANEL, rows, 1, 1});
+}
+
+static void enqueue(const Kernel *kernel, const Call *call) {
+    const Plan *plan = kernel->state;
+    const int32_t *parameters = kernel->config.parameters;
+    // Without keys nothing is loaded through their maps, which cannot be empty.
+    const bool has_keys = dim_eval(plan->attention.keys, call->symbols, NULL) > 0;
+    TensorMap queries = map_of(kernel, call, QUERY, parameters[GROUPS] * GROUP_QUERIES);
+    TensorMap keys = has_keys ? map_of(kernel, call, KEY, parameters[TILE_KEYS]) : queries;
+    TensorMap values = has_keys ? map_of(kernel, call, VALUE, parameters[TILE_KEYS]) : queries;
+    const int64_t jobs = dim_eval(plan->jobs, call->symbols, NULL);
+    const GpuGrid grid = {.blocks = {min_i64(jobs, plan->resident_blocks)},
+                          .threads = WARPGROUP * (parameters[GROUPS] + 1),
+                          .shared_bytes = shared_bytes(&plan->operands, &kernel->config)};
+    gpu_launch(kernel, call, plan->attend, grid, (void *[]){&queries, &keys, &values}, 3);
+    hidden_keys_launch(kernel, call, plan->revisit);
+}
+
+static void describe(const Config *config, Text *text) {
+    const int32_t *parameters = config->parameters;
+    text_format(text, "%d queries x %d keys, %d stages%s", parameters[GROUPS] * GROUP_QUERIES, parameters[TILE_KEYS],
+                parameters[STAGES], parameters[OVERLAPS] ? ", overlapped" : "");
+}
+
+const Tactic cuda_hopper_attention_tactic = {.name = "cuda.attention.hopper",
+                                             .propose = propose,
+                                             .build = build,
+                                             .load = load,
+                                             .enqueue = enqueue,
+                                             .describe = describe};

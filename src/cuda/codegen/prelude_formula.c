@@ -1,0 +1,311 @@
+// Prints a formula as a device function.
+#include "cuda/codegen/prelude_index.h"
+#include "cuda/codegen/saturation.h"
+#include "ir/scalar.h"
+
+#include <inttypes.h>
+
+// A check for overflow is one branch, and keeps the values that it covers in registers until then.
+enum { VECTOR_BYTES = 16, VALUES_PER_CHECK = 16 };
+
+typedef struct {
+    Prelude *prelude;
+    const Formula *formula;
+    IndexPrinter indices;
+    Table *accesses; // loads and stores, by their place in memory
+    bool *is_used, *is_printed;
+    VEC(Value) watched; // the stores that the next check for overflow covers
+} Printer;
+
+static const Step *step_at(const Printer *printer, Value value) { return &printer->formula->steps.items[value]; }
+
+static const char *compute_name(DType dtype) { return cuda_type_name(dtype_compute(dtype)); }
+
+const char *cuda_literal(Arena *arena, DType dtype, Scalar value) {
+    if (dtype_compute(dtype) == KILN_FLOAT32)
+        return arena_format(arena, "float_of_bits(0x%08" PRIx32 "U)", bits_of_float((float)value.f));
+    if (dtype == KILN_FLOAT64)
+        return arena_format(arena, "bit_cast<f64>(0x%016" PRIx64 "ULL)", value.u);
+    return arena_format(arena, "(%s)0x%" PRIx64 "ULL", compute_name(dtype), value.u);
+}
+
+const char *cuda_map_function(const Prelude *prelude, MapOp map, DType operands) {
+    if (dtype_compute(operands) == KILN_FLOAT32) {
+        if (map == MAP_MAX || map == MAP_MIN)
+            return map == MAP_MAX ? "max_or_nan" : "min_or_nan";
+        if (prelude->approximates && (map == MAP_EXP || map == MAP_TANH || map == MAP_SIGMOID || map == MAP_DIV ||
+                                      map == MAP_RSQRT || map == MAP_GELU || map == MAP_GELU_TANH))
+            return arena_format(prelude->arena, "fast_%s", map_name(map));
+    }
+    return arena_format(prelude->arena, "map_%s_%s", map_name(map), compute_name(operands));
+}
+
+static const char *cast_text(Arena *arena, DType from, DType to, Value x) {
+    if (to == KILN_BOOL)
+        return arena_format(arena, "v%d != 0", x);
+    const char *truncate = "";
+    if (dtype_is_float(from) && !dtype_is_float(to)) {
+        bool fits_i32 = from == KILN_FLOAT32 && dtype_bits(to) < 32;
+        truncate = fits_i32 ? "__float2int_rz" : to == KILN_UINT64 ? "truncate_to_u64" : "truncate_to_i64";
+    }
+    return arena_format(arena, "widen(narrow<%s>((%s)%s(v%d)))", cuda_type_name(to), compute_name(to), truncate, x);
+}
+
+static const char *map_text(const Printer *printer, const Step *step) {
+    Arena *arena = printer->prelude->arena;
+    const Value *args = step->args;
+    const DType operands = dtype_compute(step_at(printer, args[0])->dtype);
+    if (step->map == MAP_SELECT)
+        return arena_format(arena, "v%d ? v%d : v%d", args[0], args[1], args[2]);
+    if (step->map == MAP_CAST)
+        return cast_text(arena, operands, step->dtype, args[0]);
+    if (step->map == MAP_BITCAST)
+        return arena_format(arena, "bit_cast<%s>(v%d)", compute_name(step->dtype), args[0]);
+    for (int i = 0; i < 2 && step->map == MAP_MUL && operands == KILN_FLOAT32 && printer->prelude->approximates; i++) {
+        const Step *gate = step_at(printer, args[i]);
+        if (gate->kind == STEP_MAP && gate->map == MAP_SIGMOID && gate->args[0] == args[1 - i])
+            return arena_format(arena, "fast_swish(v%d)", args[1 - i]);
+    }
+    const char *function = cuda_map_function(printer->prelude, step->map, operands);
+    return step->n_args == 1 ? arena_format(arena, "%s(v%d)", function, args[0])
+                             : arena_format(arena, "%s(v%d, v%d)", function, args[0], args[1]);
+}
+
+static void define(Printer *printer, Value value, const char *expression) {
+    text_format(&printer->prelude->text, "    const %s v%d = %s;\n", compute_name(step_at(printer, value)->dtype),
+                value, expression);
+    printer->is_printed[value] = true;
+}
+
+// ---- Loads and stores ----
+
+typedef struct {
+    int64_t kind, dtype, port;
+    DimKey index, guard;
+} AccessKey;
+
+static AccessKey access_key(const Step *step, int64_t constant) {
+    return (AccessKey){step->kind, step->dtype, step->port, dim_key((Dim){constant, step->index.poly}),
+                       dim_key(step->guard)};
+}
+
+// The widest aligned run of neighbouring accesses that has `step` in it. Returns its length.
+static int find_run(const Printer *printer, const Step *step, Value *run) {
+    const int alignment =
+        step->port == PORT_LOCAL ? VECTOR_BYTES : printer->formula->group->ports[step->port].alignment;
+    for (int width = (int)min_i64(VECTOR_BYTES, alignment) / dtype_size(step->dtype); width > 1; width /= 2) {
+        if (dim_divisor((Dim){0, step->index.poly}) % width)
+            continue;
+        int found = 0;
+        for (; found < width; found++) {
+            AccessKey key = access_key(step, (step->index.constant & -(int64_t)width) + found);
+            const Step *neighbour = table_get(printer->accesses, &key, sizeof key);
+            if (!neighbour)
+                break;
+            run[found] = (Value)(neighbour - printer->formula->steps.items);
+        }
+        if (found == width)
+            return width;
+    }
+    run[0] = (Value)(step - printer->formula->steps.items);
+    return 1;
+}
+
+// The constant is added to the pointer, where the instruction takes it for free.
+static const char *address_text(Printer *printer, const Step *step) {
+    Arena *arena = printer->prelude->arena;
+    const char *base = step->port == PORT_LOCAL ? "local" : arena_format(arena, "args.ports[%d]", step->port);
+    return arena_format(arena, "((%s *)%s + %s + %" PRId64 "LL)", cuda_type_name(step->dtype), base,
+                        index_text(&printer->indices, (Dim){0, step->index.poly}), step->index.constant);
+}
+
+static void print_load(Printer *printer, Value value) {
+    Arena *arena = printer->prelude->arena;
+    Value run[VECTOR_BYTES];
+    const int width = find_run(printer, step_at(printer, value), run);
+    const char *address = address_text(printer, step_at(printer, run[0]));
+    const char *guard = condition_text(&printer->indices, step_at(printer, value)->guard);
+    if (width == 1) {
+        define(printer, value, arena_format(arena, "%s ? widen(*%s) : 0", guard, address));
+        return;
+    }
+    text_format(&printer->prelude->text, "    const auto run%d = load_packed<%d>(%s, %s);\n", run[0], width, address,
+                guard);
+    for (int lane = 0; lane < width; lane++)
+        define(printer, run[lane], arena_format(arena, "run%d[%d]", run[0], lane));
+}
+
+// Whether a run of stores just moves a run of loads, which then needs no unpacking.
+static bool is_plain_copy(const Printer *printer, const Value *stores, int width, Value *first_load) {
+    const Step *load = step_at(printer, step_at(printer, stores[0])->args[0]);
+    Value loads[VECTOR_BYTES];
+    if (width == 1 || load->kind != STEP_LOAD || load->dtype != step_at(printer, stores[0])->dtype ||
+        find_run(printer, load, loads) != width)
+        return false;
+    for (int lane = 0; lane < width; lane++)
+        if (step_at(printer, stores[lane])->args[0] != loads[lane])
+            return false;
+    *first_load = loads[0];
+    return true;
+}
+
+static void print_overflow_check(Printer *printer) {
+    if (!printer->watched.count)
+        return;
+    Text *text = &printer->prelude->text;
+    const Value *stores = printer->watched.items, *end = stores + printer->watched.count;
+    text_format(text, "    if (__builtin_expect(saw_large_half(seen%d), 0)) {\n        float largest = 0;\n", *stores);
+    for (const Value *value = stores; value < end; value++) {
+        const Step *store = step_at(printer, *value);
+        text_format(text, "        if (%s) largest = larger_if_finite(largest, %s(v%d));\n",
+                    condition_text(&printer->indices, store->guard),
+                    store->node->overflow_check == OVERFLOW_UPWARD ? "" : "fabsf", store->args[0]);
+        if (value + 1 == end || step_at(printer, value[1])->node != store->node)
+            text_format(text, "        check_overflow(args, largest, %d); largest = 0;\n", store->node->id);
+    }
+    text_format(text, "    }\n");
+    printer->watched.count = 0;
+}
+
+static void print_watched_store(Printer *printer, const Value *run, int width, const char *guard, const char *store) {
+    Text *text = &printer->prelude->text;
+    const bool is_first = !printer->watched.count;
+    for (int lane = 0; lane < width; lane++)
+        if (step_at(printer, run[lane])->node)
+            VEC_PUSH(printer->prelude->arena, &printer->watched, run[lane]);
+    const Value name = printer->watched.items[0];
+    if (is_first)
+        text_format(text, "    u32 seen%d = 0;\n    if (%s) seen%d = %s;\n", name, guard, name, store);
+    else
+        text_format(text, "    if (%s) seen%d = watch_halves(seen%d, %s);\n", guard, name, name, store);
+    if (printer->watched.count >= VALUES_PER_CHECK)
+        print_overflow_check(printer);
+}
+
+static void print_store(Printer *printer, Value value) {
+    Text *text = &printer->prelude->text;
+    Value run[VECTOR_BYTES];
+    const Step *step = step_at(printer, value);
+    const int width = find_run(printer, step, run);
+    const char *address = address_text(printer, step_at(printer, run[0]));
+    const char *guard = condition_text(&printer->indices, step->guard);
+    for (int lane = 0; lane < width; lane++)
+        printer->is_printed[run[lane]] = true;
+    Value copied;
+    if (is_plain_copy(printer, run, width, &copied)) {
+        text_format(text, "    if (%s) store_packed(%s, run%d);\n", guard, address, copied);
+        return;
+    }
+    if (print_saturated_store(printer->prelude, printer->formula, run, width, address, guard))
+        return;
+    Arena *arena = printer->prelude->arena;
+    Text values = text_create(arena);
+    bool may_overflow = false;
+    for (int lane = 0; lane < width; lane++) {
+        text_format(&values, "%sv%d", lane ? ", " : "", step_at(printer, run[lane])->args[0]);
+        may_overflow |= step_at(printer, run[lane])->node != NULL;
+    }
+    if (may_overflow) {
+        print_watched_store(printer, run, width, guard,
+                            arena_format(arena, "store_watched<%d>(%s, {%s})", width, address, values.data));
+        return;
+    }
+    text_format(text, "    if (%s) { const %s all[] = {%s", guard, compute_name(step->dtype), values.data);
+    if (width == 1)
+        text_format(text, "}; *%s = narrow<%s>(all[0]); }\n", address, cuda_type_name(step->dtype));
+    else
+        text_format(text, "}; store_packed(%s, all); }\n", address);
+}
+
+// ---- The function ----
+
+static void print_bind(Printer *printer, const Step *step) {
+    const Atom *variable = dim_as_atom(step->index);
+    const char *name =
+        variable ? variable->name : arena_format(printer->prelude->arena, "unused%d", printer->indices.n_declared++);
+    const char *extent = index_text(&printer->indices, step->extent);
+    const char *guard = condition_text(&printer->indices, step->guard);
+    if (step->mode == INDEX_CHECKED)
+        text_format(&printer->prelude->text, "    const Index %s = check_index(args, v%d, %s, %s, %d);\n", name,
+                    step->args[0], extent, guard, step->node->id);
+    else
+        text_format(&printer->prelude->text, "    const Index %s = clamp_index(v%d, %s);\n", name, step->args[0],
+                    extent);
+}
+
+static void print_step(Printer *printer, Value value) {
+    Arena *arena = printer->prelude->arena;
+    const Step *step = step_at(printer, value);
+    switch (step->kind) {
+    case STEP_LITERAL: define(printer, value, cuda_literal(arena, step->dtype, step->literal)); break;
+    case STEP_INDEX:
+        define(printer, value,
+               step->dtype == KILN_BOOL ? condition_text(&printer->indices, step->index)
+                                        : index_text(&printer->indices, step->index));
+        break;
+    case STEP_GIVEN:
+        define(printer, value, step->n_args ? arena_format(arena, "%s(v%d)", step->name, step->args[0]) : step->name);
+        break;
+    case STEP_LOAD: print_load(printer, value); break;
+    case STEP_MAP: define(printer, value, map_text(printer, step)); break;
+    case STEP_BIND: print_bind(printer, step); break;
+    case STEP_STORE: print_store(printer, value); break;
+    case STEP_YIELD: text_format(&printer->prelude->text, "    %s = v%d;\n", step->name, step->args[0]); break;
+    }
+}
+
+static bool is_result(const Step *step) { return step->kind == STEP_STORE || step->kind == STEP_YIELD; }
+
+static Printer begin_function(Prelude *prelude, const char *name, const char *parameters, const Formula *formula) {
+    Arena *arena = prelude->arena;
+    const int count = formula->steps.count;
+    Printer printer = {prelude,
+                       formula,
+                       {prelude, table_create(arena)},
+                       table_create(arena),
+                       NEW_ARRAY(arena, bool, count),
+                       NEW_ARRAY(arena, bool, count)};
+    for (Value value = count - 1; value >= 0; value--) {
+        const Step *step = step_at(&printer, value);
+        if (!(printer.is_used[value] |= is_result(step) || step->kind == STEP_BIND))
+            continue;
+        prelude_need_type(prelude, step->dtype);
+        for (int i = 0; i < step->n_args; i++)
+            printer.is_used[step->args[i]] = true;
+        if (step->kind == STEP_LOAD || step->kind == STEP_STORE) {
+            AccessKey key = access_key(step, step->index.constant);
+            table_put(printer.accesses, &key, sizeof key, (void *)step);
+        }
+    }
+    text_format(&prelude->text, "DEVICE auto %s(const Args &args%s%s) {\n", name, *parameters ? ", " : "", parameters);
+    return printer;
+}
+
+static void end_function(Printer *printer) {
+    for (int results = 0; results < 2; results++)
+        for (Value value = 0; value < printer->formula->steps.count; value++)
+            if (printer->is_used[value] && !printer->is_printed[value] && is_result(step_at(printer, value)) == results)
+                print_step(printer, value);
+    print_overflow_check(printer);
+    text_format(&printer->prelude->text, "}\n");
+}
+
+void prelude_formula(Prelude *prelude, const char *name, const char *parameters, const Formula *formula) {
+    Printer printer = begin_function(prelude, name, parameters, formula);
+    end_function(&printer);
+}
+
+void prelude_formula_staged(Prelude *prelude, const char *name, const char *parameters, const char *later_parameters,
+                            const Formula *formula) {
+    Printer printer = begin_function(prelude, name, parameters, formula);
+    // A load that comes after an index from data may depend on it.
+    for (Value value = 0; value < formula->steps.count && step_at(&printer, value)->kind != STEP_BIND; value++) {
+        const Step *step = step_at(&printer, value);
+        if (step->kind == STEP_LOAD && step->port != PORT_LOCAL && formula->group->ports[step->port].is_constant &&
+            printer.is_used[value] && !printer.is_printed[value])
+            print_load(&printer, value);
+    }
+    text_format(&prelude->text, "return [=, &args](%s) __attribute__((always_inline)) {\n", later_parameters);
+    end_function(&printer);
+    text_format(&prelude->text, ";}\n");
+}

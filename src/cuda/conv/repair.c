@@ -1,0 +1,75 @@
+// The host's side of cuda/conv/repair.cu.
+#include "cuda/gemm/problem.h"
+
+enum { THREADS = 256, BLOCKS_PER_MULTIPROCESSOR = 4, WIDEST_PIECE = 16 };
+
+static void propose(Device *device, const Group *group, Proposals *proposals) {
+    if (group->kind == GROUP_REPAIR)
+        VEC_PUSH(proposals->arena, &proposals->configs,
+                 (Config){.estimate_us =
+                              LAUNCH_US + typical_bytes(group->anchor->in[0]) / gpu_target(device)->bytes_per_us});
+}
+
+static void define_input(Prelude *prelude, const Node *x) {
+    const int last = x->shape.rank - 1, width = dividing_width(x->shape.dims[last], WIDEST_PIECE);
+    const Dim pieces = dim_div(x->shape.dims[last], dim_of(width));
+    Formula *formula = formula_create(prelude->arena, prelude->group);
+    Dim coordinates[MAX_RANK] = {formula_variable(formula, "image", x->shape.dims[0])};
+    index_split(last - 1, x->shape.dims + 1, formula_variable(formula, "pixel", shape_product(&x->shape, 1, last)),
+                coordinates + 1);
+    const Dim piece = formula_variable(formula, "piece", pieces);
+    for (int i = 0; i < width; i++) {
+        coordinates[last] = dim_plus(dim_times(piece, width), i);
+        formula_yield(formula, arena_format(prelude->arena, "values[%d]", i), formula_value(formula, x, coordinates));
+    }
+    prelude_formula(prelude, "read_input", "Index image, Index pixel, Index piece, float *values", formula);
+    prelude_int(prelude, "WIDTH", width);
+    prelude_dim(prelude, "CHANNEL_PIECES", pieces);
+    prelude_dim(prelude, "LINE_PIECES", dim_mul(shape_product(&x->shape, 2, last), pieces));
+    prelude_dim(prelude, "INPUT_LINES", x->shape.dims[1]);
+}
+
+static void define_finish(Prelude *prelude, const Product *product) {
+    const Group *group = prelude->group, *part = group->n_parts ? group->parts[group->n_parts - 1] : group;
+    Formula *formula = formula_create(prelude->arena, group);
+    const Dim batch = formula_variable(formula, "batch", product->batch);
+    const Dim row = formula_variable(formula, "row", product->rows);
+    Dim in_domain[MAX_RANK];
+    product_coordinates(product, batch, row, formula_variable(formula, "column", product->columns), in_domain);
+    formula_provide(formula, product->node, formula_given(formula, KILN_FLOAT32, "sum"));
+    for (int output = part->n_inputs; output < part->n_ports; output++)
+        formula_store_part_output(formula, part, output, in_domain);
+    prelude_formula(prelude, "finish", "Index batch, Index row, Index column, float sum", formula);
+}
+
+static Bytes build(Device *device, const Group *group, const Config *config, Arena *arena) {
+    (void)config;
+    const Node *conv = group->anchor;
+    const Window *window = conv->attrs.product.window;
+    const Product product = product_of(conv);
+    Prelude prelude = prelude_create(arena, group);
+    prelude_int(&prelude, "THREADS", THREADS);
+    prelude_int(&prelude, "STRIDE", window->stride[0]);
+    prelude_int(&prelude, "REACH", (window->size[0] - 1) * window->dilation[0] + 1);
+    prelude_dim(&prelude, "BEFORE", window->before[0]);
+    prelude_dim(&prelude, "LINES", conv->shape.dims[1]);
+    prelude_dim(&prelude, "LINE_ROWS", shape_product(&conv->shape, 2, conv->shape.rank - 1));
+    prelude_dim(&prelude, "GROUPS", product.batch);
+    define_input(&prelude, conv->in[0]);
+    prelude_product_terms(&prelude, &product);
+    define_finish(&prelude, &product);
+    return gpu_compile(device, arena, "conv/repair.cu", prelude.text.data);
+}
+
+static void load(Kernel *kernel, Bytes built) { kernel->state = gpu_function(gpu_load(kernel, built), "repair", 0); }
+
+static void enqueue(const Kernel *kernel, const Call *call) {
+    const Dim *sizes = kernel->group->anchor->shape.dims;
+    const int64_t images = size_in(call, sizes[0]), lines = size_in(call, sizes[1]);
+    const int64_t blocks = (int64_t)gpu_target(kernel->device)->multiprocessors * BLOCKS_PER_MULTIPROCESSOR;
+    int band = (int)max_i64(1, min_i64(min_i64(divide_up(images * lines, blocks), lines), INT32_MAX));
+    LAUNCH_WITH(kernel, call, kernel->state, ((GpuGrid){{images * divide_up(lines, band)}, THREADS}), &band);
+}
+
+const Tactic product_repair = {
+    .name = "conv.repair", .generic = true, .propose = propose, .build = build, .load = load, .enqueue = enqueue};

@@ -1,0 +1,214 @@
+// Runs a list of launches from a bounded cache of CUDA graphs.
+//
+// Recording costs more than issuing the launches once, so it is kept for what comes back:
+//   a new shape                        is issued directly
+//   a shape seen before                is recorded
+//   new addresses for a recorded shape are patched into the launches that touch the user's buffers
+//   addresses seen before              get a recording of their own, so that rotating among buffers costs nothing
+#include "base/hash.h"
+#include "cuda/driver/stream.h"
+#include "cuda/driver/weight_prefetch.h"
+#include "tune/choice.h"
+
+enum { MAX_RECORDINGS = 64, MAX_RECORDINGS_OF_A_SHAPE = 16, REMEMBERED_MISSES = 64 };
+
+// A kernel's node that takes an address of the user's.
+typedef struct {
+    CUgraphNode node;
+    CUfunction function;
+    int cluster;
+    bool cooperative;
+} Patch;
+
+typedef struct {
+    Arena *arena; // NULL if the slot is free
+    Digest shape_key, address_key;
+    uint64_t last_use;
+    Recorded recorded;
+    const Bytes *upcoming_weights; // for each call
+    bool can_patch;
+    VEC(Patch) patches; // in the order of their launches
+} Recording;
+
+typedef struct Replays {
+    Recording recordings[MAX_RECORDINGS];
+    uint64_t n_uses;
+    uint64_t misses[REMEMBERED_MISSES];
+    uint64_t n_misses;
+    // While recording or patching.
+    const LaunchList *list;
+    Recording *current;
+    int n_patched;
+} Replays;
+
+static void enqueue_call(Stream *stream, const LaunchList *list, int index) {
+    Call call = list->calls[index];
+    call.stream = stream;
+    kernel_enqueue(list->kernels[index], &call);
+}
+
+static void issue_directly(Stream *stream, const LaunchList *list) {
+    stream->may_overlap = false;
+    for (int i = 0; i < list->n_calls; i++)
+        enqueue_call(stream, list, i);
+}
+
+static void discard(Recording *recording) {
+    arena_destroy(recording->arena);
+    *recording = (Recording){0};
+}
+
+static void end_interception(Stream *stream) {
+    stream->intercept = NULL;
+    stream->upcoming_weights = (Bytes){0};
+}
+
+// ---- Recording ----
+
+static void issue_and_note_node(Stream *stream, const Launch *launch) {
+    launch_issue(launch);
+    Recording *recording = stream->replays->current;
+    CUstreamCaptureStatus status;
+    const CUgraphNode *last = NULL;
+    size_t n_last = 0;
+    if (driver.cuStreamGetCaptureInfo(stream->native, &status, NULL, NULL, &last, &n_last) != CUDA_SUCCESS ||
+        n_last != 1) {
+        recording->can_patch = false;
+        return;
+    }
+    VEC_PUSH(recording->arena, &recording->patches,
+             (Patch){last[0], launch->function, launch->grid.cluster, launch->grid.cooperative});
+}
+
+static void enqueue_for_recording(void *argument, Stream *stream) {
+    const Replays *replays = argument;
+    const LaunchList *list = replays->list;
+    for (int i = 0; i < list->n_calls; i++) {
+        const int64_t foreign_before = stream->n_foreign;
+        stream->intercept = list->touches_user_buffer[i] ? issue_and_note_node : NULL;
+        stream->upcoming_weights = replays->current->upcoming_weights[i];
+        enqueue_call(stream, list, i);
+        if (list->touches_user_buffer[i] && stream->n_foreign != foreign_before)
+            replays->current->can_patch = false;
+    }
+}
+
+static void fill_recording(Stream *stream, Recording *recording) {
+    recording->arena = arena_create(stream->arena);
+    recording->can_patch = true;
+    recording->upcoming_weights = find_upcoming_weights(recording->arena, stream->device, stream->replays->list);
+    recording->recorded = stream_record(stream, recording->arena, (Work){enqueue_for_recording, stream->replays});
+}
+
+// NULL if the driver does not make the graph.
+static Recording *record(Stream *stream, Recording *slot) {
+    discard(slot);
+    stream->replays->current = slot;
+    kiln_status status;
+    CATCH(status, fill_recording(stream, slot));
+    end_interception(stream);
+    if (!status && slot->recorded.executable)
+        return slot;
+    discard(slot);
+    if (status)
+        fail_with(status);
+    return NULL;
+}
+
+// ---- Patching ----
+
+static void patch_next_node(Stream *stream, const Launch *launch) {
+    Replays *replays = stream->replays;
+    const Recording *recording = replays->current;
+    const Patch *patch =
+        replays->n_patched < recording->patches.count ? &recording->patches.items[replays->n_patched] : NULL;
+    if (!patch || patch->function != launch->function || patch->cluster != launch->grid.cluster ||
+        patch->cooperative != launch->grid.cooperative)
+        fail(KILN_UNSUPPORTED, "these addresses need other kernels");
+    const CUlaunchConfig *config = &launch->config;
+    const CUDA_KERNEL_NODE_PARAMS parameters = {launch->function,  config->gridDimX,       config->gridDimY,
+                                                config->gridDimZ,  config->blockDimX,      config->blockDimY,
+                                                config->blockDimZ, config->sharedMemBytes, launch->parameters};
+    driver_check(driver.cuGraphExecKernelNodeSetParams(recording->recorded.executable, patch->node, &parameters),
+                 "patch a graph");
+    replays->n_patched++;
+}
+
+static void patch_calls(Stream *stream, const LaunchList *list) {
+    for (int i = 0; i < list->n_calls; i++) {
+        stream->upcoming_weights = stream->replays->current->upcoming_weights[i];
+        if (list->touches_user_buffer[i])
+            enqueue_call(stream, list, i);
+    }
+}
+
+// NULL, and the recording is gone, if the launches have changed by more than their arguments.
+static Recording *patch(Stream *stream, Recording *recording) {
+    Replays *replays = stream->replays;
+    replays->current = recording;
+    replays->n_patched = 0;
+    stream->intercept = patch_next_node;
+    kiln_status status;
+    CATCH(status, patch_calls(stream, replays->list));
+    end_interception(stream);
+    if (!status && replays->n_patched == recording->patches.count)
+        return recording;
+    if (status)
+        log_message(stream->device->log, KILN_LOG_VERBOSE, "a graph is dropped: %s", kiln_status_message(status));
+    kiln_status_free(status);
+    discard(recording);
+    return NULL;
+}
+
+// ---- Choosing ----
+
+// Remembers the key, and says whether it was among the latest that had no recording. A mistake only costs time.
+static bool missed_before(Replays *replays, uint64_t key) {
+    for (int i = 0; i < min_i64((int64_t)replays->n_misses, REMEMBERED_MISSES); i++)
+        if (replays->misses[i] == key)
+            return true;
+    replays->misses[replays->n_misses++ % REMEMBERED_MISSES] = key;
+    return false;
+}
+
+static Recording *older(Recording *a, Recording *b) { return !a || b->last_use < a->last_use ? b : a; }
+
+// NULL if the list is best issued directly.
+static Recording *find_recording(Stream *stream, const LaunchList *list) {
+    Replays *replays = stream->replays;
+    Recording *oldest = NULL, *oldest_of_shape = NULL;
+    int n_of_shape = 0;
+    for (int i = 0; i < MAX_RECORDINGS; i++) {
+        Recording *recording = &replays->recordings[i];
+        oldest = older(oldest, recording);
+        if (!recording->arena || !digest_same(recording->shape_key, list->shape_key))
+            continue;
+        if (digest_same(recording->address_key, list->address_key))
+            return recording;
+        oldest_of_shape = older(oldest_of_shape, recording);
+        n_of_shape++;
+    }
+    replays->list = list;
+    const bool addresses_return =
+        missed_before(replays, hash_word(list->shape_key.words[0], list->address_key.words[0]));
+    if (!oldest_of_shape)
+        return missed_before(replays, list->shape_key.words[0]) ? record(stream, oldest) : NULL;
+    if (addresses_return && n_of_shape < MAX_RECORDINGS_OF_A_SHAPE)
+        return record(stream, oldest);
+    return oldest_of_shape->can_patch ? patch(stream, oldest_of_shape) : NULL;
+}
+
+void stream_launch(Stream *stream, const LaunchList *list) {
+    if (!stream->replays)
+        stream->replays = NEW(stream->arena, Replays);
+    Recording *recording =
+        list->n_calls == 0 || list->is_passing || stream_is_capturing(stream) ? NULL : find_recording(stream, list);
+    if (!recording) {
+        issue_directly(stream, list);
+        return;
+    }
+    recording->shape_key = list->shape_key;
+    recording->address_key = list->address_key;
+    recording->last_use = ++stream->replays->n_uses;
+    stream_replay(stream, recording->recorded);
+}

@@ -1,0 +1,233 @@
+#include "cuda/gemm/gemm_chains.h"
+
+enum { MAX_PRODUCTS = MAX_LAYERS + 1 };
+
+const Node *only_user(const Group *group, const Node *node) {
+    const Node *user = NULL;
+    int uses = 0;
+    for (int port = group->n_inputs; port < group->n_ports; port++)
+        uses += group->ports[port].node == node;
+    for (int i = 0; i < group->n_nodes; i++)
+        for (int j = 0; j < group->nodes[i]->n_in; j++)
+            if (group->nodes[i]->in[j] == node) {
+                user = group->nodes[i];
+                uses++;
+            }
+    return uses == 1 ? user : NULL;
+}
+
+// The node that `node` goes into as a plain summand, if it goes nowhere else.
+static const Node *next_in_sum(const Group *group, const Node *node) {
+    const Node *user = only_user(group, node);
+    const bool keeps_value =
+        user && (node_is_map(user, MAP_ADD) || node_is_map(user, MAP_COPY) || node_is_map(user, MAP_CAST));
+    if (!keeps_value || dtype_is_float(user->dtype) != dtype_is_float(node->dtype))
+        return NULL;
+    return (dtype_is_float(user->dtype) ? dtype_size(user->dtype) > 1 : user->dtype == node->dtype) ? user : NULL;
+}
+
+static bool meet_in_sum(const Group *group, const Node *a, const Node *b) {
+    while (a && b && a != b) {
+        const Node **earlier = a->id < b->id ? &a : &b;
+        *earlier = next_in_sum(group, *earlier);
+    }
+    return a && b;
+}
+
+static bool is_product(const Node *node) { return node->op == OP_MATMUL || node->op == OP_CONV; }
+
+// ---- Reading a chain ----
+
+typedef struct {
+    const Group *group;
+    const Node *products[MAX_PRODUCTS];
+    int n_products;
+    unsigned *follows;   // by node: a bit for each product that it is computed from, with no other product between
+    bool *is_transposed; // by node: since those products
+} Reading;
+
+// Fails unless each element that follows a product comes from one of its elements, and in order if it feeds another.
+static bool find_products(Reading *reading) {
+    for (int i = 0; i < reading->group->n_nodes; i++) {
+        const Node *node = reading->group->nodes[i];
+        if (is_product(node)) {
+            if (reading->n_products == MAX_PRODUCTS || reading->follows[node->in[RIGHT]->id] ||
+                reading->is_transposed[node->in[LEFT]->id] || !dim_is(product_of(node).batch, 1))
+                return false;
+            reading->follows[i] = 1U << reading->n_products;
+            reading->products[reading->n_products++] = node;
+            continue;
+        }
+        for (int j = 0; j < node->n_in && node->in[j]; j++) {
+            reading->follows[i] |= reading->follows[node->in[j]->id];
+            reading->is_transposed[i] |= reading->is_transposed[node->in[j]->id];
+        }
+        reading->is_transposed[i] |= reading->follows[i] && node->op == OP_TRANSPOSE;
+        if (reading->follows[i] && node->op != OP_MAP && node->op != OP_RESHAPE && node->op != OP_TRANSPOSE)
+            return false;
+    }
+    return reading->n_products == reading->group->n_parts;
+}
+
+static const Node *find_partner(const Reading *reading, const Node *product) {
+    for (int i = 0; i < reading->n_products; i++) {
+        const Node *other = reading->products[i];
+        if (other != product && other->in[LEFT]->dtype == product->in[LEFT]->dtype &&
+            other->attrs.product.tf32 == product->attrs.product.tf32 && meet_in_sum(reading->group, product, other))
+            return other;
+    }
+    return NULL;
+}
+
+// Whether no node mixes this layer with another, and every output comes from some layer.
+static bool stays_apart(const Reading *reading, unsigned own) {
+    const Group *group = reading->group;
+    for (int i = 0; i < group->n_nodes; i++)
+        if (reading->follows[i] & own && reading->follows[i] & ~own)
+            return false;
+    for (int port = group->n_inputs; port < group->n_ports; port++)
+        if (!reading->follows[group->ports[port].node->id])
+            return false;
+    return true;
+}
+
+static bool can_feed(const Problem *from, const Problem *to) {
+    return product_is_pointwise(to->product.node) && dim_same(from->product.rows, to->product.rows) &&
+           dim_same(from->product.columns, to->product.depth);
+}
+
+static int read_layers(const Reading *reading, Problem *layers) {
+    const unsigned *follows = reading->follows;
+    int count = 0;
+    unsigned previous = 0;
+    for (int i = 0; i < reading->n_products; i++) {
+        const Node *product = reading->products[i], *addend = find_partner(reading, product);
+        if (addend && addend->id > product->id)
+            continue;
+        if (addend && follows[addend->in[LEFT]->id]) {
+            product = addend;
+            addend = reading->products[i];
+        }
+        if (count == MAX_LAYERS || follows[product->in[LEFT]->id] != previous ||
+            (addend && follows[addend->in[LEFT]->id]))
+            return 0;
+        Problem *layer = &layers[count++];
+        *layer = problem_create(reading->group, product, addend);
+        if (previous)
+            layer[-1].held = product->in[LEFT];
+        if (previous && !can_feed(layer - 1, layer))
+            return 0;
+        previous = follows[product->id] | (addend ? follows[addend->id] : 0);
+        if (!stays_apart(reading, previous))
+            return 0;
+    }
+    return count;
+}
+
+int chain_layers(const Group *chain, Problem layers[MAX_LAYERS]) {
+    if (chain->kind != GROUP_CHAIN)
+        return 0;
+    Arena *scratch = arena_scratch();
+    Reading reading = {chain, .follows = NEW_ARRAY(scratch, unsigned, chain->n_nodes),
+                       NEW_ARRAY(scratch, bool, chain->n_nodes)};
+    const int count = find_products(&reading) ? read_layers(&reading, layers) : 0;
+    arena_destroy(scratch);
+    return count;
+}
+
+// ---- Finding them ----
+
+// A group's neighbours, as places in the schedule, or -1.
+typedef struct {
+    int source, summand; // the product groups that make its left operand, and something that it adds to its sums
+    int reader;          // a narrow pointwise product of its result
+} Links;
+
+static bool is_narrow(const Group *group) {
+    return dim_upper_bound(product_of(group->anchor).columns) <= MAX_HELD_COLUMNS;
+}
+
+// Whether the group's one output is its product, with at most something added.
+static bool ends_in_summand(const Group *group) {
+    const Node *node = group->anchor;
+    while (next_in_sum(group, node))
+        node = next_in_sum(group, node);
+    return group->n_ports == group->n_inputs + 1 && group->ports[group->n_inputs].node == node;
+}
+
+static Links *link_products(Arena *arena, const Schedule *schedule) {
+    Links *links = NEW_ARRAY(arena, Links, schedule->groups.count);
+    int *writers = NEW_ARRAY(arena, int, schedule->buffers.count); // one more than their places
+    for (int i = 0; i < schedule->groups.count; i++) {
+        const Group *group = schedule->groups.items[i];
+        links[i] = (Links){-1, -1, -1};
+        if (group->kind != GROUP_MATMUL && group->kind != GROUP_CONV)
+            continue;
+        StridedView left;
+        if (product_is_pointwise(group->anchor) && group_operand(group, group->anchor->in[LEFT], &left))
+            links[i].source = writers[group->ports[left.port].buffer->id] - 1;
+        if (links[i].source >= 0 && is_narrow(group) && links[links[i].source].reader < 0)
+            links[links[i].source].reader = i;
+        for (int port = 0; port < group->n_inputs; port++) {
+            const int writer = writers[group->ports[port].buffer->id] - 1;
+            if (writer >= 0 && meet_in_sum(group, group->ports[port].node, group->anchor) &&
+                ends_in_summand(schedule->groups.items[writer]))
+                links[i].summand = writer;
+        }
+        for (int port = group->n_inputs; port < group->n_ports; port++)
+            writers[group->ports[port].buffer->id] = i + 1;
+    }
+    return links;
+}
+
+// Adds the chain of the groups at these places, of which some may be -1, if it has that many layers.
+static void add_chain(const Schedule *schedule, const int places[MAX_PRODUCTS], int n_layers, Chains *chains) {
+    Group *parts[MAX_PRODUCTS];
+    int count = 0;
+    for (int i = 0; i < MAX_PRODUCTS; i++)
+        if (places[i] >= 0)
+            parts[count++] = schedule->groups.items[places[i]];
+    Group *chain = schedule_chain(schedule, parts, count);
+    Problem layers[MAX_LAYERS];
+    if (chain && chain_layers(chain, layers) == n_layers)
+        VEC_PUSH(chains->arena, &chains->chains, chain);
+}
+
+void find_sums_of_products(Device *device, const Schedule *schedule, Chains *chains) {
+    if (!gpu_target(device)->has_wgmma)
+        return;
+    const Links *links = link_products(chains->arena, schedule);
+    for (int i = 0; i < schedule->groups.count; i++)
+        if (links[i].summand >= 0)
+            add_chain(schedule, (int[]){links[i].summand, i, -1, -1}, 1, chains);
+}
+
+// Tries each way to put narrow layers around the one that ends with the group at `last`.
+static void add_lines(const Schedule *schedule, const Links *links, int last, Chains *chains) {
+    const int summand = links[last].summand;
+    Group *const *groups = schedule->groups.items;
+    const int source = links[summand >= 0 && links[summand].source >= 0 ? summand : last].source,
+              reader = links[last].reader;
+    if (source < 0 && reader < 0)
+        return;
+    const int64_t columns = dim_typical(product_of(groups[last]->anchor).columns);
+    const bool has_head =
+        source >= 0 && is_narrow(groups[source]) && dim_typical(product_of(groups[source]->anchor).columns) <= columns;
+    const bool has_tail = reader >= 0 && dim_typical(product_of(groups[reader]->anchor).columns) < columns;
+    const int first = has_head && summand >= 0 && summand < source ? summand : source,
+              second = first == source ? summand : source;
+    if (has_head)
+        add_chain(schedule, (int[]){first, second, last, -1}, 2, chains);
+    if (has_tail)
+        add_chain(schedule, (int[]){-1, summand, last, reader}, 2, chains);
+    if (has_head && has_tail)
+        add_chain(schedule, (int[]){first, second, last, reader}, 3, chains);
+}
+
+void find_lines_of_products(Device *device, const Schedule *schedule, Chains *chains) {
+    if (!gpu_target(device)->has_wgmma)
+        return;
+    const Links *links = link_products(chains->arena, schedule);
+    for (int i = 0; i < schedule->groups.count; i++)
+        add_lines(schedule, links, i, chains);
+}

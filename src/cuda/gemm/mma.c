@@ -1,0 +1,205 @@
+// The tactic of cuda/gemm/mma.cu, with its cost model.
+#include "cuda/driver/target.h"
+#include "cuda/gemm/packing.h"
+#include "cuda/gemm/wgmma.h"
+
+#include <math.h>
+
+enum { PROPOSALS = 8, PROPOSALS_BESIDE_HOPPER = 1, MAX_PIECES = 40, MOST_STAGES = 4 };
+
+typedef struct {
+    int32_t rows, columns; // of a tile
+    int32_t row_warps, column_warps, depth_warps;
+    int32_t row_bytes, stages, late_trigger;
+    int32_t run, early_fetches; // an EpilogueShape
+} MmaConfig;
+
+typedef struct {
+    Problem problem;
+    bool packed;
+    Piece pieces[2]; // by Side
+} MmaProblem;
+
+typedef struct {
+    MmaProblem problem;
+    GpuFunction *function;
+} State;
+
+static bool mma_problem_of(const Group *group, const GpuTarget *target, MmaProblem *problem) {
+    Problem *base = &problem->problem;
+    if (!problem_of(group, base) || !product_tensor_type(group->anchor, target) || base->dtype == KILN_FLOAT8_E4M3FN)
+        return false;
+    problem->packed = weights_can_be_packed(base);
+    for (Side side = LEFT; side <= RIGHT; side++) {
+        Piece *piece = &problem->pieces[side];
+        *piece = piece_of(base, side, VECTOR_BYTES / base->element, false);
+        if (piece->across && base->element != 2) // ldmatrix transposes only 16-bit values
+            piece->count = 1;
+    }
+    if (problem->packed)
+        problem->pieces[RIGHT] = (Piece){RIGHT, false, VECTOR_BYTES / base->element};
+    return true;
+}
+
+static int threads_of(const MmaConfig *config) {
+    return WARP * config->row_warps * config->column_warps * config->depth_warps;
+}
+
+static int stage_bytes(const MmaConfig *config) {
+    return config->depth_warps * config->row_bytes * (config->rows + config->columns);
+}
+
+static int shared_bytes(const MmaConfig *config) {
+    const int partial_sums = (config->depth_warps - 1) * config->rows * config->columns * 4;
+    return (int)max_i64((int64_t)config->stages * stage_bytes(config), partial_sums);
+}
+
+// How many pieces a block copies in a step.
+static double pieces_per_step(const MmaProblem *problem, const MmaConfig *config) {
+    return (double)config->depth_warps * config->row_bytes / problem->problem.element *
+           ((double)config->rows / problem->pieces[LEFT].count +
+            (double)config->columns / problem->pieces[RIGHT].count);
+}
+
+static double estimate_us(const MmaProblem *mma, const GpuTarget *target, const EpilogueCost *epilogue,
+                          const MmaConfig *config) {
+    const Problem *problem = &mma->problem;
+    // For one multiprocessor in one cycle: bytes of depth multiplied for a pair of lines, bytes read from the L2 cache
+    // and from shared memory, and instructions of threads.
+    const double product_bytes = target->sm == SM_AMPERE || target->sm >= SM_HOPPER ? 2200 : 900, bytes_in = 40,
+                 bytes_shared = 128, lanes = 128;
+    const double latency = 700, step_cycles = 120, piece_instructions = 12;
+    const double tiles = problem->batch * ceil(problem->rows / config->rows) * ceil(problem->columns / config->columns);
+    const double step_bytes = config->depth_warps * config->row_bytes, elements = config->rows * config->columns;
+    const double steps = ceil(problem->depth * problem->element / step_bytes),
+                 rounds = ceil(tiles / target->multiprocessors);
+    const double registers = threads_of(config) * 64 + elements * config->depth_warps;
+    const double at_once =
+        fmin(rounds,
+             fmax(1, floor(fmin((double)target->shared_per_multiprocessor / shared_bytes(config), 65536 / registers))));
+
+    const double multiply = elements * step_bytes / product_bytes;
+    const double read = step_bytes *
+                        (config->rows * (config->column_warps + 1) + config->columns * (config->row_warps + 1)) /
+                        bytes_shared;
+    const double load = fmax(stage_bytes(config) / bytes_in, pieces_per_step(mma, config) * piece_instructions / lanes);
+    const double step = fmax(fmax(multiply, read), load) + (multiply + read + load) / 5;
+    const double wait = fmax(latency / (config->stages - 1) - step, step_cycles) / at_once;
+    const double finish = elements * epilogue->instructions / lanes * 2 + latency / at_once;
+    const double busy_us = rounds * (steps * (step + wait) + finish) / CYCLES_PER_US,
+                 moving_us = problem_memory_us(problem, target);
+    return LAUNCH_US + fmax(busy_us, moving_us) + fmin(busy_us, moving_us) / 4;
+}
+
+static void propose(Device *device, const Group *group, Proposals *proposals) {
+    static const MmaConfig tiles[] = {
+        {256, 128, 4, 2, 1}, {128, 256, 2, 4, 1}, {128, 128, 2, 2, 1}, {128, 128, 4, 2, 1}, {256, 64, 4, 1, 1},
+        {128, 96, 4, 1, 1},  {128, 64, 2, 2, 1},  {64, 128, 2, 2, 1},  {64, 64, 2, 2, 1},   {64, 64, 2, 2, 2},
+        {128, 48, 4, 1, 1},  {256, 32, 4, 1, 1},  {128, 32, 4, 1, 1},  {64, 32, 2, 1, 2},   {32, 64, 1, 2, 2},
+        {32, 32, 1, 1, 4},   {32, 32, 2, 1, 4},   {128, 16, 4, 1, 1},  {64, 16, 4, 1, 1},   {16, 32, 1, 1, 4},
+        {16, 64, 1, 2, 2},   {16, 16, 1, 1, 8},
+    };
+    const GpuTarget *target = gpu_target(device);
+    MmaProblem problem;
+    if (!mma_problem_of(group, target, &problem))
+        return;
+    const EpilogueCost epilogue = epilogue_cost(&problem.problem);
+    Candidates candidates = {proposals->arena};
+    for (int i = 0; i < COUNT(tiles); i++)
+        for (int row_bytes = 32; row_bytes <= 128; row_bytes *= 2) {
+            MmaConfig config = tiles[i];
+            config.row_bytes = row_bytes;
+            const double steps =
+                ceil(problem.problem.depth * problem.problem.element / (config.depth_warps * row_bytes));
+            const int room = target->shared_per_block / (config.rows * config.columns > 128 * 128 ? 1 : 2);
+            config.stages =
+                target->sm < SM_AMPERE
+                    ? 2
+                    : (int)fmax(2, fmin(fmin(steps + 1, MOST_STAGES), floor((double)room / stage_bytes(&config))));
+            if (shared_bytes(&config) > target->shared_per_block ||
+                pieces_per_step(&problem, &config) > MAX_PIECES * threads_of(&config))
+                continue;
+            const int spare_registers = 32;
+            const EpilogueShape shape =
+                epilogue_shape(&epilogue, config.columns / config.column_warps, spare_registers, problem.packed);
+            config.run = shape.run;
+            config.early_fetches = (int)max_i64(shape.early_fetches, 1);
+            const double estimate = estimate_us(&problem, target, &epilogue, &config);
+            config.late_trigger = triggers_late(estimate);
+            candidates_add(&candidates, &config, sizeof config, estimate);
+        }
+    HopperProblem hopper;
+    candidates_propose(&candidates, hopper_problem_of(group, target, &hopper) ? PROPOSALS_BESIDE_HOPPER : PROPOSALS,
+                       proposals);
+}
+
+static Bytes build(Device *device, const Group *group, const Config *opaque, Arena *arena) {
+    const MmaConfig *config = &CONFIG_READ(MmaConfig, opaque);
+    const GpuTarget *target = gpu_target(device);
+    MmaProblem problem;
+    mma_problem_of(group, target, &problem);
+    const Problem *base = &problem.problem;
+    Prelude prelude = problem_prelude(arena, base, config->columns);
+    text_format(&prelude.text, "typedef %s Operand;\n", product_tensor_type(group->anchor, target));
+    prelude_int(&prelude, "TILE_ROWS", config->rows);
+    prelude_int(&prelude, "ROW_WARPS", config->row_warps);
+    prelude_int(&prelude, "COLUMN_WARPS", config->column_warps);
+    prelude_int(&prelude, "DEPTH_WARPS", config->depth_warps);
+    prelude_int(&prelude, "ROW_BYTES", config->row_bytes);
+    prelude_int(&prelude, "STAGES", config->stages);
+    prelude_int(&prelude, "LATE_TRIGGER", config->late_trigger);
+    prelude_int(&prelude, "HAS_ASYNC_COPY", target->sm >= SM_AMPERE);
+    prelude_int(&prelude, "ROWS_FIRST", base->right_bytes > base->left_bytes);
+    piece_define_locator(&prelude, base, problem.pieces[LEFT]);
+    if (!problem.packed)
+        piece_define_locator(&prelude, base, problem.pieces[RIGHT]);
+    weights_define(&prelude, base);
+    epilogue_define(&prelude, "Result", base, (EpilogueShape){config->run, config->early_fetches}, config->rows,
+                    config->columns);
+    return gpu_compile(device, arena, "gemm/mma.cu", prelude.text.data);
+}
+
+static WeightOrder weight_order(const Kernel *kernel) {
+    const MmaConfig *config = &CONFIG_READ(MmaConfig, &kernel->config);
+    const Problem *problem = &((const State *)kernel->state)->problem.problem;
+    const int64_t slices = divide_up(problem->product.depth.constant * problem->element, config->row_bytes);
+    return (WeightOrder){1, round_up(slices, config->depth_warps), config->columns, config->row_bytes, config->run};
+}
+
+static void load(Kernel *kernel, Bytes built) {
+    State *state = kernel->state = NEW(kernel->arena, State);
+    mma_problem_of(kernel->group, gpu_target(kernel->device), &state->problem);
+    state->function =
+        gpu_function(gpu_load(kernel, built), "product", shared_bytes(&CONFIG_READ(MmaConfig, &kernel->config)));
+    if (state->problem.packed)
+        weights_request(kernel, &state->problem.problem, weight_order(kernel));
+}
+
+static void pack(const Kernel *kernel, int port, const void *dense, void *packed) {
+    (void)port;
+
+    weights_pack(&((const State *)kernel->state)->problem.problem, weight_order(kernel), dense, packed);
+}
+
+static void enqueue(const Kernel *kernel, const Call *call) {
+    const MmaConfig *config = &CONFIG_READ(MmaConfig, &kernel->config);
+    const State *state = kernel->state;
+    const int64_t tiles = problem_tiles(&state->problem.problem.product, call, config->rows, config->columns);
+    gpu_launch(kernel, call, state->function, (GpuGrid){{tiles}, threads_of(config), shared_bytes(config)}, NULL, 0);
+}
+
+static void describe(const Config *opaque, Text *text) {
+    const MmaConfig *config = &CONFIG_READ(MmaConfig, opaque);
+    text_format(text, "%dx%d, %dx%dx%d warps, %d stages of %d bytes", config->rows, config->columns, config->row_warps,
+                config->column_warps, config->depth_warps, config->stages, config->row_bytes);
+}
+
+const Tactic product_mma = {
+    .name = "product_mma",
+    .propose = propose,
+    .build = build,
+    .load = load,
+    .pack = pack,
+    .enqueue = enqueue,
+    .describe = describe,
+};

@@ -1,0 +1,145 @@
+#include "cuda/gemm/packing.h"
+
+#include "cuda/gemm/gemm_chains.h"
+
+// Where the weights lie before they are packed, in elements.
+typedef struct {
+    int64_t port, offset, matrices, columns, depth, column_stride, depth_stride;
+    int64_t batch_rank, batch_sizes[MAX_RANK], batch_strides[MAX_RANK];
+} Weights;
+
+static bool find_weights(const Problem *problem, Weights *weights) {
+    const Product *product = &problem->product;
+    const Node *operand = product->node->in[RIGHT];
+    StridedView view;
+    if (!group_operand(problem->group, operand, &view) || !problem->group->ports[view.port].is_constant ||
+        !dim_is_constant(view.offset) || !dim_is_constant(product->columns) || !dim_is_constant(product->depth) ||
+        dim_is(product->depth, 0))
+        return false;
+    for (const Node *node = operand; node; node = node->n_in ? node->in[0] : NULL)
+        if (!only_user(problem->group, node))
+            return false;
+    *weights = (Weights){view.port, view.offset.constant, 1, product->columns.constant, product->depth.constant};
+    if (product->node->op == OP_CONV) {
+        weights->column_stride = weights->depth;
+        weights->depth_stride = weights->batch_rank = 1;
+        weights->matrices = weights->batch_sizes[0] = product->batch.constant;
+        weights->batch_strides[0] = weights->columns * weights->depth;
+        return true;
+    }
+    const int batch_rank = operand->shape.rank - 2;
+    bool is_shared = true;
+    for (int axis = 0; axis < operand->shape.rank; axis++) {
+        if (!dim_is_constant(view.strides[axis]))
+            return false;
+        is_shared &= axis >= batch_rank || dim_is(view.strides[axis], 0) || dim_is(operand->shape.dims[axis], 1);
+        weights->batch_sizes[axis] = operand->shape.dims[axis].constant;
+        weights->batch_strides[axis] = view.strides[axis].constant;
+    }
+    weights->column_stride = view.strides[batch_rank].constant;
+    weights->depth_stride = view.strides[batch_rank + 1].constant;
+    if (is_shared)
+        return true;
+    weights->batch_rank = batch_rank;
+    weights->matrices = product->batch.constant;
+    // Matrices that are partly broadcast would be stored many times over.
+    return dim_is_constant(product->batch) && weights->matrices * weights->columns * weights->depth <=
+                                                  port_span(&problem->group->ports[view.port]).constant;
+}
+
+static Weights weights_of(const Problem *problem) {
+    Weights weights = {0};
+    const bool found = find_weights(problem, &weights);
+    assert(found);
+    (void)found;
+    return weights;
+}
+
+bool weights_can_be_packed(const Problem *problem) {
+    Weights weights;
+    return find_weights(problem, &weights);
+}
+
+int weights_port(const Problem *problem) { return (int)weights_of(problem).port; }
+
+void weights_define(Prelude *prelude, const Problem *problem) {
+    Weights weights = {0};
+    prelude_int(prelude, "PACKED", find_weights(problem, &weights));
+    prelude_int(prelude, "RIGHT_PORT", weights.port);
+    prelude_int(prelude, "SHARED_WEIGHTS", weights.matrices == 1);
+}
+
+static size_t packed_size(const Weights *weights, WeightOrder order) {
+    return (size_t)(weights->matrices * round_up(weights->columns, order.tile_columns) * order.slices *
+                    order.row_bytes);
+}
+
+void weights_request(Kernel *kernel, const Problem *problem, WeightOrder order) {
+    Weights weights = weights_of(problem);
+    Packing *packing = &kernel->packings[weights.port];
+    weights.port = 0;
+    Key format = {0};
+    key_put_bytes(&format, &order, sizeof order);
+    key_put_bytes(&format, &weights, sizeof weights);
+    *packing = (Packing){packed_size(&weights, order), key_digest(&format)};
+}
+
+// The tensor cores give thread q of four the columns 2q and 2q + 1 of each 8. This makes `run` of those neighbours.
+static int64_t column_at(int64_t place, int64_t run) {
+    const int64_t within = place % (4 * run);
+    return place - within + within % 8 / 2 * run + within / 8 * 2 + within % 2;
+}
+
+// As swizzle() in cuda/primitives/tiles.cuh.
+static int64_t swizzled(int64_t offset, int64_t row_bytes) {
+    return offset ^ (offset >> 7 & (row_bytes / 16 - 1)) << 4;
+}
+
+static void round_to_tf32(uint32_t *values, size_t count) {
+    const uint32_t exponent = 0x7f800000, dropped = 0x1fff;
+    for (size_t i = 0; i < count; i++)
+        if ((values[i] & exponent) != exponent)
+            values[i] = (values[i] + dropped / 2 + 1) & ~dropped;
+}
+
+// `from` is the column's first element, and `to` the first slice of its tile.
+static void pack_column(const Weights *weights, WeightOrder order, int64_t element, const char *from, char *to,
+                        int64_t place) {
+    const int64_t channels = weights->depth / order.taps, chunk = VECTOR_BYTES / element;
+    const int64_t tap_slices = divide_up(channels * element, order.row_bytes), stride = weights->depth_stride * element;
+    for (int64_t tap = 0; tap < order.taps; tap++)
+        for (int64_t channel = 0; channel < channels; channel += chunk) {
+            const int64_t slice = tap * tap_slices + channel * element / order.row_bytes;
+            const int64_t offset = place * order.row_bytes + channel * element % order.row_bytes;
+            char *target = to + slice * order.tile_columns * order.row_bytes + swizzled(offset, order.row_bytes);
+            const char *source = from + (tap * channels + channel) * stride;
+            if (stride == element && channel + chunk <= channels)
+                memcpy(target, source, VECTOR_BYTES);
+            else
+                for (int64_t i = 0; i < min_i64(chunk, channels - channel); i++)
+                    memcpy(target + i * element, source + i * stride, (size_t)element);
+        }
+}
+
+void weights_pack(const Problem *problem, WeightOrder order, const void *dense, void *packed) {
+    const Weights weights = weights_of(problem);
+    memset(packed, 0, packed_size(&weights, order));
+    char *tile = packed;
+    for (int64_t matrix = 0; matrix < weights.matrices; matrix++) {
+        int64_t offset = weights.offset;
+        for (int64_t axis = weights.batch_rank - 1, rest = matrix; axis >= 0; rest /= weights.batch_sizes[axis--])
+            offset += rest % weights.batch_sizes[axis] * weights.batch_strides[axis];
+        for (int64_t first = 0; first < weights.columns; first += order.tile_columns) {
+            for (int64_t place = 0; place < order.tile_columns; place++) {
+                const int64_t column = first + column_at(place, order.run);
+                if (column < weights.columns)
+                    pack_column(&weights, order, problem->element,
+                                (const char *)dense + (offset + column * weights.column_stride) * problem->element,
+                                tile, place);
+            }
+            tile += order.slices * order.tile_columns * order.row_bytes;
+        }
+    }
+    if (problem->dtype == KILN_FLOAT32)
+        round_to_tf32(packed, packed_size(&weights, order) / sizeof(uint32_t));
+}

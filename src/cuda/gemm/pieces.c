@@ -1,0 +1,89 @@
+// Finds the runs in which an operand can be read, and generates the code that reads or locates them.
+#include "cuda/gemm/problem.h"
+
+static const char *const STRUCT_NAMES[] = {"Left", "Right"};
+
+bool loads_are_vector(const Formula *formula, const Value *loads, int count) {
+    const Step *first = &formula->steps.items[loads[0]];
+    for (int i = 0; i < count; i++) {
+        const Step *step = &formula->steps.items[loads[i]];
+        if (step->kind != STEP_LOAD || step->port != first->port || !dim_same(step->guard, first->guard) ||
+            !dim_same(step->index, dim_plus(first->index, i)))
+            return false;
+    }
+    const int alignment = (int)min_i64((int64_t)count * dtype_size(first->dtype), VECTOR_BYTES);
+    return formula->group->ports[first->port].alignment >= alignment &&
+           dim_divisor(first->index) * dtype_size(first->dtype) % alignment == 0;
+}
+
+static Dim lines_of(const Product *product, Side side) { return side == LEFT ? product->rows : product->columns; }
+
+// The variable along the piece's axis counts pieces.
+static Formula *read_piece(Arena *arena, const Problem *problem, Piece piece, Value *values) {
+    const Product *product = &problem->product;
+    const int line_unit = piece.across ? piece.count : 1, depth_unit = piece.across ? 1 : piece.count;
+    Formula *formula = formula_create(arena, problem->group);
+    const Dim batch = formula_variable(formula, "batch", product->batch);
+    const Dim line = formula_variable(formula, "line", dim_div(lines_of(product, piece.side), dim_of(line_unit)));
+    const Dim depth = formula_variable(formula, "depth", dim_div(product->depth, dim_of(depth_unit)));
+    for (int i = 0; i < piece.count; i++)
+        values[i] = (piece.side == LEFT ? product_left : product_right)(
+            formula, product, batch, dim_plus(dim_times(line, line_unit), i % line_unit),
+            dim_plus(dim_times(depth, depth_unit), i % depth_unit));
+    return formula;
+}
+
+static bool runs_across(const Problem *problem, Side side) {
+    const Node *operand = problem->product.node->in[side];
+    const int last = operand->shape.rank - 1;
+    StridedView view;
+    return problem->product.node->op == OP_MATMUL && group_operand(problem->group, operand, &view) &&
+           !dim_is(view.strides[last], 1) && dim_is(view.strides[last - 1], 1);
+}
+
+Piece piece_of(const Problem *problem, Side side, int limit, bool along_depth) {
+    Piece piece = {side, !along_depth && runs_across(problem, side), 1};
+    piece.count = dividing_width(piece.across ? lines_of(&problem->product, side) : problem->product.depth, limit);
+    Arena *scratch = arena_scratch();
+    Value values[VECTOR_BYTES];
+    while (piece.count > 1 && !loads_are_vector(read_piece(scratch, problem, piece, values), values, piece.count))
+        piece.count /= 2;
+    arena_destroy(scratch);
+    return piece;
+}
+
+// Defines the struct with a member function that passes its `last_arguments` on to the formula.
+static void define_struct(Prelude *prelude, Piece piece, const Formula *formula, const char *members,
+                          const char *function, const char *last_parameters, const char *last_arguments) {
+    const char *name = STRUCT_NAMES[piece.side], *inner = arena_format(prelude->arena, "%s_%s", function, name);
+    const char *parameters = arena_format(prelude->arena, "Index batch, Index line, Index depth, %s", last_parameters);
+    prelude_formula(prelude, inner, parameters, formula);
+    text_format(&prelude->text,
+                "struct %s {\n"
+                "    static constexpr int PIECE = %d, ACROSS = %d%s;\n"
+                "    static DEVICE void %s(const Args &args, %s) {\n"
+                "        %s(args, batch, ACROSS ? line / PIECE : line, ACROSS ? depth : depth / PIECE, %s);\n"
+                "    }\n"
+                "};\n",
+                name, piece.count, piece.across, members, function, parameters, inner, last_arguments);
+}
+
+void piece_define_reader(Prelude *prelude, const Problem *problem, Piece piece) {
+    Value values[VECTOR_BYTES];
+    Formula *formula = read_piece(prelude->arena, problem, piece, values);
+    for (int i = 0; i < piece.count; i++)
+        formula_yield(formula, arena_format(prelude->arena, "to[%d]", i), values[i]);
+    define_struct(prelude, piece, formula, "", "read", "Sum *to", "to");
+}
+
+void piece_define_locator(Prelude *prelude, const Problem *problem, Piece piece) {
+    Value values[VECTOR_BYTES];
+    Formula *formula = read_piece(prelude->arena, problem, piece, values);
+    const Step load = formula->steps.items[values[0]];
+    if (load.kind != STEP_LOAD)
+        fail(KILN_UNSUPPORTED, "an operand of the product does not lie in memory");
+    formula_yield(formula, "index", formula_from_index(formula, KILN_INT64, load.index));
+    formula_yield(formula, "is_data", formula_from_index(formula, KILN_INT32, load.guard));
+    define_struct(prelude, piece, formula, arena_format(prelude->arena, ", PORT = %d", load.port), "locate",
+                  "Index &index, bool &is_data", "index, is_data");
+}

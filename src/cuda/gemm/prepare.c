@@ -1,0 +1,268 @@
+// Rewrites products into the forms that tensor cores take well: dense convolutions over whole vectors of channels.
+// The weights are rearranged while building, and the inputs by the kernel that copies or casts them anyway.
+#include "cuda/gemm/problem.h"
+#include "cuda/tactics.h"
+#include "ir/build.h"
+
+enum {
+    MAX_SPATIAL_RANK = 3,
+    NARROWEST_GROUP_BYTES = 64,
+    CHANNELS_WORTH_A_COPY = 128, // with this many, a product takes much longer than a copy of its operand or result
+};
+
+// A convolution that is being rewritten.
+typedef struct {
+    Node *x, *w;
+    Window window;
+    int64_t groups;
+    Dim spatial[MAX_SPATIAL_RANK];
+    bool has_gaps;
+} Conv;
+
+static Dim last_size(const Node *node) { return node->shape.dims[node->shape.rank - 1]; }
+static int vector_elements(const Node *node) { return VECTOR_BYTES / dtype_size(node->dtype); }
+
+static Node *pad_axis_with(Graph *g, Node *x, int axis, Dim before, Dim new_size, Node *fill) {
+    Dim befores[MAX_RANK] = {0}, afters[MAX_RANK] = {0};
+    befores[axis] = before;
+    afters[axis] = dim_sub(dim_sub(new_size, before), x->shape.dims[axis]);
+    return build_pad(g, x, befores, afters, fill);
+}
+
+static Node *pad_axis(Graph *g, Node *x, int axis, Dim before, Dim new_size) {
+    return pad_axis_with(g, x, axis, before, new_size, build_scalar(g, x->dtype, (Scalar){0}));
+}
+
+// Readies the weights for gaps, and returns what fills those: minus zero, which the weights' own zeros then never are.
+static Node *open_gaps(Graph *g, Conv *conv) {
+    const DType dtype = conv->w->dtype;
+    if (!dtype_is_float(dtype))
+        return build_scalar(g, dtype, (Scalar){0});
+    if (!conv->has_gaps)
+        conv->w = build_map(g, MAP_ADD, dtype, (Node *[]){conv->w, build_float(g, dtype_compute(dtype), 0)});
+    conv->has_gaps = true;
+    return build_scalar(g, dtype, (Scalar){.f = -0.0});
+}
+
+static void pad_window(Graph *g, Conv *conv, int axis, int64_t before, int64_t new_size) {
+    if (dim_is(conv->w->shape.dims[axis + 1], new_size))
+        return;
+    Node *gap = open_gaps(g, conv);
+    conv->w = pad_axis_with(g, conv->w, axis + 1, dim_of(before), dim_of(new_size), gap);
+}
+
+static Node *pad_to_vectors(Graph *g, Node *x) {
+    return pad_axis(g, x, x->shape.rank - 1, dim_of(0), dim_of(round_up(last_size(x).constant, vector_elements(x))));
+}
+
+// A product with the type and settings of `like`.
+static Node *insert_conv(Graph *g, const Node *like, const Conv *conv) {
+    Shape shape = SHAPE(conv->x->shape.dims[0]);
+    for (int axis = 0; axis < conv->window.rank; axis++)
+        shape_append(&shape, conv->spatial[axis]);
+    shape_append(&shape, conv->w->shape.dims[0]);
+    Attrs attrs = like->attrs;
+    attrs.product.window = arena_copy(g->model->arena, &conv->window, sizeof conv->window);
+    attrs.product.groups = conv->groups;
+    attrs.product.transposed = false;
+    attrs.product.has_gaps = conv->has_gaps;
+    return graph_insert(g, OP_CONV, like->dtype, &shape, (Node *[]){conv->x, conv->w}, 2, attrs);
+}
+
+// [first, blocks * stride..., last] as [first, blocks..., stride..., last].
+static Node *split_blocks(Graph *g, Node *x, const Window *window) {
+    const int rank = window->rank;
+    Shape split = SHAPE(x->shape.dims[0]);
+    int order[MAX_RANK] = {0};
+    for (int axis = 0; axis < rank; axis++) {
+        shape_append(&split, dim_div(x->shape.dims[axis + 1], dim_of(window->stride[axis])));
+        shape_append(&split, dim_of(window->stride[axis]));
+        order[1 + axis] = 1 + 2 * axis;
+        order[1 + rank + axis] = 2 + 2 * axis;
+    }
+    shape_append(&split, last_size(x));
+    order[1 + 2 * rank] = 1 + 2 * rank;
+    return build_transpose(g, build_reshape(g, x, &split), order);
+}
+
+static Node *merge_axes(Graph *g, Node *x, int from, int to) {
+    Shape merged = {0};
+    for (int axis = 0; axis < x->shape.rank; axis = axis == from ? to : axis + 1)
+        shape_append(&merged, shape_product(&x->shape, axis, axis == from ? to : axis + 1));
+    return build_reshape(g, x, &merged);
+}
+
+// ---- Few or odd channels ----
+
+// Writes an axis's padding out, and cuts off what no window reads.
+static void make_padding_explicit(Graph *g, Conv *conv, int axis) {
+    Window *window = &conv->window;
+    const int64_t reach = (window->size[axis] - 1) * window->dilation[axis] + 1;
+    const Dim size = dim_plus(dim_times(dim_plus(conv->spatial[axis], -1), window->stride[axis]), reach);
+    conv->x = pad_axis(g, conv->x, axis + 1, window->before[axis], size);
+    window->before[axis] = dim_of(0);
+}
+
+// Each block of `stride` pixels becomes one pixel, with all their channels.
+static void move_strides_to_channels(Graph *g, Conv *conv) {
+    Window *window = &conv->window;
+    const int rank = window->rank;
+    for (int axis = 0; axis < rank; axis++) {
+        window->size[axis] = round_up(window->size[axis], window->stride[axis]);
+        pad_window(g, conv, axis, 0, window->size[axis]);
+        make_padding_explicit(g, conv, axis);
+    }
+    conv->x = merge_axes(g, split_blocks(g, conv->x, window), rank + 1, 2 * rank + 2);
+    conv->w = merge_axes(g, split_blocks(g, conv->w, window), rank + 1, 2 * rank + 2);
+    for (int axis = 0; axis < rank; axis++) {
+        window->size[axis] /= window->stride[axis];
+        window->stride[axis] = 1;
+    }
+}
+
+// Whether a kernel has to make this operand in any case, so that rearranging it is free.
+static bool is_copied_anyway(const Node *x) {
+    bool changes = false;
+    for (; x->op == OP_MAP || op_is_view(x->op); x = x->in[0])
+        changes |= x->op != OP_RESHAPE;
+    return changes && x->op == OP_INPUT;
+}
+
+static Node *widen_channels(Graph *g, Node *node, Conv conv) {
+    const int rank = conv.window.rank;
+    const int64_t channels = last_size(conv.x).constant;
+    bool is_strided = false, is_dilated = false, has_taps = false;
+    for (int axis = 0; axis < rank; axis++) {
+        is_strided |= conv.window.stride[axis] > 1;
+        is_dilated |= conv.window.dilation[axis] > 1;
+        has_taps |= conv.window.size[axis] > 1;
+    }
+    if (channels % vector_elements(conv.x) == 0 || !(has_taps || is_copied_anyway(conv.x)))
+        return node;
+    if (channels < vector_elements(conv.x) && has_taps && !is_dilated) {
+        // Without padding along the image's rows, a row of the window is one run of memory.
+        make_padding_explicit(g, &conv, rank - 1);
+        if (is_strided)
+            move_strides_to_channels(g, &conv);
+    }
+    conv.x = pad_to_vectors(g, conv.x);
+    conv.w = pad_to_vectors(g, conv.w);
+    return insert_conv(g, node, &conv);
+}
+
+static Node *widen_depth(Graph *g, Node *node) {
+    Node *left = node->in[LEFT];
+    if (last_size(left).constant % vector_elements(left) == 0 ||
+        !(is_copied_anyway(left) || min_i64(dim_typical(product_of(node).rows), dim_typical(last_size(node))) >=
+                                        2 * (int64_t)CHANNELS_WORTH_A_COPY))
+        return node;
+    Node *operands[] = {pad_to_vectors(g, left), pad_to_vectors(g, node->in[RIGHT])};
+    return graph_insert(g, OP_MATMUL, node->dtype, &node->shape, operands, 2, node->attrs);
+}
+
+// ---- Narrow groups: several become one, whose weights have gaps between them ----
+
+static Node *merge_groups(Graph *g, Node *node, Conv conv) {
+    const int64_t channels = last_size(conv.w).constant, bytes = channels * dtype_size(conv.w->dtype);
+    int64_t count = 1;
+    while (count < conv.groups &&
+           (conv.groups % count || count * bytes < NARROWEST_GROUP_BYTES || count * bytes % VECTOR_BYTES))
+        count++;
+    if (channels == 1 || count == 1 || count * bytes > 4 * (int64_t)NARROWEST_GROUP_BYTES)
+        return node;
+    Shape result = conv.w->shape;
+    result.dims[result.rank - 1] = dim_of(count * channels);
+    enum { OWN_GROUP = 1, READ_GROUP = 4 };
+    Shape spread = SHAPE(dim_of(conv.groups / count), dim_of(count), dim_of(result.dims[0].constant / conv.groups),
+                         shape_product(&result, 1, result.rank - 1), dim_of(1), dim_of(channels));
+    Node *gap = open_gaps(g, &conv), *w = build_reshape(g, conv.w, &spread);
+    spread.dims[READ_GROUP] = dim_of(count);
+    Node *is_own = build_binary(g, MAP_EQUAL, build_iota(g, &spread, OWN_GROUP), build_iota(g, &spread, READ_GROUP));
+    conv.w = build_reshape(g, build_select(g, is_own, w, gap), &result);
+    conv.groups /= count;
+    return insert_conv(g, node, &conv);
+}
+
+// ---- Transposed convolution: an ordinary one, whose output channels hold a block of `stride` pixels ----
+
+static Node *reverse_axis(Graph *g, Node *x, int axis) {
+    Dim starts[MAX_RANK] = {0};
+    int64_t steps[MAX_RANK];
+    for (int i = 0; i < x->shape.rank; i++)
+        steps[i] = i == axis ? -1 : 1;
+    starts[axis] = dim_plus(x->shape.dims[axis], -1);
+    return build_slice(g, x, starts, steps, &x->shape);
+}
+
+// [N, blocks..., stride... * C] as [N, blocks * stride..., C].
+static Node *spread_blocks(Graph *g, Node *y, const Window *window, Dim channels) {
+    const int rank = window->rank;
+    Shape split = y->shape, spread = y->shape;
+    int order[MAX_RANK] = {0};
+    split.rank--;
+    for (int axis = 0; axis < rank; axis++) {
+        shape_append(&split, dim_of(window->stride[axis]));
+        spread.dims[axis + 1] = dim_times(spread.dims[axis + 1], window->stride[axis]);
+        order[1 + 2 * axis] = 1 + axis;
+        order[2 + 2 * axis] = 1 + rank + axis;
+    }
+    shape_append(&split, channels);
+    spread.dims[rank + 1] = channels;
+    order[1 + 2 * rank] = 1 + 2 * rank;
+    return build_reshape(g, build_transpose(g, build_reshape(g, y, &split), order), &spread);
+}
+
+static Node *untranspose(Graph *g, Node *node, Conv conv) {
+    const Window *old = node->attrs.product.window;
+    const int rank = old->rank;
+    for (int axis = 0; axis < rank; axis++)
+        if (!dim_is_constant(old->before[axis]) || old->before[axis].constant < 0 ||
+            (old->dilation[axis] > 1 && old->stride[axis] > 1))
+            return node;
+    Dim skipped[MAX_RANK] = {0};
+    for (int axis = 0; axis < rank; axis++) {
+        const int64_t stride = old->stride[axis], size = old->size[axis], before = old->before[axis].constant;
+        // Blocks that start at the output's first pixel may need a larger window. Others need a copy to cut the edge.
+        int64_t front = round_up(before, stride) - before;
+        if (divide_up(front + size, stride) > divide_up(size, stride) &&
+            last_size(conv.x).constant >= CHANNELS_WORTH_A_COPY) {
+            skipped[axis + 1] = dim_of(before % stride);
+            front = 0;
+        }
+        const int64_t taps = divide_up(front + size, stride), last_tap = (before + front) / stride;
+        pad_window(g, &conv, axis, front, taps * stride);
+        conv.window.size[axis] = taps;
+        conv.window.stride[axis] = 1;
+        conv.window.before[axis] = dim_of((taps - 1) * old->dilation[axis] - last_tap);
+        conv.spatial[axis] = dim_div_up(dim_add(conv.spatial[axis], skipped[axis + 1]), dim_of(stride));
+    }
+    conv.w = split_blocks(g, conv.w, old);
+    for (int axis = 0; axis < rank; axis++)
+        conv.w = reverse_axis(g, conv.w, axis + 1);
+    for (int axis = 0; axis < rank; axis++)
+        conv.w = build_move_axis(g, conv.w, 1 + rank + axis, axis);
+    conv.w = merge_axes(g, conv.w, 0, rank + 1);
+    return build_slice(g, spread_blocks(g, insert_conv(g, node, &conv), old, last_size(node)), skipped, NULL,
+                       &node->shape);
+}
+
+static Node *prepare_node(Graph *g, Node *node, void *target) {
+    if ((node->op != OP_MATMUL && node->op != OP_CONV) || node->is_constant || !node->in[RIGHT]->is_constant ||
+        !dim_is_constant(last_size(node->in[LEFT])) || dim_is(shape_elements(&node->in[RIGHT]->shape), 0))
+        return node;
+    const bool on_tensor_cores = product_tensor_type(node, target);
+    if (node->op == OP_MATMUL)
+        return on_tensor_cores ? widen_depth(g, node) : node;
+    Conv conv = {node->in[LEFT], node->in[RIGHT], *node->attrs.product.window, node->attrs.product.groups};
+    if (conv.window.rank > MAX_SPATIAL_RANK)
+        return node;
+    for (int axis = 0; axis < conv.window.rank; axis++)
+        conv.spatial[axis] = node->shape.dims[axis + 1];
+    if (node->attrs.product.transposed)
+        return conv.groups == 1 && conv.w->dtype != KILN_FLOAT64 ? untranspose(g, node, conv) : node;
+    if (!on_tensor_cores)
+        return node;
+    return conv.groups > 1 ? merge_groups(g, node, conv) : widen_channels(g, node, conv);
+}
+
+void cuda_prepare(Device *device, Graph *graph) { graph_rewrite(graph, prepare_node, (void *)gpu_target(device)); }

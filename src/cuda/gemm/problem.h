@@ -1,0 +1,86 @@
+// What the families of product kernels share: a group's product with its sizes, its operands' pieces, and ranking.
+#pragma once
+
+#include "cuda/codegen/prelude.h"
+#include "cuda/driver/launch.h"
+#include "cuda/tuning/tiling.h"
+#include "fuse/gemm.h"
+
+#include <string.h>
+
+extern const Tactic product_hopper, product_line, product_mma, product_skinny, product_tiled, product_repair;
+
+enum { VECTOR_BYTES = 16 };
+
+static const double LAUNCH_US = 1.6;
+
+typedef enum { LEFT, RIGHT } Side;
+
+typedef struct {
+    const Group *group;
+    Product product;
+    // In a chain:
+    const Node *addend; // another product, whose sums join this one's; or NULL
+    const Node *held;   // the next layer's left operand, which this one computes; or NULL
+
+    DType dtype; // of the left operand
+    int element; // its size in bytes
+    // For the typical shape:
+    double batch, rows, columns, depth;
+    double left_bytes, right_bytes, epilogue_bytes; // the last counts the outputs and the epilogue's operands
+} Problem;
+
+// Whether the group is a matmul or a convolution.
+bool problem_of(const Group *group, Problem *problem);
+Problem problem_create(const Group *group, const Node *node, const Node *addend);
+// The addend as a product of its own.
+Problem problem_addend(const Problem *problem);
+// The operand type as mma and wgmma name it, or NULL if this GPU's tensor cores do not take the product's types.
+const char *product_tensor_type(const Node *node, const GpuTarget *target);
+double typical_bytes(const Node *node);
+// The least time in which so many bytes, or the group's tensors, pass through memory.
+double memory_us(double bytes, const GpuTarget *target);
+double problem_memory_us(const Problem *problem, const GpuTarget *target);
+// Like the maximum, but resources that are nearly as busy as the busiest also get in its way.
+double contended(double a, double b);
+// Whether the next kernel should start only near this one's end. Behind a short one it needs the time to load weights,
+// but behind a long one its waiting blocks would only be placed badly.
+bool triggers_late(double estimate_us);
+// The number of tiles in a call.
+int64_t problem_tiles(const Product *product, const Call *call, int tile_rows, int tile_columns);
+// With Sum, BATCH, ROWS, COLUMNS, DEPTH and TILE_COLUMNS.
+Prelude problem_prelude(Arena *arena, const Problem *problem, int tile_columns);
+
+// Adds a formula to the struct that is being defined.
+void define_member(Prelude *prelude, const char *name, const char *parameters, const Formula *formula);
+
+// ---- Pieces: runs of an operand's elements that one thread moves at once ----
+
+typedef struct {
+    Side side;
+    bool across; // the run is along the operand's rows or columns, not along the depth
+    int count;
+} Piece;
+
+// The longest power of two, up to `limit`, whose runs are aligned vectors in memory: along the axis whose stride is 1,
+// or with `along_depth` always along the depth.
+Piece piece_of(const Problem *problem, Side side, int limit, bool along_depth);
+// Defines struct Left or Right, with PIECE, ACROSS and read(args, batch, line, depth, Sum *to).
+void piece_define_reader(Prelude *prelude, const Problem *problem, Piece piece);
+// The same with PORT and locate(args, batch, line, depth, Index &index, bool &is_data), which is false in padding.
+void piece_define_locator(Prelude *prelude, const Problem *problem, Piece piece);
+// Whether these steps load an aligned vector, in order and under one guard.
+bool loads_are_vector(const Formula *formula, const Value *loads, int count);
+
+// ---- Configs. Each family has a struct of int32_t: first the tile's rows and columns, then what matters most. ----
+
+#define CONFIG_READ(Type, config) (*(const Type *)(config)->parameters)
+
+typedef struct {
+    Arena *arena;
+    VEC(Config) all;
+} Candidates;
+
+void candidates_add(Candidates *candidates, const void *parameters, size_t size, double estimate_us);
+// Proposes the best `count`, but counts it against a candidate that it is like one already taken.
+void candidates_propose(Candidates *candidates, int count, Proposals *proposals);

@@ -1,0 +1,36 @@
+// An operand of a product as TMA sees it: a tensor of up to five axes, innermost first, that is loaded in slices.
+#pragma once
+
+#include "cuda/gemm/problem.h"
+
+enum { TMA_RANK = 5, TMA_WINDOW_RANK = 3, PANEL_COLUMNS = 64 };
+
+typedef struct {
+    int port;
+    DType dtype;
+    Dim offset;
+    int rank;
+    Dim sizes[TMA_RANK], strides[TMA_RANK]; // in elements
+    bool transposed;                        // axis 0 is the lines and axis 1 the depth, not the other way round
+    Dim batch_divisors[TMA_RANK];           // a matmul's batch is at batch / divisor % size along each further axis
+
+    // The depth is `taps` runs of `channels` along axis 0, where each of the batch starts `batch_channels` further on.
+    int64_t taps, batch_channels;
+    Dim channels;
+    // If the window's rank is not 0, the lines are windows, and the axes after 0 are the window's and then the images.
+    int window_rank;
+    struct {
+        int64_t size, stride, dilation, before;
+        Dim outputs;
+    } window[TMA_WINDOW_RANK];
+} Source;
+
+// Whether TMA can load the operand, for every shape.
+bool source_of(const Problem *problem, Side side, Source *source);
+// A slice is `row_bytes` of depth.
+Dim source_slices(const Source *source, int row_bytes);
+// Defines the struct `name`, with RANK, IM2COL and locate(args, batch, line, slice, int *at, u16 *tap), which gives the
+// coordinates of a slice of the tile that starts at that line.
+void source_define(Prelude *prelude, const char *name, const Source *source, Dim batch, Dim lines, int row_bytes);
+// For slices of `lines` lines; a transposed operand's are PANEL_COLUMNS lines wide.
+TensorMap source_map(const Device *device, const Source *source, const Call *call, int lines, int row_bytes);

@@ -1,0 +1,347 @@
+// The generic tactic for GROUP_REDUCE: sums, norms, softmax and the like.
+//
+// The domain is seen as rows, which are kept, by columns, which are reduced. A thread takes neighbouring elements at
+// each step: of one row if the last axis is reduced, and else of neighbouring rows.
+#include "cuda/map/memory_bound.h"
+
+enum { WIDTH, ROW_THREADS, COLUMN_THREADS, SPLITS, METHOD }; // the parameters
+
+typedef enum { LOOPING, RESIDENT, RESIDENT_EARLY_CONSTANTS } Method;
+
+enum { BLOCK = 256, MAX_BLOCK = 1024, MAX_SPLITS = 256, MAX_RESIDENT = 48, MAX_RESIDENT_NODES = 1536 };
+enum { MAX_STATIC_SHARED = 48 * 1024 };
+
+typedef struct {
+    const Group *group;
+    Shape kept, reduced; // the domain, with the other's axes at size 1
+    bool rows_are_adjacent;
+    int row_width, column_width;
+    Dim row_tiles, steps;
+    VEC(const Node *) reductions;
+    int *phases; // by node id: how many phases must have ended before the node is known
+    int n_phases;
+} Rows;
+
+static Rows rows_of(Arena *arena, const Group *group, int width) {
+    Rows rows = {group, group->domain, group->domain};
+    for (int axis = 0; axis < group->domain.rank; axis++) {
+        bool is_reduced = group->anchor->attrs.reduce.axes >> axis & 1;
+        (is_reduced ? &rows.kept : &rows.reduced)->dims[axis] = dim_of(1);
+        if (!dim_is(group->domain.dims[axis], 1))
+            rows.rows_are_adjacent = !is_reduced;
+    }
+    rows.row_width = rows.rows_are_adjacent ? dividing_width(shape_elements(&rows.kept), width) : 1;
+    rows.column_width = rows.rows_are_adjacent ? 1 : dividing_width(shape_elements(&rows.reduced), width);
+    rows.row_tiles = dim_div(shape_elements(&rows.kept), dim_of(rows.row_width));
+    rows.steps = dim_div(shape_elements(&rows.reduced), dim_of(rows.column_width));
+
+    rows.phases = NEW_ARRAY(arena, int, group->n_nodes);
+    for (int i = 0; i < group->n_nodes; i++) {
+        const Node *node = group->nodes[i];
+        for (int j = 0; j < node->n_in; j++)
+            rows.phases[i] = (int)max_i64(rows.phases[i], rows.phases[node->in[j]->id]);
+        if (node->op == OP_REDUCE) {
+            VEC_PUSH(arena, &rows.reductions, node);
+            rows.phases[i]++;
+        }
+        rows.n_phases = (int)max_i64(rows.n_phases, rows.phases[i]);
+    }
+    return rows;
+}
+
+static int phase_of(const Rows *rows, int reduction) { return rows->phases[rows->reductions.items[reduction]->id] - 1; }
+
+static bool has_whole_outputs(const Group *group) {
+    for (int port = group->n_inputs; port < group->n_ports; port++)
+        if (!group->ports[port].per_row)
+            return true;
+    return false;
+}
+
+// ---- Formulas, for one row of a thread's tile ----
+
+typedef struct {
+    const Rows *rows;
+    Formula *formula;
+    Dim row;
+} RowWriter;
+
+static RowWriter row_writer(const Rows *rows, Formula *formula, Dim tile, int lane) {
+    return (RowWriter){rows, formula, dim_plus(dim_times(tile, rows->row_width), lane)};
+}
+
+static void locate(const RowWriter *writer, Dim step, int lane, Dim *coordinates) {
+    const Rows *rows = writer->rows;
+    Dim in_row[MAX_RANK];
+    index_split(rows->kept.rank, rows->kept.dims, writer->row, coordinates);
+    index_split(rows->reduced.rank, rows->reduced.dims, dim_plus(dim_times(step, rows->column_width), lane), in_row);
+    for (int axis = 0; axis < rows->kept.rank; axis++)
+        if (rows->group->anchor->attrs.reduce.axes >> axis & 1)
+            coordinates[axis] = in_row[axis];
+}
+
+static Value combined(Formula *formula, const Node *reduction, Value a, Value b) {
+    return formula_map(formula, combine_map(reduction->attrs.reduce.combine), reduction->dtype, (Value[]){a, b});
+}
+
+static Scalar identity_of(const Node *reduction) {
+    return combine_identity(reduction->attrs.reduce.combine, dtype_compute(reduction->dtype));
+}
+
+static Value reduce_step(const RowWriter *writer, const Node *reduction, Dim step) {
+    Value total = 0;
+    for (int lane = 0; lane < writer->rows->column_width; lane++) {
+        Dim coordinates[MAX_RANK];
+        locate(writer, step, lane, coordinates);
+        Value element = formula_value(writer->formula, reduction->in[0], coordinates);
+        total = lane ? combined(writer->formula, reduction, total, element) : element;
+    }
+    return total;
+}
+
+static void store_outputs(const RowWriter *writer, Dim step, bool per_row) {
+    const Group *group = writer->rows->group;
+    for (int lane = 0; lane < (per_row ? 1 : writer->rows->column_width); lane++) {
+        Dim coordinates[MAX_RANK];
+        locate(writer, step, lane, coordinates);
+        for (int port = group->n_inputs; port < group->n_ports; port++)
+            if (group->ports[port].per_row == per_row)
+                formula_store_output(writer->formula, port, coordinates);
+    }
+}
+
+static const char *combiner_name(const Prelude *prelude, const Node *reduction) {
+    return cuda_map_function(prelude, combine_map(reduction->attrs.reduce.combine), reduction->dtype);
+}
+
+// ---- Rows in registers ----
+
+static Value reduce_resident(Prelude *prelude, const RowWriter *writer, const Node *reduction, Dim thread,
+                             int threads) {
+    Formula *formula = writer->formula;
+    const Dim steps = writer->rows->steps;
+    const Value identity = formula_literal(formula, reduction->dtype, identity_of(reduction));
+    Value total = identity;
+    for (int64_t first = 0; first < dim_upper_bound(steps); first += threads) {
+        Dim step = dim_plus(thread, first), exists = formula->guard = dim_less(step, steps);
+        Value part = formula_map(
+            formula, MAP_SELECT, reduction->dtype,
+            (Value[]){formula_from_index(formula, KILN_BOOL, exists), reduce_step(writer, reduction, step), identity});
+        total = first ? combined(formula, reduction, total, part) : part;
+    }
+    const int site = formula->steps.count;
+    const char *type = cuda_type_name(dtype_compute(reduction->dtype));
+    text_format(&prelude->text, "#define share_%d(x) across_row<%d>(x, [](%s a, %s b) { return %s(a, b); })\n", site,
+                site, type, type, combiner_name(prelude, reduction));
+    return formula_call(formula, arena_format(prelude->arena, "share_%d", site), total);
+}
+
+static void write_resident(Prelude *prelude, const Rows *rows, const int32_t *parameters) {
+    const int threads = parameters[COLUMN_THREADS];
+    Formula *formula = formula_create(prelude->arena, rows->group);
+    const Dim tile = formula_variable(formula, "tile", rows->row_tiles);
+    const Dim thread = formula_variable(formula, "thread", dim_of(threads));
+    const Dim is_real = formula_variable(formula, "is_real", dim_of(2));
+    for (int lane = 0; lane < rows->row_width; lane++) {
+        const RowWriter writer = row_writer(rows, formula, tile, lane);
+        for (int i = 0; i < rows->reductions.count; i++)
+            formula_provide(formula, rows->reductions.items[i],
+                            reduce_resident(prelude, &writer, rows->reductions.items[i], thread, threads));
+        for (int64_t first = 0; first < dim_upper_bound(rows->steps); first += threads) {
+            formula->guard = dim_less(dim_plus(thread, first), rows->steps);
+            formula->store_guard = is_real;
+            store_outputs(&writer, dim_plus(thread, first), false);
+        }
+        formula->guard = dim_of(1);
+        formula->store_guard = dim_mul(is_real, dim_less(thread, dim_of(1)));
+        store_outputs(&writer, dim_of(0), true);
+    }
+    prelude_int(prelude, "EARLY_CONSTANTS", parameters[METHOD] == RESIDENT_EARLY_CONSTANTS);
+    prelude_formula_staged(prelude, "reduce_rows", "Index tile, int thread, bool is_real", "", formula);
+}
+
+// ---- Rows of any length ----
+
+// Phase n_phases stores a step of the whole outputs, and the one after it stores the per-row outputs.
+static Formula *pass_formula(Arena *arena, const Rows *rows, int phase) {
+    Formula *formula = formula_create(arena, rows->group);
+    const Dim tile = formula_variable(formula, "tile", rows->row_tiles),
+              step = formula_variable(formula, "step", rows->steps);
+    for (int lane = 0; lane < rows->row_width; lane++) {
+        const RowWriter writer = row_writer(rows, formula, tile, lane);
+        for (int i = 0; i < rows->reductions.count; i++) {
+            const Node *reduction = rows->reductions.items[i];
+            const char *name = arena_format(arena, "totals.of%d[%d]", i, lane);
+            Value total = formula_given(formula, reduction->dtype, name);
+            formula_provide(formula, reduction, total);
+            if (phase_of(rows, i) == phase)
+                formula_yield(formula, name,
+                              combined(formula, reduction, total, reduce_step(&writer, reduction, step)));
+        }
+        if (phase >= rows->n_phases)
+            store_outputs(&writer, phase == rows->n_phases ? step : dim_of(0), phase > rows->n_phases);
+    }
+    return formula;
+}
+
+static void write_looping(Prelude *prelude, const Rows *rows, const int32_t *parameters) {
+    Arena *arena = prelude->arena;
+    Text *text = &prelude->text;
+    prelude_int(prelude, "SPLITS", parameters[SPLITS]);
+    prelude_int(prelude, "PHASES", rows->n_phases);
+    prelude_int(prelude, "ROW_WIDTH", rows->row_width);
+    prelude_dim(prelude, "STEPS", rows->steps);
+    Text list = text_create(arena);
+    text_format(text, "struct Totals {");
+    for (int i = 0; i < rows->reductions.count; i++) {
+        const Node *reduction = rows->reductions.items[i];
+        const char *type = cuda_type_name(dtype_compute(reduction->dtype));
+        text_format(text, " %s of%d[ROW_WIDTH];", type, i);
+        text_format(&list, " X(%d, %d, %s, %s, %s)", i, phase_of(rows, i), type,
+                    cuda_literal(arena, reduction->dtype, identity_of(reduction)), combiner_name(prelude, reduction));
+    }
+    text_format(text, " };\n#define EACH_REDUCTION(X)%s\n#define EACH_PHASE(X)", list.data);
+    for (int phase = 0; phase < rows->n_phases; phase++)
+        text_format(text, " X(%d)", phase);
+    text_format(text, "\n");
+
+    const char *signature = "Index tile, Index step, Totals &totals";
+    for (int phase = 0; phase < rows->n_phases; phase++)
+        prelude_formula(prelude, arena_format(arena, "accumulate_%d", phase), signature,
+                        pass_formula(arena, rows, phase));
+    prelude_formula(prelude, "store_step", signature, pass_formula(arena, rows, rows->n_phases));
+    prelude_formula(prelude, "store_rows", "Index tile, Totals &totals", pass_formula(arena, rows, rows->n_phases + 1));
+}
+
+static Bytes build(Device *device, const Group *group, const Config *config, Arena *arena) {
+    const int32_t *parameters = config->parameters;
+    const Rows rows = rows_of(arena, group, parameters[WIDTH]);
+    Prelude prelude = prelude_create(arena, group);
+    prelude_int(&prelude, "ROW_THREADS", parameters[ROW_THREADS]);
+    prelude_int(&prelude, "COLUMN_THREADS", parameters[COLUMN_THREADS]);
+    prelude_int(&prelude, "ROWS_ARE_ADJACENT", rows.rows_are_adjacent);
+    prelude_dim(&prelude, "ROW_TILES", rows.row_tiles);
+    text_format(&prelude.text, "#include \"reduce/across_row.cuh\"\n");
+    (parameters[METHOD] == LOOPING ? write_looping : write_resident)(&prelude, &rows, parameters);
+    return gpu_compile(device, arena,
+                       parameters[METHOD] == LOOPING ? "reduce/reduce_looping.cu" : "reduce/reduce_resident.cu",
+                       prelude.text.data);
+}
+
+// ---- Proposals ----
+
+// Gives each thread about `steps_each` steps, as far as a block's size and the number of rows allow.
+static Config shape_block(const Device *device, const Rows *rows, int steps_each) {
+    const int64_t tiles = max_i64(dim_typical(rows->row_tiles), 1),
+                  multiprocessors = gpu_target(device)->multiprocessors;
+    // A size without a profile may turn out far above its typical value.
+    const int64_t steps =
+        dim_upper_bound(rows->steps) == INT64_MAX ? max_i64(dim_typical(rows->steps), BLOCK) : dim_typical(rows->steps);
+    int row_threads = rows->rows_are_adjacent
+                          ? (int)min_i64(power_of_two_above(tiles), tiles < WARP * multiprocessors ? 4 : WARP)
+                          : 1;
+    const int most_threads = tiles < multiprocessors ? MAX_BLOCK : 2 * BLOCK;
+    const int column_threads =
+        (int)min_i64(power_of_two_above(divide_up(steps, steps_each)), most_threads / row_threads);
+    while (row_threads * column_threads < WARP ||
+           (row_threads * column_threads < BLOCK / 2 && tiles / row_threads >= 4 * multiprocessors))
+        row_threads *= 2;
+
+    const int64_t blocks = divide_up(tiles, row_threads), each = divide_up(steps, column_threads);
+    const int splits = blocks < multiprocessors && each > 4LL * steps_each
+                           ? (int)min_i64(min_i64(each / steps_each, 4 * multiprocessors / blocks), MAX_SPLITS)
+                           : 1;
+    const int64_t most = dim_upper_bound(rows->steps);
+    const int64_t held =
+        most < INT32_MAX ? divide_up(most, column_threads) * rows->row_width * rows->column_width : INT32_MAX;
+    const bool is_resident = splits == 1 && held <= MAX_RESIDENT && held * rows->group->n_nodes <= MAX_RESIDENT_NODES;
+    const bool is_one_wave = blocks * row_threads * column_threads <= MAX_BLOCK / 2 * multiprocessors;
+    return (Config){{rows->row_width * rows->column_width, row_threads, column_threads, splits,
+                     !is_resident  ? LOOPING
+                     : is_one_wave ? RESIDENT_EARLY_CONSTANTS
+                                   : RESIDENT}};
+}
+
+// What cuda/reduce/across_row.cuh declares for all of a kernel's reductions.
+static int64_t shared_bytes(const Rows *rows, const int32_t *parameters) {
+    const int64_t spacing = rows->rows_are_adjacent ? parameters[ROW_THREADS] : 1;
+    if (parameters[COLUMN_THREADS] == 1 || spacing * parameters[COLUMN_THREADS] <= WARP)
+        return 0;
+    const int64_t parts = (int64_t)parameters[ROW_THREADS] * parameters[COLUMN_THREADS] / max_i64(spacing, WARP);
+    int64_t bytes = 0;
+    for (int i = 0; i < rows->reductions.count; i++)
+        bytes += parts * spacing * rows->row_width * dtype_size(dtype_compute(rows->reductions.items[i]->dtype));
+    return bytes;
+}
+
+// Narrows the threads' tiles until their partial results fit.
+static Config choose_config(const Device *device, const Group *group, Arena *arena, int width, int steps_each) {
+    for (;; width /= 2) {
+        const Rows rows = rows_of(arena, group, width);
+        const Config config = shape_block(device, &rows, steps_each);
+        if (width == 1 || shared_bytes(&rows, config.parameters) <= MAX_STATIC_SHARED)
+            return config;
+    }
+}
+
+static void propose(Device *device, const Group *group, Proposals *proposals) {
+    if (group->kind != GROUP_REDUCE)
+        return;
+    const bool is_small = dim_typical(shape_elements(&group->domain)) < SMALL_GROUP;
+    const int widest = is_small && shape_is_static(&group->domain) ? 1 : group_vector_width(group);
+    const struct {
+        int width, steps_each;
+    } choices[] = {{widest, 4}, {widest, 1}, {widest, 2}, {(int)max_i64(widest / 4, 1), 4}, {widest, 16}};
+    for (int i = 0; i < (is_small ? 1 : COUNT(choices)); i++) {
+        Config config = choose_config(device, group, proposals->arena, choices[i].width, choices[i].steps_each);
+        config.estimate_us = group_memory_us(device, group) * (1 + 0.01 * i);
+        proposals_add_distinct(proposals, config);
+    }
+}
+
+// ---- Running ----
+
+typedef struct {
+    Dim row_tiles;
+    GpuFunction **stages; // a kernel for each phase if rows are split, then the one that stores the outputs
+    int n_stages;
+    bool has_whole_outputs;
+} State;
+
+static void load(Kernel *kernel, Bytes built) {
+    const int32_t *parameters = kernel->config.parameters;
+    const Rows rows = rows_of(kernel->arena, kernel->group, parameters[WIDTH]);
+    GpuModule *module = gpu_load(kernel, built);
+    const int n_stages = parameters[SPLITS] > 1 ? rows.n_phases + 1 : 1;
+    State *state = kernel->state = NEW(kernel->arena, State);
+    *state = (State){rows.row_tiles, NEW_ARRAY(kernel->arena, GpuFunction *, n_stages), n_stages,
+                     has_whole_outputs(kernel->group)};
+    for (int i = 0; i < n_stages; i++)
+        state->stages[i] =
+            gpu_function(module, i == n_stages - 1 ? "reduce" : arena_format(kernel->arena, "phase_%d", i), 0);
+    if (n_stages > 1)
+        kernel->workspace = dim_times(shape_elements(&rows.kept),
+                                      (int64_t)sizeof(int64_t) * parameters[SPLITS] * rows.reductions.count);
+}
+
+static void enqueue(const Kernel *kernel, const Call *call) {
+    const State *state = kernel->state;
+    const int32_t *parameters = kernel->config.parameters;
+    const int64_t blocks = divide_up(size_in(call, state->row_tiles), parameters[ROW_THREADS]);
+    for (int i = 0; i < state->n_stages; i++) {
+        const bool passes_over_rows = i < state->n_stages - 1 || state->has_whole_outputs;
+        GpuGrid grid = {{blocks, passes_over_rows ? parameters[SPLITS] : 1},
+                        parameters[ROW_THREADS] * parameters[COLUMN_THREADS]};
+        gpu_launch(kernel, call, state->stages[i], grid, NULL, 0);
+    }
+}
+
+static void describe(const Config *config, Text *text) {
+    const int32_t *parameters = config->parameters;
+    text_format(text, "%s, %dx%d threads, %d wide", parameters[METHOD] == LOOPING ? "looping" : "in registers",
+                parameters[ROW_THREADS], parameters[COLUMN_THREADS], parameters[WIDTH]);
+    if (parameters[SPLITS] > 1)
+        text_format(text, ", split %d", parameters[SPLITS]);
+}
+
+const Tactic cuda_reduce_tactic = {"reduce", true, propose, build, load, .enqueue = enqueue, .describe = describe};

@@ -1,0 +1,67 @@
+// The generic recurrent tactic, which launches cuda/rnn/rnn_stepwise.cu for each turn.
+#include "cuda/rnn/rnn.h"
+
+enum { CHUNK }; // the one parameter: how many sequences a warp takes
+
+enum { THREADS = 128 };
+
+typedef struct {
+    Layer layer;
+    CellMemory memory;
+    GpuFunction *take_turn;
+} Stepwise;
+
+static Exchange stepwise_exchange(const Layer *layer, const Config *config) {
+    return (Exchange){layer->compute, config->parameters[CHUNK], layer->hidden, .in_memory = true};
+}
+
+static void propose(Device *device, const Group *group, Proposals *proposals) {
+    enum { LARGEST_CHUNK = 8 };
+    const double products_per_us = 2e4; // of one multiprocessor
+    if (group->kind != GROUP_RECURRENCE)
+        return;
+    const Layer layer = gpu_layer_of(group);
+    const double hidden = (double)dim_typical(layer.hidden), turns = (double)dim_typical(layer.steps) * layer.turns;
+    const double products = (double)dim_typical(layer.sequences) * layer.directions * layer.gates * hidden * hidden;
+    Config config = {.estimate_us =
+                         turns * (2 * LAUNCH_US + products / products_per_us / gpu_target(device)->multiprocessors)};
+    config.parameters[CHUNK] = (int32_t)min_i64(power_of_two_above(dim_typical(layer.sequences)), LARGEST_CHUNK);
+    VEC_PUSH(proposals->arena, &proposals->configs, config);
+}
+
+static Bytes build(Device *device, const Group *group, const Config *config, Arena *arena) {
+    const Layer layer = gpu_layer_of(group);
+    const Exchange exchange = stepwise_exchange(&layer, config);
+    Prelude prelude = layer_prelude(arena, &layer, &exchange);
+    prelude_int(&prelude, "THREADS", THREADS);
+    return gpu_compile(device, arena, "rnn/rnn_stepwise.cu", prelude.text.data);
+}
+
+static void load(Kernel *kernel, Bytes built) {
+    GpuModule *module = gpu_load(kernel, built);
+    Stepwise *stepwise = kernel->state = NEW(kernel->arena, Stepwise);
+    stepwise->layer = gpu_layer_of(kernel->group);
+    const Exchange exchange = stepwise_exchange(&stepwise->layer, &kernel->config);
+    stepwise->memory = cell_memory_load(kernel, module, &exchange, 0);
+    stepwise->take_turn = gpu_function(module, "take_turn", 0);
+}
+
+static void enqueue(const Kernel *kernel, const Call *call) {
+    const Stepwise *stepwise = kernel->state;
+    const Layer *layer = &stepwise->layer;
+    const int64_t chunks = divide_up(size_in(call, layer->sequences), kernel->config.parameters[CHUNK]);
+    const GpuGrid grid = {
+        .blocks = {divide_up(chunks * size_in(call, layer->hidden), THREADS / WARP), layer->directions},
+        .threads = THREADS};
+    Memory memory = cell_memory_start(&stepwise->memory, kernel, call);
+    const int64_t turns = size_in(call, layer->steps) * layer->turns;
+    for (int64_t turn = 0; turn < turns; turn++)
+        LAUNCH_WITH(kernel, call, stepwise->take_turn, grid, &memory, &turn);
+}
+
+const Tactic cuda_stepwise_recurrence_tactic = {.name = "cuda.recurrence.stepwise",
+                                                .generic = true,
+                                                .propose = propose,
+                                                .build = build,
+                                                .load = load,
+                                                .enqueue = enqueue};

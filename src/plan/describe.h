@@ -1,6 +1,0 @@
-// A plan as the JSON of kiln_engine_describe.
-#pragma once
-
-#include "plan/plan.h"
-
-void plan_describe(Text *json, const Plan *plan);

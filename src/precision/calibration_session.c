@@ -1,0 +1,218 @@
+#include "precision/calibration_session.h"
+
+#include "runtime/engine.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+// ---- Samples ----
+
+enum { MOST_KEPT_SAMPLES = 32, MOST_KEPT_BYTES = 128 << 20 };
+
+static int64_t element_count(const kiln_tensor *tensor) {
+    int64_t count = 1;
+    for (int axis = 0; axis < tensor->rank; axis++)
+        if (tensor->shape[axis] < 0 || __builtin_mul_overflow(count, tensor->shape[axis], &count))
+            return -1;
+    return count;
+}
+
+static void check_tensor(const kiln_tensor *tensor, int64_t sample) {
+    bool is_described = tensor->name && dtype_is_valid(tensor->dtype) && tensor->rank >= 0 &&
+                        tensor->rank <= KILN_MAX_RANK && (tensor->shape || !tensor->rank);
+    if (!is_described)
+        fail(KILN_INVALID_ARGUMENT, "sample %" PRId64 " has a tensor without a valid name, type or shape", sample);
+    int64_t count = element_count(tensor);
+    if (count < 0 || (uint64_t)count > tensor->size / (size_t)dtype_size(tensor->dtype) || (count && !tensor->data))
+        fail(KILN_INVALID_ARGUMENT, "sample %" PRId64 ": the %zu bytes of \"%s\" do not fill its shape", sample,
+             tensor->size, tensor->name);
+}
+
+static double element(const kiln_tensor *tensor, int64_t index) {
+    return scalar_to_double(tensor->dtype, scalar_load(tensor->dtype, tensor->data, index));
+}
+
+static void check_inputs(const Model *model, const Sample *sample) {
+    for (int i = 0; i < model->main->inputs.count; i++) {
+        const kiln_tensor *input = sample_find(sample, model->input_names[i]);
+        if (!input)
+            fail(KILN_INVALID_ARGUMENT, "sample %" PRId64 " lacks the input \"%s\"", sample->number,
+                 model->input_names[i]);
+        for (int64_t at = 0, count = dtype_is_float(input->dtype) ? element_count(input) : 0; at < count; at++)
+            if (isnan(element(input, at)))
+                fail(KILN_BAD_DATA, "sample %" PRId64 ": input \"%s\" holds NaN, at element %" PRId64, sample->number,
+                     input->name, at);
+    }
+}
+
+static void keep(Study *study, Sample sample) {
+    kiln_tensor *copies = arena_copy(study->arena, sample.tensors, (size_t)sample.count * sizeof *copies);
+    for (kiln_tensor *copy = copies; copy < copies + sample.count; copy++) {
+        copy->name = arena_format(study->arena, "%s", copy->name);
+        copy->shape = copy->rank ? arena_copy(study->arena, copy->shape, (size_t)copy->rank * sizeof(int64_t)) : NULL;
+        copy->data = copy->size ? arena_copy(study->arena, copy->data, copy->size) : NULL;
+        study->kept_bytes += copy->size;
+    }
+    sample.tensors = copies;
+    VEC_PUSH(study->arena, &study->kept, sample);
+}
+
+static bool has_room(const Study *study) {
+    return study->kept.count < MOST_KEPT_SAMPLES && study->kept_bytes < MOST_KEPT_BYTES;
+}
+
+bool study_next_sample(Study *study, Sample *sample) {
+    const PrecisionRequest *request = study->request;
+    if (!request->next_sample || study->samples_ended)
+        return false;
+    *sample = (Sample){.number = study->n_samples};
+    sample->count = request->next_sample(request->sample_user, &sample->tensors);
+    if (sample->count < 0)
+        fail(KILN_CANCELLED, "sample %" PRId64 " could not be supplied", sample->number);
+    study->samples_ended = !sample->count;
+    if (study->samples_ended)
+        return false;
+    if (!sample->tensors)
+        fail(KILN_INVALID_ARGUMENT, "the tensors of sample %" PRId64 " are NULL", sample->number);
+    for (int i = 0; i < sample->count; i++)
+        check_tensor(&sample->tensors[i], sample->number);
+    check_inputs(study->model, sample);
+    study->n_samples++;
+    if (has_room(study))
+        keep(study, *sample);
+    return true;
+}
+
+void study_keep_samples(Study *study, const char *purpose) {
+    for (Sample sample; has_room(study) && study_next_sample(study, &sample);)
+        continue;
+    if (!study->kept.count)
+        fail(KILN_INVALID_ARGUMENT, "%s needs sample inputs, and there are none: supply calibration data", purpose);
+}
+
+const kiln_tensor *sample_find(const Sample *sample, const char *name) {
+    for (int i = 0; i < sample->count; i++)
+        if (!strcmp(sample->tensors[i].name, name))
+            return &sample->tensors[i];
+    return NULL;
+}
+
+void study_save_decisions(const Study *study) {
+    const Text *decisions = &study->decisions;
+    study->recipe->decisions =
+        (Bytes){arena_copy(study->recipe->arena, decisions->data, decisions->size), decisions->size};
+}
+
+// ---- Probes ----
+
+static void destroy_context(void *context) { kiln_context_destroy(context); }
+
+Probe probe_create(Arena *arena, const Study *study, Precision precision, const Text *decisions, PassRunner run_passes,
+                   void *argument) {
+    Arena *own = arena_create(arena);
+    Recipe *recipe = recipe_copy(own, study->recipe);
+    recipe->precision = precision;
+    recipe->decisions = decisions ? (Bytes){decisions->data, decisions->size} : (Bytes){0};
+    // One variant serves the samples of every profile, and so has one list of probed tensors.
+    if (recipe->profiles.count > 1)
+        recipe->profiles.count = 0;
+    PlanOptions options = {
+        .device = study->device, .evaluate = study->evaluate, .run_passes = run_passes, .argument = argument};
+
+    Probe probe = {0};
+    kiln_log_level level = study->log->level;
+    study->log->level = KILN_LOG_ERROR;
+    kiln_status status;
+    CATCH(status, probe.engine = engine_create(own, recipe, &options));
+    study->log->level = level;
+    require_success(status);
+    require_success(kiln_context_create(probe.engine, &probe.context));
+    arena_defer(arena, destroy_context, probe.context);
+    require_success(kiln_context_set(probe.context, "allow-overflow", "1"));
+    return probe;
+}
+
+void probe_add_outputs(Model *model, const NodeList *nodes) {
+    Graph *g = model->main;
+    const char **names = NEW_ARRAY(model->arena, const char *, g->outputs.count + nodes->count);
+    Table *taken = table_create(model->arena);
+    for (int i = 0; i < g->outputs.count; i++) {
+        names[i] = model->output_names[i];
+        table_put_string(taken, names[i], g);
+    }
+    for (int i = 0; i < nodes->count; i++) {
+        Node *node = nodes->items[i];
+        if (table_get_string(taken, node->tensor_name))
+            continue;
+        table_put_string(taken, node->tensor_name, g);
+        names[g->outputs.count] = node->tensor_name;
+        VEC_PUSH(model->arena, &g->outputs, node);
+    }
+    model->output_names = names;
+}
+
+void probe_bind(const Probe *probe, const kiln_tensor *tensor) {
+    const kiln_tensor_info *info = &probe->engine->tensors[engine_find(probe->engine, tensor->name, INPUT_TENSOR)];
+    if (tensor->dtype != info->dtype)
+        fail(KILN_INVALID_ARGUMENT, "input \"%s\" must be %s, but is %s", info->name, dtype_name(info->dtype),
+             dtype_name(tensor->dtype));
+    require_success(kiln_context_set_shape(probe->context, info->name, tensor->rank, tensor->shape));
+    require_success(
+        kiln_context_bind(probe->context, info->name, (void *)tensor->data, tensor->size, KILN_MEMORY_HOST));
+}
+
+static void run_sample(const Probe *probe, const Sample *sample) {
+    for (int i = 0; i < sample->count; i++)
+        if (table_get_string(probe->engine->inputs, sample->tensors[i].name))
+            probe_bind(probe, &sample->tensors[i]);
+    require_success(kiln_context_run(probe->context));
+}
+
+void probe_run(const Probe *probe, const Sample *sample) {
+    kiln_status status;
+    CATCH(status, run_sample(probe, sample));
+    if (status)
+        fail_with(status_prefix(status, "sample %" PRId64, sample->number));
+}
+
+kiln_tensor probe_read(Arena *arena, const Probe *probe, const char *name) {
+    const kiln_tensor_info *info = &probe->engine->tensors[engine_find(probe->engine, name, OUTPUT_TENSOR)];
+    int64_t *shape = NEW_ARRAY(arena, int64_t, KILN_MAX_RANK);
+    require_success(kiln_context_get_shape(probe->context, name, shape));
+    kiln_tensor tensor = {info->name, info->dtype, info->rank, shape};
+    tensor.size = (size_t)element_count(&tensor) * (size_t)dtype_size(tensor.dtype);
+    void *data = arena_alloc_raw(arena, tensor.size);
+    require_success(kiln_context_read(probe->context, name, data, tensor.size, KILN_MEMORY_HOST));
+    tensor.data = data;
+    return tensor;
+}
+
+// ---- Errors ----
+
+void deviation_add(Deviation *deviation, const kiln_tensor *actual, const kiln_tensor *reference) {
+    if (actual->rank != reference->rank ||
+        (actual->rank && memcmp(actual->shape, reference->shape, (size_t)actual->rank * sizeof(int64_t)) != 0)) {
+        deviation->error_squares = deviation->largest_error = INFINITY;
+        return;
+    }
+    for (int64_t i = 0, count = element_count(actual); i < count; i++) {
+        double value = element(actual, i), wanted = element(reference, i), error = fabs(value - wanted);
+        if (isfinite(wanted) && fabs(wanted) > deviation->largest_value)
+            deviation->largest_value = fabs(wanted);
+        if (!isfinite(error)) {
+            deviation->non_finite += value != wanted && !(isnan(value) && isnan(wanted));
+            continue;
+        }
+        deviation->error_squares += error * error;
+        deviation->reference_squares += wanted * wanted;
+        deviation->largest_error = error > deviation->largest_error ? error : deviation->largest_error;
+    }
+}
+
+double deviation_error(const Deviation *deviation) {
+    if (deviation->non_finite)
+        return INFINITY;
+    // Against a reference of zeros, the error is absolute.
+    return sqrt(deviation->error_squares / (deviation->reference_squares ? deviation->reference_squares : 1));
+}

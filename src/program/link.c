@@ -1,0 +1,247 @@
+#include "program/program.h"
+
+#include "backend/labels.h"
+#include "backend/resources.h"
+#include "ir/build.h"
+
+// A limit this high says that a size is as good as unlimited, so memory is planned for its typical value.
+static const int64_t UNLIMITED = INT32_MAX;
+
+enum { BEFORE_START = -1 };
+
+// One program while it is being linked.
+typedef struct Scope {
+    const struct Scope *outer;
+    Linker *linker;
+    const Model *model;
+    const int64_t *planning_symbols;
+    Program *program;
+    Table *host_layers; // by their nodes
+} Scope;
+
+int64_t size_eval(Dim size, const int64_t *symbols) {
+    int64_t bytes = dim_eval(size, symbols, NULL);
+    if (bytes < 0)
+        fail(KILN_INVALID_ARGUMENT, "these shapes give some tensor a negative size; an input is probably too small");
+    return bytes;
+}
+
+// ---- When a size becomes known ----
+
+typedef struct {
+    const Scope *scope;
+    int after;  // the layer that sets the last of its symbols
+    bool never; // nothing needed the node that sets one of them, so that has gone
+} Moment;
+
+static void delay_for_symbol(void *argument, const Atom *atom) {
+    Moment *moment = argument;
+    // A kernel that profiles share has the symbols of the first one, with the same ids.
+    const Node *definer =
+        atom->kind == ATOM_SYMBOL ? moment->scope->model->symbols.items[atom->symbol->id]->definer : NULL;
+    if (!definer)
+        return;
+    for (const Scope *scope = moment->scope; scope; scope = scope->outer) {
+        const Layer *layer = table_get(scope->host_layers, (const void *)&definer, sizeof(Node *));
+        if (layer && scope == moment->scope)
+            moment->after = (int)max_i64(moment->after, layer - scope->program->layers.items);
+        if (layer)
+            return;
+    }
+    moment->never = true;
+}
+
+static Moment moment_of(const Scope *scope, Dim dim) {
+    Moment moment = {scope, BEFORE_START};
+    dim_visit(dim, delay_for_symbol, &moment);
+    return moment;
+}
+
+static void place_requirements(const Scope *scope) {
+    Program *program = scope->program;
+    for (int i = 0; i < program->graph->requirements.count; i++) {
+        const Requirement *requirement = &program->graph->requirements.items[i];
+        Moment moment = moment_of(scope, requirement->holds);
+        Requirements *list =
+            moment.after == BEFORE_START ? &program->requirements : &program->layers.items[moment.after].requirements;
+        if (!moment.never)
+            VEC_PUSH(scope->linker->arena, list, requirement);
+    }
+}
+
+// The value of a one-element tensor, if the host can work it out.
+static const Dim *known_scalar(const Graph *graph, const Node *node) {
+    while (node_is_map(node, MAP_COPY))
+        node = node->in[0];
+    return known_values((Graph *)graph, node);
+}
+
+// ---- Slots and operands ----
+
+static int add_slot(const Scope *scope, BufferKind kind, const Node *node, Dim size) {
+    Program *program = scope->program;
+    Slot slot = {kind, node, size, -1, -1, moment_of(scope, size).after != BEFORE_START};
+    // An empty output has a known size, and may still have a shape to find.
+    for (int axis = 0; kind == BUFFER_OUTPUT && axis < node->shape.rank; axis++)
+        slot.is_late |= moment_of(scope, node->shape.dims[axis]).after != BEFORE_START;
+    VEC_PUSH(scope->linker->arena, &program->slots, slot);
+    return program->slots.count - 1;
+}
+
+static void use_slot(Program *program, int index, int layer) {
+    Slot *slot = &program->slots.items[index];
+    slot->first = slot->first < 0 ? layer : slot->first;
+    slot->last = layer;
+    if (slot->is_late && layer < program->n_leading)
+        program->n_leading = layer;
+}
+
+static void link_operands(const Scope *scope, int index) {
+    Linker *linker = scope->linker;
+    Program *program = scope->program;
+    Layer *layer = &program->layers.items[index];
+    const Group *group = layer->group;
+    const Kernel *kernel = layer->choice ? layer->choice->kernel : NULL;
+    layer->first_operand = program->operands.count;
+    for (int i = 0; i < group->n_ports; i++) {
+        const Buffer *buffer = group->ports[i].buffer;
+        Operand operand = {buffer->id, NULL, dim_times(group->ports[i].offset, dtype_size(buffer->node->dtype))};
+        if (buffer->kind == BUFFER_CONSTANT && linker->weights)
+            operand.weight = weights_for_port(linker->weights, group, i, kernel);
+        if (operand.weight && operand.weight->packer)
+            operand.offset = dim_of(0);
+        use_slot(program, buffer->id, index);
+        VEC_PUSH(linker->arena, &program->operands, operand);
+    }
+    layer->workspace = -1;
+    if (kernel && !dim_is(kernel->workspace, 0)) {
+        layer->workspace = add_slot(scope, BUFFER_ACTIVATION, NULL, kernel->workspace);
+        use_slot(program, layer->workspace, index);
+    }
+}
+
+static void plan_memory(const Scope *scope) {
+    Arena *arena = scope->linker->arena;
+    Arena *scratch = arena_scratch();
+    Program *program = scope->program;
+    Tenant *tenants = NEW_ARRAY(scratch, Tenant, program->slots.count);
+    int64_t *sizes = NEW_ARRAY(scratch, int64_t, program->slots.count);
+    for (int i = 0; i < program->slots.count; i++) {
+        const Slot *slot = &program->slots.items[i];
+        if (slot->first < 0 || slot->kind == BUFFER_INPUT || slot->kind == BUFFER_CONSTANT)
+            continue;
+        VEC_PUSH(arena, &program->layers.items[slot->first].born, i);
+        if (slot->kind == BUFFER_OUTPUT)
+            continue;
+        VEC_PUSH(arena, &program->layers.items[slot->last].dying, i);
+        if (!slot->is_late) {
+            int tenant = program->planned.count;
+            sizes[tenant] = max_i64(0, dim_eval(slot->size, scope->planning_symbols, NULL));
+            tenants[tenant] = (Tenant){sizes[tenant], slot->first, slot->last};
+            VEC_PUSH(arena, &program->planned, i);
+        }
+    }
+    program->layout = layout_plan(arena, tenants, program->planned.count, program->layers.count);
+    program->planned_size =
+        layout_offsets(&program->layout, sizes, NEW_ARRAY(scratch, int64_t, program->planned.count));
+    arena_destroy(scratch);
+}
+
+static void list_boundary_operands(Arena *arena, Program *program) {
+    bool all_lead = program->n_leading == program->layers.count;
+    int count = all_lead ? program->operands.count : program->layers.items[program->n_leading].first_operand;
+    for (int i = 0; i < count; i++) {
+        BufferKind kind = program->slots.items[program->operands.items[i].slot].kind;
+        if (kind == BUFFER_INPUT || kind == BUFFER_OUTPUT)
+            VEC_PUSH(arena, &program->boundary_operands, i);
+    }
+}
+
+// ---- Layers ----
+
+static void list_layers(const Scope *scope, const Schedule *schedule) {
+    Linker *linker = scope->linker;
+    Program *program = scope->program;
+    program->n_leading = schedule->groups.count;
+    for (int i = 0; i < schedule->groups.count; i++) {
+        Layer layer = {.group = schedule->groups.items[i], .program = program};
+        if (layer.group->kind == GROUP_HOST) {
+            program->n_leading = (int)min_i64(program->n_leading, i);
+        } else {
+            Choice *choice = choices_find(linker->choices, layer.group->digest);
+            choice->is_used = true;
+            layer.choice = choice;
+            if (choice->kernel && choice->kernel->device->push_range)
+                layer.label = group_label(linker->arena, layer.group);
+        }
+        VEC_PUSH(linker->arena, &program->layers, layer);
+    }
+    for (int i = 0; i < program->layers.count; i++) {
+        Layer *layer = &program->layers.items[i];
+        if (!layer->choice)
+            table_put(scope->host_layers, (const void *)&layer->group->anchor, sizeof(Node *), layer);
+    }
+}
+
+static Program *link_graph(Scope scope, const Graph *graph, const Layer *parent, int profile);
+
+static void link_host_layer(const Scope *scope, Layer *layer) {
+    const Node *node = layer->group->anchor;
+    Graph *bodies[2];
+    int n_bodies = node_bodies(node, bodies);
+    int n_controls = node->op == OP_LOOP ? 2 : node->op == OP_IF;
+    for (int i = 0; i < n_controls; i++)
+        layer->known[i] = known_scalar(scope->program->graph, node->in[i]);
+    for (int i = 0; i < n_bodies; i++) {
+        Scope inner = *scope;
+        inner.outer = scope;
+        Program *body = link_graph(inner, bodies[i], layer, scope->program->profile);
+        if (node->op == OP_LOOP)
+            body->known_condition = known_scalar(bodies[i], bodies[i]->outputs.items[0]);
+        layer->bodies[i] = body;
+    }
+}
+
+static Program *link_graph(Scope scope, const Graph *graph, const Layer *parent, int profile) {
+    Linker *linker = scope.linker;
+    const Schedule *schedule = table_get(linker->schedules, (const void *)&graph, sizeof(Graph *));
+    Arena *scratch = arena_scratch();
+    Program *program = NEW(linker->arena, Program);
+    *program = (Program){.graph = graph, .parent = parent, .profile = profile, .number = linker->programs.count};
+    VEC_PUSH(linker->arena, &linker->programs, program);
+    scope.program = program;
+    scope.host_layers = table_create(scratch);
+
+    list_layers(&scope, schedule);
+    for (int i = 0; i < schedule->buffers.count; i++) {
+        const Buffer *buffer = schedule->buffers.items[i];
+        add_slot(&scope, buffer->kind, buffer->node, tensor_bytes(buffer->node));
+    }
+    for (int i = 0; i < program->layers.count; i++) {
+        Layer *layer = &program->layers.items[i];
+        layer->number = linker->layers.count;
+        layer->fault_base = linker->n_fault_ids + 1;
+        linker->n_fault_ids += (uint32_t)layer->group->n_nodes;
+        VEC_PUSH(linker->arena, &linker->layers, layer);
+        link_operands(&scope, i);
+        if (!layer->choice)
+            link_host_layer(&scope, layer);
+    }
+    place_requirements(&scope);
+    plan_memory(&scope);
+    list_boundary_operands(linker->arena, program);
+    arena_destroy(scratch);
+    return program;
+}
+
+Program *program_link(Linker *linker, const Model *model, int profile) {
+    Arena *scratch = arena_scratch();
+    int64_t *symbols = NEW_ARRAY(scratch, int64_t, model->symbols.count);
+    for (int i = 0; i < model->symbols.count; i++) {
+        const Symbol *symbol = model->symbols.items[i];
+        symbols[i] = symbol->max < UNLIMITED && !symbol->definer ? symbol->max : symbol->typical;
+    }
+    Program *program = link_graph((Scope){NULL, linker, model, symbols}, model->main, NULL, profile);
+    arena_destroy(scratch);
+    return program;
+}

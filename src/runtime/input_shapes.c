@@ -1,0 +1,218 @@
+// From the inputs' shapes to a profile, its symbols and the outputs' shapes.
+#include "runtime/context.h"
+
+#include "backend/labels.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+const char *sizes_text(Arena *arena, int rank, const int64_t *sizes) {
+    Text text = text_create(arena);
+    text_format(&text, "[");
+    for (int axis = 0; axis < rank; axis++)
+        text_format(&text, "%s%" PRId64, axis ? ", " : "", sizes[axis]);
+    text_format(&text, "]");
+    return text.data;
+}
+
+static const char *dim_text(Arena *arena, Dim dim) {
+    Text text = text_create(arena);
+    dim_print(&text, dim);
+    return text.data;
+}
+
+void requirements_check(const Requirements *requirements, const int64_t *symbols, kiln_code code) {
+    for (int i = 0; i < requirements->count; i++) {
+        const Requirement *requirement = requirements->items[i];
+        volatile int64_t holds = 0;
+        kiln_status overflow;
+        CATCH(overflow, holds = dim_eval(requirement->holds, symbols, NULL));
+        if (holds)
+            continue;
+        kiln_status_free(overflow);
+        Arena *scratch = arena_scratch();
+        if (overflow)
+            fail(code, "%s: a size overflows 64 bits", origin_label(scratch, requirement->origin));
+        const char *shown[2];
+        for (int j = 0; j < COUNT(shown); j++) {
+            Dim dim = requirement->shown[j];
+            shown[j] = dim_is_constant(dim) ? dim_text(scratch, dim)
+                                            : arena_format(scratch, "%" PRId64 " (%s)", dim_eval(dim, symbols, NULL),
+                                                           dim_text(scratch, dim));
+        }
+        fail(code, "%s: %s, but they are %s and %s", origin_label(scratch, requirement->origin), requirement->message,
+             shown[0], shown[1]);
+    }
+}
+
+// ---- Profiles ----
+
+static bool input_fits(const Variant *variant, int input, const int64_t *sizes) {
+    const Shape *shape = &variant_tensor(variant, input)->shape;
+    for (int axis = 0; axis < shape->rank; axis++) {
+        const Symbol *symbol = dim_as_symbol(shape->dims[axis]);
+        if (symbol ? sizes[axis] < symbol->min || sizes[axis] > symbol->max : sizes[axis] != shape->dims[axis].constant)
+            return false;
+    }
+    return true;
+}
+
+// Such as "[1..32, 3, 224, 224]".
+static void print_range(Text *text, const Variant *variant, int input) {
+    const Shape *shape = &variant_tensor(variant, input)->shape;
+    text_format(text, "[");
+    for (int axis = 0; axis < shape->rank; axis++) {
+        const Symbol *symbol = dim_as_symbol(shape->dims[axis]);
+        text_format(text, "%s", axis ? ", " : "");
+        if (!symbol)
+            text_format(text, "%" PRId64, shape->dims[axis].constant);
+        else if (symbol->max < INT32_MAX)
+            text_format(text, "%" PRId64 "..%" PRId64, symbol->min, symbol->max);
+        else if (symbol->min > 0)
+            text_format(text, "%s >= %" PRId64, symbol->name, symbol->min);
+        else
+            text_format(text, "%s", symbol->name);
+    }
+    text_format(text, "]");
+}
+
+static _Noreturn void refuse_shape(const kiln_engine *engine, int input, int rank, const int64_t *shape) {
+    const Plan *plan = engine->plan;
+    Text text = text_create(arena_scratch());
+    for (int i = 0; i < plan->variants.count; i++) {
+        text_format(&text, "%s", i ? " or " : "");
+        print_range(&text, &plan->variants.items[i], input);
+    }
+    bool by_profile = plan->recipe->profiles.count && rank == engine->tensors[input].rank;
+    fail(KILN_INVALID_ARGUMENT, "input \"%s\" has the shape %s, %s %s%s", engine->tensors[input].name,
+         sizes_text(text.arena, rank, shape),
+         by_profile ? "which is outside the engine's profile:" : "but the model takes", text.data,
+         by_profile ? "; build the engine with a profile that holds this shape" : "");
+}
+
+void context_set_shape(kiln_context *context, int input, int rank, const int64_t *shape) {
+    const kiln_engine *engine = context->engine;
+    if (rank < 0 || (rank && !shape))
+        fail(KILN_INVALID_ARGUMENT, "input \"%s\" was given no shape", engine->tensors[input].name);
+    if (rank != engine->tensors[input].rank)
+        refuse_shape(engine, input, rank, shape);
+    Binding *binding = &context->bindings[input];
+    bool same = true;
+    for (int axis = 0; axis < rank; axis++)
+        same &= shape[axis] == binding->shape[axis] && shape[axis] >= 0;
+    if (same)
+        return;
+    int profile = 0;
+    while (!input_fits(&engine->plan->variants.items[profile], input, shape))
+        if (++profile == engine->plan->variants.count)
+            refuse_shape(engine, input, rank, shape);
+    memcpy(binding->shape, shape, (size_t)rank * sizeof *shape);
+    context->has_results = false;
+    context_invalidate(context, NOTHING_READY);
+}
+
+// Sets the symbols from the inputs. Where the profile does not hold them, says why in `reason` if that is given.
+static bool try_profile(kiln_context *context, const Variant *variant, Text *reason) {
+    const kiln_engine *engine = context->engine;
+    // Backwards, so that a symbol that inputs share ends up with its first size.
+    for (int input = engine->n_inputs - 1; input >= 0; input--) {
+        const Shape *shape = &variant_tensor(variant, input)->shape;
+        const int64_t *sizes = context->bindings[input].shape;
+        if (!input_fits(variant, input, sizes)) {
+            if (reason) {
+                text_format(reason, "input \"%s\" has the shape %s, not ", engine->tensors[input].name,
+                            sizes_text(reason->arena, shape->rank, sizes));
+                print_range(reason, variant, input);
+            }
+            return false;
+        }
+        for (int axis = shape->rank - 1; axis >= 0; axis--)
+            if (!dim_is_constant(shape->dims[axis]))
+                context->symbols[dim_as_symbol(shape->dims[axis])->id] = sizes[axis];
+    }
+    for (int input = 0; input < engine->n_inputs; input++) {
+        const Shape *shape = &variant_tensor(variant, input)->shape;
+        const int64_t *sizes = context->bindings[input].shape;
+        for (int axis = 0; axis < shape->rank; axis++) {
+            const Symbol *symbol = dim_as_symbol(shape->dims[axis]);
+            if (!symbol || context->symbols[symbol->id] == sizes[axis])
+                continue;
+            if (reason)
+                text_format(reason,
+                            "input \"%s\" has the shape %s, but the model calls its axis %d \"%s\", and that size is "
+                            "already %" PRId64 " from an earlier input or axis",
+                            engine->tensors[input].name, sizes_text(reason->arena, shape->rank, sizes), axis,
+                            symbol->name, context->symbols[symbol->id]);
+            return false;
+        }
+    }
+    return true;
+}
+
+static const Variant *choose_profile(kiln_context *context) {
+    const Plan *plan = context->engine->plan;
+    for (int i = 0; i < plan->variants.count; i++)
+        if (try_profile(context, &plan->variants.items[i], NULL))
+            return &plan->variants.items[i];
+    Text reason = text_create(arena_scratch());
+    for (int i = 0; i < plan->variants.count; i++) {
+        if (plan->variants.count > 1)
+            text_format(&reason, "%s in profile %d, ", i ? ";" : "no profile holds all the inputs' shapes:", i);
+        try_profile(context, &plan->variants.items[i], &reason);
+    }
+    fail(KILN_INVALID_ARGUMENT, "%s", reason.data);
+}
+
+// ---- Sizes ----
+
+static void set_size(kiln_context *context, int tensor) {
+    const kiln_tensor_info *info = &context->engine->tensors[tensor];
+    Binding *binding = &context->bindings[tensor];
+    int64_t size = dtype_size(info->dtype);
+    bool overflows = false;
+    bool is_empty = false;
+    for (int axis = 0; axis < info->rank; axis++) {
+        overflows |= __builtin_mul_overflow(size, binding->shape[axis], &size);
+        is_empty |= binding->shape[axis] == 0;
+    }
+    if (overflows && !is_empty)
+        fail(KILN_UNSUPPORTED, "%s \"%s\" would have the shape %s, which takes more than 2^63 bytes",
+             engine_role_name(context->engine, tensor), info->name,
+             sizes_text(arena_scratch(), info->rank, binding->shape));
+    binding->size = (size_t)size;
+}
+
+void context_measure_output(kiln_context *context, int tensor, bool after_run) {
+    const Shape *shape = &variant_tensor(context->variant, tensor)->shape;
+    Binding *binding = &context->bindings[tensor];
+    binding->is_late = context->variant->main->slots.items[tensor].is_late;
+    bool is_known = true;
+    for (int axis = 0; axis < shape->rank; axis++) {
+        bool waits = !after_run && dim_needs_run(shape->dims[axis]);
+        binding->shape[axis] = waits ? -1 : size_eval(shape->dims[axis], context->symbols);
+        is_known &= !waits;
+    }
+    binding->size = 0;
+    if (is_known)
+        set_size(context, tensor);
+}
+
+void context_resolve_shapes(kiln_context *context) {
+    if (context->readiness >= SHAPES_READY)
+        return;
+    const kiln_engine *engine = context->engine;
+    for (int input = 0; input < engine->n_inputs; input++) {
+        const kiln_tensor_info *info = &engine->tensors[input];
+        for (int axis = 0; axis < info->rank; axis++)
+            if (context->bindings[input].shape[axis] < 0)
+                fail(KILN_INVALID_ARGUMENT, "input \"%s\" has the dynamic shape %s; set its shape first", info->name,
+                     sizes_text(arena_scratch(), info->rank, info->shape));
+        set_size(context, input);
+    }
+    context->variant = choose_profile(context);
+    requirements_check(&context->variant->main->requirements, context->symbols, KILN_INVALID_ARGUMENT);
+    for (int tensor = engine->n_inputs; tensor < engine->n_tensors; tensor++)
+        context_measure_output(context, tensor, false);
+    context->main = frame_of(context, context->variant->main);
+    context->readiness = SHAPES_READY;
+}

@@ -1,0 +1,88 @@
+#include "tune/check_shapes.h"
+
+typedef struct {
+    const Model *model;
+    VEC(Dim) requirements;
+    int64_t *values;
+} ShapeSearch;
+
+// Sizes with one typical value move together, since the model may need them to be equal.
+static bool try_value(const ShapeSearch *search, int64_t typical, int64_t value) {
+    for (int i = 0; i < search->model->symbols.count; i++) {
+        const Symbol *symbol = search->model->symbols.items[i];
+        if (!symbol->definer && symbol->typical == typical)
+            search->values[i] = max_i64(symbol->min, value);
+    }
+    for (int i = 0; i < search->requirements.count; i++)
+        if (!dim_eval(search->requirements.items[i], search->values, NULL))
+            return false;
+    return true;
+}
+
+// Steps double, so that a size which must be a multiple of a power of two is found too.
+static void lower_size(const ShapeSearch *search, int64_t typical, TrialShape shape) {
+    for (int64_t step = 1; step < typical && step <= INT32_MAX; step *= 2)
+        if (try_value(search, typical, shape == TRIAL_LEAST ? step : typical - step))
+            return;
+    try_value(search, typical, typical);
+}
+
+const int64_t *trial_symbols(Arena *arena, const Model *model, Schedule *const *schedules, int count,
+                             TrialShape shape) {
+    ShapeSearch search = {model, .values = NEW_ARRAY(arena, int64_t, model->symbols.count)};
+    for (int i = 0; i < model->symbols.count; i++)
+        search.values[i] = model->symbols.items[i]->typical;
+    for (int i = 0; i < count; i++) {
+        const Graph *graph = schedules[i]->graph;
+        for (int j = 0; j < graph->requirements.count; j++)
+            if (dim_typical(graph->requirements.items[j].holds))
+                VEC_PUSH(arena, &search.requirements, graph->requirements.items[j].holds);
+    }
+    Table *tried = table_create(arena);
+    for (int i = 0; i < model->symbols.count; i++) {
+        const Symbol *symbol = model->symbols.items[i];
+        if (symbol->definer || table_get(tried, &symbol->typical, sizeof symbol->typical))
+            continue;
+        table_put(tried, &symbol->typical, sizeof symbol->typical, tried);
+        lower_size(&search, symbol->typical, shape);
+    }
+    return search.values;
+}
+
+static bool has_positive_sizes(const Node *node, const int64_t *symbols) {
+    for (int axis = 0; axis < node->shape.rank; axis++)
+        if (dim_eval(node->shape.dims[axis], symbols, NULL) <= 0)
+            return false;
+    return true;
+}
+
+static bool lies_in_buffer(const Port *port, const int64_t *symbols) {
+    if (dim_needs_run(port->offset) || !has_positive_sizes(port->buffer->node, symbols))
+        return false;
+    const int64_t offset = dim_eval(port->offset, symbols, NULL);
+    return offset >= 0 && offset + dim_eval(port_span(port), symbols, NULL) <=
+                              dim_eval(shape_elements(&port->buffer->node->shape), symbols, NULL);
+}
+
+static bool is_safe(const Group *group, const int64_t *symbols) {
+    for (int i = 0; i < group->n_symbols; i++)
+        if (group->symbols[i]->definer)
+            return false;
+    for (int i = 0; i < group->n_nodes; i++)
+        if (!has_positive_sizes(group->nodes[i], symbols))
+            return false;
+    for (int i = 0; i < group->n_ports; i++)
+        if (!lies_in_buffer(&group->ports[i], symbols))
+            return false;
+    for (int i = 0; i < group->n_parts; i++)
+        if (!is_safe(group->parts[i], symbols))
+            return false;
+    return true;
+}
+
+bool trial_symbols_suit(const Group *group, const int64_t *symbols) {
+    bool differ = false;
+    for (int i = 0; i < group->n_symbols; i++)
+        differ |= symbols[group->symbols[i]->id] != group->symbols[i]->typical;
+    return differ && is_safe(group, symbols);
+}

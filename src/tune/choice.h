@@ -1,0 +1,46 @@
+// The tactic that was chosen for each distinct group: the part of an engine that is only a cache.
+#pragma once
+
+#include "backend/device.h"
+
+typedef struct {
+    Digest key;         // the group's
+    const char *tactic; // empty for a chain that is better left as its parts
+    Config config;
+    Bytes built;
+    double time_us; // measured if `is_timed`, else estimated
+    double gain_us; // of a chain, over its parts
+    bool is_timed;
+
+    // Not saved.
+    bool is_ready; // its kernel is loaded, as far as it can be
+    bool is_used;  // some layer runs it
+    bool is_chain;
+    Kernel *kernel; // NULL on an absent device
+} Choice;
+
+typedef struct {
+    Arena *arena;
+    Table *by_key;
+    VEC(Choice *) all;
+} Choices;
+
+Choices *choices_create(Arena *arena);
+// NULL if there is none.
+Choice *choices_find(const Choices *choices, Digest key);
+// Replaces any choice with the same key. What it points to must last as long as `choices`.
+Choice *choices_add(Choices *choices, const Choice *choice);
+
+void choice_write(Text *out, const Choice *choice);
+// The result points into `in`.
+Choice choice_read(Bytes *in);
+// Writes what loading needs: the choices in use, and that the other chains were turned down.
+void choices_write(Text *out, const Choices *choices);
+
+// In a child of `arena`, which the kernel names as its own.
+Kernel *kernel_load(Arena *arena, Device *device, const Group *group, const Tactic *tactic, const Config *config,
+                    Bytes built);
+// Its tactic's enqueue, within a profiler's range if the call has a label.
+void kernel_enqueue(const Kernel *kernel, const Call *call);
+// NULL if the device has none of that name.
+const Tactic *tactic_named(const Device *device, const char *name);

@@ -1,0 +1,232 @@
+// Which candidates take part in a contest: those that tactics propose, less those that are not worth compiling.
+#include "backend/labels.h"
+#include "backend/plugin_tactic.h"
+#include "tune/candidate.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+// Pruning. Estimates compare well within a tactic, and only roughly between tactics.
+enum { MOST_PER_TACTIC = 8 };
+static const double WITHIN_TACTIC = 2.5, BETWEEN_TACTICS = 10;
+
+// Compiling. Beyond each tactic's best for each group, a build tries this many, or for a large model this many a group.
+// One takes about a third of a second on one core.
+enum { FURTHER_CANDIDATES = 160, FURTHER_PER_GROUP = 2 };
+
+enum { NOT_FORCED = -2, EVERY_CANDIDATE = -1 };
+
+// What a list such as "a,b:2" says of a tactic: one of the two above, or a candidate's number.
+static long forced_number(const char *list, const char *name) {
+    size_t length = strlen(name);
+    for (const char *item = list; item && *item; item += strcspn(item, ","), item += *item == ',') {
+        if (strncmp(item, name, length) != 0)
+            continue;
+        if (item[length] == ':')
+            return labs(strtol(item + length + 1, NULL, 10));
+        if (!item[length] || item[length] == ',')
+            return EVERY_CANDIDATE;
+    }
+    return NOT_FORCED;
+}
+
+static bool is_forced(const Judge *judge, const char *name) { return forced_number(judge->forced, name) != NOT_FORCED; }
+
+static void collect(Contest *contest, const Judge *judge, const Tactic *tactic, Bytes faults) {
+    Device *device = judge->bench.device;
+    Proposals proposals = {.arena = contest->arena, .workspace_limit = judge->bench.recipe->workspace};
+    kiln_status status;
+    CATCH(status, tactic->propose(device, contest->group, &proposals));
+    kiln_code code = kiln_status_code(status);
+    if (status && (tactic->generic || judge->forced || code == KILN_OUT_OF_MEMORY || code == KILN_DEVICE_FAULT))
+        fail_with(status);
+    if (status) {
+        log_message(device->log, KILN_LOG_INFO, "%s refused %s: %s", tactic->name,
+                    group_label(contest->arena, contest->group), kiln_status_message(status));
+        kiln_status_free(status);
+        return;
+    }
+    if (proposals.lacks_library)
+        text_format(&contest->absentees, "%s,", tactic->name);
+    long forced = forced_number(judge->forced, tactic->name);
+    for (int i = 0; i < proposals.configs.count; i++) {
+        Candidate candidate = {tactic, proposals.configs.items[i], i, .time_us = INFINITY};
+        candidate.may_win = forced == EVERY_CANDIDATE || (forced >= 0 && forced % proposals.configs.count == i);
+        contest->is_forced |= candidate.may_win;
+        if (candidate_has_faulted(contest, &candidate, faults))
+            log_message(
+                device->log, KILN_LOG_WARNING, "skipped %s for %s, since it faulted the device in an earlier build",
+                config_label(contest->arena, tactic, &candidate.config), group_label(contest->arena, contest->group));
+        else
+            VEC_PUSH(contest->arena, &contest->candidates, candidate);
+    }
+}
+
+// Puts the candidates in the order of their estimates, and rules out those without a chance.
+static void prune(Contest *contest, const Judge *judge) {
+    Candidate *candidates = contest->candidates.items;
+    int count = contest->candidates.count;
+    if (count)
+        qsort(candidates, (size_t)count, sizeof *candidates, candidates_by_estimate);
+    bool keep_all = is_forced(judge, "all");
+    for (int i = 0; i < count && !contest->is_forced; i++) {
+        Candidate *candidate = &candidates[i];
+        double estimate = candidate->config.estimate_us;
+        double tactic_best = estimate;
+        for (int better = i - 1; better >= 0; better--) {
+            if (candidates[better].tactic == candidate->tactic) {
+                candidate->rank++;
+                tactic_best = candidates[better].config.estimate_us;
+            }
+        }
+        // Each tactic's best is tried in any case, since the tactics that look better may all fail.
+        candidate->may_win = keep_all || !candidate->rank ||
+                             (candidate->rank < MOST_PER_TACTIC && estimate <= tactic_best * WITHIN_TACTIC &&
+                              estimate <= candidates[0].config.estimate_us * BETWEEN_TACTICS);
+    }
+}
+
+typedef struct {
+    Candidate *candidate;
+    double worth;
+} Prospect;
+
+static int compare_prospects(const void *left, const void *right) {
+    const Prospect *a = left;
+    const Prospect *b = right;
+    return a->worth != b->worth ? (a->worth > b->worth ? -1 : 1) : candidates_by_estimate(a->candidate, b->candidate);
+}
+
+// What a further candidate may save grows with its layers' time, and falls with its rank and its estimate.
+static void economize(Contest *const *contests, int count) {
+    Arena *scratch = arena_scratch();
+    VEC(Prospect) prospects = {0};
+    for (int i = 0; i < count; i++) {
+        Candidate *candidates = contests[i]->candidates.items;
+        for (int j = 0; j < contests[i]->candidates.count; j++) {
+            Candidate *candidate = &candidates[j];
+            if (!candidate->may_win || !candidate->rank || !candidate->tactic->build)
+                continue;
+            double best = candidates[0].config.estimate_us;
+            double closeness = best > 0 ? best / candidate->config.estimate_us : 1;
+            VEC_PUSH(scratch, &prospects,
+                     (Prospect){candidate, contests[i]->uses * best * closeness / candidate->rank});
+        }
+    }
+    int64_t allowed = max_i64(FURTHER_CANDIDATES, (int64_t)count * FURTHER_PER_GROUP);
+    if (prospects.count > allowed)
+        qsort(prospects.items, (size_t)prospects.count, sizeof(Prospect), compare_prospects);
+    for (int64_t i = allowed; i < prospects.count; i++)
+        prospects.items[i].candidate->may_win = false;
+    arena_destroy(scratch);
+}
+
+typedef struct {
+    const bool *is_unfit;
+    bool found;
+} UnfitSearch;
+
+static void find_unfit(void *argument, const Atom *atom) {
+    UnfitSearch *search = argument;
+    search->found |= atom->kind == ATOM_SYMBOL && search->is_unfit[atom->symbol->id];
+}
+
+// Whether the typical shape is one that the model takes, and gives the group something to write.
+static bool can_be_tried(const Group *group, const Judge *judge) {
+    for (int i = 0; i < group->n_symbols; i++)
+        if (judge->is_unfit[group->symbols[i]->id])
+            return false;
+    UnfitSearch search = {judge->is_unfit};
+    for (int port = 0; port < group->n_ports; port++)
+        dim_visit(group->ports[port].offset, find_unfit, &search);
+    for (int port = group->n_inputs; port < group->n_ports && !search.found; port++)
+        if (dim_typical(shape_elements(&group->ports[port].node->shape)) > 0)
+            return true;
+    return false;
+}
+
+static void free_failures(void *resource) {
+    const Contest *contest = resource;
+    for (int i = 0; i < contest->candidates.count; i++)
+        kiln_status_free(contest->candidates.items[i].failure);
+}
+
+static bool may_time(const Device *device) { return device->times_tactics && !device->is_absent; }
+
+static bool may_enter(const Judge *judge, const Tactic *tactic) {
+    const Device *device = judge->bench.device;
+    const char *disabled = judge->bench.recipe->disabled;
+    if (tactic->picks_for_parts && !is_forced(judge, tactic->name))
+        for (int i = 0; i < device->n_tactics; i++)
+            if (name_is_listed(disabled, device->tactics[i]->name) || is_forced(judge, device->tactics[i]->name))
+                return false;
+    return tactic->generic || !name_is_listed(disabled, tactic->name);
+}
+
+// Without a saved choice, the group is a part of a chain, and only serves as that one's reference.
+static void enter_for_check(Contest *contest, const Judge *judge, const Choice *saved) {
+    const Device *device = judge->bench.device;
+    for (int i = 0; i < device->n_tactics; i++)
+        if (device->tactics[i]->generic)
+            collect(contest, judge, device->tactics[i], (Bytes){0});
+    if (saved)
+        VEC_PUSH(contest->arena, &contest->candidates,
+                 (Candidate){tactic_named(device, saved->tactic), saved->config, .may_win = true, .is_built = true,
+                             .built = saved->built});
+    contest->is_forced = true;
+}
+
+Contest *contest_create(Arena *arena, const Judge *judge, const Group *group, Bytes cache_key) {
+    Device *device = judge->bench.device;
+    Arena *own = arena_create(arena);
+    Contest *contest = NEW(own, Contest);
+    *contest = (Contest){.arena = own, .group = group, .cache_key = cache_key, .absentees = text_create(own)};
+    arena_defer(own, free_failures, contest);
+    const Choice *saved = choices_find(judge->choices, group->digest);
+    if (judge->checks_choices && (!saved || saved->tactic)) {
+        enter_for_check(contest, judge, saved);
+        prune(contest, judge);
+        return contest;
+    }
+    Bytes faults = may_time(device) && !judge->forced ? contest_faults(contest, judge) : (Bytes){0};
+    if (group->kind == GROUP_PLUGIN)
+        collect(contest, judge, &plugin_tactic, faults);
+    for (int i = 0; i < device->n_tactics && group->kind != GROUP_PLUGIN; i++)
+        if (may_enter(judge, device->tactics[i]))
+            collect(contest, judge, device->tactics[i], faults);
+    prune(contest, judge);
+    return contest;
+}
+
+// Keeps those that may win and one reference, and settles whether they are run and timed.
+static void close_entries(Contest *contest, const Judge *judge) {
+    const Device *device = judge->bench.device;
+    const Group *group = contest->group;
+    bool has_reference = false;
+    int count = 0;
+    for (int i = 0; i < contest->candidates.count; i++) {
+        const Candidate *candidate = &contest->candidates.items[i];
+        if (candidate->may_win || (candidate->tactic->generic && !has_reference)) {
+            has_reference |= candidate->tactic->generic;
+            contest->candidates.items[count++] = *candidate;
+        }
+    }
+    contest->candidates.count = count;
+    int contenders = group->kind == GROUP_CHAIN && !contest->is_forced; // a chain also contends with its parts
+    for (int i = 0; i < count; i++)
+        contenders += contest->candidates.items[i].may_win;
+    contest->is_tried = count > (group->kind != GROUP_CHAIN) && !device->is_absent &&
+                        (may_time(device) || judge->forced) && can_be_tried(group, judge);
+    contest->is_timed = contest->is_tried && may_time(device) && contenders > 1;
+    contest->n_eager = contest->is_tried ? count : (int)min_i64(count, 1);
+    for (int i = 0; i < count; i++)
+        contest->candidates.items[i].arena = arena_create(contest->arena);
+}
+
+void contests_close(Contest *const *contests, int count, const Judge *judge) {
+    if (!judge->forced)
+        economize(contests, count);
+    for (int i = 0; i < count; i++)
+        close_entries(contests[i], judge);
+}

@@ -1,0 +1,186 @@
+#include "tune/tuner.h"
+
+#include "backend/disk_cache.h"
+#include "backend/labels.h"
+#include "base/embedded.h"
+#include "base/record.h"
+#include "tune/compile_queue.h"
+
+#include <stdlib.h>
+
+// Wrong results in this many groups, from more than one tactic, point to the hardware.
+enum { SUSPICIOUS_GROUPS = 3 };
+
+Tuner *tuner_create(Arena *arena, Device *device, const Recipe *recipe, Choices *choices) {
+    Tuner *tuner = NEW(arena, Tuner);
+    const char *forced = secure_getenv("KILN_TACTIC");
+    tuner->judge = (Judge){.bench = {device, recipe}, .choices = choices, .forced = forced && *forced ? forced : NULL};
+    if (!device->is_absent) {
+        tuner->judge.bench.flags = device->ops->allocate_flags(device, arena, CALL_FLAGS);
+        tuner->judge.bench.stream = device->ops->stream_create(device, arena);
+    }
+    return tuner;
+}
+
+// ---- Earlier choices ----
+
+static bool uses_cache(const Tuner *tuner) {
+    const Device *device = tuner->judge.bench.device;
+    return device->times_tactics && !device->is_absent && !tuner->judge.forced && !tuner->judge.checks_choices;
+}
+
+static Bytes cache_key(Arena *arena, const Tuner *tuner, const Group *group) {
+    const Bench *bench = &tuner->judge.bench;
+    Text key = text_create(arena);
+    record_put_string(&key, digest_text(group->digest).text);
+    record_put_string(&key, source_digest);
+    record_put_string(&key, bench->device->target);
+    record_put_word(&key, (uint64_t)bench->recipe->workspace);
+    record_put_string(&key, bench->recipe->disabled ? bench->recipe->disabled : "");
+    return record_bytes_of(&key);
+}
+
+static void load_choice(const Tuner *tuner, const Group *group, Choice *choice) {
+    Device *device = tuner->judge.bench.device;
+    choice->is_chain = group->kind == GROUP_CHAIN;
+    if (*choice->tactic || !choice->is_chain) {
+        const Tactic *tactic = tactic_named(device, choice->tactic);
+        if (!tactic)
+            fail(KILN_NO_DEVICE, "this device has no such tactic");
+        if (!device->is_absent)
+            choice->kernel =
+                kernel_load(tuner->judge.choices->arena, device, group, tactic, &choice->config, choice->built);
+    }
+    choice->is_ready = true;
+}
+
+static bool try_choice(const Tuner *tuner, const Group *group, Choice *choice) {
+    kiln_status status;
+    CATCH(status, load_choice(tuner, group, choice));
+    if (!status)
+        return true;
+    kiln_code code = kiln_status_code(status);
+    if (code == KILN_OUT_OF_MEMORY || code == KILN_DEVICE_FAULT)
+        fail_with(status);
+    log_message(tuner->judge.bench.device->log, KILN_LOG_INFO, "an earlier choice of %s no longer loads: %s",
+                choice->tactic, kiln_status_message(status));
+    kiln_status_free(status);
+    // So that it is not tried again for each equal group.
+    choice->tactic = NULL;
+    return false;
+}
+
+// Whether one of these tactics, which lacked its library when the choice was made, now has something to propose.
+static bool has_new_rival(const Tuner *tuner, const Group *group, const char *absentees) {
+    const Bench *bench = &tuner->judge.bench;
+    Proposals proposals = {.arena = arena_scratch(), .workspace_limit = bench->recipe->workspace};
+    for (int i = 0; i < bench->device->n_tactics; i++)
+        if (name_is_listed(absentees, bench->device->tactics[i]->name))
+            bench->device->tactics[i]->propose(bench->device, group, &proposals);
+    return proposals.configs.count > 0;
+}
+
+static void read_entry(const Tuner *tuner, const Group *group, Bytes entry, Choice *choice) {
+    if (!has_new_rival(tuner, group, record_string(&entry)))
+        *choice = choice_read(&entry);
+}
+
+static Choice *cached_choice(const Tuner *tuner, const Group *group) {
+    Arena *scratch = arena_scratch();
+    Choices *choices = tuner->judge.choices;
+    Bytes entry =
+        cache_get(tuner->judge.bench.device->cache, choices->arena, CACHE_CHOICES, cache_key(scratch, tuner, group));
+    arena_destroy(scratch);
+    if (!entry.data)
+        return NULL;
+    Choice choice = {0};
+    kiln_status status;
+    CATCH(status, read_entry(tuner, group, entry, &choice));
+    kiln_status_free(status);
+    return !status && digest_same(choice.key, group->digest) && try_choice(tuner, group, &choice)
+               ? choices_add(choices, &choice)
+               : NULL;
+}
+
+static bool awaits_check(const Tuner *tuner, const Choice *choice) {
+    if (!tuner->judge.checks_choices || !choice)
+        return tuner->judge.checks_choices;
+    const Tactic *tactic =
+        choice->tactic && !choice->is_ready ? tactic_named(tuner->judge.bench.device, choice->tactic) : NULL;
+    return tactic && !tactic->generic;
+}
+
+Choice *tuner_recall(Tuner *tuner, const Group *group) {
+    Choice *choice = choices_find(tuner->judge.choices, group->digest);
+    if (awaits_check(tuner, choice))
+        return NULL;
+    if (choice && (choice->is_ready || (choice->tactic && try_choice(tuner, group, choice))))
+        return choice;
+    if (tuner->exact)
+        fail(KILN_BAD_ENGINE,
+             "the engine has no tactic that works here for %s; load it without \"exact\" to tune it again",
+             group_label(arena_scratch(), group));
+    tuner->n_decided++;
+    return uses_cache(tuner) ? cached_choice(tuner, group) : NULL;
+}
+
+// ---- Contests ----
+
+static void decide(Tuner *tuner, Contest *contest) {
+    // A contest that found no memory for its trial stops being tried, and its stopgap must not be cached.
+    bool meant_to_try = contest->is_tried;
+    const Choice *choice = contest_decide(contest, &tuner->judge);
+    if (uses_cache(tuner) && contest->is_tried == meant_to_try) {
+        Text entry = text_create(contest->arena);
+        record_put_string(&entry, contest->absentees.data);
+        choice_write(&entry, choice);
+        cache_put(tuner->judge.bench.device->cache, CACHE_CHOICES, contest->cache_key, record_bytes_of(&entry));
+    }
+}
+
+void tuner_choose(Tuner *tuner, const Groups *groups) {
+    Device *device = tuner->judge.bench.device;
+    Arena *scratch = arena_scratch();
+    Table *entered = table_create(scratch);
+    VEC(Contest *) contests = {0};
+    double start = clock_seconds();
+    for (int i = 0; i < groups->count; i++) {
+        const Group *group = groups->items[i];
+        Contest *contest = table_get(entered, &group->digest, sizeof group->digest);
+        log_progress(device->log, "finding tactics", i, groups->count);
+        if (!contest && tuner_recall(tuner, group))
+            continue;
+        if (!contest) {
+            contest = contest_create(scratch, &tuner->judge, group, cache_key(scratch, tuner, group));
+            table_put(entered, &group->digest, sizeof group->digest, contest);
+            VEC_PUSH(scratch, &contests, contest);
+        }
+        contest->uses++;
+    }
+    contests_close(contests.items, contests.count, &tuner->judge);
+
+    double proposed = clock_seconds();
+    double deciding = 0;
+    int wrong_before = tuner->judge.wrong_groups;
+    Builders *builders = builders_start(scratch, device, contests.items, contests.count);
+    for (int i = 0; i < contests.count; i++) {
+        builders_wait(builders, i, contests.count);
+        deciding -= clock_seconds();
+        decide(tuner, contests.items[i]);
+        arena_destroy(contests.items[i]->arena);
+        deciding += clock_seconds();
+    }
+    if (contests.count)
+        log_message(device->log, KILN_LOG_VERBOSE,
+                    "%d distinct layers: proposing took %.3f s, waiting for %d candidates to compile %.3f s, and "
+                    "checking and timing %.3f s",
+                    contests.count, proposed - start, builders_count(builders), clock_seconds() - proposed - deciding,
+                    deciding);
+    if (wrong_before < tuner->judge.wrong_groups && tuner->judge.wrong_groups >= SUSPICIOUS_GROUPS &&
+        tuner->judge.several_wrong_tactics)
+        log_message(device->log, KILN_LOG_WARNING,
+                    "unrelated tactics gave wrong results in %d layers, which suggests faulty memory; "
+                    "run `kiln doctor --memtest`",
+                    tuner->judge.wrong_groups);
+    arena_destroy(scratch);
+}

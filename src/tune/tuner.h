@@ -1,0 +1,19 @@
+// Finds a choice for each group: among those saved with the engine, in the cache on disk, or by a contest.
+#pragma once
+
+#include "tune/tuning_job.h"
+
+typedef VEC(Group *) Groups;
+
+typedef struct {
+    Judge judge;
+    bool exact;    // fail rather than decide anything anew
+    int n_decided; // groups that the saved choices did not cover
+} Tuner;
+
+// Opens the bench, which lasts as long as `arena`. The caller sets judge.bench.model for each profile.
+Tuner *tuner_create(Arena *arena, Device *device, const Recipe *recipe, Choices *choices);
+// Makes the group's choice ready if that needs no contest; else returns NULL.
+Choice *tuner_recall(Tuner *tuner, const Group *group);
+// Makes every group's choice ready. Chains come after their parts.
+void tuner_choose(Tuner *tuner, const Groups *groups);

@@ -1,0 +1,127 @@
+// Deciding a contest: by a race where its candidates can be tried, and else by their estimates.
+#include "tune/tuning_job.h"
+
+#include "backend/labels.h"
+#include "tune/candidate.h"
+
+// A chain has to save this share of its parts' time.
+static const double LEAST_CHAIN_GAIN = 0.01;
+// For each part of a forced chain, so that it is adopted before any other, and a longer one before a shorter.
+static const double FORCED_GAIN_US = 1e12;
+
+static const Choice *choice_of_part(const Contest *contest, const Judge *judge, int part) {
+    return choices_find(judge->choices, contest->group->parts[part]->digest);
+}
+
+// The first candidate that builds and loads. NULL if there is none.
+static Candidate *first_ready(Contest *contest, const Judge *judge, bool generic) {
+    for (int i = 0; i < contest->candidates.count; i++) {
+        Candidate *candidate = &contest->candidates.items[i];
+        if (generic ? !candidate->tactic->generic : !candidate->may_win)
+            continue;
+        if (candidate_make_ready(contest, candidate, judge))
+            return candidate;
+        candidate_drop(contest, candidate, judge, KILN_LOG_INFO);
+    }
+    return NULL;
+}
+
+// What a group falls back on. Only a chain may have none, since it has its parts.
+static Candidate *generic_candidate(Contest *contest, const Judge *judge) {
+    Candidate *ready = first_ready(contest, judge, true);
+    if (ready || contest->group->kind == GROUP_CHAIN)
+        return ready;
+    for (int i = 0; i < contest->candidates.count; i++)
+        if (contest->candidates.items[i].tactic->generic)
+            candidate_fail(contest, &contest->candidates.items[i]);
+    fail(KILN_UNSUPPORTED, "no tactic on %s runs %s", judge->bench.device->name,
+         group_label(contest->arena, contest->group));
+}
+
+// Without memory for a trial nothing can be checked, so the generic tactic has to do, and the choice is not cached.
+static Candidate *try_candidates(Contest *contest, Judge *judge, double *parts_us) {
+    const Group *group = contest->group;
+    Candidate *generic = generic_candidate(contest, judge);
+    Arena *scratch = arena_scratch();
+    const Kernel **reference = NEW_ARRAY(scratch, const Kernel *, group->n_parts + 1);
+    for (int i = 0; i < group->n_parts; i++)
+        reference[i] = choice_of_part(contest, judge, i)->kernel;
+    if (group->kind != GROUP_CHAIN)
+        reference[0] = generic->kernel;
+
+    const char *label = group_label(scratch, group);
+    Trial *volatile trial = NULL;
+    kiln_status status;
+    CATCH(status, trial = trial_create(scratch, &judge->bench, group, reference));
+    if (status && kiln_status_code(status) != KILN_OUT_OF_MEMORY)
+        fail_with(status_prefix(status, "while running the reference for %s", label));
+    Candidate *winner = NULL;
+    if (status) {
+        log_message(judge->bench.device->log, KILN_LOG_WARNING, "%s is not tuned: %s", label,
+                    kiln_status_message(status));
+        kiln_status_free(status);
+        contest->is_tried = contest->is_timed = false;
+    } else {
+        winner = race_run(contest, judge, trial, generic);
+        if (winner && group->kind == GROUP_CHAIN && contest->is_timed)
+            *parts_us = race_time_reference(trial);
+    }
+    arena_destroy(scratch);
+    return winner ? winner : generic;
+}
+
+static void log_contest(const Contest *contest, const Judge *judge, const Candidate *winner, double parts_us) {
+    const Log *log = judge->bench.device->log;
+    if (!log_wants(log, KILN_LOG_VERBOSE) || contest->candidates.count <= (contest->group->kind != GROUP_CHAIN))
+        return;
+    Text text = text_create(contest->arena);
+    text_format(&text, "tactics for ");
+    group_print(&text, contest->group, NULL);
+    for (int i = 0; i < contest->candidates.count; i++) {
+        const Candidate *candidate = &contest->candidates.items[i];
+        text_format(&text, "\n  %c ", candidate == winner ? '*' : ' ');
+        if (contest->is_timed && candidate->may_win && !candidate->failure)
+            text_format(&text, "%9.2f us", candidate->time_us);
+        else
+            text_format(&text, "%12s", candidate->failure ? "failed" : "not timed");
+        text_format(&text, "  estimate %9.2f us  #%-2d %s", candidate->config.estimate_us, candidate->number,
+                    config_label(contest->arena, candidate->tactic, &candidate->config));
+        if (candidate->failure)
+            text_format(&text, ": %s", kiln_status_message(candidate->failure));
+    }
+    if (contest->group->kind == GROUP_CHAIN)
+        text_format(&text, "\n  %c %9.2f us  its parts in turn", winner ? ' ' : '*', parts_us);
+    log_message(log, KILN_LOG_VERBOSE, "%s", text.data);
+}
+
+Choice *contest_decide(Contest *contest, Judge *judge) {
+    const Group *group = contest->group;
+    double parts_us = 0;
+    for (int i = 0; i < group->n_parts; i++)
+        parts_us += choice_of_part(contest, judge, i)->config.estimate_us;
+    Candidate *winner =
+        contest->is_tried ? try_candidates(contest, judge, &parts_us) : first_ready(contest, judge, false);
+    if (!winner)
+        winner = generic_candidate(contest, judge);
+
+    Choice choice = {.key = group->digest, .tactic = "", .is_ready = true, .is_chain = group->kind == GROUP_CHAIN};
+    if (winner) {
+        choice.is_timed = contest->is_timed && winner->may_win;
+        choice.time_us = choice.is_timed ? winner->time_us : winner->config.estimate_us;
+        choice.gain_us = contest->is_forced ? FORCED_GAIN_US * group->n_parts : parts_us - choice.time_us;
+        if (choice.is_chain && choice.gain_us <= LEAST_CHAIN_GAIN * parts_us)
+            winner = NULL;
+    }
+    log_contest(contest, judge, winner, parts_us);
+    if (winner) {
+        Arena *lasting = judge->choices->arena;
+        choice.tactic = winner->tactic->name;
+        choice.config = winner->config;
+        choice.kernel = winner->kernel;
+        if (winner->built.size)
+            choice.built = (Bytes){arena_copy(lasting, winner->built.data, winner->built.size), winner->built.size};
+        if (winner->kernel)
+            arena_adopt(lasting, winner->kernel->arena);
+    }
+    return choices_add(judge->choices, &choice);
+}

@@ -1,0 +1,60 @@
+// The candidates for one group, and how the best is found.
+#pragma once
+
+#include "tune/check_shapes.h"
+#include "tune/choice.h"
+#include "tune/harness.h"
+
+typedef struct {
+    const Tactic *tactic;
+    Config config;
+    int number;    // among its tactic's proposals
+    int rank;      // how many of those have better estimates
+    bool may_win;  // if not, it is here as the reference
+    bool is_built; // or has failed to build
+    Arena *arena;  // its own, so that it can be built on any thread
+    Bytes built;
+    kiln_status failure;
+    Kernel *kernel;
+    double time_us;
+} Candidate;
+
+// What all the contests of a build share.
+typedef struct {
+    Bench bench;
+    Choices *choices;
+    // From KILN_TACTIC: tactics to use wherever they apply, and then no candidate may fail. NULL for ordinary builds.
+    const char *forced;
+    // By symbol: its typical value breaks a requirement, so a kernel that uses it could go out of bounds if it were
+    // tried.
+    const bool *is_unfit;
+    const int64_t *other_shapes[TRIAL_SHAPES];
+    // The saved choices have never run. Each enters a contest of its own, against nothing but its reference.
+    bool checks_choices;
+    // Signs of faulty hardware.
+    const Tactic *first_wrong;
+    int wrong_groups; // in which some candidate gave wrong results
+    bool several_wrong_tactics;
+} Judge;
+
+typedef struct {
+    Arena *arena;
+    const Group *group;
+    Bytes cache_key;
+    int uses; // layers with this group
+    VEC(Candidate) candidates;
+    int n_eager;    // the first ones are built ahead; the others only if those fail
+    bool is_tried;  // candidates are run and checked; else the lowest estimate wins
+    bool is_timed;  // they are timed too, since more than one may win
+    bool is_forced; // KILN_TACTIC names one of them, or it only checks a saved choice
+    Text absentees; // the tactics that lacked a library, with commas between
+} Contest;
+
+// Gathers the tactics' proposals, in an arena of its own under `arena`. `cache_key` must last as long.
+Contest *contest_create(Arena *arena, const Judge *judge, const Group *group, Bytes cache_key);
+// Shares the effort of compiling among the contests of a build, and settles their candidates.
+void contests_close(Contest *const *contests, int count, const Judge *judge);
+// Safe from any thread, and never fails: a failure is kept in the candidate.
+void candidate_build(const Contest *contest, Candidate *candidate, Device *device);
+// Adds the winner to the judge's choices. The parts of a chain must have been decided.
+Choice *contest_decide(Contest *contest, Judge *judge);

@@ -1,0 +1,24 @@
+// The constants that kernels read, on the device and in the form that each kernel wants. Equal ones are stored once.
+#pragma once
+
+#include "backend/device.h"
+#include "engine/engine_source.h"
+
+typedef struct {
+    void *address; // once it is uploaded
+    size_t size;
+    const Node *node;
+    const Kernel *packer; // NULL if it is dense, and then the port's offset still has to be added
+    int port;
+    int64_t offset; // where in the constant the packer starts, in bytes
+} Weight;
+
+typedef struct Weights Weights;
+
+// The arena owns the device's memory too.
+Weights *weights_create(Arena *arena, Device *device, const Recipe *recipe, Evaluator evaluate);
+// For a port of `group` whose buffer is a constant. `kernel` is NULL if the host runs the group.
+const Weight *weights_for_port(Weights *weights, const Group *group, int port, const Kernel *kernel);
+// Computes, packs and uploads what has been requested since the last call, one at a time, into one allocation.
+void weights_upload(Weights *weights, Stream *stream, const Log *progress);
+int64_t weights_size(const Weights *weights);
