@@ -148,10 +148,8 @@ WRITES = [
     "bench --trace",
     "inspect --html",
     "polygraphy --output",
-    *(
-        f"trtexec --{flag}"
-        for flag in ["saveEngine", "exportOutput", "exportTimes", "exportProfile", "exportLayerInfo"]
-    ),
+    "trtexec --saveEngine",
+    *(f"trtexec --export{what}" for what in ["Output", "Times", "Profile", "LayerInfo"]),
 ]
 
 

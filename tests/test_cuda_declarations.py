@@ -34,11 +34,11 @@ def evaluate(folder, preamble, expressions):
 @pytest.mark.parametrize(
     ("own", "real"),
     [
-        ("driver.h", "cuda.h"),
-        ("nvrtc.h", "nvrtc.h"),
-        ("cublaslt.h", "cublasLt.h"),
-        ("cudnn.h", "cudnn.h"),
-        ("nvml.h", "nvml.h"),
+        ("cuda_api.h", "cuda.h"),
+        ("nvrtc_api.h", "nvrtc.h"),
+        ("cublaslt_api.h", "cublasLt.h"),
+        ("cudnn_api.h", "cudnn.h"),
+        ("nvml_api.h", "nvml.h"),
     ],
 )
 def test_declarations_match(own, real, tmp_path):

@@ -29,7 +29,7 @@ typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA } DeviceKind;
 
 struct kiln_options {
     Arena *arena;
-    Recipe *recipe; // without a model: the options that last
+    EngineSource *source; // without a model: the options that last
     DeviceKind device;
     int ordinal;
     int threads;   // 0 for all

@@ -16,18 +16,18 @@ void kiln_engine_destroy(kiln_engine *engine) {
 static void write_engine(const kiln_engine *engine, EngineSink sink, void *argument) {
     if (!engine->device->is_absent)
         engine_require_runnable(engine);
-    engine_file_write(engine->plan, sink, argument);
+    engine_file_write(engine->compiled, sink, argument);
 }
 
 static void write_to_file(void *writer, const void *data, size_t size) { file_write(writer, data, size); }
 
 static void save(const kiln_engine *engine, const char *path) {
-    const Recipe *recipe = engine->plan->recipe;
-    for (int i = 0; i < recipe->sources.count && !recipe->from_engine_file; i++)
-        if (snapshot_is_of(&recipe->sources.items[i], path))
+    const EngineSource *source = engine->compiled->source;
+    for (int i = 0; i < source->sources.count && !source->from_engine_file; i++)
+        if (snapshot_is_of(&source->sources.items[i], path))
             fail(KILN_INVALID_ARGUMENT,
                  "saving to \"%s\" would replace \"%s\", which the engine was built from; choose another name", path,
-                 recipe->sources.items[i].path);
+                 source->sources.items[i].path);
     FileWriter *writer = file_create(arena_scratch(), path);
     write_engine(engine, write_to_file, writer);
     file_commit(writer, true);
@@ -62,8 +62,8 @@ kiln_status kiln_engine_serialize(const kiln_engine *engine, kiln_write_fn write
 const char *kiln_engine_device(const kiln_engine *engine) { return engine ? engine->device->name : NULL; }
 
 const char *kiln_engine_source(const kiln_engine *engine, int index) {
-    const Recipe *recipe = engine ? engine->plan->recipe : NULL;
-    return recipe && index >= 0 && index < recipe->sources.count ? recipe->sources.items[index].path : NULL;
+    const EngineSource *source = engine ? engine->compiled->source : NULL;
+    return source && index >= 0 && index < source->sources.count ? source->sources.items[index].path : NULL;
 }
 
 kiln_status kiln_engine_describe(const kiln_engine *engine, const char **json) {
@@ -84,7 +84,7 @@ const kiln_tensor_info *kiln_engine_output(const kiln_engine *engine, int index)
     return index >= 0 && index < kiln_engine_output_count(engine) ? &engine->tensors[engine->n_inputs + index] : NULL;
 }
 
-int kiln_engine_profile_count(const kiln_engine *engine) { return engine ? engine->plan->variants.count : 0; }
+int kiln_engine_profile_count(const kiln_engine *engine) { return engine ? engine->compiled->variants.count : 0; }
 
 kiln_status kiln_engine_profile(const kiln_engine *engine, int profile, const char *input, int64_t *min, int64_t *opt,
                                 int64_t *max) {
@@ -92,18 +92,18 @@ kiln_status kiln_engine_profile(const kiln_engine *engine, int profile, const ch
     REQUIRE(min);
     REQUIRE(opt);
     REQUIRE(max);
-    const Plan *plan = engine->plan;
-    if (profile < 0 || profile >= plan->variants.count)
+    const CompiledModel *compiled = engine->compiled;
+    if (profile < 0 || profile >= compiled->variants.count)
         return status_create(KILN_INVALID_ARGUMENT, "the engine's profiles are numbered from 0 to %d, not %d",
-                             plan->variants.count - 1, profile);
-    RETURN_CAUGHT(
-        variant_input_range(&plan->variants.items[profile], engine_find(engine, input, INPUT_TENSOR), min, opt, max));
+                             compiled->variants.count - 1, profile);
+    RETURN_CAUGHT(variant_input_range(&compiled->variants.items[profile], engine_find(engine, input, INPUT_TENSOR), min,
+                                      opt, max));
 }
 
-int kiln_engine_layer_count(const kiln_engine *engine) { return engine ? engine->plan->linked.layers.count : 0; }
+int kiln_engine_layer_count(const kiln_engine *engine) { return engine ? engine->compiled->linked.layers.count : 0; }
 
 size_t kiln_engine_memory_size(const kiln_engine *engine) {
-    return engine ? (size_t)plan_memory_size(engine->plan) : 0;
+    return engine ? (size_t)compiled_memory_size(engine->compiled) : 0;
 }
 
 // ---- Device memory ----

@@ -83,12 +83,12 @@ static Device *open_device(const Opening *opening) {
 
 // ---- Saved engines ----
 
-static bool has_setting(const Recipe *recipe, const Setting *setting) {
+static bool has_setting(const EngineSource *source, const Setting *setting) {
     if (!strcmp(setting->name, "precision"))
-        return !strcmp(setting->value, precision_name(recipe->precision));
-    for (int i = 0; i < recipe->settings.count; i++)
-        if (!strcmp(recipe->settings.items[i].name, setting->name) &&
-            !strcmp(recipe->settings.items[i].value, setting->value))
+        return !strcmp(setting->value, precision_name(source->precision));
+    for (int i = 0; i < source->settings.count; i++)
+        if (!strcmp(source->settings.items[i].name, setting->name) &&
+            !strcmp(source->settings.items[i].value, setting->value))
             return true;
     return false;
 }
@@ -99,10 +99,10 @@ static void warn_of_ignored(const Opening *opening, const char *what) {
 }
 
 static void warn_of_build_options(const Opening *opening) {
-    const Recipe *asked = opening->options->recipe;
+    const EngineSource *asked = opening->options->source;
     for (int i = 0; i < asked->settings.count; i++) {
         const Setting *setting = &asked->settings.items[i];
-        if (!has_setting(opening->file.recipe, setting))
+        if (!has_setting(opening->file.source, setting))
             warn_of_ignored(opening, arena_format(opening->arena, "%s %s", setting->name, setting->value));
     }
     const PrecisionRequest *request = &opening->options->precision;
@@ -119,7 +119,7 @@ static void read_saved(Opening *opening, Bytes bytes) {
     CATCH(status, opening->file = engine_file_read(opening->arena, bytes, opening->threads));
     if (status)
         fail_with(status_prefix(status, "%s", opening->name));
-    recipe_add_custom(opening->file.recipe, opening->options->recipe);
+    engine_source_add_custom(opening->file.source, opening->options->source);
     if (!opening->options->interface_only)
         warn_of_build_options(opening);
 }
@@ -161,32 +161,35 @@ static bool can_check_choices(const Opening *opening, Device *device) {
 
 static kiln_engine *compile(Opening *opening) {
     const kiln_options *options = opening->options;
-    Recipe *recipe = opening->file.recipe;
-    PlanOptions plan = {
+    EngineSource *source = opening->file.source;
+    CompileOptions compile_options = {
         .device = open_device(opening), .evaluate = cpu_evaluate, .interface_only = options->interface_only};
-    plan.exact = options->exact && !options->interface_only;
-    if (choices_hold_on(&opening->file, plan.device))
-        plan.saved_choices = opening->file.choices;
-    else if (plan.exact && recipe->from_engine_file)
+    compile_options.exact = options->exact && !options->interface_only;
+    if (choices_hold_on(&opening->file, compile_options.device))
+        compile_options.saved_choices = opening->file.choices;
+    else if (compile_options.exact && source->from_engine_file)
         fail(KILN_BAD_ENGINE, "%s %s; load it without \"exact\" to tune it again", opening->name,
-             mismatch(opening, plan.device));
-    else if (plan.exact)
+             mismatch(opening, compile_options.device));
+    else if (compile_options.exact)
         fail(KILN_BAD_ENGINE, "%s is not an engine, and \"exact\" forbids building one", opening->name);
 
-    plan.checks_choices = plan.saved_choices.data && can_check_choices(opening, plan.device);
+    compile_options.checks_choices =
+        compile_options.saved_choices.data && can_check_choices(opening, compile_options.device);
 
-    if (!recipe->from_engine_file && !options->interface_only) {
-        DeviceOptions settings = {.threads = opening->threads, .log = opening->log, .cache = plan.device->cache};
-        Device *runner = plan.device->is_absent ? cpu_open(opening->arena, &settings) : plan.device;
-        return precision_build(opening->arena, recipe, &options->precision, &plan, runner, opening->log);
+    if (!source->from_engine_file && !options->interface_only) {
+        DeviceOptions settings = {
+            .threads = opening->threads, .log = opening->log, .cache = compile_options.device->cache};
+        Device *runner =
+            compile_options.device->is_absent ? cpu_open(opening->arena, &settings) : compile_options.device;
+        return precision_build(opening->arena, source, &options->precision, &compile_options, runner, opening->log);
     }
-    kiln_engine *engine = engine_create(opening->arena, recipe, &plan);
-    if (plan.checks_choices && !engine->plan->is_retuned)
-        cache_put(plan.device->cache, CACHE_CHECKS, check_key(opening, plan.device),
+    kiln_engine *engine = engine_create(opening->arena, source, &compile_options);
+    if (compile_options.checks_choices && !engine->compiled->is_retuned)
+        cache_put(compile_options.device->cache, CACHE_CHECKS, check_key(opening, compile_options.device),
                   (Bytes){"passed", strlen("passed")});
-    if (recipe->from_engine_file && engine->plan->is_retuned)
+    if (source->from_engine_file && engine->compiled->is_retuned)
         log_message(opening->log, KILN_LOG_WARNING, "%s %s, so it was retuned; save it again to skip that next time",
-                    opening->name, mismatch(opening, plan.device));
+                    opening->name, mismatch(opening, compile_options.device));
     return engine;
 }
 
@@ -194,7 +197,7 @@ static kiln_engine *compile(Opening *opening) {
 static kiln_engine *open_engine(const char *path, Bytes bytes, const kiln_options *options, bool must_be_model) {
     check_forced_tactics();
     Arena *arena = arena_scratch();
-    kiln_options defaults = {.recipe = recipe_create(arena)};
+    kiln_options defaults = {.source = engine_source_create(arena)};
     Opening opening = {arena, options ? options : &defaults};
     opening.log = arena_copy(arena, &opening.options->log, sizeof(Log));
     // Reading an interface has no phases or layers to report.
@@ -210,16 +213,16 @@ static kiln_engine *open_engine(const char *path, Bytes bytes, const kiln_option
 
     if (!engine_file_recognize(bytes)) {
         refuse_foreign_file(bytes, opening.name);
-        opening.file.recipe = recipe_copy(arena, opening.options->recipe);
-        opening.file.recipe->model = bytes;
-        opening.file.recipe->model_path = path ? arena_format(arena, "%s", path) : NULL;
+        opening.file.source = engine_source_copy(arena, opening.options->source);
+        opening.file.source->model = bytes;
+        opening.file.source->model_path = path ? arena_format(arena, "%s", path) : NULL;
     } else if (must_be_model) {
         fail(KILN_BAD_MODEL, "%s is a Kiln engine already, not an ONNX model; load it instead", opening.name);
     } else {
         read_saved(&opening, bytes);
     }
     if (source.path)
-        VEC_PUSH(arena, &opening.file.recipe->sources, source);
+        VEC_PUSH(arena, &opening.file.source->sources, source);
     kiln_engine *engine = compile(&opening);
     opening.log->progress = NULL;
     arena_adopt(NULL, arena);

@@ -17,7 +17,7 @@ static kiln_options *options_create(void) {
     Arena *arena = arena_scratch();
     kiln_options *options = NEW(arena, kiln_options);
     options->arena = arena;
-    options->recipe = recipe_create(arena);
+    options->source = engine_source_create(arena);
     arena_adopt(NULL, arena);
     return options;
 }
@@ -81,7 +81,7 @@ static void set_interface_only(kiln_options *options, const char *value) {
     options->interface_only = parse_switch("interface-only", value);
 }
 
-static void add_plugin(kiln_options *options, const char *value) { plugin_load(options->recipe, value); }
+static void add_plugin(kiln_options *options, const char *value) { plugin_load(options->source, value); }
 
 // The options that concern this process. The others are the recipe's, and are saved with the engine.
 static const struct {
@@ -102,14 +102,14 @@ static void options_set(kiln_options *options, const char *name, const char *val
     // Not in recipe_set, since a saved engine may name a pass or tactic that has since gone.
     if (!strcmp(name, "disable"))
         check_disabled_names(value);
-    if (recipe_set(options->recipe, name, value) ||
+    if (engine_source_set(options->source, name, value) ||
         precision_request_set(options->arena, &options->precision, name, value))
         return;
     Arena *scratch = arena_scratch();
     VEC(const char *) names = {0};
     for (int i = 0; i < COUNT(setters); i++)
         VEC_PUSH(scratch, &names, setters[i].name);
-    for (const char *const *known = recipe_setting_names; *known; known++)
+    for (const char *const *known = engine_source_setting_names; *known; known++)
         VEC_PUSH(scratch, &names, *known);
     for (const char *const *known = precision_option_names; *known; known++)
         VEC_PUSH(scratch, &names, *known);
@@ -140,7 +140,7 @@ kiln_status kiln_options_set_shape(kiln_options *options, int profile, const cha
         range.opt[axis] = opt[axis];
         range.max[axis] = max[axis];
     }
-    RETURN_CAUGHT(recipe_set_shape(options->recipe, profile, &range));
+    RETURN_CAUGHT(engine_source_set_shape(options->source, profile, &range));
 }
 
 kiln_status kiln_options_set_type(kiln_options *options, const char *tensor, kiln_dtype dtype) {
@@ -150,7 +150,7 @@ kiln_status kiln_options_set_type(kiln_options *options, const char *tensor, kil
         return status_create(KILN_INVALID_ARGUMENT, "\"%s\" cannot have the type %d, since there is none", tensor,
                              (int)dtype);
     RETURN_CAUGHT(
-        recipe_set(options->recipe, "type", arena_format(arena_scratch(), "%s=%s", tensor, dtype_name(dtype))));
+        engine_source_set(options->source, "type", arena_format(arena_scratch(), "%s=%s", tensor, dtype_name(dtype))));
 }
 
 void kiln_options_set_log(kiln_options *options, kiln_log_level level, kiln_log_fn log, void *user) {

@@ -23,7 +23,7 @@ static const char *calibration_cache(kiln_engine *engine) {
     if (!engine->calibration_cache) {
         Arena *arena = arena_scratch();
         Text *text = NEW(arena, Text), *none = NULL;
-        *text = calibration_cache_write(arena, engine->plan->recipe->decisions);
+        *text = calibration_cache_write(arena, engine->compiled->source->decisions);
         if (atomic_compare_exchange_strong(&engine->calibration_cache, &none, text))
             arena_adopt(NULL, arena);
     }

@@ -13,7 +13,7 @@ typedef struct {
 typedef struct {
     int n_calls;
     const Kernel *const *kernels;
-    const Call *calls;
+    const KernelArgs *calls;
     Digest shape_key;                // equal when all but the addresses of the user's buffers are equal
     Digest address_key;              // covers those addresses
     const bool *touches_user_buffer; // for each call
@@ -90,7 +90,7 @@ struct Device {
     bool times_tactics; // if not, the lowest estimate wins
     int threads;        // host threads, for compiling too
     unsigned lacking_precisions; // bit n: the hardware has no Precision n
-    bool adds_products;          // a kernel can add one product to the sums of another
+    bool adds_gemms;             // a kernel can add one product to the sums of another
     const Tactic *const *tactics;
     int n_tactics;
     // They mark a stretch of work for a profiler. NULL unless one is attached.

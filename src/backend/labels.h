@@ -26,4 +26,4 @@ const char *config_label(Arena *arena, const Tactic *tactic, const Config *confi
 void group_print(Text *text, const Group *group, const Kernel *kernel);
 
 // Lists the layers at KILN_LOG_VERBOSE, and sums up at KILN_LOG_INFO.
-void plan_log(const Plan *plan);
+void compiled_log(const CompiledModel *compiled);

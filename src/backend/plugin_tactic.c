@@ -6,10 +6,10 @@
 #include <string.h>
 #include <unistd.h>
 
-void plugin_load(Recipe *recipe, const char *path) {
+void plugin_load(EngineSource *source, const char *path) {
     // The loader does not look in the current folder for a bare name.
     bool is_here = !strchr(path, '/') && access(path, F_OK) == 0;
-    void *library = dlopen(is_here ? arena_format(recipe->arena, "./%s", path) : path, RTLD_NOW | RTLD_LOCAL);
+    void *library = dlopen(is_here ? arena_format(source->arena, "./%s", path) : path, RTLD_NOW | RTLD_LOCAL);
     if (!library)
         fail(KILN_IO_ERROR, "cannot load the plugin \"%s\": %s", path, dlerror());
     const kiln_plugin *(*entry)(void);
@@ -28,13 +28,13 @@ void plugin_load(Recipe *recipe, const char *path) {
         if (!custom || !custom->name || !custom->configure)
             fail(KILN_INVALID_ARGUMENT, "operator %d of the plugin \"%s\" lacks a name or a configure function", i,
                  path);
-        VEC_PUSH(recipe->arena, &recipe->custom, custom);
+        VEC_PUSH(source->arena, &source->custom, custom);
     }
 }
 
-typedef const char *(*Entry)(const kiln_plugin_call *call);
+typedef const char *(*PluginEntry)(const kiln_plugin_call *call);
 
-static Entry entry_for(const Device *device, const Group *group) {
+static PluginEntry entry_for(const Device *device, const Group *group) {
     const kiln_plugin_operator *custom = group->anchor->attrs.plugin->custom;
     return device->is_host ? custom->run_cpu : custom->enqueue_cuda;
 }
@@ -48,7 +48,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
 
 static void load(Kernel *kernel, Bytes built) { (void)kernel, (void)built; }
 
-static kiln_plugin_tensor tensor_at(const Group *group, const Call *call, int port) {
+static kiln_plugin_tensor tensor_at(const Group *group, const KernelArgs *call, int port) {
     const Node *node = group->ports[port].node;
     kiln_plugin_tensor tensor = {node->dtype, node->shape.rank, .data = call->ports[port]};
     for (int axis = 0; axis < tensor.rank; axis++)
@@ -63,7 +63,7 @@ static bool is_empty(const kiln_plugin_tensor *tensor) {
     return false;
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     const Group *group = kernel->group;
     const Node *anchor = group->anchor;
     const PluginUse *use = anchor->attrs.plugin;

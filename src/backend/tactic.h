@@ -60,7 +60,7 @@ typedef struct {
     // The magnitude at which a narrowed value is an overflow: 0 for none, else at least LEAST_OVERFLOW_LIMIT.
     float overflow_limit;
     const char *label; // for profilers; NULL unless the device has push_range
-} Call;
+} KernelArgs;
 
 typedef struct {
     Arena *arena;
@@ -80,7 +80,7 @@ typedef struct Tactic {
     // Arranges the dense host data of a constant input as its Packing says, into host memory. May be NULL.
     void (*pack)(const Kernel *kernel, int port, const void *dense, void *packed);
     // Queues the work; on the CPU, does it. On a GPU it never allocates or waits. Contexts call it side by side.
-    void (*enqueue)(const Kernel *kernel, const Call *call);
+    void (*enqueue)(const Kernel *kernel, const KernelArgs *call);
     // Adds the chains, made with schedule_chain, that this tactic could run. They may overlap. May be NULL.
     void (*find_chains)(Device *device, const Schedule *schedule, Chains *chains);
     // For reports, such as "128x64, 4 stages". May be NULL.

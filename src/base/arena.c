@@ -26,9 +26,9 @@ enum {
     HUGE_PAGE = 2 << 20,
 };
 
-typedef struct Block {
-    _Alignas(HEAP_ALIGNMENT) struct Block *older;
-} Block;
+typedef struct ArenaBlock {
+    _Alignas(HEAP_ALIGNMENT) struct ArenaBlock *older;
+} ArenaBlock;
 
 // A child arena is one of its parent's cleanups, so that children and cleanups end in one order.
 typedef struct Cleanup {
@@ -38,7 +38,7 @@ typedef struct Cleanup {
 } Cleanup;
 
 struct Arena {
-    Block *blocks;
+    ArenaBlock *blocks;
     char *next;
     size_t room, block_size;
     Cleanup *cleanups;
@@ -136,7 +136,7 @@ void arena_destroy(Arena *arena) {
         cleanup->run(cleanup->resource);
     }
     while (arena->blocks) {
-        Block *block = arena->blocks;
+        ArenaBlock *block = arena->blocks;
         arena->blocks = block->older;
         heap_free(block);
     }
@@ -144,7 +144,7 @@ void arena_destroy(Arena *arena) {
 }
 
 static char *add_block(Arena *arena, size_t size) {
-    Block *block = size <= PTRDIFF_MAX ? heap_alloc(sizeof *block + size) : NULL;
+    ArenaBlock *block = size <= PTRDIFF_MAX ? heap_alloc(sizeof *block + size) : NULL;
     if (!block)
         return NULL;
     block->older = arena->blocks;

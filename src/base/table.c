@@ -10,24 +10,24 @@ typedef struct {
     uint64_t hash;
     Bytes key; // NULL data in a free slot
     void *value;
-} Slot;
+} Bucket;
 
 // Open addressing, at most half full.
 struct Table {
     Arena *arena;
-    Slot *slots;
+    Bucket *slots;
     size_t n_slots, n_used;
 };
 
 Table *table_create(Arena *arena) {
     Table *table = NEW(arena, Table);
-    *table = (Table){arena, NEW_ARRAY(arena, Slot, FIRST_SLOTS), FIRST_SLOTS, 0};
+    *table = (Table){arena, NEW_ARRAY(arena, Bucket, FIRST_SLOTS), FIRST_SLOTS, 0};
     return table;
 }
 
-static Slot *find(const Table *table, uint64_t hash, const void *key, size_t size) {
+static Bucket *find(const Table *table, uint64_t hash, const void *key, size_t size) {
     for (size_t at = hash;; at++) {
-        Slot *slot = &table->slots[at & (table->n_slots - 1)];
+        Bucket *slot = &table->slots[at & (table->n_slots - 1)];
         if (!slot->key.data)
             return slot;
         if (slot->hash == hash && slot->key.size == size && (!size || memcmp(slot->key.data, key, size) == 0))
@@ -37,9 +37,9 @@ static Slot *find(const Table *table, uint64_t hash, const void *key, size_t siz
 
 static void grow(Table *table) {
     Table old = *table;
-    table->slots = NEW_ARRAY(table->arena, Slot, 2 * old.n_slots);
+    table->slots = NEW_ARRAY(table->arena, Bucket, 2 * old.n_slots);
     table->n_slots *= 2;
-    for (const Slot *slot = old.slots; slot < old.slots + old.n_slots; slot++)
+    for (const Bucket *slot = old.slots; slot < old.slots + old.n_slots; slot++)
         if (slot->key.data)
             *find(table, slot->hash, slot->key.data, slot->key.size) = *slot;
 }
@@ -52,9 +52,9 @@ void table_put(Table *table, const void *key, size_t size, void *value) {
     if (2 * table->n_used >= table->n_slots)
         grow(table);
     uint64_t hash = hash_bytes(0, key, size);
-    Slot *slot = find(table, hash, key, size);
+    Bucket *slot = find(table, hash, key, size);
     if (!slot->key.data) {
-        *slot = (Slot){hash, {arena_copy(table->arena, key, size), size}};
+        *slot = (Bucket){hash, {arena_copy(table->arena, key, size), size}};
         table->n_used++;
     }
     slot->value = value;

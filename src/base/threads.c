@@ -101,41 +101,41 @@ int threads_available(void) {
 
 // ---- Jobs ----
 
-typedef struct Job Job;
+typedef struct ParallelJob ParallelJob;
 
 // One thread's part in a job. It starts on its own stretch of the tasks, so that from layer to layer a core tends to
 // meet the data that it wrote, and then takes what is left of the others'.
 typedef struct {
     _Alignas(CACHE_LINE) _Atomic int64_t next;
     int64_t end;
-    Job *job;
-} Seat;
+    ParallelJob *job;
+} WorkRange;
 
-struct Job {
+struct ParallelJob {
     Task task;
     void *argument;
-    int n_seats;
-    Seat *seats;
+    int n_ranges;
+    WorkRange *ranges;
     _Atomic(kiln_status) failure;
     _Alignas(CACHE_LINE) atomic_int helpers; // those that may still touch the job
 };
 
-static void run_tasks(Job *job, int number) {
-    for (int turn = 0; turn < job->n_seats; turn++) {
-        Seat *seat = &job->seats[(number + turn) % job->n_seats];
-        while (atomic_load_explicit(&seat->next, memory_order_relaxed) < seat->end) {
-            int64_t index = atomic_fetch_add_explicit(&seat->next, 1, memory_order_relaxed);
-            if (index >= seat->end || atomic_load_explicit(&job->failure, memory_order_relaxed))
+static void run_tasks(ParallelJob *job, int number) {
+    for (int turn = 0; turn < job->n_ranges; turn++) {
+        WorkRange *range = &job->ranges[(number + turn) % job->n_ranges];
+        while (atomic_load_explicit(&range->next, memory_order_relaxed) < range->end) {
+            int64_t index = atomic_fetch_add_explicit(&range->next, 1, memory_order_relaxed);
+            if (index >= range->end || atomic_load_explicit(&job->failure, memory_order_relaxed))
                 break;
             job->task(job->argument, index, number);
         }
     }
 }
 
-static void take_seat(Seat *seat) {
-    Job *job = seat->job;
+static void work_on_range(WorkRange *range) {
+    ParallelJob *job = range->job;
     kiln_status status;
-    CATCH(status, run_tasks(job, (int)(seat - job->seats)));
+    CATCH(status, run_tasks(job, (int)(range - job->ranges)));
     kiln_status none = NULL;
     if (status && !atomic_compare_exchange_strong(&job->failure, &none, status))
         kiln_status_free(status);
@@ -148,7 +148,7 @@ static int64_t now_ns(void) {
 }
 
 // Passes a moment. Returns false once the wait, whose `start` is 0 at first, is long enough to sleep through.
-static bool linger(int64_t *start) {
+static bool backoff(int64_t *start) {
     int64_t now = now_ns();
     if (!*start)
         *start = now;
@@ -170,17 +170,17 @@ static bool linger(int64_t *start) {
 
 // A caller offers seats to whichever workers are idle, so calls that nest or overlap never wait for each other.
 typedef struct Worker {
-    _Alignas(CACHE_LINE) _Atomic(Seat *) offer; // NULL while idle, and &taken while at work
+    _Alignas(CACHE_LINE) _Atomic(WorkRange *) offer; // NULL while idle, and &taken while at work
     atomic_bool asleep;
     pthread_mutex_t lock;
     pthread_cond_t wake;
 } Worker;
 
-static Seat taken;
+static WorkRange taken;
 static Worker workers[MAX_THREADS - 1];
 static atomic_int n_workers;
 static atomic_int cores_seen;
-static pthread_mutex_t hiring = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t growth_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static void sleep_until_offered(Worker *worker) {
     pthread_mutex_lock(&worker->lock);
@@ -194,13 +194,13 @@ static void sleep_until_offered(Worker *worker) {
 static void *work(void *argument) {
     Worker *worker = argument;
     for (int64_t idle_since = 0;;) {
-        Seat *seat = worker->offer;
-        if (seat && atomic_compare_exchange_strong(&worker->offer, &seat, &taken)) {
-            take_seat(seat);
+        WorkRange *range = worker->offer;
+        if (range && atomic_compare_exchange_strong(&worker->offer, &range, &taken)) {
+            work_on_range(range);
             worker->offer = NULL;
-            seat->job->helpers--;
+            range->job->helpers--;
             idle_since = 0;
-        } else if (!linger(&idle_since)) {
+        } else if (!backoff(&idle_since)) {
             sleep_until_offered(worker);
             idle_since = 0;
         }
@@ -212,7 +212,7 @@ static void *work(void *argument) {
 static void forget_workers(void) {
     n_workers = 0;
     cores_seen = 0;
-    pthread_mutex_init(&hiring, NULL);
+    pthread_mutex_init(&growth_lock, NULL);
 }
 
 static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_workers); }
@@ -238,7 +238,7 @@ static bool start_worker(Worker *worker) {
 }
 
 // Whether there is a worker of this number. The pool grows as far as one call asks, or as there are cores.
-static bool hire(int number, int threads) {
+static bool ensure_worker(int number, int threads) {
     if (number < n_workers)
         return true;
     static pthread_once_t once = PTHREAD_ONCE_INIT;
@@ -247,16 +247,16 @@ static bool hire(int number, int threads) {
         cores_seen = threads_available();
     if (number >= max_i64(threads, cores_seen) - 1)
         return false;
-    pthread_mutex_lock(&hiring);
+    pthread_mutex_lock(&growth_lock);
     if (number == n_workers && start_worker(&workers[number]))
         n_workers++;
-    pthread_mutex_unlock(&hiring);
+    pthread_mutex_unlock(&growth_lock);
     return number < n_workers;
 }
 
-static bool offer_seat(Worker *worker, Seat *seat) {
-    Seat *none = NULL;
-    if (!atomic_compare_exchange_strong(&worker->offer, &none, seat))
+static bool offer_range(Worker *worker, WorkRange *range) {
+    WorkRange *none = NULL;
+    if (!atomic_compare_exchange_strong(&worker->offer, &none, range))
         return false;
     if (worker->asleep) {
         pthread_mutex_lock(&worker->lock);
@@ -266,40 +266,40 @@ static bool offer_seat(Worker *worker, Seat *seat) {
     return true;
 }
 
-static void run_job(Job *job) {
+static void run_job(ParallelJob *job) {
     Worker *asked[MAX_THREADS];
-    int seated = 1;
-    job->helpers = job->n_seats - 1;
-    for (int number = 0; seated < job->n_seats && hire(number, job->n_seats); number++)
-        if (offer_seat(&workers[number], &job->seats[seated]))
-            asked[seated++] = &workers[number];
+    int offered = 1;
+    job->helpers = job->n_ranges - 1;
+    for (int number = 0; offered < job->n_ranges && ensure_worker(number, job->n_ranges); number++)
+        if (offer_range(&workers[number], &job->ranges[offered]))
+            asked[offered++] = &workers[number];
 
-    take_seat(&job->seats[0]);
+    work_on_range(&job->ranges[0]);
 
     // Every task has been started by now, so a worker that has not yet woken need not be waited for.
-    int absent = job->n_seats - seated;
-    for (int i = 1; i < seated; i++) {
-        Seat *seat = &job->seats[i];
-        absent += asked[i]->offer == seat && atomic_compare_exchange_strong(&asked[i]->offer, &seat, NULL);
+    int absent = job->n_ranges - offered;
+    for (int i = 1; i < offered; i++) {
+        WorkRange *range = &job->ranges[i];
+        absent += asked[i]->offer == range && atomic_compare_exchange_strong(&asked[i]->offer, &range, NULL);
     }
     for (int64_t since = 0; job->helpers > absent;)
-        if (!linger(&since))
+        if (!backoff(&since))
             nanosleep(&(struct timespec){.tv_nsec = NAP_NS}, NULL);
 }
 
 void parallel_for(int threads, int64_t count, Task task, void *argument) {
-    int n_seats = (int)min_i64(min_i64(threads, MAX_THREADS), count);
-    if (n_seats <= 1) {
+    int n_ranges = (int)min_i64(min_i64(threads, MAX_THREADS), count);
+    if (n_ranges <= 1) {
         for (int64_t index = 0; index < count; index++)
             task(argument, index, 0);
         return;
     }
-    Seat seats[MAX_THREADS];
-    Job job = {.task = task, .argument = argument, .n_seats = n_seats, .seats = seats};
-    for (int i = 0; i < n_seats; i++) {
-        atomic_init(&seats[i].next, share_start(count, n_seats, i));
-        seats[i].end = share_start(count, n_seats, i + 1);
-        seats[i].job = &job;
+    WorkRange ranges[MAX_THREADS];
+    ParallelJob job = {.task = task, .argument = argument, .n_ranges = n_ranges, .ranges = ranges};
+    for (int i = 0; i < n_ranges; i++) {
+        atomic_init(&ranges[i].next, share_start(count, n_ranges, i));
+        ranges[i].end = share_start(count, n_ranges, i + 1);
+        ranges[i].job = &job;
     }
     run_job(&job);
     if (job.failure)

@@ -55,7 +55,7 @@ static void json_profile(Text *json, const Variant *variant) {
     }
     json_close(json, '}');
     json_put_integer(json, "activation_bytes", variant->main ? variant->main->planned_size : 0);
-    json_put_integer(json, "live_peak_bytes", variant->main ? variant->main->layout.live_peak : 0);
+    json_put_integer(json, "live_peak_bytes", variant->main ? variant->main->memory_plan.live_peak : 0);
     json_close(json, '}');
 }
 
@@ -107,7 +107,7 @@ static void json_layer_memory(Text *json, const Layer *layer) {
     json_put_integer(json, "output_bytes", dim_typical(outputs));
 }
 
-static void json_layer(Text *json, const Plan *plan, const Layer *layer, int64_t first_buffer) {
+static void json_layer(Text *json, const CompiledModel *compiled, const Layer *layer, int64_t first_buffer) {
     Arena *scratch = arena_scratch();
     const Group *group = layer->group;
     const Choice *choice = layer->choice;
@@ -128,7 +128,8 @@ static void json_layer(Text *json, const Plan *plan, const Layer *layer, int64_t
     json_close(json, ']');
     json_put_string(json, "tactic", choice ? choice->tactic : "host");
     json_put_string(json, "config",
-                    choice ? config_text(scratch, tactic_named(plan->device, choice->tactic), &choice->config) : "");
+                    choice ? config_text(scratch, tactic_named(compiled->device, choice->tactic), &choice->config)
+                           : "");
     json_put_string(json, "precision", layer_precision(group));
     json_put_decimal(json, "time_us", choice && choice->is_timed ? choice->time_us : NAN);
     json_layer_memory(json, layer);
@@ -138,11 +139,11 @@ static void json_layer(Text *json, const Plan *plan, const Layer *layer, int64_t
     arena_destroy(scratch);
 }
 
-static void json_options(Text *json, const Recipe *recipe) {
+static void json_options(Text *json, const EngineSource *source) {
     json_open(json, "options", '{');
-    json_put_string(json, "precision", precision_name(recipe->precision));
-    for (int i = 0; i < recipe->settings.count; i++) {
-        const Setting *setting = &recipe->settings.items[i];
+    json_put_string(json, "precision", precision_name(source->precision));
+    for (int i = 0; i < source->settings.count; i++) {
+        const Setting *setting = &source->settings.items[i];
         // Types show in the inputs and outputs.
         if (strcmp(setting->name, "precision") != 0 && strcmp(setting->name, "type") != 0)
             json_put_string(json, setting->name, setting->value);
@@ -150,46 +151,46 @@ static void json_options(Text *json, const Recipe *recipe) {
     json_close(json, '}');
 }
 
-static void json_batching(Text *json, const Plan *plan) {
+static void json_batching(Text *json, const CompiledModel *compiled) {
     const char *obstacle = NULL;
-    for (int i = 0; i < plan->variants.count && !obstacle; i++)
-        obstacle = batch_obstacle(arena_scratch(), plan->variants.items[i].model);
+    for (int i = 0; i < compiled->variants.count && !obstacle; i++)
+        obstacle = batch_obstacle(arena_scratch(), compiled->variants.items[i].model);
     json_open(json, "batching", '{');
     json_put_bool(json, "independent_rows", !obstacle);
     json_put_string(json, "obstacle", obstacle);
     json_close(json, '}');
 }
 
-void plan_describe(Text *json, const Plan *plan) {
-    const Model *model = plan->variants.items[0].model;
+void compiled_describe(Text *json, const CompiledModel *compiled) {
+    const Model *model = compiled->variants.items[0].model;
     json_open(json, NULL, '{');
     json_put_string(json, "version", KILN_VERSION);
-    json_put_string(json, "device", plan->device->name);
-    json_put_string(json, "description", plan->device->description);
-    json_put_string(json, "target", plan->device->target);
-    json_options(json, plan->recipe);
-    json_put_bool(json, "rebuilt", plan->is_retuned && plan->recipe->from_engine_file);
-    json_put_decimal(json, "build_seconds", plan->seconds);
+    json_put_string(json, "device", compiled->device->name);
+    json_put_string(json, "description", compiled->device->description);
+    json_put_string(json, "target", compiled->device->target);
+    json_options(json, compiled->source);
+    json_put_bool(json, "rebuilt", compiled->is_retuned && compiled->source->from_engine_file);
+    json_put_decimal(json, "build_seconds", compiled->seconds);
     json_tensors(json, "inputs", &model->main->inputs, model->input_names);
     json_tensors(json, "outputs", &model->main->outputs, model->output_names);
     json_open(json, "profiles", '[');
-    for (int i = 0; i < plan->variants.count; i++)
-        json_profile(json, &plan->variants.items[i]);
+    for (int i = 0; i < compiled->variants.count; i++)
+        json_profile(json, &compiled->variants.items[i]);
     json_close(json, ']');
-    json_batching(json, plan);
+    json_batching(json, compiled);
     json_open(json, "memory", '{');
-    json_put_integer(json, "weight_bytes", plan_weight_size(plan));
-    json_put_integer(json, "activation_bytes", plan_memory_size(plan));
-    json_put_integer(json, "live_peak_bytes", plan_live_peak(plan));
+    json_put_integer(json, "weight_bytes", compiled_weight_size(compiled));
+    json_put_integer(json, "activation_bytes", compiled_memory_size(compiled));
+    json_put_integer(json, "live_peak_bytes", compiled_live_peak(compiled));
     json_close(json, '}');
 
-    const Linker *linked = &plan->linked;
+    const Linker *linked = &compiled->linked;
     int64_t *first_buffers = NEW_ARRAY(json->arena, int64_t, linked->programs.count + 1);
     for (int i = 0; i < linked->programs.count; i++)
         first_buffers[i + 1] = first_buffers[i] + linked->programs.items[i]->slots.count;
     json_open(json, "layers", '[');
     for (int i = 0; i < linked->layers.count; i++)
-        json_layer(json, plan, linked->layers.items[i], first_buffers[linked->layers.items[i]->program->number]);
+        json_layer(json, compiled, linked->layers.items[i], first_buffers[linked->layers.items[i]->program->number]);
     json_close(json, ']');
     json_close(json, '}');
 }

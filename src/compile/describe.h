@@ -3,4 +3,4 @@
 
 #include "compile/pipeline.h"
 
-void plan_describe(Text *json, const Plan *plan);
+void compiled_describe(Text *json, const CompiledModel *compiled);

@@ -20,8 +20,8 @@ typedef struct {
 
 typedef struct {
     Arena *arena, *scratch;
-    Plan *plan;
-    const PlanOptions *options;
+    CompiledModel *compiled;
+    const CompileOptions *options;
     Tuner *tuner;
     bool fuse;
     Phase phase;
@@ -29,59 +29,60 @@ typedef struct {
     // Of the profile in hand.
     VEC(Schedule *) schedules;
     VEC(Chain) chains;
-} Planner;
+} Compilation;
 
-static void end_phase(Planner *planner) {
+static void end_phase(Compilation *compilation) {
     double now = clock_seconds();
-    planner->seconds[planner->phase] += now - planner->phase_start;
-    planner->phase_start = now;
+    compilation->seconds[compilation->phase] += now - compilation->phase_start;
+    compilation->phase_start = now;
 }
 
-static void begin_phase(Planner *planner, Phase phase) {
-    end_phase(planner);
-    planner->phase = phase;
-    log_progress(planner->plan->device->log, phase_names[phase], 0, 1);
+static void begin_phase(Compilation *compilation, Phase phase) {
+    end_phase(compilation);
+    compilation->phase = phase;
+    log_progress(compilation->compiled->device->log, phase_names[phase], 0, 1);
 }
 
 // ---- Groups and chains ----
 
-static void find_chains(Planner *planner, Schedule *schedule) {
-    Device *device = planner->plan->device;
-    Chains found = {.arena = planner->scratch};
+static void find_chains(Compilation *compilation, Schedule *schedule) {
+    Device *device = compilation->compiled->device;
+    Chains found = {.arena = compilation->scratch};
     for (int i = 0; i < device->n_tactics; i++) {
         const Tactic *tactic = device->tactics[i];
-        if (tactic->find_chains && !name_is_listed(planner->plan->recipe->disabled, tactic->name))
+        if (tactic->find_chains && !name_is_listed(compilation->compiled->source->disabled, tactic->name))
             tactic->find_chains(device, schedule, &found);
     }
     for (int i = 0; i < found.chains.count; i++)
-        VEC_PUSH(planner->scratch, &planner->chains, (Chain){schedule, found.chains.items[i], planner->chains.count});
+        VEC_PUSH(compilation->scratch, &compilation->chains,
+                 (Chain){schedule, found.chains.items[i], compilation->chains.count});
 }
 
-static void schedule_graph(Planner *planner, Graph *graph) {
-    Device *device = planner->plan->device;
+static void schedule_graph(Compilation *compilation, Graph *graph) {
+    Device *device = compilation->compiled->device;
     if (device->ops->prepare)
         device->ops->prepare(device, graph);
-    Schedule *schedule = schedule_create(graph, planner->fuse);
-    table_put(planner->plan->linked.schedules, (const void *)&graph, sizeof(Graph *), schedule);
-    VEC_PUSH(planner->scratch, &planner->schedules, schedule);
-    if (planner->fuse && !name_is_listed(planner->plan->recipe->disabled, "chains"))
-        find_chains(planner, schedule);
+    Schedule *schedule = schedule_create(graph, compilation->fuse);
+    table_put(compilation->compiled->linked.schedules, (const void *)&graph, sizeof(Graph *), schedule);
+    VEC_PUSH(compilation->scratch, &compilation->schedules, schedule);
+    if (compilation->fuse && !name_is_listed(compilation->compiled->source->disabled, "chains"))
+        find_chains(compilation, schedule);
     for (int i = 0; i < schedule->groups.count; i++) {
         const Group *group = schedule->groups.items[i];
         Graph *bodies[2];
         int count = group->kind == GROUP_HOST ? node_bodies(group->anchor, bodies) : 0;
         for (int j = 0; j < count; j++)
-            schedule_graph(planner, bodies[j]);
+            schedule_graph(compilation, bodies[j]);
     }
 }
 
-static Groups scheduled_groups(const Planner *planner) {
+static Groups scheduled_groups(const Compilation *compilation) {
     Groups groups = {0};
-    for (int i = 0; i < planner->schedules.count; i++) {
-        const Schedule *schedule = planner->schedules.items[i];
+    for (int i = 0; i < compilation->schedules.count; i++) {
+        const Schedule *schedule = compilation->schedules.items[i];
         for (int j = 0; j < schedule->groups.count; j++)
             if (schedule->groups.items[j]->kind != GROUP_HOST)
-                VEC_PUSH(planner->scratch, &groups, schedule->groups.items[j]);
+                VEC_PUSH(compilation->scratch, &groups, schedule->groups.items[j]);
     }
     return groups;
 }
@@ -92,10 +93,10 @@ static void mark_unfit(void *argument, const Atom *atom) {
 }
 
 // Typical values are guesses, one symbol at a time, so together they need not make shapes that the model takes.
-static bool *unfit_symbols(const Planner *planner, const Model *model) {
-    bool *is_unfit = NEW_ARRAY(planner->scratch, bool, model->symbols.count);
-    for (int i = 0; i < planner->schedules.count; i++) {
-        const Graph *graph = planner->schedules.items[i]->graph;
+static bool *unfit_symbols(const Compilation *compilation, const Model *model) {
+    bool *is_unfit = NEW_ARRAY(compilation->scratch, bool, model->symbols.count);
+    for (int i = 0; i < compilation->schedules.count; i++) {
+        const Graph *graph = compilation->schedules.items[i]->graph;
         for (int j = 0; j < graph->requirements.count; j++)
             if (!dim_typical(graph->requirements.items[j].holds))
                 dim_visit(graph->requirements.items[j].holds, mark_unfit, is_unfit);
@@ -110,20 +111,20 @@ static int compare_gains(const void *left, const void *right) {
 }
 
 // Where every chain is already decided, the parts that they replace are never loaded.
-static void adopt_chains(Planner *planner) {
-    Chain *chains = planner->chains.items;
-    int count = planner->chains.count;
+static void adopt_chains(Compilation *compilation) {
+    Chain *chains = compilation->chains.items;
+    int count = compilation->chains.count;
     int known = 0;
-    while (known < count && tuner_recall(planner->tuner, chains[known].group))
+    while (known < count && tuner_recall(compilation->tuner, chains[known].group))
         known++;
     if (known < count) {
-        Groups groups = scheduled_groups(planner);
+        Groups groups = scheduled_groups(compilation);
         for (int i = 0; i < count; i++)
-            VEC_PUSH(planner->scratch, &groups, chains[i].group);
-        tuner_choose(planner->tuner, &groups);
+            VEC_PUSH(compilation->scratch, &groups, chains[i].group);
+        tuner_choose(compilation->tuner, &groups);
     }
     for (int i = 0; i < count; i++) {
-        const Choice *choice = choices_find(planner->plan->linked.choices, chains[i].group->digest);
+        const Choice *choice = choices_find(compilation->compiled->linked.choices, chains[i].group->digest);
         chains[i].gain_us = *choice->tactic ? choice->gain_us : 0;
     }
     if (count)
@@ -134,116 +135,119 @@ static void adopt_chains(Planner *planner) {
 
 // ---- The pipeline ----
 
-static Variant plan_profile(Planner *planner, int profile) {
-    const PlanOptions *options = planner->options;
-    Recipe *recipe = planner->plan->recipe;
-    begin_phase(planner, IMPORTING);
-    Model *model = model_create(planner->arena, options->device->log, options->evaluate, options->device->threads);
-    recipe_import(recipe, profile, model);
+static Variant compile_profile(Compilation *compilation, int profile) {
+    const CompileOptions *options = compilation->options;
+    EngineSource *source = compilation->compiled->source;
+    begin_phase(compilation, IMPORTING);
+    Model *model = model_create(compilation->arena, options->device->log, options->evaluate, options->device->threads);
+    engine_source_import(source, profile, model);
     if (options->interface_only)
         return (Variant){model};
 
-    begin_phase(planner, OPTIMIZING);
-    PassOptions passes = {.precision = recipe->precision,
-                          .unquantized = recipe->unquantized,
-                          .disabled = recipe->disabled,
-                          .decisions = recipe->decisions,
+    begin_phase(compilation, OPTIMIZING);
+    PassOptions passes = {.precision = source->precision,
+                          .unquantized = source->unquantized,
+                          .disabled = source->disabled,
+                          .decisions = source->decisions,
                           .lacking = options->device->lacking_precisions,
-                          .adds_products = options->device->adds_products};
+                          .adds_gemms = options->device->adds_gemms};
     if (options->run_passes)
         options->run_passes(options->argument, model, &passes);
     else
         passes_run(model, &passes);
 
-    begin_phase(planner, FUSING);
-    planner->schedules.count = planner->chains.count = 0;
-    schedule_graph(planner, model->main);
+    begin_phase(compilation, FUSING);
+    compilation->schedules.count = compilation->chains.count = 0;
+    schedule_graph(compilation, model->main);
 
-    begin_phase(planner, CHOOSING);
-    planner->tuner->judge.bench.model = model;
-    planner->tuner->judge.is_unfit = unfit_symbols(planner, model);
+    begin_phase(compilation, CHOOSING);
+    compilation->tuner->judge.setup.model = model;
+    compilation->tuner->judge.is_unfit = unfit_symbols(compilation, model);
     for (TrialShape shape = 0; shape < TRIAL_SHAPES; shape++)
-        planner->tuner->judge.other_shapes[shape] =
-            trial_symbols(planner->scratch, model, planner->schedules.items, planner->schedules.count, shape);
-    adopt_chains(planner);
-    for (int i = 0; i < planner->schedules.count; i++)
-        schedule_add_repairs(planner->schedules.items[i]);
-    Groups groups = scheduled_groups(planner);
-    tuner_choose(planner->tuner, &groups);
+        compilation->tuner->judge.other_shapes[shape] = trial_symbols(
+            compilation->scratch, model, compilation->schedules.items, compilation->schedules.count, shape);
+    adopt_chains(compilation);
+    for (int i = 0; i < compilation->schedules.count; i++)
+        schedule_add_repairs(compilation->schedules.items[i]);
+    Groups groups = scheduled_groups(compilation);
+    tuner_choose(compilation->tuner, &groups);
 
-    begin_phase(planner, LINKING);
-    return (Variant){model, program_link(&planner->plan->linked, model, profile)};
+    begin_phase(compilation, LINKING);
+    return (Variant){model, program_link(&compilation->compiled->linked, model, profile)};
 }
 
-static void start_linker(Planner *planner) {
-    Plan *plan = planner->plan;
+static void start_linker(Compilation *compilation) {
+    CompiledModel *compiled = compilation->compiled;
     // Kernels point into the models, so their arena is made after the one for those, and ends before it.
-    Arena *resources = device_arena(planner->arena, plan->device);
-    planner->arena = arena_create(resources);
+    Arena *resources = device_arena(compilation->arena, compiled->device);
+    compilation->arena = arena_create(resources);
     Arena *arena = arena_create(resources);
-    plan->linked = (Linker){.arena = arena, .choices = choices_create(arena), .schedules = table_create(arena)};
-    if (!plan->device->is_absent)
-        plan->linked.weights = weights_create(arena, plan->device, plan->recipe, planner->options->evaluate);
-    for (Bytes saved = planner->options->saved_choices; saved.size;) {
+    compiled->linked = (Linker){.arena = arena, .choices = choices_create(arena), .schedules = table_create(arena)};
+    if (!compiled->device->is_absent)
+        compiled->linked.weights =
+            weight_store_create(arena, compiled->device, compiled->source, compilation->options->evaluate);
+    for (Bytes saved = compilation->options->saved_choices; saved.size;) {
         Choice choice = choice_read(&saved);
-        choices_add(plan->linked.choices, &choice);
+        choices_add(compiled->linked.choices, &choice);
     }
 }
 
-static void log_phases(const Planner *planner) {
-    const Log *log = planner->plan->device->log;
+static void log_phases(const Compilation *compilation) {
+    const Log *log = compilation->compiled->device->log;
     if (!log_wants(log, KILN_LOG_VERBOSE))
         return;
-    Text text = text_create(planner->scratch);
+    Text text = text_create(compilation->scratch);
     for (int phase = 0; phase < PHASES; phase++)
-        text_format(&text, "%s%s %.3f s", phase ? ", " : "", phase_names[phase], planner->seconds[phase]);
+        text_format(&text, "%s%s %.3f s", phase ? ", " : "", phase_names[phase], compilation->seconds[phase]);
     log_message(log, KILN_LOG_VERBOSE, "phases: %s", text.data);
 }
 
-Plan *plan_create(Arena *arena, Recipe *recipe, const PlanOptions *options) {
+CompiledModel *compile_model(Arena *arena, EngineSource *source, const CompileOptions *options) {
     double start = clock_seconds();
-    Plan *plan = NEW(arena, Plan);
-    *plan = (Plan){.recipe = recipe, .device = options->device};
-    Planner planner = {arena, arena_scratch(), plan, options, .phase_start = start};
-    planner.fuse = !name_is_listed(recipe->disabled, "fuse") && !name_is_listed(recipe->disabled, "passes");
-    start_linker(&planner);
-    device_enter_for(planner.scratch, plan->device);
-    planner.tuner = tuner_create(planner.scratch, plan->device, recipe, plan->linked.choices);
-    planner.tuner->exact = options->exact;
-    planner.tuner->judge.checks_choices = options->checks_choices;
+    CompiledModel *compiled = NEW(arena, CompiledModel);
+    *compiled = (CompiledModel){.source = source, .device = options->device};
+    Compilation compilation = {arena, arena_scratch(), compiled, options, .phase_start = start};
+    compilation.fuse = !name_is_listed(source->disabled, "fuse") && !name_is_listed(source->disabled, "passes");
+    start_linker(&compilation);
+    device_enter_for(compilation.scratch, compiled->device);
+    compilation.tuner = tuner_create(compilation.scratch, compiled->device, source, compiled->linked.choices);
+    compilation.tuner->exact = options->exact;
+    compilation.tuner->judge.checks_choices = options->checks_choices;
 
-    for (int profile = 0; profile < max_i64(1, recipe->profiles.count); profile++) {
-        Variant variant = plan_profile(&planner, profile);
-        VEC_PUSH(arena, &plan->variants, variant);
+    for (int profile = 0; profile < max_i64(1, source->profiles.count); profile++) {
+        Variant variant = compile_profile(&compilation, profile);
+        VEC_PUSH(arena, &compiled->variants, variant);
     }
-    begin_phase(&planner, UPLOADING);
-    if (plan->linked.weights)
-        weights_upload(plan->linked.weights, planner.tuner->judge.bench.stream, plan->device->log);
-    end_phase(&planner);
+    begin_phase(&compilation, UPLOADING);
+    if (compiled->linked.weights)
+        weight_store_upload(compiled->linked.weights, compilation.tuner->judge.setup.stream, compiled->device->log);
+    end_phase(&compilation);
 
-    plan->is_retuned = planner.tuner->n_decided > 0 || planner.tuner->judge.wrong_groups > 0;
-    plan->seconds = clock_seconds() - start;
-    plan_log(plan);
-    log_phases(&planner);
-    arena_destroy(planner.scratch);
-    return plan;
+    compiled->is_retuned = compilation.tuner->n_decided > 0 || compilation.tuner->judge.wrong_groups > 0;
+    compiled->seconds = clock_seconds() - start;
+    compiled_log(compiled);
+    log_phases(&compilation);
+    arena_destroy(compilation.scratch);
+    return compiled;
 }
 
-int64_t plan_memory_size(const Plan *plan) {
+int64_t compiled_memory_size(const CompiledModel *compiled) {
     int64_t size = 0;
-    for (int i = 0; i < plan->variants.count; i++)
-        if (plan->variants.items[i].main)
-            size = max_i64(size, plan->variants.items[i].main->planned_size);
+    for (int i = 0; i < compiled->variants.count; i++)
+        if (compiled->variants.items[i].main)
+            size = max_i64(size, compiled->variants.items[i].main->planned_size);
     return size;
 }
 
-int64_t plan_weight_size(const Plan *plan) { return plan->linked.weights ? weights_size(plan->linked.weights) : 0; }
+int64_t compiled_weight_size(const CompiledModel *compiled) {
+    return compiled->linked.weights ? weight_store_size(compiled->linked.weights) : 0;
+}
 
-int64_t plan_live_peak(const Plan *plan) {
+int64_t compiled_live_peak(const CompiledModel *compiled) {
     int64_t peak = 0;
-    for (int i = 0; i < plan->variants.count; i++)
-        if (plan->variants.items[i].main)
-            peak = max_i64(peak, plan->variants.items[i].main->layout.live_peak);
+    for (int i = 0; i < compiled->variants.count; i++)
+        if (compiled->variants.items[i].main)
+            peak = max_i64(peak, compiled->variants.items[i].main->memory_plan.live_peak);
     return peak;
 }
 

@@ -15,7 +15,7 @@ typedef struct {
     // Called for each profile instead of passes_run, unless NULL. It may add outputs, with their names.
     void (*run_passes)(void *argument, Model *model, const PassOptions *options);
     void *argument;
-} PlanOptions;
+} CompileOptions;
 
 // The engine for one profile.
 typedef struct {
@@ -24,21 +24,21 @@ typedef struct {
 } Variant;
 
 typedef struct {
-    Recipe *recipe;
+    EngineSource *source;
     Device *device;
     VEC(Variant) variants;
     Linker linked;   // every variant's programs, layers, choices and weights
     bool is_retuned; // the saved choices did not cover every layer
     double seconds;
-} Plan;
+} CompiledModel;
 
 // The recipe and the device must outlive the arena.
-Plan *plan_create(Arena *arena, Recipe *recipe, const PlanOptions *options);
+CompiledModel *compile_model(Arena *arena, EngineSource *source, const CompileOptions *options);
 // The activation memory of the hungriest profile, at its planned shape.
-int64_t plan_memory_size(const Plan *plan);
+int64_t compiled_memory_size(const CompiledModel *compiled);
 // The most of it that is alive at once, which no layout could go below.
-int64_t plan_live_peak(const Plan *plan);
+int64_t compiled_live_peak(const CompiledModel *compiled);
 // 0 on an absent device.
-int64_t plan_weight_size(const Plan *plan);
+int64_t compiled_weight_size(const CompiledModel *compiled);
 // Fills arrays of the input's rank, with -1 in `max` for no limit.
 void variant_input_range(const Variant *variant, int input, int64_t *min, int64_t *opt, int64_t *max);

@@ -158,9 +158,9 @@ static const DeviceOps ops = {
 
 static const Tactic *const tactics[] = {
     &cpu_tactic_loops,
-    &cpu_tactic_cumulate,
+    &cpu_tactic_scan,
     &cpu_tactic_sort,
-    &cpu_tactic_suppress,
+    &cpu_tactic_nms,
     &cpu_tactic_plain_attention,
     &cpu_tactic_plain_recurrence,
     &cpu_tactic_panels,

@@ -28,10 +28,10 @@ static void run_group(const Evaluation *evaluation, const Group *group, void *co
     Kernel kernel = cpu_choose(arena, evaluation->device, group);
     kernel.tactic->load(&kernel, (Bytes){0});
     uint32_t flags[CALL_FLAGS] = {0};
-    const Call call = {.ports = ports,
-                       .workspace = arena_alloc_raw(arena, (size_t)kernel.workspace.constant),
-                       .fault = flags,
-                       .fault_base = 1};
+    const KernelArgs call = {.ports = ports,
+                             .workspace = arena_alloc_raw(arena, (size_t)kernel.workspace.constant),
+                             .fault = flags,
+                             .fault_base = 1};
     kernel.tactic->enqueue(&kernel, &call);
     if (flags[FAULT_FLAG]) {
         const Origin *origin = group->nodes[flags[FAULT_FLAG] - call.fault_base]->origin;
@@ -80,7 +80,7 @@ static Node *insert_copy(Copier *copier, const Node *node) {
     return copy;
 }
 
-static void copy_recipe(Copier *copier, const Node *root) {
+static void copy_deferred(Copier *copier, const Node *root) {
     VEC(const Node *) pending = {0};
     VEC_PUSH(copier->arena, &pending, root);
     while (pending.count) {
@@ -114,7 +114,7 @@ static void evaluate_by_schedule(const Evaluation *evaluation, const Node *node,
     Arena *arena = evaluation->arena;
     Model *model = model_create(arena, NULL, cpu_evaluate, evaluation->device->threads);
     Copier copier = {arena, graph_create(model), table_create(arena)};
-    copy_recipe(&copier, node);
+    copy_deferred(&copier, node);
     const Schedule *schedule = schedule_create(copier.graph, true);
     void **buffers = NEW_ARRAY(arena, void *, schedule->buffers.count);
     for (int i = 0; i < schedule->buffers.count; i++)

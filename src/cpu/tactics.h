@@ -11,9 +11,9 @@ typedef struct {
     int64_t cache_size; // of a core's second level
 } CpuDevice;
 
-extern const Tactic cpu_tactic_loops, cpu_tactic_cumulate, cpu_tactic_sort, cpu_tactic_suppress,
-    cpu_tactic_plain_attention, cpu_tactic_plain_recurrence, cpu_tactic_panels, cpu_tactic_winograd,
-    cpu_tactic_depthwise, cpu_tactic_blocked_attention, cpu_tactic_panel_recurrence, cpu_tactic_slices;
+extern const Tactic cpu_tactic_loops, cpu_tactic_scan, cpu_tactic_sort, cpu_tactic_nms, cpu_tactic_plain_attention,
+    cpu_tactic_plain_recurrence, cpu_tactic_panels, cpu_tactic_winograd, cpu_tactic_depthwise,
+    cpu_tactic_blocked_attention, cpu_tactic_panel_recurrence, cpu_tactic_slices;
 
 // The kernel with the lowest estimate, not yet loaded, for a group that the tuner does not see.
 Kernel cpu_choose(Arena *arena, Device *device, const Group *group);
@@ -39,11 +39,11 @@ static inline double typical_elements(const Shape *shape) {
     return elements;
 }
 
-static inline int64_t evaluate(const Call *call, Dim dim) {
+static inline int64_t evaluate(const KernelArgs *call, Dim dim) {
     return dim.poly ? dim_eval(dim, call->symbols, NULL) : dim.constant;
 }
 
-static inline bool is_cancelled(const Call *call) {
+static inline bool is_cancelled(const KernelArgs *call) {
     return __atomic_load_n(&call->fault[CANCEL_FLAG], __ATOMIC_RELAXED);
 }
 
@@ -60,13 +60,13 @@ static inline Dim workspace_of_shares(Dim shares, Dim size) {
     return dim_times(lines, CACHE_LINE);
 }
 
-static inline char *workspace_share(const Call *call, int64_t size, int share) {
+static inline char *workspace_share(const KernelArgs *call, int64_t size, int share) {
     char *start = call->workspace;
     return start + -(uintptr_t)start % CACHE_LINE + share * round_up(size, CACHE_LINE);
 }
 
 // The address of the input that is operand `number` of an anchor that stands alone; NULL if that is absent.
-static inline const void *operand_data(const Group *group, const Call *call, int number) {
+static inline const void *operand_data(const Group *group, const KernelArgs *call, int number) {
     const Node *operand = number < group->anchor->n_in ? group->anchor->in[number] : NULL;
     assert(!operand || operand->op == OP_INPUT);
     return operand ? call->ports[operand->attrs.index] : NULL;
@@ -80,7 +80,7 @@ static inline StridedView operand_view(const Group *group, int number) {
     return view;
 }
 
-static inline void *output_data(const Group *group, const Call *call, int number) {
+static inline void *output_data(const Group *group, const KernelArgs *call, int number) {
     return call->ports[group->n_inputs + number];
 }
 

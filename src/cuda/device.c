@@ -161,6 +161,6 @@ Device *cuda_open(Arena *arena, const DeviceOptions *options) {
         open_real(gpu, arena, options->ordinal);
     cuda_list_tactics(&gpu->device, arena);
     gpu->device.lacking_precisions = lacking_precisions(&gpu->target);
-    gpu->device.adds_products = gpu->target.has_wgmma;
+    gpu->device.adds_gemms = gpu->target.has_wgmma;
     return &gpu->device;
 }

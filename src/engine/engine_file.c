@@ -27,14 +27,14 @@ typedef struct {
     uint32_t n_sections;
     uint64_t file_size;
     uint64_t checksum; // of the fields above and the entries
-} Header;
+} EngineHeader;
 
 // Each section starts at the first aligned offset after what comes before it, and zeros fill the gap.
 typedef struct {
     char tag[TAG_SIZE];
     uint64_t size;
     uint64_t checksum;
-} Entry;
+} SectionEntry;
 
 typedef struct {
     const char *tag;
@@ -46,8 +46,9 @@ typedef VEC(Section) Sections;
 
 static size_t aligned(size_t offset) { return (size_t)round_up((int64_t)offset, SECTION_ALIGNMENT); }
 
-static uint64_t header_checksum(const Header *header, const void *entries) {
-    return hash_bytes(hash_bytes(0, header, offsetof(Header, checksum)), entries, header->n_sections * sizeof(Entry));
+static uint64_t header_checksum(const EngineHeader *header, const void *entries) {
+    return hash_bytes(hash_bytes(0, header, offsetof(EngineHeader, checksum)), entries,
+                      header->n_sections * sizeof(SectionEntry));
 }
 
 // ---- Checksums: a hash of the hashes of fixed chunks, so that all threads can share one section ----
@@ -90,20 +91,20 @@ static void checksum_sections(Sections *sections, int threads, bool release) {
 
 // ---- Writing ----
 
-static Bytes settings_section(Arena *arena, const Recipe *recipe) {
+static Bytes settings_section(Arena *arena, const EngineSource *source) {
     Text out = text_create(arena);
-    for (int i = 0; i < recipe->settings.count; i++) {
-        record_put_string(&out, recipe->settings.items[i].name);
-        record_put_string(&out, recipe->settings.items[i].value);
+    for (int i = 0; i < source->settings.count; i++) {
+        record_put_string(&out, source->settings.items[i].name);
+        record_put_string(&out, source->settings.items[i].value);
     }
     return record_bytes_of(&out);
 }
 
-static Bytes profiles_section(Arena *arena, const Recipe *recipe) {
+static Bytes profiles_section(Arena *arena, const EngineSource *source) {
     Text out = text_create(arena);
-    for (int profile = 0; profile < recipe->profiles.count; profile++) {
-        for (int i = 0; i < recipe->profiles.items[profile].count; i++) {
-            const ShapeRange *range = &recipe->profiles.items[profile].items[i];
+    for (int profile = 0; profile < source->profiles.count; profile++) {
+        for (int i = 0; i < source->profiles.items[profile].count; i++) {
+            const ShapeRange *range = &source->profiles.items[profile].items[i];
             record_put_word(&out, (uint64_t)profile);
             record_put_string(&out, range->input);
             record_put_word(&out, (uint64_t)range->rank);
@@ -117,50 +118,50 @@ static Bytes profiles_section(Arena *arena, const Recipe *recipe) {
     return record_bytes_of(&out);
 }
 
-static Bytes choices_section(Arena *arena, const Plan *plan) {
+static Bytes choices_section(Arena *arena, const CompiledModel *compiled) {
     Text out = text_create(arena);
     record_put_string(&out, KILN_VERSION);
     record_put_string(&out, source_digest);
-    record_put_string(&out, plan->device->target);
-    record_put_string(&out, plan->device->description);
-    record_put_word(&out, (uint64_t)plan->device->code_version);
-    choices_write(&out, plan->linked.choices);
+    record_put_string(&out, compiled->device->target);
+    record_put_string(&out, compiled->device->description);
+    record_put_word(&out, (uint64_t)compiled->device->code_version);
+    choices_write(&out, compiled->linked.choices);
     return record_bytes_of(&out);
 }
 
-static Sections sections_of(Arena *arena, const Plan *plan) {
-    const Recipe *recipe = plan->recipe;
+static Sections sections_of(Arena *arena, const CompiledModel *compiled) {
+    const EngineSource *source = compiled->source;
     Text locations = text_create(arena);
-    for (int i = 0; i < recipe->externals.count; i++)
-        record_put_string(&locations, recipe->externals.items[i].location);
+    for (int i = 0; i < source->externals.count; i++)
+        record_put_string(&locations, source->externals.items[i].location);
     const Section fixed[] = {
-        {SETTINGS, settings_section(arena, recipe)},
-        {PROFILES, profiles_section(arena, recipe)},
-        {DECISIONS, recipe->decisions},
-        {CHOICES, choices_section(arena, plan)},
+        {SETTINGS, settings_section(arena, source)},
+        {PROFILES, profiles_section(arena, source)},
+        {DECISIONS, source->decisions},
+        {CHOICES, choices_section(arena, compiled)},
         {LOCATIONS, record_bytes_of(&locations)},
-        {MODEL, recipe->model},
+        {MODEL, source->model},
     };
     Sections sections = {0};
     for (int i = 0; i < COUNT(fixed); i++)
         if (fixed[i].bytes.size)
             VEC_PUSH(arena, &sections, fixed[i]);
-    for (int i = 0; i < recipe->externals.count; i++)
-        VEC_PUSH(arena, &sections, (Section){EXTERNAL, recipe->externals.items[i].bytes});
+    for (int i = 0; i < source->externals.count; i++)
+        VEC_PUSH(arena, &sections, (Section){EXTERNAL, source->externals.items[i].bytes});
     return sections;
 }
 
-void engine_file_write(const Plan *plan, EngineSink sink, void *argument) {
+void engine_file_write(const CompiledModel *compiled, EngineSink sink, void *argument) {
     Arena *scratch = arena_scratch();
-    Sections sections = sections_of(scratch, plan);
-    checksum_sections(&sections, plan->device->threads, true);
+    Sections sections = sections_of(scratch, compiled);
+    checksum_sections(&sections, compiled->device->threads, true);
 
-    Entry *entries = NEW_ARRAY(scratch, Entry, sections.count);
-    size_t written = sizeof(Header) + (size_t)sections.count * sizeof(Entry);
-    Header header = {.format = FORMAT, .n_sections = (uint32_t)sections.count, .file_size = written};
+    SectionEntry *entries = NEW_ARRAY(scratch, SectionEntry, sections.count);
+    size_t written = sizeof(EngineHeader) + (size_t)sections.count * sizeof(SectionEntry);
+    EngineHeader header = {.format = FORMAT, .n_sections = (uint32_t)sections.count, .file_size = written};
     memcpy(header.magic, MAGIC, sizeof MAGIC);
     for (int i = 0; i < sections.count; i++) {
-        entries[i] = (Entry){.size = sections.items[i].bytes.size, .checksum = sections.items[i].checksum};
+        entries[i] = (SectionEntry){.size = sections.items[i].bytes.size, .checksum = sections.items[i].checksum};
         memcpy(entries[i].tag, sections.items[i].tag, TAG_SIZE);
         header.file_size = aligned(header.file_size) + entries[i].size;
     }
@@ -198,8 +199,8 @@ static _Noreturn void fail_newer(const char *what) {
          what);
 }
 
-static Header read_header(Arena *arena, Bytes bytes) {
-    Header header;
+static EngineHeader read_header(Arena *arena, Bytes bytes) {
+    EngineHeader header;
     if (bytes.size < sizeof header)
         record_fail("it is cut short");
     memcpy(&header, bytes.data, sizeof header);
@@ -207,7 +208,7 @@ static Header read_header(Arena *arena, Bytes bytes) {
         record_fail("its first bytes are wrong, as after a transfer as text");
     if (header.format > FORMAT)
         fail_newer(arena_format(arena, "format version %" PRIu32, header.format));
-    if (header.n_sections > (bytes.size - sizeof header) / sizeof(Entry))
+    if (header.n_sections > (bytes.size - sizeof header) / sizeof(SectionEntry))
         record_fail("it is cut short");
     if (header.checksum != header_checksum(&header, (const char *)bytes.data + sizeof header))
         record_fail("the checksum of its header is wrong");
@@ -220,9 +221,9 @@ static Header read_header(Arena *arena, Bytes bytes) {
 
 static Sections read_sections(Arena *arena, Bytes bytes, int threads) {
     const char *file = bytes.data;
-    Header header = read_header(arena, bytes);
-    const Entry *entries = (const Entry *)(file + sizeof header);
-    size_t at = sizeof header + header.n_sections * sizeof(Entry);
+    EngineHeader header = read_header(arena, bytes);
+    const SectionEntry *entries = (const SectionEntry *)(file + sizeof header);
+    size_t at = sizeof header + header.n_sections * sizeof(SectionEntry);
     Sections sections = {0};
     for (uint32_t i = 0; i < header.n_sections; i++) {
         if (aligned(at) > bytes.size || entries[i].size > bytes.size - aligned(at))
@@ -240,15 +241,15 @@ static Sections read_sections(Arena *arena, Bytes bytes, int threads) {
     return sections;
 }
 
-static void read_settings(Recipe *recipe, Bytes in) {
+static void read_settings(EngineSource *source, Bytes in) {
     while (in.size) {
         const char *name = record_string(&in);
-        if (!recipe_set(recipe, name, record_string(&in)))
-            fail_newer(arena_format(recipe->arena, "the option \"%s\"", name));
+        if (!engine_source_set(source, name, record_string(&in)))
+            fail_newer(arena_format(source->arena, "the option \"%s\"", name));
     }
 }
 
-static void read_profiles(Recipe *recipe, Bytes in) {
+static void read_profiles(EngineSource *source, Bytes in) {
     while (in.size) {
         uint64_t profile = record_word(&in);
         ShapeRange range = {.input = record_string(&in)};
@@ -261,7 +262,7 @@ static void read_profiles(Recipe *recipe, Bytes in) {
             range.opt[axis] = (int64_t)record_word(&in);
             range.max[axis] = (int64_t)record_word(&in);
         }
-        recipe_set_shape(recipe, (int)profile, &range);
+        engine_source_set_shape(source, (int)profile, &range);
     }
 }
 
@@ -281,30 +282,30 @@ static bool has_tag(const Section *section, const char *tag) { return !memcmp(se
 EngineFile engine_file_read(Arena *arena, Bytes bytes, int threads) {
     Arena *scratch = arena_scratch();
     Sections sections = read_sections(scratch, bytes, threads);
-    Recipe *recipe = recipe_create(arena);
-    recipe->from_engine_file = true;
-    EngineFile file = {recipe, "", "", "", ""};
+    EngineSource *source = engine_source_create(arena);
+    source->from_engine_file = true;
+    EngineFile file = {source, "", "", "", ""};
     Bytes locations = {0};
     for (int i = 0; i < sections.count; i++) {
         const Section *section = &sections.items[i];
         if (has_tag(section, SETTINGS))
-            read_settings(recipe, section->bytes);
+            read_settings(source, section->bytes);
         else if (has_tag(section, PROFILES))
-            read_profiles(recipe, section->bytes);
+            read_profiles(source, section->bytes);
         else if (has_tag(section, DECISIONS))
-            recipe->decisions = section->bytes;
+            source->decisions = section->bytes;
         else if (has_tag(section, CHOICES))
             read_choices(&file, section->bytes);
         else if (has_tag(section, LOCATIONS))
             locations = section->bytes;
         else if (has_tag(section, MODEL))
-            recipe->model = section->bytes;
+            source->model = section->bytes;
         else if (has_tag(section, EXTERNAL))
-            VEC_PUSH(arena, &recipe->externals, (ExternalFile){record_string(&locations), section->bytes});
+            VEC_PUSH(arena, &source->externals, (ExternalFile){record_string(&locations), section->bytes});
         else if (isupper((unsigned char)section->tag[0]))
             fail_newer(arena_format(scratch, "a section \"%.*s\"", TAG_SIZE, section->tag));
     }
-    if (!recipe->model.size)
+    if (!source->model.size)
         record_fail("it holds no model");
     arena_destroy(scratch);
     return file;

@@ -4,7 +4,7 @@
 #include "compile/pipeline.h"
 
 typedef struct {
-    Recipe *recipe;
+    EngineSource *source;
     // Who made the choices, and for what. All are empty if the file has none.
     const char *version, *digest, *target, *description;
     Bytes choices;
@@ -18,4 +18,4 @@ EngineFile engine_file_read(Arena *arena, Bytes bytes, int threads);
 
 // Takes the file's bytes in order, a piece at a time. It may fail.
 typedef void (*EngineSink)(void *argument, const void *data, size_t size);
-void engine_file_write(const Plan *plan, EngineSink sink, void *argument);
+void engine_file_write(const CompiledModel *compiled, EngineSink sink, void *argument);

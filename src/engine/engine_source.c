@@ -9,35 +9,36 @@
 
 static const int64_t DEFAULT_WORKSPACE = (int64_t)4 << 30;
 
-const char *const recipe_setting_names[] = {"precision", "unquantized-precision", "workspace", "disable", "type", NULL};
+const char *const engine_source_setting_names[] = {"precision", "unquantized-precision", "workspace", "disable", "type",
+                                                   NULL};
 
-Recipe *recipe_create(Arena *arena) {
-    Recipe *recipe = NEW(arena, Recipe);
-    recipe->arena = arena;
-    recipe->unquantized = PRECISION_FP16;
-    recipe->workspace = DEFAULT_WORKSPACE;
-    return recipe;
+EngineSource *engine_source_create(Arena *arena) {
+    EngineSource *source = NEW(arena, EngineSource);
+    source->arena = arena;
+    source->unquantized = PRECISION_FP16;
+    source->workspace = DEFAULT_WORKSPACE;
+    return source;
 }
 
-void recipe_add_custom(Recipe *recipe, const Recipe *from) {
+void engine_source_add_custom(EngineSource *source, const EngineSource *from) {
     for (int i = 0; i < from->custom.count; i++)
-        VEC_PUSH(recipe->arena, &recipe->custom, from->custom.items[i]);
+        VEC_PUSH(source->arena, &source->custom, from->custom.items[i]);
 }
 
-Recipe *recipe_copy(Arena *arena, const Recipe *recipe) {
-    Recipe *copy = recipe_create(arena);
-    recipe_add_custom(copy, recipe);
-    copy->model = recipe->model;
-    copy->model_path = recipe->model_path;
-    copy->from_engine_file = recipe->from_engine_file;
-    copy->decisions = recipe->decisions;
-    for (int i = 0; i < recipe->externals.count; i++)
-        VEC_PUSH(arena, &copy->externals, recipe->externals.items[i]);
-    for (int i = 0; i < recipe->settings.count; i++)
-        recipe_set(copy, recipe->settings.items[i].name, recipe->settings.items[i].value);
-    for (int profile = 0; profile < recipe->profiles.count; profile++)
-        for (int i = 0; i < recipe->profiles.items[profile].count; i++)
-            recipe_set_shape(copy, profile, &recipe->profiles.items[profile].items[i]);
+EngineSource *engine_source_copy(Arena *arena, const EngineSource *source) {
+    EngineSource *copy = engine_source_create(arena);
+    engine_source_add_custom(copy, source);
+    copy->model = source->model;
+    copy->model_path = source->model_path;
+    copy->from_engine_file = source->from_engine_file;
+    copy->decisions = source->decisions;
+    for (int i = 0; i < source->externals.count; i++)
+        VEC_PUSH(arena, &copy->externals, source->externals.items[i]);
+    for (int i = 0; i < source->settings.count; i++)
+        engine_source_set(copy, source->settings.items[i].name, source->settings.items[i].value);
+    for (int profile = 0; profile < source->profiles.count; profile++)
+        for (int i = 0; i < source->profiles.items[profile].count; i++)
+            engine_source_set_shape(copy, profile, &source->profiles.items[profile].items[i]);
     return copy;
 }
 
@@ -59,45 +60,45 @@ static TypeOverride parse_type(Arena *arena, const char *value) {
 }
 
 // Two overrides of one tensor would convert it twice, so the later takes the place of the earlier.
-static void set_type(Recipe *recipe, TypeOverride type) {
-    for (int i = 0; i < recipe->types.count; i++) {
-        if (!strcmp(recipe->types.items[i].tensor, type.tensor)) {
-            recipe->types.items[i] = type;
+static void set_type(EngineSource *source, TypeOverride type) {
+    for (int i = 0; i < source->types.count; i++) {
+        if (!strcmp(source->types.items[i].tensor, type.tensor)) {
+            source->types.items[i] = type;
             return;
         }
     }
-    VEC_PUSH(recipe->arena, &recipe->types, type);
+    VEC_PUSH(source->arena, &source->types, type);
 }
 
-bool recipe_set(Recipe *recipe, const char *name, const char *value) {
-    Arena *arena = recipe->arena;
+bool engine_source_set(EngineSource *source, const char *name, const char *value) {
+    Arena *arena = source->arena;
     Setting setting = {arena_format(arena, "%s", name), arena_format(arena, "%s", value)};
     bool repeats = false;
     if (!strcmp(name, "precision")) {
-        recipe->precision = precision_parse(value);
+        source->precision = precision_parse(value);
     } else if (!strcmp(name, "unquantized-precision")) {
-        recipe->unquantized = parse_float_precision(value);
+        source->unquantized = parse_float_precision(value);
     } else if (!strcmp(name, "workspace")) {
-        recipe->workspace = parse_size(value, "the workspace");
+        source->workspace = parse_size(value, "the workspace");
     } else if (!strcmp(name, "disable")) {
-        recipe->disabled = setting.value;
+        source->disabled = setting.value;
     } else if (!strcmp(name, "type")) {
-        set_type(recipe, parse_type(arena, value));
+        set_type(source, parse_type(arena, value));
         repeats = true;
     } else {
         return false;
     }
-    for (int i = 0; !repeats && i < recipe->settings.count; i++) {
-        if (!strcmp(recipe->settings.items[i].name, name)) {
-            recipe->settings.items[i] = setting;
+    for (int i = 0; !repeats && i < source->settings.count; i++) {
+        if (!strcmp(source->settings.items[i].name, name)) {
+            source->settings.items[i] = setting;
             return true;
         }
     }
-    VEC_PUSH(arena, &recipe->settings, setting);
+    VEC_PUSH(arena, &source->settings, setting);
     return true;
 }
 
-void recipe_set_shape(Recipe *recipe, int profile, const ShapeRange *range) {
+void engine_source_set_shape(EngineSource *source, int profile, const ShapeRange *range) {
     if (profile < 0 || profile >= MAX_PROFILES)
         fail(KILN_INVALID_ARGUMENT, "profiles are numbered from 0 to %d, not %d", MAX_PROFILES - 1, profile);
     for (int axis = 0; axis < range->rank; axis++)
@@ -107,36 +108,36 @@ void recipe_set_shape(Recipe *recipe, int profile, const ShapeRange *range) {
                  " and %" PRId64,
                  range->input, axis, range->min[axis], range->opt[axis], range->max[axis]);
     ShapeRange copy = *range;
-    copy.input = arena_format(recipe->arena, "%s", range->input);
-    while (recipe->profiles.count <= profile)
-        VEC_PUSH(recipe->arena, &recipe->profiles, (Profile){0});
-    Profile *ranges = &recipe->profiles.items[profile];
+    copy.input = arena_format(source->arena, "%s", range->input);
+    while (source->profiles.count <= profile)
+        VEC_PUSH(source->arena, &source->profiles, (Profile){0});
+    Profile *ranges = &source->profiles.items[profile];
     for (int i = 0; i < ranges->count; i++) {
         if (!strcmp(ranges->items[i].input, range->input)) {
             ranges->items[i] = copy;
             return;
         }
     }
-    VEC_PUSH(recipe->arena, ranges, copy);
+    VEC_PUSH(source->arena, ranges, copy);
 }
 
 // ---- Importing ----
 
 static Bytes open_external(void *argument, const char *location) {
-    Recipe *recipe = argument;
-    for (int i = 0; i < recipe->externals.count; i++)
-        if (!strcmp(recipe->externals.items[i].location, location))
-            return recipe->externals.items[i].bytes;
-    if (!recipe->model_path)
+    EngineSource *source = argument;
+    for (int i = 0; i < source->externals.count; i++)
+        if (!strcmp(source->externals.items[i].location, location))
+            return source->externals.items[i].bytes;
+    if (!source->model_path)
         fail(KILN_BAD_MODEL,
              "the model keeps weights in the external file \"%s\", which cannot be found from bytes in memory; "
              "give the model's path instead",
              location);
-    Snapshot source = snapshot_take(recipe->arena, onnx_find_external(recipe->arena, recipe->model_path, location));
-    VEC_PUSH(recipe->arena, &recipe->sources, source);
-    VEC_PUSH(recipe->arena, &recipe->externals,
-             (ExternalFile){arena_format(recipe->arena, "%s", location), source.bytes});
-    return source.bytes;
+    Snapshot onnx = snapshot_take(source->arena, onnx_find_external(source->arena, source->model_path, location));
+    VEC_PUSH(source->arena, &source->sources, onnx);
+    VEC_PUSH(source->arena, &source->externals,
+             (ExternalFile){arena_format(source->arena, "%s", location), onnx.bytes});
+    return onnx.bytes;
 }
 
 static void retype_input(Graph *graph, int index, DType dtype) {
@@ -182,32 +183,32 @@ static void override_type(Model *model, TypeOverride type) {
     arena_destroy(scratch);
 }
 
-void recipe_import(Recipe *recipe, int profile, Model *model) {
-    OnnxSource source = {.model = recipe->model, .open_external = open_external, .argument = recipe};
-    source.was_accepted = recipe->from_engine_file;
-    source.custom = recipe->custom.items;
-    source.n_custom = recipe->custom.count;
-    if (recipe->profiles.count) {
-        source.ranges = recipe->profiles.items[profile].items;
-        source.n_ranges = recipe->profiles.items[profile].count;
-        if (!source.n_ranges)
+void engine_source_import(EngineSource *source, int profile, Model *model) {
+    OnnxSource onnx = {.model = source->model, .open_external = open_external, .argument = source};
+    onnx.was_accepted = source->from_engine_file;
+    onnx.custom = source->custom.items;
+    onnx.n_custom = source->custom.count;
+    if (source->profiles.count) {
+        onnx.ranges = source->profiles.items[profile].items;
+        onnx.n_ranges = source->profiles.items[profile].count;
+        if (!onnx.n_ranges)
             fail(KILN_INVALID_ARGUMENT, "profile %d has no shapes; number the profiles from 0, without gaps", profile);
     }
-    int n_sources = recipe->sources.count;
-    onnx_import(model, &source);
+    int n_sources = source->sources.count;
+    onnx_import(model, &onnx);
     // Files that are read one after another must all be of one export.
-    if (recipe->sources.count > n_sources)
-        for (int i = 0; i < recipe->sources.count; i++)
-            snapshot_require_current(&recipe->sources.items[i]);
-    for (int i = 0; i < recipe->types.count; i++)
-        override_type(model, recipe->types.items[i]);
+    if (source->sources.count > n_sources)
+        for (int i = 0; i < source->sources.count; i++)
+            snapshot_require_current(&source->sources.items[i]);
+    for (int i = 0; i < source->types.count; i++)
+        override_type(model, source->types.items[i]);
 }
 
 static bool bytes_hold(Bytes bytes, const void *data) { return (uintptr_t)data - (uintptr_t)bytes.data < bytes.size; }
 
-bool recipe_holds(const Recipe *recipe, const void *data) {
-    for (int i = 0; i < recipe->externals.count; i++)
-        if (bytes_hold(recipe->externals.items[i].bytes, data))
+bool engine_source_holds(const EngineSource *source, const void *data) {
+    for (int i = 0; i < source->externals.count; i++)
+        if (bytes_hold(source->externals.items[i].bytes, data))
             return true;
-    return bytes_hold(recipe->model, data);
+    return bytes_hold(source->model, data);
 }

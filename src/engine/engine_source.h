@@ -41,23 +41,23 @@ typedef struct {
     int64_t workspace;
     const char *disabled;
     VEC(TypeOverride) types;
-} Recipe;
+} EngineSource;
 
-Recipe *recipe_create(Arena *arena);
+EngineSource *engine_source_create(Arena *arena);
 // The settings and profiles are copied. The model's bytes are shared.
-Recipe *recipe_copy(Arena *arena, const Recipe *recipe);
+EngineSource *engine_source_copy(Arena *arena, const EngineSource *source);
 
 // Adds the plugins' operators of another recipe.
-void recipe_add_custom(Recipe *recipe, const Recipe *from);
+void engine_source_add_custom(EngineSource *source, const EngineSource *from);
 
 // The names that recipe_set knows. NULL ends the list.
-extern const char *const recipe_setting_names[];
+extern const char *const engine_source_setting_names[];
 // Returns false if there is no such setting, and fails if the value is wrong.
-bool recipe_set(Recipe *recipe, const char *name, const char *value);
+bool engine_source_set(EngineSource *source, const char *name, const char *value);
 // Replaces any earlier range of that input in that profile.
-void recipe_set_shape(Recipe *recipe, int profile, const ShapeRange *range);
+void engine_source_set_shape(EngineSource *source, int profile, const ShapeRange *range);
 
 // Reads the model, with the shapes of one profile and the types that were asked for, into `model`.
-void recipe_import(Recipe *recipe, int profile, Model *model);
+void engine_source_import(EngineSource *source, int profile, Model *model);
 // Whether `data` lies in the model's own bytes or in its external data.
-bool recipe_holds(const Recipe *recipe, const void *data);
+bool engine_source_holds(const EngineSource *source, const void *data);

@@ -9,7 +9,7 @@ static Group *repair_of(Arena *arena, const Group *group) {
 }
 
 bool group_has_gaps(const Group *group) {
-    return group->anchor && group->anchor->op == OP_CONV && group->anchor->attrs.product.has_gaps;
+    return group->anchor && group->anchor->op == OP_CONV && group->anchor->attrs.gemm.has_gaps;
 }
 
 void schedule_add_repairs(Schedule *schedule) {

@@ -7,11 +7,11 @@ typedef struct {
     int n_parts;
 } Members;
 
-static Draft *current(Draft *draft) { return draft->chain ? draft->chain : draft; }
+static GroupBuilder *current(GroupBuilder *builder) { return builder->chain ? builder->chain : builder; }
 
-static bool is_member(const Members *members, const Draft *draft) {
+static bool is_member(const Members *members, const GroupBuilder *builder) {
     for (int i = 0; i < members->n_parts; i++)
-        if (members->parts[i] == &draft->group)
+        if (members->parts[i] == &builder->group)
             return true;
     return false;
 }
@@ -20,22 +20,22 @@ static bool is_member(const Members *members, const Draft *draft) {
 typedef struct {
     int first, count;
     bool *waits;
-} Span;
+} ChainSpan;
 
 // False if a part needs one of those that wait.
-static bool find_span(Arena *arena, const Members *members, Span *span) {
+static bool find_span(Arena *arena, const Members *members, ChainSpan *span) {
     int first = INT32_MAX, last = 0;
     for (int i = 0; i < members->n_parts; i++) {
-        first = (int)min_i64(first, ((Draft *)members->parts[i])->position);
-        last = (int)max_i64(last, ((Draft *)members->parts[i])->position);
+        first = (int)min_i64(first, ((GroupBuilder *)members->parts[i])->position);
+        last = (int)max_i64(last, ((GroupBuilder *)members->parts[i])->position);
     }
-    *span = (Span){first, last - first + 1, NEW_ARRAY(arena, bool, last - first + 1)};
+    *span = (ChainSpan){first, last - first + 1, NEW_ARRAY(arena, bool, last - first + 1)};
     for (int i = 0; i < span->count; i++) {
-        const Draft *draft = (Draft *)members->schedule->groups.items[first + i];
-        const bool is_part = is_member(members, draft);
-        for (int j = 0; j < draft->needs.count; j++) {
-            const Draft *needed = current(draft->needs.items[j]);
-            if (needed == draft || needed->position < first)
+        const GroupBuilder *builder = (GroupBuilder *)members->schedule->groups.items[first + i];
+        const bool is_part = is_member(members, builder);
+        for (int j = 0; j < builder->needs.count; j++) {
+            const GroupBuilder *needed = current(builder->needs.items[j]);
+            if (needed == builder || needed->position < first)
                 continue;
             if (is_part && span->waits[needed->position - first])
                 return false;
@@ -65,7 +65,7 @@ static Node *boundary(Extraction *extraction, const Node *user, int operand) {
     if (base)
         return fusion_extract_operand(schedule, extraction, user, operand);
 
-    const Piece *pieces = placement_of(schedule, user)->pieces;
+    const ConcatPiece *pieces = placement_of(schedule, user)->pieces;
     if (pieces && pieces[operand].copy && !is_member(members, pieces[operand].copy->writer) &&
         node->dtype == user->dtype)
         return extract_input(extraction, node, pieces[operand].location);
@@ -82,18 +82,18 @@ static bool is_used_outside(const Members *members, const Store *store) {
 }
 
 bool group_only_feeds(const Group *group, Group *const *consumers, int n_consumers) {
-    const Draft *draft = (const Draft *)group;
-    for (int i = 0; i < draft->stores.count; i++)
-        if (is_used_outside(&(Members){NULL, consumers, n_consumers}, draft->stores.items[i]))
+    const GroupBuilder *builder = (const GroupBuilder *)group;
+    for (int i = 0; i < builder->stores.count; i++)
+        if (is_used_outside(&(Members){NULL, consumers, n_consumers}, builder->stores.items[i]))
             return false;
     return true;
 }
 
 int group_producers(const Group *group, Group **producers, int room) {
-    const Draft *draft = (const Draft *)group;
+    const GroupBuilder *builder = (const GroupBuilder *)group;
     int count = 0;
-    for (int i = 0; i < draft->needs.count; i++) {
-        Draft *needed = draft->needs.items[i];
+    for (int i = 0; i < builder->needs.count; i++) {
+        GroupBuilder *needed = builder->needs.items[i];
         if (needed->position < 0 || is_member(&(Members){NULL, producers, (int)min_i64(count, room)}, needed))
             continue;
         if (count < room)
@@ -103,7 +103,7 @@ int group_producers(const Group *group, Group **producers, int room) {
     return count;
 }
 
-static void add_outputs(Extraction *extraction, const Members *members, const Draft *part) {
+static void add_outputs(Extraction *extraction, const Members *members, const GroupBuilder *part) {
     for (int i = 0; i < part->stores.count; i++) {
         const Store *store = part->stores.items[i];
         const Node *node = store->node;
@@ -136,20 +136,20 @@ Group *schedule_chain(const Schedule *schedule, Group *const *parts, int n_parts
     if (!can_be_repaired(parts, n_parts))
         return NULL;
     Arena *scratch = arena_scratch(), *arena = schedule->graph->model->arena;
-    Span span;
+    ChainSpan span;
     bool is_possible = find_span(scratch, &members, &span);
     arena_destroy(scratch);
     if (!is_possible)
         return NULL;
 
-    Draft *chain = NEW(arena, Draft);
+    GroupBuilder *chain = NEW(arena, GroupBuilder);
     chain->group = (Group){.kind = GROUP_CHAIN,
                            .parts = arena_copy(arena, parts, (size_t)n_parts * sizeof(Group *)),
                            .n_parts = n_parts,
                            .domain = parts[n_parts - 1]->domain};
     Extraction extraction = {arena, boundary, &members};
     for (int i = 0; i < n_parts; i++) {
-        const Draft *part = (Draft *)parts[i];
+        const GroupBuilder *part = (GroupBuilder *)parts[i];
         add_outputs(&extraction, &members, part);
         if (part->anchor && !chain->group.anchor)
             chain->group.anchor = extract_find(&extraction, part->group.sources[part->group.anchor->id]);
@@ -164,10 +164,10 @@ Group *schedule_chain(const Schedule *schedule, Group *const *parts, int n_parts
 bool schedule_adopt(Schedule *schedule, Group *chain) {
     Members members = {schedule, chain->parts, chain->n_parts};
     for (int i = 0; i < chain->n_parts; i++)
-        if (((Draft *)chain->parts[i])->chain)
+        if (((GroupBuilder *)chain->parts[i])->chain)
             return false;
     Arena *scratch = arena_scratch();
-    Span span;
+    ChainSpan span;
     if (!find_span(scratch, &members, &span)) {
         arena_destroy(scratch);
         return false;
@@ -177,7 +177,7 @@ bool schedule_adopt(Schedule *schedule, Group *chain) {
     Group *const *old = arena_copy(scratch, groups + span.first, (size_t)span.count * sizeof(Group *));
     int n = span.first;
     for (int i = 0; i < span.count; i++)
-        if (!span.waits[i] && !is_member(&members, (Draft *)old[i]))
+        if (!span.waits[i] && !is_member(&members, (GroupBuilder *)old[i]))
             groups[n++] = old[i];
     groups[n++] = chain;
     for (int i = 0; i < span.count; i++)
@@ -188,9 +188,9 @@ bool schedule_adopt(Schedule *schedule, Group *chain) {
     schedule->groups.count = n;
 
     for (int i = span.first; i < n; i++)
-        ((Draft *)groups[i])->position = i;
+        ((GroupBuilder *)groups[i])->position = i;
     for (int i = 0; i < chain->n_parts; i++)
-        ((Draft *)chain->parts[i])->chain = (Draft *)chain;
+        ((GroupBuilder *)chain->parts[i])->chain = (GroupBuilder *)chain;
     arena_destroy(scratch);
     return true;
 }

@@ -3,27 +3,27 @@
 #include "fuse/extract.h"
 
 // Formulas recurse through a group's nodes, so a constant's recipe that is deeper is evaluated in several steps.
-enum { MAX_RECIPE_DEPTH = 400 };
+enum { MAX_DEFERRED_DEPTH = 400 };
 
 static Node *constant_boundary(Extraction *extraction, const Node *user, int operand) {
     const Node *node = user->in[operand];
     return node->op == OP_CONSTANT && !node_is_literal(node) ? extract_input(extraction, node, (Location){0}) : NULL;
 }
 
-static bool is_simple_recipe(Table *seen, const Node *node, int depth) {
+static bool is_simple_deferred(Table *seen, const Node *node, int depth) {
     if (table_get(seen, &node, sizeof(Node *)))
         return true;
-    if (depth > MAX_RECIPE_DEPTH || (node->op > OP_GATHER && node->op != OP_POOL))
+    if (depth > MAX_DEFERRED_DEPTH || (node->op > OP_GATHER && node->op != OP_POOL))
         return false;
     for (int i = 0; i < node->n_in; i++)
-        if (!is_simple_recipe(seen, node->in[i], depth + 1))
+        if (!is_simple_deferred(seen, node->in[i], depth + 1))
             return false;
     table_put(seen, &node, sizeof(Node *), seen);
     return true;
 }
 
 Group *group_of_constant(Arena *arena, const Node *node) {
-    if (!is_simple_recipe(table_create(arena), node, 0))
+    if (!is_simple_deferred(table_create(arena), node, 0))
         return NULL;
     Extraction extraction = {arena, constant_boundary};
     Node *copy =

@@ -9,27 +9,27 @@
 #include "fuse/extract.h"
 #include "fuse/schedule.h"
 
-typedef struct Draft Draft;
+typedef struct GroupBuilder GroupBuilder;
 
 // A tensor that a group stores.
 typedef struct {
     const Node *node;
     Location location;
-    Draft *writer;
-    VEC(Draft *) readers;
+    GroupBuilder *writer;
+    VEC(GroupBuilder *) readers;
 } Store;
 
 // A group, from its first decision until the schedule is final.
-struct Draft {
+struct GroupBuilder {
     Group group; // first, so that a Group of the schedule is also its Draft
     const Node *anchor;
-    int birth;      // the id of its first anchor, or of the node that it stores
-    bool is_copy;   // it stores a node that has its own home elsewhere
-    int spine_cost; // the work that its spine has taken on
+    int birth;         // the id of its first anchor, or of the node that it stores
+    bool is_copy;      // it stores a node that has its own home elsewhere
+    int epilogue_cost; // the work that its spine has taken on
     VEC(Store *) stores;
-    VEC(Draft *) needs; // the groups that must run before it
-    int position;       // in the schedule
-    Draft *chain;       // the adopted chain that has replaced it
+    VEC(GroupBuilder *) needs; // the groups that must run before it
+    int position;              // in the schedule
+    GroupBuilder *chain;       // the adopted chain that has replaced it
     enum { UNSEEN, OPEN, PLACED } state;
 };
 
@@ -41,28 +41,28 @@ typedef struct {
 
 // Who reads a node that is computed inside its consumers.
 typedef struct {
-    Draft *group;  // NULL if nobody does
-    uint64_t path; // the views between the group's domain and the node
-    bool repeated; // its elements would be computed more than once
+    GroupBuilder *group; // NULL if nobody does
+    uint64_t path;       // the views between the group's domain and the node
+    bool repeated;       // its elements would be computed more than once
 } Demand;
 
 // One slice of a stored concatenation.
 typedef struct {
     Location location;
     Store *copy; // NULL if the piece has its home there
-} Piece;
+} ConcatPiece;
 
 typedef struct Placement {
     const Node *node;
 
     // ---- From the forward pass ----
-    int ready;          // the birth of the last anchor that the node depends on; -1 for none
-    Draft *spine;       // the group whose spine it is on
-    const Node *parent; // the operand that leads back along that spine
-    Digest order;       // of the transposes since the anchor
-    bool is_transposed; // there is at least one
-    bool per_row;       // on a reduction's spine: it has one value for each row
-    bool is_procedural; // cheaper to compute than to load, wherever it is used
+    int ready;              // the birth of the last anchor that the node depends on; -1 for none
+    GroupBuilder *epilogue; // the group whose spine it is on
+    const Node *parent;     // the operand that leads back along that spine
+    Digest order;           // of the transposes since the anchor
+    bool is_transposed;     // there is at least one
+    bool per_row;           // on a reduction's spine: it has one value for each row
+    bool is_procedural;     // cheaper to compute than to load, wherever it is used
     Cost cost;
     Cost share; // the same, with an operand's cost divided among its uses
 
@@ -76,14 +76,14 @@ typedef struct Placement {
     Location location;
     bool is_on_the_way; // its spine's group needs it for a later node
     Store *store;
-    Piece *pieces; // instead of a store, for a concatenation
+    ConcatPiece *pieces; // instead of a store, for a concatenation
 } Placement;
 
 typedef struct {
     Schedule *schedule;
     Arena *arena;
     bool fuse;
-    VEC(Draft *) drafts;
+    VEC(GroupBuilder *) builders;
 } Fusion;
 
 static inline Placement *placement_of(const Schedule *schedule, const Node *node) {
@@ -95,12 +95,12 @@ static inline bool reads_strided_operands(const Node *node) {
 }
 
 // The forward pass, then the backward one.
-void fusion_grow_spines(Fusion *fusion);
+void fusion_grow_epilogues(Fusion *fusion);
 void fusion_place_tensors(Fusion *fusion);
 
-Draft *fusion_add_draft(Fusion *fusion, GroupKind kind, const Node *anchor, int birth);
+GroupBuilder *fusion_add_builder(Fusion *fusion, GroupKind kind, const Node *anchor, int birth);
 // The host group that sets a symbol, if it is in this graph and has been visited.
-Draft *fusion_definer(const Schedule *schedule, const Symbol *symbol);
+GroupBuilder *fusion_definer(const Schedule *schedule, const Symbol *symbol);
 // Gives a constant its buffer when it is first asked for.
 Location fusion_location(Schedule *schedule, const Node *node);
 // Whether groups other than its writer load the node instead of computing it.

@@ -2,47 +2,45 @@
 
 #include "fuse/views.h"
 
-static int spatial_rank(const Product *product) { return product->node->attrs.product.window->rank; }
+static int spatial_rank(const Gemm *gemm) { return gemm->node->attrs.gemm.window->rank; }
 
-static Dim channels_per_group(const Product *product) {
-    return product->node->in[1]->shape.dims[spatial_rank(product) + 1];
-}
+static Dim channels_per_group(const Gemm *gemm) { return gemm->node->in[1]->shape.dims[spatial_rank(gemm) + 1]; }
 
-Product product_of(const Node *node) {
+Gemm gemm_of(const Node *node) {
     const Shape *shape = &node->shape, *right = &node->in[1]->shape;
     const int last = shape->rank - 1;
-    Product product = {.node = node, .accumulator = dtype_accumulator(node->in[0]->dtype)};
+    Gemm gemm = {.node = node, .accumulator = dtype_accumulator(node->in[0]->dtype)};
     if (node->op == OP_MATMUL) {
-        product.batch = shape_product(shape, 0, last - 1);
-        product.rows = shape->dims[last - 1];
-        product.columns = shape->dims[last];
-        product.depth = right->dims[last];
+        gemm.batch = shape_product(shape, 0, last - 1);
+        gemm.rows = shape->dims[last - 1];
+        gemm.columns = shape->dims[last];
+        gemm.depth = right->dims[last];
     } else {
-        product.batch = dim_of(node->attrs.product.groups);
-        product.rows = shape_product(shape, 0, last);
-        product.columns = dim_div(shape->dims[last], product.batch);
-        product.depth = shape_product(right, 1, right->rank);
+        gemm.batch = dim_of(node->attrs.gemm.groups);
+        gemm.rows = shape_product(shape, 0, last);
+        gemm.columns = dim_div(shape->dims[last], gemm.batch);
+        gemm.depth = shape_product(right, 1, right->rank);
     }
-    return product;
+    return gemm;
 }
 
-static void matrix_coordinates(const Product *product, Dim batch, Dim row, Dim column, Dim *coordinates) {
-    const Shape *shape = &product->node->shape;
+static void matrix_coordinates(const Gemm *gemm, Dim batch, Dim row, Dim column, Dim *coordinates) {
+    const Shape *shape = &gemm->node->shape;
     index_split(shape->rank - 2, shape->dims, batch, coordinates);
     coordinates[shape->rank - 2] = row;
     coordinates[shape->rank - 1] = column;
 }
 
-static Value convolution_input(Formula *formula, const Product *product, Dim group, Dim row, Dim depth) {
-    const Node *node = product->node, *x = node->in[0];
-    const Window *window = node->attrs.product.window;
+static Value convolution_input(Formula *formula, const Gemm *gemm, Dim group, Dim row, Dim depth) {
+    const Node *node = gemm->node, *x = node->in[0];
+    const Window *window = node->attrs.gemm.window;
     const int rank = window->rank;
     Dim coordinates[MAX_RANK], tap[MAX_RANK], on_grid = dim_of(1);
     index_split(rank + 1, node->shape.dims, row, coordinates);
     index_split(rank + 1, node->in[1]->shape.dims + 1, depth, tap);
     for (int axis = 0; axis < rank; axis++) {
         Dim *position = &coordinates[1 + axis], stride = dim_of(window->stride[axis]);
-        if (node->attrs.product.transposed) {
+        if (node->attrs.gemm.transposed) {
             Dim spread = dim_sub(*position, window_position(window, axis, dim_of(0), tap[axis]));
             on_grid = dim_mul(on_grid, dim_less(dim_mod(spread, stride), dim_of(1)));
             *position = dim_div(spread, stride);
@@ -50,7 +48,7 @@ static Value convolution_input(Formula *formula, const Product *product, Dim gro
             *position = window_position(window, axis, *position, tap[axis]);
         }
     }
-    coordinates[rank + 1] = dim_add(dim_mul(group, channels_per_group(product)), tap[rank]);
+    coordinates[rank + 1] = dim_add(dim_mul(group, channels_per_group(gemm)), tap[rank]);
 
     // The operand is a plain load, which gives 0 by itself where the guard fails.
     Dim outer = formula->guard;
@@ -61,49 +59,49 @@ static Value convolution_input(Formula *formula, const Product *product, Dim gro
     return value;
 }
 
-bool product_is_pointwise(const Node *product) {
-    const Window *window = product->attrs.product.window;
+bool gemm_is_pointwise(const Node *gemm) {
+    const Window *window = gemm->attrs.gemm.window;
     for (int axis = 0; window && axis < window->rank; axis++)
         if (window->size[axis] != 1 || window->stride[axis] != 1 || !dim_is(window->before[axis], 0) ||
-            !dim_same(product->in[0]->shape.dims[axis + 1], product->shape.dims[axis + 1]))
+            !dim_same(gemm->in[0]->shape.dims[axis + 1], gemm->shape.dims[axis + 1]))
             return false;
     return true;
 }
 
-Value product_left(Formula *formula, const Product *product, Dim batch, Dim row, Dim depth) {
-    if (product->node->op == OP_CONV)
-        return convolution_input(formula, product, batch, row, depth);
+Value gemm_a(Formula *formula, const Gemm *gemm, Dim batch, Dim row, Dim depth) {
+    if (gemm->node->op == OP_CONV)
+        return convolution_input(formula, gemm, batch, row, depth);
     Dim coordinates[MAX_RANK];
-    matrix_coordinates(product, batch, row, depth, coordinates);
-    return formula_value(formula, product->node->in[0], coordinates);
+    matrix_coordinates(gemm, batch, row, depth, coordinates);
+    return formula_value(formula, gemm->node->in[0], coordinates);
 }
 
-Value product_right(Formula *formula, const Product *product, Dim batch, Dim column, Dim depth) {
-    const Node *right = product->node->in[1];
+Value gemm_b(Formula *formula, const Gemm *gemm, Dim batch, Dim column, Dim depth) {
+    const Node *right = gemm->node->in[1];
     Dim coordinates[MAX_RANK];
-    if (product->node->op == OP_CONV) {
-        coordinates[0] = dim_add(dim_mul(batch, product->columns), column);
+    if (gemm->node->op == OP_CONV) {
+        coordinates[0] = dim_add(dim_mul(batch, gemm->columns), column);
         index_split(right->shape.rank - 1, right->shape.dims + 1, depth, coordinates + 1);
     } else {
-        matrix_coordinates(product, batch, column, depth, coordinates);
+        matrix_coordinates(gemm, batch, column, depth, coordinates);
     }
     return formula_value(formula, right, coordinates);
 }
 
-void product_coordinates(const Product *product, Dim batch, Dim row, Dim column, Dim *coordinates) {
-    const Shape *shape = &product->node->shape;
-    if (product->node->op == OP_MATMUL) {
-        matrix_coordinates(product, batch, row, column, coordinates);
+void gemm_coordinates(const Gemm *gemm, Dim batch, Dim row, Dim column, Dim *coordinates) {
+    const Shape *shape = &gemm->node->shape;
+    if (gemm->node->op == OP_MATMUL) {
+        matrix_coordinates(gemm, batch, row, column, coordinates);
         return;
     }
     index_split(shape->rank - 1, shape->dims, row, coordinates);
-    coordinates[shape->rank - 1] = dim_add(dim_mul(batch, product->columns), column);
+    coordinates[shape->rank - 1] = dim_add(dim_mul(batch, gemm->columns), column);
 }
 
-void product_finish(Formula *formula, const Product *product, Dim batch, Dim row, Dim column, Value sum) {
+void gemm_finish(Formula *formula, const Gemm *gemm, Dim batch, Dim row, Dim column, Value sum) {
     Dim coordinates[MAX_RANK];
-    product_coordinates(product, batch, row, column, coordinates);
-    formula_provide(formula, product->node, sum);
+    gemm_coordinates(gemm, batch, row, column, coordinates);
+    formula_provide(formula, gemm->node, sum);
     for (int port = formula->group->n_inputs; port < formula->group->n_ports; port++)
         formula_store_output(formula, port, coordinates);
 }

@@ -10,15 +10,15 @@ typedef struct {
     const Node *node; // the OP_MATMUL or OP_CONV
     Dim batch, rows, columns, depth;
     DType accumulator;
-} Product;
+} Gemm;
 
-Product product_of(const Node *node);
+Gemm gemm_of(const Node *node);
 // Whether each row of the result takes just that row of the left operand.
-bool product_is_pointwise(const Node *product);
+bool gemm_is_pointwise(const Node *gemm);
 // An element of each operand; 0 in a convolution's padding.
-Value product_left(Formula *formula, const Product *product, Dim batch, Dim row, Dim depth);
-Value product_right(Formula *formula, const Product *product, Dim batch, Dim column, Dim depth);
+Value gemm_a(Formula *formula, const Gemm *gemm, Dim batch, Dim row, Dim depth);
+Value gemm_b(Formula *formula, const Gemm *gemm, Dim batch, Dim column, Dim depth);
 // The coordinates, in the node's own shape, of one element of the result.
-void product_coordinates(const Product *product, Dim batch, Dim row, Dim column, Dim *coordinates);
+void gemm_coordinates(const Gemm *gemm, Dim batch, Dim row, Dim column, Dim *coordinates);
 // Runs the epilogue of a GROUP_MATMUL or GROUP_CONV on one sum, and stores every output.
-void product_finish(Formula *formula, const Product *product, Dim batch, Dim row, Dim column, Value sum);
+void gemm_finish(Formula *formula, const Gemm *gemm, Dim batch, Dim row, Dim column, Value sum);

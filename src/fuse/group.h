@@ -22,9 +22,9 @@ typedef enum {
     // The operands are any maps and views. The one output is the anchor, dense. The domain is the updates' shape.
     GROUP_SCATTER,
     // The anchor alone: each operand is a dense input, and the outputs are its results in order, dense too.
-    GROUP_CUMULATE,
+    GROUP_SCAN,
     GROUP_SORT,
-    GROUP_SUPPRESS,
+    GROUP_NMS,
     GROUP_RECURRENCE,
     GROUP_PLUGIN,
     // Several groups as one, which competes with the sum of its parts.

@@ -3,13 +3,13 @@
 #include "fuse/views.h"
 
 // These bound a group's size, and with it the time to compile its kernel and the depth of every recursion over it.
-enum { MAX_WORK = 192, MAX_LOADS = 40, MAX_SPINE_COST = 256, MAX_INLINE_PIECES = 8, SLOW_MAP_WORK = 6 };
+enum { MAX_WORK = 192, MAX_LOADS = 40, MAX_EPILOGUE_COST = 256, MAX_INLINE_PIECES = 8, SLOW_MAP_WORK = 6 };
 
-Draft *fusion_add_draft(Fusion *fusion, GroupKind kind, const Node *anchor, int birth) {
-    Draft *draft = NEW(fusion->arena, Draft);
-    *draft = (Draft){.group.kind = kind, .anchor = anchor, .birth = birth};
-    VEC_PUSH(fusion->arena, &fusion->drafts, draft);
-    return draft;
+GroupBuilder *fusion_add_builder(Fusion *fusion, GroupKind kind, const Node *anchor, int birth) {
+    GroupBuilder *builder = NEW(fusion->arena, GroupBuilder);
+    *builder = (GroupBuilder){.group.kind = kind, .anchor = anchor, .birth = birth};
+    VEC_PUSH(fusion->arena, &fusion->builders, builder);
+    return builder;
 }
 
 static Placement *at(const Fusion *fusion, const Node *node) { return placement_of(fusion->schedule, node); }
@@ -51,7 +51,8 @@ static void find_cost(Fusion *fusion, const Node *node) {
     Cost shares = {0}, largest = {0};
     for (int i = 0; i < node->n_in; i++) {
         const Placement *operand = at(fusion, node->in[i]);
-        bool is_loaded = !operand->is_procedural && (operand->is_stored || operand->spine || node->in[i]->is_constant);
+        bool is_loaded =
+            !operand->is_procedural && (operand->is_stored || operand->epilogue || node->in[i]->is_constant);
         bool is_shared = is_loaded || !op_is_view(node->op) || !op_is_view(node->in[i]->op);
         if (is_shared && i && node->in[i] == node->in[i - 1])
             continue;
@@ -110,12 +111,12 @@ static const Node *find_base(const Fusion *fusion, const Node *anchor, int opera
     if (is_view && !placement->is_stored) {
         const Node *below = node->in[0];
         // Storing a whole tensor only to read one slice of it would be a waste.
-        bool only_sliced = node->op == OP_SLICE && below->n_uses == 1 && !at(fusion, below)->spine &&
+        bool only_sliced = node->op == OP_SLICE && below->n_uses == 1 && !at(fusion, below)->epilogue &&
                            !at(fusion, below)->is_stored && !op_is_strided(below->op);
         const Node *base = only_sliced ? NULL : find_base(fusion, anchor, operand, below);
         if (base)
             return base;
-        if (!placement->spine && !only_sliced)
+        if (!placement->epilogue && !only_sliced)
             return NULL;
     }
     return can_read_from(anchor, operand, node) ? node : NULL;
@@ -158,17 +159,17 @@ typedef struct {
 
 static void note_definer(void *argument, const Atom *atom) {
     DefinerSearch *search = argument;
-    const Draft *definer = fusion_definer(search->schedule, atom->symbol);
+    const GroupBuilder *definer = fusion_definer(search->schedule, atom->symbol);
     if (definer && definer->birth > search->latest)
         search->latest = definer->birth;
 }
 
 static void note_definers(void *search, Dim dim) { dim_visit(dim, note_definer, search); }
 
-Draft *fusion_definer(const Schedule *schedule, const Symbol *symbol) {
+GroupBuilder *fusion_definer(const Schedule *schedule, const Symbol *symbol) {
     const Node *node = symbol->definer;
     bool is_here = node && node->id < schedule->graph->next_id && placement_of(schedule, node)->node == node;
-    return is_here ? placement_of(schedule, node)->spine : NULL;
+    return is_here ? placement_of(schedule, node)->epilogue : NULL;
 }
 
 static int ready_after(const Fusion *fusion, const Node *node) {
@@ -182,14 +183,14 @@ static int ready_after(const Fusion *fusion, const Node *node) {
 
 // The operand through which `node` could join the spine of the last anchor that it depends on. All that it takes from
 // that anchor must come along the spine, in one order.
-static const Node *spine_operand(const Fusion *fusion, const Node *node) {
+static const Node *epilogue_operand(const Fusion *fusion, const Node *node) {
     const Node *chosen = NULL;
     for (int i = 0; i < node->n_in; i++) {
         const Placement *operand = at(fusion, node->in[i]);
         if (operand->ready != at(fusion, node)->ready)
             continue;
-        if (!operand->spine || (chosen && (!digest_same(operand->order, at(fusion, chosen)->order) ||
-                                           operand->per_row != at(fusion, chosen)->per_row)))
+        if (!operand->epilogue || (chosen && (!digest_same(operand->order, at(fusion, chosen)->order) ||
+                                              operand->per_row != at(fusion, chosen)->per_row)))
             return NULL;
         chosen = node->in[i];
     }
@@ -201,7 +202,7 @@ static bool same_rows(const Node *a, const Node *b) {
 }
 
 static bool can_follow(const Node *node, const Node *parent, const Placement *from) {
-    const Node *anchor = from->spine->anchor;
+    const Node *anchor = from->epilogue->anchor;
     // An 8-bit tensor that is stored for another reader is widened where it is used, not stored a second time.
     if (node_is_map(node, MAP_CAST) && dtype_size(parent->dtype) == 1 && dtype_size(node->dtype) > 1 &&
         parent->n_uses > 1)
@@ -216,16 +217,16 @@ static bool can_follow(const Node *node, const Node *parent, const Placement *fr
     return node->op == OP_MAP || op_is_rearrangement(node->op);
 }
 
-static bool join_spine(Fusion *fusion, const Node *node) {
+static bool join_epilogue(Fusion *fusion, const Node *node) {
     Placement *placement = at(fusion, node);
-    const Node *parent = fusion->fuse ? spine_operand(fusion, node) : NULL;
+    const Node *parent = fusion->fuse ? epilogue_operand(fusion, node) : NULL;
     if (!parent)
         return false;
     const Placement *from = at(fusion, parent);
-    if (!can_follow(node, parent, from) || from->spine->spine_cost + placement->cost.work > MAX_SPINE_COST)
+    if (!can_follow(node, parent, from) || from->epilogue->epilogue_cost + placement->cost.work > MAX_EPILOGUE_COST)
         return false;
-    from->spine->spine_cost += placement->cost.work;
-    placement->spine = from->spine;
+    from->epilogue->epilogue_cost += placement->cost.work;
+    placement->epilogue = from->epilogue;
     placement->parent = node->op == OP_BROADCAST || node->op == OP_REDUCE ? NULL : parent;
     placement->per_row = node->op == OP_REDUCE || (from->per_row && node->op != OP_BROADCAST);
     placement->order = from->order;
@@ -240,27 +241,36 @@ static bool join_spine(Fusion *fusion, const Node *node) {
 }
 
 // Reductions of the same rows that do not depend on each other, such as a sum and a sum of squares, share a pass.
-static Draft *sibling_reduction(const Fusion *fusion, const Node *node) {
-    Draft *last = fusion->fuse && fusion->drafts.count ? fusion->drafts.items[fusion->drafts.count - 1] : NULL;
+static GroupBuilder *sibling_reduction(const Fusion *fusion, const Node *node) {
+    GroupBuilder *last =
+        fusion->fuse && fusion->builders.count ? fusion->builders.items[fusion->builders.count - 1] : NULL;
     if (!last || node->op != OP_REDUCE || last->anchor->op != OP_REDUCE || !same_rows(node, last->anchor) ||
-        at(fusion, node)->ready >= last->birth || last->spine_cost + at(fusion, node)->cost.work > MAX_SPINE_COST)
+        at(fusion, node)->ready >= last->birth || last->epilogue_cost + at(fusion, node)->cost.work > MAX_EPILOGUE_COST)
         return NULL;
     return last;
 }
 
-static void start_spine(Fusion *fusion, const Node *node) {
+static void start_epilogue(Fusion *fusion, const Node *node) {
     static const GroupKind kinds[OP_COUNT] = {
-        [OP_SCATTER] = GROUP_SCATTER, [OP_REDUCE] = GROUP_REDUCE,       [OP_CUMULATE] = GROUP_CUMULATE,
-        [OP_SORT] = GROUP_SORT,       [OP_SUPPRESS] = GROUP_SUPPRESS,   [OP_MATMUL] = GROUP_MATMUL,
-        [OP_CONV] = GROUP_CONV,       [OP_ATTENTION] = GROUP_ATTENTION, [OP_RECURRENCE] = GROUP_RECURRENCE,
-        [OP_PLUGIN] = GROUP_PLUGIN,   [OP_MEASURE] = GROUP_HOST,        [OP_IF] = GROUP_HOST,
+        [OP_SCATTER] = GROUP_SCATTER,
+        [OP_REDUCE] = GROUP_REDUCE,
+        [OP_SCAN] = GROUP_SCAN,
+        [OP_SORT] = GROUP_SORT,
+        [OP_NMS] = GROUP_NMS,
+        [OP_MATMUL] = GROUP_MATMUL,
+        [OP_CONV] = GROUP_CONV,
+        [OP_ATTENTION] = GROUP_ATTENTION,
+        [OP_RECURRENCE] = GROUP_RECURRENCE,
+        [OP_PLUGIN] = GROUP_PLUGIN,
+        [OP_MEASURE] = GROUP_HOST,
+        [OP_IF] = GROUP_HOST,
         [OP_LOOP] = GROUP_HOST,
     };
     Placement *placement = at(fusion, node);
-    Draft *sibling = sibling_reduction(fusion, node);
-    placement->spine = sibling ? sibling : fusion_add_draft(fusion, kinds[node->op], node, node->id);
-    placement->spine->spine_cost += placement->cost.work;
-    placement->ready = placement->spine->birth;
+    GroupBuilder *sibling = sibling_reduction(fusion, node);
+    placement->epilogue = sibling ? sibling : fusion_add_builder(fusion, kinds[node->op], node, node->id);
+    placement->epilogue->epilogue_cost += placement->cost.work;
+    placement->ready = placement->epilogue->birth;
     placement->per_row = node->op == OP_REDUCE;
     if (node->op != OP_REDUCE && !reads_strided_operands(node)) {
         placement->is_stored = !node->n_results && !op_is_host(node->op);
@@ -274,7 +284,7 @@ static void start_spine(Fusion *fusion, const Node *node) {
 static bool is_worth_storing(const Fusion *fusion, const Node *concat) {
     const Node *first = concat->in[0];
     const bool grows = first->op == OP_CONCAT && first->attrs.axis == concat->attrs.axis && first->n_uses > 1;
-    return concat->n_in > MAX_INLINE_PIECES || (grows && at(fusion, concat->in[concat->n_in - 1])->spine);
+    return concat->n_in > MAX_INLINE_PIECES || (grows && at(fusion, concat->in[concat->n_in - 1])->epilogue);
 }
 
 static void visit(Fusion *fusion, const Node *node) {
@@ -291,17 +301,17 @@ static void visit(Fusion *fusion, const Node *node) {
         return;
     if (node->op == OP_INPUT || node->op == OP_RESULT) {
         placement->is_stored = placement->must_be_dense = true;
-        placement->spine = node->op == OP_RESULT ? at(fusion, node->in[0])->spine : NULL;
+        placement->epilogue = node->op == OP_RESULT ? at(fusion, node->in[0])->epilogue : NULL;
     } else if (!is_inlinable) {
-        if (node->op != OP_REDUCE || !join_spine(fusion, node))
-            start_spine(fusion, node);
-    } else if (!join_spine(fusion, node)) {
+        if (node->op != OP_REDUCE || !join_epilogue(fusion, node))
+            start_epilogue(fusion, node);
+    } else if (!join_epilogue(fusion, node)) {
         placement->is_stored = is_large || (node->op == OP_CONCAT && is_worth_storing(fusion, node)) ||
                                (!fusion->fuse && !op_is_view(node->op));
     }
 }
 
-void fusion_grow_spines(Fusion *fusion) {
+void fusion_grow_epilogues(Fusion *fusion) {
     FOR_EACH_NODE (node, fusion->schedule->graph)
         visit(fusion, node);
 }

@@ -60,7 +60,7 @@ static void demand_operands(Fusion *fusion, const Node *node, Demand demand) {
         if (!node->in[i] || fusion_operand_base(fusion->schedule, node, i))
             continue;
         Placement *operand = at(fusion, node->in[i]);
-        if (demand.group == placement->spine && operand->spine == placement->spine) {
+        if (demand.group == placement->epilogue && operand->epilogue == placement->epilogue) {
             operand->is_on_the_way = true;
             continue;
         }
@@ -75,7 +75,7 @@ static void demand_operands(Fusion *fusion, const Node *node, Demand demand) {
 
 // ---- Stores ----
 
-static Store *add_store(Fusion *fusion, Draft *writer, const Node *node, Location location) {
+static Store *add_store(Fusion *fusion, GroupBuilder *writer, const Node *node, Location location) {
     Store *store = NEW(fusion->arena, Store);
     *store = (Store){node, location, writer};
     VEC_PUSH(fusion->arena, &writer->stores, store);
@@ -84,7 +84,7 @@ static Store *add_store(Fusion *fusion, Draft *writer, const Node *node, Locatio
 
 // A group of its own puts the node's value somewhere more.
 static Store *add_copy(Fusion *fusion, const Node *node, Location location, int birth) {
-    Draft *copier = fusion_add_draft(fusion, GROUP_MAP, NULL, birth);
+    GroupBuilder *copier = fusion_add_builder(fusion, GROUP_MAP, NULL, birth);
     copier->is_copy = true;
     add_demand(fusion, node, (Demand){copier});
     return add_store(fusion, copier, node, location);
@@ -106,7 +106,7 @@ static bool can_store_in_place(const Fusion *fusion, const Node *concat, const N
     const int last = piece->shape.rank - 1, unit = BUFFER_ALIGNMENT / dtype_size(piece->dtype);
     if (!placement->must_be_dense && !placement->is_operand)
         return true;
-    if (dim_divisor(location.offset) % unit || (placement->spine && placement->spine->group.kind == GROUP_HOST))
+    if (dim_divisor(location.offset) % unit || (placement->epilogue && placement->epilogue->group.kind == GROUP_HOST))
         return false;
     if (layout_is_dense(&piece->shape, location.strides))
         return true;
@@ -124,7 +124,7 @@ static void place_pieces(Fusion *fusion, const Node *concat) {
         shape_dense_strides(&concat->shape, strides);
         location.strides = strides;
     }
-    placement->pieces = NEW_ARRAY(fusion->arena, Piece, concat->n_in);
+    placement->pieces = NEW_ARRAY(fusion->arena, ConcatPiece, concat->n_in);
     for (int i = 0; i < concat->n_in; i++) {
         const Node *piece = concat->in[i];
         placement->pieces[i].location = location;
@@ -176,7 +176,7 @@ static bool is_left_to_consumer(const Fusion *fusion, const Node *node) {
 // Whether the anchors that make a concatenation's pieces, which nothing else reads, could write them in place.
 static bool is_free_to_store(const Fusion *fusion, const Node *concat) {
     for (int i = 0; i < concat->n_in; i++)
-        if (!at(fusion, concat->in[i])->spine || concat->in[i]->n_uses > 1)
+        if (!at(fusion, concat->in[i])->epilogue || concat->in[i]->n_uses > 1)
             return false;
     return true;
 }
@@ -185,7 +185,7 @@ static bool should_store(const Fusion *fusion, const Node *node) {
     const Placement *placement = at(fusion, node);
     if (!placement->demand.group || placement->is_procedural)
         return false;
-    if (placement->spine)
+    if (placement->epilogue)
         return !is_left_to_consumer(fusion, node);
     if (node->op == OP_CONCAT)
         return placement->demand.repeated && is_free_to_store(fusion, node);
@@ -205,9 +205,9 @@ static void visit(Fusion *fusion, const Node *node) {
         place_pieces(fusion, node);
         return;
     }
-    Draft *writer = placement->spine;
+    GroupBuilder *writer = placement->epilogue;
     if (placement->is_stored) {
-        writer = writer ? writer : fusion_add_draft(fusion, GROUP_MAP, NULL, node->id);
+        writer = writer ? writer : fusion_add_builder(fusion, GROUP_MAP, NULL, node->id);
         placement->store = add_store(fusion, writer, node, fusion_location(fusion->schedule, node));
     }
     if (placement->is_stored || placement->is_on_the_way)

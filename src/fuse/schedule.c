@@ -6,8 +6,8 @@
 
 typedef struct {
     Schedule *schedule;
-    Draft *draft;
-} Builder;
+    GroupBuilder *builder;
+} GroupExtraction;
 
 Node *fusion_extract_operand(Schedule *schedule, Extraction *extraction, const Node *user, int operand) {
     const Node *base = fusion_operand_base(schedule, user, operand), *node = user->in[operand];
@@ -21,71 +21,72 @@ Node *fusion_extract_operand(Schedule *schedule, Extraction *extraction, const N
 
 // ---- Dependencies ----
 
-static void add_need(Arena *arena, Draft *draft, Draft *needed) {
-    if (needed && needed != draft)
-        VEC_PUSH(arena, &draft->needs, needed);
+static void add_need(Arena *arena, GroupBuilder *builder, GroupBuilder *needed) {
+    if (needed && needed != builder)
+        VEC_PUSH(arena, &builder->needs, needed);
 }
 
-static void read_store(Builder *builder, Store *store) {
-    Arena *arena = builder->schedule->graph->model->arena;
-    add_need(arena, builder->draft, store->writer);
-    VEC_PUSH(arena, &store->readers, builder->draft);
+static void read_store(GroupExtraction *extracting, Store *store) {
+    Arena *arena = extracting->schedule->graph->model->arena;
+    add_need(arena, extracting->builder, store->writer);
+    VEC_PUSH(arena, &store->readers, extracting->builder);
 }
 
-static void read_node(Builder *builder, const Node *node) {
-    const Placement *placement = placement_of(builder->schedule, node);
+static void read_node(GroupExtraction *extracting, const Node *node) {
+    const Placement *placement = placement_of(extracting->schedule, node);
     if (placement->store)
-        read_store(builder, placement->store);
+        read_store(extracting, placement->store);
     for (int i = 0; placement->pieces && i < node->n_in; i++) {
         if (placement->pieces[i].copy)
-            read_store(builder, placement->pieces[i].copy);
+            read_store(extracting, placement->pieces[i].copy);
         else
-            read_node(builder, node->in[i]);
+            read_node(extracting, node->in[i]);
     }
 }
 
 static void need_definer(void *argument, const Atom *atom) {
-    Builder *builder = argument;
-    add_need(builder->schedule->graph->model->arena, builder->draft, fusion_definer(builder->schedule, atom->symbol));
+    GroupExtraction *extracting = argument;
+    add_need(extracting->schedule->graph->model->arena, extracting->builder,
+             fusion_definer(extracting->schedule, atom->symbol));
 }
 
-static void need_definers(void *builder, Dim dim) { dim_visit(dim, need_definer, builder); }
+static void need_definers(void *extracting, Dim dim) { dim_visit(dim, need_definer, extracting); }
 
-static void need_all_definers(Builder *builder) {
-    const Group *group = &builder->draft->group;
+static void need_all_definers(GroupExtraction *extracting) {
+    const Group *group = &extracting->builder->group;
     for (int i = 0; i < group->n_nodes; i++)
-        node_visit_dims(group->nodes[i], need_definers, builder);
+        node_visit_dims(group->nodes[i], need_definers, extracting);
     for (int i = 0; i < group->n_ports; i++)
-        node_visit_dims(group->ports[i].buffer->node, need_definers, builder);
+        node_visit_dims(group->ports[i].buffer->node, need_definers, extracting);
 }
 
 // ---- Groups ----
 
-static Node *load(Builder *builder, Extraction *extraction, const Node *node) {
+static Node *load(GroupExtraction *extracting, Extraction *extraction, const Node *node) {
     if (!extract_find(extraction, node))
-        read_node(builder, node);
-    return extract_input(extraction, node, fusion_location(builder->schedule, node));
+        read_node(extracting, node);
+    return extract_input(extraction, node, fusion_location(extracting->schedule, node));
 }
 
 static Node *boundary(Extraction *extraction, const Node *user, int operand) {
-    Builder *builder = extraction->argument;
-    const Node *node = user->in[operand], *base = fusion_operand_base(builder->schedule, user, operand);
+    GroupExtraction *extracting = extraction->argument;
+    const Node *node = user->in[operand], *base = fusion_operand_base(extracting->schedule, user, operand);
     if (base) {
-        read_node(builder, base);
-        return fusion_extract_operand(builder->schedule, extraction, user, operand);
+        read_node(extracting, base);
+        return fusion_extract_operand(extracting->schedule, extraction, user, operand);
     }
-    bool is_own = placement_of(builder->schedule, node)->spine == builder->draft;
-    return !is_own && fusion_is_loaded(builder->schedule, node) ? load(builder, extraction, node) : NULL;
+    bool is_own = placement_of(extracting->schedule, node)->epilogue == extracting->builder;
+    return !is_own && fusion_is_loaded(extracting->schedule, node) ? load(extracting, extraction, node) : NULL;
 }
 
-static void add_output(Builder *builder, Extraction *extraction, const Store *store) {
-    const Schedule *schedule = builder->schedule;
-    bool is_loaded = builder->draft->is_copy && fusion_is_loaded(schedule, store->node);
-    Node *copy = is_loaded ? load(builder, extraction, store->node) : extract_node(extraction, store->node);
-    if (builder->draft->is_copy)
+static void add_output(GroupExtraction *extracting, Extraction *extraction, const Store *store) {
+    const Schedule *schedule = extracting->schedule;
+    bool is_loaded = extracting->builder->is_copy && fusion_is_loaded(schedule, store->node);
+    Node *copy = is_loaded ? load(extracting, extraction, store->node) : extract_node(extraction, store->node);
+    if (extracting->builder->is_copy)
         copy = extract_copy_as(extraction, copy, store->location.buffer->node->dtype);
     Port *port = extract_output(extraction, copy, store->node, store->location);
-    if (builder->draft->group.kind == GROUP_MAP)
+    if (extracting->builder->group.kind == GROUP_MAP)
         return;
 
     port->per_row = placement_of(schedule, store->node)->per_row;
@@ -98,117 +99,117 @@ static void add_output(Builder *builder, Extraction *extraction, const Store *st
             port->views[--unfilled] = extract_find(extraction, node);
 }
 
-static void extract_host_group(Builder *builder, Extraction *extraction) {
-    const Node *anchor = builder->draft->anchor;
+static void extract_host_group(GroupExtraction *extracting, Extraction *extraction) {
+    const Node *anchor = extracting->builder->anchor;
     for (int i = 0; i < anchor->n_in; i++)
         boundary(extraction, anchor, i);
     for (int i = 0; i < anchor->n_results; i++)
         extract_output(extraction, anchor->results[i], anchor->results[i],
-                       fusion_location(builder->schedule, anchor->results[i]));
-    builder->draft->group.anchor = (Node *)anchor;
-    extract_finish(extraction, &builder->draft->group);
+                       fusion_location(extracting->schedule, anchor->results[i]));
+    extracting->builder->group.anchor = (Node *)anchor;
+    extract_finish(extraction, &extracting->builder->group);
 }
 
 static int by_node_id(const void *a, const void *b) {
     return (*(Store *const *)a)->node->id - (*(Store *const *)b)->node->id;
 }
 
-static void extract_kernel_group(Builder *builder, Extraction *extraction) {
-    Draft *draft = builder->draft;
-    Group *group = &draft->group;
-    const Node *anchor = draft->anchor;
+static void extract_kernel_group(GroupExtraction *extracting, Extraction *extraction) {
+    GroupBuilder *builder = extracting->builder;
+    Group *group = &builder->group;
+    const Node *anchor = builder->anchor;
     if (anchor && anchor->op != OP_REDUCE)
         group->anchor = extract_node(extraction, anchor); // first, so that its operands are the first ports
     if (anchor && anchor->n_results) {
         for (int i = 0; i < anchor->n_results; i++)
-            add_output(builder, extraction, placement_of(builder->schedule, anchor->results[i])->store);
+            add_output(extracting, extraction, placement_of(extracting->schedule, anchor->results[i])->store);
     } else {
-        qsort(draft->stores.items, (size_t)draft->stores.count, sizeof(Store *), by_node_id);
-        for (int i = 0; i < draft->stores.count; i++)
-            add_output(builder, extraction, draft->stores.items[i]);
+        qsort(builder->stores.items, (size_t)builder->stores.count, sizeof(Store *), by_node_id);
+        for (int i = 0; i < builder->stores.count; i++)
+            add_output(extracting, extraction, builder->stores.items[i]);
     }
     for (int i = 0; anchor && !group->anchor; i++)
         if (extraction->nodes.items[i]->op == OP_REDUCE)
             group->anchor = extraction->nodes.items[i];
 
-    const Node *domain = !anchor                                        ? draft->stores.items[0]->node
+    const Node *domain = !anchor                                        ? builder->stores.items[0]->node
                          : anchor->op == OP_SCATTER                     ? anchor->in[1]
                          : anchor->op == OP_REDUCE || anchor->n_results ? anchor->in[0]
                                                                         : anchor;
     group->domain = domain->shape;
-    group->may_approximate = builder->schedule->graph->model->may_approximate;
+    group->may_approximate = extracting->schedule->graph->model->may_approximate;
     extract_finish(extraction, group);
 }
 
-static bool has_work(const Draft *draft) {
-    for (int i = 0; i < draft->stores.count; i++)
-        if (!dim_is(shape_elements(&draft->stores.items[i]->node->shape), 0))
+static bool has_work(const GroupBuilder *builder) {
+    for (int i = 0; i < builder->stores.count; i++)
+        if (!dim_is(shape_elements(&builder->stores.items[i]->node->shape), 0))
             return true;
-    return draft->group.kind == GROUP_HOST;
+    return builder->group.kind == GROUP_HOST;
 }
 
 // ---- Order ----
 
 static int by_birth(const void *a, const void *b) {
-    const Draft *x = *(Draft *const *)a, *y = *(Draft *const *)b;
+    const GroupBuilder *x = *(GroupBuilder *const *)a, *y = *(GroupBuilder *const *)b;
     return x->birth != y->birth ? x->birth - y->birth : x->position - y->position;
 }
 
 // Groups run in the model's own order, except that what one needs is pulled ahead of it.
 static void put_in_order(Fusion *fusion) {
     Arena *scratch = arena_scratch();
-    VEC(Draft *) stack = {0};
-    for (int i = fusion->drafts.count - 1; i >= 0; i--)
-        VEC_PUSH(scratch, &stack, fusion->drafts.items[i]);
+    VEC(GroupBuilder *) stack = {0};
+    for (int i = fusion->builders.count - 1; i >= 0; i--)
+        VEC_PUSH(scratch, &stack, fusion->builders.items[i]);
     while (stack.count) {
-        Draft *draft = stack.items[stack.count - 1];
-        if (draft->state == UNSEEN) {
-            draft->state = OPEN;
-            for (int i = draft->needs.count - 1; i >= 0; i--) {
-                assert(draft->needs.items[i]->state != OPEN);
-                if (draft->needs.items[i]->state == UNSEEN)
-                    VEC_PUSH(scratch, &stack, draft->needs.items[i]);
+        GroupBuilder *builder = stack.items[stack.count - 1];
+        if (builder->state == UNSEEN) {
+            builder->state = OPEN;
+            for (int i = builder->needs.count - 1; i >= 0; i--) {
+                assert(builder->needs.items[i]->state != OPEN);
+                if (builder->needs.items[i]->state == UNSEEN)
+                    VEC_PUSH(scratch, &stack, builder->needs.items[i]);
             }
             continue;
         }
         stack.count--;
-        if (draft->state == OPEN && has_work(draft)) {
-            draft->position = fusion->schedule->groups.count;
-            VEC_PUSH(fusion->arena, &fusion->schedule->groups, &draft->group);
-        } else if (draft->state == OPEN) {
-            draft->position = -1;
+        if (builder->state == OPEN && has_work(builder)) {
+            builder->position = fusion->schedule->groups.count;
+            VEC_PUSH(fusion->arena, &fusion->schedule->groups, &builder->group);
+        } else if (builder->state == OPEN) {
+            builder->position = -1;
         }
-        draft->state = PLACED;
+        builder->state = PLACED;
     }
     arena_destroy(scratch);
 }
 
 Schedule *schedule_create(Graph *graph, bool fuse) {
     Arena *arena = graph->model->arena;
-    graph_sweep(graph);
+    graph_dce(graph);
     Schedule *schedule = NEW(arena, Schedule);
     *schedule = (Schedule){.graph = graph, .placements = NEW_ARRAY(arena, Placement, graph->next_id)};
     Fusion fusion = {schedule, arena, fuse};
-    fusion_grow_spines(&fusion);
+    fusion_grow_epilogues(&fusion);
     fusion_place_tensors(&fusion);
 
-    for (int i = 0; i < fusion.drafts.count; i++)
-        fusion.drafts.items[i]->position = i;
-    if (fusion.drafts.count)
-        qsort(fusion.drafts.items, (size_t)fusion.drafts.count, sizeof(Draft *), by_birth);
-    Draft *last_host = NULL;
-    for (int i = 0; i < fusion.drafts.count; i++) {
-        Builder builder = {schedule, fusion.drafts.items[i]};
-        Extraction extraction = {arena, boundary, &builder};
-        if (builder.draft->group.kind == GROUP_HOST) {
+    for (int i = 0; i < fusion.builders.count; i++)
+        fusion.builders.items[i]->position = i;
+    if (fusion.builders.count)
+        qsort(fusion.builders.items, (size_t)fusion.builders.count, sizeof(GroupBuilder *), by_birth);
+    GroupBuilder *last_host = NULL;
+    for (int i = 0; i < fusion.builders.count; i++) {
+        GroupExtraction extracting = {schedule, fusion.builders.items[i]};
+        Extraction extraction = {arena, boundary, &extracting};
+        if (extracting.builder->group.kind == GROUP_HOST) {
             // A body may use any symbol that was set before it, so host groups keep their order.
-            add_need(arena, builder.draft, last_host);
-            last_host = builder.draft;
-            extract_host_group(&builder, &extraction);
-        } else if (has_work(builder.draft)) {
-            extract_kernel_group(&builder, &extraction);
+            add_need(arena, extracting.builder, last_host);
+            last_host = extracting.builder;
+            extract_host_group(&extracting, &extraction);
+        } else if (has_work(extracting.builder)) {
+            extract_kernel_group(&extracting, &extraction);
         }
-        need_all_definers(&builder);
+        need_all_definers(&extracting);
     }
     put_in_order(&fusion);
     return schedule;

@@ -5,11 +5,11 @@
 // Runs of axes, one in each shape of a reshape, that hold the same elements.
 typedef struct {
     int from_begin, from_end, to_begin, to_end;
-} Run;
+} AxisRun;
 
 // Finds the shortest next pair of runs. Keeping runs apart keeps divisions out of the axes that a reshape leaves alone.
-static bool next_run(const Shape *from, const Shape *to, Run *run) {
-    *run = (Run){run->from_end, from->rank, run->to_end, to->rank};
+static bool next_run(const Shape *from, const Shape *to, AxisRun *run) {
+    *run = (AxisRun){run->from_end, from->rank, run->to_end, to->rank};
     if (run->from_begin == from->rank && run->to_begin == to->rank)
         return false;
     Dim to_sizes[MAX_RANK], size = dim_of(1);
@@ -30,7 +30,7 @@ static bool next_run(const Shape *from, const Shape *to, Run *run) {
 }
 
 static void reshape_coordinates(const Shape *from, const Dim *coordinates, const Shape *to, Dim *result) {
-    for (Run run = {0}; next_run(from, to, &run);) {
+    for (AxisRun run = {0}; next_run(from, to, &run);) {
         Dim flat =
             index_flatten(run.from_end - run.from_begin, from->dims + run.from_begin, coordinates + run.from_begin);
         index_split(run.to_end - run.to_begin, to->dims + run.to_begin, flat, result + run.to_begin);
@@ -39,7 +39,7 @@ static void reshape_coordinates(const Shape *from, const Dim *coordinates, const
 
 static bool reshape_strides(const Shape *from, const Shape *to, Dim *strides) {
     Dim result[MAX_RANK];
-    for (Run run = {0}; next_run(from, to, &run);) {
+    for (AxisRun run = {0}; next_run(from, to, &run);) {
         Dim innermost = dim_of(1), expected = dim_of(0);
         bool found = false;
         for (int axis = run.from_end - 1; axis >= run.from_begin; axis--) {

@@ -539,7 +539,7 @@ static void reduce_claim(Proof *proof, Claim claim) {
         // Along the batch, the operands' sizes would differ from the result's, and so fit no claim.
         pass_to_all(proof, claim, 0);
         break;
-    case OP_CUMULATE:
+    case OP_SCAN:
     case OP_POOL:
         expect(claim, node->op == OP_POOL ? axis == 0 || axis == last : axis < last);
         pass_to_all(proof, claim, 0);

@@ -77,10 +77,10 @@ Node *build_reduce(Graph *g, Node *x, Combine combine, Axes axes);
 Node *build_reduce_as(Graph *g, Node *x, Combine combine, Axes axes, DType dtype);
 Node *build_mean(Graph *g, Node *x, Axes axes);
 Node *build_softmax(Graph *g, Node *x, Axes axes);
-Node *build_cumulate(Graph *g, Node *x, Combine combine);
+Node *build_scan(Graph *g, Node *x, Combine combine);
 // Returns the OP_SORT, whose `results` have the values.
 Node *build_sort(Graph *g, Node *x, Dim count, bool descending);
-Node *build_suppress(Graph *g, Node *boxes, Node *eligible, Node *threshold, Node *limit);
+Node *build_nms(Graph *g, Node *boxes, Node *eligible, Node *threshold, Node *limit);
 // The ordinary product a [..., M, K] times b [..., K, N], with the batch axes broadcast. Both have rank 2 or more.
 // If b has no batch, a's batch is folded into M.
 Node *build_matmul(Graph *g, Node *a, Node *b);

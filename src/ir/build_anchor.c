@@ -93,11 +93,11 @@ Node *build_softmax(Graph *g, Node *x, Axes axes) {
     return build_map(g, MAP_MUL, x->dtype, (Node *[]){weights, scale});
 }
 
-Node *build_cumulate(Graph *g, Node *x, Combine combine) {
+Node *build_scan(Graph *g, Node *x, Combine combine) {
     check_rank(g, x, "the input", 1, MAX_RANK);
     if (dim_is(x->shape.dims[x->shape.rank - 1], 1))
         return x;
-    return fold_or_insert(g, OP_CUMULATE, x->dtype, &x->shape, &x, 1, (Attrs){.combine = combine});
+    return fold_or_insert(g, OP_SCAN, x->dtype, &x->shape, &x, 1, (Attrs){.combine = combine});
 }
 
 // ---- Sorting and selecting ----
@@ -130,7 +130,7 @@ Node *build_sort(Graph *g, Node *x, Dim count, bool descending) {
     return sort;
 }
 
-Node *build_suppress(Graph *g, Node *boxes, Node *eligible, Node *threshold, Node *limit) {
+Node *build_nms(Graph *g, Node *boxes, Node *eligible, Node *threshold, Node *limit) {
     check_rank(g, eligible, "the scores", 2, 2);
     Shape corners = eligible->shape;
     shape_append(&corners, dim_of(4));
@@ -138,13 +138,13 @@ Node *build_suppress(Graph *g, Node *boxes, Node *eligible, Node *threshold, Nod
         build_conform(g, build_cast(g, boxes, KILN_FLOAT32), &corners, "the sizes of boxes and scores must be equal"),
         eligible, build_reshape(g, build_cast(g, threshold, KILN_FLOAT32), &(Shape){0}),
         build_reshape(g, build_cast(g, limit, KILN_INT64), &(Shape){0})};
-    return fold_or_insert(g, OP_SUPPRESS, KILN_BOOL, &eligible->shape, in, COUNT(in), (Attrs){0});
+    return fold_or_insert(g, OP_NMS, KILN_BOOL, &eligible->shape, in, COUNT(in), (Attrs){0});
 }
 
 Node *build_compact(Graph *g, Node *mask) {
     Dim length = mask->shape.dims[0];
     Node *ones = build_cast(g, mask, KILN_INT64);
-    Node *ranks = build_cumulate(g, ones, COMBINE_SUM);
+    Node *ranks = build_scan(g, ones, COMBINE_SUM);
     Node *total = dim_lower_bound(length) > 0 && !mask->is_constant
                       ? build_slice_axis(g, ranks, 0, dim_plus(length, -1), dim_of(1))
                       : build_reduce(g, ones, COMBINE_SUM, 1);
@@ -199,7 +199,7 @@ Node *build_matmul(Graph *g, Node *a, Node *b) {
     Shape product = with_matrix(batch, rows, columns);
     Node *in[] = {build_broadcast(g, a, &left),
                   build_broadcast(g, build_move_axis(g, b, b->shape.rank - 1, b->shape.rank - 2), &right)};
-    return build_reshape(g, fold_or_insert(g, OP_MATMUL, dtype, &product, in, 2, (Attrs){.product.groups = 1}), &shape);
+    return build_reshape(g, fold_or_insert(g, OP_MATMUL, dtype, &product, in, 2, (Attrs){.gemm.groups = 1}), &shape);
 }
 
 static Shape windowed_shape(Graph *g, const Node *x, const Window *window, const Dim *spatial) {
@@ -234,7 +234,7 @@ Node *build_conv(Graph *g, Node *x, Node *w, const Window *window, int64_t group
     DType dtype = product_type(g, x->dtype);
     if (shape_is_empty(&x->shape))
         return build_full(g, dtype, &shape, scalar_from_int(dtype, 0));
-    Attrs attrs = {.product = {arena_copy(g->model->arena, window, sizeof *window), groups, transposed}};
+    Attrs attrs = {.gemm = {arena_copy(g->model->arena, window, sizeof *window), groups, transposed}};
     return fold_or_insert(g, OP_CONV, dtype, &shape, (Node *[]){x, w}, 2, attrs);
 }
 

@@ -85,7 +85,7 @@ static double folding_work(const Node *node) {
         return fmax(work,
                     work * elements_of(node->in[1]) / fmax(1, (double)right->dims[0].constant) / products_per_step);
     case OP_ATTENTION: return work * (double)right->dims[2].constant;
-    case OP_SUPPRESS: return work * (double)node->shape.dims[1].constant;
+    case OP_NMS: return work * (double)node->shape.dims[1].constant;
     case OP_POOL:
         for (int axis = 0; axis < node->attrs.pool.window->rank; axis++)
             work *= (double)node->attrs.pool.window->size[axis];
@@ -193,7 +193,7 @@ static Node *rewrite_node(Graph *graph, Node *node, Node *(*rule)(Graph *, Node 
 }
 
 void graph_rewrite(Graph *graph, Node *(*rule)(Graph *graph, Node *node, void *argument), void *argument) {
-    graph_sweep_if_grown(graph);
+    graph_dce_if_grown(graph);
     for (Node *node = graph->first, *next; node; node = next) {
         next = node->next;
         Node *result = rewrite_node(graph, node, rule, argument);
@@ -208,7 +208,7 @@ void graph_rewrite(Graph *graph, Node *(*rule)(Graph *graph, Node *node, void *a
     graph->cursor = NULL;
     graph->origin = NULL;
     graph->overflow_check = OVERFLOW_UNCHECKED;
-    graph_sweep(graph);
+    graph_dce(graph);
 }
 
 typedef struct {
@@ -290,7 +290,7 @@ static bool *find_named_views(Arena *arena, const Graph *graph, const bool *live
     return kept;
 }
 
-void graph_sweep(Graph *graph) {
+void graph_dce(Graph *graph) {
     arena_destroy(graph->known_arena);
     graph->known_arena = NULL;
     graph->known = NULL;
@@ -314,11 +314,11 @@ void graph_sweep(Graph *graph) {
     }
     for (int i = 0; i < graph->outputs.count; i++)
         graph->outputs.items[i]->n_uses++;
-    graph->swept_size = graph->next_id;
+    graph->size_after_dce = graph->next_id;
     arena_destroy(scratch);
 }
 
-void graph_sweep_if_grown(Graph *graph) {
-    if (graph->next_id != graph->swept_size)
-        graph_sweep(graph);
+void graph_dce_if_grown(Graph *graph) {
+    if (graph->next_id != graph->size_after_dce)
+        graph_dce(graph);
 }

@@ -61,7 +61,7 @@ struct Graph {
     NodeList inputs, outputs;
     VEC(Requirement) requirements;
     int next_id;
-    int swept_size;               // next_id after the last sweep
+    int size_after_dce;           // next_id after the last sweep
     Node *cursor;                 // builders insert before this node, or at the end if it is NULL
     const Origin *origin;         // builders give this to new nodes
     OverflowCheck overflow_check; // and this to those that compute float16
@@ -118,9 +118,9 @@ void graph_remember(Graph *graph, const Node *node, Node *value);
 // are not entered. Equal nodes are merged on the way. Sweeps before if the graph has grown, and after.
 void graph_rewrite(Graph *graph, Node *(*rule)(Graph *graph, Node *node, void *argument), void *argument);
 // Removes what no output needs, through values or symbols; numbers the rest from 0, and counts their uses.
-void graph_sweep(Graph *graph);
+void graph_dce(Graph *graph);
 // Sweeps, unless no node was inserted since the last sweep. Whoever changes operands in place must sweep instead.
-void graph_sweep_if_grown(Graph *graph);
+void graph_dce_if_grown(Graph *graph);
 
 // The bodies of an OP_IF or OP_LOOP. Returns how many.
 int node_bodies(const Node *node, Graph *bodies[2]);

@@ -43,9 +43,8 @@ static void print_attributes(Text *text, const Node *node) {
     case OP_CONCAT: text_format(text, " axis=%d", attrs->axis); break;
     case OP_REDUCE: text_format(text, " %s", map_name(combine_map(attrs->reduce.combine))); break;
     case OP_CONV:
-        print_window(text, attrs->product.window);
-        text_format(text, " groups=%" PRId64 "%s", attrs->product.groups,
-                    attrs->product.transposed ? " transposed" : "");
+        print_window(text, attrs->gemm.window);
+        text_format(text, " groups=%" PRId64 "%s", attrs->gemm.groups, attrs->gemm.transposed ? " transposed" : "");
         break;
     case OP_POOL:
         text_format(text, " %s", map_name(combine_map(attrs->pool.combine)));

@@ -80,7 +80,7 @@ static bool node_is_valid(const Node *node) {
     case OP_GATHER: return node->n_in == 1 + node->in[0]->shape.rank && inputs_have_shape(node, 1, &node->shape);
     case OP_SCATTER: return node->n_in == 2 + node->shape.rank && inputs_have_shape(node, 2, &node->in[1]->shape);
     case OP_MATMUL: return matmul_is_valid(node);
-    case OP_CONV: return axes_are_valid(node) && node->shape.rank == node->attrs.product.window->rank + 2;
+    case OP_CONV: return axes_are_valid(node) && node->shape.rank == node->attrs.gemm.window->rank + 2;
     case OP_RESULT: return node->in[0]->results[node->attrs.index] == node;
     default: return true;
     }

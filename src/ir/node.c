@@ -18,7 +18,7 @@ int node_bodies(const Node *node, Graph *bodies[2]) {
 
 static const Window *node_window(const Node *node) {
     if (node->op == OP_CONV)
-        return node->attrs.product.window;
+        return node->attrs.gemm.window;
     return node->op == OP_POOL ? node->attrs.pool.window : NULL;
 }
 
@@ -58,7 +58,7 @@ void node_change_dims(Arena *arena, Node *node, Dim (*change)(void *argument, Di
     if (node_window(node)) {
         Window *window = arena_copy(arena, node_window(node), sizeof *window);
         memcpy(window->before, after, (size_t)count * sizeof *after);
-        *(node->op == OP_CONV ? &attrs->product.window : &attrs->pool.window) = window;
+        *(node->op == OP_CONV ? &attrs->gemm.window : &attrs->pool.window) = window;
     } else if (count) {
         switch (node->op) {
         case OP_DIMS: attrs->values = after; break;
@@ -102,11 +102,11 @@ static void put_attributes(Key *key, const Node *node) {
     case OP_GATHER: key_put(key, attrs->indexed.mode); break;
     case OP_SCATTER: KEY_PUT(key, attrs->indexed.mode, attrs->indexed.combine); break;
     case OP_REDUCE: KEY_PUT(key, attrs->reduce.combine, attrs->reduce.axes); break;
-    case OP_CUMULATE: key_put(key, attrs->combine); break;
+    case OP_SCAN: key_put(key, attrs->combine); break;
     case OP_SORT: key_put(key, attrs->sort.descending); break;
-    case OP_MATMUL: key_put(key, attrs->product.tf32); break;
+    case OP_MATMUL: key_put(key, attrs->gemm.tf32); break;
     case OP_CONV:
-        KEY_PUT(key, attrs->product.tf32, attrs->product.transposed, attrs->product.has_gaps, attrs->product.groups);
+        KEY_PUT(key, attrs->gemm.tf32, attrs->gemm.transposed, attrs->gemm.has_gaps, attrs->gemm.groups);
         break;
     case OP_POOL: key_put(key, attrs->pool.combine); break;
     case OP_ATTENTION:

@@ -31,15 +31,15 @@ typedef enum {
     // (data, updates, one integer tensor for each axis of data, all of updates' shape): data, with each update
     // combined into data[index0[i], ...]. Under COMBINE_REPLACE, which of several updates to one place wins is open.
     OP_SCATTER,
-    OP_REDUCE,   // over reduce.axes, which stay as size 1; an empty reduction gives the identity
-    OP_CUMULATE, // inclusive, along the last axis, with `combine`
+    OP_REDUCE, // over reduce.axes, which stay as size 1; an empty reduction gives the identity
+    OP_SCAN,   // inclusive, along the last axis, with `combine`
     // Along the last axis, stably; NaN is the largest value and -0 equals 0. Results: the first sort.count values,
     // and their int64 positions.
     OP_SORT,
     // (boxes float32 [G, N, 4] as low y, low x, high y, high x; eligible bool [G, N]; float32 threshold []; int64
     // limit []) -> bool [G, N]. In order, keeps each eligible box whose intersection over union with every box kept
     // before is at most the threshold, until `limit` are kept in the group.
-    OP_SUPPRESS,
+    OP_NMS,
     // (a [batch..., M, K], b [batch..., N, K]) -> [batch..., M, N]. Both operands have K last and the same batch sizes.
     OP_MATMUL,
     // (x [N, spatial..., C], w [O, window..., C / groups]) -> [N, spatial..., O]. Channels are always last.
@@ -241,7 +241,7 @@ typedef union {
         bool transposed;
         bool tf32;     // float32 operands may be rounded to TF32
         bool has_gaps; // weights of minus zero only fill gaps, and multiply nothing; see GROUP_REPAIR
-    } product;         // OP_MATMUL, OP_CONV
+    } gemm;            // OP_MATMUL, OP_CONV
     struct {
         const Window *window;
         Combine combine;

@@ -4,7 +4,7 @@
 
 enum { MAX_LISTED_VALUES = 1 << 16 };
 
-Node *call_optional(const Call *c, int index) {
+Node *call_optional(const OnnxCall *c, int index) {
     if (index >= c->n_in)
         return NULL;
     if (c->in[index].sequence)
@@ -12,14 +12,14 @@ Node *call_optional(const Call *c, int index) {
     return c->in[index].tensor;
 }
 
-Node *call_input(const Call *c, int index) {
+Node *call_input(const OnnxCall *c, int index) {
     Node *x = call_optional(c, index);
     if (!x)
         call_fail(c, "input %d is missing", index);
     return x;
 }
 
-Node *call_ranked(const Call *c, int index, int min, int max) {
+Node *call_ranked(const OnnxCall *c, int index, int min, int max) {
     Node *x = call_input(c, index);
     int rank = rank_of(x);
     if (rank < min || rank > max)
@@ -31,37 +31,37 @@ Node *call_ranked(const Call *c, int index, int min, int max) {
     return x;
 }
 
-Node *call_float(const Call *c, int index) {
+Node *call_float(const OnnxCall *c, int index) {
     Node *x = call_input(c, index);
     if (!dtype_is_float(x->dtype))
         call_fail(c, "input %d has type %s, but must be a float", index, dtype_name(x->dtype));
     return x;
 }
 
-Node *call_indices(const Call *c, int index) {
+Node *call_indices(const OnnxCall *c, int index) {
     Node *x = call_input(c, index);
     if (!dtype_is_integer(x->dtype))
         call_fail(c, "input %d has type %s, but must be an integer", index, dtype_name(x->dtype));
     return build_cast(c->g, x, KILN_INT64);
 }
 
-Node *call_scalar(const Call *c, int index, DType dtype, double fallback) {
+Node *call_scalar(const OnnxCall *c, int index, DType dtype, double fallback) {
     Node *x = call_optional(c, index);
     if (!x || dim_is(shape_elements(&x->shape), 0))
         return emit_filled(c->g, dtype, &(Shape){0}, fallback);
     return build_cast(c->g, emit_scalar(c->g, x), dtype);
 }
 
-Node *call_narrow(const Call *c, Node *y) { return build_cast(c->g, y, call_input(c, 0)->dtype); }
+Node *call_narrow(const OnnxCall *c, Node *y) { return build_cast(c->g, y, call_input(c, 0)->dtype); }
 
-bool call_wants(const Call *c, int output) { return output < c->n_out && *c->node->outputs.items[output]; }
+bool call_wants(const OnnxCall *c, int output) { return output < c->n_out && *c->node->outputs.items[output]; }
 
-void call_give(const Call *c, int output, Node *y) {
+void call_give(const OnnxCall *c, int output, Node *y) {
     if (output < c->n_out)
         c->out[output] = tensor_value(y);
 }
 
-DimList call_values_of(const Call *c, Node *x, int64_t min) {
+DimList call_values_of(const OnnxCall *c, Node *x, int64_t min) {
     int64_t count = call_static(c, shape_elements(&x->shape), "the length of a list of sizes or axes");
     if (count > MAX_LISTED_VALUES)
         graph_fail(c->g, KILN_UNSUPPORTED, "a list of sizes or axes has %lld items; Kiln's limit is %d",
@@ -82,7 +82,7 @@ DimList call_values_of(const Call *c, Node *x, int64_t min) {
     return (DimList){values, (int)count};
 }
 
-DimList call_values(const Call *c, int index, const char *attribute, int64_t min) {
+DimList call_values(const OnnxCall *c, int index, const char *attribute, int64_t min) {
     const OnnxAttribute *listed = attribute ? attr_find(c, attribute, ATTRIBUTE_INTS) : NULL;
     if (!listed)
         return call_optional(c, index) ? call_values_of(c, call_input(c, index), min) : (DimList){0};
@@ -92,7 +92,7 @@ DimList call_values(const Call *c, int index, const char *attribute, int64_t min
     return (DimList){values, listed->ints.count};
 }
 
-Dim call_value(const Call *c, int index, int64_t min, Dim fallback) {
+Dim call_value(const OnnxCall *c, int index, int64_t min, Dim fallback) {
     Node *x = call_optional(c, index);
     return x ? call_values_of(c, emit_scalar(c->g, x), min).items[0] : fallback;
 }
@@ -102,23 +102,23 @@ typedef struct {
     const Graph *graph;
 } SizeKey;
 
-void call_note_size(const Call *c, Dim size) {
+void call_note_size(const OnnxCall *c, Dim size) {
     if (!dim_is_constant(size))
         table_put(c->im->sizes, &(SizeKey){size, c->g}, sizeof(SizeKey), c->im);
 }
 
-bool call_is_noted_size(const Call *c, Dim value) {
+bool call_is_noted_size(const OnnxCall *c, Dim value) {
     for (const Scope *scope = c->scope; scope; scope = scope_parent(scope))
         if (table_get(c->im->sizes, &(SizeKey){value, scope->g}, sizeof(SizeKey)))
             return true;
     return false;
 }
 
-Dim call_is_negative(const Call *c, Dim value) {
+Dim call_is_negative(const OnnxCall *c, Dim value) {
     return call_is_noted_size(c, value) ? dim_of(0) : dim_less(value, dim_of(0));
 }
 
-Shape call_shape(const Call *c, DimList sizes) {
+Shape call_shape(const OnnxCall *c, DimList sizes) {
     if (sizes.count > KILN_MAX_RANK)
         graph_fail(c->g, KILN_UNSUPPORTED, "a shape has rank %d; Kiln's limit is %d", sizes.count, KILN_MAX_RANK);
     Shape shape = {0};
@@ -130,29 +130,29 @@ Shape call_shape(const Call *c, DimList sizes) {
     return shape;
 }
 
-int64_t call_static(const Call *c, Dim value, const char *what) {
+int64_t call_static(const OnnxCall *c, Dim value, const char *what) {
     if (!dim_is_constant(value))
         graph_fail(c->g, KILN_UNSUPPORTED, "%s must be known when the engine is built; fix the inputs' shapes", what);
     return value.constant;
 }
 
-void call_require_equal(const Call *c, Dim a, Dim b, const char *message) {
+void call_require_equal(const OnnxCall *c, Dim a, Dim b, const char *message) {
     graph_require(c->g, dim_equals(a, b), message, a, b);
 }
 
-Dim call_divide(const Call *c, Dim a, Dim b, const char *message) {
+Dim call_divide(const OnnxCall *c, Dim a, Dim b, const char *message) {
     Dim quotient = dim_div(a, b);
     graph_require(c->g, dim_equals(dim_mul(quotient, b), a), message, a, b);
     return quotient;
 }
 
-int call_axis(const Call *c, int64_t axis, int rank) {
+int call_axis(const OnnxCall *c, int64_t axis, int rank) {
     if (axis < -rank || axis >= rank)
         call_fail(c, "axis %lld is out of range for rank %d", (long long)axis, rank);
     return (int)(axis < 0 ? axis + rank : axis);
 }
 
-Dim call_dynamic_axis(const Call *c, Dim axis, int rank) {
+Dim call_dynamic_axis(const OnnxCall *c, Dim axis, int rank) {
     if (dim_is_constant(axis))
         return dim_of(call_axis(c, axis.constant, rank));
     graph_require(c->g, dim_mul(dim_less_equal(dim_of(-rank), axis), dim_less(axis, dim_of(rank))),
@@ -160,7 +160,7 @@ Dim call_dynamic_axis(const Call *c, Dim axis, int rank) {
     return dim_mod(axis, dim_of(rank));
 }
 
-void call_mark_axes(const Call *c, DimList axes, int rank, Dim *marks) {
+void call_mark_axes(const OnnxCall *c, DimList axes, int rank, Dim *marks) {
     for (int axis = 0; axis < rank; axis++)
         marks[axis] = dim_of(0);
     for (int i = 0; i < axes.count; i++) {
@@ -170,7 +170,7 @@ void call_mark_axes(const Call *c, DimList axes, int rank, Dim *marks) {
     }
 }
 
-void call_spread(const Call *c, DimList axes, DimList values, int rank, Dim *per_axis) {
+void call_spread(const OnnxCall *c, DimList axes, DimList values, int rank, Dim *per_axis) {
     if (axes.count ? axes.count != values.count : values.count > rank)
         call_fail(c, "it has %d values for %d axes", values.count, axes.count ? axes.count : rank);
     for (int i = 0; i < values.count; i++) {
@@ -186,7 +186,7 @@ Dim choose_size(Dim condition, Dim if_true, Dim if_false) {
     return dim_max(dim_mul(condition, if_true), dim_mul(dim_not(condition), if_false));
 }
 
-Shape call_name_sizes(const Call *c, const Shape *shape, const Dim *marks, int n_marks) {
+Shape call_name_sizes(const OnnxCall *c, const Shape *shape, const Dim *marks, int n_marks) {
     bool is_known = true;
     for (int i = 0; i < n_marks; i++)
         is_known &= dim_is_constant(marks[i]);
@@ -201,7 +201,7 @@ Shape call_name_sizes(const Call *c, const Shape *shape, const Dim *marks, int n
     return call_shape(c, (DimList){measure_values(c->g, sizes, 0, largest, typical), shape->rank});
 }
 
-Shape shape_without_marked(const Call *c, const Shape *shape, const Dim *marks, int count) {
+Shape shape_without_marked(const OnnxCall *c, const Shape *shape, const Dim *marks, int count) {
     Shape result = {.rank = shape->rank - count};
     Dim place = dim_of(0);
     for (int axis = 0; axis < shape->rank; axis++) {

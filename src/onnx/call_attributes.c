@@ -13,7 +13,7 @@ static const OnnxAttribute *find_in_list(const AttributeList *list, const char *
     return NULL;
 }
 
-static const OnnxAttribute *find_attribute(const Call *c, const char *name) {
+static const OnnxAttribute *find_attribute(const OnnxCall *c, const char *name) {
     const OnnxAttribute *attribute = find_in_list(&c->node->attributes, name);
     if (!attribute || !attribute->reference)
         return attribute;
@@ -23,7 +23,7 @@ static const OnnxAttribute *find_attribute(const Call *c, const char *name) {
     return given ? given : find_in_list(&c->scope->function->defaults, attribute->reference);
 }
 
-const OnnxAttribute *attr_find(const Call *c, const char *name, AttributeKind kind) {
+const OnnxAttribute *attr_find(const OnnxCall *c, const char *name, AttributeKind kind) {
     const OnnxAttribute *found = find_attribute(c, name);
     if (!found)
         return NULL;
@@ -34,47 +34,49 @@ const OnnxAttribute *attr_find(const Call *c, const char *name, AttributeKind ki
     return found;
 }
 
-const OnnxAttribute *attr_needed(const Call *c, const char *name, AttributeKind kind) {
+const OnnxAttribute *attr_needed(const OnnxCall *c, const char *name, AttributeKind kind) {
     const OnnxAttribute *attribute = attr_find(c, name, kind);
     if (!attribute)
         call_fail(c, "attribute \"%s\" is missing", name);
     return attribute;
 }
 
-int64_t attr_int(const Call *c, const char *name, int64_t fallback) {
+int64_t attr_int(const OnnxCall *c, const char *name, int64_t fallback) {
     const OnnxAttribute *attribute = attr_find(c, name, ATTRIBUTE_INT);
     return attribute ? attribute->i : fallback;
 }
 
-int64_t attr_positive(const Call *c, const char *name) {
+int64_t attr_positive(const OnnxCall *c, const char *name) {
     int64_t value = attr_needed(c, name, ATTRIBUTE_INT)->i;
     if (value < 1 || value > INT32_MAX)
         call_fail(c, "attribute \"%s\" is %lld, but must be from 1 to %d", name, (long long)value, INT32_MAX);
     return value;
 }
 
-int64_t attr_count(const Call *c, const char *name) {
+int64_t attr_count(const OnnxCall *c, const char *name) {
     return attr_find(c, name, ATTRIBUTE_INT) ? attr_positive(c, name) : 1;
 }
 
-float attr_float(const Call *c, const char *name, float fallback) {
+float attr_float(const OnnxCall *c, const char *name, float fallback) {
     const OnnxAttribute *attribute = attr_find(c, name, ATTRIBUTE_FLOAT);
     return attribute ? attribute->f : fallback;
 }
 
-IntList attr_ints(const Call *c, const char *name) {
+IntList attr_ints(const OnnxCall *c, const char *name) {
     const OnnxAttribute *attribute = attr_find(c, name, ATTRIBUTE_INTS);
     return attribute ? attribute->ints : (IntList){0};
 }
 
-FloatList attr_floats(const Call *c, const char *name) {
+FloatList attr_floats(const OnnxCall *c, const char *name) {
     const OnnxAttribute *attribute = attr_find(c, name, ATTRIBUTE_FLOATS);
     return attribute ? attribute->floats : (FloatList){0};
 }
 
-int attr_axis(const Call *c, int64_t fallback, int rank) { return call_axis(c, attr_int(c, "axis", fallback), rank); }
+int attr_axis(const OnnxCall *c, int64_t fallback, int rank) {
+    return call_axis(c, attr_int(c, "axis", fallback), rank);
+}
 
-DType attr_dtype(const Call *c, const char *name, DType fallback) {
+DType attr_dtype(const OnnxCall *c, const char *name, DType fallback) {
     int64_t code = fallback ? attr_int(c, name, 0) : attr_needed(c, name, ATTRIBUTE_INT)->i;
     if (code == 0 && fallback)
         return fallback;
@@ -84,7 +86,7 @@ DType attr_dtype(const Call *c, const char *name, DType fallback) {
                                          c->origin->op_type, name));
 }
 
-int call_choose(const Call *c, const char *name, Bytes text, const char *const *choices) {
+int call_choose(const OnnxCall *c, const char *name, Bytes text, const char *const *choices) {
     Text known = text_create(c->im->arena);
     for (int i = 0; choices[i]; i++) {
         if (text.size == strlen(choices[i]) && strncasecmp(text.data, choices[i], text.size) == 0)
@@ -95,7 +97,7 @@ int call_choose(const Call *c, const char *name, Bytes text, const char *const *
               (int)min_i64((int64_t)text.size, MAX_SHOWN_TEXT), text.size ? (const char *)text.data : "", known.data);
 }
 
-int attr_choice(const Call *c, const char *name, const char *const *choices) {
+int attr_choice(const OnnxCall *c, const char *name, const char *const *choices) {
     const OnnxAttribute *attribute = attr_find(c, name, ATTRIBUTE_STRING);
     return attribute && attribute->s.size ? call_choose(c, name, attribute->s, choices) : 0;
 }

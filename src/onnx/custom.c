@@ -5,7 +5,7 @@
 // What the plugin sees comes first, so that its callbacks can find the rest.
 typedef struct {
     kiln_plugin_node node;
-    const Call *call;
+    const OnnxCall *call;
     kiln_status failure; // the first in a callback, which must not unwind through the plugin's code
 } Configuring;
 
@@ -46,7 +46,7 @@ static kiln_plugin_size compute(kiln_plugin_node *node, kiln_plugin_arithmetic h
 
 static void require_equal(kiln_plugin_node *node, kiln_plugin_size a, kiln_plugin_size b, const char *message) {
     Configuring *configuring = (Configuring *)node;
-    const Call *c = configuring->call;
+    const OnnxCall *c = configuring->call;
     if (!configuring->failure)
         CATCH(configuring->failure,
               call_require_equal(c, dim_from(a), dim_from(b), arena_format(c->im->model->arena, "%s", message)));
@@ -54,7 +54,7 @@ static void require_equal(kiln_plugin_node *node, kiln_plugin_size a, kiln_plugi
 
 // ---- Attributes ----
 
-static kiln_plugin_attribute convert_attribute(const Call *c, const OnnxAttribute *declared, Key *key) {
+static kiln_plugin_attribute convert_attribute(const OnnxCall *c, const OnnxAttribute *declared, Key *key) {
     Arena *arena = c->im->model->arena;
     kiln_plugin_attribute result = {.name = arena_format(arena, "%s", declared->name), .count = 1};
     const OnnxAttribute *value = attr_needed(c, declared->name, (AttributeKind)declared->kind);
@@ -83,7 +83,7 @@ static kiln_plugin_attribute convert_attribute(const Call *c, const OnnxAttribut
     return (kiln_plugin_attribute){result.name, (int64_t)(data.size / sizeof(float)), .floats = copy};
 }
 
-static PluginUse *describe_use(const Call *c, const kiln_plugin_operator *custom) {
+static PluginUse *describe_use(const OnnxCall *c, const kiln_plugin_operator *custom) {
     Arena *arena = c->im->model->arena;
     const AttributeList *declared = &c->node->attributes;
     kiln_plugin_attribute *attributes = NEW_ARRAY(arena, kiln_plugin_attribute, declared->count);
@@ -105,7 +105,7 @@ static PluginUse *describe_use(const Call *c, const kiln_plugin_operator *custom
 
 // ---- The node ----
 
-static void add_output(const Call *c, Node *plugin, const kiln_plugin_type *type, int index) {
+static void add_output(const OnnxCall *c, Node *plugin, const kiln_plugin_type *type, int index) {
     if (!dtype_is_valid(type->dtype) || type->rank < 0 || type->rank > KILN_MAX_RANK)
         call_fail(c, "the plugin gave output %d no valid type and rank", index);
     Shape shape = {.rank = type->rank};
@@ -117,7 +117,7 @@ static void add_output(const Call *c, Node *plugin, const kiln_plugin_type *type
     build_result(c->g, plugin, type->dtype, &shape);
 }
 
-void onnx_lower_custom(const Call *c, const kiln_plugin_operator *custom) {
+void onnx_lower_custom(const OnnxCall *c, const kiln_plugin_operator *custom) {
     if (c->n_in < 1 || c->n_out < 1 || c->n_in + c->n_out > MAX_PLUGIN_TENSORS)
         graph_fail(c->g, KILN_UNSUPPORTED, "a plugin needs an input and an output, and takes at most %d in all",
                    MAX_PLUGIN_TENSORS);

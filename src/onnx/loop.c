@@ -13,7 +13,7 @@ typedef struct {
 } Form;
 
 typedef struct {
-    const Call *c;
+    const OnnxCall *c;
     const Loop *loop;
     Form *forms;
     int first_symbol; // this one and later ones mean nothing outside the body
@@ -21,20 +21,20 @@ typedef struct {
     Symbol *iteration;
     VEC(Symbol *) defined;
     Iteration pass;
-} Builder;
+} LoopBuilder;
 
 typedef struct {
     int first;
     bool found;
-} SymbolSearch;
+} InnerSymbolSearch;
 
 static void note_late_symbol(void *argument, const Atom *atom) {
-    SymbolSearch *search = argument;
+    InnerSymbolSearch *search = argument;
     search->found = search->found || (atom->kind == ATOM_SYMBOL && atom->symbol->id >= search->first);
 }
 
 bool uses_symbols_from(Dim value, int first) {
-    SymbolSearch search = {first, false};
+    InnerSymbolSearch search = {first, false};
     dim_visit(value, note_late_symbol, &search);
     return search.found;
 }
@@ -62,7 +62,7 @@ static Form form_of(Graph *g, OnnxValue value) {
 }
 
 // Widens the form to cover what the body gives. Returns whether that changed it.
-static bool cover_form(Builder *b, int index, OnnxValue next) {
+static bool cover_form(LoopBuilder *b, int index, OnnxValue next) {
     Form *form = &b->forms[index], other = form_of(b->pass.c->g, next);
     if (form->is_sequence != other.is_sequence || form->dtype != other.dtype)
         call_fail(b->c, "carried value %d changes its type in the body", index);
@@ -77,14 +77,14 @@ static bool cover_form(Builder *b, int index, OnnxValue next) {
     return item_shape_cover(&form->sequence.item, &item) || changed;
 }
 
-static Dim defined_size(Builder *b, Dim like) {
+static Dim defined_size(LoopBuilder *b, Dim like) {
     Dim size = late_size(b->c->g, NULL, dim_typical(like));
     VEC_PUSH(b->c->im->arena, &b->defined, dim_as_symbol(size));
     return size;
 }
 
 // A value of this form, made of the body's inputs if `producer` is NULL, and otherwise of its results.
-static OnnxValue receive(Builder *b, Graph *g, Node *producer, const Form *form) {
+static OnnxValue receive(LoopBuilder *b, Graph *g, Node *producer, const Form *form) {
     Shape shapes[MAX_VALUE_PARTS] = {form->data.shape};
     DType dtypes[MAX_VALUE_PARTS] = {form->dtype, form->is_sequence ? KILN_INT64 : KILN_BOOL, KILN_BOOL};
     for (int axis = 0; axis < shapes[0].rank; axis++)
@@ -110,14 +110,14 @@ static void send(Graph *g, const Form *form, OnnxValue value, NodeList *list) {
 }
 
 // Returns whether the forms held.
-static bool build_body(Builder *b, Dim most_trips) {
-    const Call *c = b->c;
+static bool build_body(LoopBuilder *b, Dim most_trips) {
+    const OnnxCall *c = b->c;
     const Loop *loop = b->loop;
     Graph *body = graph_create(c->im->model);
     int64_t most = dim_upper_bound(most_trips);
     b->closure = (Closure){{body}, 1};
     b->iteration = model_add_symbol(body->model, "iteration", 0, most == INT64_MAX ? most : max_i64(most, 1) - 1, 0);
-    Call *inner = arena_copy(c->im->arena, c, sizeof *c);
+    OnnxCall *inner = arena_copy(c->im->arena, c, sizeof *c);
     inner->g = body;
     inner->scope = scope_nest(c->scope, &b->closure, body);
     inner->scope->iteration = b->iteration;
@@ -134,7 +134,7 @@ static bool build_body(Builder *b, Dim most_trips) {
     return held;
 }
 
-static Node *insert_loop(Builder *b, Node *condition, Symbol *trips) {
+static Node *insert_loop(LoopBuilder *b, Node *condition, Symbol *trips) {
     Graph *g = b->c->g, *body = b->pass.c->g;
     Arena *arena = g->model->arena;
     NodeList in = {0};
@@ -153,7 +153,7 @@ static Node *insert_loop(Builder *b, Node *condition, Symbol *trips) {
     return graph_insert(g, OP_LOOP, KILN_BOOL, &(Shape){0}, in.items, in.count, attrs);
 }
 
-static Node *stacked_result(Builder *b, Node *node, const Node *each, Dim trips) {
+static Node *stacked_result(LoopBuilder *b, Node *node, const Node *each, Dim trips) {
     Shape shape = SHAPE(trips);
     for (int axis = 0; axis < rank_of(each); axis++) {
         Dim size = size_of(each, axis);
@@ -162,9 +162,9 @@ static Node *stacked_result(Builder *b, Node *node, const Node *each, Dim trips)
     return build_result(b->c->g, node, each->dtype, &shape);
 }
 
-OnnxValue *emit_loop(const Call *c, const Loop *loop) {
+OnnxValue *emit_loop(const OnnxCall *c, const Loop *loop) {
     Graph *g = c->g;
-    Builder b = {c, loop, NEW_ARRAY(c->im->arena, Form, loop->n_carried)};
+    LoopBuilder b = {c, loop, NEW_ARRAY(c->im->arena, Form, loop->n_carried)};
     for (int i = 0; i < loop->n_carried; i++)
         b.forms[i] = form_of(g, loop->initial[i]);
     Node *condition = loop->condition ? loop->condition : build_int(g, KILN_BOOL, 1);

@@ -5,7 +5,7 @@
 
 // One pass through a loop's body.
 typedef struct {
-    const Call *c;      // the loop's node, but with the body's scope and graph
+    const OnnxCall *c;  // the loop's node, but with the body's scope and graph
     Dim number;         // from 0
     OnnxValue *carried; // the body replaces these with the next pass's values
     Node *condition;    // the body may set this to end the loop early
@@ -23,7 +23,7 @@ typedef struct {
 } Loop;
 
 // Returns the carried values at the end, then the stacked ones.
-OnnxValue *emit_loop(const Call *c, const Loop *loop);
+OnnxValue *emit_loop(const OnnxCall *c, const Loop *loop);
 
 static inline Node *iteration_read(const Iteration *iteration, Node *outer) {
     return scope_capture(iteration->c->scope, outer);

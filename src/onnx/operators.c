@@ -33,7 +33,7 @@ typedef struct {
     VEC(Missing *) missing;
     Table *function_sizes; // function -> its number of nodes, once it has been surveyed
     int depth;
-} Survey;
+} OperatorSurvey;
 
 static const OnnxRule *find_rule(const Import *im, const OnnxNode *node, int64_t opset) {
     const RuleList *rows = table_get_string(im->rules, node->op_type);
@@ -99,7 +99,7 @@ static const char *why_missing(const Import *im, const OnnxNode *node, int64_t o
                         (long long)opset);
 }
 
-static void add_missing(Survey *survey, const OnnxNode *node, int64_t opset) {
+static void add_missing(OperatorSurvey *survey, const OnnxNode *node, int64_t opset) {
     Arena *arena = survey->im->arena;
     const char *name = arena_format(arena, "%s%s%s", node->domain, *node->domain ? "." : "", node->op_type);
     Missing *missing = table_get_string(survey->seen, name);
@@ -119,9 +119,9 @@ static void check_opset(int64_t opset) {
         fail(KILN_BAD_MODEL, "the model has the impossible opset %lld", (long long)opset);
 }
 
-static int64_t survey_graph(Survey *survey, const OnnxGraph *graph, int64_t opset);
+static int64_t survey_graph(OperatorSurvey *survey, const OnnxGraph *graph, int64_t opset);
 
-static int64_t survey_function(Survey *survey, const OnnxFunction *function, int64_t opset) {
+static int64_t survey_function(OperatorSurvey *survey, const OnnxFunction *function, int64_t opset) {
     int64_t *size = table_get(survey->function_sizes, &function, sizeof(OnnxFunction *));
     if (size)
         return *size;
@@ -133,7 +133,7 @@ static int64_t survey_function(Survey *survey, const OnnxFunction *function, int
 }
 
 // Returns how many nodes the graph has once its calls are expanded.
-static int64_t survey_graph(Survey *survey, const OnnxGraph *graph, int64_t opset) {
+static int64_t survey_graph(OperatorSurvey *survey, const OnnxGraph *graph, int64_t opset) {
     if (++survey->depth > ONNX_MAX_NESTING)
         fail(KILN_UNSUPPORTED,
              "graphs and function calls nest more than %d deep, which is Kiln's limit; a function must not call itself",
@@ -159,7 +159,7 @@ static int64_t survey_graph(Survey *survey, const OnnxGraph *graph, int64_t opse
     return size;
 }
 
-static _Noreturn void fail_missing(const Survey *survey) {
+static _Noreturn void fail_missing(const OperatorSurvey *survey) {
     Text text = text_create(survey->im->arena);
     int count = survey->missing.count;
     text_format(&text, "the model uses %d unsupported operator%s:", count, count == 1 ? "" : "s");
@@ -192,7 +192,7 @@ void onnx_check_operators(Import *im, const OnnxModel *onnx) {
         table_put(im->functions, key_data(&key), key_size(&key), function);
         key_end(&key);
     }
-    Survey survey = {.im = im, .seen = table_create(im->arena), .function_sizes = table_create(im->arena)};
+    OperatorSurvey survey = {.im = im, .seen = table_create(im->arena), .function_sizes = table_create(im->arena)};
     survey_graph(&survey, onnx->graph, onnx->opset);
     if (survey.missing.count > 0 && !onnx->states_opsets)
         fail(KILN_BAD_MODEL, "the model does not state its opset; the file may be truncated");

@@ -13,7 +13,7 @@ struct OnnxRule {
         int min, max;
     } inputs;
     // Returns the first output, or NULL if it has set that itself. Others are set with call_give.
-    Node *(*lower)(const Call *c);
+    Node *(*lower)(const OnnxCall *c);
     int variant;      // for a function that serves several operators
     const char *note; // a limit or a choice, for docs/operators.md
     bool any_domain;  // a TensorRT plugin, which exporters put in whatever domain they like
@@ -46,7 +46,7 @@ typedef struct {
     X(einsum)            \
     X(algebra)           \
     X(sampling)          \
-    X(suppression)       \
+    X(nms)               \
     X(counting)          \
     X(signals)           \
     X(random)            \

@@ -6,17 +6,17 @@ typedef struct {
     NameList reads; // its inputs, and what its graphs read from outside
     int next_read;
     bool needed, entered, placed;
-} Entry;
+} OrderedNode;
 
 typedef struct {
     Arena *arena, *scratch;
     OnnxGraph *graph;
     Table *producers; // name -> Entry
     Table *others;    // names that are inputs, initializers or already listed as free
-    Entry **stack;
+    OrderedNode **stack;
 } Ordering;
 
-static void add_entry(Ordering *o, Entry *entry, OnnxNode *node) {
+static void add_entry(Ordering *o, OrderedNode *entry, OnnxNode *node) {
     entry->node = node;
     for (int i = 0; i < node->inputs.count; i++)
         if (*node->inputs.items[i])
@@ -37,7 +37,7 @@ static void add_entry(Ordering *o, Entry *entry, OnnxNode *node) {
 }
 
 static void need_name(Ordering *o, const char *name, int *depth) {
-    Entry *producer = table_get_string(o->producers, name);
+    OrderedNode *producer = table_get_string(o->producers, name);
     if (producer && !producer->needed) {
         producer->needed = true;
         o->stack[(*depth)++] = producer;
@@ -52,19 +52,19 @@ static void mark_needed(Ordering *o) {
     for (int i = 0; i < o->graph->outputs.count; i++)
         need_name(o, o->graph->outputs.items[i].name, &depth);
     while (depth > 0) {
-        const Entry *entry = o->stack[--depth];
+        const OrderedNode *entry = o->stack[--depth];
         for (int i = 0; i < entry->reads.count; i++)
             need_name(o, entry->reads.items[i], &depth);
     }
 }
 
 // Appends the node after all that it reads.
-static void place(Ordering *o, Entry *root) {
+static void place(Ordering *o, OrderedNode *root) {
     int depth = 0;
     root->entered = true;
     o->stack[depth++] = root;
     while (depth > 0) {
-        Entry *entry = o->stack[depth - 1];
+        OrderedNode *entry = o->stack[depth - 1];
         if (entry->next_read == entry->reads.count) {
             entry->placed = true;
             o->graph->nodes.items[o->graph->nodes.count++] = entry->node;
@@ -72,7 +72,7 @@ static void place(Ordering *o, Entry *root) {
             continue;
         }
         const char *name = entry->reads.items[entry->next_read++];
-        Entry *producer = table_get_string(o->producers, name);
+        OrderedNode *producer = table_get_string(o->producers, name);
         if (!producer || producer->placed)
             continue;
         if (producer->entered)
@@ -87,14 +87,14 @@ void onnx_order_graph(Arena *arena, OnnxGraph *graph) {
     int count = graph->nodes.count;
     Arena *scratch = arena_create(arena);
     Ordering o = {arena, scratch, graph, table_create(scratch), table_create(scratch)};
-    o.stack = NEW_ARRAY(scratch, Entry *, count);
+    o.stack = NEW_ARRAY(scratch, OrderedNode *, count);
     for (int i = 0; i < graph->initializers.count; i++)
         table_put_string(o.others, graph->initializers.items[i]->name, &o);
     for (int i = 0; i < graph->inputs.count; i++)
         graph->inputs.items[i].is_weight = table_get_string(o.others, graph->inputs.items[i].name);
     for (int i = 0; i < graph->inputs.count; i++)
         table_put_string(o.others, graph->inputs.items[i].name, &o);
-    Entry *entries = NEW_ARRAY(scratch, Entry, count);
+    OrderedNode *entries = NEW_ARRAY(scratch, OrderedNode, count);
     for (int i = 0; i < count; i++)
         add_entry(&o, &entries[i], graph->nodes.items[i]);
     mark_needed(&o);

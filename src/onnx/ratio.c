@@ -23,7 +23,7 @@ typedef struct {
 typedef struct {
     Graph *g;
     int visits;
-} Search;
+} RatioSearch;
 
 static Ratio whole(Dim value) { return (Ratio){value, dim_of(1)}; }
 
@@ -115,9 +115,9 @@ static bool binary_ratio(const Node *node, Ratio a, Ratio b, Ratio *ratio) {
     }
 }
 
-static bool search_ratio(Search *search, const Node *node, int64_t index, Ratio *ratio);
+static bool search_ratio(RatioSearch *search, const Node *node, int64_t index, Ratio *ratio);
 
-static bool map_ratio(Search *search, const Node *node, int64_t index, Ratio *ratio) {
+static bool map_ratio(RatioSearch *search, const Node *node, int64_t index, Ratio *ratio) {
     Ratio in[2];
     if (node->n_in > COUNT(in) || (node->dtype != KILN_BOOL && dtype_size(node->dtype) < (int)sizeof(float)))
         return false;
@@ -134,7 +134,7 @@ static bool map_ratio(Search *search, const Node *node, int64_t index, Ratio *ra
 }
 
 // Only views of vectors are followed.
-static bool view_ratio(Search *search, const Node *node, int64_t index, Ratio *ratio) {
+static bool view_ratio(RatioSearch *search, const Node *node, int64_t index, Ratio *ratio) {
     const Node *source = node->in[0];
     if (node->op == OP_RESHAPE)
         return search_ratio(search, source, index, ratio);
@@ -161,7 +161,7 @@ static bool view_ratio(Search *search, const Node *node, int64_t index, Ratio *r
     return false;
 }
 
-static bool search_ratio(Search *search, const Node *node, int64_t index, Ratio *ratio) {
+static bool search_ratio(RatioSearch *search, const Node *node, int64_t index, Ratio *ratio) {
     if (++search->visits > MAX_VISITS || !is_small(node) || index < 0 || index >= shape_elements(&node->shape).constant)
         return false;
     if (node->op == OP_DIMS) {
@@ -177,7 +177,7 @@ static bool search_ratio(Search *search, const Node *node, int64_t index, Ratio 
 
 bool known_integer(Graph *g, const Node *node, int64_t index, Dim *value) {
     Ratio ratio;
-    if (!search_ratio(&(Search){g}, node, index, &ratio) || !dim_is_constant(ratio.denominator) ||
+    if (!search_ratio(&(RatioSearch){g}, node, index, &ratio) || !dim_is_constant(ratio.denominator) ||
         dim_divisor(ratio.numerator) % ratio.denominator.constant != 0)
         return false;
     *value = ratio_floor(ratio);

@@ -10,7 +10,7 @@ enum { MAX_COPIED_DEPTH = 6, MAX_COPIED_INPUTS = 3 };
 typedef struct {
     OnnxValue value;
     OnnxTensor *initializer;
-} Binding;
+} NamedValue;
 
 Scope *scope_create(Import *im, Graph *g, int64_t opset) {
     Scope scope = {.im = im, .g = g, .names = table_create(im->arena), .opset = (int)opset};
@@ -39,7 +39,7 @@ const Scope *scope_parent(const Scope *scope) {
     return scope->outer || !scope->caller ? scope->outer : scope->caller->scope;
 }
 
-static void bind_name(Scope *scope, const char *name, Binding binding) {
+static void bind_name(Scope *scope, const char *name, NamedValue binding) {
     table_put_string(scope->names, name, arena_copy(scope->im->arena, &binding, sizeof binding));
 }
 
@@ -47,7 +47,7 @@ void scope_define(Scope *scope, const char *name, OnnxValue value) {
     // A function's names repeat with every call, so they identify nothing.
     if (value.tensor && !value.tensor->tensor_name && !scope->function)
         value.tensor->tensor_name = name;
-    bind_name(scope, name, (Binding){value});
+    bind_name(scope, name, (NamedValue){value});
 }
 
 Node *import_constant(Import *im, Graph *g, OnnxTensor *tensor) {
@@ -114,7 +114,7 @@ OnnxValue scope_capture_value(Scope *scope, OnnxValue outer) {
 
 // `reader` is for the message.
 static OnnxValue look_up(Scope *scope, const char *name, const Graph *reader) {
-    Binding *binding = table_get_string(scope->names, name);
+    NamedValue *binding = table_get_string(scope->names, name);
     if (binding && !binding->initializer)
         return binding->value;
     if (!binding && !scope->outer)
@@ -126,7 +126,7 @@ static OnnxValue look_up(Scope *scope, const char *name, const Graph *reader) {
     return value;
 }
 
-static void call_function(Call *c, const OnnxFunction *function) {
+static void call_function(OnnxCall *c, const OnnxFunction *function) {
     const OnnxGraph *body = &function->body;
     if (c->n_in > body->inputs.count || c->n_out > body->outputs.count)
         call_fail(c, "the function has only %d inputs and %d outputs", body->inputs.count, body->outputs.count);
@@ -141,7 +141,7 @@ static void call_function(Call *c, const OnnxFunction *function) {
         c->out[i] = outputs[i];
 }
 
-static void call_operator(Call *c) {
+static void call_operator(OnnxCall *c) {
     const OnnxRule *rule = c->rule;
     if (c->n_in < rule->inputs.min || c->n_in > rule->inputs.max)
         call_fail(c, "it has %d inputs, but in opset %d it takes at %s %d", c->n_in, c->opset,
@@ -190,7 +190,7 @@ static void define_outputs(Scope *scope, const OnnxNode *node, const OnnxValue *
 
 static void lower_node(Scope *scope, const OnnxNode *node, Remainder *remainder) {
     Import *im = scope->im;
-    Call c = {.im = im, .scope = scope, .g = scope->g, .node = node, .opset = scope->opset, .remainder = remainder};
+    OnnxCall c = {.im = im, .scope = scope, .g = scope->g, .node = node, .opset = scope->opset, .remainder = remainder};
     c.origin = c.g->origin = origin_of(scope, node);
     if (++im->lowered > ONNX_MAX_NODES)
         graph_fail(c.g, KILN_UNSUPPORTED, "the model expands to more than %d nodes, which is Kiln's limit",
@@ -246,7 +246,7 @@ OnnxValue *scope_lower_branch(Scope *scope, const OnnxGraph *graph, Remainder *o
     for (int i = 0; i < graph->initializers.count; i++) {
         OnnxTensor *initializer = graph->initializers.items[i];
         if (!table_get_string(scope->names, initializer->name))
-            bind_name(scope, initializer->name, (Binding){.initializer = initializer});
+            bind_name(scope, initializer->name, (NamedValue){.initializer = initializer});
     }
     return lower_remainder(scope, (Remainder){graph, 0, outer});
 }

@@ -4,7 +4,7 @@
 #include "onnx/proto.h"
 #include "onnx/value.h"
 
-typedef struct Call Call;
+typedef struct OnnxCall OnnxCall;
 
 // The state of one import.
 typedef struct {
@@ -31,10 +31,10 @@ typedef struct {
 typedef struct Scope {
     Import *im;
     Graph *g;
-    struct Scope *outer; // the scope whose names are visible here; NULL for the model's graph and for a function
-    Closure *closure;    // set where `g` is another graph than the outer scope's
-    Table *names;        // name -> Binding
-    const Call *caller;  // the call of the function that this scope is in, or NULL
+    struct Scope *outer;    // the scope whose names are visible here; NULL for the model's graph and for a function
+    Closure *closure;       // set where `g` is another graph than the outer scope's
+    Table *names;           // name -> Binding
+    const OnnxCall *caller; // the call of the function that this scope is in, or NULL
     const OnnxFunction *function;
     Symbol *iteration; // set in the body of a loop
     int opset, depth;

@@ -87,7 +87,7 @@ static bool read_affine(Graph *g, Node *node, Affine *affine) {
     node = operand ? operand : node;
     operand = operand_of(node, MAP_MUL, &scale);
     node = operand ? operand : node;
-    if (!node_is_product(node_is_map(node, MAP_CAST) ? node->in[0] : node))
+    if (!node_is_gemm(node_is_map(node, MAP_CAST) ? node->in[0] : node))
         return false;
     *affine = (Affine){node, wide_vector(g, scale), wide_vector(g, shift)};
     return true;
@@ -148,22 +148,21 @@ static bool weights_hold(const Graph *g, const Node *weights, Magnitudes scale, 
 
 static Node *scale_weights(Graph *g, Node *node, void *argument) {
     const Folding *folding = argument;
-    Node *scale = NULL, *product = node->is_constant ? NULL : operand_of(node, MAP_MUL, &scale);
-    if (!product || !node_is_product(product) || (product->op == OP_MATMUL && product->shape.rank != 2) ||
-        folding->is_exact[node->id])
+    Node *scale = NULL, *gemm = node->is_constant ? NULL : operand_of(node, MAP_MUL, &scale);
+    if (!gemm || !node_is_gemm(gemm) || (gemm->op == OP_MATMUL && gemm->shape.rank != 2) || folding->is_exact[node->id])
         return node;
     // Weights that a model keeps in 16 bits are exact, and would not be once scaled.
-    Node *weights = product->in[1];
+    Node *weights = gemm->in[1];
     if (!weights->is_constant || (weights->dtype != KILN_FLOAT32 && weights->dtype != KILN_FLOAT64))
         return node;
     scale = wide_vector(g, scale);
     if (!is_movable_factor(scale, MAX_GROWTH) ||
-        !weights_hold(g, weights, magnitudes_of(scale), node_precision(folding->context, product)))
+        !weights_hold(g, weights, magnitudes_of(scale), node_precision(folding->context, gemm)))
         return node;
     Node *per_filter = build_unsqueeze(g, scale, ((1U << weights->shape.rank) - 1) & ~1U);
-    g->origin = product->origin;
+    g->origin = gemm->origin;
     weights = build_map(g, MAP_MUL, weights->dtype, (Node *[]){weights, per_filter});
-    return build_cast(g, build_like(g, product, (Node *[]){product->in[0], weights}), node->dtype);
+    return build_cast(g, build_like(g, gemm, (Node *[]){gemm->in[0], weights}), node->dtype);
 }
 
 // ---- The pass ----
@@ -178,7 +177,7 @@ static bool is_discontinuous(const Node *node) {
 // By node id: whether maps and views lead from it to such a step, where a product of whole numbers may have to come out
 // whole.
 static bool *find_exact(Arena *arena, Graph *g) {
-    graph_sweep_if_grown(g);
+    graph_dce_if_grown(g);
     bool *is_exact = NEW_ARRAY(arena, bool, g->next_id);
     for (const Node *node = g->last; node; node = node->prev) {
         const bool passes_on = is_exact[node->id] && (node->op == OP_MAP || op_is_view(node->op));

@@ -9,7 +9,7 @@ typedef struct {
     Arena *arena;
     VEC(int) times; // by node id: the place in the graph of the node that it was made for
     const bool *is_output, *feeds_attention;
-} Layout;
+} LayoutPass;
 
 // The source of a tensor, with its shuffle cut to its own axes. NULL if it has no other source than itself.
 static Node *cut_source(Node *x, Shuffle *shuffle) {
@@ -31,7 +31,7 @@ static Node *shuffled(Graph *g, Node *source, const Shuffle *shuffle, const Node
 // ---- Maps and reductions ----
 
 // A map follows the operand that is computed last, since it will be fused with that one's producer.
-static Node *leading_operand(const Layout *layout, const Node *map) {
+static Node *leading_operand(const LayoutPass *layout, const Node *map) {
     Node *leader = NULL;
     int latest = -1;
     for (int i = 0; i < map->n_in; i++) {
@@ -46,7 +46,7 @@ static Node *leading_operand(const Layout *layout, const Node *map) {
     return leader;
 }
 
-static Node *sink_through_map(Graph *g, Node *node, const Layout *layout) {
+static Node *sink_through_map(Graph *g, Node *node, const LayoutPass *layout) {
     Shuffle shuffle;
     Node *leader = leading_operand(layout, node);
     Node *source = leader ? cut_source(leader, &shuffle) : NULL;
@@ -77,7 +77,7 @@ static Node *sink_through_reduce(Graph *g, Node *node) {
     bool source_shape_serves = shuffle_cut_source(&shuffle, &source->shape);
     Shuffle kept = shuffle, joined = shuffle;
     Axes places = 0, reduced_axes = 0, kept_axes = 0;
-    for (Piece *piece = kept.pieces; piece < kept.pieces + kept.count; piece++) {
+    for (ShufflePiece *piece = kept.pieces; piece < kept.pieces + kept.count; piece++) {
         bool is_reduced = node->attrs.reduce.axes >> piece->axis & 1;
         *(is_reduced ? &reduced_axes : &kept_axes) |= 1U << piece->source_axis;
         places |= (Axes)is_reduced << piece->place;
@@ -114,7 +114,7 @@ static Node *sink_through_resize(Graph *g, Node *node) {
         int64_t step = is_slice ? node->attrs.slice.step[axis] : 1;
         if (dim_is(offset, 0) && step == 1 && dim_same(size, x->shape.dims[axis]))
             continue;
-        Piece *piece = shuffle_piece_of(&after, axis);
+        ShufflePiece *piece = shuffle_piece_of(&after, axis);
         if (!piece)
             return node;
         offsets[piece->place] = offset;
@@ -131,7 +131,7 @@ static Node *sink_through_resize(Graph *g, Node *node) {
     return shuffled(g, source, &after, node);
 }
 
-static Node *sink_through_concat(Graph *g, Node *node, const Layout *layout) {
+static Node *sink_through_concat(Graph *g, Node *node, const LayoutPass *layout) {
     int axis = node->attrs.axis;
     Shuffle shuffle = {0};
     bool some_are_in_order = false;
@@ -145,7 +145,7 @@ static Node *sink_through_concat(Graph *g, Node *node, const Layout *layout) {
     // A cache that comes in and goes out in one order would be shuffled twice.
     if (!shuffle.count || (some_are_in_order && layout->is_output[node->id]))
         return node;
-    Piece *joined = shuffle_piece_of(&shuffle, axis);
+    ShufflePiece *joined = shuffle_piece_of(&shuffle, axis);
     Node **pieces = NEW_ARRAY(layout->arena, Node *, node->n_in);
     for (int i = 0; i < node->n_in; i++) {
         joined->size = node->in[i]->shape.dims[axis];
@@ -214,7 +214,7 @@ static Shuffle matrix_shuffle(const Shuffle *rows, const Shuffle *columns) {
     Shuffle both = *rows;
     for (int i = 0; i < columns->count; i++)
         both.pieces[both.count++] =
-            (Piece){.size = columns->pieces[i].size, .place = rows->count + columns->pieces[i].place};
+            (ShufflePiece){.size = columns->pieces[i].size, .place = rows->count + columns->pieces[i].place};
     return both;
 }
 
@@ -226,7 +226,7 @@ static Node *unshuffled_matrix(Graph *g, Node *x, const Shuffle *rows, const Shu
 }
 
 // A product's rows can be taken in any order, and so can its depth if the weights are reordered when they are loaded.
-static Node *sink_through_matmul(Graph *g, Node *node, const Layout *layout) {
+static Node *sink_through_matmul(Graph *g, Node *node, const LayoutPass *layout) {
     Shuffle shuffle;
     Node *a = node->in[0], *b = node->in[1];
     const Node *source = node->shape.rank == 2 ? moved_source(a, &shuffle) : NULL;
@@ -266,7 +266,7 @@ static Node *split_heads(Graph *g, Node *node) {
     return node;
 }
 
-static Node *sink(Graph *g, Node *node, const Layout *layout) {
+static Node *sink(Graph *g, Node *node, const LayoutPass *layout) {
     switch (node->op) {
     case OP_MAP: return sink_through_map(g, node, layout);
     case OP_REDUCE: return sink_through_reduce(g, node);
@@ -282,7 +282,7 @@ static Node *sink(Graph *g, Node *node, const Layout *layout) {
 }
 
 static Node *visit(Graph *g, Node *node, void *argument) {
-    Layout *layout = argument;
+    LayoutPass *layout = argument;
     Node *result = node->is_constant ? node : sink(g, node, layout);
     while (layout->times.count < g->next_id)
         VEC_PUSH(layout->arena, &layout->times, node->id);
@@ -305,9 +305,9 @@ static const bool *find_attention_operands(Arena *arena, const Graph *g) {
 void pass_layout(Graph *g, const PassContext *context) {
     (void)context;
     Arena *scratch = arena_scratch();
-    Layout layout = {.arena = scratch,
-                     .is_output = find_outputs(scratch, g),
-                     .feeds_attention = find_attention_operands(scratch, g)};
+    LayoutPass layout = {.arena = scratch,
+                         .is_output = find_outputs(scratch, g),
+                         .feeds_attention = find_attention_operands(scratch, g)};
     for (int id = 0; id < g->next_id; id++)
         VEC_PUSH(scratch, &layout.times, id);
     graph_rewrite(g, visit, &layout);

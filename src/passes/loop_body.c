@@ -26,16 +26,16 @@ bool loop_knows(const LoopBody *loop, Dim dim, bool may_use_iteration) {
 typedef struct {
     const Symbol *symbol;
     Dim value;
-} Binding;
+} Substitution;
 
 static bool bind_symbol(void *argument, const Atom *atom, Dim *with) {
-    const Binding *binding = argument;
+    const Substitution *binding = argument;
     *with = binding->value;
     return atom->symbol == binding->symbol;
 }
 
 Dim loop_at(const LoopBody *loop, Dim dim, Dim iteration) {
-    return dim_substitute(dim, bind_symbol, &(Binding){loop->loop->attrs.loop.iteration, iteration});
+    return dim_substitute(dim, bind_symbol, &(Substitution){loop->loop->attrs.loop.iteration, iteration});
 }
 
 static Variance variance_of(const LoopBody *loop, const Node *node) {

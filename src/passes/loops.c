@@ -81,11 +81,11 @@ typedef struct {
     Node **known; // by input: the node in the outer graph that it always equals, or NULL
     Dim *counters;
     bool *counts;
-} Inputs;
+} LoopInputs;
 
 static Node *replace_input(Graph *body, Node *node, void *argument) {
-    enum { RECIPE_BUDGET = 32 };
-    const Inputs *inputs = argument;
+    enum { DEFERRED_BUDGET = 32 };
+    const LoopInputs *inputs = argument;
     if (node->op != OP_INPUT)
         return rebuilt(body, node);
     int index = node->attrs.index;
@@ -94,7 +94,7 @@ static Node *replace_input(Graph *body, Node *node, void *argument) {
     const Node *known = inputs->known[index];
     if (!known || !shape_same(&known->shape, &node->shape))
         return node;
-    Node *copy = copy_constant(body, known, &(int){RECIPE_BUDGET});
+    Node *copy = copy_constant(body, known, &(int){DEFERRED_BUDGET});
     return copy ? copy : node;
 }
 
@@ -102,8 +102,8 @@ static Node *replace_input(Graph *body, Node *node, void *argument) {
 static void resolve_inputs(Loops *loops, Graph *g, Node *loop) {
     Graph *body = loop->attrs.loop.body;
     int count = body->inputs.count;
-    Inputs inputs = {NEW_ARRAY(loops->arena, Node *, count), NEW_ARRAY(loops->arena, Dim, count),
-                     NEW_ARRAY(loops->arena, bool, count)};
+    LoopInputs inputs = {NEW_ARRAY(loops->arena, Node *, count), NEW_ARRAY(loops->arena, Dim, count),
+                         NEW_ARRAY(loops->arena, bool, count)};
     DimPool *pool = g->model->dims;
     for (int i = 0; i < count; i++) {
         Node *input = body->inputs.items[i], *operand = loop->in[LOOP_FIRST_CARRIED + i];
@@ -159,7 +159,7 @@ static void prune(Node *loop) {
     loop->n_in = LOOP_FIRST_CARRIED + n_inputs;
     for (int i = 0; i < n_inputs; i++)
         body->inputs.items[i]->attrs.index = i;
-    graph_sweep(body);
+    graph_dce(body);
 }
 
 // ---- The trip count ----
@@ -262,7 +262,7 @@ static void hoist(const LoopBody *loop) {
     node->n_in = hoist.operands.count;
     if (loop->is_counted)
         loop->body->outputs.items[0] = build_int(loop->body, KILN_BOOL, 1);
-    graph_sweep(loop->body);
+    graph_dce(loop->body);
 }
 
 // ---- The pass ----
@@ -309,11 +309,11 @@ void pass_loops(Graph *g, const PassContext *context) {
     graph_rewrite(g, visit, &loops);
     if (loops.counts)
         update_requirements(&loops, g);
-    graph_sweep(g);
+    graph_dce(g);
     FOR_EACH_NODE (node, g) {
         if (node->op == OP_LOOP)
             prune(node);
     }
-    graph_sweep(g);
+    graph_dce(g);
     arena_destroy(scratch);
 }

@@ -16,7 +16,7 @@ static const struct {
 
 // A product, and the chain of maps with per-channel constants that follows it.
 typedef struct {
-    Node *product;
+    Node *gemm;
     Node *affine[AFFINE_STEPS]; // the constants of the maps that start the chain: siblings without them can still merge
     Node *maps[MAX_EPILOGUE];
     int n_maps;
@@ -51,20 +51,20 @@ static int chained_operand(const Node *map, const Node *x) {
 }
 
 static bool can_merge(const Node *node) {
-    if (!node_is_product(node) || node->is_constant || !node->in[1]->is_constant)
+    if (!node_is_gemm(node) || node->is_constant || !node->in[1]->is_constant)
         return false;
-    return (node->op == OP_CONV ? node->attrs.product.groups == 1 : node->shape.rank == 2) &&
+    return (node->op == OP_CONV ? node->attrs.gemm.groups == 1 : node->shape.rank == 2) &&
            last_size(node).constant % MIN_COLUMNS == 0;
 }
 
 // Follows the chain, and returns a digest that is equal for products that can be merged.
 static Digest describe(Sibling *sibling, const Usage *usage, Precision precision) {
-    Node narrow = *sibling->product;
+    Node narrow = *sibling->gemm;
     narrow.shape.dims[last_axis(&narrow)] = dim_of(1);
     Key key = {0};
     key_put_operation(&key, &narrow);
     KEY_PUT(&key, narrow.in[0]->id, narrow.in[1]->dtype, precision);
-    sibling->end = sibling->product;
+    sibling->end = sibling->gemm;
     for (int step = 0; step < AFFINE_STEPS; step++) {
         Node *map = usage[sibling->end->id].only_user;
         int operand = chained_operand(map, sibling->end);
@@ -100,7 +100,7 @@ static void find_families(Arena *arena, const Graph *g, const PassContext *conte
         if (!can_merge(node))
             continue;
         Sibling *sibling = NEW(arena, Sibling);
-        sibling->product = node;
+        sibling->gemm = node;
         Digest key = describe(sibling, usage, node_precision(context, node));
         if (usage[sibling->end->id].feeds_map_or_output)
             continue;
@@ -122,7 +122,7 @@ static Node *join_constants(Graph *g, const Family *family, Node *const *constan
     Node *pieces[MAX_SIBLINGS];
     bool all_same_scalar = true;
     for (int i = 0; i < family->count; i++) {
-        Shape shape = SHAPE(last_size(family->members[i]->product));
+        Shape shape = SHAPE(last_size(family->members[i]->gemm));
         pieces[i] = constants[i] ? build_cast(g, build_channel_values(g, constants[i]), dtype)
                                  : build_full(g, dtype, &shape, scalar_from_double(dtype, neutral));
         all_same_scalar &= pieces[i]->op == OP_BROADCAST && pieces[i]->in[0] == unbroadcast(pieces[0]);
@@ -134,8 +134,8 @@ static Node *build_merged(Graph *g, const Family *family) {
     const Sibling *first = family->members[0];
     Node *parts[MAX_SIBLINGS];
     for (int i = 0; i < family->count; i++)
-        parts[i] = family->members[i]->product->in[1];
-    Node wide = *first->product;
+        parts[i] = family->members[i]->gemm->in[1];
+    Node wide = *first->gemm;
     wide.shape.dims[last_axis(&wide)] = dim_of(family->columns);
     g->origin = wide.origin;
     Node *y = build_like(g, &wide, (Node *[]){wide.in[0], build_concat(g, parts, family->count, 0)});
@@ -174,9 +174,9 @@ static Node *merge(Graph *g, Node *node, void *argument) {
     return build_slice_axis(g, family->merged, last_axis(node), dim_of(sibling->first_column), last_size(node));
 }
 
-void pass_merge_products(Graph *g, const PassContext *context) {
+void pass_merge_gemms(Graph *g, const PassContext *context) {
     move_constants_first(g);
-    graph_sweep(g);
+    graph_dce(g);
     Arena *scratch = arena_scratch();
     Usage *usage = NEW_ARRAY(scratch, Usage, g->next_id);
     find_families(scratch, g, context, usage);

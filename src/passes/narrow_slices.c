@@ -15,10 +15,10 @@ typedef struct {
     DemandKind kind;
     Band band;
     Node *narrowed; // that band alone, once it is built
-} Demand;
+} SliceDemand;
 
 typedef struct {
-    Demand *demands;
+    SliceDemand *demands;
     int count;
 } Narrowing;
 
@@ -90,18 +90,18 @@ static DemandKind operand_band(const Node *node, int operand, Band *band) {
     }
 }
 
-static void add_demand(Demand *demand, DemandKind kind, const Band *band) {
+static void add_demand(SliceDemand *demand, DemandKind kind, const Band *band) {
     if (kind == DEMAND_BAND && demand->kind == DEMAND_NONE)
-        *demand = (Demand){DEMAND_BAND, *band};
+        *demand = (SliceDemand){DEMAND_BAND, *band};
     else if (kind != DEMAND_BAND || !same_band(&demand->band, band))
         demand->kind = DEMAND_ALL;
 }
 
-static void find_demands(const Graph *g, Demand *demands) {
+static void find_demands(const Graph *g, SliceDemand *demands) {
     for (int i = 0; i < g->outputs.count; i++)
         demands[g->outputs.items[i]->id].kind = DEMAND_ALL;
     for (const Node *node = g->last; node; node = node->prev) {
-        Demand *own = &demands[node->id];
+        SliceDemand *own = &demands[node->id];
         Band band = own->band;
         if (own->kind != DEMAND_BAND || node->is_constant || operand_band(node, 0, &band) == DEMAND_NONE)
             own->kind = DEMAND_ALL;
@@ -123,7 +123,7 @@ static Shape band_shape(const Node *node, const Band *band) {
 }
 
 static Node *band_of(Graph *g, const Narrowing *narrowing, Node *node, const Band *band) {
-    const Demand *demand = node->id < narrowing->count ? &narrowing->demands[node->id] : NULL;
+    const SliceDemand *demand = node->id < narrowing->count ? &narrowing->demands[node->id] : NULL;
     if (demand && demand->narrowed && same_band(&demand->band, band))
         return demand->narrowed;
     Shape split = {0}, shape = band_shape(node, band);
@@ -143,7 +143,7 @@ static Node *band_of(Graph *g, const Narrowing *narrowing, Node *node, const Ban
 
 static Node *narrow(Graph *g, Node *node, void *argument) {
     const Narrowing *narrowing = argument;
-    Demand *own = &narrowing->demands[node->id];
+    SliceDemand *own = &narrowing->demands[node->id];
     Band band;
     if (own->kind != DEMAND_BAND)
         return band_of_slice(node, &band) ? band_of(g, narrowing, node->in[0], &band) : node;
@@ -163,7 +163,7 @@ static Node *narrow(Graph *g, Node *node, void *argument) {
 void pass_narrow_slices(Graph *g, const PassContext *context) {
     (void)context;
     Arena *scratch = arena_scratch();
-    Narrowing narrowing = {NEW_ARRAY(scratch, Demand, g->next_id), g->next_id};
+    Narrowing narrowing = {NEW_ARRAY(scratch, SliceDemand, g->next_id), g->next_id};
     find_demands(g, narrowing.demands);
     graph_rewrite(g, narrow, &narrowing);
     arena_destroy(scratch);

@@ -18,7 +18,7 @@ static const Pass optimizing_passes[] = {
     {"simplify", pass_simplify},
     {"raise-quantized", pass_raise_quantized},
     {"fold-affine", pass_fold_affine},
-    {"merge-products", pass_merge_products},
+    {"merge-products", pass_merge_gemms},
 };
 
 static const Pass typing_passes[] = {
@@ -52,7 +52,7 @@ static void run_pass(const Pass *pass, Graph *g, const PassContext *context) {
         for (int i = node_bodies(node, bodies); i-- > 0;)
             run_pass(pass, bodies[i], context);
     }
-    graph_sweep_if_grown(g);
+    graph_dce_if_grown(g);
     pass->run(g, context);
 #ifndef NDEBUG
     graph_verify(g);

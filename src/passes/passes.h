@@ -19,7 +19,7 @@ typedef struct {
     const char *disabled;  // names with commas between, or NULL; "passes" stands for all that only optimise
     Bytes decisions;       // ranges and layers' precisions: see passes/precision/decisions.h
     unsigned lacking;      // bit n: the device lacks Precision n, so the next wider one is used
-    bool adds_products;    // the device can add one product to the sums of another
+    bool adds_gemms;       // the device can add one product to the sums of another
 } PassOptions;
 
 // Runs every pass on the main graph and on the bodies in it. The types of the inputs and outputs stay as they are.

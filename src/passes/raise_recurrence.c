@@ -18,17 +18,17 @@ typedef struct {
     Node *input_weights; // [H, I]
     Node *bias;          // [H]
     Node *rest;          // [T, B, H]
-} Gate;
+} CellGate;
 
 typedef struct {
     const LoopBody *loop;
     const Node *h; // the body's input
     Dim hidden;
     Recurrence recurrence;
-    Gate gates[MAX_GATES];
+    CellGate gates[MAX_GATES];
     int n_gates;
     int c_index; // among the carried values, for an LSTM
-} Match;
+} CellMatch;
 
 // ---- Sums of terms ----
 
@@ -41,7 +41,7 @@ static Node *partner(const Node *node, MapOp map, const Node *operand) {
     return node->in[0] == operand ? node->in[1] : node->in[1] == operand ? node->in[0] : NULL;
 }
 
-static bool read_product(const Match *match, const Node *x, Node *weights, Gate *gate) {
+static bool read_product(const CellMatch *match, const Node *x, Node *weights, CellGate *gate) {
     const LoopBody *loop = match->loop;
     if (x->op == OP_CONCAT && x->attrs.axis == 1 && loop_variance(loop, x) == VARIES_WITH_STATE) {
         Dim first = dim_of(0);
@@ -73,7 +73,7 @@ static bool read_product(const Match *match, const Node *x, Node *weights, Gate 
 }
 
 // Adds columns first .. first + H - 1 of `node` to the gate.
-static bool read_sum(const Match *match, const Node *node, Dim first, int depth, Gate *gate) {
+static bool read_sum(const CellMatch *match, const Node *node, Dim first, int depth, CellGate *gate) {
     const LoopBody *loop = match->loop;
     Graph *g = loop->outer;
     if (!depth || node->shape.rank != 2 || !dim_same(node->shape.dims[0], match->h->shape.dims[0]))
@@ -101,7 +101,7 @@ static bool read_sum(const Match *match, const Node *node, Dim first, int depth,
     }
     for (int i = 0; i < 2 && node_is_map(node, MAP_MUL) && !gate->recurrent && dim_same(last_size(node), match->hidden);
          i++) {
-        Gate inner = {0};
+        CellGate inner = {0};
         if (read_sum(match, node->in[i], first, depth - 1, &inner) && inner.recurrent && !inner.reset && !inner.input &&
             !inner.rest) {
             gate->recurrent = inner.recurrent;
@@ -143,17 +143,17 @@ static const Node *read_function(const Node *node, GateFunction *function) {
     return argument ? argument : clamped_at(node, MAP_MAX, 0);
 }
 
-static bool read_gate(const Match *match, const Node *node, Gate *gate) {
-    *gate = (Gate){0};
+static bool read_gate(const CellMatch *match, const Node *node, CellGate *gate) {
+    *gate = (CellGate){0};
     const Node *argument = node ? read_function(node, &gate->function) : NULL;
     return argument && read_sum(match, argument, dim_of(0), MAX_DEPTH, gate) && gate->recurrent;
 }
 
-static bool read_plain_gate(const Match *match, const Node *node, Gate *gate) {
+static bool read_plain_gate(const CellMatch *match, const Node *node, CellGate *gate) {
     return read_gate(match, node, gate) && !gate->reset;
 }
 
-static bool same_function(const Gate *a, const Gate *b) {
+static bool same_function(const CellGate *a, const CellGate *b) {
     return a->function.kind == b->function.kind && a->function.alpha == b->function.alpha &&
            a->function.beta == b->function.beta;
 }
@@ -163,9 +163,9 @@ static bool same_function(const Gate *a, const Gate *b) {
 enum { LSTM_INPUT, LSTM_OUTPUT, LSTM_FORGET, LSTM_CANDIDATE, LSTM_GATES };
 
 // c' = f * c + i * g
-static bool match_cell_state(Match *match, const Node *next_c) {
+static bool match_cell_state(CellMatch *match, const Node *next_c) {
     const Graph *body = match->loop->body;
-    Gate *gates = match->gates;
+    CellGate *gates = match->gates;
     for (match->c_index = 0; match->c_index < match->loop->loop->attrs.loop.carried; match->c_index++) {
         const Node *c = body->inputs.items[match->c_index];
         if (body->outputs.items[1 + match->c_index] != next_c || !node_is_map(next_c, MAP_ADD))
@@ -186,7 +186,7 @@ static bool match_cell_state(Match *match, const Node *next_c) {
 }
 
 // h' = o * function(c')
-static bool match_lstm(Match *match, const Node *next) {
+static bool match_lstm(CellMatch *match, const Node *next) {
     GateFunction *functions = match->recurrence.functions[0];
     for (int i = 0; i < 2 && node_is_map(next, MAP_MUL); i++) {
         const Node *next_c = read_function(next->in[i], &functions[2]);
@@ -220,9 +220,9 @@ static const Node *read_blend(const Node *next, const Node *h, const Node **upda
     return NULL;
 }
 
-static bool match_gru(Match *match, const Node *next) {
+static bool match_gru(CellMatch *match, const Node *next) {
     enum { UPDATE, RESET, CANDIDATE, GATES };
-    Gate *gates = match->gates;
+    CellGate *gates = match->gates;
     const Node *update = NULL;
     if (!read_gate(match, read_blend(next, match->h, &update), &gates[CANDIDATE]) ||
         !read_plain_gate(match, update, &gates[UPDATE]) ||
@@ -234,7 +234,7 @@ static bool match_gru(Match *match, const Node *next) {
     return true;
 }
 
-static bool match_rnn(Match *match, const Node *next) {
+static bool match_rnn(CellMatch *match, const Node *next) {
     match->recurrence.cell = CELL_RNN;
     match->n_gates = 1;
     return read_plain_gate(match, next, &match->gates[0]);
@@ -243,7 +243,7 @@ static bool match_rnn(Match *match, const Node *next) {
 // ---- Building ----
 
 // [T, B, G * H]. Gates that read one input share one product.
-static Node *build_gate_inputs(const Match *match) {
+static Node *build_gate_inputs(const CellMatch *match) {
     const LoopBody *loop = match->loop;
     Graph *g = loop->outer;
     DType dtype = match->h->dtype;
@@ -253,7 +253,7 @@ static Node *build_gate_inputs(const Match *match) {
         share_input &= match->gates[i].input && match->gates[i].input == match->gates[0].input;
     Node *weights[MAX_GATES], *biases[MAX_GATES], *rests[MAX_GATES];
     for (int i = 0; i < match->n_gates; i++) {
-        const Gate *gate = &match->gates[i];
+        const CellGate *gate = &match->gates[i];
         weights[i] = gate->input ? build_move_axis(g, gate->input_weights, 0, 1) : NULL;
         biases[i] = gate->bias ? gate->bias : build_full(g, dtype, &SHAPE(match->hidden), (Scalar){0});
         rests[i] = gate->rest;
@@ -270,10 +270,10 @@ static Node *build_gate_inputs(const Match *match) {
     return build_add(g, sum, build_concat(g, biases, match->n_gates, 0));
 }
 
-static Node *build_cell(Match *match) {
+static Node *build_cell(CellMatch *match) {
     Graph *g = match->loop->outer;
     Node *const *initial = match->loop->loop->in + LOOP_FIRST_CARRIED;
-    const Gate *last = &match->gates[match->n_gates - 1];
+    const CellGate *last = &match->gates[match->n_gates - 1];
     Recurrence *recurrence = &match->recurrence;
     recurrence->functions[0][0] = match->gates[0].function;
     recurrence->functions[0][1] = last->function;
@@ -293,7 +293,7 @@ static Node *build_cell(Match *match) {
 enum { RESULT_STEPS, RESULT_H, RESULT_C, NO_RESULT };
 
 // Which of the recurrence's results one of the loop's is.
-static int result_role(const Match *match, int index) {
+static int result_role(const CellMatch *match, int index) {
     const LoopBody *loop = match->loop;
     const Node *output = loop->body->outputs.items[1 + index];
     const Node *next = loop->body->outputs.items[1 + match->h->attrs.index];
@@ -304,7 +304,7 @@ static int result_role(const Match *match, int index) {
     return match->recurrence.cell == CELL_LSTM && index == match->c_index ? RESULT_C : NO_RESULT;
 }
 
-static bool take_results(Match *match, Node **results) {
+static bool take_results(CellMatch *match, Node **results) {
     const LoopBody *loop = match->loop;
     const Node *node = loop->loop;
     for (int i = 0; i < node->n_results; i++)
@@ -338,7 +338,7 @@ bool raise_recurrence(const LoopBody *loop, Node **results) {
         if (h->shape.rank != 2 || !dtype_is_float(h->dtype) || !dim_is_constant(last_size(h)) ||
             !shape_same(&h->shape, &next->shape))
             continue;
-        Match match = {.loop = loop, .h = h, .hidden = last_size(h), .recurrence.directions = 1};
+        CellMatch match = {.loop = loop, .h = h, .hidden = last_size(h), .recurrence.directions = 1};
         if (match_lstm(&match, next) || match_gru(&match, next) || match_rnn(&match, next))
             return take_results(&match, results);
     }

@@ -6,8 +6,8 @@ enum { MAX_CHAIN = 12 };
 static Shuffle inverse(const Shuffle *shuffle) {
     Shuffle result = {.count = shuffle->count};
     for (int i = 0; i < shuffle->count; i++) {
-        const Piece *piece = &shuffle->pieces[i];
-        result.pieces[piece->place] = (Piece){piece->size, i, piece->source_axis, piece->axis};
+        const ShufflePiece *piece = &shuffle->pieces[i];
+        result.pieces[piece->place] = (ShufflePiece){piece->size, i, piece->source_axis, piece->axis};
     }
     return result;
 }
@@ -21,7 +21,7 @@ static void remove_piece(Shuffle *shuffle, int index) {
     }
 }
 
-static bool insert_piece(Shuffle *shuffle, int index, Piece piece) {
+static bool insert_piece(Shuffle *shuffle, int index, ShufflePiece piece) {
     if (shuffle->count == MAX_RANK)
         return false;
     for (int i = shuffle->count++; i-- > 0;) {
@@ -33,7 +33,7 @@ static bool insert_piece(Shuffle *shuffle, int index, Piece piece) {
 }
 
 void shuffle_join(Shuffle *shuffle) {
-    Piece *pieces = shuffle->pieces;
+    ShufflePiece *pieces = shuffle->pieces;
     for (int i = shuffle->count; i-- > 0;)
         if (dim_is(pieces[i].size, 1))
             remove_piece(shuffle, i);
@@ -51,14 +51,14 @@ bool shuffle_cut(Shuffle *shuffle, const Shape *shape) {
         for (Dim left = shape->dims[axis], rest; !dim_is(left, 1); next++) {
             if (next == cut.count)
                 return false;
-            Piece *piece = &cut.pieces[next];
+            ShufflePiece *piece = &cut.pieces[next];
             piece->axis = axis;
             if (divides_exactly(piece->size, left, &rest)) {
                 left = rest;
                 continue;
             }
             if (!divides_exactly(left, piece->size, &rest) ||
-                !insert_piece(&cut, next + 1, (Piece){rest, piece->place + 1, axis, piece->source_axis}))
+                !insert_piece(&cut, next + 1, (ShufflePiece){rest, piece->place + 1, axis, piece->source_axis}))
                 return false;
             piece->size = left;
             left = dim_of(1);
@@ -79,7 +79,7 @@ bool shuffle_cut_source(Shuffle *shuffle, const Shape *shape) {
 
 bool shuffle_add_unit_pieces(Shuffle *shuffle, const Shape *shape) {
     for (int axis = 0, next = 0; axis < shape->rank; axis++) {
-        Piece unit = {.size = dim_of(1), .place = next ? shuffle->pieces[next - 1].place + 1 : 0, .axis = axis};
+        ShufflePiece unit = {.size = dim_of(1), .place = next ? shuffle->pieces[next - 1].place + 1 : 0, .axis = axis};
         if (dim_is(shape->dims[axis], 1) && !insert_piece(shuffle, next, unit))
             return false;
         while (next < shuffle->count && shuffle->pieces[next].axis == axis)
@@ -88,9 +88,9 @@ bool shuffle_add_unit_pieces(Shuffle *shuffle, const Shape *shape) {
     return true;
 }
 
-Piece *shuffle_piece_of(Shuffle *shuffle, int axis) {
-    Piece *found = NULL;
-    for (Piece *piece = shuffle->pieces; piece < shuffle->pieces + shuffle->count; piece++)
+ShufflePiece *shuffle_piece_of(Shuffle *shuffle, int axis) {
+    ShufflePiece *found = NULL;
+    for (ShufflePiece *piece = shuffle->pieces; piece < shuffle->pieces + shuffle->count; piece++)
         if (piece->axis == axis) {
             if (found)
                 return NULL;

@@ -10,11 +10,11 @@ typedef struct {
     Dim size;
     int place;             // among the pieces in the source's order
     int axis, source_axis; // that it is part of, once the shuffle is cut to the result's or the source's shape
-} Piece;
+} ShufflePiece;
 
 typedef struct {
     int count;
-    Piece pieces[MAX_RANK]; // in the result's order
+    ShufflePiece pieces[MAX_RANK]; // in the result's order
 } Shuffle;
 
 // Whether `whole` is `part` times some expression, which is then in `quotient`.
@@ -34,7 +34,7 @@ bool shuffle_cut_source(Shuffle *shuffle, const Shape *shape);
 // After shuffle_cut, gives each axis of size 1 a piece, which follows the piece before it at both ends.
 bool shuffle_add_unit_pieces(Shuffle *shuffle, const Shape *shape);
 // The one piece that is all of an axis, or NULL.
-Piece *shuffle_piece_of(Shuffle *shuffle, int axis);
+ShufflePiece *shuffle_piece_of(Shuffle *shuffle, int axis);
 // One axis for each piece, in the source's order.
 Shape shuffle_source_shape(const Shuffle *shuffle);
 

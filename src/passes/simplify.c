@@ -41,7 +41,7 @@ static Node *simplify_division(Graph *g, Node *node) {
 static Node *absorb_pad(Graph *g, Node *node) {
     bool is_conv = node->op == OP_CONV;
     const Node *pad = node->in[0];
-    if (pad->op != OP_PAD || (is_conv && node->attrs.product.transposed))
+    if (pad->op != OP_PAD || (is_conv && node->attrs.gemm.transposed))
         return node;
     Scalar padding = combine_identity(is_conv ? COMBINE_SUM : node->attrs.pool.combine, pad->dtype);
     const Shape *unpadded = &pad->in[0]->shape;
@@ -49,7 +49,7 @@ static Node *absorb_pad(Graph *g, Node *node) {
         !dim_same(unpadded->dims[0], pad->shape.dims[0]) || !dim_same(last_size(pad->in[0]), last_size(pad)))
         return node;
     Node wider = *node;
-    const Window **slot = is_conv ? &wider.attrs.product.window : &wider.attrs.pool.window;
+    const Window **slot = is_conv ? &wider.attrs.gemm.window : &wider.attrs.pool.window;
     Window *window = arena_copy(g->model->arena, *slot, sizeof(Window));
     for (int i = 0; i < window->rank; i++)
         window->before[i] = dim_add(window->before[i], pad->attrs.before[1 + i]);
@@ -68,9 +68,9 @@ static bool outer_taps_idle(const Node *conv, const Window *window, int axis) {
 }
 
 static Node *drop_idle_taps(Graph *g, Node *conv) {
-    if (conv->op != OP_CONV || conv->attrs.product.transposed)
+    if (conv->op != OP_CONV || conv->attrs.gemm.transposed)
         return conv;
-    Window window = *conv->attrs.product.window;
+    Window window = *conv->attrs.gemm.window;
     Node *weights = conv->in[1];
     for (int axis = 0; weights->is_constant && axis < window.rank; axis++) {
         while (outer_taps_idle(conv, &window, axis)) {
@@ -84,7 +84,7 @@ static Node *drop_idle_taps(Graph *g, Node *conv) {
     if (weights == conv->in[1])
         return conv;
     Node narrower = *conv;
-    narrower.attrs.product.window = arena_copy(g->model->arena, &window, sizeof window);
+    narrower.attrs.gemm.window = arena_copy(g->model->arena, &window, sizeof window);
     return build_like(g, &narrower, (Node *[]){conv->in[0], weights});
 }
 

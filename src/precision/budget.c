@@ -15,11 +15,11 @@ typedef struct {
     int index;
     Precision precision, half; // its own, and that in floating point
     Level level;
-} Candidate;
+} RaisableLayer;
 
 // One layer, one level wider.
 typedef struct {
-    const Candidate *layer;
+    const RaisableLayer *layer;
     Level to;
     double sensitivity; // the error of the layer alone, at the level that it leaves
     double gain;
@@ -27,11 +27,11 @@ typedef struct {
 } Raise;
 
 typedef struct {
-    Study *study;
+    CalibrationSession *session;
     Arena *arena;
     int n_outputs;
     kiln_tensor *references; // by sample, then output
-    VEC(Candidate *) layers;
+    VEC(RaisableLayer *) layers;
     VEC(Raise) raises;
 
     // While the engine with the switches is built.
@@ -47,8 +47,8 @@ static const char switches_name[] = "kiln: the level of each layer";
 static double error_of(const Budget *budget, const Probe *probe) {
     Arena *arena = arena_scratch();
     Deviation *deviations = NEW_ARRAY(arena, Deviation, budget->n_outputs);
-    for (int sample = 0; sample < budget->study->kept.count; sample++) {
-        probe_run(probe, &budget->study->kept.items[sample]);
+    for (int sample = 0; sample < budget->session->kept.count; sample++) {
+        probe_run(probe, &budget->session->kept.items[sample]);
         for (int i = 0; i < budget->n_outputs; i++) {
             Arena *scratch = arena_scratch();
             const kiln_tensor *reference = &budget->references[sample * budget->n_outputs + i];
@@ -65,13 +65,13 @@ static double error_of(const Budget *budget, const Probe *probe) {
 }
 
 static void find_references(Budget *budget) {
-    const Study *study = budget->study;
+    const CalibrationSession *session = budget->session;
     Arena *scratch = arena_scratch();
-    Probe probe = probe_create(scratch, study, PRECISION_FP32, NULL, NULL, NULL);
+    Probe probe = probe_create(scratch, session, PRECISION_FP32, NULL, NULL, NULL);
     budget->n_outputs = kiln_engine_output_count(probe.engine);
-    budget->references = NEW_ARRAY(budget->arena, kiln_tensor, study->kept.count * budget->n_outputs);
-    for (int sample = 0; sample < study->kept.count; sample++) {
-        probe_run(&probe, &study->kept.items[sample]);
+    budget->references = NEW_ARRAY(budget->arena, kiln_tensor, session->kept.count * budget->n_outputs);
+    for (int sample = 0; sample < session->kept.count; sample++) {
+        probe_run(&probe, &session->kept.items[sample]);
         for (int i = 0; i < budget->n_outputs; i++) {
             kiln_tensor *reference = &budget->references[sample * budget->n_outputs + i];
             *reference = probe_read(budget->arena, &probe, kiln_engine_output(probe.engine, i)->name);
@@ -100,13 +100,13 @@ static Node *add_switch(Graph *g, Node *node, void *argument) {
     const Budget *budget = argument;
     if (!is_candidate(budget->context, node))
         return node;
-    const Candidate *layer = table_get_string(budget->by_name, node->origin->name);
+    const RaisableLayer *layer = table_get_string(budget->by_name, node->origin->name);
     Node *in[4] = {0}, *variants[LEVELS] = {0};
     for (int i = 0; i < node->n_in; i++)
         in[i] = i < multiplied_operands(node) ? rounded(g, node->in[i], layer->half) : node->in[i];
     variants[LEVEL_HALF] = build_like(g, node, in);
     if (budget->quantized[node->id])
-        variants[LEVEL_QUANTIZED] = build_calibrated_product(g, budget->context, node);
+        variants[LEVEL_QUANTIZED] = build_calibrated_gemm(g, budget->context, node);
     Node *level = build_slice_axis(g, budget->switches, 0, dim_of(layer->index), dim_of(1)), *y = node;
     for (Level own = LEVEL_HALF; own < LEVELS && variants[own]; own++)
         y = build_select(g, build_binary_with(g, MAP_EQUAL, level, own), rounded(g, variants[own], layer->half), y);
@@ -118,12 +118,12 @@ static void list_candidates(Budget *budget, const Graph *g) {
     FOR_EACH_NODE (node, g) {
         if (!is_candidate(budget->context, node))
             continue;
-        Candidate *layer = table_get_string(budget->by_name, node->origin->name);
+        RaisableLayer *layer = table_get_string(budget->by_name, node->origin->name);
         if (!layer) {
-            layer = NEW(budget->arena, Candidate);
-            *layer = (Candidate){arena_format(budget->arena, "%s", node->origin->name), budget->layers.count,
-                                 node_precision(budget->context, node), node_float_precision(budget->context, node),
-                                 LEVEL_HALF};
+            layer = NEW(budget->arena, RaisableLayer);
+            *layer = (RaisableLayer){arena_format(budget->arena, "%s", node->origin->name), budget->layers.count,
+                                     node_precision(budget->context, node), node_float_precision(budget->context, node),
+                                     LEVEL_HALF};
             table_put_string(budget->by_name, layer->name, layer);
             VEC_PUSH(budget->arena, &budget->layers, layer);
         }
@@ -150,7 +150,7 @@ static void add_switches(void *argument, Model *model, const PassOptions *given)
     g->cursor = g->first;
     budget->switches = build_input(g, KILN_INT32, &SHAPE(dim_of(budget->layers.count)));
     g->cursor = NULL;
-    graph_sweep(g);
+    graph_dce(g);
     // The sweep has numbered the nodes anew.
     budget->quantized = choose_quantized(budget->arena, g, budget->context);
     graph_rewrite(g, add_switch, budget);
@@ -165,15 +165,15 @@ static int compare_gains(const void *left, const void *right) {
 
 // Errors of different layers are about independent, so their squares add.
 static void rank_raises(Budget *budget) {
-    const Study *study = budget->study;
+    const CalibrationSession *session = budget->session;
     Arena *scratch = arena_scratch();
-    Probe probe = probe_create(scratch, study, study->recipe->precision, &study->decisions, add_switches, budget);
+    Probe probe = probe_create(scratch, session, session->source->precision, &session->decisions, add_switches, budget);
     int64_t count = budget->layers.count;
     int32_t *levels = NEW_ARRAY(scratch, int32_t, count);
     probe_bind(&probe, &(kiln_tensor){switches_name, KILN_INT32, 1, &count, levels, (size_t)count * sizeof *levels});
     for (int i = 0; i < count; i++) {
-        log_progress(study->log, "measuring sensitivity", i, count);
-        const Candidate *layer = budget->layers.items[i];
+        log_progress(session->log, "measuring sensitivity", i, count);
+        const RaisableLayer *layer = budget->layers.items[i];
         double wider = 0;
         for (Level level = LEVEL_HALF; level <= layer->level; level++) {
             levels[i] = (int32_t)level;
@@ -204,12 +204,12 @@ static void write_raises(const Budget *budget, Text *decisions) {
 }
 
 static double try_raises(const Budget *budget) {
-    const Study *study = budget->study;
+    const CalibrationSession *session = budget->session;
     Arena *scratch = arena_scratch();
     Text decisions = text_create(scratch);
-    text_append(&decisions, study->decisions.data, study->decisions.size);
+    text_append(&decisions, session->decisions.data, session->decisions.size);
     write_raises(budget, &decisions);
-    Probe probe = probe_create(scratch, study, study->recipe->precision, &decisions, NULL, NULL);
+    Probe probe = probe_create(scratch, session, session->source->precision, &decisions, NULL, NULL);
     double error = error_of(budget, &probe);
     arena_destroy(scratch);
     return error;
@@ -223,7 +223,7 @@ static void take_first(Budget *budget, int count) {
 // Takes the fewest of the first raises that meet the budget, found by doubling and then halving. Returns the error,
 // which is beyond the budget if even all of them do not.
 static double take_enough(Budget *budget) {
-    double limit = budget->study->request->max_error, reached = INFINITY;
+    double limit = budget->session->request->max_error, reached = INFINITY;
     int too_few = 0, enough = budget->raises.count + 1;
     while (too_few + 1 < enough) {
         bool is_bounded = enough <= budget->raises.count;
@@ -247,7 +247,7 @@ static double drop_needless(Budget *budget, double reached) {
     for (int i = taken - 2; i >= 0 && i >= taken - 1 - MOST_TRIES; i--) {
         budget->raises.items[i].is_taken = false;
         double error = try_raises(budget);
-        if (error <= budget->study->request->max_error)
+        if (error <= budget->session->request->max_error)
             reached = error;
         else
             budget->raises.items[i].is_taken = true;
@@ -256,7 +256,7 @@ static double drop_needless(Budget *budget, double reached) {
 }
 
 static void report(const Budget *budget, double before, double reached) {
-    const Study *study = budget->study;
+    const CalibrationSession *session = budget->session;
     bool *is_listed = NEW_ARRAY(budget->arena, bool, budget->layers.count);
     int raised = 0;
     for (int to = LEVEL_EXACT; to <= LEVEL_HALF; to++)
@@ -266,34 +266,34 @@ static void report(const Budget *budget, double before, double reached) {
             is_listed[raise->layer->index] = true;
             raised++;
             log_message(
-                study->log, KILN_LOG_INFO, "raised \"%s\" from %s to %s; alone it caused an error of %.3g",
+                session->log, KILN_LOG_INFO, "raised \"%s\" from %s to %s; alone it caused an error of %.3g",
                 raise->layer->name,
                 precision_name(raise->layer->level == LEVEL_QUANTIZED ? raise->layer->precision : raise->layer->half),
                 precision_name(target_of(raise)), raise->sensitivity);
         }
-    log_message(study->log, KILN_LOG_INFO,
+    log_message(session->log, KILN_LOG_INFO,
                 "raised %d of %d layers, which took the error from %.3g to %.3g; the budget is %g", raised,
-                budget->layers.count, before, reached, study->request->max_error);
+                budget->layers.count, before, reached, session->request->max_error);
 }
 
-void meet_budget(Study *study) {
-    study_keep_samples(study, "max-error");
-    Budget budget = {study, arena_scratch()};
-    double limit = study->request->max_error;
+void meet_budget(CalibrationSession *session) {
+    session_keep_samples(session, "max-error");
+    Budget budget = {session, arena_scratch()};
+    double limit = session->request->max_error;
     find_references(&budget);
     double before = try_raises(&budget);
     if (before <= limit) {
-        log_message(study->log, KILN_LOG_INFO, "the error is %.3g with no layer raised; the budget is %g", before,
+        log_message(session->log, KILN_LOG_INFO, "the error is %.3g with no layer raised; the budget is %g", before,
                     limit);
     } else {
         rank_raises(&budget);
         double reached = take_enough(&budget);
         if (reached <= limit) {
             report(&budget, before, drop_needless(&budget, reached));
-            write_raises(&budget, &study->decisions);
+            write_raises(&budget, &session->decisions);
         } else {
-            decide_precision(&study->decisions, DECISION_PATTERN, "*", PRECISION_FP32);
-            log_message(study->log, KILN_LOG_WARNING,
+            decide_precision(&session->decisions, DECISION_PATTERN, "*", PRECISION_FP32);
+            log_message(session->log, KILN_LOG_WARNING,
                         "raising single layers does not bring the error of %.3g within %g, so the whole engine is fp32",
                         before, limit);
         }

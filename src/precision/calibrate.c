@@ -29,15 +29,15 @@ static bool add_tensor(Arena *arena, Histogram *histogram, const kiln_tensor *te
     return histogram_add(histogram, values, count);
 }
 
-void calibrate(Study *study) {
+void calibrate(CalibrationSession *session) {
     Arena *arena = arena_scratch();
     Points points = {arena};
-    Probe probe = probe_create(arena, study, PRECISION_FP32, NULL, expose_points, &points);
+    Probe probe = probe_create(arena, session, PRECISION_FP32, NULL, expose_points, &points);
     Histogram *histograms = NEW_ARRAY(arena, Histogram, points.names.count);
     bool has_values = false;
-    for (Sample sample; study_next_sample(study, &sample);) {
+    for (Sample sample; session_next_sample(session, &sample);) {
         // How many samples there will be is not known.
-        log_progress(study->log, "calibrating", sample.number, sample.number + 1);
+        log_progress(session->log, "calibrating", sample.number, sample.number + 1);
         probe_run(&probe, &sample);
         for (int i = 0; i < points.names.count; i++) {
             Arena *scratch = arena_scratch();
@@ -49,18 +49,18 @@ void calibrate(Study *study) {
             arena_destroy(scratch);
         }
     }
-    if (!study->n_samples || (points.names.count && !has_values))
+    if (!session->n_samples || (points.names.count && !has_values))
         fail(KILN_INVALID_ARGUMENT, "the calibration data is empty");
 
     // A float has the same relative error at any size, so clipping gains it nothing.
-    CalibrationMethod method = study->request->method;
-    if (method == METHOD_MSE && study->recipe->precision == PRECISION_FP8)
+    CalibrationMethod method = session->request->method;
+    if (method == METHOD_MSE && session->source->precision == PRECISION_FP8)
         method = METHOD_MINMAX;
     for (int i = 0; i < points.names.count; i++)
-        decide_range(&study->decisions, points.names.items[i],
-                     histogram_range(&histograms[i], method, study->request->percentile));
-    decide_method(&study->decisions, method_name(method));
-    log_message(study->log, KILN_LOG_INFO, "calibrated %d tensors on %" PRId64 " samples, by %s", points.names.count,
-                study->n_samples, method_name(method));
+        decide_range(&session->decisions, points.names.items[i],
+                     histogram_range(&histograms[i], method, session->request->percentile));
+    decide_method(&session->decisions, method_name(method));
+    log_message(session->log, KILN_LOG_INFO, "calibrated %d tensors on %" PRId64 " samples, by %s", points.names.count,
+                session->n_samples, method_name(method));
     arena_destroy(arena);
 }

@@ -46,48 +46,48 @@ static void check_inputs(const Model *model, const Sample *sample) {
     }
 }
 
-static void keep(Study *study, Sample sample) {
-    kiln_tensor *copies = arena_copy(study->arena, sample.tensors, (size_t)sample.count * sizeof *copies);
+static void keep(CalibrationSession *session, Sample sample) {
+    kiln_tensor *copies = arena_copy(session->arena, sample.tensors, (size_t)sample.count * sizeof *copies);
     for (kiln_tensor *copy = copies; copy < copies + sample.count; copy++) {
-        copy->name = arena_format(study->arena, "%s", copy->name);
-        copy->shape = copy->rank ? arena_copy(study->arena, copy->shape, (size_t)copy->rank * sizeof(int64_t)) : NULL;
-        copy->data = copy->size ? arena_copy(study->arena, copy->data, copy->size) : NULL;
-        study->kept_bytes += copy->size;
+        copy->name = arena_format(session->arena, "%s", copy->name);
+        copy->shape = copy->rank ? arena_copy(session->arena, copy->shape, (size_t)copy->rank * sizeof(int64_t)) : NULL;
+        copy->data = copy->size ? arena_copy(session->arena, copy->data, copy->size) : NULL;
+        session->kept_bytes += copy->size;
     }
     sample.tensors = copies;
-    VEC_PUSH(study->arena, &study->kept, sample);
+    VEC_PUSH(session->arena, &session->kept, sample);
 }
 
-static bool has_room(const Study *study) {
-    return study->kept.count < MOST_KEPT_SAMPLES && study->kept_bytes < MOST_KEPT_BYTES;
+static bool has_room(const CalibrationSession *session) {
+    return session->kept.count < MOST_KEPT_SAMPLES && session->kept_bytes < MOST_KEPT_BYTES;
 }
 
-bool study_next_sample(Study *study, Sample *sample) {
-    const PrecisionRequest *request = study->request;
-    if (!request->next_sample || study->samples_ended)
+bool session_next_sample(CalibrationSession *session, Sample *sample) {
+    const PrecisionRequest *request = session->request;
+    if (!request->next_sample || session->samples_ended)
         return false;
-    *sample = (Sample){.number = study->n_samples};
+    *sample = (Sample){.number = session->n_samples};
     sample->count = request->next_sample(request->sample_user, &sample->tensors);
     if (sample->count < 0)
         fail(KILN_CANCELLED, "sample %" PRId64 " could not be supplied", sample->number);
-    study->samples_ended = !sample->count;
-    if (study->samples_ended)
+    session->samples_ended = !sample->count;
+    if (session->samples_ended)
         return false;
     if (!sample->tensors)
         fail(KILN_INVALID_ARGUMENT, "the tensors of sample %" PRId64 " are NULL", sample->number);
     for (int i = 0; i < sample->count; i++)
         check_tensor(&sample->tensors[i], sample->number);
-    check_inputs(study->model, sample);
-    study->n_samples++;
-    if (has_room(study))
-        keep(study, *sample);
+    check_inputs(session->model, sample);
+    session->n_samples++;
+    if (has_room(session))
+        keep(session, *sample);
     return true;
 }
 
-void study_keep_samples(Study *study, const char *purpose) {
-    for (Sample sample; has_room(study) && study_next_sample(study, &sample);)
+void session_keep_samples(CalibrationSession *session, const char *purpose) {
+    for (Sample sample; has_room(session) && session_next_sample(session, &sample);)
         continue;
-    if (!study->kept.count)
+    if (!session->kept.count)
         fail(KILN_INVALID_ARGUMENT, "%s needs sample inputs, and there are none: supply calibration data", purpose);
 }
 
@@ -98,34 +98,34 @@ const kiln_tensor *sample_find(const Sample *sample, const char *name) {
     return NULL;
 }
 
-void study_save_decisions(const Study *study) {
-    const Text *decisions = &study->decisions;
-    study->recipe->decisions =
-        (Bytes){arena_copy(study->recipe->arena, decisions->data, decisions->size), decisions->size};
+void study_save_decisions(const CalibrationSession *session) {
+    const Text *decisions = &session->decisions;
+    session->source->decisions =
+        (Bytes){arena_copy(session->source->arena, decisions->data, decisions->size), decisions->size};
 }
 
 // ---- Probes ----
 
 static void destroy_context(void *context) { kiln_context_destroy(context); }
 
-Probe probe_create(Arena *arena, const Study *study, Precision precision, const Text *decisions, PassRunner run_passes,
-                   void *argument) {
+Probe probe_create(Arena *arena, const CalibrationSession *session, Precision precision, const Text *decisions,
+                   PassRunner run_passes, void *argument) {
     Arena *own = arena_create(arena);
-    Recipe *recipe = recipe_copy(own, study->recipe);
-    recipe->precision = precision;
-    recipe->decisions = decisions ? (Bytes){decisions->data, decisions->size} : (Bytes){0};
+    EngineSource *source = engine_source_copy(own, session->source);
+    source->precision = precision;
+    source->decisions = decisions ? (Bytes){decisions->data, decisions->size} : (Bytes){0};
     // One variant serves the samples of every profile, and so has one list of probed tensors.
-    if (recipe->profiles.count > 1)
-        recipe->profiles.count = 0;
-    PlanOptions options = {
-        .device = study->device, .evaluate = study->evaluate, .run_passes = run_passes, .argument = argument};
+    if (source->profiles.count > 1)
+        source->profiles.count = 0;
+    CompileOptions options = {
+        .device = session->device, .evaluate = session->evaluate, .run_passes = run_passes, .argument = argument};
 
     Probe probe = {0};
-    kiln_log_level level = study->log->level;
-    study->log->level = KILN_LOG_ERROR;
+    kiln_log_level level = session->log->level;
+    session->log->level = KILN_LOG_ERROR;
     kiln_status status;
-    CATCH(status, probe.engine = engine_create(own, recipe, &options));
-    study->log->level = level;
+    CATCH(status, probe.engine = engine_create(own, source, &options));
+    session->log->level = level;
     require_success(status);
     require_success(kiln_context_create(probe.engine, &probe.context));
     arena_defer(arena, destroy_context, probe.context);

@@ -11,7 +11,7 @@ typedef struct {
 
 typedef struct {
     Arena *arena;
-    Recipe *recipe;
+    EngineSource *source;
     const PrecisionRequest *request;
     Device *device;       // runs the probes
     const Device *target; // the same, unless it is absent
@@ -23,12 +23,12 @@ typedef struct {
     size_t kept_bytes;
     int64_t n_samples;
     bool samples_ended;
-} Study;
+} CalibrationSession;
 
 // The caller's next sample, which lasts until the next call; false at the end.
-bool study_next_sample(Study *study, Sample *sample);
+bool session_next_sample(CalibrationSession *session, Sample *sample);
 // Reads on until `kept` is as full as it gets. Fails, saying that `purpose` needs samples, if there are none.
-void study_keep_samples(Study *study, const char *purpose);
+void session_keep_samples(CalibrationSession *session, const char *purpose);
 // NULL if the sample has no tensor of that name.
 const kiln_tensor *sample_find(const Sample *sample, const char *name);
 
@@ -36,9 +36,10 @@ const kiln_tensor *sample_find(const Sample *sample, const char *name);
 typedef enum { MADE_UP_RANDOM, MADE_UP_ONES, MADE_UP_ZEROS, MADE_UP_KINDS } MadeUp;
 
 // In the shapes that the engine is tuned for or, if `is_small`, in smaller ones that its first profile allows.
-Sample make_up_sample(Arena *arena, const Study *study, const kiln_engine *engine, MadeUp kind, bool is_small);
+Sample make_up_sample(Arena *arena, const CalibrationSession *session, const kiln_engine *engine, MadeUp kind,
+                      bool is_small);
 // Copies the decisions so far into the recipe.
-void study_save_decisions(const Study *study);
+void study_save_decisions(const CalibrationSession *session);
 
 typedef struct {
     const kiln_engine *engine;
@@ -48,8 +49,8 @@ typedef struct {
 typedef void (*PassRunner)(void *argument, Model *model, const PassOptions *options);
 
 // An engine of the model that ends with `arena`. `run_passes` may be NULL.
-Probe probe_create(Arena *arena, const Study *study, Precision precision, const Text *decisions, PassRunner run_passes,
-                   void *argument);
+Probe probe_create(Arena *arena, const CalibrationSession *session, Precision precision, const Text *decisions,
+                   PassRunner run_passes, void *argument);
 // For a PassRunner: makes `nodes` outputs too, under their tensors' names.
 void probe_add_outputs(Model *model, const NodeList *nodes);
 // Binds one input.
@@ -76,10 +77,10 @@ void deviation_add(Deviation *deviation, const kiln_tensor *actual, const kiln_t
 double deviation_error(const Deviation *deviation);
 
 // Each adds to study->decisions, or to the comparison's report.
-void calibrate(Study *study);
-void meet_budget(Study *study);
-void compare_with_float32(Study *study);
-bool study_makes_halves(const Study *study);
-void widen_for_weights(Study *study);
+void calibrate(CalibrationSession *session);
+void meet_budget(CalibrationSession *session);
+void compare_with_float32(CalibrationSession *session);
+bool study_makes_halves(const CalibrationSession *session);
+void widen_for_weights(CalibrationSession *session);
 // Returns the finished engine, which owns `home`, unless the target is absent.
-kiln_engine *widen_for_activations(Study *study, Arena *home, const PlanOptions *options);
+kiln_engine *widen_for_activations(CalibrationSession *session, Arena *home, const CompileOptions *options);

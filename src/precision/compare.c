@@ -72,10 +72,10 @@ static bool has_output(const Probe *probe, Table **outputs, Arena *arena, const 
     return table_get_string(*outputs, name) != NULL;
 }
 
-static void measure(const Study *study, MeasuredList *list, const Probe *actual, const Probe *exact) {
+static void measure(const CalibrationSession *session, MeasuredList *list, const Probe *actual, const Probe *exact) {
     Table *exact_outputs = NULL;
-    for (const Sample *sample = study->kept.items; sample < study->kept.items + study->kept.count; sample++) {
-        log_progress(study->log, "comparing", sample - study->kept.items, study->kept.count);
+    for (const Sample *sample = session->kept.items; sample < session->kept.items + session->kept.count; sample++) {
+        log_progress(session->log, "comparing", sample - session->kept.items, session->kept.count);
         probe_run(actual, sample);
         probe_run(exact, sample);
         for (Measured *item = list->items.items; item < list->items.items + list->items.count; item++) {
@@ -122,13 +122,13 @@ static const Measured *first_beyond(const MeasuredList *list, double tolerance, 
     return NULL;
 }
 
-static void write_report(const Study *study, const MeasuredList *outputs, const MeasuredList *layers) {
-    const Comparison *comparison = study->request->comparison;
+static void write_report(const CalibrationSession *session, const MeasuredList *outputs, const MeasuredList *layers) {
+    const Comparison *comparison = session->request->comparison;
     Text *json = comparison->report;
     const Measured *divergence = first_beyond(layers, comparison->tolerance, false),
                    *overflow = first_beyond(layers, 0, true);
     json_open(json, NULL, '{');
-    json_put_integer(json, "samples", study->kept.count);
+    json_put_integer(json, "samples", session->kept.count);
     json_put_bool(json, "passed", !first_beyond(outputs, comparison->tolerance, false));
     json_put_number(json, "tolerance", comparison->tolerance);
     json_put_string(json, "first_divergence", divergence ? divergence->origin.name : NULL);
@@ -139,18 +139,18 @@ static void write_report(const Study *study, const MeasuredList *outputs, const 
 }
 
 // Storing every layer changes what is fused, so the outputs are measured on an engine that has nothing exposed.
-void compare_with_float32(Study *study) {
-    study_keep_samples(study, "comparing");
+void compare_with_float32(CalibrationSession *session) {
+    session_keep_samples(session, "comparing");
     Arena *arena = arena_scratch();
-    Precision precision = study->recipe->precision;
+    Precision precision = session->source->precision;
     MeasuredList outputs = {arena}, layers = {arena}, exact_layers = {arena};
-    Probe exact = probe_create(arena, study, PRECISION_FP32, NULL, expose_layers, &exact_layers);
-    Probe real = probe_create(arena, study, precision, &study->decisions, NULL, NULL);
+    Probe exact = probe_create(arena, session, PRECISION_FP32, NULL, expose_layers, &exact_layers);
+    Probe real = probe_create(arena, session, precision, &session->decisions, NULL, NULL);
     for (int i = 0; i < kiln_engine_output_count(real.engine); i++)
         VEC_PUSH(arena, &outputs.items, (Measured){kiln_engine_output(real.engine, i)->name});
-    measure(study, &outputs, &real, &exact);
-    Probe exposed = probe_create(arena, study, precision, &study->decisions, expose_layers, &layers);
-    measure(study, &layers, &exposed, &exact);
-    write_report(study, &outputs, &layers);
+    measure(session, &outputs, &real, &exact);
+    Probe exposed = probe_create(arena, session, precision, &session->decisions, expose_layers, &layers);
+    measure(session, &layers, &exposed, &exact);
+    write_report(session, &outputs, &layers);
     arena_destroy(arena);
 }

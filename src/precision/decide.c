@@ -11,9 +11,9 @@ typedef struct {
     Arena *arena;
     VEC(const char *) names; // of the ONNX nodes
     bool is_quantized;
-} Survey;
+} PrecisionSurvey;
 
-static void survey_graph(Survey *survey, const Graph *g) {
+static void survey_graph(PrecisionSurvey *survey, const Graph *g) {
     static const char *const quantizing_operators[] = {"*uantizeLinear", "QLinear*", "*Integer"};
     FOR_EACH_NODE (node, g) {
         Graph *bodies[2];
@@ -27,63 +27,63 @@ static void survey_graph(Survey *survey, const Graph *g) {
     }
 }
 
-static void check_rules(const Study *study, const Decisions *decisions, const Survey *survey) {
+static void check_rules(const CalibrationSession *session, const Decisions *decisions, const PrecisionSurvey *survey) {
     for (int i = 0; i < decisions->rules.count; i++) {
         const char *pattern = decisions->rules.items[i].pattern;
         int at = 0;
         while (at < survey->names.count && !name_matches(pattern, survey->names.items[at]))
             at++;
         if (at == survey->names.count)
-            log_message(study->log, KILN_LOG_WARNING, "no layer matches \"%s\", so its precision is ignored; %s",
-                        pattern, suggest_name(study->arena, pattern, survey->names.items, survey->names.count));
+            log_message(session->log, KILN_LOG_WARNING, "no layer matches \"%s\", so its precision is ignored; %s",
+                        pattern, suggest_name(session->arena, pattern, survey->names.items, survey->names.count));
     }
 }
 
 // ---- Ranges ----
 
 // The format has no end mark, so this is all that shows of a cache that lost whole lines.
-static void warn_of_missing_range(const Study *study, const NodeList *points, const Decisions *cache) {
-    Table *names = table_create(study->arena);
+static void warn_of_missing_range(const CalibrationSession *session, const NodeList *points, const Decisions *cache) {
+    Table *names = table_create(session->arena);
     for (int i = 0; i < cache->ranges.count; i++)
         table_put_string(names, cache->ranges.items[i].name, names);
     int at = 0;
     while (at < points->count && table_get_string(names, points->items[at]->tensor_name))
         at++;
     if (at < points->count)
-        log_message(study->log, KILN_LOG_WARNING,
+        log_message(session->log, KILN_LOG_WARNING,
                     "the calibration cache lacks some tensors, such as \"%s\", so their layers are not quantised",
                     points->items[at]->tensor_name);
 }
 
-static void take_cache(Study *study, const NodeList *points, Model *model) {
-    const Text *cache = &study->request->cache;
-    text_append(&study->decisions, cache->data, cache->size);
+static void take_cache(CalibrationSession *session, const NodeList *points, Model *model) {
+    const Text *cache = &session->request->cache;
+    text_append(&session->decisions, cache->data, cache->size);
     PassContext context = {.model = model,
-                           .decisions = decisions_read(study->arena, (Bytes){cache->data, cache->size})};
-    int found = attach_ranges(study->arena, &context);
+                           .decisions = decisions_read(session->arena, (Bytes){cache->data, cache->size})};
+    int found = attach_ranges(session->arena, &context);
     if (points->count && !found)
         fail(KILN_INVALID_ARGUMENT, "the calibration cache has none of this model's tensors, such as \"%s\"",
              points->items[0]->tensor_name);
     if (found < points->count)
-        warn_of_missing_range(study, points, &context.decisions);
+        warn_of_missing_range(session, points, &context.decisions);
 }
 
-static void find_ranges(Study *study, Model *model, const Survey *survey, Precision precision) {
+static void find_ranges(CalibrationSession *session, Model *model, const PrecisionSurvey *survey, Precision precision) {
     static const Range placeholder = {-4, 4};
-    const PrecisionRequest *request = study->request;
-    NodeList points = find_calibration_points(study->arena, model->main);
+    const PrecisionRequest *request = session->request;
+    NodeList points = find_calibration_points(session->arena, model->main);
     if (survey->is_quantized) {
         if (request->cache.size ||
-            (request->next_sample && !request->max_error && !request->comparison && !study_makes_halves(study)))
-            log_message(study->log, KILN_LOG_WARNING, "the model is quantised already, so it is not calibrated");
+            (request->next_sample && !request->max_error && !request->comparison && !study_makes_halves(session)))
+            log_message(session->log, KILN_LOG_WARNING, "the model is quantised already, so it is not calibrated");
     } else if (request->cache.size) {
-        take_cache(study, &points, model);
+        take_cache(session, &points, model);
     } else if (request->method == METHOD_PLACEHOLDER) {
         for (int i = 0; i < points.count; i++)
-            decide_range(&study->decisions, points.items[i]->tensor_name, placeholder);
-        decide_method(&study->decisions, PLACEHOLDER_METHOD);
+            decide_range(&session->decisions, points.items[i]->tensor_name, placeholder);
+        decide_method(&session->decisions, PLACEHOLDER_METHOD);
     } else if (request->next_sample) {
-        calibrate(study);
+        calibrate(session);
     } else {
         fail(KILN_INVALID_ARGUMENT,
              "%s needs the ranges of the model's tensors: supply calibration data, a calibration cache, or a model "
@@ -108,10 +108,10 @@ static void bind_zeros(Arena *arena, const Probe *probe) {
     }
 }
 
-static double milliseconds_of(const Study *study, const Text *decisions) {
+static double milliseconds_of(const CalibrationSession *session, const Text *decisions) {
     enum { ROUNDS = 3, RUNS = 10 };
     Arena *scratch = arena_scratch();
-    Probe probe = probe_create(scratch, study, study->recipe->precision, decisions, NULL, NULL);
+    Probe probe = probe_create(scratch, session, session->source->precision, decisions, NULL, NULL);
     bind_zeros(scratch, &probe);
     double best = INFINITY, milliseconds;
     kiln_status status = NULL;
@@ -129,67 +129,68 @@ static double milliseconds_of(const Study *study, const Text *decisions) {
 
 // Where launches, not arithmetic, set the time, quantising only adds work. The model's precision then becomes that of
 // the layers that are not quantised.
-static bool fall_back_if_slower(Study *study) {
-    Text wider = text_create(study->arena);
-    decide_precision(&wider, DECISION_PATTERN, "*", study->recipe->unquantized);
-    text_append(&wider, study->decisions.data, study->decisions.size);
-    double quantized = milliseconds_of(study, &study->decisions), half = milliseconds_of(study, &wider);
+static bool fall_back_if_slower(CalibrationSession *session) {
+    Text wider = text_create(session->arena);
+    decide_precision(&wider, DECISION_PATTERN, "*", session->source->unquantized);
+    text_append(&wider, session->decisions.data, session->decisions.size);
+    double quantized = milliseconds_of(session, &session->decisions), half = milliseconds_of(session, &wider);
     if (quantized <= half)
         return false;
-    const char *instead = precision_name(study->recipe->unquantized);
-    log_message(study->log, KILN_LOG_WARNING, "%s takes %.3g ms here and %s takes %.3g ms, so %s is used",
-                precision_name(study->recipe->precision), quantized, instead, half, instead);
-    study->decisions = wider;
+    const char *instead = precision_name(session->source->unquantized);
+    log_message(session->log, KILN_LOG_WARNING, "%s takes %.3g ms here and %s takes %.3g ms, so %s is used",
+                precision_name(session->source->precision), quantized, instead, half, instead);
+    session->decisions = wider;
     return true;
 }
 
-kiln_engine *precision_build(Arena *home, Recipe *recipe, const PrecisionRequest *request, const PlanOptions *plan,
-                             Device *runner, Log *log) {
-    Precision narrowest = recipe->precision;
+kiln_engine *precision_build(Arena *home, EngineSource *source, const PrecisionRequest *request,
+                             const CompileOptions *compile_options, Device *runner, Log *log) {
+    Precision narrowest = source->precision;
     if (narrowest != PRECISION_FP16 && !precision_is_quantized(narrowest) && !request->rules.size &&
         !request->max_error && !request->comparison) {
         if (request->cache.size || request->next_sample)
             log_message(log, KILN_LOG_WARNING, "calibration is ignored, since the precision is %s",
                         precision_name(narrowest));
-        return engine_create(home, recipe, plan);
+        return engine_create(home, source, compile_options);
     }
     Arena *arena = arena_scratch();
-    Device *device = plan->device;
-    Study study = {arena, recipe, request, runner, device, plan->evaluate, log, text_create(arena)};
-    Model *model = model_create(arena, NULL, plan->evaluate, device->threads);
-    recipe_import(recipe, 0, model);
-    study.model = model;
-    Survey survey = {arena};
+    Device *device = compile_options->device;
+    CalibrationSession session = {
+        arena, source, request, runner, device, compile_options->evaluate, log, text_create(arena)};
+    Model *model = model_create(arena, NULL, compile_options->evaluate, device->threads);
+    engine_source_import(source, 0, model);
+    session.model = model;
+    PrecisionSurvey survey = {arena};
     survey_graph(&survey, model->main);
     Decisions rules = decisions_read(arena, (Bytes){request->rules.data, request->rules.size});
-    check_rules(&study, &rules, &survey);
+    check_rules(&session, &rules, &survey);
     if (request->rules.size)
-        text_append(&study.decisions, request->rules.data, request->rules.size);
+        text_append(&session.decisions, request->rules.data, request->rules.size);
 
     for (int i = 0; i < rules.rules.count && !precision_is_quantized(narrowest); i++)
         narrowest = rules.rules.items[i].precision;
     if (precision_is_quantized(narrowest))
-        find_ranges(&study, model, &survey, narrowest);
+        find_ranges(&session, model, &survey, narrowest);
     else if (request->cache.size)
         log_message(log, KILN_LOG_WARNING, "the calibration cache is ignored, since the precision is %s",
-                    precision_name(recipe->precision));
-    const bool makes_halves = study_makes_halves(&study);
+                    precision_name(source->precision));
+    const bool makes_halves = study_makes_halves(&session);
     if (makes_halves)
-        widen_for_weights(&study);
+        widen_for_weights(&session);
     if (request->max_error)
-        meet_budget(&study);
-    bool is_lacking = device->lacking_precisions >> recipe->precision & 1;
-    if (precision_is_quantized(recipe->precision) && !survey.is_quantized && !is_lacking && !request->comparison &&
-        device->times_tactics && !device->is_absent && !name_is_listed(recipe->disabled, "fp16-fallback") &&
-        fall_back_if_slower(&study) && request->max_error)
-        meet_budget(&study);
+        meet_budget(&session);
+    bool is_lacking = device->lacking_precisions >> source->precision & 1;
+    if (precision_is_quantized(source->precision) && !survey.is_quantized && !is_lacking && !request->comparison &&
+        device->times_tactics && !device->is_absent && !name_is_listed(source->disabled, "fp16-fallback") &&
+        fall_back_if_slower(&session) && request->max_error)
+        meet_budget(&session);
     const bool probes =
-        makes_halves && request->method != METHOD_PLACEHOLDER && !name_is_listed(recipe->disabled, "overflow-probe");
-    kiln_engine *engine = probes ? widen_for_activations(&study, home, plan) : NULL;
+        makes_halves && request->method != METHOD_PLACEHOLDER && !name_is_listed(source->disabled, "overflow-probe");
+    kiln_engine *engine = probes ? widen_for_activations(&session, home, compile_options) : NULL;
     if (request->comparison)
-        compare_with_float32(&study);
+        compare_with_float32(&session);
     if (!engine)
-        study_save_decisions(&study);
+        study_save_decisions(&session);
     arena_destroy(arena);
-    return engine ? engine : engine_create(home, recipe, plan);
+    return engine ? engine : engine_create(home, source, compile_options);
 }

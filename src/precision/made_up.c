@@ -38,8 +38,9 @@ static double made_up_value(DType dtype, MadeUp kind, int64_t bound, double unit
     return !bound || kind == MADE_UP_ONES ? 1 : kind == MADE_UP_ZEROS ? 0 : floor(unit * (double)bound);
 }
 
-Sample make_up_sample(Arena *arena, const Study *study, const kiln_engine *engine, MadeUp kind, bool is_small) {
-    const int64_t *bounds = find_index_bounds(arena, study->model->main);
+Sample make_up_sample(Arena *arena, const CalibrationSession *session, const kiln_engine *engine, MadeUp kind,
+                      bool is_small) {
+    const int64_t *bounds = find_index_bounds(arena, session->model->main);
     const int count = kiln_engine_input_count(engine);
     kiln_tensor *tensors = NEW_ARRAY(arena, kiln_tensor, count);
     for (int i = 0; i < count; i++) {

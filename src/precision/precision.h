@@ -34,8 +34,8 @@ const char *method_name(CalibrationMethod method);
 
 // Sets recipe->decisions, and builds the engine, which owns `home`. `runner` runs the probes: the plan's device, or the
 // CPU if that is absent. Probes are kept quiet by lowering the level of `log`, which is the devices' own.
-kiln_engine *precision_build(Arena *home, Recipe *recipe, const PrecisionRequest *request, const PlanOptions *plan,
-                             Device *runner, Log *log);
+kiln_engine *precision_build(Arena *home, EngineSource *source, const PrecisionRequest *request,
+                             const CompileOptions *compile_options, Device *runner, Log *log);
 
 // Between TensorRT's calibration caches and encoded decisions.
 Text calibration_cache_read(Arena *arena, Bytes cache);

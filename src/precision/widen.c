@@ -15,16 +15,16 @@ static const char MADE_UP_SECONDS[] = "10";
 static const Precision WIDER = PRECISION_TF32;
 
 typedef struct {
-    Study *study;
+    CalibrationSession *session;
     Arena *home, *arena; // the second holds the present engine
-    PlanOptions options;
+    CompileOptions options;
     kiln_engine *engine;
     kiln_context *context;
     int n_widened;
 } Widening;
 
-static bool makes_halves(const Study *study, Precision precision) {
-    return (precision_is_quantized(precision) ? study->recipe->unquantized : precision) == PRECISION_FP16;
+static bool makes_halves(const CalibrationSession *session, Precision precision) {
+    return (precision_is_quantized(precision) ? session->source->unquantized : precision) == PRECISION_FP16;
 }
 
 static Precision wider_on(const Device *device) {
@@ -38,44 +38,45 @@ static bool overflows_half(const Graph *g, const Node *operand) {
            !constant_within(g, operand, 0, dtype_highest(KILN_FLOAT16).f);
 }
 
-static void widen_large_weights(Study *study, const Graph *g, const PassContext *context, Precision wider) {
+static void widen_large_weights(CalibrationSession *session, const Graph *g, const PassContext *context,
+                                Precision wider) {
     FOR_EACH_NODE (node, g) {
         Graph *bodies[2];
         for (int i = node_bodies(node, bodies); i-- > 0;)
-            widen_large_weights(study, bodies[i], context, wider);
+            widen_large_weights(session, bodies[i], context, wider);
         if (!node_is_layer(node) || node->is_constant || !node->origin ||
-            !makes_halves(study, node_precision(context, node)))
+            !makes_halves(session, node_precision(context, node)))
             continue;
         bool is_large = false;
         for (int i = 0; i < multiplied_operands(node); i++)
             is_large |= overflows_half(g, node->in[i]);
         if (!is_large)
             continue;
-        decide_precision(&study->decisions, DECISION_LAYER, node->origin->name, wider);
-        log_message(study->log, KILN_LOG_INFO, "%s stays in float32, since its weights pass float16's range",
-                    origin_label(study->arena, node->origin));
+        decide_precision(&session->decisions, DECISION_LAYER, node->origin->name, wider);
+        log_message(session->log, KILN_LOG_INFO, "%s stays in float32, since its weights pass float16's range",
+                    origin_label(session->arena, node->origin));
     }
 }
 
 // ---- Activations: they show in a run ----
 
 static void build(Widening *widening) {
-    Study *study = widening->study;
+    CalibrationSession *session = widening->session;
     arena_destroy(widening->arena);
     widening->context = NULL;
     widening->arena = arena_create(widening->home);
-    study_save_decisions(study);
-    const kiln_log_level level = study->log->level;
-    if (widening->n_widened || widening->options.device != study->target)
-        study->log->level = KILN_LOG_ERROR;
+    study_save_decisions(session);
+    const kiln_log_level level = session->log->level;
+    if (widening->n_widened || widening->options.device != session->target)
+        session->log->level = KILN_LOG_ERROR;
     kiln_status status;
-    CATCH(status, widening->engine = engine_create(widening->arena, study->recipe, &widening->options));
-    study->log->level = level;
+    CATCH(status, widening->engine = engine_create(widening->arena, session->source, &widening->options));
+    session->log->level = level;
     require_success(status);
 }
 
 static bool narrows(const kiln_engine *engine) {
-    const Linker *linked = &engine->plan->linked;
+    const Linker *linked = &engine->compiled->linked;
     for (int i = 0; i < linked->layers.count; i++)
         for (int j = 0; j < linked->layers.items[i]->group->n_nodes; j++)
             if (linked->layers.items[i]->group->nodes[j]->overflow_check)
@@ -95,26 +96,26 @@ static void run_sample(Widening *widening, const Sample *sample, bool is_made_up
 
 // False if the user has asked for this node's precision, or nothing is left to widen.
 static bool widen(Widening *widening, const Origin *origin) {
-    Study *study = widening->study;
-    const Decisions decided = decisions_read(study->arena, (Bytes){study->decisions.data, study->decisions.size});
-    const Text *rules = &study->request->rules;
-    const Decisions asked = decisions_read(study->arena, (Bytes){rules->data, rules->size});
-    const Precision wider = wider_on(study->target);
+    CalibrationSession *session = widening->session;
+    const Decisions decided = decisions_read(session->arena, (Bytes){session->decisions.data, session->decisions.size});
+    const Text *rules = &session->request->rules;
+    const Decisions asked = decisions_read(session->arena, (Bytes){rules->data, rules->size});
+    const Precision wider = wider_on(session->target);
     Precision own;
     if (widening->n_widened > MOST_WIDENED ||
         (origin && decisions_precision(&asked, origin->name, &own) && own == PRECISION_FP16))
         return false;
     const bool is_wide = origin && decisions_precision(&decided, origin->name, &own) && own <= WIDER;
     if (!origin || is_wide || widening->n_widened == MOST_WIDENED) {
-        decide_precision(&study->decisions, DECISION_PATTERN, "*", wider);
-        log_message(study->log, KILN_LOG_WARNING, "too much of the model overflows float16, so the whole engine is %s",
-                    precision_name(wider));
+        decide_precision(&session->decisions, DECISION_PATTERN, "*", wider);
+        log_message(session->log, KILN_LOG_WARNING,
+                    "too much of the model overflows float16, so the whole engine is %s", precision_name(wider));
         widening->n_widened = MOST_WIDENED;
     } else {
-        decide_precision(&study->decisions, DECISION_LAYER, origin->name, wider);
-        log_message(study->log, KILN_LOG_INFO,
+        decide_precision(&session->decisions, DECISION_LAYER, origin->name, wider);
+        log_message(session->log, KILN_LOG_INFO,
                     "%s stays in float32, since its values come near the end of float16's range",
-                    origin_label(study->arena, origin));
+                    origin_label(session->arena, origin));
     }
     widening->n_widened++;
     return true;
@@ -123,7 +124,7 @@ static bool widen(Widening *widening, const Origin *origin) {
 // Widens until the sample runs. Returns the failure of a run that did not overflow.
 static kiln_status widen_for(Widening *widening, const Sample *sample, bool is_made_up) {
     for (;;) {
-        log_progress(widening->study->log, "probing for overflow", widening->n_widened, widening->n_widened + 1);
+        log_progress(widening->session->log, "probing for overflow", widening->n_widened, widening->n_widened + 1);
         kiln_status status;
         CATCH(status, run_sample(widening, sample, is_made_up));
         const Node *node = status && widening->context ? widening->context->overflowed : NULL;
@@ -137,10 +138,10 @@ static kiln_status widen_for(Widening *widening, const Sample *sample, bool is_m
 }
 
 static void make_up(Arena *arena, const Widening *widening, MadeUp kind, bool is_small, Sample *sample) {
-    *sample = make_up_sample(arena, widening->study, widening->engine, kind, is_small);
+    *sample = make_up_sample(arena, widening->session, widening->engine, kind, is_small);
     // The engine's own names do not outlast it.
     for (int i = 0; i < sample->count; i++)
-        ((kiln_tensor *)sample->tensors)[i].name = widening->study->model->input_names[i];
+        ((kiln_tensor *)sample->tensors)[i].name = widening->session->model->input_names[i];
 }
 
 // Returns the code of the run, which may well fail: the model need not take what is made up.
@@ -156,7 +157,7 @@ static kiln_code try_made_up(Widening *widening, MadeUp kind, bool is_small) {
     if (code == KILN_DEVICE_FAULT || code == KILN_INTERNAL)
         fail_with(status);
     if (status)
-        log_message(widening->study->log, KILN_LOG_VERBOSE, "made-up inputs did not run: %s",
+        log_message(widening->session->log, KILN_LOG_VERBOSE, "made-up inputs did not run: %s",
                     kiln_status_message(status));
     kiln_status_free(status);
     return code;
@@ -176,47 +177,47 @@ static void widen_for_made_up(Widening *widening) {
 }
 
 static void widen_for_samples(Widening *widening) {
-    Study *study = widening->study;
-    for (int i = 0, kept = study->kept.count; i < kept; i++)
-        require_success(widen_for(widening, &study->kept.items[i], false));
-    for (Sample sample; study_next_sample(study, &sample);)
+    CalibrationSession *session = widening->session;
+    for (int i = 0, kept = session->kept.count; i < kept; i++)
+        require_success(widen_for(widening, &session->kept.items[i], false));
+    for (Sample sample; session_next_sample(session, &sample);)
         require_success(widen_for(widening, &sample, false));
 }
 
-bool study_makes_halves(const Study *study) {
+bool study_makes_halves(const CalibrationSession *session) {
     const Decisions rules =
-        decisions_read(study->arena, (Bytes){study->request->rules.data, study->request->rules.size});
-    bool found = makes_halves(study, study->recipe->precision);
+        decisions_read(session->arena, (Bytes){session->request->rules.data, session->request->rules.size});
+    bool found = makes_halves(session, session->source->precision);
     for (int i = 0; i < rules.rules.count; i++)
-        found |= makes_halves(study, rules.rules.items[i].precision);
+        found |= makes_halves(session, rules.rules.items[i].precision);
     return found;
 }
 
-void widen_for_weights(Study *study) {
-    const PassOptions options = {.precision = study->recipe->precision, .unquantized = study->recipe->unquantized};
-    const Bytes decided = {arena_copy(study->arena, study->decisions.data, study->decisions.size),
-                           study->decisions.size};
-    const PassContext context = {.options = options, .decisions = decisions_read(study->arena, decided)};
-    widen_large_weights(study, study->model->main, &context, wider_on(study->target));
+void widen_for_weights(CalibrationSession *session) {
+    const PassOptions options = {.precision = session->source->precision, .unquantized = session->source->unquantized};
+    const Bytes decided = {arena_copy(session->arena, session->decisions.data, session->decisions.size),
+                           session->decisions.size};
+    const PassContext context = {.options = options, .decisions = decisions_read(session->arena, decided)};
+    widen_large_weights(session, session->model->main, &context, wider_on(session->target));
 }
 
-kiln_engine *widen_for_activations(Study *study, Arena *home, const PlanOptions *options) {
-    Widening widening = {study, home, .options = *options};
-    widening.options.device = study->device;
+kiln_engine *widen_for_activations(CalibrationSession *session, Arena *home, const CompileOptions *options) {
+    Widening widening = {session, home, .options = *options};
+    widening.options.device = session->device;
     build(&widening);
     // A plugin may trust its inputs, and a comparison is to show what its own samples do.
-    if (narrows(widening.engine) && !study->recipe->custom.count)
+    if (narrows(widening.engine) && !session->source->custom.count)
         widen_for_made_up(&widening);
-    if (narrows(widening.engine) && !study->request->comparison)
+    if (narrows(widening.engine) && !session->request->comparison)
         widen_for_samples(&widening);
-    if (study->device != study->target) {
+    if (session->device != session->target) {
         arena_destroy(widening.arena);
         return NULL;
     }
     if (widening.context)
         context_destroy(widening.context);
     if (widening.n_widened)
-        plan_log(widening.engine->plan);
+        compiled_log(widening.engine->compiled);
     widening.engine->arena = home;
     return widening.engine;
 }

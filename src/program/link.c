@@ -10,14 +10,14 @@ static const int64_t UNLIMITED = INT32_MAX;
 enum { BEFORE_START = -1 };
 
 // One program while it is being linked.
-typedef struct Scope {
-    const struct Scope *outer;
+typedef struct LinkScope {
+    const struct LinkScope *outer;
     Linker *linker;
     const Model *model;
     const int64_t *planning_symbols;
     Program *program;
     Table *host_layers; // by their nodes
-} Scope;
+} LinkScope;
 
 int64_t size_eval(Dim size, const int64_t *symbols) {
     int64_t bytes = dim_eval(size, symbols, NULL);
@@ -29,7 +29,7 @@ int64_t size_eval(Dim size, const int64_t *symbols) {
 // ---- When a size becomes known ----
 
 typedef struct {
-    const Scope *scope;
+    const LinkScope *scope;
     int after;  // the layer that sets the last of its symbols
     bool never; // nothing needed the node that sets one of them, so that has gone
 } Moment;
@@ -41,7 +41,7 @@ static void delay_for_symbol(void *argument, const Atom *atom) {
         atom->kind == ATOM_SYMBOL ? moment->scope->model->symbols.items[atom->symbol->id]->definer : NULL;
     if (!definer)
         return;
-    for (const Scope *scope = moment->scope; scope; scope = scope->outer) {
+    for (const LinkScope *scope = moment->scope; scope; scope = scope->outer) {
         const Layer *layer = table_get(scope->host_layers, (const void *)&definer, sizeof(Node *));
         if (layer && scope == moment->scope)
             moment->after = (int)max_i64(moment->after, layer - scope->program->layers.items);
@@ -51,13 +51,13 @@ static void delay_for_symbol(void *argument, const Atom *atom) {
     moment->never = true;
 }
 
-static Moment moment_of(const Scope *scope, Dim dim) {
+static Moment moment_of(const LinkScope *scope, Dim dim) {
     Moment moment = {scope, BEFORE_START};
     dim_visit(dim, delay_for_symbol, &moment);
     return moment;
 }
 
-static void place_requirements(const Scope *scope) {
+static void place_requirements(const LinkScope *scope) {
     Program *program = scope->program;
     for (int i = 0; i < program->graph->requirements.count; i++) {
         const Requirement *requirement = &program->graph->requirements.items[i];
@@ -78,7 +78,7 @@ static const Dim *known_scalar(const Graph *graph, const Node *node) {
 
 // ---- Slots and operands ----
 
-static int add_slot(const Scope *scope, BufferKind kind, const Node *node, Dim size) {
+static int add_slot(const LinkScope *scope, BufferKind kind, const Node *node, Dim size) {
     Program *program = scope->program;
     Slot slot = {kind, node, size, -1, -1, moment_of(scope, size).after != BEFORE_START};
     // An empty output has a known size, and may still have a shape to find.
@@ -96,7 +96,7 @@ static void use_slot(Program *program, int index, int layer) {
         program->n_leading = layer;
 }
 
-static void link_operands(const Scope *scope, int index) {
+static void link_operands(const LinkScope *scope, int index) {
     Linker *linker = scope->linker;
     Program *program = scope->program;
     Layer *layer = &program->layers.items[index];
@@ -107,7 +107,7 @@ static void link_operands(const Scope *scope, int index) {
         const Buffer *buffer = group->ports[i].buffer;
         Operand operand = {buffer->id, NULL, dim_times(group->ports[i].offset, dtype_size(buffer->node->dtype))};
         if (buffer->kind == BUFFER_CONSTANT && linker->weights)
-            operand.weight = weights_for_port(linker->weights, group, i, kernel);
+            operand.weight = weight_store_for_port(linker->weights, group, i, kernel);
         if (operand.weight && operand.weight->packer)
             operand.offset = dim_of(0);
         use_slot(program, buffer->id, index);
@@ -120,11 +120,11 @@ static void link_operands(const Scope *scope, int index) {
     }
 }
 
-static void plan_memory(const Scope *scope) {
+static void plan_memory(const LinkScope *scope) {
     Arena *arena = scope->linker->arena;
     Arena *scratch = arena_scratch();
     Program *program = scope->program;
-    Tenant *tenants = NEW_ARRAY(scratch, Tenant, program->slots.count);
+    LiveRange *live_ranges = NEW_ARRAY(scratch, LiveRange, program->slots.count);
     int64_t *sizes = NEW_ARRAY(scratch, int64_t, program->slots.count);
     for (int i = 0; i < program->slots.count; i++) {
         const Slot *slot = &program->slots.items[i];
@@ -135,15 +135,15 @@ static void plan_memory(const Scope *scope) {
             continue;
         VEC_PUSH(arena, &program->layers.items[slot->last].dying, i);
         if (!slot->is_late) {
-            int tenant = program->planned.count;
-            sizes[tenant] = max_i64(0, dim_eval(slot->size, scope->planning_symbols, NULL));
-            tenants[tenant] = (Tenant){sizes[tenant], slot->first, slot->last};
+            int live_range = program->planned.count;
+            sizes[live_range] = max_i64(0, dim_eval(slot->size, scope->planning_symbols, NULL));
+            live_ranges[live_range] = (LiveRange){sizes[live_range], slot->first, slot->last};
             VEC_PUSH(arena, &program->planned, i);
         }
     }
-    program->layout = layout_plan(arena, tenants, program->planned.count, program->layers.count);
+    program->memory_plan = memory_plan_create(arena, live_ranges, program->planned.count, program->layers.count);
     program->planned_size =
-        layout_offsets(&program->layout, sizes, NEW_ARRAY(scratch, int64_t, program->planned.count));
+        memory_plan_offsets(&program->memory_plan, sizes, NEW_ARRAY(scratch, int64_t, program->planned.count));
     arena_destroy(scratch);
 }
 
@@ -159,7 +159,7 @@ static void list_boundary_operands(Arena *arena, Program *program) {
 
 // ---- Layers ----
 
-static void list_layers(const Scope *scope, const Schedule *schedule) {
+static void list_layers(const LinkScope *scope, const Schedule *schedule) {
     Linker *linker = scope->linker;
     Program *program = scope->program;
     program->n_leading = schedule->groups.count;
@@ -183,9 +183,9 @@ static void list_layers(const Scope *scope, const Schedule *schedule) {
     }
 }
 
-static Program *link_graph(Scope scope, const Graph *graph, const Layer *parent, int profile);
+static Program *link_graph(LinkScope scope, const Graph *graph, const Layer *parent, int profile);
 
-static void link_host_layer(const Scope *scope, Layer *layer) {
+static void link_host_layer(const LinkScope *scope, Layer *layer) {
     const Node *node = layer->group->anchor;
     Graph *bodies[2];
     int n_bodies = node_bodies(node, bodies);
@@ -193,7 +193,7 @@ static void link_host_layer(const Scope *scope, Layer *layer) {
     for (int i = 0; i < n_controls; i++)
         layer->known[i] = known_scalar(scope->program->graph, node->in[i]);
     for (int i = 0; i < n_bodies; i++) {
-        Scope inner = *scope;
+        LinkScope inner = *scope;
         inner.outer = scope;
         Program *body = link_graph(inner, bodies[i], layer, scope->program->profile);
         if (node->op == OP_LOOP)
@@ -202,7 +202,7 @@ static void link_host_layer(const Scope *scope, Layer *layer) {
     }
 }
 
-static Program *link_graph(Scope scope, const Graph *graph, const Layer *parent, int profile) {
+static Program *link_graph(LinkScope scope, const Graph *graph, const Layer *parent, int profile) {
     Linker *linker = scope.linker;
     const Schedule *schedule = table_get(linker->schedules, (const void *)&graph, sizeof(Graph *));
     Arena *scratch = arena_scratch();
@@ -241,7 +241,7 @@ Program *program_link(Linker *linker, const Model *model, int profile) {
         const Symbol *symbol = model->symbols.items[i];
         symbols[i] = symbol->max < UNLIMITED && !symbol->definer ? symbol->max : symbol->typical;
     }
-    Program *program = link_graph((Scope){NULL, linker, model, symbols}, model->main, NULL, profile);
+    Program *program = link_graph((LinkScope){NULL, linker, model, symbols}, model->main, NULL, profile);
     arena_destroy(scratch);
     return program;
 }

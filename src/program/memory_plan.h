@@ -9,7 +9,7 @@
 typedef struct {
     int64_t size;
     int first, last; // the steps that it lives through, inclusive
-} Tenant;
+} LiveRange;
 
 typedef struct {
     int count;
@@ -17,9 +17,9 @@ typedef struct {
     int *below_start; // order[i] sits above below[below_start[i]] .. below[below_start[i + 1] - 1]
     int *below;
     int64_t live_peak; // the most that is alive at once, at the planned sizes: no layout can be smaller
-} Layout;
+} MemoryPlan;
 
 // Every tenant's steps are below `n_steps`.
-Layout layout_plan(Arena *arena, const Tenant *tenants, int count, int n_steps);
+MemoryPlan memory_plan_create(Arena *arena, const LiveRange *live_ranges, int count, int n_steps);
 // Returns the size of the block. Offsets are multiples of DEVICE_ALIGNMENT.
-int64_t layout_offsets(const Layout *layout, const int64_t *sizes, int64_t *offsets);
+int64_t memory_plan_offsets(const MemoryPlan *memory_plan, const int64_t *sizes, int64_t *offsets);

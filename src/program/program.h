@@ -56,7 +56,7 @@ struct Program {
     const Dim *known_condition; // a loop body's first output, if it needs no reading from the device
 
     Indices planned; // the slot of each of the layout's tenants
-    Layout layout;
+    MemoryPlan memory_plan;
     int64_t planned_size;
 };
 
@@ -64,8 +64,8 @@ struct Program {
 typedef struct {
     Arena *arena;
     Choices *choices;
-    Weights *weights; // NULL on an absent device
-    Table *schedules; // by graph
+    WeightStore *weights; // NULL on an absent device
+    Table *schedules;     // by graph
     VEC(Program *) programs;
     VEC(const Layer *) layers;
     uint32_t n_fault_ids;

@@ -3,10 +3,10 @@
 
 #include <stdlib.h>
 
-typedef struct Span {
+typedef struct AddressSpan {
     uintptr_t start, end;
     int tensor; // -1 for the activation memory
-} Span;
+} AddressSpan;
 
 static const char *tensor_text(Arena *arena, const kiln_engine *engine, int tensor) {
     if (tensor < 0)
@@ -76,22 +76,22 @@ void context_check_pointers(const kiln_context *context) {
 // ---- Overlaps ----
 
 static int compare_spans(const void *left, const void *right) {
-    const Span *a = left;
-    const Span *b = right;
+    const AddressSpan *a = left;
+    const AddressSpan *b = right;
     return a->start != b->start ? (a->start < b->start ? -1 : 1) : a->tensor - b->tensor;
 }
 
-static Span span_of(const void *data, size_t size, int tensor) {
+static AddressSpan span_of(const void *data, size_t size, int tensor) {
     uintptr_t start = (uintptr_t)data;
-    return (Span){start, size > UINTPTR_MAX - start ? UINTPTR_MAX : start + size, tensor};
+    return (AddressSpan){start, size > UINTPTR_MAX - start ? UINTPTR_MAX : start + size, tensor};
 }
 
 // Host and device memory share one range of addresses.
 static void refuse_overlaps(kiln_context *context, bool after_run) {
     const kiln_engine *engine = context->engine;
     if (!context->spans)
-        context->spans = NEW_ARRAY(context->arena, Span, engine->n_tensors + 1);
-    Span *spans = context->spans;
+        context->spans = NEW_ARRAY(context->arena, AddressSpan, engine->n_tensors + 1);
+    AddressSpan *spans = context->spans;
     int count = 0;
     for (int i = 0; i < engine->n_tensors; i++) {
         const Binding *binding = &context->bindings[i];
@@ -104,11 +104,11 @@ static void refuse_overlaps(kiln_context *context, bool after_run) {
         spans[count++] = span_of(context->given_memory, context->given_size, -1);
     qsort(spans, (size_t)count, sizeof *spans, compare_spans);
 
-    const Span *furthest = NULL;
-    const Span *furthest_written = NULL;
-    for (const Span *span = spans; span < spans + count; span++) {
+    const AddressSpan *furthest = NULL;
+    const AddressSpan *furthest_written = NULL;
+    for (const AddressSpan *span = spans; span < spans + count; span++) {
         bool is_written = span->tensor < 0 || span->tensor >= engine->n_inputs;
-        const Span *other = is_written ? furthest : furthest_written;
+        const AddressSpan *other = is_written ? furthest : furthest_written;
         if (other && other->end > span->start) {
             Arena *scratch = arena_scratch();
             fail(KILN_INVALID_ARGUMENT, "the buffers for %s and %s overlap; only inputs may share memory",

@@ -55,7 +55,8 @@ static unsigned survey(const kiln_context *context, const char *data, const Node
     return found;
 }
 
-static unsigned survey_ports(const kiln_context *context, const Layer *layer, const Call *call, int from, int to) {
+static unsigned survey_ports(const kiln_context *context, const Layer *layer, const KernelArgs *call, int from,
+                             int to) {
     unsigned found = 0;
     for (int i = from; i < to; i++) {
         const Port *port = &layer->group->ports[i];
@@ -87,12 +88,12 @@ static void check_guards(const kiln_context *context, const Layer *layer, const 
     arena_destroy(scratch);
 }
 
-static void run_and_wait(const kiln_context *context, const Kernel *kernel, const Call *call) {
+static void run_and_wait(const kiln_context *context, const Kernel *kernel, const KernelArgs *call) {
     kernel->tactic->enqueue(kernel, call);
     context->device->ops->synchronize(context->stream);
 }
 
-void checked_call(kiln_context *context, const Frame *frame, const Layer *layer, const Call *call) {
+void checked_call(kiln_context *context, const Frame *frame, const Layer *layer, const KernelArgs *call) {
     const Group *group = layer->group;
     context->device->ops->synchronize(context->stream);
     Arena *scratch = arena_scratch();
@@ -109,7 +110,7 @@ void checked_call(kiln_context *context, const Frame *frame, const Layer *layer,
     if (layer->workspace >= 0)
         check_guards(context, layer, frame->blocks[layer->workspace]);
 
-    Findings *findings = &context->findings;
+    NonFiniteSources *findings = &context->findings;
     unsigned made = survey_ports(context, layer, call, group->n_inputs, group->n_ports);
     made &= (findings->first_nan ? 0 : HAS_NAN) | (findings->first_infinity ? 0 : HAS_INFINITY);
     if (made)

@@ -19,20 +19,20 @@ void context_wait_quietly(kiln_context *context) {
 static void wait_quietly(void *context) { context_wait_quietly(context); }
 
 static void allocate_for_largest_profile(kiln_context *context) {
-    const Plan *plan = context->engine->plan;
+    const CompiledModel *compiled = context->engine->compiled;
     int64_t n_symbols = 0;
     int64_t n_leading = 0;
-    for (int i = 0; i < plan->variants.count; i++) {
-        n_symbols = max_i64(n_symbols, plan->variants.items[i].model->symbols.count);
-        n_leading = max_i64(n_leading, plan->variants.items[i].main->n_leading);
+    for (int i = 0; i < compiled->variants.count; i++) {
+        n_symbols = max_i64(n_symbols, compiled->variants.items[i].model->symbols.count);
+        n_leading = max_i64(n_leading, compiled->variants.items[i].main->n_leading);
     }
     Prepared *prepared = &context->prepared;
     context->symbols = NEW_ARRAY(context->arena, int64_t, n_symbols);
     prepared->list.kernels = prepared->kernels = NEW_ARRAY(context->arena, const Kernel *, n_leading);
-    prepared->list.calls = prepared->calls = NEW_ARRAY(context->arena, Call, n_leading);
+    prepared->list.calls = prepared->calls = NEW_ARRAY(context->arena, KernelArgs, n_leading);
     prepared->list.touches_user_buffer = prepared->touches_user_buffer = NEW_ARRAY(context->arena, bool, n_leading);
     prepared->stretch_ends = NEW_ARRAY(context->arena, int, n_leading);
-    context->frames = NEW_ARRAY(context->arena, Frame *, plan->linked.programs.count);
+    context->frames = NEW_ARRAY(context->arena, Frame *, compiled->linked.programs.count);
 }
 
 kiln_context *context_create(Arena *arena, const kiln_engine *engine) {

@@ -40,7 +40,7 @@ typedef struct {
 typedef struct {
     LaunchList list;
     const Kernel **kernels;
-    Call *calls;
+    KernelArgs *calls;
     bool *touches_user_buffer;
     int *stretch_ends; // in the list; see pacing.c
     int n_stretch_ends;
@@ -49,7 +49,7 @@ typedef struct {
 // The first layers that made a NaN and an infinity out of operands that had none.
 typedef struct {
     const Layer *first_nan, *first_infinity;
-} Findings;
+} NonFiniteSources;
 
 struct kiln_context {
     Arena *owner, *arena; // the second ends inside the device
@@ -70,7 +70,7 @@ struct kiln_context {
     Block *activations;
     char *given_memory; // the caller's, instead
     size_t given_size;
-    struct Span *spans; // for finding overlaps
+    struct AddressSpan *spans; // for finding overlaps
 
     bool has_results;    // of a run with the present shapes
     bool has_new_inputs; // bound since that run
@@ -84,7 +84,7 @@ struct kiln_context {
     float overflow_limit;   // see Call
     const Node *overflowed; // in the last run that failed of an overflow
     bool is_checked;
-    Findings findings;
+    NonFiniteSources findings;
     double *layer_times; // in microseconds, while layers are being timed
 };
 
@@ -167,7 +167,7 @@ size_t frame_measure(Frame *frame, const int64_t *symbols);
 // Gives the planned slots their addresses in `block`, at the offsets last measured.
 void frame_place(Frame *frame, char *block);
 // The layer's call with the present symbols and addresses.
-Call frame_call(const kiln_context *context, Frame *frame, const Layer *layer);
+KernelArgs frame_call(const kiln_context *context, Frame *frame, const Layer *layer);
 // Runs the layers from `first` on, one at a time. Outputs that have no address yet get blocks from the pool.
 void frame_run(kiln_context *context, Frame *frame, int first);
 // Gives the slot at `index` a block from the pool, unless it has its place already.
@@ -182,6 +182,6 @@ void run_host_layer(kiln_context *context, Frame *frame, const Layer *layer);
 // ---- checked.c ----
 
 // Runs one layer, waits, and fails by its name if it faulted or wrote out of bounds.
-void checked_call(kiln_context *context, const Frame *frame, const Layer *layer, const Call *call);
+void checked_call(kiln_context *context, const Frame *frame, const Layer *layer, const KernelArgs *call);
 // Fails, naming where it came from, if an output has a NaN or an infinity.
 void checked_finish(kiln_context *context);

@@ -4,9 +4,9 @@
 #include "compile/describe.h"
 
 static kiln_tensor_info tensor_info(const kiln_engine *engine, int tensor) {
-    const Plan *plan = engine->plan;
-    const Model *model = plan->variants.items[0].model;
-    const Node *node = variant_tensor(&plan->variants.items[0], tensor);
+    const CompiledModel *compiled = engine->compiled;
+    const Model *model = compiled->variants.items[0].model;
+    const Node *node = variant_tensor(&compiled->variants.items[0], tensor);
     const char *role = engine_role_name(engine, tensor);
     const char *name =
         tensor < engine->n_inputs ? model->input_names[tensor] : model->output_names[tensor - engine->n_inputs];
@@ -14,8 +14,8 @@ static kiln_tensor_info tensor_info(const kiln_engine *engine, int tensor) {
     if (rank > KILN_MAX_RANK)
         fail(KILN_UNSUPPORTED, "%s \"%s\" has rank %d, and the limit is %d", role, name, rank, KILN_MAX_RANK);
     int64_t *shape = NEW_ARRAY(engine->arena, int64_t, rank);
-    for (int i = 0; i < plan->variants.count; i++) {
-        const Node *other = variant_tensor(&plan->variants.items[i], tensor);
+    for (int i = 0; i < compiled->variants.count; i++) {
+        const Node *other = variant_tensor(&compiled->variants.items[i], tensor);
         if (other->shape.rank != rank || other->dtype != node->dtype)
             fail(KILN_UNSUPPORTED,
                  "%s \"%s\" has another rank or type in profile %d than in profile 0; build an engine for each", role,
@@ -36,15 +36,15 @@ static void forget_texts(void *resource) {
             arena_destroy(texts[i]->arena);
 }
 
-kiln_engine *engine_create(Arena *arena, Recipe *recipe, const PlanOptions *options) {
+kiln_engine *engine_create(Arena *arena, EngineSource *source, const CompileOptions *options) {
     kiln_engine *engine = NEW(arena, kiln_engine);
     engine->arena = arena;
     engine->references = 1;
     engine->device = options->device;
-    engine->plan = plan_create(arena, recipe, options);
+    engine->compiled = compile_model(arena, source, options);
     arena_defer(arena, forget_texts, engine);
 
-    const Graph *graph = engine->plan->variants.items[0].model->main;
+    const Graph *graph = engine->compiled->variants.items[0].model->main;
     engine->n_inputs = graph->inputs.count;
     engine->n_tensors = graph->inputs.count + graph->outputs.count;
     engine->tensors = NEW_ARRAY(arena, kiln_tensor_info, engine->n_tensors);
@@ -86,7 +86,7 @@ int engine_find(const kiln_engine *engine, const char *name, TensorRole role) {
 }
 
 void engine_require_runnable(const kiln_engine *engine) {
-    if (!engine->plan->variants.items[0].main)
+    if (!engine->compiled->variants.items[0].main)
         fail(KILN_INVALID_ARGUMENT, "this engine was built with \"interface-only\", so it cannot be run or saved");
     if (engine->device->is_absent)
         fail(KILN_NO_DEVICE, "this engine was built ahead for %s; save it, and load it where it is to run",
@@ -101,7 +101,7 @@ const char *engine_describe(const kiln_engine *engine) {
     Arena *arena = arena_scratch();
     Text *made = NEW(arena, Text);
     *made = text_create(arena);
-    plan_describe(made, engine->plan);
+    compiled_describe(made, engine->compiled);
     if (!atomic_compare_exchange_strong(&((kiln_engine *)engine)->description, &kept, made))
         return kept->data;
     arena_adopt(NULL, arena);

@@ -10,7 +10,7 @@ typedef enum { ANY_TENSOR, INPUT_TENSOR, OUTPUT_TENSOR } TensorRole;
 struct kiln_engine {
     Arena *arena;
     atomic_int references;
-    const Plan *plan;
+    const CompiledModel *compiled;
     Device *device;
     int n_inputs, n_tensors;
     kiln_tensor_info *tensors; // the inputs, then the outputs, like the first slots of each main program
@@ -20,7 +20,7 @@ struct kiln_engine {
 
 // The engine lives in `arena`, and kiln_engine_destroy ends that. The recipe and the device must last as long.
 // Every public call works on the result.
-kiln_engine *engine_create(Arena *arena, Recipe *recipe, const PlanOptions *options);
+kiln_engine *engine_create(Arena *arena, EngineSource *source, const CompileOptions *options);
 void engine_retain(const kiln_engine *engine);
 void engine_release(const kiln_engine *engine);
 

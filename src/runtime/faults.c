@@ -31,7 +31,7 @@ static _Noreturn void report_overflow(const Group *group, const Node *node) {
 }
 
 static _Noreturn void report_fault(kiln_context *context, uint32_t fault) {
-    const Linker *linked = &context->engine->plan->linked;
+    const Linker *linked = &context->engine->compiled->linked;
     const Origin *origin = NULL;
     for (int i = 0; i < linked->layers.count; i++) {
         const Layer *layer = linked->layers.items[i];

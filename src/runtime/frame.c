@@ -24,7 +24,7 @@ size_t frame_measure(Frame *frame, const int64_t *symbols) {
     const Program *program = frame->program;
     for (int i = 0; i < program->planned.count; i++)
         frame->sizes[i] = size_eval(program->slots.items[program->planned.items[i]].size, symbols);
-    return (size_t)layout_offsets(&program->layout, frame->sizes, frame->offsets);
+    return (size_t)memory_plan_offsets(&program->memory_plan, frame->sizes, frame->offsets);
 }
 
 void frame_place(Frame *frame, char *block) {
@@ -46,20 +46,20 @@ char *frame_port(const kiln_context *context, const Frame *frame, const Layer *l
     return operand_base(frame, operand) + dim_eval(operand->offset, context->symbols, NULL);
 }
 
-Call frame_call(const kiln_context *context, Frame *frame, const Layer *layer) {
+KernelArgs frame_call(const kiln_context *context, Frame *frame, const Layer *layer) {
     for (int i = layer->first_operand; i < layer->first_operand + layer->group->n_ports; i++) {
         const Operand *operand = &frame->program->operands.items[i];
         frame->port_offsets[i] = dim_eval(operand->offset, context->symbols, NULL);
         frame->ports[i] = operand_base(frame, operand) + frame->port_offsets[i];
     }
-    return (Call){.ports = frame->ports + layer->first_operand,
-                  .symbols = context->symbols,
-                  .workspace = layer->workspace < 0 ? NULL : frame->addresses[layer->workspace],
-                  .stream = context->stream,
-                  .fault = context->flags,
-                  .fault_base = layer->fault_base,
-                  .overflow_limit = context->overflow_limit,
-                  .label = layer->label};
+    return (KernelArgs){.ports = frame->ports + layer->first_operand,
+                        .symbols = context->symbols,
+                        .workspace = layer->workspace < 0 ? NULL : frame->addresses[layer->workspace],
+                        .stream = context->stream,
+                        .fault = context->flags,
+                        .fault_base = layer->fault_base,
+                        .overflow_limit = context->overflow_limit,
+                        .label = layer->label};
 }
 
 // The main program's outputs are the caller's, unless their sizes have to be found first.
@@ -78,7 +78,7 @@ void frame_acquire(kiln_context *context, Frame *frame, int index) {
 
 typedef struct {
     const Kernel *kernel;
-    Call call;
+    KernelArgs call;
 } Pending;
 
 static void enqueue_pending(void *argument, Stream *stream) {

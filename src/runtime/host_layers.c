@@ -13,7 +13,7 @@ typedef struct {
     Block *block; // if it is to be released
     int rank;
     int64_t shape[MAX_RANK];
-} Tensor;
+} DeviceTensor;
 
 // One host layer while it runs.
 typedef struct {
@@ -86,8 +86,8 @@ static void run_measure(const Control *control) {
 
 // ---- Tensors that cross into and out of a body ----
 
-static Tensor tensor_at(const Control *control, const Node *node, char *data, Block *block) {
-    Tensor tensor = {data, (size_t)dtype_size(node->dtype), block, node->shape.rank};
+static DeviceTensor tensor_at(const Control *control, const Node *node, char *data, Block *block) {
+    DeviceTensor tensor = {data, (size_t)dtype_size(node->dtype), block, node->shape.rank};
     for (int axis = 0; axis < tensor.rank; axis++) {
         tensor.shape[axis] = size_eval(node->shape.dims[axis], control->context->symbols);
         tensor.size *= (size_t)tensor.shape[axis]; // it exists, so this cannot overflow
@@ -95,9 +95,10 @@ static Tensor tensor_at(const Control *control, const Node *node, char *data, Bl
     return tensor;
 }
 
-static Tensor operand_tensor(const Control *control, int port) {
+static DeviceTensor operand_tensor(const Control *control, int port) {
     const Node *node = control->node->in[port];
-    Tensor tensor = tensor_at(control, node, frame_port(control->context, control->frame, control->layer, port), NULL);
+    DeviceTensor tensor =
+        tensor_at(control, node, frame_port(control->context, control->frame, control->layer, port), NULL);
     if ((uintptr_t)tensor.data % BUFFER_ALIGNMENT) {
         tensor.block = pool_acquire(control->context->pool, tensor.size, tensor_label(node));
         copy(control, tensor.block->data, tensor.data, tensor.size);
@@ -106,20 +107,20 @@ static Tensor operand_tensor(const Control *control, int port) {
     return tensor;
 }
 
-static Tensor *operand_tensors(const Control *control, int first) {
-    Tensor *tensors = NEW_ARRAY(control->scratch, Tensor, control->node->n_in - first);
+static DeviceTensor *operand_tensors(const Control *control, int first) {
+    DeviceTensor *tensors = NEW_ARRAY(control->scratch, DeviceTensor, control->node->n_in - first);
     for (int port = first; port < control->node->n_in; port++)
         tensors[port - first] = operand_tensor(control, port);
     return tensors;
 }
 
-static void release_tensors(const Control *control, const Tensor *tensors, int count) {
+static void release_tensors(const Control *control, const DeviceTensor *tensors, int count) {
     for (int i = 0; i < count; i++)
         pool_release(control->context->pool, tensors[i].block);
 }
 
 // Sets the symbols that this node defines from the tensors that arrive, and holds the other sizes against them.
-static void match_shapes(const Control *control, Node *const *nodes, const Tensor *tensors, int count) {
+static void match_shapes(const Control *control, Node *const *nodes, const DeviceTensor *tensors, int count) {
     for (int i = 0; i < count; i++) {
         for (int axis = 0; axis < tensors[i].rank; axis++) {
             const Symbol *symbol = dim_as_symbol(nodes[i]->shape.dims[axis]);
@@ -136,7 +137,7 @@ static void match_shapes(const Control *control, Node *const *nodes, const Tenso
 }
 
 // The outputs come in blocks of their own, which the caller releases.
-static void run_body(const Control *control, const Program *body, const Tensor *inputs, Tensor *outputs) {
+static void run_body(const Control *control, const Program *body, const DeviceTensor *inputs, DeviceTensor *outputs) {
     kiln_context *context = control->context;
     const Graph *graph = body->graph;
     Frame *frame = frame_of(context, body);
@@ -159,7 +160,7 @@ static void run_body(const Control *control, const Program *body, const Tensor *
     }
 }
 
-static void deliver_results(const Control *control, const Tensor *results) {
+static void deliver_results(const Control *control, const DeviceTensor *results) {
     kiln_context *context = control->context;
     const Layer *layer = control->layer;
     int count = control->node->n_results;
@@ -174,8 +175,8 @@ static void deliver_results(const Control *control, const Tensor *results) {
 
 static void run_if(const Control *control) {
     const Program *body = control->layer->bodies[control_operand(control, 0) ? 0 : 1];
-    Tensor *captures = operand_tensors(control, 1);
-    Tensor *results = NEW_ARRAY(control->scratch, Tensor, control->node->n_results);
+    DeviceTensor *captures = operand_tensors(control, 1);
+    DeviceTensor *results = NEW_ARRAY(control->scratch, DeviceTensor, control->node->n_results);
     run_body(control, body, captures, results);
     release_tensors(control, captures, control->node->n_in - 1);
     deliver_results(control, results);
@@ -186,8 +187,8 @@ static void run_if(const Control *control) {
 enum { LOOP_CEILING, LOOP_CONDITION, LOOP_CONTROLS };
 
 // A scanned result before the first trip. Sizes that only a trip would tell are as small as they can be.
-static Tensor empty_stack(const Control *control, const Node *result) {
-    Tensor stack = {.rank = result->shape.rank};
+static DeviceTensor empty_stack(const Control *control, const Node *result) {
+    DeviceTensor stack = {.rank = result->shape.rank};
     for (int axis = 1; axis < stack.rank; axis++) {
         Dim dim = result->shape.dims[axis];
         const Symbol *symbol = dim_as_symbol(dim);
@@ -197,7 +198,7 @@ static Tensor empty_stack(const Control *control, const Node *result) {
     return stack;
 }
 
-static void stack_push(const Control *control, Tensor *stack, const Tensor *row, const Node *result) {
+static void stack_push(const Control *control, DeviceTensor *stack, const DeviceTensor *row, const Node *result) {
     Pool *pool = control->context->pool;
     size_t shape_size = (size_t)row->rank * sizeof *row->shape;
     if (stack->shape[0] && memcmp(stack->shape + 1, row->shape, shape_size) != 0)
@@ -225,9 +226,10 @@ static void run_loop(const Control *control) {
     int n_carried = node->attrs.loop.carried;
     int64_t ceiling = control_operand(control, LOOP_CEILING);
     bool goes_on = control_operand(control, LOOP_CONDITION) != 0;
-    Tensor *inputs = operand_tensors(control, LOOP_CONTROLS); // the carried values, then the captures
-    Tensor *results = NEW_ARRAY(control->scratch, Tensor, node->n_results);
-    Tensor *outputs = NEW_ARRAY(control->scratch, Tensor, 1 + node->n_results); // the condition, then like the results
+    DeviceTensor *inputs = operand_tensors(control, LOOP_CONTROLS); // the carried values, then the captures
+    DeviceTensor *results = NEW_ARRAY(control->scratch, DeviceTensor, node->n_results);
+    DeviceTensor *outputs =
+        NEW_ARRAY(control->scratch, DeviceTensor, 1 + node->n_results); // the condition, then like the results
     for (int i = n_carried; i < node->n_results; i++)
         results[i] = empty_stack(control, node->results[i]);
 

@@ -77,13 +77,13 @@ static void print_range(Text *text, const Variant *variant, int input) {
 }
 
 static _Noreturn void refuse_shape(const kiln_engine *engine, int input, int rank, const int64_t *shape) {
-    const Plan *plan = engine->plan;
+    const CompiledModel *compiled = engine->compiled;
     Text text = text_create(arena_scratch());
-    for (int i = 0; i < plan->variants.count; i++) {
+    for (int i = 0; i < compiled->variants.count; i++) {
         text_format(&text, "%s", i ? " or " : "");
-        print_range(&text, &plan->variants.items[i], input);
+        print_range(&text, &compiled->variants.items[i], input);
     }
-    bool by_profile = plan->recipe->profiles.count && rank == engine->tensors[input].rank;
+    bool by_profile = compiled->source->profiles.count && rank == engine->tensors[input].rank;
     fail(KILN_INVALID_ARGUMENT, "input \"%s\" has the shape %s, %s %s%s", engine->tensors[input].name,
          sizes_text(text.arena, rank, shape),
          by_profile ? "which is outside the engine's profile:" : "but the model takes", text.data,
@@ -103,8 +103,8 @@ void context_set_shape(kiln_context *context, int input, int rank, const int64_t
     if (same)
         return;
     int profile = 0;
-    while (!input_fits(&engine->plan->variants.items[profile], input, shape))
-        if (++profile == engine->plan->variants.count)
+    while (!input_fits(&engine->compiled->variants.items[profile], input, shape))
+        if (++profile == engine->compiled->variants.count)
             refuse_shape(engine, input, rank, shape);
     memcpy(binding->shape, shape, (size_t)rank * sizeof *shape);
     context->has_results = false;
@@ -150,15 +150,15 @@ static bool try_profile(kiln_context *context, const Variant *variant, Text *rea
 }
 
 static const Variant *choose_profile(kiln_context *context) {
-    const Plan *plan = context->engine->plan;
-    for (int i = 0; i < plan->variants.count; i++)
-        if (try_profile(context, &plan->variants.items[i], NULL))
-            return &plan->variants.items[i];
+    const CompiledModel *compiled = context->engine->compiled;
+    for (int i = 0; i < compiled->variants.count; i++)
+        if (try_profile(context, &compiled->variants.items[i], NULL))
+            return &compiled->variants.items[i];
     Text reason = text_create(arena_scratch());
-    for (int i = 0; i < plan->variants.count; i++) {
-        if (plan->variants.count > 1)
+    for (int i = 0; i < compiled->variants.count; i++) {
+        if (compiled->variants.count > 1)
             text_format(&reason, "%s in profile %d, ", i ? ";" : "no profile holds all the inputs' shapes:", i);
-        try_profile(context, &plan->variants.items[i], &reason);
+        try_profile(context, &compiled->variants.items[i], &reason);
     }
     fail(KILN_INVALID_ARGUMENT, "%s", reason.data);
 }

@@ -30,7 +30,7 @@ static char *activation_memory(kiln_context *context, size_t size) {
             context->activations = NULL;
             pool_trim(context->pool);
         }
-        size_t planned = (size_t)plan_memory_size(context->engine->plan);
+        size_t planned = (size_t)compiled_memory_size(context->engine->compiled);
         size_t reserve = size <= planned ? planned : 0;
         context->activations = pool_try_acquire(context->pool, size, reserve, "activations");
         if (!context->activations)
@@ -126,9 +126,9 @@ static void execute(kiln_context *context) {
     }
 }
 
-static bool reads_from_device(const Plan *plan) {
-    for (const Variant *variant = plan->variants.items; variant < plan->variants.items + plan->variants.count;
-         variant++)
+static bool reads_from_device(const CompiledModel *compiled) {
+    for (const Variant *variant = compiled->variants.items;
+         variant < compiled->variants.items + compiled->variants.count; variant++)
         if (variant->main->n_leading < variant->main->layers.count)
             return true;
     return false;
@@ -139,13 +139,14 @@ static void begin(kiln_context *context, bool waits) {
     const bool is_capturing = !context->device->is_host && context->device->ops->stream_is_capturing(context->stream);
     context->is_paced = !is_capturing && (waits || context->time_limit > 0);
     // A run that waits on its way must not find an earlier one's fault then.
-    const bool waits_on_its_way = !is_capturing && (context->is_checked || reads_from_device(context->engine->plan));
+    const bool waits_on_its_way =
+        !is_capturing && (context->is_checked || reads_from_device(context->engine->compiled));
     context_settle_earlier_runs(context, waits || waits_on_its_way);
     if (waits)
         context_forget_earlier_runs(context);
     context->has_results = false;
     context->queued_us = 0;
-    context->findings = (Findings){0};
+    context->findings = (NonFiniteSources){0};
     if (is_capturing) {
         if (context->is_checked)
             fail(KILN_UNSUPPORTED,
@@ -223,7 +224,7 @@ double context_time(kiln_context *context, int runs, kiln_status (*before_run)(v
 
 void context_time_layers(kiln_context *context, double *milliseconds, int count) {
     refuse_checked(context);
-    int n_layers = context->engine->plan->linked.layers.count;
+    int n_layers = context->engine->compiled->linked.layers.count;
     if (count < n_layers)
         fail(KILN_INVALID_ARGUMENT, "the engine has %d layers, but there is room for the times of only %d", n_layers,
              count);

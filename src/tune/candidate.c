@@ -18,40 +18,40 @@ int candidates_by_estimate(const void *left, const void *right) {
 
 // ---- Building and loading ----
 
-static void build(const Contest *contest, Candidate *candidate, Device *device) {
-    Bytes built = candidate->tactic->build(device, contest->group, &candidate->config, arena_scratch());
+static void build(const TuningJob *job, Candidate *candidate, Device *device) {
+    Bytes built = candidate->tactic->build(device, job->group, &candidate->config, arena_scratch());
     if (built.size)
         candidate->built = (Bytes){arena_copy(candidate->arena, built.data, built.size), built.size};
 }
 
-void candidate_build(const Contest *contest, Candidate *candidate, Device *device) {
+void candidate_build(const TuningJob *job, Candidate *candidate, Device *device) {
     if (candidate->tactic->build && !candidate->is_built)
-        CATCH(candidate->failure, build(contest, candidate, device));
+        CATCH(candidate->failure, build(job, candidate, device));
     candidate->is_built = true;
 }
 
-static void load(const Contest *contest, Candidate *candidate, const Judge *judge) {
-    Kernel *kernel = kernel_load(candidate->arena, judge->bench.device, contest->group, candidate->tactic,
+static void load(const TuningJob *job, Candidate *candidate, const Judge *judge) {
+    Kernel *kernel = kernel_load(candidate->arena, judge->setup.device, job->group, candidate->tactic,
                                  &candidate->config, candidate->built);
     int64_t workspace = dim_typical(kernel->workspace);
-    if (!candidate->tactic->generic && workspace > judge->bench.recipe->workspace)
+    if (!candidate->tactic->generic && workspace > judge->setup.source->workspace)
         fail(KILN_UNSUPPORTED, "it needs a workspace of %s, which is over the limit",
              size_text((uint64_t)workspace).text);
     candidate->kernel = kernel;
 }
 
-bool candidate_make_ready(const Contest *contest, Candidate *candidate, const Judge *judge) {
-    candidate_build(contest, candidate, judge->bench.device);
-    if (!candidate->failure && !candidate->kernel && !judge->bench.device->is_absent)
-        CATCH(candidate->failure, load(contest, candidate, judge));
+bool candidate_make_ready(const TuningJob *job, Candidate *candidate, const Judge *judge) {
+    candidate_build(job, candidate, judge->setup.device);
+    if (!candidate->failure && !candidate->kernel && !judge->setup.device->is_absent)
+        CATCH(candidate->failure, load(job, candidate, judge));
     return !candidate->failure;
 }
 
 // ---- Failures ----
 
-_Noreturn void candidate_fail(const Contest *contest, Candidate *candidate) {
-    const char *config = config_label(contest->arena, candidate->tactic, &candidate->config);
-    const char *group = group_label(contest->arena, contest->group);
+_Noreturn void candidate_fail(const TuningJob *job, Candidate *candidate) {
+    const char *config = config_label(job->arena, candidate->tactic, &candidate->config);
+    const char *group = group_label(job->arena, job->group);
     kiln_status failure = candidate->failure;
     candidate->failure = NULL;
     fail_with(status_prefix(failure, "%s failed for %s", config, group));
@@ -62,46 +62,45 @@ static void put_identity(Text *out, const Candidate *candidate) {
     text_append(out, candidate->config.parameters, sizeof candidate->config.parameters);
 }
 
-Bytes contest_faults(const Contest *contest, const Judge *judge) {
-    return cache_get(judge->bench.device->cache, contest->arena, CACHE_FAULTS, contest->cache_key);
+Bytes job_faults(const TuningJob *job, const Judge *judge) {
+    return cache_get(judge->setup.device->cache, job->arena, CACHE_FAULTS, job->cache_key);
 }
 
-bool candidate_has_faulted(const Contest *contest, const Candidate *candidate, Bytes faults) {
+bool candidate_has_faulted(const TuningJob *job, const Candidate *candidate, Bytes faults) {
     if (!faults.size)
         return false;
-    Text identity = text_create(contest->arena);
+    Text identity = text_create(job->arena);
     put_identity(&identity, candidate);
     return memmem(faults.data, faults.size, identity.data, identity.size) != NULL;
 }
 
 // A fault leaves the device unusable in this process, so all that can be done is to spare the next build.
-static _Noreturn void remember_fault(const Contest *contest, const Candidate *candidate, const Judge *judge) {
-    Text faults = text_create(contest->arena);
-    Bytes earlier = contest_faults(contest, judge);
+static _Noreturn void remember_fault(const TuningJob *job, const Candidate *candidate, const Judge *judge) {
+    Text faults = text_create(job->arena);
+    Bytes earlier = job_faults(job, judge);
     if (earlier.size)
         text_append(&faults, earlier.data, earlier.size);
     put_identity(&faults, candidate);
-    cache_put(judge->bench.device->cache, CACHE_FAULTS, contest->cache_key, record_bytes_of(&faults));
-    bool kept = candidate_has_faulted(contest, candidate, contest_faults(contest, judge));
+    cache_put(judge->setup.device->cache, CACHE_FAULTS, job->cache_key, record_bytes_of(&faults));
+    bool kept = candidate_has_faulted(job, candidate, job_faults(job, judge));
     fail(KILN_DEVICE_FAULT, "%s faulted the device while it was tried for %s. %s. The fault was: %s",
-         config_label(contest->arena, candidate->tactic, &candidate->config),
-         group_label(contest->arena, contest->group),
+         config_label(job->arena, candidate->tactic, &candidate->config), group_label(job->arena, job->group),
          kept ? "It will be skipped from now on: build again, in a new process"
               : "The cache cannot keep that, so name the tactic in the option \"disable\" and build again",
          kiln_status_message(candidate->failure));
 }
 
-void candidate_drop(const Contest *contest, Candidate *candidate, const Judge *judge, kiln_log_level level) {
+void candidate_drop(const TuningJob *job, Candidate *candidate, const Judge *judge, kiln_log_level level) {
     kiln_code code = kiln_status_code(candidate->failure);
     if (code == KILN_DEVICE_FAULT && !candidate->tactic->generic && !judge->forced)
-        remember_fault(contest, candidate, judge);
+        remember_fault(job, candidate, judge);
     // A tactic may decline late, but under KILN_TACTIC nothing else may go wrong.
     if (code == KILN_DEVICE_FAULT || (judge->forced && code != KILN_UNSUPPORTED))
-        candidate_fail(contest, candidate);
+        candidate_fail(job, candidate);
     // Where estimates decide, a model always gets the same engine: a passing lack of memory must not make a slow one.
-    if (code == KILN_OUT_OF_MEMORY && !judge->bench.device->times_tactics)
-        candidate_fail(contest, candidate);
-    log_message(judge->bench.device->log, level, "dropped %s for %s: %s",
-                config_label(contest->arena, candidate->tactic, &candidate->config),
-                group_label(contest->arena, contest->group), kiln_status_message(candidate->failure));
+    if (code == KILN_OUT_OF_MEMORY && !judge->setup.device->times_tactics)
+        candidate_fail(job, candidate);
+    log_message(judge->setup.device->log, level, "dropped %s for %s: %s",
+                config_label(job->arena, candidate->tactic, &candidate->config), group_label(job->arena, job->group),
+                kiln_status_message(candidate->failure));
 }

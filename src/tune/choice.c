@@ -63,7 +63,7 @@ void choices_write(Text *out, const Choices *choices) {
     }
 }
 
-void kernel_enqueue(const Kernel *kernel, const Call *call) {
+void kernel_enqueue(const Kernel *kernel, const KernelArgs *call) {
     if (!call->label) {
         kernel->tactic->enqueue(kernel, call);
         return;

@@ -41,6 +41,6 @@ void choices_write(Text *out, const Choices *choices);
 Kernel *kernel_load(Arena *arena, Device *device, const Group *group, const Tactic *tactic, const Config *config,
                     Bytes built);
 // Its tactic's enqueue, within a profiler's range if the call has a label.
-void kernel_enqueue(const Kernel *kernel, const Call *call);
+void kernel_enqueue(const Kernel *kernel, const KernelArgs *call);
 // NULL if the device has none of that name.
 const Tactic *tactic_named(const Device *device, const char *name);

@@ -9,87 +9,87 @@
 enum { PROGRESS_PERIOD_NS = 100000000, NANOSECONDS = 1000000000 };
 
 typedef struct {
-    Contest *contest;
-    int contest_number;
+    TuningJob *job;
+    int job_number;
     Candidate *candidate;
-} Job;
+} CompileTask;
 
-struct Builders {
+struct CompileQueue {
     Device *device;
-    VEC(Job) jobs;
-    atomic_int next_job; // jobs are taken in order, since contests are decided in order
-    int *unbuilt;        // for each contest
+    VEC(CompileTask) tasks;
+    atomic_int next_task; // jobs are taken in order, since contests are decided in order
+    int *unbuilt;         // for each contest
     int n_built;
     pthread_mutex_t lock;
     pthread_cond_t changed;
     pthread_t thread;
 };
 
-static void build_jobs(void *argument, int64_t index, int worker) {
+static void run_tasks(void *argument, int64_t index, int worker) {
     (void)index, (void)worker;
-    Builders *builders = argument;
-    for (int next; (next = builders->next_job++) < builders->jobs.count;) {
-        const Job *job = &builders->jobs.items[next];
-        candidate_build(job->contest, job->candidate, builders->device);
-        pthread_mutex_lock(&builders->lock);
-        builders->unbuilt[job->contest_number]--;
-        builders->n_built++;
-        pthread_cond_signal(&builders->changed);
-        pthread_mutex_unlock(&builders->lock);
+    CompileQueue *queue = argument;
+    for (int next; (next = queue->next_task++) < queue->tasks.count;) {
+        const CompileTask *task = &queue->tasks.items[next];
+        candidate_build(task->job, task->candidate, queue->device);
+        pthread_mutex_lock(&queue->lock);
+        queue->unbuilt[task->job_number]--;
+        queue->n_built++;
+        pthread_cond_signal(&queue->changed);
+        pthread_mutex_unlock(&queue->lock);
     }
 }
 
-static void *builders_main(void *argument) {
-    Builders *builders = argument;
-    int threads = (int)min_i64(builders->device->threads, builders->jobs.count);
+static void *compile_queue_main(void *argument) {
+    CompileQueue *queue = argument;
+    int threads = (int)min_i64(queue->device->threads, queue->tasks.count);
     kiln_status status;
-    CATCH(status, parallel_for(threads, threads, build_jobs, builders));
+    CATCH(status, parallel_for(threads, threads, run_tasks, queue));
     kiln_status_free(status);
-    build_jobs(builders, 0, 0); // whatever is left if the pool could not start
+    run_tasks(queue, 0, 0); // whatever is left if the pool could not start
     return NULL;
 }
 
-static void builders_stop(void *resource) {
-    Builders *builders = resource;
-    builders->next_job = builders->jobs.count;
-    pthread_join(builders->thread, NULL);
+static void compile_queue_stop(void *resource) {
+    CompileQueue *queue = resource;
+    queue->next_task = queue->tasks.count;
+    pthread_join(queue->thread, NULL);
 }
 
-Builders *builders_start(Arena *arena, Device *device, Contest *const *contests, int count) {
-    Builders *builders = NEW(arena, Builders);
-    *builders = (Builders){.device = device, .lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
-    builders->unbuilt = NEW_ARRAY(arena, int, count);
+CompileQueue *compile_queue_start(Arena *arena, Device *device, TuningJob *const *jobs, int count) {
+    CompileQueue *queue = NEW(arena, CompileQueue);
+    *queue = (CompileQueue){.device = device, .lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+    queue->unbuilt = NEW_ARRAY(arena, int, count);
     for (int i = 0; i < count; i++) {
-        for (int j = 0; j < contests[i]->n_eager; j++) {
-            Candidate *candidate = &contests[i]->candidates.items[j];
+        for (int j = 0; j < jobs[i]->n_eager; j++) {
+            Candidate *candidate = &jobs[i]->candidates.items[j];
             if (candidate->tactic->build) {
-                VEC_PUSH(arena, &builders->jobs, (Job){contests[i], i, candidate});
-                builders->unbuilt[i]++;
+                VEC_PUSH(arena, &queue->tasks, (CompileTask){jobs[i], i, candidate});
+                queue->unbuilt[i]++;
             }
         }
     }
-    if (builders->jobs.count > 1 && !pthread_create(&builders->thread, NULL, builders_main, builders))
-        arena_defer(arena, builders_stop, builders);
+    if (queue->tasks.count > 1 && !pthread_create(&queue->thread, NULL, compile_queue_main, queue))
+        arena_defer(arena, compile_queue_stop, queue);
     else
-        build_jobs(builders, 0, 0);
-    return builders;
+        run_tasks(queue, 0, 0);
+    return queue;
 }
 
-int builders_count(const Builders *builders) { return builders->jobs.count; }
+int compile_queue_count(const CompileQueue *queue) { return queue->tasks.count; }
 
-void builders_wait(Builders *builders, int contest, int n_contests) {
+void compile_queue_wait(CompileQueue *queue, int job, int n_jobs) {
     for (bool waiting = true; waiting;) {
         struct timespec until;
         clock_gettime(CLOCK_REALTIME, &until);
         until.tv_nsec += PROGRESS_PERIOD_NS;
         until.tv_sec += until.tv_nsec / NANOSECONDS;
         until.tv_nsec %= NANOSECONDS;
-        pthread_mutex_lock(&builders->lock);
-        if (builders->unbuilt[contest])
-            pthread_cond_timedwait(&builders->changed, &builders->lock, &until);
-        waiting = builders->unbuilt[contest] > 0;
-        int done = builders->n_built + contest;
-        pthread_mutex_unlock(&builders->lock);
-        log_progress(builders->device->log, "tuning", done, builders->jobs.count + n_contests);
+        pthread_mutex_lock(&queue->lock);
+        if (queue->unbuilt[job])
+            pthread_cond_timedwait(&queue->changed, &queue->lock, &until);
+        waiting = queue->unbuilt[job] > 0;
+        int done = queue->n_built + job;
+        pthread_mutex_unlock(&queue->lock);
+        log_progress(queue->device->log, "tuning", done, queue->tasks.count + n_jobs);
     }
 }

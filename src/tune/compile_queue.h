@@ -3,11 +3,11 @@
 
 #include "tune/tuning_job.h"
 
-typedef struct Builders Builders;
+typedef struct CompileQueue CompileQueue;
 
 // Starts on each contest's eager candidates, in order. The end of `arena` waits for the builds that have begun.
-Builders *builders_start(Arena *arena, Device *device, Contest *const *contests, int count);
+CompileQueue *compile_queue_start(Arena *arena, Device *device, TuningJob *const *jobs, int count);
 // How many candidates they have to build in all.
-int builders_count(const Builders *builders);
+int compile_queue_count(const CompileQueue *queue);
 // Waits until those of contest number `contest` are built, and reports progress meanwhile.
-void builders_wait(Builders *builders, int contest, int n_contests);
+void compile_queue_wait(CompileQueue *queue, int job, int n_jobs);

@@ -6,19 +6,19 @@
 
 typedef struct {
     Device *device;
-    const Recipe *recipe;
+    const EngineSource *source;
     const Model *model;
     Stream *stream;
     uint32_t *flags;
-} Bench;
+} HarnessSetup;
 
-typedef struct Trial Trial;
+typedef struct Harness Harness;
 
 // Runs the reference that candidates are held against: one kernel for the group, or one for each part of a chain.
-Trial *trial_create(Arena *arena, const Bench *bench, const Group *group, const Kernel *const *reference);
+Harness *harness_create(Arena *arena, const HarnessSetup *setup, const Group *group, const Kernel *const *reference);
 // Runs a candidate once. Returns what is wrong with its results, or NULL.
-const char *trial_check(Trial *trial, const Kernel *kernel);
+const char *harness_check(Harness *harness, const Kernel *kernel);
 // The same with other values of the symbols, for which it runs the reference again.
-const char *trial_check_at(Trial *trial, const Kernel *kernel, const int64_t *symbols);
+const char *trial_check_at(Harness *harness, const Kernel *kernel, const int64_t *symbols);
 // In microseconds. A NULL kernel stands for the reference. With no budget it is run once, with the host's overhead.
-double trial_time(Trial *trial, const Kernel *kernel, double budget_us);
+double harness_time(Harness *harness, const Kernel *kernel, double budget_us);

@@ -12,25 +12,26 @@ enum { FINALISTS = 4 };
 static const double HOPELESS = 2, LAUNCH_OVERHEAD_US = 400;
 
 typedef struct {
-    Contest *contest;
-    Trial *trial;
+    TuningJob *job;
+    Harness *harness;
     const Candidate *reference;
     double best_us;
     const char *problem; // with the results of the last candidate
     bool has_wrong;
-} Race;
+} Measurement;
 
-static void examine(Race *race, Candidate *candidate) {
-    race->problem = candidate == race->reference ? NULL : trial_check(race->trial, candidate->kernel);
-    if (race->problem)
-        fail(KILN_INTERNAL, "%s", race->problem);
+static void examine(Measurement *measurement, Candidate *candidate) {
+    measurement->problem =
+        candidate == measurement->reference ? NULL : harness_check(measurement->harness, candidate->kernel);
+    if (measurement->problem)
+        fail(KILN_INTERNAL, "%s", measurement->problem);
     candidate->time_us = candidate->config.estimate_us;
-    if (!race->contest->is_timed || !candidate->may_win)
+    if (!measurement->job->is_timed || !candidate->may_win)
         return;
-    candidate->time_us = trial_time(race->trial, candidate->kernel, 0);
-    if (candidate->time_us < race->best_us * HOPELESS + LAUNCH_OVERHEAD_US)
-        candidate->time_us = trial_time(race->trial, candidate->kernel, FIRST_BUDGET_US);
-    race->best_us = fmin(race->best_us, candidate->time_us);
+    candidate->time_us = harness_time(measurement->harness, candidate->kernel, 0);
+    if (candidate->time_us < measurement->best_us * HOPELESS + LAUNCH_OVERHEAD_US)
+        candidate->time_us = harness_time(measurement->harness, candidate->kernel, FIRST_BUDGET_US);
+    measurement->best_us = fmin(measurement->best_us, candidate->time_us);
 }
 
 static int compare_times(const void *left, const void *right) {
@@ -40,60 +41,61 @@ static int compare_times(const void *left, const void *right) {
     return a_us != b_us ? (a_us < b_us ? -1 : 1) : candidates_by_estimate(a, b);
 }
 
-static void examine_elsewhere(Race *race, const Judge *judge, const Candidate *candidate) {
-    for (TrialShape shape = 0; shape < TRIAL_SHAPES && candidate != race->reference; shape++) {
+static void examine_elsewhere(Measurement *measurement, const Judge *judge, const Candidate *candidate) {
+    for (TrialShape shape = 0; shape < TRIAL_SHAPES && candidate != measurement->reference; shape++) {
         const int64_t *symbols = judge->other_shapes[shape];
-        if (trial_symbols_suit(race->contest->group, symbols) &&
-            (race->problem = trial_check_at(race->trial, candidate->kernel, symbols)))
-            fail(KILN_INTERNAL, "at a %s shape, %s", shape == TRIAL_LEAST ? "least" : "ragged", race->problem);
+        if (trial_symbols_suit(measurement->job->group, symbols) &&
+            (measurement->problem = trial_check_at(measurement->harness, candidate->kernel, symbols)))
+            fail(KILN_INTERNAL, "at a %s shape, %s", shape == TRIAL_LEAST ? "least" : "ragged", measurement->problem);
     }
 }
 
 // Returns whether the candidate is still in the race.
-static bool note_outcome(Race *race, Judge *judge, Candidate *candidate) {
+static bool note_outcome(Measurement *measurement, Judge *judge, Candidate *candidate) {
     if (candidate->failure)
-        candidate_drop(race->contest, candidate, judge, race->problem ? KILN_LOG_WARNING : KILN_LOG_INFO);
-    if (race->problem) {
+        candidate_drop(measurement->job, candidate, judge, measurement->problem ? KILN_LOG_WARNING : KILN_LOG_INFO);
+    if (measurement->problem) {
         judge->first_wrong = judge->first_wrong ? judge->first_wrong : candidate->tactic;
         judge->several_wrong_tactics |= judge->first_wrong != candidate->tactic;
-        judge->wrong_groups += !race->has_wrong;
-        race->has_wrong = true;
+        judge->wrong_groups += !measurement->has_wrong;
+        measurement->has_wrong = true;
     }
-    race->problem = NULL;
+    measurement->problem = NULL;
     return !candidate->failure;
 }
 
-static Candidate *run(Race *race, Judge *judge) {
-    Contest *contest = race->contest;
-    Candidate **passed = NEW_ARRAY(contest->arena, Candidate *, contest->candidates.count);
+static Candidate *run(Measurement *measurement, Judge *judge) {
+    TuningJob *job = measurement->job;
+    Candidate **passed = NEW_ARRAY(job->arena, Candidate *, job->candidates.count);
     int count = 0;
-    for (int i = 0; i < contest->candidates.count; i++) {
-        Candidate *candidate = &contest->candidates.items[i];
-        if (candidate_make_ready(contest, candidate, judge))
-            CATCH(candidate->failure, examine(race, candidate));
-        if (note_outcome(race, judge, candidate) && candidate->may_win)
+    for (int i = 0; i < job->candidates.count; i++) {
+        Candidate *candidate = &job->candidates.items[i];
+        if (candidate_make_ready(job, candidate, judge))
+            CATCH(candidate->failure, examine(measurement, candidate));
+        if (note_outcome(measurement, judge, candidate) && candidate->may_win)
             passed[count++] = candidate;
     }
     qsort((void *)passed, (size_t)count, sizeof(Candidate *), compare_times);
 
     int finalists = 0;
-    while (finalists < count && finalists < FINALISTS && passed[finalists]->time_us <= race->best_us * FINALIST_MARGIN)
+    while (finalists < count && finalists < FINALISTS &&
+           passed[finalists]->time_us <= measurement->best_us * FINALIST_MARGIN)
         finalists++;
-    if (contest->is_timed && finalists > 1) {
+    if (job->is_timed && finalists > 1) {
         for (int i = 0; i < finalists; i++)
-            passed[i]->time_us = trial_time(race->trial, passed[i]->kernel, FINAL_BUDGET_US);
+            passed[i]->time_us = harness_time(measurement->harness, passed[i]->kernel, FINAL_BUDGET_US);
         qsort((void *)passed, (size_t)finalists, sizeof(Candidate *), compare_times);
     }
     for (volatile int i = 0; i < count; i++) {
-        CATCH(passed[i]->failure, examine_elsewhere(race, judge, passed[i]));
-        if (note_outcome(race, judge, passed[i]))
+        CATCH(passed[i]->failure, examine_elsewhere(measurement, judge, passed[i]));
+        if (note_outcome(measurement, judge, passed[i]))
             return passed[i];
     }
     return NULL;
 }
 
-Candidate *race_run(Contest *contest, Judge *judge, Trial *trial, const Candidate *reference) {
-    return run(&(Race){contest, trial, reference, .best_us = INFINITY}, judge);
+Candidate *measure_candidates(TuningJob *job, Judge *judge, Harness *harness, const Candidate *reference) {
+    return run(&(Measurement){job, harness, reference, .best_us = INFINITY}, judge);
 }
 
-double race_time_reference(Trial *trial) { return trial_time(trial, NULL, FINAL_BUDGET_US); }
+double measure_reference(Harness *harness) { return harness_time(harness, NULL, FINAL_BUDGET_US); }

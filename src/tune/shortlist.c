@@ -33,44 +33,44 @@ static long forced_number(const char *list, const char *name) {
 
 static bool is_forced(const Judge *judge, const char *name) { return forced_number(judge->forced, name) != NOT_FORCED; }
 
-static void collect(Contest *contest, const Judge *judge, const Tactic *tactic, Bytes faults) {
-    Device *device = judge->bench.device;
-    Proposals proposals = {.arena = contest->arena, .workspace_limit = judge->bench.recipe->workspace};
+static void collect(TuningJob *job, const Judge *judge, const Tactic *tactic, Bytes faults) {
+    Device *device = judge->setup.device;
+    Proposals proposals = {.arena = job->arena, .workspace_limit = judge->setup.source->workspace};
     kiln_status status;
-    CATCH(status, tactic->propose(device, contest->group, &proposals));
+    CATCH(status, tactic->propose(device, job->group, &proposals));
     kiln_code code = kiln_status_code(status);
     if (status && (tactic->generic || judge->forced || code == KILN_OUT_OF_MEMORY || code == KILN_DEVICE_FAULT))
         fail_with(status);
     if (status) {
-        log_message(device->log, KILN_LOG_INFO, "%s refused %s: %s", tactic->name,
-                    group_label(contest->arena, contest->group), kiln_status_message(status));
+        log_message(device->log, KILN_LOG_INFO, "%s refused %s: %s", tactic->name, group_label(job->arena, job->group),
+                    kiln_status_message(status));
         kiln_status_free(status);
         return;
     }
     if (proposals.lacks_library)
-        text_format(&contest->absentees, "%s,", tactic->name);
+        text_format(&job->absentees, "%s,", tactic->name);
     long forced = forced_number(judge->forced, tactic->name);
     for (int i = 0; i < proposals.configs.count; i++) {
         Candidate candidate = {tactic, proposals.configs.items[i], i, .time_us = INFINITY};
         candidate.may_win = forced == EVERY_CANDIDATE || (forced >= 0 && forced % proposals.configs.count == i);
-        contest->is_forced |= candidate.may_win;
-        if (candidate_has_faulted(contest, &candidate, faults))
-            log_message(
-                device->log, KILN_LOG_WARNING, "skipped %s for %s, since it faulted the device in an earlier build",
-                config_label(contest->arena, tactic, &candidate.config), group_label(contest->arena, contest->group));
+        job->is_forced |= candidate.may_win;
+        if (candidate_has_faulted(job, &candidate, faults))
+            log_message(device->log, KILN_LOG_WARNING,
+                        "skipped %s for %s, since it faulted the device in an earlier build",
+                        config_label(job->arena, tactic, &candidate.config), group_label(job->arena, job->group));
         else
-            VEC_PUSH(contest->arena, &contest->candidates, candidate);
+            VEC_PUSH(job->arena, &job->candidates, candidate);
     }
 }
 
 // Puts the candidates in the order of their estimates, and rules out those without a chance.
-static void prune(Contest *contest, const Judge *judge) {
-    Candidate *candidates = contest->candidates.items;
-    int count = contest->candidates.count;
+static void prune(TuningJob *job, const Judge *judge) {
+    Candidate *candidates = job->candidates.items;
+    int count = job->candidates.count;
     if (count)
         qsort(candidates, (size_t)count, sizeof *candidates, candidates_by_estimate);
     bool keep_all = is_forced(judge, "all");
-    for (int i = 0; i < count && !contest->is_forced; i++) {
+    for (int i = 0; i < count && !job->is_forced; i++) {
         Candidate *candidate = &candidates[i];
         double estimate = candidate->config.estimate_us;
         double tactic_best = estimate;
@@ -99,19 +99,18 @@ static int compare_prospects(const void *left, const void *right) {
 }
 
 // What a further candidate may save grows with its layers' time, and falls with its rank and its estimate.
-static void economize(Contest *const *contests, int count) {
+static void economize(TuningJob *const *jobs, int count) {
     Arena *scratch = arena_scratch();
     VEC(Prospect) prospects = {0};
     for (int i = 0; i < count; i++) {
-        Candidate *candidates = contests[i]->candidates.items;
-        for (int j = 0; j < contests[i]->candidates.count; j++) {
+        Candidate *candidates = jobs[i]->candidates.items;
+        for (int j = 0; j < jobs[i]->candidates.count; j++) {
             Candidate *candidate = &candidates[j];
             if (!candidate->may_win || !candidate->rank || !candidate->tactic->build)
                 continue;
             double best = candidates[0].config.estimate_us;
             double closeness = best > 0 ? best / candidate->config.estimate_us : 1;
-            VEC_PUSH(scratch, &prospects,
-                     (Prospect){candidate, contests[i]->uses * best * closeness / candidate->rank});
+            VEC_PUSH(scratch, &prospects, (Prospect){candidate, jobs[i]->uses * best * closeness / candidate->rank});
         }
     }
     int64_t allowed = max_i64(FURTHER_CANDIDATES, (int64_t)count * FURTHER_PER_GROUP);
@@ -147,16 +146,16 @@ static bool can_be_tried(const Group *group, const Judge *judge) {
 }
 
 static void free_failures(void *resource) {
-    const Contest *contest = resource;
-    for (int i = 0; i < contest->candidates.count; i++)
-        kiln_status_free(contest->candidates.items[i].failure);
+    const TuningJob *job = resource;
+    for (int i = 0; i < job->candidates.count; i++)
+        kiln_status_free(job->candidates.items[i].failure);
 }
 
 static bool may_time(const Device *device) { return device->times_tactics && !device->is_absent; }
 
 static bool may_enter(const Judge *judge, const Tactic *tactic) {
-    const Device *device = judge->bench.device;
-    const char *disabled = judge->bench.recipe->disabled;
+    const Device *device = judge->setup.device;
+    const char *disabled = judge->setup.source->disabled;
     if (tactic->picks_for_parts && !is_forced(judge, tactic->name))
         for (int i = 0; i < device->n_tactics; i++)
             if (name_is_listed(disabled, device->tactics[i]->name) || is_forced(judge, device->tactics[i]->name))
@@ -165,68 +164,68 @@ static bool may_enter(const Judge *judge, const Tactic *tactic) {
 }
 
 // Without a saved choice, the group is a part of a chain, and only serves as that one's reference.
-static void enter_for_check(Contest *contest, const Judge *judge, const Choice *saved) {
-    const Device *device = judge->bench.device;
+static void enter_for_check(TuningJob *job, const Judge *judge, const Choice *saved) {
+    const Device *device = judge->setup.device;
     for (int i = 0; i < device->n_tactics; i++)
         if (device->tactics[i]->generic)
-            collect(contest, judge, device->tactics[i], (Bytes){0});
+            collect(job, judge, device->tactics[i], (Bytes){0});
     if (saved)
-        VEC_PUSH(contest->arena, &contest->candidates,
+        VEC_PUSH(job->arena, &job->candidates,
                  (Candidate){tactic_named(device, saved->tactic), saved->config, .may_win = true, .is_built = true,
                              .built = saved->built});
-    contest->is_forced = true;
+    job->is_forced = true;
 }
 
-Contest *contest_create(Arena *arena, const Judge *judge, const Group *group, Bytes cache_key) {
-    Device *device = judge->bench.device;
+TuningJob *job_create(Arena *arena, const Judge *judge, const Group *group, Bytes cache_key) {
+    Device *device = judge->setup.device;
     Arena *own = arena_create(arena);
-    Contest *contest = NEW(own, Contest);
-    *contest = (Contest){.arena = own, .group = group, .cache_key = cache_key, .absentees = text_create(own)};
-    arena_defer(own, free_failures, contest);
+    TuningJob *job = NEW(own, TuningJob);
+    *job = (TuningJob){.arena = own, .group = group, .cache_key = cache_key, .absentees = text_create(own)};
+    arena_defer(own, free_failures, job);
     const Choice *saved = choices_find(judge->choices, group->digest);
     if (judge->checks_choices && (!saved || saved->tactic)) {
-        enter_for_check(contest, judge, saved);
-        prune(contest, judge);
-        return contest;
+        enter_for_check(job, judge, saved);
+        prune(job, judge);
+        return job;
     }
-    Bytes faults = may_time(device) && !judge->forced ? contest_faults(contest, judge) : (Bytes){0};
+    Bytes faults = may_time(device) && !judge->forced ? job_faults(job, judge) : (Bytes){0};
     if (group->kind == GROUP_PLUGIN)
-        collect(contest, judge, &plugin_tactic, faults);
+        collect(job, judge, &plugin_tactic, faults);
     for (int i = 0; i < device->n_tactics && group->kind != GROUP_PLUGIN; i++)
         if (may_enter(judge, device->tactics[i]))
-            collect(contest, judge, device->tactics[i], faults);
-    prune(contest, judge);
-    return contest;
+            collect(job, judge, device->tactics[i], faults);
+    prune(job, judge);
+    return job;
 }
 
 // Keeps those that may win and one reference, and settles whether they are run and timed.
-static void close_entries(Contest *contest, const Judge *judge) {
-    const Device *device = judge->bench.device;
-    const Group *group = contest->group;
+static void close_entries(TuningJob *job, const Judge *judge) {
+    const Device *device = judge->setup.device;
+    const Group *group = job->group;
     bool has_reference = false;
     int count = 0;
-    for (int i = 0; i < contest->candidates.count; i++) {
-        const Candidate *candidate = &contest->candidates.items[i];
+    for (int i = 0; i < job->candidates.count; i++) {
+        const Candidate *candidate = &job->candidates.items[i];
         if (candidate->may_win || (candidate->tactic->generic && !has_reference)) {
             has_reference |= candidate->tactic->generic;
-            contest->candidates.items[count++] = *candidate;
+            job->candidates.items[count++] = *candidate;
         }
     }
-    contest->candidates.count = count;
-    int contenders = group->kind == GROUP_CHAIN && !contest->is_forced; // a chain also contends with its parts
+    job->candidates.count = count;
+    int contenders = group->kind == GROUP_CHAIN && !job->is_forced; // a chain also contends with its parts
     for (int i = 0; i < count; i++)
-        contenders += contest->candidates.items[i].may_win;
-    contest->is_tried = count > (group->kind != GROUP_CHAIN) && !device->is_absent &&
-                        (may_time(device) || judge->forced) && can_be_tried(group, judge);
-    contest->is_timed = contest->is_tried && may_time(device) && contenders > 1;
-    contest->n_eager = contest->is_tried ? count : (int)min_i64(count, 1);
+        contenders += job->candidates.items[i].may_win;
+    job->is_tried = count > (group->kind != GROUP_CHAIN) && !device->is_absent && (may_time(device) || judge->forced) &&
+                    can_be_tried(group, judge);
+    job->is_timed = job->is_tried && may_time(device) && contenders > 1;
+    job->n_eager = job->is_tried ? count : (int)min_i64(count, 1);
     for (int i = 0; i < count; i++)
-        contest->candidates.items[i].arena = arena_create(contest->arena);
+        job->candidates.items[i].arena = arena_create(job->arena);
 }
 
-void contests_close(Contest *const *contests, int count, const Judge *judge) {
+void jobs_close(TuningJob *const *jobs, int count, const Judge *judge) {
     if (!judge->forced)
-        economize(contests, count);
+        economize(jobs, count);
     for (int i = 0; i < count; i++)
-        close_entries(contests[i], judge);
+        close_entries(jobs[i], judge);
 }

@@ -11,13 +11,13 @@
 // Wrong results in this many groups, from more than one tactic, point to the hardware.
 enum { SUSPICIOUS_GROUPS = 3 };
 
-Tuner *tuner_create(Arena *arena, Device *device, const Recipe *recipe, Choices *choices) {
+Tuner *tuner_create(Arena *arena, Device *device, const EngineSource *source, Choices *choices) {
     Tuner *tuner = NEW(arena, Tuner);
     const char *forced = secure_getenv("KILN_TACTIC");
-    tuner->judge = (Judge){.bench = {device, recipe}, .choices = choices, .forced = forced && *forced ? forced : NULL};
+    tuner->judge = (Judge){.setup = {device, source}, .choices = choices, .forced = forced && *forced ? forced : NULL};
     if (!device->is_absent) {
-        tuner->judge.bench.flags = device->ops->allocate_flags(device, arena, CALL_FLAGS);
-        tuner->judge.bench.stream = device->ops->stream_create(device, arena);
+        tuner->judge.setup.flags = device->ops->allocate_flags(device, arena, CALL_FLAGS);
+        tuner->judge.setup.stream = device->ops->stream_create(device, arena);
     }
     return tuner;
 }
@@ -25,23 +25,23 @@ Tuner *tuner_create(Arena *arena, Device *device, const Recipe *recipe, Choices 
 // ---- Earlier choices ----
 
 static bool uses_cache(const Tuner *tuner) {
-    const Device *device = tuner->judge.bench.device;
+    const Device *device = tuner->judge.setup.device;
     return device->times_tactics && !device->is_absent && !tuner->judge.forced && !tuner->judge.checks_choices;
 }
 
 static Bytes cache_key(Arena *arena, const Tuner *tuner, const Group *group) {
-    const Bench *bench = &tuner->judge.bench;
+    const HarnessSetup *setup = &tuner->judge.setup;
     Text key = text_create(arena);
     record_put_string(&key, digest_text(group->digest).text);
     record_put_string(&key, source_digest);
-    record_put_string(&key, bench->device->target);
-    record_put_word(&key, (uint64_t)bench->recipe->workspace);
-    record_put_string(&key, bench->recipe->disabled ? bench->recipe->disabled : "");
+    record_put_string(&key, setup->device->target);
+    record_put_word(&key, (uint64_t)setup->source->workspace);
+    record_put_string(&key, setup->source->disabled ? setup->source->disabled : "");
     return record_bytes_of(&key);
 }
 
 static void load_choice(const Tuner *tuner, const Group *group, Choice *choice) {
-    Device *device = tuner->judge.bench.device;
+    Device *device = tuner->judge.setup.device;
     choice->is_chain = group->kind == GROUP_CHAIN;
     if (*choice->tactic || !choice->is_chain) {
         const Tactic *tactic = tactic_named(device, choice->tactic);
@@ -62,7 +62,7 @@ static bool try_choice(const Tuner *tuner, const Group *group, Choice *choice) {
     kiln_code code = kiln_status_code(status);
     if (code == KILN_OUT_OF_MEMORY || code == KILN_DEVICE_FAULT)
         fail_with(status);
-    log_message(tuner->judge.bench.device->log, KILN_LOG_INFO, "an earlier choice of %s no longer loads: %s",
+    log_message(tuner->judge.setup.device->log, KILN_LOG_INFO, "an earlier choice of %s no longer loads: %s",
                 choice->tactic, kiln_status_message(status));
     kiln_status_free(status);
     // So that it is not tried again for each equal group.
@@ -72,11 +72,11 @@ static bool try_choice(const Tuner *tuner, const Group *group, Choice *choice) {
 
 // Whether one of these tactics, which lacked its library when the choice was made, now has something to propose.
 static bool has_new_rival(const Tuner *tuner, const Group *group, const char *absentees) {
-    const Bench *bench = &tuner->judge.bench;
-    Proposals proposals = {.arena = arena_scratch(), .workspace_limit = bench->recipe->workspace};
-    for (int i = 0; i < bench->device->n_tactics; i++)
-        if (name_is_listed(absentees, bench->device->tactics[i]->name))
-            bench->device->tactics[i]->propose(bench->device, group, &proposals);
+    const HarnessSetup *setup = &tuner->judge.setup;
+    Proposals proposals = {.arena = arena_scratch(), .workspace_limit = setup->source->workspace};
+    for (int i = 0; i < setup->device->n_tactics; i++)
+        if (name_is_listed(absentees, setup->device->tactics[i]->name))
+            setup->device->tactics[i]->propose(setup->device, group, &proposals);
     return proposals.configs.count > 0;
 }
 
@@ -89,7 +89,7 @@ static Choice *cached_choice(const Tuner *tuner, const Group *group) {
     Arena *scratch = arena_scratch();
     Choices *choices = tuner->judge.choices;
     Bytes entry =
-        cache_get(tuner->judge.bench.device->cache, choices->arena, CACHE_CHOICES, cache_key(scratch, tuner, group));
+        cache_get(tuner->judge.setup.device->cache, choices->arena, CACHE_CHOICES, cache_key(scratch, tuner, group));
     arena_destroy(scratch);
     if (!entry.data)
         return NULL;
@@ -106,7 +106,7 @@ static bool awaits_check(const Tuner *tuner, const Choice *choice) {
     if (!tuner->judge.checks_choices || !choice)
         return tuner->judge.checks_choices;
     const Tactic *tactic =
-        choice->tactic && !choice->is_ready ? tactic_named(tuner->judge.bench.device, choice->tactic) : NULL;
+        choice->tactic && !choice->is_ready ? tactic_named(tuner->judge.setup.device, choice->tactic) : NULL;
     return tactic && !tactic->generic;
 }
 
@@ -126,55 +126,55 @@ Choice *tuner_recall(Tuner *tuner, const Group *group) {
 
 // ---- Contests ----
 
-static void decide(Tuner *tuner, Contest *contest) {
+static void decide(Tuner *tuner, TuningJob *job) {
     // A contest that found no memory for its trial stops being tried, and its stopgap must not be cached.
-    bool meant_to_try = contest->is_tried;
-    const Choice *choice = contest_decide(contest, &tuner->judge);
-    if (uses_cache(tuner) && contest->is_tried == meant_to_try) {
-        Text entry = text_create(contest->arena);
-        record_put_string(&entry, contest->absentees.data);
+    bool meant_to_try = job->is_tried;
+    const Choice *choice = job_decide(job, &tuner->judge);
+    if (uses_cache(tuner) && job->is_tried == meant_to_try) {
+        Text entry = text_create(job->arena);
+        record_put_string(&entry, job->absentees.data);
         choice_write(&entry, choice);
-        cache_put(tuner->judge.bench.device->cache, CACHE_CHOICES, contest->cache_key, record_bytes_of(&entry));
+        cache_put(tuner->judge.setup.device->cache, CACHE_CHOICES, job->cache_key, record_bytes_of(&entry));
     }
 }
 
 void tuner_choose(Tuner *tuner, const Groups *groups) {
-    Device *device = tuner->judge.bench.device;
+    Device *device = tuner->judge.setup.device;
     Arena *scratch = arena_scratch();
     Table *entered = table_create(scratch);
-    VEC(Contest *) contests = {0};
+    VEC(TuningJob *) jobs = {0};
     double start = clock_seconds();
     for (int i = 0; i < groups->count; i++) {
         const Group *group = groups->items[i];
-        Contest *contest = table_get(entered, &group->digest, sizeof group->digest);
+        TuningJob *job = table_get(entered, &group->digest, sizeof group->digest);
         log_progress(device->log, "finding tactics", i, groups->count);
-        if (!contest && tuner_recall(tuner, group))
+        if (!job && tuner_recall(tuner, group))
             continue;
-        if (!contest) {
-            contest = contest_create(scratch, &tuner->judge, group, cache_key(scratch, tuner, group));
-            table_put(entered, &group->digest, sizeof group->digest, contest);
-            VEC_PUSH(scratch, &contests, contest);
+        if (!job) {
+            job = job_create(scratch, &tuner->judge, group, cache_key(scratch, tuner, group));
+            table_put(entered, &group->digest, sizeof group->digest, job);
+            VEC_PUSH(scratch, &jobs, job);
         }
-        contest->uses++;
+        job->uses++;
     }
-    contests_close(contests.items, contests.count, &tuner->judge);
+    jobs_close(jobs.items, jobs.count, &tuner->judge);
 
     double proposed = clock_seconds();
     double deciding = 0;
     int wrong_before = tuner->judge.wrong_groups;
-    Builders *builders = builders_start(scratch, device, contests.items, contests.count);
-    for (int i = 0; i < contests.count; i++) {
-        builders_wait(builders, i, contests.count);
+    CompileQueue *queue = compile_queue_start(scratch, device, jobs.items, jobs.count);
+    for (int i = 0; i < jobs.count; i++) {
+        compile_queue_wait(queue, i, jobs.count);
         deciding -= clock_seconds();
-        decide(tuner, contests.items[i]);
-        arena_destroy(contests.items[i]->arena);
+        decide(tuner, jobs.items[i]);
+        arena_destroy(jobs.items[i]->arena);
         deciding += clock_seconds();
     }
-    if (contests.count)
+    if (jobs.count)
         log_message(device->log, KILN_LOG_VERBOSE,
                     "%d distinct layers: proposing took %.3f s, waiting for %d candidates to compile %.3f s, and "
                     "checking and timing %.3f s",
-                    contests.count, proposed - start, builders_count(builders), clock_seconds() - proposed - deciding,
+                    jobs.count, proposed - start, compile_queue_count(queue), clock_seconds() - proposed - deciding,
                     deciding);
     if (wrong_before < tuner->judge.wrong_groups && tuner->judge.wrong_groups >= SUSPICIOUS_GROUPS &&
         tuner->judge.several_wrong_tactics)

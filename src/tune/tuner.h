@@ -12,7 +12,7 @@ typedef struct {
 } Tuner;
 
 // Opens the bench, which lasts as long as `arena`. The caller sets judge.bench.model for each profile.
-Tuner *tuner_create(Arena *arena, Device *device, const Recipe *recipe, Choices *choices);
+Tuner *tuner_create(Arena *arena, Device *device, const EngineSource *source, Choices *choices);
 // Makes the group's choice ready if that needs no contest; else returns NULL.
 Choice *tuner_recall(Tuner *tuner, const Group *group);
 // Makes every group's choice ready. Chains come after their parts.

@@ -9,110 +9,108 @@ static const double LEAST_CHAIN_GAIN = 0.01;
 // For each part of a forced chain, so that it is adopted before any other, and a longer one before a shorter.
 static const double FORCED_GAIN_US = 1e12;
 
-static const Choice *choice_of_part(const Contest *contest, const Judge *judge, int part) {
-    return choices_find(judge->choices, contest->group->parts[part]->digest);
+static const Choice *choice_of_part(const TuningJob *job, const Judge *judge, int part) {
+    return choices_find(judge->choices, job->group->parts[part]->digest);
 }
 
 // The first candidate that builds and loads. NULL if there is none.
-static Candidate *first_ready(Contest *contest, const Judge *judge, bool generic) {
-    for (int i = 0; i < contest->candidates.count; i++) {
-        Candidate *candidate = &contest->candidates.items[i];
+static Candidate *first_ready(TuningJob *job, const Judge *judge, bool generic) {
+    for (int i = 0; i < job->candidates.count; i++) {
+        Candidate *candidate = &job->candidates.items[i];
         if (generic ? !candidate->tactic->generic : !candidate->may_win)
             continue;
-        if (candidate_make_ready(contest, candidate, judge))
+        if (candidate_make_ready(job, candidate, judge))
             return candidate;
-        candidate_drop(contest, candidate, judge, KILN_LOG_INFO);
+        candidate_drop(job, candidate, judge, KILN_LOG_INFO);
     }
     return NULL;
 }
 
 // What a group falls back on. Only a chain may have none, since it has its parts.
-static Candidate *generic_candidate(Contest *contest, const Judge *judge) {
-    Candidate *ready = first_ready(contest, judge, true);
-    if (ready || contest->group->kind == GROUP_CHAIN)
+static Candidate *generic_candidate(TuningJob *job, const Judge *judge) {
+    Candidate *ready = first_ready(job, judge, true);
+    if (ready || job->group->kind == GROUP_CHAIN)
         return ready;
-    for (int i = 0; i < contest->candidates.count; i++)
-        if (contest->candidates.items[i].tactic->generic)
-            candidate_fail(contest, &contest->candidates.items[i]);
-    fail(KILN_UNSUPPORTED, "no tactic on %s runs %s", judge->bench.device->name,
-         group_label(contest->arena, contest->group));
+    for (int i = 0; i < job->candidates.count; i++)
+        if (job->candidates.items[i].tactic->generic)
+            candidate_fail(job, &job->candidates.items[i]);
+    fail(KILN_UNSUPPORTED, "no tactic on %s runs %s", judge->setup.device->name, group_label(job->arena, job->group));
 }
 
 // Without memory for a trial nothing can be checked, so the generic tactic has to do, and the choice is not cached.
-static Candidate *try_candidates(Contest *contest, Judge *judge, double *parts_us) {
-    const Group *group = contest->group;
-    Candidate *generic = generic_candidate(contest, judge);
+static Candidate *try_candidates(TuningJob *job, Judge *judge, double *parts_us) {
+    const Group *group = job->group;
+    Candidate *generic = generic_candidate(job, judge);
     Arena *scratch = arena_scratch();
     const Kernel **reference = NEW_ARRAY(scratch, const Kernel *, group->n_parts + 1);
     for (int i = 0; i < group->n_parts; i++)
-        reference[i] = choice_of_part(contest, judge, i)->kernel;
+        reference[i] = choice_of_part(job, judge, i)->kernel;
     if (group->kind != GROUP_CHAIN)
         reference[0] = generic->kernel;
 
     const char *label = group_label(scratch, group);
-    Trial *volatile trial = NULL;
+    Harness *volatile harness = NULL;
     kiln_status status;
-    CATCH(status, trial = trial_create(scratch, &judge->bench, group, reference));
+    CATCH(status, harness = harness_create(scratch, &judge->setup, group, reference));
     if (status && kiln_status_code(status) != KILN_OUT_OF_MEMORY)
         fail_with(status_prefix(status, "while running the reference for %s", label));
     Candidate *winner = NULL;
     if (status) {
-        log_message(judge->bench.device->log, KILN_LOG_WARNING, "%s is not tuned: %s", label,
+        log_message(judge->setup.device->log, KILN_LOG_WARNING, "%s is not tuned: %s", label,
                     kiln_status_message(status));
         kiln_status_free(status);
-        contest->is_tried = contest->is_timed = false;
+        job->is_tried = job->is_timed = false;
     } else {
-        winner = race_run(contest, judge, trial, generic);
-        if (winner && group->kind == GROUP_CHAIN && contest->is_timed)
-            *parts_us = race_time_reference(trial);
+        winner = measure_candidates(job, judge, harness, generic);
+        if (winner && group->kind == GROUP_CHAIN && job->is_timed)
+            *parts_us = measure_reference(harness);
     }
     arena_destroy(scratch);
     return winner ? winner : generic;
 }
 
-static void log_contest(const Contest *contest, const Judge *judge, const Candidate *winner, double parts_us) {
-    const Log *log = judge->bench.device->log;
-    if (!log_wants(log, KILN_LOG_VERBOSE) || contest->candidates.count <= (contest->group->kind != GROUP_CHAIN))
+static void log_job(const TuningJob *job, const Judge *judge, const Candidate *winner, double parts_us) {
+    const Log *log = judge->setup.device->log;
+    if (!log_wants(log, KILN_LOG_VERBOSE) || job->candidates.count <= (job->group->kind != GROUP_CHAIN))
         return;
-    Text text = text_create(contest->arena);
+    Text text = text_create(job->arena);
     text_format(&text, "tactics for ");
-    group_print(&text, contest->group, NULL);
-    for (int i = 0; i < contest->candidates.count; i++) {
-        const Candidate *candidate = &contest->candidates.items[i];
+    group_print(&text, job->group, NULL);
+    for (int i = 0; i < job->candidates.count; i++) {
+        const Candidate *candidate = &job->candidates.items[i];
         text_format(&text, "\n  %c ", candidate == winner ? '*' : ' ');
-        if (contest->is_timed && candidate->may_win && !candidate->failure)
+        if (job->is_timed && candidate->may_win && !candidate->failure)
             text_format(&text, "%9.2f us", candidate->time_us);
         else
             text_format(&text, "%12s", candidate->failure ? "failed" : "not timed");
         text_format(&text, "  estimate %9.2f us  #%-2d %s", candidate->config.estimate_us, candidate->number,
-                    config_label(contest->arena, candidate->tactic, &candidate->config));
+                    config_label(job->arena, candidate->tactic, &candidate->config));
         if (candidate->failure)
             text_format(&text, ": %s", kiln_status_message(candidate->failure));
     }
-    if (contest->group->kind == GROUP_CHAIN)
+    if (job->group->kind == GROUP_CHAIN)
         text_format(&text, "\n  %c %9.2f us  its parts in turn", winner ? ' ' : '*', parts_us);
     log_message(log, KILN_LOG_VERBOSE, "%s", text.data);
 }
 
-Choice *contest_decide(Contest *contest, Judge *judge) {
-    const Group *group = contest->group;
+Choice *job_decide(TuningJob *job, Judge *judge) {
+    const Group *group = job->group;
     double parts_us = 0;
     for (int i = 0; i < group->n_parts; i++)
-        parts_us += choice_of_part(contest, judge, i)->config.estimate_us;
-    Candidate *winner =
-        contest->is_tried ? try_candidates(contest, judge, &parts_us) : first_ready(contest, judge, false);
+        parts_us += choice_of_part(job, judge, i)->config.estimate_us;
+    Candidate *winner = job->is_tried ? try_candidates(job, judge, &parts_us) : first_ready(job, judge, false);
     if (!winner)
-        winner = generic_candidate(contest, judge);
+        winner = generic_candidate(job, judge);
 
     Choice choice = {.key = group->digest, .tactic = "", .is_ready = true, .is_chain = group->kind == GROUP_CHAIN};
     if (winner) {
-        choice.is_timed = contest->is_timed && winner->may_win;
+        choice.is_timed = job->is_timed && winner->may_win;
         choice.time_us = choice.is_timed ? winner->time_us : winner->config.estimate_us;
-        choice.gain_us = contest->is_forced ? FORCED_GAIN_US * group->n_parts : parts_us - choice.time_us;
+        choice.gain_us = job->is_forced ? FORCED_GAIN_US * group->n_parts : parts_us - choice.time_us;
         if (choice.is_chain && choice.gain_us <= LEAST_CHAIN_GAIN * parts_us)
             winner = NULL;
     }
-    log_contest(contest, judge, winner, parts_us);
+    log_job(job, judge, winner, parts_us);
     if (winner) {
         Arena *lasting = judge->choices->arena;
         choice.tactic = winner->tactic->name;

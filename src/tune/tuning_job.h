@@ -21,7 +21,7 @@ typedef struct {
 
 // What all the contests of a build share.
 typedef struct {
-    Bench bench;
+    HarnessSetup setup;
     Choices *choices;
     // From KILN_TACTIC: tactics to use wherever they apply, and then no candidate may fail. NULL for ordinary builds.
     const char *forced;
@@ -48,13 +48,13 @@ typedef struct {
     bool is_timed;  // they are timed too, since more than one may win
     bool is_forced; // KILN_TACTIC names one of them, or it only checks a saved choice
     Text absentees; // the tactics that lacked a library, with commas between
-} Contest;
+} TuningJob;
 
 // Gathers the tactics' proposals, in an arena of its own under `arena`. `cache_key` must last as long.
-Contest *contest_create(Arena *arena, const Judge *judge, const Group *group, Bytes cache_key);
+TuningJob *job_create(Arena *arena, const Judge *judge, const Group *group, Bytes cache_key);
 // Shares the effort of compiling among the contests of a build, and settles their candidates.
-void contests_close(Contest *const *contests, int count, const Judge *judge);
+void jobs_close(TuningJob *const *jobs, int count, const Judge *judge);
 // Safe from any thread, and never fails: a failure is kept in the candidate.
-void candidate_build(const Contest *contest, Candidate *candidate, Device *device);
+void candidate_build(const TuningJob *job, Candidate *candidate, Device *device);
 // Adds the winner to the judge's choices. The parts of a chain must have been decided.
-Choice *contest_decide(Contest *contest, Judge *judge);
+Choice *job_decide(TuningJob *job, Judge *judge);

@@ -8,10 +8,10 @@
 // Smaller weights are gathered on the host, and cross to the device in batches.
 enum { SMALL_WEIGHT = 256 << 10, BATCH_SIZE = 4 << 20 };
 
-struct Weights {
+struct WeightStore {
     Arena *arena;
     Device *device;
-    const Recipe *recipe;
+    const EngineSource *source;
     Evaluator evaluate;
     Table *values;    // by node: the digest of its value
     Table *requested; // by the digest of value and packing
@@ -21,13 +21,13 @@ struct Weights {
 
 typedef VEC(const Node *) Nodes;
 
-Weights *weights_create(Arena *arena, Device *device, const Recipe *recipe, Evaluator evaluate) {
-    Weights *weights = NEW(arena, Weights);
-    *weights = (Weights){arena, device, recipe, evaluate, table_create(arena), table_create(arena)};
+WeightStore *weight_store_create(Arena *arena, Device *device, const EngineSource *source, Evaluator evaluate) {
+    WeightStore *weights = NEW(arena, WeightStore);
+    *weights = (WeightStore){arena, device, source, evaluate, table_create(arena), table_create(arena)};
     return weights;
 }
 
-int64_t weights_size(const Weights *weights) { return weights->size; }
+int64_t weight_store_size(const WeightStore *weights) { return weights->size; }
 
 static size_t dense_size(const Node *node) { return (size_t)tensor_bytes(node).constant; }
 
@@ -50,13 +50,13 @@ static Nodes ancestry(Arena *arena, const Node *node, Table **places) {
 }
 
 // Data in the model's files is known by its address, which saves reading it and is the same for every profile.
-static void put_source(Key *key, const Weights *weights, const Node *node) {
-    const bool is_in_file = node->op == OP_CONSTANT && recipe_holds(weights->recipe, node->attrs.data);
+static void put_source(Key *key, const WeightStore *weights, const Node *node) {
+    const bool is_in_file = node->op == OP_CONSTANT && engine_source_holds(weights->source, node->attrs.data);
     KEY_PUT(key, node->n_in, is_in_file ? (intptr_t)node->attrs.data : 0);
     (is_in_file ? key_put_operation : key_put_node)(key, node);
 }
 
-static Digest value_digest(Weights *weights, const Node *node) {
+static Digest value_digest(WeightStore *weights, const Node *node) {
     const Digest *known = table_get(weights->values, (const void *)&node, sizeof(Node *));
     if (known)
         return *known;
@@ -87,7 +87,7 @@ static void put_packing(Key *key, const Weight *weight, const Port *port) {
     }
 }
 
-const Weight *weights_for_port(Weights *weights, const Group *group, int port, const Kernel *kernel) {
+const Weight *weight_store_for_port(WeightStore *weights, const Group *group, int port, const Kernel *kernel) {
     const Port *source = &group->ports[port];
     Weight wanted = {.node = source->buffer->node, .size = dense_size(source->buffer->node)};
     Key facts = {0};
@@ -119,22 +119,22 @@ typedef struct {
     Arena *parent, *arena;
     void *data;
     size_t capacity;
-} Passage;
+} StagingBuffer;
 
-static void *passage_for(Passage *passage, size_t size) {
-    if (!passage->arena || size > passage->capacity) {
-        arena_destroy(passage->arena);
-        passage->arena = arena_create(passage->parent);
-        passage->data = arena_alloc_raw(passage->arena, size ? size : 1);
-        passage->capacity = size;
+static void *staging_buffer_for(StagingBuffer *staging, size_t size) {
+    if (!staging->arena || size > staging->capacity) {
+        arena_destroy(staging->arena);
+        staging->arena = arena_create(staging->parent);
+        staging->data = arena_alloc_raw(staging->arena, size ? size : 1);
+        staging->capacity = size;
     }
-    return passage->data;
+    return staging->data;
 }
 
 typedef struct {
-    const Weights *weights;
+    const WeightStore *weights;
     Stream *stream;
-    Passage dense, finished;
+    StagingBuffer dense, finished;
     char *batch;         // small weights that have not crossed yet
     char *batch_address; // where they go
     size_t batch_size;
@@ -149,7 +149,7 @@ static const void *stored_data(const Node *node) {
 
 static bool is_aligned(const void *data) { return (uintptr_t)data % BUFFER_ALIGNMENT == 0; }
 
-static void compute(const Weights *weights, const Node *node, void *out) {
+static void compute(const WeightStore *weights, const Node *node, void *out) {
     const void *stored = stored_data(node);
     if (stored)
         memcpy(out, stored, dense_size(node));
@@ -164,7 +164,7 @@ static void produce(Upload *upload, const Weight *weight, void *out) {
     }
     const char *dense = stored_data(weight->node);
     if (!dense || !is_aligned(dense)) {
-        char *computed = passage_for(&upload->dense, dense_size(weight->node));
+        char *computed = staging_buffer_for(&upload->dense, dense_size(weight->node));
         compute(upload->weights, weight->node, computed);
         dense = computed;
     }
@@ -198,7 +198,7 @@ static void upload_one(Upload *upload, const Weight *weight) {
     } else if (!weight->packer && stored_data(weight->node)) {
         cross(upload, weight->address, stored_data(weight->node), weight->size);
     } else {
-        void *finished = passage_for(&upload->finished, weight->size);
+        void *finished = staging_buffer_for(&upload->finished, weight->size);
         produce(upload, weight, finished);
         cross(upload, weight->address, finished, weight->size);
     }
@@ -214,13 +214,13 @@ static void release_sources(const Node *node) {
     arena_destroy(scratch);
 }
 
-static bool serves_in_place(const Weights *weights, const Weight *weight) {
+static bool serves_in_place(const WeightStore *weights, const Weight *weight) {
     const void *stored = stored_data(weight->node);
     return weights->device->is_host && !weight->packer && stored && is_aligned(stored);
 }
 
 // Gives each pending weight its address, with the small ones side by side, and returns those that need filling.
-static int allocate_pending(Weights *weights, Weight **unfilled) {
+static int allocate_pending(WeightStore *weights, Weight **unfilled) {
     int count = 0;
     size_t total = 0;
     LargestUsers largest = {0};
@@ -255,7 +255,7 @@ static int allocate_pending(Weights *weights, Weight **unfilled) {
     return count;
 }
 
-void weights_upload(Weights *weights, Stream *stream, const Log *progress) {
+void weight_store_upload(WeightStore *weights, Stream *stream, const Log *progress) {
     if (!weights->pending.count)
         return;
     Arena *scratch = arena_scratch();

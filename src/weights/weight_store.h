@@ -13,12 +13,12 @@ typedef struct {
     int64_t offset; // where in the constant the packer starts, in bytes
 } Weight;
 
-typedef struct Weights Weights;
+typedef struct WeightStore WeightStore;
 
 // The arena owns the device's memory too.
-Weights *weights_create(Arena *arena, Device *device, const Recipe *recipe, Evaluator evaluate);
+WeightStore *weight_store_create(Arena *arena, Device *device, const EngineSource *source, Evaluator evaluate);
 // For a port of `group` whose buffer is a constant. `kernel` is NULL if the host runs the group.
-const Weight *weights_for_port(Weights *weights, const Group *group, int port, const Kernel *kernel);
+const Weight *weight_store_for_port(WeightStore *weights, const Group *group, int port, const Kernel *kernel);
 // Computes, packs and uploads what has been requested since the last call, one at a time, into one allocation.
-void weights_upload(Weights *weights, Stream *stream, const Log *progress);
-int64_t weights_size(const Weights *weights);
+void weight_store_upload(WeightStore *weights, Stream *stream, const Log *progress);
+int64_t weight_store_size(const WeightStore *weights);

@@ -147,7 +147,7 @@ typedef struct {
     struct cublasLtMatmulDesc operation;
     double alpha, beta;
     Matrix a, b, c, d;
-} Product;
+} Gemm;
 
 static int64_t rows_of(const Matrix *matrix) {
     return matrix->is_transposed ? matrix->layout.columns : matrix->layout.rows;
@@ -166,7 +166,7 @@ static double element(const Matrix *matrix, int64_t batch, int64_t row, int64_t 
     return load(matrix->layout.type, matrix->data, place(matrix, batch, row, column));
 }
 
-static double result_at(const Product *product, int64_t batch, int64_t row, int64_t column) {
+static double result_at(const Gemm *product, int64_t batch, int64_t row, int64_t column) {
     double sum = 0;
     for (int64_t i = 0; i < columns_of(&product->a); i++)
         sum += element(&product->a, batch, row, i) * element(&product->b, batch, i, column);
@@ -182,7 +182,7 @@ static double result_at(const Product *product, int64_t batch, int64_t row, int6
 }
 
 static void multiply(const void *argument) {
-    const Product *product = argument;
+    const Gemm *product = argument;
     const Matrix *d = &product->d;
     for (int64_t batch = 0; batch < d->layout.batch; batch++)
         for (int64_t column = 0; column < columns_of(d); column++)
@@ -190,7 +190,7 @@ static void multiply(const void *argument) {
                 store(d->layout.type, d->data, place(d, batch, row, column), result_at(product, batch, row, column));
 }
 
-static CUresult queue(const Product *product, CUstream stream) {
+static CUresult queue(const Gemm *product, CUstream stream) {
     BEGIN_CALL(NEEDS_CONTEXT);
     REQUIRE(rows_of(&product->a) == rows_of(&product->d) && columns_of(&product->b) == columns_of(&product->d));
     REQUIRE(columns_of(&product->a) == rows_of(&product->b));
@@ -208,12 +208,12 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
                               cuMemsetD8Async((uintptr_t)workspace, 0, WORKSPACE_BYTES, stream)
                         : algorithm && algorithm->data[0] != (uint64_t)d_layout->columns)
         return CUBLAS_STATUS_NOT_SUPPORTED;
-    const Product product = {*operation,
-                             load(operation->scale_type, alpha, 0),
-                             load(operation->scale_type, beta, 0),
-                             {*a_layout, (void *)a, operation->a_operation == CUBLAS_OP_T},
-                             {*b_layout, (void *)b, operation->b_operation == CUBLAS_OP_T},
-                             {*c_layout, (void *)c},
-                             {*d_layout, d}};
+    const Gemm product = {*operation,
+                          load(operation->scale_type, alpha, 0),
+                          load(operation->scale_type, beta, 0),
+                          {*a_layout, (void *)a, operation->a_operation == CUBLAS_OP_T},
+                          {*b_layout, (void *)b, operation->b_operation == CUBLAS_OP_T},
+                          {*c_layout, (void *)c},
+                          {*d_layout, d}};
     return queue(&product, stream) ? CUBLAS_STATUS_NOT_SUPPORTED : CUBLAS_STATUS_SUCCESS;
 }

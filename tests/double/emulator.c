@@ -79,7 +79,7 @@ static void fiber_main(void) {
     fiber->has_ended = run.made_progress = true;
     meetings_after_end(fiber);
     if (fiber->block->n_live == 0 && run.launch->dependent && !fiber->block->waited_for_inputs)
-        emulator_fail("the block ended without calling wait_for_inputs()");
+        emulator_fail("the block ended without calling pdl_wait()");
     back_to_scheduler();
 }
 
@@ -108,7 +108,7 @@ void fiber_block(const char *waiting_for) {
 void emulator_yield(const char *waiting_for) { fiber_block(waiting_for); }
 void emulator_progress(void) { run.made_progress = true; }
 
-void emulator_wait_for_inputs(void) {
+void emulator_pdl_wait(void) {
     running_fiber()->block->waited_for_inputs = true;
     while (run.is_early)
         fiber_block("the previous kernel");
@@ -165,7 +165,7 @@ static void on_bad_address(int number, siginfo_t *info, void *context) {
     }
     char message[128];
     (void)snprintf(message, sizeof message, "an illegal access at %p%s", info->si_addr,
-                   run.is_early ? ", before wait_for_inputs()" : "");
+                   run.is_early ? ", before pdl_wait()" : "");
     fault(CUDA_ERROR_ILLEGAL_ADDRESS, message);
 }
 

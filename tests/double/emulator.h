@@ -54,7 +54,7 @@ int emulator_barrier_sync(int barrier, int threads, int vote);
 void emulator_cluster_arrive(void);
 void emulator_cluster_wait(void);
 // griddepcontrol.wait. A block of a dependent launch that ends without it is a fault.
-void emulator_wait_for_inputs(void);
+void emulator_pdl_wait(void);
 
 // ---- Shared memory, static or dynamic ----
 

@@ -24,6 +24,6 @@ add_harness(model kiln_internal harness.c)
 add_harness(engine kiln_internal harness.c)
 add_harness(calibration kiln_internal harness.c)
 
-set(readers console files npy support tensor tensor_proto values zip)
+set(readers console files host_tensor support values formats/npy formats/tensor_proto formats/zip)
 list(TRANSFORM readers REPLACE ".+" ${PROJECT_SOURCE_DIR}/src/cli/\\0.c)
 add_harness(arrays "kiln_base;kiln;ZLIB::ZLIB" ${readers})

@@ -38,8 +38,8 @@ static void load(const uint8_t *data, size_t size) {
     EngineFile file = engine_file_read(arena, (Bytes){words, size}, 1);
     while (file.choices.size)
         choice_read(&file.choices);
-    PlanOptions options = {cpu_open(arena, &(DeviceOptions){.threads = 1}), cpu_evaluate};
-    exercise(engine_create(arena, file.recipe, &options));
+    CompileOptions options = {cpu_open(arena, &(DeviceOptions){.threads = 1}), cpu_evaluate};
+    exercise(engine_create(arena, file.source, &options));
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

@@ -61,7 +61,7 @@ static void test_sweep_keeps_definers(void) {
     build_unary(g, MAP_NEG, count);
     Node *ones = build_full(g, KILN_FLOAT32, &SHAPE(*build_values(g, count, 0)), (Scalar){.f = 1});
     VEC_PUSH(g->model->arena, &g->outputs, ones);
-    graph_sweep(g);
+    graph_dce(g);
     graph_verify(g);
     Text text = text_create(arena_scratch());
     graph_print(&text, g);

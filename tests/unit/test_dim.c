@@ -26,9 +26,9 @@ static Sample constant_sample(int64_t value) {
 }
 
 static Sample combine(int how, const Sample *a, const Sample *b) {
-    static Dim (*const builders[])(Dim, Dim) = {dim_add, dim_sub, dim_mul,  dim_div,        dim_mod,   dim_div_up,
-                                                dim_min, dim_max, dim_less, dim_less_equal, dim_equals};
-    Sample result = {dim_recombine(builders[how](a->dim, b->dim))};
+    static Dim (*const queue[])(Dim, Dim) = {dim_add, dim_sub, dim_mul,  dim_div,        dim_mod,   dim_div_up,
+                                             dim_min, dim_max, dim_less, dim_less_equal, dim_equals};
+    Sample result = {dim_recombine(queue[how](a->dim, b->dim))};
     for (int i = 0; i < POINTS; i++) {
         int64_t x = a->values[i], y = b->values[i], divisor = max_i64(y, 1), quotient = floor_div(x, divisor);
         int64_t all[] = {

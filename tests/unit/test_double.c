@@ -24,8 +24,8 @@ static const char source[] =
     "KERNEL(past_the_end) { out[512 + threadIdx.x] = 0; }\n"
     "KERNEL(past_shared) { emulated->dynamic_shared[1000] = 0; }\n"
     "KERNEL(misaligned) { struct alignas(16) Four { int at[4]; }; Four x = *(Four *)(out + 1); *(Four *)out = x; }\n"
-    "KERNEL(waits) { emulator_wait_for_inputs(); OWN = 1; }\n"
-    "KERNEL(one_waits) { if (threadIdx.x == 0) emulator_wait_for_inputs(); OWN = 1; }\n"
+    "KERNEL(waits) { emulator_pdl_wait(); OWN = 1; }\n"
+    "KERNEL(one_waits) { if (threadIdx.x == 0) emulator_pdl_wait(); OWN = 1; }\n"
     "KERNEL(none_waits) {}\n"
     "KERNEL(deadlock) { emulator_barrier_sync(1 + threadIdx.x / 64, 128, 0); }\n";
 

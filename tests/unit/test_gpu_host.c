@@ -39,12 +39,12 @@ static const char add_one[] = "#include \"primitives/common.cuh\"\n"
                               "    args.ports[1][row] = values[0] + 1;\n"
                               "}\n";
 
-static void enqueue_add_one(const Kernel *kernel, const Call *call) {
+static void enqueue_add_one(const Kernel *kernel, const KernelArgs *call) {
     const GpuGrid grid = {{divide_up(LENGTH, THREADS)}, THREADS};
     gpu_launch(kernel, call, kernel->state, grid, (void *[]){(void *)&call->ports[0]}, 1);
 }
 
-static void enqueue_after_fill(const Kernel *kernel, const Call *call) {
+static void enqueue_after_fill(const Kernel *kernel, const KernelArgs *call) {
     kernel->device->ops->fill(call->stream, call->ports[1], 0, BYTES);
     enqueue_add_one(kernel, call);
 }
@@ -87,13 +87,13 @@ static Rig *create_rig(Arena *arena) {
 static void launch(Rig *rig, uint64_t shape, int buffer) {
     void *ports[STEPS + 1] = {[0] = rig->inputs[buffer], [STEPS] = rig->outputs[buffer]};
     const Kernel *kernels[STEPS];
-    Call list[STEPS];
+    KernelArgs list[STEPS];
     const bool touches[STEPS] = {[0] = true, [STEPS - 1] = true};
     for (int i = 0; i < STEPS; i++) {
         if (i > 0)
             ports[i] = rig->between[i - 1];
         kernels[i] = &rig->kernel;
-        list[i] = (Call){.ports = &ports[i], .stream = rig->stream};
+        list[i] = (KernelArgs){.ports = &ports[i], .stream = rig->stream};
     }
     rig->device->ops->launch(rig->stream,
                              &(LaunchList){STEPS, kernels, list, {{shape}}, {{(uint64_t)buffer}}, touches});
@@ -232,7 +232,7 @@ static void test_a_refused_graph_only_costs_time(void) {
     }
 }
 
-static void test_upcoming_weights_fit_the_cache(void) {
+static void test_weight_prefetches_fit_the_cache(void) {
     enum { N_CALLS = 5, MIB = 1 << 20 };
     Arena *arena = arena_scratch();
     Device *device = cuda_open(arena, &(DeviceOptions){.absent_sm = 80}); // with a cache of 40 MiB
@@ -243,18 +243,18 @@ static void test_upcoming_weights_fit_the_cache(void) {
     const Kernel *listed[N_CALLS];
     Packing packings[N_CALLS];
     void *addresses[N_CALLS];
-    Call list[N_CALLS];
+    KernelArgs list[N_CALLS];
     for (int i = 0; i < N_CALLS; i++) {
         packings[i] = (Packing){weight_bytes[i]};
         kernels[i] = (Kernel){.group = &group, .packings = &packings[i]};
         listed[i] = &kernels[i];
         addresses[i] = arena_alloc(arena, 1, 1);
-        list[i] = (Call){&addresses[i]};
+        list[i] = (KernelArgs){&addresses[i]};
     }
-    const Bytes *upcoming = find_upcoming_weights(arena, device, &(LaunchList){N_CALLS, listed, list});
-    CHECK(upcoming[0].data == addresses[2] && upcoming[0].size == 2 * MIB);
-    CHECK(upcoming[2].data == addresses[3] && upcoming[2].size == 5 * MIB);
-    CHECK(upcoming[3].size == 0 && upcoming[4].size == 0);
+    const Bytes *weight_prefetch = plan_weight_prefetches(arena, device, &(LaunchList){N_CALLS, listed, list});
+    CHECK(weight_prefetch[0].data == addresses[2] && weight_prefetch[0].size == 2 * MIB);
+    CHECK(weight_prefetch[2].data == addresses[3] && weight_prefetch[2].size == 5 * MIB);
+    CHECK(weight_prefetch[3].size == 0 && weight_prefetch[4].size == 0);
 }
 
 // ---- Memory ----
@@ -414,7 +414,7 @@ int main(int argc, char **argv) {
     RUN(test_foreign_work_is_not_patched);
     RUN(test_graphs_are_bounded);
     RUN(test_the_callers_stream_and_capture);
-    RUN(test_upcoming_weights_fit_the_cache);
+    RUN(test_weight_prefetches_fit_the_cache);
     RUN(test_pointers_are_checked);
     RUN(test_the_memory_test_finds_a_flipped_bit);
     RUN(test_random_data_and_comparison);

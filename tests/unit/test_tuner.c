@@ -82,7 +82,7 @@ static void rogue_pack(const Kernel *kernel, int port, const void *dense, void *
     inner->tactic->pack(inner, port, dense, packed);
 }
 
-static void rogue_enqueue(const Kernel *kernel, const Call *call) {
+static void rogue_enqueue(const Kernel *kernel, const KernelArgs *call) {
     const Kernel *inner = kernel->state;
     const Group *group = kernel->group;
     float *out = call->ports[group->n_inputs];
@@ -151,10 +151,10 @@ static kiln_engine *build_graph(Text graph, Behaviour how, const char *workspace
     device->ops = ops;
     device->times_tactics = true;
 
-    Recipe *recipe = recipe_create(arena);
-    recipe->model = model_of(graph);
-    recipe_set(recipe, "workspace", workspace);
-    return engine_create(arena, recipe, &(PlanOptions){.device = device, .evaluate = cpu_evaluate});
+    EngineSource *source = engine_source_create(arena);
+    source->model = model_of(graph);
+    engine_source_set(source, "workspace", workspace);
+    return engine_create(arena, source, &(CompileOptions){.device = device, .evaluate = cpu_evaluate});
 }
 
 static kiln_engine *build(Behaviour how, const char *workspace) {

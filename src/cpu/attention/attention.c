@@ -15,28 +15,28 @@ static void place_result(const void *node, Formula *formula, Dim plane, Dim row,
     at[AXIS_COLUMN] = column;
 }
 
-const AttentionPlan *attention_plan(Kernel *kernel) {
+const AttentionState *attention_state_create(Kernel *kernel) {
     const Node *node = kernel->group->anchor;
-    AttentionPlan *plan = NEW(kernel->arena, AttentionPlan);
+    AttentionState *state = NEW(kernel->arena, AttentionState);
     for (int i = 0; i < node->n_in; i++)
-        plan->views[i] = operand_view(kernel->group, i);
+        state->views[i] = operand_view(kernel->group, i);
     const Results results = {shape_product(&node->shape, 0, AXIS_ROW),
                              node->shape.dims[AXIS_ROW],
                              node->shape.dims[AXIS_COLUMN],
                              dtype_compute(node->dtype),
                              place_result,
                              node};
-    plan->epilogue = epilogue_create(kernel, &results);
-    return plan;
+    state->epilogue = epilogue_create(kernel, &results);
+    return state;
 }
 
-Attention attention_of(const AttentionPlan *plan, const Group *group, const Call *call) {
+AttentionRun attention_of(const AttentionState *state, const Group *group, const KernelArgs *call) {
     const Node *node = group->anchor;
     const Dim *sizes = node->shape.dims;
-    Attention attention = {
+    AttentionRun attention = {
         .node = node,
         .call = call,
-        .epilogue = plan->epilogue,
+        .epilogue = state->epilogue,
         .heads = evaluate(call, sizes[AXIS_HEAD]),
         .queries = evaluate(call, sizes[AXIS_ROW]),
         .keys = evaluate(call, node->in[KEYS]->shape.dims[AXIS_ROW]),
@@ -47,7 +47,7 @@ Attention attention_of(const AttentionPlan *plan, const Group *group, const Call
     };
     attention.planes = evaluate(call, sizes[AXIS_BATCH]) * attention.heads;
     for (int i = 0; i < node->n_in; i++) {
-        const StridedView *view = &plan->views[i];
+        const StridedView *view = &state->views[i];
         const DType dtype = group->ports[view->port].node->dtype;
         ptrdiff_t steps[AXES];
         for (int axis = 0; axis < AXES; axis++)
@@ -70,13 +70,14 @@ double attention_work(const Node *node) {
 
 // ---- The generic tactic ----
 
-static double element(const Attention *attention, AttentionOperand operand, Block matrix, int64_t row, int64_t column) {
+static double element(const AttentionRun *attention, AttentionOperand operand, StridedBlock matrix, int64_t row,
+                      int64_t column) {
     const DType dtype = attention->operands[operand].dtype;
     return scalar_to_double(dtype,
                             scalar_load(dtype, matrix.data + row * matrix.row_step + column * matrix.column_step, 0));
 }
 
-static double score_of(const Attention *attention, int64_t plane, int64_t query, int64_t key) {
+static double score_of(const AttentionRun *attention, int64_t plane, int64_t query, int64_t key) {
     const Attrs *attrs = &attention->node->attrs;
     double bias = 0;
     bool replaces = false;
@@ -92,8 +93,8 @@ static double score_of(const Attention *attention, int64_t plane, int64_t query,
     }
     if (replaces)
         return bias;
-    const Block queries = attention_matrix(attention, QUERIES, plane);
-    const Block keys = attention_matrix(attention, KEYS, plane);
+    const StridedBlock queries = attention_matrix(attention, QUERIES, plane);
+    const StridedBlock keys = attention_matrix(attention, KEYS, plane);
     double score = 0;
     for (int64_t i = 0; i < attention->depth; i++)
         score += element(attention, QUERIES, queries, query, i) * element(attention, KEYS, keys, key, i);
@@ -103,7 +104,7 @@ static double score_of(const Attention *attention, int64_t plane, int64_t query,
 }
 
 // Sets the weights of all keys, and returns what they are to be divided by.
-static double weigh_keys(const Attention *attention, int64_t plane, int64_t query, double *weights) {
+static double weigh_keys(const AttentionRun *attention, int64_t plane, int64_t query, double *weights) {
     double highest = -INFINITY;
     for (int64_t key = 0; key < attention->keys; key++) {
         weights[key] = score_of(attention, plane, query, key);
@@ -122,17 +123,18 @@ static double weigh_keys(const Attention *attention, int64_t plane, int64_t quer
 }
 
 static void attend(void *argument, int64_t index, int worker) {
-    const Attention *attention = argument;
+    const AttentionRun *attention = argument;
     if (is_cancelled(attention->call))
         return;
     const int64_t plane = index / attention->queries;
     const int64_t query = index % attention->queries;
-    const size_t machine_size = epilogue_memory(attention->epilogue);
-    char *memory = workspace_share(attention->call, (int64_t)(machine_size + attention->keys * sizeof(double)), worker);
-    double *weights = (double *)(memory + machine_size);
+    const size_t interpreter_size = epilogue_memory(attention->epilogue);
+    char *memory =
+        workspace_share(attention->call, (int64_t)(interpreter_size + attention->keys * sizeof(double)), worker);
+    double *weights = (double *)(memory + interpreter_size);
     const double total = weigh_keys(attention, plane, query, weights);
 
-    const Block values = attention_matrix(attention, VALUES, plane);
+    const StridedBlock values = attention_matrix(attention, VALUES, plane);
     const DType compute = dtype_compute(attention->node->dtype);
     Finisher finisher;
     finisher_start(&finisher, attention->epilogue, attention->call, memory, plane);
@@ -157,15 +159,15 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
 
 static void load(Kernel *kernel, Bytes built) {
     (void)built;
-    const AttentionPlan *plan = attention_plan(kernel);
-    kernel->state = (void *)plan;
+    const AttentionState *state = attention_state_create(kernel);
+    kernel->state = (void *)state;
     Dim weights = dim_times(kernel->group->anchor->in[KEYS]->shape.dims[AXIS_ROW], sizeof(double));
     kernel->workspace = workspace_of_shares(dim_of(kernel->device->threads),
-                                            dim_plus(weights, (int64_t)epilogue_memory(plan->epilogue)));
+                                            dim_plus(weights, (int64_t)epilogue_memory(state->epilogue)));
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
-    Attention attention = attention_of(kernel->state, kernel->group, call);
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+    AttentionRun attention = attention_of(kernel->state, kernel->group, call);
     parallel_for(kernel->device->threads, attention.planes * attention.queries, attend, &attention);
 }
 

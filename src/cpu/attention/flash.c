@@ -13,15 +13,15 @@ enum { MAX_BLOCK_QUERIES = 192, BLOCK_KEYS = 256, STRIP_QUERIES = 24, TASKS_PER_
 enum { PART_QUERIES, PART_KEYS, PART_VALUES, PART_SUMS, PART_SCORES, PART_EPILOGUE };
 
 typedef struct {
-    Attention attention;
+    AttentionRun attention;
     const Routines *routines;
     int64_t block_queries, blocks;
     int64_t offsets[PART_EPILOGUE + 1], share_size;
-} Run;
+} FlashRun;
 
 // One block of queries of one head.
 typedef struct {
-    const Run *run;
+    const FlashRun *run;
     char *memory;
     int64_t plane, first_query, n_queries, first_key, n_keys;
     Rows queries, sums;
@@ -35,14 +35,14 @@ static const ptrdiff_t SCORES_STEP = BLOCK_KEYS * WORD + CACHE_LINE;
 
 static char *part(const Head *head, int which) { return head->memory + head->run->offsets[which]; }
 
-static Block operand_from(const Head *head, AttentionOperand operand, int64_t row) {
-    Block block = attention_matrix(&head->run->attention, operand, head->plane);
+static StridedBlock operand_from(const Head *head, AttentionOperand operand, int64_t row) {
+    StridedBlock block = attention_matrix(&head->run->attention, operand, head->plane);
     block.data += row * block.row_step;
     return block;
 }
 
 // Rows of an operand as float32: where they lie if they can be, and otherwise converted into `spare`.
-static Rows as_floats(const Head *head, AttentionOperand operand, Block from, int64_t rows, int64_t columns,
+static Rows as_floats(const Head *head, AttentionOperand operand, StridedBlock from, int64_t rows, int64_t columns,
                       Rows spare) {
     const DType dtype = head->run->attention.operands[operand].dtype;
     if (dtype == KILN_FLOAT32 && from.column_step == sizeof(float))
@@ -52,19 +52,20 @@ static Rows as_floats(const Head *head, AttentionOperand operand, Block from, in
 }
 
 static void scale_sums(const Head *head, int64_t query, float factor) {
-    const Block row = {rows_at(head->sums, query, 0).data, 0, sizeof(float)};
-    head->run->routines->block[ROUTINE_MUL]((Block[]){row, row, {(char *)&factor}}, 1, head->run->attention.width);
+    const StridedBlock row = {rows_at(head->sums, query, 0).data, 0, sizeof(float)};
+    head->run->routines->block[ROUTINE_MUL]((StridedBlock[]){row, row, {(char *)&factor}}, 1,
+                                            head->run->attention.width);
 }
 
 // How many keys are multiplied for the block's queries up to this one.
 static int64_t keys_taken(const Head *head, int64_t query) {
-    const Attention *attention = &head->run->attention;
+    const AttentionRun *attention = &head->run->attention;
     return head->skips_hidden ? attention_visible(attention, head->first_query + query) : attention->keys;
 }
 
 // One query's bias, where it lies or else in `spare`. The scores that it replaces become 0.
 static const float *read_bias(const Head *head, int64_t query, float *scores, int64_t count, float *spare) {
-    Block from = operand_from(head, BIAS, head->first_query + query);
+    StridedBlock from = operand_from(head, BIAS, head->first_query + query);
     from.data += head->first_key * from.column_step;
     if (head->run->attention.operands[BIAS].dtype != KILN_INT32)
         return (const float *)as_floats(head, BIAS, from, 1, count, (Rows){(char *)spare}).data;
@@ -76,7 +77,7 @@ static const float *read_bias(const Head *head, int64_t query, float *scores, in
 
 // Turns one query's scores into weights. Those of the keys that are skipped become 0.
 static void weigh_query(Head *head, int64_t query, float *scores, int64_t count) {
-    const Attention *attention = &head->run->attention;
+    const AttentionRun *attention = &head->run->attention;
     const Attrs *attrs = &attention->node->attrs;
     const int64_t visible =
         max_i64(0, min_i64(count, attention_visible(attention, head->first_query + query) - head->first_key));
@@ -104,24 +105,24 @@ static void weigh_query(Head *head, int64_t query, float *scores, int64_t count)
 }
 
 static void attend_strip(Head *head, int64_t first, int64_t count) {
-    const Attention *attention = &head->run->attention;
+    const AttentionRun *attention = &head->run->attention;
     const Routines *routines = head->run->routines;
     const int64_t seen = min_i64(head->n_keys, keys_taken(head, first + count - 1) - head->first_key);
     if (seen <= 0)
         return;
     const Rows scores = {part(head, PART_SCORES), SCORES_STEP};
-    const FloatProduct product = {rows_at(head->queries, first, 0),
-                                  part(head, PART_KEYS),
-                                  count,
-                                  head->n_keys,
-                                  attention->depth,
-                                  {.out = scores}};
-    multiply_packed(routines, &product, 0, seen);
+    const FloatGemm gemm = {rows_at(head->queries, first, 0),
+                            part(head, PART_KEYS),
+                            count,
+                            head->n_keys,
+                            attention->depth,
+                            {.out = scores}};
+    multiply_packed(routines, &gemm, 0, seen);
     for (int64_t i = 0; i < count; i++)
         weigh_query(head, first + i, (float *)rows_at(scores, i, 0).data, seen);
     for (int64_t column = 0; column < attention->width; column += routines->panel_width) {
         const Rows sums = rows_at(head->sums, first, column);
-        const PanelProduct weighted = plain_product(
+        const PanelGemm weighted = plain_panel_gemm(
             scores, panel_at(routines, part(head, PART_VALUES), head->n_keys, attention->width, column), count,
             min_i64(routines->panel_width, attention->width - column), seen, (Finish){sums, .out = sums});
         routines->multiply_floats(&weighted);
@@ -129,7 +130,7 @@ static void attend_strip(Head *head, int64_t first, int64_t count) {
 }
 
 static void attend_keys(Head *head) {
-    const Attention *attention = &head->run->attention;
+    const AttentionRun *attention = &head->run->attention;
     const Routines *routines = head->run->routines;
     memset(head->sums.data, 0, (size_t)(head->n_queries * head->sums.step));
     for (int64_t query = 0; query < head->n_queries; query++) {
@@ -162,7 +163,7 @@ static bool rows_are_within(const Head *head, AttentionOperand operand, int64_t 
 
 // A weight of 0 does not hide a value that is not finite, nor does an added fill hide a huge score.
 static bool hidden_keys_are_ordinary(const Head *head) {
-    const Attention *attention = &head->run->attention;
+    const AttentionRun *attention = &head->run->attention;
     const Attrs *attrs = &attention->node->attrs;
     const int64_t first = attention_visible(attention, head->first_query);
     if (first == attention->keys)
@@ -175,8 +176,8 @@ static bool hidden_keys_are_ordinary(const Head *head) {
 }
 
 static void attend_block(void *argument, int64_t task, int worker) {
-    const Run *run = argument;
-    const Attention *attention = &run->attention;
+    const FlashRun *run = argument;
+    const AttentionRun *attention = &run->attention;
     const Attrs *attrs = &attention->node->attrs;
     Head head = {run, workspace_share(attention->call, run->share_size, worker), task / run->blocks,
                  task % run->blocks * run->block_queries};
@@ -185,9 +186,9 @@ static void attend_block(void *argument, int64_t task, int worker) {
     head.queries = as_floats(&head, QUERIES, operand_from(&head, QUERIES, head.first_query), head.n_queries,
                              attention->depth, spare);
     if (attrs->attention.query_scale != 1) {
-        const Block blocks[] = {{spare.data, spare.step, WORD},
-                                {head.queries.data, head.queries.step, WORD},
-                                {(char *)&attrs->attention.query_scale}};
+        const StridedBlock blocks[] = {{spare.data, spare.step, WORD},
+                                       {head.queries.data, head.queries.step, WORD},
+                                       {(char *)&attrs->attention.query_scale}};
         run->routines->block[ROUTINE_MUL](blocks, head.n_queries, attention->depth);
         head.queries = spare;
     }
@@ -224,28 +225,28 @@ static Dim part_size(const Node *node, int which) {
 }
 
 typedef struct {
-    const AttentionPlan *shared;
+    const AttentionState *shared;
     Dim offsets[PART_EPILOGUE + 1], share_size;
-} Plan;
+} FlashState;
 
 static void load(Kernel *kernel, Bytes built) {
     (void)built;
-    Plan *plan = NEW(kernel->arena, Plan);
-    plan->shared = attention_plan(kernel);
+    FlashState *state = NEW(kernel->arena, FlashState);
+    state->shared = attention_state_create(kernel);
     for (int which = 0; which < PART_EPILOGUE; which++)
-        plan->offsets[which + 1] = dim_add(plan->offsets[which], part_size(kernel->group->anchor, which));
-    plan->share_size = dim_plus(plan->offsets[PART_EPILOGUE], (int64_t)epilogue_memory(plan->shared->epilogue));
-    kernel->state = plan;
-    kernel->workspace = workspace_of_shares(dim_of(kernel->device->threads), plan->share_size);
+        state->offsets[which + 1] = dim_add(state->offsets[which], part_size(kernel->group->anchor, which));
+    state->share_size = dim_plus(state->offsets[PART_EPILOGUE], (int64_t)epilogue_memory(state->shared->epilogue));
+    kernel->state = state;
+    kernel->workspace = workspace_of_shares(dim_of(kernel->device->threads), state->share_size);
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
-    const Plan *plan = kernel->state;
-    Run run = {attention_of(plan->shared, kernel->group, call), routines_of(kernel->device),
-               .share_size = evaluate(call, plan->share_size)};
-    const Attention *attention = &run.attention;
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const FlashState *state = kernel->state;
+    FlashRun run = {attention_of(state->shared, kernel->group, call), routines_of(kernel->device),
+                    .share_size = evaluate(call, state->share_size)};
+    const AttentionRun *attention = &run.attention;
     for (int which = 0; which <= PART_EPILOGUE; which++)
-        run.offsets[which] = evaluate(call, plan->offsets[which]);
+        run.offsets[which] = evaluate(call, state->offsets[which]);
     const double work = (double)(attention->planes * (attention->queries + STRIP_QUERIES)) *
                         (double)(attention->keys * (attention->depth + attention->width));
     const int threads = threads_for(kernel->device, work / run.routines->lanes * VECTOR_NS);

@@ -20,21 +20,21 @@ typedef struct {
     int port;       // of the chain, or INTERNAL
     int64_t offset; // if internal: bytes, in a thread's share
     int64_t sample_size;
-} Place;
+} SlicedPort;
 
 typedef struct {
     Kernel kernel;
-    Place *places;
-} Layer;
+    SlicedPort *places;
+} SlicedLayer;
 
 typedef struct {
     CpuDevice one_thread;
     Symbol samples; // in a slice; it comes after all of the chain's symbols
-    Layer *layers;
+    SlicedLayer *layers;
     int most_ports;
     // A thread's share has the internal tensors, and then these.
     int64_t workspace_at, ports_at, symbols_at, share_size;
-} Plan;
+} SlicesState;
 
 static Dim batch_of(const Group *chain) { return chain->parts[0]->domain.dims[0]; }
 
@@ -53,14 +53,14 @@ typedef struct {
     const Buffer *buffer;
     int first, last;      // the parts that use it
     int64_t size, offset; // for one sample
-} Tensor;
+} SlicedTensor;
 
 typedef struct {
-    VEC(Tensor) list;
+    VEC(SlicedTensor) list;
     int64_t size, total; // for one sample: with memory reused, and without
 } Tensors;
 
-static Tensor *tensor_in(const Tensors *tensors, const Buffer *buffer) {
+static SlicedTensor *tensor_in(const Tensors *tensors, const Buffer *buffer) {
     for (int i = 0; i < tensors->list.count; i++)
         if (tensors->list.items[i].buffer == buffer)
             return &tensors->list.items[i];
@@ -68,10 +68,10 @@ static Tensor *tensor_in(const Tensors *tensors, const Buffer *buffer) {
 }
 
 // Puts a tensor at the lowest offset that is clear of the earlier ones that are still alive.
-static void place_tensor(const Tensors *tensors, Tensor *tensor) {
+static void place_tensor(const Tensors *tensors, SlicedTensor *tensor) {
     for (bool moved = true; moved;) {
         moved = false;
-        for (const Tensor *other = tensors->list.items; other < tensor; other++) {
+        for (const SlicedTensor *other = tensors->list.items; other < tensor; other++) {
             if (other->last >= tensor->first && other->offset < tensor->offset + tensor->size &&
                 tensor->offset < other->offset + other->size) {
                 tensor->offset = round_up(other->offset + other->size, CACHE_LINE);
@@ -104,18 +104,18 @@ static bool find_tensors(Arena *arena, const Group *chain, Tensors *tensors) {
             if (!size || port->offset.poly ||
                 !dim_same(dim_times(batch, size), dim_times(shape_elements(&whole->shape), dtype_size(whole->dtype))))
                 return false;
-            Tensor *tensor = tensor_in(tensors, port->buffer);
+            SlicedTensor *tensor = tensor_in(tensors, port->buffer);
             if (tensor)
                 tensor->last = i;
             else
-                VEC_PUSH(arena, &tensors->list, (Tensor){port->buffer, i, i, size});
+                VEC_PUSH(arena, &tensors->list, (SlicedTensor){port->buffer, i, i, size});
         }
     }
     for (int i = 0; i < chain->n_ports; i++)
         if (tensor_in(tensors, chain->ports[i].buffer))
             return false;
     for (int i = 0; i < tensors->list.count; i++) {
-        Tensor *tensor = &tensors->list.items[i];
+        SlicedTensor *tensor = &tensors->list.items[i];
         place_tensor(tensors, tensor);
         tensors->size = max_i64(tensors->size, tensor->offset + tensor->size);
         tensors->total += tensor->size;
@@ -172,25 +172,25 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
 
 // ---- Running them ----
 
-static void load_layer(Kernel *kernel, Plan *plan, int number, const Tensors *tensors, Dim samples) {
+static void load_layer(Kernel *kernel, SlicesState *state, int number, const Tensors *tensors, Dim samples) {
     const Group *chain = kernel->group;
     const Group *part = chain->parts[number];
-    Layer *layer = &plan->layers[number];
-    layer->kernel =
-        cpu_choose(kernel->arena, &plan->one_thread.device, group_slice(kernel->arena, part, batch_of(chain), samples));
+    SlicedLayer *layer = &state->layers[number];
+    layer->kernel = cpu_choose(kernel->arena, &state->one_thread.device,
+                               group_slice(kernel->arena, part, batch_of(chain), samples));
     layer->kernel.tactic->load(&layer->kernel, (Bytes){0});
-    layer->places = NEW_ARRAY(kernel->arena, Place, part->n_ports);
+    layer->places = NEW_ARRAY(kernel->arena, SlicedPort, part->n_ports);
     for (int i = 0; i < part->n_ports; i++) {
         const Port *port = &part->ports[i];
-        Place *place = &layer->places[i];
-        *place = (Place){outer_port(chain, port), .sample_size = port_sample_size(port, batch_of(chain))};
+        SlicedPort *place = &layer->places[i];
+        *place = (SlicedPort){outer_port(chain, port), .sample_size = port_sample_size(port, batch_of(chain))};
         if (place->port == INTERNAL)
-            place->offset = tensor_in(tensors, port->buffer)->offset * plan->samples.max +
+            place->offset = tensor_in(tensors, port->buffer)->offset * state->samples.max +
                             port->offset.constant * dtype_size(port->node->dtype);
         else if (i < part->n_inputs && layer->kernel.packings[i].size)
             kernel->packings[place->port] = layer->kernel.packings[i];
     }
-    plan->most_ports = (int)max_i64(plan->most_ports, part->n_ports);
+    state->most_ports = (int)max_i64(state->most_ports, part->n_ports);
 }
 
 static void load(Kernel *kernel, Bytes built) {
@@ -198,31 +198,31 @@ static void load(Kernel *kernel, Bytes built) {
     const Group *chain = kernel->group;
     Tensors tensors = {0};
     find_tensors(kernel->arena, chain, &tensors);
-    Plan *plan = NEW(kernel->arena, Plan);
-    plan->one_thread = *(const CpuDevice *)kernel->device;
-    plan->one_thread.device.threads = 1;
+    SlicesState *state = NEW(kernel->arena, SlicesState);
+    state->one_thread = *(const CpuDevice *)kernel->device;
+    state->one_thread.device.threads = 1;
     const int64_t most = max_i64(1, SLICE_BYTES / tensors.size);
-    plan->samples = (Symbol){.name = "samples", .min = 1, .max = most, .typical = most};
+    state->samples = (Symbol){.name = "samples", .min = 1, .max = most, .typical = most};
     for (int i = 0; i < chain->n_symbols; i++)
-        plan->samples.id = (int)max_i64(plan->samples.id, chain->symbols[i]->id + 1);
-    const Dim samples = dim_symbol(dim_pool_create(kernel->arena), &plan->samples);
-    plan->layers = NEW_ARRAY(kernel->arena, Layer, chain->n_parts);
+        state->samples.id = (int)max_i64(state->samples.id, chain->symbols[i]->id + 1);
+    const Dim samples = dim_symbol(dim_pool_create(kernel->arena), &state->samples);
+    state->layers = NEW_ARRAY(kernel->arena, SlicedLayer, chain->n_parts);
     int64_t workspace = 0;
     for (int i = 0; i < chain->n_parts; i++) {
-        load_layer(kernel, plan, i, &tensors, samples);
-        workspace = max_i64(workspace, dim_upper_bound(plan->layers[i].kernel.workspace));
+        load_layer(kernel, state, i, &tensors, samples);
+        workspace = max_i64(workspace, dim_upper_bound(state->layers[i].kernel.workspace));
     }
-    plan->workspace_at = round_up(tensors.size * most, CACHE_LINE);
-    plan->ports_at = plan->workspace_at + round_up(workspace, CACHE_LINE);
-    plan->symbols_at = plan->ports_at + plan->most_ports * (int64_t)sizeof(void *);
-    plan->share_size = plan->symbols_at + (plan->samples.id + 1) * (int64_t)sizeof(int64_t);
-    kernel->state = plan;
-    kernel->workspace = workspace_of_shares(dim_of(kernel->device->threads), dim_of(plan->share_size));
+    state->workspace_at = round_up(tensors.size * most, CACHE_LINE);
+    state->ports_at = state->workspace_at + round_up(workspace, CACHE_LINE);
+    state->symbols_at = state->ports_at + state->most_ports * (int64_t)sizeof(void *);
+    state->share_size = state->symbols_at + (state->samples.id + 1) * (int64_t)sizeof(int64_t);
+    kernel->state = state;
+    kernel->workspace = workspace_of_shares(dim_of(kernel->device->threads), dim_of(state->share_size));
 }
 
 static void pack(const Kernel *kernel, int port, const void *dense, void *packed) {
-    const Plan *plan = kernel->state;
-    for (const Layer *layer = plan->layers; layer < plan->layers + kernel->group->n_parts; layer++)
+    const SlicesState *state = kernel->state;
+    for (const SlicedLayer *layer = state->layers; layer < state->layers + kernel->group->n_parts; layer++)
         for (int i = 0; i < layer->kernel.group->n_inputs; i++)
             if (layer->places[i].port == port)
                 layer->kernel.tactic->pack(&layer->kernel, i, dense, packed);
@@ -230,32 +230,32 @@ static void pack(const Kernel *kernel, int port, const void *dense, void *packed
 
 typedef struct {
     const Kernel *kernel;
-    const Call *call;
+    const KernelArgs *call;
     int64_t batch, slices;
-} Run;
+} SlicesRun;
 
 static void run_slice(void *argument, int64_t slice, int worker) {
-    const Run *run = argument;
+    const SlicesRun *run = argument;
     const Group *chain = run->kernel->group;
-    const Plan *plan = run->kernel->state;
+    const SlicesState *state = run->kernel->state;
     const int64_t first = share_start(run->batch, run->slices, slice);
-    char *memory = workspace_share(run->call, plan->share_size, worker);
-    void **ports = (void **)(memory + plan->ports_at);
-    int64_t *symbols = (int64_t *)(memory + plan->symbols_at);
+    char *memory = workspace_share(run->call, state->share_size, worker);
+    void **ports = (void **)(memory + state->ports_at);
+    int64_t *symbols = (int64_t *)(memory + state->symbols_at);
     for (int i = 0; i < chain->n_symbols; i++)
         symbols[chain->symbols[i]->id] = run->call->symbols[chain->symbols[i]->id];
-    symbols[plan->samples.id] = share_start(run->batch, run->slices, slice + 1) - first;
+    symbols[state->samples.id] = share_start(run->batch, run->slices, slice + 1) - first;
     for (int number = 0; number < chain->n_parts && !is_cancelled(run->call); number++) {
-        const Layer *layer = &plan->layers[number];
+        const SlicedLayer *layer = &state->layers[number];
         const Group *part = chain->parts[number];
         for (int i = 0; i < part->n_ports; i++) {
-            const Place *place = &layer->places[i];
+            const SlicedPort *place = &layer->places[i];
             ports[i] = place->port == INTERNAL ? memory + place->offset
                                                : (char *)run->call->ports[place->port] + first * place->sample_size;
         }
         uint32_t flags[CALL_FLAGS] = {0};
-        const Call call = {ports, symbols, memory + plan->workspace_at, run->call->stream,
-                           flags, 1,       run->call->overflow_limit};
+        const KernelArgs call = {ports, symbols, memory + state->workspace_at, run->call->stream,
+                                 flags, 1,       run->call->overflow_limit};
         layer->kernel.tactic->enqueue(&layer->kernel, &call);
         if (flags[FAULT_FLAG]) {
             const Node *node = group_copy_of(chain, part->sources[flags[FAULT_FLAG] - call.fault_base]);
@@ -264,11 +264,11 @@ static void run_slice(void *argument, int64_t slice, int worker) {
     }
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
-    const Plan *plan = kernel->state;
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const SlicesState *state = kernel->state;
     const int threads = kernel->device->threads;
-    Run run = {kernel, call, evaluate(call, batch_of(kernel->group))};
-    run.slices = min_i64(run.batch, round_up(divide_up(run.batch, plan->samples.max), threads));
+    SlicesRun run = {kernel, call, evaluate(call, batch_of(kernel->group))};
+    run.slices = min_i64(run.batch, round_up(divide_up(run.batch, state->samples.max), threads));
     parallel_for(threads, run.slices, run_slice, &run);
 }
 

@@ -18,18 +18,18 @@ typedef struct {
     Dim pixels;
     Dim staged_size;
     int64_t weights_step, share_size;
-} Plan;
+} DepthwiseState;
 
 typedef struct {
-    const Plan *plan;
+    const DepthwiseState *state;
     const Routines *routines;
-    const Call *call;
+    const KernelArgs *call;
     Image image;
     char *shares;
     int64_t pixels, tasks;
     int64_t strip_pixels, strip_columns;
     int64_t inner_end; // from this position on, windows pass the end of a line
-} Run;
+} DepthwiseWork;
 
 // The lines of the windows that are inside the image, for one line of the output.
 typedef struct {
@@ -37,21 +37,21 @@ typedef struct {
     int64_t n_lines;
 } Windows;
 
-static void find_lines(const Run *run, int64_t number, ptrdiff_t weights_step, Windows *windows) {
+static void find_lines(const DepthwiseWork *run, int64_t number, ptrdiff_t weights_step, Windows *windows) {
     const Image *image = &run->image;
     const int last = image->rank - 1;
     const int64_t taps = image->lines[last].taps;
     int64_t at[MAX_RANK];
     image_split(image, 0, last, number, at);
     windows->n_lines = 0;
-    for (int64_t line = 0; line * taps < run->plan->geometry.taps; line++)
+    for (int64_t line = 0; line * taps < run->state->geometry.taps; line++)
         if (image_tap(image, last, at, line, &windows->lines[windows->n_lines][0]))
             windows->lines[windows->n_lines++][1] = line * taps * weights_step;
 }
 
 // Positions `first` to below `end` of a line. `whole` has the line's start, and the Finish of the first position.
-static void convolve_line(const Run *run, const DepthwiseRun *whole, int64_t first, int64_t end) {
-    const Line *line = &run->image.lines[run->image.rank - 1];
+static void convolve_line(const DepthwiseWork *run, const DepthwiseRun *whole, int64_t first, int64_t end) {
+    const ImageAxis *line = &run->image.lines[run->image.rank - 1];
     DepthwiseRun piece = *whole;
     for (int64_t position = first; position < end; position += piece.count) {
         const int64_t corner = position * line->stride - line->before;
@@ -70,16 +70,16 @@ static void convolve_line(const Run *run, const DepthwiseRun *whole, int64_t fir
     }
 }
 
-static void convolve_strip(const Run *run, Finisher *finisher, Tile tile, Rows sums) {
+static void convolve_strip(const DepthwiseWork *run, Finisher *finisher, Tile tile, Rows sums) {
     const Image *image = &run->image;
-    const Line *along = &image->lines[image->rank - 1];
-    const Plan *plan = run->plan;
+    const ImageAxis *along = &image->lines[image->rank - 1];
+    const DepthwiseState *state = run->state;
     Windows windows;
     DepthwiseRun whole = {
         .pixels = {image->data + tile.column * WORD, along->stride * along->step},
         .lines = windows.lines,
         .tap_step = along->dilation * along->step,
-        .weights = rows_at((Rows){run->call->ports[plan->weights_port], plan->weights_step}, 0, tile.column),
+        .weights = rows_at((Rows){run->call->ports[state->weights_port], state->weights_step}, 0, tile.column),
         .columns = tile.columns,
         .finish = finisher_at(finisher, tile.row, tile.column, sums),
     };
@@ -96,21 +96,21 @@ static void convolve_strip(const Run *run, Finisher *finisher, Tile tile, Rows s
 }
 
 static void strips_task(void *argument, int64_t task, int worker) {
-    const Run *run = argument;
-    const Plan *plan = run->plan;
+    const DepthwiseWork *run = argument;
+    const DepthwiseState *state = run->state;
     const int64_t width = run->strip_columns;
     const int64_t bands = divide_up(run->image.channels, width);
     const int64_t count = divide_up(run->pixels, run->strip_pixels) * bands;
-    char *memory = run->shares + worker * plan->share_size;
+    char *memory = run->shares + worker * state->share_size;
     Finisher finisher;
-    finisher_start(&finisher, plan->epilogue, run->call, memory, 0);
+    finisher_start(&finisher, state->epilogue, run->call, memory, 0);
     const int64_t end = share_start(count, run->tasks, task + 1);
     for (int64_t i = share_start(count, run->tasks, task); i < end && !is_cancelled(run->call); i++) {
         const int64_t row = i / bands * run->strip_pixels;
         const int64_t column = i % bands * width;
         const Tile tile = {row, column, min_i64(run->strip_pixels, run->pixels - row),
                            min_i64(width, run->image.channels - column)};
-        convolve_strip(run, &finisher, tile, (Rows){memory + epilogue_memory(plan->epilogue), tile.columns * WORD});
+        convolve_strip(run, &finisher, tile, (Rows){memory + epilogue_memory(state->epilogue), tile.columns * WORD});
     }
 }
 
@@ -119,62 +119,62 @@ static double vector_operations(const Routines *routines, int64_t pixels, int64_
     return (double)pixels * (double)divide_up(channels, routines->lanes) * (double)(taps * loads_per_tap);
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
-    const Plan *plan = kernel->state;
-    Run run = {plan, routines_of(kernel->device), call, .pixels = evaluate(call, plan->pixels)};
-    image_of(&plan->geometry, call, &run.image);
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const DepthwiseState *state = kernel->state;
+    DepthwiseWork run = {state, routines_of(kernel->device), call, .pixels = evaluate(call, state->pixels)};
+    image_of(&state->geometry, call, &run.image);
     char *memory = workspace_share(call, 0, 0);
     const Arithmetic floats = float_arithmetic(run.routines);
-    if (plan->is_staged)
-        image_stage(&run.image, &plan->geometry, &floats, kernel->device, memory);
-    run.shares = memory + round_up(evaluate(call, plan->staged_size), CACHE_LINE);
-    const Line *line = &run.image.lines[run.image.rank - 1];
+    if (state->is_staged)
+        image_stage(&run.image, &state->geometry, &floats, kernel->device, memory);
+    run.shares = memory + round_up(evaluate(call, state->staged_size), CACHE_LINE);
+    const ImageAxis *line = &run.image.lines[run.image.rank - 1];
     run.inner_end = (line->size + line->before - (line->taps - 1) * line->dilation - 1) / line->stride + 1;
     run.strip_columns = min_i64(run.image.channels, WIDEST_STRIP);
     run.strip_pixels = STRIP_ELEMENTS / run.strip_columns / DEPTHWISE_ROWS * DEPTHWISE_ROWS;
     const int threads =
         threads_for(kernel->device,
-                    vector_operations(run.routines, run.pixels, run.image.channels, plan->geometry.taps) * VECTOR_NS);
+                    vector_operations(run.routines, run.pixels, run.image.channels, state->geometry.taps) * VECTOR_NS);
     run.tasks = threads > 1 ? threads * TASKS_PER_THREAD : 1;
     parallel_for(threads, run.tasks, strips_task, &run);
 }
 
 static void pack(const Kernel *kernel, int port, const void *dense, void *packed) {
-    const Plan *plan = kernel->state;
+    const DepthwiseState *state = kernel->state;
     const DType dtype = kernel->group->ports[port].node->dtype;
-    const Block weights = {(char *)dense, plan->geometry.taps * dtype_size(dtype), dtype_size(dtype)};
+    const StridedBlock weights = {(char *)dense, state->geometry.taps * dtype_size(dtype), dtype_size(dtype)};
     const Arithmetic floats = float_arithmetic(routines_of(kernel->device));
-    pack_panel(&floats, (Rows){packed, plan->weights_step}, weights, dtype, plan->geometry.channels.constant,
-               plan->geometry.taps);
+    pack_panel(&floats, (Rows){packed, state->weights_step}, weights, dtype, state->geometry.channels.constant,
+               state->geometry.taps);
 }
 
 static void load(Kernel *kernel, Bytes built) {
     (void)built;
     const Routines *routines = routines_of(kernel->device);
-    Plan *plan = NEW(kernel->arena, Plan);
-    Geometry *geometry = &plan->geometry;
+    DepthwiseState *state = NEW(kernel->arena, DepthwiseState);
+    Geometry *geometry = &state->geometry;
     *geometry = geometry_of(kernel->group);
     geometry->channels = geometry->columns = dim_of(geometry->groups);
     geometry->groups = 1;
     const Results results = geometry_results(geometry, KILN_FLOAT32);
-    plan->epilogue = epilogue_create(kernel, &results);
-    plan->pixels = results.rows;
-    plan->weights_port = operand_view(kernel->group, 1).port;
-    plan->is_staged = geometry->dtype != KILN_FLOAT32;
+    state->epilogue = epilogue_create(kernel, &results);
+    state->pixels = results.rows;
+    state->weights_port = operand_view(kernel->group, 1).port;
+    state->is_staged = geometry->dtype != KILN_FLOAT32;
     const Arithmetic floats = float_arithmetic(routines);
-    plan->staged_size = plan->is_staged ? staged_size(geometry, &floats) : dim_of(0);
-    plan->share_size = (int64_t)epilogue_memory(plan->epilogue) + STRIP_ELEMENTS * WORD;
-    plan->weights_step = round_up(geometry->channels.constant, routines->lanes) * WORD;
-    kernel->state = plan;
-    kernel->packings[plan->weights_port] =
-        (Packing){(size_t)(plan->weights_step * geometry->taps), DIGEST_OF(kernel->tactic->name, geometry->taps)};
-    kernel->workspace = dim_add(dim_plus(plan->staged_size, CACHE_LINE),
-                                workspace_of_shares(dim_of(kernel->device->threads), dim_of(plan->share_size)));
+    state->staged_size = state->is_staged ? staged_size(geometry, &floats) : dim_of(0);
+    state->share_size = (int64_t)epilogue_memory(state->epilogue) + STRIP_ELEMENTS * WORD;
+    state->weights_step = round_up(geometry->channels.constant, routines->lanes) * WORD;
+    kernel->state = state;
+    kernel->packings[state->weights_port] =
+        (Packing){(size_t)(state->weights_step * geometry->taps), DIGEST_OF(kernel->tactic->name, geometry->taps)};
+    kernel->workspace = dim_add(dim_plus(state->staged_size, CACHE_LINE),
+                                workspace_of_shares(dim_of(kernel->device->threads), dim_of(state->share_size)));
 }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
     Arithmetic arithmetic;
-    if (group->kind != GROUP_CONV || group->anchor->attrs.product.transposed || !can_pack_ahead(group, 1) ||
+    if (group->kind != GROUP_CONV || group->anchor->attrs.gemm.transposed || !can_pack_ahead(group, 1) ||
         !arithmetic_for(routines_of(device), group->anchor->in[0]->dtype, group->anchor->in[1]->dtype, &arithmetic))
         return;
     const Geometry geometry = geometry_of(group);

@@ -28,7 +28,7 @@ typedef struct {
     ptrdiff_t slot_size; // for each earlier tap, in a row of transformed input
     ptrdiff_t input_step, input_point_step, product_point_step;
     int64_t energies_at, direct_at, share_size;
-} Plan;
+} WinogradState;
 
 static WinogradVariant variant_of(const Geometry *geometry, int outputs, int axes) {
     const int points = outputs + WINOGRAD_TAPS - 1;
@@ -55,25 +55,25 @@ static int64_t tiles_per_block(const Device *device, const WinogradVariant *vari
 }
 
 static void pack(const Kernel *kernel, int port, const void *dense, void *packed) {
-    const Plan *plan = kernel->state;
-    winograd_pack(kernel->device, &plan->variant, kernel->group->ports[port].node->dtype, dense, packed);
+    const WinogradState *state = kernel->state;
+    winograd_pack(kernel->device, &state->variant, kernel->group->ports[port].node->dtype, dense, packed);
 }
 
 // ---- Running ----
 
 typedef struct {
-    const Plan *plan;
+    const WinogradState *state;
     const Routines *routines;
-    const Call *call;
+    const KernelArgs *call;
     WinogradWeights weights;
     Image image;
-    Line down, across;
+    ImageAxis down, across;
     int64_t tiles_down, tiles_across;
     // A block moves `steps` times by `tiles` tiles, in each of `volumes`. Both are 1 unless it walks through images.
     int64_t tiles, steps, volumes;
     int64_t blocks, block_tiles, column_tasks, walks;
     bool streams_weights;
-} Run;
+} WinogradRun;
 
 // Tiles that are side by side in one image.
 typedef struct {
@@ -81,8 +81,8 @@ typedef struct {
     int64_t count;
 } Strip;
 
-static Strip strip_at(const Run *run, int64_t tile, int64_t end) {
-    const WinogradVariant *variant = &run->plan->variant;
+static Strip strip_at(const WinogradRun *run, int64_t tile, int64_t end) {
+    const WinogradVariant *variant = &run->state->variant;
     const int64_t band = tile / run->tiles_across;
     const int64_t across = tile % run->tiles_across;
     return (Strip){band / run->tiles_down, band % run->tiles_down * variant->lines, across * variant->outputs,
@@ -90,8 +90,8 @@ static Strip strip_at(const Run *run, int64_t tile, int64_t end) {
 }
 
 // The input that one earlier tap gives to a strip.
-static WinogradPatch patch_of(const Run *run, Strip strip, int64_t tap) {
-    const int earlier_axes = run->image.rank - run->plan->variant.axes;
+static WinogradPatch patch_of(const WinogradRun *run, Strip strip, int64_t tap) {
+    const int earlier_axes = run->image.rank - run->state->variant.axes;
     const int64_t line = strip.line - run->down.before;
     const int64_t pixel = strip.pixel - run->across.before;
     int64_t at[MAX_RANK];
@@ -115,27 +115,27 @@ typedef struct {
     WinogradEnergy *energies;          // for each slot, of each tile
     float *direct_values;
     bool is_direct[MAX_BLOCK_TILES];
-} Batch;
+} WinogradBatch;
 
-static void transform_inputs(const Run *run, const Batch *batch, int64_t first_tap) {
-    const Plan *plan = run->plan;
-    const WinogradVariant *variant = &plan->variant;
-    WinogradTiles tiles = {variant->outputs, variant->axes == 2, {NULL, plan->input_step}, plan->input_point_step, 0,
+static void transform_inputs(const WinogradRun *run, const WinogradBatch *batch, int64_t first_tap) {
+    const WinogradState *state = run->state;
+    const WinogradVariant *variant = &state->variant;
+    WinogradTiles tiles = {variant->outputs, variant->axes == 2, {NULL, state->input_step}, state->input_point_step, 0,
                            variant->channels};
     for (int64_t done = 0; done < batch->count; done += tiles.n_tiles) {
         const Strip strip = strip_at(run, batch->first + done, batch->first + batch->count);
         tiles.n_tiles = strip.count;
         for (int64_t tap = first_tap; tap < variant->earlier_taps; tap++) {
             const WinogradPatch patch = patch_of(run, strip, tap);
-            tiles.tiles.data = batch->inputs + done * plan->input_step + batch->slots[tap];
-            WinogradEnergy *energies = batch->energies + batch->slots[tap] / plan->slot_size * plan->block_tiles;
+            tiles.tiles.data = batch->inputs + done * state->input_step + batch->slots[tap];
+            WinogradEnergy *energies = batch->energies + batch->slots[tap] / state->slot_size * state->block_tiles;
             run->routines->winograd_input(&tiles, &patch, run->weights.importance, energies + done);
         }
     }
 }
 
-static DirectTile direct_tile_at(const Run *run, const Batch *batch, Strip strip) {
-    const WinogradVariant *variant = &run->plan->variant;
+static DirectTile direct_tile_at(const WinogradRun *run, const WinogradBatch *batch, Strip strip) {
+    const WinogradVariant *variant = &run->state->variant;
     const DirectTile tile = {run->routines,
                              variant,
                              run->weights,
@@ -150,13 +150,13 @@ static DirectTile direct_tile_at(const Run *run, const Batch *batch, Strip strip
 }
 
 // The bound that comes with the transform clears nearly all tiles. The others are measured window by window.
-static void find_direct_tiles(const Run *run, Batch *batch) {
-    const Plan *plan = run->plan;
+static void find_direct_tiles(const WinogradRun *run, WinogradBatch *batch) {
+    const WinogradState *state = run->state;
     for (int64_t i = 0; i < batch->count; i++) {
         WinogradEnergy energy = {0};
-        for (int64_t slot = 0; slot < plan->variant.earlier_taps; slot++) {
-            energy.total += batch->energies[slot * plan->block_tiles + i].total;
-            energy.least_window += batch->energies[slot * plan->block_tiles + i].least_window;
+        for (int64_t slot = 0; slot < state->variant.earlier_taps; slot++) {
+            energy.total += batch->energies[slot * state->block_tiles + i].total;
+            energy.least_window += batch->energies[slot * state->block_tiles + i].least_window;
         }
         if (!winograd_is_even(energy)) {
             const DirectTile tile = direct_tile_at(run, batch, strip_at(run, batch->first + i, batch->first + i + 1));
@@ -167,10 +167,10 @@ static void find_direct_tiles(const Run *run, Batch *batch) {
 }
 
 // Meanwhile it fetches the next weights or, if those are in the cache, the input of the tiles from `next` on.
-static void multiply_points(const Run *run, const Batch *batch, const WinogradTiles *products, int64_t column,
-                            int64_t next) {
-    const Plan *plan = run->plan;
-    const WinogradVariant *variant = &plan->variant;
+static void multiply_points(const WinogradRun *run, const WinogradBatch *batch, const WinogradTiles *gemms,
+                            int64_t column, int64_t next) {
+    const WinogradState *state = run->state;
+    const WinogradVariant *variant = &state->variant;
     const Rows weights =
         panel_at(run->routines, run->weights.transformed, variant->points * variant->depth, variant->columns, column);
     const size_t size = (size_t)(variant->depth * weights.step);
@@ -178,34 +178,34 @@ static void multiply_points(const Run *run, const Batch *batch, const WinogradTi
     const int points_in_line = variant->outputs + WINOGRAD_TAPS - 1;
     const int64_t piece =
         divide_up((batch->count * variant->outputs + WINOGRAD_TAPS - 1) * ahead.pixels.step, points_in_line);
-    PanelProduct product = {
-        .left = {batch->inputs, plan->input_step},
+    PanelGemm gemm = {
+        .left = {batch->inputs, state->input_step},
         .segments = batch->slots,
         .n_segments = variant->earlier_taps,
         .length = variant->channels,
         .right = weights,
         .rows = batch->count,
         .columns = weights.step / WORD,
-        .finish.out = products->tiles,
+        .finish.out = gemms->tiles,
     };
     for (int point = 0; point < variant->points; point++) {
         if (run->streams_weights)
-            product.upcoming = (Bytes){product.right.data + size, size};
+            gemm.weight_prefetch = (Bytes){gemm.right.data + size, size};
         else if (column == 0)
-            product.upcoming =
+            gemm.weight_prefetch =
                 (Bytes){ahead.pixels.data + point / points_in_line * ahead.line_step + point % points_in_line * piece,
                         (size_t)piece};
-        run->routines->multiply_floats(&product);
-        product.left.data += plan->input_point_step;
-        product.right.data += size;
-        product.finish.out.data += products->point_step;
+        run->routines->multiply_floats(&gemm);
+        gemm.left.data += state->input_point_step;
+        gemm.right.data += size;
+        gemm.finish.out.data += gemms->point_step;
     }
 }
 
-static void transform_outputs(const Run *run, const Batch *batch, Finisher *finisher, WinogradTiles products,
-                              char *sums, int64_t column) {
-    const WinogradVariant *variant = &run->plan->variant;
-    for (int64_t done = 0; done < batch->count; done += products.n_tiles) {
+static void transform_outputs(const WinogradRun *run, const WinogradBatch *batch, Finisher *finisher,
+                              WinogradTiles gemms, char *sums, int64_t column) {
+    const WinogradVariant *variant = &run->state->variant;
+    for (int64_t done = 0; done < batch->count; done += gemms.n_tiles) {
         Strip strip = strip_at(run, batch->first + done, batch->first + batch->count);
         const bool *next_direct = memchr(batch->is_direct + done, true, (size_t)strip.count);
         if (next_direct)
@@ -213,30 +213,30 @@ static void transform_outputs(const Run *run, const Batch *batch, Finisher *fini
         const int64_t lines = min_i64(variant->lines, run->down.positions - strip.line);
         const int64_t pixels = min_i64(strip.count * variant->outputs, run->across.positions - strip.pixel);
         const int64_t row = (strip.image * run->down.positions + strip.line) * run->across.positions + strip.pixel;
-        const Rows all_sums = {sums, products.columns * WORD};
+        const Rows all_sums = {sums, gemms.columns * WORD};
         Finish finishes[WINOGRAD_MAX_OUTPUTS];
         for (int64_t line = 0; line < lines; line++)
             finishes[line] =
                 finisher_at(finisher, row + line * run->across.positions, column, rows_at(all_sums, line * pixels, 0));
-        products.n_tiles = strip.count;
+        gemms.n_tiles = strip.count;
         if (batch->is_direct[done]) {
             const DirectTile tile = direct_tile_at(run, batch, strip);
             for (int64_t line = 0; line < lines; line++)
-                direct_tile_convolve(&tile, line, column, products.columns, finishes[line]);
+                direct_tile_convolve(&tile, line, column, gemms.columns, finishes[line]);
         } else {
-            run->routines->winograd_output(&products, finishes, lines, pixels);
+            run->routines->winograd_output(&gemms, finishes, lines, pixels);
         }
         for (int64_t line = 0; line < lines; line++)
-            finisher_complete(finisher, (Tile){row + line * run->across.positions, column, pixels, products.columns},
+            finisher_complete(finisher, (Tile){row + line * run->across.positions, column, pixels, gemms.columns},
                               finishes[line].out);
-        products.tiles = rows_at(products.tiles, strip.count, 0);
+        gemms.tiles = rows_at(gemms.tiles, strip.count, 0);
     }
 }
 
 static void block_task(void *argument, int64_t task, int worker) {
-    const Run *run = argument;
-    const Plan *plan = run->plan;
-    const WinogradVariant *variant = &plan->variant;
+    const WinogradRun *run = argument;
+    const WinogradState *state = run->state;
+    const WinogradVariant *variant = &state->variant;
     const int width = run->routines->panel_width;
     const int64_t panels = divide_up(variant->columns, width);
     const int64_t first_tile = task % run->blocks * run->block_tiles;
@@ -247,32 +247,29 @@ static void block_task(void *argument, int64_t task, int worker) {
     const int64_t end_step = share_start(run->steps, run->walks, walk + 1);
     const int64_t end_panel = share_start(panels, run->column_tasks, column_task + 1);
 
-    char *memory = workspace_share(run->call, plan->share_size, worker);
+    char *memory = workspace_share(run->call, state->share_size, worker);
     Finisher finisher;
-    finisher_start(&finisher, plan->epilogue, run->call, memory, 0);
-    Batch batch;
+    finisher_start(&finisher, state->epilogue, run->call, memory, 0);
+    WinogradBatch batch;
     batch.count = min_i64(run->block_tiles, run->tiles - first_tile);
-    batch.inputs = memory + epilogue_memory(plan->epilogue);
-    batch.energies = (WinogradEnergy *)(memory + plan->energies_at);
-    batch.direct_values = (float *)(memory + plan->direct_at);
-    char *products = batch.inputs + variant->points * plan->input_point_step;
+    batch.inputs = memory + epilogue_memory(state->epilogue);
+    batch.energies = (WinogradEnergy *)(memory + state->energies_at);
+    batch.direct_values = (float *)(memory + state->direct_at);
+    char *gemms = batch.inputs + variant->points * state->input_point_step;
     for (int64_t step = first_step; step < end_step && !is_cancelled(run->call); step++) {
         batch.first = (volume * run->steps + step) * run->tiles + first_tile;
         for (int64_t tap = 0; tap < variant->earlier_taps; tap++)
-            batch.slots[tap] = (step + tap) % variant->earlier_taps * plan->slot_size;
+            batch.slots[tap] = (step + tap) % variant->earlier_taps * state->slot_size;
         transform_inputs(run, &batch, step == first_step ? 0 : variant->earlier_taps - 1);
         find_direct_tiles(run, &batch);
         for (int64_t panel = share_start(panels, run->column_tasks, column_task); panel < end_panel; panel++) {
             const int64_t columns = min_i64(width, variant->columns - panel * width);
-            const WinogradTiles tiles = {variant->outputs,
-                                         variant->axes == 2,
-                                         {products, round_up(columns, run->routines->lanes) * WORD},
-                                         plan->product_point_step,
-                                         batch.count,
-                                         columns};
+            const WinogradTiles tiles = {
+                variant->outputs,          variant->axes == 2, {gemms, round_up(columns, run->routines->lanes) * WORD},
+                state->product_point_step, batch.count,        columns};
             multiply_points(run, &batch, &tiles, panel * width,
                             batch.first + (step + 1 < end_step ? run->tiles : batch.count));
-            transform_outputs(run, &batch, &finisher, tiles, products + variant->points * plan->product_point_step,
+            transform_outputs(run, &batch, &finisher, tiles, gemms + variant->points * state->product_point_step,
                               panel * width);
         }
     }
@@ -294,20 +291,20 @@ static double block_ns(const Routines *routines, const WinogradVariant *variant,
 }
 
 // With few tiles, threads also split the columns, although each then transforms the same input.
-static void divide_work(Run *run, int threads) {
-    const Plan *plan = run->plan;
+static void divide_work(WinogradRun *run, int threads) {
+    const WinogradState *state = run->state;
     const int width = run->routines->panel_width;
-    const int64_t panels = divide_up(plan->variant.columns, width);
-    const int64_t fewest = divide_up(run->tiles, plan->block_tiles);
+    const int64_t panels = divide_up(state->variant.columns, width);
+    const int64_t fewest = divide_up(run->tiles, state->block_tiles);
     double shortest = INFINITY;
     for (int64_t column_tasks = 1; column_tasks <= min_i64(panels, threads); column_tasks *= 2) {
         const int64_t wanted = run->steps > 1 ? fewest : round_up(fewest, divide_up(threads, column_tasks));
-        const int unit = plan->variant.columns < width ? NARROW_TILE_ROWS : WIDE_TILE_ROWS;
-        const int64_t block_tiles = min_i64(plan->block_tiles, round_up(divide_up(run->tiles, wanted), unit));
+        const int unit = state->variant.columns < width ? NARROW_TILE_ROWS : WIDE_TILE_ROWS;
+        const int64_t block_tiles = min_i64(state->block_tiles, round_up(divide_up(run->tiles, wanted), unit));
         const int64_t blocks = divide_up(run->tiles, block_tiles);
-        const double time =
-            (double)divide_up(blocks * column_tasks * run->steps * run->volumes, threads) *
-            block_ns(run->routines, &plan->variant, (double)block_tiles, divide_up(panels, column_tasks) * width, true);
+        const double time = (double)divide_up(blocks * column_tasks * run->steps * run->volumes, threads) *
+                            block_ns(run->routines, &state->variant, (double)block_tiles,
+                                     divide_up(panels, column_tasks) * width, true);
         if (time < shortest) {
             shortest = time;
             run->blocks = blocks;
@@ -317,25 +314,25 @@ static void divide_work(Run *run, int threads) {
     }
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
-    const Plan *plan = kernel->state;
-    const WinogradVariant *variant = &plan->variant;
-    Run run = {plan, routines_of(kernel->device), call};
-    run.weights = winograd_weights_at(run.routines, variant, call->ports[plan->weights_port]);
-    image_of(&plan->geometry, call, &run.image);
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const WinogradState *state = kernel->state;
+    const WinogradVariant *variant = &state->variant;
+    WinogradRun run = {state, routines_of(kernel->device), call};
+    run.weights = winograd_weights_at(run.routines, variant, call->ports[state->weights_port]);
+    image_of(&state->geometry, call, &run.image);
     run.across = run.image.lines[run.image.rank - 1];
-    run.down = variant->axes == 2 ? run.image.lines[run.image.rank - 2] : (Line){.positions = 1, .size = 1};
+    run.down = variant->axes == 2 ? run.image.lines[run.image.rank - 2] : (ImageAxis){.positions = 1, .size = 1};
     run.tiles_across = divide_up(run.across.positions, variant->outputs);
     run.tiles_down = divide_up(run.down.positions, variant->lines);
-    const int64_t images = evaluate(call, plan->images);
+    const int64_t images = evaluate(call, state->images);
     const int64_t image_tiles = run.tiles_down * run.tiles_across;
-    const Line *deep = &run.image.lines[run.image.rank - variant->axes - 1];
+    const ImageAxis *deep = &run.image.lines[run.image.rank - variant->axes - 1];
     const bool walks = deep->taps > 1 && deep->taps == variant->earlier_taps && deep->stride == 1 &&
-                       deep->dilation == 1 && image_tiles >= 2 * plan->block_tiles;
+                       deep->dilation == 1 && image_tiles >= 2 * state->block_tiles;
     run.steps = walks ? deep->positions : 1;
     run.volumes = walks ? images / run.steps : 1;
     run.tiles = walks ? image_tiles : images * image_tiles;
-    run.streams_weights = plan->block_tiles > WHOLE_TILES_ROWS;
+    run.streams_weights = state->block_tiles > WHOLE_TILES_ROWS;
     const int threads = threads_for(
         kernel->device, block_ns(run.routines, variant, (double)(images * image_tiles), variant->columns, true));
     divide_work(&run, threads);
@@ -352,33 +349,34 @@ static int64_t odd_lines(int64_t size) { return (divide_up(size, CACHE_LINE) | 1
 static void load(Kernel *kernel, Bytes built) {
     (void)built;
     const Routines *routines = routines_of(kernel->device);
-    Plan *plan = NEW(kernel->arena, Plan);
-    const Geometry *geometry = &plan->geometry;
-    const WinogradVariant *variant = &plan->variant;
-    plan->geometry = geometry_of(kernel->group);
-    plan->variant =
+    WinogradState *state = NEW(kernel->arena, WinogradState);
+    const Geometry *geometry = &state->geometry;
+    const WinogradVariant *variant = &state->variant;
+    state->geometry = geometry_of(kernel->group);
+    state->variant =
         variant_of(geometry, kernel->config.parameters[PARAMETER_OUTPUTS], kernel->config.parameters[PARAMETER_AXES]);
     const Results results = geometry_results(geometry, KILN_FLOAT32);
-    plan->epilogue = epilogue_create(kernel, &results);
-    plan->weights_port = operand_view(kernel->group, 1).port;
-    plan->images = shape_product(&geometry->node->shape, 0, geometry->rank - variant->axes);
-    plan->block_tiles = tiles_per_block(kernel->device, variant);
-    plan->slot_size = round_up(variant->channels, routines->lanes) * WORD;
-    plan->input_step = variant->earlier_taps * plan->slot_size;
-    plan->input_point_step = odd_lines(plan->block_tiles * plan->input_step);
+    state->epilogue = epilogue_create(kernel, &results);
+    state->weights_port = operand_view(kernel->group, 1).port;
+    state->images = shape_product(&geometry->node->shape, 0, geometry->rank - variant->axes);
+    state->block_tiles = tiles_per_block(kernel->device, variant);
+    state->slot_size = round_up(variant->channels, routines->lanes) * WORD;
+    state->input_step = variant->earlier_taps * state->slot_size;
+    state->input_point_step = odd_lines(state->block_tiles * state->input_step);
     const int64_t row_size = min_i64(routines->panel_width, round_up(variant->columns, routines->lanes)) * WORD;
-    plan->product_point_step = odd_lines(plan->block_tiles * row_size);
-    plan->energies_at = (int64_t)epilogue_memory(plan->epilogue) +
-                        variant->points * (plan->input_point_step + plan->product_point_step) +
-                        plan->block_tiles * variant->lines * variant->outputs * row_size;
-    plan->direct_at = plan->energies_at +
-                      round_up(variant->earlier_taps * plan->block_tiles * (int64_t)sizeof(WinogradEnergy), CACHE_LINE);
-    plan->share_size = plan->direct_at + direct_tile_size(variant);
-    kernel->state = plan;
-    kernel->packings[plan->weights_port] =
+    state->product_point_step = odd_lines(state->block_tiles * row_size);
+    state->energies_at = (int64_t)epilogue_memory(state->epilogue) +
+                         variant->points * (state->input_point_step + state->product_point_step) +
+                         state->block_tiles * variant->lines * variant->outputs * row_size;
+    state->direct_at =
+        state->energies_at +
+        round_up(variant->earlier_taps * state->block_tiles * (int64_t)sizeof(WinogradEnergy), CACHE_LINE);
+    state->share_size = state->direct_at + direct_tile_size(variant);
+    kernel->state = state;
+    kernel->packings[state->weights_port] =
         (Packing){(size_t)winograd_packed_size(routines, variant),
                   DIGEST_OF(kernel->tactic->name, variant->points, variant->channels, variant->depth)};
-    kernel->workspace = workspace_of_shares(dim_of(kernel->device->threads), dim_of(plan->share_size));
+    kernel->workspace = workspace_of_shares(dim_of(kernel->device->threads), dim_of(state->share_size));
 }
 
 static void propose_variant(Device *device, const Geometry *geometry, int outputs, int axes, Proposals *proposals) {
@@ -400,7 +398,7 @@ static void propose_variant(Device *device, const Geometry *geometry, int output
 static bool suits(const Axis *axis) { return axis->taps == WINOGRAD_TAPS && axis->stride == 1 && axis->dilation == 1; }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
-    if (group->kind != GROUP_CONV || group->anchor->attrs.product.transposed || !can_pack_ahead(group, 1))
+    if (group->kind != GROUP_CONV || group->anchor->attrs.gemm.transposed || !can_pack_ahead(group, 1))
         return;
     const Geometry geometry = geometry_of(group);
     const Axis *last = &geometry.axes[geometry.rank - 1];

@@ -45,7 +45,7 @@ void direct_tile_convolve(const DirectTile *tile, int64_t line, int64_t column, 
     const WinogradVariant *variant = tile->variant;
     const ptrdiff_t pixel_step = variant->depth * WORD, line_step = side_of(variant) * pixel_step;
     const int64_t length = WINOGRAD_TAPS * variant->depth;
-    tile->routines->multiply_floats(&(PanelProduct){
+    tile->routines->multiply_floats(&(PanelGemm){
         .left = {(char *)tile->values + line * line_step, pixel_step},
         .segments = (ptrdiff_t[]){0, line_step, 2 * line_step},
         .n_segments = window_lines(variant),

@@ -57,7 +57,7 @@ static void pack_task(void *argument, int64_t number, int worker) {
                 const char *from = packer->dense + column * column_step +
                                    ((earlier * taps + tap) * variant->channels + channel) * size;
                 pack_panel(&floats, rows_at(plain, tap * variant->depth + row, 0),
-                           (Block){(char *)from, column_step, size}, packer->dtype, columns, count);
+                           (StridedBlock){(char *)from, column_step, size}, packer->dtype, columns, count);
             }
             const WinogradTiles tiles = {
                 variant->outputs, variant->axes == 2, rows_at(transformed, row, 0), matrix_step, count, columns};

@@ -146,20 +146,20 @@ const Epilogue *epilogue_create(Kernel *kernel, const Results *results) {
     *epilogue =
         (Epilogue){{NO_PORT}, {NO_PORT}, {NO_PORT}, {NO_PORT}, -INFINITY, INFINITY, .size = dtype_size(results->dtype)};
     if (!results->takes_finish || results->dtype != KILN_FLOAT32 || peel(epilogue, formula, &tiling, sum))
-        epilogue->rest = program_compile(kernel->arena, routines_of(kernel->device), formula, &tiling);
+        epilogue->rest = tile_program_compile(kernel->arena, routines_of(kernel->device), formula, &tiling);
     return epilogue;
 }
 
 size_t epilogue_memory(const Epilogue *epilogue) { return epilogue->rest ? epilogue->rest->memory_size : 0; }
 
-static Rows rows_of(const Linear *linear, const Call *call, int64_t plane) {
+static Rows rows_of(const Linear *linear, const KernelArgs *call, int64_t plane) {
     if (linear->port == NO_PORT)
         return (Rows){0};
     float *data = (float *)call->ports[linear->port] + dim_eval(linear->offset, call->symbols, &plane);
     return (Rows){(char *)data, evaluate(call, linear->stride) * (ptrdiff_t)sizeof(float)};
 }
 
-void finisher_start(Finisher *finisher, const Epilogue *epilogue, const Call *call, void *memory, int64_t plane) {
+void finisher_start(Finisher *finisher, const Epilogue *epilogue, const KernelArgs *call, void *memory, int64_t plane) {
     finisher->epilogue = epilogue;
     finisher->finish = (Finish){
         .initial = rows_of(&epilogue->bias, call, plane),
@@ -171,7 +171,7 @@ void finisher_start(Finisher *finisher, const Epilogue *epilogue, const Call *ca
         .destination = rows_of(&epilogue->destination, call, plane),
     };
     if (epilogue->rest)
-        machine_start(&finisher->machine, epilogue->rest, call, memory, plane);
+        interpreter_start(&finisher->interpreter, epilogue->rest, call, memory, plane);
 }
 
 void finisher_complete(Finisher *finisher, Tile tile, Rows sums) {
@@ -182,10 +182,10 @@ void finisher_complete(Finisher *finisher, Tile tile, Rows sums) {
         const int64_t columns = min_i64(TILE_ELEMENTS, tile.columns - column);
         const int64_t height = TILE_ELEMENTS / columns;
         for (int64_t row = 0; row < tile.rows; row += height) {
-            Block block = {sums.data + row * sums.step + column * epilogue->size, sums.step, epilogue->size};
-            machine_give(&finisher->machine, epilogue->given, block);
-            machine_run(&finisher->machine,
-                        (Tile){tile.row + row, tile.column + column, min_i64(height, tile.rows - row), columns});
+            StridedBlock block = {sums.data + row * sums.step + column * epilogue->size, sums.step, epilogue->size};
+            interpreter_give(&finisher->interpreter, epilogue->given, block);
+            interpreter_run(&finisher->interpreter,
+                            (Tile){tile.row + row, tile.column + column, min_i64(height, tile.rows - row), columns});
         }
     }
 }

@@ -24,10 +24,10 @@ size_t epilogue_memory(const Epilogue *epilogue);
 typedef struct {
     const Epilogue *epilogue;
     Finish finish; // at the plane's first element
-    Machine machine;
+    Interpreter interpreter;
 } Finisher;
 
-void finisher_start(Finisher *finisher, const Epilogue *epilogue, const Call *call, void *memory, int64_t plane);
+void finisher_start(Finisher *finisher, const Epilogue *epilogue, const KernelArgs *call, void *memory, int64_t plane);
 
 // What the kernel does with the sums from this element on. They go to `sums` unless they can go to the output.
 static inline Finish finisher_at(const Finisher *finisher, int64_t row, int64_t column, Rows sums) {

@@ -33,85 +33,86 @@ typedef struct {
     // The workspace has these in order, in whole cache lines, and then the threads' shares.
     Dim staged_size, packed_size;
     int64_t segments_size, share_size;
-} Plan;
+} GemmState;
 
-static bool is_matmul(const Plan *plan) { return plan->geometry.node->op == OP_MATMUL; }
+static bool is_matmul(const GemmState *state) { return state->geometry.node->op == OP_MATMUL; }
 
-static bool shares_right(const Plan *plan, int axis) {
-    return dim_is(plan->right.strides[axis], 0) || dim_is(plan->geometry.axes[axis].positions, 1);
+static bool shares_right(const GemmState *state, int axis) {
+    return dim_is(state->right.strides[axis], 0) || dim_is(state->geometry.axes[axis].positions, 1);
 }
 
 // ---- Packing the right operand ----
 
 typedef struct {
-    const Plan *plan;
-    const Call *call;
+    const GemmState *state;
+    const KernelArgs *call;
     const char *from;
     char *to;
     int64_t columns, channels, panels;
-} Packer;
+} GemmPacker;
 
 // Matrix number `number`, with a row for each column.
-static Block right_matrix(const Packer *packer, int64_t number) {
-    const Plan *plan = packer->plan;
-    const Geometry *geometry = &plan->geometry;
-    const Call *call = packer->call;
-    const int size = dtype_size(plan->right_type);
-    const Dim *strides = plan->right.strides;
-    int64_t offset = evaluate(call, plan->right.offset);
-    for (int axis = plan->plane_axes - 1; axis >= 0; axis--) {
-        if (shares_right(plan, axis))
+static StridedBlock right_matrix(const GemmPacker *packer, int64_t number) {
+    const GemmState *state = packer->state;
+    const Geometry *geometry = &state->geometry;
+    const KernelArgs *call = packer->call;
+    const int size = dtype_size(state->right_type);
+    const Dim *strides = state->right.strides;
+    int64_t offset = evaluate(call, state->right.offset);
+    for (int axis = state->plane_axes - 1; axis >= 0; axis--) {
+        if (shares_right(state, axis))
             continue;
         int64_t count = evaluate(call, geometry->axes[axis].positions);
         offset += number % count * evaluate(call, strides[axis]);
         number /= count;
     }
-    const int64_t column_stride = evaluate(call, strides[is_matmul(plan) ? geometry->rank - 1 : 0]);
+    const int64_t column_stride = evaluate(call, strides[is_matmul(state) ? geometry->rank - 1 : 0]);
     offset += number / geometry->phases * packer->columns * column_stride;
-    return (Block){(char *)packer->from + offset * size, column_stride * size,
-                   is_matmul(plan) ? evaluate(call, strides[geometry->rank]) * size : size};
+    return (StridedBlock){(char *)packer->from + offset * size, column_stride * size,
+                          is_matmul(state) ? evaluate(call, strides[geometry->rank]) * size : size};
 }
 
 static void pack_task(void *argument, int64_t task, int worker) {
     (void)worker;
-    const Packer *packer = argument;
-    const Plan *plan = packer->plan;
-    const Geometry *geometry = &plan->geometry;
-    const Arithmetic *arithmetic = &plan->arithmetic;
+    const GemmPacker *packer = argument;
+    const GemmState *state = packer->state;
+    const Geometry *geometry = &state->geometry;
+    const Arithmetic *arithmetic = &state->arithmetic;
     const int64_t number = task / packer->panels;
     const int64_t column = task % packer->panels * arithmetic->routines->panel_width;
     const int64_t columns = min_i64(arithmetic->routines->panel_width, packer->columns - column);
-    const Rows panel = panel_at(arithmetic->routines, packer->to + number * evaluate(packer->call, plan->matrix_size),
-                                evaluate(packer->call, plan->panel_rows), packer->columns, column);
-    const Block matrix = right_matrix(packer, number);
+    const Rows panel = panel_at(arithmetic->routines, packer->to + number * evaluate(packer->call, state->matrix_size),
+                                evaluate(packer->call, state->panel_rows), packer->columns, column);
+    const StridedBlock matrix = right_matrix(packer, number);
     const int64_t words = divide_up(packer->channels, arithmetic->per_word);
-    const bool is_in_order = !geometry->node->attrs.product.transposed && packer->channels % arithmetic->per_word == 0;
+    const bool is_in_order = !geometry->node->attrs.gemm.transposed && packer->channels % arithmetic->per_word == 0;
     const int64_t together = is_in_order ? geometry->taps : 1;
     int64_t packed = 0;
     for (int64_t tap = 0; tap < geometry->taps; tap += together) {
         const int64_t source = geometry_weight_tap(geometry, number % geometry->phases, tap);
         if (source < 0)
             continue;
-        Block from = matrix;
+        StridedBlock from = matrix;
         from.data += column * from.row_step + source * packer->channels * from.column_step;
-        pack_panel(arithmetic, rows_at(panel, packed * words, 0), from, plan->right_type, columns,
+        pack_panel(arithmetic, rows_at(panel, packed * words, 0), from, state->right_type, columns,
                    packer->channels * together);
         packed += together;
     }
     for (; packed < geometry->taps; packed++)
-        pack_panel(arithmetic, rows_at(panel, packed * words, 0), (Block){0}, plan->right_type, columns,
+        pack_panel(arithmetic, rows_at(panel, packed * words, 0), (StridedBlock){0}, state->right_type, columns,
                    packer->channels);
     if (arithmetic->left_shift)
         pack_correction(arithmetic, panel, geometry->taps * words);
 }
 
-static void pack_right(const Kernel *kernel, const Call *call, const void *from, void *to) {
-    const Plan *plan = kernel->state;
-    Packer packer = {
-        plan, call, from, to, evaluate(call, plan->geometry.columns), evaluate(call, plan->geometry.channels)};
-    packer.panels = divide_up(packer.columns, plan->arithmetic.routines->panel_width);
-    const int64_t matrices = evaluate(call, plan->matrices);
-    const int threads = threads_for(kernel->device, (double)(matrices * evaluate(call, plan->matrix_size)) * MEMORY_NS);
+static void pack_right(const Kernel *kernel, const KernelArgs *call, const void *from, void *to) {
+    const GemmState *state = kernel->state;
+    GemmPacker packer = {
+        state, call, from, to, evaluate(call, state->geometry.columns), evaluate(call, state->geometry.channels)};
+    packer.panels = divide_up(packer.columns, state->arithmetic.routines->panel_width);
+    const int64_t matrices = evaluate(call, state->matrices);
+    const int threads =
+        threads_for(kernel->device, (double)(matrices * evaluate(call, state->matrix_size)) * MEMORY_NS);
     parallel_for(threads, matrices * packer.panels, pack_task, &packer);
 }
 
@@ -123,8 +124,8 @@ static void pack(const Kernel *kernel, int port, const void *dense, void *packed
 // ---- Running ----
 
 typedef struct {
-    const Plan *plan;
-    const Call *call;
+    const GemmState *state;
+    const KernelArgs *call;
     Image image;
     const char *packed;
     char *shares;
@@ -135,18 +136,18 @@ typedef struct {
     bool streams_weights;
     // A task is one cut of a block of rows, for some columns.
     int64_t block_rows, blocks, cuts, task_columns, column_tasks;
-} Run;
+} GemmRun;
 
 // Taps whose channels follow each other in memory are read as one segment.
-static void find_segments(Run *run) {
+static void find_segments(GemmRun *run) {
     const Image *image = &run->image;
-    run->length = divide_up(image->channels, run->plan->arithmetic.per_word);
+    run->length = divide_up(image->channels, run->state->arithmetic.per_word);
     run->n_segments = 1;
     run->segments[0] = 0;
     for (int axis = image->rank - 1; axis >= 0; axis--) {
-        const Line *line = &image->lines[axis];
+        const ImageAxis *line = &image->lines[axis];
         const ptrdiff_t step = line->step * line->dilation;
-        if (run->n_segments == 1 && step == run->length * WORD && !run->plan->has_gaps) {
+        if (run->n_segments == 1 && step == run->length * WORD && !run->state->has_gaps) {
             run->length *= line->taps;
             continue;
         }
@@ -156,12 +157,12 @@ static void find_segments(Run *run) {
     }
 }
 
-static ptrdiff_t *phase_segments(const Run *run, int64_t phase) {
+static ptrdiff_t *phase_segments(const GemmRun *run, int64_t phase) {
     return run->segments + (phase + 1) * (run->n_segments + 1);
 }
 
-static void drop_gaps(const Run *run) {
-    const Geometry *geometry = &run->plan->geometry;
+static void drop_gaps(const GemmRun *run) {
+    const Geometry *geometry = &run->state->geometry;
     for (int64_t phase = 0; phase < geometry->phases; phase++) {
         ptrdiff_t *own = phase_segments(run, phase), count = 0;
         own[0] = 0;
@@ -172,14 +173,14 @@ static void drop_gaps(const Run *run) {
     }
 }
 
-static void find_rows(const Run *run, int64_t first, int64_t count, ptrdiff_t *offsets) {
+static void find_rows(const GemmRun *run, int64_t first, int64_t count, ptrdiff_t *offsets) {
     const Image *image = &run->image;
-    const Line *along = &image->lines[image->rank - 1];
+    const ImageAxis *along = &image->lines[image->rank - 1];
     for (int64_t done = 0; done < count;) {
         int64_t at[MAX_RANK];
-        image_split(image, run->plan->plane_axes, image->rank, first + done, at);
+        image_split(image, run->state->plane_axes, image->rank, first + done, at);
         ptrdiff_t offset = 0;
-        for (int axis = run->plan->plane_axes; axis < image->rank; axis++)
+        for (int axis = run->state->plane_axes; axis < image->rank; axis++)
             offset += at[axis] * image->lines[axis].stride * image->lines[axis].step;
         const int64_t end = min_i64(count, done + along->positions - at[image->rank - 1]);
         for (; done < end; done++, offset += along->stride * along->step)
@@ -188,68 +189,68 @@ static void find_rows(const Run *run, int64_t first, int64_t count, ptrdiff_t *o
 }
 
 // Returns the number of the plane's right operand.
-static int64_t find_plane(const Run *run, int64_t plane, char **left) {
-    const Plan *plan = run->plan;
+static int64_t find_plane(const GemmRun *run, int64_t plane, char **left) {
+    const GemmState *state = run->state;
     *left = run->image.data;
-    if (!is_matmul(plan)) {
-        *left += plane / plan->geometry.phases * run->image.group_step;
+    if (!is_matmul(state)) {
+        *left += plane / state->geometry.phases * run->image.group_step;
         return plane;
     }
     int64_t at[MAX_RANK];
     int64_t number = 0;
-    image_split(&run->image, 0, plan->plane_axes, plane, at);
-    for (int axis = 0; axis < plan->plane_axes; axis++) {
+    image_split(&run->image, 0, state->plane_axes, plane, at);
+    for (int axis = 0; axis < state->plane_axes; axis++) {
         *left += at[axis] * run->image.lines[axis].step;
-        if (!shares_right(plan, axis))
+        if (!shares_right(state, axis))
             number = number * run->image.lines[axis].positions + at[axis];
     }
     return number;
 }
 
 // Runs a product over the whole depth, in passes whose partial sums are kept in `sums`.
-static void multiply_in_passes(const Run *run, PanelProduct product, Rows sums) {
-    const Finish finish = product.finish;
-    char *left = product.left.data;
-    const PanelProduct whole = product;
+static void multiply_in_passes(const GemmRun *run, PanelGemm gemm, Rows sums) {
+    const Finish finish = gemm.finish;
+    char *left = gemm.left.data;
+    const PanelGemm whole = gemm;
     const int64_t length = max_i64(1, whole.length);
     const int64_t pieces = divide_up(length, run->pass_words);
     const int64_t together = max_i64(1, run->pass_words / length);
     for (int64_t segment = 0; segment < whole.n_segments; segment += together) {
         for (int64_t piece = 0; piece < pieces; piece++) {
             const int64_t first = share_start(whole.length, pieces, piece);
-            product.left.data = left + first * WORD;
-            product.length = share_start(whole.length, pieces, piece + 1) - first;
-            product.segments = whole.segments + segment;
-            product.n_segments = min_i64(together, whole.n_segments - segment);
+            gemm.left.data = left + first * WORD;
+            gemm.length = share_start(whole.length, pieces, piece + 1) - first;
+            gemm.segments = whole.segments + segment;
+            gemm.n_segments = min_i64(together, whole.n_segments - segment);
             const bool is_last = segment + together >= whole.n_segments && piece == pieces - 1;
-            product.finish = is_last ? finish : (Finish){.out = sums};
-            product.finish.initial = segment || piece ? sums : finish.initial;
-            const size_t size = (size_t)(product.n_segments * product.length * product.right.step);
-            product.upcoming = (Bytes){product.right.data + size, run->streams_weights ? size : 0};
-            run->plan->arithmetic.multiply(&product);
-            product.right.data += size;
+            gemm.finish = is_last ? finish : (Finish){.out = sums};
+            gemm.finish.initial = segment || piece ? sums : finish.initial;
+            const size_t size = (size_t)(gemm.n_segments * gemm.length * gemm.right.step);
+            gemm.weight_prefetch = (Bytes){gemm.right.data + size, run->streams_weights ? size : 0};
+            run->state->arithmetic.multiply(&gemm);
+            gemm.right.data += size;
         }
     }
 }
 
-static void multiply_band(const Run *run, PanelProduct product, const char *matrix, Finisher *finisher, Tile band,
+static void multiply_band(const GemmRun *run, PanelGemm gemm, const char *matrix, Finisher *finisher, Tile band,
                           Rows sums) {
-    const Arithmetic *arithmetic = &run->plan->arithmetic;
+    const Arithmetic *arithmetic = &run->state->arithmetic;
     const int width = arithmetic->routines->panel_width;
     for (int64_t done = 0; done < band.columns; done += width) {
-        product.columns = min_i64(width, band.columns - done);
-        product.right = panel_at(arithmetic->routines, matrix, run->panel_rows, run->columns, band.column + done);
-        product.finish = finisher_at(finisher, band.row, band.column + done, rows_at(sums, 0, done));
+        gemm.columns = min_i64(width, band.columns - done);
+        gemm.right = panel_at(arithmetic->routines, matrix, run->panel_rows, run->columns, band.column + done);
+        gemm.finish = finisher_at(finisher, band.row, band.column + done, rows_at(sums, 0, done));
         if (arithmetic->left_shift)
-            product.finish.initial = (Rows){rows_at(product.right, run->panel_rows - 1, 0).data};
-        multiply_in_passes(run, product, rows_at(sums, 0, done));
+            gemm.finish.initial = (Rows){rows_at(gemm.right, run->panel_rows - 1, 0).data};
+        multiply_in_passes(run, gemm, rows_at(sums, 0, done));
     }
     finisher_complete(finisher, band, sums);
 }
 
 static void product_task(void *argument, int64_t task, int worker) {
-    const Run *run = argument;
-    const Plan *plan = run->plan;
+    const GemmRun *run = argument;
+    const GemmState *state = run->state;
     const int64_t cut = task % run->cuts;
     const int64_t first_column = task / run->cuts % run->column_tasks * run->task_columns;
     const int64_t block = task / run->cuts / run->column_tasks;
@@ -263,33 +264,33 @@ static void product_task(void *argument, int64_t task, int worker) {
     if (rows <= 0 || is_cancelled(run->call))
         return;
 
-    char *memory = run->shares + worker * plan->share_size;
+    char *memory = run->shares + worker * state->share_size;
     Finisher finisher;
-    finisher_start(&finisher, plan->epilogue, run->call, memory, plane);
+    finisher_start(&finisher, state->epilogue, run->call, memory, plane);
     ptrdiff_t offsets[MAX_BLOCK_ROWS];
     find_rows(run, row, rows, offsets);
-    PanelProduct product = {.row_offsets = offsets,
-                            .rows = rows,
-                            .segments = run->segments,
-                            .n_segments = run->n_segments,
-                            .length = run->length};
-    if (plan->has_gaps) {
-        product.segments = phase_segments(run, plane % plan->geometry.phases);
-        product.n_segments = max_i64(product.segments[-1], 1);
-        product.length = product.segments[-1] ? run->length : 0;
+    PanelGemm gemm = {.row_offsets = offsets,
+                      .rows = rows,
+                      .segments = run->segments,
+                      .n_segments = run->n_segments,
+                      .length = run->length};
+    if (state->has_gaps) {
+        gemm.segments = phase_segments(run, plane % state->geometry.phases);
+        gemm.n_segments = max_i64(gemm.segments[-1], 1);
+        gemm.length = gemm.segments[-1] ? run->length : 0;
     }
-    const char *matrix = run->packed + find_plane(run, plane, &product.left.data) * run->matrix_size;
+    const char *matrix = run->packed + find_plane(run, plane, &gemm.left.data) * run->matrix_size;
     const int64_t end_column = min_i64(run->columns, first_column + run->task_columns);
     for (int64_t column = first_column; column < end_column; column += BAND_COLUMNS) {
         const Tile band = {row, column, rows, min_i64(BAND_COLUMNS, end_column - column)};
-        multiply_band(run, product, matrix, &finisher, band,
-                      (Rows){memory + epilogue_memory(plan->epilogue), band.columns * WORD});
+        multiply_band(run, gemm, matrix, &finisher, band,
+                      (Rows){memory + epilogue_memory(state->epilogue), band.columns * WORD});
     }
 }
 
 // Divides the work so that every thread gets about as much, while reading each weight as few times as can be.
-static void divide_work(Run *run, int64_t planes, int threads, int64_t cache_size) {
-    const int panel_width = run->plan->arithmetic.routines->panel_width;
+static void divide_work(GemmRun *run, int64_t planes, int threads, int64_t cache_size) {
+    const int panel_width = run->state->arithmetic.routines->panel_width;
     const int64_t panels = divide_up(run->columns, panel_width);
     const int64_t fitting =
         cache_size / 2 / max_i64(1, run->image.channels * WORD) / WHOLE_TILES_ROWS * WHOLE_TILES_ROWS;
@@ -319,35 +320,35 @@ static void divide_work(Run *run, int64_t planes, int threads, int64_t cache_siz
     }
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
-    const Plan *plan = kernel->state;
-    const Routines *routines = plan->arithmetic.routines;
-    Run run = {
-        .plan = plan,
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const GemmState *state = kernel->state;
+    const Routines *routines = state->arithmetic.routines;
+    GemmRun run = {
+        .state = state,
         .call = call,
-        .packed = call->ports[plan->right.port],
-        .rows = evaluate(call, plan->rows),
-        .columns = evaluate(call, plan->geometry.columns),
-        .panel_rows = evaluate(call, plan->panel_rows),
-        .matrix_size = evaluate(call, plan->matrix_size),
+        .packed = call->ports[state->right.port],
+        .rows = evaluate(call, state->rows),
+        .columns = evaluate(call, state->geometry.columns),
+        .panel_rows = evaluate(call, state->panel_rows),
+        .matrix_size = evaluate(call, state->matrix_size),
     };
     char *memory = workspace_share(call, 0, 0);
-    image_of(&plan->geometry, call, &run.image);
-    if (plan->is_staged)
-        image_stage(&run.image, &plan->geometry, &plan->arithmetic, kernel->device, memory);
-    memory += evaluate(call, plan->staged_size);
-    if (!plan->is_packed_ahead) {
+    image_of(&state->geometry, call, &run.image);
+    if (state->is_staged)
+        image_stage(&run.image, &state->geometry, &state->arithmetic, kernel->device, memory);
+    memory += evaluate(call, state->staged_size);
+    if (!state->is_packed_ahead) {
         pack_right(kernel, call, run.packed, memory);
         run.packed = memory;
     }
-    memory += evaluate(call, plan->packed_size);
+    memory += evaluate(call, state->packed_size);
     run.segments = (ptrdiff_t *)memory;
-    run.shares = memory + plan->segments_size;
+    run.shares = memory + state->segments_size;
     find_segments(&run);
-    if (plan->has_gaps)
+    if (state->has_gaps)
         drop_gaps(&run);
 
-    const int64_t planes = evaluate(call, plan->planes);
+    const int64_t planes = evaluate(call, state->planes);
     const double vectors =
         (double)(planes * divide_up(run.columns, routines->lanes)) * (double)(run.panel_rows + routines->lanes);
     const int threads = threads_for(kernel->device, vectors * (double)(run.rows + WIDE_TILE_ROWS) * VECTOR_NS);
@@ -359,24 +360,24 @@ static void enqueue(const Kernel *kernel, const Call *call) {
 
 static void place_element(const void *argument, Formula *formula, Dim plane, Dim row, Dim column, Dim *at) {
     (void)formula;
-    const Plan *plan = argument;
-    const Shape *shape = &plan->geometry.node->shape;
-    index_split(plan->plane_axes, shape->dims, plane, at);
-    index_split(shape->rank - 1 - plan->plane_axes, shape->dims + plan->plane_axes, row, at + plan->plane_axes);
+    const GemmState *state = argument;
+    const Shape *shape = &state->geometry.node->shape;
+    index_split(state->plane_axes, shape->dims, plane, at);
+    index_split(shape->rank - 1 - state->plane_axes, shape->dims + state->plane_axes, row, at + state->plane_axes);
     at[shape->rank - 1] = column;
 }
 
-static Results matmul_results(Plan *plan, DType sums) {
-    const Geometry *geometry = &plan->geometry;
-    plan->plane_axes = geometry->rank - 1;
-    while (plan->plane_axes > 0 && shares_right(plan, plan->plane_axes - 1))
-        plan->plane_axes--;
-    return (Results){shape_product(&geometry->node->shape, 0, plan->plane_axes),
-                     geometry_positions(geometry, plan->plane_axes),
+static Results matmul_results(GemmState *state, DType sums) {
+    const Geometry *geometry = &state->geometry;
+    state->plane_axes = geometry->rank - 1;
+    while (state->plane_axes > 0 && shares_right(state, state->plane_axes - 1))
+        state->plane_axes--;
+    return (Results){shape_product(&geometry->node->shape, 0, state->plane_axes),
+                     geometry_positions(geometry, state->plane_axes),
                      geometry->columns,
                      sums,
                      place_element,
-                     plan,
+                     state,
                      true};
 }
 
@@ -388,76 +389,78 @@ static bool arithmetic_of(const Device *device, const Group *group, Arithmetic *
 }
 
 // Covers all that decides where pack_right puts each element.
-static Digest format_of(const Plan *plan) {
-    const Geometry *geometry = &plan->geometry;
+static Digest format_of(const GemmState *state) {
+    const Geometry *geometry = &state->geometry;
     Key key = {0};
-    KEY_PUT(&key, plan->arithmetic.per_word, plan->arithmetic.left_shift, plan->right.offset.constant, geometry->groups,
-            geometry->columns.constant, geometry->channels.constant, plan->matrices.constant, geometry->rank);
+    KEY_PUT(&key, state->arithmetic.per_word, state->arithmetic.left_shift, state->right.offset.constant,
+            geometry->groups, geometry->columns.constant, geometry->channels.constant, state->matrices.constant,
+            geometry->rank);
     for (int axis = 0; axis <= geometry->rank; axis++)
-        key_put_dim(&key, plan->right.strides[axis]);
-    if (geometry->node->attrs.product.transposed)
+        key_put_dim(&key, state->right.strides[axis]);
+    if (geometry->node->attrs.gemm.transposed)
         key_put_operation(&key, geometry->node);
     return key_digest(&key);
 }
 
-static bool has_static_right(const Plan *plan) {
-    bool is_static = !plan->matrices.poly && !plan->matrix_size.poly && !plan->right.offset.poly &&
-                     !plan->geometry.columns.poly && !plan->geometry.channels.poly;
-    for (int axis = 0; axis <= plan->geometry.rank; axis++)
-        is_static &= !plan->right.strides[axis].poly;
-    return is_static && plan->matrices.constant && plan->matrix_size.constant;
+static bool has_static_right(const GemmState *state) {
+    bool is_static = !state->matrices.poly && !state->matrix_size.poly && !state->right.offset.poly &&
+                     !state->geometry.columns.poly && !state->geometry.channels.poly;
+    for (int axis = 0; axis <= state->geometry.rank; axis++)
+        is_static &= !state->right.strides[axis].poly;
+    return is_static && state->matrices.constant && state->matrix_size.constant;
 }
 
 static void load(Kernel *kernel, Bytes built) {
     (void)built;
     const Group *group = kernel->group;
-    Plan *plan = NEW(kernel->arena, Plan);
-    kernel->state = plan;
-    const Geometry *geometry = &plan->geometry;
-    const Arithmetic *arithmetic = &plan->arithmetic;
-    plan->geometry = geometry_of(group);
-    arithmetic_of(kernel->device, group, &plan->arithmetic);
-    plan->right = operand_view(group, 1);
-    plan->right_type = group->ports[plan->right.port].node->dtype;
+    GemmState *state = NEW(kernel->arena, GemmState);
+    kernel->state = state;
+    const Geometry *geometry = &state->geometry;
+    const Arithmetic *arithmetic = &state->arithmetic;
+    state->geometry = geometry_of(group);
+    arithmetic_of(kernel->device, group, &state->arithmetic);
+    state->right = operand_view(group, 1);
+    state->right_type = group->ports[state->right.port].node->dtype;
 
     const DType sums = dtype_accumulator(geometry->dtype);
-    const Results results = is_matmul(plan) ? matmul_results(plan, sums) : geometry_results(geometry, sums);
-    plan->epilogue = epilogue_create(kernel, &results);
-    plan->planes = results.planes;
-    plan->rows = results.rows;
-    plan->matrices = is_matmul(plan) ? dim_of(1) : results.planes;
-    for (int axis = 0; axis < plan->plane_axes; axis++)
-        if (!shares_right(plan, axis))
-            plan->matrices = dim_mul(plan->matrices, geometry->axes[axis].positions);
+    const Results results = is_matmul(state) ? matmul_results(state, sums) : geometry_results(geometry, sums);
+    state->epilogue = epilogue_create(kernel, &results);
+    state->planes = results.planes;
+    state->rows = results.rows;
+    state->matrices = is_matmul(state) ? dim_of(1) : results.planes;
+    for (int axis = 0; axis < state->plane_axes; axis++)
+        if (!shares_right(state, axis))
+            state->matrices = dim_mul(state->matrices, geometry->axes[axis].positions);
 
     const int lanes = arithmetic->routines->lanes;
     const Dim words = dim_times(dim_div_up(geometry->channels, dim_of(arithmetic->per_word)), geometry->taps);
-    plan->panel_rows = dim_plus(words, arithmetic->left_shift != 0);
-    plan->matrix_size =
-        dim_mul(plan->panel_rows, dim_times(dim_div_up(geometry->columns, dim_of(lanes)), lanes * WORD));
-    const Dim packed_size = dim_mul(plan->matrices, plan->matrix_size);
-    plan->is_packed_ahead = can_pack_ahead(group, 1) && has_static_right(plan);
-    if (plan->is_packed_ahead)
-        kernel->packings[plan->right.port] = (Packing){(size_t)packed_size.constant, format_of(plan)};
+    state->panel_rows = dim_plus(words, arithmetic->left_shift != 0);
+    state->matrix_size =
+        dim_mul(state->panel_rows, dim_times(dim_div_up(geometry->columns, dim_of(lanes)), lanes * WORD));
+    const Dim packed_size = dim_mul(state->matrices, state->matrix_size);
+    state->is_packed_ahead = can_pack_ahead(group, 1) && has_static_right(state);
+    if (state->is_packed_ahead)
+        kernel->packings[state->right.port] = (Packing){(size_t)packed_size.constant, format_of(state)};
     else
-        plan->packed_size = whole_lines(packed_size);
+        state->packed_size = whole_lines(packed_size);
 
     const bool is_in_words = dtype_size(geometry->dtype) * arithmetic->per_word == WORD && !arithmetic->left_shift &&
                              dim_divisor(geometry->channels) % arithmetic->per_word == 0 &&
                              dim_is(geometry->channel_step, 1);
-    plan->is_staged = !is_in_words || geometry_pads(geometry);
-    if (plan->is_staged)
-        plan->staged_size = whole_lines(staged_size(geometry, arithmetic));
+    state->is_staged = !is_in_words || geometry_pads(geometry);
+    if (state->is_staged)
+        state->staged_size = whole_lines(staged_size(geometry, arithmetic));
     const Shape *weights = &geometry->node->in[1]->shape;
-    plan->has_gaps = geometry->node->attrs.product.transposed &&
-                     !dim_is(shape_product(weights, 1, weights->rank - 1), geometry->phases * geometry->taps);
-    const int64_t lists = 1 + (plan->has_gaps ? geometry->phases : 0);
-    plan->segments_size = round_up(lists * (geometry->taps + 1) * (int64_t)sizeof(ptrdiff_t), CACHE_LINE);
-    const int64_t most_rows = min_i64(MAX_BLOCK_ROWS, dim_upper_bound(plan->rows));
+    state->has_gaps = geometry->node->attrs.gemm.transposed &&
+                      !dim_is(shape_product(weights, 1, weights->rank - 1), geometry->phases * geometry->taps);
+    const int64_t lists = 1 + (state->has_gaps ? geometry->phases : 0);
+    state->segments_size = round_up(lists * (geometry->taps + 1) * (int64_t)sizeof(ptrdiff_t), CACHE_LINE);
+    const int64_t most_rows = min_i64(MAX_BLOCK_ROWS, dim_upper_bound(state->rows));
     const int64_t most_columns = min_i64(BAND_COLUMNS, dim_upper_bound(geometry->columns));
-    plan->share_size = (int64_t)epilogue_memory(plan->epilogue) + round_up(most_rows * most_columns * WORD, CACHE_LINE);
-    kernel->workspace = dim_add(dim_plus(dim_add(plan->staged_size, plan->packed_size), plan->segments_size),
-                                workspace_of_shares(dim_of(kernel->device->threads), dim_of(plan->share_size)));
+    state->share_size =
+        (int64_t)epilogue_memory(state->epilogue) + round_up(most_rows * most_columns * WORD, CACHE_LINE);
+    kernel->workspace = dim_add(dim_plus(dim_add(state->staged_size, state->packed_size), state->segments_size),
+                                workspace_of_shares(dim_of(kernel->device->threads), dim_of(state->share_size)));
 }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {

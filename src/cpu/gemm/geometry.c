@@ -4,7 +4,7 @@
 
 enum { STAGED_TOGETHER = 16384 }; // bytes in a task, roughly
 
-static bool is_transposed(const Node *node) { return node->op == OP_CONV && node->attrs.product.transposed; }
+static bool is_transposed(const Node *node) { return node->op == OP_CONV && node->attrs.gemm.transposed; }
 
 // Output position o has o + before = q * stride + phase, and reads the inputs just up to q. This is the first q.
 static Dim first_quotient(const Window *window, int axis) {
@@ -12,7 +12,7 @@ static Dim first_quotient(const Window *window, int axis) {
 }
 
 static void slide_window(Axis *axis, const Node *node, int number) {
-    const Window *window = node->attrs.product.window;
+    const Window *window = node->attrs.gemm.window;
     const int64_t stride = window->stride[number];
     if (!is_transposed(node)) {
         axis->before = window->before[number];
@@ -33,7 +33,7 @@ Geometry geometry_of(const Group *group) {
     const Shape *weights = &node->in[1]->shape;
     const StridedView view = operand_view(group, 0);
     const int rank = input->rank - 1;
-    const int64_t groups = node->op == OP_CONV ? node->attrs.product.groups : 1;
+    const int64_t groups = node->op == OP_CONV ? node->attrs.gemm.groups : 1;
     Geometry geometry = {
         .node = node,
         .port = view.port,
@@ -53,7 +53,7 @@ Geometry geometry_of(const Group *group) {
             continue;
         slide_window(&geometry.axes[axis], node, axis - 1);
         geometry.taps *= geometry.axes[axis].taps;
-        geometry.phases *= is_transposed(node) ? node->attrs.product.window->stride[axis - 1] : 1;
+        geometry.phases *= is_transposed(node) ? node->attrs.gemm.window->stride[axis - 1] : 1;
     }
     return geometry;
 }
@@ -89,7 +89,7 @@ Dim geometry_positions(const Geometry *geometry, int first) {
 int64_t geometry_weight_tap(const Geometry *geometry, int64_t phase, int64_t tap) {
     if (!is_transposed(geometry->node))
         return tap;
-    const Window *window = geometry->node->attrs.product.window;
+    const Window *window = geometry->node->attrs.gemm.window;
     int64_t found = 0;
     int64_t inner_taps = 1;
     for (int axis = window->rank - 1; axis >= 0; axis--) {
@@ -107,7 +107,7 @@ int64_t geometry_weight_tap(const Geometry *geometry, int64_t phase, int64_t tap
 
 static void place_pixel(const void *argument, Formula *formula, Dim plane, Dim row, Dim column, Dim *at) {
     const Geometry *geometry = argument;
-    const Window *window = geometry->node->attrs.product.window;
+    const Window *window = geometry->node->attrs.gemm.window;
     Dim positions[MAX_RANK];
     for (int axis = 0; axis < geometry->rank; axis++)
         positions[axis] = geometry->axes[axis].positions;
@@ -142,7 +142,7 @@ bool can_pack_ahead(const Group *group, int operand) {
     return node->op == OP_INPUT && node->n_uses == 1 && group->ports[node->attrs.index].is_constant;
 }
 
-void image_of(const Geometry *geometry, const Call *call, Image *image) {
+void image_of(const Geometry *geometry, const KernelArgs *call, Image *image) {
     const int size = dtype_size(geometry->dtype);
     image->data = (char *)call->ports[geometry->port] + evaluate(call, geometry->offset) * size;
     image->rank = geometry->rank;
@@ -151,13 +151,13 @@ void image_of(const Geometry *geometry, const Call *call, Image *image) {
     image->group_step = image->channels * image->channel_step;
     for (int i = 0; i < geometry->rank; i++) {
         const Axis *axis = &geometry->axes[i];
-        image->lines[i] = (Line){evaluate(call, axis->positions),
-                                 evaluate(call, axis->size),
-                                 evaluate(call, axis->before),
-                                 evaluate(call, axis->step) * size,
-                                 axis->taps,
-                                 axis->stride,
-                                 axis->dilation};
+        image->lines[i] = (ImageAxis){evaluate(call, axis->positions),
+                                      evaluate(call, axis->size),
+                                      evaluate(call, axis->before),
+                                      evaluate(call, axis->step) * size,
+                                      axis->taps,
+                                      axis->stride,
+                                      axis->dilation};
     }
 }
 
@@ -181,7 +181,7 @@ typedef struct {
 static void stage_pixels(const Staging *staging, int64_t line, int64_t first, int64_t end) {
     const Image *from = staging->from;
     const Image *to = staging->to;
-    const Line *along = &from->lines[from->rank - 1];
+    const ImageAxis *along = &from->lines[from->rank - 1];
     const ptrdiff_t step = to->lines[to->rank - 1].step;
     char *target = to->data + line * to->lines[to->rank - 1].size * step;
     const char *source = from->data;
@@ -198,8 +198,8 @@ static void stage_pixels(const Staging *staging, int64_t line, int64_t first, in
     memset(target + inner_end * step, left_zero(staging->arithmetic), (size_t)((end - inner_end) * step));
     const int64_t together = from->channels % staging->arithmetic->per_word ? 1 : staging->geometry->groups;
     for (int64_t group = 0; inner_first < inner_end && group < staging->geometry->groups; group += together) {
-        Block pixels = {(char *)source + (inner_first - along->before) * along->step + group * from->group_step,
-                        along->step, from->channel_step};
+        StridedBlock pixels = {(char *)source + (inner_first - along->before) * along->step + group * from->group_step,
+                               along->step, from->channel_step};
         read_left(staging->arithmetic, (Rows){target + inner_first * step + group * to->group_step, step}, pixels,
                   staging->geometry->dtype, inner_end - inner_first, from->channels * together);
     }
@@ -226,7 +226,7 @@ void image_stage(Image *image, const Geometry *geometry, const Arithmetic *arith
     image->group_step = divide_up(image->channels, arithmetic->per_word) * WORD;
     Staging staging = {&from, image, geometry, arithmetic, 1};
     for (int axis = image->rank - 1; axis >= 0; axis--) {
-        Line *line = &image->lines[axis];
+        ImageAxis *line = &image->lines[axis];
         line->size = (line->positions - 1) * line->stride + (line->taps - 1) * line->dilation + 1;
         line->before = 0;
         line->step = staging.pixels * geometry->groups * image->group_step;

@@ -43,17 +43,17 @@ typedef struct {
     int64_t positions, size, before;
     ptrdiff_t step;
     int64_t taps, stride, dilation;
-} Line;
+} ImageAxis;
 
 typedef struct {
     char *data;
     int rank;
-    Line lines[MAX_RANK];
+    ImageAxis lines[MAX_RANK];
     int64_t channels;
     ptrdiff_t channel_step, group_step;
 } Image;
 
-void image_of(const Geometry *geometry, const Call *call, Image *image);
+void image_of(const Geometry *geometry, const KernelArgs *call, Image *image);
 
 // A staged image is a dense copy in an Arithmetic's words, with its padding written out.
 Dim staged_size(const Geometry *geometry, const Arithmetic *arithmetic);
@@ -75,7 +75,7 @@ static inline void image_split(const Image *image, int first, int end, int64_t i
 static inline bool image_tap(const Image *image, int end, const int64_t *at, int64_t tap, ptrdiff_t *offset) {
     *offset = 0;
     for (int axis = end - 1; axis >= 0; axis--) {
-        const Line *line = &image->lines[axis];
+        const ImageAxis *line = &image->lines[axis];
         int64_t own = line->taps == 1 ? 0 : tap < line->taps ? tap : tap % line->taps;
         tap = line->taps == 1 ? tap : tap < line->taps ? 0 : tap / line->taps;
         int64_t position = at[axis] * line->stride - line->before + own * line->dilation;

@@ -24,37 +24,38 @@ bool arithmetic_for(const Routines *routines, DType left, DType right, Arithmeti
     return true;
 }
 
-void read_floats(const Routines *routines, Rows to, Block from, DType dtype, int64_t rows, int64_t columns) {
+void read_floats(const Routines *routines, Rows to, StridedBlock from, DType dtype, int64_t rows, int64_t columns) {
     const int size = dtype_size(dtype);
     const bool is_float32 = dtype == KILN_FLOAT32;
-    const Block target = {to.data, to.step, sizeof(float)};
+    const StridedBlock target = {to.data, to.step, sizeof(float)};
     const BlockRoutine convert =
         is_float32 ? routines->block[ROUTINE_COPY] : routine_for_cast(routines, KILN_FLOAT32, dtype);
     if (from.column_step == size || !from.column_step) {
         const bool is_one_run = from.column_step && from.row_step == columns * size && to.step == columns * WORD;
-        convert((Block[]){target, from}, is_one_run ? 1 : rows, is_one_run ? rows * columns : columns);
+        convert((StridedBlock[]){target, from}, is_one_run ? 1 : rows, is_one_run ? rows * columns : columns);
         return;
     }
     if (from.row_step != size) {
         for (int64_t column = 0; column < columns; column++) {
-            Block one[] = {{to.data + column * WORD, to.step, sizeof(float)},
-                           {from.data + column * from.column_step, from.row_step, size}};
+            StridedBlock one[] = {{to.data + column * WORD, to.step, sizeof(float)},
+                                  {from.data + column * from.column_step, from.row_step, size}};
             convert(one, rows, 1);
         }
         return;
     }
     if (is_float32) {
-        routines->block[ROUTINE_TRANSPOSE]((Block[]){target, from}, rows, columns);
+        routines->block[ROUTINE_TRANSPOSE]((StridedBlock[]){target, from}, rows, columns);
         return;
     }
     enum { STRIP = 16 };
     float strip[STRIP][CHUNK];
-    const Block converted = {(char *)strip, sizeof strip[0], sizeof(float)};
+    const StridedBlock converted = {(char *)strip, sizeof strip[0], sizeof(float)};
     for (int64_t column = 0; column < columns; column += STRIP) {
         for (int64_t row = 0; row < rows; row += CHUNK) {
             const int64_t height = min_i64(CHUNK, rows - row);
             const int64_t width = min_i64(STRIP, columns - column);
-            convert((Block[]){converted, {from.data + column * from.column_step + row * size, from.column_step, size}},
+            convert((StridedBlock[]){converted,
+                                     {from.data + column * from.column_step + row * size, from.column_step, size}},
                     width, height);
             read_floats(routines, rows_at(to, row, column), transposed(converted), KILN_FLOAT32, height, width);
         }
@@ -78,7 +79,7 @@ static void flip_bytes(char *to, const char *from, int64_t count, uint8_t flip) 
         to[at] = (char)(from[at] ^ flip);
 }
 
-void read_left(const Arithmetic *arithmetic, Rows to, Block from, DType dtype, int64_t rows, int64_t depth) {
+void read_left(const Arithmetic *arithmetic, Rows to, StridedBlock from, DType dtype, int64_t rows, int64_t depth) {
     if (arithmetic->per_word == 1) {
         read_floats(arithmetic->routines, to, from, dtype, rows, depth);
         return;
@@ -99,7 +100,8 @@ void read_left(const Arithmetic *arithmetic, Rows to, Block from, DType dtype, i
     }
 }
 
-void pack_panel(const Arithmetic *arithmetic, Rows panel, Block from, DType dtype, int64_t columns, int64_t depth) {
+void pack_panel(const Arithmetic *arithmetic, Rows panel, StridedBlock from, DType dtype, int64_t columns,
+                int64_t depth) {
     const int per_word = arithmetic->per_word;
     if (!from.data || columns * WORD < panel.step || depth % per_word)
         memset(panel.data, 0, (size_t)(divide_up(depth, per_word) * panel.step));
@@ -132,15 +134,16 @@ void pack_correction(const Arithmetic *arithmetic, Rows panel, int64_t words) {
     const int64_t width = panel.step / WORD;
     memset(sums.data, 0, (size_t)panel.step);
     for (int64_t word = 0; word < words; word += CHUNK) {
-        PanelProduct product = plain_product((Rows){zeros}, rows_at(panel, word, 0), 1, width,
-                                             min_i64(CHUNK, words - word), (Finish){sums, .out = sums});
-        arithmetic->multiply(&product);
+        PanelGemm gemm = plain_panel_gemm((Rows){zeros}, rows_at(panel, word, 0), 1, width,
+                                          min_i64(CHUNK, words - word), (Finish){sums, .out = sums});
+        arithmetic->multiply(&gemm);
     }
     for (int64_t column = 0; column < width; column++)
         ((uint32_t *)sums.data)[column] *= UINT32_MAX;
 }
 
-void pack_floats(const Routines *routines, void *packed, Block from, DType dtype, int64_t columns, int64_t depth) {
+void pack_floats(const Routines *routines, void *packed, StridedBlock from, DType dtype, int64_t columns,
+                 int64_t depth) {
     const Arithmetic arithmetic = float_arithmetic(routines);
     for (int64_t column = 0; column < columns; column += routines->panel_width) {
         pack_panel(&arithmetic, panel_at(routines, packed, depth, columns, column), from, dtype,
@@ -149,41 +152,40 @@ void pack_floats(const Routines *routines, void *packed, Block from, DType dtype
     }
 }
 
-PanelProduct plain_product(Rows left, Rows right, int64_t rows, int64_t columns, int64_t depth, Finish finish) {
+PanelGemm plain_panel_gemm(Rows left, Rows right, int64_t rows, int64_t columns, int64_t depth, Finish finish) {
     static const ptrdiff_t WHOLE_ROW[] = {0};
-    return (PanelProduct){.left = left,
-                          .segments = WHOLE_ROW,
-                          .n_segments = 1,
-                          .length = depth,
-                          .right = right,
-                          .rows = rows,
-                          .columns = columns,
-                          .finish = finish};
+    return (PanelGemm){.left = left,
+                       .segments = WHOLE_ROW,
+                       .n_segments = 1,
+                       .length = depth,
+                       .right = right,
+                       .rows = rows,
+                       .columns = columns,
+                       .finish = finish};
 }
 
 // Does the whole panels of a product of one row, and returns the column after them.
-static int64_t multiply_one_row(const Routines *routines, const FloatProduct *product, int64_t first, int64_t end) {
+static int64_t multiply_one_row(const Routines *routines, const FloatGemm *gemm, int64_t first, int64_t end) {
     const int width = routines->panel_width;
-    PanelProduct panels =
-        plain_product(product->left, panel_at(routines, product->packed, product->depth, product->columns, first),
-                      (end - first) / width, width, product->depth, product->finish);
+    PanelGemm panels = plain_panel_gemm(gemm->left, panel_at(routines, gemm->packed, gemm->depth, gemm->columns, first),
+                                        (end - first) / width, width, gemm->depth, gemm->finish);
     finish_move(&panels.finish, 0, first);
     panels.finish.initial.step = panels.finish.addend.step = panels.finish.out.step = width * WORD;
     routines->multiply_row(&panels);
     return first + panels.rows * width;
 }
 
-void multiply_packed(const Routines *routines, const FloatProduct *product, int64_t first, int64_t end) {
-    if (product->rows == 1)
-        first = multiply_one_row(routines, product, first, end);
-    PanelProduct panel = plain_product(product->left, (Rows){0}, product->rows, 0, product->depth, product->finish);
+void multiply_packed(const Routines *routines, const FloatGemm *gemm, int64_t first, int64_t end) {
+    if (gemm->rows == 1)
+        first = multiply_one_row(routines, gemm, first, end);
+    PanelGemm panel = plain_panel_gemm(gemm->left, (Rows){0}, gemm->rows, 0, gemm->depth, gemm->finish);
     finish_move(&panel.finish, 0, first);
     for (int64_t column = first; column < end; column += routines->panel_width) {
-        panel.right = panel_at(routines, product->packed, product->depth, product->columns, column);
+        panel.right = panel_at(routines, gemm->packed, gemm->depth, gemm->columns, column);
         panel.columns = min_i64(routines->panel_width, end - column);
-        const size_t size = (size_t)(product->depth * panel.right.step);
-        panel.upcoming =
-            (Bytes){panel.right.data + size, product->rows > WIDE_TILE_ROWS && column + panel.columns < end ? size : 0};
+        const size_t size = (size_t)(gemm->depth * panel.right.step);
+        panel.weight_prefetch =
+            (Bytes){panel.right.data + size, gemm->rows > WIDE_TILE_ROWS && column + panel.columns < end ? size : 0};
         routines->multiply_floats(&panel);
         finish_move(&panel.finish, 0, routines->panel_width);
     }

@@ -23,9 +23,9 @@ static inline Arithmetic float_arithmetic(const Routines *routines) {
 bool arithmetic_for(const Routines *routines, DType left, DType right, Arithmetic *arithmetic);
 
 // Converts a matrix with any steps, of floats up to 32 bits or of 8-bit integers.
-void read_floats(const Routines *routines, Rows to, Block from, DType dtype, int64_t rows, int64_t columns);
+void read_floats(const Routines *routines, Rows to, StridedBlock from, DType dtype, int64_t rows, int64_t columns);
 // Converts rows of a left operand, each to whole words.
-void read_left(const Arithmetic *arithmetic, Rows to, Block from, DType dtype, int64_t rows, int64_t depth);
+void read_left(const Arithmetic *arithmetic, Rows to, StridedBlock from, DType dtype, int64_t rows, int64_t depth);
 // The byte that a left operand's padding is filled with.
 static inline uint8_t left_zero(const Arithmetic *arithmetic) { return (uint8_t)arithmetic->left_shift; }
 
@@ -37,11 +37,13 @@ static inline Rows panel_at(const Routines *routines, const void *packed, int64_
 }
 
 // Fills rows of a panel from `from`, which has a row for each column. NULL data gives zeros.
-void pack_panel(const Arithmetic *arithmetic, Rows panel, Block from, DType dtype, int64_t columns, int64_t depth);
+void pack_panel(const Arithmetic *arithmetic, Rows panel, StridedBlock from, DType dtype, int64_t columns,
+                int64_t depth);
 // Makes the extra row after `words` rows of a panel: the sums that a product with a shifted left operand starts from.
 void pack_correction(const Arithmetic *arithmetic, Rows panel, int64_t words);
 // Packs a whole matrix of floats.
-void pack_floats(const Routines *routines, void *packed, Block from, DType dtype, int64_t columns, int64_t depth);
+void pack_floats(const Routines *routines, void *packed, StridedBlock from, DType dtype, int64_t columns,
+                 int64_t depth);
 
 // finish.out = finish.initial + left * packed ..., for columns `first` to below `end` of a packed float matrix.
 typedef struct {
@@ -49,8 +51,8 @@ typedef struct {
     const void *packed;
     int64_t rows, columns, depth;
     Finish finish;
-} FloatProduct;
+} FloatGemm;
 
-void multiply_packed(const Routines *routines, const FloatProduct *product, int64_t first, int64_t end);
+void multiply_packed(const Routines *routines, const FloatGemm *gemm, int64_t first, int64_t end);
 // A product of plain rows, each of `depth` words. Set `upcoming` afterwards, if anything is.
-PanelProduct plain_product(Rows left, Rows right, int64_t rows, int64_t columns, int64_t depth, Finish finish);
+PanelGemm plain_panel_gemm(Rows left, Rows right, int64_t rows, int64_t columns, int64_t depth, Finish finish);

@@ -3,27 +3,27 @@
 #include "ir/scalar.h"
 
 // The expression is in a, b and c. Elements are copied in and out, since constants may be unaligned.
-#define SCALAR_ROUTINE(name, Result, First, Rest, n_operands, expression)      \
-    static void name(const Block *blocks, int64_t rows, int64_t columns) {     \
-        Block own[4];                                                          \
-        memcpy(own, blocks, (1 + (n_operands)) * sizeof(Block));               \
-        for (int64_t row = 0; row < rows; row++) {                             \
-            for (int64_t column = 0; column < columns; column++) {             \
-                First a;                                                       \
-                Rest b;                                                        \
-                Rest c;                                                        \
-                memcpy(&a, element(&own[1], row, column), sizeof a);           \
-                if ((n_operands) > 1)                                          \
-                    memcpy(&b, element(&own[2], row, column), sizeof b);       \
-                if ((n_operands) > 2)                                          \
-                    memcpy(&c, element(&own[3], row, column), sizeof c);       \
-                Result result = (Result)(expression);                          \
-                memcpy(element(&own[0], row, column), &result, sizeof result); \
-            }                                                                  \
-        }                                                                      \
+#define SCALAR_ROUTINE(name, Result, First, Rest, n_operands, expression)         \
+    static void name(const StridedBlock *blocks, int64_t rows, int64_t columns) { \
+        StridedBlock own[4];                                                      \
+        memcpy(own, blocks, (1 + (n_operands)) * sizeof(StridedBlock));           \
+        for (int64_t row = 0; row < rows; row++) {                                \
+            for (int64_t column = 0; column < columns; column++) {                \
+                First a;                                                          \
+                Rest b;                                                           \
+                Rest c;                                                           \
+                memcpy(&a, element(&own[1], row, column), sizeof a);              \
+                if ((n_operands) > 1)                                             \
+                    memcpy(&b, element(&own[2], row, column), sizeof b);          \
+                if ((n_operands) > 2)                                             \
+                    memcpy(&c, element(&own[3], row, column), sizeof c);          \
+                Result result = (Result)(expression);                             \
+                memcpy(element(&own[0], row, column), &result, sizeof result);    \
+            }                                                                     \
+        }                                                                         \
     }
 
-static inline char *element(const Block *block, int64_t row, int64_t column) {
+static inline char *element(const StridedBlock *block, int64_t row, int64_t column) {
     return block->data + row * block->row_step + column * block->column_step;
 }
 
@@ -203,6 +203,6 @@ void convert_elements(const Routines *routines, void *to, DType to_type, const v
         memcpy(to, from, (size_t)(count * dtype_size(to_type)));
         return;
     }
-    Block blocks[] = {{to, 0, dtype_size(to_type)}, {(char *)from, 0, dtype_size(from_type)}};
+    StridedBlock blocks[] = {{to, 0, dtype_size(to_type)}, {(char *)from, 0, dtype_size(from_type)}};
     routine_for_cast(routines, to_type, from_type)(blocks, 1, count);
 }

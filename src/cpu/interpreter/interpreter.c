@@ -11,21 +11,22 @@
 // Fewer elements than this are moved one by one.
 enum { SHORT_RUN = 8 };
 
-static int64_t rows_of(const Machine *machine, const Instruction *instruction) {
-    return instruction->variation & BY_ROW ? machine->tile.rows : 1;
+static int64_t rows_of(const Interpreter *interpreter, const Instruction *instruction) {
+    return instruction->variation & BY_ROW ? interpreter->tile.rows : 1;
 }
 
-static int64_t columns_of(const Machine *machine, const Instruction *instruction) {
-    return instruction->variation & BY_COLUMN ? machine->tile.columns : 1;
+static int64_t columns_of(const Interpreter *interpreter, const Instruction *instruction) {
+    return instruction->variation & BY_COLUMN ? interpreter->tile.columns : 1;
 }
 
-static Block own_storage(const Machine *machine, const Instruction *instruction) {
-    return (Block){(char *)machine->blocks + instruction->storage,
-                   instruction->variation & BY_ROW ? columns_of(machine, instruction) * instruction->size : 0,
-                   instruction->variation & BY_COLUMN ? instruction->size : 0};
+static StridedBlock own_storage(const Interpreter *interpreter, const Instruction *instruction) {
+    return (StridedBlock){(char *)interpreter->blocks + instruction->storage,
+                          instruction->variation & BY_ROW ? columns_of(interpreter, instruction) * instruction->size
+                                                          : 0,
+                          instruction->variation & BY_COLUMN ? instruction->size : 0};
 }
 
-INLINE int64_t integer_at(const Block *block, int64_t row, int64_t column) {
+INLINE int64_t integer_at(const StridedBlock *block, int64_t row, int64_t column) {
     int64_t value;
     memcpy(&value, block->data + row * block->row_step + column * block->column_step, sizeof value);
     return value;
@@ -33,28 +34,28 @@ INLINE int64_t integer_at(const Block *block, int64_t row, int64_t column) {
 
 // ---- Loads and stores ----
 
-static const Block *argument(const Machine *machine, const Instruction *instruction, int number) {
-    return instruction->args[number] == NO_SLOT ? NULL : &machine->blocks[instruction->args[number]];
+static const StridedBlock *argument(const Interpreter *interpreter, const Instruction *instruction, int number) {
+    return instruction->args[number] == NO_REGISTER ? NULL : &interpreter->blocks[instruction->args[number]];
 }
 
 // A load or store on the current tile. What is NULL does not apply.
 typedef struct {
-    Block memory; // the linear part of the address
-    const Block *offset, *scatter, *row_guard, *guard, *fill;
+    StridedBlock memory; // the linear part of the address
+    const StridedBlock *offset, *scatter, *row_guard, *guard, *fill;
     int64_t rows, columns;
     int64_t first, last; // the guard is false outside these columns, of which `last` is not one
 } Access;
 
-static Block locate(const Machine *machine, const Instruction *instruction) {
-    const Block *row_stride = argument(machine, instruction, ARG_ROW_STRIDE);
-    const Block *column_stride = argument(machine, instruction, ARG_COLUMN_STRIDE);
-    const Block *offset = argument(machine, instruction, ARG_OFFSET);
-    Block memory = {machine->call->ports[instruction->literal],
-                    row_stride ? integer_at(row_stride, 0, 0) * instruction->size : 0,
-                    column_stride ? integer_at(column_stride, 0, 0) * instruction->size : 0};
+static StridedBlock locate(const Interpreter *interpreter, const Instruction *instruction) {
+    const StridedBlock *row_stride = argument(interpreter, instruction, ARG_ROW_STRIDE);
+    const StridedBlock *column_stride = argument(interpreter, instruction, ARG_COLUMN_STRIDE);
+    const StridedBlock *offset = argument(interpreter, instruction, ARG_OFFSET);
+    StridedBlock memory = {interpreter->call->ports[instruction->literal],
+                           row_stride ? integer_at(row_stride, 0, 0) * instruction->size : 0,
+                           column_stride ? integer_at(column_stride, 0, 0) * instruction->size : 0};
     // Where a guard is false, the address may be anything.
-    uintptr_t address = (uintptr_t)memory.data +
-                        (uintptr_t)(machine->tile.row * memory.row_step + machine->tile.column * memory.column_step);
+    uintptr_t address = (uintptr_t)memory.data + (uintptr_t)(interpreter->tile.row * memory.row_step +
+                                                             interpreter->tile.column * memory.column_step);
     if (offset && !offset->row_step)
         address += (uintptr_t)integer_at(offset, 0, 0) * (uintptr_t)instruction->size;
     memory.data = (char *)address;
@@ -75,7 +76,7 @@ static void guard_to_range(Access *access) {
 
 // Away from the edges of an image, a tile's rows all hold and are evenly spaced.
 static void straighten_rows(Access *access, int size) {
-    const Block *offset = access->offset;
+    const StridedBlock *offset = access->offset;
     const int64_t first = offset ? integer_at(offset, 0, 0) : 0;
     const int64_t step = offset && access->rows > 1 ? integer_at(offset, 1, 0) - first : 0;
     for (int64_t row = 0; row < access->rows; row++)
@@ -87,18 +88,18 @@ static void straighten_rows(Access *access, int size) {
     access->offset = access->row_guard = NULL;
 }
 
-static Access access_of(const Machine *machine, const Instruction *instruction) {
-    const Block *offset = argument(machine, instruction, ARG_OFFSET);
+static Access access_of(const Interpreter *interpreter, const Instruction *instruction) {
+    const StridedBlock *offset = argument(interpreter, instruction, ARG_OFFSET);
     Access access = {
-        .memory = locate(machine, instruction),
+        .memory = locate(interpreter, instruction),
         .offset = offset && offset->row_step ? offset : NULL,
-        .scatter = argument(machine, instruction, ARG_SCATTER),
-        .row_guard = argument(machine, instruction, ARG_ROW_GUARD),
-        .guard = argument(machine, instruction, ARG_GUARD),
-        .fill = instruction->action == DO_LOAD ? argument(machine, instruction, ARG_VALUE) : NULL,
-        .rows = rows_of(machine, instruction),
-        .columns = columns_of(machine, instruction),
-        .last = columns_of(machine, instruction),
+        .scatter = argument(interpreter, instruction, ARG_SCATTER),
+        .row_guard = argument(interpreter, instruction, ARG_ROW_GUARD),
+        .guard = argument(interpreter, instruction, ARG_GUARD),
+        .fill = instruction->action == DO_LOAD ? argument(interpreter, instruction, ARG_VALUE) : NULL,
+        .rows = rows_of(interpreter, instruction),
+        .columns = columns_of(interpreter, instruction),
+        .last = columns_of(interpreter, instruction),
     };
     if (access.guard && !access.guard->row_step)
         guard_to_range(&access);
@@ -125,7 +126,7 @@ INLINE void move(bool is_store, char *memory, char *value, int64_t size) {
     memcpy(is_store ? memory : value, is_store ? value : memory, (size_t)size);
 }
 
-INLINE void move_row(const Access *access, Block values, int64_t row, bool is_store, int size) {
+INLINE void move_row(const Access *access, StridedBlock values, int64_t row, bool is_store, int size) {
     const int64_t first = access->first;
     const int64_t last = access->last;
     const ptrdiff_t step = access->memory.column_step;
@@ -153,7 +154,7 @@ INLINE void fill_row(const Access *access, char *row, int size) {
         ((float *)row)[column] = *(const float *)access->fill->data;
 }
 
-INLINE void move_rows(const Access *access, Block values, bool is_store, int size) {
+INLINE void move_rows(const Access *access, StridedBlock values, bool is_store, int size) {
     const bool has_gaps = access->guard || access->last - access->first < access->columns;
     for (int64_t row = 0; row < access->rows; row++) {
         bool holds = row_holds(access, row);
@@ -164,7 +165,7 @@ INLINE void move_rows(const Access *access, Block values, bool is_store, int siz
     }
 }
 
-INLINE void move_elements(const Access *access, Block values, bool is_store, int size) {
+INLINE void move_elements(const Access *access, StridedBlock values, bool is_store, int size) {
     switch (size) {
     case sizeof(uint8_t): move_rows(access, values, is_store, sizeof(uint8_t)); break;
     case sizeof(uint16_t): move_rows(access, values, is_store, sizeof(uint16_t)); break;
@@ -174,49 +175,51 @@ INLINE void move_elements(const Access *access, Block values, bool is_store, int
 }
 
 // Copies by a vector routine, if there is one for these steps.
-static bool copy_words(const Machine *machine, Block to, Block from, int64_t rows, int64_t columns) {
-    const BlockRoutine *routines = machine->program->routines->block;
+static bool copy_words(const Interpreter *interpreter, StridedBlock to, StridedBlock from, int64_t rows,
+                       int64_t columns) {
+    const BlockRoutine *routines = interpreter->program->routines->block;
     const ptrdiff_t size = sizeof(uint32_t);
     if (to.column_step != size) {
         if (to.row_step != size)
             return false;
-        return copy_words(machine, transposed(to), transposed(from), columns, rows);
+        return copy_words(interpreter, transposed(to), transposed(from), columns, rows);
     }
     if (from.column_step == size || !from.column_step)
-        routines[ROUTINE_COPY]((Block[]){to, from}, rows, columns);
+        routines[ROUTINE_COPY]((StridedBlock[]){to, from}, rows, columns);
     else if (from.row_step == size && rows * columns >= SHORT_RUN * (rows + columns) / 4)
-        routines[ROUTINE_TRANSPOSE]((Block[]){to, from}, rows, columns);
+        routines[ROUTINE_TRANSPOSE]((StridedBlock[]){to, from}, rows, columns);
     else
         return false;
     return true;
 }
 
-static Block run_load(const Machine *machine, const Instruction *load) {
-    const Access access = access_of(machine, load);
+static StridedBlock run_load(const Interpreter *interpreter, const Instruction *load) {
+    const Access access = access_of(interpreter, load);
     const bool linear = is_linear(&access);
     ptrdiff_t step = load->variation & BY_COLUMN ? access.memory.column_step : access.memory.row_step;
     if (linear && (step == load->size || !load->variation))
         return access.memory;
-    Block values = own_storage(machine, load);
+    StridedBlock values = own_storage(interpreter, load);
     if (!linear || load->size != sizeof(uint32_t) ||
-        !copy_words(machine, values, access.memory, access.rows, access.columns))
+        !copy_words(interpreter, values, access.memory, access.rows, access.columns))
         move_elements(&access, values, false, load->size);
     return values;
 }
 
-static void combine_element(const Machine *machine, const Instruction *store, char *memory, char *value) {
-    const Routines *routines = machine->program->routines;
+static void combine_element(const Interpreter *interpreter, const Instruction *store, char *memory, char *value) {
+    const Routines *routines = interpreter->program->routines;
     DType compute = dtype_compute(store->dtype);
     uint64_t widened = 0;
     char *sum = compute == store->dtype ? memory : (char *)&widened;
     if (sum != memory)
         convert_elements(routines, sum, compute, memory, store->dtype, 1);
-    store->routine((Block[]){{sum}, {sum}, {value}}, 1, 1);
+    store->routine((StridedBlock[]){{sum}, {sum}, {value}}, 1, 1);
     if (sum != memory)
         convert_elements(routines, memory, store->dtype, sum, compute, 1);
 }
 
-static void combine_rows(const Machine *machine, const Instruction *store, const Access *access, Block values) {
+static void combine_rows(const Interpreter *interpreter, const Instruction *store, const Access *access,
+                         StridedBlock values) {
     const ptrdiff_t step = access->memory.column_step;
     for (int64_t row = 0; row < access->rows; row++) {
         if (!row_holds(access, row))
@@ -224,39 +227,40 @@ static void combine_rows(const Machine *machine, const Instruction *store, const
         char *memory = row_address(access, row, store->size) + access->first * step;
         char *value = values.data + row * values.row_step + access->first * values.column_step;
         if (!access->scatter && !access->guard && store->dtype == dtype_compute(store->dtype)) {
-            store->routine((Block[]){{memory, 0, step}, {memory, 0, step}, {value, 0, values.column_step}}, 1,
+            store->routine((StridedBlock[]){{memory, 0, step}, {memory, 0, step}, {value, 0, values.column_step}}, 1,
                            access->last - access->first);
             continue;
         }
         for (int64_t column = access->first; column < access->last;
              column++, memory += step, value += values.column_step)
             if (!access->guard || integer_at(access->guard, row, column))
-                combine_element(machine, store,
+                combine_element(interpreter, store,
                                 memory + (access->scatter ? integer_at(access->scatter, row, column) * store->size : 0),
                                 value);
     }
 }
 
-static void run_store(const Machine *machine, const Instruction *store) {
-    const Access access = access_of(machine, store);
-    Block values = *argument(machine, store, ARG_VALUE);
+static void run_store(const Interpreter *interpreter, const Instruction *store) {
+    const Access access = access_of(interpreter, store);
+    StridedBlock values = *argument(interpreter, store, ARG_VALUE);
     if (store->routine)
-        combine_rows(machine, store, &access, values);
+        combine_rows(interpreter, store, &access, values);
     else if (!is_linear(&access) || store->size != sizeof(uint32_t) ||
-             !copy_words(machine, access.memory, values, access.rows, access.columns))
+             !copy_words(interpreter, access.memory, values, access.rows, access.columns))
         move_elements(&access, values, true, store->size);
 }
 
 // ---- Other instructions ----
 
-static Block run_routine(const Machine *machine, const Instruction *instruction) {
-    const Block result = instruction->into == NO_SLOT ? own_storage(machine, instruction)
-                                                      : locate(machine, &machine->program->code[instruction->into]);
-    Block blocks[4] = {result};
+static StridedBlock run_routine(const Interpreter *interpreter, const Instruction *instruction) {
+    const StridedBlock result = instruction->into == NO_REGISTER
+                                    ? own_storage(interpreter, instruction)
+                                    : locate(interpreter, &interpreter->program->code[instruction->into]);
+    StridedBlock blocks[4] = {result};
     for (int i = 0; i < instruction->n_args; i++)
-        blocks[1 + i] = machine->blocks[instruction->args[i]];
-    int64_t rows = rows_of(machine, instruction);
-    int64_t columns = columns_of(machine, instruction);
+        blocks[1 + i] = interpreter->blocks[instruction->args[i]];
+    int64_t rows = rows_of(interpreter, instruction);
+    int64_t columns = columns_of(interpreter, instruction);
     bool is_one_run = true;
     for (int i = 0; i <= instruction->n_args; i++) {
         if (instruction->variation == BY_ROW)
@@ -267,25 +271,25 @@ static Block run_routine(const Machine *machine, const Instruction *instruction)
     return result;
 }
 
-static Block run_position(const Machine *machine, const Instruction *instruction) {
-    const Block result = own_storage(machine, instruction);
-    const Tile *tile = &machine->tile;
+static StridedBlock run_position(const Interpreter *interpreter, const Instruction *instruction) {
+    const StridedBlock result = own_storage(interpreter, instruction);
+    const Tile *tile = &interpreter->tile;
     const int64_t first = instruction->variation == BY_ROW ? tile->row
                           : instruction->variation         ? tile->column
-                                                           : machine->plane;
-    const int64_t count = rows_of(machine, instruction) * columns_of(machine, instruction);
+                                                           : interpreter->plane;
+    const int64_t count = rows_of(interpreter, instruction) * columns_of(interpreter, instruction);
     for (int64_t i = 0; i < count; i++)
         ((int64_t *)result.data)[i] = first + i;
     return result;
 }
 
-static Block run_bind(const Machine *machine, const Instruction *bind) {
-    const Block result = own_storage(machine, bind);
-    const Block indices = *argument(machine, bind, ARG_INDEX);
-    const Block extents = *argument(machine, bind, ARG_EXTENT);
-    const Block checked = *argument(machine, bind, ARG_CHECKED);
-    const int64_t rows = rows_of(machine, bind);
-    const int64_t columns = columns_of(machine, bind);
+static StridedBlock run_bind(const Interpreter *interpreter, const Instruction *bind) {
+    const StridedBlock result = own_storage(interpreter, bind);
+    const StridedBlock indices = *argument(interpreter, bind, ARG_INDEX);
+    const StridedBlock extents = *argument(interpreter, bind, ARG_EXTENT);
+    const StridedBlock checked = *argument(interpreter, bind, ARG_CHECKED);
+    const int64_t rows = rows_of(interpreter, bind);
+    const int64_t columns = columns_of(interpreter, bind);
     const bool counts_from_end = bind->literal >= 0;
     bool faulty = false;
     int64_t *to = (int64_t *)result.data;
@@ -303,67 +307,68 @@ static Block run_bind(const Machine *machine, const Instruction *bind) {
         }
     }
     if (faulty)
-        report_fault(machine->call, bind->literal);
+        report_fault(interpreter->call, bind->literal);
     return result;
 }
 
-static void run_check(const Machine *machine, const Instruction *check) {
-    const Block values = *argument(machine, check, ARG_NARROWED);
-    const Block *is_stored = argument(machine, check, ARG_IS_STORED);
-    const bool is_upward = integer_at(argument(machine, check, ARG_IS_UPWARD), 0, 0);
-    const int64_t columns = columns_of(machine, check), count = rows_of(machine, check) * columns;
+static void run_check(const Interpreter *interpreter, const Instruction *check) {
+    const StridedBlock values = *argument(interpreter, check, ARG_NARROWED);
+    const StridedBlock *is_stored = argument(interpreter, check, ARG_IS_STORED);
+    const bool is_upward = integer_at(argument(interpreter, check, ARG_IS_UPWARD), 0, 0);
+    const int64_t columns = columns_of(interpreter, check), count = rows_of(interpreter, check) * columns;
     const bool has_runs = values.column_step == sizeof(float) || columns == 1;
     const int64_t run = !has_runs ? 1 : values.row_step == columns * (ptrdiff_t)sizeof(float) ? count : columns;
     for (int64_t at = 0; at < count;) {
         const int64_t left = run - at % run;
         const char *first = values.data + at / columns * values.row_step + at % columns * values.column_step;
         const int64_t fit =
-            find_overflow(machine->program->routines, machine->call, (const float *)first, left, is_upward);
+            find_overflow(interpreter->program->routines, interpreter->call, (const float *)first, left, is_upward);
         at += fit;
         if (fit == left)
             continue;
         if (integer_at(is_stored, at / columns, at % columns)) {
-            report_fault(machine->call, check->literal);
+            report_fault(interpreter->call, check->literal);
             return;
         }
         at++;
     }
 }
 
-INLINE void run_instruction(const Machine *machine, Slot slot) {
-    const Instruction *instruction = &machine->program->code[slot];
-    Block *result = &machine->blocks[slot];
+INLINE void run_instruction(const Interpreter *interpreter, Register slot) {
+    const Instruction *instruction = &interpreter->program->code[slot];
+    StridedBlock *result = &interpreter->blocks[slot];
     switch (instruction->action) {
-    case DO_LITERAL: *result = (Block){(char *)&instruction->literal}; break;
-    case DO_SYMBOL: *result = (Block){(char *)&machine->call->symbols[instruction->literal]}; break;
-    case DO_POSITION: *result = run_position(machine, instruction); break;
-    case DO_ROUTINE: *result = run_routine(machine, instruction); break;
-    case DO_LOAD: *result = run_load(machine, instruction); break;
-    case DO_BIND: *result = run_bind(machine, instruction); break;
-    case DO_CHECK: run_check(machine, instruction); break;
-    default: run_store(machine, instruction); break;
+    case DO_LITERAL: *result = (StridedBlock){(char *)&instruction->literal}; break;
+    case DO_SYMBOL: *result = (StridedBlock){(char *)&interpreter->call->symbols[instruction->literal]}; break;
+    case DO_POSITION: *result = run_position(interpreter, instruction); break;
+    case DO_ROUTINE: *result = run_routine(interpreter, instruction); break;
+    case DO_LOAD: *result = run_load(interpreter, instruction); break;
+    case DO_BIND: *result = run_bind(interpreter, instruction); break;
+    case DO_CHECK: run_check(interpreter, instruction); break;
+    default: run_store(interpreter, instruction); break;
     }
 }
 
-void machine_start(Machine *machine, const TileProgram *program, const Call *call, void *memory, int64_t plane) {
-    *machine = (Machine){.program = program, .call = call, .blocks = memory, .plane = plane};
+void interpreter_start(Interpreter *interpreter, const TileProgram *program, const KernelArgs *call, void *memory,
+                       int64_t plane) {
+    *interpreter = (Interpreter){.program = program, .call = call, .blocks = memory, .plane = plane};
     for (int i = 0; i < program->plane_order.count; i++)
-        run_instruction(machine, program->plane_order.items[i]);
+        run_instruction(interpreter, program->plane_order.items[i]);
 }
 
-const Block *machine_run(Machine *machine, Tile tile) {
-    machine->tile = tile;
-    machine->next = 0;
-    return machine_resume(machine);
+const StridedBlock *interpreter_run(Interpreter *interpreter, Tile tile) {
+    interpreter->tile = tile;
+    interpreter->next = 0;
+    return interpreter_resume(interpreter);
 }
 
-const Block *machine_resume(Machine *machine) {
-    const TileProgram *program = machine->program;
-    while (machine->next < program->tile_order.count) {
-        Slot slot = program->tile_order.items[machine->next++];
+const StridedBlock *interpreter_resume(Interpreter *interpreter) {
+    const TileProgram *program = interpreter->program;
+    while (interpreter->next < program->tile_order.count) {
+        Register slot = program->tile_order.items[interpreter->next++];
         if (program->code[slot].action == DO_YIELD)
-            return &machine->blocks[program->code[slot].args[0]];
-        run_instruction(machine, slot);
+            return &interpreter->blocks[program->code[slot].args[0]];
+        run_instruction(interpreter, slot);
     }
     return NULL;
 }

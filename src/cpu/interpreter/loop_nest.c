@@ -29,7 +29,7 @@ typedef struct {
     uint64_t identity; // the element's bytes
 } Folder;
 
-struct Sweep {
+struct LoopNest {
     const Device *device;
     Dim extents[ROLES];
     bool reduces_rows, reduces_columns, transposes, may_collide;
@@ -39,7 +39,7 @@ struct Sweep {
     const TileProgram *one_pass;
     // Otherwise a pass for each fold, and then the stores.
     const TileProgram **passes, *store_folded, *store;
-    size_t machine_size; // for any of them
+    size_t interpreter_size; // for any of them
     int n_steps;
 };
 
@@ -51,7 +51,7 @@ typedef struct {
     bool store_folded, store;
 } Duty;
 
-static void write_formula(const SweepSpec *spec, Formula *formula, const Dim *at, Duty duty) {
+static void write_formula(const LoopNestSpec *spec, Formula *formula, const Dim *at, Duty duty) {
     Value result = 0;
     for (int i = 0; i < duty.folds; i++) {
         if (i >= duty.first_fold)
@@ -66,9 +66,9 @@ static void write_formula(const SweepSpec *spec, Formula *formula, const Dim *at
         spec->store(spec, formula, at);
 }
 
-static Duty everything(const SweepSpec *spec) { return (Duty){0, spec->n_folds, true, true}; }
+static Duty everything(const LoopNestSpec *spec) { return (Duty){0, spec->n_folds, true, true}; }
 
-static Roles choose_roles(Arena *arena, const SweepSpec *spec) {
+static Roles choose_roles(Arena *arena, const LoopNestSpec *spec) {
     const Shape *domain = &spec->domain;
     Dim at[MAX_RANK];
     Formula *probe = NULL;
@@ -81,30 +81,31 @@ static Roles choose_roles(Arena *arena, const SweepSpec *spec) {
     return roles_choose(domain, spec->reduced, spec->n_folds > 0, probe, at);
 }
 
-static const TileProgram *compile(Arena *arena, Sweep *sweep, const SweepSpec *spec, const Roles *roles, Duty duty) {
+static const TileProgram *compile(Arena *arena, LoopNest *nest, const LoopNestSpec *spec, const Roles *roles,
+                                  Duty duty) {
     Arena *work = arena_scratch();
     Formula *formula = formula_create(work, spec->group);
     Dim at[MAX_RANK] = {0};
     Dim variables[ROLES];
     for (Role role = 0; role < ROLES; role++) {
-        variables[role] = formula_variable(formula, "position", sweep->extents[role]);
+        variables[role] = formula_variable(formula, "position", nest->extents[role]);
         role_split(roles, &spec->domain, role, variables[role], at);
     }
     write_formula(spec, formula, at, duty);
     int64_t capacity = spec->n_folds ? LONGEST_ONE_PASS : TILE_ELEMENTS;
-    int64_t most_rows = min_i64(capacity, dim_upper_bound(sweep->extents[ROLE_ROW]));
-    int64_t most_columns = min_i64(capacity, dim_upper_bound(sweep->extents[ROLE_COLUMN]));
+    int64_t most_rows = min_i64(capacity, dim_upper_bound(nest->extents[ROLE_ROW]));
+    int64_t most_columns = min_i64(capacity, dim_upper_bound(nest->extents[ROLE_COLUMN]));
     Tiling tiling = {
         .plane = variables[ROLE_PLANE],
         .row = variables[ROLE_ROW],
         .column = variables[ROLE_COLUMN],
-        .given = (sweep->reduces_rows ? 0 : BY_ROW) | (sweep->reduces_columns ? 0 : BY_COLUMN),
+        .given = (nest->reduces_rows ? 0 : BY_ROW) | (nest->reduces_columns ? 0 : BY_COLUMN),
         .capacity = min_i64(capacity, max_i64(1, most_rows) * max_i64(1, most_columns)),
         .combine = spec->combine,
     };
-    const TileProgram *program = program_compile(arena, routines_of(sweep->device), formula, &tiling);
-    sweep->machine_size = (size_t)max_i64((int64_t)sweep->machine_size, (int64_t)program->memory_size);
-    sweep->n_steps = (int)max_i64(sweep->n_steps, program->tile_order.count);
+    const TileProgram *program = tile_program_compile(arena, routines_of(nest->device), formula, &tiling);
+    nest->interpreter_size = (size_t)max_i64((int64_t)nest->interpreter_size, (int64_t)program->memory_size);
+    nest->n_steps = (int)max_i64(nest->n_steps, program->tile_order.count);
     arena_destroy(work);
     return program;
 }
@@ -132,59 +133,59 @@ typedef struct {
 typedef struct {
     Cut rows, columns;
     bool is_one_pass;
-} Grid;
+} TileGrid;
 
 static Cut cut(int64_t extent, int64_t longest) {
     int64_t size = max_i64(1, min_i64(extent, longest));
     return (Cut){extent, size, divide_up(extent, size)};
 }
 
-static Grid grid_of(const Sweep *sweep, int64_t rows, int64_t columns) {
-    Grid grid;
-    if (sweep->reduces_columns)
+static TileGrid grid_of(const LoopNest *nest, int64_t rows, int64_t columns) {
+    TileGrid grid;
+    if (nest->reduces_columns)
         grid.columns = cut(columns, columns <= LONGEST_ONE_PASS ? columns : TILE_ELEMENTS);
-    else if (sweep->reduces_rows)
+    else if (nest->reduces_rows)
         grid.columns =
             cut(columns, columns > MAX_RESULTS && rows > TILE_ELEMENTS / MAX_RESULTS ? NARROWEST_TILE : MAX_RESULTS);
     else
         grid.columns =
-            cut(columns, sweep->transposes ? TILE_ELEMENTS / max_i64(1, min_i64(rows, SQUARISH_ROWS)) : TILE_ELEMENTS);
+            cut(columns, nest->transposes ? TILE_ELEMENTS / max_i64(1, min_i64(rows, SQUARISH_ROWS)) : TILE_ELEMENTS);
     int64_t longest = TILE_ELEMENTS / grid.columns.size;
-    if (sweep->reduces_rows && rows <= LONGEST_ONE_PASS / grid.columns.size)
+    if (nest->reduces_rows && rows <= LONGEST_ONE_PASS / grid.columns.size)
         longest = rows;
-    grid.rows = cut(rows, sweep->n_folds && !sweep->reduces_rows ? min_i64(longest, MAX_RESULTS) : longest);
+    grid.rows = cut(rows, nest->n_folds && !nest->reduces_rows ? min_i64(longest, MAX_RESULTS) : longest);
     grid.is_one_pass =
-        (!sweep->reduces_rows || grid.rows.count == 1) && (!sweep->reduces_columns || grid.columns.count == 1);
+        (!nest->reduces_rows || grid.rows.count == 1) && (!nest->reduces_columns || grid.columns.count == 1);
     return grid;
 }
 
-static void compile_programs(Arena *arena, Sweep *sweep, const SweepSpec *spec, const Roles *roles) {
-    const Dim rows = sweep->extents[ROLE_ROW];
-    const Dim columns = sweep->extents[ROLE_COLUMN];
+static void compile_programs(Arena *arena, LoopNest *nest, const LoopNestSpec *spec, const Roles *roles) {
+    const Dim rows = nest->extents[ROLE_ROW];
+    const Dim columns = nest->extents[ROLE_COLUMN];
     const bool is_settled =
-        !spec->n_folds || (dim_is_constant(columns) && (dim_is_constant(rows) || !sweep->reduces_rows));
+        !spec->n_folds || (dim_is_constant(columns) && (dim_is_constant(rows) || !nest->reduces_rows));
     const bool is_one_pass =
-        grid_of(sweep, rows.poly ? 1 : rows.constant, columns.poly ? 1 : columns.constant).is_one_pass;
+        grid_of(nest, rows.poly ? 1 : rows.constant, columns.poly ? 1 : columns.constant).is_one_pass;
     if (is_one_pass || !is_settled)
-        sweep->one_pass = compile(arena, sweep, spec, roles, everything(spec));
+        nest->one_pass = compile(arena, nest, spec, roles, everything(spec));
     if (!spec->n_folds || (is_one_pass && is_settled))
         return;
     const int folds = spec->n_folds;
-    sweep->passes = NEW_ARRAY(arena, const TileProgram *, folds);
+    nest->passes = NEW_ARRAY(arena, const TileProgram *, folds);
     for (int i = 0; i < folds; i++)
-        sweep->passes[i] = compile(arena, sweep, spec, roles, (Duty){i, i + 1});
+        nest->passes[i] = compile(arena, nest, spec, roles, (Duty){i, i + 1});
     if (spec->store_folded)
-        sweep->store_folded = compile(arena, sweep, spec, roles, (Duty){folds, folds, .store_folded = true});
+        nest->store_folded = compile(arena, nest, spec, roles, (Duty){folds, folds, .store_folded = true});
     if (spec->store)
-        sweep->store = compile(arena, sweep, spec, roles, (Duty){folds, folds, .store = true});
+        nest->store = compile(arena, nest, spec, roles, (Duty){folds, folds, .store = true});
 }
 
-Sweep *sweep_create(Arena *arena, const Device *device, const SweepSpec *spec) {
+LoopNest *loop_nest_create(Arena *arena, const Device *device, const LoopNestSpec *spec) {
     Arena *work = arena_scratch();
     const Roles roles = choose_roles(work, spec);
     arena_destroy(work);
-    Sweep *sweep = NEW(arena, Sweep);
-    *sweep = (Sweep){
+    LoopNest *nest = NEW(arena, LoopNest);
+    *nest = (LoopNest){
         .device = device,
         .reduces_rows = roles.reduced[ROLE_ROW],
         .reduces_columns = roles.reduced[ROLE_COLUMN],
@@ -194,70 +195,72 @@ Sweep *sweep_create(Arena *arena, const Device *device, const SweepSpec *spec) {
         .n_folds = spec->n_folds,
     };
     for (Role role = 0; role < ROLES; role++)
-        sweep->extents[role] = role_extent(&roles, &spec->domain, role);
+        nest->extents[role] = role_extent(&roles, &spec->domain, role);
     for (int i = 0; i < spec->n_folds; i++)
-        sweep->folders[i] = folder_for(routines_of(device), &spec->folds[i]);
-    compile_programs(arena, sweep, spec, &roles);
-    return sweep;
+        nest->folders[i] = folder_for(routines_of(device), &spec->folds[i]);
+    compile_programs(arena, nest, spec, &roles);
+    return nest;
 }
 
 // ---- Running ----
 
-static int threads_worth(const Sweep *sweep, double elements) {
-    return sweep->may_collide ? 1 : threads_for(sweep->device, elements * sweep->n_steps * STEP_NS);
+static int threads_worth(const LoopNest *nest, double elements) {
+    return nest->may_collide ? 1 : threads_for(nest->device, elements * nest->n_steps * STEP_NS);
 }
 
 // A thread's share of the workspace has its machine, its folds' results, and room for some parts' results.
-static int64_t parts_per_share(const Sweep *sweep) {
-    return sweep->passes ? divide_up(PARTS, sweep->device->threads) : 0;
+static int64_t parts_per_share(const LoopNest *nest) {
+    return nest->passes ? divide_up(PARTS, nest->device->threads) : 0;
 }
 
-static int64_t share_size(const Sweep *sweep) {
-    return (int64_t)sweep->machine_size + (sweep->n_folds + parts_per_share(sweep)) * RESULTS_SIZE;
+static int64_t share_size(const LoopNest *nest) {
+    return (int64_t)nest->interpreter_size + (nest->n_folds + parts_per_share(nest)) * RESULTS_SIZE;
 }
 
-Dim sweep_workspace(const Sweep *sweep) {
+Dim loop_nest_workspace(const LoopNest *nest) {
     double most = 1;
     for (Role role = 0; role < ROLES; role++)
-        most *= (double)dim_upper_bound(sweep->extents[role]);
-    int shares = sweep->passes ? sweep->device->threads : threads_worth(sweep, most);
-    return workspace_of_shares(dim_of(shares), dim_of(share_size(sweep)));
+        most *= (double)dim_upper_bound(nest->extents[role]);
+    int shares = nest->passes ? nest->device->threads : threads_worth(nest, most);
+    return workspace_of_shares(dim_of(shares), dim_of(share_size(nest)));
 }
 
 // A unit is the tiles of a plane that have the same results. Without folds, it is one tile.
 typedef struct {
-    const Sweep *sweep;
-    const Call *call;
-    Grid grid;
+    const LoopNest *nest;
+    const KernelArgs *call;
+    TileGrid grid;
     int64_t unit_rows, unit_columns; // how many units a plane has, each way
     int64_t units, tiles_per_unit, tasks;
     int parts; // of each fold in a unit
     // While threads share one unit:
     int64_t unit;
     int fold; // or n_folds for the stores
-} Run;
+} LoopNestRun;
 
-static char *share_of(const Run *run, int worker) { return workspace_share(run->call, share_size(run->sweep), worker); }
-
-static char *results_of(const Run *run, int worker, int64_t fold) {
-    return share_of(run, worker) + run->sweep->machine_size + fold * RESULTS_SIZE;
+static char *share_of(const LoopNestRun *run, int worker) {
+    return workspace_share(run->call, share_size(run->nest), worker);
 }
 
-static char *part_results(const Run *run, int64_t part) {
-    int64_t per_share = parts_per_share(run->sweep);
-    return results_of(run, (int)(part / per_share), run->sweep->n_folds + part % per_share);
+static char *results_of(const LoopNestRun *run, int worker, int64_t fold) {
+    return share_of(run, worker) + run->nest->interpreter_size + fold * RESULTS_SIZE;
 }
 
-static Block results_block(const Sweep *sweep, int fold, char *results) {
-    int size = sweep->folders[fold].size;
-    return (Block){results, sweep->reduces_rows ? 0 : size, sweep->reduces_columns ? 0 : size};
+static char *part_results(const LoopNestRun *run, int64_t part) {
+    int64_t per_share = parts_per_share(run->nest);
+    return results_of(run, (int)(part / per_share), run->nest->n_folds + part % per_share);
 }
 
-static int64_t plane_of(const Run *run, int64_t unit) { return unit / (run->unit_rows * run->unit_columns); }
+static StridedBlock results_block(const LoopNest *nest, int fold, char *results) {
+    int size = nest->folders[fold].size;
+    return (StridedBlock){results, nest->reduces_rows ? 0 : size, nest->reduces_columns ? 0 : size};
+}
 
-static Tile tile_of(const Run *run, int64_t unit, int64_t number) {
-    const Grid *grid = &run->grid;
-    int64_t across = run->sweep->reduces_columns ? max_i64(1, grid->columns.count) : 1;
+static int64_t plane_of(const LoopNestRun *run, int64_t unit) { return unit / (run->unit_rows * run->unit_columns); }
+
+static Tile tile_of(const LoopNestRun *run, int64_t unit, int64_t number) {
+    const TileGrid *grid = &run->grid;
+    int64_t across = run->nest->reduces_columns ? max_i64(1, grid->columns.count) : 1;
     int64_t row = (unit / run->unit_columns % run->unit_rows + number / across) * grid->rows.size;
     int64_t column = (unit % run->unit_columns + number % across) * grid->columns.size;
     return (Tile){row, column, min_i64(grid->rows.size, grid->rows.extent - row),
@@ -265,103 +268,104 @@ static Tile tile_of(const Run *run, int64_t unit, int64_t number) {
 }
 
 // The tile with its reduced directions shrunk to one element.
-static Tile folded(const Sweep *sweep, Tile tile) {
-    return (Tile){tile.row, tile.column, sweep->reduces_rows ? 1 : tile.rows,
-                  sweep->reduces_columns ? 1 : tile.columns};
+static Tile folded(const LoopNest *nest, Tile tile) {
+    return (Tile){tile.row, tile.column, nest->reduces_rows ? 1 : tile.rows, nest->reduces_columns ? 1 : tile.columns};
 }
 
-static void clear_results(const Sweep *sweep, int fold, char *results, Tile tile) {
-    const Folder *folder = &sweep->folders[fold];
-    tile = folded(sweep, tile);
+static void clear_results(const LoopNest *nest, int fold, char *results, Tile tile) {
+    const Folder *folder = &nest->folders[fold];
+    tile = folded(nest, tile);
     for (int64_t i = 0; i < tile.rows * tile.columns; i++)
         memcpy(results + i * folder->size, &folder->identity, sizeof folder->identity);
 }
 
-static void fold_tile(const Sweep *sweep, int fold, char *results, Block terms, Tile tile) {
-    const Folder *folder = &sweep->folders[fold];
-    Block sums = results_block(sweep, fold, results);
-    BlockRoutine vectors = sweep->reduces_columns ? folder->across : folder->down;
+static void fold_tile(const LoopNest *nest, int fold, char *results, StridedBlock terms, Tile tile) {
+    const Folder *folder = &nest->folders[fold];
+    StridedBlock sums = results_block(nest, fold, results);
+    BlockRoutine vectors = nest->reduces_columns ? folder->across : folder->down;
     if (vectors && terms.column_step)
-        vectors((Block[]){sums, terms}, tile.rows, tile.columns);
+        vectors((StridedBlock[]){sums, terms}, tile.rows, tile.columns);
     else
-        folder->any_steps((Block[]){sums, sums, terms}, tile.rows, tile.columns);
+        folder->any_steps((StridedBlock[]){sums, sums, terms}, tile.rows, tile.columns);
 }
 
 // Starts a machine of `worker`, with the first `folds` results of `owner`.
-static void start(Machine *machine, const Run *run, const TileProgram *program, int64_t unit, int worker, int owner,
-                  int folds) {
-    machine_start(machine, program, run->call, share_of(run, worker), plane_of(run, unit));
+static void start(Interpreter *interpreter, const LoopNestRun *run, const TileProgram *program, int64_t unit,
+                  int worker, int owner, int folds) {
+    interpreter_start(interpreter, program, run->call, share_of(run, worker), plane_of(run, unit));
     for (int i = 0; i < folds; i++)
-        machine_give(machine, i, results_block(run->sweep, i, results_of(run, owner, i)));
+        interpreter_give(interpreter, i, results_block(run->nest, i, results_of(run, owner, i)));
 }
 
-static void run_in_one_pass(const Run *run, int64_t first, int64_t last, int worker) {
-    const Sweep *sweep = run->sweep;
-    Machine machine = {.plane = -1};
+static void run_in_one_pass(const LoopNestRun *run, int64_t first, int64_t last, int worker) {
+    const LoopNest *nest = run->nest;
+    Interpreter interpreter = {.plane = -1};
     for (int64_t unit = first; unit < last && !is_cancelled(run->call); unit++) {
-        if (machine.plane != plane_of(run, unit))
-            start(&machine, run, sweep->one_pass, unit, worker, worker, sweep->n_folds);
+        if (interpreter.plane != plane_of(run, unit))
+            start(&interpreter, run, nest->one_pass, unit, worker, worker, nest->n_folds);
         Tile tile = tile_of(run, unit, 0);
         int fold = 0;
-        for (const Block *terms = machine_run(&machine, tile); terms; terms = machine_resume(&machine), fold++) {
-            clear_results(sweep, fold, results_of(run, worker, fold), tile);
-            fold_tile(sweep, fold, results_of(run, worker, fold), *terms, tile);
+        for (const StridedBlock *terms = interpreter_run(&interpreter, tile); terms;
+             terms = interpreter_resume(&interpreter), fold++) {
+            clear_results(nest, fold, results_of(run, worker, fold), tile);
+            fold_tile(nest, fold, results_of(run, worker, fold), *terms, tile);
         }
     }
 }
 
 // One part of a unit's pass for `fold`, into `results`; or, for the fold after the last, of its stores.
-static void run_part(const Run *run, int64_t unit, int fold, int64_t part, char *results, int worker, int owner) {
-    const Sweep *sweep = run->sweep;
-    const bool stores = fold == sweep->n_folds;
-    Machine machine;
-    start(&machine, run, stores ? sweep->store : sweep->passes[fold], unit, worker, owner, fold);
+static void run_part(const LoopNestRun *run, int64_t unit, int fold, int64_t part, char *results, int worker,
+                     int owner) {
+    const LoopNest *nest = run->nest;
+    const bool stores = fold == nest->n_folds;
+    Interpreter interpreter;
+    start(&interpreter, run, stores ? nest->store : nest->passes[fold], unit, worker, owner, fold);
     if (!stores)
-        clear_results(sweep, fold, results, tile_of(run, unit, 0));
+        clear_results(nest, fold, results, tile_of(run, unit, 0));
     const int64_t last = share_start(run->tiles_per_unit, run->parts, part + 1);
     for (int64_t i = share_start(run->tiles_per_unit, run->parts, part); i < last && !is_cancelled(run->call); i++) {
         Tile tile = tile_of(run, unit, i);
-        const Block *terms = machine_run(&machine, tile);
+        const StridedBlock *terms = interpreter_run(&interpreter, tile);
         if (terms)
-            fold_tile(sweep, fold, results, *terms, tile);
+            fold_tile(nest, fold, results, *terms, tile);
     }
 }
 
 static void part_task(void *argument, int64_t part, int worker) {
-    const Run *run = argument;
+    const LoopNestRun *run = argument;
     run_part(run, run->unit, run->fold, part, part_results(run, part), worker, 0);
 }
 
-static void run_pass_in_parts(Run *run, int64_t unit, int fold) {
-    const Sweep *sweep = run->sweep;
+static void run_pass_in_parts(LoopNestRun *run, int64_t unit, int fold) {
+    const LoopNest *nest = run->nest;
     run->unit = unit;
     run->fold = fold;
-    parallel_for(sweep->device->threads, run->parts, part_task, run);
-    if (fold == sweep->n_folds)
+    parallel_for(nest->device->threads, run->parts, part_task, run);
+    if (fold == nest->n_folds)
         return;
-    Tile tile = folded(sweep, tile_of(run, unit, 0));
-    clear_results(sweep, fold, results_of(run, 0, fold), tile);
+    Tile tile = folded(nest, tile_of(run, unit, 0));
+    clear_results(nest, fold, results_of(run, 0, fold), tile);
     for (int part = 0; part < run->parts; part++)
-        fold_tile(sweep, fold, results_of(run, 0, fold), results_block(sweep, fold, part_results(run, part)), tile);
+        fold_tile(nest, fold, results_of(run, 0, fold), results_block(nest, fold, part_results(run, part)), tile);
 }
 
-static void run_in_passes(Run *run, int64_t unit, int worker) {
-    const Sweep *sweep = run->sweep;
-    for (int fold = 0; fold < sweep->n_folds + (sweep->store != NULL); fold++) {
+static void run_in_passes(LoopNestRun *run, int64_t unit, int worker) {
+    const LoopNest *nest = run->nest;
+    for (int fold = 0; fold < nest->n_folds + (nest->store != NULL); fold++) {
         if (run->parts > 1)
             run_pass_in_parts(run, unit, fold);
         else
             run_part(run, unit, fold, 0, results_of(run, worker, fold), worker, worker);
     }
-    if (sweep->store_folded) {
-        Machine machine;
-        start(&machine, run, sweep->store_folded, unit, worker, worker, sweep->n_folds);
-        machine_run(&machine, folded(sweep, tile_of(run, unit, 0)));
+    if (nest->store_folded) {
+        Interpreter interpreter;
+        start(&interpreter, run, nest->store_folded, unit, worker, worker, nest->n_folds);
+        interpreter_run(&interpreter, folded(nest, tile_of(run, unit, 0)));
     }
 }
 
 static void units_task(void *argument, int64_t task, int worker) {
-    Run *run = argument;
+    LoopNestRun *run = argument;
     const int64_t first = share_start(run->units, run->tasks, task);
     const int64_t last = share_start(run->units, run->tasks, task + 1);
     if (run->grid.is_one_pass) {
@@ -372,24 +376,23 @@ static void units_task(void *argument, int64_t task, int worker) {
         run_in_passes(run, unit, worker);
 }
 
-void sweep_run(const Sweep *sweep, const Call *call) {
-    const int64_t planes = evaluate(call, sweep->extents[ROLE_PLANE]);
-    const Grid grid =
-        grid_of(sweep, evaluate(call, sweep->extents[ROLE_ROW]), evaluate(call, sweep->extents[ROLE_COLUMN]));
-    Run run = {
-        .sweep = sweep,
+void loop_nest_run(const LoopNest *nest, const KernelArgs *call) {
+    const int64_t planes = evaluate(call, nest->extents[ROLE_PLANE]);
+    const TileGrid grid =
+        grid_of(nest, evaluate(call, nest->extents[ROLE_ROW]), evaluate(call, nest->extents[ROLE_COLUMN]));
+    LoopNestRun run = {
+        .nest = nest,
         .call = call,
         .grid = grid,
-        .unit_rows = sweep->reduces_rows ? 1 : grid.rows.count,
-        .unit_columns = sweep->reduces_columns ? 1 : grid.columns.count,
-        .tiles_per_unit =
-            (sweep->reduces_rows ? grid.rows.count : 1) * (sweep->reduces_columns ? grid.columns.count : 1),
+        .unit_rows = nest->reduces_rows ? 1 : grid.rows.count,
+        .unit_columns = nest->reduces_columns ? 1 : grid.columns.count,
+        .tiles_per_unit = (nest->reduces_rows ? grid.rows.count : 1) * (nest->reduces_columns ? grid.columns.count : 1),
     };
     run.units = planes * run.unit_rows * run.unit_columns;
     run.parts = run.units < FEW_UNITS && run.tiles_per_unit >= PARTS ? PARTS : 1;
     int threads = run.parts > 1
                       ? 1
-                      : threads_worth(sweep, (double)planes * (double)grid.rows.extent * (double)grid.columns.extent);
+                      : threads_worth(nest, (double)planes * (double)grid.rows.extent * (double)grid.columns.extent);
     run.tasks = min_i64(run.units, threads > 1 ? threads * TASKS_PER_THREAD : 1);
     parallel_for(threads, run.tasks, units_task, &run);
 }

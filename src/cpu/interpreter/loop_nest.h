@@ -10,27 +10,27 @@ typedef struct {
     const Node *node; // is provided with the result, if not NULL
 } Fold;
 
-typedef struct SweepSpec SweepSpec;
-struct SweepSpec {
+typedef struct LoopNestSpec LoopNestSpec;
+struct LoopNestSpec {
     const Group *group;
     Shape domain;
     Axes reduced;
     const Fold *folds; // in order: each may use the results of those before
     int n_folds;
     // What fold number `fold` takes in at this point.
-    Value (*term)(const SweepSpec *spec, Formula *formula, const Dim *at, int fold);
+    Value (*term)(const LoopNestSpec *spec, Formula *formula, const Dim *at, int fold);
     // Stores what is stored once for all points that differ only in reduced axes, given the last fold's result.
     // May be NULL.
-    void (*store_folded)(const SweepSpec *spec, Formula *formula, const Dim *at, Value result);
+    void (*store_folded)(const LoopNestSpec *spec, Formula *formula, const Dim *at, Value result);
     // Stores what is stored at every point. May be NULL.
-    void (*store)(const SweepSpec *spec, Formula *formula, const Dim *at);
+    void (*store)(const LoopNestSpec *spec, Formula *formula, const Dim *at);
     Combine combine;  // how the stores meet what is in memory
     bool may_collide; // several points may store to one place, so one thread takes them all
 };
 
-typedef struct Sweep Sweep;
+typedef struct LoopNest LoopNest;
 
 // The spec need not outlive this call.
-Sweep *sweep_create(Arena *arena, const Device *device, const SweepSpec *spec);
-Dim sweep_workspace(const Sweep *sweep);
-void sweep_run(const Sweep *sweep, const Call *call);
+LoopNest *loop_nest_create(Arena *arena, const Device *device, const LoopNestSpec *spec);
+Dim loop_nest_workspace(const LoopNest *nest);
+void loop_nest_run(const LoopNest *nest, const KernelArgs *call);

@@ -11,21 +11,21 @@ static void store_outputs(const Group *group, Formula *formula, const Dim *at, b
             formula_store_output(formula, port, at);
 }
 
-static void store_elements(const SweepSpec *spec, Formula *formula, const Dim *at) {
+static void store_elements(const LoopNestSpec *spec, Formula *formula, const Dim *at) {
     store_outputs(spec->group, formula, at, false);
 }
 
-static void store_rows(const SweepSpec *spec, Formula *formula, const Dim *at, Value result) {
+static void store_rows(const LoopNestSpec *spec, Formula *formula, const Dim *at, Value result) {
     (void)result;
     store_outputs(spec->group, formula, at, true);
 }
 
-static Value reduced_term(const SweepSpec *spec, Formula *formula, const Dim *at, int fold) {
+static Value reduced_term(const LoopNestSpec *spec, Formula *formula, const Dim *at, int fold) {
     return formula_value(formula, spec->folds[fold].node->in[0], at);
 }
 
-static SweepSpec elementwise_spec(Arena *arena, const Group *group) {
-    SweepSpec spec = {.group = group, .domain = group->domain, .term = reduced_term, .combine = COMBINE_REPLACE};
+static LoopNestSpec elementwise_spec(Arena *arena, const Group *group) {
+    LoopNestSpec spec = {.group = group, .domain = group->domain, .term = reduced_term, .combine = COMBINE_REPLACE};
     VEC(Fold) folds = {0};
     for (int i = 0; i < group->n_nodes; i++) {
         const Node *node = group->nodes[i];
@@ -54,28 +54,27 @@ static Value widened(Formula *formula, DType dtype, Value value) {
     return same ? value : formula_map(formula, MAP_CAST, dtype, &value);
 }
 
-static Value product_term(const SweepSpec *spec, Formula *formula, const Dim *at, int fold) {
-    const Product product = product_of(spec->group->anchor);
+static Value product_term(const LoopNestSpec *spec, Formula *formula, const Dim *at, int fold) {
+    const Gemm gemm = gemm_of(spec->group->anchor);
     const DType dtype = spec->folds[fold].dtype;
     Value factors[2];
-    factors[0] = widened(formula, dtype, product_left(formula, &product, at[AXIS_BATCH], at[AXIS_ROW], at[AXIS_DEPTH]));
-    factors[1] =
-        widened(formula, dtype, product_right(formula, &product, at[AXIS_BATCH], at[AXIS_COLUMN], at[AXIS_DEPTH]));
+    factors[0] = widened(formula, dtype, gemm_a(formula, &gemm, at[AXIS_BATCH], at[AXIS_ROW], at[AXIS_DEPTH]));
+    factors[1] = widened(formula, dtype, gemm_b(formula, &gemm, at[AXIS_BATCH], at[AXIS_COLUMN], at[AXIS_DEPTH]));
     return formula_map(formula, MAP_MUL, dtype, factors);
 }
 
-static void store_product(const SweepSpec *spec, Formula *formula, const Dim *at, Value sum) {
-    const Product product = product_of(spec->group->anchor);
-    product_finish(formula, &product, at[AXIS_BATCH], at[AXIS_ROW], at[AXIS_COLUMN], sum);
+static void store_product(const LoopNestSpec *spec, Formula *formula, const Dim *at, Value sum) {
+    const Gemm gemm = gemm_of(spec->group->anchor);
+    gemm_finish(formula, &gemm, at[AXIS_BATCH], at[AXIS_ROW], at[AXIS_COLUMN], sum);
 }
 
-static SweepSpec product_spec(Arena *arena, const Group *group) {
-    const Product product = product_of(group->anchor);
-    return (SweepSpec){
+static LoopNestSpec product_spec(Arena *arena, const Group *group) {
+    const Gemm gemm = gemm_of(group->anchor);
+    return (LoopNestSpec){
         .group = group,
-        .domain = SHAPE(product.batch, product.rows, product.columns, product.depth),
+        .domain = SHAPE(gemm.batch, gemm.rows, gemm.columns, gemm.depth),
         .reduced = 1U << AXIS_DEPTH,
-        .folds = arena_copy(arena, &(Fold){COMBINE_SUM, product.accumulator}, sizeof(Fold)),
+        .folds = arena_copy(arena, &(Fold){COMBINE_SUM, gemm.accumulator}, sizeof(Fold)),
         .n_folds = 1,
         .term = product_term,
         .store_folded = store_product,
@@ -87,13 +86,13 @@ static SweepSpec product_spec(Arena *arena, const Group *group) {
 
 enum { SCATTER_DATA, SCATTER_UPDATES, SCATTER_INDICES };
 
-static void store_data(const SweepSpec *spec, Formula *formula, const Dim *at) {
+static void store_data(const LoopNestSpec *spec, Formula *formula, const Dim *at) {
     const Node *scatter = spec->group->anchor;
     Value value = formula_value(formula, scatter->in[SCATTER_DATA], at);
     formula_store(formula, spec->group->n_inputs, index_flatten(scatter->shape.rank, scatter->shape.dims, at), value);
 }
 
-static void store_update(const SweepSpec *spec, Formula *formula, const Dim *at) {
+static void store_update(const LoopNestSpec *spec, Formula *formula, const Dim *at) {
     const Node *scatter = spec->group->anchor;
     const Shape *shape = &scatter->shape;
     Dim target[MAX_RANK];
@@ -105,45 +104,46 @@ static void store_update(const SweepSpec *spec, Formula *formula, const Dim *at)
 
 // ---- The tactic ----
 
-typedef VEC(const Sweep *) Sweeps;
+typedef VEC(const LoopNest *) LoopNests;
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
     (void)device;
     const double node_ns = 0.05;
     const double product_ns = 2;
     if (group->kind == GROUP_MATMUL || group->kind == GROUP_CONV)
-        propose_time(proposals, typical_elements(&group->domain) *
-                                    (double)dim_typical(product_of(group->anchor).depth) * product_ns);
+        propose_time(proposals,
+                     typical_elements(&group->domain) * (double)dim_typical(gemm_of(group->anchor).depth) * product_ns);
     else if (group->kind == GROUP_MAP || group->kind == GROUP_REDUCE || group->kind == GROUP_SCATTER)
         propose_time(proposals, typical_elements(&group->domain) * group->n_nodes * node_ns);
 }
 
-static void add_sweep(Kernel *kernel, SweepSpec spec) {
-    const Sweep *sweep = sweep_create(kernel->arena, kernel->device, &spec);
-    VEC_PUSH(kernel->arena, (Sweeps *)kernel->state, sweep);
-    kernel->workspace = dim_max(kernel->workspace, sweep_workspace(sweep));
+static void add_loop_nest(Kernel *kernel, LoopNestSpec spec) {
+    const LoopNest *nest = loop_nest_create(kernel->arena, kernel->device, &spec);
+    VEC_PUSH(kernel->arena, (LoopNests *)kernel->state, nest);
+    kernel->workspace = dim_max(kernel->workspace, loop_nest_workspace(nest));
 }
 
 static void load(Kernel *kernel, Bytes built) {
     (void)built;
     const Group *group = kernel->group;
-    kernel->state = NEW(kernel->arena, Sweeps);
+    kernel->state = NEW(kernel->arena, LoopNests);
     kernel->workspace = dim_of(0);
     if (group->kind == GROUP_SCATTER) {
-        add_sweep(kernel, (SweepSpec){group, group->anchor->shape, .store = store_data, .combine = COMBINE_REPLACE});
-        add_sweep(kernel, (SweepSpec){group, group->domain, .store = store_update,
-                                      .combine = group->anchor->attrs.indexed.combine, .may_collide = true});
+        add_loop_nest(kernel,
+                      (LoopNestSpec){group, group->anchor->shape, .store = store_data, .combine = COMBINE_REPLACE});
+        add_loop_nest(kernel, (LoopNestSpec){group, group->domain, .store = store_update,
+                                             .combine = group->anchor->attrs.indexed.combine, .may_collide = true});
     } else if (group->kind == GROUP_MATMUL || group->kind == GROUP_CONV) {
-        add_sweep(kernel, product_spec(kernel->arena, group));
+        add_loop_nest(kernel, product_spec(kernel->arena, group));
     } else {
-        add_sweep(kernel, elementwise_spec(kernel->arena, group));
+        add_loop_nest(kernel, elementwise_spec(kernel->arena, group));
     }
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
-    const Sweeps *sweeps = kernel->state;
-    for (int i = 0; i < sweeps->count; i++)
-        sweep_run(sweeps->items[i], call);
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const LoopNests *nests = kernel->state;
+    for (int i = 0; i < nests->count; i++)
+        loop_nest_run(nests->items[i], call);
 }
 
 const Tactic cpu_tactic_loops = {

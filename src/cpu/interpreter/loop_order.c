@@ -14,19 +14,19 @@ typedef struct {
     const Dim *at;
     int axes[MAX_RANK]; // those whose size is not 1
     int n_axes;
-} Probe;
+} AccessProbe;
 
 static bool is_access(const Step *step) { return step->kind == STEP_LOAD || step->kind == STEP_STORE; }
 
-static bool stride_along(const Probe *probe, const Step *step, int axis, Dim *stride) {
+static bool stride_along(const AccessProbe *probe, const Step *step, int axis, Dim *stride) {
     Dim base;
     return dim_linear_in(step->index, probe->at[axis], &base, stride);
 }
 
-static bool is_reduced(const Probe *probe, int axis) { return probe->reduced >> axis & 1; }
+static bool is_reduced(const AccessProbe *probe, int axis) { return probe->reduced >> axis & 1; }
 
 // Whether stepping off the end of `inner` is one step along `outer`, for every tensor.
-static bool run_together(const Probe *probe, int outer, int inner) {
+static bool run_together(const AccessProbe *probe, int outer, int inner) {
     if (is_reduced(probe, outer) != is_reduced(probe, inner))
         return false;
     for (int i = 0; probe->formula && i < probe->formula->steps.count; i++) {
@@ -44,7 +44,7 @@ static bool run_together(const Probe *probe, int outer, int inner) {
 }
 
 // The roles if the columns are probe->axes[first .. last].
-static Roles roles_around(const Probe *probe, int first, int last, bool has_folds) {
+static Roles roles_around(const AccessProbe *probe, int first, int last, bool has_folds) {
     Roles roles = {0};
     Axes columns = 0;
     Axes others = 0;
@@ -71,7 +71,7 @@ static double typical_extent(const Roles *roles, const Shape *domain, Role role)
 
 static int last_column_axis(const Roles *roles) { return roles->axes[ROLE_COLUMN][roles->count[ROLE_COLUMN] - 1]; }
 
-static double cost_per_element(const Probe *probe, const Roles *roles) {
+static double cost_per_element(const AccessProbe *probe, const Roles *roles) {
     double columns = typical_extent(roles, probe->domain, ROLE_COLUMN);
     double rows = typical_extent(roles, probe->domain, ROLE_ROW);
     double cost = probe->formula->steps.count * (ROW_COST / columns + TILE_COST / (rows * columns));
@@ -91,7 +91,7 @@ static double cost_per_element(const Probe *probe, const Roles *roles) {
 }
 
 // The place among the row axes of one along which a tensor that is strided along the columns is contiguous, or -1.
-static int transposed_axis(const Probe *probe, const Roles *roles) {
+static int transposed_axis(const AccessProbe *probe, const Roles *roles) {
     for (int i = 0; i < probe->formula->steps.count; i++) {
         const Step *step = &probe->formula->steps.items[i];
         Dim stride;
@@ -107,7 +107,7 @@ static int transposed_axis(const Probe *probe, const Roles *roles) {
 
 // For a transposition, only the axes that are contiguous in the other tensor stay rows, if that leaves enough work in
 // a plane. Addresses in a tile are then linear.
-static Roles suit_transposition(const Probe *probe, Roles roles) {
+static Roles suit_transposition(const AccessProbe *probe, Roles roles) {
     const int *rows = roles.axes[ROLE_ROW];
     const int last = transposed_axis(probe, &roles);
     roles.transposes = last >= 0;
@@ -128,7 +128,7 @@ static Roles suit_transposition(const Probe *probe, Roles roles) {
 }
 
 Roles roles_choose(const Shape *domain, Axes reduced, bool has_folds, const Formula *formula, const Dim *at) {
-    Probe probe = {domain, reduced, formula, at};
+    AccessProbe probe = {domain, reduced, formula, at};
     for (int axis = 0; axis < domain->rank; axis++)
         if (!dim_is(domain->dims[axis], 1))
             probe.axes[probe.n_axes++] = axis;

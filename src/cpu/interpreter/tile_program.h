@@ -11,8 +11,8 @@
 typedef enum { UNIFORM = 0, BY_ROW = 1, BY_COLUMN = 2, BY_ELEMENT = BY_ROW | BY_COLUMN } Variation;
 
 // The place of an instruction in its program, standing for what it yields.
-typedef int Slot;
-enum { NO_SLOT = -1 };
+typedef int Register;
+enum { NO_REGISTER = -1 };
 
 typedef enum {
     DO_LITERAL,  // `literal` holds the element's bytes
@@ -50,23 +50,23 @@ typedef struct {
     DType dtype;
     Variation variation;
     int n_args;
-    Slot args[MAX_ARGS];
+    Register args[MAX_ARGS];
     int size; // of an element
 
     bool per_plane; // it is computed once, before the tiles of a plane
-    Slot into;      // the DO_STORE whose memory takes the result directly, or NO_SLOT
+    Register into;  // the DO_STORE whose memory takes the result directly, or NO_SLOT
     size_t storage; // otherwise, where the result goes in the machine's memory
 } Instruction;
 
-static inline bool slot_is_integer(const Instruction *code, Slot slot, int64_t value) {
-    return slot != NO_SLOT && code[slot].action == DO_LITERAL && code[slot].literal == value;
+static inline bool register_is_integer(const Instruction *code, Register slot, int64_t value) {
+    return slot != NO_REGISTER && code[slot].action == DO_LITERAL && code[slot].literal == value;
 }
 
 typedef struct {
     const Routines *routines;
     const Instruction *code;
-    const Slot *givens; // in the formula's order
-    VEC(Slot) plane_order, tile_order;
+    const Register *givens; // in the formula's order
+    VEC(Register) plane_order, tile_order;
     size_t memory_size; // what a machine needs; a multiple of 64
 } TileProgram;
 
@@ -78,9 +78,9 @@ typedef struct {
 } Tiling;
 
 // The program keeps nothing of the formula.
-TileProgram *program_compile(Arena *arena, const Routines *routines, const Formula *formula, const Tiling *tiling);
+TileProgram *tile_program_compile(Arena *arena, const Routines *routines, const Formula *formula, const Tiling *tiling);
 // Its last step: sets the orders and the memory size, and each instruction's `into` and `storage`.
-void program_schedule(TileProgram *program, Arena *arena, Instruction *code, int count, int64_t capacity);
+void tile_program_schedule(TileProgram *program, Arena *arena, Instruction *code, int count, int64_t capacity);
 
 typedef struct {
     int64_t row, column, rows, columns;
@@ -88,20 +88,21 @@ typedef struct {
 
 typedef struct {
     const TileProgram *program;
-    const Call *call;
-    Block *blocks; // by slot, at the start of its memory
+    const KernelArgs *call;
+    StridedBlock *blocks; // by slot, at the start of its memory
     int64_t plane;
     Tile tile;
     int next;
-} Machine;
+} Interpreter;
 
 // `memory` is aligned to 16 bytes, or better to 64.
-void machine_start(Machine *machine, const TileProgram *program, const Call *call, void *memory, int64_t plane);
+void interpreter_start(Interpreter *interpreter, const TileProgram *program, const KernelArgs *call, void *memory,
+                       int64_t plane);
 // Sets STEP_GIVEN number `number`, at any time before it is needed. The block is the tile's, and is only read.
-static inline void machine_give(Machine *machine, int number, Block block) {
-    machine->blocks[machine->program->givens[number]] = block;
+static inline void interpreter_give(Interpreter *interpreter, int number, StridedBlock block) {
+    interpreter->blocks[interpreter->program->givens[number]] = block;
 }
 // Runs on a tile, which is not empty, as far as the first STEP_YIELD, and returns its value; NULL at the end.
-const Block *machine_run(Machine *machine, Tile tile);
+const StridedBlock *interpreter_run(Interpreter *interpreter, Tile tile);
 // Goes on to the next STEP_YIELD.
-const Block *machine_resume(Machine *machine);
+const StridedBlock *interpreter_resume(Interpreter *interpreter);

@@ -4,32 +4,33 @@
 enum { UNIFORM_SIZE = 8 };
 
 // The last instruction that needs each one, or NO_SLOT if none does.
-static Slot *find_last_uses(Arena *arena, const Instruction *code, int count) {
-    Slot *last_use = NEW_ARRAY(arena, Slot, count);
-    for (Slot slot = 0; slot < count; slot++) {
+static Register *find_last_uses(Arena *arena, const Instruction *code, int count) {
+    Register *last_use = NEW_ARRAY(arena, Register, count);
+    for (Register slot = 0; slot < count; slot++) {
         const Instruction *instruction = &code[slot];
         bool has_effect =
             instruction->action >= DO_STORE || (instruction->action == DO_BIND && instruction->literal >= 0);
-        last_use[slot] = has_effect ? slot : NO_SLOT;
+        last_use[slot] = has_effect ? slot : NO_REGISTER;
     }
-    for (Slot slot = count - 1; slot >= 0; slot--) {
+    for (Register slot = count - 1; slot >= 0; slot--) {
         const Instruction *instruction = &code[slot];
-        for (int i = 0; last_use[slot] != NO_SLOT && i < instruction->n_args; i++)
-            if (instruction->args[i] != NO_SLOT && last_use[instruction->args[i]] < slot)
+        for (int i = 0; last_use[slot] != NO_REGISTER && i < instruction->n_args; i++)
+            if (instruction->args[i] != NO_REGISTER && last_use[instruction->args[i]] < slot)
                 last_use[instruction->args[i]] = slot;
     }
     return last_use;
 }
 
 // A routine writes straight to an output whose rows are contiguous and evenly spaced.
-static void write_in_place(Instruction *code, Slot slot) {
+static void write_in_place(Instruction *code, Register slot) {
     const Instruction *store = &code[slot];
     Instruction *source = &code[store->args[ARG_VALUE]];
-    if (store->routine || source->action != DO_ROUTINE || source->into != NO_SLOT || !(source->variation & BY_COLUMN) ||
-        source->variation != store->variation || !slot_is_integer(code, store->args[ARG_COLUMN_STRIDE], 1))
+    if (store->routine || source->action != DO_ROUTINE || source->into != NO_REGISTER ||
+        !(source->variation & BY_COLUMN) || source->variation != store->variation ||
+        !register_is_integer(code, store->args[ARG_COLUMN_STRIDE], 1))
         return;
     for (int i = 0; i < ARG_VALUE; i++)
-        if (store->args[i] != NO_SLOT && (i > ARG_OFFSET || !code[store->args[i]].per_plane))
+        if (store->args[i] != NO_REGISTER && (i > ARG_OFFSET || !code[store->args[i]].per_plane))
             return;
     source->into = slot;
 }
@@ -42,7 +43,7 @@ typedef struct {
 } Registers;
 
 static bool needs_register(const Instruction *instruction) {
-    return instruction->variation && instruction->into == NO_SLOT && instruction->action != DO_GIVEN &&
+    return instruction->variation && instruction->into == NO_REGISTER && instruction->action != DO_GIVEN &&
            instruction->action < DO_STORE;
 }
 
@@ -56,30 +57,30 @@ static size_t take_register(Registers *registers, int size) {
 }
 
 // Frees the arguments that end here: either those that the result may overwrite as it goes, or the others.
-static void free_arguments(const Instruction *code, Registers *registers, Slot *last_use, Slot slot,
+static void free_arguments(const Instruction *code, Registers *registers, Register *last_use, Register slot,
                            bool overwritable) {
     const Instruction *instruction = &code[slot];
     for (int i = 0; i < instruction->n_args; i++) {
-        Slot arg = instruction->args[i];
-        if (arg == NO_SLOT || last_use[arg] != slot || !needs_register(&code[arg]))
+        Register arg = instruction->args[i];
+        if (arg == NO_REGISTER || last_use[arg] != slot || !needs_register(&code[arg]))
             continue;
         if (overwritable && (instruction->action != DO_ROUTINE || code[arg].variation != instruction->variation))
             continue;
         VEC_PUSH(registers->arena, &registers->spare[code[arg].size], code[arg].storage);
-        last_use[arg] = NO_SLOT;
+        last_use[arg] = NO_REGISTER;
     }
 }
 
-void program_schedule(TileProgram *program, Arena *arena, Instruction *code, int count, int64_t capacity) {
+void tile_program_schedule(TileProgram *program, Arena *arena, Instruction *code, int count, int64_t capacity) {
     Arena *scratch = arena_scratch();
-    Slot *last_use = find_last_uses(scratch, code, count);
-    for (Slot slot = 0; slot < count; slot++)
+    Register *last_use = find_last_uses(scratch, code, count);
+    for (Register slot = 0; slot < count; slot++)
         if (code[slot].action == DO_STORE)
             write_in_place(code, slot);
-    Registers registers = {.arena = scratch, .used = (size_t)count * sizeof(Block), .capacity = capacity};
-    for (Slot slot = 0; slot < count; slot++) {
+    Registers registers = {.arena = scratch, .used = (size_t)count * sizeof(StridedBlock), .capacity = capacity};
+    for (Register slot = 0; slot < count; slot++) {
         Instruction *instruction = &code[slot];
-        if (last_use[slot] == NO_SLOT || instruction->action == DO_GIVEN)
+        if (last_use[slot] == NO_REGISTER || instruction->action == DO_GIVEN)
             continue;
         free_arguments(code, &registers, last_use, slot, true);
         if (needs_register(instruction)) {

@@ -11,10 +11,10 @@ typedef struct {
 
 typedef struct {
     const Group *group;
-    const Call *call;
+    const KernelArgs *call;
     int64_t count, limit;
     float threshold;
-} Run;
+} NmsRun;
 
 static float area(Box box) { return (box.high_y - box.low_y) * (box.high_x - box.low_x); }
 
@@ -33,8 +33,8 @@ static bool overlaps_any(Box box, const Box *kept, int64_t count, float threshol
     return false;
 }
 
-static void suppress_group(void *argument, int64_t number, int worker) {
-    const Run *run = argument;
+static void nms_group(void *argument, int64_t number, int worker) {
+    const NmsRun *run = argument;
     const Box *boxes = (const Box *)operand_data(run->group, run->call, OPERAND_BOXES) + number * run->count;
     const uint8_t *eligible =
         (const uint8_t *)operand_data(run->group, run->call, OPERAND_ELIGIBLE) + number * run->count;
@@ -50,7 +50,7 @@ static void suppress_group(void *argument, int64_t number, int worker) {
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
     (void)device;
-    if (group->kind == GROUP_SUPPRESS)
+    if (group->kind == GROUP_NMS)
         propose_time(proposals, typical_elements(&group->anchor->shape) * BOX_NS);
 }
 
@@ -61,18 +61,18 @@ static void load(Kernel *kernel, Bytes built) {
         workspace_of_shares(dim_min(sizes[0], dim_of(kernel->device->threads)), dim_times(sizes[1], sizeof(Box)));
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     const Group *group = kernel->group;
     const int64_t groups = evaluate(call, group->anchor->shape.dims[0]);
-    Run run = {
+    NmsRun run = {
         .group = group,
         .call = call,
         .count = evaluate(call, group->anchor->shape.dims[1]),
         .limit = *(const int64_t *)operand_data(group, call, OPERAND_LIMIT),
         .threshold = *(const float *)operand_data(group, call, OPERAND_THRESHOLD),
     };
-    parallel_for(threads_for(kernel->device, (double)(groups * run.count) * BOX_NS), groups, suppress_group, &run);
+    parallel_for(threads_for(kernel->device, (double)(groups * run.count) * BOX_NS), groups, nms_group, &run);
 }
 
-const Tactic cpu_tactic_suppress = {
+const Tactic cpu_tactic_nms = {
     .name = "suppress", .generic = true, .propose = propose, .load = load, .enqueue = enqueue};

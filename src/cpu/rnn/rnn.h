@@ -12,23 +12,24 @@ enum { GRU_UPDATE, GRU_RESET, GRU_HIDDEN };
 // One call's sizes.
 typedef struct {
     const Group *group;
-    const Call *call;
+    const KernelArgs *call;
     const Recurrence *attrs;
     int64_t steps, batch, directions, hidden, gates;
-} Layer;
+} RnnSizes;
 
 static inline int cell_gates(Cell cell) {
     return cell == CELL_LSTM ? LSTM_CELL + 1 : cell == CELL_GRU ? GRU_HIDDEN + 1 : 1;
 }
 static inline Dim hidden_size(const Node *node) { return node->in[RECURRENCE_WEIGHTS]->shape.dims[2]; }
 
-Layer layer_of(const Group *group, const Call *call);
+RnnSizes rnn_sizes_of(const Group *group, const KernelArgs *call);
 // The multiplications for the typical shape.
 double recurrence_work(const Node *node);
-int64_t layer_length(const Layer *layer, int64_t sequence);
+int64_t rnn_length(const RnnSizes *layer, int64_t sequence);
 
 // The place, in rows of the gates and of y, of a sequence's step. Past its length, steps run forward.
-static inline int64_t layer_row(const Layer *layer, int64_t direction, int64_t sequence, int64_t step, int64_t length) {
+static inline int64_t rnn_row(const RnnSizes *layer, int64_t direction, int64_t sequence, int64_t step,
+                              int64_t length) {
     int64_t time = layer->attrs->reverse[direction] && step < length ? length - 1 - step : step;
     return (time * layer->batch + sequence) * layer->directions + direction;
 }

@@ -22,22 +22,22 @@ typedef struct {
     Dim share_size;
     int weights_port;
     bool is_packed_ahead;
-} Plan;
+} RnnGemmState;
 
 typedef struct {
-    Layer layer;
-    const Plan *plan;
+    RnnSizes layer;
+    const RnnGemmState *loaded;
     const Routines *routines;
     const char *packed;
     char *shares;
     int64_t matrix_sizes[2], row_size, share_size;
     int64_t block_sequences, blocks;
     int step_threads;
-} Run;
+} RnnGemmRun;
 
 // One direction of some sequences.
 typedef struct {
-    const Run *run;
+    const RnnGemmRun *run;
     int64_t direction, first, count, hidden;
     float *spare;
     Rows states;
@@ -48,12 +48,13 @@ static int first_matrix_gates(Cell cell) { return cell == CELL_GRU ? GRU_HIDDEN 
 // ---- Vector steps of a cell ----
 
 static void apply(const Team *team, RoutineName name, float *to, const float *a, const float *b, int64_t count) {
-    team->run->routines->block[name]((Block[]){{(char *)to, 0, WORD}, {(char *)a, 0, WORD}, {(char *)b, 0, WORD}}, 1,
-                                     count);
+    team->run->routines->block[name](
+        (StridedBlock[]){{(char *)to, 0, WORD}, {(char *)a, 0, WORD}, {(char *)b, 0, WORD}}, 1, count);
 }
 
 static void apply_number(const Team *team, RoutineName name, float *to, float a, const float *b, int64_t count) {
-    team->run->routines->block[name]((Block[]){{(char *)to, 0, WORD}, {(char *)&a}, {(char *)b, 0, WORD}}, 1, count);
+    team->run->routines->block[name]((StridedBlock[]){{(char *)to, 0, WORD}, {(char *)&a}, {(char *)b, 0, WORD}}, 1,
+                                     count);
 }
 
 static void activate(const Team *team, int function, float *to, const float *x, int64_t count) {
@@ -85,7 +86,7 @@ static void open_with_peephole(const Team *team, float *gates, int gate, const f
 
 static void step_lstm(const Team *team, float *state, const float *inputs) {
     const int64_t hidden = team->hidden;
-    const Layer *layer = &team->run->layer;
+    const RnnSizes *layer = &team->run->layer;
     const bool has_peepholes = layer->group->anchor->in[RECURRENCE_PEEPHOLES];
     float *c = state + STATE_C * hidden;
     float *gates = state + STATE_GATES * hidden;
@@ -144,7 +145,7 @@ static void step_rnn(const Team *team, float *state, const float *inputs) {
 
 // Row `row` of an input whose rows have `count` elements; zeros if it is absent.
 static void read_row(const Team *team, RecurrenceInput which, int64_t row, int64_t count, float *to) {
-    const Layer *layer = &team->run->layer;
+    const RnnSizes *layer = &team->run->layer;
     const char *data = operand_data(layer->group, layer->call, which);
     if (!data) {
         memset(to, 0, (size_t)count * sizeof(float));
@@ -156,7 +157,7 @@ static void read_row(const Team *team, RecurrenceInput which, int64_t row, int64
 
 // Zeros if `from` is NULL.
 static void write_row(const Team *team, RecurrenceResult which, int64_t row, const float *from) {
-    const Layer *layer = &team->run->layer;
+    const RnnSizes *layer = &team->run->layer;
     const DType dtype = output_type(layer->group, which);
     const size_t size = (size_t)(team->hidden * dtype_size(dtype));
     char *to = (char *)output_data(layer->group, layer->call, which) + (size_t)row * size;
@@ -174,7 +175,7 @@ static float *state_of(const Team *team, int64_t sequence, int part) {
 
 typedef struct {
     const Routines *routines;
-    FloatProduct product;
+    FloatGemm gemm;
     int64_t panels, tasks;
 } Recall;
 
@@ -182,13 +183,13 @@ static void recall_task(void *argument, int64_t task, int worker) {
     (void)worker;
     const Recall *recall = argument;
     const int width = recall->routines->panel_width;
-    multiply_packed(recall->routines, &recall->product, share_start(recall->panels, recall->tasks, task) * width,
-                    min_i64(recall->product.columns, share_start(recall->panels, recall->tasks, task + 1) * width));
+    multiply_packed(recall->routines, &recall->gemm, share_start(recall->panels, recall->tasks, task) * width,
+                    min_i64(recall->gemm.columns, share_start(recall->panels, recall->tasks, task + 1) * width));
 }
 
 // Multiplies a part of the states by one of the direction's matrices.
 static void recall(const Team *team, int matrix, int part) {
-    const Run *run = team->run;
+    const RnnGemmRun *run = team->run;
     const int first_gates = first_matrix_gates(run->layer.attrs->cell);
     const int64_t columns = (matrix ? 1 : first_gates) * team->hidden;
     const char *packed =
@@ -206,14 +207,14 @@ static void recall(const Team *team, int matrix, int part) {
 }
 
 static void for_each_sequence(const Team *team, int64_t step, void (*advance)(const Team *, float *, const float *)) {
-    const Layer *layer = &team->run->layer;
+    const RnnSizes *layer = &team->run->layer;
     const int64_t width = layer->gates * team->hidden;
     const float *all_inputs = operand_data(layer->group, layer->call, RECURRENCE_GATES);
     const bool converts = layer->group->anchor->in[RECURRENCE_GATES]->dtype != KILN_FLOAT32;
     float *converted = team->spare + SPARE_GATES * team->hidden;
     for (int64_t i = 0; i < team->count; i++) {
-        const int64_t length = layer_length(layer, team->first + i);
-        const int64_t row = layer_row(layer, team->direction, team->first + i, step, length);
+        const int64_t length = rnn_length(layer, team->first + i);
+        const int64_t row = rnn_row(layer, team->direction, team->first + i, step, length);
         if (step < length && converts)
             read_row(team, RECURRENCE_GATES, row, width, converted);
         if (step < length)
@@ -224,8 +225,8 @@ static void for_each_sequence(const Team *team, int64_t step, void (*advance)(co
 }
 
 static void run_block(void *argument, int64_t task, int worker) {
-    const Run *run = argument;
-    const Layer *layer = &run->layer;
+    const RnnGemmRun *run = argument;
+    const RnnSizes *layer = &run->layer;
     const Cell cell = layer->attrs->cell;
     const int64_t hidden = layer->hidden;
     char *memory = run->shares + worker * run->share_size;
@@ -256,19 +257,19 @@ static void run_block(void *argument, int64_t task, int worker) {
     }
 }
 
-static void pack_weights(const Kernel *kernel, const Call *call, const char *dense, char *packed) {
-    const Plan *plan = kernel->state;
+static void pack_weights(const Kernel *kernel, const KernelArgs *call, const char *dense, char *packed) {
+    const RnnGemmState *loaded = kernel->state;
     const Node *node = kernel->group->anchor;
     const Recurrence *attrs = node->attrs.recurrence;
     const DType dtype = node->in[RECURRENCE_WEIGHTS]->dtype;
     const int64_t hidden = evaluate(call, hidden_size(node));
     const int first_gates = first_matrix_gates(attrs->cell);
-    Block from = {(char *)dense, hidden * dtype_size(dtype), dtype_size(dtype)};
+    StridedBlock from = {(char *)dense, hidden * dtype_size(dtype), dtype_size(dtype)};
     for (int matrix = 0; matrix < 2 * attrs->directions; matrix++) {
         const int64_t columns = (matrix % 2 ? cell_gates(attrs->cell) - first_gates : first_gates) * hidden;
         pack_floats(routines_of(kernel->device), packed, from, dtype, columns, hidden);
         from.data += columns * from.row_step;
-        packed += evaluate(call, plan->matrix_sizes[matrix % 2]);
+        packed += evaluate(call, loaded->matrix_sizes[matrix % 2]);
     }
 }
 
@@ -277,18 +278,21 @@ static void pack(const Kernel *kernel, int port, const void *dense, void *packed
     pack_weights(kernel, NULL, dense, packed);
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
-    const Plan *plan = kernel->state;
-    Run run = {
-        layer_of(kernel->group, call),  plan,
-        routines_of(kernel->device),    call->ports[plan->weights_port],
-        workspace_share(call, 0, 0),    {evaluate(call, plan->matrix_sizes[0]), evaluate(call, plan->matrix_sizes[1])},
-        evaluate(call, plan->row_size), evaluate(call, plan->share_size)};
-    const Layer *layer = &run.layer;
-    if (!plan->is_packed_ahead) {
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const RnnGemmState *loaded = kernel->state;
+    RnnGemmRun run = {rnn_sizes_of(kernel->group, call),
+                      loaded,
+                      routines_of(kernel->device),
+                      call->ports[loaded->weights_port],
+                      workspace_share(call, 0, 0),
+                      {evaluate(call, loaded->matrix_sizes[0]), evaluate(call, loaded->matrix_sizes[1])},
+                      evaluate(call, loaded->row_size),
+                      evaluate(call, loaded->share_size)};
+    const RnnSizes *layer = &run.layer;
+    if (!loaded->is_packed_ahead) {
         pack_weights(kernel, call, run.packed, run.shares);
         run.packed = run.shares;
-        run.shares += round_up(evaluate(call, plan->packed_size), CACHE_LINE);
+        run.shares += round_up(evaluate(call, loaded->packed_size), CACHE_LINE);
     }
     const double row_ns = (double)run.matrix_sizes[0] / (run.routines->lanes * WORD) * VECTOR_NS;
     const int threads = threads_for(
@@ -313,25 +317,25 @@ static void load(Kernel *kernel, Bytes built) {
     const int gates = cell_gates(attrs->cell);
     const int first_gates = first_matrix_gates(attrs->cell);
     const int lanes = routines_of(kernel->device)->lanes;
-    Plan *plan = NEW(kernel->arena, Plan);
-    plan->matrix_sizes[0] = dim_mul(hidden, whole_vectors(dim_times(hidden, first_gates), lanes));
-    plan->matrix_sizes[1] = dim_mul(hidden, whole_vectors(dim_times(hidden, gates - first_gates), lanes));
-    plan->packed_size = dim_times(dim_add(plan->matrix_sizes[0], plan->matrix_sizes[1]), attrs->directions);
+    RnnGemmState *loaded = NEW(kernel->arena, RnnGemmState);
+    loaded->matrix_sizes[0] = dim_mul(hidden, whole_vectors(dim_times(hidden, first_gates), lanes));
+    loaded->matrix_sizes[1] = dim_mul(hidden, whole_vectors(dim_times(hidden, gates - first_gates), lanes));
+    loaded->packed_size = dim_times(dim_add(loaded->matrix_sizes[0], loaded->matrix_sizes[1]), attrs->directions);
     // The extra line keeps the sequences' states out of each other's cache sets.
-    plan->row_size = dim_plus(whole_vectors(dim_times(hidden, STATE_GATES + gates), CACHE_LINE / WORD), CACHE_LINE);
+    loaded->row_size = dim_plus(whole_vectors(dim_times(hidden, STATE_GATES + gates), CACHE_LINE / WORD), CACHE_LINE);
     const Dim sequences = dim_min(node->in[RECURRENCE_GATES]->shape.dims[1], dim_of(MAX_BLOCK_SEQUENCES));
-    plan->share_size = dim_add(dim_mul(sequences, plan->row_size),
-                               whole_vectors(dim_times(hidden, SPARE_GATES + gates), CACHE_LINE / WORD));
-    plan->weights_port = weights->attrs.index;
-    plan->is_packed_ahead =
-        kernel->group->ports[plan->weights_port].is_constant && plan->packed_size.constant && !hidden.poly;
-    kernel->state = plan;
-    kernel->workspace = workspace_of_shares(dim_of(kernel->device->threads), plan->share_size);
-    if (plan->is_packed_ahead)
-        kernel->packings[plan->weights_port] = (Packing){(size_t)plan->packed_size.constant,
-                                                         DIGEST_OF(kernel->tactic->name, attrs->cell, hidden.constant)};
+    loaded->share_size = dim_add(dim_mul(sequences, loaded->row_size),
+                                 whole_vectors(dim_times(hidden, SPARE_GATES + gates), CACHE_LINE / WORD));
+    loaded->weights_port = weights->attrs.index;
+    loaded->is_packed_ahead =
+        kernel->group->ports[loaded->weights_port].is_constant && loaded->packed_size.constant && !hidden.poly;
+    kernel->state = loaded;
+    kernel->workspace = workspace_of_shares(dim_of(kernel->device->threads), loaded->share_size);
+    if (loaded->is_packed_ahead)
+        kernel->packings[loaded->weights_port] = (Packing){
+            (size_t)loaded->packed_size.constant, DIGEST_OF(kernel->tactic->name, attrs->cell, hidden.constant)};
     else
-        kernel->workspace = dim_add(kernel->workspace, dim_plus(plan->packed_size, CACHE_LINE));
+        kernel->workspace = dim_add(kernel->workspace, dim_plus(loaded->packed_size, CACHE_LINE));
 }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {

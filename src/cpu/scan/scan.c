@@ -10,12 +10,12 @@ static const double ELEMENT_NS = 2;
 
 typedef struct {
     const Kernel *kernel;
-    const Call *call;
+    const KernelArgs *call;
     BlockRoutine combine;
     int64_t rows, length, tasks;
-} Run;
+} ScanRun;
 
-static void cumulate_row(const Run *run, int64_t row) {
+static void scan_row(const ScanRun *run, int64_t row) {
     const Group *group = run->kernel->group;
     const Routines *routines = routines_of(run->kernel->device);
     const DType from_type = group->anchor->in[0]->dtype;
@@ -31,7 +31,8 @@ static void cumulate_row(const Run *run, int64_t row) {
         const int64_t index = row * run->length + at;
         convert_elements(routines, chunk, compute, from + index * dtype_size(from_type), from_type, count);
         char *first = at ? chunk : chunk + size;
-        run->combine((Block[]){{first, 0, size}, {first - size, 0, size}, {first, 0, size}}, 1, at ? count : count - 1);
+        run->combine((StridedBlock[]){{first, 0, size}, {first - size, 0, size}, {first, 0, size}}, 1,
+                     at ? count : count - 1);
         convert_elements(routines, to + index * dtype_size(to_type), to_type, chunk, compute, count);
         memcpy(memory, chunk + (count - 1) * size, (size_t)size);
     }
@@ -39,15 +40,15 @@ static void cumulate_row(const Run *run, int64_t row) {
 
 static void rows_task(void *argument, int64_t task, int worker) {
     (void)worker;
-    const Run *run = argument;
+    const ScanRun *run = argument;
     for (int64_t row = share_start(run->rows, run->tasks, task); row < share_start(run->rows, run->tasks, task + 1);
          row++)
-        cumulate_row(run, row);
+        scan_row(run, row);
 }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
     (void)device;
-    if (group->kind == GROUP_CUMULATE)
+    if (group->kind == GROUP_SCAN)
         propose_time(proposals, typical_elements(&group->anchor->shape) * ELEMENT_NS);
 }
 
@@ -57,9 +58,9 @@ static void load(Kernel *kernel, Bytes built) {
     kernel->state = arena_copy(kernel->arena, (Dim[]){shape_product(shape, 0, shape->rank - 1)}, sizeof(Dim));
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     const Node *anchor = kernel->group->anchor;
-    Run run = {
+    ScanRun run = {
         .kernel = kernel,
         .call = call,
         .combine = scalar_routine_for_map(combine_map(anchor->attrs.combine), dtype_compute(anchor->dtype)),
@@ -71,5 +72,5 @@ static void enqueue(const Kernel *kernel, const Call *call) {
     parallel_for(threads, run.tasks, rows_task, &run);
 }
 
-const Tactic cpu_tactic_cumulate = {
+const Tactic cpu_tactic_scan = {
     .name = "cumulate", .generic = true, .propose = propose, .load = load, .enqueue = enqueue};

@@ -13,7 +13,7 @@ INLINE Floats add_pairs(Floats left, Floats right, Floats sum) {
 PANEL_ROUTINE(multiply_floats, multiply_add)
 PANEL_ROUTINE(multiply_pairs, add_pairs)
 
-static void multiply_row(const PanelProduct *product) {
+static void multiply_row(const PanelGemm *product) {
     enum { PANELS_TOGETHER = 8 / PANEL_VECTORS };
     int64_t first = 0;
     for (; first + PANELS_TOGETHER <= product->rows; first += PANELS_TOGETHER)

@@ -26,7 +26,8 @@ INLINE Floats repeat_element(const void *from, int size) {
 }
 
 // `sizes` has the element size of each block, and then zeros.
-INLINE void map_blocks(const Block *blocks, int64_t rows, int64_t columns, Operation operation, const int *sizes) {
+INLINE void map_blocks(const StridedBlock *blocks, int64_t rows, int64_t columns, Operation operation,
+                       const int *sizes) {
     const int lanes = sizes[0] == sizeof(int64_t) ? LANES / 2 : LANES;
     for (int64_t row = 0; row < rows; row++) {
         // An operand that is the same all along the row is read from a vector of copies, without moving on.
@@ -72,7 +73,7 @@ INLINE void map_blocks(const Block *blocks, int64_t rows, int64_t columns, Opera
         (void)b, (void)c;                                                                                \
         return (Floats)(expression);                                                                     \
     }                                                                                                    \
-    static void block_##name(const Block *blocks, int64_t rows, int64_t columns) {                       \
+    static void block_##name(const StridedBlock *blocks, int64_t rows, int64_t columns) {                \
         map_blocks(blocks, rows, columns, operation_##name, (const int[MAX_OPERANDS + 1]){__VA_ARGS__}); \
     }
 
@@ -219,7 +220,7 @@ static bool divide_small(char *to, const char *from, int64_t divisor, int64_t co
     return true;
 }
 
-static void block_index_div(const Block *blocks, int64_t rows, int64_t columns) {
+static void block_index_div(const StridedBlock *blocks, int64_t rows, int64_t columns) {
     for (int64_t row = 0; row < rows; row++) {
         int64_t *to = (int64_t *)(blocks[0].data + row * blocks[0].row_step);
         const char *a = blocks[1].data + row * blocks[1].row_step;
@@ -238,7 +239,7 @@ static void block_index_div(const Block *blocks, int64_t rows, int64_t columns) 
 // Independent sums hide the latency of each step.
 enum { CHAINS = 4 };
 
-INLINE void fold_across(const Block *blocks, int64_t rows, int64_t columns, Floats (*combine)(Floats, Floats),
+INLINE void fold_across(const StridedBlock *blocks, int64_t rows, int64_t columns, Floats (*combine)(Floats, Floats),
                         float identity) {
     for (int64_t row = 0; row < rows; row++) {
         const float *from = (const float *)(blocks[1].data + row * blocks[1].row_step);
@@ -258,7 +259,7 @@ INLINE void fold_across(const Block *blocks, int64_t rows, int64_t columns, Floa
     }
 }
 
-INLINE void fold_down(const Block *blocks, int64_t rows, int64_t columns, Floats (*combine)(Floats, Floats),
+INLINE void fold_down(const StridedBlock *blocks, int64_t rows, int64_t columns, Floats (*combine)(Floats, Floats),
                       float identity) {
     const ptrdiff_t step = blocks[1].row_step;
     float *to = (float *)blocks[0].data;
@@ -281,21 +282,21 @@ INLINE void fold_down(const Block *blocks, int64_t rows, int64_t columns, Floats
     }
 }
 
-#define FOLD_ROUTINES(name, combine, identity)                                              \
-    static void block_##name##_across(const Block *blocks, int64_t rows, int64_t columns) { \
-        fold_across(blocks, rows, columns, combine, identity);                              \
-    }                                                                                       \
-    static void block_##name##_down(const Block *blocks, int64_t rows, int64_t columns) {   \
-        fold_down(blocks, rows, columns, combine, identity);                                \
+#define FOLD_ROUTINES(name, combine, identity)                                                     \
+    static void block_##name##_across(const StridedBlock *blocks, int64_t rows, int64_t columns) { \
+        fold_across(blocks, rows, columns, combine, identity);                                     \
+    }                                                                                              \
+    static void block_##name##_down(const StridedBlock *blocks, int64_t rows, int64_t columns) {   \
+        fold_down(blocks, rows, columns, combine, identity);                                       \
     }
 
 FOLD_ROUTINES(sum, vector_add, 0)
 FOLD_ROUTINES(min, vector_min, INFINITY)
 FOLD_ROUTINES(max, vector_max, -INFINITY)
 
-static void block_transpose(const Block *blocks, int64_t rows, int64_t columns) {
-    const Block to = blocks[0];
-    const Block from = blocks[1];
+static void block_transpose(const StridedBlock *blocks, int64_t rows, int64_t columns) {
+    const StridedBlock to = blocks[0];
+    const StridedBlock from = blocks[1];
     for (int64_t column = 0; column < columns; column += LANES) {
         for (int64_t row = 0; row < rows; row += LANES) {
             const char *source = from.data + row * 4 + column * from.column_step;

@@ -69,7 +69,7 @@ static const float A = 0.625F;
 static const float B = 1.5F;
 
 // Each of these transforms x[0], x[step] ... in place.
-typedef void (*Transform)(Floats *x, int step, int outputs);
+typedef void (*WinogradTransform)(Floats *x, int step, int outputs);
 
 INLINE Floats plus_scaled(Floats x, float scale, Floats y) { return multiply_add(splat(scale), y, x); }
 
@@ -132,7 +132,8 @@ INLINE void transform_products(Floats *x, int step, int outputs) {
 }
 
 // Transforms the columns of a square, whose lines are transformed already, and stores its points.
-INLINE void store_points(char *to, ptrdiff_t point_step, Floats *x, Transform transform, int outputs, bool is_square) {
+INLINE void store_points(char *to, ptrdiff_t point_step, Floats *x, WinogradTransform transform, int outputs,
+                         bool is_square) {
     const int points = outputs + 2;
     const int lines = is_square ? points : 1;
     UNROLL for (int column = 0; column < points; column++) {

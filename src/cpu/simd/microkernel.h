@@ -86,7 +86,7 @@ INLINE void multiply_word(Floats sums[][PANEL_VECTORS], const char *const *left,
     }
 }
 
-INLINE void multiply_tile(const PanelProduct *product, int64_t first, Prefetch *prefetch, Accumulate accumulate,
+INLINE void multiply_tile(const PanelGemm *product, int64_t first, Prefetch *prefetch, Accumulate accumulate,
                           TileSize size) {
     if (product->finish.destination.data)
         prefetch_tile(product->finish.destination, first, size);
@@ -122,22 +122,23 @@ INLINE void multiply_tile(const PanelProduct *product, int64_t first, Prefetch *
     finish_tile(sums, &product->finish, first, 0, size);
 }
 
-typedef void (*TileRoutine)(const PanelProduct *product, int64_t first, Prefetch *prefetch);
+typedef void (*TileRoutine)(const PanelGemm *product, int64_t first, Prefetch *prefetch);
 
 INLINE int tallest_tile(int vectors) { return vectors == PANEL_VECTORS ? WIDE_TILE_ROWS : NARROW_TILE_ROWS; }
 
 // For each width there are tiles of 1 to WIDE_TILE_ROWS rows, and then the tallest.
 enum { TILE_HEIGHTS = WIDE_TILE_ROWS + 1, EVENED_TILES = 3 };
 
-INLINE void multiply_panel(const PanelProduct *product, const TileRoutine tiles[][TILE_HEIGHTS]) {
+INLINE void multiply_panel(const PanelGemm *product, const TileRoutine tiles[][TILE_HEIGHTS]) {
     const int vectors = (int)divide_up(product->columns, LANES);
     const int tallest = tallest_tile(vectors);
     Prefetch prefetch = {product->right.data};
-    if (product->upcoming.size) {
+    if (product->weight_prefetch.size) {
         const int64_t rounds =
             divide_up(product->rows, tallest) * product->n_segments * (product->length / WORDS_TOGETHER);
-        prefetch = (Prefetch){product->upcoming.data,
-                              min_i64(CACHE_LINE, divide_up((int64_t)product->upcoming.size, max_i64(1, rounds)))};
+        prefetch =
+            (Prefetch){product->weight_prefetch.data,
+                       min_i64(CACHE_LINE, divide_up((int64_t)product->weight_prefetch.size, max_i64(1, rounds)))};
     }
     int64_t first = 0;
     // A short tile waits on its own sums, so the last few share their rows evenly.
@@ -152,7 +153,7 @@ INLINE void multiply_panel(const PanelProduct *product, const TileRoutine tiles[
 }
 
 // One row has too few sums in a panel to hide their latency, so this takes several whole panels at a time.
-INLINE void multiply_row_tile(const PanelProduct *product, int64_t first, int panels) {
+INLINE void multiply_row_tile(const PanelGemm *product, int64_t first, int panels) {
     const TileSize size = {panels, PANEL_VECTORS, PANEL_WIDTH};
     const ptrdiff_t panel_size = product->length * PANEL_WIDTH * WORD;
     Floats sums[NARROW_TILE_ROWS][PANEL_VECTORS];
@@ -176,7 +177,7 @@ INLINE void multiply_row_tile(const PanelProduct *product, int64_t first, int pa
     X(6, __VA_ARGS__) X(8, __VA_ARGS__)
 
 #define TILE_ROUTINE(rows, vectors, name, accumulate) \
-    static void name##_##rows##_by_##vectors(const PanelProduct *product, int64_t first, Prefetch *prefetch) { \
+    static void name##_##rows##_by_##vectors(const PanelGemm *product, int64_t first, Prefetch *prefetch) { \
         multiply_tile(product, first, prefetch, accumulate, (TileSize){rows, vectors, product->columns}); \
     }
 #define TILE_ROUTINES(vectors, ...) EACH_HEIGHT(TILE_ROUTINE, vectors, __VA_ARGS__)
@@ -185,7 +186,7 @@ INLINE void multiply_row_tile(const PanelProduct *product, int64_t first, int pa
 #define LIST_TILES(vectors, name) {EACH_HEIGHT(LIST_TILE, vectors, name)},
 #define PANEL_ROUTINE(name, accumulate) \
     EACH_WIDTH(TILE_ROUTINES, name, accumulate) \
-    static void name(const PanelProduct *product) { \
+    static void name(const PanelGemm *product) { \
         static const TileRoutine tiles[][TILE_HEIGHTS] = {EACH_WIDTH(LIST_TILES, name)}; \
         multiply_panel(product, tiles); \
     }

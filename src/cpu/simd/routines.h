@@ -10,13 +10,15 @@ enum { CACHE_LINE = 64 };
 typedef struct {
     char *data;
     ptrdiff_t row_step, column_step;
-} Block;
+} StridedBlock;
 
-static inline Block transposed(Block block) { return (Block){block.data, block.column_step, block.row_step}; }
+static inline StridedBlock transposed(StridedBlock block) {
+    return (StridedBlock){block.data, block.column_step, block.row_step};
+}
 
 // Computes blocks[0] from the blocks after it, a row at a time. It may be one of them.
 // For a vector routine, column steps are the element's size, or 0 in an operand.
-typedef void (*BlockRoutine)(const Block *blocks, int64_t rows, int64_t columns);
+typedef void (*BlockRoutine)(const StridedBlock *blocks, int64_t rows, int64_t columns);
 
 // X(NAME, name): on float32 unless they say otherwise. Conditions are bytes that are 0 or 1.
 #define BLOCK_ROUTINES(X)                                                                              \
@@ -128,11 +130,11 @@ typedef struct {
     int64_t n_segments, length;
     Rows right; // a row for each word of depth, readable up to a whole number of vectors
     int64_t rows, columns;
-    Bytes upcoming; // is fetched into the cache meanwhile
-    Finish finish;  // integer sums are neither added to nor clamped
-} PanelProduct;
+    Bytes weight_prefetch; // is fetched into the cache meanwhile
+    Finish finish;         // integer sums are neither added to nor clamped
+} PanelGemm;
 
-typedef void (*PanelRoutine)(const PanelProduct *product);
+typedef void (*PanelRoutine)(const PanelGemm *product);
 
 // A depthwise convolution of some channels, for pixels along a line that all use the same taps.
 typedef struct {

@@ -25,7 +25,7 @@ static const double SCANNED_NS = 0.3;
 typedef struct {
     uint64_t key; // the wanted elements have the lowest
     int64_t index;
-} Entry;
+} SortEntry;
 
 typedef struct {
     Dim rows, length, count, capacity;
@@ -33,11 +33,11 @@ typedef struct {
 
 typedef struct {
     const Kernel *kernel;
-    const Call *call;
+    const KernelArgs *call;
     DType dtype;
     bool descending;
     int64_t rows, length, count, capacity, tasks;
-} Run;
+} SortRun;
 
 static uint64_t key_of_float(float x) {
     uint32_t bits = bits_of_float(x == 0 ? 0 : x);
@@ -54,9 +54,9 @@ static uint64_t key_of(DType dtype, Scalar value) {
     return value.u - dtype_lowest(dtype).u;
 }
 
-static void insertion_sort(Entry *entries, int64_t count) {
+static void insertion_sort(SortEntry *entries, int64_t count) {
     for (int64_t i = 1; i < count; i++) {
-        Entry entry = entries[i];
+        SortEntry entry = entries[i];
         int64_t place = i;
         for (; place > 0 && entries[place - 1].key > entry.key; place--)
             entries[place] = entries[place - 1];
@@ -64,7 +64,7 @@ static void insertion_sort(Entry *entries, int64_t count) {
     }
 }
 
-static void distribute(Entry *to, const Entry *from, int64_t count, int shift, int digit_bits) {
+static void distribute(SortEntry *to, const SortEntry *from, int64_t count, int shift, int digit_bits) {
     int64_t places[1 << LONG_DIGIT];
     const uint64_t mask = (UINT64_C(1) << digit_bits) - 1;
     memset(places, 0, (mask + 1) * sizeof places[0]);
@@ -81,7 +81,7 @@ static void distribute(Entry *to, const Entry *from, int64_t count, int shift, i
 }
 
 // Sorts buffers[0] stably. The two buffers may change places.
-static void sort_entries(Entry *buffers[2], int64_t count) {
+static void sort_entries(SortEntry *buffers[2], int64_t count) {
     if (count <= LONGEST_INSERTION) {
         insertion_sort(buffers[0], count);
         return;
@@ -93,7 +93,7 @@ static void sort_entries(Entry *buffers[2], int64_t count) {
     while (differing) {
         int shift = __builtin_ctzll(differing);
         differing &= ~(((UINT64_C(1) << digit_bits) - 1) << shift);
-        Entry *sorted = buffers[1];
+        SortEntry *sorted = buffers[1];
         distribute(sorted, buffers[0], count, shift, digit_bits);
         buffers[1] = buffers[0];
         buffers[0] = sorted;
@@ -101,9 +101,9 @@ static void sort_entries(Entry *buffers[2], int64_t count) {
 }
 
 typedef struct {
-    const Run *run;
+    const SortRun *run;
     const char *row;
-    Entry *buffers[2];
+    SortEntry *buffers[2];
     int64_t size;
     bool has_bar;
     uint64_t bar;
@@ -111,9 +111,9 @@ typedef struct {
 } Selection;
 
 static void raise_bar(Selection *selection) {
-    const Run *run = selection->run;
+    const SortRun *run = selection->run;
     sort_entries(selection->buffers, selection->size);
-    const Entry last = selection->buffers[0][run->count - 1];
+    const SortEntry last = selection->buffers[0][run->count - 1];
     selection->size = run->count;
     selection->bar = last.key;
     if (dtype_compute(run->dtype) != KILN_FLOAT32) {
@@ -127,13 +127,13 @@ static void raise_bar(Selection *selection) {
 }
 
 static inline void consider(Selection *selection, uint64_t key, int64_t index) {
-    const Run *run = selection->run;
+    const SortRun *run = selection->run;
     key = run->descending ? ~key : key;
     if (selection->has_bar && key >= selection->bar)
         return;
     if (selection->size == run->capacity)
         raise_bar(selection);
-    selection->buffers[0][selection->size++] = (Entry){key, index};
+    selection->buffers[0][selection->size++] = (SortEntry){key, index};
 }
 
 static void consider_floats(Selection *selection, const float *values, int64_t first, int64_t count) {
@@ -147,7 +147,7 @@ static void consider_floats(Selection *selection, const float *values, int64_t f
 }
 
 static void consider_row(Selection *selection) {
-    const Run *run = selection->run;
+    const SortRun *run = selection->run;
     if (run->dtype == KILN_FLOAT32) {
         consider_floats(selection, (const float *)selection->row, 0, run->length);
     } else if (dtype_compute(run->dtype) == KILN_FLOAT32) {
@@ -164,14 +164,14 @@ static void consider_row(Selection *selection) {
     }
 }
 
-static void sort_row(const Run *run, int64_t row, Entry *memory) {
+static void sort_row(const SortRun *run, int64_t row, SortEntry *memory) {
     const Group *group = run->kernel->group;
     const char *input = operand_data(group, run->call, 0);
     Selection selection = {run, input + row * run->length * dtype_size(run->dtype), {memory, memory + run->capacity}};
     consider_row(&selection);
     sort_entries(selection.buffers, selection.size);
 
-    const Entry *entries = selection.buffers[0];
+    const SortEntry *entries = selection.buffers[0];
     const DType to_type = output_type(group, 0);
     const int64_t count = run->count, size = dtype_size(to_type);
     void *values = (char *)output_data(group, run->call, 0) + row * count * size;
@@ -189,8 +189,8 @@ static void sort_row(const Run *run, int64_t row, Entry *memory) {
 }
 
 static void rows_task(void *argument, int64_t task, int worker) {
-    const Run *run = argument;
-    Entry *memory = (Entry *)workspace_share(run->call, 2 * run->capacity * (int64_t)sizeof(Entry), worker);
+    const SortRun *run = argument;
+    SortEntry *memory = (SortEntry *)workspace_share(run->call, 2 * run->capacity * (int64_t)sizeof(SortEntry), worker);
     const int64_t last = share_start(run->rows, run->tasks, task + 1);
     for (int64_t row = share_start(run->rows, run->tasks, task); row < last && !is_cancelled(run->call); row++)
         sort_row(run, row, memory);
@@ -214,13 +214,13 @@ static void load(Kernel *kernel, Bytes built) {
     sizes->capacity = dim_min(sizes->length, dim_plus(dim_times(sizes->count, BUFFER_FACTOR), BUFFER_EXTRA));
     kernel->state = sizes;
     kernel->workspace = workspace_of_shares(dim_min(sizes->rows, dim_of(kernel->device->threads)),
-                                            dim_times(sizes->capacity, 2 * sizeof(Entry)));
+                                            dim_times(sizes->capacity, 2 * sizeof(SortEntry)));
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     const Sizes *sizes = kernel->state;
     const Node *anchor = kernel->group->anchor;
-    Run run = {
+    SortRun run = {
         .kernel = kernel,
         .call = call,
         .dtype = anchor->in[0]->dtype,

@@ -136,7 +136,7 @@ GpuFunction *hidden_keys_function(const Attention *attention, GpuModule *module)
     return attention->node->attrs.attention.causal ? gpu_function(module, "revisit_hidden_keys", 0) : NULL;
 }
 
-void hidden_keys_launch(const Kernel *kernel, const Call *call, const GpuFunction *function) {
+void hidden_keys_launch(const Kernel *kernel, const KernelArgs *call, const GpuFunction *function) {
     const Node *node = kernel->group->anchor;
     if (!function ||
         size_in(call, node->attrs.attention.causal_offset) + 1 >= size_in(call, node->in[KEY]->shape.dims[2]))

@@ -38,7 +38,7 @@ double attention_share_seen(const Attention *attention, int tile_queries);
 Dim hidden_keys_workspace(const Attention *attention);
 // NULL if the attention is not causal.
 GpuFunction *hidden_keys_function(const Attention *attention, GpuModule *module);
-void hidden_keys_launch(const Kernel *kernel, const Call *call, const GpuFunction *function);
+void hidden_keys_launch(const Kernel *kernel, const KernelArgs *call, const GpuFunction *function);
 
 // ---- For the tensor cores ----
 

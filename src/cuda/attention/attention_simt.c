@@ -11,18 +11,18 @@ typedef struct {
     Dim blocks;
     int shared_bytes;
     GpuFunction *attend, *revisit;
-} Plan;
+} SimtAttentionState;
 
-static Plan plan_of(const Attention *attention, const Config *config) {
+static SimtAttentionState state_of(const Attention *attention, const Config *config) {
     const int32_t *parameters = config->parameters;
     const int size = dtype_size(dtype_compute(attention->node->dtype));
     const int queries = SIDE * parameters[ROWS], columns = SIDE * parameters[COLUMNS];
     const int depth_pitch = parameters[RUN] * size + VECTOR_BYTES, weight_pitch = TILE_KEYS * size + VECTOR_BYTES;
     const Dim tiles =
         dim_mul(dim_div_up(attention->queries, dim_of(queries)), dim_div_up(attention->value_depth, dim_of(columns)));
-    return (Plan){.blocks = dim_mul(dim_mul(attention->batch, attention->heads), tiles),
-                  .shared_bytes = queries * (depth_pitch + weight_pitch) +
-                                  TILE_KEYS * (int)max_i64(depth_pitch, (int64_t)columns * size)};
+    return (SimtAttentionState){.blocks = dim_mul(dim_mul(attention->batch, attention->heads), tiles),
+                                .shared_bytes = queries * (depth_pitch + weight_pitch) +
+                                                TILE_KEYS * (int)max_i64(depth_pitch, (int64_t)columns * size)};
 }
 
 static double estimate_us(const GpuTarget *gpu, const Attention *attention, const Config *config) {
@@ -32,7 +32,7 @@ static double estimate_us(const GpuTarget *gpu, const Attention *attention, cons
         (double)round_up(dim_typical(attention->keys), TILE_KEYS) * attention_share_seen(attention, SIDE * rows);
     const double depths = (double)(round_up(dim_typical(attention->depth), config->parameters[RUN]) +
                                    (int64_t)SIDE * config->parameters[COLUMNS]);
-    const double waves = ceil((double)dim_typical(plan_of(attention, config).blocks) / gpu->multiprocessors);
+    const double waves = ceil((double)dim_typical(state_of(attention, config).blocks) / gpu->multiprocessors);
     // Loading a tile of keys costs about as much as two more rows.
     return launch_us + waves * SIDE * (rows + 2) * keys * depths / products_per_us;
 }
@@ -49,12 +49,13 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
                                         [COLUMNS] = dim_typical(attention.value_depth) > (int64_t)4 * SIDE ? 8 : 4,
                                         [RUN] = round_up(depth, 32) % 64 == 0 ? 64 : 32}};
         int32_t *parameters = config.parameters;
-        while (plan_of(&attention, &config).shared_bytes > gpu->shared_per_block && parameters[COLUMNS] > least_columns)
+        while (state_of(&attention, &config).shared_bytes > gpu->shared_per_block &&
+               parameters[COLUMNS] > least_columns)
             parameters[COLUMNS] /= 2;
-        if (plan_of(&attention, &config).shared_bytes > gpu->shared_per_block)
+        if (state_of(&attention, &config).shared_bytes > gpu->shared_per_block)
             parameters[RUN] = 32;
         config.estimate_us = estimate_us(gpu, &attention, &config);
-        if (plan_of(&attention, &config).shared_bytes <= gpu->shared_per_block)
+        if (state_of(&attention, &config).shared_bytes <= gpu->shared_per_block)
             VEC_PUSH(proposals->arena, &proposals->configs, config);
     }
 }
@@ -71,21 +72,21 @@ static Bytes build(Device *device, const Group *group, const Config *config, Are
 
 static void load(Kernel *kernel, Bytes built) {
     const Attention attention = gpu_attention_of(kernel->group);
-    Plan *plan = kernel->state = NEW(kernel->arena, Plan);
-    *plan = plan_of(&attention, &kernel->config);
+    SimtAttentionState *state = kernel->state = NEW(kernel->arena, SimtAttentionState);
+    *state = state_of(&attention, &kernel->config);
     GpuModule *module = gpu_load(kernel, built);
-    plan->attend = gpu_function(module, "attend", plan->shared_bytes);
-    plan->revisit = hidden_keys_function(&attention, module);
+    state->attend = gpu_function(module, "attend", state->shared_bytes);
+    state->revisit = hidden_keys_function(&attention, module);
     kernel->workspace = hidden_keys_workspace(&attention);
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
-    const Plan *plan = kernel->state;
-    const GpuGrid grid = {.blocks = {dim_eval(plan->blocks, call->symbols, NULL)},
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const SimtAttentionState *state = kernel->state;
+    const GpuGrid grid = {.blocks = {dim_eval(state->blocks, call->symbols, NULL)},
                           .threads = SIDE * SIDE,
-                          .shared_bytes = plan->shared_bytes};
-    gpu_launch(kernel, call, plan->attend, grid, NULL, 0);
-    hidden_keys_launch(kernel, call, plan->revisit);
+                          .shared_bytes = state->shared_bytes};
+    gpu_launch(kernel, call, state->attend, grid, NULL, 0);
+    hidden_keys_launch(kernel, call, state->revisit);
 }
 
 static void describe(const Config *config, Text *text) {

@@ -42,8 +42,8 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
     const Index batch = pair / HEADS, head = pair % HEADS, key_head = head / (HEADS / KEY_HEADS);
     const Index end_key = keys_seen(args, min(first_query + TILE_QUERIES, (Index)QUERIES) - 1);
     const int x = threadIdx.x % SIDE, y = threadIdx.x / SIDE;
-    wait_for_inputs();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_trigger();
 
     Value results[ROWS][COLUMNS] = {}, totals[ROWS] = {}, largest[ROWS];
     UNROLL for (int i = 0; i < ROWS; i++) largest[i] = minus_infinity();

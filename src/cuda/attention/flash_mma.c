@@ -13,7 +13,7 @@ typedef struct {
     int partial_bytes, merging_threads;
     Dim blocks;
     GpuFunction *attend, *merge_splits, *revisit;
-} Plan;
+} FlashMmaState;
 
 static int64_t most_split_blocks(const GpuTarget *gpu) {
     return (int64_t)SPLIT_BLOCKS_PER_MULTIPROCESSOR * gpu->multiprocessors;
@@ -26,23 +26,23 @@ static int splits_for(const GpuTarget *gpu, const Config *config, int64_t blocks
 
 static int operand_size(const Attention *attention) { return dtype_size(attention->node->in[QUERY]->dtype); }
 
-static Plan plan_of(const Attention *attention, const Config *config) {
+static FlashMmaState state_of(const Attention *attention, const Config *config) {
     enum { ROW_PADDING = 16, VECTORS_BYTES = WARP * 16 };
     const int32_t *parameters = config->parameters;
     const int columns = (int)round_up(attention->value_depth.constant, 16);
     const int key_pitch = (int)round_up(attention->depth.constant * operand_size(attention), 32) + ROW_PADDING;
-    Plan plan = {.tile_rows = 16 * parameters[ROW_TILES] * parameters[ROW_WARPS],
-                 .tile_keys = parameters[WARP_KEYS] * parameters[KEY_WARPS],
-                 .threads = WARP * parameters[ROW_WARPS] * parameters[KEY_WARPS],
-                 .partial_bytes = (columns / 8 + 1) * VECTORS_BYTES,
-                 .merging_threads = columns / 16 * WARP};
+    FlashMmaState state = {.tile_rows = 16 * parameters[ROW_TILES] * parameters[ROW_WARPS],
+                           .tile_keys = parameters[WARP_KEYS] * parameters[KEY_WARPS],
+                           .threads = WARP * parameters[ROW_WARPS] * parameters[KEY_WARPS],
+                           .partial_bytes = (columns / 8 + 1) * VECTORS_BYTES,
+                           .merging_threads = columns / 16 * WARP};
     const int stages =
-        parameters[STAGES] * plan.tile_keys * (key_pitch + operand_size(attention) * columns + ROW_PADDING);
-    const int partials = parameters[KEY_WARPS] > 1 ? plan.tile_rows / 16 * parameters[KEY_WARPS] : 0;
-    plan.shared_bytes = plan.tile_rows * key_pitch + (int)max_i64(stages, (int64_t)partials * plan.partial_bytes);
+        parameters[STAGES] * state.tile_keys * (key_pitch + operand_size(attention) * columns + ROW_PADDING);
+    const int partials = parameters[KEY_WARPS] > 1 ? state.tile_rows / 16 * parameters[KEY_WARPS] : 0;
+    state.shared_bytes = state.tile_rows * key_pitch + (int)max_i64(stages, (int64_t)partials * state.partial_bytes);
     const Dim rows = dim_mul(attention->queries, dim_div(attention->heads, attention->key_heads));
-    plan.blocks = dim_mul(dim_mul(attention->batch, attention->key_heads), dim_div_up(rows, dim_of(plan.tile_rows)));
-    return plan;
+    state.blocks = dim_mul(dim_mul(attention->batch, attention->key_heads), dim_div_up(rows, dim_of(state.tile_rows)));
+    return state;
 }
 
 static int registers_needed(const Attention *attention, const Config *config) {
@@ -58,25 +58,25 @@ static double estimate_us(const GpuTarget *gpu, const Attention *attention, cons
     const double products_per_cycle = (gpu->sm >= SM_HOPPER ? 2400.0 : 1000.0) / operand_size(attention),
                  cycles_per_score = 0.1, latency_cycles = 600;
     const int32_t *parameters = config->parameters;
-    const Plan plan = plan_of(attention, config);
+    const FlashMmaState state = state_of(attention, config);
     const double depths = (double)(attention->depth.constant + attention->value_depth.constant);
-    const double scores = (double)plan.tile_rows * plan.tile_keys,
-                 tile_bytes = operand_size(attention) * depths * plan.tile_keys;
+    const double scores = (double)state.tile_rows * state.tile_keys,
+                 tile_bytes = operand_size(attention) * depths * state.tile_keys;
     const double computing =
         fmax(scores * depths / products_per_cycle, parameters[ROW_WARPS] * tile_bytes / shared_bytes_per_cycle) +
         scores * cycles_per_score;
     const double fetching = tile_bytes / fetched_bytes_per_cycle;
-    const double blocks = ceil((double)dim_typical(plan.blocks) * parameters[SPLITS] / gpu->multiprocessors);
-    const int by_registers = (1 << 16) / (registers_needed(attention, config) * plan.threads);
+    const double blocks = ceil((double)dim_typical(state.blocks) * parameters[SPLITS] / gpu->multiprocessors);
+    const int by_registers = (1 << 16) / (registers_needed(attention, config) * state.threads);
     const double together =
-        fmax(fmin(blocks, (double)min_i64(gpu->shared_per_multiprocessor / plan.shared_bytes, by_registers)), 1);
-    const double tiles = ceil((double)dim_typical(attention->keys) * attention_share_seen(attention, plan.tile_rows) /
-                              plan.tile_keys / parameters[SPLITS]);
+        fmax(fmin(blocks, (double)min_i64(gpu->shared_per_multiprocessor / state.shared_bytes, by_registers)), 1);
+    const double tiles = ceil((double)dim_typical(attention->keys) * attention_share_seen(attention, state.tile_rows) /
+                              state.tile_keys / parameters[SPLITS]);
     // What one block waits for is hidden by the others on its multiprocessor.
     const double waiting = fmax(tiles - 1, 0) * (parameters[STAGES] > 1 ? latency_cycles / 2
                                                                         : latency_cycles + fmin(computing, fetching)) +
                            2 * latency_cycles;
-    const double merging = parameters[KEY_WARPS] > 1 ? plan.tile_rows * parameters[KEY_WARPS] * depths / 32 : 0;
+    const double merging = parameters[KEY_WARPS] > 1 ? state.tile_rows * parameters[KEY_WARPS] * depths / 32 : 0;
     return launch_us * (parameters[SPLITS] > 1 ? 2 : 1) +
            blocks * (tiles * fmax(computing, fetching) + merging + waiting / together) / CYCLES_PER_US;
 }
@@ -96,18 +96,18 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     for (int i = 0; i < COUNT(grids); i++) {
         for (int keys = 16; keys <= 64; keys *= 2) {
             Config config = {.parameters = {grids[i][0], grids[i][1], grids[i][2], keys, [STAGES] = 2, [SPLITS] = 1}};
-            const Plan plan = plan_of(&attention, &config);
-            if (dim_upper_bound(attention.keys) <= plan.tile_keys || plan.shared_bytes > gpu->shared_per_block ||
+            const FlashMmaState state = state_of(&attention, &config);
+            if (dim_upper_bound(attention.keys) <= state.tile_keys || state.shared_bytes > gpu->shared_per_block ||
                 gpu->sm < SM_AMPERE)
                 config.parameters[STAGES] = 1;
-            if (plan_of(&attention, &config).shared_bytes > gpu->shared_per_block ||
+            if (state_of(&attention, &config).shared_bytes > gpu->shared_per_block ||
                 registers_needed(&attention, &config) > MOST_REGISTERS)
                 continue;
-            const int most_splits = plan.tile_rows == 16 && config.parameters[KEY_WARPS] <= 4 ? MOST_SPLITS : 1;
+            const int most_splits = state.tile_rows == 16 && config.parameters[KEY_WARPS] <= 4 ? MOST_SPLITS : 1;
             for (int splits = 1; splits <= most_splits; splits *= 2) {
                 config.parameters[SPLITS] = splits;
                 config.estimate_us = estimate_us(gpu, &attention, &config);
-                if (splits_for(gpu, &config, dim_typical(plan.blocks)) == splits)
+                if (splits_for(gpu, &config, dim_typical(state.blocks)) == splits)
                     VEC_PUSH(proposals->arena, &proposals->configs, config);
             }
         }
@@ -133,7 +133,7 @@ static Bytes build(Device *device, const Group *group, const Config *config, Are
     const Attention attention = gpu_attention_of(group);
     CoreOperands operands;
     attention_core_operands(gpu_target(device), &attention, &operands);
-    Prelude prelude = attention_core_prelude(arena, &attention, &operands, plan_of(&attention, config).tile_keys);
+    Prelude prelude = attention_core_prelude(arena, &attention, &operands, state_of(&attention, config).tile_keys);
     for (AttentionOperand i = QUERY; i <= VALUE; i++)
         define_rows(&prelude, names[i], &operands.views[i]);
     for (int i = 0; i < PARAMETERS; i++)
@@ -144,29 +144,29 @@ static Bytes build(Device *device, const Group *group, const Config *config, Are
 
 static void load(Kernel *kernel, Bytes built) {
     const Attention attention = gpu_attention_of(kernel->group);
-    Plan *plan = kernel->state = NEW(kernel->arena, Plan);
-    *plan = plan_of(&attention, &kernel->config);
+    FlashMmaState *state = kernel->state = NEW(kernel->arena, FlashMmaState);
+    *state = state_of(&attention, &kernel->config);
     GpuModule *module = gpu_load(kernel, built);
-    plan->attend = gpu_function(module, "attend", plan->shared_bytes);
-    plan->revisit = hidden_keys_function(&attention, module);
+    state->attend = gpu_function(module, "attend", state->shared_bytes);
+    state->revisit = hidden_keys_function(&attention, module);
     kernel->workspace = hidden_keys_workspace(&attention);
     if (kernel->config.parameters[SPLITS] > 1) {
         const int64_t partials = most_split_blocks(gpu_target(kernel->device)) * kernel->config.parameters[KEY_WARPS];
-        plan->merge_splits = gpu_function(module, "merge_splits", 0);
-        kernel->workspace = dim_plus(kernel->workspace, partials * plan->partial_bytes);
+        state->merge_splits = gpu_function(module, "merge_splits", 0);
+        kernel->workspace = dim_plus(kernel->workspace, partials * state->partial_bytes);
     }
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
-    const Plan *plan = kernel->state;
-    const int64_t blocks = dim_eval(plan->blocks, call->symbols, NULL);
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const FlashMmaState *state = kernel->state;
+    const int64_t blocks = dim_eval(state->blocks, call->symbols, NULL);
     const int splits = splits_for(gpu_target(kernel->device), &kernel->config, blocks);
-    const GpuGrid grid = {.blocks = {blocks, splits}, .threads = plan->threads, .shared_bytes = plan->shared_bytes};
-    gpu_launch(kernel, call, plan->attend, grid, NULL, 0);
+    const GpuGrid grid = {.blocks = {blocks, splits}, .threads = state->threads, .shared_bytes = state->shared_bytes};
+    gpu_launch(kernel, call, state->attend, grid, NULL, 0);
     if (splits > 1)
-        gpu_launch(kernel, call, plan->merge_splits, (GpuGrid){.blocks = {blocks}, .threads = plan->merging_threads},
+        gpu_launch(kernel, call, state->merge_splits, (GpuGrid){.blocks = {blocks}, .threads = state->merging_threads},
                    NULL, 0);
-    hidden_keys_launch(kernel, call, plan->revisit);
+    hidden_keys_launch(kernel, call, state->revisit);
 }
 
 static void describe(const Config *config, Text *text) {

@@ -68,10 +68,10 @@ DEVICE void load_values(u32 (&to)[4], const Stage &stage, u32 key, u32 column) {
 }
 
 // The rows of one block.
-struct Tile {
+struct RowTile {
     Index batch, key_head, sharers, first_row, all_rows;
 
-    DEVICE Tile(const Args &args, u32 number) : sharers(HEADS / KEY_HEADS), all_rows(QUERIES * sharers) {
+    DEVICE RowTile(const Args &args, u32 number) : sharers(HEADS / KEY_HEADS), all_rows(QUERIES * sharers) {
         const Index tiles = divide_up<Index>(all_rows, TILE_ROWS);
         batch = number / tiles / KEY_HEADS;
         key_head = number / tiles % KEY_HEADS;
@@ -125,10 +125,10 @@ DEVICE Partial *partials_in_workspace(const Args &args) {
 }
 
 KERNEL(32 * COLUMN_STEPS) merge_splits(GRID_CONSTANT Args args) {
-    const Tile tile(args, blockIdx.x);
+    const RowTile tile(args, blockIdx.x);
     const Row rows[] = {tile.row(threadIdx.x % 32 / 4), tile.row(threadIdx.x % 32 / 4 + 8)};
-    wait_for_inputs();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_trigger();
     merge_and_finish<SPLITS * KEY_WARPS, COLUMN_STEPS>(args, rows, partials_in_workspace(args), threadIdx.x / 32);
 }
 #endif
@@ -137,7 +137,7 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
     Shared &shared = *(Shared *)dynamic_shared();
     const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, row_warp = warp / KEY_WARPS,
               key_warp = warp % KEY_WARPS;
-    const Tile tile(args, blockIdx.x);
+    const RowTile tile(args, blockIdx.x);
     const bool is_split = SPLITS > 1 && gridDim.y > 1;
     const Index all_keys = keys_seen(args, tile.row(TILE_ROWS - 1).query);
     const Index split_keys = divide_up<Index>(all_keys, SPLITS * TILE_KEYS) * TILE_KEYS;
@@ -167,8 +167,8 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
         }
 #endif
     };
-    wait_for_inputs();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_trigger();
     fetch_biases(start_key);
     copy_tile<DEPTH>(shared.queries, tile.all_rows - tile.first_row, [&](Index i) {
         const Row row = tile.row(i);

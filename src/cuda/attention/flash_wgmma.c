@@ -17,7 +17,7 @@ typedef struct {
     GpuFunction *attend, *revisit;
     Dim jobs;
     int resident_blocks;
-} Plan;
+} FlashWgmmaState;
 
 static int shared_bytes(const CoreOperands *operands, const Config *config) {
     enum { BARRIER_BYTES = 8, SLOT_BARRIER_BYTES = 2 * BARRIER_BYTES };
@@ -30,11 +30,11 @@ static int shared_bytes(const CoreOperands *operands, const Config *config) {
                (parameters[TILE_KEYS] * (key_bytes + value_bytes + (int)sizeof(float)) + 2 * SLOT_BARRIER_BYTES);
 }
 
-static int registers_needed(const Plan *plan, const Config *config) {
+static int registers_needed(const FlashWgmmaState *state, const Config *config) {
     enum { WORKING = 32 };
     const int scores = config->parameters[TILE_KEYS] / 2;
-    const bool holds_bias = plan->attention.has_bias && !plan->attention.bias_is_by_key;
-    return WORKING + plan->operands.value_depth / 2 + scores + (config->parameters[OVERLAPS] ? scores / 2 : 0) +
+    const bool holds_bias = state->attention.has_bias && !state->attention.bias_is_by_key;
+    return WORKING + state->operands.value_depth / 2 + scores + (config->parameters[OVERLAPS] ? scores / 2 : 0) +
            (holds_bias ? scores : 0);
 }
 
@@ -43,18 +43,18 @@ static Dim jobs_of(const Attention *attention, const Config *config) {
     return dim_mul(dim_mul(attention->batch, attention->heads), tiles);
 }
 
-static double estimate_us(const GpuTarget *gpu, const Plan *plan, const Config *config) {
+static double estimate_us(const GpuTarget *gpu, const FlashWgmmaState *state, const Config *config) {
     const double launch_us = 3, products_per_cycle = 2048, scores_per_cycle = 14;
     const double tile_cycles = 70, job_cycles = 200, fetched_bytes_per_cycle = 25;
-    const Attention *attention = &plan->attention;
+    const Attention *attention = &state->attention;
     const int groups = config->parameters[GROUPS], keys = config->parameters[TILE_KEYS];
-    const double depths = (double)(round_up(plan->operands.depth, 16) + round_up(plan->operands.value_depth, 16));
+    const double depths = (double)(round_up(state->operands.depth, 16) + round_up(state->operands.value_depth, 16));
     // Against fewer keys than queries, reading the queries from shared memory takes longer than their products.
-    const double idle = (double)max_i64(GROUP_QUERIES - keys, 0) * plan->operands.depth / 2;
+    const double idle = (double)max_i64(GROUP_QUERIES - keys, 0) * state->operands.depth / 2;
     const double multiplying = GROUP_QUERIES * (keys * depths + idle) / products_per_cycle;
     const double weighing = GROUP_QUERIES * keys / scores_per_cycle;
     // The more that is in flight, the more of the shorter of the two hides behind the longer.
-    const double tile = tile_cycles + plan->operands.value_depth / 2.0 + fmax(multiplying, weighing) +
+    const double tile = tile_cycles + state->operands.value_depth / 2.0 + fmax(multiplying, weighing) +
                         fmin(multiplying, weighing) / (groups + 0.5 * config->parameters[OVERLAPS]);
     const double seen = (double)dim_typical(attention->keys) * attention_share_seen(attention, groups * GROUP_QUERIES);
     const double job =
@@ -64,25 +64,25 @@ static double estimate_us(const GpuTarget *gpu, const Plan *plan, const Config *
 }
 
 // As many stages as fit and are of use; false if too few do.
-static bool choose_stages(const GpuTarget *gpu, const Plan *plan, Config *config) {
+static bool choose_stages(const GpuTarget *gpu, const FlashWgmmaState *state, Config *config) {
     static const int choices[][2] = {{4, 2}, {3, 2}, {2, 2}, {2, 1}};
     for (int i = 0; i < COUNT(choices); i++) {
         config->parameters[STAGES] = choices[i][0];
         config->parameters[QUERY_STAGES] = choices[i][1];
-        if (shared_bytes(&plan->operands, config) <= gpu->shared_per_block)
+        if (shared_bytes(&state->operands, config) <= gpu->shared_per_block)
             return true;
     }
     return false;
 }
 
-static bool make_plan(const GpuTarget *gpu, const Group *group, Plan *plan) {
-    plan->attention = gpu_attention_of(group);
-    if (!attention_core_operands(gpu, &plan->attention, &plan->operands) ||
-        plan->operands.alignment < BUFFER_ALIGNMENT || dtype_size(plan->operands.dtype) != 2)
+static bool make_plan(const GpuTarget *gpu, const Group *group, FlashWgmmaState *state) {
+    state->attention = gpu_attention_of(group);
+    if (!attention_core_operands(gpu, &state->attention, &state->operands) ||
+        state->operands.alignment < BUFFER_ALIGNMENT || dtype_size(state->operands.dtype) != 2)
         return false;
     for (AttentionOperand i = QUERY; i <= VALUE; i++) {
         for (int axis = 0; axis < 3; axis++) {
-            if (dim_lower_bound(plan->operands.views[i].strides[axis]) < 0)
+            if (dim_lower_bound(state->operands.views[i].strides[axis]) < 0)
                 return false;
         }
     }
@@ -92,19 +92,19 @@ static bool make_plan(const GpuTarget *gpu, const Group *group, Plan *plan) {
 static void propose(Device *device, const Group *group, Proposals *proposals) {
     enum { MOST_KEYS = 256, BEST_FOR_EACH_SIZE = 3 };
     const GpuTarget *gpu = gpu_target(device);
-    Plan plan;
-    if (group->kind != GROUP_ATTENTION || !gpu->has_wgmma || !make_plan(gpu, group, &plan))
+    FlashWgmmaState state;
+    if (group->kind != GROUP_ATTENTION || !gpu->has_wgmma || !make_plan(gpu, group, &state))
         return;
     for (int groups = 1; groups <= MOST_GROUPS; groups++) {
         const int first = proposals->configs.count;
         for (int keys = 16; keys <= MOST_KEYS; keys += 16) {
-            const int most_overlaps = dim_upper_bound(plan.attention.keys) > keys;
+            const int most_overlaps = dim_upper_bound(state.attention.keys) > keys;
             for (int overlaps = 0; overlaps <= most_overlaps; overlaps++) {
                 Config config = {.parameters = {[GROUPS] = groups, [TILE_KEYS] = keys, [OVERLAPS] = overlaps}};
-                if (registers_needed(&plan, &config) > computer_registers[groups] ||
-                    !choose_stages(gpu, &plan, &config))
+                if (registers_needed(&state, &config) > computer_registers[groups] ||
+                    !choose_stages(gpu, &state, &config))
                     continue;
-                config.estimate_us = estimate_us(gpu, &plan, &config);
+                config.estimate_us = estimate_us(gpu, &state, &config);
                 VEC_PUSH(proposals->arena, &proposals->configs, config);
             }
         }
@@ -115,38 +115,38 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
 
 static Bytes build(Device *device, const Group *group, const Config *config, Arena *arena) {
     static const char *const parameters[PARAMETERS] = {"GROUPS", "TILE_KEYS", "OVERLAPS", "STAGES", "QUERY_STAGES"};
-    Plan plan;
-    make_plan(gpu_target(device), group, &plan);
-    Prelude prelude = attention_core_prelude(arena, &plan.attention, &plan.operands, config->parameters[TILE_KEYS]);
+    FlashWgmmaState state;
+    make_plan(gpu_target(device), group, &state);
+    Prelude prelude = attention_core_prelude(arena, &state.attention, &state.operands, config->parameters[TILE_KEYS]);
     for (int i = 0; i < PARAMETERS; i++)
         prelude_int(&prelude, parameters[i], config->parameters[i]);
-    prelude_int(&prelude, "COLUMNS", round_up(plan.operands.value_depth, 16));
+    prelude_int(&prelude, "COLUMNS", round_up(state.operands.value_depth, 16));
     prelude_int(&prelude, "LOADER_REGISTERS", loader_registers[config->parameters[GROUPS]]);
     prelude_int(&prelude, "COMPUTER_REGISTERS", computer_registers[config->parameters[GROUPS]]);
     return gpu_compile(device, arena, "attention/flash_wgmma.cu", prelude.text.data);
 }
 
 static void load(Kernel *kernel, Bytes built) {
-    Plan *plan = kernel->state = NEW(kernel->arena, Plan);
-    make_plan(gpu_target(kernel->device), kernel->group, plan);
-    const int shared = shared_bytes(&plan->operands, &kernel->config);
-    plan->jobs = jobs_of(&plan->attention, &kernel->config);
+    FlashWgmmaState *state = kernel->state = NEW(kernel->arena, FlashWgmmaState);
+    make_plan(gpu_target(kernel->device), kernel->group, state);
+    const int shared = shared_bytes(&state->operands, &kernel->config);
+    state->jobs = jobs_of(&state->attention, &kernel->config);
     GpuModule *module = gpu_load(kernel, built);
-    plan->attend = gpu_function(module, "attend", shared);
-    plan->revisit = hidden_keys_function(&plan->attention, module);
-    kernel->workspace = hidden_keys_workspace(&plan->attention);
-    plan->resident_blocks =
-        gpu_resident_blocks(plan->attend, WARPGROUP * (kernel->config.parameters[GROUPS] + 1), shared, 1);
+    state->attend = gpu_function(module, "attend", shared);
+    state->revisit = hidden_keys_function(&state->attention, module);
+    kernel->workspace = hidden_keys_workspace(&state->attention);
+    state->resident_blocks =
+        gpu_resident_blocks(state->attend, WARPGROUP * (kernel->config.parameters[GROUPS] + 1), shared, 1);
 }
 
-static TensorMap map_of(const Kernel *kernel, const Call *call, AttentionOperand operand, int rows) {
-    const Plan *plan = kernel->state;
-    const StridedView *view = &plan->operands.views[operand];
-    const Dim *sizes = plan->attention.node->in[operand]->shape.dims;
-    const int size = dtype_size(plan->operands.dtype);
+static TensorMap map_of(const Kernel *kernel, const KernelArgs *call, AttentionOperand operand, int rows) {
+    const FlashWgmmaState *state = kernel->state;
+    const StridedView *view = &state->operands.views[operand];
+    const Dim *sizes = state->attention.node->in[operand]->shape.dims;
+    const int size = dtype_size(state->operands.dtype);
     TensorLayout layout = {.data = (const char *)call->ports[view->port] +
                                    size * dim_eval(view->offset, call->symbols, NULL),
-                           .dtype = plan->operands.dtype,
+                           .dtype = state->operands.dtype,
                            .rank = 4,
                            .sizes = {sizes[3].constant},
                            .swizzle = ROW_BYTES};
@@ -157,20 +157,20 @@ static TensorMap map_of(const Kernel *kernel, const Call *call, AttentionOperand
     return gpu_tiled_map(kernel->device, &layout, (const int[]){PANEL, rows, 1, 1});
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
-    const Plan *plan = kernel->state;
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const FlashWgmmaState *state = kernel->state;
     const int32_t *parameters = kernel->config.parameters;
     // Without keys nothing is loaded through their maps, which cannot be empty.
-    const bool has_keys = dim_eval(plan->attention.keys, call->symbols, NULL) > 0;
+    const bool has_keys = dim_eval(state->attention.keys, call->symbols, NULL) > 0;
     TensorMap queries = map_of(kernel, call, QUERY, parameters[GROUPS] * GROUP_QUERIES);
     TensorMap keys = has_keys ? map_of(kernel, call, KEY, parameters[TILE_KEYS]) : queries;
     TensorMap values = has_keys ? map_of(kernel, call, VALUE, parameters[TILE_KEYS]) : queries;
-    const int64_t jobs = dim_eval(plan->jobs, call->symbols, NULL);
-    const GpuGrid grid = {.blocks = {min_i64(jobs, plan->resident_blocks)},
+    const int64_t jobs = dim_eval(state->jobs, call->symbols, NULL);
+    const GpuGrid grid = {.blocks = {min_i64(jobs, state->resident_blocks)},
                           .threads = WARPGROUP * (parameters[GROUPS] + 1),
-                          .shared_bytes = shared_bytes(&plan->operands, &kernel->config)};
-    gpu_launch(kernel, call, plan->attend, grid, (void *[]){&queries, &keys, &values}, 3);
-    hidden_keys_launch(kernel, call, plan->revisit);
+                          .shared_bytes = shared_bytes(&state->operands, &kernel->config)};
+    gpu_launch(kernel, call, state->attend, grid, (void *[]){&queries, &keys, &values}, 3);
+    hidden_keys_launch(kernel, call, state->revisit);
 }
 
 static void describe(const Config *config, Text *text) {

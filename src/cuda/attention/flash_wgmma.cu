@@ -82,7 +82,7 @@ template <int SLOTS, bool EACH_THREAD = false> struct Ring {
     }
 };
 
-struct Job {
+struct QueryTile {
     int batch, head, first_query, key_tiles;
 };
 
@@ -102,8 +102,8 @@ template <typename Work> DEVICE void for_each_job(const Args &args, Work work) {
         const u32 pair = IS_CAUSAL ? job % pairs : pairs - 1 - job / tiles,
                   tile = IS_CAUSAL ? tiles - 1 - job / pairs : job % tiles;
         if (job < jobs)
-            work(Job{(int)(pair / (u32)HEADS), (int)(pair % (u32)HEADS), (int)tile * TILE_QUERIES,
-                     tiles_seen(args, tile * TILE_QUERIES, TILE_QUERIES)});
+            work(QueryTile{(int)(pair / (u32)HEADS), (int)(pair % (u32)HEADS), (int)tile * TILE_QUERIES,
+                           tiles_seen(args, tile * TILE_QUERIES, TILE_QUERIES)});
     }
 }
 
@@ -111,7 +111,7 @@ DEVICE void load_operands(const Args &args, Shared &shared, const TensorMap &que
                           const TensorMap &value_map) {
     Ring<QUERY_STAGES> queries = {shared.query_barriers};
     Ring<STAGES> keys = {shared.key_barriers}, values = {shared.value_barriers};
-    for_each_job(args, [&](const Job &job) {
+    for_each_job(args, [&](const QueryTile &job) {
         const int key_head = (u32)job.head / (u32)(HEADS / KEY_HEADS);
         queries.load(shared.queries, query_map, job.first_query, job.head, job.batch);
         for (int tile = 0; tile < job.key_tiles; tile++) {
@@ -136,7 +136,7 @@ DEVICE int binary_bias(const Args &args, Index key, int bias) {
 DEVICE void stage_biases(const Args &args, Shared &shared) {
     constexpr int LOADS = (TILE_KEYS + 63) / 64;
     Ring<STAGES> keys = {shared.key_barriers};
-    for_each_job(args, [&](const Job &job) {
+    for_each_job(args, [&](const QueryTile &job) {
         for (int tile = 0; tile < job.key_tiles; tile++, keys.advance()) {
             Bias biases[LOADS][2] = {};
             UNROLL for (int i = 0; i < LOADS; i++) {
@@ -161,7 +161,7 @@ DEVICE void stage_biases(const Args &args, Shared &shared) {
 DEVICE u64 moved(u64 descriptor, u32 bytes) { return descriptor >> 32 << 32 | (u32)descriptor + bytes / 16; }
 
 // What a computing thread holds, and the steps of its work.
-struct Computer {
+struct Consumer {
     const Args &args;
     Shared &shared;
     const int group;
@@ -249,7 +249,7 @@ struct Computer {
         pass_turn();
     }
 
-    DEVICE void do_job(const Job &job) {
+    DEVICE void do_job(const QueryTile &job) {
         const int first_query = job.first_query + 64 * group, tiles = tiles_seen(args, first_query, 64);
         Row rows[2];
         UNROLL for (int half = 0; half < 2; half++) {
@@ -316,8 +316,8 @@ attend(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap query_map, GRID_CONSTANT
             barrier_init(shared_address(&turn), 4);
     }
     __syncthreads();
-    wait_for_inputs();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_trigger();
 
     if (warp < 4) {
         if constexpr (GROUPS > 1)
@@ -331,7 +331,7 @@ attend(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap query_map, GRID_CONSTANT
     } else {
         if constexpr (GROUPS > 1)
             grow_registers<COMPUTER_REGISTERS>();
-        Computer computer = {args, shared, (int)warp / 4 - 1};
-        for_each_job(args, [&](const Job &job) { computer.do_job(job); });
+        Consumer consumer = {args, shared, (int)warp / 4 - 1};
+        for_each_job(args, [&](const QueryTile &job) { consumer.do_job(job); });
     }
 }

@@ -116,8 +116,8 @@ KERNEL(REVISITING_THREADS) revisit_hidden_keys(GRID_CONSTANT Args args) {
     constexpr int WARPS = REVISITING_THREADS / 32;
     __shared__ bool is_marked;
     const Index batch = blockIdx.x / HEADS, head = blockIdx.x % HEADS;
-    let_next_kernel_start();
-    wait_for_inputs();
+    pdl_trigger();
+    pdl_wait();
     if (threadIdx.x == 0) {
         u64 *const marks = marks_of(args, batch, head);
         is_marked = marks[blockIdx.y] == MARK;

@@ -4,8 +4,8 @@
 
 const Tactic *const cuda_sequence_tactics[] = {
     &cuda_scatter_tactic,
-    &cuda_cumulate_tactic,
-    &cuda_suppress_tactic,
+    &cuda_scan_tactic,
+    &cuda_nms_tactic,
     &cuda_sort_tactic,
     &cuda_tuned_sort_tactic,
     &cuda_stepwise_recurrence_tactic,

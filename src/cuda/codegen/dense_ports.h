@@ -5,7 +5,7 @@
 #include "cuda/driver/launch.h"
 #include "cuda/tuning/tiling.h"
 
-extern const Tactic cuda_scatter_tactic, cuda_cumulate_tactic, cuda_suppress_tactic;
+extern const Tactic cuda_scatter_tactic, cuda_scan_tactic, cuda_nms_tactic;
 extern const Tactic cuda_sort_tactic, cuda_tuned_sort_tactic;
 extern const Tactic cuda_stepwise_recurrence_tactic, cuda_resident_recurrence_tactic;
 
@@ -19,7 +19,7 @@ static inline Dim workspace_take(Dim *workspace, Dim bytes) {
     return start;
 }
 
-static inline void *workspace_at(const Call *call, Dim offset) {
+static inline void *workspace_at(const KernelArgs *call, Dim offset) {
     return (char *)call->workspace + size_in(call, offset);
 }
 

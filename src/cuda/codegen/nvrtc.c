@@ -19,10 +19,10 @@ typedef struct {
     int major;
     Calls calls;
     Library library;
-} Compiler;
+} Nvrtc;
 
 static const LibrarySymbol symbols[] = {NVRTC_CALLS(AS_SYMBOL)};
-static Compiler compilers[] = {
+static Nvrtc compilers[] = {
     {13, .library = LIBRARY("libnvrtc.so.13", &compilers[0].calls, symbols, .companions = "libnvrtc-builtins.so.13.*")},
     {12, .library = LIBRARY("libnvrtc.so.12", &compilers[1].calls, symbols, .companions = "libnvrtc-builtins.so.12.*")},
 };
@@ -31,7 +31,7 @@ enum { MAX_ARCHITECTURES = 128, MAX_OPTIONS = 8, LOG_EXCERPT = 2000 };
 
 // ---- Choosing the compiler ----
 
-static bool can_target(const Compiler *compiler, int sm) {
+static bool can_target(const Nvrtc *compiler, int sm) {
     int count = 0, architectures[MAX_ARCHITECTURES];
     if (compiler->calls.nvrtcGetNumSupportedArchs(&count) != NVRTC_SUCCESS || count > MAX_ARCHITECTURES ||
         compiler->calls.nvrtcGetSupportedArchs(architectures) != NVRTC_SUCCESS)
@@ -43,11 +43,11 @@ static bool can_target(const Compiler *compiler, int sm) {
 }
 
 // A driver runs machine code from any compiler up to its own major version.
-static bool suits_driver(const Compiler *compiler, const Gpu *gpu) {
+static bool suits_driver(const Nvrtc *compiler, const Gpu *gpu) {
     return gpu->device.is_absent || compiler->major <= cuda_major(gpu->driver_version);
 }
 
-static CompilerVersion version_of(const Compiler *compiler) {
+static CompilerVersion version_of(const Nvrtc *compiler) {
     CompilerVersion version = {.path = compiler->library.path};
     (void)compiler->calls.nvrtcVersion(&version.major, &version.minor);
     return version;
@@ -56,7 +56,7 @@ static CompilerVersion version_of(const Compiler *compiler) {
 _Noreturn static void fail_without_compiler(const Gpu *gpu) {
     Text reasons = text_create(arena_scratch());
     for (int i = 0; i < COUNT(compilers); i++) {
-        Compiler *compiler = &compilers[i];
+        Nvrtc *compiler = &compilers[i];
         text_format(&reasons, "%s", i ? "; " : "");
         if (!suits_driver(compiler, gpu))
             text_format(&reasons, "NVRTC %d needs a newer driver", compiler->major);
@@ -72,10 +72,10 @@ _Noreturn static void fail_without_compiler(const Gpu *gpu) {
          newest_fits ? "nvidia-cuda-nvrtc" : "nvidia-cuda-nvrtc-cu12");
 }
 
-static const Compiler *choose_compiler(const Gpu *gpu) {
+static const Nvrtc *choose_compiler(const Gpu *gpu) {
     for (int i = 0; i < COUNT(compilers); i++) {
         // An absent GPU's driver is not known, and the oldest compiler's code loads on the most.
-        Compiler *compiler = &compilers[gpu->device.is_absent ? COUNT(compilers) - 1 - i : i];
+        Nvrtc *compiler = &compilers[gpu->device.is_absent ? COUNT(compilers) - 1 - i : i];
         if (suits_driver(compiler, gpu) && library_load(&compiler->library) && can_target(compiler, gpu->target.sm))
             return compiler;
     }
@@ -132,15 +132,15 @@ static Sources gather_sources(Arena *arena, const char *file, const char *prelud
 // ---- Compiling ----
 
 typedef struct {
-    const Compiler *compiler;
+    const Nvrtc *compiler;
     Sources sources;
     const char *options[MAX_OPTIONS];
     int n_options;
     bool to_ptx;
     nvrtcProgram program;
-} Job;
+} NvrtcJob;
 
-static void choose_options(Job *job, Arena *arena, const Gpu *gpu, bool with_lines) {
+static void choose_options(NvrtcJob *job, Arena *arena, const Gpu *gpu, bool with_lines) {
     const char *architecture =
         job->to_ptx ? arena_format(arena, "compute_%d", gpu->target.sm) : target_architecture(arena, &gpu->target);
     job->options[job->n_options++] = arena_format(arena, "--gpu-architecture=%s", architecture);
@@ -155,7 +155,7 @@ static void choose_options(Job *job, Arena *arena, const Gpu *gpu, bool with_lin
         job->options[job->n_options++] = "--generate-line-info";
 }
 
-static Bytes cache_key(const Job *job, Arena *arena) {
+static Bytes cache_key(const NvrtcJob *job, Arena *arena) {
     const CompilerVersion version = version_of(job->compiler);
     Text key = text_create(arena);
     text_format(&key, "NVRTC %d.%d\n", version.major, version.minor);
@@ -168,18 +168,18 @@ static Bytes cache_key(const Job *job, Arena *arena) {
     return (Bytes){key.data, key.size};
 }
 
-static void check(const Job *job, nvrtcResult result) {
+static void check(const NvrtcJob *job, nvrtcResult result) {
     if (result != NVRTC_SUCCESS)
         fail(result == NVRTC_ERROR_OUT_OF_MEMORY ? KILN_OUT_OF_MEMORY : KILN_INTERNAL, "NVRTC failed on %s: %s",
              job->sources.names.items[0], job->compiler->calls.nvrtcGetErrorString(result));
 }
 
 static void destroy_program(void *argument) {
-    Job *job = argument;
+    NvrtcJob *job = argument;
     (void)job->compiler->calls.nvrtcDestroyProgram(&job->program);
 }
 
-static const char *program_log(const Job *job, Arena *arena) {
+static const char *program_log(const NvrtcJob *job, Arena *arena) {
     size_t size = 0;
     check(job, job->compiler->calls.nvrtcGetProgramLogSize(job->program, &size));
     char *log = arena_alloc(arena, size + 1, 1);
@@ -195,7 +195,7 @@ static const char *from_first_error(const char *log) {
     return start ? start : log;
 }
 
-static Bytes run_compiler(Job *job, Arena *arena) {
+static Bytes run_compiler(NvrtcJob *job, Arena *arena) {
     const Calls *nvrtc = &job->compiler->calls;
     const Sources *sources = &job->sources;
     // The program's name has no folder, so that every #include is a name in the one list.
@@ -216,7 +216,7 @@ static Bytes run_compiler(Job *job, Arena *arena) {
 }
 
 // Writes <folder>/<kernel>-<digest><ending>.
-static void dump(const Job *job, const char *folder, Bytes key, const char *ending, Bytes content) {
+static void dump(const NvrtcJob *job, const char *folder, Bytes key, const char *ending, Bytes content) {
     Arena *arena = job->sources.arena;
     char *stem = arena_format(arena, "%s", job->sources.names.items[0]);
     stem[strcspn(stem, ".")] = '\0';
@@ -233,7 +233,7 @@ Bytes gpu_compile(Device *device, Arena *arena, const char *file, const char *pr
     const char *dump_folder = secure_getenv("KILN_CUDA_DUMP");
     const bool dumps = dump_folder && *dump_folder;
     Arena *scratch = arena_scratch();
-    Job *job = NEW(scratch, Job);
+    NvrtcJob *job = NEW(scratch, NvrtcJob);
     job->compiler = choose_compiler(gpu);
     job->sources = gather_sources(scratch, file, prelude);
     job->to_ptx = gpu->builds_ptx;

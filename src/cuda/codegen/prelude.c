@@ -119,14 +119,14 @@ void prelude_type(Prelude *prelude, const char *name, DType dtype) {
     text_format(&prelude->text, "typedef %s %s;\n", cuda_type_name(dtype), name);
 }
 
-void prelude_product_terms(Prelude *prelude, const Product *product) {
+void prelude_product_terms(Prelude *prelude, const Gemm *product) {
     Formula *formula = formula_create(prelude->arena, prelude->group);
     const Dim batch = formula_variable(formula, "batch", product->batch);
     const Dim row = formula_variable(formula, "row", product->rows);
     const Dim column = formula_variable(formula, "column", product->columns);
     const Dim depth = formula_variable(formula, "depth", product->depth);
-    formula_yield(formula, "x", product_left(formula, product, batch, row, depth));
-    formula_yield(formula, "weight", product_right(formula, product, batch, column, depth));
+    formula_yield(formula, "x", gemm_a(formula, product, batch, row, depth));
+    formula_yield(formula, "weight", gemm_b(formula, product, batch, column, depth));
     prelude_formula(prelude, "read_term", "Index batch, Index row, Index column, Index depth, float &x, float &weight",
                     formula);
     prelude_dim(prelude, "COLUMNS", product->columns);

@@ -42,4 +42,4 @@ const char *cuda_literal(Arena *arena, DType dtype, Scalar value);
 // The CUDA name of a type in memory.
 const char *cuda_type_name(DType dtype);
 // Defines COLUMNS, DEPTH and read_term(args, batch, row, column, depth, x, weight), for a plain loop over one sum.
-void prelude_product_terms(Prelude *prelude, const Product *product);
+void prelude_product_terms(Prelude *prelude, const Gemm *product);

@@ -29,16 +29,16 @@ static Bytes build(Device *device, const Group *group, const Config *config, Are
 typedef struct {
     GpuFunction *function;
     Dim blocks;
-} State;
+} GpuDepthwiseState;
 
 static void load(Kernel *kernel, Bytes built) {
-    State *state = kernel->state = NEW(kernel->arena, State);
+    GpuDepthwiseState *state = kernel->state = NEW(kernel->arena, GpuDepthwiseState);
     state->function = gpu_function(gpu_load(kernel, built), "pixel_tiles", 0);
     state->blocks = pixel_tiles_blocks(&kernel->group->domain, kernel->config.parameters);
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
-    const State *state = kernel->state;
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const GpuDepthwiseState *state = kernel->state;
     const GpuGrid grid = {{size_in(call, state->blocks)}, pixel_tiles_threads(kernel->config.parameters)};
     gpu_launch(kernel, call, state->function, grid, NULL, 0);
 }

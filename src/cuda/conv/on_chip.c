@@ -6,7 +6,7 @@ typedef struct {
     GpuFunction *function;
     Dim items;
     int threads, most_blocks;
-} State;
+} OnChipState;
 
 Bytes on_chip_build(Device *device, const Group *group, const Config *config, Arena *arena) {
     const OnChipPlan plan = on_chip_plan(arena, group, config->parameters);
@@ -21,7 +21,7 @@ static int64_t all_column_tasks(const OnChipPlan *plan, const OnChipLayer *layer
 
 void on_chip_load(Kernel *kernel, Bytes built) {
     const int32_t *parameters = kernel->config.parameters;
-    State *state = kernel->state = NEW(kernel->arena, State);
+    OnChipState *state = kernel->state = NEW(kernel->arena, OnChipState);
     const OnChipPlan *plan = &state->plan;
     state->plan = on_chip_plan(kernel->arena, kernel->group, parameters);
     state->function = gpu_function(gpu_load(kernel, built), "convs", (int)plan->shared_bytes);
@@ -39,7 +39,7 @@ void on_chip_load(Kernel *kernel, Bytes built) {
 // The order is task, step, pair of column tiles, lane, tile of the pair, and then the lane's four values of that tile.
 void on_chip_pack(const Kernel *kernel, int port, const void *dense, void *packed) {
     enum { LANE_VALUES = 4 };
-    const OnChipPlan *plan = &((const State *)kernel->state)->plan;
+    const OnChipPlan *plan = &((const OnChipState *)kernel->state)->plan;
     const OnChipLayer *layer = plan->layers.items;
     while (layer->port != port)
         layer++;
@@ -67,8 +67,8 @@ void on_chip_pack(const Kernel *kernel, int port, const void *dense, void *packe
     }
 }
 
-void on_chip_enqueue(const Kernel *kernel, const Call *call) {
-    const State *state = kernel->state;
+void on_chip_enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const OnChipState *state = kernel->state;
     const int64_t blocks = min_i64(size_in(call, state->items), state->most_blocks);
     const GpuGrid grid = {
         {blocks * kernel->config.parameters[COLUMN_BLOCKS]}, state->threads, (int)state->plan.shared_bytes};

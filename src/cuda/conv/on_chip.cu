@@ -83,8 +83,8 @@ KERNEL(THREADS, 1) convs(GRID_CONSTANT Args args) {
         ((u32 *)local)[at] = 0;
     wait_for_copies<0>();
     __syncthreads();
-    wait_for_inputs();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_trigger();
 
     for (Index item = team * blocks + blockIdx.x / COLUMN_BLOCKS; item < ITEMS; item += TEAMS * blocks) {
         // Hiding where this comes from stops every layer's index arithmetic from being hoisted, and then spilled.

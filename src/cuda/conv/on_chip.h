@@ -27,14 +27,14 @@ typedef struct {
     int64_t pitch; // bytes: an odd number of 16, so that ldmatrix meets no bank conflict
     int64_t at;
     int first_layer, last_layer;
-} Resident;
+} ResidentTensor;
 
 typedef struct {
     const Group *part;
     const Node *conv;
     int port;                    // of the weights
     Shape pixels;                // of the output, in one item
-    Resident *fill;              // its input, if that is not just a view of earlier layers' outputs
+    ResidentTensor *fill;        // its input, if that is not just a view of earlier layers' outputs
     int64_t chunks;              // of one tap
     int steps;                   // of MMA_DEPTH
     int row_tiles, column_tiles; // of MMA_ROWS and MMA_COLUMNS, in one warp's task
@@ -49,7 +49,7 @@ typedef struct {
     bool is_tiled;
     Shape items; // samples, then tiles along each axis
     VEC(OnChipLayer) layers;
-    VEC(Resident *) residents;
+    VEC(ResidentTensor *) residents;
     // Shared memory holds the weights, and from `teams_at` each team's memory, which starts with zeros for padding.
     int64_t zero_bytes, team_bytes, teams_at, shared_bytes;
 } OnChipPlan;
@@ -61,7 +61,7 @@ OnChipPlan on_chip_plan(Arena *arena, const Group *group, const int32_t *paramet
 // The cycles that one item keeps a multiprocessor's tensor cores and shared memory busy for.
 double on_chip_cycles(const OnChipPlan *plan);
 // The output of an earlier layer that `node` is, or NULL.
-Resident *on_chip_resident(const OnChipPlan *plan, const Node *node);
+ResidentTensor *on_chip_resident(const OnChipPlan *plan, const Node *node);
 // Where an element of a view of residents is, in bytes. False if that is not simple enough to say.
 bool on_chip_address(const OnChipPlan *plan, Formula *formula, const Node *node, const Dim *coordinates, Dim *address);
 // What one half of a step multiplies: a tap, in the weights' order, and a chunk of its channels. False if it is
@@ -76,5 +76,5 @@ void on_chip_write(Prelude *prelude, const OnChipPlan *plan);
 Bytes on_chip_build(Device *device, const Group *group, const Config *config, Arena *arena);
 void on_chip_load(Kernel *kernel, Bytes built);
 void on_chip_pack(const Kernel *kernel, int port, const void *dense, void *packed);
-void on_chip_enqueue(const Kernel *kernel, const Call *call);
+void on_chip_enqueue(const Kernel *kernel, const KernelArgs *call);
 void on_chip_describe(const Config *config, Text *text);

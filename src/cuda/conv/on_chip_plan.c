@@ -34,14 +34,14 @@ bool conv_fits_on_chip(const Device *device, const Group *group) {
     if (group->kind != GROUP_CONV)
         return false;
     const Node *conv = group->anchor, *x = conv->in[0], *w = conv->in[1];
-    const Window *window = conv->attrs.product.window;
+    const Window *window = conv->attrs.gemm.window;
     for (int axis = 0; axis < window->rank; axis++)
         if (window->stride[axis] > MAX_STRIDE || window->dilation[axis] > INT16_MAX)
             return false;
-    return x->dtype == w->dtype && target_has_half_mma(gpu_target(device), x->dtype) &&
-           conv->attrs.product.groups == 1 && !conv->attrs.product.transposed && window->rank <= MAX_SPATIAL_RANK &&
-           w->op == OP_INPUT && w->is_constant && w->n_uses == 1 && dim_is_constant(x->shape.dims[x->shape.rank - 1]) &&
-           steps_of(conv) > 0 && steps_of(conv) <= MAX_STEPS;
+    return x->dtype == w->dtype && target_has_half_mma(gpu_target(device), x->dtype) && conv->attrs.gemm.groups == 1 &&
+           !conv->attrs.gemm.transposed && window->rank <= MAX_SPATIAL_RANK && w->op == OP_INPUT && w->is_constant &&
+           w->n_uses == 1 && dim_is_constant(x->shape.dims[x->shape.rank - 1]) && steps_of(conv) > 0 &&
+           steps_of(conv) <= MAX_STEPS;
 }
 
 // ---- Work ----
@@ -100,19 +100,19 @@ static Shape pixels_of(const Node *node) {
     return pixels;
 }
 
-static Resident *add_resident(OnChipPlan *plan, const Node *node, const Shape *pixels, int layer) {
+static ResidentTensor *add_resident(OnChipPlan *plan, const Node *node, const Shape *pixels, int layer) {
     if (node->shape.rank < 2 || !shape_is_static(pixels) || !dim_is_constant(node->shape.dims[node->shape.rank - 1]))
         fail(KILN_UNSUPPORTED, "a tensor on chip needs a static size");
-    Resident *resident = NEW(plan->arena, Resident);
+    ResidentTensor *resident = NEW(plan->arena, ResidentTensor);
     const int64_t pitch = (divide_up(last_size(node) * dtype_size(node->dtype), ROW_BYTES) | 1) * ROW_BYTES;
-    *resident = (Resident){node, *pixels, pitch, .first_layer = layer, .last_layer = -1};
+    *resident = (ResidentTensor){node, *pixels, pitch, .first_layer = layer, .last_layer = -1};
     VEC_PUSH(plan->arena, &plan->residents, resident);
     return resident;
 }
 
-Resident *on_chip_resident(const OnChipPlan *plan, const Node *node) {
+ResidentTensor *on_chip_resident(const OnChipPlan *plan, const Node *node) {
     for (int i = 0; i < plan->residents.count; i++) {
-        Resident *resident = plan->residents.items[i];
+        ResidentTensor *resident = plan->residents.items[i];
         if (resident->node == node && resident != plan->layers.items[resident->first_layer].fill)
             return resident;
     }
@@ -147,7 +147,7 @@ static bool concat_address(const OnChipPlan *plan, Formula *formula, const Node 
 }
 
 bool on_chip_address(const OnChipPlan *plan, Formula *formula, const Node *node, const Dim *coordinates, Dim *address) {
-    const Resident *resident = on_chip_resident(plan, node);
+    const ResidentTensor *resident = on_chip_resident(plan, node);
     if (resident) {
         const Dim pixel = index_flatten(resident->pixels.rank, resident->pixels.dims, coordinates + 1);
         const Dim channel = dim_times(coordinates[node->shape.rank - 1], dtype_size(node->dtype));
@@ -193,23 +193,23 @@ static void keep_alive(const OnChipPlan *plan, const Node *node, bool *is_seen, 
     if (is_seen[node->id])
         return;
     is_seen[node->id] = true;
-    Resident *resident = on_chip_resident(plan, node);
+    ResidentTensor *resident = on_chip_resident(plan, node);
     if (resident)
         resident->last_layer = layer;
     for (int i = 0; !resident && i < node->n_in; i++)
         keep_alive(plan, node->in[i], is_seen, layer);
 }
 
-static int64_t resident_bytes(const Resident *resident) {
+static int64_t resident_bytes(const ResidentTensor *resident) {
     return shape_elements(&resident->pixels).constant * resident->pitch;
 }
 
 // The lowest place that overlaps no earlier resident that is alive at the same time.
 static void place_resident(OnChipPlan *plan, int number) {
-    Resident *resident = plan->residents.items[number];
+    ResidentTensor *resident = plan->residents.items[number];
     resident->at = plan->zero_bytes;
     for (int i = 0; i < number; i++) {
-        const Resident *other = plan->residents.items[i];
+        const ResidentTensor *other = plan->residents.items[i];
         if (other->last_layer >= resident->first_layer && other->at < resident->at + resident_bytes(resident) &&
             resident->at < other->at + resident_bytes(other)) {
             resident->at = other->at + resident_bytes(other);
@@ -227,7 +227,7 @@ static const Node *own_node(const Group *group, const Group *part, const Node *n
 
 // Sets a tile's pixels and the grid of tiles, and returns the pixels of the input that one tile reads.
 static Shape cut_tiles(OnChipPlan *plan, OnChipLayer *layer) {
-    const Window *window = layer->conv->attrs.product.window;
+    const Window *window = layer->conv->attrs.gemm.window;
     Shape reach = layer->pixels;
     for (int axis = 0; axis < window->rank; axis++) {
         const int64_t size = plan->parameters[TILE_SIZES + axis];

@@ -10,9 +10,9 @@ typedef struct {
     const OnChipLayer *layer;
     Formula *formula;
     Dim origin[MAX_RANK]; // the item's first output pixel: its sample, then its position
-} Writer;
+} LayerWriter;
 
-static Dim resident_index(const Writer *writer, const Node *node, const Dim *coordinates) {
+static Dim resident_index(const LayerWriter *writer, const Node *node, const Dim *coordinates) {
     Dim address;
     if (!on_chip_address(writer->plan, writer->formula, node, coordinates, &address))
         fail(KILN_UNSUPPORTED, "a layer on chip uses another sample");
@@ -23,15 +23,15 @@ static Value read_resident(void *writer, Formula *formula, const Node *node, con
     return formula_load_local(formula, node->dtype, resident_index(writer, node, coordinates));
 }
 
-static Writer *begin(Arena *arena, const OnChipPlan *plan, int number) {
-    Writer *writer = NEW(arena, Writer);
-    *writer = (Writer){plan, &plan->layers.items[number], formula_create(arena, plan->group)};
+static LayerWriter *begin(Arena *arena, const OnChipPlan *plan, int number) {
+    LayerWriter *writer = NEW(arena, LayerWriter);
+    *writer = (LayerWriter){plan, &plan->layers.items[number], formula_create(arena, plan->group)};
     index_split(plan->items.rank, plan->items.dims,
                 formula_variable(writer->formula, "item", shape_elements(&plan->items)), writer->origin);
     for (int axis = 1; axis < plan->items.rank; axis++)
         writer->origin[axis] = dim_mul(writer->origin[axis], writer->layer->pixels.dims[axis - 1]);
     for (int i = 0; i < plan->residents.count; i++) {
-        const Resident *resident = plan->residents.items[i];
+        const ResidentTensor *resident = plan->residents.items[i];
         if (resident->first_layer < number && on_chip_resident(plan, resident->node) == resident)
             formula_intercept(writer->formula, resident->node, read_resident, writer);
     }
@@ -44,10 +44,10 @@ static const char *named(Prelude *prelude, const char *name, int number) {
 
 // ---- Filling ----
 
-static void fill_vector(const Writer *writer, Dim vector) {
+static void fill_vector(const LayerWriter *writer, Dim vector) {
     const OnChipLayer *layer = writer->layer;
-    const Resident *fill = layer->fill;
-    const Window *window = layer->conv->attrs.product.window;
+    const ResidentTensor *fill = layer->fill;
+    const Window *window = layer->conv->attrs.gemm.window;
     Formula *formula = writer->formula;
     const Dim pixel = dim_div(vector, dim_of(layer->chunks)),
               first = dim_times(dim_mod(vector, dim_of(layer->chunks)), CHUNK);
@@ -70,11 +70,11 @@ static void fill_vector(const Writer *writer, Dim vector) {
 
 // Returns how many rounds a team needs.
 static int write_fill(Prelude *prelude, const OnChipPlan *plan, int number) {
-    const Writer *writer = begin(prelude->arena, plan, number);
+    const LayerWriter *writer = begin(prelude->arena, plan, number);
     const int64_t threads = (int64_t)plan->parameters[TEAM_WARPS] * WARP;
     int64_t rounds = 0;
     if (writer->layer->fill) {
-        const Writer *sample = begin(prelude->arena, plan, number);
+        const LayerWriter *sample = begin(prelude->arena, plan, number);
         fill_vector(sample, formula_variable(sample->formula, "vector", dim_of(threads)));
         const int64_t each =
             divide_up(shape_elements(&writer->layer->fill->pixels).constant * writer->layer->chunks, threads);
@@ -101,10 +101,10 @@ static Dim locate_row(const OnChipLayer *layer, Dim task, int tile, Dim row, Dim
 }
 
 // The address of one chunk of the depth for an output pixel. Padding reads the zeros at the start of the team's memory.
-static Dim chunk_address(const Writer *writer, const Dim *within, int step, int half) {
+static Dim chunk_address(const LayerWriter *writer, const Dim *within, int step, int half) {
     const OnChipLayer *layer = writer->layer;
     const Node *x = layer->conv->in[0];
-    const Window *window = layer->conv->attrs.product.window;
+    const Window *window = layer->conv->attrs.gemm.window;
     const Dim *window_sizes = layer->conv->in[1]->shape.dims + 1;
     int64_t flat_tap, chunk;
     if (!step_half(layer, step, half, &flat_tap, &chunk))
@@ -133,7 +133,7 @@ static Dim chunk_address(const Writer *writer, const Dim *within, int step, int 
 }
 
 static void write_rows(Prelude *prelude, const OnChipPlan *plan, int number) {
-    const Writer *writer = begin(prelude->arena, plan, number);
+    const LayerWriter *writer = begin(prelude->arena, plan, number);
     const OnChipLayer *layer = writer->layer;
     Formula *formula = writer->formula;
     const Dim task = formula_variable(formula, "task", dim_of(layer->row_tasks));
@@ -157,7 +157,7 @@ static void write_rows(Prelude *prelude, const OnChipPlan *plan, int number) {
 
 // ---- The epilogue ----
 
-static void store_outputs(const Writer *writer, const Dim *in_domain) {
+static void store_outputs(const LayerWriter *writer, const Dim *in_domain) {
     const Group *group = writer->plan->group, *part = writer->layer->part;
     for (int output = part->n_inputs; output < part->n_ports; output++) {
         const Node *node = part == group ? NULL : chain_node(group, part, part->ports[output].node);
@@ -173,7 +173,7 @@ static void store_outputs(const Writer *writer, const Dim *in_domain) {
 
 static void write_finish(Prelude *prelude, const OnChipPlan *plan, int number) {
     enum { HALF_ROWS = MMA_ROWS / 2 };
-    const Writer *writer = begin(prelude->arena, plan, number);
+    const LayerWriter *writer = begin(prelude->arena, plan, number);
     const OnChipLayer *layer = writer->layer;
     const Shape *shape = &layer->conv->shape;
     const int last = shape->rank - 1;

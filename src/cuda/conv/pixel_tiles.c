@@ -18,7 +18,7 @@ bool group_is_depthwise(const Group *group) {
         return false;
     const Node *conv = group->anchor;
     const int last = conv->shape.rank - 1;
-    return !conv->attrs.product.transposed && dim_is(conv->shape.dims[last], conv->attrs.product.groups) &&
+    return !conv->attrs.gemm.transposed && dim_is(conv->shape.dims[last], conv->attrs.gemm.groups) &&
            dim_is(conv->in[1]->shape.dims[last], 1) && dtype_accumulator(conv->in[0]->dtype) == KILN_FLOAT32 &&
            taps_of(conv) <= MAX_TAPS;
 }
@@ -52,7 +52,7 @@ Dim pixel_tiles_blocks(const Shape *image, const int32_t *parameters) {
 
 // Neighbouring pixels ask for the same inputs and weights, which are loaded once since equal steps are shared.
 static Value convolve(Formula *formula, const Node *conv, const Dim *coordinates) {
-    const Window *window = conv->attrs.product.window;
+    const Window *window = conv->attrs.gemm.window;
     const Value zero = formula_literal(formula, KILN_FLOAT32, (Scalar){0});
     const Dim channel = coordinates[window->rank + 1];
     Value sum = zero;
@@ -138,7 +138,7 @@ void pixel_tiles_write(Prelude *prelude, const PixelWork *work, const int32_t *p
 static int64_t inputs_of_tile(const PixelWork *work, const int32_t *parameters) {
     int64_t inputs = 1;
     for (int axis = 1; axis < work->image->rank - 1; axis++) {
-        const Window *window = work->conv ? work->conv->attrs.product.window : NULL;
+        const Window *window = work->conv ? work->conv->attrs.gemm.window : NULL;
         const int64_t extent = tile_extent(work->image, parameters, axis), size = window ? window->size[axis - 1] : 1;
         inputs *= window ? min_i64(extent * size, (extent - 1) * window->stride[axis - 1] +
                                                       (size - 1) * window->dilation[axis - 1] + 1)

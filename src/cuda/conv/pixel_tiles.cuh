@@ -11,13 +11,13 @@ KERNEL(CHANNEL_THREADS *PIXEL_THREADS) pixel_tiles(GRID_CONSTANT Args args) {
                 tile = (Index)(part_of_batch % (u32)PARTS) * PIXEL_THREADS + pixel_thread;
 
     if (!EARLY_CONSTANTS)
-        wait_for_inputs();
+        pdl_wait();
     // Threads past the end redo the last tile without storing it, since the others may wait for them.
     const auto finish = make_tile(args, sample, smaller(tile, TILES - 1),
                                   channel_block * CHANNEL_THREADS + channel_thread, tile < TILES);
     if (EARLY_CONSTANTS)
-        wait_for_inputs();
-    let_next_kernel_start();
+        pdl_wait();
+    pdl_trigger();
     float sums[WIDTH];
     finish(sums);
 

@@ -29,14 +29,14 @@ static void define_input(Prelude *prelude, const Node *x) {
     prelude_dim(prelude, "INPUT_LINES", x->shape.dims[1]);
 }
 
-static void define_finish(Prelude *prelude, const Product *product) {
+static void define_finish(Prelude *prelude, const Gemm *gemm) {
     const Group *group = prelude->group, *part = group->n_parts ? group->parts[group->n_parts - 1] : group;
     Formula *formula = formula_create(prelude->arena, group);
-    const Dim batch = formula_variable(formula, "batch", product->batch);
-    const Dim row = formula_variable(formula, "row", product->rows);
+    const Dim batch = formula_variable(formula, "batch", gemm->batch);
+    const Dim row = formula_variable(formula, "row", gemm->rows);
     Dim in_domain[MAX_RANK];
-    product_coordinates(product, batch, row, formula_variable(formula, "column", product->columns), in_domain);
-    formula_provide(formula, product->node, formula_given(formula, KILN_FLOAT32, "sum"));
+    gemm_coordinates(gemm, batch, row, formula_variable(formula, "column", gemm->columns), in_domain);
+    formula_provide(formula, gemm->node, formula_given(formula, KILN_FLOAT32, "sum"));
     for (int output = part->n_inputs; output < part->n_ports; output++)
         formula_store_part_output(formula, part, output, in_domain);
     prelude_formula(prelude, "finish", "Index batch, Index row, Index column, float sum", formula);
@@ -45,8 +45,8 @@ static void define_finish(Prelude *prelude, const Product *product) {
 static Bytes build(Device *device, const Group *group, const Config *config, Arena *arena) {
     (void)config;
     const Node *conv = group->anchor;
-    const Window *window = conv->attrs.product.window;
-    const Product product = product_of(conv);
+    const Window *window = conv->attrs.gemm.window;
+    const Gemm gemm = gemm_of(conv);
     Prelude prelude = prelude_create(arena, group);
     prelude_int(&prelude, "THREADS", THREADS);
     prelude_int(&prelude, "STRIDE", window->stride[0]);
@@ -54,16 +54,16 @@ static Bytes build(Device *device, const Group *group, const Config *config, Are
     prelude_dim(&prelude, "BEFORE", window->before[0]);
     prelude_dim(&prelude, "LINES", conv->shape.dims[1]);
     prelude_dim(&prelude, "LINE_ROWS", shape_product(&conv->shape, 2, conv->shape.rank - 1));
-    prelude_dim(&prelude, "GROUPS", product.batch);
+    prelude_dim(&prelude, "GROUPS", gemm.batch);
     define_input(&prelude, conv->in[0]);
-    prelude_product_terms(&prelude, &product);
-    define_finish(&prelude, &product);
+    prelude_product_terms(&prelude, &gemm);
+    define_finish(&prelude, &gemm);
     return gpu_compile(device, arena, "conv/repair.cu", prelude.text.data);
 }
 
 static void load(Kernel *kernel, Bytes built) { kernel->state = gpu_function(gpu_load(kernel, built), "repair", 0); }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     const Dim *sizes = kernel->group->anchor->shape.dims;
     const int64_t images = size_in(call, sizes[0]), lines = size_in(call, sizes[1]);
     const int64_t blocks = (int64_t)gpu_target(kernel->device)->multiprocessors * BLOCKS_PER_MULTIPROCESSOR;

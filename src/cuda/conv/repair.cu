@@ -24,11 +24,11 @@ KERNEL(THREADS) repair(GRID_CONSTANT Args args, int band) {
     __shared__ bool needs_repair;
     const Index bands = divide_up<Index>(LINES, band), image = blockIdx.x / bands;
     const Index first = blockIdx.x % bands * band, end = smaller<Index>(first + band, LINES);
-    let_next_kernel_start();
+    pdl_trigger();
     if (threadIdx.x == 0)
         needs_repair = false;
     __syncthreads();
-    wait_for_inputs();
+    pdl_wait();
     if (!input_is_finite(args, image, first, end))
         needs_repair = true;
     __syncthreads();

@@ -19,7 +19,7 @@ typedef struct {
     const Shape *image;
     int64_t channels, hidden;
     int width; // of the second kernel's vectors
-} Gate;
+} SqueezeExcite;
 
 // ---- Recognising one ----
 
@@ -48,10 +48,10 @@ static bool is_mean_of_pixels(const Group *group) {
 // Whether `group` multiplies each sample's row of the output of `before` by constant weights.
 static bool is_dense_layer(const Group *group, const Group *before, Dim samples) {
     if ((group->kind != GROUP_CONV && group->kind != GROUP_MATMUL) || !has_one_plain_output(group) ||
-        !product_is_pointwise(group->anchor))
+        !gemm_is_pointwise(group->anchor))
         return false;
     const Node *x = group->anchor->in[0];
-    const Product product = product_of(group->anchor);
+    const Gemm product = gemm_of(group->anchor);
     StridedView left, right;
     if (!group_operand(group, x, &left) || !group_operand(group, group->anchor->in[1], &right))
         return false;
@@ -66,11 +66,11 @@ static bool is_dense_layer(const Group *group, const Group *before, Dim samples)
 }
 
 // Without a `chain` if it is not one.
-static Gate gate_of(const Group *chain) {
-    Gate gate = {chain};
+static SqueezeExcite gate_of(const Group *chain) {
+    SqueezeExcite gate = {chain};
     if (chain->kind != GROUP_CHAIN || chain->n_parts < DEPTHWISE || chain->n_parts > ROLES ||
         chain->n_ports != chain->n_inputs + 1)
-        return (Gate){0};
+        return (SqueezeExcite){0};
     for (int role = 0; role < chain->n_parts; role++)
         gate.parts[role] = chain->parts[chain->n_parts - 1 - role];
     const Group *const *parts = gate.parts;
@@ -78,18 +78,18 @@ static Gate gate_of(const Group *chain) {
     if (!is_mean_of_pixels(parts[MEAN]) || !is_dense_layer(parts[SQUEEZE], parts[MEAN], gate.image->dims[0]) ||
         !is_dense_layer(parts[EXCITE], parts[SQUEEZE], gate.image->dims[0]) || parts[SCALE]->kind != GROUP_MAP ||
         !shape_same(&parts[SCALE]->domain, gate.image))
-        return (Gate){0};
+        return (SqueezeExcite){0};
     gate.channels = gate.image->dims[gate.image->rank - 1].constant;
-    gate.hidden = product_of(parts[SQUEEZE]->anchor).columns.constant;
+    gate.hidden = gemm_of(parts[SQUEEZE]->anchor).columns.constant;
     gate.width = dividing_width(dim_of(gate.channels), group_vector_width(parts[SCALE]));
-    if (!dim_is(product_of(parts[EXCITE]->anchor).columns, gate.channels))
-        return (Gate){0};
+    if (!dim_is(gemm_of(parts[EXCITE]->anchor).columns, gate.channels))
+        return (SqueezeExcite){0};
     // The convolution's result waits in the chain's output, where the second kernel scales it.
     const Group *head = parts[DEPTHWISE];
     if (head && !(group_is_depthwise(head) && has_one_plain_output(head) && shape_same(&head->domain, gate.image) &&
                   shape_same(&head->ports[head->n_inputs].node->shape, gate.image) &&
                   part_output(chain, head)->dtype == chain->ports[chain->n_inputs].node->dtype))
-        return (Gate){0};
+        return (SqueezeExcite){0};
     return gate;
 }
 
@@ -123,12 +123,12 @@ static void find_chains(Device *device, const Schedule *schedule, Chains *chains
 
 // ---- Formulas ----
 
-static const Node *anchor_of(const Gate *gate, int role) {
+static const Node *anchor_of(const SqueezeExcite *gate, int role) {
     return chain_node(gate->chain, gate->parts[role], gate->parts[role]->anchor);
 }
 
 static Value finish_pixel(const PixelWork *work, Formula *formula, const Dim *coordinates) {
-    const Gate *gate = work->argument;
+    const SqueezeExcite *gate = work->argument;
     const int output = gate->chain->n_inputs;
     if (work->conv)
         formula_store(formula, output, port_index(&gate->chain->ports[output], coordinates),
@@ -136,13 +136,13 @@ static Value finish_pixel(const PixelWork *work, Formula *formula, const Dim *co
     return formula_value(formula, anchor_of(gate, MEAN)->in[0], coordinates);
 }
 
-static PixelWork pixel_work(const Gate *gate) {
+static PixelWork pixel_work(const SqueezeExcite *gate) {
     return (PixelWork){gate->chain,  gate->image, gate->parts[DEPTHWISE] ? anchor_of(gate, DEPTHWISE) : NULL,
                        finish_pixel, gate,        true};
 }
 
 // Defines the function that takes a part from its anchor's sum to its output.
-static void write_epilogue(Prelude *prelude, const Gate *gate, int role, const char *name, int64_t columns) {
+static void write_epilogue(Prelude *prelude, const SqueezeExcite *gate, int role, const char *name, int64_t columns) {
     Formula *formula = formula_create(prelude->arena, gate->chain);
     const Node *output = part_output(gate->chain, gate->parts[role]);
     const Dim sample = formula_variable(formula, "sample", gate->image->dims[0]);
@@ -159,7 +159,7 @@ static void write_epilogue(Prelude *prelude, const Gate *gate, int role, const c
 
 // The element that a thread is working on.
 typedef struct {
-    const Gate *gate;
+    const SqueezeExcite *gate;
     Dim coordinates[MAX_RANK];
     Dim in_slice;
 } Element;
@@ -183,15 +183,15 @@ static Value read_in_place(void *argument, Formula *formula, const Node *node, c
 }
 
 // The vectors in one slice of one sample.
-static Dim slice_vectors(const Gate *gate, int slice) {
+static Dim slice_vectors(const SqueezeExcite *gate, int slice) {
     return dim_times(shape_product(gate->image, 1, gate->image->rank - 1), slice / gate->width);
 }
 
-static Dim rounds_of(const Gate *gate, const int32_t *parameters) {
+static Dim rounds_of(const SqueezeExcite *gate, const int32_t *parameters) {
     return dim_div_up(slice_vectors(gate, parameters[SLICE]), dim_of((int64_t)parameters[THREADS] * VECTORS_PER_ROUND));
 }
 
-static void write_scale(Prelude *prelude, const Gate *gate, const int32_t *parameters) {
+static void write_scale(Prelude *prelude, const SqueezeExcite *gate, const int32_t *parameters) {
     const int last = gate->image->rank - 1;
     const Dim per_pixel = dim_of(parameters[SLICE] / gate->width);
     Formula *formula = formula_create(prelude->arena, gate->chain);
@@ -218,14 +218,14 @@ static void write_scale(Prelude *prelude, const Gate *gate, const int32_t *param
     prelude_formula(prelude, "scale", "Index sample, int slice, Index round, int thread, float *local", formula);
 }
 
-static const Node *weights_of(const Gate *gate, int role) { return anchor_of(gate, role)->in[1]; }
+static const Node *weights_of(const SqueezeExcite *gate, int role) { return anchor_of(gate, role)->in[1]; }
 
-static int weight_width(const Gate *gate, int role) {
-    return dividing_width(product_of(gate->parts[role]->anchor).depth,
+static int weight_width(const SqueezeExcite *gate, int role) {
+    return dividing_width(gemm_of(gate->parts[role]->anchor).depth,
                           BUFFER_ALIGNMENT / dtype_size(weights_of(gate, role)->dtype));
 }
 
-static void write_weights(Prelude *prelude, const Gate *gate, int role, const char *prefix, const char *type) {
+static void write_weights(Prelude *prelude, const SqueezeExcite *gate, int role, const char *prefix, const char *type) {
     StridedView view;
     group_operand(gate->chain, weights_of(gate, role), &view);
     prelude_type(prelude, type, weights_of(gate, role)->dtype);
@@ -233,7 +233,7 @@ static void write_weights(Prelude *prelude, const Gate *gate, int role, const ch
     prelude_int(prelude, arena_format(prelude->arena, "%s_WIDTH", prefix), weight_width(gate, role));
 }
 
-static void write_second_kernel(Prelude *prelude, const Gate *gate, const int32_t *parameters) {
+static void write_second_kernel(Prelude *prelude, const SqueezeExcite *gate, const int32_t *parameters) {
     prelude_int(prelude, "GATE_THREADS", parameters[THREADS]);
     prelude_int(prelude, "SLICE", parameters[SLICE]);
     prelude_int(prelude, "SHARES", parameters[SHARES]);
@@ -248,7 +248,7 @@ static void write_second_kernel(Prelude *prelude, const Gate *gate, const int32_
 }
 
 static Bytes build(Device *device, const Group *group, const Config *config, Arena *arena) {
-    const Gate gate = gate_of(group);
+    const SqueezeExcite gate = gate_of(group);
     const PixelWork work = pixel_work(&gate);
     Prelude prelude = prelude_create(arena, group);
     pixel_tiles_write(&prelude, &work, config->parameters);
@@ -258,7 +258,7 @@ static Bytes build(Device *device, const Group *group, const Config *config, Are
 
 // ---- Proposals ----
 
-static int64_t weight_registers(const Gate *gate, int threads) {
+static int64_t weight_registers(const SqueezeExcite *gate, int threads) {
     const int64_t squeeze = divide_up(gate->hidden, threads / WARP) *
                             round_up(gate->channels, (int64_t)WARP * weight_width(gate, SQUEEZE)) / WARP;
     return (squeeze * dtype_size(weights_of(gate, SQUEEZE)->dtype) +
@@ -267,7 +267,7 @@ static int64_t weight_registers(const Gate *gate, int threads) {
 }
 
 // Divides a sample among about `wanted` blocks: by channels where that saves weights, and else by pixels.
-static void divide_sample(const Gate *gate, int64_t wanted, int32_t *parameters) {
+static void divide_sample(const SqueezeExcite *gate, int64_t wanted, int32_t *parameters) {
     enum { NARROWEST_SLICE = 48 };
     const int64_t widest = min_i64(parameters[THREADS], max_i64(gate->channels / wanted, NARROWEST_SLICE));
     parameters[SLICE] = gate->channels <= parameters[THREADS] / 2 ? (int)gate->channels : gate->width;
@@ -280,7 +280,7 @@ static void divide_sample(const Gate *gate, int64_t wanted, int32_t *parameters)
 }
 
 // The first kernel has each result of the convolution only at its own place, so the mean may not see it rearranged.
-static void try_mean(Arena *arena, const Gate *gate) {
+static void try_mean(Arena *arena, const SqueezeExcite *gate) {
     Formula *formula = formula_create(arena, gate->chain);
     Element element = {gate};
     for (int axis = 0; axis < gate->image->rank; axis++)
@@ -290,7 +290,7 @@ static void try_mean(Arena *arena, const Gate *gate) {
 }
 
 static void try_formulas(Arena *arena, const void *argument) {
-    const Gate *gate = argument;
+    const SqueezeExcite *gate = argument;
     if (gate->parts[DEPTHWISE])
         try_mean(arena, gate);
     Prelude prelude = prelude_create(arena, gate->chain);
@@ -299,7 +299,7 @@ static void try_formulas(Arena *arena, const void *argument) {
 }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
-    const Gate gate = gate_of(group);
+    const SqueezeExcite gate = gate_of(group);
     if (!gate.chain || !can_write(try_formulas, &gate))
         return;
     const int threads = weight_registers(&gate, 256) <= MAX_WEIGHT_REGISTERS / 3 ? 256 : 512;
@@ -326,23 +326,23 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
 typedef struct {
     GpuFunction *pixel_tiles, *gate;
     Dim tile_blocks, gate_blocks;
-} State;
+} SqueezeExciteState;
 
 static void load(Kernel *kernel, Bytes built) {
-    const Gate gate = gate_of(kernel->group);
+    const SqueezeExcite gate = gate_of(kernel->group);
     const int32_t *parameters = kernel->config.parameters;
     const Dim samples = gate.image->dims[0];
     GpuModule *module = gpu_load(kernel, built);
-    State *state = kernel->state = NEW(kernel->arena, State);
-    *state = (State){gpu_function(module, "pixel_tiles", 0), gpu_function(module, "gate", 0),
-                     pixel_tiles_blocks(gate.image, parameters),
-                     dim_times(samples, gate.channels / parameters[SLICE] * parameters[SHARES])};
+    SqueezeExciteState *state = kernel->state = NEW(kernel->arena, SqueezeExciteState);
+    *state = (SqueezeExciteState){gpu_function(module, "pixel_tiles", 0), gpu_function(module, "gate", 0),
+                                  pixel_tiles_blocks(gate.image, parameters),
+                                  dim_times(samples, gate.channels / parameters[SLICE] * parameters[SHARES])};
     kernel->workspace =
         dim_times(dim_mul(samples, pixel_tiles_parts(gate.image, parameters)), gate.channels * (int64_t)sizeof(float));
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
-    const State *state = kernel->state;
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const SqueezeExciteState *state = kernel->state;
     const int32_t *parameters = kernel->config.parameters;
     gpu_launch(kernel, call, state->pixel_tiles,
                (GpuGrid){{size_in(call, state->tile_blocks)}, pixel_tiles_threads(parameters)}, NULL, 0);

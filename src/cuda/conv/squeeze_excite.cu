@@ -36,8 +36,8 @@ KERNEL(GATE_THREADS) gate(GRID_CONSTANT Args args) {
     const int my_row = lane * WARPS + warp; // lane r finishes the warp's row r
     const auto finish_hidden = hidden_value(args, sample, smaller(my_row, HIDDEN - 1));
     const auto finish_gate = gate_value(args, sample, my_gate);
-    wait_for_inputs();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_trigger();
 
     const float *parts = (const float *)args.workspace + (i64)sample * PARTS * CHANNELS;
     UNROLL for (int i = 0; i < CHANNELS_EACH; i++) {

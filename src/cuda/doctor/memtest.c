@@ -14,7 +14,7 @@ typedef struct {
     uint64_t n_bad_reads;
     uint32_t n_listed;
     BadWord listed[MAX_BAD_WORDS];
-} Findings;
+} MemoryFindings;
 
 typedef VEC(Pattern) Patterns;
 
@@ -22,10 +22,10 @@ typedef struct {
     const Region *regions;
     int n_regions;
     GpuFunction *function;
-    Findings *findings; // in the host's memory, which is not under suspicion
+    MemoryFindings *findings; // in the host's memory, which is not under suspicion
     Pattern expected, next;
     int checks, descends;
-} Sweep;
+} MemorySweep;
 
 // Each pattern is followed by its inverse, in a sweep that runs the other way: those are the moving inversions.
 static void add_with_inverse(Arena *arena, Patterns *patterns, Pattern pattern) {
@@ -48,7 +48,7 @@ static Patterns list_patterns(Arena *arena) {
 }
 
 static void enqueue_sweep(void *argument, Stream *stream) {
-    Sweep *sweep = argument;
+    MemorySweep *sweep = argument;
     for (int i = 0; i < sweep->n_regions; i++) {
         Region region = sweep->regions[sweep->descends ? sweep->n_regions - 1 - i : i];
         int64_t n_pairs = (int64_t)region.size / PAIR_BYTES;
@@ -63,7 +63,7 @@ static void enqueue_copy(void *argument, Stream *stream) {
     stream_copy(stream, region->data, (char *)region->data + region->size / 2, region->size / 2);
 }
 
-static void add_findings(MemoryVerdict *verdict, Findings *findings) {
+static void add_findings(MemoryVerdict *verdict, MemoryFindings *findings) {
     verdict->n_bad_reads += findings->n_bad_reads;
     for (uint32_t i = 0; i < findings->n_listed; i++) {
         int place = 0;
@@ -75,7 +75,7 @@ static void add_findings(MemoryVerdict *verdict, Findings *findings) {
         verdict->bad_words[place].address = findings->listed[i].address;
         verdict->bad_words[place].bits |= findings->listed[i].bits;
     }
-    *findings = (Findings){0};
+    *findings = (MemoryFindings){0};
 }
 
 MemoryVerdict test_regions(Device *device, const Region *regions, int n_regions) {
@@ -85,8 +85,8 @@ MemoryVerdict test_regions(Device *device, const Region *regions, int n_regions)
     const char *prelude = arena_format(arena, "enum { THREADS = %d, PAIRS_PER_THREAD = %d, MAX_FINDINGS = %d };\n",
                                        THREADS, PAIRS_PER_THREAD, MAX_BAD_WORDS);
     GpuModule *module = gpu_load_module(device, arena, gpu_compile(device, arena, "doctor/memtest.cu", prelude));
-    Sweep sweep = {regions, n_regions, gpu_function(module, "sweep", 0),
-                   gpu_allocate_pinned(device, arena, sizeof(Findings))};
+    MemorySweep sweep = {regions, n_regions, gpu_function(module, "sweep", 0),
+                         gpu_allocate_pinned(device, arena, sizeof(MemoryFindings))};
     const double copy_budget_us = 5000;
     MemoryVerdict verdict = {.copy_bytes_per_us =
                                  (double)regions[0].size /

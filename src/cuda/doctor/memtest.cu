@@ -7,7 +7,7 @@ struct Pattern {
     u64 fixed, address_mask, seed;
 };
 
-struct Findings {
+struct MemoryFindings {
     u64 n_bad_reads;
     u32 n_listed;
     struct {
@@ -27,7 +27,7 @@ DEVICE u64 word_at(const Pattern &pattern, u64 address) {
 }
 
 KERNEL(THREADS)
-sweep(Pair *data, i64 n_pairs, Pattern expected, Pattern next, int checks, int descends, Findings *findings) {
+sweep(Pair *data, i64 n_pairs, Pattern expected, Pattern next, int checks, int descends, MemoryFindings *findings) {
     const i64 block = descends ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
     const i64 first = block * (THREADS * PAIRS_PER_THREAD) + threadIdx.x;
     Pair found[PAIRS_PER_THREAD] = {};

@@ -25,12 +25,12 @@ typedef struct {
     Digest shape_key, address_key;
     uint64_t last_use;
     Recorded recorded;
-    const Bytes *upcoming_weights; // for each call
+    const Bytes *weight_prefetch; // for each call
     bool can_patch;
     VEC(Patch) patches; // in the order of their launches
 } Recording;
 
-typedef struct Replays {
+typedef struct GraphCache {
     Recording recordings[MAX_RECORDINGS];
     uint64_t n_uses;
     uint64_t misses[REMEMBERED_MISSES];
@@ -39,10 +39,10 @@ typedef struct Replays {
     const LaunchList *list;
     Recording *current;
     int n_patched;
-} Replays;
+} GraphCache;
 
 static void enqueue_call(Stream *stream, const LaunchList *list, int index) {
-    Call call = list->calls[index];
+    KernelArgs call = list->calls[index];
     call.stream = stream;
     kernel_enqueue(list->kernels[index], &call);
 }
@@ -60,14 +60,14 @@ static void discard(Recording *recording) {
 
 static void end_interception(Stream *stream) {
     stream->intercept = NULL;
-    stream->upcoming_weights = (Bytes){0};
+    stream->weight_prefetch = (Bytes){0};
 }
 
 // ---- Recording ----
 
 static void issue_and_note_node(Stream *stream, const Launch *launch) {
     launch_issue(launch);
-    Recording *recording = stream->replays->current;
+    Recording *recording = stream->graph_cache->current;
     CUstreamCaptureStatus status;
     const CUgraphNode *last = NULL;
     size_t n_last = 0;
@@ -81,29 +81,29 @@ static void issue_and_note_node(Stream *stream, const Launch *launch) {
 }
 
 static void enqueue_for_recording(void *argument, Stream *stream) {
-    const Replays *replays = argument;
-    const LaunchList *list = replays->list;
+    const GraphCache *graph_cache = argument;
+    const LaunchList *list = graph_cache->list;
     for (int i = 0; i < list->n_calls; i++) {
         const int64_t foreign_before = stream->n_foreign;
         stream->intercept = list->touches_user_buffer[i] ? issue_and_note_node : NULL;
-        stream->upcoming_weights = replays->current->upcoming_weights[i];
+        stream->weight_prefetch = graph_cache->current->weight_prefetch[i];
         enqueue_call(stream, list, i);
         if (list->touches_user_buffer[i] && stream->n_foreign != foreign_before)
-            replays->current->can_patch = false;
+            graph_cache->current->can_patch = false;
     }
 }
 
 static void fill_recording(Stream *stream, Recording *recording) {
     recording->arena = arena_create(stream->arena);
     recording->can_patch = true;
-    recording->upcoming_weights = find_upcoming_weights(recording->arena, stream->device, stream->replays->list);
-    recording->recorded = stream_record(stream, recording->arena, (Work){enqueue_for_recording, stream->replays});
+    recording->weight_prefetch = plan_weight_prefetches(recording->arena, stream->device, stream->graph_cache->list);
+    recording->recorded = stream_record(stream, recording->arena, (Work){enqueue_for_recording, stream->graph_cache});
 }
 
 // NULL if the driver does not make the graph.
 static Recording *record(Stream *stream, Recording *slot) {
     discard(slot);
-    stream->replays->current = slot;
+    stream->graph_cache->current = slot;
     kiln_status status;
     CATCH(status, fill_recording(stream, slot));
     end_interception(stream);
@@ -118,10 +118,10 @@ static Recording *record(Stream *stream, Recording *slot) {
 // ---- Patching ----
 
 static void patch_next_node(Stream *stream, const Launch *launch) {
-    Replays *replays = stream->replays;
-    const Recording *recording = replays->current;
+    GraphCache *graph_cache = stream->graph_cache;
+    const Recording *recording = graph_cache->current;
     const Patch *patch =
-        replays->n_patched < recording->patches.count ? &recording->patches.items[replays->n_patched] : NULL;
+        graph_cache->n_patched < recording->patches.count ? &recording->patches.items[graph_cache->n_patched] : NULL;
     if (!patch || patch->function != launch->function || patch->cluster != launch->grid.cluster ||
         patch->cooperative != launch->grid.cooperative)
         fail(KILN_UNSUPPORTED, "these addresses need other kernels");
@@ -131,12 +131,12 @@ static void patch_next_node(Stream *stream, const Launch *launch) {
                                                 config->blockDimZ, config->sharedMemBytes, launch->parameters};
     driver_check(driver.cuGraphExecKernelNodeSetParams(recording->recorded.executable, patch->node, &parameters),
                  "patch a graph");
-    replays->n_patched++;
+    graph_cache->n_patched++;
 }
 
 static void patch_calls(Stream *stream, const LaunchList *list) {
     for (int i = 0; i < list->n_calls; i++) {
-        stream->upcoming_weights = stream->replays->current->upcoming_weights[i];
+        stream->weight_prefetch = stream->graph_cache->current->weight_prefetch[i];
         if (list->touches_user_buffer[i])
             enqueue_call(stream, list, i);
     }
@@ -144,14 +144,14 @@ static void patch_calls(Stream *stream, const LaunchList *list) {
 
 // NULL, and the recording is gone, if the launches have changed by more than their arguments.
 static Recording *patch(Stream *stream, Recording *recording) {
-    Replays *replays = stream->replays;
-    replays->current = recording;
-    replays->n_patched = 0;
+    GraphCache *graph_cache = stream->graph_cache;
+    graph_cache->current = recording;
+    graph_cache->n_patched = 0;
     stream->intercept = patch_next_node;
     kiln_status status;
-    CATCH(status, patch_calls(stream, replays->list));
+    CATCH(status, patch_calls(stream, graph_cache->list));
     end_interception(stream);
-    if (!status && replays->n_patched == recording->patches.count)
+    if (!status && graph_cache->n_patched == recording->patches.count)
         return recording;
     if (status)
         log_message(stream->device->log, KILN_LOG_VERBOSE, "a graph is dropped: %s", kiln_status_message(status));
@@ -163,11 +163,11 @@ static Recording *patch(Stream *stream, Recording *recording) {
 // ---- Choosing ----
 
 // Remembers the key, and says whether it was among the latest that had no recording. A mistake only costs time.
-static bool missed_before(Replays *replays, uint64_t key) {
-    for (int i = 0; i < min_i64((int64_t)replays->n_misses, REMEMBERED_MISSES); i++)
-        if (replays->misses[i] == key)
+static bool missed_before(GraphCache *graph_cache, uint64_t key) {
+    for (int i = 0; i < min_i64((int64_t)graph_cache->n_misses, REMEMBERED_MISSES); i++)
+        if (graph_cache->misses[i] == key)
             return true;
-    replays->misses[replays->n_misses++ % REMEMBERED_MISSES] = key;
+    graph_cache->misses[graph_cache->n_misses++ % REMEMBERED_MISSES] = key;
     return false;
 }
 
@@ -175,11 +175,11 @@ static Recording *older(Recording *a, Recording *b) { return !a || b->last_use <
 
 // NULL if the list is best issued directly.
 static Recording *find_recording(Stream *stream, const LaunchList *list) {
-    Replays *replays = stream->replays;
+    GraphCache *graph_cache = stream->graph_cache;
     Recording *oldest = NULL, *oldest_of_shape = NULL;
     int n_of_shape = 0;
     for (int i = 0; i < MAX_RECORDINGS; i++) {
-        Recording *recording = &replays->recordings[i];
+        Recording *recording = &graph_cache->recordings[i];
         oldest = older(oldest, recording);
         if (!recording->arena || !digest_same(recording->shape_key, list->shape_key))
             continue;
@@ -188,19 +188,19 @@ static Recording *find_recording(Stream *stream, const LaunchList *list) {
         oldest_of_shape = older(oldest_of_shape, recording);
         n_of_shape++;
     }
-    replays->list = list;
+    graph_cache->list = list;
     const bool addresses_return =
-        missed_before(replays, hash_word(list->shape_key.words[0], list->address_key.words[0]));
+        missed_before(graph_cache, hash_word(list->shape_key.words[0], list->address_key.words[0]));
     if (!oldest_of_shape)
-        return missed_before(replays, list->shape_key.words[0]) ? record(stream, oldest) : NULL;
+        return missed_before(graph_cache, list->shape_key.words[0]) ? record(stream, oldest) : NULL;
     if (addresses_return && n_of_shape < MAX_RECORDINGS_OF_A_SHAPE)
         return record(stream, oldest);
     return oldest_of_shape->can_patch ? patch(stream, oldest_of_shape) : NULL;
 }
 
 void stream_launch(Stream *stream, const LaunchList *list) {
-    if (!stream->replays)
-        stream->replays = NEW(stream->arena, Replays);
+    if (!stream->graph_cache)
+        stream->graph_cache = NEW(stream->arena, GraphCache);
     Recording *recording =
         list->n_calls == 0 || list->is_passing || stream_is_capturing(stream) ? NULL : find_recording(stream, list);
     if (!recording) {
@@ -209,6 +209,6 @@ void stream_launch(Stream *stream, const LaunchList *list) {
     }
     recording->shape_key = list->shape_key;
     recording->address_key = list->address_key;
-    recording->last_use = ++stream->replays->n_uses;
+    recording->last_use = ++stream->graph_cache->n_uses;
     stream_replay(stream, recording->recorded);
 }

@@ -103,7 +103,7 @@ int gpu_resident_blocks(const GpuFunction *function, int threads, int shared_byt
     return count * (cluster > 1 ? cluster : gpu_target(function->device)->multiprocessors);
 }
 
-Bytes gpu_upcoming_weights(const Call *call) { return call->stream->upcoming_weights; }
+Bytes gpu_weight_prefetch(const KernelArgs *call) { return call->stream->weight_prefetch; }
 
 void gpu_launch_alone(Stream *stream, const GpuFunction *function, GpuGrid grid, void **parameters) {
     CUlaunchAttribute attributes[MAX_ATTRIBUTES];
@@ -112,7 +112,7 @@ void gpu_launch_alone(Stream *stream, const GpuFunction *function, GpuGrid grid,
     launch_issue(&launch);
 }
 
-static void pack_arguments(const Group *group, const Call *call, uint64_t words[MAX_PARAMETER_WORDS]) {
+static void pack_arguments(const Group *group, const KernelArgs *call, uint64_t words[MAX_PARAMETER_WORDS]) {
     int count = 0;
     words[count++] = device_address(call->workspace);
     words[count++] = device_address(call->fault);
@@ -129,8 +129,8 @@ static void pack_arguments(const Group *group, const Call *call, uint64_t words[
     words[count] = 0; // an array of no symbols still takes a word
 }
 
-void gpu_launch(const Kernel *kernel, const Call *call, const GpuFunction *function, GpuGrid grid, void *const *extra,
-                int n_extra) {
+void gpu_launch(const Kernel *kernel, const KernelArgs *call, const GpuFunction *function, GpuGrid grid,
+                void *const *extra, int n_extra) {
     assert(n_extra <= MAX_EXTRA_PARAMETERS);
     if (grid.blocks[0] == 0)
         return;

@@ -40,22 +40,22 @@ typedef struct {
 //     struct Args { char *workspace; u32 *fault; u32 fault_base; float overflow_limit;
 //                   void *ports[n_ports]; i64 symbols[n_symbols]; }
 // Where the GPU can, the launch may begin before the previous kernel ends. So every thread must call
-// wait_for_inputs() before it touches anything but constants, and every block must call it before it ends.
-void gpu_launch(const Kernel *kernel, const Call *call, const GpuFunction *function, GpuGrid grid, void *const *extra,
-                int n_extra);
+// pdl_wait() before it touches anything but constants, and every block must call it before it ends.
+void gpu_launch(const Kernel *kernel, const KernelArgs *call, const GpuFunction *function, GpuGrid grid,
+                void *const *extra, int n_extra);
 
 // gpu_launch, with the addresses of the further parameters as the last arguments.
 #define LAUNCH_WITH(kernel, call, function, grid, ...) \
     gpu_launch(kernel, call, function, grid, (void *[]){__VA_ARGS__}, COUNT(((void *[]){__VA_ARGS__})))
 
 // The value of a size in this call.
-static inline int64_t size_in(const Call *call, Dim size) { return dim_eval(size, call->symbols, NULL); }
+static inline int64_t size_in(const KernelArgs *call, Dim size) { return dim_eval(size, call->symbols, NULL); }
 
-enum { UPCOMING_ALIGNMENT = 16 };
+enum { WEIGHT_PREFETCH_ALIGNMENT = 16 };
 
 // The next large weights that the run will read, for this call's kernel to prefetch into the L2 cache once it has
 // asked for its own. The address and size are multiples of UPCOMING_ALIGNMENT. It is empty where that would not pay.
-Bytes gpu_upcoming_weights(const Call *call);
+Bytes gpu_weight_prefetch(const KernelArgs *call);
 
 // ---- Tensor maps for TMA. Sizes run innermost first; strides are in bytes, and omit the innermost. ----
 

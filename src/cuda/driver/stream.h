@@ -27,10 +27,10 @@ struct Stream {
     // If set, gpu_launch hands its launches to this instead of issuing them.
     void (*intercept)(Stream *stream, const Launch *launch);
 
-    Bytes upcoming_weights; // while a call is recorded or patched
+    Bytes weight_prefetch; // while a call is recorded or patched
 
     // Each is made when it is first needed.
-    struct Replays *replays;
+    struct GraphCache *graph_cache;
     struct Timer *timer;
     struct RunCounter *run_counter;
     CUevent marks[2]; // the last, and the one before

@@ -9,7 +9,7 @@ typedef struct {
     CUtensorMapSwizzle swizzle;
     uint64_t sizes[MAX_MAP_RANK], strides[MAX_MAP_RANK];
     uint32_t steps[MAX_MAP_RANK];
-} Layout;
+} DriverLayout;
 
 // Copies need only the size; the floats are named for copies that add.
 static CUtensorMapDataType map_type(DType dtype) {
@@ -36,10 +36,10 @@ static CUtensorMapSwizzle map_swizzle(int bytes) {
     }
 }
 
-static Layout convert(const TensorLayout *layout) {
+static DriverLayout convert(const TensorLayout *layout) {
     assert(layout->rank >= 1 && layout->rank <= MAX_MAP_RANK);
-    Layout converted = {layout->round_to_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : map_type(layout->dtype),
-                        map_swizzle(layout->swizzle)};
+    DriverLayout converted = {layout->round_to_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : map_type(layout->dtype),
+                              map_swizzle(layout->swizzle)};
     for (int i = 0; i < layout->rank; i++) {
         converted.sizes[i] = (uint64_t)layout->sizes[i];
         converted.strides[i] = i + 1 < layout->rank ? (uint64_t)layout->strides[i] : 0;
@@ -50,7 +50,7 @@ static Layout convert(const TensorLayout *layout) {
 
 TensorMap gpu_tiled_map(const Device *device, const TensorLayout *layout, const int *box) {
     gpu_require_real(device);
-    const Layout tensor = convert(layout);
+    const DriverLayout tensor = convert(layout);
     TensorMap map;
     driver_check(driver.cuTensorMapEncodeTiled(
                      (CUtensorMap *)&map, tensor.type, (uint32_t)layout->rank, (void *)layout->data, tensor.sizes,
@@ -63,7 +63,7 @@ TensorMap gpu_tiled_map(const Device *device, const TensorLayout *layout, const 
 TensorMap gpu_im2col_map(const Device *device, const TensorLayout *layout, const int *lower, const int *upper,
                          int channels, int pixels) {
     gpu_require_real(device);
-    const Layout tensor = convert(layout);
+    const DriverLayout tensor = convert(layout);
     TensorMap map;
     driver_check(driver.cuTensorMapEncodeIm2col((CUtensorMap *)&map, tensor.type, (uint32_t)layout->rank,
                                                 (void *)layout->data, tensor.sizes, tensor.strides, lower, upper,

@@ -11,7 +11,7 @@ typedef struct {
     int64_t bytes; // of all its tensors
 } Traffic;
 
-static Traffic traffic_of(const Kernel *kernel, const Call *call) {
+static Traffic traffic_of(const Kernel *kernel, const KernelArgs *call) {
     const Group *group = kernel->group;
     Traffic traffic = {0};
     for (int i = 0; i < group->n_ports; i++) {
@@ -22,27 +22,28 @@ static Traffic traffic_of(const Kernel *kernel, const Call *call) {
         // Only a product is sure to read all of a constant, which may otherwise be a table to look things up in.
         const bool is_weights =
             port->is_constant && (packed || group->kind == GROUP_MATMUL || group->kind == GROUP_CONV);
-        if (is_weights && size > traffic.weights.size && (uintptr_t)call->ports[i] % UPCOMING_ALIGNMENT == 0)
+        if (is_weights && size > traffic.weights.size && (uintptr_t)call->ports[i] % WEIGHT_PREFETCH_ALIGNMENT == 0)
             traffic.weights = (Bytes){call->ports[i], size};
     }
     return traffic;
 }
 
-Bytes *find_upcoming_weights(Arena *arena, const Device *device, const LaunchList *list) {
+Bytes *plan_weight_prefetches(Arena *arena, const Device *device, const LaunchList *list) {
     const int64_t cache_bytes = gpu_target(device)->l2_bytes;
-    Bytes *upcoming = NEW_ARRAY(arena, Bytes, list->n_calls);
+    Bytes *weight_prefetch = NEW_ARRAY(arena, Bytes, list->n_calls);
     Bytes next = {0};
     int64_t bytes_until_next = 0;
     for (int i = list->n_calls - 1; i >= 0; i--) {
         const Traffic traffic = traffic_of(list->kernels[i], &list->calls[i]);
         bytes_until_next += traffic.bytes;
         if (bytes_until_next <= cache_bytes / USABLE_SHARE)
-            upcoming[i] = next;
+            weight_prefetch[i] = next;
         if (traffic.weights.size >= LEAST_WEIGHT_BYTES) {
             const int64_t size = min_i64((int64_t)traffic.weights.size, cache_bytes / PREFETCHED_SHARE);
-            next = (Bytes){traffic.weights.data, (size_t)(size / UPCOMING_ALIGNMENT * UPCOMING_ALIGNMENT)};
+            next =
+                (Bytes){traffic.weights.data, (size_t)(size / WEIGHT_PREFETCH_ALIGNMENT * WEIGHT_PREFETCH_ALIGNMENT)};
             bytes_until_next = 0;
         }
     }
-    return upcoming;
+    return weight_prefetch;
 }

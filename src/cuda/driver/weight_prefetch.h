@@ -7,4 +7,4 @@
 #include "backend/device.h"
 
 // One range for each call, as gpu_upcoming_weights gives it.
-Bytes *find_upcoming_weights(Arena *arena, const Device *device, const LaunchList *list);
+Bytes *plan_weight_prefetches(Arena *arena, const Device *device, const LaunchList *list);

@@ -6,84 +6,85 @@
 #include <math.h>
 
 enum { PROPOSALS = 2, COLUMN_UNIT = 32, NARROWEST_ROW = 64, FEWEST_STAGES = 3 };
-typedef enum { HEAD, WIDE, TAIL, LAYERS } Layer;
+typedef enum { HEAD, WIDE, TAIL, LAYERS } Position;
 typedef enum { HEAD_TERM, OWN_TERM, ADDEND_TERM, TAIL_TERM, TERMS } TermPlace;
 
 static const char *const LAYER_NAMES[LAYERS] = {"Head", "Wide", "Tail"};
 static const char *const TERM_NAMES[TERMS] = {"HeadTerm", "OwnTerm", "AddendTerm", "TailTerm"};
-static const Layer LAYER_OF[TERMS] = {HEAD, WIDE, WIDE, TAIL};
+static const Position LAYER_OF[TERMS] = {HEAD, WIDE, WIDE, TAIL};
 
 typedef struct {
     int32_t rows, columns; // of a part of the wide layer
     int32_t blocks_per_sm, stages, late_trigger;
     EpilogueShape shapes[LAYERS];
-} LineConfig;
+} BackToBackConfig;
 
 // One of the products.
 typedef struct {
     bool exists, is_held;
-    Problem problem;
-    Source source; // unless it is held
+    GemmProblem problem;
+    TmaOperand source; // unless it is held
 } Summand;
 
 typedef struct {
-    Problem layers[LAYERS]; // zeroed if missing
+    GemmProblem layers[LAYERS]; // zeroed if missing
     Summand terms[TERMS];
-} Line;
+} BackToBack;
 
 // What follows from a config.
 typedef struct {
-    Threads threads;
+    WgmmaThreads threads;
     int widths[LAYERS]; // 0 if missing
     struct {
         int row_bytes, slices, held_at;
     } terms[TERMS];
     int parts, left_slot, right_slot, barriers_at, shared_bytes;
-} LineLayout;
+} BackToBackLayout;
 
 typedef struct {
-    Line line;
+    BackToBack chain;
     GpuFunction *function;
-    LineLayout layout;
-} State;
+    BackToBackLayout layout;
+} BackToBackState;
 
-static bool set_term(Summand *term, Problem problem, bool is_held, const GpuTarget *target) {
+static bool set_term(Summand *term, GemmProblem problem, bool is_held, const GpuTarget *target) {
     *term = (Summand){true, is_held, problem};
     // A held operand would not be rounded to TF32.
-    return product_tensor_type(problem.product.node, target) && problem.dtype != KILN_FLOAT32 &&
+    return gemm_tensor_type(problem.gemm.node, target) && problem.dtype != KILN_FLOAT32 &&
            weights_can_be_packed(&problem) &&
-           (is_held || (source_of(&problem, LEFT, &term->source) && !term->source.transposed));
+           (is_held || (tma_operand_of(&problem, LEFT, &term->source) && !term->source.transposed));
 }
 
-static bool line_of(const Group *group, const GpuTarget *target, Line *line) {
-    Problem layers[MAX_LAYERS];
+static bool back_to_back_of(const Group *group, const GpuTarget *target, BackToBack *chain) {
+    GemmProblem layers[MAX_LAYERS];
     const int count = target->has_wgmma ? chain_layers(group, layers) : 0;
     if (count < 2)
         return false;
     const bool has_head =
         count == LAYERS || layers[1].addend || (!layers[0].addend && layers[0].columns <= layers[1].columns);
-    *line = (Line){0};
-    memcpy(line->layers + !has_head, layers, (size_t)count * sizeof *layers);
-    for (Layer layer = HEAD; layer <= TAIL; layer += TAIL - HEAD) {
-        const Problem *end = &line->layers[layer];
-        if (end->group && (end->addend || end->columns > MAX_HELD_COLUMNS ||
-                           !set_term(&line->terms[layer == HEAD ? HEAD_TERM : TAIL_TERM], *end, layer == TAIL, target)))
+    *chain = (BackToBack){0};
+    memcpy(chain->layers + !has_head, layers, (size_t)count * sizeof *layers);
+    for (Position layer = HEAD; layer <= TAIL; layer += TAIL - HEAD) {
+        const GemmProblem *end = &chain->layers[layer];
+        if (end->group &&
+            (end->addend || end->columns > MAX_HELD_COLUMNS ||
+             !set_term(&chain->terms[layer == HEAD ? HEAD_TERM : TAIL_TERM], *end, layer == TAIL, target)))
             return false;
     }
-    const Problem *wide = &line->layers[WIDE];
-    return set_term(&line->terms[OWN_TERM], *wide, has_head, target) &&
-           (!wide->addend || set_term(&line->terms[ADDEND_TERM], problem_addend(wide), false, target));
+    const GemmProblem *wide = &chain->layers[WIDE];
+    return set_term(&chain->terms[OWN_TERM], *wide, has_head, target) &&
+           (!wide->addend || set_term(&chain->terms[ADDEND_TERM], problem_addend(wide), false, target));
 }
 
-static LineLayout layout_of(const Line *line, const LineConfig *config) {
-    LineLayout layout = {.threads = hopper_threads(config->rows / 64, config->blocks_per_sm, true)};
-    for (Layer layer = HEAD; layer < LAYERS; layer++)
+static BackToBackLayout layout_of(const BackToBack *chain, const BackToBackConfig *config) {
+    BackToBackLayout layout = {.threads = wgmma_threads(config->rows / 64, config->blocks_per_sm, true)};
+    for (Position layer = HEAD; layer < LAYERS; layer++)
         layout.widths[layer] =
-            layer == WIDE ? config->columns : (int)round_up((int64_t)line->layers[layer].columns, COLUMN_UNIT);
-    layout.parts = (int)divide_up((int64_t)line->layers[WIDE].columns, config->columns);
+            layer == WIDE ? config->columns : (int)round_up((int64_t)chain->layers[layer].columns, COLUMN_UNIT);
+    layout.parts = (int)divide_up((int64_t)chain->layers[WIDE].columns, config->columns);
     int held_bytes = 0;
     for (TermPlace place = HEAD_TERM; place < TERMS; place++) {
-        const Summand *term = &line->terms[place];
+        const Summand *term = &chain->terms[place];
         if (!term->exists)
             continue;
         const int64_t channels = term->is_held ? layout.widths[LAYER_OF[place] - 1] : term->source.channels.constant;
@@ -91,7 +92,7 @@ static LineLayout layout_of(const Line *line, const LineConfig *config) {
         const bool is_narrow = term->is_held ? bytes % WIDEST_ROW != 0 : bytes <= NARROWEST_ROW;
         const int row_bytes = layout.terms[place].row_bytes = is_narrow ? NARROWEST_ROW : WIDEST_ROW;
         layout.terms[place].slices =
-            (int)(term->is_held ? divide_up(bytes, row_bytes) : source_slices(&term->source, row_bytes).constant);
+            (int)(term->is_held ? divide_up(bytes, row_bytes) : tma_slices(&term->source, row_bytes).constant);
         layout.right_slot = (int)max_i64(layout.right_slot, (int64_t)layout.widths[LAYER_OF[place]] * row_bytes);
         layout.terms[place].held_at = held_bytes;
         if (term->is_held)
@@ -116,20 +117,20 @@ static double chain_bytes(const Group *group) {
     return bytes;
 }
 
-static double estimate_us(const Line *line, const LineConfig *config, const EpilogueCost *costs,
+static double estimate_us(const BackToBack *chain, const BackToBackConfig *config, const EpilogueCost *costs,
                           const GpuTarget *target) {
     const double bytes_in = 64, lanes = 128, drain_cycles = 300, step_cycles = 70;
-    const LineLayout layout = layout_of(line, config);
-    const double rounds = ceil(ceil(line->layers[WIDE].rows / config->rows) / target->multiprocessors);
+    const BackToBackLayout layout = layout_of(chain, config);
+    const double rounds = ceil(ceil(chain->layers[WIDE].rows / config->rows) / target->multiprocessors);
     double multiply = 0, load = 0, finish = 0, waits = 0;
     for (TermPlace place = HEAD_TERM; place < TERMS; place++) {
         const double slices = layout.terms[place].slices * (place == HEAD_TERM ? 1 : layout.parts);
         const double bytes = slices * layout.terms[place].row_bytes, width = layout.widths[LAYER_OF[place]];
         multiply += bytes * config->rows * wgmma_cycles(width);
-        load += bytes * (width + (line->terms[place].is_held ? 0 : config->rows)) / bytes_in;
+        load += bytes * (width + (chain->terms[place].is_held ? 0 : config->rows)) / bytes_in;
         waits += slices * step_cycles;
     }
-    for (Layer layer = HEAD; layer < LAYERS; layer++) {
+    for (Position layer = HEAD; layer < LAYERS; layer++) {
         const double times = layer == WIDE ? layout.parts : layout.widths[layer] > 0;
         finish += times * config->rows * layout.widths[layer] * costs[layer].instructions / lanes;
         waits += times * drain_cycles;
@@ -138,20 +139,21 @@ static double estimate_us(const Line *line, const LineConfig *config, const Epil
     const double at_once = config->rows / 64.0 * fmin(rounds, config->blocks_per_sm);
     const double alone = (multiply + finish) / (config->rows / 64.0) + waits;
     const double cycles = rounds * contended(contended(multiply, load), alone * config->rows / 64 / at_once);
-    return LAUNCH_US + contended(cycles / CYCLES_PER_US, memory_us(chain_bytes(line->layers[WIDE].group), target));
+    return LAUNCH_US + contended(cycles / CYCLES_PER_US, memory_us(chain_bytes(chain->layers[WIDE].group), target));
 }
 
 // Gives the config its stages and its epilogues, and returns whether it fits.
-static bool complete(const Line *line, const EpilogueCost *costs, const GpuTarget *target, LineConfig *config) {
-    const LineLayout layout = layout_of(line, config);
-    for (Layer layer = HEAD; layer < LAYERS; layer++) {
+static bool complete(const BackToBack *chain, const EpilogueCost *costs, const GpuTarget *target,
+                     BackToBackConfig *config) {
+    const BackToBackLayout layout = layout_of(chain, config);
+    for (Position layer = HEAD; layer < LAYERS; layer++) {
         const int sums = (layout.widths[layer] + (layer == WIDE ? layout.widths[TAIL] : 0)) / 2;
         config->shapes[layer] = epilogue_shape(&costs[layer], layout.widths[layer],
                                                layout.threads.registers - sums - WORKING_REGISTERS, true);
         if (layout.widths[layer] && config->shapes[layer].early_fetches == 0)
             return false;
     }
-    const int room = hopper_shared_room(target, config->blocks_per_sm) - layout.shared_bytes;
+    const int room = wgmma_shared_room(target, config->blocks_per_sm) - layout.shared_bytes;
     config->stages = (int)min_i64(room / (layout.left_slot + layout.right_slot), MAX_STAGES);
     return config->stages >= FEWEST_STAGES;
 }
@@ -159,10 +161,10 @@ static bool complete(const Line *line, const EpilogueCost *costs, const GpuTarge
 static double parts_estimate_us(const Group *chain, const GpuTarget *target, Arena *arena) {
     double total = 0;
     for (int i = 0; i < chain->n_parts; i++) {
-        HopperProblem problem;
+        WgmmaProblem problem;
         Candidates candidates = {arena};
-        if (hopper_problem_of(chain->parts[i], target, &problem))
-            hopper_list_configs(&problem, target, &candidates);
+        if (wgmma_problem_of(chain->parts[i], target, &problem))
+            wgmma_list_configs(&problem, target, &candidates);
         double best = INFINITY;
         for (int j = 0; j < candidates.all.count; j++)
             best = fmin(best, candidates.all.items[j].estimate_us);
@@ -172,22 +174,22 @@ static double parts_estimate_us(const Group *chain, const GpuTarget *target, Are
 }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
-    static const LineConfig settings[] = {{64, 64, 1},  {64, 64, 2},  {128, 64, 1},  {192, 64, 1},
-                                          {64, 128, 1}, {64, 128, 2}, {128, 128, 1}, {192, 128, 1}};
+    static const BackToBackConfig settings[] = {{64, 64, 1},  {64, 64, 2},  {128, 64, 1},  {192, 64, 1},
+                                                {64, 128, 1}, {64, 128, 2}, {128, 128, 1}, {192, 128, 1}};
     const GpuTarget *target = gpu_target(device);
-    Line line;
-    if (!line_of(group, target, &line))
+    BackToBack chain;
+    if (!back_to_back_of(group, target, &chain))
         return;
     EpilogueCost costs[LAYERS];
-    for (Layer layer = HEAD; layer < LAYERS; layer++)
+    for (Position layer = HEAD; layer < LAYERS; layer++)
         costs[layer] =
-            line.layers[layer].group ? epilogue_cost(&line.layers[layer]) : (EpilogueCost){.narrowest_output = 1};
+            chain.layers[layer].group ? epilogue_cost(&chain.layers[layer]) : (EpilogueCost){.narrowest_output = 1};
     Candidates candidates = {arena_scratch()};
     const double doubt_us = 1, worth_trying_us = parts_estimate_us(group, target, candidates.arena) + doubt_us;
     for (int i = 0; i < COUNT(settings); i++) {
-        LineConfig config = settings[i];
+        BackToBackConfig config = settings[i];
         const double estimate =
-            complete(&line, costs, target, &config) ? estimate_us(&line, &config, costs, target) : INFINITY;
+            complete(&chain, costs, target, &config) ? estimate_us(&chain, &config, costs, target) : INFINITY;
         config.late_trigger = triggers_late(estimate);
         if (estimate < worth_trying_us)
             candidates_add(&candidates, &config, sizeof config, estimate);
@@ -198,101 +200,100 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
 
 // ---- Building and running ----
 
-static void define_term(Prelude *prelude, const Line *line, const LineLayout *layout, TermPlace place,
+static void define_term(Prelude *prelude, const BackToBack *chain, const BackToBackLayout *layout, TermPlace place,
                         const GpuTarget *target) {
-    const Summand *term = &line->terms[place];
+    const Summand *term = &chain->terms[place];
     const char *source = term->is_held ? "void" : arena_format(prelude->arena, "%sSource", TERM_NAMES[place]);
     if (!term->is_held)
-        source_define(prelude, source, &term->source, dim_of(1), term->problem.product.rows,
-                      layout->terms[place].row_bytes);
+        tma_define(prelude, source, &term->source, dim_of(1), term->problem.gemm.rows, layout->terms[place].row_bytes);
     text_format(&prelude->text,
                 "struct %s {\n"
                 "    typedef %s Operand;\n"
                 "    typedef %s Source;\n"
                 "    static constexpr int ROW_BYTES = %d, SLICES = %d, WIDTH = %d, PORT = %d, HELD_AT = %d;\n"
                 "};\n",
-                TERM_NAMES[place], product_tensor_type(term->problem.product.node, target), source,
+                TERM_NAMES[place], gemm_tensor_type(term->problem.gemm.node, target), source,
                 layout->terms[place].row_bytes, layout->terms[place].slices, layout->widths[LAYER_OF[place]],
                 weights_port(&term->problem), layout->terms[place].held_at);
 }
 
-static TermPlace first_term(const Line *line) { return line->terms[HEAD_TERM].exists ? HEAD_TERM : OWN_TERM; }
+static TermPlace first_term(const BackToBack *chain) { return chain->terms[HEAD_TERM].exists ? HEAD_TERM : OWN_TERM; }
 
 static Bytes build(Device *device, const Group *group, const Config *opaque, Arena *arena) {
-    const LineConfig *config = &CONFIG_READ(LineConfig, opaque);
-    Line line;
-    line_of(group, gpu_target(device), &line);
-    const LineLayout layout = layout_of(&line, config);
-    Prelude prelude = problem_prelude(arena, &line.layers[WIDE], config->columns);
-    hopper_define_threads(&prelude, layout.threads, config->blocks_per_sm);
+    const BackToBackConfig *config = &CONFIG_READ(BackToBackConfig, opaque);
+    BackToBack chain;
+    back_to_back_of(group, gpu_target(device), &chain);
+    const BackToBackLayout layout = layout_of(&chain, config);
+    Prelude prelude = problem_prelude(arena, &chain.layers[WIDE], config->columns);
+    wgmma_define_threads(&prelude, layout.threads, config->blocks_per_sm);
     prelude_int(&prelude, "WARPGROUPS", config->rows / 64);
     prelude_int(&prelude, "STAGES", config->stages);
     prelude_int(&prelude, "LATE_TRIGGER", config->late_trigger);
     prelude_int(&prelude, "HEAD_COLUMNS", layout.widths[HEAD]);
     prelude_int(&prelude, "TAIL_COLUMNS", layout.widths[TAIL]);
-    prelude_int(&prelude, "HAS_ADDEND", line.terms[ADDEND_TERM].exists);
+    prelude_int(&prelude, "HAS_ADDEND", chain.terms[ADDEND_TERM].exists);
     prelude_int(&prelude, "LEFT_SLOT_BYTES", layout.left_slot);
     prelude_int(&prelude, "RIGHT_SLOT_BYTES", layout.right_slot);
     prelude_int(&prelude, "BARRIERS_AT", layout.barriers_at);
     for (TermPlace place = HEAD_TERM; place < TERMS; place++)
-        if (line.terms[place].exists)
-            define_term(&prelude, &line, &layout, place, gpu_target(device));
-    text_format(&prelude.text, "typedef %s FirstTerm;\n", TERM_NAMES[first_term(&line)]);
-    for (Layer layer = HEAD; layer < LAYERS; layer++)
+        if (chain.terms[place].exists)
+            define_term(&prelude, &chain, &layout, place, gpu_target(device));
+    text_format(&prelude.text, "typedef %s FirstTerm;\n", TERM_NAMES[first_term(&chain)]);
+    for (Position layer = HEAD; layer < LAYERS; layer++)
         if (layout.widths[layer])
-            epilogue_define(&prelude, LAYER_NAMES[layer], &line.layers[layer], config->shapes[layer], config->rows,
+            epilogue_define(&prelude, LAYER_NAMES[layer], &chain.layers[layer], config->shapes[layer], config->rows,
                             layout.widths[layer]);
     return gpu_compile(device, arena, "gemm/back_to_back.cu", prelude.text.data);
 }
 
 static WeightOrder weight_order(const Kernel *kernel, TermPlace place) {
-    const State *state = kernel->state;
-    const Summand *term = &state->line.terms[place];
-    const LineLayout *layout = &state->layout;
+    const BackToBackState *state = kernel->state;
+    const Summand *term = &state->chain.terms[place];
+    const BackToBackLayout *layout = &state->layout;
     return (WeightOrder){term->is_held ? 1 : term->source.taps,
                          (int64_t)layout->terms[place].slices * (place == TAIL_TERM ? layout->parts : 1),
                          layout->widths[LAYER_OF[place]], layout->terms[place].row_bytes,
-                         CONFIG_READ(LineConfig, &kernel->config).shapes[LAYER_OF[place]].run};
+                         CONFIG_READ(BackToBackConfig, &kernel->config).shapes[LAYER_OF[place]].run};
 }
 
 static void load(Kernel *kernel, Bytes built) {
-    State *state = kernel->state = NEW(kernel->arena, State);
-    line_of(kernel->group, gpu_target(kernel->device), &state->line);
-    state->layout = layout_of(&state->line, &CONFIG_READ(LineConfig, &kernel->config));
-    state->function = gpu_function(gpu_load(kernel, built), "product", state->layout.shared_bytes);
+    BackToBackState *state = kernel->state = NEW(kernel->arena, BackToBackState);
+    back_to_back_of(kernel->group, gpu_target(kernel->device), &state->chain);
+    state->layout = layout_of(&state->chain, &CONFIG_READ(BackToBackConfig, &kernel->config));
+    state->function = gpu_function(gpu_load(kernel, built), "gemm", state->layout.shared_bytes);
     for (TermPlace place = HEAD_TERM; place < TERMS; place++)
-        if (state->line.terms[place].exists)
-            weights_request(kernel, &state->line.terms[place].problem, weight_order(kernel, place));
+        if (state->chain.terms[place].exists)
+            weights_request(kernel, &state->chain.terms[place].problem, weight_order(kernel, place));
 }
 
 static void pack(const Kernel *kernel, int port, const void *dense, void *packed) {
-    const Summand *terms = ((const State *)kernel->state)->line.terms;
+    const Summand *terms = ((const BackToBackState *)kernel->state)->chain.terms;
     for (TermPlace place = HEAD_TERM; place < TERMS; place++)
         if (terms[place].exists && weights_port(&terms[place].problem) == port)
             weights_pack(&terms[place].problem, weight_order(kernel, place), dense, packed);
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
-    const LineConfig *config = &CONFIG_READ(LineConfig, &kernel->config);
-    const State *state = kernel->state;
-    const Line *line = &state->line;
-    const TermPlace loaded[] = {first_term(line), ADDEND_TERM};
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const BackToBackConfig *config = &CONFIG_READ(BackToBackConfig, &kernel->config);
+    const BackToBackState *state = kernel->state;
+    const BackToBack *chain = &state->chain;
+    const TermPlace loaded[] = {first_term(chain), ADDEND_TERM};
     TensorMap maps[COUNT(loaded)] = {0};
     for (int i = 0; i < COUNT(loaded); i++)
-        if (line->terms[loaded[i]].exists)
-            maps[i] = source_map(kernel->device, &line->terms[loaded[i]].source, call, config->rows,
-                                 state->layout.terms[loaded[i]].row_bytes);
+        if (chain->terms[loaded[i]].exists)
+            maps[i] = tma_map(kernel->device, &chain->terms[loaded[i]].source, call, config->rows,
+                              state->layout.terms[loaded[i]].row_bytes);
     const int64_t tiles =
-        hopper_tiles(&line->layers[WIDE].product, call, config->rows, state->layout.parts * config->columns);
+        wgmma_tiles(&chain->layers[WIDE].gemm, call, config->rows, state->layout.parts * config->columns);
     const int64_t blocks = min_i64(tiles, (int64_t)gpu_target(kernel->device)->multiprocessors * config->blocks_per_sm);
-    Bytes upcoming = gpu_upcoming_weights(call);
+    Bytes weight_prefetch = gpu_weight_prefetch(call);
     gpu_launch(kernel, call, state->function,
                (GpuGrid){{blocks}, state->layout.threads.count, state->layout.shared_bytes},
-               (void *[]){&maps[0], &maps[1], &upcoming}, 3);
+               (void *[]){&maps[0], &maps[1], &weight_prefetch}, 3);
 }
 
 static void describe(const Config *opaque, Text *text) {
-    const LineConfig *config = &CONFIG_READ(LineConfig, opaque);
+    const BackToBackConfig *config = &CONFIG_READ(BackToBackConfig, opaque);
     text_format(text, "%dx%d, %d stages, %d per SM", config->rows, config->columns, config->stages,
                 config->blocks_per_sm);
 }
@@ -304,6 +305,6 @@ const Tactic product_line = {
     .load = load,
     .pack = pack,
     .enqueue = enqueue,
-    .find_chains = find_lines_of_products,
+    .find_chains = find_back_to_back_gemms,
     .describe = describe,
 };

@@ -81,9 +81,9 @@ struct Producer {
 #if TAIL_COLUMNS
         prefetch_weights<TailTerm>(PARTS);
 #endif
-        wait_for_inputs();
+        pdl_wait();
         if (!LATE_TRIGGER)
-            let_next_kernel_start();
+            pdl_trigger();
         for (Index row = (Index)blockIdx.x * TILE_ROWS; row < ROWS; row += (Index)gridDim.x * TILE_ROWS) {
 #if HEAD_COLUMNS
             load<HeadTerm>(first_map, row, 0, early);
@@ -166,7 +166,7 @@ struct Consumer {
 
     DEVICE void run_tile(Index row, bool is_last) {
         typedef Epilogue<Wide, 1, 64, TILE_COLUMNS> WideEpilogue;
-        wait_for_inputs();
+        pdl_wait();
         WideEpilogue(args, 0, row, 0).prefetch_inputs(COLUMNS);
 #if HEAD_COLUMNS
         Epilogue<Head, 1, 64, HEAD_COLUMNS> head(args, 0, row, 0);
@@ -192,7 +192,7 @@ struct Consumer {
 #endif
             complete(sums);
             if (LATE_TRIGGER && is_last && part == PARTS - 1)
-                let_next_kernel_start();
+                pdl_trigger();
 #if TAIL_COLUMNS
             hold<TailTerm>(wide, sums);
             start<TailTerm>(tail_sums);
@@ -222,8 +222,8 @@ struct Consumer {
 };
 
 KERNEL(THREADS, BLOCKS_PER_SM)
-product(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap first_map, GRID_CONSTANT TensorMap addend_map,
-        Upcoming upcoming) {
+gemm(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap first_map, GRID_CONSTANT TensorMap addend_map,
+     WeightPrefetch weight_prefetch) {
     const u32 base = shared_address(dynamic_shared());
     const u32 warp = __shfl_sync(~0U, threadIdx.x / 32, 0); // the shuffle tells the compiler that the lanes agree
     init_barriers<STAGES>(base + full(0), 1, warp);
@@ -235,7 +235,7 @@ product(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap first_map, GRID_CONSTAN
             shrink_registers<PRODUCER_REGISTERS>();
         if (warp == WARPS && elected()) {
             Producer{args, first_map, addend_map, base}.run();
-            upcoming.prefetch();
+            weight_prefetch.prefetch();
         }
     } else {
         if constexpr (TEAM_REGISTERS > 0)

@@ -13,17 +13,17 @@ typedef struct {
     Formula *formula;
     int width;
     VEC(Fetch) fetches;
-} Finish;
+} EpilogueFormula;
 
 // By node: the coordinates that one element of the product has there, or NULL if the node does not follow from it.
-static Dim **follow_element(Arena *arena, const Problem *problem, Dim row, Dim column) {
+static Dim **follow_element(Arena *arena, const GemmProblem *problem, Dim row, Dim column) {
     const Group *group = problem->group;
     Dim **places = NEW_ARRAY(arena, Dim *, group->n_nodes);
     for (int i = 0; i < group->n_nodes; i++) {
         const Node *node = group->nodes[i];
-        if (node == problem->product.node || node == problem->addend) {
-            const Product product = product_of(node);
-            product_coordinates(&product, dim_of(0), row, column, places[i] = NEW_ARRAY(arena, Dim, MAX_RANK));
+        if (node == problem->gemm.node || node == problem->addend) {
+            const Gemm gemm = gemm_of(node);
+            gemm_coordinates(&gemm, dim_of(0), row, column, places[i] = NEW_ARRAY(arena, Dim, MAX_RANK));
         } else if (node->op == OP_MAP) {
             for (int j = 0; j < node->n_in && !places[i]; j++)
                 places[i] = places[node->in[j]->id];
@@ -42,13 +42,13 @@ static Dim **follow_element(Arena *arena, const Problem *problem, Dim row, Dim c
 }
 
 // As product_finish, for one layer of a chain. `lane` is the column's place in its piece.
-static void finish_in_chain(Formula *formula, const Problem *problem, Dim row, Dim column, int lane, Value sum) {
+static void finish_in_chain(Formula *formula, const GemmProblem *problem, Dim row, Dim column, int lane, Value sum) {
     const Group *group = problem->group;
     Dim **places = follow_element(formula->arena, problem, row, column);
-    formula_provide(formula, problem->product.node, sum);
-    const Scalar nothing = dtype_is_float(problem->product.accumulator) ? (Scalar){.f = -0.0} : (Scalar){0};
+    formula_provide(formula, problem->gemm.node, sum);
+    const Scalar nothing = dtype_is_float(problem->gemm.accumulator) ? (Scalar){.f = -0.0} : (Scalar){0};
     if (problem->addend) // adding minus zero takes no instruction
-        formula_provide(formula, problem->addend, formula_literal(formula, problem->product.accumulator, nothing));
+        formula_provide(formula, problem->addend, formula_literal(formula, problem->gemm.accumulator, nothing));
     for (int port = group->n_inputs; port < group->n_ports; port++) {
         const Port *output = &group->ports[port];
         const Dim *place = places[output->node->id];
@@ -60,19 +60,19 @@ static void finish_in_chain(Formula *formula, const Problem *problem, Dim row, D
         formula_store_local(formula, held, dim_of(lane), formula_value(formula, held, places[held->id]));
 }
 
-static Finish finish_create(Arena *arena, const Problem *problem, int limit) {
-    const Product *product = &problem->product;
-    Finish finish = {formula_create(arena, problem->group), dividing_width(product->columns, limit)};
-    const Dim batch = formula_variable(finish.formula, "batch", product->batch);
-    const Dim row = formula_variable(finish.formula, "row", product->rows);
-    const Dim piece = formula_variable(finish.formula, "piece", dim_div(product->columns, dim_of(finish.width)));
+static EpilogueFormula finish_create(Arena *arena, const GemmProblem *problem, int limit) {
+    const Gemm *gemm = &problem->gemm;
+    EpilogueFormula finish = {formula_create(arena, problem->group), dividing_width(gemm->columns, limit)};
+    const Dim batch = formula_variable(finish.formula, "batch", gemm->batch);
+    const Dim row = formula_variable(finish.formula, "row", gemm->rows);
+    const Dim piece = formula_variable(finish.formula, "piece", dim_div(gemm->columns, dim_of(finish.width)));
     for (int i = 0; i < finish.width; i++) {
-        const Value sum = formula_given(finish.formula, product->accumulator, arena_format(arena, "sums[%d]", i));
+        const Value sum = formula_given(finish.formula, gemm->accumulator, arena_format(arena, "sums[%d]", i));
         const Dim column = dim_plus(dim_times(piece, finish.width), i);
         if (problem->group->kind == GROUP_CHAIN)
             finish_in_chain(finish.formula, problem, row, column, i, sum);
         else
-            product_finish(finish.formula, product, batch, row, column, sum);
+            gemm_finish(finish.formula, gemm, batch, row, column, sum);
     }
     return finish;
 }
@@ -94,7 +94,7 @@ static Value find_neighbour(const Formula *formula, const Step *first, int dista
 }
 
 // Replaces each vector of loads whose place is known beforehand by a member of `fetched`.
-static void separate_fetches(Arena *arena, Finish *finish) {
+static void separate_fetches(Arena *arena, EpilogueFormula *finish) {
     Formula *formula = finish->formula;
     for (Value value = 0; value < formula->steps.count; value++) {
         const Step first = formula->steps.items[value];
@@ -134,9 +134,9 @@ static double instructions_of(const Step *step) {
     }
 }
 
-EpilogueCost epilogue_cost(const Problem *problem) {
+EpilogueCost epilogue_cost(const GemmProblem *problem) {
     Arena *scratch = arena_scratch();
-    Finish finish = finish_create(scratch, problem, WORD_BYTES);
+    EpilogueFormula finish = finish_create(scratch, problem, WORD_BYTES);
     EpilogueCost cost = {.narrowest_output = WORD_BYTES};
     for (int i = 0; i < finish.formula->steps.count; i++) {
         const Step *step = &finish.formula->steps.items[i];
@@ -168,14 +168,14 @@ EpilogueShape epilogue_shape(const EpilogueCost *cost, int warp_columns, int spa
 
 static const char *const PLACE = "Index batch, Index row, Index piece";
 
-void epilogue_define_plain(Prelude *prelude, const Problem *problem, int limit) {
-    const Finish finish = finish_create(prelude->arena, problem, limit);
+void epilogue_define_plain(Prelude *prelude, const GemmProblem *problem, int limit) {
+    const EpilogueFormula finish = finish_create(prelude->arena, problem, limit);
     prelude_int(prelude, "WIDTH", finish.width);
     prelude_formula(prelude, "finish", arena_format(prelude->arena, "%s, const Sum *sums", PLACE), finish.formula);
 }
 
 // Defines locate(), the index of each fetch apart from its constant term, which the instruction takes for free.
-static void define_indices(Prelude *prelude, const Finish *finish) {
+static void define_indices(Prelude *prelude, const EpilogueFormula *finish) {
     Formula *indices = formula_create(prelude->arena, prelude->group);
     indices->dims = finish->formula->dims;
     for (int i = 0; i < finish->fetches.count; i++)
@@ -184,7 +184,7 @@ static void define_indices(Prelude *prelude, const Finish *finish) {
     define_member(prelude, "locate", arena_format(prelude->arena, "%s, Index *indices", PLACE), indices);
 }
 
-static void define_fetches(Prelude *prelude, const Finish *finish) {
+static void define_fetches(Prelude *prelude, const EpilogueFormula *finish) {
     Text *text = &prelude->text;
     text_format(text, "struct Fetched {\n");
     for (int i = 0; i < finish->fetches.count; i++)
@@ -207,19 +207,19 @@ static void define_fetches(Prelude *prelude, const Finish *finish) {
     text_format(text, "}\n");
 }
 
-void epilogue_define(Prelude *prelude, const char *name, const Problem *problem, EpilogueShape shape, int tile_rows,
+void epilogue_define(Prelude *prelude, const char *name, const GemmProblem *problem, EpilogueShape shape, int tile_rows,
                      int tile_columns) {
-    const Product *product = &problem->product;
-    Finish finish = finish_create(prelude->arena, problem, shape.run);
+    const Gemm *gemm = &problem->gemm;
+    EpilogueFormula finish = finish_create(prelude->arena, problem, shape.run);
     separate_fetches(prelude->arena, &finish);
-    prelude_dim(prelude, arena_format(prelude->arena, "%s_columns", name), product->columns);
+    prelude_dim(prelude, arena_format(prelude->arena, "%s_columns", name), gemm->columns);
     text_format(&prelude->text,
                 "struct %s {\n"
                 "typedef %s Sum;\n"
                 "static constexpr int RUN = %d, WIDTH = %d, EARLY_FETCHES = %d, WHOLE_ROWS = %d, WHOLE_COLUMNS = %d;\n"
                 "static DEVICE Index pieces(const Args &args) { return %s_columns / WIDTH; }\n",
-                name, cuda_type_name(product->accumulator), shape.run, finish.width, shape.early_fetches,
-                dim_divisor(product->rows) % tile_rows == 0, dim_divisor(product->columns) % tile_columns == 0, name);
+                name, cuda_type_name(gemm->accumulator), shape.run, finish.width, shape.early_fetches,
+                dim_divisor(gemm->rows) % tile_rows == 0, dim_divisor(gemm->columns) % tile_columns == 0, name);
     define_fetches(prelude, &finish);
     define_member(prelude, "finish",
                   arena_format(prelude->arena, "%s, const Sum *sums, const Fetched &fetched, char *local", PLACE),

@@ -4,7 +4,7 @@
 #include "cuda/gemm/problem.h"
 
 // WIDTH is the largest power of two up to `limit` that divides the number of columns.
-void epilogue_define_plain(Prelude *prelude, const Problem *problem, int limit);
+void epilogue_define_plain(Prelude *prelude, const GemmProblem *problem, int limit);
 
 // What the epilogue takes for each element.
 typedef struct {
@@ -13,7 +13,7 @@ typedef struct {
     int column_bytes, element_bytes; // fetched once for all rows, and for each row
 } EpilogueCost;
 
-EpilogueCost epilogue_cost(const Problem *problem);
+EpilogueCost epilogue_cost(const GemmProblem *problem);
 
 // The settings of cuda/gemm/epilogue.cuh.
 typedef struct {
@@ -24,5 +24,5 @@ typedef struct {
 // weights are `packed` in the order for it. early_fetches is 0 if the registers are too few.
 EpilogueShape epilogue_shape(const EpilogueCost *cost, int warp_columns, int spare_registers, bool packed);
 // Defines the struct `name`, which cuda/gemm/epilogue.cuh takes.
-void epilogue_define(Prelude *prelude, const char *name, const Problem *problem, EpilogueShape shape, int tile_rows,
+void epilogue_define(Prelude *prelude, const char *name, const GemmProblem *problem, EpilogueShape shape, int tile_rows,
                      int tile_columns);

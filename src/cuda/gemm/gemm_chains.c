@@ -40,7 +40,7 @@ static bool is_product(const Node *node) { return node->op == OP_MATMUL || node-
 
 typedef struct {
     const Group *group;
-    const Node *products[MAX_PRODUCTS];
+    const Node *gemms[MAX_PRODUCTS];
     int n_products;
     unsigned *follows;   // by node: a bit for each product that it is computed from, with no other product between
     bool *is_transposed; // by node: since those products
@@ -52,10 +52,10 @@ static bool find_products(Reading *reading) {
         const Node *node = reading->group->nodes[i];
         if (is_product(node)) {
             if (reading->n_products == MAX_PRODUCTS || reading->follows[node->in[RIGHT]->id] ||
-                reading->is_transposed[node->in[LEFT]->id] || !dim_is(product_of(node).batch, 1))
+                reading->is_transposed[node->in[LEFT]->id] || !dim_is(gemm_of(node).batch, 1))
                 return false;
             reading->follows[i] = 1U << reading->n_products;
-            reading->products[reading->n_products++] = node;
+            reading->gemms[reading->n_products++] = node;
             continue;
         }
         for (int j = 0; j < node->n_in && node->in[j]; j++) {
@@ -69,11 +69,11 @@ static bool find_products(Reading *reading) {
     return reading->n_products == reading->group->n_parts;
 }
 
-static const Node *find_partner(const Reading *reading, const Node *product) {
+static const Node *find_partner(const Reading *reading, const Node *gemm) {
     for (int i = 0; i < reading->n_products; i++) {
-        const Node *other = reading->products[i];
-        if (other != product && other->in[LEFT]->dtype == product->in[LEFT]->dtype &&
-            other->attrs.product.tf32 == product->attrs.product.tf32 && meet_in_sum(reading->group, product, other))
+        const Node *other = reading->gemms[i];
+        if (other != gemm && other->in[LEFT]->dtype == gemm->in[LEFT]->dtype &&
+            other->attrs.gemm.tf32 == gemm->attrs.gemm.tf32 && meet_in_sum(reading->group, gemm, other))
             return other;
     }
     return NULL;
@@ -91,40 +91,39 @@ static bool stays_apart(const Reading *reading, unsigned own) {
     return true;
 }
 
-static bool can_feed(const Problem *from, const Problem *to) {
-    return product_is_pointwise(to->product.node) && dim_same(from->product.rows, to->product.rows) &&
-           dim_same(from->product.columns, to->product.depth);
+static bool can_feed(const GemmProblem *from, const GemmProblem *to) {
+    return gemm_is_pointwise(to->gemm.node) && dim_same(from->gemm.rows, to->gemm.rows) &&
+           dim_same(from->gemm.columns, to->gemm.depth);
 }
 
-static int read_layers(const Reading *reading, Problem *layers) {
+static int read_layers(const Reading *reading, GemmProblem *layers) {
     const unsigned *follows = reading->follows;
     int count = 0;
     unsigned previous = 0;
     for (int i = 0; i < reading->n_products; i++) {
-        const Node *product = reading->products[i], *addend = find_partner(reading, product);
-        if (addend && addend->id > product->id)
+        const Node *gemm = reading->gemms[i], *addend = find_partner(reading, gemm);
+        if (addend && addend->id > gemm->id)
             continue;
         if (addend && follows[addend->in[LEFT]->id]) {
-            product = addend;
-            addend = reading->products[i];
+            gemm = addend;
+            addend = reading->gemms[i];
         }
-        if (count == MAX_LAYERS || follows[product->in[LEFT]->id] != previous ||
-            (addend && follows[addend->in[LEFT]->id]))
+        if (count == MAX_LAYERS || follows[gemm->in[LEFT]->id] != previous || (addend && follows[addend->in[LEFT]->id]))
             return 0;
-        Problem *layer = &layers[count++];
-        *layer = problem_create(reading->group, product, addend);
+        GemmProblem *layer = &layers[count++];
+        *layer = problem_create(reading->group, gemm, addend);
         if (previous)
-            layer[-1].held = product->in[LEFT];
+            layer[-1].held = gemm->in[LEFT];
         if (previous && !can_feed(layer - 1, layer))
             return 0;
-        previous = follows[product->id] | (addend ? follows[addend->id] : 0);
+        previous = follows[gemm->id] | (addend ? follows[addend->id] : 0);
         if (!stays_apart(reading, previous))
             return 0;
     }
     return count;
 }
 
-int chain_layers(const Group *chain, Problem layers[MAX_LAYERS]) {
+int chain_layers(const Group *chain, GemmProblem layers[MAX_LAYERS]) {
     if (chain->kind != GROUP_CHAIN)
         return 0;
     Arena *scratch = arena_scratch();
@@ -144,7 +143,7 @@ typedef struct {
 } Links;
 
 static bool is_narrow(const Group *group) {
-    return dim_upper_bound(product_of(group->anchor).columns) <= MAX_HELD_COLUMNS;
+    return dim_upper_bound(gemm_of(group->anchor).columns) <= MAX_HELD_COLUMNS;
 }
 
 // Whether the group's one output is its product, with at most something added.
@@ -164,7 +163,7 @@ static Links *link_products(Arena *arena, const Schedule *schedule) {
         if (group->kind != GROUP_MATMUL && group->kind != GROUP_CONV)
             continue;
         StridedView left;
-        if (product_is_pointwise(group->anchor) && group_operand(group, group->anchor->in[LEFT], &left))
+        if (gemm_is_pointwise(group->anchor) && group_operand(group, group->anchor->in[LEFT], &left))
             links[i].source = writers[group->ports[left.port].buffer->id] - 1;
         if (links[i].source >= 0 && is_narrow(group) && links[links[i].source].reader < 0)
             links[links[i].source].reader = i;
@@ -188,12 +187,12 @@ static void add_chain(const Schedule *schedule, const int places[MAX_PRODUCTS], 
         if (places[i] >= 0)
             parts[count++] = schedule->groups.items[places[i]];
     Group *chain = schedule_chain(schedule, parts, count);
-    Problem layers[MAX_LAYERS];
+    GemmProblem layers[MAX_LAYERS];
     if (chain && chain_layers(chain, layers) == n_layers)
         VEC_PUSH(chains->arena, &chains->chains, chain);
 }
 
-void find_sums_of_products(Device *device, const Schedule *schedule, Chains *chains) {
+void find_sums_of_gemms(Device *device, const Schedule *schedule, Chains *chains) {
     if (!gpu_target(device)->has_wgmma)
         return;
     const Links *links = link_products(chains->arena, schedule);
@@ -210,10 +209,10 @@ static void add_lines(const Schedule *schedule, const Links *links, int last, Ch
               reader = links[last].reader;
     if (source < 0 && reader < 0)
         return;
-    const int64_t columns = dim_typical(product_of(groups[last]->anchor).columns);
+    const int64_t columns = dim_typical(gemm_of(groups[last]->anchor).columns);
     const bool has_head =
-        source >= 0 && is_narrow(groups[source]) && dim_typical(product_of(groups[source]->anchor).columns) <= columns;
-    const bool has_tail = reader >= 0 && dim_typical(product_of(groups[reader]->anchor).columns) < columns;
+        source >= 0 && is_narrow(groups[source]) && dim_typical(gemm_of(groups[source]->anchor).columns) <= columns;
+    const bool has_tail = reader >= 0 && dim_typical(gemm_of(groups[reader]->anchor).columns) < columns;
     const int first = has_head && summand >= 0 && summand < source ? summand : source,
               second = first == source ? summand : source;
     if (has_head)
@@ -224,7 +223,7 @@ static void add_lines(const Schedule *schedule, const Links *links, int last, Ch
         add_chain(schedule, (int[]){first, second, last, reader}, 3, chains);
 }
 
-void find_lines_of_products(Device *device, const Schedule *schedule, Chains *chains) {
+void find_back_to_back_gemms(Device *device, const Schedule *schedule, Chains *chains) {
     if (!gpu_target(device)->has_wgmma)
         return;
     const Links *links = link_products(chains->arena, schedule);

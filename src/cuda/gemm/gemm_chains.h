@@ -7,10 +7,10 @@
 enum { MAX_LAYERS = 3, MAX_HELD_COLUMNS = 256 };
 
 // Gives the layers of a GROUP_CHAIN, and returns how many there are, or 0 if it is not such a chain.
-int chain_layers(const Group *chain, Problem layers[MAX_LAYERS]);
+int chain_layers(const Group *chain, GemmProblem layers[MAX_LAYERS]);
 // The node of the group that uses `node`, if that is its one use and it is no output; else NULL.
 const Node *only_user(const Group *group, const Node *node);
 
 // As Tactic.find_chains: those of one layer, and those of several.
-void find_sums_of_products(Device *device, const Schedule *schedule, Chains *chains);
-void find_lines_of_products(Device *device, const Schedule *schedule, Chains *chains);
+void find_sums_of_gemms(Device *device, const Schedule *schedule, Chains *chains);
+void find_back_to_back_gemms(Device *device, const Schedule *schedule, Chains *chains);

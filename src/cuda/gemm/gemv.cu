@@ -7,7 +7,7 @@
 
 constexpr int PIECE = Right::PIECE, STRIDE = 32 * PIECE;
 
-KERNEL(WARPS * 32) product(GRID_CONSTANT Args args) {
+KERNEL(WARPS * 32) gemm(GRID_CONSTANT Args args) {
     const int lane = threadIdx.x % 32;
     const Index column_tiles = divide_up<Index>(COLUMNS, WARPS), row_tiles = divide_up<Index>(ROWS, TILE_ROWS);
     const Index tile = blockIdx.x, batch = tile / column_tiles / row_tiles;
@@ -18,8 +18,8 @@ KERNEL(WARPS * 32) product(GRID_CONSTANT Args args) {
     Sum early[EARLY + 1][PIECE];
     UNROLL for (int i = 0; i < EARLY; i++) if (lane * PIECE + i * STRIDE < end)
         Right::read(args, batch, column, lane * PIECE + i * STRIDE, early[i]);
-    wait_for_inputs();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_trigger();
 
     Sum sums[TILE_ROWS] = {};
     const auto add = [&](Index depth, const Sum *right) {

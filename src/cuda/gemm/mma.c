@@ -5,7 +5,7 @@
 
 #include <math.h>
 
-enum { PROPOSALS = 8, PROPOSALS_BESIDE_HOPPER = 1, MAX_PIECES = 40, MOST_STAGES = 4 };
+enum { PROPOSALS = 8, PROPOSALS_BESIDE_WGMMA = 1, MAX_PIECES = 40, MOST_STAGES = 4 };
 
 typedef struct {
     int32_t rows, columns; // of a tile
@@ -15,7 +15,7 @@ typedef struct {
 } MmaConfig;
 
 typedef struct {
-    Problem problem;
+    GemmProblem problem;
     bool packed;
     Piece pieces[2]; // by Side
 } MmaProblem;
@@ -23,11 +23,11 @@ typedef struct {
 typedef struct {
     MmaProblem problem;
     GpuFunction *function;
-} State;
+} MmaState;
 
 static bool mma_problem_of(const Group *group, const GpuTarget *target, MmaProblem *problem) {
-    Problem *base = &problem->problem;
-    if (!problem_of(group, base) || !product_tensor_type(group->anchor, target) || base->dtype == KILN_FLOAT8_E4M3FN)
+    GemmProblem *base = &problem->problem;
+    if (!problem_of(group, base) || !gemm_tensor_type(group->anchor, target) || base->dtype == KILN_FLOAT8_E4M3FN)
         return false;
     problem->packed = weights_can_be_packed(base);
     for (Side side = LEFT; side <= RIGHT; side++) {
@@ -63,7 +63,7 @@ static double pieces_per_step(const MmaProblem *problem, const MmaConfig *config
 
 static double estimate_us(const MmaProblem *mma, const GpuTarget *target, const EpilogueCost *epilogue,
                           const MmaConfig *config) {
-    const Problem *problem = &mma->problem;
+    const GemmProblem *problem = &mma->problem;
     // For one multiprocessor in one cycle: bytes of depth multiplied for a pair of lines, bytes read from the L2 cache
     // and from shared memory, and instructions of threads.
     const double product_bytes = target->sm == SM_AMPERE || target->sm >= SM_HOPPER ? 2200 : 900, bytes_in = 40,
@@ -128,8 +128,8 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
             config.late_trigger = triggers_late(estimate);
             candidates_add(&candidates, &config, sizeof config, estimate);
         }
-    HopperProblem hopper;
-    candidates_propose(&candidates, hopper_problem_of(group, target, &hopper) ? PROPOSALS_BESIDE_HOPPER : PROPOSALS,
+    WgmmaProblem wgmma;
+    candidates_propose(&candidates, wgmma_problem_of(group, target, &wgmma) ? PROPOSALS_BESIDE_WGMMA : PROPOSALS,
                        proposals);
 }
 
@@ -138,9 +138,9 @@ static Bytes build(Device *device, const Group *group, const Config *opaque, Are
     const GpuTarget *target = gpu_target(device);
     MmaProblem problem;
     mma_problem_of(group, target, &problem);
-    const Problem *base = &problem.problem;
+    const GemmProblem *base = &problem.problem;
     Prelude prelude = problem_prelude(arena, base, config->columns);
-    text_format(&prelude.text, "typedef %s Operand;\n", product_tensor_type(group->anchor, target));
+    text_format(&prelude.text, "typedef %s Operand;\n", gemm_tensor_type(group->anchor, target));
     prelude_int(&prelude, "TILE_ROWS", config->rows);
     prelude_int(&prelude, "ROW_WARPS", config->row_warps);
     prelude_int(&prelude, "COLUMN_WARPS", config->column_warps);
@@ -161,16 +161,16 @@ static Bytes build(Device *device, const Group *group, const Config *opaque, Are
 
 static WeightOrder weight_order(const Kernel *kernel) {
     const MmaConfig *config = &CONFIG_READ(MmaConfig, &kernel->config);
-    const Problem *problem = &((const State *)kernel->state)->problem.problem;
-    const int64_t slices = divide_up(problem->product.depth.constant * problem->element, config->row_bytes);
+    const GemmProblem *problem = &((const MmaState *)kernel->state)->problem.problem;
+    const int64_t slices = divide_up(problem->gemm.depth.constant * problem->element, config->row_bytes);
     return (WeightOrder){1, round_up(slices, config->depth_warps), config->columns, config->row_bytes, config->run};
 }
 
 static void load(Kernel *kernel, Bytes built) {
-    State *state = kernel->state = NEW(kernel->arena, State);
+    MmaState *state = kernel->state = NEW(kernel->arena, MmaState);
     mma_problem_of(kernel->group, gpu_target(kernel->device), &state->problem);
     state->function =
-        gpu_function(gpu_load(kernel, built), "product", shared_bytes(&CONFIG_READ(MmaConfig, &kernel->config)));
+        gpu_function(gpu_load(kernel, built), "gemm", shared_bytes(&CONFIG_READ(MmaConfig, &kernel->config)));
     if (state->problem.packed)
         weights_request(kernel, &state->problem.problem, weight_order(kernel));
 }
@@ -178,13 +178,13 @@ static void load(Kernel *kernel, Bytes built) {
 static void pack(const Kernel *kernel, int port, const void *dense, void *packed) {
     (void)port;
 
-    weights_pack(&((const State *)kernel->state)->problem.problem, weight_order(kernel), dense, packed);
+    weights_pack(&((const MmaState *)kernel->state)->problem.problem, weight_order(kernel), dense, packed);
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     const MmaConfig *config = &CONFIG_READ(MmaConfig, &kernel->config);
-    const State *state = kernel->state;
-    const int64_t tiles = problem_tiles(&state->problem.problem.product, call, config->rows, config->columns);
+    const MmaState *state = kernel->state;
+    const int64_t tiles = problem_tiles(&state->problem.problem.gemm, call, config->rows, config->columns);
     gpu_launch(kernel, call, state->function, (GpuGrid){{tiles}, threads_of(config), shared_bytes(config)}, NULL, 0);
 }
 

@@ -38,7 +38,7 @@ template <int BYTES, int COUNT> struct Copies {
 
 // Where an operand's elements lie in a step's part of shared memory, and how a warp reads them.
 // If TRANSPOSED, a row of the tile holds one depth of PANEL lines.
-template <int LINES, bool TRANSPOSED> struct Layout {
+template <int LINES, bool TRANSPOSED> struct SharedLayout {
     static constexpr int PANEL = LINES % 64 == 0 ? 64 : LINES % 32 == 0 ? 32 : 16;
 
     static DEVICE u32 offset(u32 line, u32 depth) {
@@ -57,7 +57,7 @@ template <int LINES, bool TRANSPOSED> struct Layout {
 };
 
 // Source::locate says where a piece of PIECE neighbours lies: successive lines if ACROSS, else successive depths.
-template <typename Source, int LINES> struct Loader : Layout<LINES, Source::ACROSS && ELEMENT == 2> {
+template <typename Source, int LINES> struct Loader : SharedLayout<LINES, Source::ACROSS && ELEMENT == 2> {
     static constexpr int PIECE = Source::PIECE, PIECES = LINES * STEP_DEPTH / PIECE;
     static constexpr int MINE = (PIECES + THREADS - 1) / THREADS;
     Copies<PIECE * ELEMENT, MINE> copies;
@@ -88,7 +88,7 @@ template <typename Source, int LINES> struct Loader : Layout<LINES, Source::ACRO
     static DEVICE u32 rounded(u32 bits) { return is_type<Operand, Tf32> ? round_to_tf32(bits) : bits; }
 };
 
-struct WeightLoader : Layout<TILE_COLUMNS, false> {
+struct WeightLoader : SharedLayout<TILE_COLUMNS, false> {
     static constexpr int MINE = (RIGHT_STEP / 16 + THREADS - 1) / THREADS;
     Copies<16, MINE> copies;
 
@@ -158,7 +158,7 @@ DEVICE void gather_sums(Sums &sums, u32 part) {
             sums[i / COUNT][i % COUNT] += place(sender, i);
 }
 
-KERNEL(THREADS) product(GRID_CONSTANT Args args) {
+KERNEL(THREADS) gemm(GRID_CONSTANT Args args) {
     const u32 warp = threadIdx.x / 32, part = warp / (ROW_WARPS * COLUMN_WARPS);
     const u32 warp_row = warp % ROW_WARPS * WARP_ROWS, warp_column = warp / ROW_WARPS % COLUMN_WARPS * WARP_COLUMNS;
     const Index column_tiles = divide_up<Index>(COLUMNS, TILE_COLUMNS), row_tiles = divide_up<Index>(ROWS, TILE_ROWS);
@@ -173,14 +173,14 @@ KERNEL(THREADS) product(GRID_CONSTANT Args args) {
     // Weights do not depend on the previous kernel, so they load while it still runs.
     epilogue.fetch_early_constants();
     if (!PACKED)
-        wait_for_inputs();
+        pdl_wait();
     for (int step = 0; step < STAGES - 1 && step < steps; step++) {
         right.begin(args, batch, column, COLUMNS, step, right_slot(step));
         right.end(right_slot(step));
     }
-    wait_for_inputs();
+    pdl_wait();
     if (!LATE_TRIGGER)
-        let_next_kernel_start();
+        pdl_trigger();
     _Pragma("unroll 1") for (int step = 0; step < STAGES - 1; step++) {
         if (step < steps) {
             left.begin(args, batch, row, ROWS, step, left_slot(step));
@@ -210,7 +210,7 @@ KERNEL(THREADS) product(GRID_CONSTANT Args args) {
         slot = slot + 1 == STAGES ? 0 : slot + 1;
     }
     if (LATE_TRIGGER)
-        let_next_kernel_start();
+        pdl_trigger();
     if (DEPTH_WARPS > 1)
         gather_sums(sums, part);
     if (part == 0)

@@ -6,24 +6,24 @@
 typedef struct {
     int64_t port, offset, matrices, columns, depth, column_stride, depth_stride;
     int64_t batch_rank, batch_sizes[MAX_RANK], batch_strides[MAX_RANK];
-} Weights;
+} DenseWeights;
 
-static bool find_weights(const Problem *problem, Weights *weights) {
-    const Product *product = &problem->product;
-    const Node *operand = product->node->in[RIGHT];
+static bool find_weights(const GemmProblem *problem, DenseWeights *weights) {
+    const Gemm *gemm = &problem->gemm;
+    const Node *operand = gemm->node->in[RIGHT];
     StridedView view;
     if (!group_operand(problem->group, operand, &view) || !problem->group->ports[view.port].is_constant ||
-        !dim_is_constant(view.offset) || !dim_is_constant(product->columns) || !dim_is_constant(product->depth) ||
-        dim_is(product->depth, 0))
+        !dim_is_constant(view.offset) || !dim_is_constant(gemm->columns) || !dim_is_constant(gemm->depth) ||
+        dim_is(gemm->depth, 0))
         return false;
     for (const Node *node = operand; node; node = node->n_in ? node->in[0] : NULL)
         if (!only_user(problem->group, node))
             return false;
-    *weights = (Weights){view.port, view.offset.constant, 1, product->columns.constant, product->depth.constant};
-    if (product->node->op == OP_CONV) {
+    *weights = (DenseWeights){view.port, view.offset.constant, 1, gemm->columns.constant, gemm->depth.constant};
+    if (gemm->node->op == OP_CONV) {
         weights->column_stride = weights->depth;
         weights->depth_stride = weights->batch_rank = 1;
-        weights->matrices = weights->batch_sizes[0] = product->batch.constant;
+        weights->matrices = weights->batch_sizes[0] = gemm->batch.constant;
         weights->batch_strides[0] = weights->columns * weights->depth;
         return true;
     }
@@ -41,41 +41,41 @@ static bool find_weights(const Problem *problem, Weights *weights) {
     if (is_shared)
         return true;
     weights->batch_rank = batch_rank;
-    weights->matrices = product->batch.constant;
+    weights->matrices = gemm->batch.constant;
     // Matrices that are partly broadcast would be stored many times over.
-    return dim_is_constant(product->batch) && weights->matrices * weights->columns * weights->depth <=
-                                                  port_span(&problem->group->ports[view.port]).constant;
+    return dim_is_constant(gemm->batch) && weights->matrices * weights->columns * weights->depth <=
+                                               port_span(&problem->group->ports[view.port]).constant;
 }
 
-static Weights weights_of(const Problem *problem) {
-    Weights weights = {0};
+static DenseWeights weights_of(const GemmProblem *problem) {
+    DenseWeights weights = {0};
     const bool found = find_weights(problem, &weights);
     assert(found);
     (void)found;
     return weights;
 }
 
-bool weights_can_be_packed(const Problem *problem) {
-    Weights weights;
+bool weights_can_be_packed(const GemmProblem *problem) {
+    DenseWeights weights;
     return find_weights(problem, &weights);
 }
 
-int weights_port(const Problem *problem) { return (int)weights_of(problem).port; }
+int weights_port(const GemmProblem *problem) { return (int)weights_of(problem).port; }
 
-void weights_define(Prelude *prelude, const Problem *problem) {
-    Weights weights = {0};
+void weights_define(Prelude *prelude, const GemmProblem *problem) {
+    DenseWeights weights = {0};
     prelude_int(prelude, "PACKED", find_weights(problem, &weights));
     prelude_int(prelude, "RIGHT_PORT", weights.port);
     prelude_int(prelude, "SHARED_WEIGHTS", weights.matrices == 1);
 }
 
-static size_t packed_size(const Weights *weights, WeightOrder order) {
+static size_t packed_size(const DenseWeights *weights, WeightOrder order) {
     return (size_t)(weights->matrices * round_up(weights->columns, order.tile_columns) * order.slices *
                     order.row_bytes);
 }
 
-void weights_request(Kernel *kernel, const Problem *problem, WeightOrder order) {
-    Weights weights = weights_of(problem);
+void weights_request(Kernel *kernel, const GemmProblem *problem, WeightOrder order) {
+    DenseWeights weights = weights_of(problem);
     Packing *packing = &kernel->packings[weights.port];
     weights.port = 0;
     Key format = {0};
@@ -103,7 +103,7 @@ static void round_to_tf32(uint32_t *values, size_t count) {
 }
 
 // `from` is the column's first element, and `to` the first slice of its tile.
-static void pack_column(const Weights *weights, WeightOrder order, int64_t element, const char *from, char *to,
+static void pack_column(const DenseWeights *weights, WeightOrder order, int64_t element, const char *from, char *to,
                         int64_t place) {
     const int64_t channels = weights->depth / order.taps, chunk = VECTOR_BYTES / element;
     const int64_t tap_slices = divide_up(channels * element, order.row_bytes), stride = weights->depth_stride * element;
@@ -121,8 +121,8 @@ static void pack_column(const Weights *weights, WeightOrder order, int64_t eleme
         }
 }
 
-void weights_pack(const Problem *problem, WeightOrder order, const void *dense, void *packed) {
-    const Weights weights = weights_of(problem);
+void weights_pack(const GemmProblem *problem, WeightOrder order, const void *dense, void *packed) {
+    const DenseWeights weights = weights_of(problem);
     memset(packed, 0, packed_size(&weights, order));
     char *tile = packed;
     for (int64_t matrix = 0; matrix < weights.matrices; matrix++) {

@@ -13,10 +13,10 @@ typedef struct {
 } WeightOrder;
 
 // Whether the right operand is a constant that nothing else in the group reads.
-bool weights_can_be_packed(const Problem *problem);
-int weights_port(const Problem *problem);
+bool weights_can_be_packed(const GemmProblem *problem);
+int weights_port(const GemmProblem *problem);
 // Defines PACKED and, if so, RIGHT_PORT and SHARED_WEIGHTS, which is set if the whole batch has one matrix.
-void weights_define(Prelude *prelude, const Problem *problem);
+void weights_define(Prelude *prelude, const GemmProblem *problem);
 // Sets the kernel's packing.
-void weights_request(Kernel *kernel, const Problem *problem, WeightOrder order);
-void weights_pack(const Problem *problem, WeightOrder order, const void *dense, void *packed);
+void weights_request(Kernel *kernel, const GemmProblem *problem, WeightOrder order);
+void weights_pack(const GemmProblem *problem, WeightOrder order, const void *dense, void *packed);

@@ -16,34 +16,34 @@ bool loads_are_vector(const Formula *formula, const Value *loads, int count) {
            dim_divisor(first->index) * dtype_size(first->dtype) % alignment == 0;
 }
 
-static Dim lines_of(const Product *product, Side side) { return side == LEFT ? product->rows : product->columns; }
+static Dim lines_of(const Gemm *gemm, Side side) { return side == LEFT ? gemm->rows : gemm->columns; }
 
 // The variable along the piece's axis counts pieces.
-static Formula *read_piece(Arena *arena, const Problem *problem, Piece piece, Value *values) {
-    const Product *product = &problem->product;
+static Formula *read_piece(Arena *arena, const GemmProblem *problem, Piece piece, Value *values) {
+    const Gemm *gemm = &problem->gemm;
     const int line_unit = piece.across ? piece.count : 1, depth_unit = piece.across ? 1 : piece.count;
     Formula *formula = formula_create(arena, problem->group);
-    const Dim batch = formula_variable(formula, "batch", product->batch);
-    const Dim line = formula_variable(formula, "line", dim_div(lines_of(product, piece.side), dim_of(line_unit)));
-    const Dim depth = formula_variable(formula, "depth", dim_div(product->depth, dim_of(depth_unit)));
+    const Dim batch = formula_variable(formula, "batch", gemm->batch);
+    const Dim line = formula_variable(formula, "line", dim_div(lines_of(gemm, piece.side), dim_of(line_unit)));
+    const Dim depth = formula_variable(formula, "depth", dim_div(gemm->depth, dim_of(depth_unit)));
     for (int i = 0; i < piece.count; i++)
-        values[i] = (piece.side == LEFT ? product_left : product_right)(
-            formula, product, batch, dim_plus(dim_times(line, line_unit), i % line_unit),
-            dim_plus(dim_times(depth, depth_unit), i % depth_unit));
+        values[i] = (piece.side == LEFT ? gemm_a : gemm_b)(formula, gemm, batch,
+                                                           dim_plus(dim_times(line, line_unit), i % line_unit),
+                                                           dim_plus(dim_times(depth, depth_unit), i % depth_unit));
     return formula;
 }
 
-static bool runs_across(const Problem *problem, Side side) {
-    const Node *operand = problem->product.node->in[side];
+static bool runs_across(const GemmProblem *problem, Side side) {
+    const Node *operand = problem->gemm.node->in[side];
     const int last = operand->shape.rank - 1;
     StridedView view;
-    return problem->product.node->op == OP_MATMUL && group_operand(problem->group, operand, &view) &&
+    return problem->gemm.node->op == OP_MATMUL && group_operand(problem->group, operand, &view) &&
            !dim_is(view.strides[last], 1) && dim_is(view.strides[last - 1], 1);
 }
 
-Piece piece_of(const Problem *problem, Side side, int limit, bool along_depth) {
+Piece piece_of(const GemmProblem *problem, Side side, int limit, bool along_depth) {
     Piece piece = {side, !along_depth && runs_across(problem, side), 1};
-    piece.count = dividing_width(piece.across ? lines_of(&problem->product, side) : problem->product.depth, limit);
+    piece.count = dividing_width(piece.across ? lines_of(&problem->gemm, side) : problem->gemm.depth, limit);
     Arena *scratch = arena_scratch();
     Value values[VECTOR_BYTES];
     while (piece.count > 1 && !loads_are_vector(read_piece(scratch, problem, piece, values), values, piece.count))
@@ -68,7 +68,7 @@ static void define_struct(Prelude *prelude, Piece piece, const Formula *formula,
                 name, piece.count, piece.across, members, function, parameters, inner, last_arguments);
 }
 
-void piece_define_reader(Prelude *prelude, const Problem *problem, Piece piece) {
+void piece_define_reader(Prelude *prelude, const GemmProblem *problem, Piece piece) {
     Value values[VECTOR_BYTES];
     Formula *formula = read_piece(prelude->arena, problem, piece, values);
     for (int i = 0; i < piece.count; i++)
@@ -76,7 +76,7 @@ void piece_define_reader(Prelude *prelude, const Problem *problem, Piece piece) 
     define_struct(prelude, piece, formula, "", "read", "Sum *to", "to");
 }
 
-void piece_define_locator(Prelude *prelude, const Problem *problem, Piece piece) {
+void piece_define_locator(Prelude *prelude, const GemmProblem *problem, Piece piece) {
     Value values[VECTOR_BYTES];
     Formula *formula = read_piece(prelude->arena, problem, piece, values);
     const Step load = formula->steps.items[values[0]];

@@ -62,10 +62,10 @@ static Node *insert_conv(Graph *g, const Node *like, const Conv *conv) {
         shape_append(&shape, conv->spatial[axis]);
     shape_append(&shape, conv->w->shape.dims[0]);
     Attrs attrs = like->attrs;
-    attrs.product.window = arena_copy(g->model->arena, &conv->window, sizeof conv->window);
-    attrs.product.groups = conv->groups;
-    attrs.product.transposed = false;
-    attrs.product.has_gaps = conv->has_gaps;
+    attrs.gemm.window = arena_copy(g->model->arena, &conv->window, sizeof conv->window);
+    attrs.gemm.groups = conv->groups;
+    attrs.gemm.transposed = false;
+    attrs.gemm.has_gaps = conv->has_gaps;
     return graph_insert(g, OP_CONV, like->dtype, &shape, (Node *[]){conv->x, conv->w}, 2, attrs);
 }
 
@@ -153,8 +153,8 @@ static Node *widen_channels(Graph *g, Node *node, Conv conv) {
 static Node *widen_depth(Graph *g, Node *node) {
     Node *left = node->in[LEFT];
     if (last_size(left).constant % vector_elements(left) == 0 ||
-        !(is_copied_anyway(left) || min_i64(dim_typical(product_of(node).rows), dim_typical(last_size(node))) >=
-                                        2 * (int64_t)CHANNELS_WORTH_A_COPY))
+        !(is_copied_anyway(left) ||
+          min_i64(dim_typical(gemm_of(node).rows), dim_typical(last_size(node))) >= 2 * (int64_t)CHANNELS_WORTH_A_COPY))
         return node;
     Node *operands[] = {pad_to_vectors(g, left), pad_to_vectors(g, node->in[RIGHT])};
     return graph_insert(g, OP_MATMUL, node->dtype, &node->shape, operands, 2, node->attrs);
@@ -213,7 +213,7 @@ static Node *spread_blocks(Graph *g, Node *y, const Window *window, Dim channels
 }
 
 static Node *untranspose(Graph *g, Node *node, Conv conv) {
-    const Window *old = node->attrs.product.window;
+    const Window *old = node->attrs.gemm.window;
     const int rank = old->rank;
     for (int axis = 0; axis < rank; axis++)
         if (!dim_is_constant(old->before[axis]) || old->before[axis].constant < 0 ||
@@ -250,15 +250,15 @@ static Node *prepare_node(Graph *g, Node *node, void *target) {
     if ((node->op != OP_MATMUL && node->op != OP_CONV) || node->is_constant || !node->in[RIGHT]->is_constant ||
         !dim_is_constant(last_size(node->in[LEFT])) || dim_is(shape_elements(&node->in[RIGHT]->shape), 0))
         return node;
-    const bool on_tensor_cores = product_tensor_type(node, target);
+    const bool on_tensor_cores = gemm_tensor_type(node, target);
     if (node->op == OP_MATMUL)
         return on_tensor_cores ? widen_depth(g, node) : node;
-    Conv conv = {node->in[LEFT], node->in[RIGHT], *node->attrs.product.window, node->attrs.product.groups};
+    Conv conv = {node->in[LEFT], node->in[RIGHT], *node->attrs.gemm.window, node->attrs.gemm.groups};
     if (conv.window.rank > MAX_SPATIAL_RANK)
         return node;
     for (int axis = 0; axis < conv.window.rank; axis++)
         conv.spatial[axis] = node->shape.dims[axis + 1];
-    if (node->attrs.product.transposed)
+    if (node->attrs.gemm.transposed)
         return conv.groups == 1 && conv.w->dtype != KILN_FLOAT64 ? untranspose(g, node, conv) : node;
     if (!on_tensor_cores)
         return node;

@@ -5,25 +5,25 @@
 
 #include <math.h>
 
-const Tactic *const cuda_product_tactics[] = {&product_hopper, &product_line,   &product_mma, &product_skinny,
-                                              &product_tiled,  &product_repair, NULL};
+const Tactic *const cuda_product_tactics[] = {&product_hopper, &product_line,   &product_mma, &product_gemv,
+                                              &product_simt,  &product_repair, NULL};
 
 double typical_bytes(const Node *node) {
     return (double)dim_typical(shape_elements(&node->shape)) * dtype_size(node->dtype);
 }
 
-Problem problem_create(const Group *group, const Node *node, const Node *addend) {
-    const Product product = product_of(node);
-    Problem problem = {
+GemmProblem problem_create(const Group *group, const Node *node, const Node *addend) {
+    const Gemm gemm = gemm_of(node);
+    GemmProblem problem = {
         .group = group,
-        .product = product,
+        .gemm = gemm,
         .addend = addend,
         .dtype = node->in[LEFT]->dtype,
         .element = dtype_size(node->in[LEFT]->dtype),
-        .batch = fmax(1, (double)dim_typical(product.batch)),
-        .rows = fmax(1, (double)dim_typical(product.rows)),
-        .columns = fmax(1, (double)dim_typical(product.columns)),
-        .depth = fmax(1, (double)dim_typical(product.depth)),
+        .batch = fmax(1, (double)dim_typical(gemm.batch)),
+        .rows = fmax(1, (double)dim_typical(gemm.rows)),
+        .columns = fmax(1, (double)dim_typical(gemm.columns)),
+        .depth = fmax(1, (double)dim_typical(gemm.depth)),
     };
     const Node *operands[] = {node->in[LEFT], node->in[RIGHT], addend ? addend->in[LEFT] : NULL,
                               addend ? addend->in[RIGHT] : NULL};
@@ -43,16 +43,16 @@ Problem problem_create(const Group *group, const Node *node, const Node *addend)
     return problem;
 }
 
-bool problem_of(const Group *group, Problem *problem) {
+bool problem_of(const Group *group, GemmProblem *problem) {
     if (group->kind != GROUP_MATMUL && group->kind != GROUP_CONV)
         return false;
     *problem = problem_create(group, group->anchor, NULL);
     return true;
 }
 
-Problem problem_addend(const Problem *problem) { return problem_create(problem->group, problem->addend, NULL); }
+GemmProblem problem_addend(const GemmProblem *problem) { return problem_create(problem->group, problem->addend, NULL); }
 
-const char *product_tensor_type(const Node *node, const GpuTarget *target) {
+const char *gemm_tensor_type(const Node *node, const GpuTarget *target) {
     const DType dtype = node->in[LEFT]->dtype;
     if (target->sm < SM_TURING || node->in[RIGHT]->dtype != (dtype == KILN_UINT8 ? KILN_INT8 : dtype))
         return NULL;
@@ -61,7 +61,7 @@ const char *product_tensor_type(const Node *node, const GpuTarget *target) {
     case KILN_INT8: return "i8";
     case KILN_UINT8: return "u8";
     case KILN_BFLOAT16: return target->sm >= SM_AMPERE ? "bf16" : NULL;
-    case KILN_FLOAT32: return target->sm >= SM_AMPERE && node->attrs.product.tf32 ? "Tf32" : NULL;
+    case KILN_FLOAT32: return target->sm >= SM_AMPERE && node->attrs.gemm.tf32 ? "Tf32" : NULL;
     case KILN_FLOAT8_E4M3FN: return target->has_wgmma ? "E4m3" : NULL;
     default: return NULL;
     }
@@ -72,7 +72,7 @@ double memory_us(double bytes, const GpuTarget *target) {
     return (cached / cache_speedup + bytes - cached) / target->bytes_per_us;
 }
 
-double problem_memory_us(const Problem *problem, const GpuTarget *target) {
+double problem_memory_us(const GemmProblem *problem, const GpuTarget *target) {
     return memory_us(problem->left_bytes + problem->right_bytes + problem->epilogue_bytes, target);
 }
 
@@ -83,22 +83,22 @@ bool triggers_late(double estimate_us) {
     return estimate_us > short_us;
 }
 
-int64_t problem_tiles(const Product *product, const Call *call, int tile_rows, int tile_columns) {
-    return dim_eval(product->batch, call->symbols, NULL) *
-           divide_up(dim_eval(product->rows, call->symbols, NULL), tile_rows) *
-           divide_up(dim_eval(product->columns, call->symbols, NULL), tile_columns);
+int64_t problem_tiles(const Gemm *gemm, const KernelArgs *call, int tile_rows, int tile_columns) {
+    return dim_eval(gemm->batch, call->symbols, NULL) *
+           divide_up(dim_eval(gemm->rows, call->symbols, NULL), tile_rows) *
+           divide_up(dim_eval(gemm->columns, call->symbols, NULL), tile_columns);
 }
 
-Prelude problem_prelude(Arena *arena, const Problem *problem, int tile_columns) {
+Prelude problem_prelude(Arena *arena, const GemmProblem *problem, int tile_columns) {
     Prelude prelude = prelude_create(arena, problem->group);
     text_format(&prelude.text, "#include \"primitives/tiles.cuh\"\n");
     prelude_need_type(&prelude, KILN_INT32); // indices, which cannot be defined inside a struct
     prelude_need_type(&prelude, KILN_INT64);
-    prelude_type(&prelude, "Sum", problem->product.accumulator);
-    prelude_dim(&prelude, "BATCH", problem->product.batch);
-    prelude_dim(&prelude, "ROWS", problem->product.rows);
-    prelude_dim(&prelude, "COLUMNS", problem->product.columns);
-    prelude_dim(&prelude, "DEPTH", problem->product.depth);
+    prelude_type(&prelude, "Sum", problem->gemm.accumulator);
+    prelude_dim(&prelude, "BATCH", problem->gemm.batch);
+    prelude_dim(&prelude, "ROWS", problem->gemm.rows);
+    prelude_dim(&prelude, "COLUMNS", problem->gemm.columns);
+    prelude_dim(&prelude, "DEPTH", problem->gemm.depth);
     prelude_int(&prelude, "TILE_COLUMNS", tile_columns);
     return prelude;
 }

@@ -8,7 +8,7 @@
 
 #include <string.h>
 
-extern const Tactic product_hopper, product_line, product_mma, product_skinny, product_tiled, product_repair;
+extern const Tactic product_hopper, product_line, product_mma, product_gemv, product_simt, product_repair;
 
 enum { VECTOR_BYTES = 16 };
 
@@ -18,7 +18,7 @@ typedef enum { LEFT, RIGHT } Side;
 
 typedef struct {
     const Group *group;
-    Product product;
+    Gemm gemm;
     // In a chain:
     const Node *addend; // another product, whose sums join this one's; or NULL
     const Node *held;   // the next layer's left operand, which this one computes; or NULL
@@ -28,28 +28,28 @@ typedef struct {
     // For the typical shape:
     double batch, rows, columns, depth;
     double left_bytes, right_bytes, epilogue_bytes; // the last counts the outputs and the epilogue's operands
-} Problem;
+} GemmProblem;
 
 // Whether the group is a matmul or a convolution.
-bool problem_of(const Group *group, Problem *problem);
-Problem problem_create(const Group *group, const Node *node, const Node *addend);
+bool problem_of(const Group *group, GemmProblem *problem);
+GemmProblem problem_create(const Group *group, const Node *node, const Node *addend);
 // The addend as a product of its own.
-Problem problem_addend(const Problem *problem);
+GemmProblem problem_addend(const GemmProblem *problem);
 // The operand type as mma and wgmma name it, or NULL if this GPU's tensor cores do not take the product's types.
-const char *product_tensor_type(const Node *node, const GpuTarget *target);
+const char *gemm_tensor_type(const Node *node, const GpuTarget *target);
 double typical_bytes(const Node *node);
 // The least time in which so many bytes, or the group's tensors, pass through memory.
 double memory_us(double bytes, const GpuTarget *target);
-double problem_memory_us(const Problem *problem, const GpuTarget *target);
+double problem_memory_us(const GemmProblem *problem, const GpuTarget *target);
 // Like the maximum, but resources that are nearly as busy as the busiest also get in its way.
 double contended(double a, double b);
 // Whether the next kernel should start only near this one's end. Behind a short one it needs the time to load weights,
 // but behind a long one its waiting blocks would only be placed badly.
 bool triggers_late(double estimate_us);
 // The number of tiles in a call.
-int64_t problem_tiles(const Product *product, const Call *call, int tile_rows, int tile_columns);
+int64_t problem_tiles(const Gemm *gemm, const KernelArgs *call, int tile_rows, int tile_columns);
 // With Sum, BATCH, ROWS, COLUMNS, DEPTH and TILE_COLUMNS.
-Prelude problem_prelude(Arena *arena, const Problem *problem, int tile_columns);
+Prelude problem_prelude(Arena *arena, const GemmProblem *problem, int tile_columns);
 
 // Adds a formula to the struct that is being defined.
 void define_member(Prelude *prelude, const char *name, const char *parameters, const Formula *formula);
@@ -64,11 +64,11 @@ typedef struct {
 
 // The longest power of two, up to `limit`, whose runs are aligned vectors in memory: along the axis whose stride is 1,
 // or with `along_depth` always along the depth.
-Piece piece_of(const Problem *problem, Side side, int limit, bool along_depth);
+Piece piece_of(const GemmProblem *problem, Side side, int limit, bool along_depth);
 // Defines struct Left or Right, with PIECE, ACROSS and read(args, batch, line, depth, Sum *to).
-void piece_define_reader(Prelude *prelude, const Problem *problem, Piece piece);
+void piece_define_reader(Prelude *prelude, const GemmProblem *problem, Piece piece);
 // The same with PORT and locate(args, batch, line, depth, Index &index, bool &is_data), which is false in padding.
-void piece_define_locator(Prelude *prelude, const Problem *problem, Piece piece);
+void piece_define_locator(Prelude *prelude, const GemmProblem *problem, Piece piece);
 // Whether these steps load an aligned vector, in order and under one guard.
 bool loads_are_vector(const Formula *formula, const Value *loads, int count);
 

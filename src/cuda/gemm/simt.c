@@ -5,39 +5,39 @@
 
 typedef struct {
     int32_t rows, columns;
-} Tile;
+} SimtConfig;
 
 typedef struct {
-    Product product;
+    Gemm gemm;
     GpuFunction *function;
     GpuGrid grid;
-} State;
+} SimtState;
 
-enum { TILED_THREADS = 256, TILE_DEPTH = 16, TILE_PADDING = 4, TILED_PIECE = 4 };
-enum { SKINNY_ROWS = 8, SKINNY_TILE_ROWS = 4, SKINNY_COLUMNS = 4, SKINNY_PIECE = 8, SKINNY_EARLY_VALUES = 64 };
+enum { SIMT_THREADS = 256, TILE_DEPTH = 16, TILE_PADDING = 4, SIMT_PIECE = 4 };
+enum { GEMV_ROWS = 8, GEMV_TILE_ROWS = 4, GEMV_COLUMNS = 4, GEMV_PIECE = 8, GEMV_EARLY_VALUES = 64 };
 
 static void load_kernel(Kernel *kernel, Bytes built, int threads, int shared_bytes) {
-    State *state = kernel->state = NEW(kernel->arena, State);
-    state->product = product_of(kernel->group->anchor);
-    state->function = gpu_function(gpu_load(kernel, built), "product", shared_bytes);
+    SimtState *state = kernel->state = NEW(kernel->arena, SimtState);
+    state->gemm = gemm_of(kernel->group->anchor);
+    state->function = gpu_function(gpu_load(kernel, built), "gemm", shared_bytes);
     state->grid = (GpuGrid){.threads = threads, .shared_bytes = shared_bytes};
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
-    const State *state = kernel->state;
-    const Tile tile = CONFIG_READ(Tile, &kernel->config);
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const SimtState *state = kernel->state;
+    const SimtConfig tile = CONFIG_READ(SimtConfig, &kernel->config);
     GpuGrid grid = state->grid;
-    grid.blocks[0] = problem_tiles(&state->product, call, tile.rows, tile.columns);
+    grid.blocks[0] = problem_tiles(&state->gemm, call, tile.rows, tile.columns);
     gpu_launch(kernel, call, state->function, grid, NULL, 0);
 }
 
 static void describe(const Config *config, Text *text) {
-    text_format(text, "%dx%d", CONFIG_READ(Tile, config).rows, CONFIG_READ(Tile, config).columns);
+    text_format(text, "%dx%d", CONFIG_READ(SimtConfig, config).rows, CONFIG_READ(SimtConfig, config).columns);
 }
 
 // ---- Tiled ----
 
-static double tiled_estimate(const Problem *problem, const GpuTarget *target, Tile tile) {
+static double simt_estimate(const GemmProblem *problem, const GpuTarget *target, SimtConfig tile) {
     const double lanes = 128, step_latency = 450, cycles_per_line = 0.6;
     const double tiles = problem->batch * ceil(problem->rows / tile.rows) * ceil(problem->columns / tile.columns);
     const double step =
@@ -47,70 +47,71 @@ static double tiled_estimate(const Problem *problem, const GpuTarget *target, Ti
     return LAUNCH_US + cycles / CYCLES_PER_US + problem_memory_us(problem, target);
 }
 
-static void tiled_propose(Device *device, const Group *group, Proposals *proposals) {
-    static const Tile tiles[] = {{128, 128}, {128, 64}, {64, 64}, {128, 32}, {32, 64}, {32, 32}, {128, 16}, {16, 16}};
-    Problem problem;
+static void simt_propose(Device *device, const Group *group, Proposals *proposals) {
+    static const SimtConfig tiles[] = {{128, 128}, {128, 64}, {64, 64},  {128, 32},
+                                       {32, 64},   {32, 32},  {128, 16}, {16, 16}};
+    GemmProblem problem;
     if (!problem_of(group, &problem))
         return;
     const GpuTarget *target = gpu_target(device);
-    const int largest = TILED_THREADS * 256 / (int)max_i64(4, dtype_size(problem.product.accumulator)); // for registers
+    const int largest = SIMT_THREADS * 256 / (int)max_i64(4, dtype_size(problem.gemm.accumulator)); // for registers
     Candidates candidates = {proposals->arena};
     for (int i = 0; i < COUNT(tiles); i++)
         if (tiles[i].rows * tiles[i].columns <= largest)
-            candidates_add(&candidates, &tiles[i], sizeof(Tile), tiled_estimate(&problem, target, tiles[i]));
-    candidates_propose(&candidates, product_tensor_type(group->anchor, target) ? 1 : 2, proposals);
+            candidates_add(&candidates, &tiles[i], sizeof(SimtConfig), simt_estimate(&problem, target, tiles[i]));
+    candidates_propose(&candidates, gemm_tensor_type(group->anchor, target) ? 1 : 2, proposals);
 }
 
-static Bytes tiled_build(Device *device, const Group *group, const Config *config, Arena *arena) {
-    const Tile tile = CONFIG_READ(Tile, config);
-    Problem problem;
+static Bytes simt_build(Device *device, const Group *group, const Config *config, Arena *arena) {
+    const SimtConfig tile = CONFIG_READ(SimtConfig, config);
+    GemmProblem problem;
     problem_of(group, &problem);
     Prelude prelude = problem_prelude(arena, &problem, tile.columns);
     prelude_int(&prelude, "TILE_ROWS", tile.rows);
     prelude_int(&prelude, "TILE_DEPTH", TILE_DEPTH);
-    piece_define_reader(&prelude, &problem, piece_of(&problem, LEFT, TILED_PIECE, false));
-    piece_define_reader(&prelude, &problem, piece_of(&problem, RIGHT, TILED_PIECE, false));
-    epilogue_define_plain(&prelude, &problem, (int)min_i64(TILED_PIECE, tile.columns / 16));
+    piece_define_reader(&prelude, &problem, piece_of(&problem, LEFT, SIMT_PIECE, false));
+    piece_define_reader(&prelude, &problem, piece_of(&problem, RIGHT, SIMT_PIECE, false));
+    epilogue_define_plain(&prelude, &problem, (int)min_i64(SIMT_PIECE, tile.columns / 16));
     return gpu_compile(device, arena, "gemm/simt.cu", prelude.text.data);
 }
 
-static void tiled_load(Kernel *kernel, Bytes built) {
-    const Tile tile = CONFIG_READ(Tile, &kernel->config);
-    const int sum_bytes = dtype_size(product_of(kernel->group->anchor).accumulator);
-    load_kernel(kernel, built, TILED_THREADS, TILE_DEPTH * (tile.rows + tile.columns + 2 * TILE_PADDING) * sum_bytes);
+static void simt_load(Kernel *kernel, Bytes built) {
+    const SimtConfig tile = CONFIG_READ(SimtConfig, &kernel->config);
+    const int sum_bytes = dtype_size(gemm_of(kernel->group->anchor).accumulator);
+    load_kernel(kernel, built, SIMT_THREADS, TILE_DEPTH * (tile.rows + tile.columns + 2 * TILE_PADDING) * sum_bytes);
 }
 
-const Tactic product_tiled = {
+const Tactic product_simt = {
     .name = "product_tiled",
     .generic = true,
-    .propose = tiled_propose,
-    .build = tiled_build,
-    .load = tiled_load,
+    .propose = simt_propose,
+    .build = simt_build,
+    .load = simt_load,
     .enqueue = enqueue,
     .describe = describe,
 };
 
 // ---- Skinny ----
 
-static void skinny_propose(Device *device, const Group *group, Proposals *proposals) {
-    Problem problem;
-    if (!problem_of(group, &problem) || problem.product.accumulator != KILN_FLOAT32 ||
-        (problem.rows > SKINNY_ROWS && (problem.columns > SKINNY_COLUMNS || problem.depth < WARP)) ||
+static void gemv_propose(Device *device, const Group *group, Proposals *proposals) {
+    GemmProblem problem;
+    if (!problem_of(group, &problem) || problem.gemm.accumulator != KILN_FLOAT32 ||
+        (problem.rows > GEMV_ROWS && (problem.columns > GEMV_COLUMNS || problem.depth < WARP)) ||
         piece_of(&problem, RIGHT, 1, false).across)
         return;
-    const Tile tile = {(int32_t)fmin(problem.rows, SKINNY_TILE_ROWS), SKINNY_COLUMNS};
-    const double passes = ceil(fmin(problem.rows, SKINNY_ROWS) / tile.rows), depth_per_us = 4096;
+    const SimtConfig tile = {(int32_t)fmin(problem.rows, GEMV_TILE_ROWS), GEMV_COLUMNS};
+    const double passes = ceil(fmin(problem.rows, GEMV_ROWS) / tile.rows), depth_per_us = 4096;
     Candidates candidates = {proposals->arena};
     candidates_add(&candidates, &tile, sizeof tile,
                    LAUNCH_US + passes * problem_memory_us(&problem, gpu_target(device)) + problem.depth / depth_per_us);
     candidates_propose(&candidates, 1, proposals);
 }
 
-static Bytes skinny_build(Device *device, const Group *group, const Config *config, Arena *arena) {
-    const Tile tile = CONFIG_READ(Tile, config);
-    Problem problem;
+static Bytes gemv_build(Device *device, const Group *group, const Config *config, Arena *arena) {
+    const SimtConfig tile = CONFIG_READ(SimtConfig, config);
+    GemmProblem problem;
     problem_of(group, &problem);
-    Piece left = piece_of(&problem, LEFT, SKINNY_PIECE, true), right = piece_of(&problem, RIGHT, SKINNY_PIECE, true);
+    Piece left = piece_of(&problem, LEFT, GEMV_PIECE, true), right = piece_of(&problem, RIGHT, GEMV_PIECE, true);
     while (right.count > 1 && right.count * WARP >= 2 * problem.depth)
         right.count /= 2;
     left.count = right.count;
@@ -121,20 +122,20 @@ static Bytes skinny_build(Device *device, const Group *group, const Config *conf
     Prelude prelude = problem_prelude(arena, &problem, tile.columns);
     prelude_int(&prelude, "TILE_ROWS", tile.rows);
     prelude_int(&prelude, "WARPS", tile.columns);
-    prelude_int(&prelude, "EARLY", early ? min_i64((int64_t)pieces, SKINNY_EARLY_VALUES / max_i64(right.count, 4)) : 0);
+    prelude_int(&prelude, "EARLY", early ? min_i64((int64_t)pieces, GEMV_EARLY_VALUES / max_i64(right.count, 4)) : 0);
     piece_define_reader(&prelude, &problem, left);
     piece_define_reader(&prelude, &problem, right);
     epilogue_define_plain(&prelude, &problem, 1);
     return gpu_compile(device, arena, "gemm/gemv.cu", prelude.text.data);
 }
 
-static void skinny_load(Kernel *kernel, Bytes built) { load_kernel(kernel, built, SKINNY_COLUMNS * WARP, 0); }
+static void gemv_load(Kernel *kernel, Bytes built) { load_kernel(kernel, built, GEMV_COLUMNS * WARP, 0); }
 
-const Tactic product_skinny = {
+const Tactic product_gemv = {
     .name = "product_skinny",
-    .propose = skinny_propose,
-    .build = skinny_build,
-    .load = skinny_load,
+    .propose = gemv_propose,
+    .build = gemv_build,
+    .load = gemv_load,
     .enqueue = enqueue,
     .describe = describe,
 };

@@ -42,7 +42,7 @@ template <typename Operand, int LINES> struct Loader {
 };
 
 // A thread's lines of a tile: runs of neighbours, which it reads at once.
-template <int LINES> struct Share {
+template <int LINES> struct ThreadTile {
     static constexpr int COUNT = LINES / SIDE, RUN = COUNT < 4 ? COUNT : 4;
     static DEVICE int line(int thread, int i) { return (i / RUN * SIDE + thread) * RUN + i % RUN; }
     static DEVICE void read(Sum (&to)[COUNT], const Sum *lines, int thread) {
@@ -53,9 +53,9 @@ template <int LINES> struct Share {
     }
 };
 
-KERNEL(THREADS) product(GRID_CONSTANT Args args) {
-    typedef Share<TILE_ROWS> Rows;
-    typedef Share<TILE_COLUMNS> Columns;
+KERNEL(THREADS) gemm(GRID_CONSTANT Args args) {
+    typedef ThreadTile<TILE_ROWS> Rows;
+    typedef ThreadTile<TILE_COLUMNS> Columns;
     Loader<Left, TILE_ROWS> left;
     Loader<Right, TILE_COLUMNS> right;
     Sum *const left_tile = (Sum *)dynamic_shared(), *const right_tile = left_tile + TILE_DEPTH * left.PITCH;
@@ -64,7 +64,7 @@ KERNEL(THREADS) product(GRID_CONSTANT Args args) {
     const Index tile = blockIdx.x, batch = tile / column_tiles / row_tiles;
     const Index first_row = tile / column_tiles % row_tiles * TILE_ROWS,
                 first_column = tile % column_tiles * TILE_COLUMNS;
-    wait_for_inputs();
+    pdl_wait();
 
     Sum sums[Rows::COUNT][Columns::COUNT] = {};
     left.load(args, batch, first_row, ROWS, 0);
@@ -84,7 +84,7 @@ KERNEL(THREADS) product(GRID_CONSTANT Args args) {
         }
         __syncthreads();
     }
-    let_next_kernel_start();
+    pdl_trigger();
 
     UNROLL for (int i = 0; i < Rows::COUNT; i++) {
         UNROLL for (int j = 0; j < Columns::COUNT; j += WIDTH) {

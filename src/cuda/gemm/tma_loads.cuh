@@ -40,7 +40,7 @@ DEVICE void load_slice(const Args &args, const TensorMap &map, u32 batch, int li
 }
 
 // From gpu_upcoming_weights.
-struct Upcoming {
+struct WeightPrefetch {
     const char *data;
     u64 size;
 

@@ -6,12 +6,12 @@
 
 enum { MAX_TMA_STEP = 8 };
 
-static void add_axis(Source *source, Dim size, Dim stride) {
+static void add_axis(TmaOperand *source, Dim size, Dim stride) {
     source->sizes[source->rank] = size;
     source->strides[source->rank++] = stride;
 }
 
-static bool matmul_source(const Node *operand, const StridedView *view, Source *source) {
+static bool matmul_source(const Node *operand, const StridedView *view, TmaOperand *source) {
     const Dim *sizes = operand->shape.dims;
     const int last = operand->shape.rank - 1;
     source->transposed = !dim_is(view->strides[last], 1);
@@ -39,14 +39,14 @@ static bool matmul_source(const Node *operand, const StridedView *view, Source *
 }
 
 // The last place of a window's first pixel along an axis, from the image's last pixel.
-static Dim upper_corner(const Source *source, int axis) {
+static Dim upper_corner(const TmaOperand *source, int axis) {
     const Dim reach = dim_times(dim_plus(source->window[axis].outputs, -1), source->window[axis].stride);
     return dim_sub(dim_plus(reach, 1 - source->window[axis].before), source->sizes[axis + 1]);
 }
 
 // Where no window leaves the image's rows, the pixels in a row of a window are one run of memory. Then they become the
 // channels of one pixel, which overlaps its neighbours: that takes fewer and wider loads.
-static void fold_window_row(Source *source) {
+static void fold_window_row(TmaOperand *source) {
     const int64_t size = source->window[0].size;
     if (source->window[0].dilation != 1 || source->window[0].before != 0 || source->batch_channels ||
         !dim_same(source->strides[1], source->channels) || dim_upper_bound(upper_corner(source, 0)) > 1 - size)
@@ -57,7 +57,7 @@ static void fold_window_row(Source *source) {
     source->window[0].size = 1;
 }
 
-static bool window_fits_tma(const Source *source) {
+static bool window_fits_tma(const TmaOperand *source) {
     const int64_t offsets = 1 << 16 / source->window_rank; // the axes share 16 bits
     for (int axis = 0; axis < source->window_rank; axis++) {
         const int64_t reach = (source->window[axis].size - 1) * source->window[axis].dilation;
@@ -70,12 +70,12 @@ static bool window_fits_tma(const Source *source) {
     return true;
 }
 
-static bool conv_source(const Product *product, const StridedView *view, Source *source) {
-    const Node *node = product->node;
-    const Window *window = node->attrs.product.window;
+static bool conv_source(const Gemm *gemm, const StridedView *view, TmaOperand *source) {
+    const Node *node = gemm->node;
+    const Window *window = node->attrs.gemm.window;
     const Dim *sizes = node->in[LEFT]->shape.dims;
     const int rank = window->rank;
-    if (node->attrs.product.transposed)
+    if (node->attrs.gemm.transposed)
         return false;
     // The stride of an axis of size 1 says nothing, so take the pixels' spacing from another.
     Dim spacing = sizes[rank + 1];
@@ -87,10 +87,10 @@ static bool conv_source(const Product *product, const StridedView *view, Source 
     source->channels = node->in[RIGHT]->shape.dims[rank + 1];
     if (!dim_is_constant(source->channels))
         return false;
-    source->batch_channels = dim_is(product->batch, 1) ? 0 : source->channels.constant;
+    source->batch_channels = dim_is(gemm->batch, 1) ? 0 : source->channels.constant;
     add_axis(source, sizes[rank + 1], dim_of(1));
-    if (product_is_pointwise(node)) {
-        add_axis(source, product->rows, spacing);
+    if (gemm_is_pointwise(node)) {
+        add_axis(source, gemm->rows, spacing);
         return true;
     }
     if (rank > TMA_WINDOW_RANK)
@@ -112,14 +112,14 @@ static bool conv_source(const Product *product, const StridedView *view, Source 
     return window_fits_tma(source);
 }
 
-bool source_of(const Problem *problem, Side side, Source *source) {
-    const Node *node = problem->product.node;
+bool tma_operand_of(const GemmProblem *problem, Side side, TmaOperand *source) {
+    const Node *node = problem->gemm.node;
     StridedView view;
-    if (!group_operand(problem->group, node->in[side], &view) || dim_lower_bound(problem->product.depth) < 1)
+    if (!group_operand(problem->group, node->in[side], &view) || dim_lower_bound(problem->gemm.depth) < 1)
         return false;
-    *source = (Source){.port = view.port, .dtype = node->in[side]->dtype, .offset = view.offset};
+    *source = (TmaOperand){.port = view.port, .dtype = node->in[side]->dtype, .offset = view.offset};
     if (node->op == OP_MATMUL ? !matmul_source(node->in[side], &view, source)
-                              : side == RIGHT || !conv_source(&problem->product, &view, source))
+                              : side == RIGHT || !conv_source(&problem->gemm, &view, source))
         return false;
     const int unit = VECTOR_BYTES / problem->element;
     for (int axis = 1; axis < source->rank; axis++)
@@ -129,11 +129,11 @@ bool source_of(const Problem *problem, Side side, Source *source) {
            source->batch_channels % unit == 0 && problem->group->ports[view.port].alignment >= VECTOR_BYTES;
 }
 
-static Dim slices_per_tap(const Source *source, int row_bytes) {
+static Dim slices_per_tap(const TmaOperand *source, int row_bytes) {
     return dim_div_up(source->channels, dim_of(row_bytes / dtype_size(source->dtype)));
 }
 
-Dim source_slices(const Source *source, int row_bytes) {
+Dim tma_slices(const TmaOperand *source, int row_bytes) {
     return dim_times(slices_per_tap(source, row_bytes), source->taps);
 }
 
@@ -142,11 +142,11 @@ static void yield_element(Formula *formula, const char *array, int index, Dim va
                   formula_from_index(formula, KILN_INT32, value));
 }
 
-void source_define(Prelude *prelude, const char *name, const Source *source, Dim batches, Dim lines, int row_bytes) {
+void tma_define(Prelude *prelude, const char *name, const TmaOperand *source, Dim batches, Dim lines, int row_bytes) {
     Formula *formula = formula_create(prelude->arena, prelude->group);
     const Dim batch = formula_variable(formula, "batch", batches);
     Dim line = formula_variable(formula, "line", source->transposed ? dim_of(INT32_MAX) : lines);
-    const Dim slice = formula_variable(formula, "slice", source_slices(source, row_bytes));
+    const Dim slice = formula_variable(formula, "slice", tma_slices(source, row_bytes));
     const Dim per_tap = slices_per_tap(source, row_bytes);
     const Dim channel =
         dim_times(source->taps > 1 ? dim_mod(slice, per_tap) : slice, row_bytes / dtype_size(source->dtype));
@@ -169,7 +169,7 @@ void source_define(Prelude *prelude, const char *name, const Source *source, Dim
     text_format(&prelude->text, "};\n");
 }
 
-TensorMap source_map(const Device *device, const Source *source, const Call *call, int lines, int row_bytes) {
+TensorMap tma_map(const Device *device, const TmaOperand *source, const KernelArgs *call, int lines, int row_bytes) {
     const int element = dtype_size(source->dtype), depth = row_bytes / element;
     TensorLayout layout = {
         .data = (const char *)call->ports[source->port] + dim_eval(source->offset, call->symbols, NULL) * element,

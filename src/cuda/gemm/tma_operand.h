@@ -23,14 +23,14 @@ typedef struct {
         int64_t size, stride, dilation, before;
         Dim outputs;
     } window[TMA_WINDOW_RANK];
-} Source;
+} TmaOperand;
 
 // Whether TMA can load the operand, for every shape.
-bool source_of(const Problem *problem, Side side, Source *source);
+bool tma_operand_of(const GemmProblem *problem, Side side, TmaOperand *source);
 // A slice is `row_bytes` of depth.
-Dim source_slices(const Source *source, int row_bytes);
+Dim tma_slices(const TmaOperand *source, int row_bytes);
 // Defines the struct `name`, with RANK, IM2COL and locate(args, batch, line, slice, int *at, u16 *tap), which gives the
 // coordinates of a slice of the tile that starts at that line.
-void source_define(Prelude *prelude, const char *name, const Source *source, Dim batch, Dim lines, int row_bytes);
+void tma_define(Prelude *prelude, const char *name, const TmaOperand *source, Dim batch, Dim lines, int row_bytes);
 // For slices of `lines` lines; a transposed operand's are PANEL_COLUMNS lines wide.
-TensorMap source_map(const Device *device, const Source *source, const Call *call, int lines, int row_bytes);
+TensorMap tma_map(const Device *device, const TmaOperand *source, const KernelArgs *call, int lines, int row_bytes);

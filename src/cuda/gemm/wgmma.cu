@@ -43,22 +43,22 @@ struct Shared {
 };
 static_assert(BARRIERS_AT + 8 * Shared::BARRIERS <= SHARED_BYTES, "too many barriers");
 
-struct Tile {
+struct OutputTile {
     u32 batch, row_tile, column_tile;
     DEVICE int row() const { return row_tile * TILE_ROWS; }
     DEVICE int column() const { return column_tile * TILE_COLUMNS; }
 };
 
 // The order of the tiles, and this block's share of them.
-struct Walk {
+struct TileScheduler {
     static constexpr int CLUSTER = SPLIT * SHARERS;
     u32 row_tiles, column_tiles, count, first, stride, part, sharer; // the sharers' tiles count as one
-    DEVICE Walk(const Args &args)
+    DEVICE TileScheduler(const Args &args)
         : row_tiles(divide_up<u32>(ROWS, SHARERS * TILE_ROWS)), column_tiles(divide_up<u32>(COLUMNS, TILE_COLUMNS)),
           count((u32)BATCH * row_tiles * column_tiles), first(blockIdx.x / CLUSTER), stride(gridDim.x / CLUSTER),
           part(blockIdx.x % SPLIT), sharer(blockIdx.x % SHARERS) {}
 
-    DEVICE Tile operator[](u32 index) const {
+    DEVICE OutputTile operator[](u32 index) const {
         const u32 batch = BATCH == 1 ? 0 : index / (row_tiles * column_tiles);
         index -= batch * row_tiles * column_tiles;
         const u32 row_tile = ROWS_FIRST ? index % row_tiles : index / column_tiles;
@@ -71,11 +71,11 @@ struct Producer {
     const Args &args;
     const TensorMap &left_map, &other_map;
     const Shared shared;
-    const Walk walk;
+    const TileScheduler scheduler;
 
-    DEVICE const char *weights(Tile tile, u32 step) const {
-        const u64 panel = (SHARED_WEIGHTS ? 0 : tile.batch * walk.column_tiles) + tile.column_tile;
-        step += walk.part * STEPS;
+    DEVICE const char *weights(OutputTile tile, u32 step) const {
+        const u64 panel = (SHARED_WEIGHTS ? 0 : tile.batch * scheduler.column_tiles) + tile.column_tile;
+        step += scheduler.part * STEPS;
 #if HAS_ADDEND
         if (step >= OWN_STEPS)
             return (const char *)args.ports[ADDEND_PORT] +
@@ -84,14 +84,15 @@ struct Producer {
         return (const char *)args.ports[RIGHT_PORT] + (panel * OWN_STEPS + step) * RIGHT_STEP;
     }
 
-    template <typename Source> DEVICE void load_slices(const TensorMap &map, Tile tile, u32 step, u32 slot) const {
+    template <typename Source>
+    DEVICE void load_slices(const TensorMap &map, OutputTile tile, u32 step, u32 slot) const {
         UNROLL for (int i = 0; i < SLICES_PER_STEP; i++)
             load_slice<Source>(args, map, tile.batch, tile.row(), step * SLICES_PER_STEP + i,
                                shared.left(slot) + i * LEFT_SLICE, shared.full(slot));
     }
 
-    DEVICE void load_left(Tile tile, u32 step, u32 slot) const {
-        step += walk.part * STEPS;
+    DEVICE void load_left(OutputTile tile, u32 step, u32 slot) const {
+        step += scheduler.part * STEPS;
 #if HAS_ADDEND
         if (step >= OWN_STEPS)
             return load_slices<Addend>(other_map, tile, step - OWN_STEPS, slot);
@@ -99,15 +100,16 @@ struct Producer {
         load_slices<Left>(left_map, tile, step, slot);
     }
 
-    DEVICE void load_right(Tile tile, u32 step, u32 to, u32 barrier) const {
+    DEVICE void load_right(OutputTile tile, u32 step, u32 to, u32 barrier) const {
 #if PACKED
         constexpr int BYTES = RIGHT_STEP / SHARERS;
-        bulk_load<SHARERS>(to + walk.sharer * BYTES, weights(tile, step) + walk.sharer * BYTES, BYTES, barrier);
+        bulk_load<SHARERS>(to + scheduler.sharer * BYTES, weights(tile, step) + scheduler.sharer * BYTES, BYTES,
+                           barrier);
 #else
         static_assert(SLICES_PER_STEP == 1, "only weights are loaded several slices at a time");
         UNROLL for (int panel = 0; panel < (RIGHT_TRANSPOSED ? TILE_COLUMNS / PANEL_COLUMNS : 1); panel++)
             load_slice<Right>(args, other_map, tile.batch, tile.column() + panel * PANEL_COLUMNS,
-                              walk.part * STEPS + step, to + panel * PANEL_BYTES, barrier);
+                              scheduler.part * STEPS + step, to + panel * PANEL_BYTES, barrier);
 #endif
     }
 
@@ -115,7 +117,7 @@ struct Producer {
     DEVICE u32 load_early_weights() const {
         if (!PACKED)
             return 0;
-        const Tile tile = walk[walk.first];
+        const OutputTile tile = scheduler[scheduler.first];
         const u32 early = RESIDENT || STEPS < STAGES ? STEPS : STAGES;
         if (RESIDENT)
             barrier_arrive_expecting(shared.weights_came(), STEPS * RIGHT_STEP);
@@ -125,7 +127,7 @@ struct Producer {
             load_right(tile, step, shared.right(step), RESIDENT ? shared.weights_came() : shared.full(step));
         }
         // The blocks that have these columns take turns to bring the rest as far as the L2 cache.
-        const u32 row_tiles = walk.row_tiles * SHARERS, prefetchers = min(row_tiles, (u32)PREFETCHERS);
+        const u32 row_tiles = scheduler.row_tiles * SHARERS, prefetchers = min(row_tiles, (u32)PREFETCHERS);
         const u32 place = BACKWARDS ? row_tiles - 1 - tile.row_tile : tile.row_tile;
         if (place < prefetchers)
             for (u32 step = early + place; step < STEPS; step += prefetchers)
@@ -138,15 +140,15 @@ struct Producer {
         if (!PACKED || HAS_ADDEND)
             prefetch_map(other_map);
         const u32 early = load_early_weights();
-        wait_for_inputs();
+        pdl_wait();
         if (!LATE_TRIGGER)
-            let_next_kernel_start();
+            pdl_trigger();
         Ring ring;
         u32 step = 0;
         for (; step < early; step++, ring.advance())
-            load_left(walk[walk.first], step, step);
-        for (u32 index = walk.first; index < walk.count; index += walk.stride, step = 0) {
-            const Tile tile = walk[index];
+            load_left(scheduler[scheduler.first], step, step);
+        for (u32 index = scheduler.first; index < scheduler.count; index += scheduler.stride, step = 0) {
+            const OutputTile tile = scheduler[index];
             _Pragma("unroll 1") for (; step < STEPS; step++, ring.advance()) {
                 barrier_wait(shared.empty(ring.slot), ring.parity ^ 1);
                 barrier_arrive_expecting(shared.full(ring.slot), LEFT_STEP + (RESIDENT ? 0 : RIGHT_STEP));
@@ -167,7 +169,7 @@ DEVICE u32 bits_of(int x) { return x; }
 struct Consumer {
     const Args &args;
     const Shared shared;
-    const Walk walk;
+    const TileScheduler scheduler;
     const u32 team, warp; // the warp's place in its team
     typedef Sum Sums[BLOCKS][TILE_COLUMNS / 2];
 
@@ -219,7 +221,7 @@ struct Consumer {
     }
 
     DEVICE void send_sums(const Sum *sums) const {
-        const u32 to = in_block(shared.base + partial_sums(walk.part - (walk.part > owner())), owner());
+        const u32 to = in_block(shared.base + partial_sums(scheduler.part - (scheduler.part > owner())), owner());
         const u32 barrier = in_block(shared.sums_came(warp), owner());
         UNROLL for (int i = 0; i < TILE_COLUMNS / 2; i += 4) send_to_block(
             to + i * 128, barrier, bits_of(sums[i]), bits_of(sums[i + 1]), bits_of(sums[i + 2]), bits_of(sums[i + 3]));
@@ -244,13 +246,14 @@ struct Consumer {
         u32 turn_parity = team == 0;
         if (RESIDENT)
             barrier_wait(shared.weights_came(), 0);
-        for (u32 index = walk.first + team * walk.stride; index < walk.count; index += TEAMS * walk.stride) {
-            const Tile tile = walk[index];
+        for (u32 index = scheduler.first + team * scheduler.stride; index < scheduler.count;
+             index += TEAMS * scheduler.stride) {
+            const OutputTile tile = scheduler[index];
             Epilogue<Result, BLOCKS, 64, TILE_COLUMNS> epilogue(
                 args, tile.batch, tile.row() + warp / 4 * BLOCKS * 64 + warp % 4 * 16, tile.column());
             epilogue.fetch_early_constants();
-            wait_for_inputs();
-            if (walk.part == owner()) {
+            pdl_wait();
+            if (scheduler.part == owner()) {
                 epilogue.fetch_early_inputs();
                 epilogue.prefetch_later_inputs();
             }
@@ -264,9 +267,9 @@ struct Consumer {
             multiply_tile(sums, ring);
             if (TEAMS > 1)
                 ring.skip((TEAMS - 1) * STEPS);
-            if (LATE_TRIGGER && index + walk.stride >= walk.count)
-                let_next_kernel_start();
-            if (walk.part != owner()) {
+            if (LATE_TRIGGER && index + scheduler.stride >= scheduler.count)
+                pdl_trigger();
+            if (scheduler.part != owner()) {
                 send_sums(sums[0]);
                 return;
             }
@@ -281,14 +284,14 @@ struct Consumer {
 
 // With SPLIT, the grid has a cluster for each tile. If RESIDENT, it has a multiple of the number of column tiles.
 KERNEL(THREADS, BLOCKS_PER_SM)
-product(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap left_map, GRID_CONSTANT TensorMap other_map,
-        Upcoming upcoming) {
+gemm(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap left_map, GRID_CONSTANT TensorMap other_map,
+     WeightPrefetch weight_prefetch) {
     const Shared shared = {shared_address(dynamic_shared())};
     const u32 warp = __shfl_sync(~0U, threadIdx.x / 32, 0); // the shuffle tells the compiler that the lanes agree
     init_barriers<Shared::FROM_TEAM>(shared.barrier(0), 1, warp);
     init_barriers<STAGES>(shared.empty(0), SHARERS * TEAM_WARPS, warp);
     init_barriers<TEAMS>(shared.turn(0), TEAM_WARPS, warp);
-    if (Walk::CLUSTER > 1) {
+    if (TileScheduler::CLUSTER > 1) {
         cluster_arrive<false>();
         cluster_wait();
     }
@@ -298,12 +301,12 @@ product(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap left_map, GRID_CONSTANT
         if constexpr (TEAM_REGISTERS > 0)
             shrink_registers<PRODUCER_REGISTERS>();
         if (warp == PRODUCER_WARP && elected()) {
-            Producer{args, left_map, other_map, shared, Walk(args)}.run();
-            upcoming.prefetch();
+            Producer{args, left_map, other_map, shared, TileScheduler(args)}.run();
+            weight_prefetch.prefetch();
         }
     } else {
         if constexpr (TEAM_REGISTERS > 0)
             grow_registers<TEAM_REGISTERS>();
-        Consumer{args, shared, Walk(args), TEAMS > 1 ? warp / TEAM_WARPS : 0, warp % TEAM_WARPS}.run();
+        Consumer{args, shared, TileScheduler(args), TEAMS > 1 ? warp / TEAM_WARPS : 0, warp % TEAM_WARPS}.run();
     }
 }

@@ -16,16 +16,16 @@ typedef struct {
     int count;
     int registers;          // of a thread that multiplies
     int producer_registers; // 0 if all threads keep the same number
-} Threads;
+} WgmmaThreads;
 
 // The producer gives up its registers if the others are `greedy`.
-Threads hopper_threads(int warpgroups, int blocks_per_sm, bool greedy);
-void hopper_define_threads(Prelude *prelude, Threads threads, int blocks_per_sm);
-int hopper_shared_room(const GpuTarget *target, int blocks_per_sm);
+WgmmaThreads wgmma_threads(int warpgroups, int blocks_per_sm, bool greedy);
+void wgmma_define_threads(Prelude *prelude, WgmmaThreads threads, int blocks_per_sm);
+int wgmma_shared_room(const GpuTarget *target, int blocks_per_sm);
 // For one byte of depth in one row, in a tile of this many columns.
 double wgmma_cycles(double columns);
 // As problem_tiles, but it fails if the product is beyond TMA's coordinates.
-int64_t hopper_tiles(const Product *product, const Call *call, int tile_rows, int tile_columns);
+int64_t wgmma_tiles(const Gemm *gemm, const KernelArgs *call, int tile_rows, int tile_columns);
 
 typedef struct {
     int32_t rows, columns; // of a tile
@@ -33,26 +33,26 @@ typedef struct {
     int32_t warpgroups, row_bytes, slices_per_step, stages;
     int32_t sharers, late_trigger;
     int32_t run, early_fetches; // an EpilogueShape
-} HopperConfig;
+} WgmmaConfig;
 
 typedef struct {
-    Problem problem;
-    Source left;
-    Source other; // the addend's left operand; or the right operand, unless that is `packed`
+    GemmProblem problem;
+    TmaOperand left;
+    TmaOperand other; // the addend's left operand; or the right operand, unless that is `packed`
     bool packed;
-} HopperProblem;
+} WgmmaProblem;
 
 // What follows from a config.
 typedef struct {
     Dim steps; // of one block in one tile
-    Threads threads;
+    WgmmaThreads threads;
     int sums_at, barriers_at, shared_bytes;
-} HopperLayout;
+} WgmmaLayout;
 
 // Whether the kernel can run the group.
-bool hopper_problem_of(const Group *group, const GpuTarget *target, HopperProblem *problem);
+bool wgmma_problem_of(const Group *group, const GpuTarget *target, WgmmaProblem *problem);
 // Those of the product, then those of the addend.
-Dim hopper_slices(const HopperProblem *problem, int row_bytes);
-HopperLayout hopper_layout(const HopperProblem *problem, const HopperConfig *config);
+Dim wgmma_slices(const WgmmaProblem *problem, int row_bytes);
+WgmmaLayout wgmma_layout(const WgmmaProblem *problem, const WgmmaConfig *config);
 // Adds every config that is worth a thought.
-void hopper_list_configs(const HopperProblem *problem, const GpuTarget *target, Candidates *candidates);
+void wgmma_list_configs(const WgmmaProblem *problem, const GpuTarget *target, Candidates *candidates);

@@ -11,18 +11,18 @@ enum {
     WGMMA_OTHER_REGISTERS = 26, // what ptxas wants beside an instruction's sums
 };
 
-Threads hopper_threads(int warpgroups, int blocks_per_sm, bool greedy) {
+WgmmaThreads wgmma_threads(int warpgroups, int blocks_per_sm, bool greedy) {
     const int warps = 4 * warpgroups + 1;
     const int registers =
         (int)min_i64(QUADRANT_REGISTERS / divide_up((int64_t)warps * blocks_per_sm, 4) / 8 * 8, MAX_REGISTERS);
     if (!greedy || blocks_per_sm > 1 || warpgroups == 1)
-        return (Threads){warps * WARP, registers, 0};
+        return (WgmmaThreads){warps * WARP, registers, 0};
     const int producer = warpgroups == 2 ? 40 : 32;
-    return (Threads){(warpgroups + 1) * WARPGROUP, (registers * (warpgroups + 1) - producer) / warpgroups / 8 * 8,
-                     producer};
+    return (WgmmaThreads){(warpgroups + 1) * WARPGROUP, (registers * (warpgroups + 1) - producer) / warpgroups / 8 * 8,
+                          producer};
 }
 
-int hopper_shared_room(const GpuTarget *target, int blocks_per_sm) {
+int wgmma_shared_room(const GpuTarget *target, int blocks_per_sm) {
     return (int)min_i64(target->shared_per_multiprocessor / blocks_per_sm - BLOCK_OVERHEAD_BYTES,
                         target->shared_per_block);
 }
@@ -30,26 +30,26 @@ int hopper_shared_room(const GpuTarget *target, int blocks_per_sm) {
 // An instruction, of 64 rows by 32 bytes, is bound by the tensor cores or by reading its operands from shared memory.
 double wgmma_cycles(double columns) { return fmax(columns / 2, 18 + columns / 4) / (64 * 32); }
 
-static int sums_per_thread(const HopperConfig *config) {
+static int sums_per_thread(const WgmmaConfig *config) {
     return config->rows * config->columns / (config->warpgroups * WARPGROUP);
 }
 
-static int stage_bytes(const HopperConfig *config) {
+static int stage_bytes(const WgmmaConfig *config) {
     return config->slices_per_step * config->row_bytes * (config->rows + (config->resident ? 0 : config->columns));
 }
 
-Dim hopper_slices(const HopperProblem *problem, int row_bytes) {
-    const Dim own = source_slices(&problem->left, row_bytes);
-    return problem->problem.addend ? dim_add(own, source_slices(&problem->other, row_bytes)) : own;
+Dim wgmma_slices(const WgmmaProblem *problem, int row_bytes) {
+    const Dim own = tma_slices(&problem->left, row_bytes);
+    return problem->problem.addend ? dim_add(own, tma_slices(&problem->other, row_bytes)) : own;
 }
 
-HopperLayout hopper_layout(const HopperProblem *problem, const HopperConfig *config) {
+WgmmaLayout wgmma_layout(const WgmmaProblem *problem, const WgmmaConfig *config) {
     const int warpgroups = config->teams * config->warpgroups, wanted = 2 * sums_per_thread(config) + WORKING_REGISTERS;
-    const Dim slices = hopper_slices(problem, config->row_bytes);
-    HopperLayout layout = {
+    const Dim slices = wgmma_slices(problem, config->row_bytes);
+    WgmmaLayout layout = {
         .steps = dim_div(slices, dim_of((int64_t)config->split * config->slices_per_step)),
-        .threads = hopper_threads(warpgroups, config->blocks_per_sm,
-                                  wanted > hopper_threads(warpgroups, config->blocks_per_sm, false).registers),
+        .threads = wgmma_threads(warpgroups, config->blocks_per_sm,
+                                 wanted > wgmma_threads(warpgroups, config->blocks_per_sm, false).registers),
     };
     const int64_t resident = config->resident ? slices.constant * config->columns * config->row_bytes : 0;
     const int64_t warp_sums = 16 * (int64_t)config->columns * 4;
@@ -61,25 +61,25 @@ HopperLayout hopper_layout(const HopperProblem *problem, const HopperConfig *con
 }
 
 typedef struct {
-    const HopperProblem *problem;
+    const WgmmaProblem *problem;
     const GpuTarget *target;
     EpilogueCost epilogue;
     double memory_us;
     int64_t slices; // for the config's row_bytes
     Candidates *candidates;
-} Search;
+} ConfigSearch;
 
-static double tiles_of(const Problem *problem, const HopperConfig *config) {
+static double tiles_of(const GemmProblem *problem, const WgmmaConfig *config) {
     return problem->batch * ceil(problem->rows / config->rows / config->sharers) * config->sharers *
            ceil(problem->columns / config->columns);
 }
 
-static double estimate_us(const Search *search, const HopperConfig *config) {
+static double estimate_us(const ConfigSearch *search, const WgmmaConfig *config) {
     // Bytes that a multiprocessor takes in or sends out in a cycle, and that the L2 cache serves to all in a
     // microsecond.
     const double bytes_in = 64, bytes_out = 40, l2_bytes_per_us = 12e6;
     const double load_latency = 800, step_cycles = 70, tile_cycles = 250;
-    const Problem *problem = &search->problem->problem;
+    const GemmProblem *problem = &search->problem->problem;
     // Clusters do not tile the groups of multiprocessors exactly.
     const double sms = search->target->multiprocessors * (config->split > 2 ? 0.91 : 1),
                  tiles = tiles_of(problem, config);
@@ -99,7 +99,7 @@ static double estimate_us(const Search *search, const HopperConfig *config) {
     const double refills =
         rounds > blocks ? steps * 1.25 : fmax(steps - config->stages, 0); // under load they are slower
     const double waits = fmax(steps * step_cycles, refills / fmax(config->stages - 1, 1) * load_latency) / blocks;
-    const double products = contended(contended(multiply, load), waits);
+    const double gemms = contended(contended(multiply, load), waits);
 
     const double elements = rows * columns,
                  bytes = elements * problem->epilogue_bytes / (problem->batch * problem->rows * problem->columns);
@@ -109,8 +109,8 @@ static double estimate_us(const Search *search, const HopperConfig *config) {
     const double epilogue =
         contended(issue, bytes / bytes_out * narrow_runs) / fmin(config->split, 2) + tile_cycles / at_once;
     const double exchange = config->split > 1 ? 350 + elements / 7 : 0;
-    const double cycles = at_once > 1 ? (rounds - 1) * contended(products, epilogue) + products + epilogue
-                                      : rounds * (products + epilogue);
+    const double cycles =
+        at_once > 1 ? (rounds - 1) * contended(gemms, epilogue) + gemms + epilogue : rounds * (gemms + epilogue);
 
     const double l2_us = tiles * config->split * load_bytes / l2_bytes_per_us;
     // A block that takes a whole multiprocessor keeps the neighbouring kernels from overlapping with it.
@@ -124,31 +124,31 @@ static const double SHARING_GAIN = 0.98;
 enum { FEWEST_SHARED_STEPS = 4 };
 
 // Gives the config its stages and its epilogue, and adds it if it fits and is not pointless.
-static void consider(const Search *search, HopperConfig config) {
-    const Problem *problem = &search->problem->problem;
+static void consider(const ConfigSearch *search, WgmmaConfig config) {
+    const GemmProblem *problem = &search->problem->problem;
     const GpuTarget *target = search->target;
     const double blocks = tiles_of(problem, &config) * config.split;
     const double rounds = ceil(blocks / (target->multiprocessors * config.blocks_per_sm));
-    const bool is_static = dim_is_constant(problem->product.rows) && dim_is_constant(problem->product.batch);
+    const bool is_static = dim_is_constant(problem->gemm.rows) && dim_is_constant(problem->gemm.batch);
     if ((config.split > 1 && rounds > 1) || (config.teams > rounds) ||
         (config.resident && (rounds == 1 || problem->columns > target->multiprocessors * config.columns / 8.0)) ||
         (config.blocks_per_sm > 2 && blocks <= (config.blocks_per_sm - 2) * target->multiprocessors))
         return;
     // An instruction must fit the registers that the threads start with, even if they take more later.
     if (config.columns / 2 + WGMMA_OTHER_REGISTERS >
-        hopper_threads(config.teams * config.warpgroups, config.blocks_per_sm, false).registers)
+        wgmma_threads(config.teams * config.warpgroups, config.blocks_per_sm, false).registers)
         return;
-    HopperLayout layout = hopper_layout(search->problem, &config);
+    WgmmaLayout layout = wgmma_layout(search->problem, &config);
     const int spare = layout.threads.registers - sums_per_thread(&config) - WORKING_REGISTERS;
     const EpilogueShape shape = epilogue_shape(&search->epilogue, config.columns, spare, search->problem->packed);
-    const int room = hopper_shared_room(target, config.blocks_per_sm);
+    const int room = wgmma_shared_room(target, config.blocks_per_sm);
     const int64_t steps = search->slices / config.split / config.slices_per_step;
     const double useful = fmax((double)steps * rounds, is_static && dim_is_constant(layout.steps) ? 1 : 3);
     config.stages =
         (int)fmin(fmin(useful, MAX_STAGES), floor((double)(room - layout.shared_bytes) / stage_bytes(&config)));
     if (shape.early_fetches == 0 || config.stages < fmin(useful, 3))
         return;
-    layout = hopper_layout(search->problem, &config);
+    layout = wgmma_layout(search->problem, &config);
     if (config.blocks_per_sm == 1 && rounds == 1 && layout.shared_bytes < room / 2 &&
         spare > layout.threads.registers / 2 + 16)
         return; // the same as with two blocks
@@ -163,10 +163,10 @@ static void consider(const Search *search, HopperConfig config) {
         candidates_add(search->candidates, &config, sizeof config, estimate_us(search, &config) * SHARING_GAIN);
 }
 
-static void vary_schedule(const Search *search, HopperConfig config) {
+static void vary_schedule(const ConfigSearch *search, WgmmaConfig config) {
     static const int splits[] = {1, 2, 3, 4, 6, 8};
-    const HopperProblem *problem = search->problem;
-    const bool fixed_depth = dim_is_constant(problem->problem.product.depth);
+    const WgmmaProblem *problem = search->problem;
+    const bool fixed_depth = dim_is_constant(problem->problem.gemm.depth);
     for (int i = 0; i < COUNT(splits); i++) {
         config.split = splits[i];
         if (config.split > 1 &&
@@ -175,9 +175,9 @@ static void vary_schedule(const Search *search, HopperConfig config) {
         // A step should have enough work to pay for its barriers.
         config.slices_per_step = problem->packed ? 3 * WIDEST_ROW / 2 / config.row_bytes : 1;
         while (search->slices / config.split % config.slices_per_step ||
-               source_slices(&problem->left, config.row_bytes).constant % config.slices_per_step)
+               tma_slices(&problem->left, config.row_bytes).constant % config.slices_per_step)
             config.slices_per_step--;
-        const bool may_stay = problem->packed && config.split == 1 && dim_is(problem->problem.product.batch, 1);
+        const bool may_stay = problem->packed && config.split == 1 && dim_is(problem->problem.gemm.batch, 1);
         for (config.resident = 0; config.resident <= may_stay; config.resident++)
             for (config.blocks_per_sm = 1; config.blocks_per_sm <= 4; config.blocks_per_sm++)
                 for (config.teams = 1; config.teams * config.warpgroups <= 4; config.teams++)
@@ -191,11 +191,11 @@ static bool covers_well(double size, int width, int unit) {
     return width == unit || ceil(size / (width - unit)) > ceil(size / width);
 }
 
-static void vary_tile(const Search *search, HopperConfig config) {
+static void vary_tile(const ConfigSearch *search, WgmmaConfig config) {
     static const struct {
         int rows, warpgroups;
     } heights[] = {{64, 1}, {128, 1}, {128, 2}, {192, 3}, {256, 2}, {256, 4}};
-    const Problem *problem = &search->problem->problem;
+    const GemmProblem *problem = &search->problem->problem;
     for (config.columns = 16; config.columns <= 256; config.columns += 16) {
         const int unit = search->problem->other.transposed ? PANEL_COLUMNS : config.columns % 32 ? 16 : 32;
         if (config.columns % unit || !covers_well(problem->columns, config.columns, unit))
@@ -209,16 +209,16 @@ static void vary_tile(const Search *search, HopperConfig config) {
     }
 }
 
-void hopper_list_configs(const HopperProblem *problem, const GpuTarget *target, Candidates *candidates) {
-    Search search = {problem, target,    epilogue_cost(&problem->problem), problem_memory_us(&problem->problem, target),
-                     0,       candidates};
+void wgmma_list_configs(const WgmmaProblem *problem, const GpuTarget *target, Candidates *candidates) {
+    ConfigSearch search = {
+        problem, target, epilogue_cost(&problem->problem), problem_memory_us(&problem->problem, target), 0, candidates};
     int64_t least_bytes = INT64_MAX;
     for (int row_bytes = WIDEST_ROW; row_bytes >= (problem->packed ? 32 : WIDEST_ROW); row_bytes /= 2) {
-        search.slices = max_i64(dim_typical(hopper_slices(problem, row_bytes)), 1);
+        search.slices = max_i64(dim_typical(wgmma_slices(problem, row_bytes)), 1);
         // Narrow rows load slowly, so they must save much padding.
         if (search.slices * row_bytes * 5 / 4 >= least_bytes)
             continue;
         least_bytes = search.slices * row_bytes;
-        vary_tile(&search, (HopperConfig){.row_bytes = row_bytes, .sharers = 1});
+        vary_tile(&search, (WgmmaConfig){.row_bytes = row_bytes, .sharers = 1});
     }
 }

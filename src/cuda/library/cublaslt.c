@@ -53,15 +53,15 @@ const Vendor vendor_cublaslt = {"cuBLASLt", find_cublaslt, {"nvidia-cublas-cu12"
 typedef struct {
     const Calls *calls;
     cublasLtHandle_t handle;
-} Session;
+} CublasLtHandle;
 
-static void check(const Session *session, cublasStatus_t status) {
+static void check(const CublasLtHandle *session, cublasStatus_t status) {
     if (status != CUBLAS_STATUS_SUCCESS)
         fail(status == CUBLAS_STATUS_ALLOC_FAILED ? KILN_OUT_OF_MEMORY : KILN_INTERNAL, "cuBLASLt failed with %s",
              session->calls->cublasLtGetStatusName(status));
 }
 
-static Session open_session(Device *device) {
+static CublasLtHandle open_session(Device *device) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     Installation *installation = installation_for(device);
     cublasLtHandle_t *handle = &installation->handles[gpu_of(device)->ordinal];
@@ -69,7 +69,7 @@ static Session open_session(Device *device) {
     gpu_enter(device);
     const cublasStatus_t status = *handle ? CUBLAS_STATUS_SUCCESS : installation->calls.cublasLtCreate(handle);
     gpu_leave(device);
-    const Session session = {&installation->calls, *handle};
+    const CublasLtHandle session = {&installation->calls, *handle};
     pthread_mutex_unlock(&lock);
     check(&session, status);
     return session;
@@ -79,20 +79,20 @@ static Session open_session(Device *device) {
 
 // Runs of `contiguous` elements, `leading` elements apart.
 typedef struct {
-    Operand operand;
+    LibraryOperand operand;
     cudaDataType type;
     Dim contiguous, runs, leading, batch_stride;
     bool is_transposed;
 } Matrix;
 
 typedef struct {
-    Product product;
+    Gemm gemm;
     cublasComputeType_t compute;
     cudaDataType scale_type;
     Matrix a, b, c, d;
-    Epilogue epilogue;
+    LibraryEpilogue epilogue;
     bool is_dynamic;
-} Problem;
+} CublasLtProblem;
 
 static bool convert_type(DType dtype, cudaDataType *type) {
     switch (dtype) {
@@ -107,16 +107,16 @@ static bool convert_type(DType dtype, cudaDataType *type) {
     }
 }
 
-static bool choose_arithmetic(Problem *problem) {
-    const Node *node = problem->product.node;
+static bool choose_arithmetic(CublasLtProblem *problem) {
+    const Node *node = problem->gemm.node;
     if (node->in[0]->dtype != node->in[1]->dtype || node->in[0]->dtype == KILN_INT32 ||
-        !convert_type(problem->product.accumulator, &problem->scale_type))
+        !convert_type(problem->gemm.accumulator, &problem->scale_type))
         return false;
     switch (node->in[0]->dtype) {
     case KILN_FLOAT64: problem->compute = CUBLAS_COMPUTE_64F; break;
     case KILN_INT8: problem->compute = CUBLAS_COMPUTE_32I; break;
     case KILN_FLOAT32:
-        problem->compute = node->attrs.product.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+        problem->compute = node->attrs.gemm.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
         break;
     default: problem->compute = CUBLAS_COMPUTE_32F;
     }
@@ -125,7 +125,7 @@ static bool choose_arithmetic(Problem *problem) {
 
 // The axes before `first_line` are the batch, the last is the inner one, and those between count the lines.
 // A matrix is "transposed" if its lines, and not its inner axis, are contiguous.
-static bool matrix_of(Operand operand, const Shape *shape, int first_line, Matrix *matrix) {
+static bool matrix_of(LibraryOperand operand, const Shape *shape, int first_line, Matrix *matrix) {
     const int last = shape->rank - 1;
     const Dim lines = shape_product(shape, first_line, last), inner = shape->dims[last];
     Dim line_stride, inner_stride = operand.view.strides[last];
@@ -146,16 +146,16 @@ static bool matrix_of(Operand operand, const Shape *shape, int first_line, Matri
            dim_lower_bound(matrix->batch_stride) >= 0;
 }
 
-static bool problem_of(const Group *group, const Epilogue *epilogue, Problem *problem) {
+static bool problem_of(const Group *group, const LibraryEpilogue *epilogue, CublasLtProblem *problem) {
     const Node *node = group->anchor;
-    if (group->kind == GROUP_CONV && (node->attrs.product.groups > 1 || !product_is_pointwise(node)))
+    if (group->kind == GROUP_CONV && (node->attrs.gemm.groups > 1 || !gemm_is_pointwise(node)))
         return false;
-    *problem = (Problem){.product = product_of(node), .epilogue = *epilogue, .is_dynamic = group->n_symbols > 0};
-    const Product *product = &problem->product;
+    *problem = (CublasLtProblem){.gemm = gemm_of(node), .epilogue = *epilogue, .is_dynamic = group->n_symbols > 0};
+    const Gemm *gemm = &problem->gemm;
     const int first_line = node->op == OP_MATMUL ? node->shape.rank - 2 : 0;
-    const Operand addend = operand_exists(&epilogue->residual) ? epilogue->residual : epilogue->result;
-    return choose_arithmetic(problem) && dim_is_constant(product->columns) && dim_is_constant(product->depth) &&
-           (dim_is_constant(product->batch) || dim_upper_bound(product->batch) <= MAX_DYNAMIC_BATCH) &&
+    const LibraryOperand addend = operand_exists(&epilogue->residual) ? epilogue->residual : epilogue->result;
+    return choose_arithmetic(problem) && dim_is_constant(gemm->columns) && dim_is_constant(gemm->depth) &&
+           (dim_is_constant(gemm->batch) || dim_upper_bound(gemm->batch) <= MAX_DYNAMIC_BATCH) &&
            matrix_of(operand_of_anchor(group, 1), &node->in[1]->shape, first_line, &problem->a) &&
            matrix_of(operand_of_anchor(group, 0), &node->in[0]->shape, first_line, &problem->b) &&
            matrix_of(addend, &node->shape, first_line, &problem->c) && !problem->c.is_transposed &&
@@ -186,7 +186,7 @@ static int64_t size_for(Dim size, const int64_t *symbol_values) {
     return symbol_values ? dim_eval(size, symbol_values, NULL) : dim_typical(size);
 }
 
-static uint32_t epilogue_code(const Epilogue *epilogue) {
+static uint32_t epilogue_code(const LibraryEpilogue *epilogue) {
     const bool has_bias = operand_exists(&epilogue->bias);
     if (epilogue->has_gelu_tanh)
         return has_bias ? CUBLASLT_EPILOGUE_GELU_BIAS : CUBLASLT_EPILOGUE_GELU;
@@ -197,8 +197,8 @@ static uint32_t epilogue_code(const Epilogue *epilogue) {
     check(session, session->calls->call(descriptor, attribute, &(value), sizeof(value)))
 
 // For the typical shape, without `symbol_values`.
-static Descriptors *describe(const Session *session, Arena *arena, const Problem *problem, const int64_t *symbol_values,
-                             const void *bias) {
+static Descriptors *describe(const CublasLtHandle *session, Arena *arena, const CublasLtProblem *problem,
+                             const int64_t *symbol_values, const void *bias) {
     const Calls *calls = session->calls;
     Descriptors *made = NEW(arena, Descriptors);
     made->calls = calls;
@@ -213,7 +213,7 @@ static Descriptors *describe(const Session *session, Arena *arena, const Problem
     if (operand_exists(&problem->epilogue.bias))
         SET(cublasLtMatmulDescSetAttribute, made->operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
 
-    const int32_t batch = (int32_t)size_for(problem->product.batch, symbol_values);
+    const int32_t batch = (int32_t)size_for(problem->gemm.batch, symbol_values);
     const Matrix *matrices[] = {&problem->a, &problem->b, &problem->c, &problem->d};
     for (int i = 0; i < COUNT(matrices); i++) {
         const Matrix *matrix = matrices[i];
@@ -234,17 +234,17 @@ static Descriptors *describe(const Session *session, Arena *arena, const Problem
 static void propose(Device *device, const Group *group, Proposals *proposals) {
     if ((group->kind != GROUP_MATMUL && group->kind != GROUP_CONV) || device->is_absent)
         return;
-    const Epilogue raw = epilogue_raw(group);
-    Problem problem;
-    if (!problem_of(group, &raw, &problem) || dim_typical(problem.product.batch) > INT32_MAX)
+    const LibraryEpilogue raw = epilogue_raw(group);
+    CublasLtProblem problem;
+    if (!problem_of(group, &raw, &problem) || dim_typical(problem.gemm.batch) > INT32_MAX)
         return;
     const double operations =
-        2 * (double)dim_typical(shape_elements(&group->domain)) * (double)problem.product.depth.constant;
+        2 * (double)dim_typical(shape_elements(&group->domain)) * (double)problem.gemm.depth.constant;
     propose_choices(device, &vendor_cublaslt, group, operations, CHOICES, proposals);
 }
 
-static void state_preferences(const Session *session, Descriptors *made, const Group *group, const Problem *problem,
-                              uint64_t workspace_limit) {
+static void state_preferences(const CublasLtHandle *session, Descriptors *made, const Group *group,
+                              const CublasLtProblem *problem, uint64_t workspace_limit) {
     check(session, session->calls->cublasLtMatmulPreferenceCreate(&made->preference));
     // Partial sums keep their precision. Their workspace grows with the shape, so dynamic shapes do without.
     const uint32_t reductions =
@@ -254,7 +254,7 @@ static void state_preferences(const Session *session, Descriptors *made, const G
         workspace_limit);
     const Matrix *matrices[] = {&problem->a, &problem->b, &problem->c, &problem->d};
     for (int i = 0; i < COUNT(matrices); i++) {
-        const Operand *operand = &matrices[i]->operand;
+        const LibraryOperand *operand = &matrices[i]->operand;
         const uint64_t multiples = (uint64_t)operand_alignment(group, operand) |
                                    (uint64_t)dim_divisor(matrices[i]->batch_stride) * dtype_size(operand->dtype);
         const uint32_t alignment = (uint32_t)(multiples & -multiples);
@@ -263,12 +263,12 @@ static void state_preferences(const Session *session, Descriptors *made, const G
     }
 }
 
-static VendorPlan plan(Device *device, Arena *arena, const Group *group, const Epilogue *epilogue, int choice,
+static VendorPlan plan(Device *device, Arena *arena, const Group *group, const LibraryEpilogue *epilogue, int choice,
                        int64_t workspace_limit) {
-    Problem problem;
+    CublasLtProblem problem;
     if (!problem_of(group, epilogue, &problem))
         return (VendorPlan){0};
-    const Session session = open_session(device);
+    const CublasLtHandle session = open_session(device);
     // The heuristics look only at the alignment of the bias's address.
     Descriptors *made = describe(&session, arena, &problem, NULL, (const void *)BUFFER_ALIGNMENT);
     state_preferences(&session, made, group, &problem, (uint64_t)workspace_limit);
@@ -292,13 +292,13 @@ static Bytes build(Device *device, const Group *group, const Config *config, Are
 
 typedef struct {
     Loaded loaded;
-    Session session;
-    Problem problem;
+    CublasLtHandle session;
+    CublasLtProblem problem;
     cublasLtMatmulAlgo_t algorithm;
-} State;
+} CublasLtState;
 
 static void load(Kernel *kernel, Bytes built) {
-    State *state = kernel->state = NEW(kernel->arena, State);
+    CublasLtState *state = kernel->state = NEW(kernel->arena, CublasLtState);
     state->loaded = load_with_library(kernel, &vendor_cublaslt, built);
     if (state->loaded.plan.bytes.size != sizeof state->algorithm ||
         !problem_of(kernel->group, &state->loaded.epilogue, &state->problem))
@@ -309,7 +309,7 @@ static void load(Kernel *kernel, Bytes built) {
 
 static void pack(const Kernel *kernel, int port, const void *dense, void *packed) {
     (void)port;
-    pack_bias(kernel, &((const State *)kernel->state)->loaded, dense, packed);
+    pack_bias(kernel, &((const CublasLtState *)kernel->state)->loaded, dense, packed);
 }
 
 typedef union {
@@ -324,9 +324,9 @@ static Scale scale_of(cudaDataType type, int value) {
                                 : (Scale){.i32 = value};
 }
 
-static cublasStatus_t multiply(const State *state, const Descriptors *made, const Call *call,
+static cublasStatus_t multiply(const CublasLtState *state, const Descriptors *made, const KernelArgs *call,
                                const cublasLtMatmulAlgo_t *algorithm) {
-    const Problem *problem = &state->problem;
+    const CublasLtProblem *problem = &state->problem;
     const Scale alpha = scale_of(problem->scale_type, 1);
     const Scale beta = scale_of(problem->scale_type, operand_exists(&problem->epilogue.residual));
     return state->session.calls->cublasLtMatmul(
@@ -337,8 +337,8 @@ static cublasStatus_t multiply(const State *state, const Descriptors *made, cons
         stream_for_foreign_work(call->stream));
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
-    const State *state = kernel->state;
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const CublasLtState *state = kernel->state;
     Arena *scratch = arena_scratch();
     const Descriptors *made = describe(&state->session, scratch, &state->problem, call->symbols,
                                        operand_address(&state->problem.epilogue.bias, call));

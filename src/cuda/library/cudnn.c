@@ -301,7 +301,7 @@ static Descriptor describe_addresses(CudnnGraph *graph, void *const addresses[MA
     return pack;
 }
 
-void cudnn_run(const Kernel *kernel, const CudnnKernel *loaded, const Call *call,
+void cudnn_run(const Kernel *kernel, const CudnnKernel *loaded, const KernelArgs *call,
                void *const addresses[MAX_CUDNN_TENSORS]) {
     CudnnGraph graph = {kernel->device, arena_scratch()};
     Descriptor pack = describe_addresses(&graph, addresses, vendor_workspace(&loaded->loaded, call));

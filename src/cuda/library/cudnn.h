@@ -62,5 +62,5 @@ typedef struct {
 
 CudnnKernel cudnn_load(Kernel *kernel, Bytes built);
 // Queues the plan and what follows it. `addresses` is by slot, with NULL for the slots that the graph left out.
-void cudnn_run(const Kernel *kernel, const CudnnKernel *loaded, const Call *call,
+void cudnn_run(const Kernel *kernel, const CudnnKernel *loaded, const KernelArgs *call,
                void *const addresses[MAX_CUDNN_TENSORS]);

@@ -9,7 +9,7 @@ enum { SLOT_Q, SLOT_K, SLOT_V, SLOT_RESULT, SLOT_SCALE };
 enum { RANK = 4, OPERANDS = 3, VECTOR_ELEMENTS = 8, LARGEST_HEAD = 256 };
 
 // Broadcast axes get size 1. cuDNN wants a plausible stride even for those.
-static CudnnShape shape_of(const Operand *operand, const Shape *shape) {
+static CudnnShape shape_of(const LibraryOperand *operand, const Shape *shape) {
     CudnnShape result = {RANK};
     int64_t span = 1;
     for (int axis = RANK - 1; axis >= 0; axis--) {
@@ -22,7 +22,7 @@ static CudnnShape shape_of(const Operand *operand, const Shape *shape) {
     return result;
 }
 
-static bool is_in_vectors(const Group *group, const Operand *operand, const Shape *shape) {
+static bool is_in_vectors(const Group *group, const LibraryOperand *operand, const Shape *shape) {
     if (!operand_exists(operand))
         return false;
     const CudnnShape converted = shape_of(operand, shape);
@@ -35,7 +35,7 @@ static bool is_in_vectors(const Group *group, const Operand *operand, const Shap
 }
 
 static Descriptor input(CudnnGraph *graph, const Group *group, int slot) {
-    const Operand operand = operand_of_anchor(group, slot);
+    const LibraryOperand operand = operand_of_anchor(group, slot);
     const CudnnShape given = shape_of(&operand, &group->anchor->in[slot]->shape);
     CudnnShape shape = given;
     for (int axis = RANK - 2; axis < RANK && slot == SLOT_K; axis++) { // the product takes it transposed
@@ -91,7 +91,7 @@ static Descriptor softmax(CudnnGraph *graph, const Group *group, Descriptor scor
                            rows(graph, group, group->anchor->in[SLOT_V]->dtype, keys));
 }
 
-static VendorPlan plan(Device *device, Arena *arena, const Group *group, const Epilogue *epilogue, int choice,
+static VendorPlan plan(Device *device, Arena *arena, const Group *group, const LibraryEpilogue *epilogue, int choice,
                        int64_t workspace_limit) {
     const Node *node = group->anchor;
     if (operand_exists(&epilogue->bias) || operand_exists(&epilogue->residual) || epilogue->has_gelu_tanh ||
@@ -120,7 +120,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
         attention_whole_scale(node) <= 0 || node->n_in > OPERANDS || node->attrs.attention.zero_empty_rows)
         return;
     for (int slot = 0; slot < OPERANDS; slot++) {
-        const Operand operand = operand_of_anchor(group, slot);
+        const LibraryOperand operand = operand_of_anchor(group, slot);
         if (operand.dtype != dtype || !is_in_vectors(group, &operand, &node->in[slot]->shape))
             return;
     }
@@ -136,18 +136,18 @@ static Bytes build(Device *device, const Group *group, const Config *config, Are
 
 typedef struct {
     CudnnKernel cudnn;
-    Operand inputs[OPERANDS];
-} State;
+    LibraryOperand inputs[OPERANDS];
+} CudnnAttentionState;
 
 static void load(Kernel *kernel, Bytes built) {
-    State *state = kernel->state = NEW(kernel->arena, State);
+    CudnnAttentionState *state = kernel->state = NEW(kernel->arena, CudnnAttentionState);
     state->cudnn = cudnn_load(kernel, built);
     for (int slot = 0; slot < OPERANDS; slot++)
         state->inputs[slot] = operand_of_anchor(kernel->group, slot);
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
-    const State *state = kernel->state;
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const CudnnAttentionState *state = kernel->state;
     _Alignas(BUFFER_ALIGNMENT) float scale = attention_whole_scale(kernel->group->anchor);
     void *addresses[MAX_CUDNN_TENSORS] = {
         [SLOT_RESULT] = operand_address(&state->cudnn.loaded.epilogue.result, call), [SLOT_SCALE] = &scale};

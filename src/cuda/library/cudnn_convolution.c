@@ -24,7 +24,7 @@ static CudnnShape channels_last(const Shape *shape, int64_t pixel_stride) {
 }
 
 // Whether it has contiguous channels in evenly spaced pixels.
-static bool is_image(const Operand *operand, const Shape *shape, Dim *pixel_stride) {
+static bool is_image(const LibraryOperand *operand, const Shape *shape, Dim *pixel_stride) {
     const int last = shape->rank - 1;
     return operand_exists(operand) && cudnn_takes(operand->dtype) &&
            (dim_is(shape->dims[last], 1) || dim_is(operand->view.strides[last], 1)) &&
@@ -32,7 +32,8 @@ static bool is_image(const Operand *operand, const Shape *shape, Dim *pixel_stri
            (dim_is(shape_product(shape, 0, last), 1) || pixel_stride->constant >= shape->dims[last].constant);
 }
 
-static Descriptor image(CudnnGraph *graph, const Group *group, int slot, const Operand *operand, const Shape *shape) {
+static Descriptor image(CudnnGraph *graph, const Group *group, int slot, const LibraryOperand *operand,
+                        const Shape *shape) {
     Dim pixel_stride = dim_of(0);
     if (!is_image(operand, shape, &pixel_stride))
         graph->refusal = CUDNN_STATUS_NOT_SUPPORTED;
@@ -43,10 +44,10 @@ static Descriptor image(CudnnGraph *graph, const Group *group, int slot, const O
 // The weights of a transposed convolution are packed as [input channels, window..., output channels of a group].
 static Descriptor weights(CudnnGraph *graph, const Group *group) {
     const Node *node = group->anchor;
-    const Operand operand = operand_of_anchor(group, 1);
+    const LibraryOperand operand = operand_of_anchor(group, 1);
     Shape shape = node->in[1]->shape;
-    if (node->attrs.product.transposed) {
-        const int64_t groups = node->attrs.product.groups, outputs = shape.dims[0].constant;
+    if (node->attrs.gemm.transposed) {
+        const int64_t groups = node->attrs.gemm.groups, outputs = shape.dims[0].constant;
         shape.dims[0] = dim_times(shape.dims[shape.rank - 1], groups);
         shape.dims[shape.rank - 1] = dim_of(outputs / groups);
     }
@@ -55,8 +56,8 @@ static Descriptor weights(CudnnGraph *graph, const Group *group) {
 }
 
 static Descriptor describe_window(CudnnGraph *graph, const Node *node) {
-    const Window *window = node->attrs.product.window;
-    const bool transposed = node->attrs.product.transposed;
+    const Window *window = node->attrs.gemm.window;
+    const bool transposed = node->attrs.gemm.transposed;
     const Shape *fine = transposed ? &node->shape : &node->in[0]->shape;
     const Shape *coarse = transposed ? &node->in[0]->shape : &node->shape;
     const int added = added_axes(window->rank);
@@ -108,8 +109,8 @@ static const Direction backward = {CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_
 
 static Descriptor add_convolution(CudnnGraph *graph, const Group *group, Descriptor result) {
     const Node *node = group->anchor;
-    const Direction *names = node->attrs.product.transposed ? &backward : &forward;
-    const Operand x = operand_of_anchor(group, 0);
+    const Direction *names = node->attrs.gemm.transposed ? &backward : &forward;
+    const LibraryOperand x = operand_of_anchor(group, 0);
     Descriptor operation = cudnn_create(graph, names->operation);
     cudnn_link(graph, operation, names->input, image(graph, group, SLOT_X, &x, &node->in[0]->shape));
     cudnn_link(graph, operation, names->weights, weights(graph, group));
@@ -122,18 +123,18 @@ static Descriptor add_convolution(CudnnGraph *graph, const Group *group, Descrip
 }
 
 // Where a step's result goes: into memory, if it is the last.
-static Descriptor destination(CudnnGraph *graph, const Group *group, const Epilogue *epilogue, bool is_last) {
+static Descriptor destination(CudnnGraph *graph, const Group *group, const LibraryEpilogue *epilogue, bool is_last) {
     const CudnnShape shape = channels_last(&group->domain, 0);
     return is_last ? image(graph, group, SLOT_RESULT, &epilogue->result, &group->domain)
                    : cudnn_intermediate(graph, KILN_FLOAT32, &shape);
 }
 
-static VendorPlan plan(Device *device, Arena *arena, const Group *group, const Epilogue *epilogue, int choice,
+static VendorPlan plan(Device *device, Arena *arena, const Group *group, const LibraryEpilogue *epilogue, int choice,
                        int64_t workspace_limit) {
     const Node *node = group->anchor;
     const bool has_residual = operand_exists(&epilogue->residual), has_bias = operand_exists(&epilogue->bias);
     int n_steps = has_residual + has_bias;
-    if (epilogue->has_gelu_tanh || (node->attrs.product.transposed && n_steps))
+    if (epilogue->has_gelu_tanh || (node->attrs.gemm.transposed && n_steps))
         return (VendorPlan){0};
 
     // Only this order has engines that need no compiling.
@@ -151,13 +152,13 @@ static VendorPlan plan(Device *device, Arena *arena, const Group *group, const E
         Descriptor bias = image(graph, group, SLOT_BIAS, &epilogue->bias, &channels);
         cudnn_pointwise(graph, CUDNN_POINTWISE_ADD, value, bias, destination(graph, group, epilogue, true));
     }
-    const bool allows_tensor_cores = node->in[0]->dtype != KILN_FLOAT32 || node->attrs.product.tf32;
+    const bool allows_tensor_cores = node->in[0]->dtype != KILN_FLOAT32 || node->attrs.gemm.tf32;
     return cudnn_plan(graph, (EngineWishes){choice, workspace_limit, allows_tensor_cores});
 }
 
 // After an overflow, the generated epilogue reads the weights as the model has them.
 static bool can_pack_weights(const Group *group) {
-    const Operand operand = operand_of_anchor(group, 1);
+    const LibraryOperand operand = operand_of_anchor(group, 1);
     return !group->anchor->overflow_check && group->ports[operand.view.port].is_constant &&
            dim_is(operand.view.offset, 0);
 }
@@ -166,8 +167,8 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     if (group->kind != GROUP_CONV || group->n_symbols > 0 || group_needs_wide_index(group))
         return;
     const Node *node = group->anchor, *w = node->in[1];
-    const int spatial_rank = node->attrs.product.window->rank;
-    const bool transposed = node->attrs.product.transposed;
+    const int spatial_rank = node->attrs.gemm.window->rank;
+    const bool transposed = node->attrs.gemm.transposed;
     if (spatial_rank < 1 || spatial_rank > MAX_SPATIAL_RANK || !cudnn_takes(w->dtype) || !cudnn_takes(node->dtype) ||
         w->dtype != node->in[0]->dtype || (transposed && !can_pack_weights(group)))
         return;
@@ -183,18 +184,18 @@ static Bytes build(Device *device, const Group *group, const Config *config, Are
 
 typedef struct {
     CudnnKernel cudnn;
-    Operand x, weights;
-} State;
+    LibraryOperand x, weights;
+} CudnnConvState;
 
 static void load(Kernel *kernel, Bytes built) {
     const Group *group = kernel->group;
-    State *state = kernel->state = NEW(kernel->arena, State);
-    *state = (State){cudnn_load(kernel, built), operand_of_anchor(group, 0), operand_of_anchor(group, 1)};
-    if (!group->anchor->attrs.product.transposed)
+    CudnnConvState *state = kernel->state = NEW(kernel->arena, CudnnConvState);
+    *state = (CudnnConvState){cudnn_load(kernel, built), operand_of_anchor(group, 0), operand_of_anchor(group, 1)};
+    if (!group->anchor->attrs.gemm.transposed)
         return;
     const Shape *shape = &group->anchor->in[1]->shape;
     Key format = {0};
-    KEY_PUT(&format, group->anchor->attrs.product.groups);
+    KEY_PUT(&format, group->anchor->attrs.gemm.groups);
     for (int axis = 0; axis < shape->rank; axis++)
         key_put_dim(&format, shape->dims[axis]);
     const int64_t bytes = shape_elements(shape).constant * dtype_size(state->weights.dtype);
@@ -203,7 +204,7 @@ static void load(Kernel *kernel, Bytes built) {
 
 static void pack_transposed_weights(const Node *node, const char *dense, char *packed) {
     const Shape *shape = &node->in[1]->shape;
-    const int64_t groups = node->attrs.product.groups, outputs = shape->dims[0].constant / groups;
+    const int64_t groups = node->attrs.gemm.groups, outputs = shape->dims[0].constant / groups;
     const int64_t taps = shape_product(shape, 1, shape->rank - 1).constant;
     const int64_t inputs = shape->dims[shape->rank - 1].constant, size = dtype_size(node->in[1]->dtype);
     for (int64_t group = 0; group < groups; group++)
@@ -215,16 +216,16 @@ static void pack_transposed_weights(const Node *node, const char *dense, char *p
 }
 
 static void pack(const Kernel *kernel, int port, const void *dense, void *packed) {
-    const State *state = kernel->state;
+    const CudnnConvState *state = kernel->state;
     if (port == state->weights.view.port)
         pack_transposed_weights(kernel->group->anchor, dense, packed);
     else
         pack_bias(kernel, &state->cudnn.loaded, dense, packed);
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
-    const State *state = kernel->state;
-    const Epilogue *epilogue = &state->cudnn.loaded.epilogue;
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const CudnnConvState *state = kernel->state;
+    const LibraryEpilogue *epilogue = &state->cudnn.loaded.epilogue;
     void *const addresses[MAX_CUDNN_TENSORS] = {[SLOT_X] = operand_address(&state->x, call),
                                                 [SLOT_WEIGHTS] = operand_address(&state->weights, call),
                                                 [SLOT_RESULT] = operand_address(&epilogue->result, call),

@@ -15,8 +15,8 @@ __noinline__ __device__ float sum_again(const Args &args, Index line, Index plac
 #endif
 
 KERNEL(THREADS) finish(GRID_CONSTANT Args args, const Raw *raw) {
-    let_next_kernel_start();
-    wait_for_inputs();
+    pdl_trigger();
+    pdl_wait();
     const Index piece = (Index)blockIdx.x * THREADS + (Index)threadIdx.x;
     if (piece >= PIECES)
         return;

@@ -26,7 +26,7 @@ typedef struct {
     uint64_t version;
     uint64_t plan_size, code_size;
     int64_t workspace;
-} Header;
+} VendorPlanHeader;
 
 static uint64_t require_vendor(const Device *device, const Vendor *vendor) {
     const char *path = NULL, *problem = NULL;
@@ -55,7 +55,7 @@ static double estimate_us(const Device *device, const Group *group, double opera
     const double launch_us = 3, plain_operations_per_us = 0.3e6, tensor_core_gain = target->has_wgmma ? 15 : 6;
     const Node *anchor = group->anchor;
     const bool has_tensor_cores =
-        dtype_size(anchor->in[0]->dtype) <= 2 || (anchor->op != OP_ATTENTION && anchor->attrs.product.tf32);
+        dtype_size(anchor->in[0]->dtype) <= 2 || (anchor->op != OP_ATTENTION && anchor->attrs.gemm.tf32);
     const double rate = plain_operations_per_us * target->multiprocessors * (has_tensor_cores ? tensor_core_gain : 1);
     double bytes = 0;
     for (int port = 0; port < group->n_ports; port++)
@@ -128,10 +128,10 @@ static Bytes compile_finish(Device *device, Arena *arena, const Group *group) {
     const bool may_overflow = group->kind != GROUP_ATTENTION && group->anchor->overflow_check;
     text_format(&prelude.text, "#define RAW_MAY_OVERFLOW %d\n", may_overflow);
     if (may_overflow) {
-        const Product product = product_of(group->anchor);
+        const Gemm gemm = gemm_of(group->anchor);
         prelude_int(&prelude, "IS_CONV", group->kind == GROUP_CONV);
-        prelude_dim(&prelude, "ROWS", product.rows);
-        prelude_product_terms(&prelude, &product);
+        prelude_dim(&prelude, "ROWS", gemm.rows);
+        prelude_product_terms(&prelude, &gemm);
     }
     prelude_formula(&prelude, "finish_piece",
                     arena_format(arena, "Index row, Index piece, const %s *values", cuda_type_name(compute)), formula);
@@ -145,14 +145,14 @@ static int64_t room_for_vendor(int64_t limit, int64_t raw) {
     return min_i64(max_i64(limit - raw - WORKSPACE_ALIGNMENT, 0), most_vendor_workspace);
 }
 
-Bytes build_with_library(Device *device, const Vendor *vendor, Planner planner, const Group *group,
+Bytes build_with_library(Device *device, const Vendor *vendor, VendorPlanner planner, const Group *group,
                          const Config *config, Arena *arena) {
     const uint64_t version = require_vendor(device, vendor);
     const Request request = request_of(config);
     const int64_t limit = (int64_t)request.workspace_kib * KIB, raw = dim_typical(raw_bytes(group));
     Arena *scratch = arena_scratch();
     gpu_enter_for(device, scratch);
-    Epilogue epilogue;
+    LibraryEpilogue epilogue;
     VendorPlan plan = {0};
     Bytes code = {"", 0};
     if (epilogue_match(scratch, group, &epilogue))
@@ -166,7 +166,7 @@ Bytes build_with_library(Device *device, const Vendor *vendor, Planner planner, 
     if (!plan.bytes.data)
         fail(KILN_UNSUPPORTED, "%s has no such choice for it", vendor->name);
 
-    const Header header = {version, plan.bytes.size, code.size, plan.workspace};
+    const VendorPlanHeader header = {version, plan.bytes.size, code.size, plan.workspace};
     Text built = text_create(arena);
     text_append(&built, &header, sizeof header);
     text_append(&built, plan.bytes.data, plan.bytes.size);
@@ -177,8 +177,8 @@ Bytes build_with_library(Device *device, const Vendor *vendor, Planner planner, 
 
 // ---- Loading and running ----
 
-static Header read_header(Bytes built) {
-    Header header = {0};
+static VendorPlanHeader read_header(Bytes built) {
+    VendorPlanHeader header = {0};
     if (built.size >= sizeof header)
         memcpy(&header, built.data, sizeof header);
     if (built.size < sizeof header || header.plan_size > built.size - sizeof header ||
@@ -190,7 +190,7 @@ static Header read_header(Bytes built) {
 
 Loaded load_with_library(Kernel *kernel, const Vendor *vendor, Bytes built) {
     const Group *group = kernel->group;
-    const Header header = read_header(built);
+    const VendorPlanHeader header = read_header(built);
     const uint64_t version = require_vendor(kernel->device, vendor);
     if (version != header.version)
         fail(KILN_NO_DEVICE, "it was planned by %s %" PRIu64 ", and this is %" PRIu64, vendor->name, header.version,
@@ -209,7 +209,7 @@ Loaded load_with_library(Kernel *kernel, const Vendor *vendor, Bytes built) {
     if (!dim_is(kernel->workspace, 0))
         kernel->workspace = dim_plus(kernel->workspace, WORKSPACE_ALIGNMENT);
 
-    const Operand *bias = &loaded.epilogue.bias;
+    const LibraryOperand *bias = &loaded.epilogue.bias;
     if (operand_exists(bias) && group->ports[bias->view.port].node->dtype != bias->dtype) {
         const int64_t count = port_span(&group->ports[bias->view.port]).constant;
         kernel->packings[bias->view.port] =
@@ -219,18 +219,18 @@ Loaded load_with_library(Kernel *kernel, const Vendor *vendor, Bytes built) {
 }
 
 void pack_bias(const Kernel *kernel, const Loaded *loaded, const void *dense, void *packed) {
-    const Operand *bias = &loaded->epilogue.bias;
+    const LibraryOperand *bias = &loaded->epilogue.bias;
     const Port *port = &kernel->group->ports[bias->view.port];
     const int64_t count = port_span(port).constant;
     for (int64_t i = 0; i < count; i++)
         scalar_store(bias->dtype, packed, i, scalar_load(port->node->dtype, dense, i));
 }
 
-static char *aligned_workspace(const Call *call) {
+static char *aligned_workspace(const KernelArgs *call) {
     return (char *)call->workspace + -(uintptr_t)call->workspace % WORKSPACE_ALIGNMENT;
 }
 
-void *operand_address(const Operand *operand, const Call *call) {
+void *operand_address(const LibraryOperand *operand, const KernelArgs *call) {
     if (!operand_exists(operand))
         return NULL;
     if (operand->view.port == RAW_RESULT)
@@ -238,11 +238,11 @@ void *operand_address(const Operand *operand, const Call *call) {
     return (char *)call->ports[operand->view.port] + size_in(call, operand->view.offset) * dtype_size(operand->dtype);
 }
 
-void *vendor_workspace(const Loaded *loaded, const Call *call) {
+void *vendor_workspace(const Loaded *loaded, const KernelArgs *call) {
     return loaded->plan.workspace ? aligned_workspace(call) + size_in(call, loaded->raw_bytes) : NULL;
 }
 
-void finish_call(const Kernel *kernel, const Loaded *loaded, const Call *call) {
+void finish_call(const Kernel *kernel, const Loaded *loaded, const KernelArgs *call) {
     if (!loaded->finish)
         return;
     const char *raw = aligned_workspace(call);

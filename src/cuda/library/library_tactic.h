@@ -37,17 +37,17 @@ typedef struct {
 } VendorPlan;
 
 // Asks the library for a plan that takes at most `workspace_limit` bytes.
-typedef VendorPlan (*Planner)(Device *device, Arena *arena, const Group *group, const Epilogue *epilogue, int choice,
-                              int64_t workspace_limit);
+typedef VendorPlan (*VendorPlanner)(Device *device, Arena *arena, const Group *group, const LibraryEpilogue *epilogue,
+                                    int choice, int64_t workspace_limit);
 
 // Plans for the fused epilogue, or failing that for the raw result. Fails with KILN_UNSUPPORTED if there is neither.
-Bytes build_with_library(Device *device, const Vendor *vendor, Planner planner, const Group *group,
+Bytes build_with_library(Device *device, const Vendor *vendor, VendorPlanner planner, const Group *group,
                          const Config *config, Arena *arena);
 
 // ---- Loading and running ----
 
 typedef struct {
-    Epilogue epilogue;
+    LibraryEpilogue epilogue;
     VendorPlan plan;
     GpuFunction *finish; // NULL if the library does the whole epilogue
     Dim finish_blocks, raw_bytes;
@@ -60,8 +60,8 @@ Loaded load_with_library(Kernel *kernel, const Vendor *vendor, Bytes built);
 void pack_bias(const Kernel *kernel, const Loaded *loaded, const void *dense, void *packed);
 
 // NULL for an operand that does not exist.
-void *operand_address(const Operand *operand, const Call *call);
+void *operand_address(const LibraryOperand *operand, const KernelArgs *call);
 // NULL if the plan needs none.
-void *vendor_workspace(const Loaded *loaded, const Call *call);
+void *vendor_workspace(const Loaded *loaded, const KernelArgs *call);
 // Queues the generated epilogue, if there is one.
-void finish_call(const Kernel *kernel, const Loaded *loaded, const Call *call);
+void finish_call(const Kernel *kernel, const Loaded *loaded, const KernelArgs *call);

@@ -2,15 +2,15 @@
 
 #include "fuse/formula.h"
 
-static const Operand absent = {{NO_PORT}};
+static const LibraryOperand absent = {{NO_PORT}};
 
-Operand operand_of_anchor(const Group *group, int index) {
+LibraryOperand operand_of_anchor(const Group *group, int index) {
     const Node *node = group->anchor->in[index];
-    Operand operand = {.dtype = node->dtype};
+    LibraryOperand operand = {.dtype = node->dtype};
     return group_operand(group, node, &operand.view) ? operand : absent;
 }
 
-int operand_alignment(const Group *group, const Operand *operand) {
+int operand_alignment(const Group *group, const LibraryOperand *operand) {
     if (operand->view.port == RAW_RESULT)
         return BUFFER_ALIGNMENT;
     const Port *port = &group->ports[operand->view.port];
@@ -19,7 +19,7 @@ int operand_alignment(const Group *group, const Operand *operand) {
     return (int)(multiples & -multiples);
 }
 
-bool operand_merges(const Operand *operand, const Shape *shape, int from, int to, Dim *stride) {
+bool operand_merges(const LibraryOperand *operand, const Shape *shape, int from, int to, Dim *stride) {
     bool is_first = true;
     Dim expected = *stride = dim_of(0);
     for (int axis = to - 1; axis >= from; axis--) {
@@ -39,8 +39,8 @@ DType raw_dtype(const Group *group) {
     return (group->kind == GROUP_ATTENTION ? group->anchor->in[0] : group->anchor)->dtype;
 }
 
-Epilogue epilogue_raw(const Group *group) {
-    Epilogue epilogue = {{{RAW_RESULT}, raw_dtype(group)}, absent, absent};
+LibraryEpilogue epilogue_raw(const Group *group) {
+    LibraryEpilogue epilogue = {{{RAW_RESULT}, raw_dtype(group)}, absent, absent};
     shape_dense_strides(&group->domain, epilogue.result.view.strides);
     return epilogue;
 }
@@ -51,8 +51,8 @@ typedef struct {
     const Group *group;
     Formula *formula;
     Dim coordinates[MAX_RANK];
-    Epilogue *epilogue;
-} Match;
+    LibraryEpilogue *epilogue;
+} EpilogueMatch;
 
 static void note_variable(void *found, const Atom *atom) { *(bool *)found |= atom->kind == ATOM_VARIABLE; }
 
@@ -63,8 +63,8 @@ static bool has_variables(Dim dim) {
 }
 
 // Whether a load or store is always made, at an address that is linear in the coordinates.
-static bool match_access(const Match *match, const Step *step, Operand *operand) {
-    *operand = (Operand){{step->port, dim_recombine(step->index)}, step->dtype};
+static bool match_access(const EpilogueMatch *match, const Step *step, LibraryOperand *operand) {
+    *operand = (LibraryOperand){{step->port, dim_recombine(step->index)}, step->dtype};
     StridedView *view = &operand->view;
     for (int axis = 0; axis < match->group->domain.rank; axis++)
         if (!dim_is_constant(match->coordinates[axis]) &&
@@ -75,7 +75,7 @@ static bool match_access(const Match *match, const Step *step, Operand *operand)
 }
 
 // Libraries round once, at the end, so casts that keep at least the result's precision change nothing that matters.
-static const Step *step_of(const Match *match, Value value) {
+static const Step *step_of(const EpilogueMatch *match, Value value) {
     const Step *step = &match->formula->steps.items[value];
     const DType result = match->epilogue->result.dtype;
     if (step->kind != STEP_MAP || (step->map != MAP_COPY && step->map != MAP_CAST))
@@ -89,23 +89,23 @@ static const Step *step_of(const Match *match, Value value) {
 static bool is_map(const Step *step, MapOp map) { return step->kind == STEP_MAP && step->map == map; }
 
 // ReLU is left to the generated epilogue: both libraries' own turns NaN into 0.
-static const Step *match_activation(const Match *match, const Step *step) {
+static const Step *match_activation(const EpilogueMatch *match, const Step *step) {
     match->epilogue->has_gelu_tanh = is_map(step, MAP_GELU_TANH);
     return match->epilogue->has_gelu_tanh ? step_of(match, step->args[0]) : step;
 }
 
-static bool match_addend(const Match *match, const Step *load) {
+static bool match_addend(const EpilogueMatch *match, const Step *load) {
     const Group *group = match->group;
-    Epilogue *epilogue = match->epilogue;
+    LibraryEpilogue *epilogue = match->epilogue;
     const int last = group->domain.rank - 1;
-    Operand operand;
+    LibraryOperand operand;
     Dim outer_stride;
     if (!match_access(match, load, &operand))
         return false;
     const bool is_bias = !operand_exists(&epilogue->bias) &&
                          operand_merges(&operand, &group->domain, 0, last, &outer_stride) && dim_is(outer_stride, 0) &&
                          dim_is(operand.view.strides[last], 1);
-    Operand *slot = is_bias ? &epilogue->bias : &epilogue->residual;
+    LibraryOperand *slot = is_bias ? &epilogue->bias : &epilogue->residual;
     if (operand_exists(slot))
         return false;
     if (is_bias && group->ports[load->port].is_constant && dtype_is_float(operand.dtype))
@@ -115,7 +115,7 @@ static bool match_addend(const Match *match, const Step *load) {
 }
 
 // Counts how often the anchor is among the terms; negative if there is a term that the libraries cannot add.
-static int match_sum(const Match *match, const Step *step) {
+static int match_sum(const EpilogueMatch *match, const Step *step) {
     if (step->kind == STEP_GIVEN)
         return 1;
     if (step->kind == STEP_LOAD)
@@ -128,7 +128,7 @@ static int match_sum(const Match *match, const Step *step) {
 }
 
 // A port that is converted for the bias must serve nothing else.
-static bool bias_is_alone(const Group *group, const Epilogue *epilogue) {
+static bool bias_is_alone(const Group *group, const LibraryEpilogue *epilogue) {
     const int port = epilogue->bias.view.port;
     bool is_shared = port == epilogue->residual.view.port;
     for (int i = 0; i < group->anchor->n_in; i++)
@@ -136,7 +136,7 @@ static bool bias_is_alone(const Group *group, const Epilogue *epilogue) {
     return port == NO_PORT || !is_shared;
 }
 
-static bool match_formula(Match *match) {
+static bool match_formula(EpilogueMatch *match) {
     const Group *group = match->group;
     Formula *formula = match->formula;
     for (int axis = 0; axis < group->domain.rank; axis++)
@@ -155,8 +155,8 @@ static bool match_formula(Match *match) {
     return match_sum(match, match_activation(match, value)) == 1 && bias_is_alone(group, match->epilogue);
 }
 
-bool epilogue_match(Arena *arena, const Group *group, Epilogue *epilogue) {
-    *epilogue = (Epilogue){absent, absent, absent};
+bool epilogue_match(Arena *arena, const Group *group, LibraryEpilogue *epilogue) {
+    *epilogue = (LibraryEpilogue){absent, absent, absent};
     return group->n_ports == group->n_inputs + 1 &&
-           match_formula(&(Match){group, formula_create(arena, group), .epilogue = epilogue});
+           match_formula(&(EpilogueMatch){group, formula_create(arena, group), .epilogue = epilogue});
 }

@@ -9,26 +9,26 @@ enum { NO_PORT = -1, RAW_RESULT = -2, WORKSPACE_ALIGNMENT = 256 };
 typedef struct {
     StridedView view;
     DType dtype; // as the library sees it
-} Operand;
+} LibraryOperand;
 
-static inline bool operand_exists(const Operand *operand) { return operand->view.port != NO_PORT; }
+static inline bool operand_exists(const LibraryOperand *operand) { return operand->view.port != NO_PORT; }
 // Input `index` of the group's anchor.
-Operand operand_of_anchor(const Group *group, int index);
+LibraryOperand operand_of_anchor(const Group *group, int index);
 // The bytes that its address is always a multiple of, at most BUFFER_ALIGNMENT.
-int operand_alignment(const Group *group, const Operand *operand);
+int operand_alignment(const Group *group, const LibraryOperand *operand);
 // Whether axes from .. to-1 are as good as one axis, and its stride, which is 0 if they all have size 1.
-bool operand_merges(const Operand *operand, const Shape *shape, int from, int to, Dim *stride);
+bool operand_merges(const LibraryOperand *operand, const Shape *shape, int from, int to, Dim *stride);
 
 // result = anchor + bias + residual, perhaps followed by GELU. Strides are by the axes of the domain.
 typedef struct {
-    Operand result, residual;
-    Operand bias; // varies along the last axis alone; a constant one is converted to the result's type
+    LibraryOperand result, residual;
+    LibraryOperand bias; // varies along the last axis alone; a constant one is converted to the result's type
     bool has_gelu_tanh;
-} Epilogue;
+} LibraryEpilogue;
 
 // Whether all that follows the anchor has that form. The sizes in the result live in the arena.
-bool epilogue_match(Arena *arena, const Group *group, Epilogue *epilogue);
+bool epilogue_match(Arena *arena, const Group *group, LibraryEpilogue *epilogue);
 // The type of the raw result. Fused attention stores only the type that it takes.
 DType raw_dtype(const Group *group);
 // Only stores the raw result.
-Epilogue epilogue_raw(const Group *group);
+LibraryEpilogue epilogue_raw(const Group *group);

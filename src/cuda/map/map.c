@@ -11,11 +11,11 @@ enum { MAX_TILE = 64, MAX_TILE_NODES = 1536, SECTOR_BYTES = 32 };
 typedef struct {
     Shape grid; // how many tiles there are along each axis
     Dim tiles, left_over;
-} Tiling;
+} MapTiling;
 
-static Tiling tiling_of(const Group *group, const int32_t *parameters) {
+static MapTiling tiling_of(const Group *group, const int32_t *parameters) {
     Dim elements = shape_elements(&group->domain), width = dim_of(parameters[WIDTH]);
-    Tiling tiling = {group->domain, dim_div(elements, width), dim_mod(elements, width)};
+    MapTiling tiling = {group->domain, dim_div(elements, width), dim_mod(elements, width)};
     if (parameters[HEIGHT] > 1) {
         Dim *sizes = tiling.grid.dims;
         sizes[tiling.grid.rank - 1] = dim_div(sizes[tiling.grid.rank - 1], width);
@@ -36,7 +36,7 @@ static void store_flat(Formula *formula, Dim position) {
     store_outputs(formula, coordinates);
 }
 
-static Formula *tile_formula(Arena *arena, const Group *group, const int32_t *parameters, const Tiling *tiling) {
+static Formula *tile_formula(Arena *arena, const Group *group, const int32_t *parameters, const MapTiling *tiling) {
     Formula *formula = formula_create(arena, group);
     const Dim tile = formula_variable(formula, "tile", tiling->tiles);
     const int last = group->domain.rank - 1, axis = parameters[AXIS];
@@ -62,9 +62,9 @@ typedef struct {
     int steps;     // of one element's formula
     int axis;      // along which the largest input is contiguous; -1 if none is
     int load_size; // bytes of that input's elements
-} Survey;
+} AccessSurvey;
 
-static Survey survey(const Group *group) {
+static AccessSurvey survey(const Group *group) {
     Arena *scratch = arena_scratch();
     Formula *formula = formula_create(scratch, group);
     Dim coordinates[MAX_RANK];
@@ -72,7 +72,7 @@ static Survey survey(const Group *group) {
         coordinates[axis] = formula_variable(formula, "axis", group->domain.dims[axis]);
     store_outputs(formula, coordinates);
 
-    Survey found = {formula->steps.count, -1};
+    AccessSurvey found = {formula->steps.count, -1};
     int64_t largest = 0;
     for (const Step *step = formula->steps.items; step < formula->steps.items + formula->steps.count; step++) {
         int64_t size = step->kind == STEP_LOAD ? dim_typical(shape_elements(&group->ports[step->port].node->shape)) : 0;
@@ -80,7 +80,7 @@ static Survey survey(const Group *group) {
             Dim base, stride;
             if (dim_linear_in(step->index, coordinates[axis], &base, &stride) &&
                 (dim_is(stride, 1) || dim_is(stride, 2))) {
-                found = (Survey){found.steps, axis, dtype_size(step->dtype)};
+                found = (AccessSurvey){found.steps, axis, dtype_size(step->dtype)};
                 largest = size;
             }
         }
@@ -102,7 +102,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
         add(proposals, memory_us, 1, 1, 0, 128);
         return;
     }
-    const Survey found = survey(group);
+    const AccessSurvey found = survey(group);
     const int last = group->domain.rank - 1;
     int width = group_vector_width(group);
     while (width > 1 && width * found.steps > MAX_TILE_NODES)
@@ -130,7 +130,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
 // ---- The kernel ----
 
 static Bytes build(Device *device, const Group *group, const Config *config, Arena *arena) {
-    const Tiling tiling = tiling_of(group, config->parameters);
+    const MapTiling tiling = tiling_of(group, config->parameters);
     Prelude prelude = prelude_create(arena, group);
     prelude_int(&prelude, "THREADS", config->parameters[THREADS]);
     prelude_dim(&prelude, "TILES", tiling.tiles);
@@ -148,16 +148,16 @@ static Bytes build(Device *device, const Group *group, const Config *config, Are
 typedef struct {
     GpuFunction *function;
     Dim items;
-} State;
+} MapState;
 
 static void load(Kernel *kernel, Bytes built) {
-    const Tiling tiling = tiling_of(kernel->group, kernel->config.parameters);
-    State *state = kernel->state = NEW(kernel->arena, State);
-    *state = (State){gpu_function(gpu_load(kernel, built), "map", 0), dim_add(tiling.tiles, tiling.left_over)};
+    const MapTiling tiling = tiling_of(kernel->group, kernel->config.parameters);
+    MapState *state = kernel->state = NEW(kernel->arena, MapState);
+    *state = (MapState){gpu_function(gpu_load(kernel, built), "map", 0), dim_add(tiling.tiles, tiling.left_over)};
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
-    const State *state = kernel->state;
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const MapState *state = kernel->state;
     const int threads = kernel->config.parameters[THREADS];
     gpu_launch(kernel, call, state->function, (GpuGrid){{divide_up(size_in(call, state->items), threads)}, threads},
                NULL, 0);

@@ -3,8 +3,8 @@
 
 KERNEL(THREADS) map(GRID_CONSTANT Args args) {
     const Index item = (Index)blockIdx.x * THREADS + threadIdx.x;
-    wait_for_inputs();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_trigger();
     if (item < TILES)
         make_tile(args, item);
 #ifdef LEFT_OVER

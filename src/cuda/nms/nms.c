@@ -11,12 +11,12 @@ typedef struct {
 typedef struct {
     Dim boxes_at, counts_at;
     GpuFunction *screen_slab, *settle_slab;
-} Suppression;
+} Nms;
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
     (void)device;
     const double box_us = 0.02;
-    if (group->kind == GROUP_SUPPRESS)
+    if (group->kind == GROUP_NMS)
         VEC_PUSH(proposals->arena, &proposals->configs,
                  (Config){.estimate_us = LAUNCH_US + box_us * (double)dim_typical(group->anchor->shape.dims[1])});
 }
@@ -38,31 +38,31 @@ static Bytes build(Device *device, const Group *group, const Config *config, Are
 static void load(Kernel *kernel, Bytes built) {
     const Shape *shape = &kernel->group->anchor->shape;
     GpuModule *module = gpu_load(kernel, built);
-    Suppression *suppression = kernel->state = NEW(kernel->arena, Suppression);
-    suppression->boxes_at = workspace_take(&kernel->workspace, dim_times(shape_elements(shape), BOX_BYTES));
-    suppression->counts_at = workspace_take(&kernel->workspace, dim_times(shape->dims[0], sizeof(int64_t)));
-    suppression->screen_slab = gpu_function(module, "screen_slab", 0);
-    suppression->settle_slab = gpu_function(module, "settle_slab", 0);
+    Nms *nms = kernel->state = NEW(kernel->arena, Nms);
+    nms->boxes_at = workspace_take(&kernel->workspace, dim_times(shape_elements(shape), BOX_BYTES));
+    nms->counts_at = workspace_take(&kernel->workspace, dim_times(shape->dims[0], sizeof(int64_t)));
+    nms->screen_slab = gpu_function(module, "screen_slab", 0);
+    nms->settle_slab = gpu_function(module, "settle_slab", 0);
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     enum { MOST_SLABS = 256, IDLE_RATIO = 4 };
-    const Suppression *suppression = kernel->state;
+    const Nms *nms = kernel->state;
     const Dim *dims = kernel->group->anchor->shape.dims;
     const int64_t groups = size_in(call, dims[0]), boxes = size_in(call, dims[1]);
     const bool mostly_idle = groups * IDLE_RATIO <= gpu_target(kernel->device)->multiprocessors;
     const int64_t slab = mostly_idle ? max_i64(SLAB, divide_up(boxes, MOST_SLABS)) : boxes;
-    Kept kept = {workspace_at(call, suppression->boxes_at), workspace_at(call, suppression->counts_at)};
+    Kept kept = {workspace_at(call, nms->boxes_at), workspace_at(call, nms->counts_at)};
     for (int64_t first = 0; first < boxes; first += slab) {
         int64_t size = min_i64(slab, boxes - first);
         const GpuGrid screening = {.blocks = {divide_up(groups * size, SCREEN_THREADS / WARP)},
                                    .threads = SCREEN_THREADS};
         const GpuGrid settling = {.blocks = {groups}, .threads = THREADS};
         if (first > 0)
-            LAUNCH_WITH(kernel, call, suppression->screen_slab, screening, &kept, &first, &size);
-        LAUNCH_WITH(kernel, call, suppression->settle_slab, settling, &kept, &first, &size);
+            LAUNCH_WITH(kernel, call, nms->screen_slab, screening, &kept, &first, &size);
+        LAUNCH_WITH(kernel, call, nms->settle_slab, settling, &kept, &first, &size);
     }
 }
 
-const Tactic cuda_suppress_tactic = {
+const Tactic cuda_nms_tactic = {
     .name = "cuda.suppress", .generic = true, .propose = propose, .build = build, .load = load, .enqueue = enqueue};

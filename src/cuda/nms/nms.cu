@@ -35,8 +35,8 @@ DEVICE bool overlaps(const Box &a, const Box &b, float threshold) {
 KERNEL(SCREEN_THREADS) screen_slab(GRID_CONSTANT Args args, const Kept kept, i64 first, i64 size) {
     const i64 warp = (i64)blockIdx.x * (SCREEN_THREADS / 32) + threadIdx.x / 32, group = warp / size;
     const i64 at = group * BOXES + first + warp % size;
-    wait_for_inputs();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_trigger();
     if (group >= GROUPS)
         return;
     bool alive;
@@ -54,14 +54,14 @@ KERNEL(SCREEN_THREADS) screen_slab(GRID_CONSTANT Args args, const Kept kept, i64
         ((bool *)args.ports[OUTPUT_PORT])[at] = alive;
 }
 
-struct Batch {
+struct BoxBatch {
     Box boxes[BATCH];
     u32 beats[BATCH][MASK_WORDS + 1]; // for each box, the later ones that it would suppress
     u32 alive[MASK_WORDS];
 };
 
 // One warp goes through the batch in order, and leaves alive the first `room` boxes that none before them beats.
-DEVICE void settle_batch(Batch &batch, i64 room) {
+DEVICE void settle_batch(BoxBatch &batch, i64 room) {
     const u32 lane = threadIdx.x;
     u32 undecided = lane < MASK_WORDS ? batch.alive[lane] : 0, chosen = 0;
     for (u32 word = 0; word < MASK_WORDS; word++) {
@@ -76,13 +76,13 @@ DEVICE void settle_batch(Batch &batch, i64 room) {
 }
 
 KERNEL(THREADS) settle_slab(GRID_CONSTANT Args args, const Kept kept, i64 first, i64 size) {
-    __shared__ Batch batch;
+    __shared__ BoxBatch batch;
     const i64 group = blockIdx.x, end = first + size;
     const u32 mine = threadIdx.x % BATCH, helper = threadIdx.x / BATCH, word = mine / 32, bit = 1u << mine % 32;
     bool *results = (bool *)args.ports[OUTPUT_PORT] + group * BOXES;
     Box *kept_boxes = kept.boxes + group * BOXES;
-    wait_for_inputs();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_trigger();
     float threshold;
     i64 limit;
     read_threshold(args, 0, threshold);

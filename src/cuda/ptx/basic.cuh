@@ -14,14 +14,14 @@ DEVICE char *dynamic_shared() {
 }
 
 // Waits until the previous kernel has ended and its writes are visible.
-DEVICE void wait_for_inputs() {
+DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// Lets the next kernel begin, up to its own wait_for_inputs(), once every block has called this or ended.
-DEVICE void let_next_kernel_start() {
+// Lets the next kernel begin, up to its own pdl_wait(), once every block has called this or ended.
+DEVICE void pdl_trigger() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif

@@ -57,7 +57,7 @@ DEVICE void barrier_arrive_expecting(u32 barrier, u32 bytes) {
 }
 
 // Waits for the phase of this parity to end; on a new barrier, parity 1 counts as ended. FROM_CLUSTER is for data that
-// other blocks wrote. It traps after 2^26 polls, so call wait_for_inputs() first: the previous kernel may be slow.
+// other blocks wrote. It traps after 2^26 polls, so call pdl_wait() first: the previous kernel may be slow.
 // A clock would not do, since it runs on during another process's turn, and differs between multiprocessors.
 template <bool FROM_CLUSTER = false> DEVICE void barrier_wait(u32 barrier, u32 parity) {
 #define BARRIER_WAIT(scope)                                                                               \

@@ -6,7 +6,7 @@
 
 enum { WIDTH, ROW_THREADS, COLUMN_THREADS, SPLITS, METHOD }; // the parameters
 
-typedef enum { LOOPING, RESIDENT, RESIDENT_EARLY_CONSTANTS } Method;
+typedef enum { LOOPING, RESIDENT, RESIDENT_EARLY_CONSTANTS } ReduceMethod;
 
 enum { BLOCK = 256, MAX_BLOCK = 1024, MAX_SPLITS = 256, MAX_RESIDENT = 48, MAX_RESIDENT_NODES = 1536 };
 enum { MAX_STATIC_SHARED = 48 * 1024 };
@@ -20,10 +20,10 @@ typedef struct {
     VEC(const Node *) reductions;
     int *phases; // by node id: how many phases must have ended before the node is known
     int n_phases;
-} Rows;
+} ReducedRows;
 
-static Rows rows_of(Arena *arena, const Group *group, int width) {
-    Rows rows = {group, group->domain, group->domain};
+static ReducedRows rows_of(Arena *arena, const Group *group, int width) {
+    ReducedRows rows = {group, group->domain, group->domain};
     for (int axis = 0; axis < group->domain.rank; axis++) {
         bool is_reduced = group->anchor->attrs.reduce.axes >> axis & 1;
         (is_reduced ? &rows.kept : &rows.reduced)->dims[axis] = dim_of(1);
@@ -49,7 +49,9 @@ static Rows rows_of(Arena *arena, const Group *group, int width) {
     return rows;
 }
 
-static int phase_of(const Rows *rows, int reduction) { return rows->phases[rows->reductions.items[reduction]->id] - 1; }
+static int phase_of(const ReducedRows *rows, int reduction) {
+    return rows->phases[rows->reductions.items[reduction]->id] - 1;
+}
 
 static bool has_whole_outputs(const Group *group) {
     for (int port = group->n_inputs; port < group->n_ports; port++)
@@ -61,17 +63,17 @@ static bool has_whole_outputs(const Group *group) {
 // ---- Formulas, for one row of a thread's tile ----
 
 typedef struct {
-    const Rows *rows;
+    const ReducedRows *rows;
     Formula *formula;
     Dim row;
 } RowWriter;
 
-static RowWriter row_writer(const Rows *rows, Formula *formula, Dim tile, int lane) {
+static RowWriter row_writer(const ReducedRows *rows, Formula *formula, Dim tile, int lane) {
     return (RowWriter){rows, formula, dim_plus(dim_times(tile, rows->row_width), lane)};
 }
 
 static void locate(const RowWriter *writer, Dim step, int lane, Dim *coordinates) {
-    const Rows *rows = writer->rows;
+    const ReducedRows *rows = writer->rows;
     Dim in_row[MAX_RANK];
     index_split(rows->kept.rank, rows->kept.dims, writer->row, coordinates);
     index_split(rows->reduced.rank, rows->reduced.dims, dim_plus(dim_times(step, rows->column_width), lane), in_row);
@@ -136,7 +138,7 @@ static Value reduce_resident(Prelude *prelude, const RowWriter *writer, const No
     return formula_call(formula, arena_format(prelude->arena, "share_%d", site), total);
 }
 
-static void write_resident(Prelude *prelude, const Rows *rows, const int32_t *parameters) {
+static void write_resident(Prelude *prelude, const ReducedRows *rows, const int32_t *parameters) {
     const int threads = parameters[COLUMN_THREADS];
     Formula *formula = formula_create(prelude->arena, rows->group);
     const Dim tile = formula_variable(formula, "tile", rows->row_tiles);
@@ -163,7 +165,7 @@ static void write_resident(Prelude *prelude, const Rows *rows, const int32_t *pa
 // ---- Rows of any length ----
 
 // Phase n_phases stores a step of the whole outputs, and the one after it stores the per-row outputs.
-static Formula *pass_formula(Arena *arena, const Rows *rows, int phase) {
+static Formula *pass_formula(Arena *arena, const ReducedRows *rows, int phase) {
     Formula *formula = formula_create(arena, rows->group);
     const Dim tile = formula_variable(formula, "tile", rows->row_tiles),
               step = formula_variable(formula, "step", rows->steps);
@@ -184,7 +186,7 @@ static Formula *pass_formula(Arena *arena, const Rows *rows, int phase) {
     return formula;
 }
 
-static void write_looping(Prelude *prelude, const Rows *rows, const int32_t *parameters) {
+static void write_looping(Prelude *prelude, const ReducedRows *rows, const int32_t *parameters) {
     Arena *arena = prelude->arena;
     Text *text = &prelude->text;
     prelude_int(prelude, "SPLITS", parameters[SPLITS]);
@@ -215,7 +217,7 @@ static void write_looping(Prelude *prelude, const Rows *rows, const int32_t *par
 
 static Bytes build(Device *device, const Group *group, const Config *config, Arena *arena) {
     const int32_t *parameters = config->parameters;
-    const Rows rows = rows_of(arena, group, parameters[WIDTH]);
+    const ReducedRows rows = rows_of(arena, group, parameters[WIDTH]);
     Prelude prelude = prelude_create(arena, group);
     prelude_int(&prelude, "ROW_THREADS", parameters[ROW_THREADS]);
     prelude_int(&prelude, "COLUMN_THREADS", parameters[COLUMN_THREADS]);
@@ -231,7 +233,7 @@ static Bytes build(Device *device, const Group *group, const Config *config, Are
 // ---- Proposals ----
 
 // Gives each thread about `steps_each` steps, as far as a block's size and the number of rows allow.
-static Config shape_block(const Device *device, const Rows *rows, int steps_each) {
+static Config shape_block(const Device *device, const ReducedRows *rows, int steps_each) {
     const int64_t tiles = max_i64(dim_typical(rows->row_tiles), 1),
                   multiprocessors = gpu_target(device)->multiprocessors;
     // A size without a profile may turn out far above its typical value.
@@ -263,7 +265,7 @@ static Config shape_block(const Device *device, const Rows *rows, int steps_each
 }
 
 // What cuda/reduce/across_row.cuh declares for all of a kernel's reductions.
-static int64_t shared_bytes(const Rows *rows, const int32_t *parameters) {
+static int64_t shared_bytes(const ReducedRows *rows, const int32_t *parameters) {
     const int64_t spacing = rows->rows_are_adjacent ? parameters[ROW_THREADS] : 1;
     if (parameters[COLUMN_THREADS] == 1 || spacing * parameters[COLUMN_THREADS] <= WARP)
         return 0;
@@ -277,7 +279,7 @@ static int64_t shared_bytes(const Rows *rows, const int32_t *parameters) {
 // Narrows the threads' tiles until their partial results fit.
 static Config choose_config(const Device *device, const Group *group, Arena *arena, int width, int steps_each) {
     for (;; width /= 2) {
-        const Rows rows = rows_of(arena, group, width);
+        const ReducedRows rows = rows_of(arena, group, width);
         const Config config = shape_block(device, &rows, steps_each);
         if (width == 1 || shared_bytes(&rows, config.parameters) <= MAX_STATIC_SHARED)
             return config;
@@ -306,16 +308,16 @@ typedef struct {
     GpuFunction **stages; // a kernel for each phase if rows are split, then the one that stores the outputs
     int n_stages;
     bool has_whole_outputs;
-} State;
+} ReduceState;
 
 static void load(Kernel *kernel, Bytes built) {
     const int32_t *parameters = kernel->config.parameters;
-    const Rows rows = rows_of(kernel->arena, kernel->group, parameters[WIDTH]);
+    const ReducedRows rows = rows_of(kernel->arena, kernel->group, parameters[WIDTH]);
     GpuModule *module = gpu_load(kernel, built);
     const int n_stages = parameters[SPLITS] > 1 ? rows.n_phases + 1 : 1;
-    State *state = kernel->state = NEW(kernel->arena, State);
-    *state = (State){rows.row_tiles, NEW_ARRAY(kernel->arena, GpuFunction *, n_stages), n_stages,
-                     has_whole_outputs(kernel->group)};
+    ReduceState *state = kernel->state = NEW(kernel->arena, ReduceState);
+    *state = (ReduceState){rows.row_tiles, NEW_ARRAY(kernel->arena, GpuFunction *, n_stages), n_stages,
+                           has_whole_outputs(kernel->group)};
     for (int i = 0; i < n_stages; i++)
         state->stages[i] =
             gpu_function(module, i == n_stages - 1 ? "reduce" : arena_format(kernel->arena, "phase_%d", i), 0);
@@ -324,8 +326,8 @@ static void load(Kernel *kernel, Bytes built) {
                                       (int64_t)sizeof(int64_t) * parameters[SPLITS] * rows.reductions.count);
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
-    const State *state = kernel->state;
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const ReduceState *state = kernel->state;
     const int32_t *parameters = kernel->config.parameters;
     const int64_t blocks = divide_up(size_in(call, state->row_tiles), parameters[ROW_THREADS]);
     for (int i = 0; i < state->n_stages; i++) {

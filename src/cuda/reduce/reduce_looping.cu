@@ -6,12 +6,12 @@
 // store_step() and store_rows().
 #include "prelude.cuh"
 
-struct Place {
+struct RowPlace {
     Index tile;
     bool is_real; // threads past the end redo the last row without storing it, since the others wait for them
 };
 
-DEVICE Place my_place(const Args &args) {
+DEVICE RowPlace my_place(const Args &args) {
     const Index tile = (Index)blockIdx.x * ROW_THREADS + row_thread();
     return {smaller(tile, ROW_TILES - 1), tile < ROW_TILES};
 }
@@ -33,7 +33,7 @@ DEVICE void share(T (&values)[ROW_WIDTH], Combine combine) {
 }
 
 // Makes `totals` whole for one phase: by a pass over the row if it is the CURRENT one, else from the partial results.
-template <int PHASE, int CURRENT> DEVICE void run_phase(const Args &args, Place place, Totals &totals) {
+template <int PHASE, int CURRENT> DEVICE void run_phase(const Args &args, RowPlace place, Totals &totals) {
 #define START(number, phase, T, identity, combine)                                                         \
     if constexpr (phase == PHASE) {                                                                        \
         UNROLL for (int lane = 0; lane < ROW_WIDTH; lane++) {                                              \
@@ -59,7 +59,7 @@ template <int PHASE, int CURRENT> DEVICE void run_phase(const Args &args, Place 
     EACH_REDUCTION(FINISH)
 }
 
-template <int STAGE, int PHASE = 0> DEVICE void run_phases(const Args &args, Place place, Totals &totals) {
+template <int STAGE, int PHASE = 0> DEVICE void run_phases(const Args &args, RowPlace place, Totals &totals) {
     if constexpr (PHASE <= STAGE && PHASE < PHASES) {
         run_phase<PHASE, (SPLITS > 1 ? STAGE : PHASE)>(args, place, totals);
         run_phases<STAGE, PHASE + 1>(args, place, totals);
@@ -67,10 +67,10 @@ template <int STAGE, int PHASE = 0> DEVICE void run_phases(const Args &args, Pla
 }
 
 template <int STAGE> DEVICE void run_stage(const Args &args) {
-    const Place place = my_place(args);
+    const RowPlace place = my_place(args);
     Totals totals;
-    wait_for_inputs();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_trigger();
     run_phases<STAGE>(args, place, totals);
     if (STAGE < PHASES || !place.is_real)
         return;

@@ -4,11 +4,11 @@
 KERNEL(THREADS) reduce(GRID_CONSTANT Args args) {
     const Index tile = (Index)blockIdx.x * ROW_THREADS + row_thread();
     if (!EARLY_CONSTANTS)
-        wait_for_inputs();
+        pdl_wait();
     // Threads past the end redo the last row without storing it, since the others wait for them.
     const auto finish = reduce_rows(args, smaller(tile, ROW_TILES - 1), column_thread(), tile < ROW_TILES);
     if (EARLY_CONSTANTS)
-        wait_for_inputs();
-    let_next_kernel_start();
+        pdl_wait();
+    pdl_trigger();
     finish();
 }

@@ -86,7 +86,7 @@ DEVICE CellConstants read_constants(const Args &args, int direction, Index unit)
 }
 
 // One direction through one sequence.
-struct Walk {
+struct SequenceWalk {
     int direction;
     Index sequence, length;
 
@@ -129,7 +129,7 @@ struct Walk {
     }
 };
 
-DEVICE Walk walk_of(const Args &args, int direction, Index sequence) {
+DEVICE SequenceWalk walk_of(const Args &args, int direction, Index sequence) {
     Index length = STEPS;
     if (HAS_LENGTHS) {
         int given = 0;
@@ -156,8 +156,8 @@ struct Memory {
 KERNEL(START_THREADS) start_cells(GRID_CONSTANT Args args, const Memory memory) {
     const i64 at = (i64)blockIdx.x * START_THREADS + threadIdx.x, sequence = at / PITCH, unit = at % PITCH;
     const int direction = blockIdx.y;
-    wait_for_inputs();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_trigger();
     if (blockIdx.x == 0 && direction == 0) {
         for (u32 i = threadIdx.x; i < memory.counters; i += START_THREADS)
             memory.arrivals[i] = 0;
@@ -166,7 +166,7 @@ KERNEL(START_THREADS) start_cells(GRID_CONSTANT Args args, const Memory memory) 
         return;
     Cell cell = {};
     if (sequence < SEQUENCES && unit < HIDDEN) {
-        const Walk walk = walk_of(args, direction, sequence);
+        const SequenceWalk walk = walk_of(args, direction, sequence);
         memory.cells[walk.state_at(args, unit)] = cell = walk.initial_cell(args, unit);
         if (walk.length == 0)
             walk.write_last(args, unit, cell);

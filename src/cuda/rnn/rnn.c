@@ -5,28 +5,28 @@
 
 enum { START_THREADS = 256 };
 
-Layer gpu_layer_of(const Group *group) {
+RnnLayer rnn_layer_of(const Group *group) {
     static const int gates[] = {[CELL_RNN] = 1, [CELL_GRU] = 3, [CELL_LSTM] = 4};
     const Recurrence *attributes = group->anchor->attrs.recurrence;
     const Node *inputs = group->anchor->in[RECURRENCE_GATES];
-    return (Layer){.group = group,
-                   .attributes = attributes,
-                   .steps = inputs->shape.dims[0],
-                   .sequences = inputs->shape.dims[1],
-                   .hidden = group->anchor->in[RECURRENCE_WEIGHTS]->shape.dims[2],
-                   .directions = attributes->directions,
-                   .gates = gates[attributes->cell],
-                   .turns = attributes->cell == CELL_GRU && !attributes->linear_before_reset ? 2 : 1,
-                   .compute = dtype_compute(inputs->dtype)};
+    return (RnnLayer){.group = group,
+                      .attributes = attributes,
+                      .steps = inputs->shape.dims[0],
+                      .sequences = inputs->shape.dims[1],
+                      .hidden = group->anchor->in[RECURRENCE_WEIGHTS]->shape.dims[2],
+                      .directions = attributes->directions,
+                      .gates = gates[attributes->cell],
+                      .turns = attributes->cell == CELL_GRU && !attributes->linear_before_reset ? 2 : 1,
+                      .compute = dtype_compute(inputs->dtype)};
 }
 
-static const Node *optional_input(const Layer *layer, RecurrenceInput input) {
+static const Node *optional_input(const RnnLayer *layer, RecurrenceInput input) {
     const Node *anchor = layer->group->anchor;
     return (int)input < anchor->n_in ? anchor->in[input] : NULL;
 }
 
 // What is absent is read and written by functions that do nothing.
-static void define_tensors(Prelude *prelude, const Layer *layer) {
+static void define_tensors(Prelude *prelude, const RnnLayer *layer) {
     static const char *const readers[RECURRENCE_INPUTS] = {"read_gate",       "read_weight", "read_initial_h",
                                                            "read_initial_c",  "read_length", "read_peephole",
                                                            "read_hidden_bias"};
@@ -51,7 +51,7 @@ static const char *float_literal(Arena *arena, float value) {
     return arena_format(arena, "%af", (double)fmaxf(fminf(value, FLT_MAX), -FLT_MAX));
 }
 
-static void define_functions(Prelude *prelude, const Layer *layer) {
+static void define_functions(Prelude *prelude, const RnnLayer *layer) {
     Text *text = &prelude->text;
     text_format(text, "struct GateFunction { int kind; float alpha, beta; };\n#define GATE_FUNCTIONS {");
     for (int direction = 0; direction < 2; direction++) {
@@ -66,7 +66,7 @@ static void define_functions(Prelude *prelude, const Layer *layer) {
     text_format(text, "}\n#define CLIP %s\n", float_literal(prelude->arena, layer->attributes->clip));
 }
 
-Prelude layer_prelude(Arena *arena, const Layer *layer, const Exchange *exchange) {
+Prelude rnn_prelude(Arena *arena, const RnnLayer *layer, const Exchange *exchange) {
     const Group *group = layer->group;
     const Recurrence *attributes = layer->attributes;
     Prelude prelude = prelude_create(arena, group);
@@ -97,7 +97,7 @@ Prelude layer_prelude(Arena *arena, const Layer *layer, const Exchange *exchange
 }
 
 CellMemory cell_memory_load(Kernel *kernel, GpuModule *module, const Exchange *exchange, uint32_t counters) {
-    const Layer layer = gpu_layer_of(kernel->group);
+    const RnnLayer layer = rnn_layer_of(kernel->group);
     const Dim rows = dim_times(dim_div_up(layer.sequences, dim_of(exchange->chunk)), exchange->chunk);
     const Dim cells = dim_times(dim_mul(layer.sequences, layer.hidden), layer.directions);
     CellMemory memory = {.published_elements = dim_mul(rows, exchange->pitch),
@@ -110,7 +110,7 @@ CellMemory cell_memory_load(Kernel *kernel, GpuModule *module, const Exchange *e
     return memory;
 }
 
-Memory cell_memory_start(const CellMemory *memory, const Kernel *kernel, const Call *call) {
+Memory cell_memory_start(const CellMemory *memory, const Kernel *kernel, const KernelArgs *call) {
     Memory started = {workspace_at(call, memory->cells_at), workspace_at(call, memory->published_at),
                       workspace_at(call, memory->arrivals_at), memory->counters};
     const GpuGrid grid = {.blocks = {divide_up(size_in(call, memory->published_elements), START_THREADS),

@@ -10,7 +10,7 @@ typedef struct {
     int directions, gates;
     int turns; // in each step
     DType compute;
-} Layer;
+} RnnLayer;
 
 // How units publish their values to each other: as `operand`, in rows of `pitch`, for `chunk` sequences at a time.
 typedef struct {
@@ -34,10 +34,10 @@ typedef struct {
     uint32_t counters;
 } Memory;
 
-Layer gpu_layer_of(const Group *group);
+RnnLayer rnn_layer_of(const Group *group);
 // All that cell.cuh needs.
-Prelude layer_prelude(Arena *arena, const Layer *layer, const Exchange *exchange);
+Prelude rnn_prelude(Arena *arena, const RnnLayer *layer, const Exchange *exchange);
 // Sets the kernel's workspace, with `counters` words that start each run at 0.
 CellMemory cell_memory_load(Kernel *kernel, GpuModule *module, const Exchange *exchange, uint32_t counters);
 // Queues the kernel that fills it with the initial state.
-Memory cell_memory_start(const CellMemory *memory, const Kernel *kernel, const Call *call);
+Memory cell_memory_start(const CellMemory *memory, const Kernel *kernel, const KernelArgs *call);

@@ -15,7 +15,7 @@ enum {
 };
 
 // How far the blocks that hold one direction's weights reach.
-typedef enum { SPAN_BLOCK, SPAN_CLUSTER, SPAN_GPU, SPANS } Span;
+typedef enum { SPAN_BLOCK, SPAN_CLUSTER, SPAN_GPU, SPANS } WeightSpan;
 
 enum {
     VECTOR_BYTES = 16,
@@ -29,9 +29,9 @@ enum {
 };
 
 typedef struct {
-    Layer layer;
+    RnnLayer layer;
     Exchange exchange;
-    Span span;
+    WeightSpan span;
     int hidden, units, slices, row_tiles, chunk;
     int team, depth, threads, weight_vectors, sum_pitch, shared_bytes;
     int rounds; // groups of units that a thread advances in a turn
@@ -39,19 +39,19 @@ typedef struct {
     CellMemory memory;
     GpuFunction *run_layer;
     int resident_teams;
-} Resident;
+} ResidentRnn;
 
-static const Node *layer_input(const Layer *layer, RecurrenceInput input) { return layer->group->anchor->in[input]; }
+static const Node *layer_input(const RnnLayer *layer, RecurrenceInput input) { return layer->group->anchor->in[input]; }
 
-static Resident resident_of(const Layer *layer, const Config *config) {
+static ResidentRnn resident_of(const RnnLayer *layer, const Config *config) {
     const int32_t *parameters = config->parameters;
-    Resident plan = {.layer = *layer,
-                     .span = parameters[SPAN],
-                     .hidden = (int)layer->hidden.constant,
-                     .units = parameters[UNITS],
-                     .slices = parameters[SLICES],
-                     .row_tiles = parameters[ROW_TILES],
-                     .chunk = parameters[CHUNK]};
+    ResidentRnn plan = {.layer = *layer,
+                        .span = parameters[SPAN],
+                        .hidden = (int)layer->hidden.constant,
+                        .units = parameters[UNITS],
+                        .slices = parameters[SLICES],
+                        .row_tiles = parameters[ROW_TILES],
+                        .chunk = parameters[CHUNK]};
     const DType operand = plan.row_tiles ? layer_input(layer, RECURRENCE_WEIGHTS)->dtype : KILN_FLOAT32;
     const int size = dtype_size(operand), gate_rows = plan.units * layer->gates;
     plan.team = (int)divide_up(plan.hidden, plan.units);
@@ -77,14 +77,14 @@ static Resident resident_of(const Layer *layer, const Config *config) {
 
 // ---- Proposals ----
 
-static int registers_needed(const Resident *plan) {
+static int registers_needed(const ResidentRnn *plan) {
     enum { WORKING = 36, FOR_EACH_ROUND = 18, FOR_EACH_TILE = 4 };
     return 4 * plan->weight_vectors + WORKING + FOR_EACH_ROUND * plan->rounds + FOR_EACH_TILE * plan->row_tiles;
 }
 
-static int warps_per_scheduler(const Resident *plan) { return (int)divide_up(plan->threads / WARP, SCHEDULERS); }
+static int warps_per_scheduler(const ResidentRnn *plan) { return (int)divide_up(plan->threads / WARP, SCHEDULERS); }
 
-static bool fits(const GpuTarget *gpu, const Resident *plan) {
+static bool fits(const GpuTarget *gpu, const ResidentRnn *plan) {
     const int registers = (int)min_i64(SCHEDULER_REGISTERS / warps_per_scheduler(plan) / 8 * 8, MOST_REGISTERS);
     const bool has_idle_slice = (plan->slices - 1) * plan->depth >= plan->hidden;
     return plan->threads <= 1024 && registers_needed(plan) <= registers && !has_idle_slice &&
@@ -92,7 +92,7 @@ static bool fits(const GpuTarget *gpu, const Resident *plan) {
 }
 
 // One chunk's turn in one block, in clock cycles: those in which it keeps the multiprocessor busy.
-static double busy_cycles(const Resident *plan) {
+static double busy_cycles(const ResidentRnn *plan) {
     const double mma_cycles = 8, cell_cycles = 70, shared_bytes_per_cycle = 128;
     const double warps = (double)plan->threads / WARP, size = dtype_size(plan->exchange.operand);
     const double issued = plan->row_tiles ? plan->weight_vectors * mma_cycles * plan->chunk / 8
@@ -104,10 +104,10 @@ static double busy_cycles(const Resident *plan) {
     return fmax(computed, read) + fmin(computed, read) / 2 + summed + cell_warps * 4 / size * cell_cycles;
 }
 
-static double estimate_us(const GpuTarget *gpu, const Resident *plan) {
+static double estimate_us(const GpuTarget *gpu, const ResidentRnn *plan) {
     static const double exchange_cycles[SPANS] = {[SPAN_BLOCK] = 50, [SPAN_CLUSTER] = 450, [SPAN_GPU] = 2200};
     const double latency_cycles = 300, fetched_bytes_per_cycle = 40;
-    const Layer *layer = &plan->layer;
+    const RnnLayer *layer = &plan->layer;
     const double chunks = (double)divide_up(max_i64(dim_typical(layer->sequences), 1), plan->chunk) * layer->directions;
     const double weights_cycles = (double)plan->weight_vectors * plan->threads * VECTOR_BYTES / fetched_bytes_per_cycle;
     const double chunk_bytes = (double)plan->chunk * plan->hidden * dtype_size(plan->exchange.operand);
@@ -130,11 +130,11 @@ static int by_estimate(const void *a, const void *b) {
     return first != second ? (first > second) - (first < second) : memcmp(a, b, sizeof(int32_t) * CONFIG_PARAMETERS);
 }
 
-static bool can_use_tensor_cores(const GpuTarget *gpu, const Layer *layer) {
+static bool can_use_tensor_cores(const GpuTarget *gpu, const RnnLayer *layer) {
     return layer->hidden.constant % 2 == 0 && target_has_half_mma(gpu, layer_input(layer, RECURRENCE_WEIGHTS)->dtype);
 }
 
-static void add_splits(const GpuTarget *gpu, const Layer *layer, Config config, Proposals *found) {
+static void add_splits(const GpuTarget *gpu, const RnnLayer *layer, Config config, Proposals *found) {
     enum { MOST_SLICES = 64, LARGEST_CHUNK = 32 };
     const int least_chunk = config.parameters[ROW_TILES] ? 8 : 1;
     const int64_t largest_chunk =
@@ -143,7 +143,7 @@ static void add_splits(const GpuTarget *gpu, const Layer *layer, Config config, 
         for (int chunk = least_chunk; chunk <= largest_chunk; chunk *= 2) {
             config.parameters[SLICES] = slices;
             config.parameters[CHUNK] = chunk;
-            const Resident plan = resident_of(layer, &config);
+            const ResidentRnn plan = resident_of(layer, &config);
             if (!fits(gpu, &plan))
                 continue;
             config.estimate_us = estimate_us(gpu, &plan);
@@ -152,7 +152,7 @@ static void add_splits(const GpuTarget *gpu, const Layer *layer, Config config, 
     }
 }
 
-static void add_teams(const GpuTarget *gpu, const Layer *layer, Span span, int row_tiles, Proposals *found) {
+static void add_teams(const GpuTarget *gpu, const RnnLayer *layer, WeightSpan span, int row_tiles, Proposals *found) {
     enum { MOST_UNITS_ACROSS_GPU = 64 };
     const int64_t hidden = layer->hidden.constant;
     const int unit_multiple = row_tiles ? 8 : 4; // 16 bytes
@@ -174,7 +174,7 @@ static void add_teams(const GpuTarget *gpu, const Layer *layer, Span span, int r
     }
 }
 
-static bool applies(const Layer *layer) {
+static bool applies(const RnnLayer *layer) {
     enum { LARGEST_HIDDEN = 8192 };
     const Node *gates = layer_input(layer, RECURRENCE_GATES), *weights = layer_input(layer, RECURRENCE_WEIGHTS);
     return layer->compute == KILN_FLOAT32 && dim_is_constant(layer->hidden) && layer->hidden.constant > 0 &&
@@ -205,9 +205,9 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     if (group->kind != GROUP_RECURRENCE)
         return;
     const GpuTarget *gpu = gpu_target(device);
-    const Layer layer = gpu_layer_of(group);
+    const RnnLayer layer = rnn_layer_of(group);
     int wanted = 2 * PROPOSED;
-    for (Span span = 0; span < SPANS && applies(&layer); span++) {
+    for (WeightSpan span = 0; span < SPANS && applies(&layer); span++) {
         if (span == SPAN_CLUSTER && !gpu->has_clusters)
             continue;
         Proposals found = {.arena = proposals->arena};
@@ -222,9 +222,9 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
 // ---- Building and loading ----
 
 static Bytes build(Device *device, const Group *group, const Config *config, Arena *arena) {
-    const Layer layer = gpu_layer_of(group);
-    const Resident plan = resident_of(&layer, config);
-    Prelude prelude = layer_prelude(arena, &layer, &plan.exchange);
+    const RnnLayer layer = rnn_layer_of(group);
+    const ResidentRnn plan = resident_of(&layer, config);
+    Prelude prelude = rnn_prelude(arena, &layer, &plan.exchange);
     prelude_type(&prelude, "GateInput", layer_input(&layer, RECURRENCE_GATES)->dtype);
     prelude_int(&prelude, "GATES_PORT", layer_input(&layer, RECURRENCE_GATES)->attrs.index);
     prelude_int(&prelude, "WEIGHTS_PORT", layer_input(&layer, RECURRENCE_WEIGHTS)->attrs.index);
@@ -242,9 +242,9 @@ static Bytes build(Device *device, const Group *group, const Config *config, Are
 }
 
 static void load(Kernel *kernel, Bytes built) {
-    const Layer layer = gpu_layer_of(kernel->group);
+    const RnnLayer layer = rnn_layer_of(kernel->group);
     GpuModule *module = gpu_load(kernel, built);
-    Resident *plan = kernel->state = NEW(kernel->arena, Resident);
+    ResidentRnn *plan = kernel->state = NEW(kernel->arena, ResidentRnn);
     *plan = resident_of(&layer, &kernel->config);
     plan->run_layer = gpu_function(module, "run_layer", plan->shared_bytes);
     if (plan->span == SPAN_CLUSTER &&
@@ -265,7 +265,7 @@ typedef struct {
     int row, column;
 } WeightPlace;
 
-static WeightPlace weight_place(const Resident *plan, int thread, int vector, int element) {
+static WeightPlace weight_place(const ResidentRnn *plan, int thread, int vector, int element) {
     const int gates = plan->layer.gates;
     if (!plan->row_tiles) {
         const int slice = thread / plan->units, run = vector / gates;
@@ -279,7 +279,7 @@ static WeightPlace weight_place(const Resident *plan, int thread, int vector, in
 }
 
 static void pack(const Kernel *kernel, int port, const void *dense, void *packed) {
-    const Resident *plan = kernel->state;
+    const ResidentRnn *plan = kernel->state;
     const DType stored = kernel->group->ports[port].node->dtype, operand = plan->exchange.operand;
     const int gates = plan->layer.gates, hidden = plan->hidden, size = dtype_size(operand);
     const int per_vector = VECTOR_BYTES / size;
@@ -305,8 +305,8 @@ static void pack(const Kernel *kernel, int port, const void *dense, void *packed
 // ---- Running ----
 
 // All turns go in one launch if a team fits the GPU, with both directions if two do.
-static void enqueue_across_gpu(const Kernel *kernel, const Call *call, GpuGrid grid, int64_t chunks) {
-    const Resident *plan = kernel->state;
+static void enqueue_across_gpu(const Kernel *kernel, const KernelArgs *call, GpuGrid grid, int64_t chunks) {
+    const ResidentRnn *plan = kernel->state;
     const int directions = plan->layer.directions;
     const int together = plan->resident_teams == 1 ? 1 : directions;
     const int64_t turns = size_in(call, plan->layer.steps) * plan->layer.turns;
@@ -323,8 +323,8 @@ static void enqueue_across_gpu(const Kernel *kernel, const Call *call, GpuGrid g
     }
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
-    const Resident *plan = kernel->state;
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const ResidentRnn *plan = kernel->state;
     const int64_t chunks = divide_up(size_in(call, plan->layer.sequences), plan->chunk);
     const GpuGrid grid = {.blocks = {chunks * plan->team, plan->layer.directions},
                           .threads = plan->threads,

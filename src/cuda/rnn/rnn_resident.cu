@@ -13,7 +13,7 @@
 #endif
 #include "rnn/cell.cuh"
 
-typedef Vector<u32, 4> Piece;
+typedef Vector<u32, 4> WeightVector;
 
 // A thread's share of a chunk is ROUNDS groups of PACK neighbouring units, which publish one word.
 constexpr int PACK = 4 / sizeof(Operand), GROUPS = UNITS / PACK, ROUNDS = (CHUNK * GROUPS + THREADS - 1) / THREADS;
@@ -26,11 +26,11 @@ struct Shared {
 
 // ---- Products. The host has packed the weights in the order that they are used here. ----
 
-struct Weights {
-    Piece at[WEIGHT_VECTORS];
+struct HeldWeights {
+    WeightVector at[WEIGHT_VECTORS];
 
     DEVICE void load(const Args &args, int direction, u32 member) {
-        const Piece *packed = (const Piece *)args.ports[WEIGHTS_PORT];
+        const WeightVector *packed = (const WeightVector *)args.ports[WEIGHTS_PORT];
         UNROLL for (int i = 0; i < WEIGHT_VECTORS; i++) {
             at[i] = packed[((i64)(direction * TEAM + member) * WEIGHT_VECTORS + i) * THREADS + threadIdx.x];
         }
@@ -40,13 +40,14 @@ struct Weights {
 #if ROW_TILES
 // A warp has ROW_TILES tiles of 16 gate rows in one slice. The order within 32 of the depth is free, so a lane takes
 // 8 neighbours, and loads its operand of two products at once.
-DEVICE void multiply(const Weights &weights, const Operand (&published)[CHUNK][PITCH], Shared &shared) {
+DEVICE void multiply(const HeldWeights &weights, const Operand (&published)[CHUNK][PITCH], Shared &shared) {
     constexpr int CHAINS = (4 + ROW_TILES - 1) / ROW_TILES; // independent sums hide the tensor cores' latency
     const u32 warp = threadIdx.x / 32, slice = warp % SLICES, row = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
     _Pragma("unroll 2") for (int first = 0; first < CHUNK; first += 8) {
         float sums[CHAINS][ROW_TILES][4] = {};
         UNROLL for (int run = 0; run < DEPTH / 32; run++) {
-            const Piece operand = *(const Piece *)&published[first + row][slice * DEPTH + run * 32 + quarter * 8];
+            const WeightVector operand =
+                *(const WeightVector *)&published[first + row][slice * DEPTH + run * 32 + quarter * 8];
             UNROLL for (int half = 0; half < 2; half++) {
                 UNROLL for (int tile = 0; tile < ROW_TILES; tile++) {
                     mma<Operand>(sums[(2 * run + half) % CHAINS][tile],
@@ -66,7 +67,7 @@ DEVICE void multiply(const Weights &weights, const Operand (&published)[CHUNK][P
 }
 #else
 // A thread has every gate of one unit in one slice. Slices interleave in runs of 4, which avoids bank conflicts.
-DEVICE void multiply(const Weights &weights, const Operand (&published)[CHUNK][PITCH], Shared &shared) {
+DEVICE void multiply(const HeldWeights &weights, const Operand (&published)[CHUNK][PITCH], Shared &shared) {
     const u32 slice = threadIdx.x / UNITS, unit = threadIdx.x % UNITS;
     if (THREADS > SLICES * UNITS && slice >= SLICES)
         return;
@@ -89,15 +90,15 @@ DEVICE void multiply(const Weights &weights, const Operand (&published)[CHUNK][P
 
 // As they were loaded. Unpacking them would wait for the load.
 typedef Packed<GateInput, PACK> GateInputs;
-struct Inputs {
+struct StepInputs {
     GateInputs gates[GATES];
 };
 
 // One group of units of one sequence.
-struct Share {
+struct UnitShare {
     u32 row, local_unit, unit; // the sequence within the chunk; the first unit within the block, and within the layer
     bool in_block, exists;
-    Walk walk;
+    SequenceWalk walk;
     CellConstants constants[PACK];
     Cell cells[PACK];
 
@@ -116,8 +117,8 @@ struct Share {
         walk = walk_of(args, direction, exists ? first_sequence + row : 0);
     }
 
-    DEVICE Inputs load_inputs(const Args &args, Index step) const {
-        Inputs inputs = {};
+    DEVICE StepInputs load_inputs(const Args &args, Index step) const {
+        StepInputs inputs = {};
         if (exists && step < walk.length) {
             const GateInput *from = (const GateInput *)args.ports[GATES_PORT] + walk.row(args, step) * GATES * HIDDEN;
             UNROLL for (int gate = 0; gate < GATES; gate++) {
@@ -128,7 +129,7 @@ struct Share {
     }
 
     // Returns the word to publish. Padding publishes zeros, since 0 times NaN would reach the other units.
-    DEVICE u32 take_turn(const Shared &shared, const Inputs &inputs, bool ends_step) {
+    DEVICE u32 take_turn(const Shared &shared, const StepInputs &inputs, bool ends_step) {
         Value values[PACK];
         UNROLL for (int i = 0; i < PACK; i++) {
             const auto slice_of = [&](int slice) {
@@ -161,7 +162,7 @@ struct Share {
 // ---- A team on chip ----
 
 // Whole warps call it.
-DEVICE void publish_on_chip(Shared &shared, int buffer, const Share &share, u32 word) {
+DEVICE void publish_on_chip(Shared &shared, int buffer, const UnitShare &share, u32 word) {
 #if IS_CLUSTER
     // Four lanes hold 16 bytes, and each sends them to a quarter of the team.
     const u32 quarter = threadIdx.x % 4;
@@ -187,10 +188,10 @@ KERNEL(THREADS, 1) run_layer(GRID_CONSTANT Args args) {
     const int direction = blockIdx.y;
     const u32 member = blockIdx.x % TEAM;
     const Index first_sequence = (Index)(blockIdx.x / TEAM) * CHUNK;
-    Weights weights;
+    HeldWeights weights;
     weights.load(args, direction, member);
-    for (u32 i = threadIdx.x; i < sizeof shared.published / sizeof(Piece); i += THREADS)
-        ((Piece *)shared.published)[i] = {};
+    for (u32 i = threadIdx.x; i < sizeof shared.published / sizeof(WeightVector); i += THREADS)
+        ((WeightVector *)shared.published)[i] = {};
 #if IS_CLUSTER
     if (threadIdx.x < 2)
         barrier_init(shared_address(&shared.barriers[threadIdx.x]), 1);
@@ -198,13 +199,13 @@ KERNEL(THREADS, 1) run_layer(GRID_CONSTANT Args args) {
     cluster_wait();
 #endif
     __syncthreads();
-    wait_for_inputs();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_trigger();
 
-    Share shares[ROUNDS];
-    Inputs inputs[ROUNDS], next[ROUNDS];
+    UnitShare shares[ROUNDS];
+    StepInputs inputs[ROUNDS], next[ROUNDS];
     UNROLL for (int round = 0; round < ROUNDS; round++) {
-        Share &share = shares[round];
+        UnitShare &share = shares[round];
         share.assign(args, round, direction, member);
         share.enter_chunk(args, direction, first_sequence);
         inputs[round] = share.load_inputs(args, 0);
@@ -218,7 +219,7 @@ KERNEL(THREADS, 1) run_layer(GRID_CONSTANT Args args) {
     if (HAS_INITIAL_H) {
         for (u32 i = threadIdx.x; i < CHUNK * HIDDEN && first_sequence + (Index)(i / HIDDEN) < SEQUENCES;
              i += THREADS) {
-            const Walk walk = {direction, first_sequence + (Index)(i / HIDDEN)};
+            const SequenceWalk walk = {direction, first_sequence + (Index)(i / HIDDEN)};
             shared.published[0][i / HIDDEN][i % HIDDEN] = narrow<Operand>(walk.initial_cell(args, i % HIDDEN).h);
         }
         __syncthreads();
@@ -240,7 +241,7 @@ KERNEL(THREADS, 1) run_layer(GRID_CONSTANT Args args) {
             multiply(weights, shared.published[turn % 2], shared);
             __syncthreads();
             UNROLL for (int round = 0; round < ROUNDS; round++) {
-                Share &share = shares[round];
+                UnitShare &share = shares[round];
                 const u32 word = share.in_block ? share.take_turn(shared, inputs[round], part == TURNS) : 0;
                 if (publishes)
                     publish_on_chip(shared, next_buffer, share, word);
@@ -265,8 +266,8 @@ KERNEL(THREADS, 1) run_layer(GRID_CONSTANT Args args) {
 // ---- A team across the GPU ----
 
 DEVICE void fetch_chunk(Operand (&to)[CHUNK][PITCH], const Operand *from) {
-    for (u32 i = threadIdx.x; i < sizeof to / sizeof(Piece); i += THREADS)
-        copy_async(shared_address((Piece *)to + i), (const Piece *)from + i);
+    for (u32 i = threadIdx.x; i < sizeof to / sizeof(WeightVector); i += THREADS)
+        copy_async(shared_address((WeightVector *)to + i), (const WeightVector *)from + i);
     commit_copies();
 }
 
@@ -277,22 +278,22 @@ run_layer(GRID_CONSTANT Args args, const Memory memory, int first_direction, i64
     const int direction = first_direction + blockIdx.y;
     const u32 member = blockIdx.x % TEAM, team = blockIdx.x / TEAM, teams = gridDim.x / TEAM;
     u32 *arrivals = memory.arrivals + (direction * teams + team) * COUNTER_PITCH;
-    Weights weights;
+    HeldWeights weights;
     weights.load(args, direction, member);
-    wait_for_inputs();
+    pdl_wait();
     if (end_turn == first_turn + 1)
-        let_next_kernel_start();
+        pdl_trigger();
 
-    Share shares[ROUNDS];
+    UnitShare shares[ROUNDS];
     UNROLL for (int round = 0; round < ROUNDS; round++) shares[round].assign(args, round, direction, member);
     int buffer = 0;
     for (i64 turn = first_turn; turn < end_turn; turn++) {
         const Index step = turn / TURNS;
         const bool ends_step = turn % TURNS == TURNS - 1;
         for (Index first = team * CHUNK; first < SEQUENCES; first += teams * CHUNK, buffer ^= 1) {
-            Inputs inputs[ROUNDS];
+            StepInputs inputs[ROUNDS];
             UNROLL for (int round = 0; round < ROUNDS; round++) {
-                Share &share = shares[round];
+                UnitShare &share = shares[round];
                 share.enter_chunk(args, direction, first);
                 inputs[round] = share.load_inputs(args, step);
                 UNROLL for (int i = 0; i < PACK; i++) {
@@ -313,7 +314,7 @@ run_layer(GRID_CONSTANT Args args, const Memory memory, int first_direction, i64
             multiply(weights, shared.published[buffer], shared);
             __syncthreads();
             UNROLL for (int round = 0; round < ROUNDS; round++) {
-                Share &share = shares[round];
+                UnitShare &share = shares[round];
                 if (!share.exists)
                     continue;
                 *(u32 *)(memory.read_in_turn(args, turn + 1, direction, share.walk.sequence) + share.unit) =

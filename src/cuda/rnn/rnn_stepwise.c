@@ -6,12 +6,12 @@ enum { CHUNK }; // the one parameter: how many sequences a warp takes
 enum { THREADS = 128 };
 
 typedef struct {
-    Layer layer;
+    RnnLayer layer;
     CellMemory memory;
     GpuFunction *take_turn;
 } Stepwise;
 
-static Exchange stepwise_exchange(const Layer *layer, const Config *config) {
+static Exchange stepwise_exchange(const RnnLayer *layer, const Config *config) {
     return (Exchange){layer->compute, config->parameters[CHUNK], layer->hidden, .in_memory = true};
 }
 
@@ -20,7 +20,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     const double products_per_us = 2e4; // of one multiprocessor
     if (group->kind != GROUP_RECURRENCE)
         return;
-    const Layer layer = gpu_layer_of(group);
+    const RnnLayer layer = rnn_layer_of(group);
     const double hidden = (double)dim_typical(layer.hidden), turns = (double)dim_typical(layer.steps) * layer.turns;
     const double products = (double)dim_typical(layer.sequences) * layer.directions * layer.gates * hidden * hidden;
     Config config = {.estimate_us =
@@ -30,9 +30,9 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
 }
 
 static Bytes build(Device *device, const Group *group, const Config *config, Arena *arena) {
-    const Layer layer = gpu_layer_of(group);
+    const RnnLayer layer = rnn_layer_of(group);
     const Exchange exchange = stepwise_exchange(&layer, config);
-    Prelude prelude = layer_prelude(arena, &layer, &exchange);
+    Prelude prelude = rnn_prelude(arena, &layer, &exchange);
     prelude_int(&prelude, "THREADS", THREADS);
     return gpu_compile(device, arena, "rnn/rnn_stepwise.cu", prelude.text.data);
 }
@@ -40,15 +40,15 @@ static Bytes build(Device *device, const Group *group, const Config *config, Are
 static void load(Kernel *kernel, Bytes built) {
     GpuModule *module = gpu_load(kernel, built);
     Stepwise *stepwise = kernel->state = NEW(kernel->arena, Stepwise);
-    stepwise->layer = gpu_layer_of(kernel->group);
+    stepwise->layer = rnn_layer_of(kernel->group);
     const Exchange exchange = stepwise_exchange(&stepwise->layer, &kernel->config);
     stepwise->memory = cell_memory_load(kernel, module, &exchange, 0);
     stepwise->take_turn = gpu_function(module, "take_turn", 0);
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     const Stepwise *stepwise = kernel->state;
-    const Layer *layer = &stepwise->layer;
+    const RnnLayer *layer = &stepwise->layer;
     const int64_t chunks = divide_up(size_in(call, layer->sequences), kernel->config.parameters[CHUNK]);
     const GpuGrid grid = {
         .blocks = {divide_up(chunks * size_in(call, layer->hidden), THREADS / WARP), layer->directions},

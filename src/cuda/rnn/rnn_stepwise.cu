@@ -7,8 +7,8 @@ KERNEL(THREADS) take_turn(GRID_CONSTANT Args args, const Memory memory, i64 turn
     const i64 warp = (i64)blockIdx.x * (THREADS / 32) + threadIdx.x / 32, first = warp / HIDDEN * CHUNK;
     const Index unit = warp % HIDDEN, step = turn / TURNS;
     const int direction = blockIdx.y, lane = threadIdx.x % 32;
-    wait_for_inputs();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_trigger();
     if (first >= SEQUENCES)
         return;
 
@@ -32,7 +32,7 @@ KERNEL(THREADS) take_turn(GRID_CONSTANT Args args, const Memory memory, i64 turn
     if (lane >= CHUNK || first + lane >= SEQUENCES)
         return;
 
-    const Walk walk = walk_of(args, direction, first + lane);
+    const SequenceWalk walk = walk_of(args, direction, first + lane);
     const bool ends_step = turn % TURNS == TURNS - 1;
     Gates inputs = {};
     UNROLL for (int gate = 0; gate < GATES; gate++) {

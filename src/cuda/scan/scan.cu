@@ -51,8 +51,8 @@ template <bool WRITES> DEVICE Value scan_part(const Args &args, u32 parts, i64 p
     const i64 size = row < ROWS ? min(part_length, (i64)LENGTH - part * part_length) : 0;
     Value identity;
     make_identity(args, identity);
-    wait_for_inputs();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_trigger();
 
     Value carried = identity;
     if (totals) {
@@ -87,6 +87,6 @@ KERNEL(THREADS) total_parts(GRID_CONSTANT Args args, u32 parts, i64 part_length,
         totals[team] = total;
 }
 
-KERNEL(THREADS) cumulate(GRID_CONSTANT Args args, u32 parts, i64 part_length, const Value *totals) {
+KERNEL(THREADS) scan(GRID_CONSTANT Args args, u32 parts, i64 part_length, const Value *totals) {
     scan_part<true>(args, parts, part_length, totals);
 }

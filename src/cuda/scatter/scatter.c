@@ -70,7 +70,7 @@ static void load(Kernel *kernel, Bytes built) {
                          gpu_function(module, "copy_data", 0), gpu_function(module, "apply_updates", 0)};
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     const Scatter *scatter = kernel->state;
     GpuGrid grid = {.blocks = {divide_up(size_in(call, scatter->elements), (int64_t)THREADS * COPIES)},
                     .threads = THREADS};

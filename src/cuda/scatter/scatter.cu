@@ -4,8 +4,8 @@
 #include "prelude.cuh"
 
 KERNEL(THREADS) copy_data(GRID_CONSTANT Args args) {
-    wait_for_inputs();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_trigger();
     UNROLL for (int i = 0; i < COPIES; i++) {
         const i64 at = ((i64)blockIdx.x * COPIES + i) * THREADS + threadIdx.x;
         if (at < ELEMENTS)
@@ -38,8 +38,8 @@ DEVICE void combine_atomically(const Args &args, Stored *place, Value update) {
 
 KERNEL(THREADS) apply_updates(GRID_CONSTANT Args args) {
     const i64 at = (i64)blockIdx.x * THREADS + threadIdx.x;
-    wait_for_inputs();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_trigger();
     if (at >= UPDATES)
         return;
     i64 target;

@@ -24,9 +24,9 @@ typedef struct {
     Dim best_keys_at, counts_at, totals_at, sieves_at, keys_at[2], positions_at[2]; // in the workspace
     GpuFunction *sort_short_rows, *pick_rows, *find_best_keys, *sort_on_chip, *scan_counts, *count_digits, *spread_tile,
         *sift_digit, *gather_sifted;
-} State;
+} SortState;
 
-static bool may_use(const Sort *sort, Method method) { return !dim_is(sort->uses[method], 0); }
+static bool may_use(const Sort *sort, SortMethod method) { return !dim_is(sort->uses[method], 0); }
 
 // ---- Building and loading ----
 
@@ -62,7 +62,7 @@ static Bytes build(Device *device, const Group *group, const Config *config, Are
     prelude_dim(&prelude, "ROWS", sort.rows);
     prelude_dim(&prelude, "LENGTH", sort.length);
     prelude_dim(&prelude, "WANTED", sort.wanted);
-    for (Method method = 0; method < METHODS; method++)
+    for (SortMethod method = 0; method < METHODS; method++)
         prelude_int(&prelude, method_switches[method], may_use(&sort, method));
     prelude_int(&prelude, "NETWORK_THREADS", NETWORK_THREADS);
     prelude_int(&prelude, "NETWORK_ITEMS", config->parameters[NETWORK_ITEMS]);
@@ -78,7 +78,7 @@ static Bytes build(Device *device, const Group *group, const Config *config, Are
     return gpu_compile(device, arena, "sort/sort.cu", prelude.text.data);
 }
 
-static void lay_out_workspace(State *state, Dim *end) {
+static void lay_out_workspace(SortState *state, Dim *end) {
     const Sort *sort = &state->sort;
     const Dim *uses = sort->uses;
     const Dim segments = dim_div_up(sort->length, dim_of(max_i64(sort->parameters[SEGMENT], 1)));
@@ -97,7 +97,7 @@ static void lay_out_workspace(State *state, Dim *end) {
 }
 
 static void load(Kernel *kernel, Bytes built) {
-    State *state = kernel->state = NEW(kernel->arena, State);
+    SortState *state = kernel->state = NEW(kernel->arena, SortState);
     state->sort = sort_of(kernel->group, &kernel->config);
     const Sort *sort = &state->sort;
     lay_out_workspace(state, &kernel->workspace);
@@ -124,8 +124,8 @@ static void load(Kernel *kernel, Bytes built) {
 
 // ---- Running ----
 
-static void enqueue_network(const Kernel *kernel, const Call *call) {
-    const State *state = kernel->state;
+static void enqueue_network(const Kernel *kernel, const KernelArgs *call) {
+    const SortState *state = kernel->state;
     const Sort *sort = &state->sort;
     const int64_t team = power_of_two_above(divide_up(size_in(call, sort->length), sort->parameters[NETWORK_ITEMS]));
     const GpuGrid grid = {.blocks = {divide_up(size_in(call, sort->rows), NETWORK_THREADS / team)},
@@ -134,8 +134,8 @@ static void enqueue_network(const Kernel *kernel, const Call *call) {
     gpu_launch(kernel, call, state->sort_short_rows, grid, NULL, 0);
 }
 
-static void enqueue_pick(const Kernel *kernel, const Call *call) {
-    const State *state = kernel->state;
+static void enqueue_pick(const Kernel *kernel, const KernelArgs *call) {
+    const SortState *state = kernel->state;
     const Sort *sort = &state->sort;
     const int64_t rows = size_in(call, sort->rows);
     void *best_keys = NULL;
@@ -151,31 +151,31 @@ static void enqueue_pick(const Kernel *kernel, const Call *call) {
     LAUNCH_WITH(kernel, call, state->pick_rows, grid, &best_keys);
 }
 
-static List list_in_workspace(const State *state, const Call *call, int which) {
+static List list_in_workspace(const SortState *state, const KernelArgs *call, int which) {
     return (List){workspace_at(call, state->keys_at[which]), workspace_at(call, state->positions_at[which]),
                   (uint32_t)size_in(call, state->sort.listed)};
 }
 
-static Counts counts_for(const State *state, const Call *call, const List *list) {
+static Counts counts_for(const SortState *state, const KernelArgs *call, const List *list) {
     return (Counts){workspace_at(call, state->counts_at), workspace_at(call, state->totals_at),
                     (uint32_t)divide_up(list->length, state->sort.tile)};
 }
 
-static GpuGrid tile_grid(const Sort *sort, const Call *call, int64_t tiles, int shared_bytes) {
+static GpuGrid tile_grid(const Sort *sort, const KernelArgs *call, int64_t tiles, int shared_bytes) {
     return (GpuGrid){.blocks = {size_in(call, sort->rows) * tiles},
                      .threads = sort->parameters[TILE_THREADS],
                      .shared_bytes = shared_bytes};
 }
 
-static void enqueue_scan(const Kernel *kernel, const Call *call, Counts *counts) {
-    const State *state = kernel->state;
+static void enqueue_scan(const Kernel *kernel, const KernelArgs *call, Counts *counts) {
+    const SortState *state = kernel->state;
     const Sort *sort = &state->sort;
     const GpuGrid grid = {.blocks = {size_in(call, sort->rows) * RADIX * WARP / SCAN_THREADS}, .threads = SCAN_THREADS};
     LAUNCH_WITH(kernel, call, state->scan_counts, grid, counts);
 }
 
-static List enqueue_sift(const Kernel *kernel, const Call *call, const List *input) {
-    const State *state = kernel->state;
+static List enqueue_sift(const Kernel *kernel, const KernelArgs *call, const List *input) {
+    const SortState *state = kernel->state;
     const Sort *sort = &state->sort;
     Counts counts = counts_for(state, call, input);
     void *sieves = workspace_at(call, state->sieves_at);
@@ -189,8 +189,8 @@ static List enqueue_sift(const Kernel *kernel, const Call *call, const List *inp
     return sifted;
 }
 
-static void enqueue_spread(const Kernel *kernel, const Call *call, List from) {
-    const State *state = kernel->state;
+static void enqueue_spread(const Kernel *kernel, const KernelArgs *call, List from) {
+    const SortState *state = kernel->state;
     const Sort *sort = &state->sort;
     const int digits = dtype_size(sort->dtype);
     Counts counts = counts_for(state, call, &from);
@@ -205,8 +205,8 @@ static void enqueue_spread(const Kernel *kernel, const Call *call, List from) {
     }
 }
 
-static void enqueue(const Kernel *kernel, const Call *call) {
-    const State *state = kernel->state;
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const SortState *state = kernel->state;
     const Sort *sort = &state->sort;
     const int64_t length = size_in(call, sort->length);
     if (length > INT32_MAX)

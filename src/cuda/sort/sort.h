@@ -21,7 +21,7 @@ typedef enum {
     ON_CHIP,  // a sort of one tile
     SPREAD,   // a radix sort of many
     METHODS
-} Method;
+} SortMethod;
 
 enum { DIGIT_BITS = 8, RADIX = 1 << DIGIT_BITS, NETWORK_THREADS = 256 };
 

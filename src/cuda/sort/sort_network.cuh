@@ -77,8 +77,8 @@ KERNEL(NETWORK_THREADS) sort_short_rows(GRID_CONSTANT Args args) {
     Entry *shared = (Entry *)dynamic_shared();
     const u32 team = network_team<NETWORK_ITEMS>(LENGTH), teams = NETWORK_THREADS / team;
     const i64 first_row = (i64)blockIdx.x * teams, row = first_row + threadIdx.x / team;
-    wait_for_inputs();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_trigger();
 
     Entry mine[NETWORK_ITEMS];
     UNROLL for (int i = 0; i < NETWORK_ITEMS; i++) {

@@ -137,7 +137,7 @@ KERNEL(TILE_THREADS, 1024 / TILE_THREADS) sort_on_chip(GRID_CONSTANT Args args, 
     const List from = USES_SIFT ? given : input_list(args);
     const i64 row = blockIdx.x;
     const int items = from.length >= TILE ? TILE_ITEMS : ((int)from.length - (int)place_in_tile(0) + 31) / 32;
-    wait_for_inputs();
+    pdl_wait();
 
     Key keys[TILE_ITEMS], low, high;
     load_tile(args, from, row, 0, keys);
@@ -148,7 +148,7 @@ KERNEL(TILE_THREADS, 1024 / TILE_THREADS) sort_on_chip(GRID_CONSTANT Args args, 
     if (!distributes || !sort_by_distribution(shared, keys, items, width))
         sort_by_radix(shared, keys, width);
 
-    let_next_kernel_start();
+    pdl_trigger();
     _Pragma("unroll 4") for (u32 place = threadIdx.x; place < (u32)WANTED; place += TILE_THREADS) {
         write_result(args, row, place, {position_in_list(from, row, shared.origins[place]), shared.keys[place] + low});
     }

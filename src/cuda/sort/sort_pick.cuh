@@ -104,8 +104,8 @@ KERNEL(PICK_THREADS) pick_rows(GRID_CONSTANT Args args, const Key *best_keys) {
     const i64 row = blockIdx.x;
     const u32 wanted = WANTED;
     const bool segmented = USES_SEGMENTS && best_keys;
-    wait_for_inputs();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_trigger();
 
     if (segmented) {
         const u32 segments = divide_up<u32>(LENGTH, SEGMENT);
@@ -146,7 +146,7 @@ KERNEL(SEGMENT_THREADS) find_best_keys(GRID_CONSTANT Args args, Key *best_keys) 
     const bool exists = segment < ROWS * (Index)segments;
     const Bits *row = input_row(args, exists ? segment / segments : 0);
     const u32 start = segment % segments * SEGMENT;
-    wait_for_inputs();
+    pdl_wait();
 
     Elements loaded[LOADS];
     UNROLL for (int i = 0; i < LOADS; i++) { // past the row's end, read the segment's start again
@@ -160,6 +160,6 @@ KERNEL(SEGMENT_THREADS) find_best_keys(GRID_CONSTANT Args args, Key *best_keys) 
     UNROLL for (int mask = SEGMENT_LANES / 2; mask > 0; mask /= 2) best = min(best, __shfl_xor_sync(~0u, best, mask));
     if (exists && lane == 0)
         best_keys[segment] = best;
-    let_next_kernel_start();
+    pdl_trigger();
 }
 #endif

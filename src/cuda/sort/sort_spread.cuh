@@ -38,7 +38,7 @@ DEVICE void count_tile(const Key (&keys)[TILE_ITEMS], u32 length, const Counts &
         if (own.first + place_in_tile(i) < length && (keys[i] & known) == prefix)
             atomicAdd(&histogram[digit_of(keys[i], shift)], 1u);
     }
-    let_next_kernel_start();
+    pdl_trigger();
     __syncthreads();
     if (threadIdx.x < RADIX)
         count_in_tile(counts, own) = histogram[threadIdx.x];
@@ -49,8 +49,8 @@ KERNEL(SCAN_THREADS) scan_counts(GRID_CONSTANT Args args, const Counts counts) {
     constexpr int LOADS = 8;
     const i64 digit = (i64)blockIdx.x * (SCAN_THREADS / 32) + threadIdx.x / 32;
     u32 *by_tile = counts.by_tile + digit * counts.tiles, total = 0;
-    wait_for_inputs();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_trigger();
     for (u32 first = 0; first < counts.tiles; first += 32 * LOADS) {
         const u32 mine = first + threadIdx.x % 32 * LOADS;
         u32 loaded[LOADS], sum = 0;
@@ -72,7 +72,7 @@ KERNEL(SCAN_THREADS) scan_counts(GRID_CONSTANT Args args, const Counts counts) {
 KERNEL(TILE_THREADS) count_digits(GRID_CONSTANT Args args, const List from, const Counts counts, int shift) {
     const TileOfRow own = own_tile(counts);
     Key keys[TILE_ITEMS];
-    wait_for_inputs();
+    pdl_wait();
     load_tile(args, from, own.row, own.first, keys);
     count_tile(keys, from.length, counts, shift, 0, 0);
 }
@@ -84,7 +84,7 @@ spread_tile(GRID_CONSTANT Args args, const List from, const Counts counts, int s
     TileShared &shared = *(TileShared *)dynamic_shared();
     const TileOfRow own = own_tile(counts);
     const u32 size = min(from.length - own.first, (u32)TILE);
-    wait_for_inputs();
+    pdl_wait();
 
     Key keys[TILE_ITEMS];
     u32 slots[TILE_ITEMS] = {};
@@ -105,7 +105,7 @@ spread_tile(GRID_CONSTANT Args args, const List from, const Counts counts, int s
     u32 *ordered_positions = (u32 *)shared.keys;
     UNROLL for (int i = 0; i < TILE_ITEMS; i++) ordered_positions[slots[i]] = positions[i];
     __syncthreads();
-    let_next_kernel_start();
+    pdl_trigger();
 
     UNROLL for (int i = 0; i < TILE_ITEMS; i++) {
         if (place_in_tile(i) >= size)
@@ -151,7 +151,7 @@ KERNEL(TILE_THREADS) sift_digit(GRID_CONSTANT Args args, const Counts counts, Si
     const TileOfRow own = own_tile(counts);
     Key keys[TILE_ITEMS], known = 0;
     Sieve sieve = {0, (u32)WANTED, 0, 0};
-    wait_for_inputs();
+    pdl_wait();
     load_tile(args, input_list(args), own.row, own.first, keys);
     if (shift + DIGIT_BITS < KEY_DIGITS * DIGIT_BITS) {
         sieve = refine_sieve(Sieve(sieves[blockIdx.x]), counts, shift + DIGIT_BITS);
@@ -167,7 +167,7 @@ KERNEL(TILE_THREADS) gather_sifted(GRID_CONSTANT Args args, const Counts counts,
     __shared__ u32 found[TILE_WARPS]; // better entries in the lower half, and ties in the upper
     const TileOfRow own = own_tile(counts);
     Key keys[TILE_ITEMS];
-    wait_for_inputs();
+    pdl_wait();
     load_tile(args, input_list(args), own.row, own.first, keys);
     const Sieve sieve = refine_sieve(Sieve(sieves[blockIdx.x]), counts, 0);
     const Key last = sieve.prefix;
@@ -179,7 +179,7 @@ KERNEL(TILE_THREADS) gather_sifted(GRID_CONSTANT Args args, const Counts counts,
     if (threadIdx.x % 32 == 0)
         found[threadIdx.x / 32] = in_warp;
     __syncthreads();
-    let_next_kernel_start();
+    pdl_trigger();
     if (!in_warp)
         return;
     const u32 lane = threadIdx.x % 32;

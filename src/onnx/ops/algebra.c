@@ -22,7 +22,7 @@ static void eliminate_column(Iteration *pass, const void *argument) {
     pass->carried[1].tensor = build_mul(g, pass->carried[1].tensor, signed_pivot);
 }
 
-static Node *lower_det(const Call *c) {
+static Node *lower_det(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = call_ranked(c, 0, 2, MAX_RANK);
     Shape batch = x->shape;
@@ -36,7 +36,7 @@ static Node *lower_det(const Call *c) {
 }
 
 // Each row meets other weights, so there is nothing for a matmul to reuse: it is a reduction over a gather.
-static Node *lower_grouped_matmul(const Call *c) {
+static Node *lower_grouped_matmul(const OnnxCall *c) {
     enum { RANK = 4 };
     Graph *g = c->g;
     Node *x = emit_widen(g, call_ranked(c, 0, 2, 2)), *weights = call_ranked(c, 1, 3, 3),
@@ -67,7 +67,7 @@ static void double_log_sums(Iteration *pass, const void *argument) {
         build_select(g, emit_align(g, emit_is_negative(g, sources), axis, rank_of(own)), own, sum);
 }
 
-static Node *lower_log_cum_sum_exp(const Call *c) {
+static Node *lower_log_cum_sum_exp(const OnnxCall *c) {
     OnnxValue x = {emit_widen(c->g, call_float(c, 0))};
     int axis = attr_axis(c, 0, rank_of(x.tensor));
     Loop loop = {emit_doublings(c->g, size_of(x.tensor, axis)), NULL, &x, 1, double_log_sums, &axis};

@@ -3,29 +3,29 @@
 
 #include <math.h>
 
-static Node *lower_unary(const Call *c) { return build_unary(c->g, c->rule->variant, call_input(c, 0)); }
+static Node *lower_unary(const OnnxCall *c) { return build_unary(c->g, c->rule->variant, call_input(c, 0)); }
 
 // Before opset 7, the second operand could be aligned with any axis of the first.
-static Node *second_operand(const Call *c) {
+static Node *second_operand(const OnnxCall *c) {
     Node *a = call_input(c, 0), *b = call_input(c, 1);
     if (!attr_int(c, "broadcast", 0) || !attr_find(c, "axis", ATTRIBUTE_INT) || dim_is(shape_elements(&b->shape), 1))
         return b;
     return emit_align(c->g, b, attr_axis(c, 0, rank_of(a)), rank_of(a));
 }
 
-static Node *lower_binary(const Call *c) {
+static Node *lower_binary(const OnnxCall *c) {
     return build_binary(c->g, c->rule->variant, call_input(c, 0), second_operand(c));
 }
 
 // A comparison of sizes that went through floats is still known on the host.
-static Node *lower_comparison(const Call *c) { return fold_to_dims(c->g, lower_binary(c)); }
+static Node *lower_comparison(const OnnxCall *c) { return fold_to_dims(c->g, lower_binary(c)); }
 
-static Node *lower_greater(const Call *c) {
+static Node *lower_greater(const OnnxCall *c) {
     return fold_to_dims(c->g, build_binary(c->g, c->rule->variant, second_operand(c), call_input(c, 0)));
 }
 
 // Exporters spell Expand's target as Where(Equal(shape, -1), 1, shape), which folds once a size cannot be negative.
-static Node *lower_equal(const Call *c) {
+static Node *lower_equal(const OnnxCall *c) {
     Node *a = call_input(c, 0), *b = second_operand(c);
     bool compares_sizes = a->op == OP_DIMS && a->dtype == KILN_INT64 && b->dtype == KILN_INT64;
     const Dim *others = compares_sizes && shape_same(&a->shape, &b->shape) ? known_values(c->g, b) : NULL;
@@ -41,46 +41,46 @@ static Node *lower_equal(const Call *c) {
     return build_dims(c->g, KILN_BOOL, &a->shape, equal);
 }
 
-static Node *lower_variadic(const Call *c) {
+static Node *lower_variadic(const OnnxCall *c) {
     Node *y = call_input(c, 0);
     for (int i = 1; i < c->n_in; i++)
         y = build_binary(c->g, c->rule->variant, y, call_input(c, i));
     return y;
 }
 
-static Node *lower_mean(const Call *c) { return build_binary_with(c->g, MAP_DIV, lower_variadic(c), c->n_in); }
+static Node *lower_mean(const OnnxCall *c) { return build_binary_with(c->g, MAP_DIV, lower_variadic(c), c->n_in); }
 
-static Node *lower_pow(const Call *c) {
+static Node *lower_pow(const OnnxCall *c) {
     Node *x = call_input(c, 0), *exponent = second_operand(c);
     DType common = dtype_is_float(exponent->dtype) && !dtype_is_float(x->dtype) ? KILN_FLOAT64 : x->dtype;
     exponent = build_cast(c->g, exponent, dtype_compute(common));
     return call_narrow(c, build_binary(c->g, MAP_POW, build_cast(c->g, x, common), exponent));
 }
 
-static Node *lower_mod(const Call *c) {
+static Node *lower_mod(const OnnxCall *c) {
     Node *a = call_input(c, 0), *b = call_input(c, 1);
     if (attr_int(c, "fmod", 0))
         return build_binary(c->g, MAP_REM, a, b);
     return call_narrow(c, emit_modulo(c->g, a, b));
 }
 
-static Node *lower_shift(const Call *c) {
+static Node *lower_shift(const OnnxCall *c) {
     attr_needed(c, "direction", ATTRIBUTE_STRING);
     MapOp map = attr_choice(c, "direction", CHOICES("LEFT", "RIGHT")) ? MAP_SHIFT_RIGHT : MAP_SHIFT_LEFT;
     return build_binary(c->g, map, call_input(c, 0), call_input(c, 1));
 }
 
-static Node *lower_reciprocal(const Call *c) {
+static Node *lower_reciprocal(const OnnxCall *c) {
     Node *x = call_float(c, 0);
     return build_div(c->g, emit_number(c->g, x, 1), x);
 }
 
-static Node *lower_erf(const Call *c) {
+static Node *lower_erf(const OnnxCall *c) {
     Node *x = call_input(c, 0);
     return call_narrow(c, build_unary(c->g, MAP_ERF, dtype_is_float(x->dtype) ? x : build_cast(c->g, x, KILN_FLOAT32)));
 }
 
-static Node *lower_sign(const Call *c) {
+static Node *lower_sign(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = call_input(c, 0), *y = x;
     if (!dtype_is_unsigned(x->dtype))
@@ -88,7 +88,7 @@ static Node *lower_sign(const Call *c) {
     return build_select(g, emit_is_positive(g, x), emit_number(g, x, 1), y);
 }
 
-static Node *lower_is_inf(const Call *c) {
+static Node *lower_is_inf(const OnnxCall *c) {
     Node *x = call_float(c, 0), *y = emit_filled(c->g, KILN_BOOL, &x->shape, 0);
     if (attr_int(c, "detect_positive", 1))
         y = emit_or(c->g, y, build_binary_with(c->g, MAP_EQUAL, x, INFINITY));
@@ -97,11 +97,11 @@ static Node *lower_is_inf(const Call *c) {
     return y;
 }
 
-static Node *lower_where(const Call *c) {
+static Node *lower_where(const OnnxCall *c) {
     return build_select(c->g, call_input(c, 0), call_input(c, 1), call_input(c, 2));
 }
 
-static Node *lower_clip(const Call *c) {
+static Node *lower_clip(const OnnxCall *c) {
     static const struct {
         const char *name;
         MapOp map;

@@ -7,7 +7,7 @@ enum { BATCH, HEADS, LENGTH, WIDTH, RANK };
 typedef enum { SHOW_PRODUCT, SHOW_CAPPED, SHOW_BIASED, SHOW_WEIGHTS } Shown;
 
 // An operand as [batch, heads, length, width], from that or from [batch, length, heads * width].
-static Node *split_heads(const Call *c, int index, const char *heads_attribute) {
+static Node *split_heads(const OnnxCall *c, int index, const char *heads_attribute) {
     Node *x = call_ranked(c, index, RANK - 1, RANK);
     if (rank_of(x) == RANK)
         return x;
@@ -17,14 +17,14 @@ static Node *split_heads(const Call *c, int index, const char *heads_attribute) 
 }
 
 // Undoes split_heads of the first input.
-static Node *join_heads(const Call *c, Node *y) {
+static Node *join_heads(const OnnxCall *c, Node *y) {
     if (rank_of(call_input(c, 0)) == RANK)
         return y;
     return emit_regroup(c->g, build_move_axis(c->g, y, HEADS, 2), 2, RANK,
                         &SHAPE(dim_mul(size_of(y, HEADS), size_of(y, WIDTH))));
 }
 
-static Node *with_past(const Call *c, int index, int past_index) {
+static Node *with_past(const OnnxCall *c, int index, int past_index) {
     Node *x = split_heads(c, index, "kv_num_heads");
     if (!call_optional(c, past_index))
         return x;
@@ -33,12 +33,12 @@ static Node *with_past(const Call *c, int index, int past_index) {
 
 static Node *mask_out(Graph *g, Node *bias, Node *allowed) { return emit_where(g, allowed, bias, -INFINITY); }
 
-static Dim past_length(const Call *c) {
+static Dim past_length(const OnnxCall *c) {
     return call_optional(c, PAST_KEY) ? size_of(call_ranked(c, PAST_KEY, RANK, RANK), LENGTH) : dim_of(0);
 }
 
 // What is added to the scores: the mask, the windows, the padding, and causality if `causal`.
-static Node *score_bias(const Call *c, const Node *q, Dim keys, bool causal) {
+static Node *score_bias(const OnnxCall *c, const Node *q, Dim keys, bool causal) {
     Graph *g = c->g;
     Node *bias = emit_filled(g, q->dtype, &(Shape){0}, 0), *mask = call_optional(c, MASK);
     if (mask) {
@@ -64,7 +64,7 @@ static Node *score_bias(const Call *c, const Node *q, Dim keys, bool causal) {
 }
 
 // Whether each key lies past its sequence's end, or NULL. That part of a cache may hold anything.
-static Node *unused_keys(const Call *c, Dim keys) {
+static Node *unused_keys(const OnnxCall *c, Dim keys) {
     if (!call_optional(c, KEY_COUNTS))
         return NULL;
     return emit_at_most(c->g, emit_align(c->g, call_indices(c, KEY_COUNTS), BATCH, RANK),
@@ -72,7 +72,7 @@ static Node *unused_keys(const Call *c, Dim keys) {
 }
 
 // For what the core operator lacks: a soft cap, the scores as an output, doubles, or a scale that is not known.
-static Node *spell_out_attention(const Call *c, Node *q, Node *k, Node *v, Node *bias, Node *scale) {
+static Node *spell_out_attention(const OnnxCall *c, Node *q, Node *k, Node *v, Node *bias, Node *scale) {
     Graph *g = c->g;
     Dim sharing =
         call_divide(c, size_of(q, HEADS), size_of(k, HEADS), "the query heads must be a multiple of the key heads");
@@ -95,7 +95,7 @@ static Node *spell_out_attention(const Call *c, Node *q, Node *k, Node *v, Node 
     return build_matmul(g, stages[SHOW_WEIGHTS], emit_repeat(g, build_cast(g, v, scores->dtype), HEADS, sharing));
 }
 
-static Node *lower_attention(const Call *c) {
+static Node *lower_attention(const OnnxCall *c) {
     Graph *g = c->g;
     call_float(c, QUERY);
     Node *q = split_heads(c, QUERY, "q_num_heads"), *k = with_past(c, KEY, PAST_KEY),
@@ -128,7 +128,7 @@ static Node *lower_attention(const Call *c) {
 }
 
 // The angles' cosines or sines as [batch, 1, length, half].
-static Node *rotation_table(const Call *c, int index, Dim half) {
+static Node *rotation_table(const OnnxCall *c, int index, Dim half) {
     Graph *g = c->g;
     Node *table = call_optional(c, 3)
                       ? build_take(g, call_ranked(c, index, 2, 2), call_ranked(c, 3, 2, 2), 0, INDEX_CHECKED)
@@ -138,7 +138,7 @@ static Node *rotation_table(const Call *c, int index, Dim half) {
     return build_unsqueeze(g, build_slice_axis(g, table, 2, dim_of(0), half), axis_bit(HEADS));
 }
 
-static Node *lower_rotary_embedding(const Call *c) {
+static Node *lower_rotary_embedding(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = split_heads(c, 0, "num_heads");
     Dim width = size_of(x, WIDTH), two = dim_of(2);

@@ -7,7 +7,7 @@
 enum { MAX_FORKS = 3 };
 
 typedef struct {
-    const Call *c;
+    const OnnxCall *c;
     Node *condition;
     const OnnxGraph *graphs[2]; // then, else
     Closure closure;
@@ -18,7 +18,7 @@ typedef struct {
     bool forks;
 } Branching;
 
-static const OnnxGraph *attr_graph(const Call *c, const char *name, int n_inputs, int n_outputs) {
+static const OnnxGraph *attr_graph(const OnnxCall *c, const char *name, int n_inputs, int n_outputs) {
     OnnxGraph *graph = arena_copy(c->im->arena, attr_needed(c, name, ATTRIBUTE_GRAPH)->graph, sizeof *graph);
     // Older exporters list a graph's weights after its real inputs.
     while (graph->inputs.count > n_inputs && graph->inputs.items[graph->inputs.count - 1].is_weight)
@@ -29,13 +29,13 @@ static const OnnxGraph *attr_graph(const Call *c, const char *name, int n_inputs
     return graph;
 }
 
-static void give_values(const Call *c, const OnnxValue *values) {
+static void give_values(const OnnxCall *c, const OnnxValue *values) {
     for (int i = 0; i < c->n_out; i++)
         c->out[i] = values[i];
 }
 
 static void inline_branch(const Branching *b, int side) {
-    const Call *c = b->c;
+    const OnnxCall *c = b->c;
     const OnnxValue *outputs = scope_lower_branch(scope_nest(c->scope, NULL, NULL), b->graphs[side], c->remainder);
     if (!c->remainder->outputs)
         give_values(c, outputs);
@@ -43,7 +43,7 @@ static void inline_branch(const Branching *b, int side) {
 
 // Builds only one branch, and has each run check that it is the one taken.
 static void insist_on_branch(const Branching *b, int side, const char *reason) {
-    const Call *c = b->c;
+    const OnnxCall *c = b->c;
     Dim taken = call_values_of(c, b->condition, 0).items[0], wanted = dim_of(side == 0);
     call_require_equal(
         c, taken, wanted,
@@ -121,7 +121,7 @@ static Node *branch_result(const Branching *b, Node *node, const Node *then, con
 }
 
 static void insert_if(Branching *b) {
-    const Call *c = b->c;
+    const OnnxCall *c = b->c;
     Arena *arena = c->im->model->arena;
     Graph *const *bodies = b->closure.bodies;
     for (int side = 0; side < 2; side++) {
@@ -150,7 +150,7 @@ static void insert_if(Branching *b) {
 
 // Returns false, having added nothing to the graph, if an output's rank differs between the branches.
 static bool build_if(Branching *b, bool forks) {
-    const Call *c = b->c;
+    const OnnxCall *c = b->c;
     Model *model = c->im->model;
     b->forks = forks;
     b->n_outputs = c->n_out;
@@ -172,7 +172,7 @@ static bool build_if(Branching *b, bool forks) {
     return true;
 }
 
-static Node *lower_if(const Call *c) {
+static Node *lower_if(const OnnxCall *c) {
     Branching b = {c,
                    build_cast(c->g, emit_scalar(c->g, call_input(c, 0)), KILN_BOOL),
                    {attr_graph(c, "then_branch", 0, c->n_out), attr_graph(c, "else_branch", 0, c->n_out)},
@@ -231,14 +231,14 @@ static void loop_body(Iteration *pass, const void *argument) {
     take_outputs(pass, outputs + 1, n_carried, body->outputs.count - 1);
 }
 
-static const OnnxValue *present_inputs(const Call *c, int first) {
+static const OnnxValue *present_inputs(const OnnxCall *c, int first) {
     for (int i = first; i < c->n_in; i++)
         if (!value_exists(c->in[i]))
             call_fail(c, "input %d is missing", i);
     return c->in + min_i64(first, c->n_in);
 }
 
-static Node *lower_loop(const Call *c) {
+static Node *lower_loop(const OnnxCall *c) {
     int n_carried = (int)max_i64(c->n_in - LOOP_CARRIED, 0);
     const OnnxGraph *body = attr_graph(c, "body", LOOP_CARRIED + n_carried, 1 + (int)max_i64(n_carried, c->n_out));
     Loop loop = {call_optional(c, LOOP_CEILING) ? call_scalar(c, LOOP_CEILING, KILN_INT64, 0)
@@ -260,10 +260,10 @@ typedef struct {
     OnnxValue *inputs;
     int n_states;
     Node *lengths; // opset 8 only, where every tensor also has a batch axis in front; may be NULL
-} Scan;
+} OnnxScan;
 
 static void scan_body(Iteration *pass, const void *argument) {
-    const Scan *scan = argument;
+    const OnnxScan *scan = argument;
     for (int i = 0; i < scan->body->inputs.count; i++)
         define_input(pass, scan->body, i,
                      i < scan->n_states ? pass->carried[i]
@@ -271,12 +271,12 @@ static void scan_body(Iteration *pass, const void *argument) {
     take_outputs(pass, scope_lower(pass->c->scope, scan->body), scan->n_states, scan->body->outputs.count);
 }
 
-static int64_t attr_item(const Call *c, const char *name, int index) {
+static int64_t attr_item(const OnnxCall *c, const char *name, int index) {
     IntList list = attr_ints(c, name);
     return index < list.count ? list.items[index] : 0;
 }
 
-static OnnxValue *run_scan(const Call *c, const Scan *scan) {
+static OnnxValue *run_scan(const OnnxCall *c, const OnnxScan *scan) {
     Graph *g = c->g;
     Dim steps = dim_of(0);
     for (int i = 0; i < scan->body->inputs.count - scan->n_states; i++) {
@@ -300,9 +300,9 @@ static OnnxValue *run_scan(const Call *c, const Scan *scan) {
 
 // Opset 8: a whole scan of one item of the batch, whose outputs are padded to the longest length.
 static void scan_batch_item(Iteration *pass, const void *argument) {
-    const Call *c = pass->c;
-    const Scan *batch = argument;
-    Scan scan = *batch;
+    const OnnxCall *c = pass->c;
+    const OnnxScan *batch = argument;
+    OnnxScan scan = *batch;
     Dim longest = size_of(batch->inputs[batch->n_states].tensor, 1), steps = longest;
     if (batch->lengths)
         steps = dim_min(call_values_of(c, iteration_pick(pass, batch->lengths, 0), 0).items[0], longest);
@@ -320,13 +320,13 @@ static void scan_batch_item(Iteration *pass, const void *argument) {
     }
 }
 
-static Node *lower_scan(const Call *c) {
+static Node *lower_scan(const OnnxCall *c) {
     bool is_batched = c->opset < 9;
     int count = c->n_in - is_batched;
     int64_t n_scanned = attr_positive(c, "num_scan_inputs");
     if (n_scanned > count)
         call_fail(c, "num_scan_inputs is %lld, but it has only %d inputs", (long long)n_scanned, count);
-    Scan scan = {.n_states = count - (int)n_scanned, .inputs = NEW_ARRAY(c->im->arena, OnnxValue, count)};
+    OnnxScan scan = {.n_states = count - (int)n_scanned, .inputs = NEW_ARRAY(c->im->arena, OnnxValue, count)};
     scan.body = attr_graph(c, "body", count, (int)max_i64(scan.n_states, c->n_out));
     for (int i = 0; i < count; i++)
         scan.inputs[i].tensor = call_ranked(c, is_batched + i, is_batched + (i >= scan.n_states), MAX_RANK);

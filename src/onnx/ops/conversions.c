@@ -9,7 +9,7 @@ enum { FLOAT32_FRACTION_BITS = 23 };
 static bool is_float8(DType dtype) { return dtype >= KILN_FLOAT8_E4M3FN && dtype <= KILN_FLOAT8_E5M2FNUZ; }
 
 // float8e8m0 is a bare exponent, so the rounding is done on a float32's bits.
-static Node *cast_to_exponent(const Call *c, Node *x) {
+static Node *cast_to_exponent(const OnnxCall *c, Node *x) {
     static const uint32_t unit = 1U << FLOAT32_FRACTION_BITS, increments[] = {unit - 1, 0, unit / 2};
     Graph *g = c->g;
     double lowest = ldexp(1, -127), highest = ldexp(1, 127);
@@ -25,7 +25,7 @@ static Node *cast_to_exponent(const Call *c, Node *x) {
     return build_cast(g, emit_where(g, valid, power, NAN), KILN_FLOAT8_E8M0);
 }
 
-static Node *cast_to(const Call *c, DType dtype) {
+static Node *cast_to(const OnnxCall *c, DType dtype) {
     Node *x = call_input(c, 0);
     if (x->dtype == dtype)
         return x;
@@ -40,9 +40,9 @@ static Node *cast_to(const Call *c, DType dtype) {
     return dtype_is_float(x->dtype) && dtype_is_integer(dtype) ? fold_to_dims(c->g, y) : y;
 }
 
-static Node *lower_cast(const Call *c) { return cast_to(c, attr_dtype(c, "to", 0)); }
+static Node *lower_cast(const OnnxCall *c) { return cast_to(c, attr_dtype(c, "to", 0)); }
 
-static Node *lower_cast_like(const Call *c) { return cast_to(c, call_input(c, 1)->dtype); }
+static Node *lower_cast_like(const OnnxCall *c) { return cast_to(c, call_input(c, 1)->dtype); }
 
 // The codes of a narrow float rise with its magnitude, so a binary search finds them.
 static Node *narrow_float_bits(Graph *g, Node *x) {
@@ -60,7 +60,7 @@ static Node *narrow_float_bits(Graph *g, Node *x) {
     return emit_where(g, emit_not(g, build_unary(g, MAP_IS_NAN, x)), codes, nan_code);
 }
 
-static Node *lower_bitcast(const Call *c) {
+static Node *lower_bitcast(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = call_input(c, 0);
     DType dtype = attr_dtype(c, "to", 0);
@@ -97,7 +97,7 @@ Node *emit_dequantize(Graph *g, Node *q, Node *scale, Node *zero) {
 }
 
 // A scale or zero point, for the whole tensor, for each position of an axis or for each block, shaped to fit x.
-static Node *parameter(const Call *c, int index) {
+static Node *parameter(const OnnxCall *c, int index) {
     Graph *g = c->g;
     Node *x = call_input(c, 0), *p = call_optional(c, index);
     if (!p || dim_is(shape_elements(&p->shape), 1))
@@ -113,7 +113,7 @@ static Node *parameter(const Call *c, int index) {
     return build_take(g, p, blocks, axis, INDEX_TRUSTED);
 }
 
-static Node *lower_quantize(const Call *c) {
+static Node *lower_quantize(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = call_input(c, 0), *scale = parameter(c, 1), *zero = parameter(c, 2);
     DType dtype = zero ? zero->dtype : attr_dtype(c, "output_dtype", KILN_UINT8);
@@ -127,13 +127,13 @@ static Node *lower_quantize(const Call *c) {
     return saturates ? emit_saturate(g, y, dtype) : build_cast(g, y, dtype);
 }
 
-static Node *lower_dequantize(const Call *c) {
+static Node *lower_dequantize(const OnnxCall *c) {
     Node *scale = parameter(c, 1);
     DType dtype = attr_dtype(c, "output_dtype", scale->dtype == KILN_FLOAT8_E8M0 ? KILN_FLOAT32 : scale->dtype);
     return build_cast(c->g, emit_dequantize(c->g, call_input(c, 0), scale, parameter(c, 2)), dtype);
 }
 
-static Node *lower_dynamic_quantize(const Call *c) {
+static Node *lower_dynamic_quantize(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = call_float(c, 0);
     Axes all = axis_range(0, rank_of(x));

@@ -5,19 +5,19 @@
 
 #include <float.h>
 
-static Node *call_weights(const Call *c, int index) {
+static Node *call_weights(const OnnxCall *c, int index) {
     int rank = rank_of(call_image(c, 0));
     return call_ranked(c, index, rank, rank);
 }
 
 // For a result with its channels last.
-static Node *add_bias(const Call *c, Node *y, int index) {
+static Node *add_bias(const OnnxCall *c, Node *y, int index) {
     if (!call_optional(c, index))
         return y;
     return build_add(c->g, y, build_broadcast(c->g, call_ranked(c, index, 1, 1), &y->shape));
 }
 
-static Node *lower_conv(const Call *c) {
+static Node *lower_conv(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = call_image(c, 0), *w = call_weights(c, 1);
     Sliding s = sliding_over(c, x, w->shape.dims + 2);
@@ -26,7 +26,7 @@ static Node *lower_conv(const Call *c) {
     return channels_first(g, add_bias(c, y, 2));
 }
 
-static void fit_transposed(const Call *c, Sliding *s, const Dim *input) {
+static void fit_transposed(const OnnxCall *c, Sliding *s, const Dim *input) {
     int rank = s->window.rank;
     int64_t extra[MAX_WINDOW_RANK];
     attr_per_axis(c, "output_padding", rank, 0, 0, extra);
@@ -76,7 +76,7 @@ static Node *scatter_windows(Graph *g, Node *x, Node *w, const Sliding *s, Dim g
     return build_pad(g, y, before, after, build_float(g, y->dtype, 0));
 }
 
-static Node *lower_conv_transpose(const Call *c) {
+static Node *lower_conv_transpose(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = call_image(c, 0), *w = call_weights(c, 1);
     Sliding s = sliding_read(c, rank_of(x) - 2, w->shape.dims + 2);
@@ -93,7 +93,7 @@ static Node *lower_conv_transpose(const Call *c) {
 }
 
 // A scale or zero point, for all the filters or for each.
-static Node *filter_parameter(const Call *c, int index, DType dtype) {
+static Node *filter_parameter(const OnnxCall *c, int index, DType dtype) {
     Node *p = call_optional(c, index);
     if (!p || dim_is(shape_elements(&p->shape), 1))
         return call_scalar(c, index, dtype, 0);
@@ -102,7 +102,7 @@ static Node *filter_parameter(const Call *c, int index, DType dtype) {
 
 // The int32 sums, with channels last. The convolution itself is of the 8-bit operands, padded with the zero point:
 // (x - zx) * (w - zw) = x * w - zw (x * 1) - zx sum(w - zw).
-static Node *integer_conv(const Call *c, int x_zero_index, int w_index, int w_zero_index) {
+static Node *integer_conv(const OnnxCall *c, int x_zero_index, int w_index, int w_zero_index) {
     Graph *g = c->g;
     Node *x = call_image(c, 0), *w = call_weights(c, w_index);
     if (dtype_accumulator(x->dtype) != KILN_INT32 || dtype_size(x->dtype) != 1)
@@ -133,9 +133,9 @@ static Node *integer_conv(const Call *c, int x_zero_index, int w_index, int w_ze
     return y;
 }
 
-static Node *lower_conv_integer(const Call *c) { return channels_first(c->g, integer_conv(c, 2, 1, 3)); }
+static Node *lower_conv_integer(const OnnxCall *c) { return channels_first(c->g, integer_conv(c, 2, 1, 3)); }
 
-static Node *lower_quantized_conv(const Call *c) {
+static Node *lower_quantized_conv(const OnnxCall *c) {
     enum { X, X_SCALE, X_ZERO, W, W_SCALE, W_ZERO, Y_SCALE, Y_ZERO, BIAS };
     Graph *g = c->g;
     Node *sums = add_bias(c, integer_conv(c, X_ZERO, W, W_ZERO), BIAS);
@@ -146,7 +146,7 @@ static Node *lower_quantized_conv(const Call *c) {
 }
 
 // Adds each block's elements back to where a sliding window would have taken them from.
-static Node *lower_col2im(const Call *c) {
+static Node *lower_col2im(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = call_ranked(c, 0, 3, 3);
     Shape image = call_shape(c, call_values(c, 1, NULL, 0)), block = call_shape(c, call_values(c, 2, NULL, 1));

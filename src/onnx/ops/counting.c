@@ -25,7 +25,7 @@ static Runs find_runs(Graph *g, Node *keys) {
     if (dtype_is_float(keys->dtype)) // NaNs sort last
         repeats = emit_or(g, repeats, build_unary(g, MAP_IS_NAN, previous));
     Node *starts = emit_not(g, emit_and(g, repeats, emit_is_positive(g, positions)));
-    Node *numbers = emit_plus(g, build_cumulate(g, build_cast(g, starts, KILN_INT64), COMBINE_SUM), -1);
+    Node *numbers = emit_plus(g, build_scan(g, build_cast(g, starts, KILN_INT64), COMBINE_SUM), -1);
     return (Runs){sort->results[1], starts, invert(g, sort->results[1], numbers)};
 }
 
@@ -45,7 +45,7 @@ static void double_stretches(Iteration *pass, const void *argument) {
 }
 
 // A vector that sorts as the slices of x along `axis` do.
-static Node *slice_keys(const Call *c, Node *x, int axis) {
+static Node *slice_keys(const OnnxCall *c, Node *x, int axis) {
     Graph *g = c->g;
     Node *rows = build_move_axis(g, x, axis, 0);
     Dim width = shape_product(&rows->shape, 1, rank_of(rows));
@@ -57,7 +57,7 @@ static Node *slice_keys(const Call *c, Node *x, int axis) {
                             axis_bit(1));
 }
 
-static Node *lower_unique(const Call *c) {
+static Node *lower_unique(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = attr_find(c, "axis", ATTRIBUTE_INT) ? call_input(c, 0) : emit_flatten(g, call_input(c, 0));
     int axis = attr_axis(c, 0, rank_of(x));
@@ -96,7 +96,7 @@ static Node *count_grams(Graph *g, Node *x, Node *grams, Dim skips) {
     return emit_reduce_away(g, matches, COMBINE_SUM, axis_range(SKIP, RANK));
 }
 
-static Node *lower_tf_idf(const Call *c) {
+static Node *lower_tf_idf(const OnnxCall *c) {
     enum { TF, IDF, TF_IDF, LONGEST_GRAM = 64 };
     Graph *g = c->g;
     int rank = rank_of(call_ranked(c, 0, 1, 2));

@@ -14,7 +14,7 @@ typedef struct {
 typedef struct {
     Node *x;
     Labels labels;
-} Operand;
+} EinsumOperand;
 
 static int find_label(const Labels *labels, int label) {
     for (int i = 0; i < labels->count; i++)
@@ -23,7 +23,7 @@ static int find_label(const Labels *labels, int label) {
     return -1;
 }
 
-static void add_label(const Call *c, Labels *labels, int label) {
+static void add_label(const OnnxCall *c, Labels *labels, int label) {
     if (labels->count == MAX_RANK)
         graph_fail(c->g, KILN_UNSUPPORTED, "the equation needs a tensor of rank above %d", MAX_RANK);
     labels->items[labels->count++] = label;
@@ -36,7 +36,7 @@ static int letter_label(char letter) {
 }
 
 // Reads up to the next comma, arrow or the end. An ellipsis stands for `hidden` axes.
-static Labels parse_term(const Call *c, const char **text, int hidden) {
+static Labels parse_term(const OnnxCall *c, const char **text, int hidden) {
     Labels labels = {0};
     for (; **text && **text != ',' && **text != '-'; ++*text) {
         if (strncmp(*text, "...", strlen("...")) == 0) {
@@ -53,8 +53,8 @@ static Labels parse_term(const Call *c, const char **text, int hidden) {
 }
 
 // Takes the diagonal wherever a label repeats.
-static Operand without_repeats(const Call *c, Operand operand) {
-    Operand result = {operand.x};
+static EinsumOperand without_repeats(const OnnxCall *c, EinsumOperand operand) {
+    EinsumOperand result = {operand.x};
     Shape shape = {0};
     for (int axis = 0; axis < operand.labels.count; axis++) {
         int place = find_label(&result.labels, operand.labels.items[axis]);
@@ -75,7 +75,7 @@ static Operand without_repeats(const Call *c, Operand operand) {
 }
 
 // Sums over the labels that are not in `wanted`, and puts the others in its order.
-static Node *arrange(Graph *g, Operand operand, const Labels *wanted) {
+static Node *arrange(Graph *g, EinsumOperand operand, const Labels *wanted) {
     int permutation[MAX_RANK], count = 0;
     Axes summed = 0;
     for (; count < wanted->count; count++)
@@ -90,7 +90,7 @@ static Node *arrange(Graph *g, Operand operand, const Labels *wanted) {
     return build_squeeze(g, sorted, axis_range(wanted->count, count));
 }
 
-static Labels joined_labels(const Call *c, const Labels *first, const Labels *second, const Labels *third) {
+static Labels joined_labels(const OnnxCall *c, const Labels *first, const Labels *second, const Labels *third) {
     Labels labels = *first;
     for (int i = 0; i < second->count + third->count; i++)
         add_label(c, &labels, i < second->count ? second->items[i] : third->items[i - second->count]);
@@ -98,7 +98,7 @@ static Labels joined_labels(const Call *c, const Labels *first, const Labels *se
 }
 
 // `uses` counts, for each label, the later operands and the output that have it.
-static Operand contract(const Call *c, Operand a, Operand b, const int *uses) {
+static EinsumOperand contract(const OnnxCall *c, EinsumOperand a, EinsumOperand b, const int *uses) {
     Graph *g = c->g;
     Labels batch = {0}, rows = {0}, columns = {0}, inner = {0};
     for (int i = 0; i < a.labels.count; i++) {
@@ -129,12 +129,12 @@ static Operand contract(const Call *c, Operand a, Operand b, const int *uses) {
     }
     Node *right = emit_swap_last(g, sides[1]);
     Node *y = inner.count ? build_cast(g, build_matmul(g, sides[0], right), a.x->dtype) : build_mul(g, sides[0], right);
-    return (Operand){emit_regroup(g, y, batch.count, batch.count + 2, &free_sizes),
-                     joined_labels(c, &batch, &rows, &columns)};
+    return (EinsumOperand){emit_regroup(g, y, batch.count, batch.count + 2, &free_sizes),
+                           joined_labels(c, &batch, &rows, &columns)};
 }
 
 // Without an arrow, the output has the ellipsis and then the letters that occur once, in order.
-static Labels output_labels(const Call *c, const char *text, int hidden, const int *occurrences) {
+static Labels output_labels(const OnnxCall *c, const char *text, int hidden, const int *occurrences) {
     Labels labels = {0};
     if (!*text) {
         for (int label = 0; label < LABELS; label++)
@@ -154,12 +154,12 @@ static Labels output_labels(const Call *c, const char *text, int hidden, const i
     return labels;
 }
 
-static Node *lower_einsum(const Call *c) {
+static Node *lower_einsum(const OnnxCall *c) {
     Bytes equation = attr_needed(c, "equation", ATTRIBUTE_STRING)->s;
     Text copy = text_create(c->im->arena);
     text_append(&copy, equation.data, equation.size);
     const char *text = copy.data;
-    Operand operands[MAX_OPERANDS] = {0};
+    EinsumOperand operands[MAX_OPERANDS] = {0};
     int occurrences[LABELS] = {0}, uses[LABELS] = {0}, most_hidden = 0;
     for (int i = 0; i < c->n_in; i++) {
         text += i > 0 && *text == ',';
@@ -170,7 +170,7 @@ static Node *lower_einsum(const Call *c) {
         if (labels.count != rank_of(x))
             call_fail(c, "the equation gives input %d %d axes, but it has %d", i, labels.count, rank_of(x));
         most_hidden = (int)max_i64(most_hidden, hidden);
-        operands[i] = without_repeats(c, (Operand){x, labels});
+        operands[i] = without_repeats(c, (EinsumOperand){x, labels});
         for (int j = 0; j < labels.count; j++)
             occurrences[labels.items[j]]++;
         for (int j = 0; j < operands[i].labels.count && i > 0; j++)
@@ -179,7 +179,7 @@ static Node *lower_einsum(const Call *c) {
     Labels output = output_labels(c, text, most_hidden, occurrences);
     for (int i = 0; i < output.count; i++)
         uses[output.items[i]]++;
-    Operand result = operands[0];
+    EinsumOperand result = operands[0];
     for (int i = 1; i < c->n_in; i++) {
         for (int j = 0; j < operands[i].labels.count; j++)
             uses[operands[i].labels.items[j]]--;

@@ -1,18 +1,18 @@
 #include "onnx/operators.h"
 
-static Node *lower_gather(const Call *c) {
+static Node *lower_gather(const OnnxCall *c) {
     Node *data = call_input(c, 0);
     return build_take(c->g, data, call_input(c, 1), attr_axis(c, 0, rank_of(data)), INDEX_CHECKED);
 }
 
-static Node *lower_gather_elements(const Call *c) {
+static Node *lower_gather_elements(const OnnxCall *c) {
     Node *data = call_input(c, 0);
     int rank = rank_of(data);
     return emit_take_along(c->g, data, call_ranked(c, 1, rank, rank), attr_axis(c, 0, rank), INDEX_CHECKED);
 }
 
 // The index along each axis of `data` for tuples in the last axis of `tuples`. Returns the shape that they address.
-static Shape tuple_indices(const Call *c, const Node *data, Node *tuples, int64_t batch_axes, Node **indices) {
+static Shape tuple_indices(const OnnxCall *c, const Node *data, Node *tuples, int64_t batch_axes, Node **indices) {
     Graph *g = c->g;
     int lead = rank_of(tuples) - 1, rank = rank_of(data);
     int64_t width = call_static(c, size_of(tuples, -1), "the length of an index tuple");
@@ -35,7 +35,7 @@ static Shape tuple_indices(const Call *c, const Node *data, Node *tuples, int64_
     return shape;
 }
 
-static Node *lower_gather_nd(const Call *c) {
+static Node *lower_gather_nd(const OnnxCall *c) {
     Node *data = call_ranked(c, 0, 1, MAX_RANK), *indices[MAX_RANK];
     tuple_indices(c, data, call_ranked(c, 1, 1, MAX_RANK), attr_int(c, "batch_dims", 0), indices);
     return build_gather(c->g, data, indices, INDEX_CHECKED);
@@ -52,7 +52,7 @@ static Node *scatter_mean(Graph *g, Node *data, Node *updates, Node *const *indi
     return build_cast(g, build_div(g, sums, counts), data->dtype);
 }
 
-static Node *scatter_with_reduction(const Call *c, const Shape *addressed, Node *const *indices) {
+static Node *scatter_with_reduction(const OnnxCall *c, const Shape *addressed, Node *const *indices) {
     static const Combine combines[] = {COMBINE_REPLACE, COMBINE_SUM, COMBINE_PRODUCT, COMBINE_MAX, COMBINE_MIN};
     Node *data = call_input(c, 0);
     Node *updates = build_conform(c->g, call_ranked(c, 2, addressed->rank, addressed->rank), addressed,
@@ -63,7 +63,7 @@ static Node *scatter_with_reduction(const Call *c, const Shape *addressed, Node 
     return build_scatter(c->g, data, updates, indices, combines[reduction], INDEX_CHECKED);
 }
 
-static Node *lower_scatter_elements(const Call *c) {
+static Node *lower_scatter_elements(const OnnxCall *c) {
     int rank = rank_of(call_input(c, 0)), axis = attr_axis(c, 0, rank);
     Node *given = call_ranked(c, 1, rank, rank), *indices[MAX_RANK];
     for (int i = 0; i < rank; i++)
@@ -71,13 +71,13 @@ static Node *lower_scatter_elements(const Call *c) {
     return scatter_with_reduction(c, &given->shape, indices);
 }
 
-static Node *lower_scatter_nd(const Call *c) {
+static Node *lower_scatter_nd(const OnnxCall *c) {
     Node *indices[MAX_RANK];
     Shape shape = tuple_indices(c, call_ranked(c, 0, 1, MAX_RANK), call_ranked(c, 1, 1, MAX_RANK), 0, indices);
     return scatter_with_reduction(c, &shape, indices);
 }
 
-static Node *lower_tensor_scatter(const Call *c) {
+static Node *lower_tensor_scatter(const OnnxCall *c) {
     Graph *g = c->g;
     Node *cache = call_ranked(c, 0, 2, MAX_RANK), *indices[MAX_RANK];
     int rank = rank_of(cache), axis = attr_axis(c, -2, rank);
@@ -91,7 +91,7 @@ static Node *lower_tensor_scatter(const Call *c) {
     return build_scatter(g, cache, update, indices, COMBINE_REPLACE, INDEX_CHECKED);
 }
 
-static Node *lower_one_hot(const Call *c) {
+static Node *lower_one_hot(const OnnxCall *c) {
     Graph *g = c->g;
     Node *indices = build_cast(g, call_input(c, 0), KILN_INT64), *values = call_ranked(c, 2, 1, 1);
     int rank = rank_of(indices) + 1, axis = attr_axis(c, -1, rank);
@@ -101,7 +101,7 @@ static Node *lower_one_hot(const Call *c) {
     return build_select(g, is_hot, emit_pick(g, values, 0, dim_of(1)), emit_pick(g, values, 0, dim_of(0)));
 }
 
-static Node *lower_non_zero(const Call *c) {
+static Node *lower_non_zero(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = call_input(c, 0);
     Node *positions = build_compact(g, emit_flatten(g, build_cast(g, x, KILN_BOOL))), *rows[MAX_RANK];
@@ -115,7 +115,7 @@ static Node *lower_non_zero(const Call *c) {
     return emit_stack(g, rows, rank_of(x), 0);
 }
 
-static Node *lower_compress(const Call *c) {
+static Node *lower_compress(const OnnxCall *c) {
     Graph *g = c->g;
     bool has_axis = attr_find(c, "axis", ATTRIBUTE_INT);
     Node *x = has_axis ? call_input(c, 0) : emit_flatten(g, call_input(c, 0));

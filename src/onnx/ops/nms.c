@@ -8,27 +8,27 @@ enum { BOX_WIDTH = 4, MOST_CANDIDATES = 4096 };
 // The two halves of boxes [..., 4]: two corners, or a center and a size.
 typedef struct {
     Node *first, *second;
-} Box;
+} BoxHalves;
 
-static Box split_box(const Call *c, Node *boxes) {
+static BoxHalves split_box(const OnnxCall *c, Node *boxes) {
     Graph *g = c->g;
     int last = rank_of(boxes) - 1;
     call_require_equal(c, size_of(boxes, last), dim_of(BOX_WIDTH), "the number of a box's values must equal four");
     boxes = build_cast(g, boxes, KILN_FLOAT32);
-    return (Box){build_slice_axis(g, boxes, last, dim_of(0), dim_of(2)),
-                 build_slice_axis(g, boxes, last, dim_of(2), dim_of(2))};
+    return (BoxHalves){build_slice_axis(g, boxes, last, dim_of(0), dim_of(2)),
+                       build_slice_axis(g, boxes, last, dim_of(2), dim_of(2))};
 }
 
-static Box corners_of(Graph *g, Box centered) {
+static BoxHalves corners_of(Graph *g, BoxHalves centered) {
     Node *half = emit_times(g, centered.second, 0.5);
-    return (Box){build_sub(g, centered.first, half), build_add(g, centered.first, half)};
+    return (BoxHalves){build_sub(g, centered.first, half), build_add(g, centered.first, half)};
 }
 
-static Box low_and_high(Graph *g, Box corners) {
-    return (Box){emit_min(g, corners.first, corners.second), emit_max(g, corners.first, corners.second)};
+static BoxHalves low_and_high(Graph *g, BoxHalves corners) {
+    return (BoxHalves){emit_min(g, corners.first, corners.second), emit_max(g, corners.first, corners.second)};
 }
 
-static Node *join_box(Graph *g, Box box) {
+static Node *join_box(Graph *g, BoxHalves box) {
     return build_concat(g, (Node *[]){box.first, box.second}, 2, rank_of(box.first) - 1);
 }
 
@@ -42,17 +42,17 @@ static Node *take_rows(Graph *g, Node *table, Node *numbers) {
 }
 
 // Over `eligible` [B, C, N], with boxes that broadcast to [B, C, N, 4].
-static Node *suppress(const Call *c, Box corners, Node *eligible, Node *threshold, Node *limit) {
+static Node *nms(const OnnxCall *c, BoxHalves corners, Node *eligible, Node *threshold, Node *limit) {
     Graph *g = c->g;
     Shape each = eligible->shape;
     shape_append(&each, dim_of(BOX_WIDTH));
     Shape groups = SHAPE(shape_product(&each, 0, 2));
     Node *boxes = emit_regroup(g, build_broadcast(g, join_box(g, low_and_high(g, corners)), &each), 0, 2, &groups);
-    return build_reshape(g, build_suppress(g, boxes, emit_regroup(g, eligible, 0, 2, &groups), threshold, limit),
+    return build_reshape(g, build_nms(g, boxes, emit_regroup(g, eligible, 0, 2, &groups), threshold, limit),
                          &eligible->shape);
 }
 
-static Node *lower_non_max_suppression(const Call *c) {
+static Node *lower_non_max_suppression(const OnnxCall *c) {
     enum { BOXES, SCORES, LIMIT, OVERLAP, LEAST_SCORE };
     Graph *g = c->g;
     Node *boxes = call_ranked(c, BOXES, 3, 3), *scores = call_ranked(c, SCORES, 3, 3);
@@ -63,9 +63,9 @@ static Node *lower_non_max_suppression(const Call *c) {
     Node *order = sort->results[1], *eligible = emit_filled(g, KILN_BOOL, &scores->shape, 1);
     if (call_optional(c, LEAST_SCORE))
         eligible = emit_less(g, call_scalar(c, LEAST_SCORE, scores->dtype, -INFINITY), sort->results[0]);
-    Box box = split_box(c, take_rows(g, boxes, order));
-    Node *kept = suppress(c, attr_int(c, "center_point_box", 0) ? corners_of(g, box) : box, eligible,
-                          call_scalar(c, OVERLAP, KILN_FLOAT32, 0), call_scalar(c, LIMIT, KILN_INT64, 0));
+    BoxHalves box = split_box(c, take_rows(g, boxes, order));
+    Node *kept = nms(c, attr_int(c, "center_point_box", 0) ? corners_of(g, box) : box, eligible,
+                     call_scalar(c, OVERLAP, KILN_FLOAT32, 0), call_scalar(c, LIMIT, KILN_INT64, 0));
     Node *places = build_compact(g, emit_flatten(g, kept)), *groups = build_div(g, places, emit_index(g, count));
     Node *columns[] = {build_div(g, groups, emit_index(g, classes)),
                        build_binary(g, MAP_REM, groups, emit_index(g, classes)),
@@ -74,25 +74,25 @@ static Node *lower_non_max_suppression(const Call *c) {
 }
 
 // The corners of the candidates, which are numbered by box and then class. With anchors, the boxes are corrections.
-static Box candidate_boxes(const Call *c, Node *candidates, Dim classes) {
+static BoxHalves candidate_boxes(const OnnxCall *c, Node *candidates, Dim classes) {
     Graph *g = c->g;
     Node *boxes = call_ranked(c, 0, 3, 4), *numbers = build_div(g, candidates, emit_index(g, classes));
     bool is_shared = rank_of(boxes) == 3 || dim_is(size_of(boxes, 2), 1), is_centered = attr_int(c, "box_coding", 0);
     Dim count = size_of(call_input(c, 1), 1);
     boxes = build_reshape(
         g, boxes, &SHAPE(size_of(candidates, 0), is_shared ? count : dim_mul(count, classes), size_of(boxes, -1)));
-    Box box = split_box(c, take_rows(g, boxes, is_shared ? numbers : candidates));
+    BoxHalves box = split_box(c, take_rows(g, boxes, is_shared ? numbers : candidates));
     if (!call_optional(c, 2))
         return is_centered ? corners_of(g, box) : box;
     Node *anchors = call_ranked(c, 2, 3, 3);
     call_require_equal(c, size_of(anchors, 1), count, "the numbers of anchors and boxes must be equal");
-    Box anchor = split_box(c, take_rows(g, anchors, numbers));
+    BoxHalves anchor = split_box(c, take_rows(g, anchors, numbers));
     if (is_centered)
-        return corners_of(g, (Box){build_add(g, build_mul(g, box.first, anchor.second), anchor.first),
-                                   build_mul(g, build_unary(g, MAP_EXP, box.second), anchor.second)});
+        return corners_of(g, (BoxHalves){build_add(g, build_mul(g, box.first, anchor.second), anchor.first),
+                                         build_mul(g, build_unary(g, MAP_EXP, box.second), anchor.second)});
     box = low_and_high(g, box);
     anchor = low_and_high(g, anchor);
-    return (Box){build_add(g, box.first, anchor.first), build_add(g, box.second, anchor.second)};
+    return (BoxHalves){build_add(g, box.first, anchor.first), build_add(g, box.second, anchor.second)};
 }
 
 // Gives the kept candidates' `values` [B, K, W] first, in order, and zeros after them, as [B, limit, W].
@@ -102,7 +102,7 @@ static Node *detections(Graph *g, Node *values, const Node *kept_first, Dim limi
     return emit_pad_axis(g, y, 1, dim_of(0), dim_sub(limit, size_of(y, 1)), emit_number(g, y, 0));
 }
 
-static Node *lower_efficient_nms(const Call *c) {
+static Node *lower_efficient_nms(const OnnxCall *c) {
     Graph *g = c->g;
     call_float(c, 1);
     Node *all = call_ranked(c, 1, 3, 4), *scores = build_cast(g, all, KILN_FLOAT32);
@@ -122,10 +122,10 @@ static Node *lower_efficient_nms(const Call *c) {
     if (!attr_int(c, "class_agnostic", 0))
         eligible = emit_and(g, eligible,
                             emit_equal(g, build_unsqueeze(g, labels, axis_bit(1)), emit_positions(g, classes, 1, 3)));
-    Box box = candidate_boxes(c, best->results[1], classes);
-    Box shared = {build_unsqueeze(g, box.first, axis_bit(1)), build_unsqueeze(g, box.second, axis_bit(1))};
-    Node *kept = suppress(c, shared, eligible, build_float(g, KILN_FLOAT32, attr_float(c, "iou_threshold", 0.5F)),
-                          emit_index(g, limit));
+    BoxHalves box = candidate_boxes(c, best->results[1], classes);
+    BoxHalves shared = {build_unsqueeze(g, box.first, axis_bit(1)), build_unsqueeze(g, box.second, axis_bit(1))};
+    Node *kept = nms(c, shared, eligible, build_float(g, KILN_FLOAT32, attr_float(c, "iou_threshold", 0.5F)),
+                     emit_index(g, limit));
     kept = emit_reduce_away(g, build_cast(g, kept, KILN_INT32), COMBINE_MAX, axis_bit(1));
     const Node *kept_first = build_sort(g, kept, dim_min(limit, count), true);
     call_give(c, 1, call_narrow(c, detections(g, join_box(g, box), kept_first, limit)));
@@ -148,4 +148,4 @@ static const OnnxRule rules[] = {
     {"NonMaxSuppression", 10, {2, 5}, lower_non_max_suppression},
 };
 
-const OnnxFamily onnx_suppression = {"Non-maximum suppression", rules, COUNT(rules)};
+const OnnxFamily onnx_nms = {"Non-maximum suppression", rules, COUNT(rules)};

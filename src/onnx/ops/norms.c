@@ -4,7 +4,7 @@
 
 static const float default_epsilon = 1e-5F;
 
-static Node *inverse_deviation(const Call *c, Node *variance) {
+static Node *inverse_deviation(const OnnxCall *c, Node *variance) {
     return build_unary(c->g, MAP_RSQRT, emit_plus(c->g, variance, attr_float(c, "epsilon", default_epsilon)));
 }
 
@@ -14,7 +14,7 @@ typedef struct {
     Node *y, *mean, *inverse;
 } Standardized;
 
-static Standardized standardize(const Call *c, Node *x, Axes axes) {
+static Standardized standardize(const OnnxCall *c, Node *x, Axes axes) {
     x = emit_widen(c->g, x);
     Node *mean = build_mean(c->g, x, axes), *centered = build_sub(c->g, x, mean);
     Node *inverse = inverse_deviation(c, mean_square(c->g, centered, axes));
@@ -22,16 +22,16 @@ static Standardized standardize(const Call *c, Node *x, Axes axes) {
 }
 
 // An input in the type of y, lined up with its channels.
-static Node *per_channel(const Call *c, int index, const Node *y) {
+static Node *per_channel(const OnnxCall *c, int index, const Node *y) {
     return emit_align(c->g, build_cast(c->g, call_input(c, index), y->dtype), rank_of(y) > 1, rank_of(y));
 }
 
-static Node *scale_channels(const Call *c, Node *y) {
+static Node *scale_channels(const OnnxCall *c, Node *y) {
     return build_add(c->g, build_mul(c->g, y, per_channel(c, 1, y)), per_channel(c, 2, y));
 }
 
 // It normalises by the batch's own statistics, and gives the running ones, updated.
-static Node *lower_training_batch_norm(const Call *c) {
+static Node *lower_training_batch_norm(const OnnxCall *c) {
     enum { MEAN = 3, VARIANCE };
     Graph *g = c->g;
     Node *x = emit_widen(g, call_float(c, 0));
@@ -48,7 +48,7 @@ static Node *lower_training_batch_norm(const Call *c) {
     return call_narrow(c, scale_channels(c, build_mul(g, centered, inverse_deviation(c, variance))));
 }
 
-static Node *lower_batch_norm(const Call *c) {
+static Node *lower_batch_norm(const OnnxCall *c) {
     Graph *g = c->g;
     if (attr_int(c, "training_mode", 0))
         return lower_training_batch_norm(c);
@@ -63,12 +63,12 @@ static Node *lower_batch_norm(const Call *c) {
     return call_narrow(c, build_add(g, build_mul(g, build_sub(g, wide, mean), factor), bias));
 }
 
-static Node *lower_instance_norm(const Call *c) {
+static Node *lower_instance_norm(const OnnxCall *c) {
     Node *x = call_ranked(c, 0, 2, MAX_RANK);
     return call_narrow(c, scale_channels(c, standardize(c, x, axis_range(2, rank_of(x))).y));
 }
 
-static Node *lower_group_norm(const Call *c) {
+static Node *lower_group_norm(const OnnxCall *c) {
     Node *x = call_ranked(c, 0, 2, MAX_RANK);
     Dim groups = dim_of(attr_positive(c, "num_groups"));
     Dim width = call_divide(c, size_of(x, 1), groups, "the channels must be a multiple of the groups");
@@ -80,12 +80,12 @@ static Node *lower_group_norm(const Call *c) {
     return call_narrow(c, scale_channels(c, build_reshape(c->g, y, &x->shape)));
 }
 
-static Axes trailing_axes(const Call *c) {
+static Axes trailing_axes(const OnnxCall *c) {
     int rank = rank_of(call_float(c, 0));
     return axis_range(attr_axis(c, -1, rank), rank);
 }
 
-static Node *lower_layer_norm(const Call *c) {
+static Node *lower_layer_norm(const OnnxCall *c) {
     Graph *g = c->g;
     Standardized parts = standardize(c, call_float(c, 0), trailing_axes(c));
     Node *y = build_mul(g, parts.y, build_cast(g, call_input(c, 1), parts.y->dtype));
@@ -97,14 +97,14 @@ static Node *lower_layer_norm(const Call *c) {
     return call_narrow(c, y);
 }
 
-static Node *lower_rms_norm(const Call *c) {
+static Node *lower_rms_norm(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = emit_widen(g, call_float(c, 0)), *scale = call_input(c, 1);
     Node *y = build_mul(g, x, inverse_deviation(c, mean_square(g, x, trailing_axes(c))));
     return build_cast(g, build_mul(g, y, build_cast(g, scale, y->dtype)), scale->dtype);
 }
 
-static Node *lower_mean_variance_norm(const Call *c) {
+static Node *lower_mean_variance_norm(const OnnxCall *c) {
     static int64_t all_but_channels[] = {0, 2, 3};
     Graph *g = c->g;
     Node *x = emit_widen(g, call_float(c, 0));
@@ -119,7 +119,7 @@ static Node *lower_mean_variance_norm(const Call *c) {
     return call_narrow(c, build_div(g, centered, emit_plus(g, deviation, attr_float(c, "epsilon", 1e-9F))));
 }
 
-static Node *lower_lp_norm(const Call *c) {
+static Node *lower_lp_norm(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = emit_widen(g, call_float(c, 0));
     int64_t p = attr_int(c, "p", 2);
@@ -133,7 +133,7 @@ static Node *lower_lp_norm(const Call *c) {
                        build_div(g, x, emit_where(g, emit_not(g, build_binary_with(g, MAP_EQUAL, norm, 0)), norm, 1)));
 }
 
-static Node *lower_local_response_norm(const Call *c) {
+static Node *lower_local_response_norm(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = emit_widen(g, call_ranked(c, 0, 2, MAX_RANK));
     int64_t size = attr_positive(c, "size");
@@ -146,7 +146,7 @@ static Node *lower_local_response_norm(const Call *c) {
     return call_narrow(c, build_mul(g, x, build_reshape(g, factor, &x->shape)));
 }
 
-static Node *negative_log_likelihood(const Call *c, Node *log_probabilities) {
+static Node *negative_log_likelihood(const OnnxCall *c, Node *log_probabilities) {
     enum { MEAN, SUM, NONE };
     Graph *g = c->g;
     Node *targets = call_indices(c, 1);
@@ -170,11 +170,11 @@ static Node *negative_log_likelihood(const Call *c, Node *log_probabilities) {
     return call_narrow(c, loss);
 }
 
-static Node *lower_likelihood_loss(const Call *c) {
+static Node *lower_likelihood_loss(const OnnxCall *c) {
     return negative_log_likelihood(c, emit_widen(c->g, call_ranked(c, 0, 2, MAX_RANK)));
 }
 
-static Node *lower_cross_entropy_loss(const Call *c) {
+static Node *lower_cross_entropy_loss(const OnnxCall *c) {
     Node *log_probabilities = emit_log_softmax(c->g, emit_widen(c->g, call_ranked(c, 0, 2, MAX_RANK)), axis_bit(1));
     call_give(c, 1, call_narrow(c, log_probabilities));
     return negative_log_likelihood(c, log_probabilities);

@@ -8,7 +8,7 @@ typedef struct {
     Node *place_values; // int64 [size]
 } Grouping;
 
-static Grouping read_grouping(const Call *c) {
+static Grouping read_grouping(const OnnxCall *c) {
     bool has_bits = attr_find(c, "bits", ATTRIBUTE_INT);
     Grouping grouping = {has_bits ? INT64_C(1) << min_i64(attr_positive(c, "bits"), CHAR_BIT + 1)
                                   : attr_positive(c, "radix"),
@@ -43,13 +43,13 @@ static Dim words_needed(const Grouping *grouping, Dim groups, DType storage) {
     return dim_div_up(dim_times(groups, grouping->width), dim_of(dtype_bits(storage)));
 }
 
-static DType checked_storage(const Call *c, DType dtype) {
+static DType checked_storage(const OnnxCall *c, DType dtype) {
     if (dtype != KILN_UINT8 && dtype != KILN_UINT32)
         call_fail(c, "the packed words must be uint8 or uint32, but are %s", dtype_name(dtype));
     return dtype;
 }
 
-static Node *lower_pack(const Call *c) {
+static Node *lower_pack(const OnnxCall *c) {
     Graph *g = c->g;
     Grouping grouping = read_grouping(c);
     DType storage = checked_storage(c, attr_dtype(c, "output_type", KILN_UINT8));
@@ -64,7 +64,7 @@ static Node *lower_pack(const Call *c) {
     return build_move_axis(g, build_cast(g, y, storage), last, axis);
 }
 
-static Node *lower_unpack(const Call *c) {
+static Node *lower_unpack(const OnnxCall *c) {
     Graph *g = c->g;
     Grouping grouping = read_grouping(c);
     DType storage = checked_storage(c, call_input(c, 0)->dtype);

@@ -6,7 +6,7 @@ static Node *pool(Graph *g, Node *x, const Sliding *s, Combine combine) {
 }
 
 // The position in x, flattened, of the first tap of each window that holds the window's maximum `y`.
-static Node *max_positions(const Call *c, Node *x, const Sliding *s, Node *y) {
+static Node *max_positions(const OnnxCall *c, Node *x, const Sliding *s, Node *y) {
     Graph *g = c->g;
     int spatial = s->window.rank, rank = 2 + 2 * spatial;
     Node *indices[MAX_RANK] = {emit_positions(g, size_of(x, 0), 0, rank), emit_positions(g, size_of(x, 1), 1, rank)};
@@ -38,7 +38,7 @@ static Node *max_positions(const Call *c, Node *x, const Sliding *s, Node *y) {
     return build_add(g, position, build_mul(g, emit_align(g, planes, 0, rank_of(x)), emit_index(g, plane)));
 }
 
-static Node *lower_max_pool(const Call *c) {
+static Node *lower_max_pool(const OnnxCall *c) {
     Node *x = call_image(c, 0);
     Sliding s = sliding_over(c, x, NULL);
     Node *y = channels_first(c->g, pool(c->g, x, &s, COMBINE_MAX));
@@ -62,7 +62,7 @@ static Node *taps_inside(Graph *g, const Sliding *s, int axis, Dim low, Dim high
     return build_sub(g, limits[1], limits[0]);
 }
 
-static Node *lower_average_pool(const Call *c) {
+static Node *lower_average_pool(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = emit_widen(g, call_image(c, 0)), *count = build_int(g, KILN_INT64, 1);
     Sliding s = sliding_over(c, x, NULL);
@@ -79,34 +79,34 @@ static Node *lower_average_pool(const Call *c) {
     return channels_first(g, call_narrow(c, y));
 }
 
-static Node *powers(const Call *c, Node *x) {
+static Node *powers(const OnnxCall *c, Node *x) {
     Node *magnitudes = build_unary(c->g, MAP_ABS, emit_widen(c->g, x));
     return build_binary_with(c->g, MAP_POW, magnitudes, (double)attr_int(c, "p", 2));
 }
 
-static Node *root(const Call *c, Node *sums) {
+static Node *root(const OnnxCall *c, Node *sums) {
     return call_narrow(c, build_binary_with(c->g, MAP_POW, sums, 1.0 / (double)attr_int(c, "p", 2)));
 }
 
-static Node *lower_lp_pool(const Call *c) {
+static Node *lower_lp_pool(const OnnxCall *c) {
     Node *x = call_image(c, 0);
     Sliding s = sliding_over(c, x, NULL);
     return channels_first(c->g, root(c, pool(c->g, powers(c, x), &s, COMBINE_SUM)));
 }
 
-static Axes spatial_axes(const Call *c) { return axis_range(2, rank_of(call_ranked(c, 0, 2, MAX_RANK))); }
+static Axes spatial_axes(const OnnxCall *c) { return axis_range(2, rank_of(call_ranked(c, 0, 2, MAX_RANK))); }
 
-static Node *lower_global_average(const Call *c) { return build_mean(c->g, call_float(c, 0), spatial_axes(c)); }
+static Node *lower_global_average(const OnnxCall *c) { return build_mean(c->g, call_float(c, 0), spatial_axes(c)); }
 
-static Node *lower_global_max(const Call *c) {
+static Node *lower_global_max(const OnnxCall *c) {
     return build_reduce(c->g, call_input(c, 0), COMBINE_MAX, spatial_axes(c));
 }
 
-static Node *lower_global_lp(const Call *c) {
+static Node *lower_global_lp(const OnnxCall *c) {
     return root(c, build_reduce(c->g, powers(c, call_float(c, 0)), COMBINE_SUM, spatial_axes(c)));
 }
 
-static Node *lower_max_unpool(const Call *c) {
+static Node *lower_max_unpool(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = call_image(c, 0), *positions = emit_flatten(g, call_indices(c, 1));
     Sliding s = sliding_read(c, rank_of(x) - 2, NULL);

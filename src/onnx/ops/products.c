@@ -2,18 +2,18 @@
 #include "onnx/ops/quantize.h"
 
 // A vector on the left is a row, and on the right a column.
-static Node *as_matrix(const Call *c, int index, bool is_left) {
+static Node *as_matrix(const OnnxCall *c, int index, bool is_left) {
     Node *x = call_ranked(c, index, 1, MAX_RANK);
     return rank_of(x) == 1 ? build_unsqueeze(c->g, x, axis_bit(!is_left)) : x;
 }
 
-static Node *drop_vector_axes(const Call *c, Node *y, int left, int right) {
+static Node *drop_vector_axes(const OnnxCall *c, Node *y, int left, int right) {
     Axes rows = rank_of(call_input(c, left)) == 1 ? axis_bit(rank_of(y) - 2) : 0;
     Axes columns = rank_of(call_input(c, right)) == 1 ? axis_bit(rank_of(y) - 1) : 0;
     return build_squeeze(c->g, y, rows | columns);
 }
 
-static Node *lower_matmul(const Call *c) {
+static Node *lower_matmul(const OnnxCall *c) {
     return drop_vector_axes(c, build_matmul(c->g, as_matrix(c, 0, true), as_matrix(c, 1, false)), 0, 1);
 }
 
@@ -23,7 +23,7 @@ static Node *scaled(Graph *g, Node *x, float factor) {
     return build_cast(g, emit_times(g, build_cast(g, x, KILN_FLOAT64), factor), x->dtype);
 }
 
-static Node *lower_gemm(const Call *c) {
+static Node *lower_gemm(const OnnxCall *c) {
     Graph *g = c->g;
     Node *a = as_matrix(c, 0, true), *b = call_ranked(c, 1, 2, 2);
     if (attr_int(c, "transA", 0) && rank_of(call_input(c, 0)) > 1)
@@ -38,7 +38,7 @@ static Node *lower_gemm(const Call *c) {
 }
 
 // A scale or zero point, for the whole operand or for each of its rows (on the left) or columns (on the right).
-static Node *operand_parameter(const Call *c, int index, bool is_left, DType dtype) {
+static Node *operand_parameter(const OnnxCall *c, int index, bool is_left, DType dtype) {
     Node *p = call_optional(c, index);
     if (!p || dim_is(shape_elements(&p->shape), 1))
         return call_scalar(c, index, dtype, 0);
@@ -61,13 +61,13 @@ static Node *integer_product(Graph *g, Node *a, Node *a_zero, Node *b, Node *b_z
     return y;
 }
 
-static Node *lower_matmul_integer(const Call *c) {
+static Node *lower_matmul_integer(const OnnxCall *c) {
     Node *y = integer_product(c->g, as_matrix(c, 0, true), operand_parameter(c, 2, true, KILN_INT32),
                               as_matrix(c, 1, false), operand_parameter(c, 3, false, KILN_INT32));
     return drop_vector_axes(c, y, 0, 1);
 }
 
-static Node *lower_quantized_matmul(const Call *c) {
+static Node *lower_quantized_matmul(const OnnxCall *c) {
     enum { A, A_SCALE, A_ZERO, B, B_SCALE, B_ZERO, Y_SCALE, Y_ZERO };
     Graph *g = c->g;
     Node *a = as_matrix(c, A, true), *b = as_matrix(c, B, false), *sums;

@@ -26,7 +26,7 @@ static Node *split_mix(Graph *g, Node *state, Node *counter) {
     return x;
 }
 
-static Node *random_words(const Call *c, const Shape *shape) {
+static Node *random_words(const OnnxCall *c, const Shape *shape) {
     Graph *g = c->g;
     Model *model = g->model;
     if (!model->run_counter)
@@ -48,22 +48,22 @@ static Node *fractions(Graph *g, Node *words, int part) {
     return emit_times(g, build_cast(g, bits, KILN_FLOAT32), ldexp(1, -FRACTION_BITS));
 }
 
-static Node *words_for_output(const Call *c) {
+static Node *words_for_output(const OnnxCall *c) {
     Shape shape = c->n_in ? call_input(c, 0)->shape : call_shape(c, call_values(c, 0, "shape", 0));
     return random_words(c, &shape);
 }
 
-static Node *as_output(const Call *c, Node *y) {
+static Node *as_output(const OnnxCall *c, Node *y) {
     return build_cast(c->g, y, attr_dtype(c, "dtype", c->n_in ? call_input(c, 0)->dtype : KILN_FLOAT32));
 }
 
-static Node *lower_uniform(const Call *c) {
+static Node *lower_uniform(const OnnxCall *c) {
     double low = attr_float(c, "low", 0), high = attr_float(c, "high", 1);
     return as_output(c, emit_plus(c->g, emit_times(c->g, fractions(c->g, words_for_output(c), 0), high - low), low));
 }
 
 // Box and Muller's transform.
-static Node *lower_normal(const Call *c) {
+static Node *lower_normal(const OnnxCall *c) {
     Graph *g = c->g;
     Node *words = words_for_output(c);
     Node *radii =
@@ -72,16 +72,16 @@ static Node *lower_normal(const Call *c) {
     return as_output(c, emit_plus(g, emit_times(g, y, attr_float(c, "scale", 1)), attr_float(c, "mean", 0)));
 }
 
-static Node *lower_bernoulli(const Call *c) {
+static Node *lower_bernoulli(const OnnxCall *c) {
     Node *chances = build_cast(c->g, call_input(c, 0), KILN_FLOAT32);
     return as_output(c, emit_less(c->g, fractions(c->g, words_for_output(c), 0), chances));
 }
 
 // A sample is the number of classes whose cumulative probability it passes.
-static Node *lower_multinomial(const Call *c) {
+static Node *lower_multinomial(const OnnxCall *c) {
     Graph *g = c->g;
     Node *logits = build_unsqueeze(g, build_cast(g, call_ranked(c, 0, 2, 2), KILN_FLOAT32), axis_bit(1));
-    Node *sums = build_cumulate(g, build_softmax(g, logits, axis_bit(2)), COMBINE_SUM);
+    Node *sums = build_scan(g, build_softmax(g, logits, axis_bit(2)), COMBINE_SUM);
     Node *words = random_words(c, &SHAPE(size_of(logits, 0), dim_of(attr_count(c, "sample_size")), dim_of(1)));
     Node *draws = build_mul(g, fractions(g, words, 0), build_reduce(g, sums, COMBINE_MAX, axis_bit(2)));
     Node *passed =

@@ -33,7 +33,7 @@ static float take_next(FloatList *list, float fallback) {
 }
 
 // Only the functions that have an alpha or a beta use one up from its list.
-static void read_functions(const Call *c, Recurrence *r) {
+static void read_functions(const OnnxCall *c, Recurrence *r) {
     const OnnxAttribute *names = attr_find(c, "activations", ATTRIBUTE_STRINGS);
     FloatList alphas = attr_floats(c, "activation_alpha"), betas = attr_floats(c, "activation_beta");
     int each = cells[r->cell].n_functions, given = names ? names->strings.count : 0;
@@ -51,7 +51,7 @@ static void read_functions(const Call *c, Recurrence *r) {
     }
 }
 
-static Recurrence read_recurrence(const Call *c) {
+static Recurrence read_recurrence(const OnnxCall *c) {
     enum { FORWARD, REVERSE, BOTH };
     int direction = attr_choice(c, "direction", CHOICES("forward", "reverse", "bidirectional"));
     Recurrence r = {.cell = c->rule->variant,
@@ -65,16 +65,16 @@ static Recurrence read_recurrence(const Call *c) {
 }
 
 // Between the batch-first layout and the usual one, either way.
-static Node *swap_if_batch_first(const Call *c, Node *x) {
+static Node *swap_if_batch_first(const OnnxCall *c, Node *x) {
     return attr_int(c, "layout", 0) ? build_move_axis(c->g, x, 0, 1) : x;
 }
 
-static Node *first_state(const Call *c, int index) {
+static Node *first_state(const OnnxCall *c, int index) {
     return call_optional(c, index) ? swap_if_batch_first(c, call_ranked(c, index, 3, 3)) : NULL;
 }
 
 // The sum of the two biases, less a GRU's hidden bias where that belongs inside the reset gate.
-static Node *gate_bias(const Call *c, const Recurrence *r, Dim hidden, Node **hidden_bias) {
+static Node *gate_bias(const OnnxCall *c, const Recurrence *r, Dim hidden, Node **hidden_bias) {
     Graph *g = c->g;
     Dim width = dim_times(hidden, cells[r->cell].gates);
     Node *both = build_reshape(g, call_input(c, BIAS), &SHAPE(dim_of(r->directions), dim_of(2), width));
@@ -88,7 +88,7 @@ static Node *gate_bias(const Call *c, const Recurrence *r, Dim hidden, Node **hi
     return emit_flatten(g, build_add(g, emit_pick(g, both, 1, dim_of(0)), recurrent));
 }
 
-static Node *lower_recurrent(const Call *c) {
+static Node *lower_recurrent(const OnnxCall *c) {
     Graph *g = c->g;
     call_float(c, X);
     Recurrence r = read_recurrence(c);

@@ -42,7 +42,7 @@ static Node *reduce(Graph *g, Reduction reduction, Node *x, Axes axes) {
 }
 
 // An axis that may or may not be reduced becomes two, of which the second is reduced and one has size 1.
-static Node *lower_reduce(const Call *c) {
+static Node *lower_reduce(const OnnxCall *c) {
     Node *x = call_input(c, 0);
     int rank = rank_of(x);
     DimList listed = call_values(c, 1, "axes", INT64_MIN);
@@ -69,7 +69,7 @@ static Node *lower_reduce(const Call *c) {
     return build_reshape(c->g, call_narrow(c, y), &kept);
 }
 
-static Node *lower_arg_extreme(const Call *c) {
+static Node *lower_arg_extreme(const OnnxCall *c) {
     Node *x = call_input(c, 0);
     int axis = attr_axis(c, 0, rank_of(x));
     graph_require(c->g, dim_less(dim_of(0), size_of(x, axis)),
@@ -79,7 +79,7 @@ static Node *lower_arg_extreme(const Call *c) {
     return attr_int(c, "keepdims", 1) ? y : build_squeeze(c->g, y, axis_bit(axis));
 }
 
-static Node *lower_cumulate(const Call *c) {
+static Node *lower_scan(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = call_ranked(c, 0, 1, MAX_RANK);
     Combine combine = c->rule->variant;
@@ -94,13 +94,13 @@ static Node *lower_cumulate(const Call *c) {
         y = emit_pad_axis(g, y, last, dim_of(1), dim_of(0), emit_number(g, x, combine == COMBINE_PRODUCT));
         y = build_slice_axis(g, y, last, dim_of(0), shape.dims[axis]);
     }
-    y = build_cumulate(g, y, combine);
+    y = build_scan(g, y, combine);
     if (reverse)
         y = emit_reverse(g, y, last);
     return build_reshape(g, build_move_axis(g, y, last, axis), &x->shape);
 }
 
-static Node *lower_top_k(const Call *c) {
+static Node *lower_top_k(const OnnxCall *c) {
     Node *x = call_input(c, 0);
     int last = rank_of(x) - 1, axis = attr_axis(c, -1, rank_of(x));
     Dim count = c->opset < 10 ? dim_of(attr_needed(c, "k", ATTRIBUTE_INT)->i) : call_value(c, 1, 0, dim_of(0));
@@ -116,8 +116,8 @@ static Node *lower_top_k(const Call *c) {
 static const OnnxRule rules[] = {
     {"ArgMax", 1, {1, 1}, lower_arg_extreme, COMBINE_MAX},
     {"ArgMin", 1, {1, 1}, lower_arg_extreme, COMBINE_MIN},
-    {"CumProd", 26, {2, 2}, lower_cumulate, COMBINE_PRODUCT},
-    {"CumSum", 11, {2, 2}, lower_cumulate, COMBINE_SUM},
+    {"CumProd", 26, {2, 2}, lower_scan, COMBINE_PRODUCT},
+    {"CumSum", 11, {2, 2}, lower_scan, COMBINE_SUM},
     REDUCE("ReduceL1", 18, L1),
     REDUCE("ReduceL2", 18, L2),
     REDUCE("ReduceLogSum", 18, LOG_SUM),

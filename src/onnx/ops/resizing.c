@@ -5,7 +5,7 @@
 #include <math.h>
 
 typedef enum { NEAREST, LINEAR, CUBIC } Mode;
-typedef enum { HALF_PIXEL, SYMMETRIC, PYTORCH, ALIGN_CORNERS, ASYMMETRIC, TF_NEAREST, TF_CROP } Transform;
+typedef enum { HALF_PIXEL, SYMMETRIC, PYTORCH, ALIGN_CORNERS, ASYMMETRIC, TF_NEAREST, TF_CROP } CoordinateMode;
 typedef enum { PREFER_FLOOR, PREFER_CEIL, FLOOR, CEIL } Rounding;
 typedef enum { STRETCH, NOT_LARGER, NOT_SMALLER } AspectPolicy;
 
@@ -21,9 +21,9 @@ typedef struct {
 } Stretch;
 
 typedef struct {
-    const Call *c;
+    const OnnxCall *c;
     Mode mode;
-    Transform transform;
+    CoordinateMode transform;
     Rounding rounding;
     bool antialias, unrolled, has_sizes;
     Stretch axes[MAX_RANK];
@@ -183,7 +183,7 @@ static Node *resize_axis(const Resize *r, const Stretch *s, Node *x) {
 }
 
 // A float32 vector of `count` values; NULL if the input is left out or empty.
-static Node *float_list(const Call *c, int index, int count) {
+static Node *float_list(const OnnxCall *c, int index, int count) {
     Node *x = call_optional(c, index);
     if (!x || dim_is(shape_elements(&x->shape), 0))
         return NULL;
@@ -209,7 +209,7 @@ static void stretch_by_scales(Resize *r, Node *scales) {
 }
 
 static void stretch_to_sizes(Resize *r, Shape sizes) {
-    const Call *c = r->c;
+    const OnnxCall *c = r->c;
     if (sizes.rank != r->count)
         call_fail(c, "it has %d sizes for %d axes", sizes.rank, r->count);
     AspectPolicy policy = attr_choice(c, "keep_aspect_ratio_policy", CHOICES("stretch", "not_larger", "not_smaller"));
@@ -239,7 +239,7 @@ static void stretch_to_sizes(Resize *r, Shape sizes) {
 
 static void read_geometry(Resize *r, const Node *x) {
     enum { ROI = 1, SCALES = 2, SIZES = 3 };
-    const Call *c = r->c;
+    const OnnxCall *c = r->c;
     IntList listed = attr_ints(c, "axes");
     r->count = listed.count ? listed.count : rank_of(x);
     Axes seen = 0;
@@ -272,7 +272,7 @@ static bool is_unchanged(const Stretch *s) {
     return dim_is(s->factor, 1) && constant_is(s->start, 0) && constant_is(s->end, 1);
 }
 
-static Node *lower_resize(const Call *c) {
+static Node *lower_resize(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = call_ranked(c, 0, 1, MAX_RANK);
     Resize r = {c, .transform = ASYMMETRIC, .rounding = FLOOR, .antialias = attr_int(c, "antialias", 0)};

@@ -80,7 +80,7 @@ static Node *sample(Graph *g, Node *x, Node *image, Node *channel, const Taps *t
     return result;
 }
 
-static Node *lower_grid_sample(const Call *c) {
+static Node *lower_grid_sample(const OnnxCall *c) {
     static const int tap_counts[] = {2, 2, 1, 4, 4};
     Graph *g = c->g;
     Node *x = call_ranked(c, 0, 3, 2 + MAX_SAMPLED_AXES);
@@ -103,7 +103,7 @@ static Node *lower_grid_sample(const Call *c) {
                                  emit_positions(g, size_of(x, 1), 1, rank), taps, MAP_ADD));
 }
 
-static Node *lower_affine_grid(const Call *c) {
+static Node *lower_affine_grid(const OnnxCall *c) {
     Graph *g = c->g;
     Node *theta = emit_widen(g, call_ranked(c, 0, 3, 3));
     Shape size = call_shape(c, call_values(c, 1, NULL, 0));
@@ -127,13 +127,13 @@ static Node *lower_affine_grid(const Call *c) {
 // The axes of what the two region operators read.
 enum { REGION, CHANNEL, BIN_Y, BIN_X, SAMPLE_Y, SAMPLE_X, REGION_RANK };
 
-static Node *region_column(const Call *c, int column) {
+static Node *region_column(const OnnxCall *c, int column) {
     call_float(c, 1);
     return emit_align(c->g, emit_widen(c->g, emit_pick(c->g, call_ranked(c, 1, 2, 2), 1, dim_of(column))), REGION,
                       REGION_RANK);
 }
 
-static Node *region_edge(const Call *c, int column) {
+static Node *region_edge(const OnnxCall *c, int column) {
     return emit_times(c->g, region_column(c, column), attr_float(c, "spatial_scale", 1));
 }
 
@@ -143,13 +143,13 @@ static Node *region_images(Graph *g, const Node *x, Node *numbers) {
 }
 
 // 0, 1, ... along `axis`, up to the largest of `counts`, which may take a measurement.
-static Node *sample_numbers(const Call *c, Node *counts, int axis) {
+static Node *sample_numbers(const OnnxCall *c, Node *counts, int axis) {
     Node *most = build_reduce(c->g, counts, COMBINE_MAX, axis_range(0, rank_of(counts)));
     Dim size = call_values_of(c, build_binary_with(c->g, MAP_MAX, most, 0), 0).items[0];
     return build_cast(c->g, emit_positions(c->g, size, axis, REGION_RANK), counts->dtype);
 }
 
-static Node *lower_roi_align(const Call *c) {
+static Node *lower_roi_align(const OnnxCall *c) {
     static const char *const bin_counts[] = {"output_height", "output_width"};
     Graph *g = c->g;
     Node *x = call_ranked(c, 0, 4, 4), *used = build_int(g, KILN_BOOL, 1), *samples = NULL;
@@ -194,7 +194,7 @@ static Node *round_edge(Graph *g, Node *edge) {
     return build_select(g, emit_is_negative(g, edge), build_unary(g, MAP_NEG, magnitude), magnitude);
 }
 
-static Node *lower_max_roi_pool(const Call *c) {
+static Node *lower_max_roi_pool(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = call_ranked(c, 0, 4, 4), *used = build_int(g, KILN_BOOL, 1), *filled = used;
     Node *indices[] = {region_images(g, x, region_column(c, 0)), emit_positions(g, size_of(x, 1), CHANNEL, REGION_RANK),
@@ -222,7 +222,7 @@ static Node *lower_max_roi_pool(const Call *c) {
 }
 
 // Samples every window's taps into columns [N, offset groups, channels in each, taps, positions] for one matmul.
-static Node *lower_deform_conv(const Call *c) {
+static Node *lower_deform_conv(const OnnxCall *c) {
     enum { X, W, OFFSETS, BIAS, MASK };
     enum { IMAGE, OFFSET_GROUP, MEMBER, TAP, POSITION, RANK };
     Graph *g = c->g;

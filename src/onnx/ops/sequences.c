@@ -4,21 +4,23 @@
 // A longer split is packed instead of listed.
 enum { MAX_LISTED_ITEMS = 4096 };
 
-static const Sequence *call_sequence(const Call *c, int index) {
+static const Sequence *call_sequence(const OnnxCall *c, int index) {
     if (index >= c->n_in || !c->in[index].sequence)
         call_fail(c, "input %d must be a sequence", index);
     return c->in[index].sequence;
 }
 
-static Node *give_value(const Call *c, OnnxValue value) {
+static Node *give_value(const OnnxCall *c, OnnxValue value) {
     if (c->n_out > 0)
         c->out[0] = value;
     return NULL;
 }
 
-static Node *give_sequence(const Call *c, Sequence sequence) { return give_value(c, sequence_value(c->g, sequence)); }
+static Node *give_sequence(const OnnxCall *c, Sequence sequence) {
+    return give_value(c, sequence_value(c->g, sequence));
+}
 
-static Sequence insert_item(const Call *c, const Sequence *sequence, Dim position, Node *item) {
+static Sequence insert_item(const OnnxCall *c, const Sequence *sequence, Dim position, Node *item) {
     Sequence typed = *sequence;
     if (!item)
         call_fail(c, "an item of a sequence must be a tensor");
@@ -29,12 +31,12 @@ static Sequence insert_item(const Call *c, const Sequence *sequence, Dim positio
     return sequence_splice(c->g, &typed, position, 0, item);
 }
 
-static Sequence append_item(const Call *c, const Sequence *sequence, Node *item) {
+static Sequence append_item(const OnnxCall *c, const Sequence *sequence, Node *item) {
     return insert_item(c, sequence, sequence_length(sequence), item);
 }
 
 // A position below `limit`, which is the default less one. A negative one counts from the sequence's end.
-static Dim call_position(const Call *c, int index, Dim length, Dim limit) {
+static Dim call_position(const OnnxCall *c, int index, Dim length, Dim limit) {
     Dim position = dim_plus(limit, -1);
     if (call_optional(c, index)) {
         position = call_value(c, index, -INT32_MAX, position);
@@ -45,31 +47,33 @@ static Dim call_position(const Call *c, int index, Dim length, Dim limit) {
     return position;
 }
 
-static Node *lower_empty(const Call *c) { return give_sequence(c, (Sequence){attr_dtype(c, "dtype", KILN_FLOAT32)}); }
+static Node *lower_empty(const OnnxCall *c) {
+    return give_sequence(c, (Sequence){attr_dtype(c, "dtype", KILN_FLOAT32)});
+}
 
-static Node *lower_construct(const Call *c) {
+static Node *lower_construct(const OnnxCall *c) {
     Sequence sequence = {0};
     for (int i = 0; i < c->n_in; i++)
         sequence = append_item(c, &sequence, call_input(c, i));
     return give_sequence(c, sequence);
 }
 
-static Node *lower_length(const Call *c) { return emit_index(c->g, sequence_length(call_sequence(c, 0))); }
+static Node *lower_length(const OnnxCall *c) { return emit_index(c->g, sequence_length(call_sequence(c, 0))); }
 
-static Node *lower_at(const Call *c) {
+static Node *lower_at(const OnnxCall *c) {
     const Sequence *sequence = call_sequence(c, 0);
     Dim length = sequence_length(sequence);
     return sequence_item(c->g, sequence, call_position(c, 1, length, length));
 }
 
-static Node *lower_insert(const Call *c) {
+static Node *lower_insert(const OnnxCall *c) {
     const Sequence *sequence = call_sequence(c, 0);
     Dim length = sequence_length(sequence);
     return give_sequence(c,
                          insert_item(c, sequence, call_position(c, 2, length, dim_plus(length, 1)), call_input(c, 1)));
 }
 
-static Node *lower_erase(const Call *c) {
+static Node *lower_erase(const OnnxCall *c) {
     const Sequence *sequence = call_sequence(c, 0);
     Dim length = sequence_length(sequence);
     return give_sequence(c, sequence_splice(c->g, sequence, call_position(c, 1, length, length), 1, NULL));
@@ -81,7 +85,7 @@ typedef struct {
     Dim chunk;
 } Splitting;
 
-static Node *checked_part(const Call *c, Node *x, int axis, Dim start, Dim count) {
+static Node *checked_part(const OnnxCall *c, Node *x, int axis, Dim start, Dim count) {
     Dim end = dim_add(start, call_shape(c, (DimList){&count, 1}).dims[0]);
     graph_require(c->g, dim_less_equal(end, size_of(x, axis)), "the sum of the parts must be at most the axis's size",
                   end, size_of(x, axis));
@@ -90,7 +94,7 @@ static Node *checked_part(const Call *c, Node *x, int axis, Dim start, Dim count
 
 static void split_step(Iteration *pass, const void *argument) {
     const Splitting *s = argument;
-    const Call *c = pass->c;
+    const OnnxCall *c = pass->c;
     Dim start = dim_mul(pass->number, s->chunk), count = dim_min(s->chunk, dim_sub(size_of(s->x, s->axis), start));
     if (s->sizes) {
         Node *earlier = build_slice_axis(c->g, iteration_read(pass, s->sizes), 0, dim_of(0), pass->number);
@@ -113,7 +117,7 @@ static Sequence split_every_position(Graph *g, Node *x, int axis, bool keeps_axi
     return packed;
 }
 
-static Node *lower_split(const Call *c) {
+static Node *lower_split(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = call_input(c, 0), *split = call_optional(c, 1);
     Splitting s = {x, split && rank_of(split) ? emit_flatten(g, split) : NULL, attr_axis(c, 0, rank_of(x)), dim_of(1)};
@@ -150,10 +154,10 @@ static Node *join_ragged(Graph *g, const Sequence *packed, Shape shape, int axis
         return build_reshape(g, packed->data, &shape);
     // Seen as matrices of `outer` rows, each column of the result belongs to the item that the most ends precede.
     Dim columns = dim_mul(shape.dims[axis], inner);
-    Node *widths = build_mul(g, lengths, emit_index(g, inner)), *ends = build_cumulate(g, widths, COMBINE_SUM);
+    Node *widths = build_mul(g, lengths, emit_index(g, inner)), *ends = build_scan(g, widths, COMBINE_SUM);
     Node *marks = build_scatter(g, emit_filled(g, KILN_INT64, &SHAPE(dim_plus(columns, 1)), 0),
                                 emit_filled(g, KILN_INT64, &ends->shape, 1), &ends, COMBINE_SUM, INDEX_CHECKED);
-    Node *owners = build_slice_axis(g, build_cumulate(g, marks, COMBINE_SUM), 0, dim_of(0), columns);
+    Node *owners = build_slice_axis(g, build_scan(g, marks, COMBINE_SUM), 0, dim_of(0), columns);
     Node *starts = build_take(g, build_sub(g, ends, widths), owners, 0, INDEX_TRUSTED);
     Node *rows = build_mul(g, emit_positions(g, outer, 0, 2), build_take(g, widths, owners, 0, INDEX_TRUSTED));
     Node *within =
@@ -161,7 +165,7 @@ static Node *join_ragged(Graph *g, const Sequence *packed, Shape shape, int axis
     return build_reshape(g, build_take(g, packed->data, build_add(g, rows, within), 0, INDEX_CHECKED), &shape);
 }
 
-static Node *lower_concat(const Call *c) {
+static Node *lower_concat(const OnnxCall *c) {
     Graph *g = c->g;
     const Sequence *sequence = call_sequence(c, 0);
     Dim length = sequence_length(sequence);
@@ -185,7 +189,7 @@ static Node *lower_concat(const Call *c) {
 }
 
 // Applies the body to the inputs' items at `position`, in the scope of `c`, and appends to `results`.
-static void map_item(const Call *c, Dim position, OnnxValue *results) {
+static void map_item(const OnnxCall *c, Dim position, OnnxValue *results) {
     const OnnxGraph *body = attr_needed(c, "body", ATTRIBUTE_GRAPH)->graph;
     for (int i = 0; i < c->n_in; i++) {
         OnnxValue value = scope_capture_value(c->scope, c->in[i]);
@@ -202,7 +206,7 @@ static void map_step(Iteration *pass, const void *argument) {
     map_item(pass->c, pass->number, pass->carried);
 }
 
-static Node *lower_map(const Call *c) {
+static Node *lower_map(const OnnxCall *c) {
     const OnnxGraph *body = attr_needed(c, "body", ATTRIBUTE_GRAPH)->graph;
     if (body->inputs.count != c->n_in || body->outputs.count != c->n_out)
         call_fail(c, "the body must have as many inputs and outputs as the node");
@@ -216,7 +220,7 @@ static Node *lower_map(const Call *c) {
         c->out[i] = sequence_value(c->g, (Sequence){dtype_is_valid(declared) ? (DType)declared : first->dtype});
     }
     for (int i = 0; !first->data && i < length.constant; i++) {
-        Call inner = *c;
+        OnnxCall inner = *c;
         inner.scope = scope_nest(c->scope, NULL, NULL);
         map_item(&inner, dim_of(i), c->out);
     }
@@ -227,7 +231,7 @@ static Node *lower_map(const Call *c) {
     return NULL;
 }
 
-static Node *lower_optional(const Call *c) {
+static Node *lower_optional(const OnnxCall *c) {
     Graph *g = c->g;
     OnnxValue value = c->n_in ? c->in[0] : (OnnxValue){0};
     if (c->n_in == 0) {
@@ -241,11 +245,11 @@ static Node *lower_optional(const Call *c) {
     return give_value(c, value);
 }
 
-static Node *lower_has_element(const Call *c) {
+static Node *lower_has_element(const OnnxCall *c) {
     return c->n_in && c->in[0].present ? c->in[0].present : build_int(c->g, KILN_BOOL, c->n_in);
 }
 
-static Node *lower_get_element(const Call *c) {
+static Node *lower_get_element(const OnnxCall *c) {
     OnnxValue value = c->in[0];
     call_require_equal(c, call_values_of(c, lower_has_element(c), 0).items[0], dim_of(1),
                        "the optional value is absent, and its presence must equal true");

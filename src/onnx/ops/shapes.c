@@ -1,6 +1,6 @@
 #include "onnx/operators.h"
 
-static Node *lower_identity(const Call *c) {
+static Node *lower_identity(const OnnxCall *c) {
     if (c->n_out > 0)
         c->out[0] = c->in[0];
     return NULL;
@@ -8,7 +8,7 @@ static Node *lower_identity(const Call *c) {
 
 static int clamp_axis(int64_t axis, int rank) { return (int)min_i64(max_i64(axis < 0 ? axis + rank : axis, 0), rank); }
 
-static Node *lower_shape(const Call *c) {
+static Node *lower_shape(const OnnxCall *c) {
     const Shape *shape = &call_input(c, 0)->shape;
     int start = clamp_axis(attr_int(c, "start", 0), shape->rank);
     int end = clamp_axis(attr_int(c, "end", shape->rank), shape->rank);
@@ -17,7 +17,7 @@ static Node *lower_shape(const Call *c) {
     return build_dims(c->g, KILN_INT64, &SHAPE(dim_of(max_i64(end - start, 0))), shape->dims + start);
 }
 
-static Node *lower_size(const Call *c) { return emit_index(c->g, shape_elements(&call_input(c, 0)->shape)); }
+static Node *lower_size(const OnnxCall *c) { return emit_index(c->g, shape_elements(&call_input(c, 0)->shape)); }
 
 static void note_negative_symbol(void *found, const Atom *atom) {
     if (atom->kind == ATOM_SYMBOL && atom->symbol->min < 0)
@@ -36,7 +36,7 @@ static bool is_run_of_axes(const Shape *shape, Dim size) {
 
 // Whether a size in a Reshape may turn out to be one of the codes 0 and -1. Products and quotients of the sizes of
 // tensors stand for themselves: where one is 0, the tensor is empty. A choice or a difference may be a code.
-static bool may_be_code(const Call *c, Dim size, bool has_minus_one) {
+static bool may_be_code(const OnnxCall *c, Dim size, bool has_minus_one) {
     bool found = dim_is_constant(size);
     dim_visit(size, note_negative_symbol, &found);
     if (found || call_is_noted_size(c, size))
@@ -68,7 +68,7 @@ static Dim remaining_size(const Shape *before, const Shape *others) {
     return dim_div(shape_elements(&left), divisor);
 }
 
-static Node *lower_reshape(const Call *c) {
+static Node *lower_reshape(const OnnxCall *c) {
     Node *x = call_input(c, 0);
     DimList sizes = call_values(c, 1, "shape", -1);
     if (sizes.count > KILN_MAX_RANK)
@@ -106,13 +106,13 @@ static Node *lower_reshape(const Call *c) {
     return build_reshape(c->g, x, &shape);
 }
 
-static Node *lower_flatten(const Call *c) {
+static Node *lower_flatten(const OnnxCall *c) {
     Node *x = call_input(c, 0);
     int rank = rank_of(x), axis = attr_int(c, "axis", 1) == rank ? rank : attr_axis(c, 1, rank);
     return build_reshape(c->g, x, &SHAPE(shape_product(&x->shape, 0, axis), shape_product(&x->shape, axis, rank)));
 }
 
-static void mark_distinct_axes(const Call *c, DimList axes, int rank, Dim *marks) {
+static void mark_distinct_axes(const OnnxCall *c, DimList axes, int rank, Dim *marks) {
     call_mark_axes(c, axes, rank, marks);
     Dim marked = dim_of(0);
     for (int axis = 0; axis < rank; axis++)
@@ -120,7 +120,7 @@ static void mark_distinct_axes(const Call *c, DimList axes, int rank, Dim *marks
     call_require_equal(c, marked, dim_of(axes.count), "the numbers of distinct axes and of listed ones must be equal");
 }
 
-static Node *lower_squeeze(const Call *c) {
+static Node *lower_squeeze(const OnnxCall *c) {
     Node *x = call_input(c, 0);
     DimList axes = call_values(c, 1, "axes", INT64_MIN);
     Dim marks[MAX_RANK];
@@ -146,7 +146,7 @@ static Node *lower_squeeze(const Call *c) {
     return build_reshape(c->g, x, &shape);
 }
 
-static Node *lower_unsqueeze(const Call *c) {
+static Node *lower_unsqueeze(const OnnxCall *c) {
     Node *x = call_input(c, 0);
     DimList axes = call_values(c, 1, "axes", INT64_MIN);
     Shape shape = {.rank = rank_of(x) + axes.count};
@@ -165,7 +165,7 @@ static Node *lower_unsqueeze(const Call *c) {
     return build_reshape(c->g, x, &shape);
 }
 
-static Node *lower_transpose(const Call *c) {
+static Node *lower_transpose(const OnnxCall *c) {
     Node *x = call_input(c, 0);
     IntList listed = attr_ints(c, "perm");
     int rank = rank_of(x), permutation[MAX_RANK];
@@ -176,13 +176,13 @@ static Node *lower_transpose(const Call *c) {
     return build_transpose(c->g, x, permutation);
 }
 
-static Node *lower_expand(const Call *c) {
+static Node *lower_expand(const OnnxCall *c) {
     Node *x = call_input(c, 0);
     Shape wanted = call_shape(c, call_values(c, 1, NULL, 0)), shape = build_common_shape(c->g, &x->shape, &wanted);
     return build_broadcast(c->g, x, &shape);
 }
 
-static Node *lower_tile(const Call *c) {
+static Node *lower_tile(const OnnxCall *c) {
     Graph *g = c->g;
     Node *y = call_input(c, 0);
     Shape repeats = call_shape(c, call_values(c, 1, NULL, 0));
@@ -199,9 +199,9 @@ static Node *lower_tile(const Call *c) {
     return y;
 }
 
-static bool channel_is_outermost(const Call *c) { return attr_choice(c, "mode", CHOICES("DCR", "CRD")); }
+static bool channel_is_outermost(const OnnxCall *c) { return attr_choice(c, "mode", CHOICES("DCR", "CRD")); }
 
-static Node *lower_depth_to_space(const Call *c) {
+static Node *lower_depth_to_space(const OnnxCall *c) {
     static const int from_dcr[] = {0, 3, 4, 1, 5, 2}, from_crd[] = {0, 1, 4, 2, 5, 3};
     Node *x = call_ranked(c, 0, 4, 4);
     Dim block = dim_of(attr_positive(c, "blocksize"));
@@ -213,7 +213,7 @@ static Node *lower_depth_to_space(const Call *c) {
                         &SHAPE(dim_mul(size_of(x, 2), block), dim_mul(size_of(x, 3), block)));
 }
 
-static Node *lower_space_to_depth(const Call *c) {
+static Node *lower_space_to_depth(const OnnxCall *c) {
     static const int to_dcr[] = {0, 3, 5, 1, 2, 4}, to_crd[] = {0, 1, 3, 5, 2, 4};
     static const char rule[] = "the height and width must be multiples of the block size";
     Node *x = call_ranked(c, 0, 4, 4);

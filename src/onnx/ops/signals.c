@@ -69,7 +69,7 @@ static Complex transform(Graph *g, Complex x, Dim bins, double sign) {
 }
 
 // From a last axis of size 1 or 2.
-static Complex split_parts(const Call *c, Node *x) {
+static Complex split_parts(const OnnxCall *c, Node *x) {
     int last = rank_of(x) - 1;
     Dim parts = size_of(x, last);
     graph_require(c->g, dim_less_equal(parts, dim_of(2)), "the last size of a signal must be at most two", parts,
@@ -89,7 +89,7 @@ static Node *mirror_weights(Graph *g, Dim length) {
     return build_add(g, build_cast(g, emit_at_most(g, twice, end), KILN_INT64), build_cast(g, is_mirrored, KILN_INT64));
 }
 
-static Node *lower_dft(const Call *c) {
+static Node *lower_dft(const OnnxCall *c) {
     Graph *g = c->g;
     call_float(c, 0);
     Node *x = call_ranked(c, 0, 2, MAX_RANK);
@@ -118,7 +118,7 @@ static Node *lower_dft(const Call *c) {
     return emit_regroup(g, build_move_axis(g, call_narrow(c, y), 2, 1), 0, 3, &shape);
 }
 
-static Node *lower_stft(const Call *c) {
+static Node *lower_stft(const OnnxCall *c) {
     enum { SIGNAL, STEP, WINDOW, LENGTH };
     Graph *g = c->g;
     call_float(c, SIGNAL);
@@ -143,7 +143,7 @@ static Node *lower_stft(const Call *c) {
 
 typedef enum { HANN, HAMMING, BLACKMAN } WindowKind;
 
-static Node *lower_window(const Call *c) {
+static Node *lower_window(const OnnxCall *c) {
     static const double terms[][3] = {
         [HANN] = {0.5, 0.5}, [HAMMING] = {25.0 / 46, 21.0 / 46}, [BLACKMAN] = {0.42, 0.5, 0.08}};
     Graph *g = c->g;
@@ -161,7 +161,7 @@ static Node *lower_window(const Call *c) {
     return build_cast(g, y, attr_dtype(c, "output_datatype", KILN_FLOAT32));
 }
 
-static Node *lower_mel_weights(const Call *c) {
+static Node *lower_mel_weights(const OnnxCall *c) {
     enum { BANDS, LENGTH, RATE, LOWEST, HIGHEST };
     const double corner_hertz = 700; // a pitch in mels is proportional to log(1 + hertz / 700)
     Graph *g = c->g;

@@ -7,7 +7,7 @@
 static Dim within_reach(Dim value) { return dim_max(dim_min(value, dim_of(FAR_AWAY)), dim_of(-FAR_AWAY)); }
 
 // A start or an end, counted from the front and kept within `low` .. `high`.
-static Dim slice_bound(const Call *c, Dim value, Dim size, Dim low, Dim high) {
+static Dim slice_bound(const OnnxCall *c, Dim value, Dim size, Dim low, Dim high) {
     if (dim_is(value, FAR_AWAY) || dim_same(value, high))
         return high;
     if (dim_is(value, -FAR_AWAY))
@@ -21,7 +21,7 @@ static Dim slice_bound(const Call *c, Dim value, Dim size, Dim low, Dim high) {
 }
 
 // Sets the first position, and returns how many there are.
-static Dim slice_range(const Call *c, Dim size, Dim *start, Dim end, Dim step) {
+static Dim slice_range(const OnnxCall *c, Dim size, Dim *start, Dim end, Dim step) {
     graph_require(c->g, dim_not(dim_equals(step, dim_of(0))), "a step must differ from zero", step, dim_of(0));
     Dim backward = dim_less(step, dim_of(0)), high = dim_sub(size, backward);
     *start = slice_bound(c, *start, size, dim_of(0), high);
@@ -33,7 +33,7 @@ static Dim slice_range(const Call *c, Dim size, Dim *start, Dim end, Dim step) {
     return dim_is(backward, 0) ? count : dim_min(count, size);
 }
 
-static DimList slice_argument(const Call *c, int index, const char *attribute) {
+static DimList slice_argument(const OnnxCall *c, int index, const char *attribute) {
     DimList list = call_values(c, index, attribute, INT64_MIN);
     Dim *items = NEW_ARRAY(c->im->arena, Dim, list.count);
     for (int i = 0; i < list.count; i++) {
@@ -44,7 +44,7 @@ static DimList slice_argument(const Call *c, int index, const char *attribute) {
     return (DimList){items, list.count};
 }
 
-static Node *lower_slice(const Call *c) {
+static Node *lower_slice(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = call_input(c, 0);
     int rank = rank_of(x);
@@ -73,7 +73,7 @@ static Node *lower_slice(const Call *c) {
     return build_slice(g, x, start, fixed_step, &shape);
 }
 
-static Node *lower_concat(const Call *c) {
+static Node *lower_concat(const OnnxCall *c) {
     Node **pieces = NEW_ARRAY(c->im->arena, Node *, c->n_in);
     int count = 0, rank = 0;
     for (int i = 0; i < c->n_in; i++)
@@ -87,7 +87,7 @@ static Node *lower_concat(const Call *c) {
     return build_concat(c->g, pieces, count, attr_axis(c, 1, rank));
 }
 
-static Node *lower_split(const Call *c) {
+static Node *lower_split(const OnnxCall *c) {
     Node *x = call_input(c, 0);
     int axis = attr_axis(c, 0, rank_of(x));
     DimList listed = call_values(c, 1, "split", 0);
@@ -119,7 +119,7 @@ static Node *padded_positions(Graph *g, PadMode mode, Dim size, Dim before, Dim 
     return mode == PAD_WRAP ? phase : emit_min(g, phase, build_sub(g, emit_index(g, period), phase));
 }
 
-static Node *lower_pad(const Call *c) {
+static Node *lower_pad(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = call_input(c, 0);
     int rank = rank_of(x);
@@ -148,7 +148,7 @@ static Node *lower_pad(const Call *c) {
     return x;
 }
 
-static Node *lower_center_crop_pad(const Call *c) {
+static Node *lower_center_crop_pad(const OnnxCall *c) {
     Node *x = call_input(c, 0);
     Shape shape = x->shape;
     call_spread(c, call_values(c, 2, "axes", 0), call_values(c, 1, NULL, 0), shape.rank, shape.dims);
@@ -161,7 +161,7 @@ static Node *lower_center_crop_pad(const Call *c) {
     return build_pad(c->g, x, before, after, emit_number(c->g, x, 0));
 }
 
-static Node *lower_trilu(const Call *c) {
+static Node *lower_trilu(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = call_ranked(c, 0, 2, MAX_RANK), *diagonal = call_scalar(c, 1, KILN_INT64, 0);
     Node *offset = build_sub(g, emit_positions(g, size_of(x, -1), 1, 2), emit_positions(g, size_of(x, -2), 0, 2));
@@ -169,7 +169,7 @@ static Node *lower_trilu(const Call *c) {
     return emit_where(g, kept, x, 0);
 }
 
-static Node *lower_reverse_sequence(const Call *c) {
+static Node *lower_reverse_sequence(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = call_ranked(c, 0, 2, MAX_RANK);
     int rank = rank_of(x), time = call_axis(c, attr_int(c, "time_axis", 0), rank);

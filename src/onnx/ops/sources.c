@@ -1,7 +1,7 @@
 #include "onnx/operators.h"
 #include "onnx/ratio.h"
 
-static Node *lower_constant(const Call *c) {
+static Node *lower_constant(const OnnxCall *c) {
     const OnnxAttribute *value = attr_find(c, "value", ATTRIBUTE_TENSOR);
     if (!value)
         value = attr_find(c, "sparse_value", ATTRIBUTE_SPARSE_TENSOR);
@@ -27,14 +27,14 @@ static Node *lower_constant(const Call *c) {
     call_fail(c, "it has no value");
 }
 
-static Node *lower_constant_of_shape(const Call *c) {
+static Node *lower_constant_of_shape(const OnnxCall *c) {
     const OnnxAttribute *value = attr_find(c, "value", ATTRIBUTE_TENSOR);
     Node *fill = value ? import_constant(c->im, c->g, value->tensor) : build_float(c->g, KILN_FLOAT32, 0);
     Shape shape = call_shape(c, call_values(c, 0, NULL, 0));
     return build_broadcast(c->g, emit_scalar(c->g, fill), &shape);
 }
 
-static Node *lower_eye_like(const Call *c) {
+static Node *lower_eye_like(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = call_ranked(c, 0, 2, 2);
     Node *offset = build_sub(g, build_iota(g, &x->shape, 1), build_iota(g, &x->shape, 0));
@@ -42,7 +42,7 @@ static Node *lower_eye_like(const Call *c) {
                       attr_dtype(c, "dtype", x->dtype));
 }
 
-static Dim range_length(const Call *c, Node *start, Node *limit, Node *delta) {
+static Dim range_length(const OnnxCall *c, Node *start, Node *limit, Node *delta) {
     Graph *g = c->g;
     Dim first, end, step;
     if (known_integer(g, start, 0, &first) && known_integer(g, limit, 0, &end) && known_integer(g, delta, 0, &step)) {
@@ -75,7 +75,7 @@ static Dim range_length(const Call *c, Node *start, Node *limit, Node *delta) {
     return found[LENGTH];
 }
 
-static Node *lower_range(const Call *c) {
+static Node *lower_range(const OnnxCall *c) {
     Graph *g = c->g;
     DType dtype = dtype_compute(call_input(c, 0)->dtype);
     Node *start = call_scalar(c, 0, dtype, 0), *delta = call_scalar(c, 2, dtype, 1);

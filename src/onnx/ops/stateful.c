@@ -3,7 +3,7 @@
 #include "onnx/operators.h"
 #include "onnx/ops/window.h"
 
-static Node *lower_causal_conv(const Call *c) {
+static Node *lower_causal_conv(const OnnxCall *c) {
     enum { X, WEIGHTS, BIAS, PAST };
     Graph *g = c->g;
     Node *x = call_ranked(c, X, 3, 3), *w = call_ranked(c, WEIGHTS, 3, 3);
@@ -34,7 +34,7 @@ enum { BATCH, STEP, HEAD, WIDTH, RANK };
 enum { STATE_HEAD = 1, KEY_WIDTH, VALUE_WIDTH };
 
 // An operand in float32, with `heads` heads that are each repeated until there are `wanted`.
-static Node *operand_heads(const Call *c, int index, Dim heads, Dim wanted) {
+static Node *operand_heads(const OnnxCall *c, int index, Dim heads, Dim wanted) {
     Node *x = build_cast(c->g, call_ranked(c, index, 3, 3), KILN_FLOAT32);
     const Node *query = call_input(c, QUERY);
     Dim width = call_divide(c, size_of(x, 2), heads, "the hidden size must be a multiple of the heads");
@@ -71,7 +71,7 @@ static void attend_to_token(Iteration *pass, const void *argument) {
         iteration_scan(pass, state);
 }
 
-static Node *lower_linear_attention(const Call *c) {
+static Node *lower_linear_attention(const OnnxCall *c) {
     enum { GATED_DELTA, GATED, DELTA, LINEAR };
     Graph *g = c->g;
     int rule = attr_choice(c, "update_rule", CHOICES("gated_delta", "gated", "delta", "linear"));

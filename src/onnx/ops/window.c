@@ -1,6 +1,6 @@
 #include "onnx/ops/window.h"
 
-void attr_per_axis(const Call *c, const char *name, int count, int64_t least, int64_t fallback, int64_t *values) {
+void attr_per_axis(const OnnxCall *c, const char *name, int count, int64_t least, int64_t fallback, int64_t *values) {
     IntList listed = attr_ints(c, name);
     if (listed.count != count && (listed.count > 0 || fallback < least))
         call_fail(c, "attribute \"%s\" has %d values, but needs %d", name, listed.count, count);
@@ -12,7 +12,7 @@ void attr_per_axis(const Call *c, const char *name, int count, int64_t least, in
     }
 }
 
-Sliding sliding_read(const Call *c, int rank, const Dim *size) {
+Sliding sliding_read(const OnnxCall *c, int rank, const Dim *size) {
     if (rank < 1 || rank > MAX_WINDOW_RANK)
         graph_fail(c->g, KILN_UNSUPPORTED, "a window has %d axes, but must have 1 to %d", rank, MAX_WINDOW_RANK);
     Sliding sliding = {.window.rank = rank};
@@ -39,7 +39,7 @@ Dim window_span(const Window *window, int axis) {
     return dim_plus(dim_times(dim_of(window->size[axis] - 1), window->dilation[axis]), 1);
 }
 
-static void sliding_fit(const Call *c, Sliding *sliding, const Dim *input) {
+static void sliding_fit(const OnnxCall *c, Sliding *sliding, const Dim *input) {
     Window *window = &sliding->window;
     bool rounds_up = attr_int(c, "ceil_mode", 0);
     for (int i = 0; i < window->rank; i++) {
@@ -59,7 +59,7 @@ static void sliding_fit(const Call *c, Sliding *sliding, const Dim *input) {
     }
 }
 
-Sliding sliding_over(const Call *c, const Node *x, const Dim *size) {
+Sliding sliding_over(const OnnxCall *c, const Node *x, const Dim *size) {
     Sliding sliding = sliding_read(c, rank_of(x) - 2, size);
     sliding_fit(c, &sliding, x->shape.dims + 2);
     return sliding;

@@ -8,7 +8,7 @@
 // ---- Ranges. They are stated by tensor, but those names do not outlast the passes, as the products' origins do. ----
 
 static bool has_float_weights(const Node *node) {
-    return product_can_be_quantized(node) && dtype_compute(node->dtype) == KILN_FLOAT32 &&
+    return gemm_can_be_quantized(node) && dtype_compute(node->dtype) == KILN_FLOAT32 &&
            dtype_size(node->in[1]->dtype) > 1;
 }
 
@@ -51,7 +51,7 @@ int attach_ranges(Arena *arena, PassContext *context) {
             by_node[values_of(node)->id] = table_get_string(by_name, node->tensor_name);
     }
     FOR_EACH_NODE (node, g) {
-        if (!node_is_product(node) || !node->origin)
+        if (!node_is_gemm(node) || !node->origin)
             continue;
         // The origin cannot tell several products of one ONNX node apart, so none of them gets a range.
         const void *key = (const void *)&node->origin;
@@ -64,15 +64,15 @@ int attach_ranges(Arena *arena, PassContext *context) {
     return found;
 }
 
-static const Range *range_of(const PassContext *context, const Node *product) {
-    return table_get(context->ranges, (const void *)&product->origin, sizeof(Origin *));
+static const Range *range_of(const PassContext *context, const Node *gemm) {
+    return table_get(context->ranges, (const void *)&gemm->origin, sizeof(Origin *));
 }
 
 // ---- Which products ----
 
-static double work_of(const Node *product) {
-    const Shape *weights = &product->in[1]->shape;
-    return (double)dim_typical(shape_elements(&product->shape)) *
+static double work_of(const Node *gemm) {
+    const Shape *weights = &gemm->in[1]->shape;
+    return (double)dim_typical(shape_elements(&gemm->shape)) *
            (double)dim_typical(shape_product(weights, 1, weights->rank));
 }
 
@@ -104,7 +104,7 @@ bool *choose_quantized(Arena *arena, const Graph *g, const PassContext *context)
 typedef struct {
     DType dtype;
     double scale, zero;
-} Grid;
+} QuantGrid;
 
 static double lowest_of(DType dtype) { return scalar_to_double(dtype, dtype_lowest(dtype)); }
 static double highest_of(DType dtype) { return scalar_to_double(dtype, dtype_highest(dtype)); }
@@ -124,22 +124,22 @@ static bool is_rectified(Node *node) {
 }
 
 // A zero point is free, except where a window is padded.
-static Grid choose_grid(const Node *product, Precision precision, Range range) {
-    double low = is_rectified(values_of(product->in[0])) ? 0 : range.low, largest = fmax(-low, range.high);
+static QuantGrid choose_grid(const Node *gemm, Precision precision, Range range) {
+    double low = is_rectified(values_of(gemm->in[0])) ? 0 : range.low, largest = fmax(-low, range.high);
     bool is_padded = false;
-    for (int i = 0; product->op == OP_CONV && i < product->attrs.product.window->rank; i++)
-        is_padded |= product->attrs.product.window->size[i] > 1 || !dim_is(product->attrs.product.window->before[i], 0);
+    for (int i = 0; gemm->op == OP_CONV && i < gemm->attrs.gemm.window->rank; i++)
+        is_padded |= gemm->attrs.gemm.window->size[i] > 1 || !dim_is(gemm->attrs.gemm.window->before[i], 0);
     DType dtype = precision == PRECISION_FP8 ? KILN_FLOAT8_E4M3FN : low == 0 ? KILN_UINT8 : KILN_INT8;
     if (largest < FLT_MIN / FLT_EPSILON)
-        return (Grid){dtype, 1};
+        return (QuantGrid){dtype, 1};
     if (dtype != KILN_INT8 || is_padded || -low == range.high)
-        return (Grid){dtype, (float)(largest / highest_of(dtype))};
+        return (QuantGrid){dtype, (float)(largest / highest_of(dtype))};
     double scale = (float)((range.high - low) / UINT8_MAX);
-    return (Grid){dtype, scale, round(INT8_MIN - low / scale)};
+    return (QuantGrid){dtype, scale, round(INT8_MIN - low / scale)};
 }
 
 // Quantises under the views and max pools, where the work joins the epilogue of whatever computes the values.
-static Node *quantize(Graph *g, Node *x, const Grid *grid, int depth) {
+static Node *quantize(Graph *g, Node *x, const QuantGrid *grid, int depth) {
     enum { MAX_DEPTH = 6, MAX_PIECES = 8 };
     bool is_view = op_is_view(x->op) && x->op != OP_PAD && x->op != OP_SLICE && x->n_in <= MAX_PIECES;
     bool picks = x->op == OP_POOL && x->attrs.pool.combine == COMBINE_MAX && x->in[0]->n_uses == 1;
@@ -162,9 +162,9 @@ static Node *quantize(Graph *g, Node *x, const Grid *grid, int depth) {
     return values;
 }
 
-static Quantized quantize_operand(Graph *g, const PassContext *context, const Node *product) {
-    Grid grid = choose_grid(product, node_precision(context, product), *range_of(context, product));
-    return (Quantized){quantize(g, product->in[0], &grid, 0), build_float(g, KILN_FLOAT32, grid.scale),
+static Quantized quantize_operand(Graph *g, const PassContext *context, const Node *gemm) {
+    QuantGrid grid = choose_grid(gemm, node_precision(context, gemm), *range_of(context, gemm));
+    return (Quantized){quantize(g, gemm->in[0], &grid, 0), build_float(g, KILN_FLOAT32, grid.scale),
                        build_float(g, KILN_FLOAT32, grid.zero)};
 }
 
@@ -181,35 +181,34 @@ static Quantized quantize_weights(Graph *g, Node *weights, Node *scale, DType dt
     return (Quantized){to_grid(g, steps, dtype), scale, build_float(g, KILN_FLOAT32, 0)};
 }
 
-static Node *product_of_operand(Graph *g, const Node *product, Quantized x) {
+static Node *product_of_operand(Graph *g, const Node *gemm, Quantized x) {
     DType dtype = dtype_is_float(x.values->dtype) ? x.values->dtype : KILN_INT8;
-    Node *weights = product->in[1];
-    return build_quantized_product(g, product, x,
-                                   quantize_weights(g, weights, filter_scales(g, weights, dtype), dtype));
+    Node *weights = gemm->in[1];
+    return build_quantized_gemm(g, gemm, x, quantize_weights(g, weights, filter_scales(g, weights, dtype), dtype));
 }
 
-Node *build_calibrated_product(Graph *g, const PassContext *context, const Node *product) {
-    return product_of_operand(g, product, quantize_operand(g, context, product));
+Node *build_calibrated_gemm(Graph *g, const PassContext *context, const Node *gemm) {
+    return product_of_operand(g, gemm, quantize_operand(g, context, gemm));
 }
 
 // ---- Sums of two convolutions. With one scale for both, a kernel can add the second to the first's integer sums. ----
 
 typedef struct {
-    Node *products[2], *biases[2]; // a bias may be NULL
+    Node *gemms[2], *biases[2]; // a bias may be NULL
 } Sum;
 
 static bool find_sum(const PassContext *context, const bool *chosen, const Node *node, Sum *sum) {
     if (!node_is_map(node, MAP_ADD) || node->dtype != KILN_FLOAT32)
         return false;
-    Grid grids[2];
+    QuantGrid grids[2];
     for (int i = 0; i < COUNT(grids); i++) {
         Node *term = node->in[i];
         const bool has_bias = node_is_map(term, MAP_ADD) && term->n_uses == 1 && is_channel_constant(term->in[1]);
         sum->biases[i] = has_bias ? term->in[1] : NULL;
-        const Node *product = sum->products[i] = has_bias ? term->in[0] : term;
-        if (product->op != OP_CONV || product->n_uses > 1 || !chosen[product->id])
+        const Node *gemm = sum->gemms[i] = has_bias ? term->in[0] : term;
+        if (gemm->op != OP_CONV || gemm->n_uses > 1 || !chosen[gemm->id])
             return false;
-        grids[i] = choose_grid(product, node_precision(context, product), *range_of(context, product));
+        grids[i] = choose_grid(gemm, node_precision(context, gemm), *range_of(context, gemm));
     }
     return grids[0].dtype == grids[1].dtype && !dtype_is_float(grids[0].dtype) && !grids[0].zero && !grids[1].zero;
 }
@@ -219,16 +218,16 @@ static Node *build_sum(Graph *g, const PassContext *context, const Sum *sum) {
     Quantized x[2];
     Node *scale = NULL, *terms[2];
     for (int i = 0; i < COUNT(x); i++) {
-        x[i] = quantize_operand(g, context, sum->products[i]);
-        Node *own = build_mul(g, filter_scales(g, sum->products[i]->in[1], KILN_INT8), x[i].scale);
+        x[i] = quantize_operand(g, context, sum->gemms[i]);
+        Node *own = build_mul(g, filter_scales(g, sum->gemms[i]->in[1], KILN_INT8), x[i].scale);
         scale = scale ? build_binary(g, MAP_MAX, scale, own) : own;
     }
     const Origin *origin = g->origin;
     for (int i = 0; i < COUNT(x); i++) {
-        const Node *product = sum->products[i];
-        g->origin = product->origin;
-        const Quantized w = quantize_weights(g, product->in[1], build_div(g, scale, x[i].scale), KILN_INT8);
-        terms[i] = build_sums_of_products(g, product, x[i].values, w.values);
+        const Node *gemm = sum->gemms[i];
+        g->origin = gemm->origin;
+        const Quantized w = quantize_weights(g, gemm->in[1], build_div(g, scale, x[i].scale), KILN_INT8);
+        terms[i] = build_raw_gemm(g, gemm, x[i].values, w.values);
     }
     g->origin = origin;
     Node *y = build_mul(g, build_cast(g, build_add(g, terms[0], terms[1]), KILN_FLOAT32), build_per_filter(g, scale));
@@ -281,9 +280,9 @@ void pass_quantize(Graph *g, const PassContext *context) {
     Sum **sums = NEW_ARRAY(scratch, Sum *, g->next_id);
     FOR_EACH_NODE (node, g) {
         Sum sum;
-        if (context->options.adds_products && find_sum(context, chosen, node, &sum)) {
+        if (context->options.adds_gemms && find_sum(context, chosen, node, &sum)) {
             sums[node->id] = arena_copy(scratch, &sum, sizeof sum);
-            chosen[sum.products[0]->id] = chosen[sum.products[1]->id] = false;
+            chosen[sum.gemms[0]->id] = chosen[sum.gemms[1]->id] = false;
         }
     }
     graph_rewrite(g, visit, &(Quantizing){context, scratch, chosen, sums, table_create(scratch)});

@@ -9,15 +9,15 @@ typedef struct {
 } Quantized;
 
 // The value of `product`, with these in the place of its operands. x has one scale and zero, and w one for each filter.
-Node *build_quantized_product(Graph *g, const Node *product, Quantized x, Quantized w);
+Node *build_quantized_gemm(Graph *g, const Node *gemm, Quantized x, Quantized w);
 // The same product of these operands as they are, in their accumulator's type.
-Node *build_sums_of_products(Graph *g, const Node *product, Node *x, Node *w);
+Node *build_raw_gemm(Graph *g, const Node *gemm, Node *x, Node *w);
 // For each row of that product, the sum of the elements of x that it reads.
-Node *build_operand_sums(Graph *g, const Node *product, Node *x, const Node *w);
+Node *build_operand_sums(Graph *g, const Node *gemm, Node *x, const Node *w);
 // A parameter of the weights, as a vector that broadcasts against the product.
 Node *build_per_filter(Graph *g, Node *parameter);
 // Whether `product` has weights and a form that 8-bit kernels take.
-bool product_can_be_quantized(const Node *product);
+bool gemm_can_be_quantized(const Node *gemm);
 
 // In a graph as it was imported: the named tensors whose ranges quantising needs.
 NodeList find_calibration_points(Arena *arena, Graph *g);
@@ -26,4 +26,4 @@ int attach_ranges(Arena *arena, PassContext *context);
 // By node id: whether a product is to be quantised from its range.
 bool *choose_quantized(Arena *arena, const Graph *g, const PassContext *context);
 // The value of a chosen product, computed from 8-bit operands.
-Node *build_calibrated_product(Graph *g, const PassContext *context, const Node *product);
+Node *build_calibrated_gemm(Graph *g, const PassContext *context, const Node *gemm);

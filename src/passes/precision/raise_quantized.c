@@ -76,22 +76,21 @@ static bool is_own_value(const Node *zero, DType dtype) {
 }
 
 // Tensor cores take signed weights: x w = x (w - 128) + 128 sum(x).
-static Node *with_signed_weights(Graph *g, const Node *product) {
+static Node *with_signed_weights(Graph *g, const Node *gemm) {
     Node *zero = build_float(g, KILN_FLOAT32, 0);
-    Node *weights = with_other_sign(g, (Quantized){product->in[1], NULL, zero}).values;
-    Node *correction =
-        build_binary_with(g, MAP_MUL, build_operand_sums(g, product, product->in[0], weights), SIGN_OFFSET);
-    return build_add(g, build_sums_of_products(g, product, product->in[0], weights), correction);
+    Node *weights = with_other_sign(g, (Quantized){gemm->in[1], NULL, zero}).values;
+    Node *correction = build_binary_with(g, MAP_MUL, build_operand_sums(g, gemm, gemm->in[0], weights), SIGN_OFFSET);
+    return build_add(g, build_raw_gemm(g, gemm, gemm->in[0], weights), correction);
 }
 
 static Node *raise_quantized(Graph *g, Node *node, void *argument) {
     const PassContext *context = argument;
-    if (product_can_be_quantized(node) && node->in[1]->dtype == KILN_UINT8 && node->dtype == KILN_INT32)
+    if (gemm_can_be_quantized(node) && node->in[1]->dtype == KILN_UINT8 && node->dtype == KILN_INT32)
         return with_signed_weights(g, node);
     Quantized x, w;
-    if (!product_can_be_quantized(node) || dtype_size(node->in[0]->dtype) == 1 ||
-        !read_dequantized(g, node->in[0], &x) || !read_dequantized(g, node->in[1], &w) || x.scale->shape.rank ||
-        x.zero->shape.rank || !is_own_value(x.zero, x.values->dtype))
+    if (!gemm_can_be_quantized(node) || dtype_size(node->in[0]->dtype) == 1 || !read_dequantized(g, node->in[0], &x) ||
+        !read_dequantized(g, node->in[1], &w) || x.scale->shape.rank || x.zero->shape.rank ||
+        !is_own_value(x.zero, x.values->dtype))
         return node;
     bool is_float = dtype_is_float(x.values->dtype);
     if (!is_float && shape_product(&w.values->shape, 1, w.values->shape.rank).constant > MAX_INT32_DEPTH)
@@ -103,7 +102,7 @@ static Node *raise_quantized(Graph *g, Node *node, void *argument) {
     if (node->op == OP_CONV && !is_float &&
         constant_is(x.zero, x.values->dtype == KILN_UINT8 ? SIGN_OFFSET : -SIGN_OFFSET))
         x = with_other_sign(g, x);
-    return build_quantized_product(g, node, x, w.values->dtype == KILN_UINT8 ? with_other_sign(g, w) : w);
+    return build_quantized_gemm(g, node, x, w.values->dtype == KILN_UINT8 ? with_other_sign(g, w) : w);
 }
 
 void pass_raise_quantized(Graph *g, const PassContext *context) { graph_rewrite(g, raise_quantized, (void *)context); }

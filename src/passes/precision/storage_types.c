@@ -44,7 +44,7 @@ static bool is_raised(const Typing *typing, const Node *node) {
 // The sums of an 8-bit product, which are too large for a narrow type until they are scaled.
 static bool is_raw_sum(const Node *node) {
     node = node_is_map(node, MAP_CAST) ? node->in[0] : node;
-    return node_is_product(node) && dtype_size(node->in[0]->dtype) == 1;
+    return node_is_gemm(node) && dtype_size(node->in[0]->dtype) == 1;
 }
 
 static bool is_narrow(DType dtype) { return dtype == KILN_FLOAT16 || dtype == KILN_BFLOAT16; }
@@ -60,8 +60,8 @@ static bool makes_index(const Node *node) {
 }
 
 static bool keeps_its_types(const Node *node) {
-    return op_is_host(node->op) || node->op == OP_SORT || node->op == OP_CUMULATE || node->op == OP_SCATTER ||
-           node->op == OP_SUPPRESS || node->op == OP_PLUGIN || node_is_map(node, MAP_BITCAST);
+    return op_is_host(node->op) || node->op == OP_SORT || node->op == OP_SCAN || node->op == OP_SCATTER ||
+           node->op == OP_NMS || node->op == OP_PLUGIN || node_is_map(node, MAP_BITCAST);
 }
 
 // Whether the node's value could change if minus infinity stood for an operand that is below float16's range.
@@ -183,7 +183,7 @@ static void type_layer(Graph *g, Node *node, const Typing *typing, const Facts *
     if (node->op == OP_ATTENTION)
         node->attrs.attention.tf32 = tf32;
     else if (node->op != OP_RECURRENCE)
-        node->attrs.product.tf32 = tf32;
+        node->attrs.gemm.tf32 = tf32;
 }
 
 static void type_concat(Graph *g, Node *node, const Facts *own) {

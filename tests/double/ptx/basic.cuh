@@ -4,8 +4,8 @@
 #define GRID_CONSTANT const
 
 DEVICE char *dynamic_shared() { return emulated->dynamic_shared; }
-DEVICE void wait_for_inputs() { emulator_wait_for_inputs(); }
-DEVICE void let_next_kernel_start() {}
+DEVICE void pdl_wait() { emulator_pdl_wait(); }
+DEVICE void pdl_trigger() {}
 
 DEVICE float half_to_float(u16 bits) {
     const u32 sign = (u32)(bits >> 15) << 31, shifted = (u32)(bits & 0x7fff) << 13;
