@@ -21,7 +21,8 @@ INLINE Floats load_exactly(const void *from, int bytes) {
 INLINE Floats repeat_element(const void *from, int size) {
     uint64_t bits = 0;
     memcpy(&bits, from, (size_t)size);
-    UNROLL for (int filled = size; filled < (int)sizeof bits; filled *= 2) bits |= bits << (8 * filled);
+    UNROLLED_FOR (int filled = size; filled < (int)sizeof bits; filled *= 2)
+        bits |= bits << (8 * filled);
     return (Floats)((LongWords){0} + bits);
 }
 
@@ -35,7 +36,7 @@ INLINE void map_blocks(const StridedBlock *blocks, int64_t rows, int64_t columns
         Floats x[MAX_OPERANDS] = {0};
         const char *from[MAX_OPERANDS] = {0};
         ptrdiff_t steps[MAX_OPERANDS] = {0};
-        UNROLL for (int i = 0; i < MAX_OPERANDS; i++) {
+        UNROLLED_FOR (int i = 0; i < MAX_OPERANDS; i++) {
             if (!sizes[i + 1])
                 continue;
             from[i] = blocks[i + 1].data + row * blocks[i + 1].row_step;
@@ -48,7 +49,7 @@ INLINE void map_blocks(const StridedBlock *blocks, int64_t rows, int64_t columns
         char *to = blocks[0].data + row * blocks[0].row_step;
         int64_t left = columns;
         for (; left >= lanes; left -= lanes, to += lanes * sizes[0]) {
-            UNROLL for (int i = 0; i < MAX_OPERANDS; i++) {
+            UNROLLED_FOR (int i = 0; i < MAX_OPERANDS; i++) {
                 if (!sizes[i + 1])
                     continue;
                 x[i] = load_exactly(from[i], lanes * sizes[i + 1]);
@@ -59,7 +60,7 @@ INLINE void map_blocks(const StridedBlock *blocks, int64_t rows, int64_t columns
         }
         if (!left)
             continue;
-        UNROLL for (int i = 0; i < MAX_OPERANDS; i++) {
+        UNROLLED_FOR (int i = 0; i < MAX_OPERANDS; i++) {
             if (sizes[i + 1])
                 x[i] = load_bytes(from[i], left * sizes[i + 1]);
         }
@@ -245,10 +246,12 @@ INLINE void fold_across(const StridedBlock *blocks, int64_t rows, int64_t column
         const float *from = (const float *)(blocks[1].data + row * blocks[1].row_step);
         float *to = (float *)(blocks[0].data + row * blocks[0].row_step);
         Floats sums[CHAINS];
-        UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = splat(identity);
+        UNROLLED_FOR (int i = 0; i < CHAINS; i++)
+            sums[i] = splat(identity);
         int64_t at = 0;
         for (; at + CHAINS * LANES <= columns; at += CHAINS * LANES) {
-            UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = combine(sums[i], load(from + at + i * LANES));
+            UNROLLED_FOR (int i = 0; i < CHAINS; i++)
+                sums[i] = combine(sums[i], load(from + at + i * LANES));
         }
         for (; at + LANES <= columns; at += LANES)
             sums[0] = combine(sums[0], load(from + at));
@@ -267,11 +270,14 @@ INLINE void fold_down(const StridedBlock *blocks, int64_t rows, int64_t columns,
     for (; at + CHAINS * LANES <= columns; at += CHAINS * LANES) {
         const char *from = blocks[1].data + at * 4;
         Floats sums[CHAINS];
-        UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = splat(identity);
+        UNROLLED_FOR (int i = 0; i < CHAINS; i++)
+            sums[i] = splat(identity);
         for (int64_t row = 0; row < rows; row++, from += step) {
-            UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = combine(sums[i], load(from + i * VECTOR_BYTES));
+            UNROLLED_FOR (int i = 0; i < CHAINS; i++)
+                sums[i] = combine(sums[i], load(from + i * VECTOR_BYTES));
         }
-        UNROLL for (int i = 0; i < CHAINS; i++) store(to + at + i * LANES, combine(load(to + at + i * LANES), sums[i]));
+        UNROLLED_FOR (int i = 0; i < CHAINS; i++)
+            store(to + at + i * LANES, combine(load(to + at + i * LANES), sums[i]));
     }
     for (; at < columns; at += LANES) {
         const char *from = blocks[1].data + at * 4;
@@ -302,13 +308,13 @@ static void block_transpose(const StridedBlock *blocks, int64_t rows, int64_t co
             const char *source = from.data + row * 4 + column * from.column_step;
             char *target = to.data + row * to.row_step + column * 4;
             Floats square[LANES];
-            UNROLL for (int i = 0; i < LANES; i++) {
+            UNROLLED_FOR (int i = 0; i < LANES; i++) {
                 square[i] = column + i < columns
                                 ? load_up_to((const float *)(source + i * from.column_step), rows - row)
                                 : splat(0);
             }
             transpose_square(square);
-            UNROLL for (int i = 0; i < LANES; i++) {
+            UNROLLED_FOR (int i = 0; i < LANES; i++) {
                 if (row + i < rows)
                     store_up_to((float *)(target + i * to.row_step), square[i], columns - column);
             }

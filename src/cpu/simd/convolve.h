@@ -20,8 +20,8 @@ INLINE void depthwise_tile(const DepthwiseRun *run, int64_t first, int64_t colum
         const char *input = start + run->lines[line][0];
         const char *weights = run->weights.data + run->lines[line][1] + column * WORD;
         for (int64_t tap = 0; tap < run->taps; tap++, input += run->tap_step, weights += run->weights.step) {
-            UNROLL for (int i = 0; i < size.vectors; i++) {
-                UNROLL for (int row = 0; row < size.rows; row++) {
+            UNROLLED_FOR (int i = 0; i < size.vectors; i++) {
+                UNROLLED_FOR (int row = 0; row < size.rows; row++) {
                     Floats weight = load(weights + is_one_pixel * row * panel_size + i * VECTOR_BYTES);
                     sums[row][i] = multiply_add(load_columns(input + row * step, i, size), weight, sums[row][i]);
                 }
@@ -84,7 +84,7 @@ INLINE void transform_taps(Floats *x, int step, int outputs) {
         return;
     }
     x[0] = g0 * (1 / (A * A * B * B));
-    UNROLL for (int i = 0; i < 4; i++) {
+    UNROLLED_FOR (int i = 0; i < 4; i++) {
         const float point = (i < 2 ? A : B) * (i % 2 ? -1.F : 1.F);
         const float other = i < 2 ? B : A;
         x[(1 + i) * step] = plus_scaled(g0, point, plus_scaled(g1, point, g2)) *
@@ -94,7 +94,8 @@ INLINE void transform_taps(Floats *x, int step, int outputs) {
 
 INLINE void transform_pixels(Floats *x, int step, int outputs) {
     Floats d[MAX_POINTS];
-    UNROLL for (int i = 0; i < outputs + 2; i++) d[i] = x[i * step];
+    UNROLLED_FOR (int i = 0; i < outputs + 2; i++)
+        d[i] = x[i * step];
     if (outputs == 2) {
         x[0] = d[0] - d[2];
         x[step] = d[1] + d[2];
@@ -102,7 +103,7 @@ INLINE void transform_pixels(Floats *x, int step, int outputs) {
         x[3 * step] = d[3] - d[1];
         return;
     }
-    UNROLL for (int i = 0; i < 2; i++) {
+    UNROLLED_FOR (int i = 0; i < 2; i++) {
         const float point = i ? B : A;
         const float other = i ? A : B;
         Floats even = plus_scaled(d[4], -other * other, d[2]);
@@ -136,10 +137,11 @@ INLINE void store_points(char *to, ptrdiff_t point_step, Floats *x, WinogradTran
                          bool is_square) {
     const int points = outputs + 2;
     const int lines = is_square ? points : 1;
-    UNROLL for (int column = 0; column < points; column++) {
+    UNROLLED_FOR (int column = 0; column < points; column++) {
         if (is_square)
             transform(x + column, MAX_POINTS, outputs);
-        UNROLL for (int line = 0; line < lines; line++, to += point_step) store(to, x[line * MAX_POINTS + column]);
+        UNROLLED_FOR (int line = 0; line < lines; line++, to += point_step)
+            store(to, x[line * MAX_POINTS + column]);
     }
 }
 
@@ -149,8 +151,9 @@ INLINE void weights_of(const WinogradTiles *tiles, Rows taps, ptrdiff_t tap_step
         for (int64_t column = 0; column < tiles->columns; column += LANES) {
             const char *from = taps.data + tile * taps.step + column * 4;
             Floats x[MAX_POINTS * MAX_POINTS];
-            UNROLL for (int line = 0; line < lines; line++) {
-                UNROLL for (int i = 0; i < TAPS; i++, from += tap_step) x[line * MAX_POINTS + i] = load(from);
+            UNROLLED_FOR (int line = 0; line < lines; line++) {
+                UNROLLED_FOR (int i = 0; i < TAPS; i++, from += tap_step)
+                    x[line * MAX_POINTS + i] = load(from);
                 transform_taps(x + line * MAX_POINTS, 1, outputs);
             }
             store_points(tiles->tiles.data + tile * tiles->tiles.step + column * 4, tiles->point_step, x,
@@ -172,9 +175,9 @@ INLINE void input_tile(char *to, ptrdiff_t point_step, const WinogradPatch *patc
     Floats x[MAX_POINTS * MAX_POINTS];
     const char *start = patch->pixels.data + corner * patch->pixels.step + column * 4;
     const int lines = is_square ? outputs + 2 : 1;
-    UNROLL for (int line = 0; line < lines; line++, start += patch->line_step) {
+    UNROLLED_FOR (int line = 0; line < lines; line++, start += patch->line_step) {
         const bool has_line = line >= patch->first_line && line < patch->end_line;
-        UNROLL for (int i = 0; i < outputs + 2; i++) {
+        UNROLLED_FOR (int i = 0; i < outputs + 2; i++) {
             const float *from = (const float *)(start + i * patch->pixels.step);
             const bool has_pixel = has_line && corner + i >= patch->first_pixel && corner + i < patch->end_pixel;
             x[line * MAX_POINTS + i] = is_whole ? load(from) : has_pixel ? load_up_to(from, count) : splat(0);
@@ -200,12 +203,18 @@ INLINE WinogradEnergy sum_energy(const TileEnergy *energy, int outputs, bool is_
     const Floats *centres = energy->centres;
     const int count = outputs == 2 ? 1 : is_square ? 4 : 2;
     Floats total = energy->border;
-    UNROLL for (int i = 0; i < count; i++) { total += centres[i]; }
+    UNROLLED_FOR (int i = 0; i < count; i++) {
+        total += centres[i];
+    }
     Floats sums =
         merge_sums(merge_sums(centres[0], centres[2]), merge_sums(centres[1], count < 4 ? total : centres[3]));
-    UNROLL for (int width = LANES; width > 4; width /= 2) { sums = merge_sums(sums, sums); }
+    UNROLLED_FOR (int width = LANES; width > 4; width /= 2) {
+        sums = merge_sums(sums, sums);
+    }
     float least = sums[0];
-    UNROLL for (int i = 1; i < count; i++) { least = sums[i * LANES / 4] < least ? sums[i * LANES / 4] : least; }
+    UNROLLED_FOR (int i = 1; i < count; i++) {
+        least = sums[i * LANES / 4] < least ? sums[i * LANES / 4] : least;
+    }
     return (WinogradEnergy){count < 4 ? sums[3 * LANES / 4] : combine_lanes(total, vector_add), least};
 }
 
@@ -235,24 +244,26 @@ INLINE void output_tile(const char *from, ptrdiff_t point_step, const Finish *fi
     Floats x[MAX_POINTS * MAX_POINTS];
     const int point_lines = is_square ? outputs + 2 : 1;
     const int output_lines = is_square ? outputs : 1;
-    UNROLL for (int i = 0; i < outputs + 2; i++) {
-        UNROLL for (int line = 0; line < point_lines; line++, from += point_step) x[line * MAX_POINTS + i] = load(from);
+    UNROLLED_FOR (int i = 0; i < outputs + 2; i++) {
+        UNROLLED_FOR (int line = 0; line < point_lines; line++, from += point_step)
+            x[line * MAX_POINTS + i] = load(from);
         if (is_square)
             transform_products(x + i, MAX_POINTS, outputs);
     }
     const float *biases = (const float *)finishes->initial.data;
     const Floats bias = biases ? load_up_to(biases + column, count) : splat(0);
-    UNROLL for (int line = 0; line < output_lines; line++) {
+    UNROLLED_FOR (int line = 0; line < output_lines; line++) {
         if (line >= lines)
             break;
         transform_products(x + line * MAX_POINTS, 1, outputs);
         Floats sums[MAX_OUTPUTS][PANEL_VECTORS];
-        UNROLL for (int i = 0; i < outputs; i++) sums[i][0] = x[line * MAX_POINTS + i] + bias;
+        UNROLLED_FOR (int i = 0; i < outputs; i++)
+            sums[i][0] = x[line * MAX_POINTS + i] + bias;
         if (pixels >= outputs) {
             finish_tile(sums, &finishes[line], corner, column, (TileSize){outputs, 1, count});
             continue;
         }
-        UNROLL for (int i = 0; i < outputs - 1; i++) {
+        UNROLLED_FOR (int i = 0; i < outputs - 1; i++) {
             if (i < pixels)
                 finish_tile(sums + i, &finishes[line], corner + i, column, (TileSize){1, 1, count});
         }

@@ -17,7 +17,8 @@ INLINE void store_up_to(float *to, Floats x, int64_t count) {
 
 INLINE Floats lane_numbers(void) {
     Floats numbers = {0};
-    UNROLL for (int lane = 0; lane < LANES; lane++) numbers[lane] = (float)lane;
+    UNROLLED_FOR (int lane = 0; lane < LANES; lane++)
+        numbers[lane] = (float)lane;
     return numbers;
 }
 
@@ -36,7 +37,8 @@ INLINE Floats vector_max(Floats a, Floats b) { return choose(equal(a, a), at_lea
 // The highest power's coefficient comes first.
 INLINE Floats polynomial(Floats x, const float *coefficients, int count) {
     Floats sum = splat(coefficients[0]);
-    UNROLL for (int i = 1; i < count; i++) sum = multiply_add(sum, x, splat(coefficients[i]));
+    UNROLLED_FOR (int i = 1; i < count; i++)
+        sum = multiply_add(sum, x, splat(coefficients[i]));
     return sum;
 }
 
@@ -163,17 +165,19 @@ INLINE Floats interleave_low(Floats a, Floats b) { return SHUFFLE(a, b, LOW_HALV
 INLINE Floats interleave_high(Floats a, Floats b) { return SHUFFLE(a, b, HIGH_HALVES); }
 
 INLINE float combine_lanes(Floats x, Floats (*combine)(Floats, Floats)) {
-    UNROLL for (int width = LANES; width > 1; width /= 2) x = combine(interleave_low(x, x), interleave_high(x, x));
+    UNROLLED_FOR (int width = LANES; width > 1; width /= 2)
+        x = combine(interleave_low(x, x), interleave_high(x, x));
     return x[0];
 }
 
 INLINE void transpose_square(Floats rows[LANES]) {
-    UNROLL for (int width = LANES; width > 1; width /= 2) {
+    UNROLLED_FOR (int width = LANES; width > 1; width /= 2) {
         Floats mixed[LANES];
-        UNROLL for (int i = 0; i < LANES / 2; i++) {
+        UNROLLED_FOR (int i = 0; i < LANES / 2; i++) {
             mixed[2 * i] = interleave_low(rows[i], rows[i + LANES / 2]);
             mixed[2 * i + 1] = interleave_high(rows[i], rows[i + LANES / 2]);
         }
-        UNROLL for (int i = 0; i < LANES; i++) rows[i] = mixed[i];
+        UNROLLED_FOR (int i = 0; i < LANES; i++)
+            rows[i] = mixed[i];
     }
 }

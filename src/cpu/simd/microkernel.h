@@ -26,21 +26,24 @@ INLINE Floats load_columns(const char *row, int vector, TileSize size) {
 
 INLINE void prefetch_tile(Rows rows, int64_t first, TileSize size) {
     const char *row = rows.data + first * rows.step;
-    UNROLL for (int i = 0; i < size.rows; i++, row += rows.step) {
-        UNROLL for (int at = 0; at < size.vectors * VECTOR_BYTES; at += CACHE_LINE) prefetch_line(row + at);
+    UNROLLED_FOR (int i = 0; i < size.rows; i++, row += rows.step) {
+        UNROLLED_FOR (int at = 0; at < size.vectors * VECTOR_BYTES; at += CACHE_LINE)
+            prefetch_line(row + at);
     }
 }
 
 INLINE void start_tile(Floats sums[][PANEL_VECTORS], Rows initial, int64_t first, TileSize size) {
     if (!initial.data) {
-        UNROLL for (int row = 0; row < size.rows; row++) {
-            UNROLL for (int i = 0; i < size.vectors; i++) sums[row][i] = splat(0);
+        UNROLLED_FOR (int row = 0; row < size.rows; row++) {
+            UNROLLED_FOR (int i = 0; i < size.vectors; i++)
+                sums[row][i] = splat(0);
         }
         return;
     }
     const char *from = initial.data + first * initial.step;
-    UNROLL for (int row = 0; row < size.rows; row++, from += initial.step) {
-        UNROLL for (int i = 0; i < size.vectors; i++) sums[row][i] = load_columns(from, i, size);
+    UNROLLED_FOR (int row = 0; row < size.rows; row++, from += initial.step) {
+        UNROLLED_FOR (int i = 0; i < size.vectors; i++)
+            sums[row][i] = load_columns(from, i, size);
     }
 }
 
@@ -48,20 +51,23 @@ INLINE void finish_tile(Floats sums[][PANEL_VECTORS], const Finish *finish, int6
                         TileSize size) {
     if (finish->addend.data) {
         const char *from = finish->addend.data + first * finish->addend.step + column * 4;
-        UNROLL for (int row = 0; row < size.rows; row++, from += finish->addend.step) {
-            UNROLL for (int i = 0; i < size.vectors; i++) sums[row][i] += load_columns(from, i, size);
+        UNROLLED_FOR (int row = 0; row < size.rows; row++, from += finish->addend.step) {
+            UNROLLED_FOR (int i = 0; i < size.vectors; i++)
+                sums[row][i] += load_columns(from, i, size);
         }
     }
     if (finish->clamps) {
-        UNROLL for (int row = 0; row < size.rows; row++) {
-            UNROLL for (int i = 0; i < size.vectors; i++) sums[row][i] = clamp(sums[row][i], finish->low, finish->high);
+        UNROLLED_FOR (int row = 0; row < size.rows; row++) {
+            UNROLLED_FOR (int i = 0; i < size.vectors; i++)
+                sums[row][i] = clamp(sums[row][i], finish->low, finish->high);
         }
     }
     const ptrdiff_t step = finish->out.step;
     const int last = size.vectors - 1;
     char *to = finish->out.data + first * step + column * 4;
-    UNROLL for (int row = 0; row < size.rows; row++, to += step) {
-        UNROLL for (int i = 0; i < last; i++) store(to + i * VECTOR_BYTES, sums[row][i]);
+    UNROLLED_FOR (int row = 0; row < size.rows; row++, to += step) {
+        UNROLLED_FOR (int i = 0; i < last; i++)
+            store(to + i * VECTOR_BYTES, sums[row][i]);
         store_up_to((float *)to + last * LANES, sums[row][last], size.columns - last * LANES);
     }
 }
@@ -78,11 +84,13 @@ typedef struct {
 INLINE void multiply_word(Floats sums[][PANEL_VECTORS], const char *const *left, ptrdiff_t at, const char *right,
                           Accumulate accumulate, TileSize size) {
     Floats columns[PANEL_VECTORS];
-    UNROLL for (int i = 0; i < size.vectors; i++) columns[i] = load(right + i * VECTOR_BYTES);
-    UNROLL for (int row = 0; row < size.rows; row++) {
+    UNROLLED_FOR (int i = 0; i < size.vectors; i++)
+        columns[i] = load(right + i * VECTOR_BYTES);
+    UNROLLED_FOR (int row = 0; row < size.rows; row++) {
         float word;
         memcpy(&word, left[row] + at, sizeof word);
-        UNROLL for (int i = 0; i < size.vectors; i++) sums[row][i] = accumulate(splat(word), columns[i], sums[row][i]);
+        UNROLLED_FOR (int i = 0; i < size.vectors; i++)
+            sums[row][i] = accumulate(splat(word), columns[i], sums[row][i]);
     }
 }
 
@@ -96,10 +104,12 @@ INLINE void multiply_tile(const PanelGemm *product, int64_t first, Prefetch *pre
     start_tile(sums, product->finish.initial, first, size);
     const char *left[NARROW_TILE_ROWS];
     if (product->row_offsets) {
-        UNROLL for (int i = 0; i < size.rows; i++) left[i] = product->left.data + product->row_offsets[first + i];
+        UNROLLED_FOR (int i = 0; i < size.rows; i++)
+            left[i] = product->left.data + product->row_offsets[first + i];
     } else {
         left[0] = product->left.data + first * product->left.step;
-        UNROLL for (int i = 1; i < size.rows; i++) left[i] = left[i - 1] + product->left.step;
+        UNROLLED_FOR (int i = 1; i < size.rows; i++)
+            left[i] = left[i - 1] + product->left.step;
     }
     const char *right = product->right.data;
     const ptrdiff_t right_step = size.vectors == PANEL_VECTORS ? PANEL_WIDTH * WORD : product->right.step;
@@ -112,7 +122,7 @@ INLINE void multiply_tile(const PanelGemm *product, int64_t first, Prefetch *pre
         for (; at <= end - WORDS_TOGETHER * WORD; at += WORDS_TOGETHER * WORD) {
             if (prefetches)
                 prefetch_line(ahead.next += ahead.step);
-            UNROLL for (int i = 0; i < WORDS_TOGETHER; i++, right += right_step)
+            UNROLLED_FOR (int i = 0; i < WORDS_TOGETHER; i++, right += right_step)
                 multiply_word(sums, left, at + i * WORD, right, accumulate, size);
         }
         for (; WORDS_TOGETHER > 1 && at < end; at += WORD, right += right_step)
@@ -161,8 +171,9 @@ INLINE void multiply_row_tile(const PanelGemm *product, int64_t first, int panel
     const char *left = product->left.data;
     const char *right = product->right.data + first * panel_size;
     for (int64_t word = 0; word < product->length; word++, right += PANEL_WIDTH * WORD) {
-        UNROLL for (int i = 0; i < panels; i++) multiply_word(sums + i, &left, word * WORD, right + i * panel_size,
-                                                              multiply_add, (TileSize){1, PANEL_VECTORS});
+        UNROLLED_FOR (int i = 0; i < panels; i++)
+            multiply_word(sums + i, &left, word * WORD, right + i * panel_size, multiply_add,
+                          (TileSize){1, PANEL_VECTORS});
     }
     finish_tile(sums, &product->finish, first, 0, size);
 }

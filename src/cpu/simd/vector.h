@@ -13,7 +13,7 @@
 
 #define INLINE static inline __attribute__((always_inline))
 // Loops over registers have to be unrolled, or their arrays stay in memory.
-#define UNROLL PRAGMA(GCC unroll 32)
+#define UNROLLED_FOR PRAGMA(GCC unroll 32) for
 
 enum { VECTOR_BYTES = LANES * 4, FLOAT_FRACTION_BITS = 23, FLOAT_BIAS = 127 };
 

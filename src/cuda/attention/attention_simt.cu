@@ -22,7 +22,8 @@ struct Shared {
 
 // Fills `tile` by read(row, column, value), which leaves the value 0 outside the tensor.
 template <int LENGTH, int HEIGHT, int PITCH, typename Read> DEVICE void fill(Values (&tile)[HEIGHT][PITCH], Read read) {
-    _Pragma("unroll 8") for (int first = 0; first < HEIGHT * LENGTH; first += THREADS) {
+#pragma unroll 8
+    for (int first = 0; first < HEIGHT * LENGTH; first += THREADS) {
         const int row = (first + threadIdx.x) / LENGTH, column = (first + threadIdx.x) % LENGTH;
         Value value = 0;
         read(row, column, value);
@@ -46,7 +47,8 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
     pdl_trigger();
 
     Value results[ROWS][COLUMNS] = {}, totals[ROWS] = {}, largest[ROWS];
-    UNROLL for (int i = 0; i < ROWS; i++) largest[i] = minus_infinity();
+    UNROLLED_FOR (int i = 0; i < ROWS; i++)
+        largest[i] = minus_infinity();
     for (Index first_key = 0; first_key < end_key; first_key += TILE_KEYS) {
         Value scores[ROWS][THREAD_KEYS] = {};
         for (Index depth = 0; depth < DEPTH; depth += RUN) {
@@ -63,12 +65,14 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
                     read_key(args, batch, key_head, first_key + row, depth + column, value);
             });
             __syncthreads();
-            _Pragma("unroll 4") for (int at = 0; at < RUN / WIDTH; at++) {
+#pragma unroll 4
+            for (int at = 0; at < RUN / WIDTH; at++) {
                 Values keys[THREAD_KEYS];
-                UNROLL for (int j = 0; j < THREAD_KEYS; j++) keys[j] = shared.keys[j * SIDE + x][at];
-                UNROLL for (int i = 0; i < ROWS; i++) {
+                UNROLLED_FOR (int j = 0; j < THREAD_KEYS; j++)
+                    keys[j] = shared.keys[j * SIDE + x][at];
+                UNROLLED_FOR (int i = 0; i < ROWS; i++) {
                     const Values query = shared.queries[i * SIDE + y][at];
-                    UNROLL for (int j = 0; j < THREAD_KEYS * WIDTH; j++) {
+                    UNROLLED_FOR (int j = 0; j < THREAD_KEYS * WIDTH; j++) {
                         scores[i][j % THREAD_KEYS] +=
                             query.at[j / THREAD_KEYS] * keys[j % THREAD_KEYS].at[j / THREAD_KEYS];
                     }
@@ -81,10 +85,10 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
                 read_value(args, batch, key_head, first_key + row, first_column + column, value);
         });
 
-        UNROLL for (int i = 0; i < ROWS; i++) {
+        UNROLLED_FOR (int i = 0; i < ROWS; i++) {
             const Index query = min(first_query + i * SIDE + y, (Index)QUERIES - 1);
             Value top = largest[i];
-            UNROLL for (int j = 0; j < THREAD_KEYS; j++) {
+            UNROLLED_FOR (int j = 0; j < THREAD_KEYS; j++) {
                 const Index key = first_key + j * SIDE + x;
                 const bool seen = key < keys_seen(args, query);
                 Bias bias = 0;
@@ -96,27 +100,30 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
                 scores[i][j] = seen ? biased(scores[i][j], (Value)SCORE_SCALE, bias) : minus_infinity();
                 top = scores[i][j] > top ? scores[i][j] : top;
             }
-            UNROLL for (int mask = SIDE / 2; mask > 0; mask /= 2) {
+            UNROLLED_FOR (int mask = SIDE / 2; mask > 0; mask /= 2) {
                 const Value other = __shfl_xor_sync(~0u, top, mask);
                 top = other > top ? other : top;
             }
             const Value base = top == minus_infinity() ? 0 : top, fading = exponential(largest[i] - base);
             largest[i] = top;
             totals[i] *= fading;
-            UNROLL for (int j = 0; j < COLUMNS; j++) results[i][j] *= fading;
-            UNROLL for (int j = 0; j < THREAD_KEYS; j++) {
+            UNROLLED_FOR (int j = 0; j < COLUMNS; j++)
+                results[i][j] *= fading;
+            UNROLLED_FOR (int j = 0; j < THREAD_KEYS; j++) {
                 totals[i] += ((Value *)shared.weights[i * SIDE + y])[j * SIDE + x] = exponential(scores[i][j] - base);
             }
         }
         __syncthreads();
 
-        _Pragma("unroll 4") for (int at = 0; at < TILE_KEYS / WIDTH; at++) {
+#pragma unroll 4
+        for (int at = 0; at < TILE_KEYS / WIDTH; at++) {
             Values weights[ROWS];
-            UNROLL for (int i = 0; i < ROWS; i++) weights[i] = shared.weights[i * SIDE + y][at];
-            UNROLL for (int key = 0; key < WIDTH; key++) {
-                UNROLL for (int j = 0; j < COLUMNS; j += WIDTH) {
+            UNROLLED_FOR (int i = 0; i < ROWS; i++)
+                weights[i] = shared.weights[i * SIDE + y][at];
+            UNROLLED_FOR (int key = 0; key < WIDTH; key++) {
+                UNROLLED_FOR (int j = 0; j < COLUMNS; j += WIDTH) {
                     const Values values = shared.values[at * WIDTH + key][j / WIDTH * SIDE + x];
-                    UNROLL for (int i = 0; i < ROWS * WIDTH; i++) {
+                    UNROLLED_FOR (int i = 0; i < ROWS * WIDTH; i++) {
                         results[i / WIDTH][j + i % WIDTH] += weights[i / WIDTH].at[key] * values.at[i % WIDTH];
                     }
                 }
@@ -124,13 +131,14 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
         }
     }
 
-    UNROLL for (int i = 0; i < ROWS; i++) {
-        UNROLL for (int mask = SIDE / 2; mask > 0; mask /= 2) totals[i] += __shfl_xor_sync(~0u, totals[i], mask);
+    UNROLLED_FOR (int i = 0; i < ROWS; i++) {
+        UNROLLED_FOR (int mask = SIDE / 2; mask > 0; mask /= 2)
+            totals[i] += __shfl_xor_sync(~0u, totals[i], mask);
         const Index query = first_query + i * SIDE + y;
         const Value factor = gives_zeros(args, totals[i]) ? 0 : 1 / totals[i];
         if (query < QUERIES)
             check_largest_score(args, batch, head, largest[i]);
-        UNROLL for (int j = 0; j < COLUMNS; j++) {
+        UNROLLED_FOR (int j = 0; j < COLUMNS; j++) {
             const Index column = first_column + j / WIDTH * WIDTH * SIDE + x * WIDTH + j % WIDTH;
             if (query >= QUERIES || column >= VALUE_DEPTH)
                 continue;

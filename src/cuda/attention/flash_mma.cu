@@ -40,7 +40,7 @@ struct Shared {
 template <int LENGTH, int HEIGHT, int PITCH, typename RowAt>
 DEVICE void copy_tile(Operand (&tile)[HEIGHT][PITCH], Index rows, RowAt row_at) {
     constexpr int PIECES = (PITCH - PADDING) / COPIED_ELEMENTS;
-    UNROLL for (int first = 0; first < HEIGHT * PIECES; first += THREADS) {
+    UNROLLED_FOR (int first = 0; first < HEIGHT * PIECES; first += THREADS) {
         const u32 piece = first + threadIdx.x, row = piece / PIECES, column = piece % PIECES * COPIED_ELEMENTS;
         const bool exists = (Index)row < rows && (LENGTH % 16 == 0 || column < LENGTH);
         if (HEIGHT * PIECES % THREADS == 0 || row < HEIGHT)
@@ -52,7 +52,8 @@ DEVICE void copy_tile(Operand (&tile)[HEIGHT][PITCH], Index rows, RowAt row_at) 
 DEVICE void load_operand(u32 (&to)[4], const Operand *row) {
     load_matrices(to, shared_address(row));
     if constexpr (is_type<Operand, Tf32>) {
-        UNROLL for (int i = 0; i < 4; i++) to[i] = round_to_tf32(to[i]);
+        UNROLLED_FOR (int i = 0; i < 4; i++)
+            to[i] = round_to_tf32(to[i]);
     }
 }
 
@@ -60,8 +61,8 @@ DEVICE void load_operand(u32 (&to)[4], const Operand *row) {
 DEVICE void load_values(u32 (&to)[4], const Stage &stage, u32 key, u32 column) {
     const u32 lane = threadIdx.x % 32;
     if constexpr (is_type<Operand, Tf32>) {
-        UNROLL for (int i = 0; i < 4; i++) to[i] =
-            round_to_tf32(stage.values[key + lane % 4 * 2 + i % 2][column + i / 2 * 8 + lane / 4].bits);
+        UNROLLED_FOR (int i = 0; i < 4; i++)
+            to[i] = round_to_tf32(stage.values[key + lane % 4 * 2 + i % 2][column + i / 2 * 8 + lane / 4].bits);
     } else {
         load_matrices<true>(to, shared_address(&stage.values[key + lane % 16][column + lane / 16 * 8]));
     }
@@ -87,7 +88,7 @@ struct RowTile {
 DEVICE void leave_partial(Partial &partial, const RowSoftmax &softmax, const float (&results)[8 * COLUMN_STEPS]) {
     const u32 lane = threadIdx.x % 32;
     partial.softmax[lane] = {{softmax.largest[0], softmax.largest[1], softmax.totals[0], softmax.totals[1]}};
-    UNROLL for (int i = 0; i < 2 * COLUMN_STEPS; i++) {
+    UNROLLED_FOR (int i = 0; i < 2 * COLUMN_STEPS; i++) {
         partial.sums[i][lane] = {{results[4 * i], results[4 * i + 1], results[4 * i + 2], results[4 * i + 3]}};
     }
 }
@@ -97,10 +98,11 @@ template <int COUNT, int WARPS>
 DEVICE void merge_and_finish(const Args &args, const Row (&rows)[2], const Partial *partials, u32 warp) {
     const u32 lane = rows[0].exists ? threadIdx.x % 32 : 0;
     float shares[COUNT][2], factors[2];
-    UNROLL for (int half = 0; half < 2; half++) {
+    UNROLLED_FOR (int half = 0; half < 2; half++) {
         float top = minus_infinity(), total = 0;
-        UNROLL for (int i = 0; i < COUNT; i++) top = fmaxf(top, partials[i].softmax[lane].at[half]);
-        UNROLL for (int i = 0; i < COUNT; i++) {
+        UNROLLED_FOR (int i = 0; i < COUNT; i++)
+            top = fmaxf(top, partials[i].softmax[lane].at[half]);
+        UNROLLED_FOR (int i = 0; i < COUNT; i++) {
             shares[i][half] = RowSoftmax::weight_of(partials[i].softmax[lane].at[half], RowSoftmax::base_of(top));
             total += shares[i][half] * partials[i].softmax[lane].at[2 + half];
         }
@@ -108,9 +110,10 @@ DEVICE void merge_and_finish(const Args &args, const Row (&rows)[2], const Parti
     }
     for (u32 step = warp; step < COLUMN_STEPS; step += WARPS) {
         float sums[8] = {};
-        UNROLL for (int i = 0; i < 2 * COUNT; i++) {
+        UNROLLED_FOR (int i = 0; i < 2 * COUNT; i++) {
             const Vector<float, 4> part = partials[i / 2].sums[2 * step + i % 2][lane];
-            UNROLL for (int j = 0; j < 4; j++) sums[i % 2 * 4 + j] += shares[i / 2][j / 2] * part.at[j];
+            UNROLLED_FOR (int j = 0; j < 4; j++)
+                sums[i % 2 * 4 + j] += shares[i / 2][j / 2] * part.at[j];
         }
         finish_columns(args, rows, 16 * step, sums, factors);
     }
@@ -145,7 +148,8 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
     const Index end_key = is_split ? min(start_key + split_keys, all_keys) : all_keys;
     const u32 warp_row = row_warp * ROW_TILES * 16;
     Row rows[ROW_TILES][2];
-    UNROLL for (int i = 0; i < 2 * ROW_TILES; i++) rows[i / 2][i % 2] = tile.row(warp_row + 8 * i + lane / 4);
+    UNROLLED_FOR (int i = 0; i < 2 * ROW_TILES; i++)
+        rows[i / 2][i % 2] = tile.row(warp_row + 8 * i + lane / 4);
     const auto fetch = [&](Stage &stage, Index first) {
         if (first < end_key) {
             const Index present = HAS_RAGGED_KEYS ? KEYS - first : TILE_KEYS;
@@ -161,7 +165,7 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
 #endif
     const auto fetch_biases = [&](Index tile_key) {
 #if HAS_BIAS
-        UNROLL for (int i = 0; i < (BIAS_IS_BY_KEY ? 1 : ROW_TILES); i++) {
+        UNROLLED_FOR (int i = 0; i < (BIAS_IS_BY_KEY ? 1 : ROW_TILES); i++) {
             if (tile_key < end_key)
                 load_biases(args, rows[i], tile_key + key_warp * WARP_KEYS, biases[i]);
         }
@@ -193,24 +197,25 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
         const Stage &stage = shared.stages[slot];
 
         const auto load_queries = [&](int step) {
-            UNROLL for (int i = 0; i < ROW_TILES; i++) {
+            UNROLLED_FOR (int i = 0; i < ROW_TILES; i++) {
                 const u32 row = (row_warp * ROW_TILES + i) * 16 + lane % 16;
                 load_operand(queries[i][HOLDS_QUERIES ? step : 0],
                              shared.queries[row] + STEP * step + lane / 16 * PADDING);
             }
         };
         if (HOLDS_QUERIES && tile_key == start_key) {
-            UNROLL for (int step = 0; step < DEPTH_STEPS; step++) load_queries(step);
+            UNROLLED_FOR (int step = 0; step < DEPTH_STEPS; step++)
+                load_queries(step);
         }
         float scores[ROW_TILES][WARP_KEYS / 2] = {};
-        UNROLL for (int step = 0; step < DEPTH_STEPS; step++) {
+        UNROLLED_FOR (int step = 0; step < DEPTH_STEPS; step++) {
             if (!HOLDS_QUERIES)
                 load_queries(step);
-            UNROLL for (int key = 0; key < WARP_KEYS; key += 16) {
+            UNROLLED_FOR (int key = 0; key < WARP_KEYS; key += 16) {
                 u32 keys[4];
                 const u32 row = key_warp * WARP_KEYS + key + lane / 16 * 8 + lane % 8;
                 load_operand(keys, stage.keys[row] + STEP * step + lane / 8 % 2 * PADDING);
-                UNROLL for (int i = 0; i < 2 * ROW_TILES; i++) {
+                UNROLLED_FOR (int i = 0; i < 2 * ROW_TILES; i++) {
                     mma<Operand>(&scores[i / 2][key / 2 + i % 2 * 4], queries[i / 2][HOLDS_QUERIES ? step : 0],
                                  keys[i % 2 * 2], keys[i % 2 * 2 + 1]);
                 }
@@ -218,11 +223,11 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
         }
 
         u32 weights[ROW_TILES][WARP_KEYS / STEP][4];
-        UNROLL for (int i = 0; i < ROW_TILES; i++) {
+        UNROLLED_FOR (int i = 0; i < ROW_TILES; i++) {
             check_scores(args, rows[i], tile.row(warp_row).query, first_key, scores[i]);
 #if HAS_BIAS
-            UNROLL for (int j = 0; j < WARP_KEYS / 2; j++) scores[i][j] =
-                biased(scores[i][j], SCALE, biases[BIAS_IS_BY_KEY ? 0 : i][j]);
+            UNROLLED_FOR (int j = 0; j < WARP_KEYS / 2; j++)
+                scores[i][j] = biased(scores[i][j], SCALE, biases[BIAS_IS_BY_KEY ? 0 : i][j]);
 #endif
             hide_unseen(args, rows[i], tile.row(warp_row).query, first_key, scores[i]);
             softmaxes[i].find_largest(scores[i]);
@@ -231,11 +236,11 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
             round_weights(scores[i], weights[i]);
         }
         fetch_biases(tile_key + TILE_KEYS);
-        UNROLL for (int key = 0; key < WARP_KEYS; key += STEP) {
-            UNROLL for (int step = 0; step < COLUMN_STEPS; step++) {
+        UNROLLED_FOR (int key = 0; key < WARP_KEYS; key += STEP) {
+            UNROLLED_FOR (int step = 0; step < COLUMN_STEPS; step++) {
                 u32 values[4];
                 load_values(values, stage, key_warp * WARP_KEYS + key, 16 * step);
-                UNROLL for (int i = 0; i < 2 * ROW_TILES; i++) {
+                UNROLLED_FOR (int i = 0; i < 2 * ROW_TILES; i++) {
                     mma<Operand>(&results[i / 2][8 * step + i % 2 * 4], weights[i / 2][key / STEP], values[i % 2 * 2],
                                  values[i % 2 * 2 + 1]);
                 }
@@ -244,7 +249,8 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
     }
     wait_for_copies<0>();
 
-    UNROLL for (int i = 0; i < ROW_TILES; i++) softmaxes[i].total_rows();
+    UNROLLED_FOR (int i = 0; i < ROW_TILES; i++)
+        softmaxes[i].total_rows();
 
 #if SPLITS > 1
     if (is_split) {
@@ -254,19 +260,19 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
     }
 #endif
     if constexpr (KEY_WARPS == 1) {
-        UNROLL for (int i = 0; i < ROW_TILES; i++) {
+        UNROLLED_FOR (int i = 0; i < ROW_TILES; i++) {
             float factors[2];
             softmaxes[i].find_factors(args, rows[i], factors);
-            UNROLL for (int step = 0; step < COLUMN_STEPS; step++)
+            UNROLLED_FOR (int step = 0; step < COLUMN_STEPS; step++)
                 finish_columns(args, rows[i], 16 * step, &results[i][8 * step], factors);
         }
     } else {
         __syncthreads();
-        UNROLL for (int i = 0; i < ROW_TILES; i++) {
+        UNROLLED_FOR (int i = 0; i < ROW_TILES; i++) {
             leave_partial(shared.partials[row_warp * ROW_TILES + i][key_warp], softmaxes[i], results[i]);
         }
         __syncthreads();
-        UNROLL for (int i = 0; i < ROW_TILES; i++)
+        UNROLLED_FOR (int i = 0; i < ROW_TILES; i++)
             merge_and_finish<KEY_WARPS, KEY_WARPS>(args, rows[i], shared.partials[row_warp * ROW_TILES + i], key_warp);
     }
 }

@@ -75,7 +75,7 @@ template <int SLOTS, bool EACH_THREAD = false> struct Ring {
                      int batch) {
         wait_until_empty();
         barrier_arrive_expecting(full(), sizeof tiles[0]);
-        UNROLL for (int panel = 0; panel < PANELS; panel++) {
+        UNROLLED_FOR (int panel = 0; panel < PANELS; panel++) {
             tma_load<4>(shared_address(tiles[slot][panel]), map, full(), {panel * PANEL, row, head, batch});
         }
         advance();
@@ -139,13 +139,13 @@ DEVICE void stage_biases(const Args &args, Shared &shared) {
     for_each_job(args, [&](const QueryTile &job) {
         for (int tile = 0; tile < job.key_tiles; tile++, keys.advance()) {
             Bias biases[LOADS][2] = {};
-            UNROLL for (int i = 0; i < LOADS; i++) {
+            UNROLLED_FOR (int i = 0; i < LOADS; i++) {
                 const Index pair = tile * (TILE_KEYS / 2) + 32 * i + threadIdx.x % 32;
                 if (2 * pair < KEYS)
                     read_bias_pair(args, job.batch, job.head, 0, pair, biases[i][0], biases[i][1]);
             }
             keys.wait_until_empty();
-            UNROLL for (int i = 0; i < LOADS; i++) {
+            UNROLLED_FOR (int i = 0; i < LOADS; i++) {
                 const int pair = 32 * i + threadIdx.x % 32, key = tile * TILE_KEYS + 2 * pair;
                 if (pair < TILE_KEYS / 2)
                     shared.biases[keys.slot][pair] = {
@@ -186,7 +186,7 @@ struct Consumer {
         const u64 right = tile_descriptor<ROW_BYTES>(shared_address(shared.keys[keys.slot]));
         keys.wait_until_full();
         wgmma_begin();
-        UNROLL for (int step = 0; step < DEPTH_STEPS; step++) {
+        UNROLLED_FOR (int step = 0; step < DEPTH_STEPS; step++) {
             const int panel = step / 4 * ROW_BYTES, within = step % 4 * 32;
             multiply_keys<Operand>(scores, moved(left, panel * TILE_QUERIES + within),
                                    moved(right, panel * TILE_KEYS + within), step > 0);
@@ -197,9 +197,10 @@ struct Consumer {
     DEVICE void start_results(float (&results)[COLUMNS / 2], u32 (&weights)[TILE_KEYS / 16][4]) {
         const u64 right = tile_descriptor<ROW_BYTES>(shared_address(shared.values[values.slot]), TILE_KEYS * ROW_BYTES);
         pin_registers(results);
-        UNROLL for (int step = 0; step < TILE_KEYS / 16; step++) pin_registers(weights[step]);
+        UNROLLED_FOR (int step = 0; step < TILE_KEYS / 16; step++)
+            pin_registers(weights[step]);
         wgmma_begin();
-        UNROLL for (int step = 0; step < TILE_KEYS / 16; step++) {
+        UNROLLED_FOR (int step = 0; step < TILE_KEYS / 16; step++) {
             multiply_values<Operand, true>(results, weights[step], moved(right, step * 16 * ROW_BYTES), true);
         }
         wgmma_commit();
@@ -224,12 +225,14 @@ struct Consumer {
         pin_registers(scores);
         check_scores(args, rows, first_query, tile * TILE_KEYS, scores);
 #if HAS_BIAS && BIAS_IS_BY_KEY
-        UNROLL for (int i = 0; i < TILE_KEYS / 2; i += 4) {
+        UNROLLED_FOR (int i = 0; i < TILE_KEYS / 2; i += 4) {
             const Vector<Bias, 2> pair = shared.biases[keys.slot][i + threadIdx.x % 4];
-            UNROLL for (int j = 0; j < 4; j++) scores[i + j] = biased(scores[i + j], SCALE * LOG2_E, pair.at[j % 2]);
+            UNROLLED_FOR (int j = 0; j < 4; j++)
+                scores[i + j] = biased(scores[i + j], SCALE * LOG2_E, pair.at[j % 2]);
         }
 #elif HAS_BIAS
-        UNROLL for (int i = 0; i < TILE_KEYS / 2; i++) scores[i] = biased(scores[i], SCALE, biases[i]);
+        UNROLLED_FOR (int i = 0; i < TILE_KEYS / 2; i++)
+            scores[i] = biased(scores[i], SCALE, biases[i]);
 #endif
         keys.release();
         if (IS_CAUSAL || !STAGES_BIAS)
@@ -252,7 +255,7 @@ struct Consumer {
     DEVICE void do_job(const QueryTile &job) {
         const int first_query = job.first_query + 64 * group, tiles = tiles_seen(args, first_query, 64);
         Row rows[2];
-        UNROLL for (int half = 0; half < 2; half++) {
+        UNROLLED_FOR (int half = 0; half < 2; half++) {
             const Index query = first_query + threadIdx.x % 128 / 32 * 16 + 8 * half + threadIdx.x % 32 / 4;
             rows[half] = {job.batch, job.head, min(query, (Index)QUERIES - 1), query < QUERIES};
         }
@@ -265,7 +268,8 @@ struct Consumer {
             start_scores(first_scores);
             weigh<0>(softmax, rows, first_query, 0, first_scores);
             round_weights(first_scores, weights);
-            _Pragma("unroll 1") for (int tile = 1; tile < tiles; tile++) {
+#pragma unroll 1
+            for (int tile = 1; tile < tiles; tile++) {
                 float scores[TILE_KEYS / 2];
                 if (OVERLAPS) {
                     start_scores(scores);
@@ -287,7 +291,8 @@ struct Consumer {
         } else {
             queries.release();
         }
-        _Pragma("unroll 1") for (int tile = tiles; tile < job.key_tiles; tile++) {
+#pragma unroll 1
+        for (int tile = tiles; tile < job.key_tiles; tile++) {
             take_turn();
             pass_turn();
             keys.skip();
@@ -297,7 +302,7 @@ struct Consumer {
         softmax.total_rows();
         float factors[2];
         softmax.find_factors(args, rows, factors);
-        UNROLL for (int column = 0; column < COLUMNS; column += 16)
+        UNROLLED_FOR (int column = 0; column < COLUMNS; column += 16)
             finish_columns(args, rows, column, &results[column / 2], factors);
     }
 };

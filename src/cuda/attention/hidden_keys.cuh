@@ -19,7 +19,8 @@ DEVICE u64 *marks_of(const Args &args, Index batch, Index head) {
 }
 
 DEVICE void mark_head(const Args &args, Index batch, Index head) {
-    _Pragma("unroll 1") for (int i = 0; i < MOST_SHARES && keys_seen(args, 0) < KEYS; i++) {
+#pragma unroll 1
+    for (int i = 0; i < MOST_SHARES && keys_seen(args, 0) < KEYS; i++) {
         marks_of(args, batch, head)[i] = MARK;
     }
 }
@@ -63,7 +64,8 @@ DEVICE Value score_of(const Args &args, Index batch, Index head, Index query, In
     if (is_hidden && !ADDS_FILL)
         return FILL;
     Value score = 0, q, k;
-    _Pragma("unroll 4") for (Index column = 0; column < DEPTH; column++) {
+#pragma unroll 4
+    for (Index column = 0; column < DEPTH; column++) {
         read_query(args, batch, head, query, column, q);
         read_key(args, batch, head / (HEADS / KEY_HEADS), key, column, k);
         score += q * QUERY_SCALE * k;
@@ -82,15 +84,18 @@ DEVICE void attend_to_all_keys(const Args &args, Index batch, Index head, Index 
     for (Index first = 0; first < KEYS && total == total; first += 32) {
         const Value score = first + lane < KEYS ? score_of(args, batch, head, query, first + lane) : minus_infinity();
         Value top = fmax(largest, score);
-        UNROLL for (int mask = 16; mask > 0; mask /= 2) top = fmax(top, __shfl_xor_sync(~0u, top, mask));
+        UNROLLED_FOR (int mask = 16; mask > 0; mask /= 2)
+            top = fmax(top, __shfl_xor_sync(~0u, top, mask));
         const Value base = top == minus_infinity() ? 0 : top, fading = exp(largest - base), own = exp(score - base);
         largest = top;
         total *= fading;
-        UNROLL for (int i = 0; i < 4; i++) results[i] *= fading;
-        _Pragma("unroll 1") for (int key = 0; key < 32 && first + key < KEYS; key++) {
+        UNROLLED_FOR (int i = 0; i < 4; i++)
+            results[i] *= fading;
+#pragma unroll 1
+        for (int key = 0; key < 32 && first + key < KEYS; key++) {
             const Value weight = __shfl_sync(~0u, own, key);
             total += weight;
-            UNROLL for (int i = 0; i < 4; i++) {
+            UNROLLED_FOR (int i = 0; i < 4; i++) {
                 Value value = 0;
                 if (column + i < VALUE_DEPTH)
                     read_value(args, batch, head / (HEADS / KEY_HEADS), first + key, column + i, value);
@@ -98,14 +103,14 @@ DEVICE void attend_to_all_keys(const Args &args, Index batch, Index head, Index 
             }
         }
     }
-    UNROLL for (int i = 0; i < 4; i++) {
+    UNROLLED_FOR (int i = 0; i < 4; i++) {
         results[i] *= gives_zeros(args, total) ? 0 : 1 / total;
 #if ZERO_NAN_ROWS
         if (total != total && column + i < VALUE_DEPTH)
             results[i] = result_without_weights(args, batch, head, column + i);
 #endif
     }
-    UNROLL for (int i = 0; i < 4; i += FINISH_WIDTH) {
+    UNROLLED_FOR (int i = 0; i < 4; i += FINISH_WIDTH) {
         if (column + i < VALUE_DEPTH)
             finish(args, batch, head, query, (column + i) / FINISH_WIDTH, results + i);
     }

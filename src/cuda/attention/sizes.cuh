@@ -19,7 +19,8 @@ DEVICE float biased(float score, float scale, int bias) {
 // The result for a row whose weights have all been made 0, which still leaves a NaN where a value is not finite.
 DEVICE Value result_without_weights(const Args &args, Index batch, Index head, Index column) {
     Value sum = 0, value;
-    _Pragma("unroll 1") for (Index key = 0; key < KEYS; key++) {
+#pragma unroll 1
+    for (Index key = 0; key < KEYS; key++) {
         read_value(args, batch, head / (HEADS / KEY_HEADS), key, column, value);
         sum += 0 * value;
     }

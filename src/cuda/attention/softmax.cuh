@@ -27,7 +27,7 @@ DEVICE u32 first_own_column() { return threadIdx.x % 4 * 2; }
 #if HAS_BIAS
 template <int COUNT>
 DEVICE void load_biases(const Args &args, const Row (&rows)[2], Index first_key, Bias (&biases)[COUNT]) {
-    UNROLL for (int i = 0; i < COUNT; i += 2) {
+    UNROLLED_FOR (int i = 0; i < COUNT; i += 2) {
         const Index pair = first_key / 2 + threadIdx.x % 4 + i / 4 * 4;
         const Row &row = rows[i / 2 % 2];
         biases[i] = biases[i + 1] = 0;
@@ -46,8 +46,10 @@ DEVICE void check_scores(const Args &args, const Row (&rows)[2], Index first_que
     if (!ADDS_FILL || first_key + 2 * COUNT < keys_seen(args, first_query))
         return;
     float sizes[2] = {};
-    UNROLL for (int i = 0; i < COUNT; i++) sizes[i / 2 % 2] += fabsf(scores[i]);
-    UNROLL for (int half = 0; half < 2; half++) check_score(args, rows[half].batch, rows[half].head, sizes[half]);
+    UNROLLED_FOR (int i = 0; i < COUNT; i++)
+        sizes[i / 2 % 2] += fabsf(scores[i]);
+    UNROLLED_FOR (int half = 0; half < 2; half++)
+        check_score(args, rows[half].batch, rows[half].head, sizes[half]);
 }
 
 // Gives no weight to the keys that a row does not see. `first_query` is the warp's, or an earlier one.
@@ -56,9 +58,9 @@ DEVICE void hide_unseen(const Args &args, const Row (&rows)[2], Index first_quer
                         float (&scores)[COUNT]) {
     if (!(IS_CAUSAL || HAS_RAGGED_KEYS) || first_key + 2 * COUNT <= keys_seen(args, first_query))
         return;
-    UNROLL for (int half = 0; half < 2; half++) {
+    UNROLLED_FOR (int half = 0; half < 2; half++) {
         const int seen = min(keys_seen(args, rows[half].query) - first_key, (Index)(2 * COUNT)) - first_own_column();
-        UNROLL for (int i = 2 * half; i < COUNT; i += 4) {
+        UNROLLED_FOR (int i = 2 * half; i < COUNT; i += 4) {
             scores[i] = i / 4 * 8 < seen ? scores[i] : minus_infinity();
             scores[i + 1] = i / 4 * 8 + 1 < seen ? scores[i + 1] : minus_infinity();
         }
@@ -80,9 +82,9 @@ template <Scores KIND> struct Softmax {
 
     // Takes in the largest of some new scores.
     template <int COUNT> DEVICE void find_largest(float (&scores)[COUNT]) {
-        UNROLL for (int half = 0; half < 2; half++) {
+        UNROLLED_FOR (int half = 0; half < 2; half++) {
             float tops[2] = {largest[half], scores[2 * half + 1]};
-            UNROLL for (int i = 2 * half; i < COUNT; i += 4) {
+            UNROLLED_FOR (int i = 2 * half; i < COUNT; i += 4) {
                 tops[0] = fmaxf(tops[0], scores[i]);
                 tops[1] = fmaxf(tops[1], scores[i + 1]);
             }
@@ -96,16 +98,17 @@ template <Scores KIND> struct Softmax {
         }
         // A huge shift's rounding error would make the weights overflow or vanish, so such scores are shifted unscaled.
         if (KIND == RAW_SCORES && fmaxf(fabsf(shifts[0]), fabsf(shifts[1])) > 0x1p20f) {
-            UNROLL for (int i = 0; i < COUNT; i++) scores[i] -= base_of(largest[i / 2 % 2]);
+            UNROLLED_FOR (int i = 0; i < COUNT; i++)
+                scores[i] -= base_of(largest[i / 2 % 2]);
             shifts[0] = shifts[1] = 0;
         }
     }
 
     // Turns the scores that find_largest() has just seen into weights.
     template <int COUNT> DEVICE void weigh(float (&scores)[COUNT]) {
-        UNROLL for (int half = 0; half < 2; half++) {
+        UNROLLED_FOR (int half = 0; half < 2; half++) {
             const float base = base_of(largest[half]), shift = shifts[half];
-            UNROLL for (int i = 0; i < COUNT / 2; i++) {
+            UNROLLED_FOR (int i = 0; i < COUNT / 2; i++) {
                 float &score = scores[i / 2 * 4 + 2 * half + i % 2];
                 score = KIND == RAW_SCORES ? approximate_exp2(score * TO_BINARY + shift) : weight_of(score, base);
                 totals[half] += score;
@@ -114,7 +117,8 @@ template <Scores KIND> struct Softmax {
     }
 
     template <int COUNT> DEVICE void fade(float (&results)[COUNT]) const {
-        UNROLL for (int i = 0; i < COUNT; i++) results[i] *= fading[i / 2 % 2];
+        UNROLLED_FOR (int i = 0; i < COUNT; i++)
+            results[i] *= fading[i / 2 % 2];
     }
 
     // What a row's sums are multiplied by in the end. `largest` is its largest score.
@@ -125,12 +129,12 @@ template <Scores KIND> struct Softmax {
     }
 
     DEVICE void find_factors(const Args &args, const Row (&rows)[2], float (&factors)[2]) const {
-        UNROLL for (int half = 0; half < 2; half++) factors[half] =
-            final_factor(args, rows[half], largest[half], totals[half]);
+        UNROLLED_FOR (int half = 0; half < 2; half++)
+            factors[half] = final_factor(args, rows[half], largest[half], totals[half]);
     }
 
     DEVICE void total_rows() {
-        UNROLL for (int half = 0; half < 2; half++) {
+        UNROLLED_FOR (int half = 0; half < 2; half++) {
             totals[half] += __shfl_xor_sync(~0u, totals[half], 1);
             totals[half] += __shfl_xor_sync(~0u, totals[half], 2);
         }
@@ -143,10 +147,10 @@ constexpr int STEP = 32 / sizeof(Operand);
 // The weights as left operands of the tensor cores, a STEP of keys in each. In TF32 the even keys come first.
 template <typename T = Operand, int COUNT>
 DEVICE void round_weights(const float (&weights)[COUNT], u32 (&operands)[2 * COUNT / STEP][4]) {
-    UNROLL for (int i = 0; i < COUNT; i += 2) {
+    UNROLLED_FOR (int i = 0; i < COUNT; i += 2) {
         if constexpr (is_type<T, Tf32>) {
-            UNROLL for (int odd = 0; odd < 2; odd++) operands[i / 4][2 * odd + i / 2 % 2] =
-                round_to_tf32(__float_as_uint(weights[i + odd]));
+            UNROLLED_FOR (int odd = 0; odd < 2; odd++)
+                operands[i / 4][2 * odd + i / 2 % 2] = round_to_tf32(__float_as_uint(weights[i + odd]));
         } else {
             operands[i / 8][i / 2 % 4] = narrow_pair<T>(weights[i], weights[i + 1]);
         }
@@ -159,9 +163,9 @@ DEVICE void finish_columns(const Args &args, const Row (&rows)[2], int first_col
                            const float (&factors)[2]) {
     const bool is_odd = threadIdx.x % 2;
     const int column = first_column + is_odd * 8 + (threadIdx.x & 2) * 2;
-    UNROLL for (int half = 0; half < 2; half++) {
+    UNROLLED_FOR (int half = 0; half < 2; half++) {
         float results[4];
-        UNROLL for (int i = 0; i < 2; i++) {
+        UNROLLED_FOR (int i = 0; i < 2; i++) {
             const float left = sums[2 * half + i] * factors[half], right = sums[4 + 2 * half + i] * factors[half];
             const float traded = __shfl_xor_sync(~0u, is_odd ? left : right, 1);
             results[i] = is_odd ? traded : left;
@@ -173,8 +177,10 @@ DEVICE void finish_columns(const Args &args, const Row (&rows)[2], int first_col
         check_result(args, row.batch, row.head, row.query, results[0] + results[1] + (results[2] + results[3]));
 #if ZERO_NAN_ROWS
         if (factors[half] != factors[half]) {
-            _Pragma("unroll 1") for (int i = 0; i < 4; i++) {
-                UNROLL for (int j = 0; j < 3; j++) results[j] = results[j + 1];
+#pragma unroll 1
+            for (int i = 0; i < 4; i++) {
+                UNROLLED_FOR (int j = 0; j < 3; j++)
+                    results[j] = results[j + 1];
                 results[3] = result_without_weights(args, row.batch, row.head, column + i);
             }
         }

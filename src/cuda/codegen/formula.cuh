@@ -64,7 +64,7 @@ template <> constexpr bool is_half_sized_float<bf16> = true;
 
 template <typename T, typename From, int N> DEVICE Packed<T, N> pack(const From (&values)[N]) {
     Packed<T, N> packed = {};
-    UNROLL for (int lane = 0; lane < N; lane += is_half_sized_float<T> ? 2 : 1) {
+    UNROLLED_FOR (int lane = 0; lane < N; lane += is_half_sized_float<T> ? 2 : 1) {
         if constexpr (is_half_sized_float<T>) {
             packed.words.at[lane / 2] = narrow_pair<T>(values[lane], values[lane + 1]);
         } else if constexpr (sizeof(T) >= 4) {
@@ -97,7 +97,8 @@ template <int N> DEVICE u32 store_watched(f16 *to, const float (&values)[N]) {
         const Packed<f16, N> packed = pack<f16>(values);
         store_packed(to, packed);
         u32 seen = packed.words.at[0];
-        UNROLL for (int i = 1; i < N / 2; i++) seen = watch_halves(seen, packed.words.at[i]);
+        UNROLLED_FOR (int i = 1; i < N / 2; i++)
+            seen = watch_halves(seen, packed.words.at[i]);
         return seen;
     }
 }
@@ -113,7 +114,7 @@ DEVICE void check_overflow(const Args &args, float largest, u32 node) {
 // Rounds to a type of one byte, and clamps to its range.
 template <typename T, int N> DEVICE void store_saturated(T *to, const float (&values)[N]) {
     typename Words<N>::Type words = {};
-    UNROLL for (int lane = N - 2; lane >= 0; lane -= 2) {
+    UNROLLED_FOR (int lane = N - 2; lane >= 0; lane -= 2) {
         words.at[lane / 4] = push_saturated_pair<T>(words.at[lane / 4], values[lane], values[lane + 1]);
     }
     *(typename Words<N>::Type *)to = words;

@@ -25,15 +25,15 @@ DEVICE void multiply(float (&sums)[ROW_TILES][COLUMN_TILES][4], u32 local, const
     constexpr int AT_ONCE = COLUMN_TILES > 1 ? 2 : 1;
     typedef Vector<u32, 2 * AT_ONCE> Fragments;
     const Fragments *mine = (const Fragments *)weights + threadIdx.x % 32;
-    UNROLL for (int step = 0; step < STEPS; step++) {
+    UNROLLED_FOR (int step = 0; step < STEPS; step++) {
         Fragments b[COLUMN_TILES / AT_ONCE];
-        UNROLL for (int j = 0; j < COLUMN_TILES / AT_ONCE; j++) {
+        UNROLLED_FOR (int j = 0; j < COLUMN_TILES / AT_ONCE; j++) {
             b[j] = mine[(step * (COLUMN_TILES / AT_ONCE) + j) * 32];
         }
-        UNROLL for (int i = 0; i < ROW_TILES; i++) {
+        UNROLLED_FOR (int i = 0; i < ROW_TILES; i++) {
             u32 a[4];
             load_matrices(a, local + rows[step][i]);
-            UNROLL for (int j = 0; j < COLUMN_TILES; j++) {
+            UNROLLED_FOR (int j = 0; j < COLUMN_TILES; j++) {
                 mma<Operand>(sums[i][j], a, b[j / AT_ONCE].at[j % AT_ONCE * 2], b[j / AT_ONCE].at[j % AT_ONCE * 2 + 1]);
             }
         }

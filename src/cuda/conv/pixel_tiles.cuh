@@ -26,7 +26,7 @@ KERNEL(CHANNEL_THREADS *PIXEL_THREADS) pixel_tiles(GRID_CONSTANT Args args) {
     constexpr int THREADS = CHANNEL_THREADS * PIXEL_THREADS, OWN = CHANNEL_THREADS * WIDTH;
     constexpr int ADDERS = THREADS < 2 * OWN ? 1 : THREADS / OWN;
     __shared__ __align__(16) float columns[PIXEL_THREADS][OWN];
-    UNROLL for (int lane = 0; lane < WIDTH; lane++) {
+    UNROLLED_FOR (int lane = 0; lane < WIDTH; lane++) {
         columns[pixel_thread][channel_thread * WIDTH + lane] = sums[lane];
     }
     __syncthreads();
@@ -34,7 +34,7 @@ KERNEL(CHANNEL_THREADS *PIXEL_THREADS) pixel_tiles(GRID_CONSTANT Args args) {
         const int adder = threadIdx.x / OWN, channel = threadIdx.x % OWN;
         if (adder < ADDERS) {
             float sum = 0;
-            UNROLL for (int row = 0; row < PIXEL_THREADS; row += ADDERS) {
+            UNROLLED_FOR (int row = 0; row < PIXEL_THREADS; row += ADDERS) {
                 sum += row + adder < PIXEL_THREADS ? columns[row + adder][channel] : 0;
             }
             columns[adder][channel] = sum;
@@ -43,7 +43,9 @@ KERNEL(CHANNEL_THREADS *PIXEL_THREADS) pixel_tiles(GRID_CONSTANT Args args) {
     }
     for (int channel = threadIdx.x; channel < OWN; channel += THREADS) {
         float sum = 0;
-        UNROLL for (int row = 0; row < (ADDERS > 1 ? ADDERS : PIXEL_THREADS); row++) { sum += columns[row][channel]; }
+        UNROLLED_FOR (int row = 0; row < (ADDERS > 1 ? ADDERS : PIXEL_THREADS); row++) {
+            sum += columns[row][channel];
+        }
         ((float *)args.workspace)[(i64)blockIdx.x * OWN + channel] = sum;
     }
 #endif

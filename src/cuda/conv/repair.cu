@@ -11,11 +11,12 @@ DEVICE bool input_is_finite(const Args &args, Index image, Index first, Index en
     const Index first_line = larger<Index>(first * STRIDE - BEFORE, 0);
     const Index end_line = smaller<Index>((end - 1) * STRIDE - BEFORE + REACH, INPUT_LINES);
     float probe = 0;
-    _Pragma("unroll 4") for (Index at = first_line * LINE_PIECES + (Index)threadIdx.x; at < end_line * LINE_PIECES;
-                             at += THREADS) {
+#pragma unroll 4
+    for (Index at = first_line * LINE_PIECES + (Index)threadIdx.x; at < end_line * LINE_PIECES; at += THREADS) {
         float values[WIDTH];
         read_input(args, image, at / CHANNEL_PIECES, at % CHANNEL_PIECES, values);
-        UNROLL for (int i = 0; i < WIDTH; i++) probe = fmaf(values[i], 0, probe);
+        UNROLLED_FOR (int i = 0; i < WIDTH; i++)
+            probe = fmaf(values[i], 0, probe);
     }
     return probe == 0;
 }
@@ -38,7 +39,8 @@ KERNEL(THREADS) repair(GRID_CONSTANT Args args, int band) {
         const Index row = (image * LINES + first) * LINE_ROWS + (Index)(at / (GROUPS * COLUMNS));
         const Index group = at / COLUMNS % GROUPS, column = at % COLUMNS;
         float sum = 0, x, weight;
-        _Pragma("unroll 1") for (Index depth = 0; depth < DEPTH; depth++) {
+#pragma unroll 1
+        for (Index depth = 0; depth < DEPTH; depth++) {
             read_term(args, group, row, column, depth, x, weight);
             sum += is_gap(weight) ? 0 : x * weight;
         }

@@ -19,8 +19,8 @@ KERNEL(GATE_THREADS) gate(GRID_CONSTANT Args args) {
     const Index sample = blockIdx.x / (CHANNELS / SLICE * SHARES);
 
     Packed<SqueezeWeight, SQUEEZE_WIDTH> squeeze[ROWS_EACH][VECTORS_EACH];
-    UNROLL for (int r = 0; r < ROWS_EACH; r++) {
-        UNROLL for (int v = 0; v < VECTORS_EACH; v++) {
+    UNROLLED_FOR (int r = 0; r < ROWS_EACH; r++) {
+        UNROLLED_FOR (int v = 0; v < VECTORS_EACH; v++) {
             const int row = r * WARPS + warp, channel = (v * 32 + lane) * SQUEEZE_WIDTH;
             squeeze[r][v] =
                 load_packed<SQUEEZE_WIDTH>((const SqueezeWeight *)args.ports[SQUEEZE_PORT] + row * CHANNELS + channel,
@@ -29,7 +29,7 @@ KERNEL(GATE_THREADS) gate(GRID_CONSTANT Args args) {
     }
     const int my_gate = slice * SLICE + smaller(thread, SLICE - 1);
     Packed<ExciteWeight, EXCITE_WIDTH> excite[HIDDEN / EXCITE_WIDTH];
-    UNROLL for (int v = 0; v < HIDDEN / EXCITE_WIDTH; v++) {
+    UNROLLED_FOR (int v = 0; v < HIDDEN / EXCITE_WIDTH; v++) {
         excite[v] = load_packed<EXCITE_WIDTH>(
             (const ExciteWeight *)args.ports[EXCITE_PORT] + my_gate * HIDDEN + v * EXCITE_WIDTH, thread < SLICE);
     }
@@ -40,12 +40,13 @@ KERNEL(GATE_THREADS) gate(GRID_CONSTANT Args args) {
     pdl_trigger();
 
     const float *parts = (const float *)args.workspace + (i64)sample * PARTS * CHANNELS;
-    UNROLL for (int i = 0; i < CHANNELS_EACH; i++) {
+    UNROLLED_FOR (int i = 0; i < CHANNELS_EACH; i++) {
         const int adder = ADDERS > 1 ? thread / CHANNELS : 0,
                   channel = ADDERS > 1 ? thread % CHANNELS : i * GATE_THREADS + thread;
         if (adder < ADDERS && channel < CHANNELS) {
             float sum = 0;
-            _Pragma("unroll 8") for (Index part = 0; part < PARTS; part += ADDERS) {
+#pragma unroll 8
+            for (Index part = 0; part < PARTS; part += ADDERS) {
                 sum += part + adder < PARTS ? parts[(part + adder) * CHANNELS + channel] : 0;
             }
             if (ADDERS > 1)
@@ -58,22 +59,28 @@ KERNEL(GATE_THREADS) gate(GRID_CONSTANT Args args) {
         __syncthreads();
         if (thread < CHANNELS) {
             float sum = 0;
-            UNROLL for (int adder = 0; adder < ADDERS; adder++) { sum += sums[adder][thread]; }
+            UNROLLED_FOR (int adder = 0; adder < ADDERS; adder++) {
+                sum += sums[adder][thread];
+            }
             pooled_value(args, sample, thread)(sum, pooled[thread]);
         }
     }
     __syncthreads();
 
     float my_sum = 0;
-    UNROLL for (int r = 0; r < ROWS_EACH; r++) {
+    UNROLLED_FOR (int r = 0; r < ROWS_EACH; r++) {
         float sum = 0;
-        UNROLL for (int v = 0; v < VECTORS_EACH; v++) {
+        UNROLLED_FOR (int v = 0; v < VECTORS_EACH; v++) {
             const int channel = smaller(v * 32 + lane, CHANNELS / SQUEEZE_WIDTH - 1) * SQUEEZE_WIDTH;
             float part = 0;
-            UNROLL for (int i = 0; i < SQUEEZE_WIDTH; i++) { part += squeeze[r][v][i] * pooled[channel + i]; }
+            UNROLLED_FOR (int i = 0; i < SQUEEZE_WIDTH; i++) {
+                part += squeeze[r][v][i] * pooled[channel + i];
+            }
             sum += (v * 32 + lane) * SQUEEZE_WIDTH < CHANNELS ? part : 0;
         }
-        UNROLL for (int distance = 1; distance < 32; distance *= 2) { sum += __shfl_xor_sync(~0u, sum, distance); }
+        UNROLLED_FOR (int distance = 1; distance < 32; distance *= 2) {
+            sum += __shfl_xor_sync(~0u, sum, distance);
+        }
         my_sum = lane == r ? sum : my_sum;
     }
     if (my_row < HIDDEN)
@@ -82,7 +89,7 @@ KERNEL(GATE_THREADS) gate(GRID_CONSTANT Args args) {
 
     if (thread < SLICE) {
         float halves[2] = {};
-        UNROLL for (int i = 0; i < HIDDEN; i++) {
+        UNROLLED_FOR (int i = 0; i < HIDDEN; i++) {
             halves[i % 2] += excite[i / EXCITE_WIDTH][i % EXCITE_WIDTH] * hidden[i];
         }
         finish_gate(halves[0] + halves[1], gates[thread]);

@@ -31,15 +31,15 @@ sweep(Pair *data, i64 n_pairs, Pattern expected, Pattern next, int checks, int d
     const i64 block = descends ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
     const i64 first = block * (THREADS * PAIRS_PER_THREAD) + threadIdx.x;
     Pair found[PAIRS_PER_THREAD] = {};
-    UNROLL for (int i = 0; i < PAIRS_PER_THREAD; i++) {
+    UNROLLED_FOR (int i = 0; i < PAIRS_PER_THREAD; i++) {
         if (checks && first + i * THREADS < n_pairs)
             found[i] = data[first + i * THREADS];
     }
-    UNROLL for (int i = 0; i < PAIRS_PER_THREAD; i++) {
+    UNROLLED_FOR (int i = 0; i < PAIRS_PER_THREAD; i++) {
         if (first + i * THREADS >= n_pairs)
             break;
         Pair *place = &data[first + i * THREADS], written;
-        UNROLL for (int half = 0; half < 2; half++) {
+        UNROLLED_FOR (int half = 0; half < 2; half++) {
             const u64 address = (u64)&place->at[half];
             const u64 wrong_bits = found[i].at[half] ^ word_at(expected, address);
             written.at[half] = word_at(next, address);

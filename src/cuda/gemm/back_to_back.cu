@@ -48,7 +48,8 @@ struct Producer {
 
     // The weights of the first `early` slices are on their way already.
     template <typename Term> DEVICE void load(const TensorMap &map, int row, u32 part, u32 early = 0) {
-        _Pragma("unroll 1") for (u32 slice = 0; slice < Term::SLICES; slice++, ring.advance()) {
+#pragma unroll 1
+        for (u32 slice = 0; slice < Term::SLICES; slice++, ring.advance()) {
             if (slice >= early) {
                 barrier_wait(base + empty(ring.slot), ring.parity ^ 1);
                 load_weights<Term>(part * Term::SLICES + slice, ring.slot);
@@ -89,7 +90,8 @@ struct Producer {
             load<HeadTerm>(first_map, row, 0, early);
             early = 0;
 #endif
-            _Pragma("unroll 1") for (u32 part = 0; part < PARTS; part++, early = 0) {
+#pragma unroll 1
+            for (u32 part = 0; part < PARTS; part++, early = 0) {
                 load<OwnTerm>(first_map, row, part, early);
 #if HAS_ADDEND
                 load<AddendTerm>(addend_map, row, part);
@@ -122,13 +124,14 @@ struct Consumer {
     // Starts the term's products, and leaves the last of them running.
     template <typename Term, typename Sums> DEVICE void start(Sums &sums) {
         constexpr int BYTES = Term::ROW_BYTES;
-        _Pragma("unroll 1") for (u32 slice = 0; slice < Term::SLICES; slice++, ring.advance()) {
+#pragma unroll 1
+        for (u32 slice = 0; slice < Term::SLICES; slice++, ring.advance()) {
             const u32 rows = IS_HELD<Term> ? held<Term>(slice) : left_slot(ring.slot) + warp / 4 * 64 * BYTES;
             const u64 left = tile_descriptor<BYTES>(base + rows),
                       right = tile_descriptor<BYTES>(base + right_slot(ring.slot));
             barrier_wait(base + full(ring.slot), ring.parity);
             wgmma_begin();
-            UNROLL for (int byte = 0; byte < BYTES; byte += 32) {
+            UNROLLED_FOR (int byte = 0; byte < BYTES; byte += 32) {
                 multiply<typename Term::Operand>(sums[0], left + byte / 16, right + byte / 16, true);
             }
             wgmma_commit();
@@ -181,7 +184,8 @@ struct Consumer {
         Epilogue<Tail, 1, 64, TAIL_COLUMNS> tail(args, 0, row, 0);
         decltype(tail)::Sums tail_sums = {};
 #endif
-        _Pragma("unroll 1") for (u32 part = 0; part < PARTS; part++) {
+#pragma unroll 1
+        for (u32 part = 0; part < PARTS; part++) {
             WideEpilogue wide(args, 0, row, part * TILE_COLUMNS);
             wide.fetch_early_constants();
             wide.fetch_early_inputs();

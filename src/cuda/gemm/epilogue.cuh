@@ -38,7 +38,7 @@ template <typename Layer, int ROW_BLOCKS, int BLOCK_STRIDE, int WARP_COLUMNS> st
     }
 
     template <bool CONSTANTS, bool INPUTS> DEVICE void fetch(int pass) {
-        UNROLL for (int i = 0; i < 2 * PIECES; i++) {
+        UNROLLED_FOR (int i = 0; i < 2 * PIECES; i++) {
             each_fetch(first_row + row_in(pass, i / PIECES), first_piece + piece_in(pass, i % PIECES),
                        fetched[pass][i / PIECES][i % PIECES], [](auto &vector, const auto *from, bool is_constant) {
                            if (is_constant ? CONSTANTS : INPUTS)
@@ -48,17 +48,21 @@ template <typename Layer, int ROW_BLOCKS, int BLOCK_STRIDE, int WARP_COLUMNS> st
     }
 
     DEVICE void fetch_early_constants() {
-        UNROLL for (int pass = 0; pass < EARLY; pass++) { fetch<true, false>(pass); }
+        UNROLLED_FOR (int pass = 0; pass < EARLY; pass++) {
+            fetch<true, false>(pass);
+        }
     }
     DEVICE void fetch_early_inputs() {
-        UNROLL for (int pass = 0; pass < EARLY; pass++) { fetch<false, true>(pass); }
+        UNROLLED_FOR (int pass = 0; pass < EARLY; pass++) {
+            fetch<false, true>(pass);
+        }
     }
 
     // Starts to bring the inputs of the warp's rows, in this many columns, into the L2 cache.
     DEVICE void prefetch_inputs(int columns) {
         constexpr int LINE = 32; // columns; the four threads of a row take a line each
         const Index piece = first_piece + threadIdx.x % 4 * (LINE / WIDTH - PIECES);
-        UNROLL for (int i = 0; i < 2 * ROW_BLOCKS; i++) {
+        UNROLLED_FOR (int i = 0; i < 2 * ROW_BLOCKS; i++) {
             for (int column = 0; column < columns; column += 4 * LINE) {
                 typename Layer::Fetched unused;
                 if (column + threadIdx.x % 4 * LINE < columns)
@@ -74,13 +78,13 @@ template <typename Layer, int ROW_BLOCKS, int BLOCK_STRIDE, int WARP_COLUMNS> st
 
     // In a chain, hold(row, column) is where a piece of the next layer's operand goes, by its place in the warp's tile.
     template <typename Hold> DEVICE void run(const Sums &sums, Hold hold) {
-        UNROLL for (int pass = 0; pass < PASSES; pass++) {
-            UNROLL for (int half = 0; half < 2; half++) {
+        UNROLLED_FOR (int pass = 0; pass < PASSES; pass++) {
+            UNROLLED_FOR (int half = 0; half < 2; half++) {
                 typename Layer::Sum values[RUN];
-                UNROLL for (int j = 0; j < RUN; j++) {
+                UNROLLED_FOR (int j = 0; j < RUN; j++) {
                     values[j] = sums[pass / RUNS][pass % RUNS * 2 * RUN + j / 2 * 4 + half * 2 + j % 2];
                 }
-                UNROLL for (int i = 0; i < PIECES; i++) {
+                UNROLLED_FOR (int i = 0; i < PIECES; i++) {
                     const Index row = first_row + row_in(pass, half), piece = first_piece + piece_in(pass, i);
                     if (has_row(row) && has_piece(piece))
                         Layer::finish(args, batch, row, piece, values + i * WIDTH, fetched[pass][half][i],
@@ -88,7 +92,7 @@ template <typename Layer, int ROW_BLOCKS, int BLOCK_STRIDE, int WARP_COLUMNS> st
                                            threadIdx.x % 4 * RUN + piece_in(pass, i) * WIDTH));
                 }
             }
-            UNROLL for (int ahead = EARLY + 2 * pass; ahead < EARLY + 2 * pass + 2; ahead++) {
+            UNROLLED_FOR (int ahead = EARLY + 2 * pass; ahead < EARLY + 2 * pass + 2; ahead++) {
                 if (ahead < PASSES)
                     fetch<true, true>(ahead);
             }

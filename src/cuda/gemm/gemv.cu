@@ -16,30 +16,35 @@ KERNEL(WARPS * 32) gemm(GRID_CONSTANT Args args) {
     const Index end = column < COLUMNS ? DEPTH : 0;
 
     Sum early[EARLY + 1][PIECE];
-    UNROLL for (int i = 0; i < EARLY; i++) if (lane * PIECE + i * STRIDE < end)
-        Right::read(args, batch, column, lane * PIECE + i * STRIDE, early[i]);
+    UNROLLED_FOR (int i = 0; i < EARLY; i++)
+        if (lane * PIECE + i * STRIDE < end)
+            Right::read(args, batch, column, lane * PIECE + i * STRIDE, early[i]);
     pdl_wait();
     pdl_trigger();
 
     Sum sums[TILE_ROWS] = {};
     const auto add = [&](Index depth, const Sum *right) {
-        UNROLL for (int row = 0; row < TILE_ROWS; row++) {
+        UNROLLED_FOR (int row = 0; row < TILE_ROWS; row++) {
             Sum left[PIECE];
             Left::read(args, batch, first_row + row < ROWS ? first_row + row : first_row, depth, left);
-            UNROLL for (int j = 0; j < PIECE; j++) sums[row] += left[j] * right[j];
+            UNROLLED_FOR (int j = 0; j < PIECE; j++)
+                sums[row] += left[j] * right[j];
         }
     };
-    UNROLL for (int i = 0; i < EARLY; i++) if (lane * PIECE + i * STRIDE < end)
-        add(lane * PIECE + i * STRIDE, early[i]);
-    _Pragma("unroll 4") for (Index depth = lane * PIECE + EARLY * STRIDE; depth < end; depth += STRIDE) {
+    UNROLLED_FOR (int i = 0; i < EARLY; i++)
+        if (lane * PIECE + i * STRIDE < end)
+            add(lane * PIECE + i * STRIDE, early[i]);
+#pragma unroll 4
+    for (Index depth = lane * PIECE + EARLY * STRIDE; depth < end; depth += STRIDE) {
         Sum right[PIECE];
         Right::read(args, batch, column, depth, right);
         add(depth, right);
     }
 
     Sum mine = 0;
-    UNROLL for (int row = 0; row < TILE_ROWS; row++) {
-        UNROLL for (int distance = 16; distance; distance /= 2) sums[row] += __shfl_xor_sync(~0U, sums[row], distance);
+    UNROLLED_FOR (int row = 0; row < TILE_ROWS; row++) {
+        UNROLLED_FOR (int distance = 16; distance; distance /= 2)
+            sums[row] += __shfl_xor_sync(~0U, sums[row], distance);
         mine = lane == row ? sums[row] : mine;
     }
     if (lane < TILE_ROWS && first_row + lane < ROWS && column < COLUMNS)

@@ -68,7 +68,7 @@ template <typename Source, int LINES> struct Loader : SharedLayout<LINES, Source
     static DEVICE u32 depth_of(int i) { return Source::ACROSS ? first(i) / LINES : first(i) % STEP_DEPTH; }
 
     DEVICE void begin(const Args &args, Index batch, Index first_line, Index lines, Index step, u32 to) {
-        UNROLL for (int i = 0; i < MINE; i++) {
+        UNROLLED_FOR (int i = 0; i < MINE; i++) {
             const Index line = first_line + line_of(i), depth = step * STEP_DEPTH + depth_of(i);
             const bool inside = line < lines && depth < DEPTH;
             Index index;
@@ -82,7 +82,9 @@ template <typename Source, int LINES> struct Loader : SharedLayout<LINES, Source
     }
 
     DEVICE void end(u32 to) const {
-        UNROLL for (int i = 0; i < MINE; i++) if (exists(i)) copies.end(i, to + this->offset(line_of(i), depth_of(i)));
+        UNROLLED_FOR (int i = 0; i < MINE; i++)
+            if (exists(i))
+                copies.end(i, to + this->offset(line_of(i), depth_of(i)));
     }
 
     static DEVICE u32 rounded(u32 bits) { return is_type<Operand, Tf32> ? round_to_tf32(bits) : bits; }
@@ -100,11 +102,15 @@ struct WeightLoader : SharedLayout<TILE_COLUMNS, false> {
             (SHARED_WEIGHTS ? 0 : batch * divide_up<Index>(columns, TILE_COLUMNS)) + first_column / TILE_COLUMNS;
         const char *from =
             (const char *)args.ports[RIGHT_PORT] + (panel * divide_up<Index>(DEPTH, STEP_DEPTH) + step) * RIGHT_STEP;
-        UNROLL for (int i = 0; i < MINE; i++) if (exists(i)) copies.begin(i, to + byte_of(i), from + byte_of(i), true);
+        UNROLLED_FOR (int i = 0; i < MINE; i++)
+            if (exists(i))
+                copies.begin(i, to + byte_of(i), from + byte_of(i), true);
     }
 
     DEVICE void end(u32 to) const {
-        UNROLL for (int i = 0; i < MINE; i++) if (exists(i)) copies.end(i, to + byte_of(i));
+        UNROLLED_FOR (int i = 0; i < MINE; i++)
+            if (exists(i))
+                copies.end(i, to + byte_of(i));
     }
 
     static DEVICE u32 rounded(u32 bits) { return bits; }
@@ -123,18 +129,20 @@ DEVICE u32 right_slot(u32 slot) { return STAGES * LEFT_STEP + slot * RIGHT_STEP;
 
 DEVICE void multiply_slice(Sums &sums, u32 slot, u32 warp_row, u32 warp_column, u32 part) {
     const u32 base = shared_address(dynamic_shared());
-    UNROLL for (int byte = 0; byte < ROW_BYTES; byte += 32) {
+    UNROLLED_FOR (int byte = 0; byte < ROW_BYTES; byte += 32) {
         const u32 depth = part * SLICE_DEPTH + byte / ELEMENT;
         u32 a[BLOCKS][4];
-        UNROLL for (int block = 0; block < BLOCKS; block++) {
+        UNROLLED_FOR (int block = 0; block < BLOCKS; block++) {
             LeftLoader::read(a[block], base + left_slot(slot), warp_row + 16 * block, depth);
-            UNROLL for (int i = 0; i < 4; i++) a[block][i] = LeftLoader::rounded(a[block][i]);
+            UNROLLED_FOR (int i = 0; i < 4; i++)
+                a[block][i] = LeftLoader::rounded(a[block][i]);
         }
-        UNROLL for (int column = 0; column < WARP_COLUMNS; column += 16) {
+        UNROLLED_FOR (int column = 0; column < WARP_COLUMNS; column += 16) {
             u32 b[4];
             RightLoader::read(b, base + right_slot(slot), warp_column + column, depth);
-            UNROLL for (int i = 0; i < 4; i++) b[i] = RightLoader::rounded(b[i]);
-            UNROLL for (int block = 0; block < BLOCKS; block++) {
+            UNROLLED_FOR (int i = 0; i < 4; i++)
+                b[i] = RightLoader::rounded(b[i]);
+            UNROLLED_FOR (int block = 0; block < BLOCKS; block++) {
                 mma<Operand>(&sums[block][column / 2], a[block], b[0], b[2]);
                 mma<Operand>(&sums[block][column / 2 + 4], a[block], b[1], b[3]);
             }
@@ -151,11 +159,13 @@ DEVICE void gather_sums(Sums &sums, u32 part) {
     };
     __syncthreads();
     if (part > 0)
-        UNROLL for (int i = 0; i < BLOCKS * COUNT; i++) place(part, i) = sums[i / COUNT][i % COUNT];
+        UNROLLED_FOR (int i = 0; i < BLOCKS * COUNT; i++)
+            place(part, i) = sums[i / COUNT][i % COUNT];
     __syncthreads();
     if (part == 0)
-        UNROLL for (int sender = 1; sender < DEPTH_WARPS; sender++) UNROLL for (int i = 0; i < BLOCKS * COUNT; i++)
-            sums[i / COUNT][i % COUNT] += place(sender, i);
+        UNROLLED_FOR (int sender = 1; sender < DEPTH_WARPS; sender++)
+            UNROLLED_FOR (int i = 0; i < BLOCKS * COUNT; i++)
+                sums[i / COUNT][i % COUNT] += place(sender, i);
 }
 
 KERNEL(THREADS) gemm(GRID_CONSTANT Args args) {
@@ -181,7 +191,8 @@ KERNEL(THREADS) gemm(GRID_CONSTANT Args args) {
     pdl_wait();
     if (!LATE_TRIGGER)
         pdl_trigger();
-    _Pragma("unroll 1") for (int step = 0; step < STAGES - 1; step++) {
+#pragma unroll 1
+    for (int step = 0; step < STAGES - 1; step++) {
         if (step < steps) {
             left.begin(args, batch, row, ROWS, step, left_slot(step));
             left.end(left_slot(step));
@@ -192,7 +203,8 @@ KERNEL(THREADS) gemm(GRID_CONSTANT Args args) {
 
     Sums sums = {};
     u32 slot = 0, free_slot = STAGES - 1;
-    _Pragma("unroll 1") for (Index step = 0; step < steps; step++) {
+#pragma unroll 1
+    for (Index step = 0; step < steps; step++) {
         wait_for_copies<STAGES - 2>();
         __syncthreads();
         const Index ahead = step + STAGES - 1;

@@ -22,20 +22,21 @@ template <typename Operand, int LINES> struct Loader {
     }
 
     DEVICE void load(const Args &args, Index batch, Index first_line, Index lines, Index first_depth) {
-        UNROLL for (int i = 0; i < MINE; i++) {
+        UNROLLED_FOR (int i = 0; i < MINE; i++) {
             const int piece = threadIdx.x + i * THREADS;
             const Index line = first_line + line_of(piece), depth = first_depth + depth_of(piece);
-            UNROLL for (int j = 0; j < PIECE; j++) values[i][j] = 0;
+            UNROLLED_FOR (int j = 0; j < PIECE; j++)
+                values[i][j] = 0;
             if (piece < PIECES && line < lines && depth < DEPTH)
                 Operand::read(args, batch, line, depth, values[i]);
         }
     }
 
     DEVICE void store(Sum *tile) const {
-        UNROLL for (int i = 0; i < MINE; i++) {
+        UNROLLED_FOR (int i = 0; i < MINE; i++) {
             const int piece = threadIdx.x + i * THREADS;
             if (piece < PIECES)
-                UNROLL for (int j = 0; j < PIECE; j++)
+                UNROLLED_FOR (int j = 0; j < PIECE; j++)
                     tile[depth_of(piece) * PITCH + line_of(piece) + j * (Operand::ACROSS ? 1 : PITCH)] = values[i][j];
         }
     }
@@ -46,9 +47,10 @@ template <int LINES> struct ThreadTile {
     static constexpr int COUNT = LINES / SIDE, RUN = COUNT < 4 ? COUNT : 4;
     static DEVICE int line(int thread, int i) { return (i / RUN * SIDE + thread) * RUN + i % RUN; }
     static DEVICE void read(Sum (&to)[COUNT], const Sum *lines, int thread) {
-        UNROLL for (int i = 0; i < COUNT; i += RUN) {
+        UNROLLED_FOR (int i = 0; i < COUNT; i += RUN) {
             const Vector<Sum, RUN> run = *(const Vector<Sum, RUN> *)(lines + line(thread, i));
-            UNROLL for (int j = 0; j < RUN; j++) to[i + j] = run.at[j];
+            UNROLLED_FOR (int j = 0; j < RUN; j++)
+                to[i + j] = run.at[j];
         }
     }
 };
@@ -75,19 +77,20 @@ KERNEL(THREADS) gemm(GRID_CONSTANT Args args) {
         __syncthreads();
         left.load(args, batch, first_row, ROWS, depth + TILE_DEPTH);
         right.load(args, batch, first_column, COLUMNS, depth + TILE_DEPTH);
-        UNROLL for (int k = 0; k < TILE_DEPTH; k++) {
+        UNROLLED_FOR (int k = 0; k < TILE_DEPTH; k++) {
             Sum a[Rows::COUNT], b[Columns::COUNT];
             Rows::read(a, left_tile + k * left.PITCH, y);
             Columns::read(b, right_tile + k * right.PITCH, x);
-            UNROLL for (int i = 0; i < Rows::COUNT; i++) UNROLL for (int j = 0; j < Columns::COUNT; j++) sums[i][j] +=
-                a[i] * b[j];
+            UNROLLED_FOR (int i = 0; i < Rows::COUNT; i++)
+                UNROLLED_FOR (int j = 0; j < Columns::COUNT; j++)
+                    sums[i][j] += a[i] * b[j];
         }
         __syncthreads();
     }
     pdl_trigger();
 
-    UNROLL for (int i = 0; i < Rows::COUNT; i++) {
-        UNROLL for (int j = 0; j < Columns::COUNT; j += WIDTH) {
+    UNROLLED_FOR (int i = 0; i < Rows::COUNT; i++) {
+        UNROLLED_FOR (int j = 0; j < Columns::COUNT; j += WIDTH) {
             const Index row = first_row + Rows::line(y, i), column = first_column + Columns::line(x, j);
             if (row < ROWS && column < COLUMNS)
                 finish(args, batch, row, column / WIDTH, &sums[i][j]);

@@ -20,7 +20,7 @@ struct Ring {
 // The block's first four warps share the work: a warp's lanes could only take turns.
 template <u32 COUNT> DEVICE void init_barriers(u32 first, u32 arrivals, u32 warp) {
     if (warp < 4 && elected()) {
-        UNROLL for (u32 i = 0; i < COUNT; i += 4) {
+        UNROLLED_FOR (u32 i = 0; i < COUNT; i += 4) {
             if (i + warp < COUNT)
                 barrier_init(first + 8 * (i + warp), arrivals);
         }

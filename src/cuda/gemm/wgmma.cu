@@ -86,7 +86,7 @@ struct Producer {
 
     template <typename Source>
     DEVICE void load_slices(const TensorMap &map, OutputTile tile, u32 step, u32 slot) const {
-        UNROLL for (int i = 0; i < SLICES_PER_STEP; i++)
+        UNROLLED_FOR (int i = 0; i < SLICES_PER_STEP; i++)
             load_slice<Source>(args, map, tile.batch, tile.row(), step * SLICES_PER_STEP + i,
                                shared.left(slot) + i * LEFT_SLICE, shared.full(slot));
     }
@@ -107,7 +107,7 @@ struct Producer {
                            barrier);
 #else
         static_assert(SLICES_PER_STEP == 1, "only weights are loaded several slices at a time");
-        UNROLL for (int panel = 0; panel < (RIGHT_TRANSPOSED ? TILE_COLUMNS / PANEL_COLUMNS : 1); panel++)
+        UNROLLED_FOR (int panel = 0; panel < (RIGHT_TRANSPOSED ? TILE_COLUMNS / PANEL_COLUMNS : 1); panel++)
             load_slice<Right>(args, other_map, tile.batch, tile.column() + panel * PANEL_COLUMNS,
                               scheduler.part * STEPS + step, to + panel * PANEL_BYTES, barrier);
 #endif
@@ -149,7 +149,8 @@ struct Producer {
             load_left(scheduler[scheduler.first], step, step);
         for (u32 index = scheduler.first; index < scheduler.count; index += scheduler.stride, step = 0) {
             const OutputTile tile = scheduler[index];
-            _Pragma("unroll 1") for (; step < STEPS; step++, ring.advance()) {
+#pragma unroll 1
+            for (; step < STEPS; step++, ring.advance()) {
                 barrier_wait(shared.empty(ring.slot), ring.parity ^ 1);
                 barrier_arrive_expecting(shared.full(ring.slot), LEFT_STEP + (RESIDENT ? 0 : RIGHT_STEP));
                 load_left(tile, step, ring.slot);
@@ -178,12 +179,13 @@ struct Consumer {
         const u64 right =
             tile_descriptor<ROW_BYTES>(shared.right(RESIDENT ? step : slot), RIGHT_TRANSPOSED ? PANEL_BYTES : 16);
         wgmma_begin();
-        UNROLL for (int slice = 0; slice < SLICES_PER_STEP; slice++) {
-            UNROLL for (int byte = 0; byte < ROW_BYTES; byte += 32) {
+        UNROLLED_FOR (int slice = 0; slice < SLICES_PER_STEP; slice++) {
+            UNROLLED_FOR (int byte = 0; byte < ROW_BYTES; byte += 32) {
                 const int right_offset = slice * RIGHT_SLICE + byte * (RIGHT_TRANSPOSED ? PANEL_COLUMNS : 1);
-                UNROLL for (int block = 0; block < BLOCKS; block++) multiply<Operand, RIGHT_TRANSPOSED>(
-                    sums[block], left + (slice * LEFT_SLICE + block * 64 * ROW_BYTES + byte) / 16,
-                    right + right_offset / 16, true);
+                UNROLLED_FOR (int block = 0; block < BLOCKS; block++)
+                    multiply<Operand, RIGHT_TRANSPOSED>(
+                        sums[block], left + (slice * LEFT_SLICE + block * 64 * ROW_BYTES + byte) / 16,
+                        right + right_offset / 16, true);
             }
         }
         wgmma_commit();
@@ -198,7 +200,8 @@ struct Consumer {
 
     DEVICE void multiply_tile(Sums &sums, Ring &ring) const {
         u32 previous = 0;
-        _Pragma("unroll 1") for (u32 step = 0; step < STEPS; step++, ring.advance()) {
+#pragma unroll 1
+        for (u32 step = 0; step < STEPS; step++, ring.advance()) {
             barrier_wait(shared.full(ring.slot), ring.parity);
             multiply_step(sums, ring.slot, step);
             wgmma_wait<1>();
@@ -209,7 +212,8 @@ struct Consumer {
         if (TEAMS > 1 && elected())
             barrier_arrive(shared.turn((team + 1) % TEAMS));
         wgmma_wait<0>();
-        UNROLL for (int block = 0; block < BLOCKS; block++) pin_registers(sums[block]);
+        UNROLLED_FOR (int block = 0; block < BLOCKS; block++)
+            pin_registers(sums[block]);
         release(previous);
     }
 
@@ -223,19 +227,21 @@ struct Consumer {
     DEVICE void send_sums(const Sum *sums) const {
         const u32 to = in_block(shared.base + partial_sums(scheduler.part - (scheduler.part > owner())), owner());
         const u32 barrier = in_block(shared.sums_came(warp), owner());
-        UNROLL for (int i = 0; i < TILE_COLUMNS / 2; i += 4) send_to_block(
-            to + i * 128, barrier, bits_of(sums[i]), bits_of(sums[i + 1]), bits_of(sums[i + 2]), bits_of(sums[i + 3]));
+        UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i += 4)
+            send_to_block(to + i * 128, barrier, bits_of(sums[i]), bits_of(sums[i + 1]), bits_of(sums[i + 2]),
+                          bits_of(sums[i + 3]));
     }
 
     DEVICE void add_received_sums(Sum *sums) const {
         if (elected())
             barrier_arrive_expecting(shared.sums_came(warp), (SPLIT - 1) * WARP_SUM_BYTES);
         barrier_wait<true>(shared.sums_came(warp), 0);
-        UNROLL for (int sender = 0; sender < SPLIT - 1; sender++) {
-            UNROLL for (int i = 0; i < TILE_COLUMNS / 2; i += 4) {
+        UNROLLED_FOR (int sender = 0; sender < SPLIT - 1; sender++) {
+            UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i += 4) {
                 const Vector<Sum, 4> received =
                     *(const Vector<Sum, 4> *)(dynamic_shared() + partial_sums(sender) + i * 128);
-                UNROLL for (int j = 0; j < 4; j++) sums[i + j] += received.at[j];
+                UNROLLED_FOR (int j = 0; j < 4; j++)
+                    sums[i + j] += received.at[j];
             }
         }
     }
@@ -259,7 +265,8 @@ struct Consumer {
             }
             // Left undefined, the sums would hold on to their registers throughout the epilogue.
             Sums sums = {};
-            UNROLL for (int block = 0; block < BLOCKS; block++) pin_registers(sums[block]);
+            UNROLLED_FOR (int block = 0; block < BLOCKS; block++)
+                pin_registers(sums[block]);
             if (TEAMS > 1) {
                 barrier_wait(shared.turn(team), turn_parity);
                 turn_parity ^= 1;

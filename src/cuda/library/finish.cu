@@ -6,7 +6,8 @@
 __noinline__ __device__ float sum_again(const Args &args, Index line, Index place) {
     const Index batch = IS_CONV ? place / COLUMNS : line / ROWS;
     float sum = 0, x, weight;
-    _Pragma("unroll 1") for (Index depth = 0; depth < DEPTH; depth++) {
+#pragma unroll 1
+    for (Index depth = 0; depth < DEPTH; depth++) {
         read_term(args, batch, line % ROWS, place % COLUMNS, depth, x, weight);
         sum += x * weight;
     }
@@ -22,9 +23,10 @@ KERNEL(THREADS) finish(GRID_CONSTANT Args args, const Raw *raw) {
         return;
     const Vector<Raw, WIDTH> stored = ((const Vector<Raw, WIDTH> *)raw)[piece];
     decltype(widen(stored.at[0])) values[WIDTH];
-    UNROLL for (int i = 0; i < WIDTH; i++) values[i] = widen(stored.at[i]);
+    UNROLLED_FOR (int i = 0; i < WIDTH; i++)
+        values[i] = widen(stored.at[i]);
 #if RAW_MAY_OVERFLOW
-    UNROLL for (int i = 0; i < WIDTH; i++) {
+    UNROLLED_FOR (int i = 0; i < WIDTH; i++) {
         if (fabsf(values[i]) > 65504)
             values[i] = sum_again(args, piece / PIECES_PER_ROW, piece % PIECES_PER_ROW * WIDTH + i);
     }

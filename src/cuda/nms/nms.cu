@@ -15,7 +15,8 @@ struct Kept {
 
 DEVICE Box read_box(const Args &args, i64 at) {
     Box box;
-    UNROLL for (int i = 0; i < 4; i++) read_corner(args, (Index)(4 * at + i), box.at[i]);
+    UNROLLED_FOR (int i = 0; i < 4; i++)
+        read_corner(args, (Index)(4 * at + i), box.at[i]);
     return box;
 }
 
@@ -123,7 +124,7 @@ KERNEL(THREADS) settle_slab(GRID_CONSTANT Args args, const Kept kept, i64 first,
             __syncthreads();
         }
         i64 place = count;
-        UNROLL for (int i = 0; i < MASK_WORDS; i++) {
+        UNROLLED_FOR (int i = 0; i < MASK_WORDS; i++) {
             count += __popc(batch.alive[i]);
             place += __popc(batch.alive[i] & (i < word ? ~0u : i == word ? bit - 1 : 0));
         }

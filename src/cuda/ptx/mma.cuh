@@ -60,9 +60,10 @@ template <typename T> DEVICE void mma(float *d, const u32 (&a)[4], u32 b0, u32 b
         MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
 #else
     static_assert(is_type<T, f16>, "needs sm_80");
-    UNROLL for (int half = 0; half < 2; half++) asm(
-        "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" :
-        "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
+    UNROLLED_FOR (int half = 0; half < 2; half++)
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+            : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+            : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
 #endif
 #undef MMA
 }
@@ -76,10 +77,11 @@ template <typename T> DEVICE void mma(int *d, const u32 (&a)[4], u32 b0, u32 b1)
         : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])                  \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 #else
-#define MMA(type)                                                                                          \
-    UNROLL for (int i = 0; i < 4; i++) asm("mma.sync.aligned.m8n8k16.row.col.s32." type                    \
-                                           ".s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};" : "+r"(d[i % 2 * 2]), \
-                                           "+r"(d[i % 2 * 2 + 1]) : "r"(a[i]), "r"(i / 2 ? b1 : b0))
+#define MMA(type)                                                                              \
+    UNROLLED_FOR (int i = 0; i < 4; i++)                                                       \
+    asm("mma.sync.aligned.m8n8k16.row.col.s32." type ".s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};" \
+        : "+r"(d[i % 2 * 2]), "+r"(d[i % 2 * 2 + 1])                                           \
+        : "r"(a[i]), "r"(i / 2 ? b1 : b0))
 #endif
     if constexpr (is_type<T, i8>) {
         MMA("s8");

@@ -14,7 +14,7 @@ template <int PENDING> DEVICE void wgmma_wait() {
 
 // Keeps the compiler from moving uses of these registers across this point.
 template <typename T, int COUNT> DEVICE void pin_registers(T (&values)[COUNT]) {
-    UNROLL for (int i = 0; i < COUNT; i++) {
+    UNROLLED_FOR (int i = 0; i < COUNT; i++) {
         if constexpr (is_type<T, float>)
             asm volatile("" : "+f"(values[i])::"memory");
         else

@@ -20,7 +20,7 @@ template <typename T> DEVICE T exchange(T value, int distance) {
 // Every thread of the row gets the same result, in an order that never changes. Each use needs its own SITE.
 template <int SITE, typename T, typename Combine> DEVICE T across_row(T value, Combine combine) {
     constexpr int SPAN = COLUMN_SPACING * COLUMN_THREADS;
-    UNROLL for (int distance = COLUMN_SPACING; distance < SPAN && distance < 32; distance *= 2) {
+    UNROLLED_FOR (int distance = COLUMN_SPACING; distance < SPAN && distance < 32; distance *= 2) {
         value = combine(value, exchange(value, distance));
     }
     if constexpr (SPAN > 32 && COLUMN_THREADS > 1) {
@@ -31,7 +31,9 @@ template <int SITE, typename T, typename Combine> DEVICE T across_row(T value, C
             parts[threadIdx.x / APART][place] = value;
         __syncthreads();
         value = parts[first][place];
-        UNROLL for (int i = 1; i < PARTS; i++) { value = combine(value, parts[first + i][place]); }
+        UNROLLED_FOR (int i = 1; i < PARTS; i++) {
+            value = combine(value, parts[first + i][place]);
+        }
     }
     return value;
 }

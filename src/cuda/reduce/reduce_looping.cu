@@ -36,7 +36,7 @@ DEVICE void share(T (&values)[ROW_WIDTH], Combine combine) {
 template <int PHASE, int CURRENT> DEVICE void run_phase(const Args &args, RowPlace place, Totals &totals) {
 #define START(number, phase, T, identity, combine)                                                         \
     if constexpr (phase == PHASE) {                                                                        \
-        UNROLL for (int lane = 0; lane < ROW_WIDTH; lane++) {                                              \
+        UNROLLED_FOR (int lane = 0; lane < ROW_WIDTH; lane++) {                                            \
             T &total = totals.of##number[lane] = identity;                                                 \
             for (int split = column_thread(); PHASE != CURRENT && split < SPLITS; split += COLUMN_THREADS) \
                 total = combine(total, partial<T>(args, number, place.tile, lane, split));                 \
@@ -49,7 +49,7 @@ template <int PHASE, int CURRENT> DEVICE void run_phase(const Args &args, RowPla
 #define FINISH(number, phase, T, identity, combine)                                               \
     if constexpr (phase == PHASE) {                                                               \
         share<number>(totals.of##number, [](T a, T b) { return combine(a, b); });                 \
-        UNROLL for (int lane = 0; lane < ROW_WIDTH; lane++) {                                     \
+        UNROLLED_FOR (int lane = 0; lane < ROW_WIDTH; lane++) {                                   \
             if (SPLITS > 1 && PHASE == CURRENT && place.is_real && column_thread() == 0)          \
                 partial<T>(args, number, place.tile, lane, blockIdx.y) = totals.of##number[lane]; \
         }                                                                                         \

@@ -53,7 +53,8 @@ template <int WHICH> DEVICE Value activate(int direction, Value x) {
 DEVICE Value advance(Cell &cell, int direction, bool ends_step, const Gates &inputs, const Gates &products,
                      const CellConstants &constants) {
     Value sums[4];
-    UNROLL for (int gate = 0; gate < GATES; gate++) sums[gate] = inputs.at[gate] + products.at[gate];
+    UNROLLED_FOR (int gate = 0; gate < GATES; gate++)
+        sums[gate] = inputs.at[gate] + products.at[gate];
     if constexpr (CELL == RNN) {
         cell.h = activate<0>(direction, sums[0]);
     } else if constexpr (CELL == LSTM) {
@@ -80,7 +81,8 @@ DEVICE Value advance(Cell &cell, int direction, bool ends_step, const Gates &inp
 
 DEVICE CellConstants read_constants(const Args &args, int direction, Index unit) {
     CellConstants constants = {};
-    UNROLL for (int i = 0; i < 3; i++) read_peephole(args, (direction * 3 + i) * HIDDEN + unit, constants.peepholes[i]);
+    UNROLLED_FOR (int i = 0; i < 3; i++)
+        read_peephole(args, (direction * 3 + i) * HIDDEN + unit, constants.peepholes[i]);
     read_hidden_bias(args, direction * HIDDEN + unit, constants.hidden_bias);
     return constants;
 }

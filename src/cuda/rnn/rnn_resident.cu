@@ -31,7 +31,7 @@ struct HeldWeights {
 
     DEVICE void load(const Args &args, int direction, u32 member) {
         const WeightVector *packed = (const WeightVector *)args.ports[WEIGHTS_PORT];
-        UNROLL for (int i = 0; i < WEIGHT_VECTORS; i++) {
+        UNROLLED_FOR (int i = 0; i < WEIGHT_VECTORS; i++) {
             at[i] = packed[((i64)(direction * TEAM + member) * WEIGHT_VECTORS + i) * THREADS + threadIdx.x];
         }
     }
@@ -43,23 +43,25 @@ struct HeldWeights {
 DEVICE void multiply(const HeldWeights &weights, const Operand (&published)[CHUNK][PITCH], Shared &shared) {
     constexpr int CHAINS = (4 + ROW_TILES - 1) / ROW_TILES; // independent sums hide the tensor cores' latency
     const u32 warp = threadIdx.x / 32, slice = warp % SLICES, row = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
-    _Pragma("unroll 2") for (int first = 0; first < CHUNK; first += 8) {
+#pragma unroll 2
+    for (int first = 0; first < CHUNK; first += 8) {
         float sums[CHAINS][ROW_TILES][4] = {};
-        UNROLL for (int run = 0; run < DEPTH / 32; run++) {
+        UNROLLED_FOR (int run = 0; run < DEPTH / 32; run++) {
             const WeightVector operand =
                 *(const WeightVector *)&published[first + row][slice * DEPTH + run * 32 + quarter * 8];
-            UNROLL for (int half = 0; half < 2; half++) {
-                UNROLL for (int tile = 0; tile < ROW_TILES; tile++) {
+            UNROLLED_FOR (int half = 0; half < 2; half++) {
+                UNROLLED_FOR (int tile = 0; tile < ROW_TILES; tile++) {
                     mma<Operand>(sums[(2 * run + half) % CHAINS][tile],
                                  weights.at[(run * 2 + half) * ROW_TILES + tile].at, operand.at[2 * half],
                                  operand.at[2 * half + 1]);
                 }
             }
         }
-        UNROLL for (int tile = 0; tile < ROW_TILES; tile++) {
-            UNROLL for (int i = 0; i < 4; i++) {
+        UNROLLED_FOR (int tile = 0; tile < ROW_TILES; tile++) {
+            UNROLLED_FOR (int i = 0; i < 4; i++) {
                 const u32 gate_row = (warp / SLICES * ROW_TILES + tile) * 16 + i / 2 * 8 + row;
-                UNROLL for (int chain = 1; chain < CHAINS; chain++) sums[0][tile][i] += sums[chain][tile][i];
+                UNROLLED_FOR (int chain = 1; chain < CHAINS; chain++)
+                    sums[0][tile][i] += sums[chain][tile][i];
                 shared.sums[slice][first + 2 * quarter + i % 2][gate_row] = sums[0][tile][i];
             }
         }
@@ -71,12 +73,13 @@ DEVICE void multiply(const HeldWeights &weights, const Operand (&published)[CHUN
     const u32 slice = threadIdx.x / UNITS, unit = threadIdx.x % UNITS;
     if (THREADS > SLICES * UNITS && slice >= SLICES)
         return;
-    _Pragma("unroll 2") for (int sequence = 0; sequence < CHUNK; sequence++) {
+#pragma unroll 2
+    for (int sequence = 0; sequence < CHUNK; sequence++) {
         Gates sums = {};
-        UNROLL for (int run = 0; run < DEPTH / 4; run++) {
+        UNROLLED_FOR (int run = 0; run < DEPTH / 4; run++) {
             const auto operand = *(const Vector<float, 4> *)&published[sequence][(run * SLICES + slice) * 4];
-            UNROLL for (int i = 0; i < 4; i++) {
-                UNROLL for (int gate = 0; gate < GATES; gate++) {
+            UNROLLED_FOR (int i = 0; i < 4; i++) {
+                UNROLLED_FOR (int gate = 0; gate < GATES; gate++) {
                     sums.at[gate] += __uint_as_float(weights.at[run * GATES + gate].at[i]) * operand.at[i];
                 }
             }
@@ -108,8 +111,8 @@ struct UnitShare {
         local_unit = number % GROUPS * PACK;
         unit = member * UNITS + local_unit;
         in_block = ROUNDS * THREADS == CHUNK * GROUPS || row < CHUNK;
-        UNROLL for (int i = 0; i < PACK; i++) constants[i] =
-            read_constants(args, direction, min(unit + i, (u32)HIDDEN - 1));
+        UNROLLED_FOR (int i = 0; i < PACK; i++)
+            constants[i] = read_constants(args, direction, min(unit + i, (u32)HIDDEN - 1));
     }
 
     DEVICE void enter_chunk(const Args &args, int direction, Index first_sequence) {
@@ -121,7 +124,7 @@ struct UnitShare {
         StepInputs inputs = {};
         if (exists && step < walk.length) {
             const GateInput *from = (const GateInput *)args.ports[GATES_PORT] + walk.row(args, step) * GATES * HIDDEN;
-            UNROLL for (int gate = 0; gate < GATES; gate++) {
+            UNROLLED_FOR (int gate = 0; gate < GATES; gate++) {
                 inputs.gates[gate] = *(const GateInputs *)(from + unit + gate * HIDDEN);
             }
         }
@@ -131,16 +134,19 @@ struct UnitShare {
     // Returns the word to publish. Padding publishes zeros, since 0 times NaN would reach the other units.
     DEVICE u32 take_turn(const Shared &shared, const StepInputs &inputs, bool ends_step) {
         Value values[PACK];
-        UNROLL for (int i = 0; i < PACK; i++) {
+        UNROLLED_FOR (int i = 0; i < PACK; i++) {
             const auto slice_of = [&](int slice) {
                 return *(const Gates *)&shared.sums[slice][row][(local_unit + i) * GATES];
             };
             Gates products = slice_of(0), given;
-            _Pragma("unroll 8") for (int slice = 1; slice < SLICES; slice++) {
+#pragma unroll 8
+            for (int slice = 1; slice < SLICES; slice++) {
                 const Gates more = slice_of(slice);
-                UNROLL for (int gate = 0; gate < GATES; gate++) products.at[gate] += more.at[gate];
+                UNROLLED_FOR (int gate = 0; gate < GATES; gate++)
+                    products.at[gate] += more.at[gate];
             }
-            UNROLL for (int gate = 0; gate < GATES; gate++) given.at[gate] = inputs.gates[gate][i];
+            UNROLLED_FOR (int gate = 0; gate < GATES; gate++)
+                given.at[gate] = inputs.gates[gate][i];
             values[i] = advance(cells[i], walk.direction, ends_step, given, products, constants[i]);
         }
 #if ROW_TILES
@@ -151,7 +157,7 @@ struct UnitShare {
     }
 
     DEVICE void write_step(const Args &args, Index step) const {
-        UNROLL for (int i = 0; i < PACK; i++) {
+        UNROLLED_FOR (int i = 0; i < PACK; i++) {
             if (exists)
                 walk.write_step(args, step, unit + i, cells[i]);
         }
@@ -167,11 +173,12 @@ DEVICE void publish_on_chip(Shared &shared, int buffer, const UnitShare &share, 
     // Four lanes hold 16 bytes, and each sends them to a quarter of the team.
     const u32 quarter = threadIdx.x % 4;
     u32 words[4];
-    UNROLL for (int i = 0; i < 4; i++) words[i] = __shfl_sync(~0u, word, i, 4);
+    UNROLLED_FOR (int i = 0; i < 4; i++)
+        words[i] = __shfl_sync(~0u, word, i, 4);
     if (!share.in_block)
         return;
     const u32 to = shared_address(&shared.published[buffer][share.row][share.unit - quarter * PACK]);
-    UNROLL for (u32 first = 0; first < TEAM; first += 4) {
+    UNROLLED_FOR (u32 first = 0; first < TEAM; first += 4) {
         const u32 peer = first + quarter;
         if (peer < TEAM)
             send_to_block(in_block(to, peer), in_block(shared_address(&shared.barriers[buffer]), peer), words[0],
@@ -204,13 +211,13 @@ KERNEL(THREADS, 1) run_layer(GRID_CONSTANT Args args) {
 
     UnitShare shares[ROUNDS];
     StepInputs inputs[ROUNDS], next[ROUNDS];
-    UNROLL for (int round = 0; round < ROUNDS; round++) {
+    UNROLLED_FOR (int round = 0; round < ROUNDS; round++) {
         UnitShare &share = shares[round];
         share.assign(args, round, direction, member);
         share.enter_chunk(args, direction, first_sequence);
         inputs[round] = share.load_inputs(args, 0);
         next[round] = share.load_inputs(args, 1);
-        UNROLL for (int i = 0; i < PACK; i++) {
+        UNROLLED_FOR (int i = 0; i < PACK; i++) {
             share.cells[i] = share.exists ? share.walk.initial_cell(args, share.unit + i) : Cell{};
             if (share.exists && share.walk.length == 0)
                 share.walk.write_last(args, share.unit + i, share.cells[i]);
@@ -230,7 +237,7 @@ KERNEL(THREADS, 1) run_layer(GRID_CONSTANT Args args) {
     for (Index step = 0; step < STEPS; step++) {
         const bool is_last = step + 1 == STEPS;
 
-        UNROLL for (int part = 1; part <= TURNS; part++, turn++) {
+        UNROLLED_FOR (int part = 1; part <= TURNS; part++, turn++) {
             const bool publishes = !is_last || part < TURNS;
             const int next_buffer = (turn + 1) % 2;
 #if IS_CLUSTER
@@ -240,7 +247,7 @@ KERNEL(THREADS, 1) run_layer(GRID_CONSTANT Args args) {
 #endif
             multiply(weights, shared.published[turn % 2], shared);
             __syncthreads();
-            UNROLL for (int round = 0; round < ROUNDS; round++) {
+            UNROLLED_FOR (int round = 0; round < ROUNDS; round++) {
                 UnitShare &share = shares[round];
                 const u32 word = share.in_block ? share.take_turn(shared, inputs[round], part == TURNS) : 0;
                 if (publishes)
@@ -248,7 +255,7 @@ KERNEL(THREADS, 1) run_layer(GRID_CONSTANT Args args) {
             }
             __syncthreads();
             if (part == TURNS && shares[0].in_block) { // while what was published is on its way
-                UNROLL for (int round = 0; round < ROUNDS; round++) {
+                UNROLLED_FOR (int round = 0; round < ROUNDS; round++) {
                     shares[round].write_step(args, step);
                     inputs[round] = next[round];
                     next[round] = shares[round].load_inputs(args, step + 2);
@@ -285,18 +292,19 @@ run_layer(GRID_CONSTANT Args args, const Memory memory, int first_direction, i64
         pdl_trigger();
 
     UnitShare shares[ROUNDS];
-    UNROLL for (int round = 0; round < ROUNDS; round++) shares[round].assign(args, round, direction, member);
+    UNROLLED_FOR (int round = 0; round < ROUNDS; round++)
+        shares[round].assign(args, round, direction, member);
     int buffer = 0;
     for (i64 turn = first_turn; turn < end_turn; turn++) {
         const Index step = turn / TURNS;
         const bool ends_step = turn % TURNS == TURNS - 1;
         for (Index first = team * CHUNK; first < SEQUENCES; first += teams * CHUNK, buffer ^= 1) {
             StepInputs inputs[ROUNDS];
-            UNROLL for (int round = 0; round < ROUNDS; round++) {
+            UNROLLED_FOR (int round = 0; round < ROUNDS; round++) {
                 UnitShare &share = shares[round];
                 share.enter_chunk(args, direction, first);
                 inputs[round] = share.load_inputs(args, step);
-                UNROLL for (int i = 0; i < PACK; i++) {
+                UNROLLED_FOR (int i = 0; i < PACK; i++) {
                     share.cells[i] = share.exists ? memory.cells[share.walk.state_at(args, share.unit + i)] : Cell{};
                 }
             }
@@ -313,13 +321,13 @@ run_layer(GRID_CONSTANT Args args, const Memory memory, int first_direction, i64
                             memory.read_in_turn(args, turn, direction, first + teams * CHUNK));
             multiply(weights, shared.published[buffer], shared);
             __syncthreads();
-            UNROLL for (int round = 0; round < ROUNDS; round++) {
+            UNROLLED_FOR (int round = 0; round < ROUNDS; round++) {
                 UnitShare &share = shares[round];
                 if (!share.exists)
                     continue;
                 *(u32 *)(memory.read_in_turn(args, turn + 1, direction, share.walk.sequence) + share.unit) =
                     share.take_turn(shared, inputs[round], ends_step);
-                UNROLL for (int i = 0; i < PACK; i++) {
+                UNROLLED_FOR (int i = 0; i < PACK; i++) {
                     memory.cells[share.walk.state_at(args, share.unit + i)] = share.cells[i];
                 }
                 if (ends_step)

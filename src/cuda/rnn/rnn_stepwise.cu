@@ -14,17 +14,20 @@ KERNEL(THREADS) take_turn(GRID_CONSTANT Args args, const Memory memory, i64 turn
 
     const Operand *published = memory.read_in_turn(args, turn, direction, first);
     Gates sums[CHUNK] = {}, products = {};
-    _Pragma("unroll 4") for (Index from = lane; from < HIDDEN; from += 32) {
-        UNROLL for (int gate = 0; gate < GATES; gate++) {
+#pragma unroll 4
+    for (Index from = lane; from < HIDDEN; from += 32) {
+        UNROLLED_FOR (int gate = 0; gate < GATES; gate++) {
             Value weight;
             read_weight(args, ((direction * GATES + gate) * HIDDEN + unit) * HIDDEN + from, weight);
-            UNROLL for (int i = 0; i < CHUNK; i++) sums[i].at[gate] += weight * published[i * (i64)PITCH + from];
+            UNROLLED_FOR (int i = 0; i < CHUNK; i++)
+                sums[i].at[gate] += weight * published[i * (i64)PITCH + from];
         }
     }
-    UNROLL for (int i = 0; i < CHUNK; i++) {
-        UNROLL for (int gate = 0; gate < GATES; gate++) {
+    UNROLLED_FOR (int i = 0; i < CHUNK; i++) {
+        UNROLLED_FOR (int gate = 0; gate < GATES; gate++) {
             Value sum = sums[i].at[gate];
-            UNROLL for (int mask = 16; mask > 0; mask /= 2) sum += __shfl_xor_sync(~0u, sum, mask);
+            UNROLLED_FOR (int mask = 16; mask > 0; mask /= 2)
+                sum += __shfl_xor_sync(~0u, sum, mask);
             if (lane == i)
                 products.at[gate] = sum;
         }
@@ -35,7 +38,7 @@ KERNEL(THREADS) take_turn(GRID_CONSTANT Args args, const Memory memory, i64 turn
     const SequenceWalk walk = walk_of(args, direction, first + lane);
     const bool ends_step = turn % TURNS == TURNS - 1;
     Gates inputs = {};
-    UNROLL for (int gate = 0; gate < GATES; gate++) {
+    UNROLLED_FOR (int gate = 0; gate < GATES; gate++) {
         if (step < walk.length)
             read_gate(args, (walk.row(args, step) * GATES + gate) * HIDDEN + unit, inputs.at[gate]);
     }

@@ -19,7 +19,7 @@ struct Scanned {
 
 DEVICE Scanned scan_team(const Args &args, Value value, Value identity) {
     const u32 lane = threadIdx.x % LANES;
-    UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
+    UNROLLED_FOR (int distance = 1; distance < LANES; distance *= 2) {
         const Value earlier = from_lane_before(value, distance);
         if (lane >= distance)
             value = combined(args, earlier, value);
@@ -34,7 +34,7 @@ DEVICE Scanned scan_team(const Args &args, Value value, Value identity) {
             warp_totals[warp] = scanned.total;
         __syncthreads();
         scanned.total = identity;
-        UNROLL for (int i = 0; i < TEAM_WARPS; i++) {
+        UNROLLED_FOR (int i = 0; i < TEAM_WARPS; i++) {
             if (first_warp + i == warp)
                 scanned.before = combined(args, scanned.total, scanned.before);
             combine_into(args, scanned.total, warp_totals[first_warp + i]);
@@ -63,15 +63,16 @@ template <bool WRITES> DEVICE Value scan_part(const Args &args, u32 parts, i64 p
     for (i64 done = 0; done < part_length; done += TEAM * ITEMS) {
         const i64 first = done + member * ITEMS;
         Value values[ITEMS];
-        UNROLL for (int i = 0; i < ITEMS; i++) {
+        UNROLLED_FOR (int i = 0; i < ITEMS; i++) {
             values[i] = identity;
             if (first + i < size)
                 read_input(args, (Index)(start + first + i), values[i]);
         }
-        UNROLL for (int i = 1; i < ITEMS; i++) values[i] = combined(args, values[i - 1], values[i]);
+        UNROLLED_FOR (int i = 1; i < ITEMS; i++)
+            values[i] = combined(args, values[i - 1], values[i]);
         const Scanned scanned = scan_team(args, values[ITEMS - 1], identity);
         const Value before = combined(args, carried, scanned.before);
-        UNROLL for (int i = 0; i < ITEMS; i++) {
+        UNROLLED_FOR (int i = 0; i < ITEMS; i++) {
             if (WRITES && first + i < size)
                 write_output(args, (Index)(start + first + i), combined(args, before, values[i]));
         }

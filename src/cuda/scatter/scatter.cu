@@ -6,7 +6,7 @@
 KERNEL(THREADS) copy_data(GRID_CONSTANT Args args) {
     pdl_wait();
     pdl_trigger();
-    UNROLL for (int i = 0; i < COPIES; i++) {
+    UNROLLED_FOR (int i = 0; i < COPIES; i++) {
         const i64 at = ((i64)blockIdx.x * COPIES + i) * THREADS + threadIdx.x;
         if (at < ELEMENTS)
             copy_element(args, (Index)at);
@@ -23,7 +23,7 @@ DEVICE void combine_atomically(const Args &args, Stored *place, Value update) {
     Word *word = (Word *)(place - within);
     for (Word seen = *(volatile Word *)word;;) {
         Contents next = {seen};
-        UNROLL for (int i = 0; i < sizeof(Word) / sizeof(Stored); i++) {
+        UNROLLED_FOR (int i = 0; i < sizeof(Word) / sizeof(Stored); i++) {
             if (i == within) {
                 Value total = widen(next.elements[i]);
                 combine_into(args, total, update);

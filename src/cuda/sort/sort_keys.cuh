@@ -54,7 +54,7 @@ DEVICE void write_result(const Args &args, i64 row, u32 place, Entry entry) {
 
 // The sum over this lane and those before it.
 template <typename T> DEVICE T warp_running_sum(T value) {
-    UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+    UNROLLED_FOR (int distance = 1; distance < 32; distance *= 2) {
         const T other = __shfl_up_sync(~0u, value, distance);
         if (threadIdx.x % 32 >= distance)
             value += other;

@@ -11,8 +11,8 @@ DEVICE void order_pair(Entry &low, Entry &high) {
 }
 
 template <int ITEMS> DEVICE void merge_in_thread(Entry (&mine)[ITEMS], int first_stride) {
-    UNROLL for (int stride = ITEMS / 2; stride > 0; stride /= 2) {
-        UNROLL for (int i = 0; i < ITEMS; i++) {
+    UNROLLED_FOR (int stride = ITEMS / 2; stride > 0; stride /= 2) {
+        UNROLLED_FOR (int i = 0; i < ITEMS; i++) {
             if (stride <= first_stride && !(i & stride))
                 order_pair(mine[i], mine[i + stride]);
         }
@@ -25,7 +25,7 @@ DEVICE void order_with_thread(Entry (&mine)[ITEMS], u32 mask, bool keep_larger, 
     Entry theirs[ITEMS];
     if (mask >= 32) {
         __syncthreads();
-        UNROLL for (int i = 0; i < ITEMS; i++) {
+        UNROLLED_FOR (int i = 0; i < ITEMS; i++) {
             if (active)
                 shared[i * blockDim.x + threadIdx.x] = mine[MIRRORED ? ITEMS - 1 - i : i];
         }
@@ -34,21 +34,23 @@ DEVICE void order_with_thread(Entry (&mine)[ITEMS], u32 mask, bool keep_larger, 
     if (!active)
         return;
     if (mask >= 32) {
-        UNROLL for (int i = 0; i < ITEMS; i++) theirs[i] = shared[i * blockDim.x + (threadIdx.x ^ mask)];
+        UNROLLED_FOR (int i = 0; i < ITEMS; i++)
+            theirs[i] = shared[i * blockDim.x + (threadIdx.x ^ mask)];
     } else {
-        UNROLL for (int i = 0; i < ITEMS; i++) {
+        UNROLLED_FOR (int i = 0; i < ITEMS; i++) {
             const Entry sent = mine[MIRRORED ? ITEMS - 1 - i : i];
             theirs[i] = {__shfl_xor_sync(~0u, sent.position, mask), __shfl_xor_sync(~0u, sent.key, mask)};
         }
     }
-    UNROLL for (int i = 0; i < ITEMS; i++) mine[i] = (theirs[i] < mine[i]) != keep_larger ? theirs[i] : mine[i];
+    UNROLLED_FOR (int i = 0; i < ITEMS; i++)
+        mine[i] = (theirs[i] < mine[i]) != keep_larger ? theirs[i] : mine[i];
 }
 
 // Each run of `team` threads, a power of two, sorts its entries; a thread ends with ITEMS neighbours.
 // The whole block calls it, but warps that are not `active` only keep step. `shared` holds ITEMS for each thread.
 template <int ITEMS> DEVICE void sort_by_network(Entry (&mine)[ITEMS], u32 team, bool active, Entry *shared) {
-    UNROLL for (int size = 2; size <= ITEMS; size *= 2) {
-        UNROLL for (int i = 0; i < ITEMS; i++) {
+    UNROLLED_FOR (int size = 2; size <= ITEMS; size *= 2) {
+        UNROLLED_FOR (int i = 0; i < ITEMS; i++) {
             if (!(i & size / 2))
                 order_pair(mine[i], mine[i ^ (size - 1)]);
         }
@@ -81,7 +83,7 @@ KERNEL(NETWORK_THREADS) sort_short_rows(GRID_CONSTANT Args args) {
     pdl_trigger();
 
     Entry mine[NETWORK_ITEMS];
-    UNROLL for (int i = 0; i < NETWORK_ITEMS; i++) {
+    UNROLLED_FOR (int i = 0; i < NETWORK_ITEMS; i++) {
         mine[i] = row < ROWS ? input_entry(args, row, i * team + threadIdx.x % team) : padding_entry();
     }
     sort_by_network(mine, team, true, shared);
@@ -89,7 +91,8 @@ KERNEL(NETWORK_THREADS) sort_short_rows(GRID_CONSTANT Args args) {
     // Through shared memory, so that neighbouring threads write neighbouring results. A gap after each thread's
     // entries avoids bank conflicts.
     __syncthreads();
-    UNROLL for (int i = 0; i < NETWORK_ITEMS; i++) shared[threadIdx.x * (NETWORK_ITEMS + 1) + i] = mine[i];
+    UNROLLED_FOR (int i = 0; i < NETWORK_ITEMS; i++)
+        shared[threadIdx.x * (NETWORK_ITEMS + 1) + i] = mine[i];
     __syncthreads();
     const u32 wanted = WANTED, results = (u32)min((i64)teams, (i64)ROWS - first_row) * wanted;
     for (u32 result = threadIdx.x; result < results; result += NETWORK_THREADS) {

@@ -20,11 +20,11 @@ struct PickShared {
 template <typename Read, typename Use> DEVICE void for_each_entry(u32 count, Read read, Use use) {
     for (u32 first = threadIdx.x; first < count; first += PICK_LOADS * PICK_THREADS) {
         Entry entries[PICK_LOADS];
-        UNROLL for (int i = 0; i < PICK_LOADS; i++) {
+        UNROLLED_FOR (int i = 0; i < PICK_LOADS; i++) {
             const u32 at = first + i * PICK_THREADS;
             entries[i] = at < count ? read(at) : padding_entry();
         }
-        UNROLL for (int i = 0; i < PICK_LOADS; i++) {
+        UNROLLED_FOR (int i = 0; i < PICK_LOADS; i++) {
             if (first + i * PICK_THREADS < count)
                 use(entries[i]);
         }
@@ -41,11 +41,12 @@ DEVICE Bin find_bin(const Vector<u32, 4> *histogram, u32 rank) {
     const u32 lane = threadIdx.x % 32;
     const Vector<u32, 4> sizes[] = {histogram[2 * lane], histogram[2 * lane + 1]};
     u32 total = 0;
-    UNROLL for (int i = 0; i < PER_LANE; i++) total += sizes[i / 4].at[i % 4];
+    UNROLLED_FOR (int i = 0; i < PER_LANE; i++)
+        total += sizes[i / 4].at[i % 4];
     u32 before = warp_running_sum(total) - total;
     const int holder = __popc(__ballot_sync(~0u, before < rank)) - 1;
     Bin bin = {};
-    UNROLL for (int i = 0; i < PER_LANE; i++) {
+    UNROLLED_FOR (int i = 0; i < PER_LANE; i++) {
         if (before < rank)
             bin = {lane * PER_LANE + i, before, sizes[i / 4].at[i % 4]};
         before += sizes[i / 4].at[i % 4];
@@ -124,13 +125,13 @@ KERNEL(PICK_THREADS) pick_rows(GRID_CONSTANT Args args, const Key *best_keys) {
         [&](u32 slot, Entry entry) { shared.picked[slot] = entry; });
 
     Entry mine[PICK_ITEMS];
-    UNROLL for (int i = 0; i < PICK_ITEMS; i++) {
+    UNROLLED_FOR (int i = 0; i < PICK_ITEMS; i++) {
         const u32 slot = threadIdx.x * PICK_ITEMS + i;
         mine[i] = slot < wanted ? shared.picked[slot] : padding_entry();
     }
     const u32 team = network_team<PICK_ITEMS>(wanted);
     sort_by_network(mine, team, threadIdx.x / 32 * 32 < team, shared.picked);
-    UNROLL for (int i = 0; i < PICK_ITEMS; i++) {
+    UNROLLED_FOR (int i = 0; i < PICK_ITEMS; i++) {
         if (threadIdx.x * PICK_ITEMS + i < wanted)
             write_result(args, row, threadIdx.x * PICK_ITEMS + i, mine[i]);
     }
@@ -149,15 +150,17 @@ KERNEL(SEGMENT_THREADS) find_best_keys(GRID_CONSTANT Args args, Key *best_keys) 
     pdl_wait();
 
     Elements loaded[LOADS];
-    UNROLL for (int i = 0; i < LOADS; i++) { // past the row's end, read the segment's start again
+    UNROLLED_FOR (int i = 0; i < LOADS; i++) { // past the row's end, read the segment's start again
         const u32 position = start + i * SPAN + lane * SEGMENT_VECTOR;
         loaded[i] = *(const Elements *)(row + (position < (u32)LENGTH ? position : start));
     }
     Key best = LAST_KEY;
-    UNROLL for (int i = 0; i < LOADS; i++) {
-        UNROLL for (int j = 0; j < SEGMENT_VECTOR; j++) best = min(best, key_of(loaded[i].at[j]));
+    UNROLLED_FOR (int i = 0; i < LOADS; i++) {
+        UNROLLED_FOR (int j = 0; j < SEGMENT_VECTOR; j++)
+            best = min(best, key_of(loaded[i].at[j]));
     }
-    UNROLL for (int mask = SEGMENT_LANES / 2; mask > 0; mask /= 2) best = min(best, __shfl_xor_sync(~0u, best, mask));
+    UNROLLED_FOR (int mask = SEGMENT_LANES / 2; mask > 0; mask /= 2)
+        best = min(best, __shfl_xor_sync(~0u, best, mask));
     if (exists && lane == 0)
         best_keys[segment] = best;
     pdl_trigger();

@@ -34,7 +34,7 @@ DEVICE void count_tile(const Key (&keys)[TILE_ITEMS], u32 length, const Counts &
     if (threadIdx.x < RADIX)
         histogram[threadIdx.x] = 0;
     __syncthreads();
-    UNROLL for (int i = 0; i < TILE_ITEMS; i++) {
+    UNROLLED_FOR (int i = 0; i < TILE_ITEMS; i++) {
         if (own.first + place_in_tile(i) < length && (keys[i] & known) == prefix)
             atomicAdd(&histogram[digit_of(keys[i], shift)], 1u);
     }
@@ -54,10 +54,11 @@ KERNEL(SCAN_THREADS) scan_counts(GRID_CONSTANT Args args, const Counts counts) {
     for (u32 first = 0; first < counts.tiles; first += 32 * LOADS) {
         const u32 mine = first + threadIdx.x % 32 * LOADS;
         u32 loaded[LOADS], sum = 0;
-        UNROLL for (int i = 0; i < LOADS; i++) sum += loaded[i] = mine + i < counts.tiles ? by_tile[mine + i] : 0;
+        UNROLLED_FOR (int i = 0; i < LOADS; i++)
+            sum += loaded[i] = mine + i < counts.tiles ? by_tile[mine + i] : 0;
         const u32 running = warp_running_sum(sum);
         u32 before = total + running - sum;
-        UNROLL for (int i = 0; i < LOADS; i++) {
+        UNROLLED_FOR (int i = 0; i < LOADS; i++) {
             if (mine + i < counts.tiles)
                 by_tile[mine + i] = before;
             before += loaded[i];
@@ -92,22 +93,25 @@ spread_tile(GRID_CONSTANT Args args, const List from, const Counts counts, int s
     const u32 total = threadIdx.x < RADIX ? counts.totals[own.row * RADIX + threadIdx.x] : 0;
     const u32 in_earlier_tiles = threadIdx.x < RADIX ? count_in_tile(counts, own) : 0;
     rank_tile(shared, keys, shift, slots);
-    UNROLL for (int i = 0; i < TILE_ITEMS; i++) shared.keys[slots[i]] = keys[i];
+    UNROLLED_FOR (int i = 0; i < TILE_ITEMS; i++)
+        shared.keys[slots[i]] = keys[i];
     u32 positions[TILE_ITEMS];
-    UNROLL for (int i = 0; i < TILE_ITEMS; i++) {
+    UNROLLED_FOR (int i = 0; i < TILE_ITEMS; i++) {
         positions[i] = place_in_tile(i) < size ? position_in_list(from, own.row, own.first + place_in_tile(i)) : 0;
     }
     const u32 start = sum_of_earlier<RADIX>(total, shared.warp_sums) + in_earlier_tiles;
     if (threadIdx.x < RADIX)
         shared.shifts[threadIdx.x] = start - shared.counters[0][threadIdx.x];
-    UNROLL for (int i = 0; i < TILE_ITEMS; i++) keys[i] = shared.keys[place_in_tile(i)];
+    UNROLLED_FOR (int i = 0; i < TILE_ITEMS; i++)
+        keys[i] = shared.keys[place_in_tile(i)];
     __syncthreads();
     u32 *ordered_positions = (u32 *)shared.keys;
-    UNROLL for (int i = 0; i < TILE_ITEMS; i++) ordered_positions[slots[i]] = positions[i];
+    UNROLLED_FOR (int i = 0; i < TILE_ITEMS; i++)
+        ordered_positions[slots[i]] = positions[i];
     __syncthreads();
     pdl_trigger();
 
-    UNROLL for (int i = 0; i < TILE_ITEMS; i++) {
+    UNROLLED_FOR (int i = 0; i < TILE_ITEMS; i++) {
         if (place_in_tile(i) >= size)
             break;
         const Entry entry = {ordered_positions[place_in_tile(i)], keys[i]};
@@ -174,7 +178,8 @@ KERNEL(TILE_THREADS) gather_sifted(GRID_CONSTANT Args args, const Counts counts,
 
     // Padding can only tie, and comes after all the ties that are wanted.
     u32 mine = 0;
-    UNROLL for (int i = 0; i < TILE_ITEMS; i++) mine += keys[i] < last ? 1 : keys[i] == last ? 1 << 16 : 0;
+    UNROLLED_FOR (int i = 0; i < TILE_ITEMS; i++)
+        mine += keys[i] < last ? 1 : keys[i] == last ? 1 << 16 : 0;
     const u32 in_warp = __shfl_sync(~0u, warp_running_sum(mine), 31);
     if (threadIdx.x % 32 == 0)
         found[threadIdx.x / 32] = in_warp;
@@ -186,7 +191,7 @@ KERNEL(TILE_THREADS) gather_sifted(GRID_CONSTANT Args args, const Counts counts,
     const u32 before = __shfl_sync(~0u, warp_running_sum(lane < threadIdx.x / 32 ? found[lane] : 0), 31);
     u32 next_better = sieve.better_before + (u16)before;
     u32 next_tie = to.length - sieve.missing + sieve.ties_before + (before >> 16);
-    UNROLL for (int i = 0; i < TILE_ITEMS; i++) {
+    UNROLLED_FOR (int i = 0; i < TILE_ITEMS; i++) {
         const u32 better = __ballot_sync(~0u, keys[i] < last), ties = __ballot_sync(~0u, keys[i] == last);
         const u32 place =
             keys[i] < last ? next_better + __popc(better & lanes_before()) : next_tie + __popc(ties & lanes_before());

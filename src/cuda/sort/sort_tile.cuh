@@ -33,11 +33,14 @@ DEVICE void load_tile(const Args &args, const List &from, i64 row, u32 first, Ke
     const int left = from.length - mine;
     if (from.keys) {
         const Key *own = from.keys + row * from.length + mine;
-        UNROLL for (int i = 0; i < TILE_ITEMS; i++) keys[i] = 32 * i < left ? own[32 * i] : LAST_KEY;
+        UNROLLED_FOR (int i = 0; i < TILE_ITEMS; i++)
+            keys[i] = 32 * i < left ? own[32 * i] : LAST_KEY;
     } else {
         const Bits *own = input_row(args, row) + mine;
-        UNROLL for (int i = 0; i < TILE_ITEMS; i++) keys[i] = 32 * i < left ? own[32 * i] : 0;
-        UNROLL for (int i = 0; i < TILE_ITEMS; i++) keys[i] = 32 * i < left ? key_of(keys[i]) : LAST_KEY;
+        UNROLLED_FOR (int i = 0; i < TILE_ITEMS; i++)
+            keys[i] = 32 * i < left ? own[32 * i] : 0;
+        UNROLLED_FOR (int i = 0; i < TILE_ITEMS; i++)
+            keys[i] = 32 * i < left ? key_of(keys[i]) : LAST_KEY;
     }
 }
 
@@ -57,7 +60,8 @@ template <int COUNT, typename T> DEVICE T sum_of_earlier(T value, u64 *warp_sums
     if (threadIdx.x < COUNT) {
         const u32 warp = threadIdx.x % (COUNT / 32);
         T earlier = warp < threadIdx.x / 32 ? warp_sums[warp] : 0;
-        UNROLL for (int mask = COUNT / 64; mask > 0; mask /= 2) earlier += __shfl_xor_sync(~0u, earlier, mask);
+        UNROLLED_FOR (int mask = COUNT / 64; mask > 0; mask /= 2)
+            earlier += __shfl_xor_sync(~0u, earlier, mask);
         sum += earlier;
     }
     return sum - value;
@@ -65,7 +69,7 @@ template <int COUNT, typename T> DEVICE T sum_of_earlier(T value, u64 *warp_sums
 
 DEVICE u32 lanes_with_digit(u32 digit) {
     u32 lanes = ~0u;
-    UNROLL for (int bit = 0; bit < DIGIT_BITS; bit++) {
+    UNROLLED_FOR (int bit = 0; bit < DIGIT_BITS; bit++) {
         const int everywhere = (int)(digit << (31 - bit)) >> 31;
         lanes &= ~(__ballot_sync(~0u, everywhere < 0) ^ everywhere);
     }
@@ -78,7 +82,7 @@ DEVICE void rank_tile(TileShared &shared, const Key (&keys)[TILE_ITEMS], int shi
     u16 *counters = shared.counters[threadIdx.x / 32];
     ((Vector<u32, 4> *)counters)[threadIdx.x % 32] = {};
     __syncwarp();
-    UNROLL for (int i = 0; i < TILE_ITEMS; i++) {
+    UNROLLED_FOR (int i = 0; i < TILE_ITEMS; i++) {
         const u32 digit = digit_of(keys[i], shift), earlier = counters[digit], peers = lanes_with_digit(digit);
         const u32 rank = earlier + __popc(peers & lanes_before());
         slots[i] += rank;
@@ -90,16 +94,19 @@ DEVICE void rank_tile(TileShared &shared, const Key (&keys)[TILE_ITEMS], int shi
     __syncthreads();
     u32 total = 0;
     if (threadIdx.x < RADIX) {
-        UNROLL for (int warp = 0; warp < TILE_WARPS; warp++) total += shared.counters[warp][threadIdx.x];
+        UNROLLED_FOR (int warp = 0; warp < TILE_WARPS; warp++)
+            total += shared.counters[warp][threadIdx.x];
     }
     u32 place = sum_of_earlier<RADIX>(total, shared.warp_sums);
     if (threadIdx.x < RADIX) {
-        _Pragma("unroll 8") for (int warp = 0; warp < TILE_WARPS; warp++) {
+#pragma unroll 8
+        for (int warp = 0; warp < TILE_WARPS; warp++) {
             const u32 count = shared.counters[warp][threadIdx.x];
             shared.counters[warp][threadIdx.x] = place;
             place += count;
         }
     }
     __syncthreads();
-    UNROLL for (int i = 0; i < TILE_ITEMS; i++) slots[i] += counters[digit_of(keys[i], shift)];
+    UNROLLED_FOR (int i = 0; i < TILE_ITEMS; i++)
+        slots[i] += counters[digit_of(keys[i], shift)];
 }
