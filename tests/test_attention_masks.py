@@ -90,7 +90,7 @@ def check_everywhere(model, device, tactic, precision, monkeypatch, feeds_of=unu
     engine = kilnrt.build(model, device=device, precision=precision)
     (layer,) = (layer for layer in engine.describe()["layers"] if layer["kind"] == "attention")
     if layer["tactic"] != tactic:
-        assert tactic == "cuda.attention.hopper"
+        assert tactic == "attention.flash_wgmma"
         pytest.skip("this GPU has no wgmma")
     for feeds in feeds_of(3e38 if precision == "fp32" else 6e4):
         assert_outputs_match(engine.run(feeds), expected(model, feeds), 2e-3 if precision == "fp32" else 5e-3)
@@ -103,10 +103,10 @@ def check_mask(name, *how):
     assert (len(layer["inputs"]) == 3) == skips
 
 
-GPU_KERNELS = [("cuda.attention", "fp32"), ("cuda.attention.mma", "fp16"), ("cuda.attention.hopper", "fp16")]
+GPU_KERNELS = [("attention.simt", "fp32"), ("attention.flash_mma", "fp16"), ("attention.flash_wgmma", "fp16")]
 
 
-@pytest.mark.parametrize("tactic", ["blocked_attention", "plain_attention"])
+@pytest.mark.parametrize("tactic", ["attention.flash", "attention.scalar"])
 @pytest.mark.parametrize("name", MASKS)
 def test_masks_on_the_cpu(name, tactic, monkeypatch):
     check_mask(name, "cpu", tactic, "fp32", monkeypatch)
@@ -120,7 +120,7 @@ def test_masks_on_the_gpu(cuda, name, tactic, precision, monkeypatch):
 
 
 @pytest.fixture(
-    params=[("blocked_attention", "fp32"), *(pytest.param(kernel, marks=pytest.mark.slow) for kernel in GPU_KERNELS)],
+    params=[("attention.flash", "fp32"), *(pytest.param(kernel, marks=pytest.mark.slow) for kernel in GPU_KERNELS)],
     ids=lambda kernel: kernel[0],
 )
 def kernel(request, monkeypatch):

@@ -142,7 +142,7 @@ def test_dependent_reductions(isa, shape, axes, dynamic):
 def test_a_constant_with_anchors_is_folded():
     nodes = [node("MatMul", "a b", "c"), node("Softmax", "c", "d"), node("Add", "d x")]
     engine = check(nodes, {"x": noise(40, 30)}, {"a": noise(40, 50), "b": noise(50, 30)})
-    assert tactics(engine) == ["loops"]
+    assert tactics(engine) == ["loop_nest.generic"]
 
 
 # ---- Products ----
@@ -172,8 +172,8 @@ def test_matmul(isa, left, right, constant):
 def test_gemm_with_an_epilogue(isa, flips, last):
     nodes = [node("Gemm", "x w b", "p", transA=flips[0], transB=flips[1]), node("Add", "p r", "s"), node(last, "s")]
     feeds = {"x": noise(45, 45), "w": noise(45, 45, seed=1), "r": noise(45, 45, seed=2)}
-    check(nodes, feeds, {"b": noise(45)}, "panels")
-    check(nodes, feeds, {"b": noise(45)}, "panels", {"x": ["m", "k"], "w": ["p", "q"]}, outputs="y s")
+    check(nodes, feeds, {"b": noise(45)}, "gemm.packed")
+    check(nodes, feeds, {"b": noise(45)}, "gemm.packed", {"x": ["m", "k"], "w": ["p", "q"]}, outputs="y s")
 
 
 @pytest.mark.parametrize("columns", [7, 150, 173, 192])
@@ -183,7 +183,7 @@ def test_tiles_of_every_height(isa, columns):
     nodes = [node("Gemm", f"x{rows} w b", f"p{rows}") for rows in heights]
     nodes += [node("Sigmoid", f"p{rows}", f"y{rows}") for rows in heights]
     constants = {"w": noise(11, columns), "b": noise(columns)}
-    check(nodes, feeds, constants, "panels", outputs=" ".join(f"y{rows}" for rows in heights))
+    check(nodes, feeds, constants, "gemm.packed", outputs=" ".join(f"y{rows}" for rows in heights))
 
 
 def test_a_product_of_no_depth_is_its_bias():
@@ -222,7 +222,7 @@ def check_convolution(op, x, w, tactic, dynamic=False, last="Relu", **attributes
     ],
 )
 def test_direct_convolution(isa, op, x, w, attributes, dynamic):
-    check_convolution(op, x, w, "panels", dynamic, **attributes)
+    check_convolution(op, x, w, "gemm.packed", dynamic, **attributes)
 
 
 @pytest.mark.parametrize("last", ["Relu", "Elu"])
@@ -273,7 +273,7 @@ def test_integer_products_never_saturate(isa, left, right):
     x, w = integers(left, 11, 1203), integers(right, 1203, 70)
     x[0], x[1], w[:, 0], w[:, 1] = np.iinfo(left).max, np.iinfo(left).min, np.iinfo(right).max, np.iinfo(right).min
     engine = kilnrt.build(make_model([node("MatMulInteger", "x w")], {"x": x}, constants={"w": w}), device="cpu")
-    assert "panels" in tactics(engine)
+    assert "gemm.packed" in tactics(engine)
     np.testing.assert_array_equal(engine.run({"x": x}, check=True)["y"], x.astype(np.int32) @ w.astype(np.int32))
 
 
@@ -306,13 +306,11 @@ def test_narrow_floats_between_layers(isa, precision, tolerance):
 @pytest.mark.parametrize("mode", ["plain", "masked", "causal"])
 @pytest.mark.parametrize(("queries", "keys", "depth", "width"), [(1, 300, 64, 64), (200, 530, 24, 72), (37, 37, 5, 3)])
 def test_attention(isa, monkeypatch, queries, keys, depth, width, mode):
-    monkeypatch.setenv("KILN_TACTIC", "blocked_attention" if keys < 100 else "")
+    monkeypatch.setenv("KILN_TACTIC", "attention.flash" if keys < 100 else "")
     feeds = {"q": noise(2, 4, queries, depth), "k": noise(2, 2, keys, depth), "v": noise(2, 2, keys, width, seed=1)}
     if mode == "masked":
         feeds["mask"] = np.where(np.arange(keys) < keys - 20, -np.inf, noise(queries, keys)).astype(np.float32)
-    check(
-        [node("Attention", list(feeds), is_causal=int(mode == "causal"))], feeds, tactic="blocked_attention", opset=23
-    )
+    check([node("Attention", list(feeds), is_causal=int(mode == "causal"))], feeds, tactic="attention.flash", opset=23)
 
 
 @pytest.mark.parametrize(("batch", "hidden"), [(1, 200), (13, 21)])
@@ -342,7 +340,7 @@ def test_recurrence(isa, op, gates, attributes, batch, hidden):
         constants["p"] = noise(2, 3 * hidden)
         inputs += " h p"
     layer = node(op, inputs, "y last", hidden_size=hidden, direction="bidirectional", **attributes)
-    check([layer], feeds, constants, "panel_recurrence")
+    check([layer], feeds, constants, "rnn.gemm")
 
 
 # ---- Chains ----
@@ -366,16 +364,16 @@ def test_a_large_batch_runs_in_slices(dynamic):
     options = {"declared": {"x": ["n", 3, 64]}, "shapes": {"x": ((1, 3, 64), (2000, 3, 64), (3000, 3, 64))}}
     feeds = {"x": noise(77 if dynamic else 1201, 3, 64)}
     engine = check(nodes, feeds, constants, outputs="y s", **(options if dynamic else {}))
-    assert "batch_slices" in tactics(engine)
+    assert "chain.batch_slices" in tactics(engine)
 
 
-@pytest.mark.parametrize(("disable", "forced"), [("winograd", ""), ("", "panels")])
+@pytest.mark.parametrize(("disable", "forced"), [("winograd", ""), ("", "gemm.packed")])
 def test_slices_do_not_bring_back_a_tactic_that_was_ruled_out(monkeypatch, disable, forced):
     nodes = [node("Conv", "x w", "a", pads=[1, 1]), node("Conv", "a v", pads=[1, 1])]
     x = noise(1100, 16, 256)
     x[0, 0, 5] = np.nan  # Winograd would spread it over whole tiles
     model = make_model(nodes, {"x": x}, constants={"w": noise(16, 16, 3), "v": noise(16, 16, 3, seed=1)})
-    assert tactics(kilnrt.build(model, "cpu")) == ["batch_slices"]
+    assert tactics(kilnrt.build(model, "cpu")) == ["chain.batch_slices"]
     monkeypatch.setenv("KILN_TACTIC", forced)
     check_model(model, {"x": x}, disable=disable)
 

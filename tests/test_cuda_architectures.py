@@ -9,7 +9,7 @@ import pytest
 from helpers import kiln, make_model, node, noise
 from onnx import TensorProto
 
-GENERIC_ONLY = ["--disable", "product_hopper,product_mma,product_skinny,depthwise,gate"]
+GENERIC_ONLY = ["--disable", "gemm.wgmma,gemm.mma,gemm.gemv,depthwise,conv.squeeze_excite"]
 
 
 @pytest.fixture(scope="module")

@@ -57,7 +57,7 @@ class Case:
     def check(self, device, precision, tactic, runs=({},), **options):
         engine = kilnrt.build(self.model, device=device, precision=precision, **options)
         if tactic not in str(engine.describe()):
-            assert tactic == "cuda.attention.hopper"
+            assert tactic == "attention.flash_wgmma"
             pytest.skip("this GPU or these sizes do not suit wgmma")
         for sizes in runs:
             feeds = self.feeds(**sizes)
@@ -78,10 +78,10 @@ CASES = {
     "unaligned": Case(1, 3, 17, 35, 20),
 }
 KERNELS = [
-    ("cuda.attention", "fp32"),
-    ("cuda.attention.mma", "tf32"),
-    ("cuda.attention.mma", "fp16"),
-    ("cuda.attention.hopper", "fp16"),
+    ("attention.simt", "fp32"),
+    ("attention.flash_mma", "tf32"),
+    ("attention.flash_mma", "fp16"),
+    ("attention.flash_wgmma", "fp16"),
 ]
 
 
@@ -101,7 +101,7 @@ def test_every_candidate(cuda, name, tactic, precision, monkeypatch):
 
 @slow
 @pytest.mark.gpu
-@pytest.mark.parametrize("tactic", ["cuda.attention.mma", "cuda.attention.hopper"])
+@pytest.mark.parametrize("tactic", ["attention.flash_mma", "attention.flash_wgmma"])
 @pytest.mark.parametrize(
     ("case", "precision"),
     [(Case(16, 12, 384, 384, 64, bias="keys"), "fp16"), (Case(4, 16, 700, 700, 128, causal=1), "bf16")],
@@ -113,7 +113,7 @@ def test_more_work_than_blocks(cuda, case, precision, tactic, monkeypatch):
 
 @slow
 @pytest.mark.parametrize(
-    ("tactic", "precision"), [*KERNELS, ("cuda.attention.mma", "bf16"), ("cuda.attention.hopper", "bf16")]
+    ("tactic", "precision"), [*KERNELS, ("attention.flash_mma", "bf16"), ("attention.flash_wgmma", "bf16")]
 )
 @pytest.mark.parametrize("options", [{"bias": "keys"}, {"causal": 1}], ids=["bias", "causal"])
 def test_one_engine_takes_any_lengths(cuda, options, tactic, precision, monkeypatch):
@@ -124,4 +124,4 @@ def test_one_engine_takes_any_lengths(cuda, options, tactic, precision, monkeypa
 
 @slow
 def test_heads_of_any_size(cuda):
-    Case(1, 2, 19, 70, 7, value_depth=133).check(cuda, "fp32", "cuda.attention")
+    Case(1, 2, 19, 70, 7, value_depth=133).check(cuda, "fp32", "attention.simt")

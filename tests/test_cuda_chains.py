@@ -74,12 +74,12 @@ def test_a_gate_takes_in_the_depthwise_convolution_before_it(check):
     gated = net.gate(net.silu(net.conv("x", 48, 48, [3, 3], group=48)), 48, 6)
     net.conv(gated, 48, 8, [1, 1])
     profile = {"x": ((1, 48, 3, 3), (2, 48, 12, 12), (3, 48, 20, 20))}
-    engine = check("gate", net, ["n", 48, "h", "w"], [(3, 48, 17, 9), (1, 48, 3, 3)], shapes=profile)
+    engine = check("conv.squeeze_excite", net, ["n", 48, "h", "w"], [(3, 48, 17, 9), (1, 48, 3, 3)], shapes=profile)
     assert len(engine.describe()["layers"]) == 3
 
 
 def test_a_gate_may_pool_its_channels_in_another_order(cuda, monkeypatch):
-    monkeypatch.setenv("KILN_TACTIC", "gate")
+    monkeypatch.setenv("KILN_TACTIC", "conv.squeeze_excite")
     net = Net()
     x = net.conv("x", 16, 16, [3, 3], group=16)
     backwards = net.add("Slice", x, *np.array([[-1], [-17], [1], [-1]]))
@@ -89,7 +89,7 @@ def test_a_gate_may_pool_its_channels_in_another_order(cuda, monkeypatch):
 
 
 def test_a_layer_that_reads_only_padding_makes_no_gate(cuda, monkeypatch):
-    monkeypatch.setenv("KILN_TACTIC", "gate")
+    monkeypatch.setenv("KILN_TACTIC", "conv.squeeze_excite")
     net = Net()
     x = net.conv("x", 8, 16, [1, 1])
     squeezed = net.silu(net.conv(net.add("GlobalAveragePool", x), 16, 4, [1, 1], pads=[1] * 4, strides=[3, 3]))
@@ -103,7 +103,7 @@ def test_a_gate_with_a_residual(check, channels, hidden, precision):
     net = Net()
     x = net.conv("x", 8, channels, [1, 1])
     net.conv(net.add("Relu", net.add("Add", net.gate(x, channels, hidden), x)), channels, 8, [1, 1])
-    check("gate", net, (2, 8, 5, 7), [(2, 8, 5, 7)], precision)
+    check("conv.squeeze_excite", net, (2, 8, 5, 7), [(2, 8, 5, 7)], precision)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_a_gate_with_a_residual(check, channels, hidden, precision):
 def test_halo_tiles_absorb_the_copy_of_their_input(check, shape, outputs, window, attributes):
     net = Net()
     net.add("Relu", net.conv("x", shape[1], outputs, window, **attributes))
-    layers = check("halo", net, shape, [shape]).describe()["layers"]
+    layers = check("conv.direct", net, shape, [shape]).describe()["layers"]
     assert [layer["kind"] for layer in layers if layer["kind"] != "repair"] == ["chain"]
 
 
@@ -126,7 +126,7 @@ def test_halo_tiles_take_any_image_size(check):
     x = net.conv(net.add("MaxPool", "x", kernel_shape=[2, 2], strides=[2, 2]), 8, 64, [3, 3])
     net.add("Add", x, net.conv(x, 64, 64, [1, 3]))
     check(
-        "halo",
+        "conv.direct",
         net,
         ["n", 8, "h", "w"],
         [(1, 8, 2, 2), (2, 8, 22, 38)],
@@ -149,7 +149,11 @@ def test_a_u_net_runs_on_chip(check):
     )
     net.conv(net.add("Relu", net.conv(net.add("Concat", up, skip, axis=1), 40, 16, [3])), 16, 1, [1])
     engine = check(
-        "stack", net, ["n", 6, 44], [(1, 6, 44), (19, 6, 44)], shapes={"x": ((1, 6, 44), (20, 6, 44), (40, 6, 44))}
+        "conv.resident",
+        net,
+        ["n", 6, 44],
+        [(1, 6, 44), (19, 6, 44)],
+        shapes={"x": ((1, 6, 44), (20, 6, 44), (40, 6, 44))},
     )
     assert len(engine.describe()["layers"]) == 1
 
@@ -157,4 +161,4 @@ def test_a_u_net_runs_on_chip(check):
 def test_a_stack_of_strided_two_dimensional_layers(check):
     net = Net()
     net.conv(net.add("Tanh", net.conv("x", 8, 12, [3, 3], strides=[2, 2])), 12, 10, [3, 3])
-    check("stack", net, (9, 8, 11, 14), [(9, 8, 11, 14)])
+    check("conv.resident", net, (9, 8, 11, 14), [(9, 8, 11, 14)])

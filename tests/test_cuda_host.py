@@ -125,7 +125,7 @@ def test_fp8_gives_way_where_it_has_no_tensor_core_kernel(tmp_path, arch):
     flags = ["--arch", arch, "--precision", "fp8", "--calibration-method", "placeholder"]
     process = on_double("inspect", tmp_path / "m.onnx", *flags)
     assert "lacks fp8" in process.stderr
-    assert "product_mma" in process.stdout
+    assert "gemm.mma" in process.stdout
 
 
 def test_posing_as_an_older_gpu_and_dumping_kernels(model, tmp_path):

@@ -163,9 +163,13 @@ def check(cuda, monkeypatch, request):
 
     def run(case, tactic, precision, candidate=0):
         on_double = request.config.getoption("--double")
-        monkeypatch.setenv("KILN_TACTIC", f"{tactic}:{candidate},map:0" if on_double else tactic)
+        monkeypatch.setenv("KILN_TACTIC", f"{tactic}:{candidate},map.generic:0" if on_double else tactic)
         model, all_feeds = case()
-        others = [name for name in ("product_hopper", "product_mma", "product_line", "halo", "stack") if name != tactic]
+        others = [
+            name
+            for name in ("gemm.wgmma", "gemm.mma", "gemm.back_to_back", "conv.direct", "conv.resident")
+            if name != tactic
+        ]
         engine = kilnrt.build(model, device=cuda, precision=precision, disable=others)
         assert tactic in str(engine.describe())
         for feeds in all_feeds:
@@ -182,22 +186,22 @@ def hopper(cuda):
 
 @pytest.mark.parametrize("name", cases(CASES))
 def test_tiled(check, name):
-    check(CASES[name], "product_tiled", "fp32")
+    check(CASES[name], "gemm.simt", "fp32")
 
 
 @pytest.mark.parametrize("name", cases(SKINNY))
 def test_skinny(check, name):
-    check(SKINNY[name], "product_skinny", "fp32")
+    check(SKINNY[name], "gemm.gemv", "fp32")
 
 
 @pytest.mark.parametrize("name", cases(CASES))
 def test_mma(check, name):
-    check(CASES[name], "product_mma", "fp16")
+    check(CASES[name], "gemm.mma", "fp16")
 
 
 @pytest.mark.parametrize("name", cases(ALIGNED))
 def test_hopper(hopper, check, name):
-    check(CASES[name], "product_hopper", "fp16")
+    check(CASES[name], "gemm.wgmma", "fp16")
 
 
 @slow
@@ -206,8 +210,8 @@ def test_blocks_share_weights(hopper, monkeypatch, request):
     on_double = request.config.getoption("--double")
     model, (feeds,) = dense(1100 if on_double else 16500, 256, 1024, residual=True)
     for candidate in range(4):
-        monkeypatch.setenv("KILN_TACTIC", f"product_hopper:{candidate},map:0")
-        engine = kilnrt.build(model, "cuda", "fp16", disable=["product_mma"])
+        monkeypatch.setenv("KILN_TACTIC", f"gemm.wgmma:{candidate},map.generic:0")
+        engine = kilnrt.build(model, "cuda", "fp16", disable=["gemm.mma"])
         if "share weights" in str(engine.describe()):
             return assert_outputs_match(engine.run(feeds, check=True), reference(model, feeds), TOLERANCES["fp16"])
     pytest.fail("no candidate shares its weights")
@@ -215,7 +219,7 @@ def test_blocks_share_weights(hopper, monkeypatch, request):
 
 @pytest.mark.parametrize("name", cases(LINES))
 def test_line(hopper, check, name):
-    check(LINES[name], "product_line", "fp16")
+    check(LINES[name], "gemm.back_to_back", "fp16")
 
 
 @slow
@@ -223,32 +227,32 @@ def test_line(hopper, check, name):
 @pytest.mark.parametrize("name", ["ragged", "batched", "3x3", "stem", "odd_depth", "left_across", "dynamic_images"])
 def test_mma_as_an_older_gpu(check, monkeypatch, name, arch):
     monkeypatch.setenv("KILN_CUDA_AS", arch)
-    check(CASES[name], "product_mma", "fp16", candidate=1)
+    check(CASES[name], "gemm.mma", "fp16", candidate=1)
 
 
 @slow
-@pytest.mark.parametrize("tactic", ["product_mma", "product_hopper"])
+@pytest.mark.parametrize("tactic", ["gemm.mma", "gemm.wgmma"])
 @pytest.mark.parametrize("precision", ["bf16", "tf32"])
 @pytest.mark.parametrize("name", ["ragged", "heads", "3x3"])
 def test_other_precisions(hopper, check, name, precision, tactic):
     check(CASES[name], tactic, precision, candidate=1)
 
 
-@pytest.mark.parametrize("tactic", ["product_mma", "product_hopper"])
+@pytest.mark.parametrize("tactic", ["gemm.mma", "gemm.wgmma"])
 @pytest.mark.parametrize("dtype", [pytest.param(np.int8, marks=slow), np.uint8])
 def test_integers_are_exact(hopper, check, dtype, tactic):
     check(lambda: requantised("MatMulInteger", (70, 208), (208, 128), dtype), tactic, "fp32")
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tactic", ["product_mma", "product_hopper"])
+@pytest.mark.parametrize("tactic", ["gemm.mma", "gemm.wgmma"])
 @pytest.mark.parametrize("name", LARGE)
 def test_many_tiles(hopper, check, name, tactic):
     check(LARGE[name], tactic, "fp16")
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tactic", ["product_mma", "product_hopper"])
+@pytest.mark.parametrize("tactic", ["gemm.mma", "gemm.wgmma"])
 @pytest.mark.parametrize("offset", [1, 2])
 def test_unaligned_buffers(hopper, monkeypatch, tactic, offset):
     torch = pytest.importorskip("torch")

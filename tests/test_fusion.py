@@ -21,7 +21,7 @@ def ints(*values):
 @pytest.fixture(autouse=True)
 def check_every_candidate(monkeypatch, device):
     if device == "cuda":
-        monkeypatch.setenv("KILN_TACTIC", "map,reduce")
+        monkeypatch.setenv("KILN_TACTIC", "map.generic,reduce.generic")
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 40, 24), (1, 32, 12, 20), (3, 5, 17, 19)])

@@ -25,17 +25,37 @@ def test_every_switch_in_the_sources_may_be_named_on_any_device():
     sources = "".join(path.read_text() for path in (ROOT / "src").rglob("*.c"))
     names = set(re.findall(r'name_is_listed\([^"()]*"([^"]+)"\)', sources))
     assert "fuse" in names
-    kilnrt.build(NEGATION, "cpu", disable=[*names, "layout", "fold-requantization", "cublaslt", "product_hopper"])
+    kilnrt.build(NEGATION, "cpu", disable=[*names, "layout", "fold-requantization", "cublaslt", "gemm.wgmma"])
 
 
 @pytest.mark.parametrize(
     ("value", "words"),
-    [("panles", 'did you mean "panels"'), ("map,panels:x", "number must follow"), ("layout", "no such tactic")],
+    [
+        ("gemm.pakced", 'did you mean "gemm.packed"'),
+        ("winograd,gemm.packed:x", "number must follow"),
+        ("layout", "no such tactic"),
+    ],
 )
 def test_a_mistyped_forced_tactic_is_refused(monkeypatch, value, words):
     monkeypatch.setenv("KILN_TACTIC", value)
     with pytest.raises(kilnrt.Error, match=f"KILN_TACTIC.*{words}"):
         kilnrt.build(NEGATION, "cpu")
+
+
+def test_a_saved_engine_keeps_its_tactics_disabled_under_their_new_names():
+    """Kiln 0.1.0 built this from one MatMul with weights of 0.5, with disable="panels,loops,product_hopper,halo"."""
+    engine = kilnrt.load(ROOT / "tests/fixtures/renamed-tactics.engine", "cpu")
+    description = engine.describe()
+    assert description["options"]["disable"] == "gemm.packed,loops,gemm.wgmma,conv.direct"
+    assert [layer["tactic"] for layer in description["layers"]] == ["loop_nest.generic"]
+    np.testing.assert_array_equal(engine.run({"x": np.ones((8, 16), np.float32)})["y"], np.full((8, 16), 8))
+
+
+def test_every_name_in_the_changelog_exists():
+    table = (ROOT / "CHANGELOG.md").read_text().partition("### Tactics' names")[2].partition("\n#")[0]
+    names = re.findall(r"`([^`]+)` \|$", table, re.MULTILINE)
+    assert len(names) == 30
+    kilnrt.build(NEGATION, "cpu", disable=names)
 
 
 def test_a_device_may_be_in_upper_case(device):

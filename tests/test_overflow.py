@@ -60,25 +60,25 @@ def test_the_cpu_names_the_layer(case):
 @pytest.mark.parametrize(
     ("tactic", "case"),
     [
-        ("product_mma", MLP),
-        ("product_hopper", MLP),
+        ("gemm.mma", MLP),
+        ("gemm.wgmma", MLP),
         ("cublaslt", MLP),
-        ("stack", CONVOLUTIONS),
-        pytest.param("product_tiled", MLP, marks=slow),
-        pytest.param("product_skinny", line("MatMul", (2, 64), [64] * 4), marks=slow),
-        pytest.param("product_line", line("MatMul", (150, 64), [64, 64, 256, 64]), marks=slow),
-        pytest.param("product_mma", line("MatMul", (16, 4096), [4096, 64, 64, 8]), marks=slow, id="deep"),
-        pytest.param("halo", CONVOLUTIONS, marks=slow),
+        ("conv.resident", CONVOLUTIONS),
+        pytest.param("gemm.simt", MLP, marks=slow),
+        pytest.param("gemm.gemv", line("MatMul", (2, 64), [64] * 4), marks=slow),
+        pytest.param("gemm.back_to_back", line("MatMul", (150, 64), [64, 64, 256, 64]), marks=slow),
+        pytest.param("gemm.mma", line("MatMul", (16, 4096), [4096, 64, 64, 8]), marks=slow, id="deep"),
+        pytest.param("conv.direct", CONVOLUTIONS, marks=slow),
         pytest.param("cudnn_conv", CONVOLUTIONS, marks=pytest.mark.gpu),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_each_gpu_tactic_names_the_layer(cuda, monkeypatch, tactic, case):
     monkeypatch.setenv("KILN_DOUBLE_CUBLASLT", "1")
-    monkeypatch.setenv("KILN_TACTIC", f"{tactic}:0,map:0")
-    others = {"product_hopper", "product_mma", "product_line", "halo", "stack"} - {tactic}
+    monkeypatch.setenv("KILN_TACTIC", f"{tactic}:0,map.generic:0")
+    others = {"gemm.wgmma", "gemm.mma", "gemm.back_to_back", "conv.direct", "conv.resident"} - {tactic}
     engine = kilnrt.build(case[0], cuda, "fp16", disable=sorted(others))
-    if tactic in ("product_hopper", "product_line") and "sm_90" not in str(engine.describe()):
+    if tactic in ("gemm.wgmma", "gemm.back_to_back") and "sm_90" not in str(engine.describe()):
         pytest.skip("needs a Hopper GPU")
     assert tactic in str([layer["tactic"] for layer in engine.describe()["layers"]])
     check_line(engine, *case)
@@ -88,7 +88,7 @@ def test_each_gpu_tactic_names_the_layer(cuda, monkeypatch, tactic, case):
 def build(device, monkeypatch):
     """The kernels are not under test, so there is no contest."""
     if device == "cuda":
-        monkeypatch.setenv("KILN_TACTIC", "product_tiled:0,map:0,reduce:0")
+        monkeypatch.setenv("KILN_TACTIC", "gemm.simt:0,map.generic:0,reduce.generic:0")
     return lambda model, **options: kilnrt.build(model, device, "fp16", **options)
 
 

@@ -41,7 +41,7 @@ def feeds_for(inputs, **sizes):
 
 def force(monkeypatch, tactic):
     """The input's product is not under test, so it gets one kernel and no contest."""
-    monkeypatch.setenv("KILN_TACTIC", f"{tactic},product_tiled:0")
+    monkeypatch.setenv("KILN_TACTIC", f"{tactic},gemm.simt:0")
 
 
 def check(device, precision, model, inputs):
@@ -65,7 +65,7 @@ LAYERS = {
 
 @pytest.mark.parametrize(("name", "precision"), [("lstm", "fp32"), ("lstm_options", "fp16"), ("gru", "fp16")])
 def test_best_guess(device, name, precision, monkeypatch):
-    force(monkeypatch, "cuda.recurrence.resident:0")
+    force(monkeypatch, "rnn.resident:0")
     check(device, precision, *LAYERS[name])
 
 
@@ -73,7 +73,7 @@ def test_best_guess(device, name, precision, monkeypatch):
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("name", LAYERS)
 def test_every_candidate(device, name, precision, monkeypatch):
-    force(monkeypatch, "cuda.recurrence.resident")
+    force(monkeypatch, "rnn.resident")
     check(device, precision, *LAYERS[name])
 
 
@@ -84,13 +84,13 @@ def test_every_candidate(device, name, precision, monkeypatch):
     [("LSTM", 1024, 70, "fp16"), ("LSTM", 1000, 5, "fp32"), ("GRU", 512, 200, "bf16"), ("LSTM", 2048, 9, "fp16")],
 )
 def test_large_layers(cuda, op, hidden, batch, precision, monkeypatch):
-    force(monkeypatch, "cuda.recurrence.resident")
+    force(monkeypatch, "rnn.resident")
     check(cuda, precision, *layer(op, hidden, 6, batch, **EVERYTHING))
 
 
 @pytest.mark.parametrize("candidate", [pytest.param(0, marks=slow), pytest.param(6, marks=slow), 17])
 def test_one_engine_takes_any_steps_and_batch(device, candidate, monkeypatch):
-    force(monkeypatch, f"cuda.recurrence.resident:{candidate}")
+    force(monkeypatch, f"rnn.resident:{candidate}")
     model, inputs = layer("LSTM", 32, "steps", "batch", **EVERYTHING)
     engine = kilnrt.build(model, device=device, shapes={"x": ((1, 1, FEATURES), (3, 4, FEATURES), (99, 99, FEATURES))})
     for steps, batch in [(1, 1), (6, 3), (2, 37)]:
@@ -98,7 +98,7 @@ def test_one_engine_takes_any_steps_and_batch(device, candidate, monkeypatch):
         assert_outputs_match(engine.run(feeds, check=True), reference(model, feeds))
 
 
-@pytest.mark.parametrize("tactic", ["cuda.recurrence.stepwise", "cuda.recurrence.resident:0"])
+@pytest.mark.parametrize("tactic", ["rnn.stepwise", "rnn.resident:0"])
 def test_lengths_out_of_range_are_clamped_as_on_the_cpu(cuda, tactic, monkeypatch):
     force(monkeypatch, tactic)
     model, inputs = layer("LSTM", 16, 3, 4, **EVERYTHING)

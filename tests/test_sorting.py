@@ -52,7 +52,7 @@ def check(device, dtype, length, k, largest=1):
 
 @pytest.fixture
 def every_candidate(monkeypatch):
-    monkeypatch.setenv("KILN_TACTIC", "cuda.sort.tuned")
+    monkeypatch.setenv("KILN_TACTIC", "sort.tuned")
 
 
 @pytest.mark.usefixtures("every_candidate")
@@ -82,7 +82,7 @@ def test_types(device, dtype, length, k, largest):
 
 @pytest.mark.parametrize("typical", [pytest.param(20, marks=slow), 5000])
 def test_one_engine_takes_any_shape_and_k(device, typical, monkeypatch):
-    monkeypatch.setenv("KILN_TACTIC", "cuda.sort.tuned:0")
+    monkeypatch.setenv("KILN_TACTIC", "sort.tuned:0")
     shapes = {"x": ((0, 1), (7, typical), (64, 1 << 20))}
     engine = kilnrt.build(top_k(np.float32, ("rows", "length"), None), device=device, shapes=shapes)
     for length, k in [(1, 1), (7, 0), (200, 3), (700, 700), (5000, 2), (4300, 2100), (4300, 4000)]:

@@ -84,9 +84,9 @@ def test_weights_with_gaps(device, case, precision, tolerance):
 
 
 def test_a_chain_with_gaps(cuda, monkeypatch):
-    monkeypatch.setenv("KILN_TACTIC", "halo:0")
+    monkeypatch.setenv("KILN_TACTIC", "conv.direct:0")
     engine = kilnrt.build(GAPS["stem"][0], cuda, "fp16")
-    assert [layer["tactic"] for layer in engine.describe()["layers"]][:2] == ["halo", "conv.repair"]
+    assert [layer["tactic"] for layer in engine.describe()["layers"]][:2] == ["conv.direct", "conv.repair"]
     check_places(engine, *GAPS["stem"], EXTREMES, 1e-2)
 
 

@@ -2,6 +2,7 @@
 #include "api/api.h"
 
 #include "backend/resources.h"
+#include "base/embedded.h"
 #include "base/file.h"
 #include "engine/engine_file.h"
 #include "runtime/engine.h"
@@ -16,7 +17,13 @@ void kiln_engine_destroy(kiln_engine *engine) {
 static void write_engine(const kiln_engine *engine, EngineSink sink, void *argument) {
     if (!engine->device->is_absent)
         engine_require_runnable(engine);
-    engine_file_write(engine->compiled, sink, argument);
+    const Device *device = engine->device;
+    Text choices = text_create(arena_scratch());
+    choices_write(&choices, engine->compiled->linked.choices);
+    const EngineFile file = {engine->compiled->source, KILN_VERSION,        source_digest,
+                             device->target,           device->description, {choices.data, choices.size},
+                             device->code_version};
+    engine_file_write(&file, device->threads, sink, argument);
 }
 
 static void write_to_file(void *writer, const void *data, size_t size) { file_write(writer, data, size); }

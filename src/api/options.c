@@ -1,7 +1,6 @@
 // The public calls on options.
 #include "api/api.h"
 
-#include "backend/plugin_tactic.h"
 #include "base/suggest.h"
 
 #include <ctype.h>
@@ -81,7 +80,7 @@ static void set_interface_only(kiln_options *options, const char *value) {
     options->interface_only = parse_switch("interface-only", value);
 }
 
-static void add_plugin(kiln_options *options, const char *value) { plugin_load(options->source, value); }
+static void add_plugin(kiln_options *options, const char *value) { engine_source_load_plugin(options->source, value); }
 
 // The options that concern this process. The others are the recipe's, and are saved with the engine.
 static const struct {

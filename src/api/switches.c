@@ -1,7 +1,6 @@
 // Refuses a name that would switch nothing on or off. One that only another device has is fine.
 #include "api/api.h"
 
-#include "backend/plugin_tactic.h"
 #include "base/suggest.h"
 #include "cpu/cpu.h"
 #include "cuda/cuda.h"
@@ -18,7 +17,7 @@ typedef VEC(const char *) Names;
 static Names tactic_names(Arena *arena) {
     Device devices[2] = {0};
     cpu_list_tactics(&devices[0]);
-    cuda_list_tactics(&devices[1], arena);
+    cuda_list_tactics(&devices[1]);
     Names names = {0};
     for (const Device *device = devices; device < devices + COUNT(devices); device++)
         for (int i = 0; i < device->n_tactics; i++)

@@ -88,26 +88,3 @@ void group_print(Text *text, const Group *group, const Kernel *kernel) {
     }
     arena_destroy(scratch);
 }
-
-void compiled_log(const CompiledModel *compiled) {
-    const Log *log = compiled->device->log;
-    for (int i = 0; i < compiled->linked.layers.count && log_wants(log, KILN_LOG_VERBOSE); i++) {
-        const Layer *layer = compiled->linked.layers.items[i];
-        const Choice *choice = layer->choice;
-        Arena *scratch = arena_scratch();
-        Text text = text_create(scratch);
-        group_print(&text, layer->group, choice ? choice->kernel : NULL);
-        if (choice)
-            text_format(&text, "\n    %s, %s%.2f us",
-                        config_label(scratch, tactic_named(compiled->device, choice->tactic), &choice->config),
-                        choice->is_timed ? "" : "estimated ", choice->time_us);
-        log_message(log, KILN_LOG_VERBOSE, "layer %d: %s", i, text.data);
-        arena_destroy(scratch);
-    }
-    if (compiled->linked.programs.count)
-        log_message(log, KILN_LOG_INFO, "%d layers on %s in %.2f s: weights %s, activations %s (%s alive at once)",
-                    compiled->linked.layers.count, compiled->device->description, compiled->seconds,
-                    size_text((uint64_t)compiled_weight_size(compiled)).text,
-                    size_text((uint64_t)compiled_memory_size(compiled)).text,
-                    size_text((uint64_t)compiled_live_peak(compiled)).text);
-}

@@ -1,7 +1,7 @@
-// Groups and plans, told to people: in messages, in the log and in an engine's description.
+// Groups and tactics, told to people: in messages, in the log and in an engine's description.
 #pragma once
 
-#include "compile/pipeline.h"
+#include "backend/device.h"
 
 typedef VEC(const Origin *) Origins;
 
@@ -24,6 +24,3 @@ const char *group_label(Arena *arena, const Group *group);
 const char *config_label(Arena *arena, const Tactic *tactic, const Config *config);
 // The kind, the ONNX nodes, and each port's type, shape and layout. `kernel` may be NULL.
 void group_print(Text *text, const Group *group, const Kernel *kernel);
-
-// Lists the layers at KILN_LOG_VERBOSE, and sums up at KILN_LOG_INFO.
-void compiled_log(const CompiledModel *compiled);

@@ -2,7 +2,7 @@
 // Any of its calls may fail; while tuning, that only drops the candidate.
 #pragma once
 
-#include "fuse/schedule.h"
+#include "fuse/chain_search.h"
 
 typedef struct Device Device;
 typedef struct Stream Stream;
@@ -23,6 +23,17 @@ typedef struct {
     bool lacks_library; // it would propose more if one were installed
 } Proposals;
 
+// A tactic's parameters are a struct of int32_t.
+#define CONFIG_READ(Type, config) (*(const Type *)(config)->parameters)
+#define PROPOSE(proposals, parameters, estimate_us) \
+    proposals_add(proposals, &(parameters), sizeof(parameters), estimate_us)
+void proposals_add(Proposals *proposals, const void *parameters, size_t size, double estimate_us);
+
+// The factor on a config's estimate for being like those that are kept already; INFINITY rules it out.
+typedef double (*Penalty)(const Config *config, const Config *kept, int n_kept);
+// Keeps the `count` most promising of the configs from `first` on, each once and the best first. `penalty` may be NULL.
+void proposals_keep_best(Proposals *proposals, int first, int count, Penalty penalty);
+
 // How a kernel wants a constant input to be stored, if not as it is.
 typedef struct {
     size_t size;   // bytes; 0 for dense
@@ -41,7 +52,7 @@ typedef struct {
     Packing *packings; // one for each input, zeroed before `load`
 } Kernel;
 
-// The words at Call.fault.
+// The words at KernelArgs.fault.
 enum { FAULT_FLAG, CANCEL_FLAG, CALL_FLAGS };
 
 enum { LEAST_OVERFLOW_LIMIT = 16384 };
@@ -62,13 +73,8 @@ typedef struct {
     const char *label; // for profilers; NULL unless the device has push_range
 } KernelArgs;
 
-typedef struct {
-    Arena *arena;
-    VEC(Group *) chains;
-} Chains;
-
 typedef struct Tactic {
-    const char *name; // stable: engine files and the cache hold it
+    const char *name; // family.variant. Engines store those that were disabled, so a new name needs a migration.
     // It takes every group of its kinds, for every shape, and is what the others are checked against.
     bool generic;
     // Adds nothing if it does not apply. What it adds must work for every shape that the group's symbols allow.
@@ -81,7 +87,7 @@ typedef struct Tactic {
     void (*pack)(const Kernel *kernel, int port, const void *dense, void *packed);
     // Queues the work; on the CPU, does it. On a GPU it never allocates or waits. Contexts call it side by side.
     void (*enqueue)(const Kernel *kernel, const KernelArgs *call);
-    // Adds the chains, made with schedule_chain, that this tactic could run. They may overlap. May be NULL.
+    // Adds the chains that this tactic could run, usually with chains_search. They may overlap. May be NULL.
     void (*find_chains)(Device *device, const Schedule *schedule, Chains *chains);
     // For reports, such as "128x64, 4 stages". May be NULL.
     void (*describe)(const Config *config, Text *text);
@@ -90,3 +96,14 @@ typedef struct Tactic {
     // It picks a tactic for each part of its chains, so it stands aside where any other is disabled or forced.
     bool picks_for_parts;
 } Tactic;
+
+// In a child of `arena`, which the kernel names as its own.
+Kernel *kernel_load(Arena *arena, Device *device, const Group *group, const Tactic *tactic, const Config *config,
+                    Bytes built);
+// Its tactic's enqueue, within a profiler's range if the call has a label.
+void kernel_enqueue(const Kernel *kernel, const KernelArgs *call);
+// NULL if the device has none of that name.
+const Tactic *tactic_named(const Device *device, const char *name);
+
+// The one tactic for a GROUP_PLUGIN, on either back end.
+extern const Tactic plugin_tactic;

@@ -1,7 +1,7 @@
 #include "compile/pipeline.h"
 
-#include "backend/labels.h"
 #include "backend/resources.h"
+#include "compile/describe.h"
 #include "tune/tuner.h"
 
 #include <stdlib.h>
@@ -87,23 +87,6 @@ static Groups scheduled_groups(const Compilation *compilation) {
     return groups;
 }
 
-static void mark_unfit(void *argument, const Atom *atom) {
-    if (atom->kind == ATOM_SYMBOL)
-        ((bool *)argument)[atom->symbol->id] = true;
-}
-
-// Typical values are guesses, one symbol at a time, so together they need not make shapes that the model takes.
-static bool *unfit_symbols(const Compilation *compilation, const Model *model) {
-    bool *is_unfit = NEW_ARRAY(compilation->scratch, bool, model->symbols.count);
-    for (int i = 0; i < compilation->schedules.count; i++) {
-        const Graph *graph = compilation->schedules.items[i]->graph;
-        for (int j = 0; j < graph->requirements.count; j++)
-            if (!dim_typical(graph->requirements.items[j].holds))
-                dim_visit(graph->requirements.items[j].holds, mark_unfit, is_unfit);
-    }
-    return is_unfit;
-}
-
 static int compare_gains(const void *left, const void *right) {
     const Chain *a = left;
     const Chain *b = right;
@@ -140,7 +123,7 @@ static Variant compile_profile(Compilation *compilation, int profile) {
     EngineSource *source = compilation->compiled->source;
     begin_phase(compilation, IMPORTING);
     Model *model = model_create(compilation->arena, options->device->log, options->evaluate, options->device->threads);
-    engine_source_import(source, profile, model);
+    import_source(source, profile, model);
     if (options->interface_only)
         return (Variant){model};
 
@@ -161,11 +144,9 @@ static Variant compile_profile(Compilation *compilation, int profile) {
     schedule_graph(compilation, model->main);
 
     begin_phase(compilation, CHOOSING);
-    compilation->tuner->judge.setup.model = model;
-    compilation->tuner->judge.is_unfit = unfit_symbols(compilation, model);
-    for (TrialShape shape = 0; shape < TRIAL_SHAPES; shape++)
-        compilation->tuner->judge.other_shapes[shape] = trial_symbols(
-            compilation->scratch, model, compilation->schedules.items, compilation->schedules.count, shape);
+    compilation->tuner->setup.model = model;
+    compilation->tuner->shapes =
+        check_shapes_of(compilation->scratch, model, compilation->schedules.items, compilation->schedules.count);
     adopt_chains(compilation);
     for (int i = 0; i < compilation->schedules.count; i++)
         schedule_add_repairs(compilation->schedules.items[i]);
@@ -212,7 +193,7 @@ CompiledModel *compile_model(Arena *arena, EngineSource *source, const CompileOp
     device_enter_for(compilation.scratch, compiled->device);
     compilation.tuner = tuner_create(compilation.scratch, compiled->device, source, compiled->linked.choices);
     compilation.tuner->exact = options->exact;
-    compilation.tuner->judge.checks_choices = options->checks_choices;
+    compilation.tuner->checks_choices = options->checks_choices;
 
     for (int profile = 0; profile < max_i64(1, source->profiles.count); profile++) {
         Variant variant = compile_profile(&compilation, profile);
@@ -220,10 +201,10 @@ CompiledModel *compile_model(Arena *arena, EngineSource *source, const CompileOp
     }
     begin_phase(&compilation, UPLOADING);
     if (compiled->linked.weights)
-        weight_store_upload(compiled->linked.weights, compilation.tuner->judge.setup.stream, compiled->device->log);
+        weight_store_upload(compiled->linked.weights, compilation.tuner->setup.stream, compiled->device->log);
     end_phase(&compilation);
 
-    compiled->is_retuned = compilation.tuner->n_decided > 0 || compilation.tuner->judge.wrong_groups > 0;
+    compiled->is_retuned = compilation.tuner->n_decided > 0 || compilation.tuner->wrong_groups > 0;
     compiled->seconds = clock_seconds() - start;
     compiled_log(compiled);
     log_phases(&compilation);

@@ -34,6 +34,8 @@ typedef struct {
 
 // The recipe and the device must outlive the arena.
 CompiledModel *compile_model(Arena *arena, EngineSource *source, const CompileOptions *options);
+// Reads the model, with the shapes of one profile and the types that were asked for, into `model`.
+void import_source(EngineSource *source, int profile, Model *model);
 // The activation memory of the hungriest profile, at its planned shape.
 int64_t compiled_memory_size(const CompiledModel *compiled);
 // The most of it that is alive at once, which no layout could go below.

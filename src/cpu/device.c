@@ -157,18 +157,9 @@ static const DeviceOps ops = {
 };
 
 static const Tactic *const tactics[] = {
-    &cpu_tactic_loops,
-    &cpu_tactic_scan,
-    &cpu_tactic_sort,
-    &cpu_tactic_nms,
-    &cpu_tactic_plain_attention,
-    &cpu_tactic_plain_recurrence,
-    &cpu_tactic_panels,
-    &cpu_tactic_winograd,
-    &cpu_tactic_depthwise,
-    &cpu_tactic_blocked_attention,
-    &cpu_tactic_panel_recurrence,
-    &cpu_tactic_slices,
+    &cpu_loop_nest,  &cpu_scan,         &cpu_sort,     &cpu_nms,       &cpu_attention_scalar,
+    &cpu_rnn_scalar, &cpu_gemm,         &cpu_winograd, &cpu_depthwise, &cpu_attention_flash,
+    &cpu_rnn_gemm,   &cpu_batch_slices,
 };
 
 void cpu_list_tactics(Device *device) {

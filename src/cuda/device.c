@@ -40,16 +40,14 @@ static GpuTarget measure_target(const Gpu *gpu) {
     const double clocks_per_us = attribute(gpu, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) / 1e3;
     const double bytes_per_clock = 2 * (attribute(gpu, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8.0);
     const double unreported_bytes_per_us = 200e3; // some integrated GPUs give no clock
-    GpuTarget target = {
-        .sm = 10 * attribute(gpu, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
-              attribute(gpu, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
-        .multiprocessors = attribute(gpu, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
-        .shared_per_block = attribute(gpu, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
-        .shared_per_multiprocessor = attribute(gpu, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),
-        .l2_bytes = attribute(gpu, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE),
-        .bytes_per_us = clocks_per_us * bytes_per_clock > 0 ? clocks_per_us * bytes_per_clock : unreported_bytes_per_us,
-    };
-    target_set_features(&target);
+    GpuTarget target = target_nearest(10 * attribute(gpu, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                                      attribute(gpu, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR));
+    target.multiprocessors = attribute(gpu, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+    target.shared_per_block = attribute(gpu, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+    target.shared_per_multiprocessor = attribute(gpu, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR);
+    target.l2_bytes = attribute(gpu, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
+    target.bytes_per_us =
+        clocks_per_us * bytes_per_clock > 0 ? clocks_per_us * bytes_per_clock : unreported_bytes_per_us;
     return target;
 }
 
@@ -72,8 +70,9 @@ static void pose_as_older(Gpu *gpu) {
     target->shared_per_block = (int)min_i64(target->shared_per_block, older.shared_per_block);
     target->shared_per_multiprocessor =
         (int)min_i64(target->shared_per_multiprocessor, older.shared_per_multiprocessor);
-    target->has_clusters = older.has_clusters;
-    target->has_wgmma = false; // it exists on one architecture only
+    // Code for "sm_90a" runs on no later GPU.
+    target->features = older.features & ~(GPU_WGMMA | GPU_LARGE_CLUSTERS);
+    target->mma_bytes_per_cycle = older.mma_bytes_per_cycle;
     gpu->builds_ptx = true;
 }
 
@@ -86,13 +85,14 @@ static void open_real(Gpu *gpu, Arena *arena, int ordinal) {
     driver_check(driver.cuDeviceGet(&gpu->handle, ordinal), "find the GPU");
     driver_check(driver.cuDeviceGetName(name, sizeof name - 1, gpu->handle), "ask for the GPU's name");
     gpu->target = measure_target(gpu);
-    if (gpu->target.sm < SM_PASCAL)
+    if (gpu->target.sm < OLDEST_SM)
         fail(KILN_NO_DEVICE, "the %s is an sm_%d GPU, and Kiln needs sm_%d (Pascal) or newer; use the device \"cpu\"",
-             name, gpu->target.sm, SM_PASCAL);
+             name, gpu->target.sm, OLDEST_SM);
     pose_as_older(gpu);
     gpu->context = primary_context(gpu);
     gpu->driver_version = driver_version();
-    gpu->has_dependent_launch = gpu->target.has_clusters && gpu->driver_version >= CUDA_WITH_PROGRAMMATIC_EDGES;
+    gpu->has_dependent_launch =
+        target_has(&gpu->target, GPU_CLUSTERS) && gpu->driver_version >= CUDA_WITH_PROGRAMMATIC_EDGES;
 
     // No library's version is part of the target, so that naming it loads none. Their plans check that themselves.
     Device *device = &gpu->device;
@@ -115,9 +115,9 @@ static void open_absent(Gpu *gpu, Arena *arena, int sm) {
 }
 
 static unsigned lacking_precisions(const GpuTarget *target) {
-    // Kiln's FP8 kernels need wgmma. Elsewhere float16 on the tensor cores beats FP8 without them.
-    return (target->sm < SM_AMPERE ? 1U << PRECISION_TF32 | 1U << PRECISION_BF16 : 0) |
-           (target->has_wgmma ? 0 : 1U << PRECISION_FP8);
+    return (target_multiplies(target, KILN_FLOAT32) ? 0 : 1U << PRECISION_TF32) |
+           (target_multiplies(target, KILN_BFLOAT16) ? 0 : 1U << PRECISION_BF16) |
+           (target_multiplies(target, KILN_FLOAT8_E4M3FN) ? 0 : 1U << PRECISION_FP8);
 }
 
 static void *stream_native(Stream *stream) { return stream_for_foreign_work(stream); }
@@ -148,6 +148,36 @@ static const DeviceOps gpu_ops = {
     .prepare = cuda_prepare,
 };
 
+void cuda_list_tactics(Device *device) {
+    static const Tactic *const tactics[] = {&cuda_map,
+                                            &cuda_reduce,
+                                            &cuda_conv_depthwise,
+                                            &cuda_gemm_wgmma,
+                                            &cuda_gemm_back_to_back,
+                                            &cuda_gemm_mma,
+                                            &cuda_gemm_gemv,
+                                            &cuda_gemm_simt,
+                                            &cuda_conv_repair,
+                                            &cuda_attention_simt,
+                                            &cuda_attention_flash_mma,
+                                            &cuda_attention_flash_wgmma,
+                                            &cuda_scatter,
+                                            &cuda_scan,
+                                            &cuda_nms,
+                                            &cuda_sort_generic,
+                                            &cuda_sort_tuned,
+                                            &cuda_rnn_stepwise,
+                                            &cuda_rnn_resident,
+                                            &cuda_conv_squeeze_excite,
+                                            &cuda_conv_direct,
+                                            &cuda_conv_resident,
+                                            &cuda_cublaslt,
+                                            &cuda_cudnn_conv,
+                                            &cuda_cudnn_attention};
+    device->tactics = tactics;
+    device->n_tactics = COUNT(tactics);
+}
+
 Device *cuda_open(Arena *arena, const DeviceOptions *options) {
     Gpu *gpu = NEW(arena, Gpu);
     gpu->device = (Device){.ops = &gpu_ops,
@@ -159,8 +189,8 @@ Device *cuda_open(Arena *arena, const DeviceOptions *options) {
         open_absent(gpu, arena, options->absent_sm);
     else
         open_real(gpu, arena, options->ordinal);
-    cuda_list_tactics(&gpu->device, arena);
+    cuda_list_tactics(&gpu->device);
     gpu->device.lacking_precisions = lacking_precisions(&gpu->target);
-    gpu->device.adds_gemms = gpu->target.has_wgmma;
+    gpu->device.adds_gemms = target_has(&gpu->target, GPU_WGMMA);
     return &gpu->device;
 }

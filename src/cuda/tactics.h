@@ -1,14 +1,17 @@
-// The GPU's tactics, by family. Each list ends with NULL. Families are tried in this order.
+// The GPU's tactics, and what each is written with. Each lies in its operation's folder, beside its kernel.
 #pragma once
 
-#include "backend/tactic.h"
+#include "cuda/codegen/prelude.h"
+#include "cuda/tuning/cost_model.h"
+#include "cuda/tuning/tiling.h"
 
-extern const Tactic *const cuda_map_tactics[];       // maps, reductions, depthwise convolution
-extern const Tactic *const cuda_product_tactics[];   // matmul and convolution
-extern const Tactic *const cuda_attention_tactics[]; // attention
-extern const Tactic *const cuda_sequence_tactics[];  // scatter, cumulate, sort, suppress, recurrence
-extern const Tactic *const cuda_chain_tactics[];     // several layers on chip
-extern const Tactic *const cuda_library_tactics[];   // cuDNN and cuBLASLt
+extern const Tactic cuda_map, cuda_reduce, cuda_scatter, cuda_scan, cuda_nms, cuda_sort_generic, cuda_sort_tuned;
+extern const Tactic cuda_gemm_wgmma, cuda_gemm_back_to_back, cuda_gemm_mma, cuda_gemm_gemv, cuda_gemm_simt;
+extern const Tactic cuda_conv_depthwise, cuda_conv_squeeze_excite, cuda_conv_direct, cuda_conv_resident,
+    cuda_conv_repair;
+extern const Tactic cuda_attention_simt, cuda_attention_flash_mma, cuda_attention_flash_wgmma;
+extern const Tactic cuda_rnn_stepwise, cuda_rnn_resident;
+extern const Tactic cuda_cublaslt, cuda_cudnn_conv, cuda_cudnn_attention;
 
-// DeviceOps.prepare: gives products the channel counts and operand layouts that tensor cores need.
+// DeviceOps.prepare: gives GEMMs the channel counts and operand layouts that tensor cores need.
 void cuda_prepare(Device *device, Graph *graph);

@@ -118,19 +118,19 @@ static Bytes profiles_section(Arena *arena, const EngineSource *source) {
     return record_bytes_of(&out);
 }
 
-static Bytes choices_section(Arena *arena, const CompiledModel *compiled) {
+static Bytes choices_section(Arena *arena, const EngineFile *file) {
     Text out = text_create(arena);
-    record_put_string(&out, KILN_VERSION);
-    record_put_string(&out, source_digest);
-    record_put_string(&out, compiled->device->target);
-    record_put_string(&out, compiled->device->description);
-    record_put_word(&out, (uint64_t)compiled->device->code_version);
-    choices_write(&out, compiled->linked.choices);
+    record_put_string(&out, file->version);
+    record_put_string(&out, file->digest);
+    record_put_string(&out, file->target);
+    record_put_string(&out, file->description);
+    record_put_word(&out, (uint64_t)file->code_version);
+    text_append(&out, file->choices.data, file->choices.size);
     return record_bytes_of(&out);
 }
 
-static Sections sections_of(Arena *arena, const CompiledModel *compiled) {
-    const EngineSource *source = compiled->source;
+static Sections sections_of(Arena *arena, const EngineFile *file) {
+    const EngineSource *source = file->source;
     Text locations = text_create(arena);
     for (int i = 0; i < source->externals.count; i++)
         record_put_string(&locations, source->externals.items[i].location);
@@ -138,7 +138,7 @@ static Sections sections_of(Arena *arena, const CompiledModel *compiled) {
         {SETTINGS, settings_section(arena, source)},
         {PROFILES, profiles_section(arena, source)},
         {DECISIONS, source->decisions},
-        {CHOICES, choices_section(arena, compiled)},
+        {CHOICES, choices_section(arena, file)},
         {LOCATIONS, record_bytes_of(&locations)},
         {MODEL, source->model},
     };
@@ -151,10 +151,10 @@ static Sections sections_of(Arena *arena, const CompiledModel *compiled) {
     return sections;
 }
 
-void engine_file_write(const CompiledModel *compiled, EngineSink sink, void *argument) {
+void engine_file_write(const EngineFile *file, int threads, EngineSink sink, void *argument) {
     Arena *scratch = arena_scratch();
-    Sections sections = sections_of(scratch, compiled);
-    checksum_sections(&sections, compiled->device->threads, true);
+    Sections sections = sections_of(scratch, file);
+    checksum_sections(&sections, threads, true);
 
     SectionEntry *entries = NEW_ARRAY(scratch, SectionEntry, sections.count);
     size_t written = sizeof(EngineHeader) + (size_t)sections.count * sizeof(SectionEntry);
@@ -241,10 +241,56 @@ static Sections read_sections(Arena *arena, Bytes bytes, int threads) {
     return sections;
 }
 
+// Kiln 0.1.0 had other names for these tactics, and its engines hold them in the option "disable".
+static const char *with_present_names(Arena *arena, const char *list) {
+    static const char *const renamed[][2] = {
+        {"product_hopper", "gemm.wgmma"},
+        {"product_line", "gemm.back_to_back"},
+        {"product_mma", "gemm.mma"},
+        {"product_skinny", "gemm.gemv"},
+        {"product_tiled", "gemm.simt"},
+        {"halo", "conv.direct"},
+        {"stack", "conv.resident"},
+        {"gate", "conv.squeeze_excite"},
+        {"cuda.attention", "attention.simt"},
+        {"cuda.attention.mma", "attention.flash_mma"},
+        {"cuda.attention.hopper", "attention.flash_wgmma"},
+        {"cuda.recurrence.resident", "rnn.resident"},
+        {"cuda.recurrence.stepwise", "rnn.stepwise"},
+        {"cuda.sort", "sort.generic"},
+        {"cuda.sort.tuned", "sort.tuned"},
+        {"cuda.cumulate", "scan.generic"},
+        {"cuda.scatter", "scatter.generic"},
+        {"cuda.suppress", "nms.generic"},
+        {"map", "map.generic"},
+        {"reduce", "reduce.generic"},
+        {"panels", "gemm.packed"},
+        {"blocked_attention", "attention.flash"},
+        {"plain_attention", "attention.scalar"},
+        {"panel_recurrence", "rnn.gemm"},
+        {"plain_recurrence", "rnn.scalar"},
+        {"batch_slices", "chain.batch_slices"},
+        {"radix_select", "sort.radix"},
+
+        {"cumulate", "scan.scalar"},
+        {"suppress", "nms.scalar"},
+    };
+    Text present = text_create(arena);
+    for (char *rest = arena_format(arena, "%s", list); rest;) {
+        const char *name = strsep(&rest, ", ");
+        for (int i = 0; i < COUNT(renamed); i++)
+            name = strcmp(name, renamed[i][0]) ? name : renamed[i][1];
+        if (*name)
+            text_format(&present, "%s%s", present.size ? "," : "", name);
+    }
+    return present.data;
+}
+
 static void read_settings(EngineSource *source, Bytes in) {
     while (in.size) {
-        const char *name = record_string(&in);
-        if (!engine_source_set(source, name, record_string(&in)))
+        const char *name = record_string(&in), *value = record_string(&in);
+        if (!engine_source_set(source, name,
+                               strcmp(name, "disable") ? value : with_present_names(source->arena, value)))
             fail_newer(arena_format(source->arena, "the option \"%s\"", name));
     }
 }

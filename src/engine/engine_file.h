@@ -1,7 +1,7 @@
 // The engine file: a recipe, and the choices that were made for it on one target. See docs/engine-format.md.
 #pragma once
 
-#include "compile/pipeline.h"
+#include "engine/engine_source.h"
 
 typedef struct {
     EngineSource *source;
@@ -18,4 +18,4 @@ EngineFile engine_file_read(Arena *arena, Bytes bytes, int threads);
 
 // Takes the file's bytes in order, a piece at a time. It may fail.
 typedef void (*EngineSink)(void *argument, const void *data, size_t size);
-void engine_file_write(const CompiledModel *compiled, EngineSink sink, void *argument);
+void engine_file_write(const EngineFile *file, int threads, EngineSink sink, void *argument);

@@ -47,7 +47,9 @@ EngineSource *engine_source_create(Arena *arena);
 // The settings and profiles are copied. The model's bytes are shared.
 EngineSource *engine_source_copy(Arena *arena, const EngineSource *source);
 
-// Adds the plugins' operators of another recipe.
+// Adds a plugin's operators. The library stays loaded until the process ends.
+void engine_source_load_plugin(EngineSource *source, const char *path);
+// Adds the plugins' operators of another source.
 void engine_source_add_custom(EngineSource *source, const EngineSource *from);
 
 // The names that recipe_set knows. NULL ends the list.
@@ -57,7 +59,5 @@ bool engine_source_set(EngineSource *source, const char *name, const char *value
 // Replaces any earlier range of that input in that profile.
 void engine_source_set_shape(EngineSource *source, int profile, const ShapeRange *range);
 
-// Reads the model, with the shapes of one profile and the types that were asked for, into `model`.
-void engine_source_import(EngineSource *source, int profile, Model *model);
 // Whether `data` lies in the model's own bytes or in its external data.
 bool engine_source_holds(const EngineSource *source, const void *data);

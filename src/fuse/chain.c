@@ -89,20 +89,6 @@ bool group_only_feeds(const Group *group, Group *const *consumers, int n_consume
     return true;
 }
 
-int group_producers(const Group *group, Group **producers, int room) {
-    const GroupBuilder *builder = (const GroupBuilder *)group;
-    int count = 0;
-    for (int i = 0; i < builder->needs.count; i++) {
-        GroupBuilder *needed = builder->needs.items[i];
-        if (needed->position < 0 || is_member(&(Members){NULL, producers, (int)min_i64(count, room)}, needed))
-            continue;
-        if (count < room)
-            producers[count] = &needed->group;
-        count++;
-    }
-    return count;
-}
-
 static void add_outputs(Extraction *extraction, const Members *members, const GroupBuilder *part) {
     for (int i = 0; i < part->stores.count; i++) {
         const Store *store = part->stores.items[i];

@@ -13,7 +13,7 @@ static Node *constant_boundary(Extraction *extraction, const Node *user, int ope
 static bool is_simple_deferred(Table *seen, const Node *node, int depth) {
     if (table_get(seen, &node, sizeof(Node *)))
         return true;
-    if (depth > MAX_DEFERRED_DEPTH || (node->op > OP_GATHER && node->op != OP_POOL))
+    if (depth > MAX_DEFERRED_DEPTH || !op_has(node->op, IS_INLINABLE))
         return false;
     for (int i = 0; i < node->n_in; i++)
         if (!is_simple_deferred(seen, node->in[i], depth + 1))

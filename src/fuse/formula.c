@@ -200,7 +200,7 @@ static Value lower(Formula *formula, const Node *node, const Dim *coordinates) {
     case OP_GATHER: return lower_gather(formula, node, coordinates);
     case OP_POOL: return lower_pool(formula, node, coordinates);
     default:
-        if (!op_is_strided(node->op))
+        if (!op_has(node->op, IS_STRIDED))
             fail(KILN_INTERNAL, "a formula reads a %s that its tactic has not provided", op_name(node->op));
         return lower_strided(formula, node, coordinates);
     }

@@ -16,7 +16,7 @@ Formula *formula_create(Arena *arena, const Group *group) {
                              NEW_ARRAY(arena, IndexForm, group->n_nodes)};
     for (int i = 0; i < group->n_nodes; i++) {
         const Node *node = group->nodes[i];
-        bool reads_nothing = node->op > OP_INPUT && node->op <= OP_GATHER;
+        bool reads_nothing = op_has(node->op, IS_INLINABLE) && node->op != OP_POOL;
         for (int j = 0; reads_nothing && j < node->n_in; j++)
             reads_nothing = formula->memo->index_forms[node->in[j]->id].reads_nothing;
         formula->memo->index_forms[i].reads_nothing = reads_nothing;
@@ -99,7 +99,7 @@ static Value load(Formula *formula, int port, DType dtype, Dim index) {
 
 // The narrowed node that storing this element of `node` may overflow, or NULL.
 static const Node *overflowing_node(const Node *node, const Step *element) {
-    while (!node->overflow_check && (op_is_view(node->op) || node_is_map(node, MAP_COPY)))
+    while (!node->overflow_check && (op_has(node->op, IS_VIEW) || node_is_map(node, MAP_COPY)))
         node = node->in[0];
     const bool fits = element->fits_above && (element->fits_below || node->overflow_check == OVERFLOW_UPWARD);
     return node->overflow_check && !fits ? node : NULL;

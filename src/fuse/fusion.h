@@ -90,10 +90,6 @@ static inline Placement *placement_of(const Schedule *schedule, const Node *node
     return &schedule->placements[node->id];
 }
 
-static inline bool reads_strided_operands(const Node *node) {
-    return node->op == OP_MATMUL || node->op == OP_CONV || node->op == OP_ATTENTION;
-}
-
 // The forward pass, then the backward one.
 void fusion_grow_epilogues(Fusion *fusion);
 void fusion_place_tensors(Fusion *fusion);

@@ -13,7 +13,7 @@ static StridedView port_view(const Group *group, int port) {
 
 bool group_operand(const Group *group, const Node *node, StridedView *view) {
     const Node *base = node;
-    while (op_is_strided(base->op))
+    while (op_has(base->op, IS_STRIDED))
         base = base->in[0];
     if (base->op != OP_INPUT)
         return false;

@@ -95,6 +95,14 @@ typedef struct {
     Dim strides[MAX_RANK];
 } StridedView;
 
+static inline bool group_is_gemm(const Group *group) {
+    return group->kind == GROUP_MATMUL || group->kind == GROUP_CONV;
+}
+// Whether its outputs are computed over the `domain`, by formulas.
+static inline bool group_has_epilogue(const Group *group) {
+    return group->kind == GROUP_MAP || group->kind == GROUP_REDUCE || group->kind == GROUP_ATTENTION ||
+           group_is_gemm(group);
+}
 // Whether one of the group's nodes is just a strided view of an input.
 bool group_operand(const Group *group, const Node *node, StridedView *view);
 // The group's copy of one of the graph's nodes, or NULL. It leads from a chain's parts to the chain's own nodes.

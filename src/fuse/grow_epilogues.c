@@ -16,16 +16,13 @@ static Placement *at(const Fusion *fusion, const Node *node) { return placement_
 
 // ---- Costs ----
 
-static bool is_slow_map(const Node *node) {
-    return node->op == OP_MAP &&
-           ((node->attrs.map >= MAP_SQRT && node->attrs.map <= MAP_GELU_TANH) || node->attrs.map == MAP_POW);
-}
+static bool is_slow_map(const Node *node) { return node->op == OP_MAP && map_has(node->attrs.map, IS_SLOW); }
 
 static bool is_procedural(const Fusion *fusion, const Node *node) {
     if (node->op == OP_IOTA || node->op == OP_DIMS || node_is_literal(node) ||
         (node->op == OP_BROADCAST && node->is_constant))
         return true;
-    if ((node->op != OP_MAP && !op_is_view(node->op)) || is_slow_map(node))
+    if ((node->op != OP_MAP && !op_has(node->op, IS_VIEW)) || is_slow_map(node))
         return false;
     for (int i = 0; i < node->n_in; i++)
         if (!at(fusion, node->in[i])->is_procedural)
@@ -53,7 +50,7 @@ static void find_cost(Fusion *fusion, const Node *node) {
         const Placement *operand = at(fusion, node->in[i]);
         bool is_loaded =
             !operand->is_procedural && (operand->is_stored || operand->epilogue || node->in[i]->is_constant);
-        bool is_shared = is_loaded || !op_is_view(node->op) || !op_is_view(node->in[i]->op);
+        bool is_shared = is_loaded || !op_has(node->op, IS_VIEW) || !op_has(node->in[i]->op, IS_VIEW);
         if (is_shared && i && node->in[i] == node->in[i - 1])
             continue;
         const int uses = is_shared ? node->in[i]->n_uses : 1;
@@ -107,12 +104,12 @@ static bool can_read_from(const Node *anchor, int operand, const Node *base) {
 // The deepest of the views under `node` that the operand can be read from without a copy of its own.
 static const Node *find_base(const Fusion *fusion, const Node *anchor, int operand, const Node *node) {
     const Placement *placement = at(fusion, node);
-    bool is_view = op_is_strided(node->op) && (!node->is_constant || node->op == OP_BROADCAST);
+    bool is_view = op_has(node->op, IS_STRIDED) && (!node->is_constant || node->op == OP_BROADCAST);
     if (is_view && !placement->is_stored) {
         const Node *below = node->in[0];
         // Storing a whole tensor only to read one slice of it would be a waste.
         bool only_sliced = node->op == OP_SLICE && below->n_uses == 1 && !at(fusion, below)->epilogue &&
-                           !at(fusion, below)->is_stored && !op_is_strided(below->op);
+                           !at(fusion, below)->is_stored && !op_has(below->op, IS_STRIDED);
         const Node *base = only_sliced ? NULL : find_base(fusion, anchor, operand, below);
         if (base)
             return base;
@@ -123,9 +120,9 @@ static const Node *find_base(const Fusion *fusion, const Node *anchor, int opera
 }
 
 const Node *fusion_operand_base(const Schedule *schedule, const Node *anchor, int operand) {
-    if (reads_strided_operands(anchor))
+    if (op_has(anchor->op, READS_STRIDED))
         return placement_of(schedule, anchor)->bases[operand];
-    if (anchor->op <= OP_REDUCE || anchor->op == OP_POOL || anchor->op == OP_RESULT)
+    if (!op_has(anchor->op, READS_DENSE))
         return NULL;
     const Node *base = anchor->in[operand];
     while (base && base->op == OP_RESHAPE && !base->is_constant)
@@ -135,7 +132,7 @@ const Node *fusion_operand_base(const Schedule *schedule, const Node *anchor, in
 
 static void store_operands(Fusion *fusion, const Node *anchor) {
     for (int i = 0; i < anchor->n_in; i++) {
-        if (reads_strided_operands(anchor)) {
+        if (op_has(anchor->op, READS_STRIDED)) {
             const Node *base = find_base(fusion, anchor, i, anchor->in[i]);
             at(fusion, anchor)->bases[i] = base ? base : anchor->in[i];
         }
@@ -145,7 +142,7 @@ static void store_operands(Fusion *fusion, const Node *anchor) {
         Placement *placement = at(fusion, base);
         placement->is_stored = placement->is_operand = true;
         const Node *sliced = anchor->in[i]->op == OP_SLICE ? anchor->in[i]->in[0] : NULL;
-        placement->must_be_dense |= (base != anchor->in[i] && base != sliced) || !reads_strided_operands(anchor) ||
+        placement->must_be_dense |= (base != anchor->in[i] && base != sliced) || !op_has(anchor->op, READS_STRIDED) ||
                                     (anchor->op == OP_CONV && i == 1);
     }
 }
@@ -208,7 +205,7 @@ static bool can_follow(const Node *node, const Node *parent, const Placement *fr
         parent->n_uses > 1)
         return false;
     if (anchor->op != OP_REDUCE)
-        return reads_strided_operands(anchor) && (node->op == OP_MAP || op_is_rearrangement(node->op));
+        return op_has(anchor->op, READS_STRIDED) && (node->op == OP_MAP || op_is_rearrangement(node->op));
     if (node->op == OP_BROADCAST)
         return from->per_row && !from->is_transposed && shape_same(&parent->shape, &anchor->shape) &&
                shape_same(&node->shape, &anchor->in[0]->shape);
@@ -272,8 +269,8 @@ static void start_epilogue(Fusion *fusion, const Node *node) {
     placement->epilogue->epilogue_cost += placement->cost.work;
     placement->ready = placement->epilogue->birth;
     placement->per_row = node->op == OP_REDUCE;
-    if (node->op != OP_REDUCE && !reads_strided_operands(node)) {
-        placement->is_stored = !node->n_results && !op_is_host(node->op);
+    if (node->op != OP_REDUCE && !op_has(node->op, READS_STRIDED)) {
+        placement->is_stored = !node->n_results && !op_has(node->op, IS_HOST);
         placement->must_be_dense = true;
     }
     store_operands(fusion, node);
@@ -291,7 +288,7 @@ static void visit(Fusion *fusion, const Node *node) {
     Placement *placement = at(fusion, node);
     placement->node = node;
     placement->ready = ready_after(fusion, node);
-    bool is_inlinable = (node->op > OP_INPUT && node->op <= OP_GATHER) || node->op == OP_POOL;
+    bool is_inlinable = op_has(node->op, IS_INLINABLE);
     if (is_inlinable || node->op == OP_REDUCE)
         find_cost(fusion, node);
     bool is_large = placement->cost.work > MAX_WORK || placement->cost.loads > MAX_LOADS;
@@ -307,7 +304,7 @@ static void visit(Fusion *fusion, const Node *node) {
             start_epilogue(fusion, node);
     } else if (!join_epilogue(fusion, node)) {
         placement->is_stored = is_large || (node->op == OP_CONCAT && is_worth_storing(fusion, node)) ||
-                               (!fusion->fuse && !op_is_view(node->op));
+                               (!fusion->fuse && !op_has(node->op, IS_VIEW));
     }
 }
 

@@ -146,7 +146,7 @@ static void place_outputs(Fusion *fusion) {
         Location location = add_buffer(fusion->schedule, BUFFER_OUTPUT, i, output);
         // A reshape moves nothing, so what is under it can be written there.
         while (node->op == OP_RESHAPE && !at(fusion, node)->is_stored && is_movable(fusion, node->in[0]) &&
-               !(node->in[0]->op == OP_RESULT && op_is_host(node->in[0]->in[0]->op)))
+               !(node->in[0]->op == OP_RESULT && op_has(node->in[0]->in[0]->op, IS_HOST)))
             node = node->in[0];
         if (is_movable(fusion, node)) {
             at(fusion, node)->is_stored = true;
@@ -160,7 +160,7 @@ static void place_outputs(Fusion *fusion) {
 // Whether a group outside the spine should compute this spine node itself, from what comes before it.
 static bool is_left_to_consumer(const Fusion *fusion, const Node *node) {
     const Placement *placement = at(fusion, node);
-    if (op_is_view(node->op))
+    if (op_has(node->op, IS_VIEW))
         return true;
     if (node->op != OP_MAP || node->n_uses > 1 || placement->demand.repeated ||
         placement->demand.group->group.kind != GROUP_REDUCE)
@@ -189,7 +189,7 @@ static bool should_store(const Fusion *fusion, const Node *node) {
         return !is_left_to_consumer(fusion, node);
     if (node->op == OP_CONCAT)
         return placement->demand.repeated && is_free_to_store(fusion, node);
-    return placement->demand.repeated && !op_is_view(node->op) &&
+    return placement->demand.repeated && !op_has(node->op, IS_VIEW) &&
            (placement->cost.loads > CHEAP_LOADS || placement->cost.work > CHEAP_WORK);
 }
 

@@ -14,7 +14,7 @@ Node *fusion_extract_operand(Schedule *schedule, Extraction *extraction, const N
     if (!base)
         return NULL;
     Location location = fusion_location(schedule, base);
-    if (!reads_strided_operands(user))
+    if (!op_has(user->op, READS_STRIDED))
         return extract_another_input(extraction, node, (Location){location.buffer, location.offset});
     return extract_views(extraction, node, base, extract_input(extraction, base, location));
 }

@@ -16,10 +16,7 @@ typedef struct {
 // It sweeps the graph first. Everything lives in the model's arena.
 Schedule *schedule_create(Graph *graph, bool fuse);
 
-// For finding chains, before any is adopted: the groups that `group` needs. Stores at most `room`, and returns how many
-// there are.
-int group_producers(const Group *group, Group **producers, int room);
-// Whether nothing but these groups uses the outputs of `group`.
+// Whether nothing but these groups uses the outputs of `group`. It holds until a chain is adopted.
 bool group_only_feeds(const Group *group, Group *const *consumers, int n_consumers);
 
 // Makes the GROUP_CHAIN of groups given in the schedule's order, without changing the schedule. Returns NULL if some

@@ -131,7 +131,7 @@ static bool apply_view(const Node *view, StridedView *layout) {
 
 bool view_layout(const Node *node, const Node *base, StridedView *layout) {
     if (node != base &&
-        !(op_is_strided(node->op) && view_layout(node->in[0], base, layout) && apply_view(node, layout)))
+        !(op_has(node->op, IS_STRIDED) && view_layout(node->in[0], base, layout) && apply_view(node, layout)))
         return false;
     layout_normalize(&node->shape, layout->strides);
     return true;

@@ -182,7 +182,7 @@ Node *build_like(Graph *g, const Node *node, Node *const *in) {
     case OP_PLUGIN: return build_plugin_like(g, node, in);
     case OP_RESULT: return in[0]->results[attrs->index];
     default:
-        assert(node->op != OP_INPUT && !op_is_host(node->op));
+        assert(node->op != OP_INPUT && !op_has(node->op, IS_HOST));
         return fold_or_insert(g, node->op, node->dtype, &node->shape, in, node->n_in, *attrs);
     }
 }

@@ -144,11 +144,7 @@ static DType result_type(Graph *g, MapOp map, const Node *a, const Node *b) {
 }
 
 static void check_kind(Graph *g, MapOp map, DType dtype) {
-    bool needs_float = map >= MAP_SQRT && map <= MAP_IS_NAN;
-    bool needs_bits = map == MAP_NOT || (map >= MAP_AND && map <= MAP_SHIFT_RIGHT);
-    bool needs_number = (map >= MAP_NEG && map <= MAP_ROUND && map != MAP_NOT) || map == MAP_SUB ||
-                        (map >= MAP_DIV && map <= MAP_POW) || map == MAP_SHIFT_LEFT || map == MAP_SHIFT_RIGHT;
-    if ((dtype_is_float(dtype) ? needs_bits : needs_float) || (dtype == KILN_BOOL && needs_number))
+    if (!map_has(map, dtype_is_float(dtype) ? TAKES_FLOATS : dtype == KILN_BOOL ? TAKES_BOOL : TAKES_INTEGERS))
         graph_fail(g, KILN_BAD_MODEL, "%s does not take %s", map_name(map), dtype_name(dtype));
 }
 

@@ -203,7 +203,7 @@ static bool is_known(const Node *node) {
 }
 
 const Dim *fold_symbolically(Graph *g, const Node *node) {
-    bool can_fold = node->op == OP_IOTA || node->op == OP_MAP || node->op == OP_REDUCE || op_is_view(node->op);
+    bool can_fold = node->op == OP_IOTA || node->op == OP_MAP || node->op == OP_REDUCE || op_has(node->op, IS_VIEW);
     if (!can_fold || dtype_is_float(node->dtype) || node->n_in > MAX_SYMBOLIC_ELEMENTS ||
         !is_small(&node->shape, MAX_SYMBOLIC_ELEMENTS))
         return NULL;

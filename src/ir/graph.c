@@ -72,7 +72,7 @@ static double elements_of(const Node *node) {
 // In steps of about a nanosecond.
 static double folding_work(const Node *node) {
     const double products_per_step = 32;
-    if (node->op == OP_CONSTANT || node->op == OP_IOTA || (op_is_view(node->op) && node->op != OP_GATHER))
+    if (node->op == OP_CONSTANT || node->op == OP_IOTA || (op_has(node->op, IS_VIEW) && node->op != OP_GATHER))
         return 0;
     double work = elements_of(node);
     for (int i = 0; i < node->n_in; i++)
@@ -106,7 +106,7 @@ static bool is_worth_folding(Node *node) {
 
 static bool can_fold(Node *node) {
     Op op = node->op;
-    if (op == OP_INPUT || op == OP_SORT || op == OP_RECURRENCE || op == OP_PLUGIN || op_is_host(op))
+    if (op == OP_INPUT || op == OP_SORT || op == OP_RECURRENCE || op == OP_PLUGIN || op_has(op, IS_HOST))
         return false;
     for (int i = 0; i < node->n_in; i++)
         if (!node->in[i]->is_constant)
@@ -131,7 +131,7 @@ Node *graph_insert(Graph *graph, Op op, DType dtype, const Shape *shape, Node *c
             graph->cursor = graph->cursor->next;
     }
     node->is_constant = can_fold(node);
-    if (dtype == KILN_FLOAT16 && !op_is_view(op) && !node->is_constant)
+    if (dtype == KILN_FLOAT16 && !op_has(op, IS_VIEW) && !node->is_constant)
         node->overflow_check = graph->overflow_check;
     node->next = graph->cursor;
     node->prev = graph->cursor ? graph->cursor->prev : graph->last;
@@ -141,7 +141,7 @@ Node *graph_insert(Graph *graph, Op op, DType dtype, const Shape *shape, Node *c
 }
 
 static bool can_be_shared(const Node *node) {
-    return node->op != OP_INPUT && node->op != OP_RESULT && !op_is_host(node->op);
+    return node->op != OP_INPUT && node->op != OP_RESULT && !op_has(node->op, IS_HOST);
 }
 
 Node *graph_find_equal(const Graph *graph, const Node *node) {

@@ -63,7 +63,7 @@ static bool matmul_is_valid(const Node *node) {
 }
 
 static bool node_is_valid(const Node *node) {
-    if (op_is_view(node->op) && node->dtype != node->in[0]->dtype)
+    if (op_has(node->op, IS_VIEW) && node->dtype != node->in[0]->dtype)
         return false;
     switch (node->op) {
     case OP_CONSTANT:

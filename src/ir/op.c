@@ -2,50 +2,38 @@
 
 #include <math.h>
 
-const char *op_name(Op op) {
-    static const char *const names[OP_COUNT] = {
-        [OP_INPUT] = "input",
-        [OP_CONSTANT] = "constant",
-        [OP_DIMS] = "dims",
-        [OP_IOTA] = "iota",
-        [OP_MAP] = "map",
-        [OP_RESHAPE] = "reshape",
-        [OP_TRANSPOSE] = "transpose",
-        [OP_BROADCAST] = "broadcast",
-        [OP_SLICE] = "slice",
-        [OP_PAD] = "pad",
-        [OP_CONCAT] = "concat",
-        [OP_GATHER] = "gather",
-        [OP_SCATTER] = "scatter",
-        [OP_REDUCE] = "reduce",
-        [OP_SCAN] = "scan",
-        [OP_SORT] = "sort",
-        [OP_NMS] = "nms",
-        [OP_MATMUL] = "matmul",
-        [OP_CONV] = "conv",
-        [OP_POOL] = "pool",
-        [OP_ATTENTION] = "attention",
-        [OP_RECURRENCE] = "recurrence",
-        [OP_PLUGIN] = "plugin",
-        [OP_MEASURE] = "measure",
-        [OP_IF] = "if",
-        [OP_LOOP] = "loop",
-        [OP_RESULT] = "result",
-    };
-    return names[op];
-}
+const OpInfo op_table[OP_COUNT] = {
+    [OP_INPUT] = {"input", IS_SOURCE},
+    [OP_CONSTANT] = {"constant", IS_SOURCE | IS_INLINABLE},
+    [OP_DIMS] = {"dims", IS_SOURCE | IS_INLINABLE},
+    [OP_IOTA] = {"iota", IS_SOURCE | IS_INLINABLE},
+    [OP_MAP] = {"map", IS_INLINABLE},
+    [OP_RESHAPE] = {"reshape", IS_INLINABLE | IS_VIEW | IS_STRIDED},
+    [OP_TRANSPOSE] = {"transpose", IS_INLINABLE | IS_VIEW | IS_STRIDED},
+    [OP_BROADCAST] = {"broadcast", IS_INLINABLE | IS_VIEW | IS_STRIDED},
+    [OP_SLICE] = {"slice", IS_INLINABLE | IS_VIEW | IS_STRIDED},
+    [OP_PAD] = {"pad", IS_INLINABLE | IS_VIEW},
+    [OP_CONCAT] = {"concat", IS_INLINABLE | IS_VIEW},
+    [OP_GATHER] = {"gather", IS_INLINABLE | IS_VIEW},
+    [OP_SCATTER] = {"scatter"},
+    [OP_REDUCE] = {"reduce"},
+    [OP_SCAN] = {"scan", READS_DENSE},
+    [OP_SORT] = {"sort", READS_DENSE},
+    [OP_NMS] = {"nms", READS_DENSE},
+    [OP_MATMUL] = {"matmul", READS_STRIDED | IS_GEMM},
+    [OP_CONV] = {"conv", READS_STRIDED | IS_GEMM},
+    [OP_POOL] = {"pool", IS_INLINABLE},
+    [OP_ATTENTION] = {"attention", READS_STRIDED},
+    [OP_RECURRENCE] = {"recurrence", READS_DENSE},
+    [OP_PLUGIN] = {"plugin", READS_DENSE},
+    [OP_MEASURE] = {"measure", READS_DENSE | IS_HOST},
+    [OP_IF] = {"if", READS_DENSE | IS_HOST},
+    [OP_LOOP] = {"loop", READS_DENSE | IS_HOST},
+    [OP_RESULT] = {"result"},
+};
 
-#define MAP_TEXT(name, text, inputs) text,
-const char *map_name(MapOp map) {
-    static const char *const names[MAP_COUNT] = {MAP_OPS(MAP_TEXT)};
-    return names[map];
-}
-
-#define MAP_INPUT_COUNT(name, text, inputs) inputs,
-int map_inputs(MapOp map) {
-    static const int counts[MAP_COUNT] = {MAP_OPS(MAP_INPUT_COUNT)};
-    return counts[map];
-}
+#define MAP_ROW(name, text, inputs, traits) {text, inputs, traits},
+const MapInfo map_table[MAP_COUNT] = {MAP_OPS(MAP_ROW)};
 
 MapOp combine_map(Combine combine) {
     static const MapOp maps[] = {

@@ -73,61 +73,82 @@ typedef enum {
     OP_COUNT
 } Op;
 
-// X(NAME, text, inputs). The meaning of each is its function in ir/scalar.h, which both back ends compile.
+typedef enum {
+    IS_SOURCE = 1,
+    IS_INLINABLE = 2, // a formula can compute its elements where they are needed
+    IS_VIEW = 4,
+    IS_STRIDED = 8, // a view that may be no more than other strides and an offset
+    IS_GEMM = 16,
+    IS_HOST = 32,
+    READS_STRIDED = 64, // each operand must be a strided view of a stored tensor
+    READS_DENSE = 128,  // each operand must be stored, and dense
+} OpTrait;
+
+typedef enum {
+    TAKES_FLOATS = 1,
+    TAKES_INTEGERS = 2,
+    TAKES_BOOL = 4,
+    TAKES_NUMBERS = TAKES_FLOATS | TAKES_INTEGERS,
+    TAKES_BITS = TAKES_INTEGERS | TAKES_BOOL,
+    TAKES_ANY = TAKES_NUMBERS | TAKES_BOOL,
+    IS_SLOW = 8, // it costs more than a load
+} MapTrait;
+
+// X(NAME, text, inputs, traits). The meaning of each is its function in ir/scalar.h, which both back ends compile.
 // Inputs share a compute type, which is also the result's, except that: comparisons and IS_NAN give bool; SELECT takes
 // (bool, a, b); CAST and BITCAST change the type. Integers wrap, and dividing one by zero gives 0.
-#define MAP_OPS(X)                                                                                         \
-    X(COPY, "copy", 1)                                                                                     \
-    X(CAST, "cast", 1)       /* rounds to the node's type, to nearest even; floats to integers truncate */ \
-    X(BITCAST, "bitcast", 1) /* between types of equal size that are their own compute types */            \
-    X(NEG, "neg", 1)                                                                                       \
-    X(ABS, "abs", 1)                                                                                       \
-    X(NOT, "not", 1) /* logical for bool, else bitwise; so are AND, OR and XOR */                          \
-    X(FLOOR, "floor", 1)                                                                                   \
-    X(CEIL, "ceil", 1)                                                                                     \
-    X(ROUND, "round", 1) /* halves to even */                                                              \
-    X(SQRT, "sqrt", 1)                                                                                     \
-    X(RSQRT, "rsqrt", 1)                                                                                   \
-    X(EXP, "exp", 1)                                                                                       \
-    X(EXPM1, "expm1", 1)                                                                                   \
-    X(LOG, "log", 1)                                                                                       \
-    X(LOG1P, "log1p", 1)                                                                                   \
-    X(SIN, "sin", 1)                                                                                       \
-    X(COS, "cos", 1)                                                                                       \
-    X(TAN, "tan", 1)                                                                                       \
-    X(ASIN, "asin", 1)                                                                                     \
-    X(ACOS, "acos", 1)                                                                                     \
-    X(ATAN, "atan", 1)                                                                                     \
-    X(SINH, "sinh", 1)                                                                                     \
-    X(COSH, "cosh", 1)                                                                                     \
-    X(TANH, "tanh", 1)                                                                                     \
-    X(ASINH, "asinh", 1)                                                                                   \
-    X(ACOSH, "acosh", 1)                                                                                   \
-    X(ATANH, "atanh", 1)                                                                                   \
-    X(ERF, "erf", 1)                                                                                       \
-    X(SIGMOID, "sigmoid", 1)                                                                               \
-    X(GELU, "gelu", 1)                                                                                     \
-    X(GELU_TANH, "gelu_tanh", 1)                                                                           \
-    X(IS_NAN, "is_nan", 1)                                                                                 \
-    X(ADD, "add", 2)                                                                                       \
-    X(SUB, "sub", 2)                                                                                       \
-    X(MUL, "mul", 2)                                                                                       \
-    X(DIV, "div", 2) /* integers truncate */                                                               \
-    X(REM, "rem", 2) /* has the dividend's sign */                                                         \
-    X(POW, "pow", 2)                                                                                       \
-    X(MIN, "min", 2) /* NaN wins, as in MAX */                                                             \
-    X(MAX, "max", 2)                                                                                       \
-    X(AND, "and", 2)                                                                                       \
-    X(OR, "or", 2)                                                                                         \
-    X(XOR, "xor", 2)                                                                                       \
-    X(SHIFT_LEFT, "shift_left", 2) /* shifting by the width or more shifts everything out */               \
-    X(SHIFT_RIGHT, "shift_right", 2)                                                                       \
-    X(EQUAL, "equal", 2)                                                                                   \
-    X(LESS, "less", 2)                                                                                     \
-    X(LESS_EQUAL, "less_equal", 2)                                                                         \
-    X(SELECT, "select", 3)
+#define MAP_OPS(X)                                                                                                    \
+    X(COPY, "copy", 1, TAKES_ANY)                                                                                     \
+    X(CAST, "cast", 1, TAKES_ANY)       /* rounds to the node's type, to nearest even; floats to integers truncate */ \
+    X(BITCAST, "bitcast", 1, TAKES_ANY) /* between types of equal size that are their own compute types */            \
+    X(NEG, "neg", 1, TAKES_NUMBERS)                                                                                   \
+    X(ABS, "abs", 1, TAKES_NUMBERS)                                                                                   \
+    X(NOT, "not", 1, TAKES_BITS) /* logical for bool, else bitwise; so are AND, OR and XOR */                         \
+    X(FLOOR, "floor", 1, TAKES_NUMBERS)                                                                               \
+    X(CEIL, "ceil", 1, TAKES_NUMBERS)                                                                                 \
+    X(ROUND, "round", 1, TAKES_NUMBERS) /* halves to even */                                                          \
+    X(SQRT, "sqrt", 1, TAKES_FLOATS | IS_SLOW)                                                                        \
+    X(RSQRT, "rsqrt", 1, TAKES_FLOATS | IS_SLOW)                                                                      \
+    X(EXP, "exp", 1, TAKES_FLOATS | IS_SLOW)                                                                          \
+    X(EXPM1, "expm1", 1, TAKES_FLOATS | IS_SLOW)                                                                      \
+    X(LOG, "log", 1, TAKES_FLOATS | IS_SLOW)                                                                          \
+    X(LOG1P, "log1p", 1, TAKES_FLOATS | IS_SLOW)                                                                      \
+    X(SIN, "sin", 1, TAKES_FLOATS | IS_SLOW)                                                                          \
+    X(COS, "cos", 1, TAKES_FLOATS | IS_SLOW)                                                                          \
+    X(TAN, "tan", 1, TAKES_FLOATS | IS_SLOW)                                                                          \
+    X(ASIN, "asin", 1, TAKES_FLOATS | IS_SLOW)                                                                        \
+    X(ACOS, "acos", 1, TAKES_FLOATS | IS_SLOW)                                                                        \
+    X(ATAN, "atan", 1, TAKES_FLOATS | IS_SLOW)                                                                        \
+    X(SINH, "sinh", 1, TAKES_FLOATS | IS_SLOW)                                                                        \
+    X(COSH, "cosh", 1, TAKES_FLOATS | IS_SLOW)                                                                        \
+    X(TANH, "tanh", 1, TAKES_FLOATS | IS_SLOW)                                                                        \
+    X(ASINH, "asinh", 1, TAKES_FLOATS | IS_SLOW)                                                                      \
+    X(ACOSH, "acosh", 1, TAKES_FLOATS | IS_SLOW)                                                                      \
+    X(ATANH, "atanh", 1, TAKES_FLOATS | IS_SLOW)                                                                      \
+    X(ERF, "erf", 1, TAKES_FLOATS | IS_SLOW)                                                                          \
+    X(SIGMOID, "sigmoid", 1, TAKES_FLOATS | IS_SLOW)                                                                  \
+    X(GELU, "gelu", 1, TAKES_FLOATS | IS_SLOW)                                                                        \
+    X(GELU_TANH, "gelu_tanh", 1, TAKES_FLOATS | IS_SLOW)                                                              \
+    X(IS_NAN, "is_nan", 1, TAKES_FLOATS)                                                                              \
+    X(ADD, "add", 2, TAKES_ANY)                                                                                       \
+    X(SUB, "sub", 2, TAKES_NUMBERS)                                                                                   \
+    X(MUL, "mul", 2, TAKES_ANY)                                                                                       \
+    X(DIV, "div", 2, TAKES_NUMBERS) /* integers truncate */                                                           \
+    X(REM, "rem", 2, TAKES_NUMBERS) /* has the dividend's sign */                                                     \
+    X(POW, "pow", 2, TAKES_NUMBERS | IS_SLOW)                                                                         \
+    X(MIN, "min", 2, TAKES_ANY) /* NaN wins, as in MAX */                                                             \
+    X(MAX, "max", 2, TAKES_ANY)                                                                                       \
+    X(AND, "and", 2, TAKES_BITS)                                                                                      \
+    X(OR, "or", 2, TAKES_BITS)                                                                                        \
+    X(XOR, "xor", 2, TAKES_BITS)                                                                                      \
+    X(SHIFT_LEFT, "shift_left", 2, TAKES_INTEGERS) /* shifting by the width or more shifts everything out */          \
+    X(SHIFT_RIGHT, "shift_right", 2, TAKES_INTEGERS)                                                                  \
+    X(EQUAL, "equal", 2, TAKES_ANY)                                                                                   \
+    X(LESS, "less", 2, TAKES_ANY)                                                                                     \
+    X(LESS_EQUAL, "less_equal", 2, TAKES_ANY)                                                                         \
+    X(SELECT, "select", 3, TAKES_ANY)
 
-#define MAP_ENUMERATOR(name, text, inputs) MAP_##name,
+#define MAP_ENUMERATOR(name, ...) MAP_##name,
 typedef enum { MAP_OPS(MAP_ENUMERATOR) MAP_COUNT } MapOp;
 
 // The lowest bit of an attention's int32 bias. It is no part of the float.
@@ -218,7 +239,7 @@ typedef union {
     const int *permutation; // OP_TRANSPOSE
     const Dim *before;      // OP_PAD; never negative
     int axis;               // OP_CONCAT
-    Combine combine;        // OP_CUMULATE
+    Combine combine;        // OP_SCAN
     struct {
         const Dim *start;
         const int64_t *step;
@@ -274,13 +295,26 @@ typedef union {
     } loop;
 } Attrs;
 
-const char *op_name(Op op);
-const char *map_name(MapOp map);
-int map_inputs(MapOp map);
+typedef struct {
+    const char *name;
+    unsigned traits;
+} OpInfo;
+
+typedef struct {
+    const char *name;
+    int inputs;
+    unsigned traits;
+} MapInfo;
+
+extern const OpInfo op_table[OP_COUNT];
+extern const MapInfo map_table[MAP_COUNT];
+
+static inline const char *op_name(Op op) { return op_table[op].name; }
+static inline bool op_has(Op op, OpTrait trait) { return op_table[op].traits & trait; }
+static inline const char *map_name(MapOp map) { return map_table[map].name; }
+static inline int map_inputs(MapOp map) { return map_table[map].inputs; }
+static inline bool map_has(MapOp map, MapTrait trait) { return map_table[map].traits & trait; }
+
 // The map that combines two values. Not for COMBINE_REPLACE.
 MapOp combine_map(Combine combine);
 Scalar combine_identity(Combine combine, DType dtype);
-static inline bool op_is_view(Op op) { return op >= OP_RESHAPE && op <= OP_GATHER; }
-// Whether the view may be no more than other strides and an offset.
-static inline bool op_is_strided(Op op) { return op >= OP_RESHAPE && op <= OP_SLICE; }
-static inline bool op_is_host(Op op) { return op >= OP_MEASURE && op <= OP_LOOP; }

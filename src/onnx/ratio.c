@@ -172,7 +172,7 @@ static bool search_ratio(RatioSearch *search, const Node *node, int64_t index, R
         return constant_ratio(search->g, node, index, ratio);
     if (node->op == OP_MAP)
         return map_ratio(search, node, index, ratio);
-    return op_is_view(node->op) && view_ratio(search, node, index, ratio);
+    return op_has(node->op, IS_VIEW) && view_ratio(search, node, index, ratio);
 }
 
 bool known_integer(Graph *g, const Node *node, int64_t index, Dim *value) {

@@ -64,7 +64,7 @@ static Node *copy_known(Graph *body, const Node *node, int depth) {
         return build_constant(body, node->dtype, &node->shape, node->attrs.data);
     if (node->op == OP_DIMS)
         return build_dims(body, node->dtype, &node->shape, node->attrs.values);
-    if (!node->is_constant || !(node->op == OP_MAP || op_is_view(node->op)) || depth == MAX_COPIED_DEPTH ||
+    if (!node->is_constant || !(node->op == OP_MAP || op_has(node->op, IS_VIEW)) || depth == MAX_COPIED_DEPTH ||
         node->n_in > MAX_COPIED_INPUTS)
         return NULL;
     Node *in[MAX_COPIED_INPUTS];

@@ -87,7 +87,7 @@ static bool read_affine(Graph *g, Node *node, Affine *affine) {
     node = operand ? operand : node;
     operand = operand_of(node, MAP_MUL, &scale);
     node = operand ? operand : node;
-    if (!node_is_gemm(node_is_map(node, MAP_CAST) ? node->in[0] : node))
+    if (!op_has((node_is_map(node, MAP_CAST) ? node->in[0] : node)->op, IS_GEMM))
         return false;
     *affine = (Affine){node, wide_vector(g, scale), wide_vector(g, shift)};
     return true;
@@ -149,7 +149,8 @@ static bool weights_hold(const Graph *g, const Node *weights, Magnitudes scale, 
 static Node *scale_weights(Graph *g, Node *node, void *argument) {
     const Folding *folding = argument;
     Node *scale = NULL, *gemm = node->is_constant ? NULL : operand_of(node, MAP_MUL, &scale);
-    if (!gemm || !node_is_gemm(gemm) || (gemm->op == OP_MATMUL && gemm->shape.rank != 2) || folding->is_exact[node->id])
+    if (!gemm || !op_has(gemm->op, IS_GEMM) || (gemm->op == OP_MATMUL && gemm->shape.rank != 2) ||
+        folding->is_exact[node->id])
         return node;
     // Weights that a model keeps in 16 bits are exact, and would not be once scaled.
     Node *weights = gemm->in[1];
@@ -180,7 +181,7 @@ static bool *find_exact(Arena *arena, Graph *g) {
     graph_dce_if_grown(g);
     bool *is_exact = NEW_ARRAY(arena, bool, g->next_id);
     for (const Node *node = g->last; node; node = node->prev) {
-        const bool passes_on = is_exact[node->id] && (node->op == OP_MAP || op_is_view(node->op));
+        const bool passes_on = is_exact[node->id] && (node->op == OP_MAP || op_has(node->op, IS_VIEW));
         const bool needs_exact = passes_on || is_discontinuous(node);
         for (int i = 0; needs_exact && i < node->n_in; i++)
             is_exact[node->in[i]->id] |= dtype_is_float(node->in[i]->dtype);

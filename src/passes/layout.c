@@ -294,7 +294,7 @@ static const bool *find_attention_operands(Arena *arena, const Graph *g) {
     enum { QUERIES_KEYS_VALUES = 3 };
     bool *feeds = NEW_ARRAY(arena, bool, g->next_id);
     for (const Node *node = g->last; node; node = node->prev) {
-        bool passes_on = feeds[node->id] && (node->op == OP_MAP || op_is_strided(node->op));
+        bool passes_on = feeds[node->id] && (node->op == OP_MAP || op_has(node->op, IS_STRIDED));
         int count = node->op == OP_ATTENTION ? QUERIES_KEYS_VALUES : passes_on ? node->n_in : 0;
         for (int i = 0; i < count; i++)
             feeds[node->in[i]->id] = true;

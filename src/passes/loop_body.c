@@ -41,7 +41,7 @@ Dim loop_at(const LoopBody *loop, Dim dim, Dim iteration) {
 static Variance variance_of(const LoopBody *loop, const Node *node) {
     // A bad index must fail only if the loop reaches it.
     bool may_fail = (node->op == OP_GATHER || node->op == OP_SCATTER) && node->attrs.indexed.mode == INDEX_CHECKED;
-    if (op_is_host(node->op) || may_fail ||
+    if (op_has(node->op, IS_HOST) || may_fail ||
         (node->op == OP_INPUT && node->attrs.index < loop->loop->attrs.loop.carried))
         return VARIES_WITH_STATE;
     DimSurvey survey = {loop, VARIES_NEVER};

@@ -9,7 +9,7 @@ typedef struct {
 } Loops;
 
 static Node *rebuilt(Graph *g, Node *node) {
-    return node->op == OP_INPUT || op_is_host(node->op) ? node : build_like(g, node, node->in);
+    return node->op == OP_INPUT || op_has(node->op, IS_HOST) ? node : build_like(g, node, node->in);
 }
 
 // ---- Trip counts, once known, go into every size that used them ----
@@ -243,7 +243,7 @@ static Node *capture(Hoist *hoist, Node *outside) {
 static Node *hoist_node(Graph *body, Node *node, void *argument) {
     Hoist *hoist = argument;
     const BodyValue *value = &hoist->loop->values[node->id];
-    bool is_work = node->op > OP_IOTA && !op_is_view(node->op) && !node->n_results && !node->is_constant;
+    bool is_work = !op_has(node->op, IS_SOURCE | IS_VIEW) && !node->n_results && !node->is_constant;
     if (!is_work || !value->outside)
         return node;
     if (value->variance == VARIES_NEVER)

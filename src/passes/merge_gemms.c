@@ -51,7 +51,7 @@ static int chained_operand(const Node *map, const Node *x) {
 }
 
 static bool can_merge(const Node *node) {
-    if (!node_is_gemm(node) || node->is_constant || !node->in[1]->is_constant)
+    if (!op_has(node->op, IS_GEMM) || node->is_constant || !node->in[1]->is_constant)
         return false;
     return (node->op == OP_CONV ? node->attrs.gemm.groups == 1 : node->shape.rank == 2) &&
            last_size(node).constant % MIN_COLUMNS == 0;

@@ -26,9 +26,8 @@ Precision node_float_precision(const PassContext *context, const Node *node);
 bool node_has_own_precision(const PassContext *context, const Node *node);
 
 // Layers are the nodes whose operands a precision narrows.
-static inline bool node_is_gemm(const Node *node) { return node->op == OP_MATMUL || node->op == OP_CONV; }
 static inline bool node_is_layer(const Node *node) {
-    return node_is_gemm(node) || node->op == OP_ATTENTION || node->op == OP_RECURRENCE;
+    return op_has(node->op, IS_GEMM) || node->op == OP_ATTENTION || node->op == OP_RECURRENCE;
 }
 // How many of a layer's first operands are multiplied.
 static inline int multiplied_operands(const Node *layer) { return layer->op == OP_ATTENTION ? 3 : 2; }

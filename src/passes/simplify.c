@@ -90,7 +90,7 @@ static Node *drop_idle_taps(Graph *g, Node *conv) {
 
 static Node *simplify(Graph *g, Node *node, void *argument) {
     (void)argument;
-    if (node->op == OP_INPUT || op_is_host(node->op))
+    if (node->op == OP_INPUT || op_has(node->op, IS_HOST))
         return node;
     node = build_like(g, node, node->in);
     if (node->is_constant)

@@ -158,7 +158,7 @@ kiln_engine *precision_build(Arena *home, EngineSource *source, const PrecisionR
     CalibrationSession session = {
         arena, source, request, runner, device, compile_options->evaluate, log, text_create(arena)};
     Model *model = model_create(arena, NULL, compile_options->evaluate, device->threads);
-    engine_source_import(source, 0, model);
+    import_source(source, 0, model);
     session.model = model;
     PrecisionSurvey survey = {arena};
     survey_graph(&survey, model->main);

@@ -12,7 +12,7 @@ static int64_t *find_index_bounds(Arena *arena, const Graph *g) {
     int64_t *bounds = NEW_ARRAY(arena, int64_t, g->inputs.count);
     const Node **sources = NEW_ARRAY(arena, const Node *, g->next_id);
     FOR_EACH_NODE (node, g) {
-        const bool passes_on = dtype_is_integer(node->dtype) && (node->op == OP_MAP || op_is_view(node->op));
+        const bool passes_on = dtype_is_integer(node->dtype) && (node->op == OP_MAP || op_has(node->op, IS_VIEW));
         sources[node->id] = node->op == OP_INPUT ? node : NULL;
         for (int i = 0; passes_on && i < (node->op == OP_GATHER ? 1 : node->n_in) && !sources[node->id]; i++)
             sources[node->id] = sources[node->in[i]->id];

@@ -3,6 +3,7 @@
 // The engine itself finds them: it runs on samples with its limit for overflow lowered, as a margin for other inputs.
 // The node that reports is widened, and the engine is built again. A model that fits costs only those runs.
 #include "backend/labels.h"
+#include "compile/describe.h"
 #include "ir/magnitude.h"
 #include "passes/pass_context.h"
 #include "precision/calibration_session.h"

@@ -18,7 +18,7 @@ static double layer_us(const Layer *layer, const int64_t *symbols) {
     double us = layer->choice->time_us;
     if (!group->n_symbols)
         return us;
-    const bool has_domain = group->kind <= GROUP_SCATTER;
+    const bool has_domain = group_has_epilogue(group) || group->kind == GROUP_SCATTER;
     const Shape *shape = has_domain ? &group->domain : &group->anchor->in[0]->shape;
     for (int axis = 0; axis < shape->rank; axis++)
         us *= growth_of(shape->dims[axis], symbols);

@@ -13,7 +13,7 @@ int candidates_by_estimate(const void *left, const void *right) {
     if (a->config.estimate_us != b->config.estimate_us)
         return a->config.estimate_us < b->config.estimate_us ? -1 : 1;
     int by_name = strcmp(a->tactic->name, b->tactic->name);
-    return by_name ? by_name : a->number - b->number;
+    return by_name ? by_name : a->rank - b->rank;
 }
 
 // ---- Building and loading ----
@@ -30,20 +30,20 @@ void candidate_build(const TuningJob *job, Candidate *candidate, Device *device)
     candidate->is_built = true;
 }
 
-static void load(const TuningJob *job, Candidate *candidate, const Judge *judge) {
-    Kernel *kernel = kernel_load(candidate->arena, judge->setup.device, job->group, candidate->tactic,
+static void load(const TuningJob *job, Candidate *candidate, const Tuner *tuner) {
+    Kernel *kernel = kernel_load(candidate->arena, tuner->setup.device, job->group, candidate->tactic,
                                  &candidate->config, candidate->built);
     int64_t workspace = dim_typical(kernel->workspace);
-    if (!candidate->tactic->generic && workspace > judge->setup.source->workspace)
+    if (!candidate->tactic->generic && workspace > tuner->setup.source->workspace)
         fail(KILN_UNSUPPORTED, "it needs a workspace of %s, which is over the limit",
              size_text((uint64_t)workspace).text);
     candidate->kernel = kernel;
 }
 
-bool candidate_make_ready(const TuningJob *job, Candidate *candidate, const Judge *judge) {
-    candidate_build(job, candidate, judge->setup.device);
-    if (!candidate->failure && !candidate->kernel && !judge->setup.device->is_absent)
-        CATCH(candidate->failure, load(job, candidate, judge));
+bool candidate_make_ready(const TuningJob *job, Candidate *candidate, const Tuner *tuner) {
+    candidate_build(job, candidate, tuner->setup.device);
+    if (!candidate->failure && !candidate->kernel && !tuner->setup.device->is_absent)
+        CATCH(candidate->failure, load(job, candidate, tuner));
     return !candidate->failure;
 }
 
@@ -62,8 +62,8 @@ static void put_identity(Text *out, const Candidate *candidate) {
     text_append(out, candidate->config.parameters, sizeof candidate->config.parameters);
 }
 
-Bytes job_faults(const TuningJob *job, const Judge *judge) {
-    return cache_get(judge->setup.device->cache, job->arena, CACHE_FAULTS, job->cache_key);
+Bytes job_faults(const TuningJob *job, const Tuner *tuner) {
+    return cache_get(tuner->setup.device->cache, job->arena, CACHE_FAULTS, job->cache_key);
 }
 
 bool candidate_has_faulted(const TuningJob *job, const Candidate *candidate, Bytes faults) {
@@ -75,14 +75,14 @@ bool candidate_has_faulted(const TuningJob *job, const Candidate *candidate, Byt
 }
 
 // A fault leaves the device unusable in this process, so all that can be done is to spare the next build.
-static _Noreturn void remember_fault(const TuningJob *job, const Candidate *candidate, const Judge *judge) {
+static _Noreturn void remember_fault(const TuningJob *job, const Candidate *candidate, const Tuner *tuner) {
     Text faults = text_create(job->arena);
-    Bytes earlier = job_faults(job, judge);
+    Bytes earlier = job_faults(job, tuner);
     if (earlier.size)
         text_append(&faults, earlier.data, earlier.size);
     put_identity(&faults, candidate);
-    cache_put(judge->setup.device->cache, CACHE_FAULTS, job->cache_key, record_bytes_of(&faults));
-    bool kept = candidate_has_faulted(job, candidate, job_faults(job, judge));
+    cache_put(tuner->setup.device->cache, CACHE_FAULTS, job->cache_key, record_bytes_of(&faults));
+    bool kept = candidate_has_faulted(job, candidate, job_faults(job, tuner));
     fail(KILN_DEVICE_FAULT, "%s faulted the device while it was tried for %s. %s. The fault was: %s",
          config_label(job->arena, candidate->tactic, &candidate->config), group_label(job->arena, job->group),
          kept ? "It will be skipped from now on: build again, in a new process"
@@ -90,17 +90,17 @@ static _Noreturn void remember_fault(const TuningJob *job, const Candidate *cand
          kiln_status_message(candidate->failure));
 }
 
-void candidate_drop(const TuningJob *job, Candidate *candidate, const Judge *judge, kiln_log_level level) {
+void candidate_drop(const TuningJob *job, Candidate *candidate, const Tuner *tuner, kiln_log_level level) {
     kiln_code code = kiln_status_code(candidate->failure);
-    if (code == KILN_DEVICE_FAULT && !candidate->tactic->generic && !judge->forced)
-        remember_fault(job, candidate, judge);
+    if (code == KILN_DEVICE_FAULT && !candidate->tactic->generic && !tuner->forced)
+        remember_fault(job, candidate, tuner);
     // A tactic may decline late, but under KILN_TACTIC nothing else may go wrong.
-    if (code == KILN_DEVICE_FAULT || (judge->forced && code != KILN_UNSUPPORTED))
+    if (code == KILN_DEVICE_FAULT || (tuner->forced && code != KILN_UNSUPPORTED))
         candidate_fail(job, candidate);
     // Where estimates decide, a model always gets the same engine: a passing lack of memory must not make a slow one.
-    if (code == KILN_OUT_OF_MEMORY && !judge->setup.device->times_tactics)
+    if (code == KILN_OUT_OF_MEMORY && !tuner->setup.device->times_tactics)
         candidate_fail(job, candidate);
-    log_message(judge->setup.device->log, level, "dropped %s for %s: %s",
+    log_message(tuner->setup.device->log, level, "dropped %s for %s: %s",
                 config_label(job->arena, candidate->tactic, &candidate->config), group_label(job->arena, job->group),
                 kiln_status_message(candidate->failure));
 }

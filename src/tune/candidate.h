@@ -7,18 +7,18 @@
 int candidates_by_estimate(const void *left, const void *right);
 
 // Whether the candidate could be built and loaded. If not, its `failure` says why.
-bool candidate_make_ready(const TuningJob *job, Candidate *candidate, const Judge *judge);
+bool candidate_make_ready(const TuningJob *job, Candidate *candidate, const Tuner *tuner);
 // Logs why a candidate is out, or fails if the build cannot go on.
-void candidate_drop(const TuningJob *job, Candidate *candidate, const Judge *judge, kiln_log_level level);
+void candidate_drop(const TuningJob *job, Candidate *candidate, const Tuner *tuner, kiln_log_level level);
 // Fails with the candidate's own failure, naming it and its group.
 _Noreturn void candidate_fail(const TuningJob *job, Candidate *candidate);
 
 // The cache's list of the candidates that faulted the device on this group in earlier builds.
-Bytes job_faults(const TuningJob *job, const Judge *judge);
+Bytes job_faults(const TuningJob *job, const Tuner *tuner);
 bool candidate_has_faulted(const TuningJob *job, const Candidate *candidate, Bytes faults);
 
 // Checks each candidate on the trial, and times it if the contest is timed. Returns the best, or NULL if none passed.
 // `reference` is the candidate that the trial was made with; NULL for a chain.
-Candidate *measure_candidates(TuningJob *job, Judge *judge, Harness *harness, const Candidate *reference);
+Candidate *measure_candidates(TuningJob *job, Tuner *tuner, Harness *harness, const Candidate *reference);
 // The time of the trial's reference, taken as closely as a finalist's.
 double measure_reference(Harness *harness);

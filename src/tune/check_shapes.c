@@ -20,15 +20,15 @@ static bool try_value(const ShapeSearch *search, int64_t typical, int64_t value)
 }
 
 // Steps double, so that a size which must be a multiple of a power of two is found too.
-static void lower_size(const ShapeSearch *search, int64_t typical, TrialShape shape) {
+static void lower_size(const ShapeSearch *search, int64_t typical, OtherShape shape) {
     for (int64_t step = 1; step < typical && step <= INT32_MAX; step *= 2)
-        if (try_value(search, typical, shape == TRIAL_LEAST ? step : typical - step))
+        if (try_value(search, typical, shape == SHAPE_LEAST ? step : typical - step))
             return;
     try_value(search, typical, typical);
 }
 
-const int64_t *trial_symbols(Arena *arena, const Model *model, Schedule *const *schedules, int count,
-                             TrialShape shape) {
+static const int64_t *other_symbols(Arena *arena, const Model *model, Schedule *const *schedules, int count,
+                                    OtherShape shape) {
     ShapeSearch search = {model, .values = NEW_ARRAY(arena, int64_t, model->symbols.count)};
     for (int i = 0; i < model->symbols.count; i++)
         search.values[i] = model->symbols.items[i]->typical;
@@ -80,9 +80,51 @@ static bool is_safe(const Group *group, const int64_t *symbols) {
     return true;
 }
 
-bool trial_symbols_suit(const Group *group, const int64_t *symbols) {
+bool can_run_other_shape(const Group *group, const int64_t *symbols) {
     bool differ = false;
     for (int i = 0; i < group->n_symbols; i++)
         differ |= symbols[group->symbols[i]->id] != group->symbols[i]->typical;
     return differ && is_safe(group, symbols);
+}
+
+static void mark_unfit(void *is_unfit, const Atom *atom) {
+    if (atom->kind == ATOM_SYMBOL)
+        ((bool *)is_unfit)[atom->symbol->id] = true;
+}
+
+CheckShapes check_shapes_of(Arena *arena, const Model *model, Schedule *const *schedules, int count) {
+    // Typical values are guesses, one symbol at a time, so together they need not make shapes that the model takes.
+    bool *is_unfit = NEW_ARRAY(arena, bool, model->symbols.count);
+    for (int i = 0; i < count; i++) {
+        const Graph *graph = schedules[i]->graph;
+        for (int j = 0; j < graph->requirements.count; j++)
+            if (!dim_typical(graph->requirements.items[j].holds))
+                dim_visit(graph->requirements.items[j].holds, mark_unfit, is_unfit);
+    }
+    CheckShapes shapes = {is_unfit};
+    for (OtherShape shape = 0; shape < OTHER_SHAPES; shape++)
+        shapes.others[shape] = other_symbols(arena, model, schedules, count, shape);
+    return shapes;
+}
+
+typedef struct {
+    const bool *is_unfit;
+    bool found;
+} UnfitSearch;
+
+static void find_unfit(void *argument, const Atom *atom) {
+    UnfitSearch *search = argument;
+    search->found |= atom->kind == ATOM_SYMBOL && search->is_unfit[atom->symbol->id];
+}
+
+bool can_run_typical_shape(const Group *group, const CheckShapes *shapes) {
+    UnfitSearch search = {shapes->is_unfit};
+    for (int i = 0; i < group->n_symbols; i++)
+        search.found |= shapes->is_unfit[group->symbols[i]->id];
+    for (int port = 0; port < group->n_ports; port++)
+        dim_visit(group->ports[port].offset, find_unfit, &search);
+    for (int port = group->n_inputs; port < group->n_ports && !search.found; port++)
+        if (dim_typical(shape_elements(&group->ports[port].node->shape)) > 0)
+            return true;
+    return false;
 }

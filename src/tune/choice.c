@@ -1,6 +1,5 @@
 #include "tune/choice.h"
 
-#include "backend/plugin_tactic.h"
 #include "base/record.h"
 
 #include <string.h>
@@ -61,41 +60,4 @@ void choices_write(Text *out, const Choices *choices) {
         else if (choice->is_chain)
             choice_write(out, &(Choice){.key = choice->key, .tactic = ""});
     }
-}
-
-void kernel_enqueue(const Kernel *kernel, const KernelArgs *call) {
-    if (!call->label) {
-        kernel->tactic->enqueue(kernel, call);
-        return;
-    }
-    kernel->device->push_range(call->label);
-    kiln_status status;
-    CATCH(status, kernel->tactic->enqueue(kernel, call));
-    kernel->device->pop_range();
-    if (status)
-        fail_with(status);
-}
-
-Kernel *kernel_load(Arena *arena, Device *device, const Group *group, const Tactic *tactic, const Config *config,
-                    Bytes built) {
-    // Until it is whole, the kernel belongs to the nearest CATCH.
-    Arena *own = arena_scratch();
-    Kernel *kernel = NEW(own, Kernel);
-    *kernel = (Kernel){.tactic = tactic, .group = group, .device = device, .config = *config, .arena = own};
-    kernel->packings = NEW_ARRAY(own, Packing, group->n_inputs);
-    // Saved bytes may lie at any address, and code images need an aligned one.
-    Arena *scratch = arena_scratch();
-    if (built.size)
-        built.data = arena_copy(scratch, built.data, built.size);
-    tactic->load(kernel, built);
-    arena_destroy(scratch);
-    arena_adopt(arena, own);
-    return kernel;
-}
-
-const Tactic *tactic_named(const Device *device, const char *name) {
-    for (int i = 0; i < device->n_tactics; i++)
-        if (!strcmp(device->tactics[i]->name, name))
-            return device->tactics[i];
-    return strcmp(plugin_tactic.name, name) ? NULL : &plugin_tactic;
 }

@@ -36,11 +36,3 @@ void choice_write(Text *out, const Choice *choice);
 Choice choice_read(Bytes *in);
 // Writes what loading needs: the choices in use, and that the other chains were turned down.
 void choices_write(Text *out, const Choices *choices);
-
-// In a child of `arena`, which the kernel names as its own.
-Kernel *kernel_load(Arena *arena, Device *device, const Group *group, const Tactic *tactic, const Config *config,
-                    Bytes built);
-// Its tactic's enqueue, within a profiler's range if the call has a label.
-void kernel_enqueue(const Kernel *kernel, const KernelArgs *call);
-// NULL if the device has none of that name.
-const Tactic *tactic_named(const Device *device, const char *name);

@@ -110,7 +110,7 @@ static double amplitude(const Group *group, DType dtype) {
     }
     // Trained weights keep their sums near 1 by themselves. Two random operands need scaling by the sum's length.
     const Node *anchor = group->anchor;
-    bool is_product = group->kind == GROUP_MATMUL || group->kind == GROUP_CONV || group->kind == GROUP_RECURRENCE;
+    bool is_product = group_is_gemm(group) || group->kind == GROUP_RECURRENCE;
     StridedView weights;
     if (!is_product || (group_operand(group, anchor->in[1], &weights) && group->ports[weights.port].is_constant))
         return 1;
@@ -247,8 +247,8 @@ double harness_time(Harness *harness, const Kernel *kernel, double budget_us) {
 // ---- Judging ----
 
 static double node_tolerance(const Node *node) {
-    bool tf32 = (node->op == OP_MATMUL || node->op == OP_CONV) ? node->attrs.gemm.tf32
-                                                               : node->op == OP_ATTENTION && node->attrs.attention.tf32;
+    bool tf32 =
+        op_has(node->op, IS_GEMM) ? node->attrs.gemm.tf32 : node->op == OP_ATTENTION && node->attrs.attention.tf32;
     switch (node->dtype) {
     case KILN_FLOAT64: return FLOAT64_TOLERANCE;
     case KILN_FLOAT32: return tf32 ? FLOAT16_TOLERANCE : FLOAT32_TOLERANCE;
@@ -346,7 +346,7 @@ const char *harness_check(Harness *harness, const Kernel *kernel) {
     return problem;
 }
 
-const char *trial_check_at(Harness *harness, const Kernel *kernel, const int64_t *symbols) {
+const char *harness_check_at(Harness *harness, const Kernel *kernel, const int64_t *symbols) {
     Harness other = {arena_scratch(),    harness->setup, harness->ops,    harness->group,
                      harness->reference, symbols,        harness->weights};
     const char *problem = harness_check(run_reference(&other), kernel);

@@ -19,6 +19,6 @@ Harness *harness_create(Arena *arena, const HarnessSetup *setup, const Group *gr
 // Runs a candidate once. Returns what is wrong with its results, or NULL.
 const char *harness_check(Harness *harness, const Kernel *kernel);
 // The same with other values of the symbols, for which it runs the reference again.
-const char *trial_check_at(Harness *harness, const Kernel *kernel, const int64_t *symbols);
+const char *harness_check_at(Harness *harness, const Kernel *kernel, const int64_t *symbols);
 // In microseconds. A NULL kernel stands for the reference. With no budget it is run once, with the host's overhead.
 double harness_time(Harness *harness, const Kernel *kernel, double budget_us);

@@ -41,38 +41,39 @@ static int compare_times(const void *left, const void *right) {
     return a_us != b_us ? (a_us < b_us ? -1 : 1) : candidates_by_estimate(a, b);
 }
 
-static void examine_elsewhere(Measurement *measurement, const Judge *judge, const Candidate *candidate) {
-    for (TrialShape shape = 0; shape < TRIAL_SHAPES && candidate != measurement->reference; shape++) {
-        const int64_t *symbols = judge->other_shapes[shape];
-        if (trial_symbols_suit(measurement->job->group, symbols) &&
-            (measurement->problem = trial_check_at(measurement->harness, candidate->kernel, symbols)))
-            fail(KILN_INTERNAL, "at a %s shape, %s", shape == TRIAL_LEAST ? "least" : "ragged", measurement->problem);
+static void examine_elsewhere(Measurement *measurement, const Tuner *tuner, const Candidate *candidate) {
+    for (OtherShape shape = 0; shape < OTHER_SHAPES && candidate != measurement->reference; shape++) {
+        const int64_t *symbols = tuner->shapes.others[shape];
+        if (can_run_other_shape(measurement->job->group, symbols) &&
+            (measurement->problem = harness_check_at(measurement->harness, candidate->kernel, symbols)))
+            fail(KILN_INTERNAL, "at a %s shape, %s", shape == SHAPE_LEAST ? "least" : "ragged", measurement->problem);
     }
 }
 
 // Returns whether the candidate is still in the race.
-static bool note_outcome(Measurement *measurement, Judge *judge, Candidate *candidate) {
+static bool note_outcome(Measurement *measurement, Tuner *tuner, Candidate *candidate) {
     if (candidate->failure)
-        candidate_drop(measurement->job, candidate, judge, measurement->problem ? KILN_LOG_WARNING : KILN_LOG_INFO);
+        candidate_drop(measurement->job, candidate, tuner, measurement->problem ? KILN_LOG_WARNING : KILN_LOG_INFO);
     if (measurement->problem) {
-        judge->first_wrong = judge->first_wrong ? judge->first_wrong : candidate->tactic;
-        judge->several_wrong_tactics |= judge->first_wrong != candidate->tactic;
-        judge->wrong_groups += !measurement->has_wrong;
+        tuner->first_wrong = tuner->first_wrong ? tuner->first_wrong : candidate->tactic;
+        tuner->several_wrong_tactics |= tuner->first_wrong != candidate->tactic;
+        tuner->wrong_groups += !measurement->has_wrong;
         measurement->has_wrong = true;
     }
     measurement->problem = NULL;
     return !candidate->failure;
 }
 
-static Candidate *run(Measurement *measurement, Judge *judge) {
-    TuningJob *job = measurement->job;
+Candidate *measure_candidates(TuningJob *job, Tuner *tuner, Harness *harness, const Candidate *reference) {
+    Measurement *measurement = NEW(job->arena, Measurement);
+    *measurement = (Measurement){job, harness, reference, .best_us = INFINITY};
     Candidate **passed = NEW_ARRAY(job->arena, Candidate *, job->candidates.count);
     int count = 0;
     for (int i = 0; i < job->candidates.count; i++) {
         Candidate *candidate = &job->candidates.items[i];
-        if (candidate_make_ready(job, candidate, judge))
+        if (candidate_make_ready(job, candidate, tuner))
             CATCH(candidate->failure, examine(measurement, candidate));
-        if (note_outcome(measurement, judge, candidate) && candidate->may_win)
+        if (note_outcome(measurement, tuner, candidate) && candidate->may_win)
             passed[count++] = candidate;
     }
     qsort((void *)passed, (size_t)count, sizeof(Candidate *), compare_times);
@@ -87,15 +88,11 @@ static Candidate *run(Measurement *measurement, Judge *judge) {
         qsort((void *)passed, (size_t)finalists, sizeof(Candidate *), compare_times);
     }
     for (volatile int i = 0; i < count; i++) {
-        CATCH(passed[i]->failure, examine_elsewhere(measurement, judge, passed[i]));
-        if (note_outcome(measurement, judge, passed[i]))
+        CATCH(passed[i]->failure, examine_elsewhere(measurement, tuner, passed[i]));
+        if (note_outcome(measurement, tuner, passed[i]))
             return passed[i];
     }
     return NULL;
-}
-
-Candidate *measure_candidates(TuningJob *job, Judge *judge, Harness *harness, const Candidate *reference) {
-    return run(&(Measurement){job, harness, reference, .best_us = INFINITY}, judge);
 }
 
 double measure_reference(Harness *harness) { return harness_time(harness, NULL, FINAL_BUDGET_US); }

@@ -1,6 +1,5 @@
 // Which candidates take part in a contest: those that tactics propose, less those that are not worth compiling.
 #include "backend/labels.h"
-#include "backend/plugin_tactic.h"
 #include "tune/candidate.h"
 
 #include <math.h>
@@ -31,15 +30,15 @@ static long forced_number(const char *list, const char *name) {
     return NOT_FORCED;
 }
 
-static bool is_forced(const Judge *judge, const char *name) { return forced_number(judge->forced, name) != NOT_FORCED; }
+static bool is_forced(const Tuner *tuner, const char *name) { return forced_number(tuner->forced, name) != NOT_FORCED; }
 
-static void collect(TuningJob *job, const Judge *judge, const Tactic *tactic, Bytes faults) {
-    Device *device = judge->setup.device;
-    Proposals proposals = {.arena = job->arena, .workspace_limit = judge->setup.source->workspace};
+static void collect(TuningJob *job, const Tuner *tuner, const Tactic *tactic, Bytes faults) {
+    Device *device = tuner->setup.device;
+    Proposals proposals = {.arena = job->arena, .workspace_limit = tuner->setup.source->workspace};
     kiln_status status;
     CATCH(status, tactic->propose(device, job->group, &proposals));
     kiln_code code = kiln_status_code(status);
-    if (status && (tactic->generic || judge->forced || code == KILN_OUT_OF_MEMORY || code == KILN_DEVICE_FAULT))
+    if (status && (tactic->generic || tuner->forced || code == KILN_OUT_OF_MEMORY || code == KILN_DEVICE_FAULT))
         fail_with(status);
     if (status) {
         log_message(device->log, KILN_LOG_INFO, "%s refused %s: %s", tactic->name, group_label(job->arena, job->group),
@@ -49,42 +48,34 @@ static void collect(TuningJob *job, const Judge *judge, const Tactic *tactic, By
     }
     if (proposals.lacks_library)
         text_format(&job->absentees, "%s,", tactic->name);
-    long forced = forced_number(judge->forced, tactic->name);
+    const long forced = forced_number(tuner->forced, tactic->name);
+    const bool keeps_all = forced != NOT_FORCED || is_forced(tuner, "all");
+    proposals_keep_best(&proposals, 0, keeps_all ? INT32_MAX : MOST_PER_TACTIC, NULL);
+    const Config *configs = proposals.configs.items;
+    int rank = 0;
     for (int i = 0; i < proposals.configs.count; i++) {
-        Candidate candidate = {tactic, proposals.configs.items[i], i, .time_us = INFINITY};
+        Candidate candidate = {tactic, configs[i], rank, .time_us = INFINITY};
         candidate.may_win = forced == EVERY_CANDIDATE || (forced >= 0 && forced % proposals.configs.count == i);
         job->is_forced |= candidate.may_win;
         if (candidate_has_faulted(job, &candidate, faults))
             log_message(device->log, KILN_LOG_WARNING,
                         "skipped %s for %s, since it faulted the device in an earlier build",
                         config_label(job->arena, tactic, &candidate.config), group_label(job->arena, job->group));
-        else
+        else if (!rank++ || keeps_all || configs[i].estimate_us <= configs[0].estimate_us * WITHIN_TACTIC)
             VEC_PUSH(job->arena, &job->candidates, candidate);
     }
 }
 
-// Puts the candidates in the order of their estimates, and rules out those without a chance.
-static void prune(TuningJob *job, const Judge *judge) {
+// Puts the candidates in the order of their estimates. Each tactic's best is tried in any case, since the tactics that
+// look better may all fail.
+static void order_candidates(TuningJob *job, const Tuner *tuner) {
     Candidate *candidates = job->candidates.items;
     int count = job->candidates.count;
     if (count)
         qsort(candidates, (size_t)count, sizeof *candidates, candidates_by_estimate);
-    bool keep_all = is_forced(judge, "all");
-    for (int i = 0; i < count && !job->is_forced; i++) {
-        Candidate *candidate = &candidates[i];
-        double estimate = candidate->config.estimate_us;
-        double tactic_best = estimate;
-        for (int better = i - 1; better >= 0; better--) {
-            if (candidates[better].tactic == candidate->tactic) {
-                candidate->rank++;
-                tactic_best = candidates[better].config.estimate_us;
-            }
-        }
-        // Each tactic's best is tried in any case, since the tactics that look better may all fail.
-        candidate->may_win = keep_all || !candidate->rank ||
-                             (candidate->rank < MOST_PER_TACTIC && estimate <= tactic_best * WITHIN_TACTIC &&
-                              estimate <= candidates[0].config.estimate_us * BETWEEN_TACTICS);
-    }
+    for (int i = 0; i < count && !job->is_forced; i++)
+        candidates[i].may_win = !candidates[i].rank || is_forced(tuner, "all") ||
+                                candidates[i].config.estimate_us <= candidates[0].config.estimate_us * BETWEEN_TACTICS;
 }
 
 typedef struct {
@@ -121,30 +112,6 @@ static void economize(TuningJob *const *jobs, int count) {
     arena_destroy(scratch);
 }
 
-typedef struct {
-    const bool *is_unfit;
-    bool found;
-} UnfitSearch;
-
-static void find_unfit(void *argument, const Atom *atom) {
-    UnfitSearch *search = argument;
-    search->found |= atom->kind == ATOM_SYMBOL && search->is_unfit[atom->symbol->id];
-}
-
-// Whether the typical shape is one that the model takes, and gives the group something to write.
-static bool can_be_tried(const Group *group, const Judge *judge) {
-    for (int i = 0; i < group->n_symbols; i++)
-        if (judge->is_unfit[group->symbols[i]->id])
-            return false;
-    UnfitSearch search = {judge->is_unfit};
-    for (int port = 0; port < group->n_ports; port++)
-        dim_visit(group->ports[port].offset, find_unfit, &search);
-    for (int port = group->n_inputs; port < group->n_ports && !search.found; port++)
-        if (dim_typical(shape_elements(&group->ports[port].node->shape)) > 0)
-            return true;
-    return false;
-}
-
 static void free_failures(void *resource) {
     const TuningJob *job = resource;
     for (int i = 0; i < job->candidates.count; i++)
@@ -153,22 +120,22 @@ static void free_failures(void *resource) {
 
 static bool may_time(const Device *device) { return device->times_tactics && !device->is_absent; }
 
-static bool may_enter(const Judge *judge, const Tactic *tactic) {
-    const Device *device = judge->setup.device;
-    const char *disabled = judge->setup.source->disabled;
-    if (tactic->picks_for_parts && !is_forced(judge, tactic->name))
+static bool may_enter(const Tuner *tuner, const Tactic *tactic) {
+    const Device *device = tuner->setup.device;
+    const char *disabled = tuner->setup.source->disabled;
+    if (tactic->picks_for_parts && !is_forced(tuner, tactic->name))
         for (int i = 0; i < device->n_tactics; i++)
-            if (name_is_listed(disabled, device->tactics[i]->name) || is_forced(judge, device->tactics[i]->name))
+            if (name_is_listed(disabled, device->tactics[i]->name) || is_forced(tuner, device->tactics[i]->name))
                 return false;
     return tactic->generic || !name_is_listed(disabled, tactic->name);
 }
 
 // Without a saved choice, the group is a part of a chain, and only serves as that one's reference.
-static void enter_for_check(TuningJob *job, const Judge *judge, const Choice *saved) {
-    const Device *device = judge->setup.device;
+static void enter_for_check(TuningJob *job, const Tuner *tuner, const Choice *saved) {
+    const Device *device = tuner->setup.device;
     for (int i = 0; i < device->n_tactics; i++)
         if (device->tactics[i]->generic)
-            collect(job, judge, device->tactics[i], (Bytes){0});
+            collect(job, tuner, device->tactics[i], (Bytes){0});
     if (saved)
         VEC_PUSH(job->arena, &job->candidates,
                  (Candidate){tactic_named(device, saved->tactic), saved->config, .may_win = true, .is_built = true,
@@ -176,31 +143,31 @@ static void enter_for_check(TuningJob *job, const Judge *judge, const Choice *sa
     job->is_forced = true;
 }
 
-TuningJob *job_create(Arena *arena, const Judge *judge, const Group *group, Bytes cache_key) {
-    Device *device = judge->setup.device;
+TuningJob *job_create(Arena *arena, const Tuner *tuner, const Group *group, Bytes cache_key) {
+    Device *device = tuner->setup.device;
     Arena *own = arena_create(arena);
     TuningJob *job = NEW(own, TuningJob);
     *job = (TuningJob){.arena = own, .group = group, .cache_key = cache_key, .absentees = text_create(own)};
     arena_defer(own, free_failures, job);
-    const Choice *saved = choices_find(judge->choices, group->digest);
-    if (judge->checks_choices && (!saved || saved->tactic)) {
-        enter_for_check(job, judge, saved);
-        prune(job, judge);
+    const Choice *saved = choices_find(tuner->choices, group->digest);
+    if (tuner->checks_choices && (!saved || saved->tactic)) {
+        enter_for_check(job, tuner, saved);
+        order_candidates(job, tuner);
         return job;
     }
-    Bytes faults = may_time(device) && !judge->forced ? job_faults(job, judge) : (Bytes){0};
+    Bytes faults = may_time(device) && !tuner->forced ? job_faults(job, tuner) : (Bytes){0};
     if (group->kind == GROUP_PLUGIN)
-        collect(job, judge, &plugin_tactic, faults);
+        collect(job, tuner, &plugin_tactic, faults);
     for (int i = 0; i < device->n_tactics && group->kind != GROUP_PLUGIN; i++)
-        if (may_enter(judge, device->tactics[i]))
-            collect(job, judge, device->tactics[i], faults);
-    prune(job, judge);
+        if (may_enter(tuner, device->tactics[i]))
+            collect(job, tuner, device->tactics[i], faults);
+    order_candidates(job, tuner);
     return job;
 }
 
 // Keeps those that may win and one reference, and settles whether they are run and timed.
-static void close_entries(TuningJob *job, const Judge *judge) {
-    const Device *device = judge->setup.device;
+static void close_entries(TuningJob *job, const Tuner *tuner) {
+    const Device *device = tuner->setup.device;
     const Group *group = job->group;
     bool has_reference = false;
     int count = 0;
@@ -215,17 +182,17 @@ static void close_entries(TuningJob *job, const Judge *judge) {
     int contenders = group->kind == GROUP_CHAIN && !job->is_forced; // a chain also contends with its parts
     for (int i = 0; i < count; i++)
         contenders += job->candidates.items[i].may_win;
-    job->is_tried = count > (group->kind != GROUP_CHAIN) && !device->is_absent && (may_time(device) || judge->forced) &&
-                    can_be_tried(group, judge);
+    job->is_tried = count > (group->kind != GROUP_CHAIN) && !device->is_absent && (may_time(device) || tuner->forced) &&
+                    can_run_typical_shape(group, &tuner->shapes);
     job->is_timed = job->is_tried && may_time(device) && contenders > 1;
     job->n_eager = job->is_tried ? count : (int)min_i64(count, 1);
     for (int i = 0; i < count; i++)
         job->candidates.items[i].arena = arena_create(job->arena);
 }
 
-void jobs_close(TuningJob *const *jobs, int count, const Judge *judge) {
-    if (!judge->forced)
+void jobs_close(TuningJob *const *jobs, int count, const Tuner *tuner) {
+    if (!tuner->forced)
         economize(jobs, count);
     for (int i = 0; i < count; i++)
-        close_entries(jobs[i], judge);
+        close_entries(jobs[i], tuner);
 }

@@ -14,10 +14,10 @@ enum { SUSPICIOUS_GROUPS = 3 };
 Tuner *tuner_create(Arena *arena, Device *device, const EngineSource *source, Choices *choices) {
     Tuner *tuner = NEW(arena, Tuner);
     const char *forced = secure_getenv("KILN_TACTIC");
-    tuner->judge = (Judge){.setup = {device, source}, .choices = choices, .forced = forced && *forced ? forced : NULL};
+    *tuner = (Tuner){.setup = {device, source}, .choices = choices, .forced = forced && *forced ? forced : NULL};
     if (!device->is_absent) {
-        tuner->judge.setup.flags = device->ops->allocate_flags(device, arena, CALL_FLAGS);
-        tuner->judge.setup.stream = device->ops->stream_create(device, arena);
+        tuner->setup.flags = device->ops->allocate_flags(device, arena, CALL_FLAGS);
+        tuner->setup.stream = device->ops->stream_create(device, arena);
     }
     return tuner;
 }
@@ -25,12 +25,12 @@ Tuner *tuner_create(Arena *arena, Device *device, const EngineSource *source, Ch
 // ---- Earlier choices ----
 
 static bool uses_cache(const Tuner *tuner) {
-    const Device *device = tuner->judge.setup.device;
-    return device->times_tactics && !device->is_absent && !tuner->judge.forced && !tuner->judge.checks_choices;
+    const Device *device = tuner->setup.device;
+    return device->times_tactics && !device->is_absent && !tuner->forced && !tuner->checks_choices;
 }
 
 static Bytes cache_key(Arena *arena, const Tuner *tuner, const Group *group) {
-    const HarnessSetup *setup = &tuner->judge.setup;
+    const HarnessSetup *setup = &tuner->setup;
     Text key = text_create(arena);
     record_put_string(&key, digest_text(group->digest).text);
     record_put_string(&key, source_digest);
@@ -41,15 +41,14 @@ static Bytes cache_key(Arena *arena, const Tuner *tuner, const Group *group) {
 }
 
 static void load_choice(const Tuner *tuner, const Group *group, Choice *choice) {
-    Device *device = tuner->judge.setup.device;
+    Device *device = tuner->setup.device;
     choice->is_chain = group->kind == GROUP_CHAIN;
     if (*choice->tactic || !choice->is_chain) {
         const Tactic *tactic = tactic_named(device, choice->tactic);
         if (!tactic)
             fail(KILN_NO_DEVICE, "this device has no such tactic");
         if (!device->is_absent)
-            choice->kernel =
-                kernel_load(tuner->judge.choices->arena, device, group, tactic, &choice->config, choice->built);
+            choice->kernel = kernel_load(tuner->choices->arena, device, group, tactic, &choice->config, choice->built);
     }
     choice->is_ready = true;
 }
@@ -62,8 +61,8 @@ static bool try_choice(const Tuner *tuner, const Group *group, Choice *choice) {
     kiln_code code = kiln_status_code(status);
     if (code == KILN_OUT_OF_MEMORY || code == KILN_DEVICE_FAULT)
         fail_with(status);
-    log_message(tuner->judge.setup.device->log, KILN_LOG_INFO, "an earlier choice of %s no longer loads: %s",
-                choice->tactic, kiln_status_message(status));
+    log_message(tuner->setup.device->log, KILN_LOG_INFO, "an earlier choice of %s no longer loads: %s", choice->tactic,
+                kiln_status_message(status));
     kiln_status_free(status);
     // So that it is not tried again for each equal group.
     choice->tactic = NULL;
@@ -72,7 +71,7 @@ static bool try_choice(const Tuner *tuner, const Group *group, Choice *choice) {
 
 // Whether one of these tactics, which lacked its library when the choice was made, now has something to propose.
 static bool has_new_rival(const Tuner *tuner, const Group *group, const char *absentees) {
-    const HarnessSetup *setup = &tuner->judge.setup;
+    const HarnessSetup *setup = &tuner->setup;
     Proposals proposals = {.arena = arena_scratch(), .workspace_limit = setup->source->workspace};
     for (int i = 0; i < setup->device->n_tactics; i++)
         if (name_is_listed(absentees, setup->device->tactics[i]->name))
@@ -87,9 +86,9 @@ static void read_entry(const Tuner *tuner, const Group *group, Bytes entry, Choi
 
 static Choice *cached_choice(const Tuner *tuner, const Group *group) {
     Arena *scratch = arena_scratch();
-    Choices *choices = tuner->judge.choices;
+    Choices *choices = tuner->choices;
     Bytes entry =
-        cache_get(tuner->judge.setup.device->cache, choices->arena, CACHE_CHOICES, cache_key(scratch, tuner, group));
+        cache_get(tuner->setup.device->cache, choices->arena, CACHE_CHOICES, cache_key(scratch, tuner, group));
     arena_destroy(scratch);
     if (!entry.data)
         return NULL;
@@ -103,15 +102,15 @@ static Choice *cached_choice(const Tuner *tuner, const Group *group) {
 }
 
 static bool awaits_check(const Tuner *tuner, const Choice *choice) {
-    if (!tuner->judge.checks_choices || !choice)
-        return tuner->judge.checks_choices;
+    if (!tuner->checks_choices || !choice)
+        return tuner->checks_choices;
     const Tactic *tactic =
-        choice->tactic && !choice->is_ready ? tactic_named(tuner->judge.setup.device, choice->tactic) : NULL;
+        choice->tactic && !choice->is_ready ? tactic_named(tuner->setup.device, choice->tactic) : NULL;
     return tactic && !tactic->generic;
 }
 
 Choice *tuner_recall(Tuner *tuner, const Group *group) {
-    Choice *choice = choices_find(tuner->judge.choices, group->digest);
+    Choice *choice = choices_find(tuner->choices, group->digest);
     if (awaits_check(tuner, choice))
         return NULL;
     if (choice && (choice->is_ready || (choice->tactic && try_choice(tuner, group, choice))))
@@ -129,17 +128,17 @@ Choice *tuner_recall(Tuner *tuner, const Group *group) {
 static void decide(Tuner *tuner, TuningJob *job) {
     // A contest that found no memory for its trial stops being tried, and its stopgap must not be cached.
     bool meant_to_try = job->is_tried;
-    const Choice *choice = job_decide(job, &tuner->judge);
+    const Choice *choice = job_decide(job, tuner);
     if (uses_cache(tuner) && job->is_tried == meant_to_try) {
         Text entry = text_create(job->arena);
         record_put_string(&entry, job->absentees.data);
         choice_write(&entry, choice);
-        cache_put(tuner->judge.setup.device->cache, CACHE_CHOICES, job->cache_key, record_bytes_of(&entry));
+        cache_put(tuner->setup.device->cache, CACHE_CHOICES, job->cache_key, record_bytes_of(&entry));
     }
 }
 
 void tuner_choose(Tuner *tuner, const Groups *groups) {
-    Device *device = tuner->judge.setup.device;
+    Device *device = tuner->setup.device;
     Arena *scratch = arena_scratch();
     Table *entered = table_create(scratch);
     VEC(TuningJob *) jobs = {0};
@@ -151,17 +150,17 @@ void tuner_choose(Tuner *tuner, const Groups *groups) {
         if (!job && tuner_recall(tuner, group))
             continue;
         if (!job) {
-            job = job_create(scratch, &tuner->judge, group, cache_key(scratch, tuner, group));
+            job = job_create(scratch, tuner, group, cache_key(scratch, tuner, group));
             table_put(entered, &group->digest, sizeof group->digest, job);
             VEC_PUSH(scratch, &jobs, job);
         }
         job->uses++;
     }
-    jobs_close(jobs.items, jobs.count, &tuner->judge);
+    jobs_close(jobs.items, jobs.count, tuner);
 
     double proposed = clock_seconds();
     double deciding = 0;
-    int wrong_before = tuner->judge.wrong_groups;
+    int wrong_before = tuner->wrong_groups;
     CompileQueue *queue = compile_queue_start(scratch, device, jobs.items, jobs.count);
     for (int i = 0; i < jobs.count; i++) {
         compile_queue_wait(queue, i, jobs.count);
@@ -176,11 +175,10 @@ void tuner_choose(Tuner *tuner, const Groups *groups) {
                     "checking and timing %.3f s",
                     jobs.count, proposed - start, compile_queue_count(queue), clock_seconds() - proposed - deciding,
                     deciding);
-    if (wrong_before < tuner->judge.wrong_groups && tuner->judge.wrong_groups >= SUSPICIOUS_GROUPS &&
-        tuner->judge.several_wrong_tactics)
+    if (wrong_before < tuner->wrong_groups && tuner->wrong_groups >= SUSPICIOUS_GROUPS && tuner->several_wrong_tactics)
         log_message(device->log, KILN_LOG_WARNING,
                     "unrelated tactics gave wrong results in %d layers, which suggests faulty memory; "
                     "run `kiln doctor --memtest`",
-                    tuner->judge.wrong_groups);
+                    tuner->wrong_groups);
     arena_destroy(scratch);
 }

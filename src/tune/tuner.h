@@ -5,13 +5,7 @@
 
 typedef VEC(Group *) Groups;
 
-typedef struct {
-    Judge judge;
-    bool exact;    // fail rather than decide anything anew
-    int n_decided; // groups that the saved choices did not cover
-} Tuner;
-
-// Opens the bench, which lasts as long as `arena`. The caller sets judge.bench.model for each profile.
+// It lasts as long as `arena`. The caller sets `setup.model` and `shapes` for each profile.
 Tuner *tuner_create(Arena *arena, Device *device, const EngineSource *source, Choices *choices);
 // Makes the group's choice ready if that needs no contest; else returns NULL.
 Choice *tuner_recall(Tuner *tuner, const Group *group);

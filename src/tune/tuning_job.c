@@ -9,59 +9,59 @@ static const double LEAST_CHAIN_GAIN = 0.01;
 // For each part of a forced chain, so that it is adopted before any other, and a longer one before a shorter.
 static const double FORCED_GAIN_US = 1e12;
 
-static const Choice *choice_of_part(const TuningJob *job, const Judge *judge, int part) {
-    return choices_find(judge->choices, job->group->parts[part]->digest);
+static const Choice *choice_of_part(const TuningJob *job, const Tuner *tuner, int part) {
+    return choices_find(tuner->choices, job->group->parts[part]->digest);
 }
 
 // The first candidate that builds and loads. NULL if there is none.
-static Candidate *first_ready(TuningJob *job, const Judge *judge, bool generic) {
+static Candidate *first_ready(TuningJob *job, const Tuner *tuner, bool generic) {
     for (int i = 0; i < job->candidates.count; i++) {
         Candidate *candidate = &job->candidates.items[i];
         if (generic ? !candidate->tactic->generic : !candidate->may_win)
             continue;
-        if (candidate_make_ready(job, candidate, judge))
+        if (candidate_make_ready(job, candidate, tuner))
             return candidate;
-        candidate_drop(job, candidate, judge, KILN_LOG_INFO);
+        candidate_drop(job, candidate, tuner, KILN_LOG_INFO);
     }
     return NULL;
 }
 
 // What a group falls back on. Only a chain may have none, since it has its parts.
-static Candidate *generic_candidate(TuningJob *job, const Judge *judge) {
-    Candidate *ready = first_ready(job, judge, true);
+static Candidate *generic_candidate(TuningJob *job, const Tuner *tuner) {
+    Candidate *ready = first_ready(job, tuner, true);
     if (ready || job->group->kind == GROUP_CHAIN)
         return ready;
     for (int i = 0; i < job->candidates.count; i++)
         if (job->candidates.items[i].tactic->generic)
             candidate_fail(job, &job->candidates.items[i]);
-    fail(KILN_UNSUPPORTED, "no tactic on %s runs %s", judge->setup.device->name, group_label(job->arena, job->group));
+    fail(KILN_UNSUPPORTED, "no tactic on %s runs %s", tuner->setup.device->name, group_label(job->arena, job->group));
 }
 
 // Without memory for a trial nothing can be checked, so the generic tactic has to do, and the choice is not cached.
-static Candidate *try_candidates(TuningJob *job, Judge *judge, double *parts_us) {
+static Candidate *try_candidates(TuningJob *job, Tuner *tuner, double *parts_us) {
     const Group *group = job->group;
-    Candidate *generic = generic_candidate(job, judge);
+    Candidate *generic = generic_candidate(job, tuner);
     Arena *scratch = arena_scratch();
     const Kernel **reference = NEW_ARRAY(scratch, const Kernel *, group->n_parts + 1);
     for (int i = 0; i < group->n_parts; i++)
-        reference[i] = choice_of_part(job, judge, i)->kernel;
+        reference[i] = choice_of_part(job, tuner, i)->kernel;
     if (group->kind != GROUP_CHAIN)
         reference[0] = generic->kernel;
 
     const char *label = group_label(scratch, group);
     Harness *volatile harness = NULL;
     kiln_status status;
-    CATCH(status, harness = harness_create(scratch, &judge->setup, group, reference));
+    CATCH(status, harness = harness_create(scratch, &tuner->setup, group, reference));
     if (status && kiln_status_code(status) != KILN_OUT_OF_MEMORY)
         fail_with(status_prefix(status, "while running the reference for %s", label));
     Candidate *winner = NULL;
     if (status) {
-        log_message(judge->setup.device->log, KILN_LOG_WARNING, "%s is not tuned: %s", label,
+        log_message(tuner->setup.device->log, KILN_LOG_WARNING, "%s is not tuned: %s", label,
                     kiln_status_message(status));
         kiln_status_free(status);
         job->is_tried = job->is_timed = false;
     } else {
-        winner = measure_candidates(job, judge, harness, generic);
+        winner = measure_candidates(job, tuner, harness, generic);
         if (winner && group->kind == GROUP_CHAIN && job->is_timed)
             *parts_us = measure_reference(harness);
     }
@@ -69,8 +69,8 @@ static Candidate *try_candidates(TuningJob *job, Judge *judge, double *parts_us)
     return winner ? winner : generic;
 }
 
-static void log_job(const TuningJob *job, const Judge *judge, const Candidate *winner, double parts_us) {
-    const Log *log = judge->setup.device->log;
+static void log_job(const TuningJob *job, const Tuner *tuner, const Candidate *winner, double parts_us) {
+    const Log *log = tuner->setup.device->log;
     if (!log_wants(log, KILN_LOG_VERBOSE) || job->candidates.count <= (job->group->kind != GROUP_CHAIN))
         return;
     Text text = text_create(job->arena);
@@ -83,7 +83,7 @@ static void log_job(const TuningJob *job, const Judge *judge, const Candidate *w
             text_format(&text, "%9.2f us", candidate->time_us);
         else
             text_format(&text, "%12s", candidate->failure ? "failed" : "not timed");
-        text_format(&text, "  estimate %9.2f us  #%-2d %s", candidate->config.estimate_us, candidate->number,
+        text_format(&text, "  estimate %9.2f us  #%-2d %s", candidate->config.estimate_us, candidate->rank,
                     config_label(job->arena, candidate->tactic, &candidate->config));
         if (candidate->failure)
             text_format(&text, ": %s", kiln_status_message(candidate->failure));
@@ -93,14 +93,14 @@ static void log_job(const TuningJob *job, const Judge *judge, const Candidate *w
     log_message(log, KILN_LOG_VERBOSE, "%s", text.data);
 }
 
-Choice *job_decide(TuningJob *job, Judge *judge) {
+Choice *job_decide(TuningJob *job, Tuner *tuner) {
     const Group *group = job->group;
     double parts_us = 0;
     for (int i = 0; i < group->n_parts; i++)
-        parts_us += choice_of_part(job, judge, i)->config.estimate_us;
-    Candidate *winner = job->is_tried ? try_candidates(job, judge, &parts_us) : first_ready(job, judge, false);
+        parts_us += choice_of_part(job, tuner, i)->config.estimate_us;
+    Candidate *winner = job->is_tried ? try_candidates(job, tuner, &parts_us) : first_ready(job, tuner, false);
     if (!winner)
-        winner = generic_candidate(job, judge);
+        winner = generic_candidate(job, tuner);
 
     Choice choice = {.key = group->digest, .tactic = "", .is_ready = true, .is_chain = group->kind == GROUP_CHAIN};
     if (winner) {
@@ -110,9 +110,9 @@ Choice *job_decide(TuningJob *job, Judge *judge) {
         if (choice.is_chain && choice.gain_us <= LEAST_CHAIN_GAIN * parts_us)
             winner = NULL;
     }
-    log_job(job, judge, winner, parts_us);
+    log_job(job, tuner, winner, parts_us);
     if (winner) {
-        Arena *lasting = judge->choices->arena;
+        Arena *lasting = tuner->choices->arena;
         choice.tactic = winner->tactic->name;
         choice.config = winner->config;
         choice.kernel = winner->kernel;
@@ -121,5 +121,5 @@ Choice *job_decide(TuningJob *job, Judge *judge) {
         if (winner->kernel)
             arena_adopt(lasting, winner->kernel->arena);
     }
-    return choices_add(judge->choices, &choice);
+    return choices_add(tuner->choices, &choice);
 }

@@ -8,8 +8,7 @@
 typedef struct {
     const Tactic *tactic;
     Config config;
-    int number;    // among its tactic's proposals
-    int rank;      // how many of those have better estimates
+    int rank;      // how many of its tactic's proposals have better estimates
     bool may_win;  // if not, it is here as the reference
     bool is_built; // or has failed to build
     Arena *arena;  // its own, so that it can be built on any thread
@@ -25,17 +24,16 @@ typedef struct {
     Choices *choices;
     // From KILN_TACTIC: tactics to use wherever they apply, and then no candidate may fail. NULL for ordinary builds.
     const char *forced;
-    // By symbol: its typical value breaks a requirement, so a kernel that uses it could go out of bounds if it were
-    // tried.
-    const bool *is_unfit;
-    const int64_t *other_shapes[TRIAL_SHAPES];
+    CheckShapes shapes;
+    bool exact;    // fail rather than decide anything anew
+    int n_decided; // groups that the saved choices did not cover
     // The saved choices have never run. Each enters a contest of its own, against nothing but its reference.
     bool checks_choices;
     // Signs of faulty hardware.
     const Tactic *first_wrong;
     int wrong_groups; // in which some candidate gave wrong results
     bool several_wrong_tactics;
-} Judge;
+} Tuner;
 
 typedef struct {
     Arena *arena;
@@ -51,10 +49,10 @@ typedef struct {
 } TuningJob;
 
 // Gathers the tactics' proposals, in an arena of its own under `arena`. `cache_key` must last as long.
-TuningJob *job_create(Arena *arena, const Judge *judge, const Group *group, Bytes cache_key);
+TuningJob *job_create(Arena *arena, const Tuner *tuner, const Group *group, Bytes cache_key);
 // Shares the effort of compiling among the contests of a build, and settles their candidates.
-void jobs_close(TuningJob *const *jobs, int count, const Judge *judge);
+void jobs_close(TuningJob *const *jobs, int count, const Tuner *tuner);
 // Safe from any thread, and never fails: a failure is kept in the candidate.
 void candidate_build(const TuningJob *job, Candidate *candidate, Device *device);
 // Adds the winner to the judge's choices. The parts of a chain must have been decided.
-Choice *job_decide(TuningJob *job, Judge *judge);
+Choice *job_decide(TuningJob *job, Tuner *tuner);

@@ -171,5 +171,5 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     parallel_for(kernel->device->threads, attention.planes * attention.queries, attend, &attention);
 }
 
-const Tactic cpu_tactic_plain_attention = {
-    .name = "plain_attention", .generic = true, .propose = propose, .load = load, .enqueue = enqueue};
+const Tactic cpu_attention_scalar = {
+    .name = "attention.scalar", .generic = true, .propose = propose, .load = load, .enqueue = enqueue};

@@ -262,5 +262,4 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
         propose_time(proposals, attention_work(group->anchor) / routines_of(device)->lanes * VECTOR_NS);
 }
 
-const Tactic cpu_tactic_blocked_attention = {
-    .name = "blocked_attention", .propose = propose, .load = load, .enqueue = enqueue};
+const Tactic cpu_attention_flash = {.name = "attention.flash", .propose = propose, .load = load, .enqueue = enqueue};

@@ -11,7 +11,6 @@ enum {
     SLICE_BYTES = 512 << 10,  // of the tensors that are alive at once
     SMALLEST_GAIN = 16 << 20, // bytes of tensors that a chain must keep out of memory
     FEWEST_SAMPLES = 32,
-    MOST_PARTS = 256,
     INTERNAL = -1,
 };
 
@@ -89,8 +88,7 @@ static bool find_tensors(Arena *arena, const Group *chain, Tensors *tensors) {
     bool *is_operand = NEW_ARRAY(arena, bool, chain->n_ports);
     for (int i = 0; i < chain->n_parts; i++) {
         const Group *part = chain->parts[i];
-        const int weights =
-            part->kind == GROUP_MATMUL || part->kind == GROUP_CONV ? operand_view(part, 1).port : INTERNAL;
+        const int weights = group_is_gemm(part) ? operand_view(part, 1).port : INTERNAL;
         for (const Port *port = part->ports; port < part->ports + part->n_ports; port++) {
             const int outer = outer_port(chain, port);
             if (outer != INTERNAL) {
@@ -137,24 +135,22 @@ static bool suits_slices(const Group *group, Dim batch) {
     return per_sample <= SLICE_BYTES / 2 && shared <= SLICE_BYTES && group_is_by_sample(group, batch);
 }
 
-static void find_chains(Device *device, const Schedule *schedule, Chains *chains) {
+static bool accepts(const void *device, const Group *group, const ChainParts *parts) {
     (void)device;
-    Group *const *groups = schedule->groups.items;
-    for (int first = 0, end; first < schedule->groups.count; first = end) {
-        end = first + 1;
-        const Shape *domain = &groups[first]->domain;
-        if (!domain->rank || dim_typical(domain->dims[0]) < FEWEST_SAMPLES ||
-            !suits_slices(groups[first], domain->dims[0]))
-            continue;
-        while (end < schedule->groups.count && end - first < MOST_PARTS && suits_slices(groups[end], domain->dims[0]))
-            end++;
-        double bytes = 0;
-        for (int i = first; i < end - 1; i++)
-            bytes += typical_elements(&groups[i]->domain) * sizeof(float);
-        Group *chain = bytes >= SMALLEST_GAIN ? schedule_chain(schedule, groups + first, end - first) : NULL;
-        if (chain)
-            VEC_PUSH(chains->arena, &chains->chains, chain);
-    }
+    const Shape *domain = &(parts->count ? parts->groups[0] : group)->domain;
+    return domain->rank && dim_typical(domain->dims[0]) >= FEWEST_SAMPLES && suits_slices(group, domain->dims[0]);
+}
+
+static bool saves_enough(const ChainParts *parts) {
+    double bytes = 0;
+    for (int i = 1; i < parts->count; i++)
+        bytes += typical_elements(&parts->groups[i]->domain) * sizeof(float);
+    return bytes >= SMALLEST_GAIN;
+}
+
+static void find_chains(Device *device, const Schedule *schedule, Chains *chains) {
+    const ChainRule rule = {2, MAX_CHAIN_PARTS, .takes_neighbours = true, accepts, saves_enough};
+    chains_search(schedule, &rule, device, chains);
 }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
@@ -272,10 +268,10 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     parallel_for(threads, run.slices, run_slice, &run);
 }
 
-const Tactic cpu_tactic_slices = {.name = "batch_slices",
-                                  .picks_for_parts = true,
-                                  .propose = propose,
-                                  .load = load,
-                                  .pack = pack,
-                                  .enqueue = enqueue,
-                                  .find_chains = find_chains};
+const Tactic cpu_batch_slices = {.name = "chain.batch_slices",
+                                 .picks_for_parts = true,
+                                 .propose = propose,
+                                 .load = load,
+                                 .pack = pack,
+                                 .enqueue = enqueue,
+                                 .find_chains = find_chains};

@@ -187,5 +187,4 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
                                 VECTOR_NS);
 }
 
-const Tactic cpu_tactic_depthwise = {
-    .name = "depthwise", .propose = propose, .load = load, .pack = pack, .enqueue = enqueue};
+const Tactic cpu_depthwise = {.name = "depthwise", .propose = propose, .load = load, .pack = pack, .enqueue = enqueue};

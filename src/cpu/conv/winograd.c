@@ -419,5 +419,5 @@ static void describe(const Config *config, Text *text) {
         text_format(text, "F(%d, 3)", outputs);
 }
 
-const Tactic cpu_tactic_winograd = {
+const Tactic cpu_winograd = {
     .name = "winograd", .propose = propose, .load = load, .pack = pack, .enqueue = enqueue, .describe = describe};

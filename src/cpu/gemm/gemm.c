@@ -384,7 +384,7 @@ static Results matmul_results(GemmState *state, DType sums) {
 static Dim whole_lines(Dim size) { return dim_times(dim_div_up(size, dim_of(CACHE_LINE)), CACHE_LINE); }
 
 static bool arithmetic_of(const Device *device, const Group *group, Arithmetic *arithmetic) {
-    return (group->kind == GROUP_MATMUL || group->kind == GROUP_CONV) &&
+    return group_is_gemm(group) &&
            arithmetic_for(routines_of(device), group->anchor->in[0]->dtype, group->anchor->in[1]->dtype, arithmetic);
 }
 
@@ -479,4 +479,4 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     propose_time(proposals, (group->kind == GROUP_CONV ? fmax(compute_ns, weights_ns) : compute_ns) + staging_ns);
 }
 
-const Tactic cpu_tactic_panels = {.name = "panels", .propose = propose, .load = load, .pack = pack, .enqueue = enqueue};
+const Tactic cpu_gemm = {.name = "gemm.packed", .propose = propose, .load = load, .pack = pack, .enqueue = enqueue};

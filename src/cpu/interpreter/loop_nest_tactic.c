@@ -110,7 +110,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     (void)device;
     const double node_ns = 0.05;
     const double product_ns = 2;
-    if (group->kind == GROUP_MATMUL || group->kind == GROUP_CONV)
+    if (group_is_gemm(group))
         propose_time(proposals,
                      typical_elements(&group->domain) * (double)dim_typical(gemm_of(group->anchor).depth) * product_ns);
     else if (group->kind == GROUP_MAP || group->kind == GROUP_REDUCE || group->kind == GROUP_SCATTER)
@@ -133,7 +133,7 @@ static void load(Kernel *kernel, Bytes built) {
                       (LoopNestSpec){group, group->anchor->shape, .store = store_data, .combine = COMBINE_REPLACE});
         add_loop_nest(kernel, (LoopNestSpec){group, group->domain, .store = store_update,
                                              .combine = group->anchor->attrs.indexed.combine, .may_collide = true});
-    } else if (group->kind == GROUP_MATMUL || group->kind == GROUP_CONV) {
+    } else if (group_is_gemm(group)) {
         add_loop_nest(kernel, product_spec(kernel->arena, group));
     } else {
         add_loop_nest(kernel, elementwise_spec(kernel->arena, group));
@@ -146,5 +146,5 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
         loop_nest_run(nests->items[i], call);
 }
 
-const Tactic cpu_tactic_loops = {
-    .name = "loops", .generic = true, .propose = propose, .load = load, .enqueue = enqueue};
+const Tactic cpu_loop_nest = {
+    .name = "loop_nest.generic", .generic = true, .propose = propose, .load = load, .enqueue = enqueue};

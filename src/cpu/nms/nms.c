@@ -74,5 +74,4 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     parallel_for(threads_for(kernel->device, (double)(groups * run.count) * BOX_NS), groups, nms_group, &run);
 }
 
-const Tactic cpu_tactic_nms = {
-    .name = "suppress", .generic = true, .propose = propose, .load = load, .enqueue = enqueue};
+const Tactic cpu_nms = {.name = "nms.scalar", .generic = true, .propose = propose, .load = load, .enqueue = enqueue};

@@ -167,5 +167,5 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     parallel_for(kernel->device->threads, layer.directions * layer.batch, run_sequence, &layer);
 }
 
-const Tactic cpu_tactic_plain_recurrence = {
-    .name = "plain_recurrence", .generic = true, .propose = propose, .load = load, .enqueue = enqueue};
+const Tactic cpu_rnn_scalar = {
+    .name = "rnn.scalar", .generic = true, .propose = propose, .load = load, .enqueue = enqueue};

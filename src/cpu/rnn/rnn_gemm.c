@@ -343,5 +343,4 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
         propose_time(proposals, recurrence_work(group->anchor) / routines_of(device)->lanes * VECTOR_NS);
 }
 
-const Tactic cpu_tactic_panel_recurrence = {
-    .name = "panel_recurrence", .propose = propose, .load = load, .pack = pack, .enqueue = enqueue};
+const Tactic cpu_rnn_gemm = {.name = "rnn.gemm", .propose = propose, .load = load, .pack = pack, .enqueue = enqueue};

@@ -72,5 +72,4 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     parallel_for(threads, run.tasks, rows_task, &run);
 }
 
-const Tactic cpu_tactic_scan = {
-    .name = "cumulate", .generic = true, .propose = propose, .load = load, .enqueue = enqueue};
+const Tactic cpu_scan = {.name = "scan.scalar", .generic = true, .propose = propose, .load = load, .enqueue = enqueue};

@@ -236,5 +236,4 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     parallel_for(threads, run.tasks, rows_task, &run);
 }
 
-const Tactic cpu_tactic_sort = {
-    .name = "radix_select", .generic = true, .propose = propose, .load = load, .enqueue = enqueue};
+const Tactic cpu_sort = {.name = "sort.radix", .generic = true, .propose = propose, .load = load, .enqueue = enqueue};

@@ -1,14 +1,8 @@
 #include "cuda/attention/attention.h"
 
-#include "cuda/driver/target.h"
-#include "cuda/tactics.h"
-
 #include <math.h>
 
 enum { MOST_SHARES = 8, REVISITING_THREADS = 256 }; // of the kernel that goes back for hidden keys
-
-const Tactic *const cuda_attention_tactics[] = {&cuda_generic_attention_tactic, &cuda_mma_attention_tactic,
-                                                &cuda_hopper_attention_tactic, NULL};
 
 static bool is_by_key(const Attention *attention) {
     StridedView view;
@@ -167,9 +161,9 @@ bool attention_is_tiny(const Node *node) {
 
 static bool suits_tensor_cores(const GpuTarget *gpu, const Node *node) {
     const DType dtype = node->in[QUERY]->dtype;
-    const bool needs_sm_80 = dtype == KILN_BFLOAT16 || (dtype == KILN_FLOAT32 && node->attrs.attention.tf32);
-    return ((dtype == KILN_FLOAT16 && gpu->sm >= SM_TURING) || (needs_sm_80 && gpu->sm >= SM_AMPERE)) &&
-           !attention_is_tiny(node) && isnormal(attention_whole_scale(node)) && attention_whole_scale(node) > 0;
+    const bool is_narrow = dtype == KILN_FLOAT32 ? node->attrs.attention.tf32 : dtype_size(dtype) == 2;
+    return is_narrow && target_multiplies(gpu, dtype) && !attention_is_tiny(node) &&
+           isnormal(attention_whole_scale(node)) && attention_whole_scale(node) > 0;
 }
 
 bool attention_core_operands(const GpuTarget *gpu, const Attention *attention, CoreOperands *operands) {

@@ -1,12 +1,7 @@
-// The tactics behind cuda_attention_tactics, and what they share.
+// What the attention tactics share.
 #pragma once
 
-#include "cuda/codegen/prelude.h"
-#include "cuda/driver/launch.h"
-#include "cuda/tuning/proposals.h"
-#include "cuda/tuning/tiling.h"
-
-extern const Tactic cuda_generic_attention_tactic, cuda_mma_attention_tactic, cuda_hopper_attention_tactic;
+#include "cuda/tactics.h"
 
 typedef enum { QUERY, KEY, VALUE, BIAS } AttentionOperand;
 

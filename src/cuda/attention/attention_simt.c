@@ -3,9 +3,12 @@
 
 #include <math.h>
 
-enum { ROWS, COLUMNS, RUN }; // a thread's results, and how much of the depth is in shared memory at once
+typedef struct {
+    int32_t rows, columns; // of a thread's results
+    int32_t run;           // how much of the depth is in shared memory at once
+} SimtAttentionConfig;
 
-enum { SIDE = 16, TILE_KEYS = 64, VECTOR_BYTES = 16 };
+enum { SIDE = 16, TILE_KEYS = 64 };
 
 typedef struct {
     Dim blocks;
@@ -13,11 +16,10 @@ typedef struct {
     GpuFunction *attend, *revisit;
 } SimtAttentionState;
 
-static SimtAttentionState state_of(const Attention *attention, const Config *config) {
-    const int32_t *parameters = config->parameters;
+static SimtAttentionState state_of(const Attention *attention, const SimtAttentionConfig *config) {
     const int size = dtype_size(dtype_compute(attention->node->dtype));
-    const int queries = SIDE * parameters[ROWS], columns = SIDE * parameters[COLUMNS];
-    const int depth_pitch = parameters[RUN] * size + VECTOR_BYTES, weight_pitch = TILE_KEYS * size + VECTOR_BYTES;
+    const int queries = SIDE * config->rows, columns = SIDE * config->columns;
+    const int depth_pitch = config->run * size + VECTOR_BYTES, weight_pitch = TILE_KEYS * size + VECTOR_BYTES;
     const Dim tiles =
         dim_mul(dim_div_up(attention->queries, dim_of(queries)), dim_div_up(attention->value_depth, dim_of(columns)));
     return (SimtAttentionState){.blocks = dim_mul(dim_mul(attention->batch, attention->heads), tiles),
@@ -25,16 +27,16 @@ static SimtAttentionState state_of(const Attention *attention, const Config *con
                                                 TILE_KEYS * (int)max_i64(depth_pitch, (int64_t)columns * size)};
 }
 
-static double estimate_us(const GpuTarget *gpu, const Attention *attention, const Config *config) {
-    const double products_per_us = 1.3e5, launch_us = 2; // of one multiprocessor
-    const int rows = config->parameters[ROWS];
+static double estimate_us(const GpuTarget *gpu, const Attention *attention, const SimtAttentionConfig *config) {
+    const double products_per_us = 1.3e5; // of one multiprocessor
+    const int rows = config->rows;
     const double keys =
         (double)round_up(dim_typical(attention->keys), TILE_KEYS) * attention_share_seen(attention, SIDE * rows);
-    const double depths = (double)(round_up(dim_typical(attention->depth), config->parameters[RUN]) +
-                                   (int64_t)SIDE * config->parameters[COLUMNS]);
+    const double depths =
+        (double)(round_up(dim_typical(attention->depth), config->run) + (int64_t)SIDE * config->columns);
     const double waves = ceil((double)dim_typical(state_of(attention, config).blocks) / gpu->multiprocessors);
     // Loading a tile of keys costs about as much as two more rows.
-    return launch_us + waves * SIDE * (rows + 2) * keys * depths / products_per_us;
+    return LAUNCH_US + waves * SIDE * (rows + 2) * keys * depths / products_per_us;
 }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
@@ -45,35 +47,34 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     const int least_columns = VECTOR_BYTES / dtype_size(dtype_compute(attention.node->dtype));
     for (int rows = 1; rows <= 4; rows *= 4) {
         const int64_t depth = dim_typical(attention.depth);
-        Config config = {.parameters = {[ROWS] = rows,
-                                        [COLUMNS] = dim_typical(attention.value_depth) > (int64_t)4 * SIDE ? 8 : 4,
-                                        [RUN] = round_up(depth, 32) % 64 == 0 ? 64 : 32}};
-        int32_t *parameters = config.parameters;
-        while (state_of(&attention, &config).shared_bytes > gpu->shared_per_block &&
-               parameters[COLUMNS] > least_columns)
-            parameters[COLUMNS] /= 2;
+        SimtAttentionConfig config = {.rows = rows,
+                                      .columns = dim_typical(attention.value_depth) > (int64_t)4 * SIDE ? 8 : 4,
+                                      .run = round_up(depth, 32) % 64 == 0 ? 64 : 32};
+        while (state_of(&attention, &config).shared_bytes > gpu->shared_per_block && config.columns > least_columns)
+            config.columns /= 2;
         if (state_of(&attention, &config).shared_bytes > gpu->shared_per_block)
-            parameters[RUN] = 32;
-        config.estimate_us = estimate_us(gpu, &attention, &config);
+            config.run = 32;
         if (state_of(&attention, &config).shared_bytes <= gpu->shared_per_block)
-            VEC_PUSH(proposals->arena, &proposals->configs, config);
+            PROPOSE(proposals, config, estimate_us(gpu, &attention, &config));
     }
 }
 
-static Bytes build(Device *device, const Group *group, const Config *config, Arena *arena) {
+static Bytes build(Device *device, const Group *group, const Config *opaque, Arena *arena) {
+    const SimtAttentionConfig *config = &CONFIG_READ(SimtAttentionConfig, opaque);
     const Attention attention = gpu_attention_of(group);
     Prelude prelude = attention_prelude(arena, &attention, 1);
     attention_define_readers(&prelude, &attention);
-    prelude_int(&prelude, "ROWS", config->parameters[ROWS]);
-    prelude_int(&prelude, "COLUMNS", config->parameters[COLUMNS]);
-    prelude_int(&prelude, "RUN", config->parameters[RUN]);
+    prelude_int(&prelude, "ROWS", config->rows);
+    prelude_int(&prelude, "COLUMNS", config->columns);
+    prelude_int(&prelude, "RUN", config->run);
     return gpu_compile(device, arena, "attention/attention_simt.cu", prelude.text.data);
 }
 
 static void load(Kernel *kernel, Bytes built) {
+    const SimtAttentionConfig *config = &CONFIG_READ(SimtAttentionConfig, &kernel->config);
     const Attention attention = gpu_attention_of(kernel->group);
     SimtAttentionState *state = kernel->state = NEW(kernel->arena, SimtAttentionState);
-    *state = state_of(&attention, &kernel->config);
+    *state = state_of(&attention, config);
     GpuModule *module = gpu_load(kernel, built);
     state->attend = gpu_function(module, "attend", state->shared_bytes);
     state->revisit = hidden_keys_function(&attention, module);
@@ -89,14 +90,15 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     hidden_keys_launch(kernel, call, state->revisit);
 }
 
-static void describe(const Config *config, Text *text) {
-    text_format(text, "%d queries x %d columns", SIDE * config->parameters[ROWS], SIDE * config->parameters[COLUMNS]);
+static void describe(const Config *opaque, Text *text) {
+    const SimtAttentionConfig *config = &CONFIG_READ(SimtAttentionConfig, opaque);
+    text_format(text, "%d queries x %d columns", SIDE * config->rows, SIDE * config->columns);
 }
 
-const Tactic cuda_generic_attention_tactic = {.name = "cuda.attention",
-                                              .generic = true,
-                                              .propose = propose,
-                                              .build = build,
-                                              .load = load,
-                                              .enqueue = enqueue,
-                                              .describe = describe};
+const Tactic cuda_attention_simt = {.name = "attention.simt",
+                                    .generic = true,
+                                    .propose = propose,
+                                    .build = build,
+                                    .load = load,
+                                    .enqueue = enqueue,
+                                    .describe = describe};

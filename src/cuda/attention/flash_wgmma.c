@@ -3,9 +3,11 @@
 
 #include <math.h>
 
-enum { GROUPS, TILE_KEYS, OVERLAPS, STAGES, QUERY_STAGES, PARAMETERS };
+typedef struct {
+    int32_t groups, tile_keys, overlaps, stages, query_stages;
+} FlashWgmmaConfig;
 
-enum { WARPGROUP = 128, GROUP_QUERIES = 64, ROW_BYTES = 128, PANEL = 64, MOST_GROUPS = 4, PROPOSED = 8 };
+enum { GROUP_QUERIES = 64, ROW_BYTES = 128, PANEL = 64, MOST_GROUPS = 4, PROPOSED = 8 };
 
 // How the registers are divided, by the number of computing warpgroups.
 static const int loader_registers[MOST_GROUPS + 1] = {0, 248, 40, 32, 32};
@@ -19,35 +21,34 @@ typedef struct {
     int resident_blocks;
 } FlashWgmmaState;
 
-static int shared_bytes(const CoreOperands *operands, const Config *config) {
+static int shared_bytes(const CoreOperands *operands, const FlashWgmmaConfig *config) {
     enum { BARRIER_BYTES = 8, SLOT_BARRIER_BYTES = 2 * BARRIER_BYTES };
-    const int32_t *parameters = config->parameters;
     const int key_bytes = (int)divide_up(operands->depth, PANEL) * ROW_BYTES;
     const int value_bytes = (int)divide_up(operands->value_depth, PANEL) * ROW_BYTES;
-    return parameters[GROUPS] * BARRIER_BYTES +
-           parameters[QUERY_STAGES] * (parameters[GROUPS] * GROUP_QUERIES * key_bytes + SLOT_BARRIER_BYTES) +
-           parameters[STAGES] *
-               (parameters[TILE_KEYS] * (key_bytes + value_bytes + (int)sizeof(float)) + 2 * SLOT_BARRIER_BYTES);
+    return config->groups * BARRIER_BYTES +
+           config->query_stages * (config->groups * GROUP_QUERIES * key_bytes + SLOT_BARRIER_BYTES) +
+           config->stages *
+               (config->tile_keys * (key_bytes + value_bytes + (int)sizeof(float)) + 2 * SLOT_BARRIER_BYTES);
 }
 
-static int registers_needed(const FlashWgmmaState *state, const Config *config) {
+static int registers_needed(const FlashWgmmaState *state, const FlashWgmmaConfig *config) {
     enum { WORKING = 32 };
-    const int scores = config->parameters[TILE_KEYS] / 2;
+    const int scores = config->tile_keys / 2;
     const bool holds_bias = state->attention.has_bias && !state->attention.bias_is_by_key;
-    return WORKING + state->operands.value_depth / 2 + scores + (config->parameters[OVERLAPS] ? scores / 2 : 0) +
+    return WORKING + state->operands.value_depth / 2 + scores + (config->overlaps ? scores / 2 : 0) +
            (holds_bias ? scores : 0);
 }
 
-static Dim jobs_of(const Attention *attention, const Config *config) {
-    const Dim tiles = dim_div_up(attention->queries, dim_of((int64_t)config->parameters[GROUPS] * GROUP_QUERIES));
+static Dim jobs_of(const Attention *attention, const FlashWgmmaConfig *config) {
+    const Dim tiles = dim_div_up(attention->queries, dim_of((int64_t)config->groups * GROUP_QUERIES));
     return dim_mul(dim_mul(attention->batch, attention->heads), tiles);
 }
 
-static double estimate_us(const GpuTarget *gpu, const FlashWgmmaState *state, const Config *config) {
-    const double launch_us = 3, products_per_cycle = 2048, scores_per_cycle = 14;
+static double estimate_us(const GpuTarget *gpu, const FlashWgmmaState *state, const FlashWgmmaConfig *config) {
+    const double products_per_cycle = 2048, scores_per_cycle = 14;
     const double tile_cycles = 70, job_cycles = 200, fetched_bytes_per_cycle = 25;
     const Attention *attention = &state->attention;
-    const int groups = config->parameters[GROUPS], keys = config->parameters[TILE_KEYS];
+    const int groups = config->groups, keys = config->tile_keys;
     const double depths = (double)(round_up(state->operands.depth, 16) + round_up(state->operands.value_depth, 16));
     // Against fewer keys than queries, reading the queries from shared memory takes longer than their products.
     const double idle = (double)max_i64(GROUP_QUERIES - keys, 0) * state->operands.depth / 2;
@@ -55,20 +56,22 @@ static double estimate_us(const GpuTarget *gpu, const FlashWgmmaState *state, co
     const double weighing = GROUP_QUERIES * keys / scores_per_cycle;
     // The more that is in flight, the more of the shorter of the two hides behind the longer.
     const double tile = tile_cycles + state->operands.value_depth / 2.0 + fmax(multiplying, weighing) +
-                        fmin(multiplying, weighing) / (groups + 0.5 * config->parameters[OVERLAPS]);
+                        fmin(multiplying, weighing) / (groups + 0.5 * config->overlaps);
     const double seen = (double)dim_typical(attention->keys) * attention_share_seen(attention, groups * GROUP_QUERIES);
     const double job =
         ceil(seen / keys) * fmax(groups * tile, 2 * keys * depths / fetched_bytes_per_cycle) + groups * job_cycles;
-    return launch_us +
+    // No load overlaps the kernel before, and the pipeline has to fill.
+    const double fill_us = 1.4;
+    return LAUNCH_US + fill_us +
            ceil((double)dim_typical(jobs_of(attention, config)) / gpu->multiprocessors) * job / CYCLES_PER_US;
 }
 
 // As many stages as fit and are of use; false if too few do.
-static bool choose_stages(const GpuTarget *gpu, const FlashWgmmaState *state, Config *config) {
+static bool choose_stages(const GpuTarget *gpu, const FlashWgmmaState *state, FlashWgmmaConfig *config) {
     static const int choices[][2] = {{4, 2}, {3, 2}, {2, 2}, {2, 1}};
     for (int i = 0; i < COUNT(choices); i++) {
-        config->parameters[STAGES] = choices[i][0];
-        config->parameters[QUERY_STAGES] = choices[i][1];
+        config->stages = choices[i][0];
+        config->query_stages = choices[i][1];
         if (shared_bytes(&state->operands, config) <= gpu->shared_per_block)
             return true;
     }
@@ -93,50 +96,48 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     enum { MOST_KEYS = 256, BEST_FOR_EACH_SIZE = 3 };
     const GpuTarget *gpu = gpu_target(device);
     FlashWgmmaState state;
-    if (group->kind != GROUP_ATTENTION || !gpu->has_wgmma || !make_plan(gpu, group, &state))
+    if (group->kind != GROUP_ATTENTION || !target_has(gpu, GPU_WGMMA) || !make_plan(gpu, group, &state))
         return;
     for (int groups = 1; groups <= MOST_GROUPS; groups++) {
         const int first = proposals->configs.count;
         for (int keys = 16; keys <= MOST_KEYS; keys += 16) {
             const int most_overlaps = dim_upper_bound(state.attention.keys) > keys;
             for (int overlaps = 0; overlaps <= most_overlaps; overlaps++) {
-                Config config = {.parameters = {[GROUPS] = groups, [TILE_KEYS] = keys, [OVERLAPS] = overlaps}};
+                FlashWgmmaConfig config = {.groups = groups, .tile_keys = keys, .overlaps = overlaps};
                 if (registers_needed(&state, &config) > computer_registers[groups] ||
                     !choose_stages(gpu, &state, &config))
                     continue;
-                config.estimate_us = estimate_us(gpu, &state, &config);
-                VEC_PUSH(proposals->arena, &proposals->configs, config);
+                PROPOSE(proposals, config, estimate_us(gpu, &state, &config));
             }
         }
-        proposals_keep_best(proposals, first, BEST_FOR_EACH_SIZE);
+        proposals_keep_best(proposals, first, BEST_FOR_EACH_SIZE, NULL);
     }
-    proposals_keep_best(proposals, 0, PROPOSED);
+    proposals_keep_best(proposals, 0, PROPOSED, NULL);
 }
 
-static Bytes build(Device *device, const Group *group, const Config *config, Arena *arena) {
-    static const char *const parameters[PARAMETERS] = {"GROUPS", "TILE_KEYS", "OVERLAPS", "STAGES", "QUERY_STAGES"};
+static Bytes build(Device *device, const Group *group, const Config *opaque, Arena *arena) {
+    const FlashWgmmaConfig *config = &CONFIG_READ(FlashWgmmaConfig, opaque);
     FlashWgmmaState state;
     make_plan(gpu_target(device), group, &state);
-    Prelude prelude = attention_core_prelude(arena, &state.attention, &state.operands, config->parameters[TILE_KEYS]);
-    for (int i = 0; i < PARAMETERS; i++)
-        prelude_int(&prelude, parameters[i], config->parameters[i]);
+    Prelude prelude = attention_core_prelude(arena, &state.attention, &state.operands, config->tile_keys);
+    prelude_ints(&prelude, "GROUPS TILE_KEYS OVERLAPS STAGES QUERY_STAGES", opaque->parameters);
     prelude_int(&prelude, "COLUMNS", round_up(state.operands.value_depth, 16));
-    prelude_int(&prelude, "LOADER_REGISTERS", loader_registers[config->parameters[GROUPS]]);
-    prelude_int(&prelude, "COMPUTER_REGISTERS", computer_registers[config->parameters[GROUPS]]);
+    prelude_int(&prelude, "LOADER_REGISTERS", loader_registers[config->groups]);
+    prelude_int(&prelude, "COMPUTER_REGISTERS", computer_registers[config->groups]);
     return gpu_compile(device, arena, "attention/flash_wgmma.cu", prelude.text.data);
 }
 
 static void load(Kernel *kernel, Bytes built) {
+    const FlashWgmmaConfig *config = &CONFIG_READ(FlashWgmmaConfig, &kernel->config);
     FlashWgmmaState *state = kernel->state = NEW(kernel->arena, FlashWgmmaState);
     make_plan(gpu_target(kernel->device), kernel->group, state);
-    const int shared = shared_bytes(&state->operands, &kernel->config);
-    state->jobs = jobs_of(&state->attention, &kernel->config);
+    const int shared = shared_bytes(&state->operands, config);
+    state->jobs = jobs_of(&state->attention, config);
     GpuModule *module = gpu_load(kernel, built);
     state->attend = gpu_function(module, "attend", shared);
     state->revisit = hidden_keys_function(&state->attention, module);
     kernel->workspace = hidden_keys_workspace(&state->attention);
-    state->resident_blocks =
-        gpu_resident_blocks(state->attend, WARPGROUP * (kernel->config.parameters[GROUPS] + 1), shared, 1);
+    state->resident_blocks = gpu_resident_blocks(state->attend, WARPGROUP * (config->groups + 1), shared, 1);
 }
 
 static TensorMap map_of(const Kernel *kernel, const KernelArgs *call, AttentionOperand operand, int rows) {
@@ -158,30 +159,30 @@ static TensorMap map_of(const Kernel *kernel, const KernelArgs *call, AttentionO
 }
 
 static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const FlashWgmmaConfig *config = &CONFIG_READ(FlashWgmmaConfig, &kernel->config);
     const FlashWgmmaState *state = kernel->state;
-    const int32_t *parameters = kernel->config.parameters;
     // Without keys nothing is loaded through their maps, which cannot be empty.
     const bool has_keys = dim_eval(state->attention.keys, call->symbols, NULL) > 0;
-    TensorMap queries = map_of(kernel, call, QUERY, parameters[GROUPS] * GROUP_QUERIES);
-    TensorMap keys = has_keys ? map_of(kernel, call, KEY, parameters[TILE_KEYS]) : queries;
-    TensorMap values = has_keys ? map_of(kernel, call, VALUE, parameters[TILE_KEYS]) : queries;
+    TensorMap queries = map_of(kernel, call, QUERY, config->groups * GROUP_QUERIES);
+    TensorMap keys = has_keys ? map_of(kernel, call, KEY, config->tile_keys) : queries;
+    TensorMap values = has_keys ? map_of(kernel, call, VALUE, config->tile_keys) : queries;
     const int64_t jobs = dim_eval(state->jobs, call->symbols, NULL);
     const GpuGrid grid = {.blocks = {min_i64(jobs, state->resident_blocks)},
-                          .threads = WARPGROUP * (parameters[GROUPS] + 1),
-                          .shared_bytes = shared_bytes(&state->operands, &kernel->config)};
+                          .threads = WARPGROUP * (config->groups + 1),
+                          .shared_bytes = shared_bytes(&state->operands, config)};
     gpu_launch(kernel, call, state->attend, grid, (void *[]){&queries, &keys, &values}, 3);
     hidden_keys_launch(kernel, call, state->revisit);
 }
 
-static void describe(const Config *config, Text *text) {
-    const int32_t *parameters = config->parameters;
-    text_format(text, "%d queries x %d keys, %d stages%s", parameters[GROUPS] * GROUP_QUERIES, parameters[TILE_KEYS],
-                parameters[STAGES], parameters[OVERLAPS] ? ", overlapped" : "");
+static void describe(const Config *opaque, Text *text) {
+    const FlashWgmmaConfig *config = &CONFIG_READ(FlashWgmmaConfig, opaque);
+    text_format(text, "%d queries x %d keys, %d stages%s", config->groups * GROUP_QUERIES, config->tile_keys,
+                config->stages, config->overlaps ? ", overlapped" : "");
 }
 
-const Tactic cuda_hopper_attention_tactic = {.name = "cuda.attention.hopper",
-                                             .propose = propose,
-                                             .build = build,
-                                             .load = load,
-                                             .enqueue = enqueue,
-                                             .describe = describe};
+const Tactic cuda_attention_flash_wgmma = {.name = "attention.flash_wgmma",
+                                           .propose = propose,
+                                           .build = build,
+                                           .load = load,
+                                           .enqueue = enqueue,
+                                           .describe = describe};

@@ -1,18 +1,5 @@
 #include "cuda/codegen/dense_ports.h"
 
-#include "cuda/tactics.h"
-
-const Tactic *const cuda_sequence_tactics[] = {
-    &cuda_scatter_tactic,
-    &cuda_scan_tactic,
-    &cuda_nms_tactic,
-    &cuda_sort_tactic,
-    &cuda_tuned_sort_tactic,
-    &cuda_stepwise_recurrence_tactic,
-    &cuda_resident_recurrence_tactic,
-    NULL,
-};
-
 static const char *element_parameters(Arena *arena, DType dtype, const char *passing) {
     return arena_format(arena, "Index at, %s %svalue", cuda_type_name(dtype_compute(dtype)), passing);
 }

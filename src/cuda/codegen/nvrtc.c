@@ -65,7 +65,7 @@ _Noreturn static void fail_without_compiler(const Gpu *gpu) {
         else
             text_format(&reasons, "NVRTC %d.%d cannot target it", compiler->major, version_of(compiler).minor);
     }
-    const bool newest_fits = gpu->target.sm >= SM_TURING && suits_driver(&compilers[0], gpu);
+    const bool newest_fits = strcmp(target_compilers(gpu->target.sm), "12") != 0 && suits_driver(&compilers[0], gpu);
     fail(KILN_NO_DEVICE,
          "cannot compile for sm_%d (%s). Install NVRTC %s, from the CUDA toolkit or with `pip install %s`",
          gpu->target.sm, reasons.data, target_compilers(gpu->target.sm),

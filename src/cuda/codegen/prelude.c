@@ -3,6 +3,7 @@
 #include "ir/build.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 typedef struct {
     const char *name;
@@ -119,7 +120,12 @@ void prelude_type(Prelude *prelude, const char *name, DType dtype) {
     text_format(&prelude->text, "typedef %s %s;\n", cuda_type_name(dtype), name);
 }
 
-void prelude_product_terms(Prelude *prelude, const Gemm *product) {
+void prelude_ints(Prelude *prelude, const char *names, const int32_t *values) {
+    for (char *rest = arena_format(prelude->arena, "%s", names); rest;)
+        prelude_int(prelude, strsep(&rest, " "), *values++);
+}
+
+void prelude_gemm_terms(Prelude *prelude, const Gemm *product) {
     Formula *formula = formula_create(prelude->arena, prelude->group);
     const Dim batch = formula_variable(formula, "batch", product->batch);
     const Dim row = formula_variable(formula, "row", product->rows);

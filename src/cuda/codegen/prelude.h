@@ -19,6 +19,8 @@ Prelude prelude_create(Arena *arena, const Group *group);
 
 // #define name value
 void prelude_int(Prelude *prelude, const char *name, int64_t value);
+// The same for each member of a config, given their names in order with spaces between.
+void prelude_ints(Prelude *prelude, const char *names, const int32_t *values);
 // An Index that is written `name` wherever `args` is in scope, and is a constant expression if the Dim is constant.
 void prelude_dim(Prelude *prelude, const char *name, Dim dim);
 // typedef <the type in memory> name. Narrow floats are structs, which widen() and narrow<T>() convert.
@@ -42,4 +44,4 @@ const char *cuda_literal(Arena *arena, DType dtype, Scalar value);
 // The CUDA name of a type in memory.
 const char *cuda_type_name(DType dtype);
 // Defines COLUMNS, DEPTH and read_term(args, batch, row, column, depth, x, weight), for a plain loop over one sum.
-void prelude_product_terms(Prelude *prelude, const Gemm *product);
+void prelude_gemm_terms(Prelude *prelude, const Gemm *product);

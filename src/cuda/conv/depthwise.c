@@ -19,10 +19,11 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
         pixel_tiles_propose(device, &work, proposals, CANDIDATES);
 }
 
-static Bytes build(Device *device, const Group *group, const Config *config, Arena *arena) {
+static Bytes build(Device *device, const Group *group, const Config *opaque, Arena *arena) {
+    const PixelTiling *config = &CONFIG_READ(PixelTiling, opaque);
     const PixelWork work = work_of(group);
     Prelude prelude = prelude_create(arena, group);
-    pixel_tiles_write(&prelude, &work, config->parameters);
+    pixel_tiles_write(&prelude, &work, config);
     return gpu_compile(device, arena, "conv/depthwise.cu", prelude.text.data);
 }
 
@@ -32,16 +33,22 @@ typedef struct {
 } GpuDepthwiseState;
 
 static void load(Kernel *kernel, Bytes built) {
+    const PixelTiling *config = &CONFIG_READ(PixelTiling, &kernel->config);
     GpuDepthwiseState *state = kernel->state = NEW(kernel->arena, GpuDepthwiseState);
     state->function = gpu_function(gpu_load(kernel, built), "pixel_tiles", 0);
-    state->blocks = pixel_tiles_blocks(&kernel->group->domain, kernel->config.parameters);
+    state->blocks = pixel_tiles_blocks(&kernel->group->domain, config);
 }
 
 static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const PixelTiling *config = &CONFIG_READ(PixelTiling, &kernel->config);
     const GpuDepthwiseState *state = kernel->state;
-    const GpuGrid grid = {{size_in(call, state->blocks)}, pixel_tiles_threads(kernel->config.parameters)};
+    const GpuGrid grid = {{size_in(call, state->blocks)}, pixel_tiles_threads(config)};
     gpu_launch(kernel, call, state->function, grid, NULL, 0);
 }
 
-const Tactic cuda_depthwise_tactic = {
-    "depthwise", false, propose, build, load, .enqueue = enqueue, .describe = pixel_tiles_describe};
+const Tactic cuda_conv_depthwise = {.name = "depthwise",
+                                    .propose = propose,
+                                    .build = build,
+                                    .load = load,
+                                    .enqueue = enqueue,
+                                    .describe = pixel_tiles_describe};

@@ -8,28 +8,28 @@ typedef struct {
     int threads, most_blocks;
 } OnChipState;
 
-Bytes on_chip_build(Device *device, const Group *group, const Config *config, Arena *arena) {
-    const OnChipPlan plan = on_chip_plan(arena, group, config->parameters);
+Bytes on_chip_build(Device *device, const Group *group, const Config *opaque, Arena *arena) {
+    const OnChipConfig *config = &CONFIG_READ(OnChipConfig, opaque);
+    const OnChipPlan plan = on_chip_plan(arena, group, config);
     Prelude prelude = prelude_create(arena, group);
     on_chip_write(&prelude, &plan);
     return gpu_compile(device, arena, "conv/on_chip.cu", prelude.text.data);
 }
 
 static int64_t all_column_tasks(const OnChipPlan *plan, const OnChipLayer *layer) {
-    return (int64_t)layer->column_tasks * plan->parameters[COLUMN_BLOCKS];
+    return (int64_t)layer->column_tasks * plan->config->column_blocks;
 }
 
 void on_chip_load(Kernel *kernel, Bytes built) {
-    const int32_t *parameters = kernel->config.parameters;
+    const OnChipConfig *config = &CONFIG_READ(OnChipConfig, &kernel->config);
     OnChipState *state = kernel->state = NEW(kernel->arena, OnChipState);
     const OnChipPlan *plan = &state->plan;
-    state->plan = on_chip_plan(kernel->arena, kernel->group, parameters);
+    state->plan = on_chip_plan(kernel->arena, kernel->group, config);
     state->function = gpu_function(gpu_load(kernel, built), "convs", (int)plan->shared_bytes);
     state->items = shape_elements(&plan->items);
-    state->threads = parameters[TEAMS] * parameters[TEAM_WARPS] * WARP;
-    state->most_blocks = (int)max_i64(gpu_resident_blocks(state->function, state->threads, (int)plan->shared_bytes, 1) /
-                                          parameters[COLUMN_BLOCKS],
-                                      1);
+    state->threads = config->teams * config->team_warps * WARP;
+    state->most_blocks = (int)max_i64(
+        gpu_resident_blocks(state->function, state->threads, (int)plan->shared_bytes, 1) / config->column_blocks, 1);
     for (const OnChipLayer *layer = plan->layers.items; layer < plan->layers.items + plan->layers.count; layer++) {
         const int64_t size = all_column_tasks(plan, layer) * layer->steps * layer->column_tiles * WEIGHT_TILE_BYTES;
         kernel->packings[layer->port] = (Packing){(size_t)size, DIGEST_OF("fragments", size, layer->column_tiles)};
@@ -68,18 +68,18 @@ void on_chip_pack(const Kernel *kernel, int port, const void *dense, void *packe
 }
 
 void on_chip_enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const OnChipConfig *config = &CONFIG_READ(OnChipConfig, &kernel->config);
     const OnChipState *state = kernel->state;
     const int64_t blocks = min_i64(size_in(call, state->items), state->most_blocks);
-    const GpuGrid grid = {
-        {blocks * kernel->config.parameters[COLUMN_BLOCKS]}, state->threads, (int)state->plan.shared_bytes};
+    const GpuGrid grid = {{blocks * config->column_blocks}, state->threads, (int)state->plan.shared_bytes};
     gpu_launch(kernel, call, state->function, grid, NULL, 0);
 }
 
-void on_chip_describe(const Config *config, Text *text) {
-    const int32_t *parameters = config->parameters;
-    for (int axis = 0; axis < MAX_SPATIAL_RANK && parameters[TILE_SIZES + axis]; axis++)
-        text_format(text, "%s%d", axis ? "x" : "", parameters[TILE_SIZES + axis]);
-    if (parameters[TILE_SIZES])
-        text_format(text, " pixels, 1/%d of the channels, ", parameters[COLUMN_BLOCKS]);
-    text_format(text, "%d teams of %d warps", parameters[TEAMS], parameters[TEAM_WARPS]);
+void on_chip_describe(const Config *opaque, Text *text) {
+    const OnChipConfig *config = &CONFIG_READ(OnChipConfig, opaque);
+    for (int axis = 0; axis < MAX_SPATIAL_RANK && config->tile[axis]; axis++)
+        text_format(text, "%s%d", axis ? "x" : "", config->tile[axis]);
+    if (config->tile[0])
+        text_format(text, " pixels, 1/%d of the channels, ", config->column_blocks);
+    text_format(text, "%d teams of %d warps", config->teams, config->team_warps);
 }

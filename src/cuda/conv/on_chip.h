@@ -1,13 +1,10 @@
 // The host side of cuda/conv/on_chip.cu, which two tactics share.
 //
-// "halo" runs one convolution a tile at a time, and computes the tile's input, with its border, from whatever maps and
-// views lead to it. "stack" runs many, a sample at a time, and keeps what lies between them on chip.
+// conv.direct runs one convolution a tile at a time, and computes the tile's input, with its halo, from whatever maps
+// and views lead to it. conv.resident runs many, a sample at a time, and keeps what lies between them on chip.
 #pragma once
 
-#include "cuda/conv/conv_chains.h"
-
-// The parameters. TILE_SIZES has one entry for each spatial axis, and is zero for a stack.
-enum { TEAM_WARPS, TEAMS, COLUMN_BLOCKS, TILE_SIZES };
+#include "cuda/tactics.h"
 
 enum {
     MAX_SPATIAL_RANK = 3,
@@ -19,6 +16,11 @@ enum {
     OPERAND_BYTES = 2,
     WEIGHT_TILE_BYTES = MMA_COLUMNS * MMA_DEPTH * OPERAND_BYTES,
 };
+
+typedef struct {
+    int32_t team_warps, teams, column_blocks;
+    int32_t tile[MAX_SPATIAL_RANK]; // pixels along each spatial axis; zeros where an item is a whole sample
+} OnChipConfig;
 
 // A tensor in a team's memory: one sample or tile of it, a pixel after another.
 typedef struct {
@@ -45,7 +47,7 @@ typedef struct {
 typedef struct {
     Arena *arena;
     const Group *group;
-    const int32_t *parameters;
+    const OnChipConfig *config;
     bool is_tiled;
     Shape items; // samples, then tiles along each axis
     VEC(OnChipLayer) layers;
@@ -57,7 +59,7 @@ typedef struct {
 // Whether a GROUP_CONV can be a layer.
 bool conv_fits_on_chip(const Device *device, const Group *group);
 // Fails with KILN_UNSUPPORTED if the layers cannot be laid out. It does not check that they fit.
-OnChipPlan on_chip_plan(Arena *arena, const Group *group, const int32_t *parameters);
+OnChipPlan on_chip_plan(Arena *arena, const Group *group, const OnChipConfig *config);
 // The cycles that one item keeps a multiprocessor's tensor cores and shared memory busy for.
 double on_chip_cycles(const OnChipPlan *plan);
 // The output of an earlier layer that `node` is, or NULL.

@@ -1,6 +1,5 @@
 // Lays out convolutions on chip: each layer's work among a team's warps, and the tensors in the team's memory.
 #include "cuda/conv/on_chip.h"
-#include "cuda/driver/target.h"
 #include "fuse/views.h"
 
 #include <math.h>
@@ -38,7 +37,8 @@ bool conv_fits_on_chip(const Device *device, const Group *group) {
     for (int axis = 0; axis < window->rank; axis++)
         if (window->stride[axis] > MAX_STRIDE || window->dilation[axis] > INT16_MAX)
             return false;
-    return x->dtype == w->dtype && target_has_half_mma(gpu_target(device), x->dtype) && conv->attrs.gemm.groups == 1 &&
+    return x->dtype == w->dtype && dtype_size(x->dtype) == OPERAND_BYTES &&
+           target_multiplies(gpu_target(device), x->dtype) && conv->attrs.gemm.groups == 1 &&
            !conv->attrs.gemm.transposed && window->rank <= MAX_SPATIAL_RANK && w->op == OP_INPUT && w->is_constant &&
            w->n_uses == 1 && dim_is_constant(x->shape.dims[x->shape.rank - 1]) && steps_of(conv) > 0 &&
            steps_of(conv) <= MAX_STEPS;
@@ -52,15 +52,15 @@ static double step_cycles(int row_tiles, int column_tiles) {
     return fmax(products, reads) + 0.25 * fmin(products, reads);
 }
 
-static void divide_work(OnChipLayer *layer, const int32_t *parameters) {
+static void divide_work(OnChipLayer *layer, const OnChipConfig *config) {
     const int64_t rows = divide_up(shape_elements(&layer->pixels).constant, MMA_ROWS);
-    const int64_t columns = divide_up(last_size(layer->conv), (int64_t)MMA_COLUMNS * parameters[COLUMN_BLOCKS]);
+    const int64_t columns = divide_up(last_size(layer->conv), (int64_t)MMA_COLUMNS * config->column_blocks);
     double best = INFINITY;
     for (int across = 1; across <= MAX_COLUMN_TILES; across *= 2) {
         for (int down = 1; down <= MAX_ROW_TILES && down * across <= MAX_SUM_TILES; down++) {
             const int64_t row_tasks = divide_up(rows, down), column_tasks = divide_up(columns, across);
             const double cycles =
-                (double)divide_up(row_tasks * column_tasks, parameters[TEAM_WARPS]) * step_cycles(down, across);
+                (double)divide_up(row_tasks * column_tasks, config->team_warps) * step_cycles(down, across);
             if (cycles < best) {
                 best = cycles;
                 layer->row_tiles = down;
@@ -81,7 +81,7 @@ double on_chip_cycles(const OnChipPlan *plan) {
     const double cycles_per_sum_tile = 4, cycles_per_filled_byte = 1.0 / 48;
     double cycles = 0;
     for (const OnChipLayer *layer = plan->layers.items; layer < plan->layers.items + plan->layers.count; layer++) {
-        const int64_t tasks = round_up((int64_t)layer->row_tasks * layer->column_tasks, plan->parameters[TEAM_WARPS]);
+        const int64_t tasks = round_up((int64_t)layer->row_tasks * layer->column_tasks, plan->config->team_warps);
         cycles += (double)tasks * (layer->steps * step_cycles(layer->row_tiles, layer->column_tiles) +
                                    cycles_per_sum_tile * layer->row_tiles * layer->column_tiles);
         if (layer->fill)
@@ -161,7 +161,7 @@ bool on_chip_address(const OnChipPlan *plan, Formula *formula, const Node *node,
         return gather_address(plan, formula, node, coordinates, address);
     if (node->op == OP_CONCAT)
         return concat_address(plan, formula, node, coordinates, address);
-    if (!op_is_strided(node->op))
+    if (!op_has(node->op, IS_STRIDED))
         return false;
     Dim in_source[MAX_RANK];
     view_source_coordinates(node, coordinates, in_source);
@@ -230,7 +230,7 @@ static Shape cut_tiles(OnChipPlan *plan, OnChipLayer *layer) {
     const Window *window = layer->conv->attrs.gemm.window;
     Shape reach = layer->pixels;
     for (int axis = 0; axis < window->rank; axis++) {
-        const int64_t size = plan->parameters[TILE_SIZES + axis];
+        const int64_t size = plan->config->tile[axis];
         shape_append(&plan->items, dim_div_up(layer->pixels.dims[axis], dim_of(size)));
         layer->pixels.dims[axis] = dim_of(size);
         reach.dims[axis] =
@@ -252,7 +252,7 @@ static void add_layer(OnChipPlan *plan, const Group *part) {
     if (conv->in[1]->n_uses != 1 || !dim_same(conv->shape.dims[0], plan->items.dims[0]) ||
         !shape_is_static(&layer->pixels))
         fail(KILN_UNSUPPORTED, "layers on chip need their own weights, one batch and a static size");
-    divide_work(layer, plan->parameters);
+    divide_work(layer, plan->config);
     layer->weights_at = plan->teams_at;
     plan->teams_at += (int64_t)layer->column_tasks * layer->steps * layer->column_tiles * WEIGHT_TILE_BYTES;
     plan->zero_bytes = max_i64(plan->zero_bytes, layer->chunks * ROW_BYTES);
@@ -271,8 +271,8 @@ static void add_layer(OnChipPlan *plan, const Group *part) {
     }
 }
 
-OnChipPlan on_chip_plan(Arena *arena, const Group *group, const int32_t *parameters) {
-    OnChipPlan plan = {arena, group, parameters, parameters[TILE_SIZES] > 0};
+OnChipPlan on_chip_plan(Arena *arena, const Group *group, const OnChipConfig *config) {
+    OnChipPlan plan = {arena, group, config, config->tile[0] > 0};
     if (group->kind == GROUP_CONV)
         add_layer(&plan, group);
     for (int i = 0; i < group->n_parts; i++)
@@ -286,6 +286,6 @@ OnChipPlan on_chip_plan(Arena *arena, const Group *group, const int32_t *paramet
     plan.residents.count = kept;
     for (int i = 0; i < kept; i++)
         place_resident(&plan, i);
-    plan.shared_bytes = plan.teams_at + parameters[TEAMS] * plan.team_bytes;
+    plan.shared_bytes = plan.teams_at + config->teams * plan.team_bytes;
     return plan;
 }

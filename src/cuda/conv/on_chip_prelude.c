@@ -71,7 +71,7 @@ static void fill_vector(const LayerWriter *writer, Dim vector) {
 // Returns how many rounds a team needs.
 static int write_fill(Prelude *prelude, const OnChipPlan *plan, int number) {
     const LayerWriter *writer = begin(prelude->arena, plan, number);
-    const int64_t threads = (int64_t)plan->parameters[TEAM_WARPS] * WARP;
+    const int64_t threads = (int64_t)plan->config->team_warps * WARP;
     int64_t rounds = 0;
     if (writer->layer->fill) {
         const LayerWriter *sample = begin(prelude->arena, plan, number);
@@ -179,8 +179,8 @@ static void write_finish(Prelude *prelude, const OnChipPlan *plan, int number) {
     const int last = shape->rank - 1;
     Formula *formula = writer->formula;
     const Dim row_task = formula_variable(formula, "row_task", dim_of(layer->row_tasks));
-    const Dim column_task = formula_variable(formula, "column_task",
-                                             dim_of((int64_t)layer->column_tasks * plan->parameters[COLUMN_BLOCKS]));
+    const Dim column_task =
+        formula_variable(formula, "column_task", dim_of((int64_t)layer->column_tasks * plan->config->column_blocks));
     const Dim row = formula_variable(formula, "row", dim_of(HALF_ROWS)),
               quad = formula_variable(formula, "quad", dim_of(QUAD));
 
@@ -224,9 +224,9 @@ void on_chip_write(Prelude *prelude, const OnChipPlan *plan) {
     text_format(&prelude->text, "#define EACH_LAYER(X)%s\n", list.data);
     prelude_type(prelude, "Operand", plan->layers.items[0].conv->in[0]->dtype);
     prelude_dim(prelude, "ITEMS", shape_elements(&plan->items));
-    prelude_int(prelude, "TEAM_WARPS", plan->parameters[TEAM_WARPS]);
-    prelude_int(prelude, "TEAMS", plan->parameters[TEAMS]);
-    prelude_int(prelude, "COLUMN_BLOCKS", plan->parameters[COLUMN_BLOCKS]);
+    prelude_int(prelude, "TEAM_WARPS", plan->config->team_warps);
+    prelude_int(prelude, "TEAMS", plan->config->teams);
+    prelude_int(prelude, "COLUMN_BLOCKS", plan->config->column_blocks);
     prelude_int(prelude, "TEAMS_AT", plan->teams_at);
     prelude_int(prelude, "TEAM_BYTES", plan->team_bytes);
     prelude_int(prelude, "ZERO_BYTES", plan->zero_bytes);

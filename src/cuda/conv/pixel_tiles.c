@@ -24,28 +24,28 @@ bool group_is_depthwise(const Group *group) {
 }
 
 // A tile's extent along an axis of the image: it covers the last two spatial axes.
-static int tile_extent(const Shape *image, const int32_t *parameters, int axis) {
-    return axis == image->rank - 2 ? parameters[TILE_COLUMNS] : axis == image->rank - 3 ? parameters[TILE_ROWS] : 1;
+static int tile_extent(const Shape *image, const PixelTiling *config, int axis) {
+    return axis == image->rank - 2 ? config->columns : axis == image->rank - 3 ? config->rows : 1;
 }
 
-static Shape tile_grid(const Shape *image, const int32_t *parameters) {
+static Shape tile_grid(const Shape *image, const PixelTiling *config) {
     Shape grid = {0};
     for (int axis = 1; axis < image->rank - 1; axis++)
-        shape_append(&grid, dim_div_up(image->dims[axis], dim_of(tile_extent(image, parameters, axis))));
+        shape_append(&grid, dim_div_up(image->dims[axis], dim_of(tile_extent(image, config, axis))));
     return grid;
 }
 
-static int64_t channel_blocks(const Shape *image, const int32_t *parameters) {
-    return channels_of(image) / parameters[TILE_WIDTH] / parameters[TILE_CHANNEL_THREADS];
+static int64_t channel_blocks(const Shape *image, const PixelTiling *config) {
+    return channels_of(image) / config->width / config->channel_threads;
 }
 
-Dim pixel_tiles_parts(const Shape *image, const int32_t *parameters) {
-    const Shape grid = tile_grid(image, parameters);
-    return dim_div_up(shape_elements(&grid), dim_of(parameters[TILE_PIXEL_THREADS]));
+Dim pixel_tiles_parts(const Shape *image, const PixelTiling *config) {
+    const Shape grid = tile_grid(image, config);
+    return dim_div_up(shape_elements(&grid), dim_of(config->pixel_threads));
 }
 
-Dim pixel_tiles_blocks(const Shape *image, const int32_t *parameters) {
-    return dim_times(dim_mul(image->dims[0], pixel_tiles_parts(image, parameters)), channel_blocks(image, parameters));
+Dim pixel_tiles_blocks(const Shape *image, const PixelTiling *config) {
+    return dim_times(dim_mul(image->dims[0], pixel_tiles_parts(image, config)), channel_blocks(image, config));
 }
 
 // ---- The formula ----
@@ -91,24 +91,24 @@ static Value make_element(Formula *formula, const PixelWork *work, const Dim *co
                        (Value[]){formula_from_index(formula, KILN_BOOL, is_real), value, zero});
 }
 
-static Formula *tile_formula(Arena *arena, const PixelWork *work, const int32_t *parameters) {
-    const Shape *image = work->image, grid = tile_grid(image, parameters);
-    const int width = parameters[TILE_WIDTH], last = image->rank - 1;
+static Formula *tile_formula(Arena *arena, const PixelWork *work, const PixelTiling *config) {
+    const Shape *image = work->image, grid = tile_grid(image, config);
+    const int width = config->width, last = image->rank - 1;
     Formula *formula = formula_create(arena, work->group);
     Dim corner[MAX_RANK] = {formula_variable(formula, "sample", image->dims[0])};
     index_split(grid.rank, grid.dims, formula_variable(formula, "tile", shape_elements(&grid)), corner + 1);
     for (int axis = 1; axis < last; axis++)
-        corner[axis] = dim_times(corner[axis], tile_extent(image, parameters, axis));
+        corner[axis] = dim_times(corner[axis], tile_extent(image, config, axis));
     corner[last] = dim_times(formula_variable(formula, "vector", dim_of(channels_of(image) / width)), width);
     const Dim is_real = formula_variable(formula, "is_real", dim_of(2));
 
     Value *sums = NEW_ARRAY(arena, Value, width);
-    for (int pixel = 0; pixel < parameters[TILE_ROWS] * parameters[TILE_COLUMNS]; pixel++) {
+    for (int pixel = 0; pixel < config->rows * config->columns; pixel++) {
         for (int lane = 0; lane < width; lane++) {
             Dim coordinates[MAX_RANK];
             memcpy(coordinates, corner, sizeof corner);
-            coordinates[last - 2].constant += pixel / parameters[TILE_COLUMNS];
-            coordinates[last - 1].constant += pixel % parameters[TILE_COLUMNS];
+            coordinates[last - 2].constant += pixel / config->columns;
+            coordinates[last - 1].constant += pixel % config->columns;
             coordinates[last].constant += lane;
             const Value value = make_element(formula, work, coordinates, is_real);
             sums[lane] = pixel ? formula_map(formula, MAP_ADD, KILN_FLOAT32, (Value[]){sums[lane], value}) : value;
@@ -119,27 +119,27 @@ static Formula *tile_formula(Arena *arena, const PixelWork *work, const int32_t 
     return formula;
 }
 
-void pixel_tiles_write(Prelude *prelude, const PixelWork *work, const int32_t *parameters) {
-    const Shape grid = tile_grid(work->image, parameters);
-    prelude_int(prelude, "WIDTH", parameters[TILE_WIDTH]);
-    prelude_int(prelude, "CHANNEL_THREADS", parameters[TILE_CHANNEL_THREADS]);
-    prelude_int(prelude, "PIXEL_THREADS", parameters[TILE_PIXEL_THREADS]);
-    prelude_int(prelude, "EARLY_CONSTANTS", parameters[TILE_EARLY_CONSTANTS]);
-    prelude_int(prelude, "CHANNEL_BLOCKS", channel_blocks(work->image, parameters));
+void pixel_tiles_write(Prelude *prelude, const PixelWork *work, const PixelTiling *config) {
+    const Shape grid = tile_grid(work->image, config);
+    prelude_int(prelude, "WIDTH", config->width);
+    prelude_int(prelude, "CHANNEL_THREADS", config->channel_threads);
+    prelude_int(prelude, "PIXEL_THREADS", config->pixel_threads);
+    prelude_int(prelude, "EARLY_CONSTANTS", config->early_constants);
+    prelude_int(prelude, "CHANNEL_BLOCKS", channel_blocks(work->image, config));
     prelude_int(prelude, "SUMS_PIXELS", work->sums_pixels);
     prelude_dim(prelude, "TILES", shape_elements(&grid));
-    prelude_dim(prelude, "PARTS", pixel_tiles_parts(work->image, parameters));
+    prelude_dim(prelude, "PARTS", pixel_tiles_parts(work->image, config));
     prelude_formula_staged(prelude, "make_tile", "Index sample, Index tile, int vector, bool is_real", "float *sums",
-                           tile_formula(prelude->arena, work, parameters));
+                           tile_formula(prelude->arena, work, config));
 }
 
 // ---- Proposals ----
 
-static int64_t inputs_of_tile(const PixelWork *work, const int32_t *parameters) {
+static int64_t inputs_of_tile(const PixelWork *work, const PixelTiling *config) {
     int64_t inputs = 1;
     for (int axis = 1; axis < work->image->rank - 1; axis++) {
         const Window *window = work->conv ? work->conv->attrs.gemm.window : NULL;
-        const int64_t extent = tile_extent(work->image, parameters, axis), size = window ? window->size[axis - 1] : 1;
+        const int64_t extent = tile_extent(work->image, config, axis), size = window ? window->size[axis - 1] : 1;
         inputs *= window ? min_i64(extent * size, (extent - 1) * window->stride[axis - 1] +
                                                       (size - 1) * window->dilation[axis - 1] + 1)
                          : extent;
@@ -148,10 +148,9 @@ static int64_t inputs_of_tile(const PixelWork *work, const int32_t *parameters) 
 }
 
 // Splits a block so that its threads cover whole sectors of channels, and few of them are left without a tile.
-static void shape_block(const Device *device, const Shape *image, int32_t *parameters) {
-    const Shape grid = tile_grid(image, parameters);
-    const int64_t vectors = channels_of(image) / parameters[TILE_WIDTH],
-                  tiles = max_i64(dim_typical(shape_elements(&grid)), 1);
+static void shape_block(const Device *device, const Shape *image, PixelTiling *config) {
+    const Shape grid = tile_grid(image, config);
+    const int64_t vectors = channels_of(image) / config->width, tiles = max_i64(dim_typical(shape_elements(&grid)), 1);
     const bool is_scarce =
         vectors * tiles * dim_typical(image->dims[0]) < (int64_t)BLOCK * gpu_target(device)->multiprocessors;
     const int block = is_scarce ? BLOCK / 2 : BLOCK;
@@ -160,7 +159,7 @@ static void shape_block(const Device *device, const Shape *image, int32_t *param
         if (vectors % across)
             continue;
         const int64_t parts = divide_up(tiles, block / across), down = divide_up(tiles, parts);
-        const int64_t span = (int64_t)across * parameters[TILE_WIDTH];
+        const int64_t span = (int64_t)across * config->width;
         const double busy = (double)(tiles * across) / (double)(parts * round_up(across * down, WARP));
         const double coalesced = across == vectors ? 1 : (double)span / (double)(span + (span % 16 ? 16 : 2));
         // A block's pixels share their inputs through L1, and each part is more for a gate to add up.
@@ -168,19 +167,19 @@ static void shape_block(const Device *device, const Shape *image, int32_t *param
         const double score = busy * coalesced * shared * fmin(1, (double)(across * down + WARP) / block);
         if (score > best) {
             best = score;
-            parameters[TILE_CHANNEL_THREADS] = across;
-            parameters[TILE_PIXEL_THREADS] = (int)down;
+            config->channel_threads = across;
+            config->pixel_threads = (int)down;
         }
     }
 }
 
-static double estimate_us(const Device *device, const PixelWork *work, const int32_t *parameters) {
-    const double width = parameters[TILE_WIDTH], taps = (double)taps_of(work->conv);
-    const double outputs = width * parameters[TILE_ROWS] * parameters[TILE_COLUMNS];
-    const double loads = (double)inputs_of_tile(work, parameters) + taps;
+static double estimate_us(const Device *device, const PixelWork *work, const PixelTiling *config) {
+    const double width = config->width, taps = (double)taps_of(work->conv);
+    const double outputs = width * config->rows * config->columns;
+    const double loads = (double)inputs_of_tile(work, config) + taps;
     const double instructions = 60 + outputs * (taps + 8) + loads * (1.5 * width + 2);
-    const double warps = (double)dim_typical(pixel_tiles_blocks(work->image, parameters)) *
-                         (double)divide_up(pixel_tiles_threads(parameters), WARP) / gpu_target(device)->multiprocessors;
+    const double warps = (double)dim_typical(pixel_tiles_blocks(work->image, config)) *
+                         (double)divide_up(pixel_tiles_threads(config), WARP) / gpu_target(device)->multiprocessors;
     // Four schedulers issue for a multiprocessor, and a warp by itself gets an instruction every other cycle.
     const double busy_us = instructions * fmax(warps / 4, 2) / CYCLES_PER_US,
                  memory_us = group_memory_us(device, work->group);
@@ -190,28 +189,26 @@ static double estimate_us(const Device *device, const PixelWork *work, const int
 void pixel_tiles_propose(const Device *device, const PixelWork *work, Proposals *proposals, int count) {
     static const int tiles[][2] = {{1, 1}, {1, 2}, {2, 2}, {1, 4}, {2, 4}, {1, 7}, {2, 7}, {4, 4}};
     const Shape *image = work->image;
-    const int first = proposals->configs.count,
-              widest = dividing_width(image->dims[image->rank - 1], (int)min_i64(group_vector_width(work->group), 8));
+    const int widest = dividing_width(image->dims[image->rank - 1], (int)min_i64(group_vector_width(work->group), 8));
     for (int width = widest; width >= max_i64(widest / 4, 1); width /= 2) {
         for (int i = 0; i < COUNT(tiles); i++) {
             const int outputs = width * tiles[i][0] * tiles[i][1];
             if ((tiles[i][0] > 1 && image->rank < 4) || outputs > MAX_OUTPUTS ||
                 (i && outputs * taps_of(work->conv) > MAX_PRODUCTS))
                 continue;
-            Config config = {{width, tiles[i][0], tiles[i][1]}};
-            shape_block(device, image, config.parameters);
-            config.parameters[TILE_EARLY_CONSTANTS] =
+            PixelTiling config = {width, tiles[i][0], tiles[i][1]};
+            shape_block(device, image, &config);
+            config.early_constants =
                 width * taps_of(work->conv) <= MAX_EARLY_WEIGHTS &&
-                dim_typical(pixel_tiles_blocks(image, config.parameters)) <= 2LL * gpu_target(device)->multiprocessors;
-            config.estimate_us = estimate_us(device, work, config.parameters);
-            VEC_PUSH(proposals->arena, &proposals->configs, config);
+                dim_typical(pixel_tiles_blocks(image, &config)) <= 2LL * gpu_target(device)->multiprocessors;
+            PROPOSE(proposals, config, estimate_us(device, work, &config));
         }
     }
-    proposals_keep_best(proposals, first, count);
+    proposals_keep_best(proposals, 0, count, NULL);
 }
 
-void pixel_tiles_describe(const Config *config, Text *text) {
-    const int32_t *parameters = config->parameters;
-    text_format(text, "%dx%dx%d a thread, %dx%d threads", parameters[TILE_ROWS], parameters[TILE_COLUMNS],
-                parameters[TILE_WIDTH], parameters[TILE_PIXEL_THREADS], parameters[TILE_CHANNEL_THREADS]);
+void pixel_tiles_describe(const Config *opaque, Text *text) {
+    const PixelTiling *config = &CONFIG_READ(PixelTiling, opaque);
+    text_format(text, "%dx%dx%d a thread, %dx%d threads", config->rows, config->columns, config->width,
+                config->pixel_threads, config->channel_threads);
 }

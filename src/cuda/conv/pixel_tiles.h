@@ -1,18 +1,15 @@
-// The host side of cuda/conv/pixel_tiles.cuh, which runs depthwise convolutions and the first half of a channel gate.
+// The host side of cuda/conv/pixel_tiles.cuh, which runs depthwise convolutions and the first half of squeeze and
+// excitation.
 #pragma once
 
-#include "cuda/map/memory_bound.h"
+#include "cuda/tactics.h"
 
-// The first parameters of a Config.
-enum {
-    TILE_WIDTH, // a thread's tile has this many channels of rows x columns pixels
-    TILE_ROWS,
-    TILE_COLUMNS,
-    TILE_CHANNEL_THREADS, // a block has this many threads along the channels, for each of PIXEL_THREADS tiles
-    TILE_PIXEL_THREADS,
-    TILE_EARLY_CONSTANTS, // whether the weights are loaded while the previous kernel still runs
-    TILE_PARAMETERS
-};
+typedef struct {
+    int32_t width, rows, columns; // a thread's tile has `width` channels of rows x columns pixels
+    int32_t channel_threads,
+        pixel_threads;       // a block has this many threads along the channels, for each of so many tiles
+    int32_t early_constants; // whether the weights are loaded while the previous kernel still runs
+} PixelTiling;
 
 typedef struct PixelWork PixelWork;
 struct PixelWork {
@@ -30,11 +27,11 @@ bool group_is_depthwise(const Group *group);
 // Adds the `count` most promising tilings.
 void pixel_tiles_propose(const Device *device, const PixelWork *work, Proposals *proposals, int count);
 // Defines all that the kernel takes from its prelude.
-void pixel_tiles_write(Prelude *prelude, const PixelWork *work, const int32_t *parameters);
+void pixel_tiles_write(Prelude *prelude, const PixelWork *work, const PixelTiling *config);
 // How many blocks share the pixels of one sample.
-Dim pixel_tiles_parts(const Shape *image, const int32_t *parameters);
-Dim pixel_tiles_blocks(const Shape *image, const int32_t *parameters);
-static inline int pixel_tiles_threads(const int32_t *parameters) {
-    return parameters[TILE_CHANNEL_THREADS] * parameters[TILE_PIXEL_THREADS];
+Dim pixel_tiles_parts(const Shape *image, const PixelTiling *config);
+Dim pixel_tiles_blocks(const Shape *image, const PixelTiling *config);
+static inline int pixel_tiles_threads(const PixelTiling *config) {
+    return config->channel_threads * config->pixel_threads;
 }
 void pixel_tiles_describe(const Config *config, Text *text);

@@ -56,7 +56,7 @@ static Bytes build(Device *device, const Group *group, const Config *config, Are
     prelude_dim(&prelude, "LINE_ROWS", shape_product(&conv->shape, 2, conv->shape.rank - 1));
     prelude_dim(&prelude, "GROUPS", gemm.batch);
     define_input(&prelude, conv->in[0]);
-    prelude_product_terms(&prelude, &gemm);
+    prelude_gemm_terms(&prelude, &gemm);
     define_finish(&prelude, &gemm);
     return gpu_compile(device, arena, "conv/repair.cu", prelude.text.data);
 }
@@ -71,5 +71,5 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     LAUNCH_WITH(kernel, call, kernel->state, ((GpuGrid){{images * divide_up(lines, band)}, THREADS}), &band);
 }
 
-const Tactic product_repair = {
+const Tactic cuda_conv_repair = {
     .name = "conv.repair", .generic = true, .propose = propose, .build = build, .load = load, .enqueue = enqueue};

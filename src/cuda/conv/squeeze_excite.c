@@ -1,12 +1,15 @@
-// A channel gate, or squeeze and excitation: an image's mean goes through two small layers, and the result scales the
+// Squeeze and excitation: an image's mean goes through two small layers, and the result scales the
 // image. With the depthwise convolution that often makes the image, that is five kernels, which this runs as two.
-#include "cuda/conv/conv_chains.h"
 #include "cuda/conv/pixel_tiles.h"
+#include "cuda/tactics.h"
 #include "fuse/gemm.h"
 #include "fuse/views.h"
 
-// The parameters of the second kernel. A block scales a SLICE of the channels, in one of SHARES parts of the pixels.
-enum { THREADS = TILE_PARAMETERS, SLICE, SHARES };
+typedef struct {
+    PixelTiling tiling; // of the first kernel
+    // Of the second. A block scales a `slice` of the channels, in one of `shares` parts of the pixels.
+    int32_t threads, slice, shares;
+} SqueezeExciteConfig;
 
 enum { VECTORS_PER_ROUND = 4, MAX_WEIGHT_REGISTERS = 92, MAX_CHANNELS = 4096, TILINGS = 3 };
 
@@ -45,10 +48,9 @@ static bool is_mean_of_pixels(const Group *group) {
            group->domain.dims[rank - 1].constant <= MAX_CHANNELS;
 }
 
-// Whether `group` multiplies each sample's row of the output of `before` by constant weights.
-static bool is_dense_layer(const Group *group, const Group *before, Dim samples) {
-    if ((group->kind != GROUP_CONV && group->kind != GROUP_MATMUL) || !has_one_plain_output(group) ||
-        !gemm_is_pointwise(group->anchor))
+// Whether `group` multiplies a dense row for each sample by constant weights.
+static bool is_dense_layer(const Group *group, Dim samples) {
+    if (!group_is_gemm(group) || !has_one_plain_output(group) || !gemm_is_pointwise(group->anchor))
         return false;
     const Node *x = group->anchor->in[0];
     const Gemm product = gemm_of(group->anchor);
@@ -60,68 +62,65 @@ static bool is_dense_layer(const Group *group, const Group *before, Dim samples)
     return dim_is(product.batch, 1) && dim_same(product.rows, samples) && dim_is_constant(product.columns) &&
            dim_is_constant(product.depth) && product.accumulator == KILN_FLOAT32 &&
            dtype_size(weights->node->dtype) > 1 && weights->is_constant &&
-           dim_same(x->shape.dims[x->shape.rank - 1], product.depth) &&
-           input->source == before->ports[before->n_inputs].source && layout_is_dense(&x->shape, left.strides) &&
+           dim_same(x->shape.dims[x->shape.rank - 1], product.depth) && layout_is_dense(&x->shape, left.strides) &&
            dim_same(shape_elements(&x->shape), elements) && dim_same(shape_elements(&input->node->shape), elements);
 }
 
-// Without a `chain` if it is not one.
-static SqueezeExcite gate_of(const Group *chain) {
-    SqueezeExcite gate = {chain};
-    if (chain->kind != GROUP_CHAIN || chain->n_parts < DEPTHWISE || chain->n_parts > ROLES ||
-        chain->n_ports != chain->n_inputs + 1)
-        return (SqueezeExcite){0};
-    for (int role = 0; role < chain->n_parts; role++)
-        gate.parts[role] = chain->parts[chain->n_parts - 1 - role];
-    const Group *const *parts = gate.parts;
-    gate.image = &parts[MEAN]->domain;
-    if (!is_mean_of_pixels(parts[MEAN]) || !is_dense_layer(parts[SQUEEZE], parts[MEAN], gate.image->dims[0]) ||
-        !is_dense_layer(parts[EXCITE], parts[SQUEEZE], gate.image->dims[0]) || parts[SCALE]->kind != GROUP_MAP ||
-        !shape_same(&parts[SCALE]->domain, gate.image))
-        return (SqueezeExcite){0};
-    gate.channels = gate.image->dims[gate.image->rank - 1].constant;
-    gate.hidden = gemm_of(parts[SQUEEZE]->anchor).columns.constant;
-    gate.width = dividing_width(dim_of(gate.channels), group_vector_width(parts[SCALE]));
-    if (!dim_is(gemm_of(parts[EXCITE]->anchor).columns, gate.channels))
-        return (SqueezeExcite){0};
-    // The convolution's result waits in the chain's output, where the second kernel scales it.
-    const Group *head = parts[DEPTHWISE];
-    if (head && !(group_is_depthwise(head) && has_one_plain_output(head) && shape_same(&head->domain, gate.image) &&
-                  shape_same(&head->ports[head->n_inputs].node->shape, gate.image) &&
-                  part_output(chain, head)->dtype == chain->ports[chain->n_inputs].node->dtype))
-        return (SqueezeExcite){0};
-    return gate;
+static const Port *output_of(const Group *part) { return &part->ports[part->n_inputs]; }
+
+static bool is_operand_of(const Group *group, const Group *layer) {
+    StridedView view;
+    return group_operand(layer, layer->anchor->in[0], &view) &&
+           layer->ports[view.port].source == output_of(group)->source;
 }
 
-// `parts` is filled from its end, up to `role`. Adds the longest gates that producers can extend it to.
-static void find_from(const Schedule *schedule, Group **parts, int role, Chains *chains) {
-    Group *producers[ROLES];
-    const int count = (int)min_i64(group_producers(parts[ROLES - 1 - role], producers, ROLES), ROLES),
-              before = chains->chains.count;
-    for (int i = 0; role < DEPTHWISE && i < count; i++) {
-        const GroupKind kind = producers[i]->kind;
-        const bool fits = role + 1 == MEAN ? kind == GROUP_REDUCE : kind == GROUP_CONV || kind == GROUP_MATMUL;
-        parts[ROLES - 2 - role] = producers[i];
-        if (fits && group_only_feeds(producers[i], parts + ROLES - 1 - role, role + 1))
-            find_from(schedule, parts, role + 1, chains);
+// Whether the group can play the role that comes next.
+static bool accepts(const void *device, const Group *group, const ChainParts *parts) {
+    (void)device;
+    if (parts->count == SCALE)
+        return group->kind == GROUP_MAP && group->n_ports == group->n_inputs + 1 && group->domain.rank >= 3;
+    const Shape *image = &parts->groups[SCALE]->domain;
+    switch (parts->count) {
+    case EXCITE:
+        return is_dense_layer(group, image->dims[0]) &&
+               dim_same(gemm_of(group->anchor).columns, image->dims[image->rank - 1]);
+    case SQUEEZE: return is_dense_layer(group, image->dims[0]) && is_operand_of(group, parts->groups[EXCITE]);
+    case MEAN:
+        return is_mean_of_pixels(group) && shape_same(&group->domain, image) &&
+               is_operand_of(group, parts->groups[SQUEEZE]);
+    default: // the convolution's result waits in the chain's output, where the second kernel scales it
+        return group_is_depthwise(group) && has_one_plain_output(group) && shape_same(&group->domain, image) &&
+               shape_same(&output_of(group)->node->shape, image) &&
+               output_of(group)->node->dtype == output_of(parts->groups[SCALE])->node->dtype;
     }
-    if (role < MEAN || chains->chains.count > before)
-        return;
-    Group *chain = schedule_chain(schedule, parts + ROLES - 1 - role, role + 1);
-    if (chain && gate_of(chain).chain)
-        VEC_PUSH(chains->arena, &chains->chains, chain);
 }
 
 static void find_chains(Device *device, const Schedule *schedule, Chains *chains) {
-    (void)device;
-    for (int i = 0; i < schedule->groups.count; i++) {
-        Group *parts[ROLES] = {[ROLES - 1] = schedule->groups.items[i]};
-        if (parts[ROLES - 1]->kind == GROUP_MAP)
-            find_from(schedule, parts, SCALE, chains);
+    chains_search(schedule, &(ChainRule){MEAN + 1, ROLES, .accepts = accepts}, device, chains);
+}
+
+// Without a `chain` if it is not one: other tactics' chains come here too.
+static SqueezeExcite gate_of(const Group *chain) {
+    if (chain->kind != GROUP_CHAIN || chain->n_parts <= MEAN || chain->n_parts > ROLES ||
+        chain->n_ports != chain->n_inputs + 1)
+        return (SqueezeExcite){0};
+    SqueezeExcite gate = {chain, .image = &chain->domain};
+    for (ChainParts parts = {0}; parts.count < chain->n_parts; parts.count++) {
+        gate.parts[parts.count] = parts.groups[parts.count] = chain->parts[chain->n_parts - 1 - parts.count];
+        if (!accepts(NULL, parts.groups[parts.count], &parts))
+            return (SqueezeExcite){0};
     }
+    gate.channels = gate.image->dims[gate.image->rank - 1].constant;
+    gate.hidden = gemm_of(gate.parts[SQUEEZE]->anchor).columns.constant;
+    gate.width = dividing_width(dim_of(gate.channels), group_vector_width(gate.parts[SCALE]));
+    return gate;
 }
 
 // ---- Formulas ----
+
+static const Node *part_output(const Group *chain, const Group *part) {
+    return chain_node(chain, part, output_of(part)->node);
+}
 
 static const Node *anchor_of(const SqueezeExcite *gate, int role) {
     return chain_node(gate->chain, gate->parts[role], gate->parts[role]->anchor);
@@ -187,34 +186,34 @@ static Dim slice_vectors(const SqueezeExcite *gate, int slice) {
     return dim_times(shape_product(gate->image, 1, gate->image->rank - 1), slice / gate->width);
 }
 
-static Dim rounds_of(const SqueezeExcite *gate, const int32_t *parameters) {
-    return dim_div_up(slice_vectors(gate, parameters[SLICE]), dim_of((int64_t)parameters[THREADS] * VECTORS_PER_ROUND));
+static Dim rounds_of(const SqueezeExcite *gate, const SqueezeExciteConfig *config) {
+    return dim_div_up(slice_vectors(gate, config->slice), dim_of((int64_t)config->threads * VECTORS_PER_ROUND));
 }
 
-static void write_scale(Prelude *prelude, const SqueezeExcite *gate, const int32_t *parameters) {
+static void write_scale(Prelude *prelude, const SqueezeExcite *gate, const SqueezeExciteConfig *config) {
     const int last = gate->image->rank - 1;
-    const Dim per_pixel = dim_of(parameters[SLICE] / gate->width);
+    const Dim per_pixel = dim_of(config->slice / gate->width);
     Formula *formula = formula_create(prelude->arena, gate->chain);
     Element element = {gate, {formula_variable(formula, "sample", gate->image->dims[0])}};
-    const Dim slice = formula_variable(formula, "slice", dim_of(gate->channels / parameters[SLICE]));
-    const Dim round = formula_variable(formula, "round", rounds_of(gate, parameters));
-    const Dim thread = formula_variable(formula, "thread", dim_of(parameters[THREADS]));
+    const Dim slice = formula_variable(formula, "slice", dim_of(gate->channels / config->slice));
+    const Dim round = formula_variable(formula, "round", rounds_of(gate, config));
+    const Dim thread = formula_variable(formula, "thread", dim_of(config->threads));
     formula_intercept(formula, part_output(gate->chain, gate->parts[EXCITE]), read_gate, &element);
     if (gate->parts[DEPTHWISE])
         formula_intercept(formula, part_output(gate->chain, gate->parts[DEPTHWISE]), read_in_place, &element);
 
     for (int i = 0; i < VECTORS_PER_ROUND; i++) {
         const Dim vector =
-            dim_add(dim_times(dim_plus(dim_times(round, VECTORS_PER_ROUND), i), parameters[THREADS]), thread);
-        formula->guard = dim_less(vector, slice_vectors(gate, parameters[SLICE]));
+            dim_add(dim_times(dim_plus(dim_times(round, VECTORS_PER_ROUND), i), config->threads), thread);
+        formula->guard = dim_less(vector, slice_vectors(gate, config->slice));
         index_split(last - 1, gate->image->dims + 1, dim_div(vector, per_pixel), element.coordinates + 1);
         for (int lane = 0; lane < gate->width; lane++) {
             element.in_slice = dim_plus(dim_times(dim_mod(vector, per_pixel), gate->width), lane);
-            element.coordinates[last] = dim_add(dim_times(slice, parameters[SLICE]), element.in_slice);
+            element.coordinates[last] = dim_add(dim_times(slice, config->slice), element.in_slice);
             formula_store_output(formula, gate->chain->n_inputs, element.coordinates);
         }
     }
-    prelude_dim(prelude, "ROUNDS", rounds_of(gate, parameters));
+    prelude_dim(prelude, "ROUNDS", rounds_of(gate, config));
     prelude_formula(prelude, "scale", "Index sample, int slice, Index round, int thread, float *local", formula);
 }
 
@@ -233,10 +232,10 @@ static void write_weights(Prelude *prelude, const SqueezeExcite *gate, int role,
     prelude_int(prelude, arena_format(prelude->arena, "%s_WIDTH", prefix), weight_width(gate, role));
 }
 
-static void write_second_kernel(Prelude *prelude, const SqueezeExcite *gate, const int32_t *parameters) {
-    prelude_int(prelude, "GATE_THREADS", parameters[THREADS]);
-    prelude_int(prelude, "SLICE", parameters[SLICE]);
-    prelude_int(prelude, "SHARES", parameters[SHARES]);
+static void write_second_kernel(Prelude *prelude, const SqueezeExcite *gate, const SqueezeExciteConfig *config) {
+    prelude_int(prelude, "GATE_THREADS", config->threads);
+    prelude_int(prelude, "SLICE", config->slice);
+    prelude_int(prelude, "SHARES", config->shares);
     prelude_int(prelude, "CHANNELS", gate->channels);
     prelude_int(prelude, "HIDDEN", gate->hidden);
     write_weights(prelude, gate, SQUEEZE, "SQUEEZE", "SqueezeWeight");
@@ -244,15 +243,16 @@ static void write_second_kernel(Prelude *prelude, const SqueezeExcite *gate, con
     write_epilogue(prelude, gate, MEAN, "pooled_value", gate->channels);
     write_epilogue(prelude, gate, SQUEEZE, "hidden_value", gate->hidden);
     write_epilogue(prelude, gate, EXCITE, "gate_value", gate->channels);
-    write_scale(prelude, gate, parameters);
+    write_scale(prelude, gate, config);
 }
 
-static Bytes build(Device *device, const Group *group, const Config *config, Arena *arena) {
+static Bytes build(Device *device, const Group *group, const Config *opaque, Arena *arena) {
+    const SqueezeExciteConfig *config = &CONFIG_READ(SqueezeExciteConfig, opaque);
     const SqueezeExcite gate = gate_of(group);
     const PixelWork work = pixel_work(&gate);
     Prelude prelude = prelude_create(arena, group);
-    pixel_tiles_write(&prelude, &work, config->parameters);
-    write_second_kernel(&prelude, &gate, config->parameters);
+    pixel_tiles_write(&prelude, &work, &config->tiling);
+    write_second_kernel(&prelude, &gate, config);
     return gpu_compile(device, arena, "conv/squeeze_excite.cu", prelude.text.data);
 }
 
@@ -267,16 +267,15 @@ static int64_t weight_registers(const SqueezeExcite *gate, int threads) {
 }
 
 // Divides a sample among about `wanted` blocks: by channels where that saves weights, and else by pixels.
-static void divide_sample(const SqueezeExcite *gate, int64_t wanted, int32_t *parameters) {
+static void divide_sample(const SqueezeExcite *gate, int64_t wanted, SqueezeExciteConfig *config) {
     enum { NARROWEST_SLICE = 48 };
-    const int64_t widest = min_i64(parameters[THREADS], max_i64(gate->channels / wanted, NARROWEST_SLICE));
-    parameters[SLICE] = gate->channels <= parameters[THREADS] / 2 ? (int)gate->channels : gate->width;
-    for (int slice = parameters[SLICE]; slice <= widest; slice += gate->width)
+    const int64_t widest = min_i64(config->threads, max_i64(gate->channels / wanted, NARROWEST_SLICE));
+    config->slice = gate->channels <= config->threads / 2 ? (int)gate->channels : gate->width;
+    for (int slice = config->slice; slice <= widest; slice += gate->width)
         if (gate->channels % slice == 0)
-            parameters[SLICE] = slice;
-    const int64_t rounds = max_i64(dim_typical(rounds_of(gate, parameters)), 1);
-    parameters[SHARES] =
-        (int)divide_up(rounds, divide_up(rounds, max_i64(wanted * parameters[SLICE] / gate->channels, 1)));
+            config->slice = slice;
+    const int64_t rounds = max_i64(dim_typical(rounds_of(gate, config)), 1);
+    config->shares = (int)divide_up(rounds, divide_up(rounds, max_i64(wanted * config->slice / gate->channels, 1)));
 }
 
 // The first kernel has each result of the convolution only at its own place, so the mean may not see it rearranged.
@@ -294,31 +293,28 @@ static void try_formulas(Arena *arena, const void *argument) {
     if (gate->parts[DEPTHWISE])
         try_mean(arena, gate);
     Prelude prelude = prelude_create(arena, gate->chain);
-    write_second_kernel(&prelude, gate,
-                        (int32_t[CONFIG_PARAMETERS]){[THREADS] = WARP, [SLICE] = gate->width, [SHARES] = 1});
+    write_second_kernel(&prelude, gate, &(SqueezeExciteConfig){.threads = WARP, .slice = gate->width, .shares = 1});
 }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
     const SqueezeExcite gate = gate_of(group);
-    if (!gate.chain || !can_write(try_formulas, &gate))
+    if (!gate.chain || !chain_can_be_written(try_formulas, &gate))
         return;
     const int threads = weight_registers(&gate, 256) <= MAX_WEIGHT_REGISTERS / 3 ? 256 : 512;
     if (weight_registers(&gate, threads) > MAX_WEIGHT_REGISTERS || gate.hidden > threads)
         return;
     const PixelWork work = pixel_work(&gate);
-    const int first = proposals->configs.count;
     const int64_t blocks =
         max_i64(gpu_target(device)->multiprocessors / max_i64(dim_typical(gate.image->dims[0]), 1), 1);
-    pixel_tiles_propose(device, &work, proposals, TILINGS);
-    for (int i = first, end = proposals->configs.count; i < end; i++) {
-        Config *config = &proposals->configs.items[i];
-        config->estimate_us += group_memory_us(device, gate.parts[SCALE]);
-        config->parameters[THREADS] = threads;
-        divide_sample(&gate, blocks * (threads == 256 ? 4 : 1), config->parameters);
+    Proposals tilings = {proposals->arena};
+    pixel_tiles_propose(device, &work, &tilings, TILINGS);
+    // After each tiling, the best one again with another number of blocks.
+    for (int i = 0, count = tilings.configs.count; i <= count; i++) {
+        const Config *tiling = &tilings.configs.items[i % count];
+        SqueezeExciteConfig config = {CONFIG_READ(PixelTiling, tiling), threads};
+        divide_sample(&gate, blocks * (i == count ? 2 : threads == 256 ? 4 : 1), &config);
+        PROPOSE(proposals, config, tiling->estimate_us + group_memory_us(device, gate.parts[SCALE]));
     }
-    Config other = proposals->configs.items[first];
-    divide_sample(&gate, blocks * 2, other.parameters);
-    proposals_add_distinct(proposals, other);
 }
 
 // ---- Running ----
@@ -329,29 +325,36 @@ typedef struct {
 } SqueezeExciteState;
 
 static void load(Kernel *kernel, Bytes built) {
+    const SqueezeExciteConfig *config = &CONFIG_READ(SqueezeExciteConfig, &kernel->config);
     const SqueezeExcite gate = gate_of(kernel->group);
-    const int32_t *parameters = kernel->config.parameters;
     const Dim samples = gate.image->dims[0];
     GpuModule *module = gpu_load(kernel, built);
     SqueezeExciteState *state = kernel->state = NEW(kernel->arena, SqueezeExciteState);
     *state = (SqueezeExciteState){gpu_function(module, "pixel_tiles", 0), gpu_function(module, "gate", 0),
-                                  pixel_tiles_blocks(gate.image, parameters),
-                                  dim_times(samples, gate.channels / parameters[SLICE] * parameters[SHARES])};
-    kernel->workspace =
-        dim_times(dim_mul(samples, pixel_tiles_parts(gate.image, parameters)), gate.channels * (int64_t)sizeof(float));
+                                  pixel_tiles_blocks(gate.image, &config->tiling),
+                                  dim_times(samples, gate.channels / config->slice * config->shares)};
+    kernel->workspace = dim_times(dim_mul(samples, pixel_tiles_parts(gate.image, &config->tiling)),
+                                  gate.channels * (int64_t)sizeof(float));
 }
 
 static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const SqueezeExciteConfig *config = &CONFIG_READ(SqueezeExciteConfig, &kernel->config);
     const SqueezeExciteState *state = kernel->state;
-    const int32_t *parameters = kernel->config.parameters;
     gpu_launch(kernel, call, state->pixel_tiles,
-               (GpuGrid){{size_in(call, state->tile_blocks)}, pixel_tiles_threads(parameters)}, NULL, 0);
-    gpu_launch(kernel, call, state->gate, (GpuGrid){{size_in(call, state->gate_blocks)}, parameters[THREADS]}, NULL, 0);
+               (GpuGrid){{size_in(call, state->tile_blocks)}, pixel_tiles_threads(&config->tiling)}, NULL, 0);
+    gpu_launch(kernel, call, state->gate, (GpuGrid){{size_in(call, state->gate_blocks)}, config->threads}, NULL, 0);
 }
 
-static void describe(const Config *config, Text *text) {
-    pixel_tiles_describe(config, text);
-    text_format(text, "; slices of %d, in %d shares", config->parameters[SLICE], config->parameters[SHARES]);
+static void describe(const Config *opaque, Text *text) {
+    const SqueezeExciteConfig *config = &CONFIG_READ(SqueezeExciteConfig, opaque);
+    pixel_tiles_describe(opaque, text);
+    text_format(text, "; slices of %d, in %d shares", config->slice, config->shares);
 }
 
-const Tactic cuda_gate_tactic = {"gate", false, propose, build, load, NULL, enqueue, find_chains, describe};
+const Tactic cuda_conv_squeeze_excite = {.name = "conv.squeeze_excite",
+                                         .propose = propose,
+                                         .build = build,
+                                         .load = load,
+                                         .enqueue = enqueue,
+                                         .find_chains = find_chains,
+                                         .describe = describe};

@@ -58,7 +58,7 @@ GpuFunction *gpu_function(GpuModule *module, const char *name, int shared_bytes)
         driver_check(
             driver.cuFuncSetAttribute(function->handle, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes),
             arena_format(scratch, "give the kernel %s %d bytes of shared memory", name, shared_bytes));
-    if (target->has_clusters) // where clusters of more than 8 do not exist, their launch says so
+    if (target_has(target, GPU_CLUSTERS)) // where clusters of more than 8 do not exist, their launch says so
         (void)driver.cuFuncSetAttribute(function->handle, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
     arena_destroy(scratch);
     return function;

@@ -2,20 +2,11 @@
 #pragma once
 
 #include "backend/device.h"
-
-typedef struct {
-    int sm; // such as 90
-    int multiprocessors;
-    int shared_per_block, shared_per_multiprocessor; // bytes, with the opt-in
-    int64_t l2_bytes;
-    double bytes_per_us; // of device memory
-    bool has_wgmma;      // sm_90a
-    bool has_clusters;   // and TMA, and dependent launch: sm_90 and later
-} GpuTarget;
+#include "cuda/driver/target.h"
 
 const GpuTarget *gpu_target(const Device *device);
 
-// Compiles `file` of src/cuda/kernels, which sees `prelude` as "prelude.cuh" and can include that folder's headers and
+// Compiles `file` of src/cuda, which sees `prelude` as "prelude.cuh" and can include that folder's .cuh files and
 // "ir/scalar.h". Results are cached on disk. Safe from any thread.
 Bytes gpu_compile(Device *device, Arena *arena, const char *file, const char *prelude);
 
@@ -51,10 +42,22 @@ void gpu_launch(const Kernel *kernel, const KernelArgs *call, const GpuFunction 
 // The value of a size in this call.
 static inline int64_t size_in(const KernelArgs *call, Dim size) { return dim_eval(size, call->symbols, NULL); }
 
+// Takes `bytes` from the end of a workspace, and returns where they start.
+static inline Dim workspace_take(Dim *workspace, Dim bytes) {
+    const Dim start = *workspace;
+    *workspace = dim_add(start, dim_times(dim_div_up(bytes, dim_of(BUFFER_ALIGNMENT)), BUFFER_ALIGNMENT));
+    return start;
+}
+
+static inline void *workspace_at(const KernelArgs *call, Dim offset) {
+    return (char *)call->workspace + size_in(call, offset);
+}
+
 enum { WEIGHT_PREFETCH_ALIGNMENT = 16 };
 
 // The next large weights that the run will read, for this call's kernel to prefetch into the L2 cache once it has
-// asked for its own. The address and size are multiples of UPCOMING_ALIGNMENT. It is empty where that would not pay.
+// asked for its own. The address and size are multiples of WEIGHT_PREFETCH_ALIGNMENT. It is empty where that would not
+// pay.
 Bytes gpu_weight_prefetch(const KernelArgs *call);
 
 // ---- Tensor maps for TMA. Sizes run innermost first; strides are in bytes, and omit the innermost. ----

@@ -1,16 +1,37 @@
-// What is known of each kind of GPU without having one.
+// The features and rates of each kind of GPU. Tactics ask for these, and never compare architectures' numbers.
 #pragma once
 
-#include "cuda/driver/launch.h"
+#include "base/arena.h"
+#include "ir/dtype.h"
 
-enum { SM_PASCAL = 60, SM_TURING = 75, SM_AMPERE = 80, SM_HOPPER = 90 };
+enum { OLDEST_SM = 60 };
+
+typedef enum {
+    GPU_MMA = 1,             // mma.sync and ldmatrix, for float16 and 8-bit integers
+    GPU_WIDE_MMA = 2,        // the same for bfloat16 and TF32
+    GPU_ASYNC_COPY = 4,      // cp.async
+    GPU_CLUSTERS = 8,        // and TMA, and programmatic dependent launch
+    GPU_LARGE_CLUSTERS = 16, // of 16 blocks
+    GPU_WGMMA = 32,
+} GpuFeature;
+
+typedef struct {
+    int sm; // such as 90
+    unsigned features;
+    int multiprocessors;
+    int shared_per_block, shared_per_multiprocessor; // bytes, with the opt-in
+    int64_t l2_bytes;
+    double bytes_per_us;        // of device memory
+    double mma_bytes_per_cycle; // a multiprocessor's multiply-adds with mma.sync, times an operand's size
+} GpuTarget;
 
 // A typical GPU of this compute capability. Fails with KILN_INVALID_ARGUMENT, listing the known ones, for any other.
 GpuTarget target_typical(int sm);
-// Sets the members that follow from `sm`.
-void target_set_features(GpuTarget *target);
-// Whether `dtype` is a 16-bit float that its tensor cores multiply.
-bool target_has_half_mma(const GpuTarget *target, DType dtype);
+// The same, but an unknown one gets the figures of the known one before it.
+GpuTarget target_nearest(int sm);
+static inline bool target_has(const GpuTarget *target, GpuFeature feature) { return target->features & feature; }
+// Whether Kiln has tensor-core kernels for operands of this type. Float32 stands for TF32.
+bool target_multiplies(const GpuTarget *target, DType dtype);
 // Such as "sm_90a".
 const char *target_architecture(Arena *arena, const GpuTarget *target);
 // The NVRTC versions that can compile for `sm`, such as "12.8 or newer".

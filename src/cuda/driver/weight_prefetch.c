@@ -20,8 +20,7 @@ static Traffic traffic_of(const Kernel *kernel, const KernelArgs *call) {
         const size_t size = packed ? packed : (size_t)size_in(call, port_span(port)) * dtype_size(port->node->dtype);
         traffic.bytes += (int64_t)size;
         // Only a product is sure to read all of a constant, which may otherwise be a table to look things up in.
-        const bool is_weights =
-            port->is_constant && (packed || group->kind == GROUP_MATMUL || group->kind == GROUP_CONV);
+        const bool is_weights = port->is_constant && (packed || group_is_gemm(group));
         if (is_weights && size > traffic.weights.size && (uintptr_t)call->ports[i] % WEIGHT_PREFETCH_ALIGNMENT == 0)
             traffic.weights = (Bytes){call->ports[i], size};
     }

@@ -57,7 +57,7 @@ static bool set_term(Summand *term, GemmProblem problem, bool is_held, const Gpu
 
 static bool back_to_back_of(const Group *group, const GpuTarget *target, BackToBack *chain) {
     GemmProblem layers[MAX_LAYERS];
-    const int count = target->has_wgmma ? chain_layers(group, layers) : 0;
+    const int count = target_has(target, GPU_WGMMA) ? chain_layers(group, layers) : 0;
     if (count < 2)
         return false;
     const bool has_head =
@@ -110,13 +110,6 @@ static BackToBackLayout layout_of(const BackToBack *chain, const BackToBackConfi
 
 // ---- Proposing ----
 
-static double chain_bytes(const Group *group) {
-    double bytes = 0;
-    for (int port = 0; port < group->n_ports; port++)
-        bytes += typical_bytes(group->ports[port].node);
-    return bytes;
-}
-
 static double estimate_us(const BackToBack *chain, const BackToBackConfig *config, const EpilogueCost *costs,
                           const GpuTarget *target) {
     const double bytes_in = 64, lanes = 128, drain_cycles = 300, step_cycles = 70;
@@ -139,7 +132,8 @@ static double estimate_us(const BackToBack *chain, const BackToBackConfig *confi
     const double at_once = config->rows / 64.0 * fmin(rounds, config->blocks_per_sm);
     const double alone = (multiply + finish) / (config->rows / 64.0) + waits;
     const double cycles = rounds * contended(contended(multiply, load), alone * config->rows / 64 / at_once);
-    return LAUNCH_US + contended(cycles / CYCLES_PER_US, memory_us(chain_bytes(chain->layers[WIDE].group), target));
+    return LAUNCH_US +
+           contended(cycles / CYCLES_PER_US, cached_memory_us(group_bytes(chain->layers[WIDE].group), target));
 }
 
 // Gives the config its stages and its epilogues, and returns whether it fits.
@@ -158,17 +152,16 @@ static bool complete(const BackToBack *chain, const EpilogueCost *costs, const G
     return config->stages >= FEWEST_STAGES;
 }
 
-static double parts_estimate_us(const Group *chain, const GpuTarget *target, Arena *arena) {
+static double parts_estimate_us(const Group *chain, const GpuTarget *target) {
     double total = 0;
     for (int i = 0; i < chain->n_parts; i++) {
         WgmmaProblem problem;
-        Candidates candidates = {arena};
+        Proposals own = {arena_scratch()};
         if (wgmma_problem_of(chain->parts[i], target, &problem))
-            wgmma_list_configs(&problem, target, &candidates);
-        double best = INFINITY;
-        for (int j = 0; j < candidates.all.count; j++)
-            best = fmin(best, candidates.all.items[j].estimate_us);
-        total += best;
+            wgmma_list_configs(&problem, target, &own);
+        proposals_keep_best(&own, 0, 1, NULL);
+        total += own.configs.count ? own.configs.items[0].estimate_us : INFINITY;
+        arena_destroy(own.arena);
     }
     return total;
 }
@@ -184,18 +177,16 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     for (Position layer = HEAD; layer < LAYERS; layer++)
         costs[layer] =
             chain.layers[layer].group ? epilogue_cost(&chain.layers[layer]) : (EpilogueCost){.narrowest_output = 1};
-    Candidates candidates = {arena_scratch()};
-    const double doubt_us = 1, worth_trying_us = parts_estimate_us(group, target, candidates.arena) + doubt_us;
+    const double doubt_us = 1, worth_trying_us = parts_estimate_us(group, target) + doubt_us;
     for (int i = 0; i < COUNT(settings); i++) {
         BackToBackConfig config = settings[i];
         const double estimate =
             complete(&chain, costs, target, &config) ? estimate_us(&chain, &config, costs, target) : INFINITY;
         config.late_trigger = triggers_late(estimate);
         if (estimate < worth_trying_us)
-            candidates_add(&candidates, &config, sizeof config, estimate);
+            PROPOSE(proposals, config, estimate);
     }
-    candidates_propose(&candidates, PROPOSALS, proposals);
-    arena_destroy(candidates.arena);
+    proposals_keep_best(proposals, 0, PROPOSALS, gemm_likeness);
 }
 
 // ---- Building and running ----
@@ -298,8 +289,8 @@ static void describe(const Config *opaque, Text *text) {
                 config->blocks_per_sm);
 }
 
-const Tactic product_line = {
-    .name = "product_line",
+const Tactic cuda_gemm_back_to_back = {
+    .name = "gemm.back_to_back",
     .propose = propose,
     .build = build,
     .load = load,

@@ -34,8 +34,6 @@ static bool meet_in_sum(const Group *group, const Node *a, const Node *b) {
     return a && b;
 }
 
-static bool is_product(const Node *node) { return node->op == OP_MATMUL || node->op == OP_CONV; }
-
 // ---- Reading a chain ----
 
 typedef struct {
@@ -50,7 +48,7 @@ typedef struct {
 static bool find_products(Reading *reading) {
     for (int i = 0; i < reading->group->n_nodes; i++) {
         const Node *node = reading->group->nodes[i];
-        if (is_product(node)) {
+        if (op_has(node->op, IS_GEMM)) {
             if (reading->n_products == MAX_PRODUCTS || reading->follows[node->in[RIGHT]->id] ||
                 reading->is_transposed[node->in[LEFT]->id] || !dim_is(gemm_of(node).batch, 1))
                 return false;
@@ -160,7 +158,7 @@ static Links *link_products(Arena *arena, const Schedule *schedule) {
     for (int i = 0; i < schedule->groups.count; i++) {
         const Group *group = schedule->groups.items[i];
         links[i] = (Links){-1, -1, -1};
-        if (group->kind != GROUP_MATMUL && group->kind != GROUP_CONV)
+        if (!group_is_gemm(group))
             continue;
         StridedView left;
         if (gemm_is_pointwise(group->anchor) && group_operand(group, group->anchor->in[LEFT], &left))
@@ -193,7 +191,7 @@ static void add_chain(const Schedule *schedule, const int places[MAX_PRODUCTS], 
 }
 
 void find_sums_of_gemms(Device *device, const Schedule *schedule, Chains *chains) {
-    if (!gpu_target(device)->has_wgmma)
+    if (!target_has(gpu_target(device), GPU_WGMMA))
         return;
     const Links *links = link_products(chains->arena, schedule);
     for (int i = 0; i < schedule->groups.count; i++)
@@ -224,7 +222,7 @@ static void add_lines(const Schedule *schedule, const Links *links, int last, Ch
 }
 
 void find_back_to_back_gemms(Device *device, const Schedule *schedule, Chains *chains) {
-    if (!gpu_target(device)->has_wgmma)
+    if (!target_has(gpu_target(device), GPU_WGMMA))
         return;
     const Links *links = link_products(chains->arena, schedule);
     for (int i = 0; i < schedule->groups.count; i++)

@@ -1,5 +1,4 @@
 // The tactic of cuda/gemm/mma.cu, with its cost model.
-#include "cuda/driver/target.h"
 #include "cuda/gemm/packing.h"
 #include "cuda/gemm/wgmma.h"
 
@@ -66,8 +65,7 @@ static double estimate_us(const MmaProblem *mma, const GpuTarget *target, const 
     const GemmProblem *problem = &mma->problem;
     // For one multiprocessor in one cycle: bytes of depth multiplied for a pair of lines, bytes read from the L2 cache
     // and from shared memory, and instructions of threads.
-    const double product_bytes = target->sm == SM_AMPERE || target->sm >= SM_HOPPER ? 2200 : 900, bytes_in = 40,
-                 bytes_shared = 128, lanes = 128;
+    const double product_bytes = target->mma_bytes_per_cycle * 11 / 12, bytes_in = 40, bytes_shared = 128, lanes = 128;
     const double latency = 700, step_cycles = 120, piece_instructions = 12;
     const double tiles = problem->batch * ceil(problem->rows / config->rows) * ceil(problem->columns / config->columns);
     const double step_bytes = config->depth_warps * config->row_bytes, elements = config->rows * config->columns;
@@ -104,7 +102,6 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     if (!mma_problem_of(group, target, &problem))
         return;
     const EpilogueCost epilogue = epilogue_cost(&problem.problem);
-    Candidates candidates = {proposals->arena};
     for (int i = 0; i < COUNT(tiles); i++)
         for (int row_bytes = 32; row_bytes <= 128; row_bytes *= 2) {
             MmaConfig config = tiles[i];
@@ -113,7 +110,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
                 ceil(problem.problem.depth * problem.problem.element / (config.depth_warps * row_bytes));
             const int room = target->shared_per_block / (config.rows * config.columns > 128 * 128 ? 1 : 2);
             config.stages =
-                target->sm < SM_AMPERE
+                !target_has(target, GPU_ASYNC_COPY)
                     ? 2
                     : (int)fmax(2, fmin(fmin(steps + 1, MOST_STAGES), floor((double)room / stage_bytes(&config))));
             if (shared_bytes(&config) > target->shared_per_block ||
@@ -126,11 +123,11 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
             config.early_fetches = (int)max_i64(shape.early_fetches, 1);
             const double estimate = estimate_us(&problem, target, &epilogue, &config);
             config.late_trigger = triggers_late(estimate);
-            candidates_add(&candidates, &config, sizeof config, estimate);
+            PROPOSE(proposals, config, estimate);
         }
     WgmmaProblem wgmma;
-    candidates_propose(&candidates, wgmma_problem_of(group, target, &wgmma) ? PROPOSALS_BESIDE_WGMMA : PROPOSALS,
-                       proposals);
+    proposals_keep_best(proposals, 0, wgmma_problem_of(group, target, &wgmma) ? PROPOSALS_BESIDE_WGMMA : PROPOSALS,
+                        gemm_likeness);
 }
 
 static Bytes build(Device *device, const Group *group, const Config *opaque, Arena *arena) {
@@ -148,7 +145,7 @@ static Bytes build(Device *device, const Group *group, const Config *opaque, Are
     prelude_int(&prelude, "ROW_BYTES", config->row_bytes);
     prelude_int(&prelude, "STAGES", config->stages);
     prelude_int(&prelude, "LATE_TRIGGER", config->late_trigger);
-    prelude_int(&prelude, "HAS_ASYNC_COPY", target->sm >= SM_AMPERE);
+    prelude_int(&prelude, "HAS_ASYNC_COPY", target_has(target, GPU_ASYNC_COPY));
     prelude_int(&prelude, "ROWS_FIRST", base->right_bytes > base->left_bytes);
     piece_define_locator(&prelude, base, problem.pieces[LEFT]);
     if (!problem.packed)
@@ -194,8 +191,8 @@ static void describe(const Config *opaque, Text *text) {
                 config->column_warps, config->depth_warps, config->stages, config->row_bytes);
 }
 
-const Tactic product_mma = {
-    .name = "product_mma",
+const Tactic cuda_gemm_mma = {
+    .name = "gemm.mma",
     .propose = propose,
     .build = build,
     .load = load,

@@ -123,7 +123,7 @@ static void move_strides_to_channels(Graph *g, Conv *conv) {
 // Whether a kernel has to make this operand in any case, so that rearranging it is free.
 static bool is_copied_anyway(const Node *x) {
     bool changes = false;
-    for (; x->op == OP_MAP || op_is_view(x->op); x = x->in[0])
+    for (; x->op == OP_MAP || op_has(x->op, IS_VIEW); x = x->in[0])
         changes |= x->op != OP_RESHAPE;
     return changes && x->op == OP_INPUT;
 }
@@ -247,7 +247,7 @@ static Node *untranspose(Graph *g, Node *node, Conv conv) {
 }
 
 static Node *prepare_node(Graph *g, Node *node, void *target) {
-    if ((node->op != OP_MATMUL && node->op != OP_CONV) || node->is_constant || !node->in[RIGHT]->is_constant ||
+    if (!op_has(node->op, IS_GEMM) || node->is_constant || !node->in[RIGHT]->is_constant ||
         !dim_is_constant(last_size(node->in[LEFT])) || dim_is(shape_elements(&node->in[RIGHT]->shape), 0))
         return node;
     const bool on_tensor_cores = gemm_tensor_type(node, target);

@@ -1,16 +1,6 @@
 #include "cuda/gemm/problem.h"
 
-#include "cuda/driver/target.h"
-#include "cuda/tactics.h"
-
 #include <math.h>
-
-const Tactic *const cuda_product_tactics[] = {&product_hopper, &product_line,   &product_mma, &product_gemv,
-                                              &product_simt,  &product_repair, NULL};
-
-double typical_bytes(const Node *node) {
-    return (double)dim_typical(shape_elements(&node->shape)) * dtype_size(node->dtype);
-}
 
 GemmProblem problem_create(const Group *group, const Node *node, const Node *addend) {
     const Gemm gemm = gemm_of(node);
@@ -44,7 +34,7 @@ GemmProblem problem_create(const Group *group, const Node *node, const Node *add
 }
 
 bool problem_of(const Group *group, GemmProblem *problem) {
-    if (group->kind != GROUP_MATMUL && group->kind != GROUP_CONV)
+    if (!group_is_gemm(group))
         return false;
     *problem = problem_create(group, group->anchor, NULL);
     return true;
@@ -54,29 +44,22 @@ GemmProblem problem_addend(const GemmProblem *problem) { return problem_create(p
 
 const char *gemm_tensor_type(const Node *node, const GpuTarget *target) {
     const DType dtype = node->in[LEFT]->dtype;
-    if (target->sm < SM_TURING || node->in[RIGHT]->dtype != (dtype == KILN_UINT8 ? KILN_INT8 : dtype))
+    if (!target_multiplies(target, dtype) || node->in[RIGHT]->dtype != (dtype == KILN_UINT8 ? KILN_INT8 : dtype))
         return NULL;
     switch (dtype) {
     case KILN_FLOAT16: return "f16";
     case KILN_INT8: return "i8";
     case KILN_UINT8: return "u8";
-    case KILN_BFLOAT16: return target->sm >= SM_AMPERE ? "bf16" : NULL;
-    case KILN_FLOAT32: return target->sm >= SM_AMPERE && node->attrs.gemm.tf32 ? "Tf32" : NULL;
-    case KILN_FLOAT8_E4M3FN: return target->has_wgmma ? "E4m3" : NULL;
+    case KILN_BFLOAT16: return "bf16";
+    case KILN_FLOAT32: return node->attrs.gemm.tf32 ? "Tf32" : NULL;
+    case KILN_FLOAT8_E4M3FN: return "E4m3";
     default: return NULL;
     }
 }
 
-double memory_us(double bytes, const GpuTarget *target) {
-    const double cache_speedup = 1.6, cached = fmin(bytes, (double)target->l2_bytes / 2);
-    return (cached / cache_speedup + bytes - cached) / target->bytes_per_us;
-}
-
 double problem_memory_us(const GemmProblem *problem, const GpuTarget *target) {
-    return memory_us(problem->left_bytes + problem->right_bytes + problem->epilogue_bytes, target);
+    return cached_memory_us(problem->left_bytes + problem->right_bytes + problem->epilogue_bytes, target);
 }
-
-double contended(double a, double b) { return sqrt(hypot(a * a, b * b)); }
 
 bool triggers_late(double estimate_us) {
     const double short_us = 6;
@@ -108,38 +91,15 @@ void define_member(Prelude *prelude, const char *name, const char *parameters, c
     prelude_formula(prelude, name, parameters, formula);
 }
 
-// ---- Ranking ----
-
-void candidates_add(Candidates *candidates, const void *parameters, size_t size, double estimate_us) {
-    Config config = {.estimate_us = estimate_us};
-    assert(size <= sizeof config.parameters);
-    memcpy(config.parameters, parameters, size);
-    VEC_PUSH(candidates->arena, &candidates->all, config);
-}
-
-// By how much a candidate's chances fall once a similar one is taken.
-static double likeness(const Config *a, const Config *b) {
+double gemm_likeness(const Config *config, const Config *kept, int n_kept) {
     enum { LEADING_PARAMETERS = 6 };
     const double for_each = 1.01, for_the_tile = 1.04;
-    double factor = a->parameters[0] == b->parameters[0] && a->parameters[1] == b->parameters[1] ? for_the_tile : 1;
-    for (int i = 0; i < LEADING_PARAMETERS; i++)
-        factor *= a->parameters[i] == b->parameters[i] ? for_each : 1;
-    return factor;
-}
-
-void candidates_propose(Candidates *candidates, int count, Proposals *proposals) {
-    const Config *all = candidates->all.items;
-    const int n = candidates->all.count;
-    double *scores = NEW_ARRAY(candidates->arena, double, n);
-    for (int i = 0; i < n; i++)
-        scores[i] = all[i].estimate_us;
-    for (int taken = 0; taken < count && taken < n; taken++) {
-        int best = 0;
-        for (int i = 1; i < n; i++)
-            best = scores[i] < scores[best] ? i : best;
-        VEC_PUSH(proposals->arena, &proposals->configs, all[best]);
-        for (int i = 0; i < n; i++)
-            scores[i] *= likeness(&all[i], &all[best]);
-        scores[best] = INFINITY;
+    const int32_t *own = config->parameters;
+    double factor = 1;
+    for (const Config *other = kept; other < kept + n_kept; other++) {
+        factor *= own[0] == other->parameters[0] && own[1] == other->parameters[1] ? for_the_tile : 1;
+        for (int i = 0; i < LEADING_PARAMETERS; i++)
+            factor *= own[i] == other->parameters[i] ? for_each : 1;
     }
+    return factor;
 }

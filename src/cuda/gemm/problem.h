@@ -1,18 +1,10 @@
 // What the families of product kernels share: a group's product with its sizes, its operands' pieces, and ranking.
 #pragma once
 
-#include "cuda/codegen/prelude.h"
-#include "cuda/driver/launch.h"
-#include "cuda/tuning/tiling.h"
+#include "cuda/tactics.h"
 #include "fuse/gemm.h"
 
 #include <string.h>
-
-extern const Tactic product_hopper, product_line, product_mma, product_gemv, product_simt, product_repair;
-
-enum { VECTOR_BYTES = 16 };
-
-static const double LAUNCH_US = 1.6;
 
 typedef enum { LEFT, RIGHT } Side;
 
@@ -37,12 +29,8 @@ GemmProblem problem_create(const Group *group, const Node *node, const Node *add
 GemmProblem problem_addend(const GemmProblem *problem);
 // The operand type as mma and wgmma name it, or NULL if this GPU's tensor cores do not take the product's types.
 const char *gemm_tensor_type(const Node *node, const GpuTarget *target);
-double typical_bytes(const Node *node);
-// The least time in which so many bytes, or the group's tensors, pass through memory.
-double memory_us(double bytes, const GpuTarget *target);
+// The least time in which its tensors pass through memory.
 double problem_memory_us(const GemmProblem *problem, const GpuTarget *target);
-// Like the maximum, but resources that are nearly as busy as the busiest also get in its way.
-double contended(double a, double b);
 // Whether the next kernel should start only near this one's end. Behind a short one it needs the time to load weights,
 // but behind a long one its waiting blocks would only be placed badly.
 bool triggers_late(double estimate_us);
@@ -72,15 +60,5 @@ void piece_define_locator(Prelude *prelude, const GemmProblem *problem, Piece pi
 // Whether these steps load an aligned vector, in order and under one guard.
 bool loads_are_vector(const Formula *formula, const Value *loads, int count);
 
-// ---- Configs. Each family has a struct of int32_t: first the tile's rows and columns, then what matters most. ----
-
-#define CONFIG_READ(Type, config) (*(const Type *)(config)->parameters)
-
-typedef struct {
-    Arena *arena;
-    VEC(Config) all;
-} Candidates;
-
-void candidates_add(Candidates *candidates, const void *parameters, size_t size, double estimate_us);
-// Proposes the best `count`, but counts it against a candidate that it is like one already taken.
-void candidates_propose(Candidates *candidates, int count, Proposals *proposals);
+// A Penalty, for configs that start with the tile's M and N, and go on with what matters most.
+double gemm_likeness(const Config *config, const Config *kept, int n_kept);

@@ -55,11 +55,10 @@ static void simt_propose(Device *device, const Group *group, Proposals *proposal
         return;
     const GpuTarget *target = gpu_target(device);
     const int largest = SIMT_THREADS * 256 / (int)max_i64(4, dtype_size(problem.gemm.accumulator)); // for registers
-    Candidates candidates = {proposals->arena};
     for (int i = 0; i < COUNT(tiles); i++)
         if (tiles[i].rows * tiles[i].columns <= largest)
-            candidates_add(&candidates, &tiles[i], sizeof(SimtConfig), simt_estimate(&problem, target, tiles[i]));
-    candidates_propose(&candidates, gemm_tensor_type(group->anchor, target) ? 1 : 2, proposals);
+            PROPOSE(proposals, tiles[i], simt_estimate(&problem, target, tiles[i]));
+    proposals_keep_best(proposals, 0, gemm_tensor_type(group->anchor, target) ? 1 : 2, gemm_likeness);
 }
 
 static Bytes simt_build(Device *device, const Group *group, const Config *config, Arena *arena) {
@@ -81,8 +80,8 @@ static void simt_load(Kernel *kernel, Bytes built) {
     load_kernel(kernel, built, SIMT_THREADS, TILE_DEPTH * (tile.rows + tile.columns + 2 * TILE_PADDING) * sum_bytes);
 }
 
-const Tactic product_simt = {
-    .name = "product_tiled",
+const Tactic cuda_gemm_simt = {
+    .name = "gemm.simt",
     .generic = true,
     .propose = simt_propose,
     .build = simt_build,
@@ -101,10 +100,8 @@ static void gemv_propose(Device *device, const Group *group, Proposals *proposal
         return;
     const SimtConfig tile = {(int32_t)fmin(problem.rows, GEMV_TILE_ROWS), GEMV_COLUMNS};
     const double passes = ceil(fmin(problem.rows, GEMV_ROWS) / tile.rows), depth_per_us = 4096;
-    Candidates candidates = {proposals->arena};
-    candidates_add(&candidates, &tile, sizeof tile,
-                   LAUNCH_US + passes * problem_memory_us(&problem, gpu_target(device)) + problem.depth / depth_per_us);
-    candidates_propose(&candidates, 1, proposals);
+    PROPOSE(proposals, tile,
+            LAUNCH_US + passes * problem_memory_us(&problem, gpu_target(device)) + problem.depth / depth_per_us);
 }
 
 static Bytes gemv_build(Device *device, const Group *group, const Config *config, Arena *arena) {
@@ -131,8 +128,8 @@ static Bytes gemv_build(Device *device, const Group *group, const Config *config
 
 static void gemv_load(Kernel *kernel, Bytes built) { load_kernel(kernel, built, GEMV_COLUMNS * WARP, 0); }
 
-const Tactic product_gemv = {
-    .name = "product_skinny",
+const Tactic cuda_gemm_gemv = {
+    .name = "gemm.gemv",
     .propose = gemv_propose,
     .build = gemv_build,
     .load = gemv_load,

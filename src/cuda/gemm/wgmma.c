@@ -19,7 +19,7 @@ bool wgmma_problem_of(const Group *group, const GpuTarget *target, WgmmaProblem 
         *base = layers[0];
     else if (!problem_of(group, base))
         return false;
-    if (!target->has_wgmma || !gemm_tensor_type(base->gemm.node, target) ||
+    if (!target_has(target, GPU_WGMMA) || !gemm_tensor_type(base->gemm.node, target) ||
         !tma_operand_of(base, LEFT, &problem->left) || problem->left.transposed)
         return false;
     problem->packed = weights_can_be_packed(base);
@@ -37,10 +37,12 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     WgmmaProblem problem;
     if (!wgmma_problem_of(group, gpu_target(device), &problem))
         return;
-    Candidates candidates = {arena_scratch()};
-    wgmma_list_configs(&problem, gpu_target(device), &candidates);
-    candidates_propose(&candidates, PROPOSALS, proposals);
-    arena_destroy(candidates.arena);
+    Proposals all = {arena_scratch()};
+    wgmma_list_configs(&problem, gpu_target(device), &all);
+    proposals_keep_best(&all, 0, PROPOSALS, gemm_likeness);
+    for (int i = 0; i < all.configs.count; i++)
+        VEC_PUSH(proposals->arena, &proposals->configs, all.configs.items[i]);
+    arena_destroy(all.arena);
 }
 
 void wgmma_define_threads(Prelude *prelude, WgmmaThreads threads, int blocks_per_sm) {
@@ -181,8 +183,8 @@ static void describe(const Config *opaque, Text *text) {
     text_format(text, "%s%s", config->resident ? ", resident" : "", config->late_trigger ? ", late" : "");
 }
 
-const Tactic product_hopper = {
-    .name = "product_hopper",
+const Tactic cuda_gemm_wgmma = {
+    .name = "gemm.wgmma",
     .propose = propose,
     .build = build,
     .load = load,

@@ -55,4 +55,4 @@ bool wgmma_problem_of(const Group *group, const GpuTarget *target, WgmmaProblem 
 Dim wgmma_slices(const WgmmaProblem *problem, int row_bytes);
 WgmmaLayout wgmma_layout(const WgmmaProblem *problem, const WgmmaConfig *config);
 // Adds every config that is worth a thought.
-void wgmma_list_configs(const WgmmaProblem *problem, const GpuTarget *target, Candidates *candidates);
+void wgmma_list_configs(const WgmmaProblem *problem, const GpuTarget *target, Proposals *proposals);

@@ -4,7 +4,6 @@
 #include <math.h>
 
 enum {
-    WARPGROUP = 128,
     QUADRANT_REGISTERS = 512, // for each lane; a warp lives in one quadrant of the multiprocessor
     MAX_REGISTERS = 248,
     BLOCK_OVERHEAD_BYTES = 1024,
@@ -66,7 +65,7 @@ typedef struct {
     EpilogueCost epilogue;
     double memory_us;
     int64_t slices; // for the config's row_bytes
-    Candidates *candidates;
+    Proposals *proposals;
 } ConfigSearch;
 
 static double tiles_of(const GemmProblem *problem, const WgmmaConfig *config) {
@@ -156,11 +155,11 @@ static void consider(const ConfigSearch *search, WgmmaConfig config) {
     config.early_fetches = shape.early_fetches;
     const double estimate = estimate_us(search, &config);
     config.late_trigger = triggers_late(estimate);
-    candidates_add(search->candidates, &config, sizeof config, estimate);
+    PROPOSE(search->proposals, config, estimate);
     config.sharers = 2;
     if (search->problem->packed && !config.resident && config.split == 1 && config.blocks_per_sm == 1 &&
         config.late_trigger && steps >= FEWEST_SHARED_STEPS)
-        candidates_add(search->candidates, &config, sizeof config, estimate_us(search, &config) * SHARING_GAIN);
+        PROPOSE(search->proposals, config, estimate_us(search, &config) * SHARING_GAIN);
 }
 
 static void vary_schedule(const ConfigSearch *search, WgmmaConfig config) {
@@ -209,9 +208,9 @@ static void vary_tile(const ConfigSearch *search, WgmmaConfig config) {
     }
 }
 
-void wgmma_list_configs(const WgmmaProblem *problem, const GpuTarget *target, Candidates *candidates) {
+void wgmma_list_configs(const WgmmaProblem *problem, const GpuTarget *target, Proposals *proposals) {
     ConfigSearch search = {
-        problem, target, epilogue_cost(&problem->problem), problem_memory_us(&problem->problem, target), 0, candidates};
+        problem, target, epilogue_cost(&problem->problem), problem_memory_us(&problem->problem, target), 0, proposals};
     int64_t least_bytes = INT64_MAX;
     for (int row_bytes = WIDEST_ROW; row_bytes >= (problem->packed ? 32 : WIDEST_ROW); row_bytes /= 2) {
         search.slices = max_i64(dim_typical(wgmma_slices(problem, row_bytes)), 1);

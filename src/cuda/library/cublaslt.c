@@ -232,7 +232,7 @@ static Descriptors *describe(const CublasLtHandle *session, Arena *arena, const 
 // ---- The tactic ----
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
-    if ((group->kind != GROUP_MATMUL && group->kind != GROUP_CONV) || device->is_absent)
+    if (!group_is_gemm(group) || device->is_absent)
         return;
     const LibraryEpilogue raw = epilogue_raw(group);
     CublasLtProblem problem;
@@ -353,11 +353,11 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     finish_call(kernel, &state->loaded, call);
 }
 
-const Tactic library_matmul = {.name = "cublaslt",
-                               .handicap = LIBRARY_HANDICAP,
-                               .propose = propose,
-                               .build = build,
-                               .load = load,
-                               .pack = pack,
-                               .enqueue = enqueue,
-                               .describe = describe_request};
+const Tactic cuda_cublaslt = {.name = "cublaslt",
+                              .handicap = LIBRARY_HANDICAP,
+                              .propose = propose,
+                              .build = build,
+                              .load = load,
+                              .pack = pack,
+                              .enqueue = enqueue,
+                              .describe = describe_request};

@@ -2,7 +2,6 @@
 //
 // It gets no masks: it does not promise the operator's result for a row that is all masked.
 #include "cuda/attention/attention.h"
-#include "cuda/driver/target.h"
 #include "cuda/library/cudnn.h"
 
 enum { SLOT_Q, SLOT_K, SLOT_V, SLOT_RESULT, SLOT_SCALE };
@@ -112,7 +111,7 @@ static VendorPlan plan(Device *device, Arena *arena, const Group *group, const L
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
     if (group->kind != GROUP_ATTENTION || group->n_symbols > 0 || group_needs_wide_index(group) ||
-        gpu_target(device)->sm < SM_AMPERE)
+        !target_has(gpu_target(device), GPU_WIDE_MMA))
         return;
     const Node *node = group->anchor;
     const DType dtype = node->in[SLOT_Q]->dtype;
@@ -156,9 +155,9 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     cudnn_run(kernel, &state->cudnn, call, addresses);
 }
 
-const Tactic library_attention = {.name = "cudnn_attention",
-                                  .handicap = LIBRARY_HANDICAP,
-                                  .propose = propose,
-                                  .build = build,
-                                  .load = load,
-                                  .enqueue = enqueue};
+const Tactic cuda_cudnn_attention = {.name = "cudnn_attention",
+                                     .handicap = LIBRARY_HANDICAP,
+                                     .propose = propose,
+                                     .build = build,
+                                     .load = load,
+                                     .enqueue = enqueue};

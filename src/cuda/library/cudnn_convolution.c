@@ -234,11 +234,11 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     cudnn_run(kernel, &state->cudnn, call, addresses);
 }
 
-const Tactic library_convolution = {.name = "cudnn_conv",
-                                    .handicap = LIBRARY_HANDICAP,
-                                    .propose = propose,
-                                    .build = build,
-                                    .load = load,
-                                    .pack = pack,
-                                    .enqueue = enqueue,
-                                    .describe = describe_request};
+const Tactic cuda_cudnn_conv = {.name = "cudnn_conv",
+                                .handicap = LIBRARY_HANDICAP,
+                                .propose = propose,
+                                .build = build,
+                                .load = load,
+                                .pack = pack,
+                                .enqueue = enqueue,
+                                .describe = describe_request};

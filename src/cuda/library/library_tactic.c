@@ -1,16 +1,13 @@
 #include "cuda/library/library_tactic.h"
 
 #include "cuda/codegen/prelude.h"
-#include "cuda/tactics.h"
 #include "cuda/tuning/tiling.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
 
-const Tactic *const cuda_library_tactics[] = {&library_matmul, &library_convolution, &library_attention, NULL};
-
-enum { KIB = 1024, FINISH_THREADS = 256, VECTOR_BYTES = 16 };
+enum { KIB = 1024, FINISH_THREADS = 256 };
 
 // More seldom helps, and would stay reserved in every context.
 static const int64_t most_vendor_workspace = 32 << 20;
@@ -52,15 +49,14 @@ static bool is_available(Device *device, const Vendor *vendor) {
 // A roofline, which only has to place the library roughly among the other tactics.
 static double estimate_us(const Device *device, const Group *group, double operations) {
     const GpuTarget *target = gpu_target(device);
-    const double launch_us = 3, plain_operations_per_us = 0.3e6, tensor_core_gain = target->has_wgmma ? 15 : 6;
+    const double plain_operations_per_cycle = 176;
     const Node *anchor = group->anchor;
     const bool has_tensor_cores =
         dtype_size(anchor->in[0]->dtype) <= 2 || (anchor->op != OP_ATTENTION && anchor->attrs.gemm.tf32);
-    const double rate = plain_operations_per_us * target->multiprocessors * (has_tensor_cores ? tensor_core_gain : 1);
-    double bytes = 0;
-    for (int port = 0; port < group->n_ports; port++)
-        bytes += (double)dim_typical(port_span(&group->ports[port])) * dtype_size(group->ports[port].node->dtype);
-    return launch_us + fmax(operations / rate, bytes / target->bytes_per_us);
+    const double per_cycle = fmax(plain_operations_per_cycle, has_tensor_cores ? target->mma_bytes_per_cycle : 0);
+    // A library's kernel does not overlap with the one before it, which costs about as much as another launch.
+    return 2 * LAUNCH_US + fmax(operations / (per_cycle * target->multiprocessors * CYCLES_PER_US),
+                                group_bytes(group) / target->bytes_per_us);
 }
 
 void propose_choices(Device *device, const Vendor *vendor, const Group *group, double operations, int count,
@@ -73,19 +69,13 @@ void propose_choices(Device *device, const Vendor *vendor, const Group *group, d
     const double first_us = estimate_us(device, group, operations), later_choice_penalty = 0.01;
     for (int i = 0; i < count; i++) {
         const Request request = {i, (int32_t)min_i64(proposals->workspace_limit / KIB, INT32_MAX)};
-        Config config = {.estimate_us = first_us * (1 + i * later_choice_penalty)};
-        memcpy(config.parameters, &request, sizeof request);
-        VEC_PUSH(proposals->arena, &proposals->configs, config);
+        PROPOSE(proposals, request, first_us * (1 + i * later_choice_penalty));
     }
 }
 
-static Request request_of(const Config *config) {
-    Request request;
-    memcpy(&request, config->parameters, sizeof request);
-    return request;
+void describe_request(const Config *config, Text *text) {
+    text_format(text, "choice %d", CONFIG_READ(Request, config).choice);
 }
-
-void describe_request(const Config *config, Text *text) { text_format(text, "choice %d", request_of(config).choice); }
 
 // ---- The generated epilogue ----
 
@@ -131,7 +121,7 @@ static Bytes compile_finish(Device *device, Arena *arena, const Group *group) {
         const Gemm gemm = gemm_of(group->anchor);
         prelude_int(&prelude, "IS_CONV", group->kind == GROUP_CONV);
         prelude_dim(&prelude, "ROWS", gemm.rows);
-        prelude_product_terms(&prelude, &gemm);
+        prelude_gemm_terms(&prelude, &gemm);
     }
     prelude_formula(&prelude, "finish_piece",
                     arena_format(arena, "Index row, Index piece, const %s *values", cuda_type_name(compute)), formula);
@@ -148,7 +138,7 @@ static int64_t room_for_vendor(int64_t limit, int64_t raw) {
 Bytes build_with_library(Device *device, const Vendor *vendor, VendorPlanner planner, const Group *group,
                          const Config *config, Arena *arena) {
     const uint64_t version = require_vendor(device, vendor);
-    const Request request = request_of(config);
+    const Request request = CONFIG_READ(Request, config);
     const int64_t limit = (int64_t)request.workspace_kib * KIB, raw = dim_typical(raw_bytes(group));
     Arena *scratch = arena_scratch();
     gpu_enter_for(device, scratch);

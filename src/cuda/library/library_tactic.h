@@ -6,11 +6,10 @@
 
 #include "cuda/driver/stream.h"
 #include "cuda/library/operands.h"
+#include "cuda/tactics.h"
 
 // Kiln's kernels start before the one before has ended, and fetch a later one's weights. A library's break that chain.
 #define LIBRARY_HANDICAP 0.05
-
-extern const Tactic library_matmul, library_convolution, library_attention;
 
 typedef struct {
     const char *name;

@@ -2,9 +2,12 @@
 //
 // A thread's tile is a run of neighbouring elements, which its formula loads and stores as vectors. Where an input runs
 // along another axis, as in a transpose, the tile extends along that axis too, so both sides are vectors.
-#include "cuda/map/memory_bound.h"
+#include "cuda/tactics.h"
 
-enum { WIDTH, HEIGHT, AXIS, THREADS }; // the parameters; a tile with a height of 1 runs on across rows
+typedef struct {
+    int32_t width, height, axis; // of a thread's tile; one with a height of 1 runs on across rows
+    int32_t threads;
+} MapConfig;
 
 enum { MAX_TILE = 64, MAX_TILE_NODES = 1536, SECTOR_BYTES = 32 };
 
@@ -13,13 +16,13 @@ typedef struct {
     Dim tiles, left_over;
 } MapTiling;
 
-static MapTiling tiling_of(const Group *group, const int32_t *parameters) {
-    Dim elements = shape_elements(&group->domain), width = dim_of(parameters[WIDTH]);
+static MapTiling tiling_of(const Group *group, const MapConfig *config) {
+    Dim elements = shape_elements(&group->domain), width = dim_of(config->width);
     MapTiling tiling = {group->domain, dim_div(elements, width), dim_mod(elements, width)};
-    if (parameters[HEIGHT] > 1) {
+    if (config->height > 1) {
         Dim *sizes = tiling.grid.dims;
         sizes[tiling.grid.rank - 1] = dim_div(sizes[tiling.grid.rank - 1], width);
-        sizes[parameters[AXIS]] = dim_div(sizes[parameters[AXIS]], dim_of(parameters[HEIGHT]));
+        sizes[config->axis] = dim_div(sizes[config->axis], dim_of(config->height));
         tiling.tiles = shape_elements(&tiling.grid);
     }
     return tiling;
@@ -36,20 +39,20 @@ static void store_flat(Formula *formula, Dim position) {
     store_outputs(formula, coordinates);
 }
 
-static Formula *tile_formula(Arena *arena, const Group *group, const int32_t *parameters, const MapTiling *tiling) {
+static Formula *tile_formula(Arena *arena, const Group *group, const MapConfig *config, const MapTiling *tiling) {
     Formula *formula = formula_create(arena, group);
     const Dim tile = formula_variable(formula, "tile", tiling->tiles);
-    const int last = group->domain.rank - 1, axis = parameters[AXIS];
-    for (int row = 0; row < parameters[HEIGHT]; row++) {
-        for (int lane = 0; lane < parameters[WIDTH]; lane++) {
-            if (parameters[HEIGHT] == 1) {
-                store_flat(formula, dim_plus(dim_times(tile, parameters[WIDTH]), lane));
+    const int last = group->domain.rank - 1, axis = config->axis;
+    for (int row = 0; row < config->height; row++) {
+        for (int lane = 0; lane < config->width; lane++) {
+            if (config->height == 1) {
+                store_flat(formula, dim_plus(dim_times(tile, config->width), lane));
                 continue;
             }
             Dim coordinates[MAX_RANK];
             index_split(tiling->grid.rank, tiling->grid.dims, tile, coordinates);
-            coordinates[axis] = dim_plus(dim_times(coordinates[axis], parameters[HEIGHT]), row);
-            coordinates[last] = dim_plus(dim_times(coordinates[last], parameters[WIDTH]), lane);
+            coordinates[axis] = dim_plus(dim_times(coordinates[axis], config->height), row);
+            coordinates[last] = dim_plus(dim_times(coordinates[last], config->width), lane);
             store_outputs(formula, coordinates);
         }
     }
@@ -90,7 +93,7 @@ static AccessSurvey survey(const Group *group) {
 }
 
 static void add(Proposals *proposals, double estimate_us, int width, int height, int axis, int threads) {
-    VEC_PUSH(proposals->arena, &proposals->configs, (Config){{width, height, axis, threads}, estimate_us});
+    PROPOSE(proposals, ((MapConfig){width, height, axis, threads}), estimate_us);
 }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
@@ -129,15 +132,16 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
 
 // ---- The kernel ----
 
-static Bytes build(Device *device, const Group *group, const Config *config, Arena *arena) {
-    const MapTiling tiling = tiling_of(group, config->parameters);
+static Bytes build(Device *device, const Group *group, const Config *opaque, Arena *arena) {
+    const MapConfig *config = &CONFIG_READ(MapConfig, opaque);
+    const MapTiling tiling = tiling_of(group, config);
     Prelude prelude = prelude_create(arena, group);
-    prelude_int(&prelude, "THREADS", config->parameters[THREADS]);
+    prelude_int(&prelude, "THREADS", config->threads);
     prelude_dim(&prelude, "TILES", tiling.tiles);
-    prelude_formula(&prelude, "make_tile", "Index tile", tile_formula(arena, group, config->parameters, &tiling));
+    prelude_formula(&prelude, "make_tile", "Index tile", tile_formula(arena, group, config, &tiling));
     if (!dim_is(tiling.left_over, 0)) {
         Formula *formula = formula_create(arena, group);
-        Dim done = dim_times(tiling.tiles, config->parameters[WIDTH]);
+        Dim done = dim_times(tiling.tiles, config->width);
         store_flat(formula, dim_add(done, formula_variable(formula, "element", tiling.left_over)));
         prelude_dim(&prelude, "LEFT_OVER", tiling.left_over);
         prelude_formula(&prelude, "make_element", "Index element", formula);
@@ -151,20 +155,29 @@ typedef struct {
 } MapState;
 
 static void load(Kernel *kernel, Bytes built) {
-    const MapTiling tiling = tiling_of(kernel->group, kernel->config.parameters);
+    const MapConfig *config = &CONFIG_READ(MapConfig, &kernel->config);
+    const MapTiling tiling = tiling_of(kernel->group, config);
     MapState *state = kernel->state = NEW(kernel->arena, MapState);
     *state = (MapState){gpu_function(gpu_load(kernel, built), "map", 0), dim_add(tiling.tiles, tiling.left_over)};
 }
 
 static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const MapConfig *config = &CONFIG_READ(MapConfig, &kernel->config);
     const MapState *state = kernel->state;
-    const int threads = kernel->config.parameters[THREADS];
+    const int threads = config->threads;
     gpu_launch(kernel, call, state->function, (GpuGrid){{divide_up(size_in(call, state->items), threads)}, threads},
                NULL, 0);
 }
 
-static void describe(const Config *config, Text *text) {
-    text_format(text, "%dx%d elements a thread", config->parameters[HEIGHT], config->parameters[WIDTH]);
+static void describe(const Config *opaque, Text *text) {
+    const MapConfig *config = &CONFIG_READ(MapConfig, opaque);
+    text_format(text, "%dx%d elements a thread", config->height, config->width);
 }
 
-const Tactic cuda_map_tactic = {"map", true, propose, build, load, .enqueue = enqueue, .describe = describe};
+const Tactic cuda_map = {.name = "map.generic",
+                         .generic = true,
+                         .propose = propose,
+                         .build = build,
+                         .load = load,
+                         .enqueue = enqueue,
+                         .describe = describe};

@@ -64,5 +64,5 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     }
 }
 
-const Tactic cuda_nms_tactic = {
-    .name = "cuda.suppress", .generic = true, .propose = propose, .build = build, .load = load, .enqueue = enqueue};
+const Tactic cuda_nms = {
+    .name = "nms.generic", .generic = true, .propose = propose, .build = build, .load = load, .enqueue = enqueue};

@@ -2,9 +2,12 @@
 //
 // The domain is seen as rows, which are kept, by columns, which are reduced. A thread takes neighbouring elements at
 // each step: of one row if the last axis is reduced, and else of neighbouring rows.
-#include "cuda/map/memory_bound.h"
+#include "cuda/tactics.h"
 
-enum { WIDTH, ROW_THREADS, COLUMN_THREADS, SPLITS, METHOD }; // the parameters
+typedef struct {
+    int32_t width, row_threads, column_threads, splits;
+    int32_t method; // a ReduceMethod
+} ReduceConfig;
 
 typedef enum { LOOPING, RESIDENT, RESIDENT_EARLY_CONSTANTS } ReduceMethod;
 
@@ -138,8 +141,8 @@ static Value reduce_resident(Prelude *prelude, const RowWriter *writer, const No
     return formula_call(formula, arena_format(prelude->arena, "share_%d", site), total);
 }
 
-static void write_resident(Prelude *prelude, const ReducedRows *rows, const int32_t *parameters) {
-    const int threads = parameters[COLUMN_THREADS];
+static void write_resident(Prelude *prelude, const ReducedRows *rows, const ReduceConfig *config) {
+    const int threads = config->column_threads;
     Formula *formula = formula_create(prelude->arena, rows->group);
     const Dim tile = formula_variable(formula, "tile", rows->row_tiles);
     const Dim thread = formula_variable(formula, "thread", dim_of(threads));
@@ -158,7 +161,7 @@ static void write_resident(Prelude *prelude, const ReducedRows *rows, const int3
         formula->store_guard = dim_mul(is_real, dim_less(thread, dim_of(1)));
         store_outputs(&writer, dim_of(0), true);
     }
-    prelude_int(prelude, "EARLY_CONSTANTS", parameters[METHOD] == RESIDENT_EARLY_CONSTANTS);
+    prelude_int(prelude, "EARLY_CONSTANTS", config->method == RESIDENT_EARLY_CONSTANTS);
     prelude_formula_staged(prelude, "reduce_rows", "Index tile, int thread, bool is_real", "", formula);
 }
 
@@ -186,10 +189,10 @@ static Formula *pass_formula(Arena *arena, const ReducedRows *rows, int phase) {
     return formula;
 }
 
-static void write_looping(Prelude *prelude, const ReducedRows *rows, const int32_t *parameters) {
+static void write_looping(Prelude *prelude, const ReducedRows *rows, const ReduceConfig *config) {
     Arena *arena = prelude->arena;
     Text *text = &prelude->text;
-    prelude_int(prelude, "SPLITS", parameters[SPLITS]);
+    prelude_int(prelude, "SPLITS", config->splits);
     prelude_int(prelude, "PHASES", rows->n_phases);
     prelude_int(prelude, "ROW_WIDTH", rows->row_width);
     prelude_dim(prelude, "STEPS", rows->steps);
@@ -215,25 +218,25 @@ static void write_looping(Prelude *prelude, const ReducedRows *rows, const int32
     prelude_formula(prelude, "store_rows", "Index tile, Totals &totals", pass_formula(arena, rows, rows->n_phases + 1));
 }
 
-static Bytes build(Device *device, const Group *group, const Config *config, Arena *arena) {
-    const int32_t *parameters = config->parameters;
-    const ReducedRows rows = rows_of(arena, group, parameters[WIDTH]);
+static Bytes build(Device *device, const Group *group, const Config *opaque, Arena *arena) {
+    const ReduceConfig *config = &CONFIG_READ(ReduceConfig, opaque);
+    const ReducedRows rows = rows_of(arena, group, config->width);
     Prelude prelude = prelude_create(arena, group);
-    prelude_int(&prelude, "ROW_THREADS", parameters[ROW_THREADS]);
-    prelude_int(&prelude, "COLUMN_THREADS", parameters[COLUMN_THREADS]);
+    prelude_int(&prelude, "ROW_THREADS", config->row_threads);
+    prelude_int(&prelude, "COLUMN_THREADS", config->column_threads);
     prelude_int(&prelude, "ROWS_ARE_ADJACENT", rows.rows_are_adjacent);
     prelude_dim(&prelude, "ROW_TILES", rows.row_tiles);
     text_format(&prelude.text, "#include \"reduce/across_row.cuh\"\n");
-    (parameters[METHOD] == LOOPING ? write_looping : write_resident)(&prelude, &rows, parameters);
+    (config->method == LOOPING ? write_looping : write_resident)(&prelude, &rows, config);
     return gpu_compile(device, arena,
-                       parameters[METHOD] == LOOPING ? "reduce/reduce_looping.cu" : "reduce/reduce_resident.cu",
+                       config->method == LOOPING ? "reduce/reduce_looping.cu" : "reduce/reduce_resident.cu",
                        prelude.text.data);
 }
 
 // ---- Proposals ----
 
 // Gives each thread about `steps_each` steps, as far as a block's size and the number of rows allow.
-static Config shape_block(const Device *device, const ReducedRows *rows, int steps_each) {
+static ReduceConfig shape_block(const Device *device, const ReducedRows *rows, int steps_each) {
     const int64_t tiles = max_i64(dim_typical(rows->row_tiles), 1),
                   multiprocessors = gpu_target(device)->multiprocessors;
     // A size without a profile may turn out far above its typical value.
@@ -258,18 +261,18 @@ static Config shape_block(const Device *device, const ReducedRows *rows, int ste
         most < INT32_MAX ? divide_up(most, column_threads) * rows->row_width * rows->column_width : INT32_MAX;
     const bool is_resident = splits == 1 && held <= MAX_RESIDENT && held * rows->group->n_nodes <= MAX_RESIDENT_NODES;
     const bool is_one_wave = blocks * row_threads * column_threads <= MAX_BLOCK / 2 * multiprocessors;
-    return (Config){{rows->row_width * rows->column_width, row_threads, column_threads, splits,
-                     !is_resident  ? LOOPING
-                     : is_one_wave ? RESIDENT_EARLY_CONSTANTS
-                                   : RESIDENT}};
+    return (ReduceConfig){rows->row_width * rows->column_width, row_threads, column_threads, splits,
+                          !is_resident  ? LOOPING
+                          : is_one_wave ? RESIDENT_EARLY_CONSTANTS
+                                        : RESIDENT};
 }
 
 // What cuda/reduce/across_row.cuh declares for all of a kernel's reductions.
-static int64_t shared_bytes(const ReducedRows *rows, const int32_t *parameters) {
-    const int64_t spacing = rows->rows_are_adjacent ? parameters[ROW_THREADS] : 1;
-    if (parameters[COLUMN_THREADS] == 1 || spacing * parameters[COLUMN_THREADS] <= WARP)
+static int64_t shared_bytes(const ReducedRows *rows, const ReduceConfig *config) {
+    const int64_t spacing = rows->rows_are_adjacent ? config->row_threads : 1;
+    if (config->column_threads == 1 || spacing * config->column_threads <= WARP)
         return 0;
-    const int64_t parts = (int64_t)parameters[ROW_THREADS] * parameters[COLUMN_THREADS] / max_i64(spacing, WARP);
+    const int64_t parts = (int64_t)config->row_threads * config->column_threads / max_i64(spacing, WARP);
     int64_t bytes = 0;
     for (int i = 0; i < rows->reductions.count; i++)
         bytes += parts * spacing * rows->row_width * dtype_size(dtype_compute(rows->reductions.items[i]->dtype));
@@ -277,11 +280,11 @@ static int64_t shared_bytes(const ReducedRows *rows, const int32_t *parameters) 
 }
 
 // Narrows the threads' tiles until their partial results fit.
-static Config choose_config(const Device *device, const Group *group, Arena *arena, int width, int steps_each) {
+static ReduceConfig choose_config(const Device *device, const Group *group, Arena *arena, int width, int steps_each) {
     for (;; width /= 2) {
         const ReducedRows rows = rows_of(arena, group, width);
-        const Config config = shape_block(device, &rows, steps_each);
-        if (width == 1 || shared_bytes(&rows, config.parameters) <= MAX_STATIC_SHARED)
+        const ReduceConfig config = shape_block(device, &rows, steps_each);
+        if (width == 1 || shared_bytes(&rows, &config) <= MAX_STATIC_SHARED)
             return config;
     }
 }
@@ -295,9 +298,8 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
         int width, steps_each;
     } choices[] = {{widest, 4}, {widest, 1}, {widest, 2}, {(int)max_i64(widest / 4, 1), 4}, {widest, 16}};
     for (int i = 0; i < (is_small ? 1 : COUNT(choices)); i++) {
-        Config config = choose_config(device, group, proposals->arena, choices[i].width, choices[i].steps_each);
-        config.estimate_us = group_memory_us(device, group) * (1 + 0.01 * i);
-        proposals_add_distinct(proposals, config);
+        ReduceConfig config = choose_config(device, group, proposals->arena, choices[i].width, choices[i].steps_each);
+        PROPOSE(proposals, config, group_memory_us(device, group) * (1 + 0.01 * i));
     }
 }
 
@@ -311,10 +313,10 @@ typedef struct {
 } ReduceState;
 
 static void load(Kernel *kernel, Bytes built) {
-    const int32_t *parameters = kernel->config.parameters;
-    const ReducedRows rows = rows_of(kernel->arena, kernel->group, parameters[WIDTH]);
+    const ReduceConfig *config = &CONFIG_READ(ReduceConfig, &kernel->config);
+    const ReducedRows rows = rows_of(kernel->arena, kernel->group, config->width);
     GpuModule *module = gpu_load(kernel, built);
-    const int n_stages = parameters[SPLITS] > 1 ? rows.n_phases + 1 : 1;
+    const int n_stages = config->splits > 1 ? rows.n_phases + 1 : 1;
     ReduceState *state = kernel->state = NEW(kernel->arena, ReduceState);
     *state = (ReduceState){rows.row_tiles, NEW_ARRAY(kernel->arena, GpuFunction *, n_stages), n_stages,
                            has_whole_outputs(kernel->group)};
@@ -322,28 +324,33 @@ static void load(Kernel *kernel, Bytes built) {
         state->stages[i] =
             gpu_function(module, i == n_stages - 1 ? "reduce" : arena_format(kernel->arena, "phase_%d", i), 0);
     if (n_stages > 1)
-        kernel->workspace = dim_times(shape_elements(&rows.kept),
-                                      (int64_t)sizeof(int64_t) * parameters[SPLITS] * rows.reductions.count);
+        kernel->workspace =
+            dim_times(shape_elements(&rows.kept), (int64_t)sizeof(int64_t) * config->splits * rows.reductions.count);
 }
 
 static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const ReduceConfig *config = &CONFIG_READ(ReduceConfig, &kernel->config);
     const ReduceState *state = kernel->state;
-    const int32_t *parameters = kernel->config.parameters;
-    const int64_t blocks = divide_up(size_in(call, state->row_tiles), parameters[ROW_THREADS]);
+    const int64_t blocks = divide_up(size_in(call, state->row_tiles), config->row_threads);
     for (int i = 0; i < state->n_stages; i++) {
         const bool passes_over_rows = i < state->n_stages - 1 || state->has_whole_outputs;
-        GpuGrid grid = {{blocks, passes_over_rows ? parameters[SPLITS] : 1},
-                        parameters[ROW_THREADS] * parameters[COLUMN_THREADS]};
+        GpuGrid grid = {{blocks, passes_over_rows ? config->splits : 1}, config->row_threads * config->column_threads};
         gpu_launch(kernel, call, state->stages[i], grid, NULL, 0);
     }
 }
 
-static void describe(const Config *config, Text *text) {
-    const int32_t *parameters = config->parameters;
-    text_format(text, "%s, %dx%d threads, %d wide", parameters[METHOD] == LOOPING ? "looping" : "in registers",
-                parameters[ROW_THREADS], parameters[COLUMN_THREADS], parameters[WIDTH]);
-    if (parameters[SPLITS] > 1)
-        text_format(text, ", split %d", parameters[SPLITS]);
+static void describe(const Config *opaque, Text *text) {
+    const ReduceConfig *config = &CONFIG_READ(ReduceConfig, opaque);
+    text_format(text, "%s, %dx%d threads, %d wide", config->method == LOOPING ? "looping" : "in registers",
+                config->row_threads, config->column_threads, config->width);
+    if (config->splits > 1)
+        text_format(text, ", split %d", config->splits);
 }
 
-const Tactic cuda_reduce_tactic = {"reduce", true, propose, build, load, .enqueue = enqueue, .describe = describe};
+const Tactic cuda_reduce = {.name = "reduce.generic",
+                            .generic = true,
+                            .propose = propose,
+                            .build = build,
+                            .load = load,
+                            .enqueue = enqueue,
+                            .describe = describe};

@@ -1,24 +1,21 @@
 // A recurrent layer as one kernel that keeps its weights in registers: see cuda/rnn/rnn_resident.cu.
-#include "cuda/driver/target.h"
 #include "cuda/rnn/rnn.h"
 
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
-enum {
-    SPAN,      // a Span
-    UNITS,     // of a block
-    SLICES,    // of the depth, whose products are summed afterwards
-    ROW_TILES, // of 16 gate rows for each warp; 0 to multiply in float32 without tensor cores
-    CHUNK      // sequences
-};
+typedef struct {
+    int32_t span;      // a WeightSpan
+    int32_t units;     // of a block
+    int32_t slices;    // of the depth, whose products are summed afterwards
+    int32_t row_tiles; // of 16 gate rows for each warp; 0 to multiply in float32 without tensor cores
+    int32_t chunk;     // sequences
+} ResidentRnnConfig;
 
 // How far the blocks that hold one direction's weights reach.
 typedef enum { SPAN_BLOCK, SPAN_CLUSTER, SPAN_GPU, SPANS } WeightSpan;
 
 enum {
-    VECTOR_BYTES = 16,
     TILE_ROWS = 16,
     SCHEDULERS = 4,
     SCHEDULER_REGISTERS = 512, // for each lane
@@ -43,15 +40,14 @@ typedef struct {
 
 static const Node *layer_input(const RnnLayer *layer, RecurrenceInput input) { return layer->group->anchor->in[input]; }
 
-static ResidentRnn resident_of(const RnnLayer *layer, const Config *config) {
-    const int32_t *parameters = config->parameters;
+static ResidentRnn resident_of(const RnnLayer *layer, const ResidentRnnConfig *config) {
     ResidentRnn plan = {.layer = *layer,
-                        .span = parameters[SPAN],
+                        .span = config->span,
                         .hidden = (int)layer->hidden.constant,
-                        .units = parameters[UNITS],
-                        .slices = parameters[SLICES],
-                        .row_tiles = parameters[ROW_TILES],
-                        .chunk = parameters[CHUNK]};
+                        .units = config->units,
+                        .slices = config->slices,
+                        .row_tiles = config->row_tiles,
+                        .chunk = config->chunk};
     const DType operand = plan.row_tiles ? layer_input(layer, RECURRENCE_WEIGHTS)->dtype : KILN_FLOAT32;
     const int size = dtype_size(operand), gate_rows = plan.units * layer->gates;
     plan.team = (int)divide_up(plan.hidden, plan.units);
@@ -125,29 +121,24 @@ static double estimate_us(const GpuTarget *gpu, const ResidentRnn *plan) {
     return LAUNCH_US + (weights_cycles + turn * (double)dim_typical(layer->steps) * layer->turns) / CYCLES_PER_US;
 }
 
-static int by_estimate(const void *a, const void *b) {
-    const double first = ((const Config *)a)->estimate_us, second = ((const Config *)b)->estimate_us;
-    return first != second ? (first > second) - (first < second) : memcmp(a, b, sizeof(int32_t) * CONFIG_PARAMETERS);
-}
-
 static bool can_use_tensor_cores(const GpuTarget *gpu, const RnnLayer *layer) {
-    return layer->hidden.constant % 2 == 0 && target_has_half_mma(gpu, layer_input(layer, RECURRENCE_WEIGHTS)->dtype);
+    const DType dtype = layer_input(layer, RECURRENCE_WEIGHTS)->dtype;
+    return layer->hidden.constant % 2 == 0 && dtype_size(dtype) == 2 && target_multiplies(gpu, dtype);
 }
 
-static void add_splits(const GpuTarget *gpu, const RnnLayer *layer, Config config, Proposals *found) {
+static void add_splits(const GpuTarget *gpu, const RnnLayer *layer, ResidentRnnConfig config, Proposals *found) {
     enum { MOST_SLICES = 64, LARGEST_CHUNK = 32 };
-    const int least_chunk = config.parameters[ROW_TILES] ? 8 : 1;
+    const int least_chunk = config.row_tiles ? 8 : 1;
     const int64_t largest_chunk =
         clamp_i64(power_of_two_above(dim_typical(layer->sequences)), least_chunk, LARGEST_CHUNK);
     for (int slices = 1; slices <= MOST_SLICES; slices *= 2) {
         for (int chunk = least_chunk; chunk <= largest_chunk; chunk *= 2) {
-            config.parameters[SLICES] = slices;
-            config.parameters[CHUNK] = chunk;
+            config.slices = slices;
+            config.chunk = chunk;
             const ResidentRnn plan = resident_of(layer, &config);
             if (!fits(gpu, &plan))
                 continue;
-            config.estimate_us = estimate_us(gpu, &plan);
-            VEC_PUSH(found->arena, &found->configs, config);
+            PROPOSE(found, config, estimate_us(gpu, &plan));
         }
     }
 }
@@ -156,18 +147,18 @@ static void add_teams(const GpuTarget *gpu, const RnnLayer *layer, WeightSpan sp
     enum { MOST_UNITS_ACROSS_GPU = 64 };
     const int64_t hidden = layer->hidden.constant;
     const int unit_multiple = row_tiles ? 8 : 4; // 16 bytes
-    Config config = {.parameters = {[SPAN] = span, [ROW_TILES] = row_tiles}};
+    ResidentRnnConfig config = {.span = span, .row_tiles = row_tiles};
     int previous = 0;
     if (span == SPAN_GPU) {
         for (int units = unit_multiple; units <= MOST_UNITS_ACROSS_GPU && units < hidden; units *= 2) {
-            config.parameters[UNITS] = units;
+            config.units = units;
             add_splits(gpu, layer, config, found);
         }
         return;
     }
-    const int largest_cluster = gpu->has_wgmma ? 2 * PORTABLE_CLUSTER : PORTABLE_CLUSTER;
+    const int largest_cluster = target_has(gpu, GPU_LARGE_CLUSTERS) ? 2 * PORTABLE_CLUSTER : PORTABLE_CLUSTER;
     for (int team = span == SPAN_BLOCK ? 1 : 2; team <= (span == SPAN_BLOCK ? 1 : largest_cluster); team *= 2) {
-        const int units = config.parameters[UNITS] = (int32_t)round_up(divide_up(hidden, team), unit_multiple);
+        const int units = config.units = (int32_t)round_up(divide_up(hidden, team), unit_multiple);
         if (units != previous && (team == 1 || units < hidden))
             add_splits(gpu, layer, config, found);
         previous = units;
@@ -184,21 +175,15 @@ static bool applies(const RnnLayer *layer) {
 }
 
 // How many clusters fit at once differs between GPUs of one model, so the best should not all divide the work alike.
-static void propose_varied(Proposals *found, int wanted, Proposals *proposals) {
+static double few_of_a_kind(const Config *opaque, const Config *kept, int n_kept) {
     enum { MOST_ALIKE = 3 };
-    Config *configs = found->configs.items;
-    if (found->configs.count)
-        qsort(configs, found->configs.count, sizeof *configs, by_estimate);
-    for (int i = 0; i < found->configs.count && wanted > 0; i++) {
-        int alike = 0;
-        for (int better = 0; better < i; better++)
-            alike += configs[better].parameters[UNITS] == configs[i].parameters[UNITS] &&
-                     configs[better].parameters[CHUNK] == configs[i].parameters[CHUNK];
-        if (alike < MOST_ALIKE) {
-            VEC_PUSH(proposals->arena, &proposals->configs, configs[i]);
-            wanted--;
-        }
+    const ResidentRnnConfig *config = &CONFIG_READ(ResidentRnnConfig, opaque);
+    int alike = 0;
+    for (int i = 0; i < n_kept; i++) {
+        const ResidentRnnConfig *other = &CONFIG_READ(ResidentRnnConfig, &kept[i]);
+        alike += other->units == config->units && other->chunk == config->chunk;
     }
+    return alike < MOST_ALIKE ? 1 : INFINITY;
 }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
@@ -206,22 +191,20 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
         return;
     const GpuTarget *gpu = gpu_target(device);
     const RnnLayer layer = rnn_layer_of(group);
-    int wanted = 2 * PROPOSED;
     for (WeightSpan span = 0; span < SPANS && applies(&layer); span++) {
-        if (span == SPAN_CLUSTER && !gpu->has_clusters)
+        if (span == SPAN_CLUSTER && !target_has(gpu, GPU_CLUSTERS))
             continue;
-        Proposals found = {.arena = proposals->arena};
-        add_teams(gpu, &layer, span, 0, &found);
-        for (int row_tiles = 1; row_tiles <= 4 && can_use_tensor_cores(gpu, &layer); row_tiles++)
-            add_teams(gpu, &layer, span, row_tiles, &found);
-        propose_varied(&found, wanted, proposals);
-        wanted = found.configs.count ? PROPOSED : wanted;
+        const int first = proposals->configs.count;
+        for (int row_tiles = 0; row_tiles <= (can_use_tensor_cores(gpu, &layer) ? 4 : 0); row_tiles++)
+            add_teams(gpu, &layer, span, row_tiles, proposals);
+        proposals_keep_best(proposals, first, first ? PROPOSED : 2 * PROPOSED, few_of_a_kind);
     }
 }
 
 // ---- Building and loading ----
 
-static Bytes build(Device *device, const Group *group, const Config *config, Arena *arena) {
+static Bytes build(Device *device, const Group *group, const Config *opaque, Arena *arena) {
+    const ResidentRnnConfig *config = &CONFIG_READ(ResidentRnnConfig, opaque);
     const RnnLayer layer = rnn_layer_of(group);
     const ResidentRnn plan = resident_of(&layer, config);
     Prelude prelude = rnn_prelude(arena, &layer, &plan.exchange);
@@ -242,10 +225,11 @@ static Bytes build(Device *device, const Group *group, const Config *config, Are
 }
 
 static void load(Kernel *kernel, Bytes built) {
+    const ResidentRnnConfig *config = &CONFIG_READ(ResidentRnnConfig, &kernel->config);
     const RnnLayer layer = rnn_layer_of(kernel->group);
     GpuModule *module = gpu_load(kernel, built);
     ResidentRnn *plan = kernel->state = NEW(kernel->arena, ResidentRnn);
-    *plan = resident_of(&layer, &kernel->config);
+    *plan = resident_of(&layer, config);
     plan->run_layer = gpu_function(module, "run_layer", plan->shared_bytes);
     if (plan->span == SPAN_CLUSTER &&
         !gpu_resident_blocks(plan->run_layer, plan->threads, plan->shared_bytes, plan->team))
@@ -336,19 +320,19 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
         gpu_launch(kernel, call, plan->run_layer, grid, NULL, 0);
 }
 
-static void describe(const Config *config, Text *text) {
+static void describe(const Config *opaque, Text *text) {
+    const ResidentRnnConfig *config = &CONFIG_READ(ResidentRnnConfig, opaque);
     static const char *const spans[SPANS] = {"in a block", "across a cluster", "across the GPU"};
-    const int32_t *parameters = config->parameters;
-    text_format(text, "%s, %d units x %d sequences, %d slices", spans[(uint32_t)parameters[SPAN] % SPANS],
-                parameters[UNITS], parameters[CHUNK], parameters[SLICES]);
-    if (parameters[ROW_TILES])
-        text_format(text, ", %d rows a warp", parameters[ROW_TILES] * TILE_ROWS);
+    text_format(text, "%s, %d units x %d sequences, %d slices", spans[(uint32_t)config->span % SPANS], config->units,
+                config->chunk, config->slices);
+    if (config->row_tiles)
+        text_format(text, ", %d rows a warp", config->row_tiles * TILE_ROWS);
 }
 
-const Tactic cuda_resident_recurrence_tactic = {.name = "cuda.recurrence.resident",
-                                                .propose = propose,
-                                                .build = build,
-                                                .load = load,
-                                                .pack = pack,
-                                                .enqueue = enqueue,
-                                                .describe = describe};
+const Tactic cuda_rnn_resident = {.name = "rnn.resident",
+                                  .propose = propose,
+                                  .build = build,
+                                  .load = load,
+                                  .pack = pack,
+                                  .enqueue = enqueue,
+                                  .describe = describe};

@@ -1,7 +1,9 @@
 // The generic recurrent tactic, which launches cuda/rnn/rnn_stepwise.cu for each turn.
 #include "cuda/rnn/rnn.h"
 
-enum { CHUNK }; // the one parameter: how many sequences a warp takes
+typedef struct {
+    int32_t chunk; // how many sequences a warp takes
+} StepwiseConfig;
 
 enum { THREADS = 128 };
 
@@ -12,7 +14,7 @@ typedef struct {
 } Stepwise;
 
 static Exchange stepwise_exchange(const RnnLayer *layer, const Config *config) {
-    return (Exchange){layer->compute, config->parameters[CHUNK], layer->hidden, .in_memory = true};
+    return (Exchange){layer->compute, CONFIG_READ(StepwiseConfig, config).chunk, layer->hidden, .in_memory = true};
 }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
@@ -23,10 +25,9 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     const RnnLayer layer = rnn_layer_of(group);
     const double hidden = (double)dim_typical(layer.hidden), turns = (double)dim_typical(layer.steps) * layer.turns;
     const double products = (double)dim_typical(layer.sequences) * layer.directions * layer.gates * hidden * hidden;
-    Config config = {.estimate_us =
-                         turns * (2 * LAUNCH_US + products / products_per_us / gpu_target(device)->multiprocessors)};
-    config.parameters[CHUNK] = (int32_t)min_i64(power_of_two_above(dim_typical(layer.sequences)), LARGEST_CHUNK);
-    VEC_PUSH(proposals->arena, &proposals->configs, config);
+    const StepwiseConfig config = {(int32_t)min_i64(power_of_two_above(dim_typical(layer.sequences)), LARGEST_CHUNK)};
+    PROPOSE(proposals, config,
+            turns * (2 * LAUNCH_US + products / products_per_us / gpu_target(device)->multiprocessors));
 }
 
 static Bytes build(Device *device, const Group *group, const Config *config, Arena *arena) {
@@ -49,7 +50,8 @@ static void load(Kernel *kernel, Bytes built) {
 static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     const Stepwise *stepwise = kernel->state;
     const RnnLayer *layer = &stepwise->layer;
-    const int64_t chunks = divide_up(size_in(call, layer->sequences), kernel->config.parameters[CHUNK]);
+    const int64_t chunks =
+        divide_up(size_in(call, layer->sequences), CONFIG_READ(StepwiseConfig, &kernel->config).chunk);
     const GpuGrid grid = {
         .blocks = {divide_up(chunks * size_in(call, layer->hidden), THREADS / WARP), layer->directions},
         .threads = THREADS};
@@ -59,9 +61,5 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
         LAUNCH_WITH(kernel, call, stepwise->take_turn, grid, &memory, &turn);
 }
 
-const Tactic cuda_stepwise_recurrence_tactic = {.name = "cuda.recurrence.stepwise",
-                                                .generic = true,
-                                                .propose = propose,
-                                                .build = build,
-                                                .load = load,
-                                                .enqueue = enqueue};
+const Tactic cuda_rnn_stepwise = {
+    .name = "rnn.stepwise", .generic = true, .propose = propose, .build = build, .load = load, .enqueue = enqueue};

@@ -1,7 +1,9 @@
 // The tactic of cuda/scan/scan.cu.
 #include "cuda/codegen/dense_ports.h"
 
-enum { TEAM }; // the one parameter: how many threads share a part of a row
+typedef struct {
+    int32_t team; // how many threads share a part of a row
+} ScanConfig;
 
 enum { THREADS = 256, ITEMS = 4, BLOCKS_PER_MULTIPROCESSOR = 8, LEAST_ROUNDS_TO_SPLIT = 8 };
 
@@ -21,13 +23,10 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
         return;
     const PrefixScan prefix_scan = prefix_scan_of(group);
     const int64_t length = dim_typical(prefix_scan.length);
-    const double bytes =
-        2.0 * (double)dim_typical(prefix_scan.rows) * (double)length * dtype_size(group->anchor->dtype);
     // A length that is only known later may be far above the typical one.
     const int64_t least_team = dim_is_constant(prefix_scan.length) ? 1 : WARP;
-    Config config = {.estimate_us = LAUNCH_US + bytes / gpu_target(device)->bytes_per_us};
-    config.parameters[TEAM] = (int32_t)clamp_i64(power_of_two_above(divide_up(length, ITEMS)), least_team, THREADS);
-    VEC_PUSH(proposals->arena, &proposals->configs, config);
+    const ScanConfig config = {(int32_t)clamp_i64(power_of_two_above(divide_up(length, ITEMS)), least_team, THREADS)};
+    PROPOSE(proposals, config, group_memory_us(device, group));
 }
 
 static Bytes build(Device *device, const Group *group, const Config *config, Arena *arena) {
@@ -45,7 +44,7 @@ static Bytes build(Device *device, const Group *group, const Config *config, Are
     prelude_dim(&prelude, "LENGTH", prefix_scan.length);
     prelude_int(&prelude, "THREADS", THREADS);
     prelude_int(&prelude, "ITEMS", ITEMS);
-    prelude_int(&prelude, "TEAM", config->parameters[TEAM]);
+    prelude_int(&prelude, "TEAM", CONFIG_READ(ScanConfig, config).team);
     return gpu_compile(device, arena, "scan/scan.cu", prelude.text.data);
 }
 
@@ -61,7 +60,7 @@ static void load(Kernel *kernel, Bytes built) {
 
 static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     const PrefixScan *prefix_scan = kernel->state;
-    const int64_t team = kernel->config.parameters[TEAM], rows = size_in(call, prefix_scan->rows);
+    const int64_t team = CONFIG_READ(ScanConfig, &kernel->config).team, rows = size_in(call, prefix_scan->rows);
     const int64_t rounds = divide_up(size_in(call, prefix_scan->length), team * ITEMS);
     const int64_t most_parts = rounds < LEAST_ROUNDS_TO_SPLIT ? 1 : max_i64(prefix_scan->most_teams / rows, 1);
     const int64_t rounds_per_part = divide_up(rounds, most_parts);
@@ -74,5 +73,5 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     LAUNCH_WITH(kernel, call, prefix_scan->scan, grid, &parts, &part_length, &totals);
 }
 
-const Tactic cuda_scan_tactic = {
-    .name = "cuda.cumulate", .generic = true, .propose = propose, .build = build, .load = load, .enqueue = enqueue};
+const Tactic cuda_scan = {
+    .name = "scan.generic", .generic = true, .propose = propose, .build = build, .load = load, .enqueue = enqueue};

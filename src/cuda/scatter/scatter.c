@@ -79,5 +79,5 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     gpu_launch(kernel, call, scatter->apply_updates, grid, NULL, 0);
 }
 
-const Tactic cuda_scatter_tactic = {
-    .name = "cuda.scatter", .generic = true, .propose = propose, .build = build, .load = load, .enqueue = enqueue};
+const Tactic cuda_scatter = {
+    .name = "scatter.generic", .generic = true, .propose = propose, .build = build, .load = load, .enqueue = enqueue};

@@ -40,7 +40,7 @@ static int segment_lanes(const Group *group, const Sort *sort) {
     enum { LEAST_LOADS = 4 };
     const int vector = segment_vector(group, sort);
     const int64_t to_fill_line = LINE_BYTES / (vector * dtype_size(sort->dtype));
-    return (int)clamp_i64(min_i64(to_fill_line, sort->parameters[SEGMENT] / vector / LEAST_LOADS), 2, WARP);
+    return (int)clamp_i64(min_i64(to_fill_line, sort->config->segment / vector / LEAST_LOADS), 2, WARP);
 }
 
 static void define_keys(Prelude *prelude, const Sort *sort) {
@@ -55,7 +55,8 @@ static void define_keys(Prelude *prelude, const Sort *sort) {
     prelude_int(prelude, "DESCENDING", prelude->group->anchor->attrs.sort.descending);
 }
 
-static Bytes build(Device *device, const Group *group, const Config *config, Arena *arena) {
+static Bytes build(Device *device, const Group *group, const Config *opaque, Arena *arena) {
+    const SortConfig *config = &CONFIG_READ(SortConfig, opaque);
     const Sort sort = sort_of(group, config);
     Prelude prelude = prelude_create(arena, group);
     define_keys(&prelude, &sort);
@@ -65,15 +66,15 @@ static Bytes build(Device *device, const Group *group, const Config *config, Are
     for (SortMethod method = 0; method < METHODS; method++)
         prelude_int(&prelude, method_switches[method], may_use(&sort, method));
     prelude_int(&prelude, "NETWORK_THREADS", NETWORK_THREADS);
-    prelude_int(&prelude, "NETWORK_ITEMS", config->parameters[NETWORK_ITEMS]);
-    prelude_int(&prelude, "PICK_THREADS", config->parameters[PICK_THREADS]);
-    prelude_int(&prelude, "PICK_CAPACITY", config->parameters[PICK_CAPACITY]);
-    prelude_int(&prelude, "SEGMENT", max_i64(config->parameters[SEGMENT], 1));
+    prelude_int(&prelude, "NETWORK_ITEMS", config->network_items);
+    prelude_int(&prelude, "PICK_THREADS", config->pick_threads);
+    prelude_int(&prelude, "PICK_CAPACITY", config->pick_capacity);
+    prelude_int(&prelude, "SEGMENT", max_i64(config->segment, 1));
     prelude_int(&prelude, "SEGMENT_THREADS", SEGMENT_THREADS);
     prelude_int(&prelude, "SEGMENT_VECTOR", segment_vector(group, &sort));
     prelude_int(&prelude, "SEGMENT_LANES", segment_lanes(group, &sort));
-    prelude_int(&prelude, "TILE_THREADS", config->parameters[TILE_THREADS]);
-    prelude_int(&prelude, "TILE_ITEMS", config->parameters[TILE_ITEMS]);
+    prelude_int(&prelude, "TILE_THREADS", config->tile_threads);
+    prelude_int(&prelude, "TILE_ITEMS", config->tile_items);
     prelude_int(&prelude, "SCAN_THREADS", SCAN_THREADS);
     return gpu_compile(device, arena, "sort/sort.cu", prelude.text.data);
 }
@@ -81,7 +82,7 @@ static Bytes build(Device *device, const Group *group, const Config *config, Are
 static void lay_out_workspace(SortState *state, Dim *end) {
     const Sort *sort = &state->sort;
     const Dim *uses = sort->uses;
-    const Dim segments = dim_div_up(sort->length, dim_of(max_i64(sort->parameters[SEGMENT], 1)));
+    const Dim segments = dim_div_up(sort->length, dim_of(max_i64(sort->config->segment, 1)));
     const Dim listing_rows = dim_mul(sort->rows, dim_max(uses[SIFT], uses[SPREAD]));
     const Dim tiles = dim_mul(listing_rows, dim_div_up(sort->length, dim_of(sort->tile)));
     state->best_keys_at =
@@ -97,8 +98,9 @@ static void lay_out_workspace(SortState *state, Dim *end) {
 }
 
 static void load(Kernel *kernel, Bytes built) {
+    const SortConfig *config = &CONFIG_READ(SortConfig, &kernel->config);
     SortState *state = kernel->state = NEW(kernel->arena, SortState);
-    state->sort = sort_of(kernel->group, &kernel->config);
+    state->sort = sort_of(kernel->group, config);
     const Sort *sort = &state->sort;
     lay_out_workspace(state, &kernel->workspace);
     GpuModule *module = gpu_load(kernel, built);
@@ -127,7 +129,7 @@ static void load(Kernel *kernel, Bytes built) {
 static void enqueue_network(const Kernel *kernel, const KernelArgs *call) {
     const SortState *state = kernel->state;
     const Sort *sort = &state->sort;
-    const int64_t team = power_of_two_above(divide_up(size_in(call, sort->length), sort->parameters[NETWORK_ITEMS]));
+    const int64_t team = power_of_two_above(divide_up(size_in(call, sort->length), sort->config->network_items));
     const GpuGrid grid = {.blocks = {divide_up(size_in(call, sort->rows), NETWORK_THREADS / team)},
                           .threads = NETWORK_THREADS,
                           .shared_bytes = sort_network_shared(sort)};
@@ -140,14 +142,14 @@ static void enqueue_pick(const Kernel *kernel, const KernelArgs *call) {
     const int64_t rows = size_in(call, sort->rows);
     void *best_keys = NULL;
     if (size_in(call, sort->uses[SEGMENTS])) {
-        const int64_t segments = rows * divide_up(size_in(call, sort->length), sort->parameters[SEGMENT]);
+        const int64_t segments = rows * divide_up(size_in(call, sort->length), sort->config->segment);
         const GpuGrid grid = {.blocks = {divide_up(segments, SEGMENT_THREADS / segment_lanes(kernel->group, sort))},
                               .threads = SEGMENT_THREADS};
         best_keys = workspace_at(call, state->best_keys_at);
         LAUNCH_WITH(kernel, call, state->find_best_keys, grid, &best_keys);
     }
     const GpuGrid grid = {
-        .blocks = {rows}, .threads = sort->parameters[PICK_THREADS], .shared_bytes = sort_pick_shared(sort)};
+        .blocks = {rows}, .threads = sort->config->pick_threads, .shared_bytes = sort_pick_shared(sort)};
     LAUNCH_WITH(kernel, call, state->pick_rows, grid, &best_keys);
 }
 
@@ -163,7 +165,7 @@ static Counts counts_for(const SortState *state, const KernelArgs *call, const L
 
 static GpuGrid tile_grid(const Sort *sort, const KernelArgs *call, int64_t tiles, int shared_bytes) {
     return (GpuGrid){.blocks = {size_in(call, sort->rows) * tiles},
-                     .threads = sort->parameters[TILE_THREADS],
+                     .threads = sort->config->tile_threads,
                      .shared_bytes = shared_bytes};
 }
 
@@ -228,27 +230,27 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     }
 }
 
-static void describe(const Config *config, Text *text) {
-    const int32_t *parameters = config->parameters;
-    text_format(text, "network to %d", parameters[NETWORK_LIMIT]);
-    if (parameters[PICK_CAPACITY])
-        text_format(text, ", %d threads pick", parameters[PICK_THREADS]);
-    if (parameters[SEGMENT])
-        text_format(text, " from segments of %d", parameters[SEGMENT]);
-    text_format(text, ", radix tiles of %dx%d", parameters[TILE_THREADS], parameters[TILE_ITEMS]);
+static void describe(const Config *opaque, Text *text) {
+    const SortConfig *config = &CONFIG_READ(SortConfig, opaque);
+    text_format(text, "network to %d", config->network_limit);
+    if (config->pick_capacity)
+        text_format(text, ", %d threads pick", config->pick_threads);
+    if (config->segment)
+        text_format(text, " from segments of %d", config->segment);
+    text_format(text, ", radix tiles of %dx%d", config->tile_threads, config->tile_items);
 }
 
-const Tactic cuda_sort_tactic = {.name = "cuda.sort",
-                                 .generic = true,
-                                 .propose = sort_propose_generic,
-                                 .build = build,
-                                 .load = load,
-                                 .enqueue = enqueue,
-                                 .describe = describe};
+const Tactic cuda_sort_generic = {.name = "sort.generic",
+                                  .generic = true,
+                                  .propose = sort_propose_generic,
+                                  .build = build,
+                                  .load = load,
+                                  .enqueue = enqueue,
+                                  .describe = describe};
 
-const Tactic cuda_tuned_sort_tactic = {.name = "cuda.sort.tuned",
-                                       .propose = sort_propose_tuned,
-                                       .build = build,
-                                       .load = load,
-                                       .enqueue = enqueue,
-                                       .describe = describe};
+const Tactic cuda_sort_tuned = {.name = "sort.tuned",
+                                .propose = sort_propose_tuned,
+                                .build = build,
+                                .load = load,
+                                .enqueue = enqueue,
+                                .describe = describe};

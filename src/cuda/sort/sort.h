@@ -3,15 +3,12 @@
 
 #include "cuda/codegen/dense_ports.h"
 
-enum {
-    NETWORK_LIMIT, // rows up to this length go through a sorting network, several in a block
-    NETWORK_ITEMS, // entries for each of its threads
-    PICK_CAPACITY, // else, up to this many wanted entries are picked by one block
-    PICK_THREADS,
-    SEGMENT,      // elements for which the best key is noted before picking; 0 for none
-    TILE_THREADS, // else a radix sort, in tiles of threads times items
-    TILE_ITEMS
-};
+typedef struct {
+    int32_t network_limit, network_items; // rows up to this length go through a sorting network; a thread's entries
+    int32_t pick_capacity, pick_threads;  // else, up to this many wanted entries are picked by one block
+    int32_t segment;                      // elements for which the best key is noted before picking; 0 for none
+    int32_t tile_threads, tile_items;     // else a radix sort, in tiles of threads times items
+} SortConfig;
 
 typedef enum {
     NETWORK,
@@ -26,7 +23,7 @@ typedef enum {
 enum { DIGIT_BITS = 8, RADIX = 1 << DIGIT_BITS, NETWORK_THREADS = 256 };
 
 typedef struct {
-    const int32_t *parameters;
+    const SortConfig *config;
     DType dtype;
     int key_bytes, tile;
     Dim rows, length, wanted;
@@ -34,7 +31,7 @@ typedef struct {
     Dim uses[METHODS]; // conditions
 } Sort;
 
-Sort sort_of(const Group *group, const Config *config);
+Sort sort_of(const Group *group, const SortConfig *config);
 
 // Bytes of shared memory, as the kernels lay it out.
 int sort_network_shared(const Sort *sort);

@@ -9,22 +9,21 @@ enum {
 };
 
 static void choose_methods(Sort *sort) {
-    const int32_t *parameters = sort->parameters;
+    const SortConfig *config = sort->config;
     const Dim never = dim_of(0), tile = dim_of(sort->tile);
     Dim *uses = sort->uses;
-    uses[NETWORK] = dim_less_equal(sort->length, dim_of(parameters[NETWORK_LIMIT]));
+    uses[NETWORK] = dim_less_equal(sort->length, dim_of(config->network_limit));
     const Dim is_long = dim_not(uses[NETWORK]);
     const Dim reduced = dim_div(sort->length, dim_of(LEAST_REDUCTION));
     const bool reduces = !dim_same(sort->wanted, sort->length);
-    const Dim few = reduces && parameters[PICK_CAPACITY]
-                        ? dim_less_equal(sort->wanted, dim_min(reduced, dim_of(parameters[PICK_CAPACITY])))
+    const Dim few = reduces && config->pick_capacity
+                        ? dim_less_equal(sort->wanted, dim_min(reduced, dim_of(config->pick_capacity)))
                         : never;
     const Dim by_radix = dim_mul(is_long, dim_not(few));
     uses[PICK] = dim_mul(is_long, few);
     uses[SEGMENTS] = never;
-    if (parameters[SEGMENT])
-        uses[SEGMENTS] =
-            dim_mul(uses[PICK], dim_less_equal(sort->wanted, dim_div(reduced, dim_of(parameters[SEGMENT]))));
+    if (config->segment)
+        uses[SEGMENTS] = dim_mul(uses[PICK], dim_less_equal(sort->wanted, dim_div(reduced, dim_of(config->segment))));
 
     const Dim sift_pays =
         reduces ? dim_mul(dim_less(tile, sort->length), dim_less_equal(sort->wanted, reduced)) : never;
@@ -44,10 +43,10 @@ static Sort sizes_of(const Group *group) {
                   .wanted = group->anchor->attrs.sort.count};
 }
 
-Sort sort_of(const Group *group, const Config *config) {
+Sort sort_of(const Group *group, const SortConfig *config) {
     Sort sort = sizes_of(group);
-    sort.parameters = config->parameters;
-    sort.tile = config->parameters[TILE_THREADS] * config->parameters[TILE_ITEMS];
+    sort.config = config;
+    sort.tile = config->tile_threads * config->tile_items;
     choose_methods(&sort);
     return sort;
 }
@@ -55,16 +54,16 @@ Sort sort_of(const Group *group, const Config *config) {
 // ---- Shared memory ----
 
 int sort_network_shared(const Sort *sort) {
-    return NETWORK_THREADS * (sort->parameters[NETWORK_ITEMS] + 1) * 2 * sort->key_bytes;
+    return NETWORK_THREADS * (sort->config->network_items + 1) * 2 * sort->key_bytes;
 }
 
 int sort_pick_shared(const Sort *sort) {
     enum { HISTOGRAMS = 3, COUNTER_BYTES = 16 };
-    return sort->parameters[PICK_CAPACITY] * (2 * sort->key_bytes + 4) + HISTOGRAMS * RADIX * 4 + COUNTER_BYTES;
+    return sort->config->pick_capacity * (2 * sort->key_bytes + 4) + HISTOGRAMS * RADIX * 4 + COUNTER_BYTES;
 }
 
 int sort_tile_shared(const Sort *sort, bool with_origins) {
-    const int counters = sort->parameters[TILE_THREADS] / WARP * RADIX * 2;
+    const int counters = sort->config->tile_threads / WARP * RADIX * 2;
     return WARP * 8 + RADIX * 4 + counters + sort->tile * (sort->key_bytes + (with_origins ? 2 : 0));
 }
 
@@ -81,22 +80,22 @@ static double estimate_us(const GpuTarget *gpu, const Sort *sort) {
     const double rows = (double)dim_typical(sort->rows), length = (double)max_i64(dim_typical(sort->length), 1);
     const double wanted = (double)dim_typical(sort->wanted), digits = dtype_size(sort->dtype);
     const double read_us = rows * length * digits / gpu->bytes_per_us;
-    const int32_t *parameters = sort->parameters;
+    const SortConfig *config = sort->config;
     if (dim_typical(sort->uses[NETWORK])) {
         const double width = (double)power_of_two_above((int64_t)length), stages = log2(width) * (log2(width) + 1) / 2;
-        const double entries = NETWORK_THREADS * parameters[NETWORK_ITEMS];
-        const double shuffling = 1 + 1.0 / parameters[NETWORK_ITEMS];
+        const double entries = NETWORK_THREADS * config->network_items;
+        const double shuffling = 1 + 1.0 / config->network_items;
         return grid_us(gpu, rows * width / entries, entries * stages * compare_us * shuffling, 1) + read_us;
     }
     if (dim_typical(sort->uses[PICK])) {
         const bool segmented = dim_typical(sort->uses[SEGMENTS]);
-        const double seen = segmented ? length / parameters[SEGMENT] + wanted * parameters[SEGMENT] : length;
-        const double threads = parameters[PICK_THREADS];
+        const double seen = segmented ? length / config->segment + wanted * config->segment : length;
+        const double threads = config->pick_threads;
         return grid_us(gpu, rows, (seen + 4 * threads + 8 * wanted) * digits * count_us, 2 + seen / threads / 8) +
                read_us + (segmented ? 2 * LAUNCH_US : 0);
     }
     const double tile = sort->tile, listed = (double)dim_typical(sort->listed);
-    const double rank_latency_us = pass_latency_us + 0.1 * parameters[TILE_ITEMS];
+    const double rank_latency_us = pass_latency_us + 0.1 * config->tile_items;
     double total = read_us;
     if (dim_typical(sort->uses[SIFT]))
         total += (digits + 1) * (grid_us(gpu, rows * length / tile, tile * count_us, LAUNCH_US) + read_us);
@@ -108,22 +107,20 @@ static double estimate_us(const GpuTarget *gpu, const Sort *sort) {
                              moved_us);
 }
 
-static void propose_config(const GpuTarget *gpu, const Group *group, Config config, Proposals *proposals) {
+static void propose_config(const GpuTarget *gpu, const Group *group, SortConfig config, Proposals *proposals) {
     Sort sort = sort_of(group, &config);
     if (sort_tile_shared(&sort, true) > gpu->shared_per_block)
         return;
-    config.estimate_us = estimate_us(gpu, &sort);
-    VEC_PUSH(proposals->arena, &proposals->configs, config);
+    PROPOSE(proposals, config, estimate_us(gpu, &sort));
 }
 
 // Where the length is only known later, there is a fair method for any that may come.
-static Config generic_config(const Group *group) {
-    Config config = {
-        .parameters = {[NETWORK_LIMIT] = 256, [NETWORK_ITEMS] = 4, [TILE_THREADS] = 256, [TILE_ITEMS] = 8}};
+static SortConfig generic_config(const Group *group) {
+    SortConfig config = {.network_limit = 256, .network_items = 4, .tile_threads = 256, .tile_items = 8};
     if (!dim_is_constant(sizes_of(group).length)) {
-        config.parameters[PICK_CAPACITY] = 1024;
-        config.parameters[PICK_THREADS] = config.parameters[TILE_THREADS] = 512;
-        config.parameters[SEGMENT] = 128;
+        config.pick_capacity = 1024;
+        config.pick_threads = config.tile_threads = 512;
+        config.segment = 128;
     }
     return config;
 }
@@ -143,10 +140,10 @@ void sort_propose_generic(Device *device, const Group *group, Proposals *proposa
 
 static void propose_networks(const GpuTarget *gpu, const Group *group, int64_t length, Proposals *proposals) {
     for (int items = 2; items <= 8; items *= 4) {
-        Config config = generic_config(group);
-        config.parameters[NETWORK_ITEMS] = items;
-        config.parameters[NETWORK_LIMIT] = NETWORK_THREADS * items;
-        if (length <= config.parameters[NETWORK_LIMIT])
+        SortConfig config = generic_config(group);
+        config.network_items = items;
+        config.network_limit = NETWORK_THREADS * items;
+        if (length <= config.network_limit)
             propose_config(gpu, group, config, proposals);
     }
 }
@@ -167,12 +164,12 @@ static void propose_picks(const GpuTarget *gpu, const Group *group, const Sort *
         for (int threads = 64; threads <= 1024; threads *= 4) {
             if (capacity > (int64_t)threads * MOST_ITEMS || (threads > 256 && seen < threads * LEAST_PER_THREAD))
                 continue;
-            Config config = generic_config(group);
-            config.parameters[NETWORK_LIMIT] = WARP;
-            config.parameters[PICK_THREADS] = threads;
-            config.parameters[PICK_CAPACITY] = (int32_t)max_i64(capacity, threads);
+            SortConfig config = generic_config(group);
+            config.network_limit = WARP;
+            config.pick_threads = threads;
+            config.pick_capacity = (int32_t)max_i64(capacity, threads);
             if (segments[i] || dim_is_constant(sort->length))
-                config.parameters[SEGMENT] = (int32_t)segments[i];
+                config.segment = (int32_t)segments[i];
             propose_config(gpu, group, config, proposals);
         }
     }
@@ -183,9 +180,9 @@ static void propose_tiles(const GpuTarget *gpu, const Group *group, const Sort *
     const int most_items = 64 / sort->key_bytes; // for the sake of registers
     for (int threads = RADIX; threads <= 1024 && length > threads; threads *= 2) {
         const int64_t items = divide_up(length, threads);
-        Config config = generic_config(group);
-        config.parameters[TILE_THREADS] = threads;
-        config.parameters[TILE_ITEMS] = (int32_t)min_i64(items, most_items);
+        SortConfig config = generic_config(group);
+        config.tile_threads = threads;
+        config.tile_items = (int32_t)min_i64(items, most_items);
         propose_config(gpu, group, config, proposals);
     }
 }

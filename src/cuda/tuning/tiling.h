@@ -1,12 +1,24 @@
 // The arithmetic by which tactics choose the sizes of vectors, tiles and blocks.
 #pragma once
 
-#include "ir/dim.h"
+#include "fuse/group.h"
 
-enum { WARP = 32 };
+enum { WARP = 32, WARPGROUP = 128, VECTOR_BYTES = 16 };
+// Below this many elements a group is not worth tuning.
+enum { SMALL_GROUP = 4096 };
 
-// Cost models count cycles of a multiprocessor.
-static const double CYCLES_PER_US = 1700;
+// How many elements of the group's narrowest large tensor fill a vector.
+static inline int group_vector_width(const Group *group) {
+    enum { LARGE_SHARE = 8 };
+    int64_t largest = 0;
+    int narrowest = sizeof(int64_t);
+    for (int i = 0; i < group->n_ports; i++)
+        largest = max_i64(largest, dim_typical(shape_elements(&group->ports[i].node->shape)));
+    for (int i = 0; i < group->n_ports; i++)
+        if (dim_typical(shape_elements(&group->ports[i].node->shape)) >= largest / LARGE_SHARE)
+            narrowest = (int)min_i64(narrowest, dtype_size(group->ports[i].node->dtype));
+    return VECTOR_BYTES / narrowest;
+}
 
 // The smallest that is at least `value`.
 static inline int64_t power_of_two_above(int64_t value) {

@@ -51,7 +51,7 @@ int attach_ranges(Arena *arena, PassContext *context) {
             by_node[values_of(node)->id] = table_get_string(by_name, node->tensor_name);
     }
     FOR_EACH_NODE (node, g) {
-        if (!node_is_gemm(node) || !node->origin)
+        if (!op_has(node->op, IS_GEMM) || !node->origin)
             continue;
         // The origin cannot tell several products of one ONNX node apart, so none of them gets a range.
         const void *key = (const void *)&node->origin;
@@ -141,7 +141,7 @@ static QuantGrid choose_grid(const Node *gemm, Precision precision, Range range)
 // Quantises under the views and max pools, where the work joins the epilogue of whatever computes the values.
 static Node *quantize(Graph *g, Node *x, const QuantGrid *grid, int depth) {
     enum { MAX_DEPTH = 6, MAX_PIECES = 8 };
-    bool is_view = op_is_view(x->op) && x->op != OP_PAD && x->op != OP_SLICE && x->n_in <= MAX_PIECES;
+    bool is_view = op_has(x->op, IS_VIEW) && x->op != OP_PAD && x->op != OP_SLICE && x->n_in <= MAX_PIECES;
     bool picks = x->op == OP_POOL && x->attrs.pool.combine == COMBINE_MAX && x->in[0]->n_uses == 1;
     if ((is_view || picks) && depth < MAX_DEPTH && !x->in[0]->is_constant) {
         Node *in[MAX_PIECES];

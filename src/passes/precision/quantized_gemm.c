@@ -2,7 +2,7 @@
 #include "passes/precision/quantize.h"
 
 bool gemm_can_be_quantized(const Node *gemm) {
-    if (!node_is_gemm(gemm) || gemm->is_constant || !gemm->in[1]->is_constant)
+    if (!op_has(gemm->op, IS_GEMM) || gemm->is_constant || !gemm->in[1]->is_constant)
         return false;
     return gemm->op == OP_MATMUL ? gemm->shape.rank == 2 : gemm->attrs.gemm.groups == 1 && !gemm->attrs.gemm.transposed;
 }

@@ -44,14 +44,14 @@ static bool is_raised(const Typing *typing, const Node *node) {
 // The sums of an 8-bit product, which are too large for a narrow type until they are scaled.
 static bool is_raw_sum(const Node *node) {
     node = node_is_map(node, MAP_CAST) ? node->in[0] : node;
-    return node_is_gemm(node) && dtype_size(node->in[0]->dtype) == 1;
+    return op_has(node->op, IS_GEMM) && dtype_size(node->in[0]->dtype) == 1;
 }
 
 static bool is_narrow(DType dtype) { return dtype == KILN_FLOAT16 || dtype == KILN_BFLOAT16; }
 
 // Views store what their operand stores.
 static bool passes_through(const Node *node, int operand) {
-    return node->op == OP_CONCAT || (op_is_view(node->op) && operand == 0);
+    return node->op == OP_CONCAT || (op_has(node->op, IS_VIEW) && operand == 0);
 }
 
 static bool makes_index(const Node *node) {
@@ -60,7 +60,7 @@ static bool makes_index(const Node *node) {
 }
 
 static bool keeps_its_types(const Node *node) {
-    return op_is_host(node->op) || node->op == OP_SORT || node->op == OP_SCAN || node->op == OP_SCATTER ||
+    return op_has(node->op, IS_HOST) || node->op == OP_SORT || node->op == OP_SCAN || node->op == OP_SCATTER ||
            node->op == OP_NMS || node->op == OP_PLUGIN || node_is_map(node, MAP_BITCAST);
 }
 
@@ -84,7 +84,7 @@ static void find_needs(const Graph *g, const Typing *typing) {
     for (const Node *node = g->last; node; node = node->prev) {
         Facts *own = &facts[node->id];
         bool raised = is_raised(typing, node);
-        own->is_exact |= makes_index(node) || (raised && !op_is_view(node->op));
+        own->is_exact |= makes_index(node) || (raised && !op_has(node->op, IS_VIEW));
         own->must_be_wide |= own->is_exact || keeps_its_types(node);
         for (int i = 0; i < node->n_in; i++) {
             if (!node->in[i])
@@ -128,7 +128,7 @@ static bool is_unbounded(const Typing *typing, const Node *node) {
     bool squashes = node_is_map(node, MAP_EXP) || node_is_map(node, MAP_SIGMOID) || node_is_map(node, MAP_TANH) ||
                     node_is_map(node, MAP_ERF) || !dtype_is_float(node->dtype);
     bool clips = node_is_map(node, MAP_MIN) || node_is_map(node, MAP_MAX);
-    for (int i = 0; i < node->n_in && !squashes && !op_is_host(node->op); i++)
+    for (int i = 0; i < node->n_in && !squashes && !op_has(node->op, IS_HOST); i++)
         if (typing->facts[node->in[i]->id].is_unbounded && !(clips && unbroadcast(node->in[i])->is_constant))
             return true;
     return false;
@@ -206,10 +206,10 @@ static Node *retype(Graph *g, Node *node, void *argument) {
         node->dtype = map_type(typing, node, own);
     else if (node->op == OP_CONCAT)
         type_concat(g, node, own);
-    else if (op_is_view(node->op) || (node->op == OP_RESULT && node->in[0]->op == OP_RECURRENCE))
+    else if (op_has(node->op, IS_VIEW) || (node->op == OP_RESULT && node->in[0]->op == OP_RECURRENCE))
         node->dtype = node->in[0]->dtype;
     // Of the views, only these two can hold what their first operand does not.
-    if (!op_is_view(node->op) || node->op == OP_PAD || node->op == OP_CONCAT)
+    if (!op_has(node->op, IS_VIEW) || node->op == OP_PAD || node->op == OP_CONCAT)
         mark_narrowed(node, own->needs_low ? OVERFLOW_CHECKED : OVERFLOW_UPWARD);
     return own->must_be_wide && node->op == OP_RESULT ? build_cast(g, node, KILN_FLOAT32) : node;
 }
