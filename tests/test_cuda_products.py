@@ -212,7 +212,7 @@ def test_blocks_share_weights(hopper, monkeypatch, request):
     for candidate in range(4):
         monkeypatch.setenv("KILN_TACTIC", f"gemm.wgmma:{candidate},map.generic:0")
         engine = kilnrt.build(model, "cuda", "fp16", disable=["gemm.mma"])
-        if "share weights" in str(engine.describe()):
+        if "multicast" in str(engine.describe()):
             return assert_outputs_match(engine.run(feeds, check=True), reference(model, feeds), TOLERANCES["fp16"])
     pytest.fail("no candidate shares its weights")
 

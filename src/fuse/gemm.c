@@ -12,14 +12,14 @@ Gemm gemm_of(const Node *node) {
     Gemm gemm = {.node = node, .accumulator = dtype_accumulator(node->in[0]->dtype)};
     if (node->op == OP_MATMUL) {
         gemm.batch = shape_product(shape, 0, last - 1);
-        gemm.rows = shape->dims[last - 1];
-        gemm.columns = shape->dims[last];
-        gemm.depth = right->dims[last];
+        gemm.m = shape->dims[last - 1];
+        gemm.n = shape->dims[last];
+        gemm.k = right->dims[last];
     } else {
         gemm.batch = dim_of(node->attrs.gemm.groups);
-        gemm.rows = shape_product(shape, 0, last);
-        gemm.columns = dim_div(shape->dims[last], gemm.batch);
-        gemm.depth = shape_product(right, 1, right->rank);
+        gemm.m = shape_product(shape, 0, last);
+        gemm.n = dim_div(shape->dims[last], gemm.batch);
+        gemm.k = shape_product(right, 1, right->rank);
     }
     return gemm;
 }
@@ -80,7 +80,7 @@ Value gemm_b(Formula *formula, const Gemm *gemm, Dim batch, Dim column, Dim dept
     const Node *right = gemm->node->in[1];
     Dim coordinates[MAX_RANK];
     if (gemm->node->op == OP_CONV) {
-        coordinates[0] = dim_add(dim_mul(batch, gemm->columns), column);
+        coordinates[0] = dim_add(dim_mul(batch, gemm->n), column);
         index_split(right->shape.rank - 1, right->shape.dims + 1, depth, coordinates + 1);
     } else {
         matrix_coordinates(gemm, batch, column, depth, coordinates);
@@ -95,7 +95,7 @@ void gemm_coordinates(const Gemm *gemm, Dim batch, Dim row, Dim column, Dim *coo
         return;
     }
     index_split(shape->rank - 1, shape->dims, row, coordinates);
-    coordinates[shape->rank - 1] = dim_add(dim_mul(batch, gemm->columns), column);
+    coordinates[shape->rank - 1] = dim_add(dim_mul(batch, gemm->n), column);
 }
 
 void gemm_finish(Formula *formula, const Gemm *gemm, Dim batch, Dim row, Dim column, Value sum) {

@@ -1,19 +1,19 @@
-// A matmul or a convolution seen as `batch` matrix products of [rows, depth] by [columns, depth].
+// A matmul or a convolution seen as a batch of GEMMs, each of A [M, K] by B [N, K].
 //
-// For a convolution, the batch is its groups, a row is an output pixel of some image, a column is an output channel
-// within the group, and depth runs over the window's taps and, fastest, the group's input channels.
+// A convolution is an implicit GEMM: the batch is its groups, a row of A is the window of one output pixel, a column of
+// the result is an output channel within the group, and K runs over the taps and, fastest, the group's input channels.
 #pragma once
 
 #include "fuse/formula.h"
 
 typedef struct {
     const Node *node; // the OP_MATMUL or OP_CONV
-    Dim batch, rows, columns, depth;
+    Dim batch, m, n, k;
     DType accumulator;
 } Gemm;
 
 Gemm gemm_of(const Node *node);
-// Whether each row of the result takes just that row of the left operand.
+// Whether each row of the result takes just that row of A.
 bool gemm_is_pointwise(const Node *gemm);
 // An element of each operand; 0 in a convolution's padding.
 Value gemm_a(Formula *formula, const Gemm *gemm, Dim batch, Dim row, Dim depth);

@@ -72,7 +72,7 @@ static LoopNestSpec product_spec(Arena *arena, const Group *group) {
     const Gemm gemm = gemm_of(group->anchor);
     return (LoopNestSpec){
         .group = group,
-        .domain = SHAPE(gemm.batch, gemm.rows, gemm.columns, gemm.depth),
+        .domain = SHAPE(gemm.batch, gemm.m, gemm.n, gemm.k),
         .reduced = 1U << AXIS_DEPTH,
         .folds = arena_copy(arena, &(Fold){COMBINE_SUM, gemm.accumulator}, sizeof(Fold)),
         .n_folds = 1,
@@ -112,7 +112,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     const double product_ns = 2;
     if (group_is_gemm(group))
         propose_time(proposals,
-                     typical_elements(&group->domain) * (double)dim_typical(gemm_of(group->anchor).depth) * product_ns);
+                     typical_elements(&group->domain) * (double)dim_typical(gemm_of(group->anchor).k) * product_ns);
     else if (group->kind == GROUP_MAP || group->kind == GROUP_REDUCE || group->kind == GROUP_SCATTER)
         propose_time(proposals, typical_elements(&group->domain) * group->n_nodes * node_ns);
 }

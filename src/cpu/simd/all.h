@@ -13,15 +13,15 @@ INLINE Floats add_pairs(Floats left, Floats right, Floats sum) {
 PANEL_ROUTINE(multiply_floats, multiply_add)
 PANEL_ROUTINE(multiply_pairs, add_pairs)
 
-static void multiply_row(const PanelGemm *product) {
+static void multiply_row(const PanelGemm *gemm) {
     enum { PANELS_TOGETHER = 8 / PANEL_VECTORS };
     int64_t first = 0;
-    for (; first + PANELS_TOGETHER <= product->rows; first += PANELS_TOGETHER)
-        multiply_row_tile(product, first, PANELS_TOGETHER);
-    for (; first + 2 <= product->rows; first += 2)
-        multiply_row_tile(product, first, 2);
-    if (first < product->rows)
-        multiply_row_tile(product, first, 1);
+    for (; first + PANELS_TOGETHER <= gemm->rows; first += PANELS_TOGETHER)
+        multiply_row_tile(gemm, first, PANELS_TOGETHER);
+    for (; first + 2 <= gemm->rows; first += 2)
+        multiply_row_tile(gemm, first, 2);
+    if (first < gemm->rows)
+        multiply_row_tile(gemm, first, 1);
 }
 
 #define ROUTINE_ENTRY(NAME, name) [ROUTINE_##NAME] = block_##name,

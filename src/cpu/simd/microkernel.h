@@ -94,31 +94,31 @@ INLINE void multiply_word(Floats sums[][PANEL_VECTORS], const char *const *left,
     }
 }
 
-INLINE void multiply_tile(const PanelGemm *product, int64_t first, Prefetch *prefetch, Accumulate accumulate,
+INLINE void multiply_tile(const PanelGemm *gemm, int64_t first, Prefetch *prefetch, Accumulate accumulate,
                           TileSize size) {
-    if (product->finish.destination.data)
-        prefetch_tile(product->finish.destination, first, size);
-    if (product->finish.addend.data)
-        prefetch_tile(product->finish.addend, first, size);
+    if (gemm->finish.destination.data)
+        prefetch_tile(gemm->finish.destination, first, size);
+    if (gemm->finish.addend.data)
+        prefetch_tile(gemm->finish.addend, first, size);
     Floats sums[NARROW_TILE_ROWS][PANEL_VECTORS];
-    start_tile(sums, product->finish.initial, first, size);
+    start_tile(sums, gemm->finish.initial, first, size);
     const char *left[NARROW_TILE_ROWS];
-    if (product->row_offsets) {
+    if (gemm->row_offsets) {
         UNROLLED_FOR (int i = 0; i < size.rows; i++)
-            left[i] = product->left.data + product->row_offsets[first + i];
+            left[i] = gemm->left.data + gemm->row_offsets[first + i];
     } else {
-        left[0] = product->left.data + first * product->left.step;
+        left[0] = gemm->left.data + first * gemm->left.step;
         UNROLLED_FOR (int i = 1; i < size.rows; i++)
-            left[i] = left[i - 1] + product->left.step;
+            left[i] = left[i - 1] + gemm->left.step;
     }
-    const char *right = product->right.data;
-    const ptrdiff_t right_step = size.vectors == PANEL_VECTORS ? PANEL_WIDTH * WORD : product->right.step;
+    const char *right = gemm->right.data;
+    const ptrdiff_t right_step = size.vectors == PANEL_VECTORS ? PANEL_WIDTH * WORD : gemm->right.step;
     // The smallest tiles are limited by their loads as it is.
     const bool prefetches = size.rows > 1 && size.vectors > 1;
     Prefetch ahead = *prefetch;
-    for (int64_t segment = 0; segment < product->n_segments; segment++) {
-        ptrdiff_t at = product->segments[segment];
-        const ptrdiff_t end = at + product->length * WORD;
+    for (int64_t segment = 0; segment < gemm->n_segments; segment++) {
+        ptrdiff_t at = gemm->segments[segment];
+        const ptrdiff_t end = at + gemm->length * WORD;
         for (; at <= end - WORDS_TOGETHER * WORD; at += WORDS_TOGETHER * WORD) {
             if (prefetches)
                 prefetch_line(ahead.next += ahead.step);
@@ -129,53 +129,51 @@ INLINE void multiply_tile(const PanelGemm *product, int64_t first, Prefetch *pre
             multiply_word(sums, left, at, right, accumulate, size);
     }
     prefetch->next = ahead.next;
-    finish_tile(sums, &product->finish, first, 0, size);
+    finish_tile(sums, &gemm->finish, first, 0, size);
 }
 
-typedef void (*TileRoutine)(const PanelGemm *product, int64_t first, Prefetch *prefetch);
+typedef void (*TileRoutine)(const PanelGemm *gemm, int64_t first, Prefetch *prefetch);
 
 INLINE int tallest_tile(int vectors) { return vectors == PANEL_VECTORS ? WIDE_TILE_ROWS : NARROW_TILE_ROWS; }
 
 // For each width there are tiles of 1 to WIDE_TILE_ROWS rows, and then the tallest.
 enum { TILE_HEIGHTS = WIDE_TILE_ROWS + 1, EVENED_TILES = 3 };
 
-INLINE void multiply_panel(const PanelGemm *product, const TileRoutine tiles[][TILE_HEIGHTS]) {
-    const int vectors = (int)divide_up(product->columns, LANES);
+INLINE void multiply_panel(const PanelGemm *gemm, const TileRoutine tiles[][TILE_HEIGHTS]) {
+    const int vectors = (int)divide_up(gemm->columns, LANES);
     const int tallest = tallest_tile(vectors);
-    Prefetch prefetch = {product->right.data};
-    if (product->weight_prefetch.size) {
-        const int64_t rounds =
-            divide_up(product->rows, tallest) * product->n_segments * (product->length / WORDS_TOGETHER);
-        prefetch =
-            (Prefetch){product->weight_prefetch.data,
-                       min_i64(CACHE_LINE, divide_up((int64_t)product->weight_prefetch.size, max_i64(1, rounds)))};
+    Prefetch prefetch = {gemm->right.data};
+    if (gemm->weight_prefetch.size) {
+        const int64_t rounds = divide_up(gemm->rows, tallest) * gemm->n_segments * (gemm->length / WORDS_TOGETHER);
+        prefetch = (Prefetch){gemm->weight_prefetch.data,
+                              min_i64(CACHE_LINE, divide_up((int64_t)gemm->weight_prefetch.size, max_i64(1, rounds)))};
     }
     int64_t first = 0;
     // A short tile waits on its own sums, so the last few share their rows evenly.
-    const int64_t evened = product->rows % tallest ? EVENED_TILES * WIDE_TILE_ROWS : 0;
-    for (; product->rows - first > evened; first += tallest)
-        tiles[vectors - 1][TILE_HEIGHTS - 1](product, first, &prefetch);
-    for (int64_t left = divide_up(product->rows - first, WIDE_TILE_ROWS); left > 0; left--) {
-        const int64_t height = divide_up(product->rows - first, left);
-        tiles[vectors - 1][height - 1](product, first, &prefetch);
+    const int64_t evened = gemm->rows % tallest ? EVENED_TILES * WIDE_TILE_ROWS : 0;
+    for (; gemm->rows - first > evened; first += tallest)
+        tiles[vectors - 1][TILE_HEIGHTS - 1](gemm, first, &prefetch);
+    for (int64_t left = divide_up(gemm->rows - first, WIDE_TILE_ROWS); left > 0; left--) {
+        const int64_t height = divide_up(gemm->rows - first, left);
+        tiles[vectors - 1][height - 1](gemm, first, &prefetch);
         first += height;
     }
 }
 
 // One row has too few sums in a panel to hide their latency, so this takes several whole panels at a time.
-INLINE void multiply_row_tile(const PanelGemm *product, int64_t first, int panels) {
+INLINE void multiply_row_tile(const PanelGemm *gemm, int64_t first, int panels) {
     const TileSize size = {panels, PANEL_VECTORS, PANEL_WIDTH};
-    const ptrdiff_t panel_size = product->length * PANEL_WIDTH * WORD;
+    const ptrdiff_t panel_size = gemm->length * PANEL_WIDTH * WORD;
     Floats sums[NARROW_TILE_ROWS][PANEL_VECTORS];
-    start_tile(sums, product->finish.initial, first, size);
-    const char *left = product->left.data;
-    const char *right = product->right.data + first * panel_size;
-    for (int64_t word = 0; word < product->length; word++, right += PANEL_WIDTH * WORD) {
+    start_tile(sums, gemm->finish.initial, first, size);
+    const char *left = gemm->left.data;
+    const char *right = gemm->right.data + first * panel_size;
+    for (int64_t word = 0; word < gemm->length; word++, right += PANEL_WIDTH * WORD) {
         UNROLLED_FOR (int i = 0; i < panels; i++)
             multiply_word(sums + i, &left, word * WORD, right + i * panel_size, multiply_add,
                           (TileSize){1, PANEL_VECTORS});
     }
-    finish_tile(sums, &product->finish, first, 0, size);
+    finish_tile(sums, &gemm->finish, first, 0, size);
 }
 
 // clang-format off
@@ -188,8 +186,8 @@ INLINE void multiply_row_tile(const PanelGemm *product, int64_t first, int panel
     X(6, __VA_ARGS__) X(8, __VA_ARGS__)
 
 #define TILE_ROUTINE(rows, vectors, name, accumulate) \
-    static void name##_##rows##_by_##vectors(const PanelGemm *product, int64_t first, Prefetch *prefetch) { \
-        multiply_tile(product, first, prefetch, accumulate, (TileSize){rows, vectors, product->columns}); \
+    static void name##_##rows##_by_##vectors(const PanelGemm *gemm, int64_t first, Prefetch *prefetch) { \
+        multiply_tile(gemm, first, prefetch, accumulate, (TileSize){rows, vectors, gemm->columns}); \
     }
 #define TILE_ROUTINES(vectors, ...) EACH_HEIGHT(TILE_ROUTINE, vectors, __VA_ARGS__)
 #define LIST_TILE(rows, vectors, name) \
@@ -197,8 +195,8 @@ INLINE void multiply_row_tile(const PanelGemm *product, int64_t first, int panel
 #define LIST_TILES(vectors, name) {EACH_HEIGHT(LIST_TILE, vectors, name)},
 #define PANEL_ROUTINE(name, accumulate) \
     EACH_WIDTH(TILE_ROUTINES, name, accumulate) \
-    static void name(const PanelGemm *product) { \
+    static void name(const PanelGemm *gemm) { \
         static const TileRoutine tiles[][TILE_HEIGHTS] = {EACH_WIDTH(LIST_TILES, name)}; \
-        multiply_panel(product, tiles); \
+        multiply_panel(gemm, tiles); \
     }
 // clang-format on

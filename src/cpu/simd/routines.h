@@ -134,7 +134,7 @@ typedef struct {
     Finish finish;         // integer sums are neither added to nor clamped
 } PanelGemm;
 
-typedef void (*PanelRoutine)(const PanelGemm *product);
+typedef void (*PanelRoutine)(const PanelGemm *gemm);
 
 // A depthwise convolution of some channels, for pixels along a line that all use the same taps.
 typedef struct {

@@ -1,9 +1,16 @@
-// Attention in 16-bit floats or TF32 with mma.sync: sm_75 and later.
+// FlashAttention in 16-bit floats or TF32 with mma.sync: sm_75 and later.
 //
 // The rows of a block are queries of all the heads that share one key head. Its warps form a grid: each has ROW_TILES
 // tiles of 16 rows, and WARP_KEYS of every tile of keys. Splitting the keys shortens small and decoding problems,
 // and the warps that share rows merge their results at the end. If the GPU would still be
-// mostly idle, SPLITS blocks share the keys too, and a second kernel merges what they leave in the workspace.
+// mostly idle, SPLITS blocks share the keys too, and a second kernel merges what they leave in the workspace, as in
+// Flash-Decoding.
+//
+// Shared memory is `Shared`: a tile of Q | STAGES tiles of K and V, whose place the warps' partial results take at the
+// end.
+//
+// For each tile of keys, all THREADS wait for their own cp.async and meet at one __syncthreads, which shows that stage
+// to everyone and frees the other. With one stage, they also meet before they fill it again.
 #include "prelude.cuh"
 
 #include "attention/softmax.cuh"
@@ -183,8 +190,8 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
     float results[ROW_TILES][8 * COLUMN_STEPS] = {};
     RowSoftmax softmaxes[ROW_TILES];
     u32 queries[ROW_TILES][HOLDS_QUERIES ? DEPTH_STEPS : 1][4];
-    u32 slot = 0;
-    for (Index tile_key = start_key; tile_key < end_key; tile_key += TILE_KEYS, slot = (slot + 1) % STAGES) {
+    u32 turn = 0;
+    for (Index tile_key = start_key; tile_key < end_key; tile_key += TILE_KEYS, turn = (turn + 1) % STAGES) {
         const Index first_key = tile_key + key_warp * WARP_KEYS;
         if (STAGES == 1 && tile_key > start_key) {
             __syncthreads();
@@ -193,8 +200,8 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
         wait_for_copies<0>();
         __syncthreads();
         if (STAGES > 1)
-            fetch(shared.stages[(slot + 1) % STAGES], tile_key + TILE_KEYS);
-        const Stage &stage = shared.stages[slot];
+            fetch(shared.stages[(turn + 1) % STAGES], tile_key + TILE_KEYS);
+        const Stage &stage = shared.stages[turn];
 
         const auto load_queries = [&](int step) {
             UNROLLED_FOR (int i = 0; i < ROW_TILES; i++) {

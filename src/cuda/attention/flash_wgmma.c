@@ -10,8 +10,8 @@ typedef struct {
 enum { GROUP_QUERIES = 64, ROW_BYTES = 128, PANEL = 64, MOST_GROUPS = 4, PROPOSED = 8 };
 
 // How the registers are divided, by the number of computing warpgroups.
-static const int loader_registers[MOST_GROUPS + 1] = {0, 248, 40, 32, 32};
-static const int computer_registers[MOST_GROUPS + 1] = {0, 248, 232, 160, 112};
+static const int producer_registers[MOST_GROUPS + 1] = {0, 248, 40, 32, 32};
+static const int consumer_registers[MOST_GROUPS + 1] = {0, 248, 232, 160, 112};
 
 typedef struct {
     Attention attention;
@@ -22,13 +22,13 @@ typedef struct {
 } FlashWgmmaState;
 
 static int shared_bytes(const CoreOperands *operands, const FlashWgmmaConfig *config) {
-    enum { BARRIER_BYTES = 8, SLOT_BARRIER_BYTES = 2 * BARRIER_BYTES };
+    enum { BARRIER_BYTES = 8, STAGE_BARRIER_BYTES = 2 * BARRIER_BYTES };
     const int key_bytes = (int)divide_up(operands->depth, PANEL) * ROW_BYTES;
     const int value_bytes = (int)divide_up(operands->value_depth, PANEL) * ROW_BYTES;
     return config->groups * BARRIER_BYTES +
-           config->query_stages * (config->groups * GROUP_QUERIES * key_bytes + SLOT_BARRIER_BYTES) +
+           config->query_stages * (config->groups * GROUP_QUERIES * key_bytes + STAGE_BARRIER_BYTES) +
            config->stages *
-               (config->tile_keys * (key_bytes + value_bytes + (int)sizeof(float)) + 2 * SLOT_BARRIER_BYTES);
+               (config->tile_keys * (key_bytes + value_bytes + (int)sizeof(float)) + 2 * STAGE_BARRIER_BYTES);
 }
 
 static int registers_needed(const FlashWgmmaState *state, const FlashWgmmaConfig *config) {
@@ -78,7 +78,7 @@ static bool choose_stages(const GpuTarget *gpu, const FlashWgmmaState *state, Fl
     return false;
 }
 
-static bool make_plan(const GpuTarget *gpu, const Group *group, FlashWgmmaState *state) {
+static bool state_of(const GpuTarget *gpu, const Group *group, FlashWgmmaState *state) {
     state->attention = gpu_attention_of(group);
     if (!attention_core_operands(gpu, &state->attention, &state->operands) ||
         state->operands.alignment < BUFFER_ALIGNMENT || dtype_size(state->operands.dtype) != 2)
@@ -96,7 +96,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     enum { MOST_KEYS = 256, BEST_FOR_EACH_SIZE = 3 };
     const GpuTarget *gpu = gpu_target(device);
     FlashWgmmaState state;
-    if (group->kind != GROUP_ATTENTION || !target_has(gpu, GPU_WGMMA) || !make_plan(gpu, group, &state))
+    if (group->kind != GROUP_ATTENTION || !target_has(gpu, GPU_WGMMA) || !state_of(gpu, group, &state))
         return;
     for (int groups = 1; groups <= MOST_GROUPS; groups++) {
         const int first = proposals->configs.count;
@@ -104,7 +104,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
             const int most_overlaps = dim_upper_bound(state.attention.keys) > keys;
             for (int overlaps = 0; overlaps <= most_overlaps; overlaps++) {
                 FlashWgmmaConfig config = {.groups = groups, .tile_keys = keys, .overlaps = overlaps};
-                if (registers_needed(&state, &config) > computer_registers[groups] ||
+                if (registers_needed(&state, &config) > consumer_registers[groups] ||
                     !choose_stages(gpu, &state, &config))
                     continue;
                 PROPOSE(proposals, config, estimate_us(gpu, &state, &config));
@@ -118,19 +118,19 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
 static Bytes build(Device *device, const Group *group, const Config *opaque, Arena *arena) {
     const FlashWgmmaConfig *config = &CONFIG_READ(FlashWgmmaConfig, opaque);
     FlashWgmmaState state;
-    make_plan(gpu_target(device), group, &state);
+    state_of(gpu_target(device), group, &state);
     Prelude prelude = attention_core_prelude(arena, &state.attention, &state.operands, config->tile_keys);
     prelude_ints(&prelude, "GROUPS TILE_KEYS OVERLAPS STAGES QUERY_STAGES", opaque->parameters);
     prelude_int(&prelude, "COLUMNS", round_up(state.operands.value_depth, 16));
-    prelude_int(&prelude, "LOADER_REGISTERS", loader_registers[config->groups]);
-    prelude_int(&prelude, "COMPUTER_REGISTERS", computer_registers[config->groups]);
+    prelude_int(&prelude, "PRODUCER_REGISTERS", producer_registers[config->groups]);
+    prelude_int(&prelude, "CONSUMER_REGISTERS", consumer_registers[config->groups]);
     return gpu_compile(device, arena, "attention/flash_wgmma.cu", prelude.text.data);
 }
 
 static void load(Kernel *kernel, Bytes built) {
     const FlashWgmmaConfig *config = &CONFIG_READ(FlashWgmmaConfig, &kernel->config);
     FlashWgmmaState *state = kernel->state = NEW(kernel->arena, FlashWgmmaState);
-    make_plan(gpu_target(kernel->device), kernel->group, state);
+    state_of(gpu_target(kernel->device), kernel->group, state);
     const int shared = shared_bytes(&state->operands, config);
     state->jobs = jobs_of(&state->attention, config);
     GpuModule *module = gpu_load(kernel, built);

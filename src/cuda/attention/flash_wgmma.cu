@@ -1,13 +1,22 @@
-// Attention in 16-bit floats with wgmma and TMA: sm_90a.
+// FlashAttention in 16-bit floats with wgmma and TMA, warp-specialised as in FlashAttention-3: sm_90a.
 //
 // Blocks stay, and take one job after another: a tile of one head's queries. GROUPS warpgroups compute 64 queries each,
 // so that one's softmax overlaps another's products. One more loads: a thread issues the copies, and a warp prepares
 // a bias that is the same for all queries. With OVERLAPS, a warpgroup also weighs one tile of keys while the tensor
 // cores apply the weights of the tile before.
+//
+// Shared memory is `Shared`: QUERY_STAGES tiles of Q | STAGES of K | STAGES of V | STAGES of biases | barriers
+//
+// Barrier             Count                  Arrives                                   Waits
+// Q, K and V: full    1, and a tile's bytes  the producer thread, and TMA              every consumer
+// Q, K and V: empty   4 * GROUPS             each consumer warp                        the producer thread
+// turns[group]        4                      each warp of the group before: ping-pong  that group, for its exponentials
+// With STAGES_BIAS, K's `full` also counts the 32 lanes that write the biases. Those wait on its `empty` too, which
+// then counts each of the 128 * GROUPS consumer threads.
 #include "prelude.cuh"
 
 #include "attention/softmax.cuh"
-#include "ptx/hopper.cuh"
+#include "primitives/pipeline.cuh"
 #include "ptx/wgmma.cuh"
 
 constexpr int TILE_QUERIES = 64 * GROUPS, ROW_BYTES = 128, PANEL = ROW_BYTES / sizeof(Operand);
@@ -22,13 +31,16 @@ typedef Softmax<STAGES_BIAS ? BINARY_SCORES : HAS_BIAS ? NATURAL_SCORES : RAW_SC
 DEFINE_WGMMA(multiply_keys, TILE_KEYS)
 DEFINE_WGMMA(multiply_values, COLUMNS)
 
-template <int SLOTS> struct Barriers {
-    u64 full[SLOTS], empty[SLOTS];
+template <int COUNT> struct Barriers {
+    u64 fulls[COUNT], empties[COUNT];
 
-    DEVICE void init(u32 loaders, u32 readers = 4 * GROUPS) {
-        for (int slot = 0; slot < SLOTS; slot++) {
-            barrier_init(shared_address(&full[slot]), loaders);
-            barrier_init(shared_address(&empty[slot]), readers);
+    DEVICE u32 full(u32 stage) const { return shared_address(&fulls[stage]); }
+    DEVICE u32 empty(u32 stage) const { return shared_address(&empties[stage]); }
+
+    DEVICE void init(u32 producers, u32 consumers = 4 * GROUPS) {
+        for (int stage = 0; stage < COUNT; stage++) {
+            barrier_init(full(stage), producers);
+            barrier_init(empty(stage), consumers);
         }
     }
 };
@@ -43,42 +55,31 @@ struct Shared {
     u64 turns[GROUPS];
 };
 
-// One thread's place in a ring of slots. Where threads read a slot themselves, and not through wgmma, EACH_THREAD
+// The pipeline of one operand's tiles. Where threads read a stage themselves, and not through wgmma, EACH_THREAD
 // releases it: racecheck does not see that a lane may speak for its warp.
-template <int SLOTS, bool EACH_THREAD = false> struct Ring {
-    Barriers<SLOTS> &barriers;
-    u32 slot = 0, parity = 0;
-
-    DEVICE u32 full() const { return shared_address(&barriers.full[slot]); }
-    DEVICE void wait_until_full() const { barrier_wait(full(), parity); }
-    DEVICE void wait_until_empty() const { barrier_wait(shared_address(&barriers.empty[slot]), parity ^ 1); }
-
-    DEVICE void advance() {
-        if (++slot == SLOTS)
-            slot = 0, parity ^= 1;
-    }
-
+template <int COUNT, bool EACH_THREAD = false> struct TileStream : Pipeline<Barriers<COUNT> &, COUNT> {
     DEVICE void release() {
         __syncwarp();
         if (EACH_THREAD || threadIdx.x % 32 == 0)
-            barrier_arrive(shared_address(&barriers.empty[slot]));
-        advance();
+            barrier_arrive(this->empty());
+        this->advance();
     }
 
-    DEVICE void skip() {
-        wait_until_full();
+    DEVICE void discard() {
+        this->wait_until_full();
         release();
     }
 
     template <int PANELS, int HEIGHT>
-    DEVICE void load(Operand (&tiles)[SLOTS][PANELS][HEIGHT][PANEL], const TensorMap &map, int row, int head,
+    DEVICE void load(Operand (&tiles)[COUNT][PANELS][HEIGHT][PANEL], const TensorMap &map, int row, int head,
                      int batch) {
-        wait_until_empty();
-        barrier_arrive_expecting(full(), sizeof tiles[0]);
+        this->wait_until_empty();
+        barrier_arrive_expecting(this->full(), sizeof tiles[0]);
         UNROLLED_FOR (int panel = 0; panel < PANELS; panel++) {
-            tma_load<4>(shared_address(tiles[slot][panel]), map, full(), {panel * PANEL, row, head, batch});
+            tma_load<4>(shared_address(tiles[this->stage][panel]), map, this->full(),
+                        {panel * PANEL, row, head, batch});
         }
-        advance();
+        this->advance();
     }
 };
 
@@ -109,8 +110,8 @@ template <typename Work> DEVICE void for_each_job(const Args &args, Work work) {
 
 DEVICE void load_operands(const Args &args, Shared &shared, const TensorMap &query_map, const TensorMap &key_map,
                           const TensorMap &value_map) {
-    Ring<QUERY_STAGES> queries = {shared.query_barriers};
-    Ring<STAGES> keys = {shared.key_barriers}, values = {shared.value_barriers};
+    TileStream<QUERY_STAGES> queries = {{shared.query_barriers}};
+    TileStream<STAGES> keys = {{shared.key_barriers}}, values = {{shared.value_barriers}};
     for_each_job(args, [&](const QueryTile &job) {
         const int key_head = (u32)job.head / (u32)(HEADS / KEY_HEADS);
         queries.load(shared.queries, query_map, job.first_query, job.head, job.batch);
@@ -135,7 +136,7 @@ DEVICE int binary_bias(const Args &args, Index key, int bias) {
 
 DEVICE void stage_biases(const Args &args, Shared &shared) {
     constexpr int LOADS = (TILE_KEYS + 63) / 64;
-    Ring<STAGES> keys = {shared.key_barriers};
+    TileStream<STAGES> keys = {{shared.key_barriers}};
     for_each_job(args, [&](const QueryTile &job) {
         for (int tile = 0; tile < job.key_tiles; tile++, keys.advance()) {
             Bias biases[LOADS][2] = {};
@@ -148,7 +149,7 @@ DEVICE void stage_biases(const Args &args, Shared &shared) {
             UNROLLED_FOR (int i = 0; i < LOADS; i++) {
                 const int pair = 32 * i + threadIdx.x % 32, key = tile * TILE_KEYS + 2 * pair;
                 if (pair < TILE_KEYS / 2)
-                    shared.biases[keys.slot][pair] = {
+                    shared.biases[keys.stage][pair] = {
                         {binary_bias(args, key, biases[i][0]), binary_bias(args, key + 1, biases[i][1])}};
             }
             barrier_arrive(keys.full());
@@ -165,15 +166,15 @@ struct Consumer {
     const Args &args;
     Shared &shared;
     const int group;
-    Ring<QUERY_STAGES> queries = {shared.query_barriers};
-    Ring<STAGES, STAGES_BIAS> keys = {shared.key_barriers};
-    Ring<STAGES> values = {shared.value_barriers};
-    u32 turn_parity = group == 0;
+    TileStream<QUERY_STAGES> queries = {{shared.query_barriers}};
+    TileStream<STAGES, STAGES_BIAS> keys = {{shared.key_barriers}};
+    TileStream<STAGES> values = {{shared.value_barriers}};
+    u32 turn_phase = group == 0;
 
     DEVICE void take_turn() {
         if (TAKES_TURNS)
-            barrier_wait(shared_address(&shared.turns[group]), turn_parity);
-        turn_parity ^= 1;
+            barrier_wait(shared_address(&shared.turns[group]), turn_phase);
+        turn_phase ^= 1;
     }
 
     DEVICE void pass_turn() const {
@@ -182,26 +183,26 @@ struct Consumer {
     }
 
     DEVICE void start_scores(float (&scores)[TILE_KEYS / 2]) {
-        const u64 left = tile_descriptor<ROW_BYTES>(shared_address(shared.queries[queries.slot][0][64 * group]));
-        const u64 right = tile_descriptor<ROW_BYTES>(shared_address(shared.keys[keys.slot]));
+        const u64 a = tile_descriptor<ROW_BYTES>(shared_address(shared.queries[queries.stage][0][64 * group]));
+        const u64 b = tile_descriptor<ROW_BYTES>(shared_address(shared.keys[keys.stage]));
         keys.wait_until_full();
         wgmma_begin();
         UNROLLED_FOR (int step = 0; step < DEPTH_STEPS; step++) {
             const int panel = step / 4 * ROW_BYTES, within = step % 4 * 32;
-            multiply_keys<Operand>(scores, moved(left, panel * TILE_QUERIES + within),
-                                   moved(right, panel * TILE_KEYS + within), step > 0);
+            multiply_keys<Operand>(scores, moved(a, panel * TILE_QUERIES + within),
+                                   moved(b, panel * TILE_KEYS + within), step > 0);
         }
         wgmma_commit();
     }
 
     DEVICE void start_results(float (&results)[COLUMNS / 2], u32 (&weights)[TILE_KEYS / 16][4]) {
-        const u64 right = tile_descriptor<ROW_BYTES>(shared_address(shared.values[values.slot]), TILE_KEYS * ROW_BYTES);
+        const u64 b = tile_descriptor<ROW_BYTES>(shared_address(shared.values[values.stage]), TILE_KEYS * ROW_BYTES);
         pin_registers(results);
         UNROLLED_FOR (int step = 0; step < TILE_KEYS / 16; step++)
             pin_registers(weights[step]);
         wgmma_begin();
         UNROLLED_FOR (int step = 0; step < TILE_KEYS / 16; step++) {
-            multiply_values<Operand, true>(results, weights[step], moved(right, step * 16 * ROW_BYTES), true);
+            multiply_values<Operand, true>(results, weights[step], moved(b, step * 16 * ROW_BYTES), true);
         }
         wgmma_commit();
     }
@@ -226,7 +227,7 @@ struct Consumer {
         check_scores(args, rows, first_query, tile * TILE_KEYS, scores);
 #if HAS_BIAS && BIAS_IS_BY_KEY
         UNROLLED_FOR (int i = 0; i < TILE_KEYS / 2; i += 4) {
-            const Vector<Bias, 2> pair = shared.biases[keys.slot][i + threadIdx.x % 4];
+            const Vector<Bias, 2> pair = shared.biases[keys.stage][i + threadIdx.x % 4];
             UNROLLED_FOR (int j = 0; j < 4; j++)
                 scores[i + j] = biased(scores[i + j], SCALE * LOG2_E, pair.at[j % 2]);
         }
@@ -245,7 +246,7 @@ struct Consumer {
         // Left alone, the compiler puts off the sums, and waits for the other products before it weighs.
         pin_registers(softmax.totals);
         pin_registers(scores);
-        Ring<STAGES> matching = values;
+        TileStream<STAGES> matching = values;
         if (PENDING)
             matching.advance();
         matching.wait_until_full();
@@ -295,8 +296,8 @@ struct Consumer {
         for (int tile = tiles; tile < job.key_tiles; tile++) {
             take_turn();
             pass_turn();
-            keys.skip();
-            values.skip();
+            keys.discard();
+            values.discard();
         }
 
         softmax.total_rows();
@@ -326,7 +327,7 @@ attend(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap query_map, GRID_CONSTANT
 
     if (warp < 4) {
         if constexpr (GROUPS > 1)
-            shrink_registers<LOADER_REGISTERS>();
+            shrink_registers<PRODUCER_REGISTERS>();
         if (warp == 0 && elected())
             load_operands(args, shared, query_map, key_map, value_map);
 #if HAS_BIAS && BIAS_IS_BY_KEY
@@ -335,7 +336,7 @@ attend(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap query_map, GRID_CONSTANT
 #endif
     } else {
         if constexpr (GROUPS > 1)
-            grow_registers<COMPUTER_REGISTERS>();
+            grow_registers<CONSUMER_REGISTERS>();
         Consumer consumer = {args, shared, (int)warp / 4 - 1};
         for_each_job(args, [&](const QueryTile &job) { consumer.do_job(job); });
     }

@@ -125,16 +125,16 @@ void prelude_ints(Prelude *prelude, const char *names, const int32_t *values) {
         prelude_int(prelude, strsep(&rest, " "), *values++);
 }
 
-void prelude_gemm_terms(Prelude *prelude, const Gemm *product) {
+void prelude_gemm_terms(Prelude *prelude, const Gemm *gemm) {
     Formula *formula = formula_create(prelude->arena, prelude->group);
-    const Dim batch = formula_variable(formula, "batch", product->batch);
-    const Dim row = formula_variable(formula, "row", product->rows);
-    const Dim column = formula_variable(formula, "column", product->columns);
-    const Dim depth = formula_variable(formula, "depth", product->depth);
-    formula_yield(formula, "x", gemm_a(formula, product, batch, row, depth));
-    formula_yield(formula, "weight", gemm_b(formula, product, batch, column, depth));
+    const Dim batch = formula_variable(formula, "batch", gemm->batch);
+    const Dim row = formula_variable(formula, "row", gemm->m);
+    const Dim column = formula_variable(formula, "column", gemm->n);
+    const Dim depth = formula_variable(formula, "depth", gemm->k);
+    formula_yield(formula, "x", gemm_a(formula, gemm, batch, row, depth));
+    formula_yield(formula, "weight", gemm_b(formula, gemm, batch, column, depth));
     prelude_formula(prelude, "read_term", "Index batch, Index row, Index column, Index depth, float &x, float &weight",
                     formula);
-    prelude_dim(prelude, "COLUMNS", product->columns);
-    prelude_dim(prelude, "DEPTH", product->depth);
+    prelude_dim(prelude, "SHAPE_N", gemm->n);
+    prelude_dim(prelude, "SHAPE_K", gemm->k);
 }

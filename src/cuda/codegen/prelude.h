@@ -43,5 +43,5 @@ const char *cuda_map_function(const Prelude *prelude, MapOp map, DType operands)
 const char *cuda_literal(Arena *arena, DType dtype, Scalar value);
 // The CUDA name of a type in memory.
 const char *cuda_type_name(DType dtype);
-// Defines COLUMNS, DEPTH and read_term(args, batch, row, column, depth, x, weight), for a plain loop over one sum.
-void prelude_gemm_terms(Prelude *prelude, const Gemm *product);
+// Defines SHAPE_N, SHAPE_K and read_term(args, batch, row, column, depth, x, weight), for a plain loop over one sum.
+void prelude_gemm_terms(Prelude *prelude, const Gemm *gemm);

@@ -5,6 +5,11 @@
 //
 // The prelude lists the layers in EACH_LAYER, and for layer N defines: fill_N(), which computes its input into the
 // team's memory; rows_N(), where in that memory a lane's row of each step is; and finish_N(), the epilogue.
+//
+// Shared memory: each layer's weights | for each team, zeros for padding to read, and then its tensors
+//
+// The weights come by cp.async, and all THREADS meet once for them. After that, a team's TEAM_THREADS meet only each
+// other, at the named barrier 1 + team: after filling a layer's input, and after its epilogue.
 #include "prelude.cuh"
 
 #include "ptx/mma.cuh"

@@ -33,9 +33,9 @@ static void define_finish(Prelude *prelude, const Gemm *gemm) {
     const Group *group = prelude->group, *part = group->n_parts ? group->parts[group->n_parts - 1] : group;
     Formula *formula = formula_create(prelude->arena, group);
     const Dim batch = formula_variable(formula, "batch", gemm->batch);
-    const Dim row = formula_variable(formula, "row", gemm->rows);
+    const Dim row = formula_variable(formula, "row", gemm->m);
     Dim in_domain[MAX_RANK];
-    gemm_coordinates(gemm, batch, row, formula_variable(formula, "column", gemm->columns), in_domain);
+    gemm_coordinates(gemm, batch, row, formula_variable(formula, "column", gemm->n), in_domain);
     formula_provide(formula, gemm->node, formula_given(formula, KILN_FLOAT32, "sum"));
     for (int output = part->n_inputs; output < part->n_ports; output++)
         formula_store_part_output(formula, part, output, in_domain);

@@ -35,12 +35,12 @@ KERNEL(THREADS) repair(GRID_CONSTANT Args args, int band) {
     __syncthreads();
     if (!needs_repair)
         return;
-    for (i64 at = threadIdx.x; at < (i64)(end - first) * LINE_ROWS * GROUPS * COLUMNS; at += THREADS) {
-        const Index row = (image * LINES + first) * LINE_ROWS + (Index)(at / (GROUPS * COLUMNS));
-        const Index group = at / COLUMNS % GROUPS, column = at % COLUMNS;
+    for (i64 at = threadIdx.x; at < (i64)(end - first) * LINE_ROWS * GROUPS * SHAPE_N; at += THREADS) {
+        const Index row = (image * LINES + first) * LINE_ROWS + (Index)(at / (GROUPS * SHAPE_N));
+        const Index group = at / SHAPE_N % GROUPS, column = at % SHAPE_N;
         float sum = 0, x, weight;
 #pragma unroll 1
-        for (Index depth = 0; depth < DEPTH; depth++) {
+        for (Index depth = 0; depth < SHAPE_K; depth++) {
             read_term(args, group, row, column, depth, x, weight);
             sum += is_gap(weight) ? 0 : x * weight;
         }

@@ -53,16 +53,15 @@ static bool is_dense_layer(const Group *group, Dim samples) {
     if (!group_is_gemm(group) || !has_one_plain_output(group) || !gemm_is_pointwise(group->anchor))
         return false;
     const Node *x = group->anchor->in[0];
-    const Gemm product = gemm_of(group->anchor);
+    const Gemm gemm = gemm_of(group->anchor);
     StridedView left, right;
     if (!group_operand(group, x, &left) || !group_operand(group, group->anchor->in[1], &right))
         return false;
     const Port *input = &group->ports[left.port], *weights = &group->ports[right.port];
-    const Dim elements = dim_mul(samples, product.depth);
-    return dim_is(product.batch, 1) && dim_same(product.rows, samples) && dim_is_constant(product.columns) &&
-           dim_is_constant(product.depth) && product.accumulator == KILN_FLOAT32 &&
-           dtype_size(weights->node->dtype) > 1 && weights->is_constant &&
-           dim_same(x->shape.dims[x->shape.rank - 1], product.depth) && layout_is_dense(&x->shape, left.strides) &&
+    const Dim elements = dim_mul(samples, gemm.k);
+    return dim_is(gemm.batch, 1) && dim_same(gemm.m, samples) && dim_is_constant(gemm.n) && dim_is_constant(gemm.k) &&
+           gemm.accumulator == KILN_FLOAT32 && dtype_size(weights->node->dtype) > 1 && weights->is_constant &&
+           dim_same(x->shape.dims[x->shape.rank - 1], gemm.k) && layout_is_dense(&x->shape, left.strides) &&
            dim_same(shape_elements(&x->shape), elements) && dim_same(shape_elements(&input->node->shape), elements);
 }
 
@@ -83,7 +82,7 @@ static bool accepts(const void *device, const Group *group, const ChainParts *pa
     switch (parts->count) {
     case EXCITE:
         return is_dense_layer(group, image->dims[0]) &&
-               dim_same(gemm_of(group->anchor).columns, image->dims[image->rank - 1]);
+               dim_same(gemm_of(group->anchor).n, image->dims[image->rank - 1]);
     case SQUEEZE: return is_dense_layer(group, image->dims[0]) && is_operand_of(group, parts->groups[EXCITE]);
     case MEAN:
         return is_mean_of_pixels(group) && shape_same(&group->domain, image) &&
@@ -111,7 +110,7 @@ static SqueezeExcite gate_of(const Group *chain) {
             return (SqueezeExcite){0};
     }
     gate.channels = gate.image->dims[gate.image->rank - 1].constant;
-    gate.hidden = gemm_of(gate.parts[SQUEEZE]->anchor).columns.constant;
+    gate.hidden = gemm_of(gate.parts[SQUEEZE]->anchor).n.constant;
     gate.width = dividing_width(dim_of(gate.channels), group_vector_width(gate.parts[SCALE]));
     return gate;
 }
@@ -220,7 +219,7 @@ static void write_scale(Prelude *prelude, const SqueezeExcite *gate, const Squee
 static const Node *weights_of(const SqueezeExcite *gate, int role) { return anchor_of(gate, role)->in[1]; }
 
 static int weight_width(const SqueezeExcite *gate, int role) {
-    return dividing_width(gemm_of(gate->parts[role]->anchor).depth,
+    return dividing_width(gemm_of(gate->parts[role]->anchor).k,
                           BUFFER_ALIGNMENT / dtype_size(weights_of(gate, role)->dtype));
 }
 

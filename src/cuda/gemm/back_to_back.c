@@ -14,7 +14,7 @@ static const char *const TERM_NAMES[TERMS] = {"HeadTerm", "OwnTerm", "AddendTerm
 static const Position LAYER_OF[TERMS] = {HEAD, WIDE, WIDE, TAIL};
 
 typedef struct {
-    int32_t rows, columns; // of a part of the wide layer
+    int32_t tile_m, tile_n; // of a part of the wide layer
     int32_t blocks_per_sm, stages, late_trigger;
     EpilogueShape shapes[LAYERS];
 } BackToBackConfig;
@@ -38,7 +38,7 @@ typedef struct {
     struct {
         int row_bytes, slices, held_at;
     } terms[TERMS];
-    int parts, left_slot, right_slot, barriers_at, shared_bytes;
+    int parts, a_stage, b_stage, barriers_at, shared_bytes;
 } BackToBackLayout;
 
 typedef struct {
@@ -52,7 +52,7 @@ static bool set_term(Summand *term, GemmProblem problem, bool is_held, const Gpu
     // A held operand would not be rounded to TF32.
     return gemm_tensor_type(problem.gemm.node, target) && problem.dtype != KILN_FLOAT32 &&
            weights_can_be_packed(&problem) &&
-           (is_held || (tma_operand_of(&problem, LEFT, &term->source) && !term->source.transposed));
+           (is_held || (tma_operand_of(&problem, SIDE_A, &term->source) && !term->source.transposed));
 }
 
 static bool back_to_back_of(const Group *group, const GpuTarget *target, BackToBack *chain) {
@@ -60,14 +60,13 @@ static bool back_to_back_of(const Group *group, const GpuTarget *target, BackToB
     const int count = target_has(target, GPU_WGMMA) ? chain_layers(group, layers) : 0;
     if (count < 2)
         return false;
-    const bool has_head =
-        count == LAYERS || layers[1].addend || (!layers[0].addend && layers[0].columns <= layers[1].columns);
+    const bool has_head = count == LAYERS || layers[1].addend || (!layers[0].addend && layers[0].n <= layers[1].n);
     *chain = (BackToBack){0};
     memcpy(chain->layers + !has_head, layers, (size_t)count * sizeof *layers);
     for (Position layer = HEAD; layer <= TAIL; layer += TAIL - HEAD) {
         const GemmProblem *end = &chain->layers[layer];
         if (end->group &&
-            (end->addend || end->columns > MAX_HELD_COLUMNS ||
+            (end->addend || end->n > MAX_HELD_COLUMNS ||
              !set_term(&chain->terms[layer == HEAD ? HEAD_TERM : TAIL_TERM], *end, layer == TAIL, target)))
             return false;
     }
@@ -77,11 +76,11 @@ static bool back_to_back_of(const Group *group, const GpuTarget *target, BackToB
 }
 
 static BackToBackLayout layout_of(const BackToBack *chain, const BackToBackConfig *config) {
-    BackToBackLayout layout = {.threads = wgmma_threads(config->rows / 64, config->blocks_per_sm, true)};
+    BackToBackLayout layout = {.threads = wgmma_threads(config->tile_m / 64, config->blocks_per_sm, true)};
     for (Position layer = HEAD; layer < LAYERS; layer++)
         layout.widths[layer] =
-            layer == WIDE ? config->columns : (int)round_up((int64_t)chain->layers[layer].columns, COLUMN_UNIT);
-    layout.parts = (int)divide_up((int64_t)chain->layers[WIDE].columns, config->columns);
+            layer == WIDE ? config->tile_n : (int)round_up((int64_t)chain->layers[layer].n, COLUMN_UNIT);
+    layout.parts = (int)divide_up((int64_t)chain->layers[WIDE].n, config->tile_n);
     int held_bytes = 0;
     for (TermPlace place = HEAD_TERM; place < TERMS; place++) {
         const Summand *term = &chain->terms[place];
@@ -93,17 +92,17 @@ static BackToBackLayout layout_of(const BackToBack *chain, const BackToBackConfi
         const int row_bytes = layout.terms[place].row_bytes = is_narrow ? NARROWEST_ROW : WIDEST_ROW;
         layout.terms[place].slices =
             (int)(term->is_held ? divide_up(bytes, row_bytes) : tma_slices(&term->source, row_bytes).constant);
-        layout.right_slot = (int)max_i64(layout.right_slot, (int64_t)layout.widths[LAYER_OF[place]] * row_bytes);
+        layout.b_stage = (int)max_i64(layout.b_stage, (int64_t)layout.widths[LAYER_OF[place]] * row_bytes);
         layout.terms[place].held_at = held_bytes;
         if (term->is_held)
-            held_bytes += layout.terms[place].slices * config->rows * row_bytes;
+            held_bytes += layout.terms[place].slices * config->tile_m * row_bytes;
         else
-            layout.left_slot = (int)max_i64(layout.left_slot, (int64_t)config->rows * row_bytes);
+            layout.a_stage = (int)max_i64(layout.a_stage, (int64_t)config->tile_m * row_bytes);
     }
-    const int ring_bytes = config->stages * (layout.left_slot + layout.right_slot);
+    const int pipeline_bytes = config->stages * (layout.a_stage + layout.b_stage);
     for (TermPlace place = HEAD_TERM; place < TERMS; place++)
-        layout.terms[place].held_at += ring_bytes;
-    layout.barriers_at = ring_bytes + held_bytes;
+        layout.terms[place].held_at += pipeline_bytes;
+    layout.barriers_at = pipeline_bytes + held_bytes;
     layout.shared_bytes = layout.barriers_at + BARRIER_BYTES;
     return layout;
 }
@@ -114,24 +113,24 @@ static double estimate_us(const BackToBack *chain, const BackToBackConfig *confi
                           const GpuTarget *target) {
     const double bytes_in = 64, lanes = 128, drain_cycles = 300, step_cycles = 70;
     const BackToBackLayout layout = layout_of(chain, config);
-    const double rounds = ceil(ceil(chain->layers[WIDE].rows / config->rows) / target->multiprocessors);
+    const double rounds = ceil(ceil(chain->layers[WIDE].m / config->tile_m) / target->multiprocessors);
     double multiply = 0, load = 0, finish = 0, waits = 0;
     for (TermPlace place = HEAD_TERM; place < TERMS; place++) {
         const double slices = layout.terms[place].slices * (place == HEAD_TERM ? 1 : layout.parts);
         const double bytes = slices * layout.terms[place].row_bytes, width = layout.widths[LAYER_OF[place]];
-        multiply += bytes * config->rows * wgmma_cycles(width);
-        load += bytes * (width + (chain->terms[place].is_held ? 0 : config->rows)) / bytes_in;
+        multiply += bytes * config->tile_m * wgmma_cycles(width);
+        load += bytes * (width + (chain->terms[place].is_held ? 0 : config->tile_m)) / bytes_in;
         waits += slices * step_cycles;
     }
     for (Position layer = HEAD; layer < LAYERS; layer++) {
         const double times = layer == WIDE ? layout.parts : layout.widths[layer] > 0;
-        finish += times * config->rows * layout.widths[layer] * costs[layer].instructions / lanes;
+        finish += times * config->tile_m * layout.widths[layer] * costs[layer].instructions / lanes;
         waits += times * drain_cycles;
     }
     // Warpgroups fill each other's waits and epilogues, but not perfectly.
-    const double at_once = config->rows / 64.0 * fmin(rounds, config->blocks_per_sm);
-    const double alone = (multiply + finish) / (config->rows / 64.0) + waits;
-    const double cycles = rounds * contended(contended(multiply, load), alone * config->rows / 64 / at_once);
+    const double at_once = config->tile_m / 64.0 * fmin(rounds, config->blocks_per_sm);
+    const double alone = (multiply + finish) / (config->tile_m / 64.0) + waits;
+    const double cycles = rounds * contended(contended(multiply, load), alone * config->tile_m / 64 / at_once);
     return LAUNCH_US +
            contended(cycles / CYCLES_PER_US, cached_memory_us(group_bytes(chain->layers[WIDE].group), target));
 }
@@ -148,7 +147,7 @@ static bool complete(const BackToBack *chain, const EpilogueCost *costs, const G
             return false;
     }
     const int room = wgmma_shared_room(target, config->blocks_per_sm) - layout.shared_bytes;
-    config->stages = (int)min_i64(room / (layout.left_slot + layout.right_slot), MAX_STAGES);
+    config->stages = (int)min_i64(room / (layout.a_stage + layout.b_stage), MAX_STAGES);
     return config->stages >= FEWEST_STAGES;
 }
 
@@ -196,7 +195,7 @@ static void define_term(Prelude *prelude, const BackToBack *chain, const BackToB
     const Summand *term = &chain->terms[place];
     const char *source = term->is_held ? "void" : arena_format(prelude->arena, "%sSource", TERM_NAMES[place]);
     if (!term->is_held)
-        tma_define(prelude, source, &term->source, dim_of(1), term->problem.gemm.rows, layout->terms[place].row_bytes);
+        tma_define(prelude, source, &term->source, dim_of(1), term->problem.gemm.m, layout->terms[place].row_bytes);
     text_format(&prelude->text,
                 "struct %s {\n"
                 "    typedef %s Operand;\n"
@@ -215,16 +214,16 @@ static Bytes build(Device *device, const Group *group, const Config *opaque, Are
     BackToBack chain;
     back_to_back_of(group, gpu_target(device), &chain);
     const BackToBackLayout layout = layout_of(&chain, config);
-    Prelude prelude = problem_prelude(arena, &chain.layers[WIDE], config->columns);
+    Prelude prelude = problem_prelude(arena, &chain.layers[WIDE], config->tile_n);
     wgmma_define_threads(&prelude, layout.threads, config->blocks_per_sm);
-    prelude_int(&prelude, "WARPGROUPS", config->rows / 64);
+    prelude_int(&prelude, "WARPGROUPS", config->tile_m / 64);
     prelude_int(&prelude, "STAGES", config->stages);
     prelude_int(&prelude, "LATE_TRIGGER", config->late_trigger);
-    prelude_int(&prelude, "HEAD_COLUMNS", layout.widths[HEAD]);
-    prelude_int(&prelude, "TAIL_COLUMNS", layout.widths[TAIL]);
+    prelude_int(&prelude, "HEAD_N", layout.widths[HEAD]);
+    prelude_int(&prelude, "TAIL_N", layout.widths[TAIL]);
     prelude_int(&prelude, "HAS_ADDEND", chain.terms[ADDEND_TERM].exists);
-    prelude_int(&prelude, "LEFT_SLOT_BYTES", layout.left_slot);
-    prelude_int(&prelude, "RIGHT_SLOT_BYTES", layout.right_slot);
+    prelude_int(&prelude, "A_STAGE", layout.a_stage);
+    prelude_int(&prelude, "B_STAGE", layout.b_stage);
     prelude_int(&prelude, "BARRIERS_AT", layout.barriers_at);
     for (TermPlace place = HEAD_TERM; place < TERMS; place++)
         if (chain.terms[place].exists)
@@ -232,7 +231,7 @@ static Bytes build(Device *device, const Group *group, const Config *opaque, Are
     text_format(&prelude.text, "typedef %s FirstTerm;\n", TERM_NAMES[first_term(&chain)]);
     for (Position layer = HEAD; layer < LAYERS; layer++)
         if (layout.widths[layer])
-            epilogue_define(&prelude, LAYER_NAMES[layer], &chain.layers[layer], config->shapes[layer], config->rows,
+            epilogue_define(&prelude, LAYER_NAMES[layer], &chain.layers[layer], config->shapes[layer], config->tile_m,
                             layout.widths[layer]);
     return gpu_compile(device, arena, "gemm/back_to_back.cu", prelude.text.data);
 }
@@ -272,10 +271,10 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     TensorMap maps[COUNT(loaded)] = {0};
     for (int i = 0; i < COUNT(loaded); i++)
         if (chain->terms[loaded[i]].exists)
-            maps[i] = tma_map(kernel->device, &chain->terms[loaded[i]].source, call, config->rows,
+            maps[i] = tma_map(kernel->device, &chain->terms[loaded[i]].source, call, config->tile_m,
                               state->layout.terms[loaded[i]].row_bytes);
     const int64_t tiles =
-        wgmma_tiles(&chain->layers[WIDE].gemm, call, config->rows, state->layout.parts * config->columns);
+        wgmma_tiles(&chain->layers[WIDE].gemm, call, config->tile_m, state->layout.parts * config->tile_n);
     const int64_t blocks = min_i64(tiles, (int64_t)gpu_target(kernel->device)->multiprocessors * config->blocks_per_sm);
     Bytes weight_prefetch = gpu_weight_prefetch(call);
     gpu_launch(kernel, call, state->function,
@@ -285,7 +284,7 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
 
 static void describe(const Config *opaque, Text *text) {
     const BackToBackConfig *config = &CONFIG_READ(BackToBackConfig, opaque);
-    text_format(text, "%dx%d, %d stages, %d per SM", config->rows, config->columns, config->stages,
+    text_format(text, "%dx%d, %d stages, %d per SM", config->tile_m, config->tile_n, config->stages,
                 config->blocks_per_sm);
 }
 

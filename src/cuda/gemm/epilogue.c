@@ -41,7 +41,7 @@ static Dim **follow_element(Arena *arena, const GemmProblem *problem, Dim row, D
     return places;
 }
 
-// As product_finish, for one layer of a chain. `lane` is the column's place in its piece.
+// As gemm_finish, for one layer of a chain. `lane` is the column's place in its piece.
 static void finish_in_chain(Formula *formula, const GemmProblem *problem, Dim row, Dim column, int lane, Value sum) {
     const Group *group = problem->group;
     Dim **places = follow_element(formula->arena, problem, row, column);
@@ -62,10 +62,10 @@ static void finish_in_chain(Formula *formula, const GemmProblem *problem, Dim ro
 
 static EpilogueFormula finish_create(Arena *arena, const GemmProblem *problem, int limit) {
     const Gemm *gemm = &problem->gemm;
-    EpilogueFormula finish = {formula_create(arena, problem->group), dividing_width(gemm->columns, limit)};
+    EpilogueFormula finish = {formula_create(arena, problem->group), dividing_width(gemm->n, limit)};
     const Dim batch = formula_variable(finish.formula, "batch", gemm->batch);
-    const Dim row = formula_variable(finish.formula, "row", gemm->rows);
-    const Dim piece = formula_variable(finish.formula, "piece", dim_div(gemm->columns, dim_of(finish.width)));
+    const Dim row = formula_variable(finish.formula, "row", gemm->m);
+    const Dim piece = formula_variable(finish.formula, "piece", dim_div(gemm->n, dim_of(finish.width)));
     for (int i = 0; i < finish.width; i++) {
         const Value sum = formula_given(finish.formula, gemm->accumulator, arena_format(arena, "sums[%d]", i));
         const Dim column = dim_plus(dim_times(piece, finish.width), i);
@@ -154,12 +154,11 @@ EpilogueCost epilogue_cost(const GemmProblem *problem) {
     return cost;
 }
 
-EpilogueShape epilogue_shape(const EpilogueCost *cost, int warp_columns, int spare_registers, bool packed) {
+EpilogueShape epilogue_shape(const EpilogueCost *cost, int warp_n, int spare_registers, bool packed) {
     enum { SHORTEST_RUN = 2, THREADS_IN_ROW = 4, MOST_FETCHES = 64 };
     const int step_bytes = cost->column_bytes + 2 * cost->element_bytes; // for each column of a run
     int run = packed ? VECTOR_BYTES / cost->narrowest_output : SHORTEST_RUN;
-    while (run > SHORTEST_RUN &&
-           (warp_columns % (THREADS_IN_ROW * run) || run * step_bytes > spare_registers * WORD_BYTES))
+    while (run > SHORTEST_RUN && (warp_n % (THREADS_IN_ROW * run) || run * step_bytes > spare_registers * WORD_BYTES))
         run /= 2;
     if (spare_registers < 0)
         return (EpilogueShape){run, 0};
@@ -171,7 +170,8 @@ static const char *const PLACE = "Index batch, Index row, Index piece";
 void epilogue_define_plain(Prelude *prelude, const GemmProblem *problem, int limit) {
     const EpilogueFormula finish = finish_create(prelude->arena, problem, limit);
     prelude_int(prelude, "WIDTH", finish.width);
-    prelude_formula(prelude, "finish", arena_format(prelude->arena, "%s, const Sum *sums", PLACE), finish.formula);
+    prelude_formula(prelude, "finish", arena_format(prelude->arena, "%s, const Accumulator *sums", PLACE),
+                    finish.formula);
 }
 
 // Defines locate(), the index of each fetch apart from its constant term, which the instruction takes for free.
@@ -207,22 +207,23 @@ static void define_fetches(Prelude *prelude, const EpilogueFormula *finish) {
     text_format(text, "}\n");
 }
 
-void epilogue_define(Prelude *prelude, const char *name, const GemmProblem *problem, EpilogueShape shape, int tile_rows,
-                     int tile_columns) {
+void epilogue_define(Prelude *prelude, const char *name, const GemmProblem *problem, EpilogueShape shape, int tile_m,
+                     int tile_n) {
     const Gemm *gemm = &problem->gemm;
     EpilogueFormula finish = finish_create(prelude->arena, problem, shape.run);
     separate_fetches(prelude->arena, &finish);
-    prelude_dim(prelude, arena_format(prelude->arena, "%s_columns", name), gemm->columns);
+    prelude_dim(prelude, arena_format(prelude->arena, "%s_columns", name), gemm->n);
     text_format(&prelude->text,
                 "struct %s {\n"
-                "typedef %s Sum;\n"
+                "typedef %s Accumulator;\n"
                 "static constexpr int RUN = %d, WIDTH = %d, EARLY_FETCHES = %d, WHOLE_ROWS = %d, WHOLE_COLUMNS = %d;\n"
                 "static DEVICE Index pieces(const Args &args) { return %s_columns / WIDTH; }\n",
                 name, cuda_type_name(gemm->accumulator), shape.run, finish.width, shape.early_fetches,
-                dim_divisor(gemm->rows) % tile_rows == 0, dim_divisor(gemm->columns) % tile_columns == 0, name);
+                dim_divisor(gemm->m) % tile_m == 0, dim_divisor(gemm->n) % tile_n == 0, name);
     define_fetches(prelude, &finish);
-    define_member(prelude, "finish",
-                  arena_format(prelude->arena, "%s, const Sum *sums, const Fetched &fetched, char *local", PLACE),
-                  finish.formula);
+    define_member(
+        prelude, "finish",
+        arena_format(prelude->arena, "%s, const Accumulator *sums, const Fetched &fetched, char *local", PLACE),
+        finish.formula);
     text_format(&prelude->text, "};\n");
 }

@@ -8,14 +8,14 @@
 
 // Layer, from epilogue_define, has finish() for a piece of WIDTH columns, and each_fetch() for the vectors it reads.
 //
-// A warp has ROW_BLOCKS blocks of 16 rows, each BLOCK_STRIDE rows after the last, and WARP_COLUMNS columns. It works in
+// A warp has ROW_BLOCKS blocks of 16 rows, each BLOCK_STRIDE rows after the last, and WARP_N columns. It works in
 // passes of one run in two rows. The first EARLY_FETCHES passes are fetched before the products, to hide the latency.
 // The others are fetched as the passes before them free their registers.
-template <typename Layer, int ROW_BLOCKS, int BLOCK_STRIDE, int WARP_COLUMNS> struct Epilogue {
+template <typename Layer, int ROW_BLOCKS, int BLOCK_STRIDE, int WARP_N> struct Epilogue {
     static constexpr int RUN = Layer::RUN, WIDTH = Layer::WIDTH, PIECES = RUN / WIDTH;
-    static constexpr int RUNS = WARP_COLUMNS / (4 * RUN), PASSES = ROW_BLOCKS * RUNS;
+    static constexpr int RUNS = WARP_N / (4 * RUN), PASSES = ROW_BLOCKS * RUNS;
     static constexpr int EARLY = Layer::EARLY_FETCHES < PASSES ? Layer::EARLY_FETCHES : PASSES;
-    typedef typename Layer::Sum Sums[ROW_BLOCKS][WARP_COLUMNS / 2];
+    typedef typename Layer::Accumulator Accumulators[ROW_BLOCKS][WARP_N / 2];
     const Args &args;
     const Index batch, first_row, first_piece;
     typename Layer::Fetched fetched[PASSES][2][PIECES];
@@ -26,7 +26,7 @@ template <typename Layer, int ROW_BLOCKS, int BLOCK_STRIDE, int WARP_COLUMNS> st
 
     static DEVICE int row_in(int pass, int half) { return pass / RUNS * BLOCK_STRIDE + half * 8; }
     static DEVICE int piece_in(int pass, int i) { return pass % RUNS * 4 * PIECES + i; }
-    DEVICE bool has_row(Index row) const { return Layer::WHOLE_ROWS || row < ROWS; }
+    DEVICE bool has_row(Index row) const { return Layer::WHOLE_ROWS || row < SHAPE_M; }
     DEVICE bool has_piece(Index piece) const { return Layer::WHOLE_COLUMNS || piece < Layer::pieces(args); }
 
     template <typename T, int N> static DEVICE void load(Packed<T, N> &to, const T *from) { to = load_packed<N>(from); }
@@ -74,13 +74,13 @@ template <typename Layer, int ROW_BLOCKS, int BLOCK_STRIDE, int WARP_COLUMNS> st
             }
         }
     }
-    DEVICE void prefetch_later_inputs() { prefetch_inputs(EARLY < PASSES ? WARP_COLUMNS : 0); }
+    DEVICE void prefetch_later_inputs() { prefetch_inputs(EARLY < PASSES ? WARP_N : 0); }
 
     // In a chain, hold(row, column) is where a piece of the next layer's operand goes, by its place in the warp's tile.
-    template <typename Hold> DEVICE void run(const Sums &sums, Hold hold) {
+    template <typename Hold> DEVICE void run(const Accumulators &sums, Hold hold) {
         UNROLLED_FOR (int pass = 0; pass < PASSES; pass++) {
             UNROLLED_FOR (int half = 0; half < 2; half++) {
-                typename Layer::Sum values[RUN];
+                typename Layer::Accumulator values[RUN];
                 UNROLLED_FOR (int j = 0; j < RUN; j++) {
                     values[j] = sums[pass / RUNS][pass % RUNS * 2 * RUN + j / 2 * 4 + half * 2 + j % 2];
                 }
@@ -99,7 +99,7 @@ template <typename Layer, int ROW_BLOCKS, int BLOCK_STRIDE, int WARP_COLUMNS> st
         }
     }
 
-    DEVICE void run(const Sums &sums) {
+    DEVICE void run(const Accumulators &sums) {
         run(sums, [](u32, u32) { return nullptr; });
     }
 };

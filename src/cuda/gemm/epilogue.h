@@ -1,4 +1,5 @@
-// Generates a product's epilogue: finish(args, batch, row, piece, const Sum *sums), for WIDTH neighbouring columns.
+// Generates a product's epilogue: finish(args, batch, row, piece, const Accumulator *sums), for WIDTH neighbouring
+// columns.
 #pragma once
 
 #include "cuda/gemm/problem.h"
@@ -22,7 +23,7 @@ typedef struct {
 
 // For a warp with this many columns, and this many registers beside its sums. Runs are longer than 2 only where the
 // weights are `packed` in the order for it. early_fetches is 0 if the registers are too few.
-EpilogueShape epilogue_shape(const EpilogueCost *cost, int warp_columns, int spare_registers, bool packed);
+EpilogueShape epilogue_shape(const EpilogueCost *cost, int warp_n, int spare_registers, bool packed);
 // Defines the struct `name`, which cuda/gemm/epilogue.cuh takes.
-void epilogue_define(Prelude *prelude, const char *name, const GemmProblem *problem, EpilogueShape shape, int tile_rows,
-                     int tile_columns);
+void epilogue_define(Prelude *prelude, const char *name, const GemmProblem *problem, EpilogueShape shape, int tile_m,
+                     int tile_n);

@@ -7,8 +7,8 @@
 enum { PROPOSALS = 8, PROPOSALS_BESIDE_WGMMA = 1, MAX_PIECES = 40, MOST_STAGES = 4 };
 
 typedef struct {
-    int32_t rows, columns; // of a tile
-    int32_t row_warps, column_warps, depth_warps;
+    int32_t tile_m, tile_n;
+    int32_t warps_m, warps_n, warps_k;
     int32_t row_bytes, stages, late_trigger;
     int32_t run, early_fetches; // an EpilogueShape
 } MmaConfig;
@@ -29,35 +29,33 @@ static bool mma_problem_of(const Group *group, const GpuTarget *target, MmaProbl
     if (!problem_of(group, base) || !gemm_tensor_type(group->anchor, target) || base->dtype == KILN_FLOAT8_E4M3FN)
         return false;
     problem->packed = weights_can_be_packed(base);
-    for (Side side = LEFT; side <= RIGHT; side++) {
+    for (Side side = SIDE_A; side <= SIDE_B; side++) {
         Piece *piece = &problem->pieces[side];
         *piece = piece_of(base, side, VECTOR_BYTES / base->element, false);
         if (piece->across && base->element != 2) // ldmatrix transposes only 16-bit values
             piece->count = 1;
     }
     if (problem->packed)
-        problem->pieces[RIGHT] = (Piece){RIGHT, false, VECTOR_BYTES / base->element};
+        problem->pieces[SIDE_B] = (Piece){SIDE_B, false, VECTOR_BYTES / base->element};
     return true;
 }
 
-static int threads_of(const MmaConfig *config) {
-    return WARP * config->row_warps * config->column_warps * config->depth_warps;
-}
+static int threads_of(const MmaConfig *config) { return WARP * config->warps_m * config->warps_n * config->warps_k; }
 
 static int stage_bytes(const MmaConfig *config) {
-    return config->depth_warps * config->row_bytes * (config->rows + config->columns);
+    return config->warps_k * config->row_bytes * (config->tile_m + config->tile_n);
 }
 
 static int shared_bytes(const MmaConfig *config) {
-    const int partial_sums = (config->depth_warps - 1) * config->rows * config->columns * 4;
+    const int partial_sums = (config->warps_k - 1) * config->tile_m * config->tile_n * 4;
     return (int)max_i64((int64_t)config->stages * stage_bytes(config), partial_sums);
 }
 
 // How many pieces a block copies in a step.
 static double pieces_per_step(const MmaProblem *problem, const MmaConfig *config) {
-    return (double)config->depth_warps * config->row_bytes / problem->problem.element *
-           ((double)config->rows / problem->pieces[LEFT].count +
-            (double)config->columns / problem->pieces[RIGHT].count);
+    return (double)config->warps_k * config->row_bytes / problem->problem.element *
+           ((double)config->tile_m / problem->pieces[SIDE_A].count +
+            (double)config->tile_n / problem->pieces[SIDE_B].count);
 }
 
 static double estimate_us(const MmaProblem *mma, const GpuTarget *target, const EpilogueCost *epilogue,
@@ -67,19 +65,18 @@ static double estimate_us(const MmaProblem *mma, const GpuTarget *target, const 
     // and from shared memory, and instructions of threads.
     const double product_bytes = target->mma_bytes_per_cycle * 11 / 12, bytes_in = 40, bytes_shared = 128, lanes = 128;
     const double latency = 700, step_cycles = 120, piece_instructions = 12;
-    const double tiles = problem->batch * ceil(problem->rows / config->rows) * ceil(problem->columns / config->columns);
-    const double step_bytes = config->depth_warps * config->row_bytes, elements = config->rows * config->columns;
-    const double steps = ceil(problem->depth * problem->element / step_bytes),
+    const double tiles = problem->batch * ceil(problem->m / config->tile_m) * ceil(problem->n / config->tile_n);
+    const double step_bytes = config->warps_k * config->row_bytes, elements = config->tile_m * config->tile_n;
+    const double steps = ceil(problem->k * problem->element / step_bytes),
                  rounds = ceil(tiles / target->multiprocessors);
-    const double registers = threads_of(config) * 64 + elements * config->depth_warps;
+    const double registers = threads_of(config) * 64 + elements * config->warps_k;
     const double at_once =
         fmin(rounds,
              fmax(1, floor(fmin((double)target->shared_per_multiprocessor / shared_bytes(config), 65536 / registers))));
 
     const double multiply = elements * step_bytes / product_bytes;
-    const double read = step_bytes *
-                        (config->rows * (config->column_warps + 1) + config->columns * (config->row_warps + 1)) /
-                        bytes_shared;
+    const double read =
+        step_bytes * (config->tile_m * (config->warps_n + 1) + config->tile_n * (config->warps_m + 1)) / bytes_shared;
     const double load = fmax(stage_bytes(config) / bytes_in, pieces_per_step(mma, config) * piece_instructions / lanes);
     const double step = fmax(fmax(multiply, read), load) + (multiply + read + load) / 5;
     const double wait = fmax(latency / (config->stages - 1) - step, step_cycles) / at_once;
@@ -106,9 +103,8 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
         for (int row_bytes = 32; row_bytes <= 128; row_bytes *= 2) {
             MmaConfig config = tiles[i];
             config.row_bytes = row_bytes;
-            const double steps =
-                ceil(problem.problem.depth * problem.problem.element / (config.depth_warps * row_bytes));
-            const int room = target->shared_per_block / (config.rows * config.columns > 128 * 128 ? 1 : 2);
+            const double steps = ceil(problem.problem.k * problem.problem.element / (config.warps_k * row_bytes));
+            const int room = target->shared_per_block / (config.tile_m * config.tile_n > 128 * 128 ? 1 : 2);
             config.stages =
                 !target_has(target, GPU_ASYNC_COPY)
                     ? 2
@@ -118,7 +114,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
                 continue;
             const int spare_registers = 32;
             const EpilogueShape shape =
-                epilogue_shape(&epilogue, config.columns / config.column_warps, spare_registers, problem.packed);
+                epilogue_shape(&epilogue, config.tile_n / config.warps_n, spare_registers, problem.packed);
             config.run = shape.run;
             config.early_fetches = (int)max_i64(shape.early_fetches, 1);
             const double estimate = estimate_us(&problem, target, &epilogue, &config);
@@ -136,31 +132,31 @@ static Bytes build(Device *device, const Group *group, const Config *opaque, Are
     MmaProblem problem;
     mma_problem_of(group, target, &problem);
     const GemmProblem *base = &problem.problem;
-    Prelude prelude = problem_prelude(arena, base, config->columns);
+    Prelude prelude = problem_prelude(arena, base, config->tile_n);
     text_format(&prelude.text, "typedef %s Operand;\n", gemm_tensor_type(group->anchor, target));
-    prelude_int(&prelude, "TILE_ROWS", config->rows);
-    prelude_int(&prelude, "ROW_WARPS", config->row_warps);
-    prelude_int(&prelude, "COLUMN_WARPS", config->column_warps);
-    prelude_int(&prelude, "DEPTH_WARPS", config->depth_warps);
+    prelude_int(&prelude, "TILE_M", config->tile_m);
+    prelude_int(&prelude, "WARPS_M", config->warps_m);
+    prelude_int(&prelude, "WARPS_N", config->warps_n);
+    prelude_int(&prelude, "WARPS_K", config->warps_k);
     prelude_int(&prelude, "ROW_BYTES", config->row_bytes);
     prelude_int(&prelude, "STAGES", config->stages);
     prelude_int(&prelude, "LATE_TRIGGER", config->late_trigger);
     prelude_int(&prelude, "HAS_ASYNC_COPY", target_has(target, GPU_ASYNC_COPY));
-    prelude_int(&prelude, "ROWS_FIRST", base->right_bytes > base->left_bytes);
-    piece_define_locator(&prelude, base, problem.pieces[LEFT]);
+    prelude_int(&prelude, "RASTER_ALONG_M", base->b_bytes > base->a_bytes);
+    piece_define_locator(&prelude, base, problem.pieces[SIDE_A]);
     if (!problem.packed)
-        piece_define_locator(&prelude, base, problem.pieces[RIGHT]);
+        piece_define_locator(&prelude, base, problem.pieces[SIDE_B]);
     weights_define(&prelude, base);
-    epilogue_define(&prelude, "Result", base, (EpilogueShape){config->run, config->early_fetches}, config->rows,
-                    config->columns);
+    epilogue_define(&prelude, "Result", base, (EpilogueShape){config->run, config->early_fetches}, config->tile_m,
+                    config->tile_n);
     return gpu_compile(device, arena, "gemm/mma.cu", prelude.text.data);
 }
 
 static WeightOrder weight_order(const Kernel *kernel) {
     const MmaConfig *config = &CONFIG_READ(MmaConfig, &kernel->config);
     const GemmProblem *problem = &((const MmaState *)kernel->state)->problem.problem;
-    const int64_t slices = divide_up(problem->gemm.depth.constant * problem->element, config->row_bytes);
-    return (WeightOrder){1, round_up(slices, config->depth_warps), config->columns, config->row_bytes, config->run};
+    const int64_t slices = divide_up(problem->gemm.k.constant * problem->element, config->row_bytes);
+    return (WeightOrder){1, round_up(slices, config->warps_k), config->tile_n, config->row_bytes, config->run};
 }
 
 static void load(Kernel *kernel, Bytes built) {
@@ -181,14 +177,14 @@ static void pack(const Kernel *kernel, int port, const void *dense, void *packed
 static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     const MmaConfig *config = &CONFIG_READ(MmaConfig, &kernel->config);
     const MmaState *state = kernel->state;
-    const int64_t tiles = problem_tiles(&state->problem.problem.gemm, call, config->rows, config->columns);
+    const int64_t tiles = problem_tiles(&state->problem.problem.gemm, call, config->tile_m, config->tile_n);
     gpu_launch(kernel, call, state->function, (GpuGrid){{tiles}, threads_of(config), shared_bytes(config)}, NULL, 0);
 }
 
 static void describe(const Config *opaque, Text *text) {
     const MmaConfig *config = &CONFIG_READ(MmaConfig, opaque);
-    text_format(text, "%dx%d, %dx%dx%d warps, %d stages of %d bytes", config->rows, config->columns, config->row_warps,
-                config->column_warps, config->depth_warps, config->stages, config->row_bytes);
+    text_format(text, "%dx%d, %dx%dx%d warps, %d stages of %d bytes", config->tile_m, config->tile_n, config->warps_m,
+                config->warps_n, config->warps_k, config->stages, config->row_bytes);
 }
 
 const Tactic cuda_gemm_mma = {

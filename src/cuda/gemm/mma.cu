@@ -1,19 +1,25 @@
-// A product on the tensor cores of sm_75 and later. A block computes one tile.
+// A multistage GEMM with mma.sync: sm_75 and later. A block computes one tile; a convolution is an implicit GEMM.
 //
-// All threads fill a ring of STAGES slots, each with one step along the depth: DEPTH_WARPS slices, which are ROW_BYTES
-// of each of the tile's rows and columns. The warps form a grid of ROW_WARPS x COLUMN_WARPS x DEPTH_WARPS.
+// All threads fill a pipeline of STAGES stages, each with one step along K: WARPS_K slices, which are ROW_BYTES of each
+// of the tile's rows and columns. The warps form a grid of WARPS_M x WARPS_N x WARPS_K, whose last axis is split-K
+// within the block.
 //
-// Also from the prelude: Left and Right, which say where an operand's pieces are (see Loader), and PACKED, which is
-// set if the right operand is weights that are packed as slices.
+// Also from the prelude: OperandA and OperandB, which say where an operand's pieces are (see Loader), and PACKED, which
+// is set if B is weights that are packed as slices.
+//
+// Shared memory: STAGES tiles of A | STAGES tiles of B. At the end, split-K's partial sums take their place.
+//
+// Each step commits one group of cp.async, even an empty one. All THREADS wait for their own copies of the oldest step,
+// and then meet at one __syncthreads: it shows that stage to everyone, and frees the one before it for the next copies.
 #include "prelude.cuh"
 
 #include "gemm/epilogue.cuh"
 #include "ptx/mma.cuh"
 
-constexpr int THREADS = 32 * ROW_WARPS * COLUMN_WARPS * DEPTH_WARPS;
-constexpr int WARP_ROWS = TILE_ROWS / ROW_WARPS, WARP_COLUMNS = TILE_COLUMNS / COLUMN_WARPS, BLOCKS = WARP_ROWS / 16;
-constexpr int ELEMENT = sizeof(Operand), SLICE_DEPTH = ROW_BYTES / ELEMENT, STEP_DEPTH = DEPTH_WARPS * SLICE_DEPTH;
-constexpr int LEFT_STEP = DEPTH_WARPS * TILE_ROWS * ROW_BYTES, RIGHT_STEP = DEPTH_WARPS * TILE_COLUMNS * ROW_BYTES;
+constexpr int THREADS = 32 * WARPS_M * WARPS_N * WARPS_K;
+constexpr int WARP_M = TILE_M / WARPS_M, WARP_N = TILE_N / WARPS_N, BLOCKS = WARP_M / 16;
+constexpr int ELEMENT = sizeof(Operand), SLICE_K = ROW_BYTES / ELEMENT, STEP_K = WARPS_K * SLICE_K;
+constexpr int A_STAGE = WARPS_K * TILE_M * ROW_BYTES, B_STAGE = WARPS_K * TILE_N * ROW_BYTES;
 
 template <> struct Words<1> { typedef u8 Type; };
 
@@ -43,8 +49,8 @@ template <int LINES, bool TRANSPOSED> struct SharedLayout {
 
     static DEVICE u32 offset(u32 line, u32 depth) {
         if (TRANSPOSED)
-            return swizzle<PANEL * 2>(((line / PANEL * STEP_DEPTH + depth) * PANEL + line % PANEL) * 2);
-        return swizzle<ROW_BYTES>((depth / SLICE_DEPTH * LINES + line) * ROW_BYTES + depth % SLICE_DEPTH * ELEMENT);
+            return swizzle<PANEL * 2>(((line / PANEL * STEP_K + depth) * PANEL + line % PANEL) * 2);
+        return swizzle<ROW_BYTES>((depth / SLICE_K * LINES + line) * ROW_BYTES + depth % SLICE_K * ELEMENT);
     }
 
     // Reads 16 lines by 32 bytes of depth, as mma() takes its `a`.
@@ -58,22 +64,22 @@ template <int LINES, bool TRANSPOSED> struct SharedLayout {
 
 // Source::locate says where a piece of PIECE neighbours lies: successive lines if ACROSS, else successive depths.
 template <typename Source, int LINES> struct Loader : SharedLayout<LINES, Source::ACROSS && ELEMENT == 2> {
-    static constexpr int PIECE = Source::PIECE, PIECES = LINES * STEP_DEPTH / PIECE;
+    static constexpr int PIECE = Source::PIECE, PIECES = LINES * STEP_K / PIECE;
     static constexpr int MINE = (PIECES + THREADS - 1) / THREADS;
     Copies<PIECE * ELEMENT, MINE> copies;
 
     static DEVICE u32 first(int i) { return (threadIdx.x + i * THREADS) * PIECE; }
     static DEVICE bool exists(int i) { return PIECES % THREADS == 0 || first(i) < PIECES * PIECE; }
-    static DEVICE u32 line_of(int i) { return Source::ACROSS ? first(i) % LINES : first(i) / STEP_DEPTH; }
-    static DEVICE u32 depth_of(int i) { return Source::ACROSS ? first(i) / LINES : first(i) % STEP_DEPTH; }
+    static DEVICE u32 line_of(int i) { return Source::ACROSS ? first(i) % LINES : first(i) / STEP_K; }
+    static DEVICE u32 depth_of(int i) { return Source::ACROSS ? first(i) / LINES : first(i) % STEP_K; }
 
     DEVICE void begin(const Args &args, Index batch, Index first_line, Index lines, Index step, u32 to) {
         UNROLLED_FOR (int i = 0; i < MINE; i++) {
-            const Index line = first_line + line_of(i), depth = step * STEP_DEPTH + depth_of(i);
-            const bool inside = line < lines && depth < DEPTH;
+            const Index line = first_line + line_of(i), depth = step * STEP_K + depth_of(i);
+            const bool inside = line < lines && depth < SHAPE_K;
             Index index;
             bool is_data;
-            Source::locate(args, batch, line < lines ? line : 0, depth < DEPTH ? depth : 0, index, is_data);
+            Source::locate(args, batch, line < lines ? line : 0, depth < SHAPE_K ? depth : 0, index, is_data);
             const Operand *port = (const Operand *)args.ports[Source::PORT];
             if (exists(i))
                 copies.begin(i, to + this->offset(line_of(i), depth_of(i)), (const char *)(port + index),
@@ -90,18 +96,17 @@ template <typename Source, int LINES> struct Loader : SharedLayout<LINES, Source
     static DEVICE u32 rounded(u32 bits) { return is_type<Operand, Tf32> ? round_to_tf32(bits) : bits; }
 };
 
-struct WeightLoader : SharedLayout<TILE_COLUMNS, false> {
-    static constexpr int MINE = (RIGHT_STEP / 16 + THREADS - 1) / THREADS;
+struct WeightLoader : SharedLayout<TILE_N, false> {
+    static constexpr int MINE = (B_STAGE / 16 + THREADS - 1) / THREADS;
     Copies<16, MINE> copies;
 
     static DEVICE u32 byte_of(int i) { return (threadIdx.x + i * THREADS) * 16; }
-    static DEVICE bool exists(int i) { return RIGHT_STEP / 16 % THREADS == 0 || byte_of(i) < RIGHT_STEP; }
+    static DEVICE bool exists(int i) { return B_STAGE / 16 % THREADS == 0 || byte_of(i) < B_STAGE; }
 
     DEVICE void begin(const Args &args, Index batch, Index first_column, Index columns, Index step, u32 to) {
-        const i64 panel =
-            (SHARED_WEIGHTS ? 0 : batch * divide_up<Index>(columns, TILE_COLUMNS)) + first_column / TILE_COLUMNS;
+        const i64 panel = (SHARED_WEIGHTS ? 0 : batch * divide_up<Index>(columns, TILE_N)) + first_column / TILE_N;
         const char *from =
-            (const char *)args.ports[RIGHT_PORT] + (panel * divide_up<Index>(DEPTH, STEP_DEPTH) + step) * RIGHT_STEP;
+            (const char *)args.ports[B_PORT] + (panel * divide_up<Index>(SHAPE_K, STEP_K) + step) * B_STAGE;
         UNROLLED_FOR (int i = 0; i < MINE; i++)
             if (exists(i))
                 copies.begin(i, to + byte_of(i), from + byte_of(i), true);
@@ -116,32 +121,32 @@ struct WeightLoader : SharedLayout<TILE_COLUMNS, false> {
     static DEVICE u32 rounded(u32 bits) { return bits; }
 };
 
-typedef Loader<Left, TILE_ROWS> LeftLoader;
+typedef Loader<OperandA, TILE_M> LoaderA;
 #if PACKED
-typedef WeightLoader RightLoader;
+typedef WeightLoader LoaderB;
 #else
-typedef Loader<Right, TILE_COLUMNS> RightLoader;
+typedef Loader<OperandB, TILE_N> LoaderB;
 #endif
-typedef Sum Sums[BLOCKS][WARP_COLUMNS / 2];
+typedef Accumulator Accumulators[BLOCKS][WARP_N / 2];
 
-DEVICE u32 left_slot(u32 slot) { return slot * LEFT_STEP; }
-DEVICE u32 right_slot(u32 slot) { return STAGES * LEFT_STEP + slot * RIGHT_STEP; }
+DEVICE u32 a_stage(u32 stage) { return stage * A_STAGE; }
+DEVICE u32 b_stage(u32 stage) { return STAGES * A_STAGE + stage * B_STAGE; }
 
-DEVICE void multiply_slice(Sums &sums, u32 slot, u32 warp_row, u32 warp_column, u32 part) {
+DEVICE void multiply_slice(Accumulators &sums, u32 stage, u32 warp_row, u32 warp_column, u32 part) {
     const u32 base = shared_address(dynamic_shared());
     UNROLLED_FOR (int byte = 0; byte < ROW_BYTES; byte += 32) {
-        const u32 depth = part * SLICE_DEPTH + byte / ELEMENT;
+        const u32 depth = part * SLICE_K + byte / ELEMENT;
         u32 a[BLOCKS][4];
         UNROLLED_FOR (int block = 0; block < BLOCKS; block++) {
-            LeftLoader::read(a[block], base + left_slot(slot), warp_row + 16 * block, depth);
+            LoaderA::read(a[block], base + a_stage(stage), warp_row + 16 * block, depth);
             UNROLLED_FOR (int i = 0; i < 4; i++)
-                a[block][i] = LeftLoader::rounded(a[block][i]);
+                a[block][i] = LoaderA::rounded(a[block][i]);
         }
-        UNROLLED_FOR (int column = 0; column < WARP_COLUMNS; column += 16) {
+        UNROLLED_FOR (int column = 0; column < WARP_N; column += 16) {
             u32 b[4];
-            RightLoader::read(b, base + right_slot(slot), warp_column + column, depth);
+            LoaderB::read(b, base + b_stage(stage), warp_column + column, depth);
             UNROLLED_FOR (int i = 0; i < 4; i++)
-                b[i] = RightLoader::rounded(b[i]);
+                b[i] = LoaderB::rounded(b[i]);
             UNROLLED_FOR (int block = 0; block < BLOCKS; block++) {
                 mma<Operand>(&sums[block][column / 2], a[block], b[0], b[2]);
                 mma<Operand>(&sums[block][column / 2 + 4], a[block], b[1], b[3]);
@@ -150,12 +155,12 @@ DEVICE void multiply_slice(Sums &sums, u32 slot, u32 warp_row, u32 warp_column, 
     }
 }
 
-// Adds the sums of the other parts of the depth to those of part 0, through the ring's memory.
-DEVICE void gather_sums(Sums &sums, u32 part) {
-    constexpr int PART_THREADS = THREADS / DEPTH_WARPS, COUNT = WARP_COLUMNS / 2;
-    const auto place = [](u32 sender, int i) -> Sum & {
-        return (
-            (Sum *)dynamic_shared())[((sender - 1) * BLOCKS * COUNT + i) * PART_THREADS + threadIdx.x % PART_THREADS];
+// Adds the sums of the other parts of K to those of part 0, through the stages' memory.
+DEVICE void gather_sums(Accumulators &sums, u32 part) {
+    constexpr int PART_THREADS = THREADS / WARPS_K, COUNT = WARP_N / 2;
+    const auto place = [](u32 sender, int i) -> Accumulator & {
+        return ((Accumulator *)
+                    dynamic_shared())[((sender - 1) * BLOCKS * COUNT + i) * PART_THREADS + threadIdx.x % PART_THREADS];
     };
     __syncthreads();
     if (part > 0)
@@ -163,30 +168,30 @@ DEVICE void gather_sums(Sums &sums, u32 part) {
             place(part, i) = sums[i / COUNT][i % COUNT];
     __syncthreads();
     if (part == 0)
-        UNROLLED_FOR (int sender = 1; sender < DEPTH_WARPS; sender++)
+        UNROLLED_FOR (int sender = 1; sender < WARPS_K; sender++)
             UNROLLED_FOR (int i = 0; i < BLOCKS * COUNT; i++)
                 sums[i / COUNT][i % COUNT] += place(sender, i);
 }
 
 KERNEL(THREADS) gemm(GRID_CONSTANT Args args) {
-    const u32 warp = threadIdx.x / 32, part = warp / (ROW_WARPS * COLUMN_WARPS);
-    const u32 warp_row = warp % ROW_WARPS * WARP_ROWS, warp_column = warp / ROW_WARPS % COLUMN_WARPS * WARP_COLUMNS;
-    const Index column_tiles = divide_up<Index>(COLUMNS, TILE_COLUMNS), row_tiles = divide_up<Index>(ROWS, TILE_ROWS);
+    const u32 warp = threadIdx.x / 32, part = warp / (WARPS_M * WARPS_N);
+    const u32 warp_row = warp % WARPS_M * WARP_M, warp_column = warp / WARPS_M % WARPS_N * WARP_N;
+    const Index column_tiles = divide_up<Index>(SHAPE_N, TILE_N), row_tiles = divide_up<Index>(SHAPE_M, TILE_M);
     const Index tile = blockIdx.x, batch = tile / column_tiles / row_tiles;
-    const Index row = (ROWS_FIRST ? tile % row_tiles : tile / column_tiles % row_tiles) * TILE_ROWS;
-    const Index column = (ROWS_FIRST ? tile / row_tiles % column_tiles : tile % column_tiles) * TILE_COLUMNS;
-    const Index steps = divide_up<Index>(DEPTH, STEP_DEPTH);
-    LeftLoader left;
-    RightLoader right;
-    Epilogue<Result, BLOCKS, 16, WARP_COLUMNS> epilogue(args, batch, row + warp_row, column + warp_column);
+    const Index row = (RASTER_ALONG_M ? tile % row_tiles : tile / column_tiles % row_tiles) * TILE_M;
+    const Index column = (RASTER_ALONG_M ? tile / row_tiles % column_tiles : tile % column_tiles) * TILE_N;
+    const Index steps = divide_up<Index>(SHAPE_K, STEP_K);
+    LoaderA loader_a;
+    LoaderB loader_b;
+    Epilogue<Result, BLOCKS, 16, WARP_N> epilogue(args, batch, row + warp_row, column + warp_column);
 
     // Weights do not depend on the previous kernel, so they load while it still runs.
     epilogue.fetch_early_constants();
     if (!PACKED)
         pdl_wait();
     for (int step = 0; step < STAGES - 1 && step < steps; step++) {
-        right.begin(args, batch, column, COLUMNS, step, right_slot(step));
-        right.end(right_slot(step));
+        loader_b.begin(args, batch, column, SHAPE_N, step, b_stage(step));
+        loader_b.end(b_stage(step));
     }
     pdl_wait();
     if (!LATE_TRIGGER)
@@ -194,36 +199,36 @@ KERNEL(THREADS) gemm(GRID_CONSTANT Args args) {
 #pragma unroll 1
     for (int step = 0; step < STAGES - 1; step++) {
         if (step < steps) {
-            left.begin(args, batch, row, ROWS, step, left_slot(step));
-            left.end(left_slot(step));
+            loader_a.begin(args, batch, row, SHAPE_M, step, a_stage(step));
+            loader_a.end(a_stage(step));
         }
         commit_copies();
     }
     epilogue.fetch_early_inputs();
 
-    Sums sums = {};
-    u32 slot = 0, free_slot = STAGES - 1;
+    Accumulators sums = {};
+    u32 stage = 0, free_stage = STAGES - 1;
 #pragma unroll 1
     for (Index step = 0; step < steps; step++) {
         wait_for_copies<STAGES - 2>();
         __syncthreads();
         const Index ahead = step + STAGES - 1;
         if (ahead < steps) {
-            left.begin(args, batch, row, ROWS, ahead, left_slot(free_slot));
-            right.begin(args, batch, column, COLUMNS, ahead, right_slot(free_slot));
+            loader_a.begin(args, batch, row, SHAPE_M, ahead, a_stage(free_stage));
+            loader_b.begin(args, batch, column, SHAPE_N, ahead, b_stage(free_stage));
         }
         commit_copies();
-        multiply_slice(sums, slot, warp_row, warp_column, part);
+        multiply_slice(sums, stage, warp_row, warp_column, part);
         if (ahead < steps) {
-            left.end(left_slot(free_slot));
-            right.end(right_slot(free_slot));
+            loader_a.end(a_stage(free_stage));
+            loader_b.end(b_stage(free_stage));
         }
-        free_slot = slot;
-        slot = slot + 1 == STAGES ? 0 : slot + 1;
+        free_stage = stage;
+        stage = stage + 1 == STAGES ? 0 : stage + 1;
     }
     if (LATE_TRIGGER)
         pdl_trigger();
-    if (DEPTH_WARPS > 1)
+    if (WARPS_K > 1)
         gather_sums(sums, part);
     if (part == 0)
         epilogue.run(sums);

@@ -10,16 +10,15 @@ typedef struct {
 
 static bool find_weights(const GemmProblem *problem, DenseWeights *weights) {
     const Gemm *gemm = &problem->gemm;
-    const Node *operand = gemm->node->in[RIGHT];
+    const Node *operand = gemm->node->in[SIDE_B];
     StridedView view;
     if (!group_operand(problem->group, operand, &view) || !problem->group->ports[view.port].is_constant ||
-        !dim_is_constant(view.offset) || !dim_is_constant(gemm->columns) || !dim_is_constant(gemm->depth) ||
-        dim_is(gemm->depth, 0))
+        !dim_is_constant(view.offset) || !dim_is_constant(gemm->n) || !dim_is_constant(gemm->k) || dim_is(gemm->k, 0))
         return false;
     for (const Node *node = operand; node; node = node->n_in ? node->in[0] : NULL)
         if (!only_user(problem->group, node))
             return false;
-    *weights = (DenseWeights){view.port, view.offset.constant, 1, gemm->columns.constant, gemm->depth.constant};
+    *weights = (DenseWeights){view.port, view.offset.constant, 1, gemm->n.constant, gemm->k.constant};
     if (gemm->node->op == OP_CONV) {
         weights->column_stride = weights->depth;
         weights->depth_stride = weights->batch_rank = 1;
@@ -65,13 +64,12 @@ int weights_port(const GemmProblem *problem) { return (int)weights_of(problem).p
 void weights_define(Prelude *prelude, const GemmProblem *problem) {
     DenseWeights weights = {0};
     prelude_int(prelude, "PACKED", find_weights(problem, &weights));
-    prelude_int(prelude, "RIGHT_PORT", weights.port);
+    prelude_int(prelude, "B_PORT", weights.port);
     prelude_int(prelude, "SHARED_WEIGHTS", weights.matrices == 1);
 }
 
 static size_t packed_size(const DenseWeights *weights, WeightOrder order) {
-    return (size_t)(weights->matrices * round_up(weights->columns, order.tile_columns) * order.slices *
-                    order.row_bytes);
+    return (size_t)(weights->matrices * round_up(weights->columns, order.tile_n) * order.slices * order.row_bytes);
 }
 
 void weights_request(Kernel *kernel, const GemmProblem *problem, WeightOrder order) {
@@ -111,7 +109,7 @@ static void pack_column(const DenseWeights *weights, WeightOrder order, int64_t 
         for (int64_t channel = 0; channel < channels; channel += chunk) {
             const int64_t slice = tap * tap_slices + channel * element / order.row_bytes;
             const int64_t offset = place * order.row_bytes + channel * element % order.row_bytes;
-            char *target = to + slice * order.tile_columns * order.row_bytes + swizzled(offset, order.row_bytes);
+            char *target = to + slice * order.tile_n * order.row_bytes + swizzled(offset, order.row_bytes);
             const char *source = from + (tap * channels + channel) * stride;
             if (stride == element && channel + chunk <= channels)
                 memcpy(target, source, VECTOR_BYTES);
@@ -129,15 +127,15 @@ void weights_pack(const GemmProblem *problem, WeightOrder order, const void *den
         int64_t offset = weights.offset;
         for (int64_t axis = weights.batch_rank - 1, rest = matrix; axis >= 0; rest /= weights.batch_sizes[axis--])
             offset += rest % weights.batch_sizes[axis] * weights.batch_strides[axis];
-        for (int64_t first = 0; first < weights.columns; first += order.tile_columns) {
-            for (int64_t place = 0; place < order.tile_columns; place++) {
+        for (int64_t first = 0; first < weights.columns; first += order.tile_n) {
+            for (int64_t place = 0; place < order.tile_n; place++) {
                 const int64_t column = first + column_at(place, order.run);
                 if (column < weights.columns)
                     pack_column(&weights, order, problem->element,
                                 (const char *)dense + (offset + column * weights.column_stride) * problem->element,
                                 tile, place);
             }
-            tile += order.slices * order.tile_columns * order.row_bytes;
+            tile += order.slices * order.tile_n * order.row_bytes;
         }
     }
     if (problem->dtype == KILN_FLOAT32)

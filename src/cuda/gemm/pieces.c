@@ -1,7 +1,7 @@
 // Finds the runs in which an operand can be read, and generates the code that reads or locates them.
 #include "cuda/gemm/problem.h"
 
-static const char *const STRUCT_NAMES[] = {"Left", "Right"};
+static const char *const STRUCT_NAMES[] = {"OperandA", "OperandB"};
 
 bool loads_are_vector(const Formula *formula, const Value *loads, int count) {
     const Step *first = &formula->steps.items[loads[0]];
@@ -16,7 +16,7 @@ bool loads_are_vector(const Formula *formula, const Value *loads, int count) {
            dim_divisor(first->index) * dtype_size(first->dtype) % alignment == 0;
 }
 
-static Dim lines_of(const Gemm *gemm, Side side) { return side == LEFT ? gemm->rows : gemm->columns; }
+static Dim lines_of(const Gemm *gemm, Side side) { return side == SIDE_A ? gemm->m : gemm->n; }
 
 // The variable along the piece's axis counts pieces.
 static Formula *read_piece(Arena *arena, const GemmProblem *problem, Piece piece, Value *values) {
@@ -25,11 +25,11 @@ static Formula *read_piece(Arena *arena, const GemmProblem *problem, Piece piece
     Formula *formula = formula_create(arena, problem->group);
     const Dim batch = formula_variable(formula, "batch", gemm->batch);
     const Dim line = formula_variable(formula, "line", dim_div(lines_of(gemm, piece.side), dim_of(line_unit)));
-    const Dim depth = formula_variable(formula, "depth", dim_div(gemm->depth, dim_of(depth_unit)));
+    const Dim depth = formula_variable(formula, "depth", dim_div(gemm->k, dim_of(depth_unit)));
     for (int i = 0; i < piece.count; i++)
-        values[i] = (piece.side == LEFT ? gemm_a : gemm_b)(formula, gemm, batch,
-                                                           dim_plus(dim_times(line, line_unit), i % line_unit),
-                                                           dim_plus(dim_times(depth, depth_unit), i % depth_unit));
+        values[i] = (piece.side == SIDE_A ? gemm_a : gemm_b)(formula, gemm, batch,
+                                                             dim_plus(dim_times(line, line_unit), i % line_unit),
+                                                             dim_plus(dim_times(depth, depth_unit), i % depth_unit));
     return formula;
 }
 
@@ -43,7 +43,7 @@ static bool runs_across(const GemmProblem *problem, Side side) {
 
 Piece piece_of(const GemmProblem *problem, Side side, int limit, bool along_depth) {
     Piece piece = {side, !along_depth && runs_across(problem, side), 1};
-    piece.count = dividing_width(piece.across ? lines_of(&problem->gemm, side) : problem->gemm.depth, limit);
+    piece.count = dividing_width(piece.across ? lines_of(&problem->gemm, side) : problem->gemm.k, limit);
     Arena *scratch = arena_scratch();
     Value values[VECTOR_BYTES];
     while (piece.count > 1 && !loads_are_vector(read_piece(scratch, problem, piece, values), values, piece.count))
@@ -73,7 +73,7 @@ void piece_define_reader(Prelude *prelude, const GemmProblem *problem, Piece pie
     Formula *formula = read_piece(prelude->arena, problem, piece, values);
     for (int i = 0; i < piece.count; i++)
         formula_yield(formula, arena_format(prelude->arena, "to[%d]", i), values[i]);
-    define_struct(prelude, piece, formula, "", "read", "Sum *to", "to");
+    define_struct(prelude, piece, formula, "", "read", "Accumulator *to", "to");
 }
 
 void piece_define_locator(Prelude *prelude, const GemmProblem *problem, Piece piece) {

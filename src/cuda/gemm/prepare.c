@@ -151,12 +151,12 @@ static Node *widen_channels(Graph *g, Node *node, Conv conv) {
 }
 
 static Node *widen_depth(Graph *g, Node *node) {
-    Node *left = node->in[LEFT];
-    if (last_size(left).constant % vector_elements(left) == 0 ||
-        !(is_copied_anyway(left) ||
-          min_i64(dim_typical(gemm_of(node).rows), dim_typical(last_size(node))) >= 2 * (int64_t)CHANNELS_WORTH_A_COPY))
+    Node *a = node->in[SIDE_A];
+    if (last_size(a).constant % vector_elements(a) == 0 ||
+        !(is_copied_anyway(a) ||
+          min_i64(dim_typical(gemm_of(node).m), dim_typical(last_size(node))) >= 2 * (int64_t)CHANNELS_WORTH_A_COPY))
         return node;
-    Node *operands[] = {pad_to_vectors(g, left), pad_to_vectors(g, node->in[RIGHT])};
+    Node *operands[] = {pad_to_vectors(g, a), pad_to_vectors(g, node->in[SIDE_B])};
     return graph_insert(g, OP_MATMUL, node->dtype, &node->shape, operands, 2, node->attrs);
 }
 
@@ -247,13 +247,13 @@ static Node *untranspose(Graph *g, Node *node, Conv conv) {
 }
 
 static Node *prepare_node(Graph *g, Node *node, void *target) {
-    if (!op_has(node->op, IS_GEMM) || node->is_constant || !node->in[RIGHT]->is_constant ||
-        !dim_is_constant(last_size(node->in[LEFT])) || dim_is(shape_elements(&node->in[RIGHT]->shape), 0))
+    if (!op_has(node->op, IS_GEMM) || node->is_constant || !node->in[SIDE_B]->is_constant ||
+        !dim_is_constant(last_size(node->in[SIDE_A])) || dim_is(shape_elements(&node->in[SIDE_B]->shape), 0))
         return node;
     const bool on_tensor_cores = gemm_tensor_type(node, target);
     if (node->op == OP_MATMUL)
         return on_tensor_cores ? widen_depth(g, node) : node;
-    Conv conv = {node->in[LEFT], node->in[RIGHT], *node->attrs.gemm.window, node->attrs.gemm.groups};
+    Conv conv = {node->in[SIDE_A], node->in[SIDE_B], *node->attrs.gemm.window, node->attrs.gemm.groups};
     if (conv.window.rank > MAX_SPATIAL_RANK)
         return node;
     for (int axis = 0; axis < conv.window.rank; axis++)

@@ -8,15 +8,15 @@ GemmProblem problem_create(const Group *group, const Node *node, const Node *add
         .group = group,
         .gemm = gemm,
         .addend = addend,
-        .dtype = node->in[LEFT]->dtype,
-        .element = dtype_size(node->in[LEFT]->dtype),
+        .dtype = node->in[SIDE_A]->dtype,
+        .element = dtype_size(node->in[SIDE_A]->dtype),
         .batch = fmax(1, (double)dim_typical(gemm.batch)),
-        .rows = fmax(1, (double)dim_typical(gemm.rows)),
-        .columns = fmax(1, (double)dim_typical(gemm.columns)),
-        .depth = fmax(1, (double)dim_typical(gemm.depth)),
+        .m = fmax(1, (double)dim_typical(gemm.m)),
+        .n = fmax(1, (double)dim_typical(gemm.n)),
+        .k = fmax(1, (double)dim_typical(gemm.k)),
     };
-    const Node *operands[] = {node->in[LEFT], node->in[RIGHT], addend ? addend->in[LEFT] : NULL,
-                              addend ? addend->in[RIGHT] : NULL};
+    const Node *operands[] = {node->in[SIDE_A], node->in[SIDE_B], addend ? addend->in[SIDE_A] : NULL,
+                              addend ? addend->in[SIDE_B] : NULL};
     for (int port = 0; port < group->n_ports; port++) {
         const double bytes = typical_bytes(group->ports[port].node);
         int operand = 0;
@@ -27,7 +27,7 @@ GemmProblem problem_create(const Group *group, const Node *node, const Node *add
         if (operand == COUNT(operands))
             problem.epilogue_bytes += fmin(bytes, 2 * typical_bytes(node));
         else
-            *(operand % 2 == LEFT ? &problem.left_bytes : &problem.right_bytes) +=
+            *(operand % 2 == SIDE_A ? &problem.a_bytes : &problem.b_bytes) +=
                 fmin(bytes, typical_bytes(operands[operand]));
     }
     return problem;
@@ -43,8 +43,8 @@ bool problem_of(const Group *group, GemmProblem *problem) {
 GemmProblem problem_addend(const GemmProblem *problem) { return problem_create(problem->group, problem->addend, NULL); }
 
 const char *gemm_tensor_type(const Node *node, const GpuTarget *target) {
-    const DType dtype = node->in[LEFT]->dtype;
-    if (!target_multiplies(target, dtype) || node->in[RIGHT]->dtype != (dtype == KILN_UINT8 ? KILN_INT8 : dtype))
+    const DType dtype = node->in[SIDE_A]->dtype;
+    if (!target_multiplies(target, dtype) || node->in[SIDE_B]->dtype != (dtype == KILN_UINT8 ? KILN_INT8 : dtype))
         return NULL;
     switch (dtype) {
     case KILN_FLOAT16: return "f16";
@@ -58,7 +58,7 @@ const char *gemm_tensor_type(const Node *node, const GpuTarget *target) {
 }
 
 double problem_memory_us(const GemmProblem *problem, const GpuTarget *target) {
-    return cached_memory_us(problem->left_bytes + problem->right_bytes + problem->epilogue_bytes, target);
+    return cached_memory_us(problem->a_bytes + problem->b_bytes + problem->epilogue_bytes, target);
 }
 
 bool triggers_late(double estimate_us) {
@@ -66,23 +66,22 @@ bool triggers_late(double estimate_us) {
     return estimate_us > short_us;
 }
 
-int64_t problem_tiles(const Gemm *gemm, const KernelArgs *call, int tile_rows, int tile_columns) {
-    return dim_eval(gemm->batch, call->symbols, NULL) *
-           divide_up(dim_eval(gemm->rows, call->symbols, NULL), tile_rows) *
-           divide_up(dim_eval(gemm->columns, call->symbols, NULL), tile_columns);
+int64_t problem_tiles(const Gemm *gemm, const KernelArgs *call, int tile_m, int tile_n) {
+    return dim_eval(gemm->batch, call->symbols, NULL) * divide_up(dim_eval(gemm->m, call->symbols, NULL), tile_m) *
+           divide_up(dim_eval(gemm->n, call->symbols, NULL), tile_n);
 }
 
-Prelude problem_prelude(Arena *arena, const GemmProblem *problem, int tile_columns) {
+Prelude problem_prelude(Arena *arena, const GemmProblem *problem, int tile_n) {
     Prelude prelude = prelude_create(arena, problem->group);
     text_format(&prelude.text, "#include \"primitives/tiles.cuh\"\n");
     prelude_need_type(&prelude, KILN_INT32); // indices, which cannot be defined inside a struct
     prelude_need_type(&prelude, KILN_INT64);
-    prelude_type(&prelude, "Sum", problem->gemm.accumulator);
+    prelude_type(&prelude, "Accumulator", problem->gemm.accumulator);
     prelude_dim(&prelude, "BATCH", problem->gemm.batch);
-    prelude_dim(&prelude, "ROWS", problem->gemm.rows);
-    prelude_dim(&prelude, "COLUMNS", problem->gemm.columns);
-    prelude_dim(&prelude, "DEPTH", problem->gemm.depth);
-    prelude_int(&prelude, "TILE_COLUMNS", tile_columns);
+    prelude_dim(&prelude, "SHAPE_M", problem->gemm.m);
+    prelude_dim(&prelude, "SHAPE_N", problem->gemm.n);
+    prelude_dim(&prelude, "SHAPE_K", problem->gemm.k);
+    prelude_int(&prelude, "TILE_N", tile_n);
     return prelude;
 }
 

@@ -1,4 +1,4 @@
-// What the families of product kernels share: a group's product with its sizes, its operands' pieces, and ranking.
+// What the GEMM tactics share: a group's GEMM with its sizes, and its operands' pieces.
 #pragma once
 
 #include "cuda/tactics.h"
@@ -6,7 +6,7 @@
 
 #include <string.h>
 
-typedef enum { LEFT, RIGHT } Side;
+typedef enum { SIDE_A, SIDE_B } Side;
 
 typedef struct {
     const Group *group;
@@ -18,8 +18,8 @@ typedef struct {
     DType dtype; // of the left operand
     int element; // its size in bytes
     // For the typical shape:
-    double batch, rows, columns, depth;
-    double left_bytes, right_bytes, epilogue_bytes; // the last counts the outputs and the epilogue's operands
+    double batch, m, n, k;
+    double a_bytes, b_bytes, epilogue_bytes; // the last counts the outputs and the epilogue's operands
 } GemmProblem;
 
 // Whether the group is a matmul or a convolution.
@@ -35,9 +35,9 @@ double problem_memory_us(const GemmProblem *problem, const GpuTarget *target);
 // but behind a long one its waiting blocks would only be placed badly.
 bool triggers_late(double estimate_us);
 // The number of tiles in a call.
-int64_t problem_tiles(const Gemm *gemm, const KernelArgs *call, int tile_rows, int tile_columns);
-// With Sum, BATCH, ROWS, COLUMNS, DEPTH and TILE_COLUMNS.
-Prelude problem_prelude(Arena *arena, const GemmProblem *problem, int tile_columns);
+int64_t problem_tiles(const Gemm *gemm, const KernelArgs *call, int tile_m, int tile_n);
+// With Accumulator, BATCH, SHAPE_M, SHAPE_N, SHAPE_K and TILE_N.
+Prelude problem_prelude(Arena *arena, const GemmProblem *problem, int tile_n);
 
 // Adds a formula to the struct that is being defined.
 void define_member(Prelude *prelude, const char *name, const char *parameters, const Formula *formula);
@@ -53,7 +53,7 @@ typedef struct {
 // The longest power of two, up to `limit`, whose runs are aligned vectors in memory: along the axis whose stride is 1,
 // or with `along_depth` always along the depth.
 Piece piece_of(const GemmProblem *problem, Side side, int limit, bool along_depth);
-// Defines struct Left or Right, with PIECE, ACROSS and read(args, batch, line, depth, Sum *to).
+// Defines struct OperandA or OperandB, with PIECE, ACROSS and read(args, batch, line, depth, Accumulator *to).
 void piece_define_reader(Prelude *prelude, const GemmProblem *problem, Piece piece);
 // The same with PORT and locate(args, batch, line, depth, Index &index, bool &is_data), which is false in padding.
 void piece_define_locator(Prelude *prelude, const GemmProblem *problem, Piece piece);

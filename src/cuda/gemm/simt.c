@@ -1,10 +1,10 @@
-// The product tactics that use no tensor cores: cuda/gemm/simt.cu, which is the generic one, and skinny.cu.
+// The GEMM tactics that use no tensor cores: simt.cu, which is the generic one, and gemv.cu.
 #include "cuda/gemm/epilogue.h"
 
 #include <math.h>
 
 typedef struct {
-    int32_t rows, columns;
+    int32_t tile_m, tile_n;
 } SimtConfig;
 
 typedef struct {
@@ -13,7 +13,7 @@ typedef struct {
     GpuGrid grid;
 } SimtState;
 
-enum { SIMT_THREADS = 256, TILE_DEPTH = 16, TILE_PADDING = 4, SIMT_PIECE = 4 };
+enum { SIMT_THREADS = 256, TILE_K = 16, TILE_PADDING = 4, SIMT_PIECE = 4 };
 enum { GEMV_ROWS = 8, GEMV_TILE_ROWS = 4, GEMV_COLUMNS = 4, GEMV_PIECE = 8, GEMV_EARLY_VALUES = 64 };
 
 static void load_kernel(Kernel *kernel, Bytes built, int threads, int shared_bytes) {
@@ -27,23 +27,22 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     const SimtState *state = kernel->state;
     const SimtConfig tile = CONFIG_READ(SimtConfig, &kernel->config);
     GpuGrid grid = state->grid;
-    grid.blocks[0] = problem_tiles(&state->gemm, call, tile.rows, tile.columns);
+    grid.blocks[0] = problem_tiles(&state->gemm, call, tile.tile_m, tile.tile_n);
     gpu_launch(kernel, call, state->function, grid, NULL, 0);
 }
 
 static void describe(const Config *config, Text *text) {
-    text_format(text, "%dx%d", CONFIG_READ(SimtConfig, config).rows, CONFIG_READ(SimtConfig, config).columns);
+    text_format(text, "%dx%d", CONFIG_READ(SimtConfig, config).tile_m, CONFIG_READ(SimtConfig, config).tile_n);
 }
 
-// ---- Tiled ----
+// ---- SIMT ----
 
 static double simt_estimate(const GemmProblem *problem, const GpuTarget *target, SimtConfig tile) {
     const double lanes = 128, step_latency = 450, cycles_per_line = 0.6;
-    const double tiles = problem->batch * ceil(problem->rows / tile.rows) * ceil(problem->columns / tile.columns);
+    const double tiles = problem->batch * ceil(problem->m / tile.tile_m) * ceil(problem->n / tile.tile_n);
     const double step =
-        TILE_DEPTH * (tile.rows * tile.columns / lanes + (tile.rows + tile.columns) * cycles_per_line / 2);
-    const double cycles =
-        ceil(problem->depth / TILE_DEPTH) * fmax(ceil(tiles / target->multiprocessors) * step, step_latency);
+        TILE_K * (tile.tile_m * tile.tile_n / lanes + (tile.tile_m + tile.tile_n) * cycles_per_line / 2);
+    const double cycles = ceil(problem->k / TILE_K) * fmax(ceil(tiles / target->multiprocessors) * step, step_latency);
     return LAUNCH_US + cycles / CYCLES_PER_US + problem_memory_us(problem, target);
 }
 
@@ -56,7 +55,7 @@ static void simt_propose(Device *device, const Group *group, Proposals *proposal
     const GpuTarget *target = gpu_target(device);
     const int largest = SIMT_THREADS * 256 / (int)max_i64(4, dtype_size(problem.gemm.accumulator)); // for registers
     for (int i = 0; i < COUNT(tiles); i++)
-        if (tiles[i].rows * tiles[i].columns <= largest)
+        if (tiles[i].tile_m * tiles[i].tile_n <= largest)
             PROPOSE(proposals, tiles[i], simt_estimate(&problem, target, tiles[i]));
     proposals_keep_best(proposals, 0, gemm_tensor_type(group->anchor, target) ? 1 : 2, gemm_likeness);
 }
@@ -65,19 +64,19 @@ static Bytes simt_build(Device *device, const Group *group, const Config *config
     const SimtConfig tile = CONFIG_READ(SimtConfig, config);
     GemmProblem problem;
     problem_of(group, &problem);
-    Prelude prelude = problem_prelude(arena, &problem, tile.columns);
-    prelude_int(&prelude, "TILE_ROWS", tile.rows);
-    prelude_int(&prelude, "TILE_DEPTH", TILE_DEPTH);
-    piece_define_reader(&prelude, &problem, piece_of(&problem, LEFT, SIMT_PIECE, false));
-    piece_define_reader(&prelude, &problem, piece_of(&problem, RIGHT, SIMT_PIECE, false));
-    epilogue_define_plain(&prelude, &problem, (int)min_i64(SIMT_PIECE, tile.columns / 16));
+    Prelude prelude = problem_prelude(arena, &problem, tile.tile_n);
+    prelude_int(&prelude, "TILE_M", tile.tile_m);
+    prelude_int(&prelude, "TILE_K", TILE_K);
+    piece_define_reader(&prelude, &problem, piece_of(&problem, SIDE_A, SIMT_PIECE, false));
+    piece_define_reader(&prelude, &problem, piece_of(&problem, SIDE_B, SIMT_PIECE, false));
+    epilogue_define_plain(&prelude, &problem, (int)min_i64(SIMT_PIECE, tile.tile_n / 16));
     return gpu_compile(device, arena, "gemm/simt.cu", prelude.text.data);
 }
 
 static void simt_load(Kernel *kernel, Bytes built) {
     const SimtConfig tile = CONFIG_READ(SimtConfig, &kernel->config);
     const int sum_bytes = dtype_size(gemm_of(kernel->group->anchor).accumulator);
-    load_kernel(kernel, built, SIMT_THREADS, TILE_DEPTH * (tile.rows + tile.columns + 2 * TILE_PADDING) * sum_bytes);
+    load_kernel(kernel, built, SIMT_THREADS, TILE_K * (tile.tile_m + tile.tile_n + 2 * TILE_PADDING) * sum_bytes);
 }
 
 const Tactic cuda_gemm_simt = {
@@ -90,38 +89,38 @@ const Tactic cuda_gemm_simt = {
     .describe = describe,
 };
 
-// ---- Skinny ----
+// ---- GEMV ----
 
 static void gemv_propose(Device *device, const Group *group, Proposals *proposals) {
     GemmProblem problem;
     if (!problem_of(group, &problem) || problem.gemm.accumulator != KILN_FLOAT32 ||
-        (problem.rows > GEMV_ROWS && (problem.columns > GEMV_COLUMNS || problem.depth < WARP)) ||
-        piece_of(&problem, RIGHT, 1, false).across)
+        (problem.m > GEMV_ROWS && (problem.n > GEMV_COLUMNS || problem.k < WARP)) ||
+        piece_of(&problem, SIDE_B, 1, false).across)
         return;
-    const SimtConfig tile = {(int32_t)fmin(problem.rows, GEMV_TILE_ROWS), GEMV_COLUMNS};
-    const double passes = ceil(fmin(problem.rows, GEMV_ROWS) / tile.rows), depth_per_us = 4096;
+    const SimtConfig tile = {(int32_t)fmin(problem.m, GEMV_TILE_ROWS), GEMV_COLUMNS};
+    const double passes = ceil(fmin(problem.m, GEMV_ROWS) / tile.tile_m), depth_per_us = 4096;
     PROPOSE(proposals, tile,
-            LAUNCH_US + passes * problem_memory_us(&problem, gpu_target(device)) + problem.depth / depth_per_us);
+            LAUNCH_US + passes * problem_memory_us(&problem, gpu_target(device)) + problem.k / depth_per_us);
 }
 
 static Bytes gemv_build(Device *device, const Group *group, const Config *config, Arena *arena) {
     const SimtConfig tile = CONFIG_READ(SimtConfig, config);
     GemmProblem problem;
     problem_of(group, &problem);
-    Piece left = piece_of(&problem, LEFT, GEMV_PIECE, true), right = piece_of(&problem, RIGHT, GEMV_PIECE, true);
-    while (right.count > 1 && right.count * WARP >= 2 * problem.depth)
-        right.count /= 2;
-    left.count = right.count;
+    Piece a = piece_of(&problem, SIDE_A, GEMV_PIECE, true), b = piece_of(&problem, SIDE_B, GEMV_PIECE, true);
+    while (b.count > 1 && b.count * WARP >= 2 * problem.k)
+        b.count /= 2;
+    a.count = b.count;
     StridedView weights;
     const bool early =
-        group_operand(group, group->anchor->in[RIGHT], &weights) && group->ports[weights.port].is_constant;
-    const double pieces = ceil(problem.depth / (WARP * right.count));
-    Prelude prelude = problem_prelude(arena, &problem, tile.columns);
-    prelude_int(&prelude, "TILE_ROWS", tile.rows);
-    prelude_int(&prelude, "WARPS", tile.columns);
-    prelude_int(&prelude, "EARLY", early ? min_i64((int64_t)pieces, GEMV_EARLY_VALUES / max_i64(right.count, 4)) : 0);
-    piece_define_reader(&prelude, &problem, left);
-    piece_define_reader(&prelude, &problem, right);
+        group_operand(group, group->anchor->in[SIDE_B], &weights) && group->ports[weights.port].is_constant;
+    const double pieces = ceil(problem.k / (WARP * b.count));
+    Prelude prelude = problem_prelude(arena, &problem, tile.tile_n);
+    prelude_int(&prelude, "TILE_M", tile.tile_m);
+    prelude_int(&prelude, "WARPS", tile.tile_n);
+    prelude_int(&prelude, "EARLY", early ? min_i64((int64_t)pieces, GEMV_EARLY_VALUES / max_i64(b.count, 4)) : 0);
+    piece_define_reader(&prelude, &problem, a);
+    piece_define_reader(&prelude, &problem, b);
     epilogue_define_plain(&prelude, &problem, 1);
     return gpu_compile(device, arena, "gemm/gemv.cu", prelude.text.data);
 }

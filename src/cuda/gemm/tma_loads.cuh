@@ -1,21 +1,8 @@
-// What the Hopper kernels share: a ring of STAGES slots in shared memory, which one thread fills by TMA.
+// What the producers of the wgmma GEMM kernels share.
 #pragma once
 
-#include "ptx/hopper.cuh"
+#include "primitives/pipeline.cuh"
 #include "ptx/wgmma.cuh"
-
-// A place in the ring, and the parity of the barriers' phases in this round.
-struct Ring {
-    u32 slot = 0, parity = 0;
-    DEVICE void advance() {
-        if (++slot == STAGES)
-            slot = 0, parity ^= 1;
-    }
-    DEVICE void skip(u32 steps) {
-        parity ^= (slot + steps) / STAGES & 1;
-        slot = (slot + steps) % STAGES;
-    }
-};
 
 // The block's first four warps share the work: a warp's lanes could only take turns.
 template <u32 COUNT> DEVICE void init_barriers(u32 first, u32 arrivals, u32 warp) {
@@ -27,7 +14,7 @@ template <u32 COUNT> DEVICE void init_barriers(u32 first, u32 arrivals, u32 warp
     }
 }
 
-// Source comes from source_define.
+// Source comes from tma_define.
 template <typename Source>
 DEVICE void load_slice(const Args &args, const TensorMap &map, u32 batch, int line, u32 slice, u32 to, u32 barrier) {
     int at[Source::RANK];
@@ -39,7 +26,7 @@ DEVICE void load_slice(const Args &args, const TensorMap &map, u32 batch, int li
         tma_load(to, map, barrier, at);
 }
 
-// From gpu_upcoming_weights.
+// From gpu_weight_prefetch.
 struct WeightPrefetch {
     const char *data;
     u64 size;

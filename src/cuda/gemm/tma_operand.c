@@ -73,7 +73,7 @@ static bool window_fits_tma(const TmaOperand *source) {
 static bool conv_source(const Gemm *gemm, const StridedView *view, TmaOperand *source) {
     const Node *node = gemm->node;
     const Window *window = node->attrs.gemm.window;
-    const Dim *sizes = node->in[LEFT]->shape.dims;
+    const Dim *sizes = node->in[SIDE_A]->shape.dims;
     const int rank = window->rank;
     if (node->attrs.gemm.transposed)
         return false;
@@ -84,13 +84,13 @@ static bool conv_source(const Gemm *gemm, const StridedView *view, TmaOperand *s
     source->taps = 1;
     for (int axis = 0; axis < rank; axis++)
         source->taps *= window->size[axis];
-    source->channels = node->in[RIGHT]->shape.dims[rank + 1];
+    source->channels = node->in[SIDE_B]->shape.dims[rank + 1];
     if (!dim_is_constant(source->channels))
         return false;
     source->batch_channels = dim_is(gemm->batch, 1) ? 0 : source->channels.constant;
     add_axis(source, sizes[rank + 1], dim_of(1));
     if (gemm_is_pointwise(node)) {
-        add_axis(source, gemm->rows, spacing);
+        add_axis(source, gemm->m, spacing);
         return true;
     }
     if (rank > TMA_WINDOW_RANK)
@@ -115,11 +115,11 @@ static bool conv_source(const Gemm *gemm, const StridedView *view, TmaOperand *s
 bool tma_operand_of(const GemmProblem *problem, Side side, TmaOperand *source) {
     const Node *node = problem->gemm.node;
     StridedView view;
-    if (!group_operand(problem->group, node->in[side], &view) || dim_lower_bound(problem->gemm.depth) < 1)
+    if (!group_operand(problem->group, node->in[side], &view) || dim_lower_bound(problem->gemm.k) < 1)
         return false;
     *source = (TmaOperand){.port = view.port, .dtype = node->in[side]->dtype, .offset = view.offset};
     if (node->op == OP_MATMUL ? !matmul_source(node->in[side], &view, source)
-                              : side == RIGHT || !conv_source(&problem->gemm, &view, source))
+                              : side == SIDE_B || !conv_source(&problem->gemm, &view, source))
         return false;
     const int unit = VECTOR_BYTES / problem->element;
     for (int axis = 1; axis < source->rank; axis++)

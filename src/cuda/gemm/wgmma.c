@@ -20,17 +20,17 @@ bool wgmma_problem_of(const Group *group, const GpuTarget *target, WgmmaProblem 
     else if (!problem_of(group, base))
         return false;
     if (!target_has(target, GPU_WGMMA) || !gemm_tensor_type(base->gemm.node, target) ||
-        !tma_operand_of(base, LEFT, &problem->left) || problem->left.transposed)
+        !tma_operand_of(base, SIDE_A, &problem->a) || problem->a.transposed)
         return false;
     problem->packed = weights_can_be_packed(base);
     problem->other = (TmaOperand){0};
     if (base->addend) {
         const GemmProblem addend = problem_addend(base);
         return problem->packed && gemm_tensor_type(base->addend, target) && weights_can_be_packed(&addend) &&
-               tma_operand_of(&addend, LEFT, &problem->other) && !problem->other.transposed;
+               tma_operand_of(&addend, SIDE_A, &problem->other) && !problem->other.transposed;
     }
     return problem->packed ||
-           (tma_operand_of(base, RIGHT, &problem->other) && (!problem->other.transposed || base->element == 2));
+           (tma_operand_of(base, SIDE_B, &problem->other) && (!problem->other.transposed || base->element == 2));
 }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
@@ -48,20 +48,20 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
 void wgmma_define_threads(Prelude *prelude, WgmmaThreads threads, int blocks_per_sm) {
     prelude_int(prelude, "THREADS", threads.count);
     prelude_int(prelude, "BLOCKS_PER_SM", blocks_per_sm);
-    prelude_int(prelude, "TEAM_REGISTERS", threads.producer_registers ? threads.registers : 0);
+    prelude_int(prelude, "CONSUMER_REGISTERS", threads.producer_registers ? threads.registers : 0);
     prelude_int(prelude, "PRODUCER_REGISTERS", threads.producer_registers);
 }
 
 static void define_config(Prelude *prelude, const WgmmaConfig *config, const WgmmaLayout *layout) {
     prelude_int(prelude, "WARPGROUPS", config->warpgroups);
-    prelude_int(prelude, "BLOCKS", config->rows / 64 / config->warpgroups);
-    prelude_int(prelude, "TEAMS", config->teams);
+    prelude_int(prelude, "BLOCKS", config->tile_m / 64 / config->warpgroups);
+    prelude_int(prelude, "PINGPONG_GROUPS", config->pingpong_groups);
 
     prelude_int(prelude, "ROW_BYTES", config->row_bytes);
     prelude_int(prelude, "SLICES_PER_STEP", config->slices_per_step);
     prelude_int(prelude, "STAGES", config->stages);
-    prelude_int(prelude, "SPLIT", config->split);
-    prelude_int(prelude, "SHARERS", config->sharers);
+    prelude_int(prelude, "SPLIT_K", config->split_k);
+    prelude_int(prelude, "MULTICAST", config->multicast);
     prelude_int(prelude, "RESIDENT", config->resident);
     prelude_int(prelude, "LATE_TRIGGER", config->late_trigger);
     prelude_dim(prelude, "STEPS", layout->steps);
@@ -76,17 +76,17 @@ static void define_operands(Prelude *prelude, const WgmmaProblem *problem, const
     const GemmProblem *base = &problem->problem;
     const Gemm *gemm = &base->gemm;
     weights_define(prelude, base);
-    tma_define(prelude, "Left", &problem->left, gemm->batch, gemm->rows, config->row_bytes);
-    prelude_int(prelude, "RIGHT_TRANSPOSED", problem->other.transposed);
+    tma_define(prelude, "OperandA", &problem->a, gemm->batch, gemm->m, config->row_bytes);
+    prelude_int(prelude, "B_TRANSPOSED", problem->other.transposed);
     if (!problem->packed)
-        tma_define(prelude, "Right", &problem->other, gemm->batch, gemm->columns, config->row_bytes);
+        tma_define(prelude, "OperandB", &problem->other, gemm->batch, gemm->n, config->row_bytes);
     prelude_int(prelude, "HAS_ADDEND", base->addend != NULL);
     prelude_dim(prelude, "OWN_STEPS",
-                dim_div(tma_slices(&problem->left, config->row_bytes), dim_of(config->slices_per_step)));
+                dim_div(tma_slices(&problem->a, config->row_bytes), dim_of(config->slices_per_step)));
     if (base->addend) {
         const GemmProblem addend = problem_addend(base);
         prelude_int(prelude, "ADDEND_PORT", weights_port(&addend));
-        tma_define(prelude, "Addend", &problem->other, gemm->batch, gemm->rows, config->row_bytes);
+        tma_define(prelude, "Addend", &problem->other, gemm->batch, gemm->m, config->row_bytes);
     }
 }
 
@@ -96,23 +96,23 @@ static Bytes build(Device *device, const Group *group, const Config *opaque, Are
     wgmma_problem_of(group, gpu_target(device), &problem);
     const GemmProblem *base = &problem.problem;
     const WgmmaLayout layout = wgmma_layout(&problem, config);
-    Prelude prelude = problem_prelude(arena, base, config->columns);
+    Prelude prelude = problem_prelude(arena, base, config->tile_n);
     text_format(&prelude.text, "typedef %s Operand;\n", gemm_tensor_type(group->anchor, gpu_target(device)));
     define_config(&prelude, config, &layout);
     // The larger operand is read once, and the smaller again from the L2 cache.
-    prelude_int(&prelude, "ROWS_FIRST", !config->resident && base->right_bytes > base->left_bytes);
+    prelude_int(&prelude, "RASTER_ALONG_M", !config->resident && base->b_bytes > base->a_bytes);
     // The rows of a large tensor that were written last are still in the cache. Wide and narrow tensors alternate in
     // most networks, so the product that reads a wide one starts at its end.
-    prelude_int(&prelude, "BACKWARDS", base->left_bytes > base->epilogue_bytes);
+    prelude_int(&prelude, "BACKWARDS", base->a_bytes > base->epilogue_bytes);
     define_operands(&prelude, &problem, config);
     epilogue_define(&prelude, "Result", base, (EpilogueShape){config->run, config->early_fetches},
-                    config->sharers * config->rows, config->columns);
+                    config->multicast * config->tile_m, config->tile_n);
     return gpu_compile(device, arena, "gemm/wgmma.cu", prelude.text.data);
 }
 
-static WeightOrder weight_order(const TmaOperand *left, const Config *opaque) {
+static WeightOrder weight_order(const TmaOperand *a, const Config *opaque) {
     const WgmmaConfig *config = &CONFIG_READ(WgmmaConfig, opaque);
-    return (WeightOrder){left->taps, tma_slices(left, config->row_bytes).constant, config->columns, config->row_bytes,
+    return (WeightOrder){a->taps, tma_slices(a, config->row_bytes).constant, config->tile_n, config->row_bytes,
                          config->run};
 }
 
@@ -125,11 +125,11 @@ static void load(Kernel *kernel, Bytes built) {
     state->function = gpu_function(gpu_load(kernel, built), "gemm", layout.shared_bytes);
     state->grid = (GpuGrid){.threads = layout.threads.count,
                             .shared_bytes = layout.shared_bytes,
-                            .cluster = config->split * config->sharers};
-    state->resident_clusters = target->multiprocessors * config->blocks_per_sm / config->sharers;
+                            .cluster = config->split_k * config->multicast};
+    state->resident_clusters = target->multiprocessors * config->blocks_per_sm / config->multicast;
     const WgmmaProblem *problem = &state->problem;
     if (problem->packed)
-        weights_request(kernel, &problem->problem, weight_order(&problem->left, &kernel->config));
+        weights_request(kernel, &problem->problem, weight_order(&problem->a, &kernel->config));
     if (problem->problem.addend) {
         const GemmProblem addend = problem_addend(&problem->problem);
         weights_request(kernel, &addend, weight_order(&problem->other, &kernel->config));
@@ -140,14 +140,13 @@ static void pack(const Kernel *kernel, int port, const void *dense, void *packed
     const WgmmaProblem *problem = &((const WgmmaState *)kernel->state)->problem;
     const bool is_own = port == weights_port(&problem->problem);
     const GemmProblem owner = is_own ? problem->problem : problem_addend(&problem->problem);
-    weights_pack(&owner, weight_order(is_own ? &problem->left : &problem->other, &kernel->config), dense, packed);
+    weights_pack(&owner, weight_order(is_own ? &problem->a : &problem->other, &kernel->config), dense, packed);
 }
 
-int64_t wgmma_tiles(const Gemm *gemm, const KernelArgs *call, int tile_rows, int tile_columns) {
-    const int64_t tiles = problem_tiles(gemm, call, tile_rows, tile_columns);
-    const int64_t rows = dim_eval(gemm->rows, call->symbols, NULL),
-                  columns = dim_eval(gemm->columns, call->symbols, NULL);
-    if (max_i64(tiles, max_i64(rows + tile_rows, columns + tile_columns)) > INT32_MAX)
+int64_t wgmma_tiles(const Gemm *gemm, const KernelArgs *call, int tile_m, int tile_n) {
+    const int64_t tiles = problem_tiles(gemm, call, tile_m, tile_n);
+    const int64_t rows = dim_eval(gemm->m, call->symbols, NULL), columns = dim_eval(gemm->n, call->symbols, NULL);
+    if (max_i64(tiles, max_i64(rows + tile_m, columns + tile_n)) > INT32_MAX)
         fail(KILN_UNSUPPORTED, "a product of %lld rows by %lld columns is too large for one launch", (long long)rows,
              (long long)columns);
     return tiles;
@@ -158,29 +157,30 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     const WgmmaState *state = kernel->state;
     const WgmmaProblem *problem = &state->problem;
     const Gemm *gemm = &problem->problem.gemm;
-    const int64_t tiles = wgmma_tiles(gemm, call, config->sharers * config->rows, config->columns);
+    const int64_t tiles = wgmma_tiles(gemm, call, config->multicast * config->tile_m, config->tile_n);
     GpuGrid grid = state->grid;
-    const int64_t unit = config->resident ? divide_up(gemm->columns.constant, config->columns) : 1;
-    grid.blocks[0] =
-        grid.cluster * (config->split > 1 ? tiles : min_i64(tiles, max_i64(state->resident_clusters / unit, 1) * unit));
-    TensorMap left = tma_map(kernel->device, &problem->left, call, config->rows, config->row_bytes), other = {0};
+    const int64_t unit = config->resident ? divide_up(gemm->n.constant, config->tile_n) : 1;
+    grid.blocks[0] = grid.cluster *
+                     (config->split_k > 1 ? tiles : min_i64(tiles, max_i64(state->resident_clusters / unit, 1) * unit));
+    TensorMap a = tma_map(kernel->device, &problem->a, call, config->tile_m, config->row_bytes), other = {0};
     if (problem->other.rank)
-        other = tma_map(kernel->device, &problem->other, call, problem->packed ? config->rows : config->columns,
+        other = tma_map(kernel->device, &problem->other, call, problem->packed ? config->tile_m : config->tile_n,
                         config->row_bytes);
     Bytes weight_prefetch = gpu_weight_prefetch(call);
-    gpu_launch(kernel, call, state->function, grid, (void *[]){&left, &other, &weight_prefetch}, 3);
+    gpu_launch(kernel, call, state->function, grid, (void *[]){&a, &other, &weight_prefetch}, 3);
 }
 
 static void describe(const Config *opaque, Text *text) {
     const WgmmaConfig *config = &CONFIG_READ(WgmmaConfig, opaque);
-    text_format(text, "%dx%d, %dx%d warpgroups, %d stages of %dx%d bytes, %d per SM", config->rows, config->columns,
-                config->teams, config->warpgroups, config->stages, config->slices_per_step, config->row_bytes,
+    text_format(text, "%dx%d, %dx%d warpgroups, %d stages of %dx%d bytes, %d per SM", config->tile_m, config->tile_n,
+                config->pingpong_groups, config->warpgroups, config->stages, config->slices_per_step, config->row_bytes,
                 config->blocks_per_sm);
-    if (config->split > 1)
-        text_format(text, ", split %d", config->split);
-    if (config->sharers > 1)
-        text_format(text, ", %d share weights", config->sharers);
-    text_format(text, "%s%s", config->resident ? ", resident" : "", config->late_trigger ? ", late" : "");
+    if (config->split_k > 1)
+        text_format(text, ", split-K %d", config->split_k);
+    if (config->multicast > 1)
+        text_format(text, ", multicast %d", config->multicast);
+    text_format(text, "%s%s%s", config->pingpong_groups > 1 ? ", ping-pong" : "", config->resident ? ", resident" : "",
+                config->late_trigger ? ", late" : "");
 }
 
 const Tactic cuda_gemm_wgmma = {

@@ -1,75 +1,84 @@
-// A product on Hopper's tensor cores, with its operands brought by TMA: for a convolution, in its im2col mode.
+// A warp-specialised, persistent GEMM with wgmma and TMA: sm_90a. A convolution is an implicit GEMM, by TMA's im2col.
 //
-// One thread fills a ring of STAGES slots, each with the SLICES_PER_STEP slices of one step along the depth. A slice is
-// ROW_BYTES of each of a tile's rows and columns. TEAMS teams take the block's tiles in turn, so that one team's
-// epilogue overlaps the next one's products. A team has WARPGROUPS warpgroups, each with BLOCKS blocks of 64 rows.
+// One producer thread fills a pipeline of STAGES stages, each with the SLICES_PER_STEP slices of one step along K. A
+// slice is ROW_BYTES of each of a tile's rows and columns. A consumer group has WARPGROUPS warpgroups, each with BLOCKS
+// blocks of 64 rows.
 //
 // Also from the prelude:
-//     SPLIT            the blocks of a cluster that divide one tile's depth, each taking STEPS steps
-//     SHARERS          the blocks of a cluster that take tiles one below another, each loading its part of the weights
-//                      for all of them
-//     RESIDENT         the block stays with one tile of columns, whose weights it loads once
-//     PACKED           the right operand is weights, packed as slices; else TMA brings it, perhaps RIGHT_TRANSPOSED
-//     HAS_ADDEND       after the product's OWN_STEPS come those of a second one, which is added to it
-//     TEAM_REGISTERS   if not 0, the producer gives up registers so that the teams' threads have this many
-//     LATE_TRIGGER     the next kernel may start at this one's last epilogue, rather than when its inputs are ready
+//     PINGPONG_GROUPS      consumer groups that take tiles in turn, so that one's epilogue overlaps the next one's
+//     wgmma SPLIT_K              the blocks of a cluster that divide one tile's K, each taking STEPS steps MULTICAST
+//     the blocks of a cluster that take tiles one below another, each loading its part of B for all RESIDENT the block
+//     stays with one tile of columns, whose weights it loads once PACKED               B is weights, packed as slices;
+//     else TMA brings it, perhaps B_TRANSPOSED HAS_ADDEND           after the GEMM's OWN_STEPS come those of a second
+//     one, which is added to it CONSUMER_REGISTERS   if not 0, the producer gives up registers so that the consumers
+//     have this many LATE_TRIGGER         the next kernel may start at this one's last epilogue, rather than when its
+//     inputs are ready
+//
+// Shared memory: STAGES tiles of A | STAGES tiles of B, or all STEPS if RESIDENT | split-K's partial sums | barriers
+//
+// Barrier          Count                     Arrives                                   Waits
+// full[stage]      1, and the stage's bytes  the producer, and TMA                     the group whose tile it is
+// empty[stage]     MULTICAST * GROUP_WARPS   that group's warps, in each such block    the producer
+// weights_came     1, and all of B's bytes   the producer, and TMA; only if RESIDENT   every consumer, once
+// turn[group]      GROUP_WARPS               the group before, after its last wgmma    that group, before its first
+// sums_came[warp]  1, and the sums' bytes    that warp, and the other blocks' stores   that warp, in the rows' owner
 #include "prelude.cuh"
 
 #include "gemm/epilogue.cuh"
 #include "gemm/tma_loads.cuh"
 
-DEFINE_WGMMA(multiply, TILE_COLUMNS)
+DEFINE_WGMMA(multiply, TILE_N)
 
-constexpr int TEAM_WARPS = 4 * WARPGROUPS, PRODUCER_WARP = TEAMS * TEAM_WARPS;
-constexpr int TILE_ROWS = 64 * BLOCKS * WARPGROUPS;
-constexpr int LEFT_SLICE = TILE_ROWS * ROW_BYTES, LEFT_STEP = SLICES_PER_STEP * LEFT_SLICE;
-constexpr int RIGHT_SLICE = TILE_COLUMNS * ROW_BYTES, RIGHT_STEP = SLICES_PER_STEP * RIGHT_SLICE;
+constexpr int GROUP_WARPS = 4 * WARPGROUPS, PRODUCER_WARP = PINGPONG_GROUPS * GROUP_WARPS;
+constexpr int TILE_M = 64 * BLOCKS * WARPGROUPS;
+constexpr int A_SLICE = TILE_M * ROW_BYTES, A_STAGE = SLICES_PER_STEP * A_SLICE;
+constexpr int B_SLICE = TILE_N * ROW_BYTES, B_STAGE = SLICES_PER_STEP * B_SLICE;
 constexpr int PANEL_COLUMNS = 64, PANEL_BYTES = PANEL_COLUMNS * ROW_BYTES; // of a transposed right operand
-constexpr int WARP_SUM_BYTES = 16 * TILE_COLUMNS * 4;
+constexpr int WARP_SUM_BYTES = 16 * TILE_N * 4;
 
 // Addresses in shared memory.
 struct Shared {
     u32 base;
-    DEVICE u32 left(u32 slot) const { return base + slot * LEFT_STEP; }
-    DEVICE u32 right(u32 slot) const { return base + STAGES * LEFT_STEP + slot * RIGHT_STEP; }
+    DEVICE u32 a(u32 stage) const { return base + stage * A_STAGE; }
+    DEVICE u32 b(u32 stage) const { return base + STAGES * A_STAGE + stage * B_STAGE; }
     DEVICE u32 barrier(u32 index) const { return base + BARRIERS_AT + 8 * index; }
-    DEVICE u32 full(u32 slot) const { return barrier(slot); }
+    DEVICE u32 full(u32 stage) const { return barrier(stage); }
     DEVICE u32 weights_came() const { return barrier(STAGES); }
     DEVICE u32 sums_came(u32 warp) const { return barrier(STAGES + 1 + warp); }
-    // The barriers from here on hear from each warp of a team.
-    static constexpr int FROM_TEAM = STAGES + 1 + TEAM_WARPS, BARRIERS = FROM_TEAM + STAGES + TEAMS;
-    DEVICE u32 empty(u32 slot) const { return barrier(FROM_TEAM + slot); } // and from the sharers' teams
-    DEVICE u32 turn(u32 team) const { return barrier(FROM_TEAM + STAGES + team); }
+    // The barriers from here on hear from each warp of a group.
+    static constexpr int FROM_GROUP = STAGES + 1 + GROUP_WARPS, BARRIERS = FROM_GROUP + STAGES + PINGPONG_GROUPS;
+    DEVICE u32 empty(u32 stage) const { return barrier(FROM_GROUP + stage); }
+    DEVICE u32 turn(u32 group) const { return barrier(FROM_GROUP + STAGES + group); }
 };
 static_assert(BARRIERS_AT + 8 * Shared::BARRIERS <= SHARED_BYTES, "too many barriers");
 
 struct OutputTile {
     u32 batch, row_tile, column_tile;
-    DEVICE int row() const { return row_tile * TILE_ROWS; }
-    DEVICE int column() const { return column_tile * TILE_COLUMNS; }
+    DEVICE int row() const { return row_tile * TILE_M; }
+    DEVICE int column() const { return column_tile * TILE_N; }
 };
 
 // The order of the tiles, and this block's share of them.
 struct TileScheduler {
-    static constexpr int CLUSTER = SPLIT * SHARERS;
-    u32 row_tiles, column_tiles, count, first, stride, part, sharer; // the sharers' tiles count as one
+    static constexpr int CLUSTER = SPLIT_K * MULTICAST;
+    u32 row_tiles, column_tiles, count, first, stride, part, multicast_rank; // tiles that share B count as one
     DEVICE TileScheduler(const Args &args)
-        : row_tiles(divide_up<u32>(ROWS, SHARERS * TILE_ROWS)), column_tiles(divide_up<u32>(COLUMNS, TILE_COLUMNS)),
+        : row_tiles(divide_up<u32>(SHAPE_M, MULTICAST * TILE_M)), column_tiles(divide_up<u32>(SHAPE_N, TILE_N)),
           count((u32)BATCH * row_tiles * column_tiles), first(blockIdx.x / CLUSTER), stride(gridDim.x / CLUSTER),
-          part(blockIdx.x % SPLIT), sharer(blockIdx.x % SHARERS) {}
+          part(blockIdx.x % SPLIT_K), multicast_rank(blockIdx.x % MULTICAST) {}
 
     DEVICE OutputTile operator[](u32 index) const {
         const u32 batch = BATCH == 1 ? 0 : index / (row_tiles * column_tiles);
         index -= batch * row_tiles * column_tiles;
-        const u32 row_tile = ROWS_FIRST ? index % row_tiles : index / column_tiles;
-        return {batch, (BACKWARDS ? row_tiles - 1 - row_tile : row_tile) * SHARERS + sharer,
-                ROWS_FIRST ? index / row_tiles : index % column_tiles};
+        const u32 row_tile = RASTER_ALONG_M ? index % row_tiles : index / column_tiles;
+        return {batch, (BACKWARDS ? row_tiles - 1 - row_tile : row_tile) * MULTICAST + multicast_rank,
+                RASTER_ALONG_M ? index / row_tiles : index % column_tiles};
     }
 };
 
 struct Producer {
     const Args &args;
-    const TensorMap &left_map, &other_map;
+    const TensorMap &a_map, &other_map;
     const Shared shared;
     const TileScheduler scheduler;
 
@@ -79,37 +88,37 @@ struct Producer {
 #if HAS_ADDEND
         if (step >= OWN_STEPS)
             return (const char *)args.ports[ADDEND_PORT] +
-                   (panel * (SPLIT * STEPS - OWN_STEPS) + (step - OWN_STEPS)) * RIGHT_STEP;
+                   (panel * (SPLIT_K * STEPS - OWN_STEPS) + (step - OWN_STEPS)) * B_STAGE;
 #endif
-        return (const char *)args.ports[RIGHT_PORT] + (panel * OWN_STEPS + step) * RIGHT_STEP;
+        return (const char *)args.ports[B_PORT] + (panel * OWN_STEPS + step) * B_STAGE;
     }
 
     template <typename Source>
-    DEVICE void load_slices(const TensorMap &map, OutputTile tile, u32 step, u32 slot) const {
+    DEVICE void load_slices(const TensorMap &map, OutputTile tile, u32 step, u32 stage) const {
         UNROLLED_FOR (int i = 0; i < SLICES_PER_STEP; i++)
             load_slice<Source>(args, map, tile.batch, tile.row(), step * SLICES_PER_STEP + i,
-                               shared.left(slot) + i * LEFT_SLICE, shared.full(slot));
+                               shared.a(stage) + i * A_SLICE, shared.full(stage));
     }
 
-    DEVICE void load_left(OutputTile tile, u32 step, u32 slot) const {
+    DEVICE void load_a(OutputTile tile, u32 step, u32 stage) const {
         step += scheduler.part * STEPS;
 #if HAS_ADDEND
         if (step >= OWN_STEPS)
-            return load_slices<Addend>(other_map, tile, step - OWN_STEPS, slot);
+            return load_slices<Addend>(other_map, tile, step - OWN_STEPS, stage);
 #endif
-        load_slices<Left>(left_map, tile, step, slot);
+        load_slices<OperandA>(a_map, tile, step, stage);
     }
 
-    DEVICE void load_right(OutputTile tile, u32 step, u32 to, u32 barrier) const {
+    DEVICE void load_b(OutputTile tile, u32 step, u32 to, u32 barrier) const {
 #if PACKED
-        constexpr int BYTES = RIGHT_STEP / SHARERS;
-        bulk_load<SHARERS>(to + scheduler.sharer * BYTES, weights(tile, step) + scheduler.sharer * BYTES, BYTES,
-                           barrier);
+        constexpr int BYTES = B_STAGE / MULTICAST;
+        bulk_load<MULTICAST>(to + scheduler.multicast_rank * BYTES,
+                             weights(tile, step) + scheduler.multicast_rank * BYTES, BYTES, barrier);
 #else
         static_assert(SLICES_PER_STEP == 1, "only weights are loaded several slices at a time");
-        UNROLLED_FOR (int panel = 0; panel < (RIGHT_TRANSPOSED ? TILE_COLUMNS / PANEL_COLUMNS : 1); panel++)
-            load_slice<Right>(args, other_map, tile.batch, tile.column() + panel * PANEL_COLUMNS,
-                              scheduler.part * STEPS + step, to + panel * PANEL_BYTES, barrier);
+        UNROLLED_FOR (int panel = 0; panel < (B_TRANSPOSED ? TILE_N / PANEL_COLUMNS : 1); panel++)
+            load_slice<OperandB>(args, other_map, tile.batch, tile.column() + panel * PANEL_COLUMNS,
+                                 scheduler.part * STEPS + step, to + panel * PANEL_BYTES, barrier);
 #endif
     }
 
@@ -120,47 +129,47 @@ struct Producer {
         const OutputTile tile = scheduler[scheduler.first];
         const u32 early = RESIDENT || STEPS < STAGES ? STEPS : STAGES;
         if (RESIDENT)
-            barrier_arrive_expecting(shared.weights_came(), STEPS * RIGHT_STEP);
+            barrier_arrive_expecting(shared.weights_came(), STEPS * B_STAGE);
         for (u32 step = 0; step < early; step++) {
             if (!RESIDENT)
-                barrier_arrive_expecting(shared.full(step), LEFT_STEP + RIGHT_STEP);
-            load_right(tile, step, shared.right(step), RESIDENT ? shared.weights_came() : shared.full(step));
+                barrier_arrive_expecting(shared.full(step), A_STAGE + B_STAGE);
+            load_b(tile, step, shared.b(step), RESIDENT ? shared.weights_came() : shared.full(step));
         }
         // The blocks that have these columns take turns to bring the rest as far as the L2 cache.
-        const u32 row_tiles = scheduler.row_tiles * SHARERS, prefetchers = min(row_tiles, (u32)PREFETCHERS);
+        const u32 row_tiles = scheduler.row_tiles * MULTICAST, prefetchers = min(row_tiles, (u32)PREFETCHERS);
         const u32 place = BACKWARDS ? row_tiles - 1 - tile.row_tile : tile.row_tile;
         if (place < prefetchers)
             for (u32 step = early + place; step < STEPS; step += prefetchers)
-                prefetch_to_l2(weights(tile, step), RIGHT_STEP);
+                prefetch_to_l2(weights(tile, step), B_STAGE);
         return RESIDENT ? 0 : early;
     }
 
     DEVICE void run() const {
-        prefetch_map(left_map);
+        prefetch_map(a_map);
         if (!PACKED || HAS_ADDEND)
             prefetch_map(other_map);
         const u32 early = load_early_weights();
         pdl_wait();
         if (!LATE_TRIGGER)
             pdl_trigger();
-        Ring ring;
+        Pipeline<Shared, STAGES> pipe = {shared};
         u32 step = 0;
-        for (; step < early; step++, ring.advance())
-            load_left(scheduler[scheduler.first], step, step);
+        for (; step < early; step++, pipe.advance())
+            load_a(scheduler[scheduler.first], step, step);
         for (u32 index = scheduler.first; index < scheduler.count; index += scheduler.stride, step = 0) {
             const OutputTile tile = scheduler[index];
 #pragma unroll 1
-            for (; step < STEPS; step++, ring.advance()) {
-                barrier_wait(shared.empty(ring.slot), ring.parity ^ 1);
-                barrier_arrive_expecting(shared.full(ring.slot), LEFT_STEP + (RESIDENT ? 0 : RIGHT_STEP));
-                load_left(tile, step, ring.slot);
+            for (; step < STEPS; step++, pipe.advance()) {
+                pipe.wait_until_empty();
+                barrier_arrive_expecting(pipe.full(), A_STAGE + (RESIDENT ? 0 : B_STAGE));
+                load_a(tile, step, pipe.stage);
                 if (!RESIDENT)
-                    load_right(tile, step, shared.right(ring.slot), shared.full(ring.slot));
+                    load_b(tile, step, shared.b(pipe.stage), pipe.full());
             }
         }
-        // The block must outlive the last signals of the sharers.
-        for (u32 slot = 0; SHARERS > 1 && slot < STAGES; slot++, ring.advance())
-            barrier_wait(shared.empty(ring.slot), ring.parity ^ 1);
+        // The block must outlive the last arrivals from the others of its cluster.
+        for (u32 stage = 0; MULTICAST > 1 && stage < STAGES; stage++, pipe.advance())
+            pipe.wait_until_empty();
     }
 };
 
@@ -171,46 +180,46 @@ struct Consumer {
     const Args &args;
     const Shared shared;
     const TileScheduler scheduler;
-    const u32 team, warp; // the warp's place in its team
-    typedef Sum Sums[BLOCKS][TILE_COLUMNS / 2];
+    const u32 group, warp; // the warp's place in its group
+    typedef Accumulator Accumulators[BLOCKS][TILE_N / 2];
 
-    DEVICE void multiply_step(Sums &sums, u32 slot, u32 step) const {
-        const u64 left = tile_descriptor<ROW_BYTES>(shared.left(slot) + warp / 4 * BLOCKS * 64 * ROW_BYTES);
-        const u64 right =
-            tile_descriptor<ROW_BYTES>(shared.right(RESIDENT ? step : slot), RIGHT_TRANSPOSED ? PANEL_BYTES : 16);
+    DEVICE void multiply_step(Accumulators &sums, u32 stage, u32 step) const {
+        const u64 a = tile_descriptor<ROW_BYTES>(shared.a(stage) + warp / 4 * BLOCKS * 64 * ROW_BYTES);
+        const u64 b = tile_descriptor<ROW_BYTES>(shared.b(RESIDENT ? step : stage), B_TRANSPOSED ? PANEL_BYTES : 16);
         wgmma_begin();
         UNROLLED_FOR (int slice = 0; slice < SLICES_PER_STEP; slice++) {
             UNROLLED_FOR (int byte = 0; byte < ROW_BYTES; byte += 32) {
-                const int right_offset = slice * RIGHT_SLICE + byte * (RIGHT_TRANSPOSED ? PANEL_COLUMNS : 1);
+                const int b_offset = slice * B_SLICE + byte * (B_TRANSPOSED ? PANEL_COLUMNS : 1);
                 UNROLLED_FOR (int block = 0; block < BLOCKS; block++)
-                    multiply<Operand, RIGHT_TRANSPOSED>(
-                        sums[block], left + (slice * LEFT_SLICE + block * 64 * ROW_BYTES + byte) / 16,
-                        right + right_offset / 16, true);
+                    multiply<Operand, B_TRANSPOSED>(sums[block],
+                                                    a + (slice * A_SLICE + block * 64 * ROW_BYTES + byte) / 16,
+                                                    b + b_offset / 16, true);
             }
         }
         wgmma_commit();
     }
 
-    DEVICE void release(u32 slot) const {
-        if (SHARERS == 1 && elected())
-            barrier_arrive(shared.empty(slot));
-        if (SHARERS > 1 && threadIdx.x % 32 < SHARERS)
-            barrier_arrive_in_block(shared.empty(slot), threadIdx.x % 32);
+    DEVICE void release(u32 stage) const {
+        if (MULTICAST == 1 && elected())
+            barrier_arrive(shared.empty(stage));
+        if (MULTICAST > 1 && threadIdx.x % 32 < MULTICAST)
+            barrier_arrive_in_block(shared.empty(stage), threadIdx.x % 32);
     }
 
-    DEVICE void multiply_tile(Sums &sums, Ring &ring) const {
+    DEVICE void multiply_tile(Accumulators &sums, Pipeline<Shared, STAGES> &pipe) const {
         u32 previous = 0;
 #pragma unroll 1
-        for (u32 step = 0; step < STEPS; step++, ring.advance()) {
-            barrier_wait(shared.full(ring.slot), ring.parity);
-            multiply_step(sums, ring.slot, step);
+        for (u32 step = 0; step < STEPS; step++, pipe.advance()) {
+            pipe.wait_until_full();
+            multiply_step(sums, pipe.stage, step);
+            // This step's wgmma runs on, but the one before has ended, so its stage is free.
             wgmma_wait<1>();
             if (step > 0)
                 release(previous);
-            previous = ring.slot;
+            previous = pipe.stage;
         }
-        if (TEAMS > 1 && elected())
-            barrier_arrive(shared.turn((team + 1) % TEAMS));
+        if (PINGPONG_GROUPS > 1 && elected())
+            barrier_arrive(shared.turn((group + 1) % PINGPONG_GROUPS));
         wgmma_wait<0>();
         UNROLLED_FOR (int block = 0; block < BLOCKS; block++)
             pin_registers(sums[block]);
@@ -219,27 +228,27 @@ struct Consumer {
 
     // Each warp's rows belong to one block of the cluster. The others send it their sums, which it adds in a fixed
     // order.
-    DEVICE u32 owner() const { return warp % SPLIT; }
+    DEVICE u32 owner() const { return warp % SPLIT_K; }
     DEVICE u32 partial_sums(u32 sender) const {
-        return SUMS_AT + (warp / SPLIT * (SPLIT - 1) + sender) * WARP_SUM_BYTES + threadIdx.x % 32 * 16;
+        return SUMS_AT + (warp / SPLIT_K * (SPLIT_K - 1) + sender) * WARP_SUM_BYTES + threadIdx.x % 32 * 16;
     }
 
-    DEVICE void send_sums(const Sum *sums) const {
+    DEVICE void send_sums(const Accumulator *sums) const {
         const u32 to = in_block(shared.base + partial_sums(scheduler.part - (scheduler.part > owner())), owner());
         const u32 barrier = in_block(shared.sums_came(warp), owner());
-        UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i += 4)
+        UNROLLED_FOR (int i = 0; i < TILE_N / 2; i += 4)
             send_to_block(to + i * 128, barrier, bits_of(sums[i]), bits_of(sums[i + 1]), bits_of(sums[i + 2]),
                           bits_of(sums[i + 3]));
     }
 
-    DEVICE void add_received_sums(Sum *sums) const {
+    DEVICE void add_received_sums(Accumulator *sums) const {
         if (elected())
-            barrier_arrive_expecting(shared.sums_came(warp), (SPLIT - 1) * WARP_SUM_BYTES);
+            barrier_arrive_expecting(shared.sums_came(warp), (SPLIT_K - 1) * WARP_SUM_BYTES);
         barrier_wait<true>(shared.sums_came(warp), 0);
-        UNROLLED_FOR (int sender = 0; sender < SPLIT - 1; sender++) {
-            UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i += 4) {
-                const Vector<Sum, 4> received =
-                    *(const Vector<Sum, 4> *)(dynamic_shared() + partial_sums(sender) + i * 128);
+        UNROLLED_FOR (int sender = 0; sender < SPLIT_K - 1; sender++) {
+            UNROLLED_FOR (int i = 0; i < TILE_N / 2; i += 4) {
+                const Vector<Accumulator, 4> received =
+                    *(const Vector<Accumulator, 4> *)(dynamic_shared() + partial_sums(sender) + i * 128);
                 UNROLLED_FOR (int j = 0; j < 4; j++)
                     sums[i + j] += received.at[j];
             }
@@ -247,15 +256,15 @@ struct Consumer {
     }
 
     DEVICE void run() const {
-        Ring ring;
-        ring.skip(team * STEPS);
-        u32 turn_parity = team == 0;
+        Pipeline<Shared, STAGES> pipe = {shared};
+        pipe.skip(group * STEPS);
+        u32 turn_phase = group == 0; // the first turn needs no arrival
         if (RESIDENT)
             barrier_wait(shared.weights_came(), 0);
-        for (u32 index = scheduler.first + team * scheduler.stride; index < scheduler.count;
-             index += TEAMS * scheduler.stride) {
+        for (u32 index = scheduler.first + group * scheduler.stride; index < scheduler.count;
+             index += PINGPONG_GROUPS * scheduler.stride) {
             const OutputTile tile = scheduler[index];
-            Epilogue<Result, BLOCKS, 64, TILE_COLUMNS> epilogue(
+            Epilogue<Result, BLOCKS, 64, TILE_N> epilogue(
                 args, tile.batch, tile.row() + warp / 4 * BLOCKS * 64 + warp % 4 * 16, tile.column());
             epilogue.fetch_early_constants();
             pdl_wait();
@@ -263,41 +272,41 @@ struct Consumer {
                 epilogue.fetch_early_inputs();
                 epilogue.prefetch_later_inputs();
             }
-            // Left undefined, the sums would hold on to their registers throughout the epilogue.
-            Sums sums = {};
+            // OperandA undefined, the sums would hold on to their registers throughout the epilogue.
+            Accumulators sums = {};
             UNROLLED_FOR (int block = 0; block < BLOCKS; block++)
                 pin_registers(sums[block]);
-            if (TEAMS > 1) {
-                barrier_wait(shared.turn(team), turn_parity);
-                turn_parity ^= 1;
+            if (PINGPONG_GROUPS > 1) {
+                barrier_wait(shared.turn(group), turn_phase);
+                turn_phase ^= 1;
             }
-            multiply_tile(sums, ring);
-            if (TEAMS > 1)
-                ring.skip((TEAMS - 1) * STEPS);
+            multiply_tile(sums, pipe);
+            if (PINGPONG_GROUPS > 1)
+                pipe.skip((PINGPONG_GROUPS - 1) * STEPS);
             if (LATE_TRIGGER && index + scheduler.stride >= scheduler.count)
                 pdl_trigger();
             if (scheduler.part != owner()) {
                 send_sums(sums[0]);
                 return;
             }
-            if (SPLIT > 1)
+            if (SPLIT_K > 1)
                 add_received_sums(sums[0]);
             epilogue.run(sums);
-            if (SPLIT > 1)
+            if (SPLIT_K > 1)
                 return;
         }
     }
 };
 
-// With SPLIT, the grid has a cluster for each tile. If RESIDENT, it has a multiple of the number of column tiles.
+// With SPLIT_K, the grid has a cluster for each tile. If RESIDENT, it has a multiple of the number of column tiles.
 KERNEL(THREADS, BLOCKS_PER_SM)
-gemm(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap left_map, GRID_CONSTANT TensorMap other_map,
+gemm(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap a_map, GRID_CONSTANT TensorMap other_map,
      WeightPrefetch weight_prefetch) {
     const Shared shared = {shared_address(dynamic_shared())};
     const u32 warp = __shfl_sync(~0U, threadIdx.x / 32, 0); // the shuffle tells the compiler that the lanes agree
-    init_barriers<Shared::FROM_TEAM>(shared.barrier(0), 1, warp);
-    init_barriers<STAGES>(shared.empty(0), SHARERS * TEAM_WARPS, warp);
-    init_barriers<TEAMS>(shared.turn(0), TEAM_WARPS, warp);
+    init_barriers<Shared::FROM_GROUP>(shared.barrier(0), 1, warp);
+    init_barriers<STAGES>(shared.empty(0), MULTICAST * GROUP_WARPS, warp);
+    init_barriers<PINGPONG_GROUPS>(shared.turn(0), GROUP_WARPS, warp);
     if (TileScheduler::CLUSTER > 1) {
         cluster_arrive<false>();
         cluster_wait();
@@ -305,15 +314,16 @@ gemm(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap left_map, GRID_CONSTANT Te
     __syncthreads();
 
     if (warp >= PRODUCER_WARP) {
-        if constexpr (TEAM_REGISTERS > 0)
+        if constexpr (CONSUMER_REGISTERS > 0)
             shrink_registers<PRODUCER_REGISTERS>();
         if (warp == PRODUCER_WARP && elected()) {
-            Producer{args, left_map, other_map, shared, TileScheduler(args)}.run();
+            Producer{args, a_map, other_map, shared, TileScheduler(args)}.run();
             weight_prefetch.prefetch();
         }
     } else {
-        if constexpr (TEAM_REGISTERS > 0)
-            grow_registers<TEAM_REGISTERS>();
-        Consumer{args, shared, TileScheduler(args), TEAMS > 1 ? warp / TEAM_WARPS : 0, warp % TEAM_WARPS}.run();
+        if constexpr (CONSUMER_REGISTERS > 0)
+            grow_registers<CONSUMER_REGISTERS>();
+        Consumer{args, shared, TileScheduler(args), PINGPONG_GROUPS > 1 ? warp / GROUP_WARPS : 0, warp % GROUP_WARPS}
+            .run();
     }
 }

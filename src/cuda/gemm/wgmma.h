@@ -25,19 +25,19 @@ int wgmma_shared_room(const GpuTarget *target, int blocks_per_sm);
 // For one byte of depth in one row, in a tile of this many columns.
 double wgmma_cycles(double columns);
 // As problem_tiles, but it fails if the product is beyond TMA's coordinates.
-int64_t wgmma_tiles(const Gemm *gemm, const KernelArgs *call, int tile_rows, int tile_columns);
+int64_t wgmma_tiles(const Gemm *gemm, const KernelArgs *call, int tile_m, int tile_n);
 
 typedef struct {
-    int32_t rows, columns; // of a tile
-    int32_t split, teams, blocks_per_sm, resident;
+    int32_t tile_m, tile_n;
+    int32_t split_k, pingpong_groups, blocks_per_sm, resident;
     int32_t warpgroups, row_bytes, slices_per_step, stages;
-    int32_t sharers, late_trigger;
+    int32_t multicast, late_trigger;
     int32_t run, early_fetches; // an EpilogueShape
 } WgmmaConfig;
 
 typedef struct {
     GemmProblem problem;
-    TmaOperand left;
+    TmaOperand a;
     TmaOperand other; // the addend's left operand; or the right operand, unless that is `packed`
     bool packed;
 } WgmmaProblem;

@@ -30,31 +30,32 @@ int wgmma_shared_room(const GpuTarget *target, int blocks_per_sm) {
 double wgmma_cycles(double columns) { return fmax(columns / 2, 18 + columns / 4) / (64 * 32); }
 
 static int sums_per_thread(const WgmmaConfig *config) {
-    return config->rows * config->columns / (config->warpgroups * WARPGROUP);
+    return config->tile_m * config->tile_n / (config->warpgroups * WARPGROUP);
 }
 
 static int stage_bytes(const WgmmaConfig *config) {
-    return config->slices_per_step * config->row_bytes * (config->rows + (config->resident ? 0 : config->columns));
+    return config->slices_per_step * config->row_bytes * (config->tile_m + (config->resident ? 0 : config->tile_n));
 }
 
 Dim wgmma_slices(const WgmmaProblem *problem, int row_bytes) {
-    const Dim own = tma_slices(&problem->left, row_bytes);
+    const Dim own = tma_slices(&problem->a, row_bytes);
     return problem->problem.addend ? dim_add(own, tma_slices(&problem->other, row_bytes)) : own;
 }
 
 WgmmaLayout wgmma_layout(const WgmmaProblem *problem, const WgmmaConfig *config) {
-    const int warpgroups = config->teams * config->warpgroups, wanted = 2 * sums_per_thread(config) + WORKING_REGISTERS;
+    const int warpgroups = config->pingpong_groups * config->warpgroups,
+              wanted = 2 * sums_per_thread(config) + WORKING_REGISTERS;
     const Dim slices = wgmma_slices(problem, config->row_bytes);
     WgmmaLayout layout = {
-        .steps = dim_div(slices, dim_of((int64_t)config->split * config->slices_per_step)),
+        .steps = dim_div(slices, dim_of((int64_t)config->split_k * config->slices_per_step)),
         .threads = wgmma_threads(warpgroups, config->blocks_per_sm,
                                  wanted > wgmma_threads(warpgroups, config->blocks_per_sm, false).registers),
     };
-    const int64_t resident = config->resident ? slices.constant * config->columns * config->row_bytes : 0;
-    const int64_t warp_sums = 16 * (int64_t)config->columns * 4;
+    const int64_t resident = config->resident ? slices.constant * config->tile_n * config->row_bytes : 0;
+    const int64_t warp_sums = 16 * (int64_t)config->tile_n * 4;
     layout.sums_at = (int)min_i64((int64_t)config->stages * stage_bytes(config) + resident, INT32_MAX / 2);
-    layout.barriers_at = layout.sums_at + (int)(divide_up(4 * (int64_t)config->warpgroups, config->split) *
-                                                (config->split - 1) * warp_sums);
+    layout.barriers_at = layout.sums_at + (int)(divide_up(4 * (int64_t)config->warpgroups, config->split_k) *
+                                                (config->split_k - 1) * warp_sums);
     layout.shared_bytes = layout.barriers_at + BARRIER_BYTES;
     return layout;
 }
@@ -69,8 +70,8 @@ typedef struct {
 } ConfigSearch;
 
 static double tiles_of(const GemmProblem *problem, const WgmmaConfig *config) {
-    return problem->batch * ceil(problem->rows / config->rows / config->sharers) * config->sharers *
-           ceil(problem->columns / config->columns);
+    return problem->batch * ceil(problem->m / config->tile_m / config->multicast) * config->multicast *
+           ceil(problem->n / config->tile_n);
 }
 
 static double estimate_us(const ConfigSearch *search, const WgmmaConfig *config) {
@@ -80,19 +81,19 @@ static double estimate_us(const ConfigSearch *search, const WgmmaConfig *config)
     const double load_latency = 800, step_cycles = 70, tile_cycles = 250;
     const GemmProblem *problem = &search->problem->problem;
     // Clusters do not tile the groups of multiprocessors exactly.
-    const double sms = search->target->multiprocessors * (config->split > 2 ? 0.91 : 1),
+    const double sms = search->target->multiprocessors * (config->split_k > 2 ? 0.91 : 1),
                  tiles = tiles_of(problem, config);
-    const double slices = (double)search->slices / config->split, steps = slices / config->slices_per_step;
-    const double rounds = ceil(tiles * config->split / sms),
-                 at_once = fmin(rounds, config->teams * config->blocks_per_sm);
-    const double rows = config->rows, columns = config->columns, row_bytes = config->row_bytes;
+    const double slices = (double)search->slices / config->split_k, steps = slices / config->slices_per_step;
+    const double rounds = ceil(tiles * config->split_k / sms),
+                 at_once = fmin(rounds, config->pingpong_groups * config->blocks_per_sm);
+    const double rows = config->tile_m, columns = config->tile_n, row_bytes = config->row_bytes;
 
     const double multiply = slices * row_bytes * rows * wgmma_cycles(columns);
     const double early = rounds == 1 && config->blocks_per_sm > 1 ? fmin(1, config->stages / steps) : 0;
     const double weights = config->resident ? 1 / rounds : 1 - 0.8 * early;
     // The cache serves several multiprocessors at once if they ask for the same rows.
-    const double unshared = 1 + 0.7 / ceil(problem->columns / columns);
-    const double load_bytes = slices * row_bytes * (fmin(rows, problem->rows) * unshared + columns * weights);
+    const double unshared = 1 + 0.7 / ceil(problem->n / columns);
+    const double load_bytes = slices * row_bytes * (fmin(rows, problem->m) * unshared + columns * weights);
     const double load = slices * (rows * fmax(row_bytes / bytes_in, 1.5) + columns * weights * row_bytes / bytes_in);
     const double blocks = fmin(rounds, config->blocks_per_sm);
     const double refills =
@@ -101,47 +102,47 @@ static double estimate_us(const ConfigSearch *search, const WgmmaConfig *config)
     const double gemms = contended(contended(multiply, load), waits);
 
     const double elements = rows * columns,
-                 bytes = elements * problem->epilogue_bytes / (problem->batch * problem->rows * problem->columns);
+                 bytes = elements * problem->epilogue_bytes / (problem->batch * problem->m * problem->n);
     const double issue =
         elements / WARPGROUP * search->epilogue.instructions * (config->warpgroups * at_once > 1 ? 1.1 : 1.6);
     const double narrow_runs = config->run * search->epilogue.narrowest_output < VECTOR_BYTES ? 1.4 : 1;
     const double epilogue =
-        contended(issue, bytes / bytes_out * narrow_runs) / fmin(config->split, 2) + tile_cycles / at_once;
-    const double exchange = config->split > 1 ? 350 + elements / 7 : 0;
+        contended(issue, bytes / bytes_out * narrow_runs) / fmin(config->split_k, 2) + tile_cycles / at_once;
+    const double exchange = config->split_k > 1 ? 350 + elements / 7 : 0;
     const double cycles =
         at_once > 1 ? (rounds - 1) * contended(gemms, epilogue) + gemms + epilogue : rounds * (gemms + epilogue);
 
-    const double l2_us = tiles * config->split * load_bytes / l2_bytes_per_us;
+    const double l2_us = tiles * config->split_k * load_bytes / l2_bytes_per_us;
     // A block that takes a whole multiprocessor keeps the neighbouring kernels from overlapping with it.
-    const double crowding = config->blocks_per_sm == 1 && tiles * config->split > sms / 2 ? 0.5 : 0;
+    const double crowding = config->blocks_per_sm == 1 && tiles * config->split_k > sms / 2 ? 0.5 : 0;
     return LAUNCH_US + crowding +
            contended(contended((cycles + rounds * exchange) / CYCLES_PER_US, l2_us), search->memory_us);
 }
 
-// Sharing halves the weights' traffic. That saves power rather than cycles, so the estimate only gives it a place.
-static const double SHARING_GAIN = 0.98;
-enum { FEWEST_SHARED_STEPS = 4 };
+// Multicast halves the weights' traffic. That saves power rather than cycles, so the estimate only gives it a place.
+static const double MULTICAST_GAIN = 0.98;
+enum { FEWEST_MULTICAST_STEPS = 4 };
 
 // Gives the config its stages and its epilogue, and adds it if it fits and is not pointless.
 static void consider(const ConfigSearch *search, WgmmaConfig config) {
     const GemmProblem *problem = &search->problem->problem;
     const GpuTarget *target = search->target;
-    const double blocks = tiles_of(problem, &config) * config.split;
+    const double blocks = tiles_of(problem, &config) * config.split_k;
     const double rounds = ceil(blocks / (target->multiprocessors * config.blocks_per_sm));
-    const bool is_static = dim_is_constant(problem->gemm.rows) && dim_is_constant(problem->gemm.batch);
-    if ((config.split > 1 && rounds > 1) || (config.teams > rounds) ||
-        (config.resident && (rounds == 1 || problem->columns > target->multiprocessors * config.columns / 8.0)) ||
+    const bool is_static = dim_is_constant(problem->gemm.m) && dim_is_constant(problem->gemm.batch);
+    if ((config.split_k > 1 && rounds > 1) || (config.pingpong_groups > rounds) ||
+        (config.resident && (rounds == 1 || problem->n > target->multiprocessors * config.tile_n / 8.0)) ||
         (config.blocks_per_sm > 2 && blocks <= (config.blocks_per_sm - 2) * target->multiprocessors))
         return;
     // An instruction must fit the registers that the threads start with, even if they take more later.
-    if (config.columns / 2 + WGMMA_OTHER_REGISTERS >
-        wgmma_threads(config.teams * config.warpgroups, config.blocks_per_sm, false).registers)
+    if (config.tile_n / 2 + WGMMA_OTHER_REGISTERS >
+        wgmma_threads(config.pingpong_groups * config.warpgroups, config.blocks_per_sm, false).registers)
         return;
     WgmmaLayout layout = wgmma_layout(search->problem, &config);
     const int spare = layout.threads.registers - sums_per_thread(&config) - WORKING_REGISTERS;
-    const EpilogueShape shape = epilogue_shape(&search->epilogue, config.columns, spare, search->problem->packed);
+    const EpilogueShape shape = epilogue_shape(&search->epilogue, config.tile_n, spare, search->problem->packed);
     const int room = wgmma_shared_room(target, config.blocks_per_sm);
-    const int64_t steps = search->slices / config.split / config.slices_per_step;
+    const int64_t steps = search->slices / config.split_k / config.slices_per_step;
     const double useful = fmax((double)steps * rounds, is_static && dim_is_constant(layout.steps) ? 1 : 3);
     config.stages =
         (int)fmin(fmin(useful, MAX_STAGES), floor((double)(room - layout.shared_bytes) / stage_bytes(&config)));
@@ -156,31 +157,32 @@ static void consider(const ConfigSearch *search, WgmmaConfig config) {
     const double estimate = estimate_us(search, &config);
     config.late_trigger = triggers_late(estimate);
     PROPOSE(search->proposals, config, estimate);
-    config.sharers = 2;
-    if (search->problem->packed && !config.resident && config.split == 1 && config.blocks_per_sm == 1 &&
-        config.late_trigger && steps >= FEWEST_SHARED_STEPS)
-        PROPOSE(search->proposals, config, estimate_us(search, &config) * SHARING_GAIN);
+    config.multicast = 2;
+    if (search->problem->packed && !config.resident && config.split_k == 1 && config.blocks_per_sm == 1 &&
+        config.late_trigger && steps >= FEWEST_MULTICAST_STEPS)
+        PROPOSE(search->proposals, config, estimate_us(search, &config) * MULTICAST_GAIN);
 }
 
 static void vary_schedule(const ConfigSearch *search, WgmmaConfig config) {
     static const int splits[] = {1, 2, 3, 4, 6, 8};
     const WgmmaProblem *problem = search->problem;
-    const bool fixed_depth = dim_is_constant(problem->problem.gemm.depth);
+    const bool fixed_depth = dim_is_constant(problem->problem.gemm.k);
     for (int i = 0; i < COUNT(splits); i++) {
-        config.split = splits[i];
-        if (config.split > 1 &&
-            (!fixed_depth || search->slices % config.split || config.rows != 64 * config.warpgroups))
+        config.split_k = splits[i];
+        if (config.split_k > 1 &&
+            (!fixed_depth || search->slices % config.split_k || config.tile_m != 64 * config.warpgroups))
             continue;
         // A step should have enough work to pay for its barriers.
         config.slices_per_step = problem->packed ? 3 * WIDEST_ROW / 2 / config.row_bytes : 1;
-        while (search->slices / config.split % config.slices_per_step ||
-               tma_slices(&problem->left, config.row_bytes).constant % config.slices_per_step)
+        while (search->slices / config.split_k % config.slices_per_step ||
+               tma_slices(&problem->a, config.row_bytes).constant % config.slices_per_step)
             config.slices_per_step--;
-        const bool may_stay = problem->packed && config.split == 1 && dim_is(problem->problem.gemm.batch, 1);
+        const bool may_stay = problem->packed && config.split_k == 1 && dim_is(problem->problem.gemm.batch, 1);
         for (config.resident = 0; config.resident <= may_stay; config.resident++)
             for (config.blocks_per_sm = 1; config.blocks_per_sm <= 4; config.blocks_per_sm++)
-                for (config.teams = 1; config.teams * config.warpgroups <= 4; config.teams++)
-                    if (config.teams == 1 || (config.split == 1 && config.blocks_per_sm == 1))
+                for (config.pingpong_groups = 1; config.pingpong_groups * config.warpgroups <= 4;
+                     config.pingpong_groups++)
+                    if (config.pingpong_groups == 1 || (config.split_k == 1 && config.blocks_per_sm == 1))
                         consider(search, config);
     }
 }
@@ -195,14 +197,14 @@ static void vary_tile(const ConfigSearch *search, WgmmaConfig config) {
         int rows, warpgroups;
     } heights[] = {{64, 1}, {128, 1}, {128, 2}, {192, 3}, {256, 2}, {256, 4}};
     const GemmProblem *problem = &search->problem->problem;
-    for (config.columns = 16; config.columns <= 256; config.columns += 16) {
-        const int unit = search->problem->other.transposed ? PANEL_COLUMNS : config.columns % 32 ? 16 : 32;
-        if (config.columns % unit || !covers_well(problem->columns, config.columns, unit))
+    for (config.tile_n = 16; config.tile_n <= 256; config.tile_n += 16) {
+        const int unit = search->problem->other.transposed ? PANEL_COLUMNS : config.tile_n % 32 ? 16 : 32;
+        if (config.tile_n % unit || !covers_well(problem->n, config.tile_n, unit))
             continue;
         for (int i = 0; i < COUNT(heights); i++) {
-            config.rows = heights[i].rows;
+            config.tile_m = heights[i].rows;
             config.warpgroups = heights[i].warpgroups;
-            if (covers_well(problem->rows, config.rows, 64))
+            if (covers_well(problem->m, config.tile_m, 64))
                 vary_schedule(search, config);
         }
     }
@@ -218,6 +220,6 @@ void wgmma_list_configs(const WgmmaProblem *problem, const GpuTarget *target, Pr
         if (search.slices * row_bytes * 5 / 4 >= least_bytes)
             continue;
         least_bytes = search.slices * row_bytes;
-        vary_tile(&search, (WgmmaConfig){.row_bytes = row_bytes, .sharers = 1});
+        vary_tile(&search, (WgmmaConfig){.row_bytes = row_bytes, .multicast = 1});
     }
 }

@@ -154,7 +154,7 @@ static bool problem_of(const Group *group, const LibraryEpilogue *epilogue, Cubl
     const Gemm *gemm = &problem->gemm;
     const int first_line = node->op == OP_MATMUL ? node->shape.rank - 2 : 0;
     const LibraryOperand addend = operand_exists(&epilogue->residual) ? epilogue->residual : epilogue->result;
-    return choose_arithmetic(problem) && dim_is_constant(gemm->columns) && dim_is_constant(gemm->depth) &&
+    return choose_arithmetic(problem) && dim_is_constant(gemm->n) && dim_is_constant(gemm->k) &&
            (dim_is_constant(gemm->batch) || dim_upper_bound(gemm->batch) <= MAX_DYNAMIC_BATCH) &&
            matrix_of(operand_of_anchor(group, 1), &node->in[1]->shape, first_line, &problem->a) &&
            matrix_of(operand_of_anchor(group, 0), &node->in[0]->shape, first_line, &problem->b) &&
@@ -238,8 +238,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     CublasLtProblem problem;
     if (!problem_of(group, &raw, &problem) || dim_typical(problem.gemm.batch) > INT32_MAX)
         return;
-    const double operations =
-        2 * (double)dim_typical(shape_elements(&group->domain)) * (double)problem.gemm.depth.constant;
+    const double operations = 2 * (double)dim_typical(shape_elements(&group->domain)) * (double)problem.gemm.k.constant;
     propose_choices(device, &vendor_cublaslt, group, operations, CHOICES, proposals);
 }
 

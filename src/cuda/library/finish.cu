@@ -4,11 +4,11 @@
 #if RAW_MAY_OVERFLOW
 // The library has rounded to float16, where an overflow looks like an infinity that float32 would give too.
 __noinline__ __device__ float sum_again(const Args &args, Index line, Index place) {
-    const Index batch = IS_CONV ? place / COLUMNS : line / ROWS;
+    const Index batch = IS_CONV ? place / SHAPE_N : line / SHAPE_M;
     float sum = 0, x, weight;
 #pragma unroll 1
-    for (Index depth = 0; depth < DEPTH; depth++) {
-        read_term(args, batch, line % ROWS, place % COLUMNS, depth, x, weight);
+    for (Index depth = 0; depth < SHAPE_K; depth++) {
+        read_term(args, batch, line % SHAPE_M, place % SHAPE_N, depth, x, weight);
         sum += x * weight;
     }
     return sum;

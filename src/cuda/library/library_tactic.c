@@ -120,7 +120,7 @@ static Bytes compile_finish(Device *device, Arena *arena, const Group *group) {
     if (may_overflow) {
         const Gemm gemm = gemm_of(group->anchor);
         prelude_int(&prelude, "IS_CONV", group->kind == GROUP_CONV);
-        prelude_dim(&prelude, "ROWS", gemm.rows);
+        prelude_dim(&prelude, "SHAPE_M", gemm.m);
         prelude_gemm_terms(&prelude, &gemm);
     }
     prelude_formula(&prelude, "finish_piece",

@@ -4,6 +4,14 @@
 // what a CHUNK of sequences published, in SLICES slices of DEPTH units; adds the slices up through shared memory;
 // advances its cells; and publishes to its team. A team that is one block or one cluster has one chunk, and does all
 // that on chip. A larger team goes through global memory, and takes its chunks one after another.
+//
+// Shared memory is `Shared`: two buffers of published states, which take turns | the slices' sums | barriers
+//
+// Barrier            Count                       Arrives                               Waits
+// __syncthreads      THREADS                     after multiplying, after publishing   the same
+// barriers[buffer]   1, and the buffer's bytes   thread 0, and the cluster's stores    the whole block, for its next
+// turn arrivals[team]     TEAM more for each turn     thread 0 of each block, in memory     thread 0, before the block
+// fetches The second is for a team that is a cluster, and the third for one across the GPU.
 #include "prelude.cuh"
 
 #include "ptx/counters.cuh"
