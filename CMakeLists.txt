@@ -49,7 +49,7 @@ target_include_directories(kiln PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/i
 
 add_custom_command(
     OUTPUT inspect_page.c
-    COMMAND ${CMAKE_COMMAND} -DINPUT=${PROJECT_SOURCE_DIR}/src/cli/inspect.html -DOUTPUT=inspect_page.c
+    COMMAND ${CMAKE_COMMAND} -DINPUT=${PROJECT_SOURCE_DIR}/src/cli/commands/inspect.html -DOUTPUT=inspect_page.c
             -P ${PROJECT_SOURCE_DIR}/cmake/embed_page.cmake
     DEPENDS src/cli/commands/inspect.html cmake/embed_page.cmake)
 file(GLOB_RECURSE command_sources CONFIGURE_DEPENDS src/cli/*.c)

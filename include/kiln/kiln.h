@@ -168,7 +168,8 @@ typedef struct {
     const char *name;
     kiln_dtype dtype;
     int rank;
-    const int64_t *shape; /* -1 where the size is dynamic */
+    const int64_t *shape;     /* -1 where the size is dynamic */
+    const char *const *sizes; /* the same as text, such as "3" or "2*batch"; of the first profile */
 } kiln_tensor_info;
 
 /* An initializer that the model also lists as an input is a weight, and does not count. */

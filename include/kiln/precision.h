@@ -48,6 +48,27 @@ KILN_API kiln_status kiln_engine_calibration_cache(const kiln_engine *engine, co
 KILN_API kiln_status kiln_compare(const char *model_path, const kiln_options *options, double tolerance,
                                   kiln_write_fn write, void *user);
 
+/* One output or layer of that report. Only the library makes these two, and later versions may add fields. */
+typedef struct {
+    const char *name;
+    const char *op_type, *tensor; /* NULL for an output */
+    kiln_dtype dtype;             /* 0 for an output */
+    double error, largest_error, largest_value;
+    int64_t non_finite;
+} kiln_deviation;
+
+typedef struct {
+    int samples, passed;
+    const char *first_divergence, *first_overflow; /* layers' names, or NULL */
+    int output_count, layer_count;
+    const kiln_deviation *const *outputs, *const *layers;
+    const char *json;
+} kiln_comparison;
+
+/* The same as kiln_compare, for programs that have no JSON reader. Returning nonzero fails the call. */
+KILN_API kiln_status kiln_compare_into(const char *model_path, const kiln_options *options, double tolerance,
+                                       int (*receive)(void *user, const kiln_comparison *comparison), void *user);
+
 #ifdef __cplusplus
 }
 #endif

@@ -76,7 +76,13 @@ const char *kiln_engine_source(const kiln_engine *engine, int index) {
 kiln_status kiln_engine_describe(const kiln_engine *engine, const char **json) {
     REQUIRE_RESULT(json);
     REQUIRE(engine);
-    RETURN_CAUGHT(*json = engine_describe(engine));
+    RETURN_CAUGHT(*json = engine_describe(engine)->json.data);
+}
+
+kiln_status kiln_engine_inspect(const kiln_engine *engine, const kiln_engine_info **info) {
+    REQUIRE_RESULT(info);
+    REQUIRE(engine);
+    RETURN_CAUGHT(*info = &engine_describe(engine)->info);
 }
 
 int kiln_engine_input_count(const kiln_engine *engine) { return engine ? engine->n_inputs : 0; }

@@ -4,6 +4,7 @@
 #include "runtime/engine.h"
 
 #include <math.h>
+#include <string.h>
 
 void kiln_options_set_samples(kiln_options *options, kiln_sample_fn next, void *user) {
     if (!options)
@@ -38,21 +39,28 @@ kiln_status kiln_engine_calibration_cache(const kiln_engine *engine, const char 
 }
 
 // The comparison is a step of the build, after the decisions that it judges.
-static void compare(const char *model_path, const kiln_options *given, double tolerance, kiln_write_fn write,
-                    void *user) {
+static const kiln_comparison *compare(const char *model_path, const kiln_options *given, double tolerance) {
     if (!(tolerance >= 0) || isinf(tolerance))
         fail(KILN_INVALID_ARGUMENT, "the tolerance must be a number of at least 0, not %g", tolerance);
-    Text report = text_create(arena_scratch());
+    Arena *arena = arena_scratch();
     kiln_options options = *given;
     options.interface_only = false;
-    options.precision.comparison = &(Comparison){tolerance, &report};
+    options.precision.comparison = arena_copy(arena, &(Comparison){tolerance, arena}, sizeof(Comparison));
     kiln_engine *engine;
     kiln_status status = kiln_engine_build(model_path, &options, &engine);
     if (status)
         fail_with(status);
     kiln_engine_destroy(engine);
-    if (write(user, report.data, report.size))
+    return &options.precision.comparison->report;
+}
+
+static void check_delivery(int has_failed) {
+    if (has_failed)
         fail(KILN_IO_ERROR, "the report could not be written");
+}
+
+static void write_json(const kiln_comparison *report, kiln_write_fn write, void *user) {
+    check_delivery(write(user, report->json, strlen(report->json)));
 }
 
 kiln_status kiln_compare(const char *model_path, const kiln_options *options, double tolerance, kiln_write_fn write,
@@ -60,5 +68,13 @@ kiln_status kiln_compare(const char *model_path, const kiln_options *options, do
     REQUIRE(model_path);
     REQUIRE(options);
     REQUIRE(write);
-    RETURN_CAUGHT(compare(model_path, options, tolerance, write, user));
+    RETURN_CAUGHT(write_json(compare(model_path, options, tolerance), write, user));
+}
+
+kiln_status kiln_compare_into(const char *model_path, const kiln_options *options, double tolerance,
+                              int (*receive)(void *user, const kiln_comparison *comparison), void *user) {
+    REQUIRE(model_path);
+    REQUIRE(options);
+    REQUIRE(receive);
+    RETURN_CAUGHT(check_delivery(receive(user, compare(model_path, options, tolerance))));
 }

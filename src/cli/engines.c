@@ -228,10 +228,10 @@ kiln_engine *open_interface(const char *path, kiln_options *options) {
     return interface;
 }
 
-const Json *describe(const kiln_engine *engine) {
-    const char *text;
-    check(kiln_engine_describe(engine, &text));
-    return json_parse(text);
+const kiln_engine_info *describe(const kiln_engine *engine) {
+    const kiln_engine_info *info;
+    check(kiln_engine_inspect(engine, &info));
+    return info;
 }
 
 Words input_names(const kiln_engine *engine) {

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "cli/flags.h"
-#include "cli/json.h"
+
+#include <kiln/inspect.h>
 
 // What every command that takes a model accepts.
 extern const Flag engine_flags[];
@@ -23,7 +24,7 @@ kiln_engine *open_engine(const char *path, const kiln_options *options);
 kiln_engine *engine_from_flags(const Arguments *arguments);
 // Only good for listing the inputs and outputs, as the options that are set so far make them.
 kiln_engine *open_interface(const char *path, kiln_options *options);
-const Json *describe(const kiln_engine *engine);
+const kiln_engine_info *describe(const kiln_engine *engine);
 
 Words input_names(const kiln_engine *engine);
 // Dies with a suggestion if there is no such input.

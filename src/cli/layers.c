@@ -1,5 +1,6 @@
 #include "cli/layers.h"
 
+#include "base/json.h"
 #include "cli/console.h"
 #include "cli/engines.h"
 #include "cli/files.h"
@@ -13,73 +14,78 @@ enum { MOST_OPERATORS_SHOWN = 6 };
 extern const char inspect_page[];
 static const char DATA_MARK[] = "\"the engine goes here\"";
 
-const char *type_text(const Json *tensor) {
-    Words sizes = {0};
+const char *type_text(const kiln_tensor_info *tensor) {
     bool symbolic = false;
-    FOR_EACH_MEMBER (size, json_get(tensor, "shape")) {
-        PUSH(sizes, size->text);
-        symbolic |= size->text[strspn(size->text, "0123456789")] != '\0';
-    }
-    return printable(
-        formatted("%s %s", json_text(tensor, "dtype"), sizes.count ? join(sizes, symbolic ? " x " : "x") : "scalar"));
+    for (int axis = 0; axis < tensor->rank; axis++)
+        symbolic |= tensor->shape[axis] < 0;
+    const char *sizes = join((Words){(const char **)tensor->sizes, tensor->rank}, symbolic ? " x " : "x");
+    return printable(formatted("%s %s", kiln_dtype_name(tensor->dtype), tensor->rank ? sizes : "scalar"));
 }
 
-const char *operators_text(const Json *layer) {
+const char *operators_text(const kiln_layer_info *layer) {
     Words operators = {0};
-    FOR_EACH_MEMBER (node, json_get(layer, "nodes"))
-        PUSH(operators, operators.count < MOST_OPERATORS_SHOWN ? json_text(node, "op_type") : "...");
-    if (operators.count > MOST_OPERATORS_SHOWN)
-        operators.count = MOST_OPERATORS_SHOWN + 1;
+    for (int i = 0; i < layer->node_count && i <= MOST_OPERATORS_SHOWN; i++)
+        PUSH(operators, i < MOST_OPERATORS_SHOWN ? layer->op_types[i] : "...");
     return printable(join(operators, "+"));
 }
 
-void print_layers(const Json *description, const Series *times) {
-    const Json *layers = json_get(description, "layers");
+void print_layers(const kiln_engine_info *info, const Series *times) {
     double total = 0;
-    for (int i = 0; times && i < layers->members.count; i++)
-        total += json_number(layers->members.items[i], "parent") < 0 ? statistics(times[i]).median : 0;
+    for (int i = 0; times && i < info->layer_count; i++)
+        total += info->layers[i]->parent < 0 ? statistics(times[i]).median : 0;
     printf("%4s %10s %6s  %-22s %-28s %s\n", "#", times ? "time us" : "tuned us", times ? "share" : "", "tactic",
            "output", "layer");
-    for (int i = 0; i < layers->members.count; i++) {
-        const Json *layer = layers->members.items[i], *outputs = json_get(layer, "outputs");
-        double microseconds = times ? statistics(times[i]).median * 1e3 : json_number(layer, "time_us");
-        const char *config = json_text(layer, "config");
+    for (int i = 0; i < info->layer_count; i++) {
+        const kiln_layer_info *layer = info->layers[i];
+        double microseconds = times ? statistics(times[i]).median * 1e3 : layer->time_us;
         printf("%4d %10s %6s  %-22s %-28s %s%s (%s)%s\n", i, microseconds > 0 ? formatted("%.1f", microseconds) : "-",
-               total > 0 ? formatted("%.1f%%", microseconds / 1e3 / total * 100) : "", json_text(layer, "tactic"),
-               outputs->members.count ? type_text(outputs->members.items[0]) : "",
-               json_number(layer, "parent") < 0 ? "" : "  ", printable(json_text(layer, "name")), operators_text(layer),
-               *config ? formatted(" [%s]", config) : "");
+               total > 0 ? formatted("%.1f%%", microseconds / 1e3 / total * 100) : "", layer->tactic,
+               layer->output_count ? type_text(layer->outputs[0]->tensor) : "", layer->parent < 0 ? "" : "  ",
+               printable(layer->name), operators_text(layer), *layer->config ? formatted(" [%s]", layer->config) : "");
     }
 }
 
-void write_trace(const char *path, const Json *description, const Series *times) {
-    const Json *layers = json_get(description, "layers");
-    Words events = {0};
+void write_trace(const char *path, const kiln_engine_info *info, const Series *times) {
+    Text json = text_create(command_arena);
+    json_open(&json, NULL, '{');
+    json_open(&json, "traceEvents", '[');
     double clock = 0;
-    for (int i = 0; i < layers->members.count; i++) {
-        const Json *layer = layers->members.items[i];
+    for (int i = 0; i < info->layer_count; i++) {
+        const kiln_layer_info *layer = info->layers[i];
         double duration = statistics(times[i]).median * 1e3;
-        if (duration <= 0 || json_number(layer, "parent") >= 0)
+        if (duration <= 0 || layer->parent >= 0)
             continue;
-        PUSH(
-            events,
-            formatted("{\"name\": %s, \"cat\": %s, \"ph\": \"X\", \"pid\": 0, \"tid\": 0, \"ts\": %.3f, \"dur\": %.3f, "
-                      "\"args\": {\"tactic\": %s, \"operators\": %s}}",
-                      json_quote(json_text(layer, "name")), json_quote(json_text(layer, "kind")), clock, duration,
-                      json_quote(json_text(layer, "tactic")), json_quote(operators_text(layer))));
+        json_open(&json, NULL, '{');
+        json_put_string(&json, "name", layer->name);
+        json_put_string(&json, "cat", layer->kind);
+        json_put_string(&json, "ph", "X");
+        json_put_integer(&json, "pid", 0);
+        json_put_integer(&json, "tid", 0);
+        json_put_decimal(&json, "ts", clock);
+        json_put_decimal(&json, "dur", duration);
+        json_open(&json, "args", '{');
+        json_put_string(&json, "tactic", layer->tactic);
+        json_put_string(&json, "operators", operators_text(layer));
+        json_close(&json, '}');
+        json_close(&json, '}');
         clock += duration;
     }
-    write_text(path, formatted("{\"traceEvents\": [\n%s\n]}\n", join(events, ",\n")));
+    json_close(&json, ']');
+    json_close(&json, '}');
+    write_line(path, &json);
 }
 
 void write_page(const char *path, const char *title, const kiln_engine *engine, const Series *times) {
-    Words microseconds = {0};
-    for (int i = 0; times && i < kiln_engine_layer_count(engine); i++)
-        PUSH(microseconds, formatted("%.3f", statistics(times[i]).median * 1e3));
     const char *description;
     check(kiln_engine_describe(engine, &description));
-    const char *data = formatted("{\"title\": %s, \"times\": [%s], \"engine\": %s}", json_quote(title),
-                                 join(microseconds, ","), description);
+    Text json = text_create(command_arena);
+    json_open(&json, NULL, '{');
+    json_put_string(&json, "title", title);
+    json_open(&json, "times", '[');
+    for (int i = 0; times && i < kiln_engine_layer_count(engine); i++)
+        json_put_decimal(&json, NULL, statistics(times[i]).median * 1e3);
+    json_close(&json, ']');
+    const char *data = formatted("%s, \"engine\": %s}", json.data, description);
     const char *mark = strstr(inspect_page, DATA_MARK);
     Text page = text_create(command_arena);
     text_append(&page, inspect_page, (size_t)(mark - inspect_page));

@@ -8,20 +8,123 @@
 #include <math.h>
 #include <string.h>
 
-static void json_tensor(Text *json, const char *name, const Node *node) {
-    json_put_string(json, "name", name);
-    json_put_string(json, "dtype", dtype_name(node->dtype));
-    json_open(json, "shape", '[');
+// ---- The facts ----
+
+kiln_tensor_info describe_tensor(Arena *arena, const char *name, const Node *node) {
+    int64_t *shape = NEW_ARRAY(arena, int64_t, node->shape.rank);
+    const char **sizes = NEW_ARRAY(arena, const char *, node->shape.rank);
     for (int axis = 0; axis < node->shape.rank; axis++) {
         Dim dim = node->shape.dims[axis];
-        if (dim_is_constant(dim)) {
-            json_put_integer(json, NULL, dim.constant);
-            continue;
-        }
-        Text expression = text_create(arena_scratch());
-        dim_print(&expression, dim);
-        json_put_string(json, NULL, expression.data);
-        arena_destroy(expression.arena);
+        Text text = text_create(arena);
+        dim_print(&text, dim);
+        shape[axis] = dim_is_constant(dim) ? dim.constant : -1;
+        sizes[axis] = text.data;
+    }
+    return (kiln_tensor_info){name, node->dtype, node->shape.rank, shape, sizes};
+}
+
+static const char *buffer_name(const Layer *layer, const Buffer *buffer) {
+    const Model *model = layer->program->graph->model;
+    if (layer->program->parent || buffer->kind == BUFFER_CONSTANT || buffer->kind == BUFFER_ACTIVATION)
+        return tensor_label(buffer->node);
+    return (buffer->kind == BUFFER_INPUT ? model->input_names : model->output_names)[buffer->index];
+}
+
+static kiln_port_info *describe_port(Arena *arena, const Layer *layer, int index, int64_t first_buffer) {
+    static const char *const roles[] = {[BUFFER_INPUT] = "input",
+                                        [BUFFER_OUTPUT] = "output",
+                                        [BUFFER_CONSTANT] = "constant",
+                                        [BUFFER_ACTIVATION] = "activation"};
+    const Port *port = &layer->group->ports[index];
+    const kiln_tensor_info tensor = describe_tensor(arena, buffer_name(layer, port->buffer), port->node);
+    const kiln_port_info info = {arena_copy(arena, &tensor, sizeof tensor), roles[port->buffer->kind],
+                                 port_layout(layer->group, index, layer->choice ? layer->choice->kernel : NULL),
+                                 first_buffer + port->buffer->id};
+    return arena_copy(arena, &info, sizeof info);
+}
+
+// The type that a layer works in: that of its anchor's first operand, or else of its last output.
+static const char *layer_precision(const Group *group) {
+    if (group->kind != GROUP_HOST && group->anchor && group->anchor->n_in)
+        return dtype_name(group->anchor->in[0]->dtype);
+    return group->n_ports ? dtype_name(group->ports[group->n_ports - 1].node->dtype) : "";
+}
+
+static kiln_layer_info *describe_layer(Arena *arena, const Device *device, const Layer *layer, int64_t first_buffer) {
+    const Program *program = layer->program;
+    const Group *group = layer->group;
+    const Choice *choice = layer->choice;
+    const Origin *origin = group_origin(group);
+    const Origins origins = group_origins(arena, group);
+    const char **names = NEW_ARRAY(arena, const char *, origins.count);
+    const char **op_types = NEW_ARRAY(arena, const char *, origins.count);
+    for (int i = 0; i < origins.count; i++) {
+        names[i] = origins.items[i]->name;
+        op_types[i] = origins.items[i]->op_type;
+    }
+    const kiln_port_info **ports = NEW_ARRAY(arena, const kiln_port_info *, group->n_ports);
+    int64_t weight_bytes = 0;
+    Dim output_bytes = dim_of(0);
+    for (int i = 0; i < group->n_ports; i++) {
+        const Weight *weight = program->operands.items[layer->first_operand + i].weight;
+        ports[i] = describe_port(arena, layer, i, first_buffer);
+        weight_bytes += weight ? (int64_t)weight->size : 0;
+        if (i >= group->n_inputs)
+            output_bytes = dim_add(output_bytes, tensor_bytes(group->ports[i].node));
+    }
+    const kiln_layer_info info = {
+        .name = origin ? origin->name : group_layer_kind(group),
+        .kind = group_layer_kind(group),
+        .profile = program->profile,
+        .parent = program->parent ? program->parent->number : -1,
+        .node_count = origins.count,
+        .node_names = names,
+        .op_types = op_types,
+        .tactic = choice ? choice->tactic : "host",
+        .config = choice ? config_text(arena, tactic_named(device, choice->tactic), &choice->config) : "",
+        .precision = layer_precision(group),
+        .time_us = choice && choice->is_timed ? choice->time_us : NAN,
+        .workspace_bytes = layer->workspace < 0 ? 0 : dim_typical(program->slots.items[layer->workspace].size),
+        .weight_bytes = weight_bytes,
+        .output_bytes = dim_typical(output_bytes),
+        .input_count = group->n_inputs,
+        .output_count = group->n_ports - group->n_inputs,
+        .inputs = ports,
+        .outputs = ports + group->n_inputs};
+    return arena_copy(arena, &info, sizeof info);
+}
+
+static kiln_engine_info describe_engine(Arena *arena, const CompiledModel *compiled) {
+    const Linker *linked = &compiled->linked;
+    int64_t *first_buffers = NEW_ARRAY(arena, int64_t, linked->programs.count + 1);
+    for (int i = 0; i < linked->programs.count; i++)
+        first_buffers[i + 1] = first_buffers[i] + linked->programs.items[i]->slots.count;
+    const kiln_layer_info **layers = NEW_ARRAY(arena, const kiln_layer_info *, linked->layers.count);
+    for (int i = 0; i < linked->layers.count; i++) {
+        const Layer *layer = linked->layers.items[i];
+        layers[i] = describe_layer(arena, compiled->device, layer, first_buffers[layer->program->number]);
+    }
+    return (kiln_engine_info){.description = compiled->device->description,
+                              .precision = precision_name(compiled->source->precision),
+                              .build_seconds = compiled->seconds,
+                              .weight_bytes = compiled_weight_size(compiled),
+                              .activation_bytes = compiled_memory_size(compiled),
+                              .live_peak_bytes = compiled_live_peak(compiled),
+                              .layer_count = linked->layers.count,
+                              .layers = layers};
+}
+
+// ---- JSON ----
+
+static void json_tensor(Text *json, kiln_tensor_info tensor) {
+    json_put_string(json, "name", tensor.name);
+    json_put_string(json, "dtype", dtype_name(tensor.dtype));
+    json_open(json, "shape", '[');
+    for (int axis = 0; axis < tensor.rank; axis++) {
+        if (tensor.shape[axis] < 0)
+            json_put_string(json, NULL, tensor.sizes[axis]);
+        else
+            json_put_integer(json, NULL, tensor.shape[axis]);
     }
     json_close(json, ']');
 }
@@ -30,7 +133,7 @@ static void json_tensors(Text *json, const char *key, const NodeList *nodes, con
     json_open(json, key, '[');
     for (int i = 0; i < nodes->count; i++) {
         json_open(json, NULL, '{');
-        json_tensor(json, names[i], nodes->items[i]);
+        json_tensor(json, describe_tensor(json->arena, names[i], nodes->items[i]));
         json_close(json, '}');
     }
     json_close(json, ']');
@@ -59,84 +162,43 @@ static void json_profile(Text *json, const Variant *variant) {
     json_close(json, '}');
 }
 
-static const char *buffer_name(const Layer *layer, const Buffer *buffer) {
-    const Model *model = layer->program->graph->model;
-    if (layer->program->parent || buffer->kind == BUFFER_CONSTANT || buffer->kind == BUFFER_ACTIVATION)
-        return tensor_label(buffer->node);
-    return (buffer->kind == BUFFER_INPUT ? model->input_names : model->output_names)[buffer->index];
-}
-
-static void json_ports(Text *json, const char *key, const Layer *layer, int from, int to, int64_t first_buffer) {
-    static const char *const roles[] = {[BUFFER_INPUT] = "input",
-                                        [BUFFER_OUTPUT] = "output",
-                                        [BUFFER_CONSTANT] = "constant",
-                                        [BUFFER_ACTIVATION] = "activation"};
+static void json_ports(Text *json, const char *key, const kiln_port_info *const *ports, int count) {
     json_open(json, key, '[');
-    for (int i = from; i < to; i++) {
-        const Port *port = &layer->group->ports[i];
+    for (int i = 0; i < count; i++) {
         json_open(json, NULL, '{');
-        json_tensor(json, buffer_name(layer, port->buffer), port->node);
-        json_put_integer(json, "buffer", first_buffer + port->buffer->id);
-        json_put_string(json, "role", roles[port->buffer->kind]);
-        json_put_string(json, "layout", port_layout(layer->group, i, layer->choice ? layer->choice->kernel : NULL));
+        json_tensor(json, *ports[i]->tensor);
+        json_put_integer(json, "buffer", ports[i]->buffer);
+        json_put_string(json, "role", ports[i]->role);
+        json_put_string(json, "layout", ports[i]->layout);
         json_close(json, '}');
     }
     json_close(json, ']');
 }
 
-// The type that a layer works in: that of its anchor's first operand, or else of its last output.
-static const char *layer_precision(const Group *group) {
-    if (group->kind != GROUP_HOST && group->anchor && group->anchor->n_in)
-        return dtype_name(group->anchor->in[0]->dtype);
-    return group->n_ports ? dtype_name(group->ports[group->n_ports - 1].node->dtype) : "";
-}
-
-static void json_layer_memory(Text *json, const Layer *layer) {
-    const Program *program = layer->program;
-    int64_t weights = 0;
-    Dim outputs = dim_of(0);
-    for (int i = 0; i < layer->group->n_ports; i++) {
-        const Weight *weight = program->operands.items[layer->first_operand + i].weight;
-        weights += weight ? (int64_t)weight->size : 0;
-        if (i >= layer->group->n_inputs)
-            outputs = dim_add(outputs, tensor_bytes(layer->group->ports[i].node));
-    }
-    json_put_integer(json, "workspace_bytes",
-                     layer->workspace < 0 ? 0 : dim_typical(program->slots.items[layer->workspace].size));
-    json_put_integer(json, "weight_bytes", weights);
-    json_put_integer(json, "output_bytes", dim_typical(outputs));
-}
-
-static void json_layer(Text *json, const CompiledModel *compiled, const Layer *layer, int64_t first_buffer) {
-    Arena *scratch = arena_scratch();
-    const Group *group = layer->group;
-    const Choice *choice = layer->choice;
-    const Origin *origin = group_origin(group);
+static void json_layer(Text *json, const kiln_layer_info *layer) {
     json_open(json, NULL, '{');
-    json_put_string(json, "name", origin ? origin->name : group_layer_kind(group));
-    json_put_string(json, "kind", group_layer_kind(group));
-    json_put_integer(json, "profile", layer->program->profile);
-    json_put_integer(json, "parent", layer->program->parent ? layer->program->parent->number : -1);
+    json_put_string(json, "name", layer->name);
+    json_put_string(json, "kind", layer->kind);
+    json_put_integer(json, "profile", layer->profile);
+    json_put_integer(json, "parent", layer->parent);
     json_open(json, "nodes", '[');
-    Origins origins = group_origins(scratch, group);
-    for (int i = 0; i < origins.count; i++) {
+    for (int i = 0; i < layer->node_count; i++) {
         json_open(json, NULL, '{');
-        json_put_string(json, "name", origins.items[i]->name);
-        json_put_string(json, "op_type", origins.items[i]->op_type);
+        json_put_string(json, "name", layer->node_names[i]);
+        json_put_string(json, "op_type", layer->op_types[i]);
         json_close(json, '}');
     }
     json_close(json, ']');
-    json_put_string(json, "tactic", choice ? choice->tactic : "host");
-    json_put_string(json, "config",
-                    choice ? config_text(scratch, tactic_named(compiled->device, choice->tactic), &choice->config)
-                           : "");
-    json_put_string(json, "precision", layer_precision(group));
-    json_put_decimal(json, "time_us", choice && choice->is_timed ? choice->time_us : NAN);
-    json_layer_memory(json, layer);
-    json_ports(json, "inputs", layer, 0, group->n_inputs, first_buffer);
-    json_ports(json, "outputs", layer, group->n_inputs, group->n_ports, first_buffer);
+    json_put_string(json, "tactic", layer->tactic);
+    json_put_string(json, "config", layer->config);
+    json_put_string(json, "precision", layer->precision);
+    json_put_decimal(json, "time_us", layer->time_us);
+    json_put_integer(json, "workspace_bytes", layer->workspace_bytes);
+    json_put_integer(json, "weight_bytes", layer->weight_bytes);
+    json_put_integer(json, "output_bytes", layer->output_bytes);
+    json_ports(json, "inputs", layer->inputs, layer->input_count);
+    json_ports(json, "outputs", layer->outputs, layer->output_count);
     json_close(json, '}');
-    arena_destroy(scratch);
 }
 
 static void json_options(Text *json, const EngineSource *source) {
@@ -161,8 +223,12 @@ static void json_batching(Text *json, const CompiledModel *compiled) {
     json_close(json, '}');
 }
 
-void compiled_describe(Text *json, const CompiledModel *compiled) {
+Description *compiled_describe(Arena *arena, const CompiledModel *compiled) {
+    Description *description = NEW(arena, Description);
+    *description = (Description){describe_engine(arena, compiled), text_create(arena)};
+    const kiln_engine_info *info = &description->info;
     const Model *model = compiled->variants.items[0].model;
+    Text *json = &description->json;
     json_open(json, NULL, '{');
     json_put_string(json, "version", KILN_VERSION);
     json_put_string(json, "device", compiled->device->name);
@@ -179,21 +245,19 @@ void compiled_describe(Text *json, const CompiledModel *compiled) {
     json_close(json, ']');
     json_batching(json, compiled);
     json_open(json, "memory", '{');
-    json_put_integer(json, "weight_bytes", compiled_weight_size(compiled));
-    json_put_integer(json, "activation_bytes", compiled_memory_size(compiled));
-    json_put_integer(json, "live_peak_bytes", compiled_live_peak(compiled));
+    json_put_integer(json, "weight_bytes", info->weight_bytes);
+    json_put_integer(json, "activation_bytes", info->activation_bytes);
+    json_put_integer(json, "live_peak_bytes", info->live_peak_bytes);
     json_close(json, '}');
-
-    const Linker *linked = &compiled->linked;
-    int64_t *first_buffers = NEW_ARRAY(json->arena, int64_t, linked->programs.count + 1);
-    for (int i = 0; i < linked->programs.count; i++)
-        first_buffers[i + 1] = first_buffers[i] + linked->programs.items[i]->slots.count;
     json_open(json, "layers", '[');
-    for (int i = 0; i < linked->layers.count; i++)
-        json_layer(json, compiled, linked->layers.items[i], first_buffers[linked->layers.items[i]->program->number]);
+    for (int i = 0; i < info->layer_count; i++)
+        json_layer(json, info->layers[i]);
     json_close(json, ']');
     json_close(json, '}');
+    return description;
 }
+
+// ---- The log ----
 
 void compiled_log(const CompiledModel *compiled) {
     const Log *log = compiled->device->log;

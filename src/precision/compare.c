@@ -94,25 +94,41 @@ static void measure(const CalibrationSession *session, MeasuredList *list, const
 
 // ---- The report ----
 
-static void write_list(Text *json, const char *key, const MeasuredList *list) {
+static const char *kept_text(Arena *arena, const char *text) { return text ? arena_format(arena, "%s", text) : NULL; }
+
+// Gives the measured items, and adds them to the JSON.
+static const kiln_deviation *const *report_list(Text *json, const char *key, const MeasuredList *list, int *count) {
+    Arena *arena = json->arena;
+    const kiln_deviation **rows = NEW_ARRAY(arena, const kiln_deviation *, list->items.count);
     json_open(json, key, '[');
     for (const Measured *item = list->items.items; item < list->items.items + list->items.count; item++) {
         if (!item->is_measured)
             continue;
+        const bool is_layer = item->origin.name;
+        const kiln_deviation row = {.name = kept_text(arena, is_layer ? item->origin.name : item->tensor),
+                                    .op_type = kept_text(arena, item->origin.op_type),
+                                    .tensor = kept_text(arena, is_layer ? item->tensor : NULL),
+                                    .dtype = item->dtype,
+                                    .error = deviation_error(&item->deviation),
+                                    .largest_error = item->deviation.largest_error,
+                                    .largest_value = item->deviation.largest_value,
+                                    .non_finite = item->deviation.non_finite};
+        rows[(*count)++] = arena_copy(arena, &row, sizeof row);
         json_open(json, NULL, '{');
-        json_put_integer(json, "non_finite", item->deviation.non_finite);
-        json_put_string(json, "name", item->origin.name ? item->origin.name : item->tensor);
-        if (item->origin.name) {
-            json_put_string(json, "op_type", item->origin.op_type);
-            json_put_string(json, "tensor", item->tensor);
-            json_put_string(json, "dtype", dtype_name(item->dtype));
+        json_put_integer(json, "non_finite", row.non_finite);
+        json_put_string(json, "name", row.name);
+        if (is_layer) {
+            json_put_string(json, "op_type", row.op_type);
+            json_put_string(json, "tensor", row.tensor);
+            json_put_string(json, "dtype", dtype_name(row.dtype));
         }
-        json_put_number(json, "error", deviation_error(&item->deviation));
-        json_put_number(json, "largest_error", item->deviation.largest_error);
-        json_put_number(json, "largest_value", item->deviation.largest_value);
+        json_put_number(json, "error", row.error);
+        json_put_number(json, "largest_error", row.largest_error);
+        json_put_number(json, "largest_value", row.largest_value);
         json_close(json, '}');
     }
     json_close(json, ']');
+    return rows;
 }
 
 static const Measured *first_beyond(const MeasuredList *list, double tolerance, bool must_overflow) {
@@ -123,19 +139,25 @@ static const Measured *first_beyond(const MeasuredList *list, double tolerance, 
 }
 
 static void write_report(const CalibrationSession *session, const MeasuredList *outputs, const MeasuredList *layers) {
-    const Comparison *comparison = session->request->comparison;
-    Text *json = comparison->report;
+    Comparison *comparison = session->request->comparison;
     const Measured *divergence = first_beyond(layers, comparison->tolerance, false),
                    *overflow = first_beyond(layers, 0, true);
-    json_open(json, NULL, '{');
-    json_put_integer(json, "samples", session->kept.count);
-    json_put_bool(json, "passed", !first_beyond(outputs, comparison->tolerance, false));
-    json_put_number(json, "tolerance", comparison->tolerance);
-    json_put_string(json, "first_divergence", divergence ? divergence->origin.name : NULL);
-    json_put_string(json, "first_overflow", overflow ? overflow->origin.name : NULL);
-    write_list(json, "outputs", outputs);
-    write_list(json, "layers", layers);
-    json_close(json, '}');
+    kiln_comparison *report = &comparison->report;
+    Text json = text_create(comparison->arena);
+    *report = (kiln_comparison){.samples = session->kept.count,
+                                .passed = !first_beyond(outputs, comparison->tolerance, false),
+                                .first_divergence = divergence ? kept_text(json.arena, divergence->origin.name) : NULL,
+                                .first_overflow = overflow ? kept_text(json.arena, overflow->origin.name) : NULL};
+    json_open(&json, NULL, '{');
+    json_put_integer(&json, "samples", report->samples);
+    json_put_bool(&json, "passed", report->passed);
+    json_put_number(&json, "tolerance", comparison->tolerance);
+    json_put_string(&json, "first_divergence", report->first_divergence);
+    json_put_string(&json, "first_overflow", report->first_overflow);
+    report->outputs = report_list(&json, "outputs", outputs, &report->output_count);
+    report->layers = report_list(&json, "layers", layers, &report->layer_count);
+    json_close(&json, '}');
+    report->json = json.data;
 }
 
 // Storing every layer changes what is fused, so the outputs are measured on an engine that has nothing exposed.

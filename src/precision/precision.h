@@ -11,7 +11,8 @@ typedef enum { METHOD_MSE, METHOD_MINMAX, METHOD_ENTROPY, METHOD_PERCENTILE, MET
 
 typedef struct {
     double tolerance;
-    Text *report; // JSON
+    Arena *arena; // of the report, which outlasts the build
+    kiln_comparison report;
 } Comparison;
 
 // What the caller asked for. Zero-initialise it.
@@ -23,7 +24,7 @@ typedef struct {
     double max_error; // 0 for no budget
     kiln_sample_fn next_sample;
     void *sample_user;
-    const Comparison *comparison; // or NULL
+    Comparison *comparison; // or NULL
 } PrecisionRequest;
 
 // The names that precision_request_set knows. NULL ends the list.

@@ -1,7 +1,6 @@
 #include "runtime/engine.h"
 
 #include "base/suggest.h"
-#include "compile/describe.h"
 
 static kiln_tensor_info tensor_info(const kiln_engine *engine, int tensor) {
     const CompiledModel *compiled = engine->compiled;
@@ -13,7 +12,8 @@ static kiln_tensor_info tensor_info(const kiln_engine *engine, int tensor) {
     int rank = node->shape.rank;
     if (rank > KILN_MAX_RANK)
         fail(KILN_UNSUPPORTED, "%s \"%s\" has rank %d, and the limit is %d", role, name, rank, KILN_MAX_RANK);
-    int64_t *shape = NEW_ARRAY(engine->arena, int64_t, rank);
+    kiln_tensor_info info = describe_tensor(engine->arena, name, node);
+    int64_t *shape = (int64_t *)info.shape;
     for (int i = 0; i < compiled->variants.count; i++) {
         const Node *other = variant_tensor(&compiled->variants.items[i], tensor);
         if (other->shape.rank != rank || other->dtype != node->dtype)
@@ -22,15 +22,16 @@ static kiln_tensor_info tensor_info(const kiln_engine *engine, int tensor) {
                  name, i);
         for (int axis = 0; axis < rank; axis++) {
             Dim dim = other->shape.dims[axis];
-            shape[axis] = dim_is_constant(dim) && (i == 0 || shape[axis] == dim.constant) ? dim.constant : -1;
+            shape[axis] = dim_is_constant(dim) && shape[axis] == dim.constant ? dim.constant : -1;
         }
     }
-    return (kiln_tensor_info){name, node->dtype, rank, shape};
+    return info;
 }
 
 static void forget_texts(void *resource) {
     const kiln_engine *engine = resource;
-    const Text *texts[] = {engine->description, engine->calibration_cache};
+    const Description *description = engine->description;
+    const Text *texts[] = {description ? &description->json : NULL, engine->calibration_cache};
     for (int i = 0; i < COUNT(texts); i++)
         if (texts[i])
             arena_destroy(texts[i]->arena);
@@ -93,17 +94,15 @@ void engine_require_runnable(const kiln_engine *engine) {
              engine->device->description);
 }
 
-const char *engine_describe(const kiln_engine *engine) {
-    Text *kept = engine->description;
+const Description *engine_describe(const kiln_engine *engine) {
+    Description *kept = engine->description;
     if (kept)
-        return kept->data;
+        return kept;
     // Threads that race here each make their own, and the first one stays.
     Arena *arena = arena_scratch();
-    Text *made = NEW(arena, Text);
-    *made = text_create(arena);
-    compiled_describe(made, engine->compiled);
+    Description *made = compiled_describe(arena, engine->compiled);
     if (!atomic_compare_exchange_strong(&((kiln_engine *)engine)->description, &kept, made))
-        return kept->data;
+        return kept;
     arena_adopt(NULL, arena);
-    return made->data;
+    return made;
 }

@@ -1,7 +1,7 @@
-// An engine: a plan with its public interface, kept alive by its contexts.
+// An engine: a compiled model with its public interface, kept alive by its contexts.
 #pragma once
 
-#include "compile/pipeline.h"
+#include "compile/describe.h"
 
 #include <stdatomic.h>
 
@@ -15,10 +15,12 @@ struct kiln_engine {
     int n_inputs, n_tensors;
     kiln_tensor_info *tensors; // the inputs, then the outputs, like the first slots of each main program
     Table *inputs, *outputs;   // by name: entries of `tensors`
-    _Atomic(Text *) description, calibration_cache; // made on first use, each in an arena of its own
+    // Made on first use, each in an arena of its own.
+    _Atomic(Description *) description;
+    _Atomic(Text *) calibration_cache;
 };
 
-// The engine lives in `arena`, and kiln_engine_destroy ends that. The recipe and the device must last as long.
+// The engine lives in `arena`, and kiln_engine_destroy ends that. The source and the device must last as long.
 // Every public call works on the result.
 kiln_engine *engine_create(Arena *arena, EngineSource *source, const CompileOptions *options);
 void engine_retain(const kiln_engine *engine);
@@ -31,7 +33,7 @@ static inline const char *engine_role_name(const kiln_engine *engine, int tensor
 }
 // Fails unless the engine has programs and its device is here.
 void engine_require_runnable(const kiln_engine *engine);
-const char *engine_describe(const kiln_engine *engine);
+const Description *engine_describe(const kiln_engine *engine);
 
 static inline const Node *variant_tensor(const Variant *variant, int tensor) {
     const Graph *graph = variant->model->main;

@@ -162,7 +162,7 @@ static kiln_engine *build(Behaviour how, const char *workspace) {
 }
 
 static bool uses_rogue(const kiln_engine *engine) {
-    const char *json = engine_describe(engine);
+    const char *json = engine_describe(engine)->json.data;
     return strstr(json, "\"rogue\"") || strstr(json, "\"accomplice\"");
 }
 
@@ -263,7 +263,7 @@ static void a_candidate_that_faults_is_skipped_next_time(void) {
 
 static void a_forced_tactic_must_not_fail(void) {
     setenv("KILN_TACTIC", "rogue:0", 1);
-    CHECK(strstr(engine_describe(build(BEHAVES, "4G")), "\"rogue\""));
+    CHECK(strstr(engine_describe(build(BEHAVES, "4G"))->json.data, "\"rogue\""));
     CHECK_FAILS(build(GIVES_WRONG_VALUES, "4G"), KILN_INTERNAL, "rogue failed for the matmul layer");
     unsetenv("KILN_TACTIC");
 }

@@ -1,4 +1,5 @@
 // kiln bench
+#include "base/json.h"
 #include "cli/commands/commands.h"
 #include "cli/console.h"
 #include "cli/engines.h"
@@ -62,39 +63,49 @@ static Series time_groups(Bench *bench, double least_ms) {
     return samples;
 }
 
-static void print_json(const Bench *bench, const Json *description, Series samples, const Series *layer_times) {
+static void print_json(const Bench *bench, const kiln_engine_info *info, Series samples, const Series *layer_times) {
     Statistics times = statistics(samples);
-    printf("{\n  \"median_ms\": %.6g,\n  \"min_ms\": %.6g,\n  \"mean_ms\": %.6g,\n  \"max_ms\": %.6g,\n", times.median,
-           times.min, times.mean, times.max);
-    printf("  \"groups\": %d,\n  \"runs_per_group\": %d,\n  \"buffer_sets\": %d,\n", samples.count,
-           bench->runs_per_group, bench->sets.count);
-    printf("  \"device\": %s,\n  \"description\": %s,\n  \"precision\": %s",
-           json_quote(json_text(description, "device")), json_quote(json_text(description, "description")),
-           json_quote(json_text(json_get(description, "options"), "precision")));
-    printf(",\n  \"build_seconds\": %.3f", json_number(description, "build_seconds"));
-    FOR_EACH_MEMBER (amount, json_get(description, "memory"))
-        printf(",\n  %s: %.0f", json_quote(amount->key), amount->number);
+    Text json = text_create(command_arena);
+    json_open(&json, NULL, '{');
+    json_put_number(&json, "median_ms", times.median);
+    json_put_number(&json, "min_ms", times.min);
+    json_put_number(&json, "mean_ms", times.mean);
+    json_put_number(&json, "max_ms", times.max);
+    json_put_integer(&json, "groups", samples.count);
+    json_put_integer(&json, "runs_per_group", bench->runs_per_group);
+    json_put_integer(&json, "buffer_sets", bench->sets.count);
+    json_put_string(&json, "device", kiln_engine_device(bench->session.engine));
+    json_put_string(&json, "description", info->description);
+    json_put_string(&json, "precision", info->precision);
+    json_put_decimal(&json, "build_seconds", info->build_seconds);
+    json_put_integer(&json, "weight_bytes", info->weight_bytes);
+    json_put_integer(&json, "activation_bytes", info->activation_bytes);
+    json_put_integer(&json, "live_peak_bytes", info->live_peak_bytes);
     if (layer_times) {
-        Words rows = {0};
-        FOR_EACH_MEMBER (layer, json_get(description, "layers"))
-            PUSH(rows,
-                 formatted("    {\"name\": %s, \"operators\": %s, \"tactic\": %s, \"config\": %s, \"median_ms\": %.6g}",
-                           json_quote(json_text(layer, "name")), json_quote(operators_text(layer)),
-                           json_quote(json_text(layer, "tactic")), json_quote(json_text(layer, "config")),
-                           statistics(layer_times[rows.count]).median));
-        printf(",\n  \"layers\": [\n%s\n  ]", join(rows, ",\n"));
+        json_open(&json, "layers", '[');
+        for (int i = 0; i < info->layer_count; i++) {
+            json_open(&json, NULL, '{');
+            json_put_string(&json, "name", info->layers[i]->name);
+            json_put_string(&json, "operators", operators_text(info->layers[i]));
+            json_put_string(&json, "tactic", info->layers[i]->tactic);
+            json_put_string(&json, "config", info->layers[i]->config);
+            json_put_number(&json, "median_ms", statistics(layer_times[i]).median);
+            json_close(&json, '}');
+        }
+        json_close(&json, ']');
     }
-    printf("\n}\n");
+    json_close(&json, '}');
+    printf("%s\n", json.data);
 }
 
-static void print_text(const Bench *bench, const Json *description, Series samples, const Series *layer_times) {
+static void print_text(const Bench *bench, const kiln_engine_info *info, Series samples, const Series *layer_times) {
     if (layer_times) {
-        print_layers(description, layer_times);
+        print_layers(info, layer_times);
         printf("\n");
     }
     Statistics times = statistics(samples);
-    printf("%.4g ms a run on %s (median of %d groups of %d; %.4g to %.4g ms)\n", times.median,
-           json_text(description, "description"), samples.count, bench->runs_per_group, times.min, times.max);
+    printf("%.4g ms a run on %s (median of %d groups of %d; %.4g to %.4g ms)\n", times.median, info->description,
+           samples.count, bench->runs_per_group, times.min, times.max);
 }
 
 static void bench(const Arguments *arguments) {
@@ -114,11 +125,11 @@ static void bench(const Arguments *arguments) {
     if (output)
         write_tensors(output, read_outputs(&bench.session));
 
-    const Json *description = describe(engine);
+    const kiln_engine_info *info = describe(engine);
     const Series *layer_times = shows_layers || trace ? time_layers(&bench.session) : NULL;
     if (trace)
-        write_trace(trace, description, layer_times);
-    (flag_value(arguments, "--json") ? print_json : print_text)(&bench, description, samples,
+        write_trace(trace, info, layer_times);
+    (flag_value(arguments, "--json") ? print_json : print_text)(&bench, info, samples,
                                                                 shows_layers ? layer_times : NULL);
 }
 

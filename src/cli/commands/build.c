@@ -31,11 +31,10 @@ static void build(const Arguments *arguments) {
     if (flag_value(arguments, "--save-calibration-cache"))
         save_calibration_cache(engine, flag_value(arguments, "--save-calibration-cache"));
     check(kiln_engine_save(engine, output));
-    const Json *description = describe(engine);
-    int layers = kiln_engine_layer_count(engine);
-    printf("Built %s for %s in %.2f s: %d layer%s, %s, %s of activations\n", printable(output),
-           json_text(description, "description"), (now_ms() - began) / 1e3, layers, layers == 1 ? "" : "s",
-           json_text(json_get(description, "options"), "precision"), size_text(kiln_engine_memory_size(engine)).text);
+    const kiln_engine_info *info = describe(engine);
+    printf("Built %s for %s in %.2f s: %d layer%s, %s, %s of activations\n", printable(output), info->description,
+           (now_ms() - began) / 1e3, info->layer_count, info->layer_count == 1 ? "" : "s", info->precision,
+           size_text((uint64_t)info->activation_bytes).text);
 }
 
 const Command build_command = {

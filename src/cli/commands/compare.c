@@ -7,6 +7,7 @@
 #include "cli/samples.h"
 
 #include <kiln/precision.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -32,35 +33,45 @@ static Tensors read_samples(const Arguments *arguments, const kiln_engine *inter
     return arrays;
 }
 
-static int append(void *pieces, const void *data, size_t size) {
-    PUSH(*(Words *)pieces, copy_text(data, (const char *)data + size));
+typedef struct {
+    double tolerance;
+    bool as_json, has_passed;
+} Verdict;
+
+static const char *figure(double value) { return isfinite(value) ? formatted("%.3g", value) : "not finite"; }
+
+static void print_table(const kiln_comparison *report, double tolerance) {
+    printf("%10s %13s %13s  %-9s %s\n", "error", "largest error", "largest value", "type", "layer");
+    for (int i = 0; i < report->layer_count; i++) {
+        const kiln_deviation *layer = report->layers[i];
+        printf("%10s %13s %13s  %-9s %s (%s)\n", figure(layer->error), figure(layer->largest_error),
+               figure(layer->largest_value), kiln_dtype_name(layer->dtype), printable(layer->name),
+               printable(layer->op_type));
+    }
+    printf("\n");
+    for (int i = 0; i < report->output_count; i++)
+        printf("Output %s: relative error %s, largest error %s\n", printable(report->outputs[i]->name),
+               figure(report->outputs[i]->error), figure(report->outputs[i]->largest_error));
+    if (report->first_overflow)
+        printf("The first layer to overflow is %s\n", printable(report->first_overflow));
+    if (report->first_divergence)
+        printf("The first layer to diverge is %s\n", printable(report->first_divergence));
+    printf("%s the tolerance of %g\n", report->passed ? "PASSED: within" : "FAILED: beyond", tolerance);
+}
+
+static int print_report(void *user, const kiln_comparison *report) {
+    Verdict *verdict = user;
+    clear_progress();
+    if (verdict->as_json)
+        printf("%s\n", report->json);
+    else
+        print_table(report, verdict->tolerance);
+    verdict->has_passed = report->passed;
     return 0;
 }
 
-static const char *figure(const Json *row, const char *key) {
-    return *json_text(row, key) ? formatted("%.3g", json_number(row, key)) : "not finite";
-}
-
-static void print_report(const Json *report) {
-    printf("%10s %13s %13s  %-9s %s\n", "error", "largest error", "largest value", "type", "layer");
-    FOR_EACH_MEMBER (layer, json_get(report, "layers"))
-        printf("%10s %13s %13s  %-9s %s (%s)\n", figure(layer, "error"), figure(layer, "largest_error"),
-               figure(layer, "largest_value"), json_text(layer, "dtype"), printable(json_text(layer, "name")),
-               printable(json_text(layer, "op_type")));
-    printf("\n");
-    FOR_EACH_MEMBER (output, json_get(report, "outputs"))
-        printf("Output %s: relative error %s, largest error %s\n", printable(json_text(output, "name")),
-               figure(output, "error"), figure(output, "largest_error"));
-    if (*json_text(report, "first_overflow"))
-        printf("The first layer to overflow is %s\n", printable(json_text(report, "first_overflow")));
-    if (*json_text(report, "first_divergence"))
-        printf("The first layer to diverge is %s\n", printable(json_text(report, "first_divergence")));
-    printf("%s the tolerance of %g\n", equal(json_text(report, "passed"), "true") ? "PASSED: within" : "FAILED: beyond",
-           json_number(report, "tolerance"));
-}
-
 static void compare(const Arguments *arguments) {
-    double tolerance = flag_number(arguments, "--tolerance", 0, DEFAULT_TOLERANCE);
+    Verdict verdict = {flag_number(arguments, "--tolerance", 0, DEFAULT_TOLERANCE), flag_value(arguments, "--json")};
     if (flag_value(arguments, "--calibration"))
         die_of_usage("compare calibrates on its own inputs; to keep the two apart, give --calibration-cache");
     kiln_options *options = options_from_flags(arguments);
@@ -69,16 +80,10 @@ static void compare(const Arguments *arguments) {
     Tensors arrays = read_samples(arguments, interface);
     set_samples(options, arguments, interface, (Datasets){&arrays, 1});
 
-    Words pieces = {0};
-    kiln_status status = kiln_compare(model, options, tolerance, append, &pieces);
+    kiln_status status = kiln_compare_into(model, options, verdict.tolerance, print_report, &verdict);
     clear_progress();
     check(status);
-    const Json *report = json_parse(join(pieces, ""));
-    if (flag_value(arguments, "--json"))
-        printf("%s\n", join(pieces, ""));
-    else
-        print_report(report);
-    finish(equal(json_text(report, "passed"), "true") ? EXIT_SUCCESS : EXIT_FAILURE);
+    finish(verdict.has_passed ? EXIT_SUCCESS : EXIT_FAILURE);
 }
 
 const Command compare_command = {"compare",

@@ -14,36 +14,28 @@ static const Flag flags[] = {
     {0},
 };
 
-static const char *sizes_text(const Json *sizes) {
-    Shape shape = {0};
-    FOR_EACH_MEMBER (size, sizes)
-        shape.sizes[shape.rank++] = (int64_t)size->number;
-    return shape_text(shape);
+static void print_profile(const kiln_engine *engine, int profile, const kiln_tensor_info *input) {
+    Shape min = {input->rank}, opt = min, max = min;
+    check(kiln_engine_profile(engine, profile, input->name, min.sizes, opt.sizes, max.sizes));
+    if (kiln_engine_profile_count(engine) > 1 || !equal(shape_text(min), shape_text(max)))
+        printf("Profile %d  %s: %s to %s, tuned for %s\n", profile, printable(input->name), shape_text(min),
+               shape_text(max), shape_text(opt));
 }
 
-static void print_profiles(const Json *profiles) {
-    for (int i = 0; i < profiles->members.count; i++)
-        FOR_EACH_MEMBER (input, json_get(profiles->members.items[i], "inputs")) {
-            const char *min = sizes_text(json_get(input, "min")), *max = sizes_text(json_get(input, "max"));
-            if (profiles->members.count > 1 || !equal(min, max))
-                printf("Profile %d  %s: %s to %s, tuned for %s\n", i, printable(input->key), min, max,
-                       sizes_text(json_get(input, "opt")));
-        }
-}
-
-static void print_summary(const Json *description) {
-    const Json *memory = json_get(description, "memory");
-    printf("Device     %s (%s)\n", json_text(description, "device"), json_text(description, "description"));
-    printf("Precision  %s\n", json_text(json_get(description, "options"), "precision"));
-    FOR_EACH_MEMBER (input, json_get(description, "inputs"))
-        printf("Input      %s: %s\n", printable(json_text(input, "name")), type_text(input));
-    FOR_EACH_MEMBER (output, json_get(description, "outputs"))
-        printf("Output     %s: %s\n", printable(json_text(output, "name")), type_text(output));
-    print_profiles(json_get(description, "profiles"));
-    printf("Memory     %s of weights, %s of activations\n\n",
-           size_text((uint64_t)json_number(memory, "weight_bytes")).text,
-           size_text((uint64_t)json_number(memory, "activation_bytes")).text);
-    print_layers(description, NULL);
+static void print_summary(const kiln_engine *engine) {
+    const kiln_engine_info *info = describe(engine);
+    const kiln_tensor_info *tensor;
+    printf("Device     %s (%s)\nPrecision  %s\n", kiln_engine_device(engine), info->description, info->precision);
+    for (int i = 0; (tensor = kiln_engine_input(engine, i)); i++)
+        printf("Input      %s: %s\n", printable(tensor->name), type_text(tensor));
+    for (int i = 0; (tensor = kiln_engine_output(engine, i)); i++)
+        printf("Output     %s: %s\n", printable(tensor->name), type_text(tensor));
+    for (int profile = 0; profile < kiln_engine_profile_count(engine); profile++)
+        for (int i = 0; (tensor = kiln_engine_input(engine, i)); i++)
+            print_profile(engine, profile, tensor);
+    printf("Memory     %s of weights, %s of activations\n\n", size_text((uint64_t)info->weight_bytes).text,
+           size_text((uint64_t)info->activation_bytes).text);
+    print_layers(info, NULL);
 }
 
 // An engine for an absent GPU cannot run, and random values may not suit a model. Either still gets its page.
@@ -71,7 +63,7 @@ static void inspect(const Arguments *arguments) {
     if (flag_value(arguments, "--json"))
         printf("%s\n", json);
     else if (!page)
-        print_summary(json_parse(json));
+        print_summary(engine);
 }
 
 const Command inspect_command = {"inspect",

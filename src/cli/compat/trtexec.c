@@ -226,7 +226,7 @@ static kiln_engine *make_engine(const Arguments *arguments) {
         kiln_engine_destroy(interface);
     }
     kiln_engine *engine = open_engine(saved ? saved : model, options);
-    say("Selected Device: %s", json_text(describe(engine), "description"));
+    say("Selected Device: %s", describe(engine)->description);
     say("Engine %s in %g sec.", saved ? "loaded" : "built", (now_ms() - began) / 1e3);
     return engine;
 }

@@ -38,46 +38,61 @@ const Flag trtexec_report_flags[] = {
 
 // ---- Layers ----
 
-static const char *tensors_json(const Json *tensors) {
-    Words rows = {0};
-    FOR_EACH_MEMBER (tensor, tensors) {
-        Words sizes = {0};
-        FOR_EACH_MEMBER (size, json_get(tensor, "shape"))
-            PUSH(sizes, size->text[strspn(size->text, "0123456789")] ? "-1" : size->text);
-        if (!equal(json_text(tensor, "role"), "constant"))
-            PUSH(rows,
-                 formatted(
-                     "{\"Name\": %s, \"Location\": \"Device\", \"Dimensions\": [%s], \"Format/Datatype\": \"%s %s\"}",
-                     json_quote(json_text(tensor, "name")), join(sizes, ","), json_text(tensor, "layout"),
-                     json_text(tensor, "dtype")));
+static void put_ports(Text *json, const char *key, const kiln_port_info *const *ports, int count) {
+    json_open(json, key, '[');
+    for (int i = 0; i < count; i++) {
+        const kiln_tensor_info *tensor = ports[i]->tensor;
+        if (equal(ports[i]->role, "constant"))
+            continue;
+        json_open(json, NULL, '{');
+        json_put_string(json, "Name", tensor->name);
+        json_put_string(json, "Location", "Device");
+        json_open(json, "Dimensions", '[');
+        for (int axis = 0; axis < tensor->rank; axis++)
+            json_put_integer(json, NULL, tensor->shape[axis]);
+        json_close(json, ']');
+        json_put_string(json, "Format/Datatype", formatted("%s %s", ports[i]->layout, kiln_dtype_name(tensor->dtype)));
+        json_close(json, '}');
     }
-    return join(rows, ", ");
+    json_close(json, ']');
 }
 
-static const char *layer_json(const Json *layer) {
-    Words nodes = {0};
-    FOR_EACH_MEMBER (node, json_get(layer, "nodes"))
-        PUSH(nodes, formatted("[ONNX Layer: %s]", json_text(node, "name")));
-    const char *kind = json_quote(json_text(layer, "kind"));
-    return formatted("{\"Name\": %s, \"LayerType\": %s, \"Inputs\": [%s], \"Outputs\": [%s], \"ParameterType\": %s, "
-                     "\"TacticName\": %s, \"TacticValue\": %s, \"StreamId\": 0, \"Metadata\": %s}",
-                     json_quote(json_text(layer, "name")), kind, tensors_json(json_get(layer, "inputs")),
-                     tensors_json(json_get(layer, "outputs")), kind, json_quote(json_text(layer, "tactic")),
-                     json_quote(json_text(layer, "config")), json_quote(join(nodes, "")));
+static const char *layer_json(const kiln_layer_info *layer) {
+    Text json = text_create(command_arena), nodes = text_create(command_arena);
+    for (int i = 0; i < layer->node_count; i++)
+        text_format(&nodes, "[ONNX Layer: %s]", layer->node_names[i]);
+    json_open(&json, NULL, '{');
+    json_put_string(&json, "Name", layer->name);
+    json_put_string(&json, "LayerType", layer->kind);
+    put_ports(&json, "Inputs", layer->inputs, layer->input_count);
+    put_ports(&json, "Outputs", layer->outputs, layer->output_count);
+    json_put_string(&json, "ParameterType", layer->kind);
+    json_put_string(&json, "TacticName", layer->tactic);
+    json_put_string(&json, "TacticValue", layer->config);
+    json_put_integer(&json, "StreamId", 0);
+    json_put_string(&json, "Metadata", nodes.data);
+    json_close(&json, '}');
+    return json.data;
+}
+
+static const char *quoted(const char *text) {
+    Text json = text_create(command_arena);
+    json_put_string(&json, NULL, text);
+    return json.data;
 }
 
 void report_layer_info(const Arguments *arguments, const kiln_engine *engine) {
     const char *verbosity = flag_value(arguments, "--profilingVerbosity"),
                *path = flag_value(arguments, "--exportLayerInfo");
     bool detailed = verbosity && (equal(verbosity, "detailed") || equal(verbosity, "verbose"));
-    const Json *description = describe(engine);
+    const kiln_engine_info *info = describe(engine);
     Words layers = {0}, bindings = {0};
-    FOR_EACH_MEMBER (layer, json_get(description, "layers"))
-        PUSH(layers, detailed ? layer_json(layer) : json_quote(json_text(layer, "name")));
-    FOR_EACH_MEMBER (input, json_get(description, "inputs"))
-        PUSH(bindings, json_quote(json_text(input, "name")));
-    FOR_EACH_MEMBER (output, json_get(description, "outputs"))
-        PUSH(bindings, json_quote(json_text(output, "name")));
+    for (int i = 0; i < info->layer_count; i++)
+        PUSH(layers, detailed ? layer_json(info->layers[i]) : quoted(info->layers[i]->name));
+    for (int i = 0; i < kiln_engine_input_count(engine); i++)
+        PUSH(bindings, quoted(kiln_engine_input(engine, i)->name));
+    for (int i = 0; i < kiln_engine_output_count(engine); i++)
+        PUSH(bindings, quoted(kiln_engine_output(engine, i)->name));
     if (path)
         write_text(path, formatted("{\"Layers\": [\n%s\n],\n\"Bindings\": [%s]}\n", join(layers, ",\n"),
                                    join(bindings, ", ")));
@@ -93,35 +108,40 @@ static void report_profile(const Arguments *arguments, const Session *session) {
     if (!path && !printed)
         return;
     const Series *times = time_layers(session);
-    const Json *layers = json_get(describe(session->engine), "layers");
-    int runs = layers->members.count ? times[0].count : 0;
+    const kiln_engine_info *info = describe(session->engine);
+    int runs = info->layer_count ? times[0].count : 0;
     Statistics sum = {0};
-    for (int i = 0; i < layers->members.count; i++) {
-        Statistics layer = json_number(layers->members.items[i], "parent") < 0 ? statistics(times[i]) : (Statistics){0};
+    for (int i = 0; i < info->layer_count; i++) {
+        Statistics layer = info->layers[i]->parent < 0 ? statistics(times[i]) : (Statistics){0};
         sum = (Statistics){
             .total = sum.total + layer.total, .mean = sum.mean + layer.mean, .median = sum.median + layer.median};
     }
-    Words rows = {0}, lines = {0};
-    PUSH(rows, formatted("{\"count\": %d}", runs));
-    for (int i = 0; i <= layers->members.count; i++) {
-        bool is_total = i == layers->members.count;
-        const char *name = is_total ? "Total" : json_text(layers->members.items[i], "name");
+    if (printed) {
+        say("=== Profile (%d iterations ) ===", runs);
+        say("%11s %12s %12s %9s   Layer", "Time(ms)", "Avg.(ms)", "Median(ms)", "Time(%)");
+    }
+    Text json = text_create(command_arena);
+    text_format(&json, "[{\"count\": %d}", runs);
+    for (int i = 0; i <= info->layer_count; i++) {
+        bool is_total = i == info->layer_count;
+        const char *name = is_total ? "Total" : info->layers[i]->name;
         Statistics layer = is_total ? sum : statistics(times[i]);
         double share = sum.total > 0 ? 100 * layer.total / sum.total : 0;
-        PUSH(lines, formatted("%11.2f %12.4f %12.4f %9.1f   %s", layer.total, layer.mean, layer.median, share, name));
-        if (!is_total)
-            PUSH(rows,
-                 formatted("{\"name\": %s, \"timeMs\": %g, \"averageMs\": %g, \"medianMs\": %g, \"percentage\": %g}",
-                           json_quote(name), layer.total, layer.mean, layer.median, share));
+        if (printed)
+            say("%11.2f %12.4f %12.4f %9.1f   %s", layer.total, layer.mean, layer.median, share, name);
+        if (is_total)
+            break;
+        json_open(&json, NULL, '{');
+        json_put_string(&json, "name", name);
+        json_put_number(&json, "timeMs", layer.total);
+        json_put_number(&json, "averageMs", layer.mean);
+        json_put_number(&json, "medianMs", layer.median);
+        json_put_number(&json, "percentage", share);
+        json_close(&json, '}');
     }
+    json_close(&json, ']');
     if (path)
-        write_text(path, formatted("[\n%s\n]\n", join(rows, ",\n")));
-    if (!printed)
-        return;
-    say("=== Profile (%d iterations ) ===", runs);
-    say("%11s %12s %12s %9s   Layer", "Time(ms)", "Avg.(ms)", "Median(ms)", "Time(%)");
-    for (int i = 0; i < lines.count; i++)
-        say("%s", lines.items[i]);
+        write_line(path, &json);
 }
 
 // ---- Tensors ----
