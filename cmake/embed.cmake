@@ -1,7 +1,7 @@
 # Writes OUTPUT, the C file behind src/base/embedded.h, from the sources under SOURCE_DIR.
 cmake_minimum_required(VERSION 3.18)
 file(GLOB_RECURSE kernels RELATIVE "${SOURCE_DIR}/cuda" "${SOURCE_DIR}/cuda/*.cu" "${SOURCE_DIR}/cuda/*.cuh")
-file(GLOB shared_with_cpu RELATIVE "${SOURCE_DIR}" "${SOURCE_DIR}/ir/scalar*.h")
+file(GLOB shared_with_cpu RELATIVE "${SOURCE_DIR}" "${SOURCE_DIR}/base/scalar*.h")
 
 set(code "#include \"base/embedded.h\"\n\nconst EmbeddedFile embedded_kernels[] = {\n")
 foreach(name IN LISTS kernels shared_with_cpu)

@@ -1,7 +1,6 @@
 // Names the files that people give by mistake.
 #include "api/api.h"
 
-#include <string.h>
 #include <strings.h>
 
 #define MAGIC(text) text, sizeof(text) - 1

@@ -9,8 +9,6 @@
 #include "engine/engine_file.h"
 #include "runtime/engine.h"
 
-#include <string.h>
-
 typedef struct {
     Arena *arena; // becomes the engine's
     const kiln_options *options;

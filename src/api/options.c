@@ -4,8 +4,6 @@
 #include "base/suggest.h"
 
 #include <ctype.h>
-#include <stdlib.h>
-#include <string.h>
 #include <strings.h>
 
 enum { MOST_THREADS = 1024, HIGHEST_ORDINAL = 1023, LOWEST_SM = 10, HIGHEST_SM = 999 };
@@ -66,12 +64,6 @@ static void set_arch(kiln_options *options, const char *value) {
     if (sm < 0)
         fail(KILN_INVALID_ARGUMENT, "the architecture must be such as sm_75 or sm_90a, not \"%s\"", value);
     options->absent_sm = sm;
-}
-
-static bool parse_switch(const char *name, const char *value) {
-    if (strcmp(value, "0") != 0 && strcmp(value, "1") != 0)
-        fail(KILN_INVALID_ARGUMENT, "\"%s\" must be 0 or 1, not \"%s\"", name, value);
-    return *value == '1';
 }
 
 static void set_exact(kiln_options *options, const char *value) { options->exact = parse_switch("exact", value); }

@@ -3,9 +3,6 @@
 
 #include "runtime/engine.h"
 
-#include <math.h>
-#include <string.h>
-
 void kiln_options_set_samples(kiln_options *options, kiln_sample_fn next, void *user) {
     if (!options)
         return;

@@ -5,9 +5,6 @@
 #include "cpu/cpu.h"
 #include "cuda/cuda.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 // What "disable" takes beside the names of passes and tactics.
 static const char *const other_switches[] = {"passes",           "fuse",          "chains",
                                              "raise-recurrence", "fp16-fallback", "overflow-probe"};

@@ -1,7 +1,5 @@
 #include "backend/labels.h"
 
-#include <string.h>
-
 enum { MOST_NODES_LISTED = 12 };
 
 static void add_origin(Arena *arena, Origins *origins, Table *seen, const Origin *origin) {

@@ -2,9 +2,6 @@
 
 #include "backend/device.h"
 
-#include <math.h>
-#include <string.h>
-
 void kernel_enqueue(const Kernel *kernel, const KernelArgs *call) {
     if (!call->label) {
         kernel->tactic->enqueue(kernel, call);

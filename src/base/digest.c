@@ -2,7 +2,6 @@
 
 #include <inttypes.h>
 #include <stdio.h>
-#include <string.h>
 
 enum { STATE_WORDS = 8, BLOCK_WORDS = 16, BLOCK_SIZE = BLOCK_WORDS * sizeof(uint64_t), ROUNDS = 12 };
 // The parameter block's first word: a depth and a fanout of 1, no key, and the digest's size.

@@ -4,7 +4,7 @@
 #include "base/common.h"
 
 typedef struct {
-    const char *name; // as kernels include it: "primitives/common.cuh", "ptx/basic.cuh", "ir/scalar.h"
+    const char *name; // as kernels include it: "primitives/common.cuh", "ptx/basic.cuh", "base/scalar.h"
     const char *text;
 } EmbeddedFile;
 

@@ -1,7 +1,5 @@
 #include "base/hash.h"
 
-#include <string.h>
-
 enum { LANES = 4, WORD = sizeof(uint64_t), STRIPE = LANES * WORD };
 
 // Each step is a bijection of the lane, so damage to a single word always changes it.
@@ -37,5 +35,3 @@ uint64_t hash_bytes(uint64_t seed, const void *data, size_t size) {
     }
     return hash;
 }
-
-uint64_t hash_string(uint64_t seed, const char *string) { return hash_bytes(seed, string, strlen(string)); }

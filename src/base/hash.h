@@ -5,7 +5,6 @@
 #include "base/common.h"
 
 uint64_t hash_bytes(uint64_t seed, const void *data, size_t size);
-uint64_t hash_string(uint64_t seed, const char *string);
 
 static inline uint64_t hash_word(uint64_t seed, uint64_t word) {
     uint64_t x = (seed ^ (seed >> 29)) * 0x9e3779b97f4a7c15U + word + 0x632be59bd9b4e019U;

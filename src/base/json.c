@@ -1,8 +1,6 @@
 #include "base/json.h"
 
 #include <inttypes.h>
-#include <math.h>
-#include <string.h>
 
 static void begin(Text *json, const char *key) {
     if (json->size && !strchr("{[", json->data[json->size - 1]))

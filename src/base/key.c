@@ -1,7 +1,5 @@
 #include "base/key.h"
 
-#include <string.h>
-
 uint64_t *key_extend(Key *key, size_t count) {
     size_t needed = key->count + count;
     if (needed > KEY_INLINE_WORDS && needed > key->capacity) {

@@ -2,8 +2,6 @@
 
 #include "base/error.h"
 
-#include <string.h>
-
 enum { VARINT_BITS = 7, VARINT_MORE = 0x80, TYPE_BITS = 3, MAX_FIELD_NUMBER = (1 << 29) - 1 };
 
 static _Noreturn void fail_damaged(const char *cause) {

@@ -8,7 +8,6 @@
 #include <limits.h>
 #include <linux/fs.h>
 #include <pthread.h>
-#include <stdlib.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>

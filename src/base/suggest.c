@@ -3,7 +3,6 @@
 #include "base/text.h"
 
 #include <ctype.h>
-#include <string.h>
 
 enum { LONGEST_COMPARED = 128, MOST_LISTED = 12, LETTERS_PER_EDIT = 3 };
 

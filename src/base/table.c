@@ -2,8 +2,6 @@
 
 #include "base/hash.h"
 
-#include <string.h>
-
 enum { FIRST_SLOTS = 16 };
 
 typedef struct {

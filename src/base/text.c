@@ -4,10 +4,7 @@
 
 #include <ctype.h>
 #include <locale.h>
-#include <math.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <strings.h>
 
 enum { FIRST_CAPACITY = 32 };
@@ -115,35 +112,36 @@ char *make_printable(char *string, const char *kept) {
     return string;
 }
 
-double parse_number(const char *text) {
+static double parse_leading_number(const char *text, char **end) {
     locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
     if (!plain)
         fail(KILN_OUT_OF_MEMORY, "out of host memory");
-    char *end;
-    double number = strtod_l(text, &end, plain);
+    double number = strtod_l(text, end, plain);
     freelocale(plain);
+    return number;
+}
+
+double parse_number(const char *text) {
+    char *end;
+    double number = parse_leading_number(text, &end);
     return end == text || *end ? NAN : number;
 }
 
-// Read by hand, since strtod's decimal point depends on the locale.
+bool parse_switch(const char *name, const char *value) {
+    if (strcmp(value, "0") != 0 && strcmp(value, "1") != 0)
+        fail(KILN_INVALID_ARGUMENT, "\"%s\" must be 0 or 1, not \"%s\"", name, value);
+    return *value == '1';
+}
+
 int64_t parse_size(const char *value, const char *what) {
     static const char units[] = "KMGT";
-    const char *at = value;
-    double size = 0;
-    for (; isdigit((unsigned char)*at); at++)
-        size = size * 10 + (*at - '0');
-    bool has_digits = at != value;
-    if (*at == '.') {
-        double place = 1;
-        for (at++; isdigit((unsigned char)*at); at++) {
-            place /= 10;
-            size += place * (*at - '0');
-        }
-    }
+    char *at;
+    double size = parse_leading_number(value, &at);
+    const bool has_digits = isdigit((unsigned char)*value) && !strpbrk(value, "xX");
     const char *unit = *at ? strchr(units, toupper((unsigned char)*at)) : NULL;
     if (unit) {
         size *= (double)((int64_t)1 << (10 * (unit - units + 1)));
-        at += at[1] == 'i' ? 2 : 1;
+        at += tolower((unsigned char)at[1]) == 'i' ? 2 : 1;
     }
     if (!has_digits || (*at && strcasecmp(at, "B") != 0) || size > 0x1p62)
         fail(KILN_INVALID_ARGUMENT, "%s must be a size such as 0, 512M or 4G, not \"%s\"", what, value);

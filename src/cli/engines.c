@@ -10,8 +10,6 @@
 #include <errno.h>
 #include <kiln/precision.h>
 #include <link.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 

@@ -3,8 +3,6 @@
 #include "base/file.h"
 #include "base/snapshot.h"
 
-#include <string.h>
-
 Bytes read_file(const char *path) { return snapshot_take(command_arena, path).bytes; }
 
 void write_file(const char *path, Pieces pieces) {

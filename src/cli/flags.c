@@ -4,8 +4,6 @@
 #include "cli/ledger.h"
 
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 enum { HELP_COLUMN = 30 };
 

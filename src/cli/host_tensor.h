@@ -1,6 +1,7 @@
 // Tensors in host memory.
 #pragma once
 
+#include "base/dtype.h"
 #include "cli/values.h"
 
 typedef struct {
@@ -21,7 +22,6 @@ size_t element_count(Shape shape);
 size_t tensor_size(const Tensor *tensor);
 Tensor new_tensor(const char *name, kiln_dtype dtype, Shape shape);
 
-bool is_float(kiln_dtype dtype);
 // Holds every 64-bit integer exactly.
 long double tensor_element(const Tensor *tensor, size_t index);
 

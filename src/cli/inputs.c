@@ -7,8 +7,6 @@
 #include "cli/formats/tensor_proto.h"
 #include "cli/formats/zip.h"
 
-#include <string.h>
-
 const Flag input_flags[] = {
     {"--input", "NAME=FILE", "one input, from .npy, an ONNX .pb tensor or a raw file"},
     {"--inputs", "FILE.npz", "inputs by name; without any, random values are used"},

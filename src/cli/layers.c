@@ -6,7 +6,6 @@
 #include "cli/files.h"
 
 #include <stdio.h>
-#include <string.h>
 
 enum { MOST_OPERATORS_SHOWN = 6 };
 

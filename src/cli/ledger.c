@@ -5,7 +5,6 @@
 #include "cli/formats/sniff.h"
 
 #include <limits.h>
-#include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 

@@ -4,8 +4,6 @@
 #include "cli/process.h"
 
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 // Lives in the Python package, which parses its flags too.
 static const Command serve_command = {"serve", .summary = "Serve an engine over HTTP, on Ray"};

@@ -6,7 +6,6 @@
 #include "cli/inputs.h"
 
 #include <kiln/precision.h>
-#include <string.h>
 
 typedef struct {
     Tensors arrays;

@@ -1,8 +1,5 @@
 #include "cli/statistics.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 static int compare_doubles(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }

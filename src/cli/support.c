@@ -2,8 +2,6 @@
 
 #include "base/suggest.h"
 
-#include <string.h>
-
 Arena *command_arena;
 
 char *copy_text(const char *start, const char *end) {

@@ -4,10 +4,6 @@
 
 #include <errno.h>
 #include <limits.h>
-#include <math.h>
-#include <stdlib.h>
-#include <string.h>
-#include <strings.h>
 
 double parse_real(const char *text, const char *what, double least) {
     char *end;
@@ -23,23 +19,6 @@ int parse_integer(const char *text, const char *what, int least) {
     if (end == text || *end || number < least || number > INT_MAX)
         die_of_usage("%s takes a whole number of at least %d, not \"%s\"", what, least, text);
     return (int)number;
-}
-
-double parse_bytes(const char *text, const char *what, double unit) {
-    static const char *const suffixes[] = {"B", "K", "KB", "KiB", "M", "MB", "MiB", "G", "GB", "GiB"};
-    enum { SPELLINGS = 3 };
-    char *suffix;
-    double number = strtod(text, &suffix);
-    bool known = !*suffix;
-    for (int i = 0; i < COUNT(suffixes); i++)
-        if (strcasecmp(suffix, suffixes[i]) == 0) {
-            int power = (i + SPELLINGS - 1) / SPELLINGS;
-            unit = pow(1024, power);
-            known = true;
-        }
-    if (suffix == text || !known || !(number >= 0 && number * unit < (double)INT64_MAX))
-        die_of_usage("%s takes a size such as 512M or 4G, not \"%s\"", what, text);
-    return floor(number * unit);
 }
 
 kiln_dtype parse_dtype(const char *text, const char *what) {

@@ -8,8 +8,6 @@
 // `what` names the flag for the message about a malformed value.
 double parse_real(const char *text, const char *what, double least);
 int parse_integer(const char *text, const char *what, int least);
-// A number of bytes, in `unit`s unless it ends in B, K, M or G.
-double parse_bytes(const char *text, const char *what, double unit);
 // Takes NumPy's names and TensorRT's, such as float16 and fp16.
 kiln_dtype parse_dtype(const char *text, const char *what);
 

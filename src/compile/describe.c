@@ -5,9 +5,6 @@
 #include "base/json.h"
 #include "ir/batch.h"
 
-#include <math.h>
-#include <string.h>
-
 // ---- The facts ----
 
 kiln_tensor_info describe_tensor(Arena *arena, const char *name, const Node *node) {

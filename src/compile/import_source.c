@@ -4,8 +4,6 @@
 #include "base/suggest.h"
 #include "ir/build.h"
 
-#include <string.h>
-
 static Bytes open_external(void *argument, const char *location) {
     EngineSource *source = argument;
     for (int i = 0; i < source->externals.count; i++)

@@ -4,8 +4,6 @@
 #include "compile/describe.h"
 #include "tune/tuner.h"
 
-#include <stdlib.h>
-
 typedef enum { IMPORTING, OPTIMIZING, FUSING, CHOOSING, LINKING, UPLOADING, PHASES } Phase;
 
 static const char *const phase_names[PHASES] = {"importing", "optimising",      "fusing",

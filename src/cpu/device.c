@@ -4,8 +4,6 @@
 #include "base/hash.h"
 #include "cpu/tactics.h"
 
-#include <math.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 

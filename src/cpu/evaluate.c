@@ -4,8 +4,6 @@
 #include "cpu/tactics.h"
 #include "fuse/constant.h"
 
-#include <string.h>
-
 // Less work is over before anyone could cancel it.
 enum { LEAST_REPORTED_ELEMENTS = 1 << 20 };
 

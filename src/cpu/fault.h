@@ -4,8 +4,6 @@
 #include "backend/tactic.h"
 #include "cpu/simd/routines.h"
 
-#include <math.h>
-
 // The first fault stays, since later ones may only follow from it.
 static inline void report_fault(const KernelArgs *call, int64_t node) {
     uint32_t none = 0;

@@ -8,8 +8,6 @@
 #include "passes/passes.h"
 
 #include <stdatomic.h>
-#include <stdlib.h>
-#include <string.h>
 
 enum { NAME_SIZE = 256 };
 // From this version on, a graph keeps the overlap of the kernels that it captures.

@@ -8,7 +8,6 @@
 
 #include <ctype.h>
 #include <inttypes.h>
-#include <string.h>
 
 // The first byte is not ASCII and the last two are a line ending, so that a transfer as text shows.
 static const char MAGIC[8] = {'\x89', 'K', 'I', 'L', 'N', '\x1a', '\r', '\n'};

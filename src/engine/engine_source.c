@@ -1,7 +1,6 @@
 #include "engine/engine_source.h"
 
 #include <inttypes.h>
-#include <string.h>
 #include <strings.h>
 
 static const int64_t DEFAULT_WORKSPACE = (int64_t)4 << 30;

@@ -2,7 +2,6 @@
 #include "engine/engine_source.h"
 
 #include <dlfcn.h>
-#include <string.h>
 #include <unistd.h>
 
 void engine_source_load_plugin(EngineSource *source, const char *path) {

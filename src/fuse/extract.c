@@ -1,7 +1,5 @@
 #include "fuse/extract.h"
 
-#include <string.h>
-
 bool node_is_literal(const Node *node) { return node->op == OP_CONSTANT && dim_is(shape_elements(&node->shape), 1); }
 
 Node *extract_find(const Extraction *extraction, const Node *node) {

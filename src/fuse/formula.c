@@ -2,8 +2,6 @@
 #include "fuse/formula_memo.h"
 #include "fuse/views.h"
 
-#include <string.h>
-
 void formula_provide(Formula *formula, const Node *node, Value value) {
     formula->memo->overrides[node->id] = (Override){.is_provided = true, .value = value};
     formula->memo->epoch++;
@@ -249,6 +247,12 @@ void formula_store_output(Formula *formula, int port, const Dim *in_domain) {
     formula_output_coordinates(formula, port, in_domain, coordinates);
     Value value = formula_value(formula, output->node, coordinates);
     formula_store(formula, port, port_index(output, coordinates), value);
+}
+
+void formula_store_outputs(Formula *formula, const Dim *in_domain, bool per_row) {
+    for (int port = formula->group->n_inputs; port < formula->group->n_ports; port++)
+        if (formula->group->ports[port].per_row == per_row)
+            formula_store_output(formula, port, in_domain);
 }
 
 void formula_store_part_output(Formula *formula, const Group *part, int output, const Dim *in_domain) {

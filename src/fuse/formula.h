@@ -78,6 +78,8 @@ Dim port_index(const Port *port, const Dim *coordinates);
 void formula_output_coordinates(const Formula *formula, int port, const Dim *in_domain, Dim *coordinates);
 // Computes and stores the element of an output that belongs to these coordinates in the domain.
 void formula_store_output(Formula *formula, int port, const Dim *in_domain);
+// The same for all the outputs that have an element for each place in the domain, or for all those that are `per_row`.
+void formula_store_outputs(Formula *formula, const Dim *in_domain, bool per_row);
 // The same for an output of `part`, which is the group itself or one of its parts. A chain need not have that output.
 void formula_store_part_output(Formula *formula, const Group *part, int output, const Dim *in_domain);
 

@@ -1,8 +1,6 @@
 // Single steps of a formula: sharing equal ones, and folding integer maps into index expressions.
 #include "fuse/formula_memo.h"
 
-#include <math.h>
-
 // Integer maps wrap while expressions fail on overflow, so only small numbers and short expressions are folded.
 enum { FOLDED_BITS = 30, FOLDED_WEIGHT = 48, FOLDED_TERMS = 8 };
 

@@ -102,6 +102,5 @@ void gemm_finish(Formula *formula, const Gemm *gemm, Dim batch, Dim row, Dim col
     Dim coordinates[MAX_RANK];
     gemm_coordinates(gemm, batch, row, column, coordinates);
     formula_provide(formula, gemm->node, sum);
-    for (int port = formula->group->n_inputs; port < formula->group->n_ports; port++)
-        formula_store_output(formula, port, coordinates);
+    formula_store_outputs(formula, coordinates, false);
 }

@@ -3,8 +3,6 @@
 
 #include "fuse/views.h"
 
-#include <string.h>
-
 static StridedView port_view(const Group *group, int port) {
     StridedView view = {.port = port};
     memcpy(view.strides, group->ports[port].strides, sizeof view.strides);
@@ -85,15 +83,4 @@ const char *group_kind_name(GroupKind kind) {
         [GROUP_HOST] = "host",
     };
     return names[kind];
-}
-
-static void find_definer(void *argument, const Atom *atom) {
-    if (atom->kind == ATOM_SYMBOL && atom->symbol->definer)
-        *(bool *)argument = true;
-}
-
-bool dim_needs_run(Dim dim) {
-    bool found = false;
-    dim_visit(dim, find_definer, &found);
-    return found;
 }

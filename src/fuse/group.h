@@ -121,6 +121,3 @@ bool group_has_gaps(const Group *group);
 // Whether the group has nothing to write at this shape, and so is not launched.
 bool group_is_idle(const Group *group, const int64_t *symbols);
 const char *group_kind_name(GroupKind kind);
-
-// Whether a run has to start before `dim` is known.
-bool dim_needs_run(Dim dim);

@@ -2,8 +2,6 @@
 #include "fuse/fusion.h"
 #include "fuse/views.h"
 
-#include <stdlib.h>
-
 typedef struct {
     Schedule *schedule;
     GroupBuilder *builder;

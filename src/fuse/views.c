@@ -1,7 +1,5 @@
 #include "fuse/views.h"
 
-#include <string.h>
-
 // Runs of axes, one in each shape of a reshape, that hold the same elements.
 typedef struct {
     int from_begin, from_end, to_begin, to_end;

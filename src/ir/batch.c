@@ -4,8 +4,6 @@
 // rule ends the proof.
 #include "ir/batch.h"
 
-#include <string.h>
-
 // That position (o * batch + row) * inner + i along `axis`, with o < outer and i < inner, depends on that row of the
 // inputs alone: not on `row` itself, nor on `batch`.
 typedef struct {

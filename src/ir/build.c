@@ -1,8 +1,6 @@
 // Sources and constants, and the last step of every builder.
 #include "ir/fold.h"
 
-#include <string.h>
-
 // Constants up to this size are computed at once.
 enum { MAX_EAGER_ELEMENTS = 256 };
 

@@ -57,7 +57,9 @@ Node *build_conform(Graph *g, Node *x, const Shape *shape, const char *message);
 // The caller keeps the slice inside x. `step` may be NULL for all ones.
 Node *build_slice(Graph *g, Node *x, const Dim *start, const int64_t *step, const Shape *shape);
 Node *build_slice_axis(Graph *g, Node *x, int axis, Dim start, Dim count);
+Node *build_reverse(Graph *g, Node *x, int axis);
 // Negative amounts crop.
+Node *build_pad_axis(Graph *g, Node *x, int axis, Dim before, Dim after, Node *fill);
 Node *build_pad(Graph *g, Node *x, const Dim *before, const Dim *after, Node *fill);
 Node *build_concat(Graph *g, Node *const *pieces, int count, int axis);
 // One index for each axis of `data`; they are broadcast against each other.

@@ -2,7 +2,6 @@
 #include "ir/fold.h"
 
 #include <inttypes.h>
-#include <string.h>
 
 static const char *show(const Node *node) { return shape_text(arena_scratch(), &node->shape); }
 

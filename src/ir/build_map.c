@@ -1,8 +1,6 @@
 // The builders of maps. A map is computed at the smallest shape that its operands need, and broadcast afterwards.
 #include "ir/fold.h"
 
-#include <math.h>
-
 enum { MAX_OPERANDS = 3, FLOAT32_EXACT_BITS = 24, FLOAT64_EXACT_BITS = 53 };
 
 // Whether every value of `from` is also one of `to`.

@@ -1,8 +1,6 @@
 // The builders of views. They keep a broadcast on top of the other views, where its reader sees the zero strides.
 #include "ir/fold.h"
 
-#include <string.h>
-
 static const char *show(const Shape *shape) { return shape_text(arena_scratch(), shape); }
 
 // Whether a broadcast is known, before any run, either to repeat each axis or to leave it alone.
@@ -513,4 +511,20 @@ Node *build_take(Graph *g, Node *data, Node *indices, int axis, IndexMode mode) 
         all[i] = i == axis ? build_reshape(g, indices, &placed)
                            : build_iota(g, &shape, i < axis ? i : i - 1 + indices->shape.rank);
     return build_gather(g, data, all, mode);
+}
+
+Node *build_reverse(Graph *g, Node *x, int axis) {
+    Dim start[MAX_RANK] = {0};
+    int64_t step[MAX_RANK];
+    for (int i = 0; i < MAX_RANK; i++)
+        step[i] = i == axis ? -1 : 1;
+    start[axis] = dim_plus(x->shape.dims[axis], -1);
+    return build_slice(g, x, start, step, &x->shape);
+}
+
+Node *build_pad_axis(Graph *g, Node *x, int axis, Dim before, Dim after, Node *fill) {
+    Dim befores[MAX_RANK] = {0}, afters[MAX_RANK] = {0};
+    befores[axis] = before;
+    afters[axis] = after;
+    return build_pad(g, x, befores, afters, fill);
 }

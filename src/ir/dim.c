@@ -5,7 +5,6 @@
 
 #include <pthread.h>
 #include <stdatomic.h>
-#include <string.h>
 
 // Limits the size of an expression written out as a tree, and so the time that any walk over it takes.
 enum { MAX_WEIGHT = 1 << 14 };

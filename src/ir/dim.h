@@ -130,6 +130,10 @@ const Atom *dim_as_atom(Dim a);
 Symbol *dim_as_symbol(Dim a);
 // Calls `visit` for each symbol and variable in `a`, perhaps more than once.
 void dim_visit(Dim a, void (*visit)(void *argument, const Atom *atom), void *argument);
+// Whether `test` holds for any of those.
+bool dim_any(Dim a, bool (*test)(const void *argument, const Atom *atom), const void *argument);
+// Whether a run has to start before `a` is known.
+bool dim_needs_run(Dim a);
 bool dim_uses(Dim a, Dim variable);
 // Whether a = *base + *stride * variable, where neither part uses the variable.
 bool dim_linear_in(Dim a, Dim variable, Dim *base, Dim *stride);

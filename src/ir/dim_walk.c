@@ -60,20 +60,31 @@ void dim_visit(Dim a, void (*visit)(void *argument, const Atom *atom), void *arg
     }
 }
 
-bool dim_uses(Dim a, Dim variable) {
-    const Atom *wanted = dim_as_atom(variable);
-    if (!wanted || (wanted->has_variables && !dim_has_variables(a)))
-        return false;
+bool dim_any(Dim a, bool (*test)(const void *argument, const Atom *atom), const void *argument) {
     for (int i = 0; i < dim_terms(a); i++) {
         for (int j = 0; j < a.poly->terms[i].n_factors; j++) {
             const Atom *atom = a.poly->terms[i].factors[j];
-            if (is_leaf(atom) ? atom_compare(atom, wanted) == 0
-                              : dim_uses(atom->a, variable) || dim_uses(atom->b, variable))
+            if (is_leaf(atom) ? test(argument, atom)
+                              : dim_any(atom->a, test, argument) || dim_any(atom->b, test, argument))
                 return true;
         }
     }
     return false;
 }
+
+static bool is_atom(const void *wanted, const Atom *atom) { return atom_compare(atom, wanted) == 0; }
+
+bool dim_uses(Dim a, Dim variable) {
+    const Atom *wanted = dim_as_atom(variable);
+    return wanted && (!wanted->has_variables || dim_has_variables(a)) && dim_any(a, is_atom, wanted);
+}
+
+static bool has_definer(const void *unused, const Atom *atom) {
+    (void)unused;
+    return atom->kind == ATOM_SYMBOL && atom->symbol->definer;
+}
+
+bool dim_needs_run(Dim a) { return dim_any(a, has_definer, NULL); }
 
 bool dim_linear_in(Dim a, Dim variable, Dim *base, Dim *stride) {
     *base = a;

@@ -1,7 +1,5 @@
 #include "ir/graph.h"
 
-#include <math.h>
-
 Model *model_create(Arena *arena, const Log *log, Evaluator evaluate, int threads) {
     Model *model = NEW(arena, Model);
     *model =

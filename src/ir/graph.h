@@ -139,6 +139,5 @@ static inline bool node_is_map(const Node *node, MapOp map) { return node->op ==
 
 // Fails with KILN_INTERNAL if a rule in ir/op.h is broken. Debug builds call it between passes.
 void graph_verify(const Graph *graph);
-// For people: a line for each node that is not a constant, then the requirements and the outputs.
-void graph_print(Text *text, const Graph *graph);
+// For people: its number, operator, operands, attributes and type.
 void node_print(Text *text, const Node *node);

@@ -3,8 +3,6 @@
 #include "base/snapshot.h"
 
 #include <float.h>
-#include <math.h>
-#include <string.h>
 
 // So that a large model is never in memory all at once.
 enum { LEAST_RELEASED_BYTES = 4 << 20 };

@@ -1,8 +1,6 @@
 // What one node holds: its bodies and its Dims, and the key that identifies it.
+#include "base/scalar.h"
 #include "ir/graph.h"
-#include "ir/scalar.h"
-
-#include <string.h>
 
 int node_bodies(const Node *node, Graph *bodies[2]) {
     if (node->op == OP_LOOP) {

@@ -1,7 +1,5 @@
 #include "ir/op.h"
 
-#include <math.h>
-
 const OpInfo op_table[OP_COUNT] = {
     [OP_INPUT] = {"input", IS_SOURCE},
     [OP_CONSTANT] = {"constant", IS_SOURCE | IS_INLINABLE},

@@ -1,7 +1,7 @@
 // The core operators, and their attributes.
 #pragma once
 
-#include "ir/dtype.h"
+#include "base/dtype.h"
 #include "ir/shape.h"
 
 #include <kiln/plugin.h>
@@ -94,7 +94,7 @@ typedef enum {
     IS_SLOW = 8, // it costs more than a load
 } MapTrait;
 
-// X(NAME, text, inputs, traits). The meaning of each is its function in ir/scalar.h, which both back ends compile.
+// X(NAME, text, inputs, traits). The meaning of each is its function in base/scalar.h, which both back ends compile.
 // Inputs share a compute type, which is also the result's, except that: comparisons and IS_NAN give bool; SELECT takes
 // (bool, a, b); CAST and BITCAST change the type. Integers wrap, and dividing one by zero gives 0.
 #define MAP_OPS(X)                                                                                                    \
@@ -190,7 +190,7 @@ typedef enum {
     RECURRENCE_INPUTS
 } RecurrenceInput;
 
-// The functions of ONNX's recurrent operators. Their meaning is gate_activate() in ir/scalar.h.
+// The functions of ONNX's recurrent operators. Their meaning is gate_activate() in base/scalar.h.
 typedef enum {
     GATE_SIGMOID,
     GATE_TANH,

@@ -1,7 +1,6 @@
 // The attributes of the node that is being lowered.
 #include "onnx/call.h"
 
-#include <string.h>
 #include <strings.h>
 
 enum { MAX_SHOWN_TEXT = 100 };

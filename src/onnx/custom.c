@@ -1,7 +1,5 @@
 #include "onnx/custom.h"
 
-#include <string.h>
-
 // What the plugin sees comes first, so that its callbacks can find the rest.
 typedef struct {
     kiln_plugin_node node;

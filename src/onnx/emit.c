@@ -118,23 +118,7 @@ Node *emit_stack(Graph *g, Node *const *pieces, int count, int axis) {
     return build_concat(g, raised, count, axis);
 }
 
-Node *emit_reverse(Graph *g, Node *x, int axis) {
-    Dim start[MAX_RANK] = {0};
-    int64_t step[MAX_RANK];
-    for (int i = 0; i < MAX_RANK; i++)
-        step[i] = i == axis ? -1 : 1;
-    start[axis] = dim_plus(size_of(x, axis), -1);
-    return build_slice(g, x, start, step, &x->shape);
-}
-
 Node *emit_swap_last(Graph *g, Node *x) { return build_move_axis(g, x, rank_of(x) - 1, rank_of(x) - 2); }
-
-Node *emit_pad_axis(Graph *g, Node *x, int axis, Dim before, Dim after, Node *fill) {
-    Dim befores[MAX_RANK] = {0}, afters[MAX_RANK] = {0};
-    befores[axis] = before;
-    afters[axis] = after;
-    return build_pad(g, x, befores, afters, fill);
-}
 
 Node *emit_repeat(Graph *g, Node *x, int axis, Dim times) {
     if (dim_is(times, 1))

@@ -59,9 +59,7 @@ Node *emit_regroup(Graph *g, Node *x, int from, int to, const Shape *sizes);
 Node *emit_pick(Graph *g, Node *x, int axis, Dim position);
 // Joins them along a new axis, after broadcasting them against each other.
 Node *emit_stack(Graph *g, Node *const *pieces, int count, int axis);
-Node *emit_reverse(Graph *g, Node *x, int axis);
 Node *emit_swap_last(Graph *g, Node *x);
-Node *emit_pad_axis(Graph *g, Node *x, int axis, Dim before, Dim after, Node *fill);
 // Each position of the axis, `times` times in a row.
 Node *emit_repeat(Graph *g, Node *x, int axis, Dim times);
 // NumPy's take_along_axis.

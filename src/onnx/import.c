@@ -2,7 +2,6 @@
 #include "base/suggest.h"
 #include "onnx/operators.h"
 
-#include <string.h>
 #include <strings.h>
 
 // What to tune for where no profile says.

@@ -3,9 +3,6 @@
 
 #include "base/suggest.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 typedef struct {
     const char *op_type;
     // With spaces between. A range, such as ":13-", ":-17" or ":2-10", gives the opsets that have an attribute.

@@ -23,21 +23,11 @@ typedef struct {
     Iteration pass;
 } LoopBuilder;
 
-typedef struct {
-    int first;
-    bool found;
-} InnerSymbolSearch;
-
-static void note_late_symbol(void *argument, const Atom *atom) {
-    InnerSymbolSearch *search = argument;
-    search->found = search->found || (atom->kind == ATOM_SYMBOL && atom->symbol->id >= search->first);
+static bool is_symbol_from(const void *first, const Atom *atom) {
+    return atom->kind == ATOM_SYMBOL && atom->symbol->id >= *(const int *)first;
 }
 
-bool uses_symbols_from(Dim value, int first) {
-    InnerSymbolSearch search = {first, false};
-    dim_visit(value, note_late_symbol, &search);
-    return search.found;
-}
+bool uses_symbols_from(Dim value, int first) { return dim_any(value, is_symbol_from, &first); }
 
 Dim late_size(Graph *g, Node *definer, int64_t typical) {
     Symbol *symbol = model_add_symbol(g->model, g->origin->name, 0, INT64_MAX, max_i64(typical, 1));

@@ -3,8 +3,6 @@
 #include "onnx/custom.h"
 #include "onnx/known_attributes.h"
 
-#include <string.h>
-
 enum { MAX_NAMED_NODES = 5, MAX_LISTED_OPERATORS = 200 };
 
 #define FAMILY_ADDRESS(name) &onnx_##name,

@@ -3,8 +3,6 @@
 
 #include "base/protobuf.h"
 
-#include <string.h>
-
 typedef struct {
     Arena *arena, *names;
     int depth;

@@ -2,9 +2,6 @@
 
 #include "ir/fold.h"
 
-#include <math.h>
-#include <stdlib.h>
-
 enum {
     MAX_ELEMENTS = 64,
     MAX_VISITS = 128,        // for one element, so that the work stays linear in the size of the graph

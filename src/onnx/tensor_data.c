@@ -3,7 +3,6 @@
 #include "onnx/proto.h"
 
 #include <limits.h>
-#include <string.h>
 
 enum { ONNX_STRING = 8, ONNX_COMPLEX64 = 14, ONNX_COMPLEX128 = 15 };
 

@@ -5,7 +5,6 @@
 #include "passes/pass.h"
 
 #include <float.h>
-#include <math.h>
 
 // Moving a scale moves the point of overflow by as much.
 enum { MAX_GROWTH = 1 << 12 };

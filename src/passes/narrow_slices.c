@@ -27,10 +27,6 @@ static bool same_band(const Band *a, const Band *b) {
            dim_same(a->start, b->start) && dim_same(a->count, b->count);
 }
 
-static void note_late_symbol(void *found, const Atom *atom) {
-    *(bool *)found |= atom->kind == ATOM_SYMBOL && atom->symbol->definer;
-}
-
 // Whether the node is a slice of a run along one axis, whose bounds are known before the run starts.
 static bool band_of_slice(const Node *node, Band *band) {
     int changed = 0;
@@ -45,11 +41,8 @@ static bool band_of_slice(const Node *node, Band *band) {
     }
     if (changed != 1)
         return false;
-    bool is_late = false;
-    dim_visit(band->start, note_late_symbol, &is_late);
-    dim_visit(band->count, note_late_symbol, &is_late);
-    dim_visit(band->period, note_late_symbol, &is_late);
-    return !is_late && dim_typical(band->count) < dim_typical(band->period);
+    return !dim_needs_run(band->start) && !dim_needs_run(band->count) && !dim_needs_run(band->period) &&
+           dim_typical(band->count) < dim_typical(band->period);
 }
 
 static bool band_under_reshape(const Node *node, Band *band) {

@@ -1,7 +1,6 @@
 // Which precision holds for a node, given the options, the decisions and what the device has.
 #include "passes/pass_context.h"
 
-#include <string.h>
 #include <strings.h>
 
 const char *precision_name(Precision precision) {

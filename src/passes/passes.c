@@ -1,7 +1,5 @@
 #include "passes/precision/quantize.h"
 
-#include <string.h>
-
 typedef struct {
     const char *name; // its off switch; NULL for a pass that decides what the results are
     void (*run)(Graph *g, const PassContext *context);

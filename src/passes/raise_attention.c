@@ -2,8 +2,6 @@
 #include "passes/pass.h"
 #include "passes/shuffle.h"
 
-#include <math.h>
-
 enum { BATCH, HEADS, LENGTH, WIDTH, RANK };
 enum { MAX_STEPS = 8, MAX_HEAD_WIDTH = 256, MAX_INSPECTED_MASK = 1 << 24 };
 

@@ -1,8 +1,6 @@
 // Raises GELU, however its products and sums are arranged, by expanding them as polynomials.
 #include "passes/pass.h"
 
-#include <math.h>
-
 enum { X_TERMS = 4, GATE_TERMS = 2, MAX_DEPTH = 5, MAX_CONSTANT = 256 };
 
 // The coefficient of x^i * gate^j, where the gate is the erf or the tanh.

@@ -3,8 +3,6 @@
 #include "passes/pass.h"
 #include "passes/shuffle.h"
 
-#include <math.h>
-
 static bool is_power_of_two(double value) {
     int exponent;
     return fabs(frexp(value, &exponent)) == 0.5;

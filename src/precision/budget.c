@@ -5,9 +5,6 @@
 #include "passes/precision/quantize.h"
 #include "precision/calibration_session.h"
 
-#include <math.h>
-#include <stdlib.h>
-
 typedef enum { LEVEL_EXACT, LEVEL_HALF, LEVEL_QUANTIZED, LEVELS } Level;
 
 typedef struct {

@@ -6,9 +6,6 @@
 
 #include <ctype.h>
 #include <inttypes.h>
-#include <math.h>
-#include <stdlib.h>
-#include <string.h>
 
 enum { HEX = 16, MOST_DIGITS = 8 };
 

@@ -3,8 +3,6 @@
 #include "runtime/engine.h"
 
 #include <inttypes.h>
-#include <math.h>
-#include <string.h>
 
 // ---- Samples ----
 

@@ -3,8 +3,6 @@
 #include "precision/calibration_session.h"
 #include "runtime/engine.h"
 
-#include <math.h>
-
 // ---- What the model says ----
 
 typedef struct {

@@ -1,7 +1,6 @@
 #include "precision/histogram.h"
 
 #include <float.h>
-#include <math.h>
 
 static void widen(Histogram *histogram, float largest) {
     int exponent;

@@ -2,9 +2,6 @@
 #include "base/hash.h"
 #include "precision/calibration_session.h"
 
-#include <math.h>
-#include <string.h>
-
 enum { SMALL_BATCH = 2, SMALL_SIZE = 32 };
 
 // For each input, the length of the shortest axis that its values index; 0 if there is none.

@@ -2,9 +2,6 @@
 
 #include "passes/precision/decisions.h"
 
-#include <math.h>
-#include <string.h>
-
 const char *const precision_option_names[] = {"layer-precision", "calibration-method", "max-error", NULL};
 
 const char *method_name(CalibrationMethod method) {

@@ -2,9 +2,6 @@
 
 #include "backend/resources.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 // Larger tenants are planned as if they had this size, so that sums cannot overflow.
 static const int64_t LARGEST_PLANNED = (int64_t)1 << 40;
 // After this many tries at a gap a tenant goes on top, which bounds the time for any graph.

@@ -1,8 +1,6 @@
 // The caller's buffers: refusing those that would not do, and staging those that kernels cannot use as they are.
 #include "runtime/context.h"
 
-#include <stdlib.h>
-
 typedef struct AddressSpan {
     uintptr_t start, end;
     int tensor; // -1 for the activation memory

@@ -4,8 +4,6 @@
 
 #include "backend/labels.h"
 
-#include <math.h>
-
 enum { HAS_NAN = 1, HAS_INFINITY = 2 };
 
 // The bytes where the host can read them.

@@ -2,9 +2,6 @@
 
 #include "base/suggest.h"
 
-#include <math.h>
-#include <string.h>
-
 static void release_engine(void *engine) { engine_release(engine); }
 
 void context_wait_quietly(kiln_context *context) {
@@ -66,12 +63,6 @@ static void release_activations(kiln_context *context) {
     pool_release(context->pool, context->activations);
     context->activations = NULL;
     context_invalidate(context, SHAPES_READY);
-}
-
-static bool parse_switch(const char *name, const char *value) {
-    if (strcmp(value, "0") != 0 && strcmp(value, "1") != 0)
-        fail(KILN_INVALID_ARGUMENT, "\"%s\" must be 0 or 1, not \"%s\"", name, value);
-    return *value == '1';
 }
 
 void context_set_overflow_limit(kiln_context *context, float limit) {

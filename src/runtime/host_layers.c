@@ -4,7 +4,6 @@
 #include "backend/labels.h"
 
 #include <inttypes.h>
-#include <string.h>
 
 // A dense tensor on the device, with its present shape.
 typedef struct {

@@ -4,7 +4,6 @@
 #include "backend/labels.h"
 
 #include <inttypes.h>
-#include <string.h>
 
 const char *sizes_text(Arena *arena, int rank, const int64_t *sizes) {
     Text text = text_create(arena);

@@ -3,8 +3,6 @@
 
 #include "backend/labels.h"
 
-#include <string.h>
-
 // ---- Preparing ----
 
 static _Noreturn void fail_activations(const kiln_context *context, size_t size) {

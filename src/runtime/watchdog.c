@@ -3,9 +3,7 @@
 #include "base/error.h"
 #include "base/log.h"
 
-#include <math.h>
 #include <pthread.h>
-#include <string.h>
 #include <time.h>
 #include <unistd.h>
 

@@ -5,8 +5,6 @@
 #include "backend/labels.h"
 #include "base/record.h"
 
-#include <string.h>
-
 int candidates_by_estimate(const void *left, const void *right) {
     const Candidate *a = left;
     const Candidate *b = right;

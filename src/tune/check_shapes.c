@@ -107,23 +107,17 @@ CheckShapes check_shapes_of(Arena *arena, const Model *model, Schedule *const *s
     return shapes;
 }
 
-typedef struct {
-    const bool *is_unfit;
-    bool found;
-} UnfitSearch;
-
-static void find_unfit(void *argument, const Atom *atom) {
-    UnfitSearch *search = argument;
-    search->found |= atom->kind == ATOM_SYMBOL && search->is_unfit[atom->symbol->id];
+static bool is_unfit_symbol(const void *is_unfit, const Atom *atom) {
+    return atom->kind == ATOM_SYMBOL && ((const bool *)is_unfit)[atom->symbol->id];
 }
 
 bool can_run_typical_shape(const Group *group, const CheckShapes *shapes) {
-    UnfitSearch search = {shapes->is_unfit};
+    bool is_unfit = false;
     for (int i = 0; i < group->n_symbols; i++)
-        search.found |= shapes->is_unfit[group->symbols[i]->id];
+        is_unfit |= shapes->is_unfit[group->symbols[i]->id];
     for (int port = 0; port < group->n_ports; port++)
-        dim_visit(group->ports[port].offset, find_unfit, &search);
-    for (int port = group->n_inputs; port < group->n_ports && !search.found; port++)
+        is_unfit |= dim_any(group->ports[port].offset, is_unfit_symbol, shapes->is_unfit);
+    for (int port = group->n_inputs; port < group->n_ports && !is_unfit; port++)
         if (dim_typical(shape_elements(&group->ports[port].node->shape)) > 0)
             return true;
     return false;

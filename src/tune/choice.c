@@ -2,8 +2,6 @@
 
 #include "base/record.h"
 
-#include <string.h>
-
 Choices *choices_create(Arena *arena) {
     Choices *choices = NEW(arena, Choices);
     choices->arena = arena;

@@ -3,7 +3,6 @@
 #include "backend/resources.h"
 
 #include <inttypes.h>
-#include <math.h>
 
 enum { GUARD_BYTES = 4096 };
 enum { REFERENCE, CANDIDATE, SIDES };

@@ -1,9 +1,6 @@
 // Running a contest's candidates against each other on a trial.
 #include "tune/candidate.h"
 
-#include <math.h>
-#include <stdlib.h>
-
 // Every candidate gets a short look, and the few that come close get a longer one.
 static const double FIRST_BUDGET_US = 600, FINAL_BUDGET_US = 2500, FINALIST_MARGIN = 1.12;
 enum { FINALISTS = 4 };

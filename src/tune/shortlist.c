@@ -2,10 +2,6 @@
 #include "backend/labels.h"
 #include "tune/candidate.h"
 
-#include <math.h>
-#include <stdlib.h>
-#include <string.h>
-
 // Pruning. Estimates compare well within a tactic, and only roughly between tactics.
 enum { MOST_PER_TACTIC = 8 };
 static const double WITHIN_TACTIC = 2.5, BETWEEN_TACTICS = 10;

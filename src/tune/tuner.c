@@ -6,8 +6,6 @@
 #include "base/record.h"
 #include "tune/compile_queue.h"
 
-#include <stdlib.h>
-
 // Wrong results in this many groups, from more than one tactic, point to the hardware.
 enum { SUSPICIOUS_GROUPS = 3 };
 

@@ -3,8 +3,6 @@
 #include "backend/resources.h"
 #include "base/snapshot.h"
 
-#include <string.h>
-
 // Smaller weights are gathered on the host, and cross to the device in batches.
 enum { SMALL_WEIGHT = 256 << 10, BATCH_SIZE = 4 << 20 };
 

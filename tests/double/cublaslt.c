@@ -2,7 +2,7 @@
 // or it would win over the kernels that tests are after.
 #include "double.h"
 
-#include "ir/scalar.h"
+#include "base/scalar.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -64,7 +64,8 @@ static void test_sweep_keeps_definers(void) {
     graph_dce(g);
     graph_verify(g);
     Text text = text_create(arena_scratch());
-    graph_print(&text, g);
+    FOR_EACH_NODE (node, g)
+        node_print(&text, node);
     CHECK(strstr(text.data, "measure") && !strstr(text.data, "neg"));
 }
 

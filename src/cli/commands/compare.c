@@ -7,9 +7,7 @@
 #include "cli/samples.h"
 
 #include <kiln/precision.h>
-#include <math.h>
 #include <stdio.h>
-#include <stdlib.h>
 
 static const double DEFAULT_TOLERANCE = 1e-2;
 

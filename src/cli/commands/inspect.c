@@ -6,7 +6,6 @@
 #include "cli/layers.h"
 
 #include <stdio.h>
-#include <string.h>
 
 static const Flag flags[] = {
     {"--json", NULL, "print the whole description as JSON"},

@@ -5,8 +5,6 @@
 #include "cli/engines.h"
 #include "cli/ledger.h"
 
-#include <string.h>
-
 static const Flag flags[] = {
     {"-o --output", "FILE", "the engine file to write"},
     {"--trt-min-shapes", "NAME:[SHAPE]...", "the smallest shapes of the inputs; once for each profile"},

@@ -4,7 +4,6 @@
 #include "cli/engines.h"
 #include "cli/host_tensor.h"
 
-#include <string.h>
 #include <strings.h>
 
 void screen_tensorrt_flags(const Arguments *arguments, const Flag *ignored, const Flag *refused,
@@ -56,8 +55,11 @@ void set_workspace(kiln_options *options, const char *size, Words pools, double 
         else
             warn("the memory pool %s has no meaning in Kiln, and is ignored", pool.name);
     }
+    // Only a size without a unit of its own is a number as a whole.
+    if (size && !isnan(parse_number(size)))
+        size = formatted("%.0f", floor(parse_number(size) * unit));
     if (size)
-        check(kiln_options_set(options, "workspace", formatted("%.0f", parse_bytes(size, "the workspace", unit))));
+        set_from_flag(options, "the workspace", "workspace", size);
 }
 
 void add_named_shapes(NamedShapes *shapes, Words items, const char *flag) {

@@ -11,8 +11,6 @@
 #include "cli/process.h"
 
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <time.h>
 
 enum { MEBIBYTE = 1 << 20 };
@@ -200,7 +198,7 @@ static void set_formats(kiln_options *options, const Arguments *arguments, const
         if (find_word(split(colon ? colon + 1 : text, "+"), "chw") < 0)
             die("%s=%s: inputs and outputs are always dense and row-major, which is chw", flag, text);
         kiln_dtype dtype = colon ? parse_dtype(copy_text(text, colon), flag) : tensor->dtype;
-        if (dtype == KILN_INT8 && is_float(tensor->dtype))
+        if (dtype == KILN_INT8 && dtype_is_float(tensor->dtype))
             die("%s=%s: \"%s\" cannot be passed as scaled int8; quantize it in the model", flag, text, tensor->name);
         if (dtype != tensor->dtype)
             check(kiln_options_set_type(options, tensor->name, dtype));

@@ -8,9 +8,7 @@
 #include "cli/layers.h"
 #include "cli/ledger.h"
 
-#include <math.h>
 #include <stdio.h>
-#include <string.h>
 #include <unistd.h>
 
 enum { MOST_AVERAGE_LINES = 200 };
@@ -147,7 +145,7 @@ static void report_profile(const Arguments *arguments, const Session *session) {
 // ---- Tensors ----
 
 static void put_values(Text *text, const Tensor *tensor, bool as_json) {
-    int digits = is_float(tensor->dtype) && tensor->dtype != KILN_FLOAT64 ? 9 : 20;
+    int digits = dtype_is_float(tensor->dtype) && tensor->dtype != KILN_FLOAT64 ? 9 : 20;
     for (size_t i = 0, count = element_count(tensor->shape); i < count; i++) {
         long double value = tensor_element(tensor, i);
         const char *separator = i == 0 ? "" : as_json ? ", " : " ";

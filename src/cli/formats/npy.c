@@ -3,9 +3,6 @@
 #include "cli/console.h"
 #include "cli/formats/zip.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 static const char MAGIC[] = "\x93NUMPY";
 enum { MAGIC_SIZE = sizeof MAGIC - 1, VERSION_SIZE = 2, HEADER_ALIGNMENT = 64, LARGEST_HEADER = 1 << 14 };
 

@@ -1,7 +1,6 @@
 #include "cli/formats/sniff.h"
 
 #include <ctype.h>
-#include <string.h>
 #include <strings.h>
 
 bool has_extension(const char *path, const char *extensions) {

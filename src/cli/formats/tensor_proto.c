@@ -3,8 +3,6 @@
 #include "base/protobuf.h"
 #include "cli/console.h"
 
-#include <string.h>
-
 enum { DIMS = 1, DATA_TYPE = 2, FLOATS = 4, INT32S = 5, INT64S = 7, RAW_DATA = 9, DOUBLES = 10, UINT64S = 11 };
 
 typedef struct {

@@ -3,7 +3,6 @@
 #include "cli/console.h"
 
 #include <limits.h>
-#include <string.h>
 #include <zlib.h>
 
 enum {

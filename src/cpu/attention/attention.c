@@ -1,9 +1,6 @@
 // The shared parts of attention, and its generic tactic: one query at a time, in double precision.
 #include "cpu/attention/attention.h"
 
-#include <math.h>
-#include <string.h>
-
 enum { AXIS_BATCH, AXIS_HEAD, AXIS_ROW, AXIS_COLUMN, AXES, CHUNK = 256 };
 
 static const double MULTIPLICATION_NS = 10;

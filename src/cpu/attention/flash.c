@@ -4,8 +4,6 @@
 #include "cpu/gemm/panels.h"
 
 #include <float.h>
-#include <math.h>
-#include <string.h>
 
 enum { MAX_BLOCK_QUERIES = 192, BLOCK_KEYS = 256, STRIP_QUERIES = 24, TASKS_PER_THREAD = 3 };
 

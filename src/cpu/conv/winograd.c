@@ -5,9 +5,6 @@
 // from each image of a volume to the next, and transforms only the one that has come into its window.
 #include "cpu/conv/winograd.h"
 
-#include <math.h>
-#include <string.h>
-
 enum {
     FEWEST_CHANNELS = 8,
     MAX_BLOCK_TILES = 96,

@@ -1,8 +1,5 @@
 #include "cpu/conv/winograd.h"
 
-#include <math.h>
-#include <string.h>
-
 static int side_of(const WinogradVariant *variant) { return variant->outputs + WINOGRAD_TAPS - 1; }
 static int window_lines(const WinogradVariant *variant) { return variant->axes == 2 ? WINOGRAD_TAPS : 1; }
 

@@ -1,9 +1,6 @@
 #include "cpu/conv/winograd.h"
 
-#include "ir/scalar.h"
-
-#include <math.h>
-#include <string.h>
+#include "base/scalar.h"
 
 static int64_t taps_of(const WinogradVariant *variant) {
     return variant->axes == 2 ? WINOGRAD_TAPS * WINOGRAD_TAPS : WINOGRAD_TAPS;

@@ -2,8 +2,6 @@
 
 #include "cpu/tactics.h"
 
-#include <math.h>
-
 enum { TILE_ELEMENTS = 2048, NO_STEP = -1, NO_PORT = -1 };
 
 // A float32 tensor whose columns are contiguous and whose rows are evenly spaced.
@@ -139,8 +137,7 @@ const Epilogue *epilogue_create(Kernel *kernel, const Results *results) {
     results->place(results->argument, formula, tiling.plane, tiling.row, tiling.column, at);
     const Value sum = formula_given(formula, results->dtype, NULL);
     formula_provide(formula, group->anchor, formula_map(formula, MAP_CAST, dtype_compute(group->anchor->dtype), &sum));
-    for (int port = group->n_inputs; port < group->n_ports; port++)
-        formula_store_output(formula, port, at);
+    formula_store_outputs(formula, at, false);
 
     Epilogue *epilogue = NEW(kernel->arena, Epilogue);
     *epilogue =

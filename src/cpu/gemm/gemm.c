@@ -3,8 +3,6 @@
 // A convolution's rows are never gathered: the kernel reads each line of a window where it lies.
 #include "cpu/gemm/geometry.h"
 
-#include <math.h>
-
 enum {
     MAX_BLOCK_ROWS = 384,
     SHORT_BLOCK_ROWS = 96, // for weights that stay in the cache anyway

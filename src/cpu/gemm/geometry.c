@@ -1,7 +1,5 @@
 #include "cpu/gemm/geometry.h"
 
-#include <string.h>
-
 enum { STAGED_TOGETHER = 16384 }; // bytes in a task, roughly
 
 static bool is_transposed(const Node *node) { return node->op == OP_CONV && node->attrs.gemm.transposed; }

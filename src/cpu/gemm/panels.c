@@ -2,8 +2,6 @@
 
 #include "cpu/interpreter/elementwise.h"
 
-#include <string.h>
-
 enum { CHUNK = 256, SIGN_SHIFT = 128 };
 
 static bool is_small_integer(DType dtype) { return dtype == KILN_INT8 || dtype == KILN_UINT8; }

@@ -4,8 +4,8 @@
 // depth. The last may be narrower, but is padded with zeros to whole vectors.
 #pragma once
 
+#include "base/dtype.h"
 #include "cpu/simd/routines.h"
-#include "ir/dtype.h"
 
 // What a word holds, and how words are multiplied.
 typedef struct {

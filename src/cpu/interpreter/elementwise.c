@@ -1,6 +1,6 @@
 #include "cpu/interpreter/elementwise.h"
 
-#include "ir/scalar.h"
+#include "base/scalar.h"
 
 // The expression is in a, b and c. Elements are copied in and out, since constants may be unaligned.
 #define SCALAR_ROUTINE(name, Result, First, Rest, n_operands, expression)         \

@@ -4,8 +4,6 @@
 #include "cpu/fault.h"
 #include "cpu/interpreter/elementwise.h"
 
-#include <string.h>
-
 #define INLINE static inline __attribute__((always_inline))
 
 // Fewer elements than this are moved one by one.

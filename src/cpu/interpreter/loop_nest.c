@@ -4,8 +4,6 @@
 #include "cpu/interpreter/loop_order.h"
 #include "cpu/tactics.h"
 
-#include <string.h>
-
 enum {
     TILE_ELEMENTS = 2048,    // a few such registers fit in the first-level cache
     LONGEST_ONE_PASS = 4096, // elements of a tile that holds whole reductions

@@ -5,19 +5,14 @@
 
 // ---- Maps and reductions ----
 
-static void store_outputs(const Group *group, Formula *formula, const Dim *at, bool per_row) {
-    for (int port = group->n_inputs; port < group->n_ports; port++)
-        if (group->ports[port].per_row == per_row)
-            formula_store_output(formula, port, at);
-}
-
 static void store_elements(const LoopNestSpec *spec, Formula *formula, const Dim *at) {
-    store_outputs(spec->group, formula, at, false);
+    (void)spec;
+    formula_store_outputs(formula, at, false);
 }
 
 static void store_rows(const LoopNestSpec *spec, Formula *formula, const Dim *at, Value result) {
-    (void)result;
-    store_outputs(spec->group, formula, at, true);
+    (void)spec, (void)result;
+    formula_store_outputs(formula, at, true);
 }
 
 static Value reduced_term(const LoopNestSpec *spec, Formula *formula, const Dim *at, int fold) {

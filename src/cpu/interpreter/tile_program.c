@@ -2,9 +2,6 @@
 
 #include "cpu/interpreter/elementwise.h"
 
-#include <math.h>
-#include <string.h>
-
 typedef struct {
     Arena *arena; // for the work of compiling
     const Routines *routines;

@@ -1,7 +1,7 @@
 // The shared parts of recurrent layers, and their generic tactic: one sequence at a time, in double precision.
 #include "cpu/rnn/rnn.h"
 
-#include "ir/scalar.h"
+#include "base/scalar.h"
 
 static const double MULTIPLICATION_NS = 5;
 

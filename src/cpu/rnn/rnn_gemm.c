@@ -2,10 +2,10 @@
 //
 // Threads take directions and blocks of sequences, and never meet. Where there are too few of those, they share the
 // columns of each step's product instead.
+#include "base/scalar.h"
 #include "cpu/gemm/panels.h"
 #include "cpu/interpreter/elementwise.h"
 #include "cpu/rnn/rnn.h"
-#include "ir/scalar.h"
 
 enum { MAX_BLOCK_SEQUENCES = 96 };
 

@@ -2,8 +2,6 @@
 #include "cpu/interpreter/elementwise.h"
 #include "cpu/tactics.h"
 
-#include <string.h>
-
 enum { CHUNK = 512 };
 
 static const double ELEMENT_NS = 2;

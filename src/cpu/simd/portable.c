@@ -3,8 +3,8 @@
 #define REGISTERS 16
 #define ROUTINES routines_portable
 #define ROUTINES_NAME "portable"
+#include "base/scalar.h"
 #include "cpu/simd/plain.h"
-#include "ir/scalar.h"
 
 enum { SHORT_BITS = 16 };
 

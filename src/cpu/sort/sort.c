@@ -2,11 +2,9 @@
 //
 // Candidates collect in a buffer a few times k long. Whenever it fills, a stable radix sort cuts it back to k, and the
 // last of those becomes the bar that later elements must beat. A vector scan skips what cannot.
+#include "base/scalar.h"
 #include "cpu/interpreter/elementwise.h"
 #include "cpu/tactics.h"
-#include "ir/scalar.h"
-
-#include <string.h>
 
 enum {
     BUFFER_FACTOR = 3,

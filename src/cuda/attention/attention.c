@@ -1,7 +1,5 @@
 #include "cuda/attention/attention.h"
 
-#include <math.h>
-
 enum { MOST_SHARES = 8, REVISITING_THREADS = 256 }; // of the kernel that goes back for hidden keys
 
 static bool is_by_key(const Attention *attention) {
@@ -40,7 +38,6 @@ static Formula *formula_for_row(const Prelude *prelude, const Attention *attenti
 }
 
 static void define_finish(Prelude *prelude, const Attention *attention, int width) {
-    const Group *group = attention->group;
     Dim coordinates[4];
     Formula *formula = formula_for_row(prelude, attention, coordinates);
     const Dim run = formula_variable(formula, "run", dim_div(attention->value_depth, dim_of(width)));
@@ -49,8 +46,7 @@ static void define_finish(Prelude *prelude, const Attention *attention, int widt
         coordinates[3] = dim_plus(dim_times(run, width), i);
         formula_provide(formula, attention->node,
                         formula_given(formula, dtype_compute(attention->node->dtype), result));
-        for (int port = group->n_inputs; port < group->n_ports; port++)
-            formula_store_output(formula, port, coordinates);
+        formula_store_outputs(formula, coordinates, false);
     }
     prelude_formula(prelude, "finish", "Index batch, Index head, Index query, Index run, const Value *results",
                     formula);

@@ -1,8 +1,6 @@
 // Attention of any type and size: see cuda/attention/attention_simt.cu.
 #include "cuda/attention/attention.h"
 
-#include <math.h>
-
 typedef struct {
     int32_t rows, columns; // of a thread's results
     int32_t run;           // how much of the depth is in shared memory at once
@@ -83,9 +81,8 @@ static void load(Kernel *kernel, Bytes built) {
 
 static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     const SimtAttentionState *state = kernel->state;
-    const GpuGrid grid = {.blocks = {dim_eval(state->blocks, call->symbols, NULL)},
-                          .threads = SIDE * SIDE,
-                          .shared_bytes = state->shared_bytes};
+    const GpuGrid grid = {
+        .blocks = {size_in(call, state->blocks)}, .threads = SIDE * SIDE, .shared_bytes = state->shared_bytes};
     gpu_launch(kernel, call, state->attend, grid, NULL, 0);
     hidden_keys_launch(kernel, call, state->revisit);
 }

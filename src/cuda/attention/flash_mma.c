@@ -1,8 +1,6 @@
 // Attention with mma.sync: see cuda/attention/flash_mma.cu.
 #include "cuda/attention/attention.h"
 
-#include <math.h>
-
 typedef struct {
     int32_t row_warps, row_tiles, key_warps, warp_keys, stages, splits;
 } FlashMmaConfig;
@@ -156,7 +154,7 @@ static void load(Kernel *kernel, Bytes built) {
 static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     const FlashMmaConfig *config = &CONFIG_READ(FlashMmaConfig, &kernel->config);
     const FlashMmaState *state = kernel->state;
-    const int64_t blocks = dim_eval(state->blocks, call->symbols, NULL);
+    const int64_t blocks = size_in(call, state->blocks);
     const int splits = splits_for(gpu_target(kernel->device), config, blocks);
     const GpuGrid grid = {.blocks = {blocks, splits}, .threads = state->threads, .shared_bytes = state->shared_bytes};
     gpu_launch(kernel, call, state->attend, grid, NULL, 0);

@@ -1,8 +1,6 @@
 // Attention with wgmma and TMA: see cuda/attention/flash_wgmma.cu.
 #include "cuda/attention/attention.h"
 
-#include <math.h>
-
 typedef struct {
     int32_t groups, tile_keys, overlaps, stages, query_stages;
 } FlashWgmmaConfig;
@@ -145,15 +143,14 @@ static TensorMap map_of(const Kernel *kernel, const KernelArgs *call, AttentionO
     const StridedView *view = &state->operands.views[operand];
     const Dim *sizes = state->attention.node->in[operand]->shape.dims;
     const int size = dtype_size(state->operands.dtype);
-    TensorLayout layout = {.data = (const char *)call->ports[view->port] +
-                                   size * dim_eval(view->offset, call->symbols, NULL),
+    TensorLayout layout = {.data = (const char *)call->ports[view->port] + size * size_in(call, view->offset),
                            .dtype = state->operands.dtype,
                            .rank = 4,
                            .sizes = {sizes[3].constant},
                            .swizzle = ROW_BYTES};
     for (int axis = 0; axis < 3; axis++) {
-        layout.sizes[3 - axis] = dim_eval(sizes[axis], call->symbols, NULL);
-        layout.strides[2 - axis] = size * dim_eval(view->strides[axis], call->symbols, NULL);
+        layout.sizes[3 - axis] = size_in(call, sizes[axis]);
+        layout.strides[2 - axis] = size * size_in(call, view->strides[axis]);
     }
     return gpu_tiled_map(kernel->device, &layout, (const int[]){PANEL, rows, 1, 1});
 }
@@ -162,11 +159,11 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     const FlashWgmmaConfig *config = &CONFIG_READ(FlashWgmmaConfig, &kernel->config);
     const FlashWgmmaState *state = kernel->state;
     // Without keys nothing is loaded through their maps, which cannot be empty.
-    const bool has_keys = dim_eval(state->attention.keys, call->symbols, NULL) > 0;
+    const bool has_keys = size_in(call, state->attention.keys) > 0;
     TensorMap queries = map_of(kernel, call, QUERY, config->groups * GROUP_QUERIES);
     TensorMap keys = has_keys ? map_of(kernel, call, KEY, config->tile_keys) : queries;
     TensorMap values = has_keys ? map_of(kernel, call, VALUE, config->tile_keys) : queries;
-    const int64_t jobs = dim_eval(state->jobs, call->symbols, NULL);
+    const int64_t jobs = size_in(call, state->jobs);
     const GpuGrid grid = {.blocks = {min_i64(jobs, state->resident_blocks)},
                           .threads = WARPGROUP * (config->groups + 1),
                           .shared_bytes = shared_bytes(&state->operands, config)};

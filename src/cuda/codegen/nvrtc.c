@@ -8,9 +8,6 @@
 #include "cuda/driver/target.h"
 #include "cuda/vendor/nvrtc_api.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 typedef struct {
     NVRTC_CALLS(AS_MEMBER)
 } Calls;

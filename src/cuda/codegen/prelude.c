@@ -3,7 +3,6 @@
 #include "ir/build.h"
 
 #include <inttypes.h>
-#include <string.h>
 
 typedef struct {
     const char *name;

@@ -1,7 +1,7 @@
 // Prints a formula as a device function.
+#include "base/scalar.h"
 #include "cuda/codegen/prelude_index.h"
 #include "cuda/codegen/saturation.h"
-#include "ir/scalar.h"
 
 #include <inttypes.h>
 

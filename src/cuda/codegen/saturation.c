@@ -1,7 +1,5 @@
 #include "cuda/codegen/saturation.h"
 
-#include <math.h>
-
 typedef struct {
     Value value; // before it is rounded and clamped
     double low, high;

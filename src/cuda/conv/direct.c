@@ -1,8 +1,6 @@
 // One narrow convolution from tiles in shared memory, with the maps, pools and views before it.
 #include "cuda/conv/on_chip.h"
 
-#include <math.h>
-
 enum { MAX_COLUMNS = 128, MAX_PARTS = 4, MAX_WARPS = 16, MAX_TILE_PIXELS = 512, CANDIDATES = 5 };
 
 static bool applies(const Device *device, const Group *conv, bool has_prologue) {

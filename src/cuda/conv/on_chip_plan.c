@@ -2,8 +2,6 @@
 #include "cuda/conv/on_chip.h"
 #include "fuse/views.h"
 
-#include <math.h>
-
 // A layer's steps are all unrolled, and a thread has room for this many tiles of sums.
 enum { MAX_STEPS = 112, MAX_SUM_TILES = 16, MAX_ROW_TILES = 8, MAX_COLUMN_TILES = 8, MAX_STRIDE = 4, ROW_BYTES = 16 };
 

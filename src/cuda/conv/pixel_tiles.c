@@ -2,9 +2,6 @@
 
 #include "fuse/views.h"
 
-#include <math.h>
-#include <string.h>
-
 enum { MAX_TAPS = 125, MAX_OUTPUTS = 32, MAX_PRODUCTS = 1500, MAX_EARLY_WEIGHTS = 110, BLOCK = 256 };
 
 static int64_t channels_of(const Shape *image) { return image->dims[image->rank - 1].constant; }

@@ -1,8 +1,6 @@
 // Many narrow convolutions in one kernel, where a whole sample and all the weights fit in shared memory.
 #include "cuda/conv/on_chip.h"
 
-#include <math.h>
-
 enum { MAX_PARTS = 48, MAX_WARPS = 16, MAX_TEAM_WARPS = 8, MAX_BARRIERS = 15 };
 
 // The weights leave a share of shared memory to the samples, and several layers of a sample must fit in that.

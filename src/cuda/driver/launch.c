@@ -1,9 +1,8 @@
 // Loading and launching Kiln's own kernels.
+#include "base/scalar.h"
 #include "cuda/driver/stream.h"
-#include "ir/scalar.h"
 
 #include <inttypes.h>
-#include <string.h>
 
 struct GpuModule {
     Device *device;

@@ -7,7 +7,7 @@
 const GpuTarget *gpu_target(const Device *device);
 
 // Compiles `file` of src/cuda, which sees `prelude` as "prelude.cuh" and can include that folder's .cuh files and
-// "ir/scalar.h". Results are cached on disk. Safe from any thread.
+// "base/scalar.h". Results are cached on disk. Safe from any thread.
 Bytes gpu_compile(Device *device, Arena *arena, const char *file, const char *prelude);
 
 typedef struct GpuModule GpuModule;

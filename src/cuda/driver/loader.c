@@ -5,8 +5,6 @@
 #include <limits.h>
 #include <link.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 static void *open_file(Library *library, const char *path) {
     void *handle = dlopen(path, RTLD_LAZY | RTLD_LOCAL);

@@ -1,8 +1,6 @@
 // Memory on the GPU, and checks of the addresses that users give.
 #include "cuda/driver/gpu.h"
 
-#include <string.h>
-
 void *gpu_allocate(Device *device, size_t size) {
     gpu_require_real(device);
     CUdeviceptr address = 0;

@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
-#include <stdlib.h>
 
 // The numbers and tables of nvtxTypes.h. A profiler asks for each module's slots, and puts its functions into them.
 enum { NVTX_VERSION = 3, TABLE_OF_CALLBACKS = 1, TABLE_OF_VERSIONS = 3 };

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/arena.h"
-#include "ir/dtype.h"
+#include "base/dtype.h"
 
 enum { OLDEST_SM = 60 };
 

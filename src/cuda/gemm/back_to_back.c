@@ -3,8 +3,6 @@
 #include "cuda/gemm/packing.h"
 #include "cuda/gemm/wgmma.h"
 
-#include <math.h>
-
 enum { PROPOSALS = 2, COLUMN_UNIT = 32, NARROWEST_ROW = 64, FEWEST_STAGES = 3 };
 typedef enum { HEAD, WIDE, TAIL, LAYERS } Position;
 typedef enum { HEAD_TERM, OWN_TERM, ADDEND_TERM, TAIL_TERM, TERMS } TermPlace;
@@ -288,13 +286,11 @@ static void describe(const Config *opaque, Text *text) {
                 config->blocks_per_sm);
 }
 
-const Tactic cuda_gemm_back_to_back = {
-    .name = "gemm.back_to_back",
-    .propose = propose,
-    .build = build,
-    .load = load,
-    .pack = pack,
-    .enqueue = enqueue,
-    .find_chains = find_back_to_back_gemms,
-    .describe = describe,
-};
+const Tactic cuda_gemm_back_to_back = {.name = "gemm.back_to_back",
+                                       .propose = propose,
+                                       .build = build,
+                                       .load = load,
+                                       .pack = pack,
+                                       .enqueue = enqueue,
+                                       .find_chains = find_back_to_back_gemms,
+                                       .describe = describe};

@@ -2,8 +2,6 @@
 #include "cuda/gemm/packing.h"
 #include "cuda/gemm/wgmma.h"
 
-#include <math.h>
-
 enum { PROPOSALS = 8, PROPOSALS_BESIDE_WGMMA = 1, MAX_PIECES = 40, MOST_STAGES = 4 };
 
 typedef struct {
@@ -187,12 +185,10 @@ static void describe(const Config *opaque, Text *text) {
                 config->warps_n, config->warps_k, config->stages, config->row_bytes);
 }
 
-const Tactic cuda_gemm_mma = {
-    .name = "gemm.mma",
-    .propose = propose,
-    .build = build,
-    .load = load,
-    .pack = pack,
-    .enqueue = enqueue,
-    .describe = describe,
-};
+const Tactic cuda_gemm_mma = {.name = "gemm.mma",
+                              .propose = propose,
+                              .build = build,
+                              .load = load,
+                              .pack = pack,
+                              .enqueue = enqueue,
+                              .describe = describe};

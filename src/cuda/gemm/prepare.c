@@ -23,10 +23,7 @@ static Dim last_size(const Node *node) { return node->shape.dims[node->shape.ran
 static int vector_elements(const Node *node) { return VECTOR_BYTES / dtype_size(node->dtype); }
 
 static Node *pad_axis_with(Graph *g, Node *x, int axis, Dim before, Dim new_size, Node *fill) {
-    Dim befores[MAX_RANK] = {0}, afters[MAX_RANK] = {0};
-    befores[axis] = before;
-    afters[axis] = dim_sub(dim_sub(new_size, before), x->shape.dims[axis]);
-    return build_pad(g, x, befores, afters, fill);
+    return build_pad_axis(g, x, axis, before, dim_sub(dim_sub(new_size, before), x->shape.dims[axis]), fill);
 }
 
 static Node *pad_axis(Graph *g, Node *x, int axis, Dim before, Dim new_size) {
@@ -185,15 +182,6 @@ static Node *merge_groups(Graph *g, Node *node, Conv conv) {
 
 // ---- Transposed convolution: an ordinary one, whose output channels hold a block of `stride` pixels ----
 
-static Node *reverse_axis(Graph *g, Node *x, int axis) {
-    Dim starts[MAX_RANK] = {0};
-    int64_t steps[MAX_RANK];
-    for (int i = 0; i < x->shape.rank; i++)
-        steps[i] = i == axis ? -1 : 1;
-    starts[axis] = dim_plus(x->shape.dims[axis], -1);
-    return build_slice(g, x, starts, steps, &x->shape);
-}
-
 // [N, blocks..., stride... * C] as [N, blocks * stride..., C].
 static Node *spread_blocks(Graph *g, Node *y, const Window *window, Dim channels) {
     const int rank = window->rank;
@@ -238,7 +226,7 @@ static Node *untranspose(Graph *g, Node *node, Conv conv) {
     }
     conv.w = split_blocks(g, conv.w, old);
     for (int axis = 0; axis < rank; axis++)
-        conv.w = reverse_axis(g, conv.w, axis + 1);
+        conv.w = build_reverse(g, conv.w, axis + 1);
     for (int axis = 0; axis < rank; axis++)
         conv.w = build_move_axis(g, conv.w, 1 + rank + axis, axis);
     conv.w = merge_axes(g, conv.w, 0, rank + 1);

@@ -1,7 +1,5 @@
 #include "cuda/gemm/problem.h"
 
-#include <math.h>
-
 GemmProblem problem_create(const Group *group, const Node *node, const Node *addend) {
     const Gemm gemm = gemm_of(node);
     GemmProblem problem = {
@@ -67,8 +65,8 @@ bool triggers_late(double estimate_us) {
 }
 
 int64_t problem_tiles(const Gemm *gemm, const KernelArgs *call, int tile_m, int tile_n) {
-    return dim_eval(gemm->batch, call->symbols, NULL) * divide_up(dim_eval(gemm->m, call->symbols, NULL), tile_m) *
-           divide_up(dim_eval(gemm->n, call->symbols, NULL), tile_n);
+    return size_in(call, gemm->batch) * divide_up(size_in(call, gemm->m), tile_m) *
+           divide_up(size_in(call, gemm->n), tile_n);
 }
 
 Prelude problem_prelude(Arena *arena, const GemmProblem *problem, int tile_n) {

@@ -4,8 +4,6 @@
 #include "cuda/tactics.h"
 #include "fuse/gemm.h"
 
-#include <string.h>
-
 typedef enum { SIDE_A, SIDE_B } Side;
 
 typedef struct {

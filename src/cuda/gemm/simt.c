@@ -1,8 +1,6 @@
 // The GEMM tactics that use no tensor cores: simt.cu, which is the generic one, and gemv.cu.
 #include "cuda/gemm/epilogue.h"
 
-#include <math.h>
-
 typedef struct {
     int32_t tile_m, tile_n;
 } SimtConfig;
@@ -79,15 +77,13 @@ static void simt_load(Kernel *kernel, Bytes built) {
     load_kernel(kernel, built, SIMT_THREADS, TILE_K * (tile.tile_m + tile.tile_n + 2 * TILE_PADDING) * sum_bytes);
 }
 
-const Tactic cuda_gemm_simt = {
-    .name = "gemm.simt",
-    .generic = true,
-    .propose = simt_propose,
-    .build = simt_build,
-    .load = simt_load,
-    .enqueue = enqueue,
-    .describe = describe,
-};
+const Tactic cuda_gemm_simt = {.name = "gemm.simt",
+                               .generic = true,
+                               .propose = simt_propose,
+                               .build = simt_build,
+                               .load = simt_load,
+                               .enqueue = enqueue,
+                               .describe = describe};
 
 // ---- GEMV ----
 
@@ -127,11 +123,9 @@ static Bytes gemv_build(Device *device, const Group *group, const Config *config
 
 static void gemv_load(Kernel *kernel, Bytes built) { load_kernel(kernel, built, GEMV_COLUMNS * WARP, 0); }
 
-const Tactic cuda_gemm_gemv = {
-    .name = "gemm.gemv",
-    .propose = gemv_propose,
-    .build = gemv_build,
-    .load = gemv_load,
-    .enqueue = enqueue,
-    .describe = describe,
-};
+const Tactic cuda_gemm_gemv = {.name = "gemm.gemv",
+                               .propose = gemv_propose,
+                               .build = gemv_build,
+                               .load = gemv_load,
+                               .enqueue = enqueue,
+                               .describe = describe};

@@ -2,8 +2,6 @@
 
 #include "cuda/gemm/gemm_chains.h"
 
-#include <stdlib.h>
-
 enum { MAX_TMA_STEP = 8 };
 
 static void add_axis(TmaOperand *source, Dim size, Dim stride) {
@@ -172,16 +170,16 @@ void tma_define(Prelude *prelude, const char *name, const TmaOperand *source, Di
 TensorMap tma_map(const Device *device, const TmaOperand *source, const KernelArgs *call, int lines, int row_bytes) {
     const int element = dtype_size(source->dtype), depth = row_bytes / element;
     TensorLayout layout = {
-        .data = (const char *)call->ports[source->port] + dim_eval(source->offset, call->symbols, NULL) * element,
+        .data = (const char *)call->ports[source->port] + size_in(call, source->offset) * element,
         .dtype = source->dtype,
         .rank = source->rank,
         .swizzle = row_bytes,
         .round_to_tf32 = source->dtype == KILN_FLOAT32,
     };
     for (int axis = 0; axis < source->rank; axis++) {
-        layout.sizes[axis] = dim_eval(source->sizes[axis], call->symbols, NULL);
+        layout.sizes[axis] = size_in(call, source->sizes[axis]);
         if (axis > 0)
-            layout.strides[axis - 1] = dim_eval(source->strides[axis], call->symbols, NULL) * element;
+            layout.strides[axis - 1] = size_in(call, source->strides[axis]) * element;
     }
     if (!source->window_rank)
         return gpu_tiled_map(
@@ -189,8 +187,7 @@ TensorMap tma_map(const Device *device, const TmaOperand *source, const KernelAr
             (int[]){source->transposed ? PANEL_COLUMNS : depth, source->transposed ? depth : lines, 1, 1, 1});
     int lower[TMA_WINDOW_RANK], upper[TMA_WINDOW_RANK];
     for (int axis = 0; axis < source->window_rank; axis++) {
-        const int64_t stride = source->window[axis].stride,
-                      outputs = dim_eval(source->window[axis].outputs, call->symbols, NULL);
+        const int64_t stride = source->window[axis].stride, outputs = size_in(call, source->window[axis].outputs);
         layout.steps[axis + 1] = (int)stride;
         lower[axis] = (int)-source->window[axis].before;
         upper[axis] = (int)(lower[axis] + (outputs - 1) * stride + 1 - layout.sizes[axis + 1]); // upper_corner

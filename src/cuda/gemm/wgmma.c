@@ -145,7 +145,7 @@ static void pack(const Kernel *kernel, int port, const void *dense, void *packed
 
 int64_t wgmma_tiles(const Gemm *gemm, const KernelArgs *call, int tile_m, int tile_n) {
     const int64_t tiles = problem_tiles(gemm, call, tile_m, tile_n);
-    const int64_t rows = dim_eval(gemm->m, call->symbols, NULL), columns = dim_eval(gemm->n, call->symbols, NULL);
+    const int64_t rows = size_in(call, gemm->m), columns = size_in(call, gemm->n);
     if (max_i64(tiles, max_i64(rows + tile_m, columns + tile_n)) > INT32_MAX)
         fail(KILN_UNSUPPORTED, "a product of %lld rows by %lld columns is too large for one launch", (long long)rows,
              (long long)columns);
@@ -183,13 +183,11 @@ static void describe(const Config *opaque, Text *text) {
                 config->late_trigger ? ", late" : "");
 }
 
-const Tactic cuda_gemm_wgmma = {
-    .name = "gemm.wgmma",
-    .propose = propose,
-    .build = build,
-    .load = load,
-    .pack = pack,
-    .enqueue = enqueue,
-    .find_chains = find_sums_of_gemms,
-    .describe = describe,
-};
+const Tactic cuda_gemm_wgmma = {.name = "gemm.wgmma",
+                                .propose = propose,
+                                .build = build,
+                                .load = load,
+                                .pack = pack,
+                                .enqueue = enqueue,
+                                .find_chains = find_sums_of_gemms,
+                                .describe = describe};

@@ -1,8 +1,6 @@
 // Which configs of cuda/gemm/wgmma.cu fit a multiprocessor, and about how long each takes.
 #include "cuda/gemm/wgmma.h"
 
-#include <math.h>
-
 enum {
     QUADRANT_REGISTERS = 512, // for each lane; a warp lives in one quadrant of the multiprocessor
     MAX_REGISTERS = 248,

@@ -6,8 +6,6 @@
 #include "cuda/vendor/cublaslt_api.h"
 #include "fuse/gemm.h"
 
-#include <string.h>
-
 enum { CHOICES = 6, MAX_DYNAMIC_BATCH = 65535 };
 
 // ---- The library ----

@@ -1,7 +1,5 @@
 #include "cuda/library/cudnn.h"
 
-#include <string.h>
-
 enum { MAX_SUGGESTIONS = 96, MAX_NOTES = 32, ERROR_SIZE = 1024 };
 
 // ---- The library ----

@@ -1,8 +1,6 @@
 // Convolutions of static shapes through cuDNN. A transposed one is its gradient of a convolution's input.
 #include "cuda/library/cudnn.h"
 
-#include <string.h>
-
 enum { CHOICES = 3, MAX_SPATIAL_RANK = 3 };
 enum { SLOT_X, SLOT_WEIGHTS, SLOT_RESULT, SLOT_BIAS, SLOT_RESIDUAL };
 

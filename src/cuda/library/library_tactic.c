@@ -4,8 +4,6 @@
 #include "cuda/tuning/tiling.h"
 
 #include <inttypes.h>
-#include <math.h>
-#include <string.h>
 
 enum { KIB = 1024, FINISH_THREADS = 256 };
 
@@ -105,8 +103,7 @@ static Bytes compile_finish(Device *device, Arena *arena, const Group *group) {
     for (int i = 0; i < width; i++) {
         coordinates[last] = dim_plus(dim_times(piece, width), i);
         formula_provide(formula, group->anchor, formula_given(formula, compute, arena_format(arena, "values[%d]", i)));
-        for (int port = group->n_inputs; port < group->n_ports; port++)
-            formula_store_output(formula, port, coordinates);
+        formula_store_outputs(formula, coordinates, false);
     }
 
     Prelude prelude = prelude_create(arena, group);

@@ -54,14 +54,6 @@ typedef struct {
     LibraryEpilogue *epilogue;
 } EpilogueMatch;
 
-static void note_variable(void *found, const Atom *atom) { *(bool *)found |= atom->kind == ATOM_VARIABLE; }
-
-static bool has_variables(Dim dim) {
-    bool found = false;
-    dim_visit(dim, note_variable, &found);
-    return found;
-}
-
 // Whether a load or store is always made, at an address that is linear in the coordinates.
 static bool match_access(const EpilogueMatch *match, const Step *step, LibraryOperand *operand) {
     *operand = (LibraryOperand){{step->port, dim_recombine(step->index)}, step->dtype};
@@ -69,9 +61,9 @@ static bool match_access(const EpilogueMatch *match, const Step *step, LibraryOp
     for (int axis = 0; axis < match->group->domain.rank; axis++)
         if (!dim_is_constant(match->coordinates[axis]) &&
             (!dim_linear_in(view->offset, match->coordinates[axis], &view->offset, &view->strides[axis]) ||
-             has_variables(view->strides[axis])))
+             dim_has_variables(view->strides[axis])))
             return false;
-    return dim_is(step->guard, 1) && !has_variables(view->offset);
+    return dim_is(step->guard, 1) && !dim_has_variables(view->offset);
 }
 
 // Libraries round once, at the end, so casts that keep at least the result's precision change nothing that matters.

@@ -28,15 +28,10 @@ static MapTiling tiling_of(const Group *group, const MapConfig *config) {
     return tiling;
 }
 
-static void store_outputs(Formula *formula, const Dim *coordinates) {
-    for (int port = formula->group->n_inputs; port < formula->group->n_ports; port++)
-        formula_store_output(formula, port, coordinates);
-}
-
 static void store_flat(Formula *formula, Dim position) {
     Dim coordinates[MAX_RANK];
     index_split(formula->group->domain.rank, formula->group->domain.dims, position, coordinates);
-    store_outputs(formula, coordinates);
+    formula_store_outputs(formula, coordinates, false);
 }
 
 static Formula *tile_formula(Arena *arena, const Group *group, const MapConfig *config, const MapTiling *tiling) {
@@ -53,7 +48,7 @@ static Formula *tile_formula(Arena *arena, const Group *group, const MapConfig *
             index_split(tiling->grid.rank, tiling->grid.dims, tile, coordinates);
             coordinates[axis] = dim_plus(dim_times(coordinates[axis], config->height), row);
             coordinates[last] = dim_plus(dim_times(coordinates[last], config->width), lane);
-            store_outputs(formula, coordinates);
+            formula_store_outputs(formula, coordinates, false);
         }
     }
     return formula;
@@ -73,7 +68,7 @@ static AccessSurvey survey(const Group *group) {
     Dim coordinates[MAX_RANK];
     for (int axis = 0; axis < group->domain.rank; axis++)
         coordinates[axis] = formula_variable(formula, "axis", group->domain.dims[axis]);
-    store_outputs(formula, coordinates);
+    formula_store_outputs(formula, coordinates, false);
 
     AccessSurvey found = {formula->steps.count, -1};
     int64_t largest = 0;

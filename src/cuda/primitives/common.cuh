@@ -19,7 +19,7 @@ typedef unsigned long long u64;
 
 #include "ptx/basic.cuh"
 
-#include "ir/scalar.h"
+#include "base/scalar.h"
 
 struct f16 {
     u16 bits;

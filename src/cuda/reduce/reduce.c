@@ -105,13 +105,10 @@ static Value reduce_step(const RowWriter *writer, const Node *reduction, Dim ste
 }
 
 static void store_outputs(const RowWriter *writer, Dim step, bool per_row) {
-    const Group *group = writer->rows->group;
     for (int lane = 0; lane < (per_row ? 1 : writer->rows->column_width); lane++) {
         Dim coordinates[MAX_RANK];
         locate(writer, step, lane, coordinates);
-        for (int port = group->n_inputs; port < group->n_ports; port++)
-            if (group->ports[port].per_row == per_row)
-                formula_store_output(writer->formula, port, coordinates);
+        formula_store_outputs(writer->formula, coordinates, per_row);
     }
 }
 

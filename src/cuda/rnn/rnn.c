@@ -1,7 +1,6 @@
 #include "cuda/rnn/rnn.h"
 
 #include <float.h>
-#include <math.h>
 
 enum { START_THREADS = 256 };
 

@@ -1,9 +1,6 @@
 // A recurrent layer as one kernel that keeps its weights in registers: see cuda/rnn/rnn_resident.cu.
 #include "cuda/rnn/rnn.h"
 
-#include <math.h>
-#include <string.h>
-
 typedef struct {
     int32_t span;      // a WeightSpan
     int32_t units;     // of a block

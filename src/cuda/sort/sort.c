@@ -1,8 +1,6 @@
 // The tactics of cuda/sort/sort.cu.
 #include "cuda/sort/sort.h"
 
-#include <math.h>
-
 static const char *const method_switches[METHODS] = {"USES_NETWORK", "USES_PICK",    "USES_SEGMENTS",
                                                      "USES_SIFT",    "USES_ON_CHIP", "USES_SPREAD"};
 

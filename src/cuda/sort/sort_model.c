@@ -1,8 +1,6 @@
 // Which method sorts each shape, which configs are worth trying, and about how long each takes.
 #include "cuda/sort/sort.h"
 
-#include <math.h>
-
 enum {
     MOST_PICKED = 2048,
     LEAST_REDUCTION = 2, // picking, segments and sifting have to leave at most one entry in this many

@@ -1,7 +1,5 @@
 #include "cuda/tuning/cost_model.h"
 
-#include <math.h>
-
 double typical_bytes(const Node *node) {
     return (double)dim_typical(shape_elements(&node->shape)) * dtype_size(node->dtype);
 }

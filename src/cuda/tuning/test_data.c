@@ -2,8 +2,6 @@
 #include "base/hash.h"
 #include "cuda/driver/stream.h"
 
-#include <math.h>
-
 enum { THREADS = 256, BLOCKS_PER_MULTIPROCESSOR = 8, MIN_ELEMENTS_PER_BLOCK = 16 * THREADS, BYTE_VALUES = 256 };
 
 #define ENCODINGS(X) X(BYTE) X(FLOAT16) X(BFLOAT16) X(FLOAT32) X(FLOAT64) X(INTEGER)

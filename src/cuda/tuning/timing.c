@@ -1,9 +1,6 @@
 // Timing work with the GPU's own clock.
 #include "cuda/driver/stream.h"
 
-#include <math.h>
-#include <stdlib.h>
-
 // A round is several repeats of the work, back to back, and the median round counts.
 enum { MIN_REPEATS = 4, MAX_REPEATS = 20, MIN_ROUNDS = 3, MAX_ROUNDS = 15 };
 

@@ -1,8 +1,6 @@
 #include "onnx/operators.h"
 #include "onnx/ratio.h"
 
-#include <math.h>
-
 static Node *lower_unary(const OnnxCall *c) { return build_unary(c->g, c->rule->variant, call_input(c, 0)); }
 
 // Before opset 7, the second operand could be aligned with any axis of the first.

@@ -1,7 +1,5 @@
 #include "onnx/operators.h"
 
-#include <math.h>
-
 enum { QUERY, KEY, VALUE, MASK, PAST_KEY, PAST_VALUE, KEY_COUNTS };
 enum { BATCH, HEADS, LENGTH, WIDTH, RANK };
 typedef enum { SHOW_PRODUCT, SHOW_CAPPED, SHOW_BIASED, SHOW_WEIGHTS } Shown;
@@ -44,8 +42,8 @@ static Node *score_bias(const OnnxCall *c, const Node *q, Dim keys, bool causal)
     if (mask) {
         bias = mask->dtype == KILN_BOOL ? mask_out(g, bias, mask) : build_cast(g, mask, q->dtype);
         if (rank_of(bias) > 0 && !dim_same(size_of(bias, -1), keys)) {
-            bias = emit_pad_axis(g, bias, rank_of(bias) - 1, dim_of(0), dim_sub(keys, size_of(bias, -1)),
-                                 emit_number(g, bias, -INFINITY));
+            bias = build_pad_axis(g, bias, rank_of(bias) - 1, dim_of(0), dim_sub(keys, size_of(bias, -1)),
+                                  emit_number(g, bias, -INFINITY));
         }
     }
     Node *key = emit_positions(g, keys, WIDTH, RANK), *offset = emit_index(g, past_length(c));

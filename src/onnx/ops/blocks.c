@@ -2,7 +2,6 @@
 #include "onnx/operators.h"
 
 #include <limits.h>
-#include <math.h>
 
 typedef struct {
     Graph *g;

@@ -283,7 +283,7 @@ static OnnxValue *run_scan(const OnnxCall *c, const OnnxScan *scan) {
         Node **x = &scan->inputs[scan->n_states + i].tensor;
         *x = build_move_axis(g, *x, call_axis(c, attr_item(c, "scan_input_axes", i), rank_of(*x)), 0);
         if (attr_item(c, c->opset < 9 ? "directions" : "scan_input_directions", i))
-            *x = emit_reverse(g, *x, 0);
+            *x = build_reverse(g, *x, 0);
         steps = i ? steps : size_of(*x, 0);
         call_require_equal(c, steps, size_of(*x, 0), "the lengths of the scanned inputs must be equal");
     }
@@ -292,7 +292,7 @@ static OnnxValue *run_scan(const OnnxCall *c, const OnnxScan *scan) {
     for (int i = 0; i < scan->body->outputs.count - scan->n_states; i++) {
         Node **y = &results[scan->n_states + i].tensor;
         if (attr_item(c, "scan_output_directions", i))
-            *y = emit_reverse(g, *y, 0);
+            *y = build_reverse(g, *y, 0);
         *y = build_move_axis(g, *y, 0, call_axis(c, attr_item(c, "scan_output_axes", i), rank_of(*y)));
     }
     return results;
@@ -315,7 +315,7 @@ static void scan_batch_item(Iteration *pass, const void *argument) {
     for (int i = 0; i < scan.body->outputs.count; i++) {
         Node *y = results[i].tensor;
         if (i >= scan.n_states)
-            y = emit_pad_axis(c->g, y, 0, dim_of(0), dim_sub(longest, steps), emit_number(c->g, y, 0));
+            y = build_pad_axis(c->g, y, 0, dim_of(0), dim_sub(longest, steps), emit_number(c->g, y, 0));
         iteration_scan(pass, y);
     }
 }

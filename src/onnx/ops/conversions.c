@@ -2,8 +2,6 @@
 #include "onnx/ops/quantize.h"
 #include "onnx/ratio.h"
 
-#include <math.h>
-
 enum { FLOAT32_FRACTION_BITS = 23 };
 
 static bool is_float8(DType dtype) { return dtype >= KILN_FLOAT8_E4M3FN && dtype <= KILN_FLOAT8_E5M2FNUZ; }

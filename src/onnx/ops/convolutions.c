@@ -114,7 +114,7 @@ static Node *integer_conv(const OnnxCall *c, int x_zero_index, int w_index, int 
     x = channels_last(g, x);
     w = channels_last(g, w);
     for (int i = 0; i < s.window.rank && !constant_is(x_zero, 0); i++) {
-        x = emit_pad_axis(g, x, 1 + i, s.window.before[i], s.after[i], x_zero);
+        x = build_pad_axis(g, x, 1 + i, s.window.before[i], s.after[i], x_zero);
         s.window.before[i] = dim_of(0);
     }
     Node *y = build_conv(g, x, w, &s.window, groups, false, s.positions);

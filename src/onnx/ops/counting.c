@@ -64,7 +64,7 @@ static Node *lower_unique(const OnnxCall *c) {
     Runs runs = find_runs(g, slice_keys(c, x, axis));
     Node *starts = build_compact(g, runs.starts), *firsts = build_take(g, runs.order, starts, 0, INDEX_TRUSTED);
     Dim count = size_of(starts, 0);
-    Node *bounds = emit_pad_axis(g, starts, 0, dim_of(0), dim_of(1), emit_index(g, size_of(x, axis)));
+    Node *bounds = build_pad_axis(g, starts, 0, dim_of(0), dim_of(1), emit_index(g, size_of(x, axis)));
     Node *counts = build_sub(g, build_slice_axis(g, bounds, 0, dim_of(1), count), starts), *inverse = runs.ranks;
     if (!attr_int(c, "sorted", 1)) {
         const Node *by_arrival = build_sort(g, firsts, count, false);

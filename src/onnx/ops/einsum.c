@@ -1,8 +1,6 @@
 // The operands are multiplied in order, two at a time, each pair by one batched matmul.
 #include "onnx/operators.h"
 
-#include <string.h>
-
 // Labels are the axes under the ellipsis, aligned at their end; then A to Z; then a to z.
 enum { LETTERS = 26, FIRST_LETTER = KILN_MAX_RANK, LABELS = FIRST_LETTER + 2 * LETTERS, MAX_OPERANDS = 64 };
 

@@ -1,8 +1,6 @@
 // Boxes are sorted by score, the core operator marks those to keep, and the marked ones are gathered.
 #include "onnx/operators.h"
 
-#include <math.h>
-
 enum { BOX_WIDTH = 4, MOST_CANDIDATES = 4096 };
 
 // The two halves of boxes [..., 4]: two corners, or a center and a size.
@@ -99,7 +97,7 @@ static BoxHalves candidate_boxes(const OnnxCall *c, Node *candidates, Dim classe
 static Node *detections(Graph *g, Node *values, const Node *kept_first, Dim limit) {
     Node *is_kept = emit_align(g, emit_is_positive(g, kept_first->results[0]), 0, 3);
     Node *y = emit_where(g, is_kept, take_rows(g, values, kept_first->results[1]), 0);
-    return emit_pad_axis(g, y, 1, dim_of(0), dim_sub(limit, size_of(y, 1)), emit_number(g, y, 0));
+    return build_pad_axis(g, y, 1, dim_of(0), dim_sub(limit, size_of(y, 1)), emit_number(g, y, 0));
 }
 
 static Node *lower_efficient_nms(const OnnxCall *c) {

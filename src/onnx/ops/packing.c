@@ -32,7 +32,7 @@ static Node *recut_bits(Graph *g, Node *x, int64_t from, int64_t to, Dim count) 
     int last = rank_of(x) - 1;
     Node *bit = emit_positions(g, dim_of(to), 1, 2);
     Node *places = build_add(g, emit_times(g, emit_positions(g, count, 0, 2), (double)to), bit);
-    x = emit_pad_axis(g, x, last, dim_of(0), dim_of(divide_up(to, from)), emit_number(g, x, 0));
+    x = build_pad_axis(g, x, last, dim_of(0), dim_of(divide_up(to, from)), emit_number(g, x, 0));
     Node *words = build_take(g, x, build_binary_with(g, MAP_DIV, places, (double)from), last, INDEX_TRUSTED);
     Node *bits = build_binary(g, MAP_SHIFT_RIGHT, words, build_binary_with(g, MAP_REM, places, (double)from));
     Node *terms = build_binary(g, MAP_SHIFT_LEFT, build_binary_with(g, MAP_AND, bits, 1), bit);
@@ -56,8 +56,8 @@ static Node *lower_pack(const OnnxCall *c) {
     Node *x = call_indices(c, 0);
     int last = rank_of(x) - 1, axis = attr_axis(c, -1, rank_of(x));
     Dim count = size_of(x, axis), size = dim_of(grouping.size), groups = dim_div_up(count, size);
-    x = emit_pad_axis(g, build_move_axis(g, x, axis, last), last, dim_of(0), dim_sub(dim_mul(groups, size), count),
-                      emit_number(g, x, 0));
+    x = build_pad_axis(g, build_move_axis(g, x, axis, last), last, dim_of(0), dim_sub(dim_mul(groups, size), count),
+                       emit_number(g, x, 0));
     Node *digits = build_mul(g, emit_regroup(g, x, last, last + 1, &SHAPE(groups, size)), grouping.place_values);
     Node *y = recut_bits(g, emit_reduce_away(g, digits, COMBINE_SUM, axis_bit(last + 1)), grouping.width,
                          dtype_bits(storage), words_needed(&grouping, groups, storage));

@@ -3,8 +3,6 @@
 #include "base/hash.h"
 #include "onnx/operators.h"
 
-#include <math.h>
-
 // A uniform float32 takes this many bits of the hash.
 enum { FRACTION_BITS = 24 };
 

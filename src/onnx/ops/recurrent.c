@@ -82,8 +82,8 @@ static Node *gate_bias(const OnnxCall *c, const Recurrence *r, Dim hidden, Node 
     if (r->cell == CELL_GRU && r->linear_before_reset) {
         Dim outer = dim_sub(width, hidden);
         *hidden_bias = build_slice_axis(g, recurrent, 1, outer, hidden);
-        recurrent = emit_pad_axis(g, build_slice_axis(g, recurrent, 1, dim_of(0), outer), 1, dim_of(0), hidden,
-                                  emit_number(g, both, 0));
+        recurrent = build_pad_axis(g, build_slice_axis(g, recurrent, 1, dim_of(0), outer), 1, dim_of(0), hidden,
+                                   emit_number(g, both, 0));
     }
     return emit_flatten(g, build_add(g, emit_pick(g, both, 1, dim_of(0)), recurrent));
 }

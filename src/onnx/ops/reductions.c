@@ -1,7 +1,5 @@
 #include "onnx/operators.h"
 
-#include <math.h>
-
 typedef enum { SUM, PRODUCT, MIN, MAX, MEAN, L1, L2, SUM_SQUARE, LOG_SUM, LOG_SUM_EXP } Reduction;
 
 static Node *as_float(Graph *g, Node *x) {
@@ -89,14 +87,14 @@ static Node *lower_scan(const OnnxCall *c) {
     bool reverse = attr_int(c, "reverse", 0);
     Node *y = build_move_axis(g, build_reshape(g, x, &shape), axis, last);
     if (reverse)
-        y = emit_reverse(g, y, last);
+        y = build_reverse(g, y, last);
     if (attr_int(c, "exclusive", 0)) {
-        y = emit_pad_axis(g, y, last, dim_of(1), dim_of(0), emit_number(g, x, combine == COMBINE_PRODUCT));
+        y = build_pad_axis(g, y, last, dim_of(1), dim_of(0), emit_number(g, x, combine == COMBINE_PRODUCT));
         y = build_slice_axis(g, y, last, dim_of(0), shape.dims[axis]);
     }
     y = build_scan(g, y, combine);
     if (reverse)
-        y = emit_reverse(g, y, last);
+        y = build_reverse(g, y, last);
     return build_reshape(g, build_move_axis(g, y, last, axis), &x->shape);
 }
 

@@ -2,8 +2,6 @@
 #include "onnx/operators.h"
 #include "onnx/ratio.h"
 
-#include <math.h>
-
 typedef enum { NEAREST, LINEAR, CUBIC } Mode;
 typedef enum { HALF_PIXEL, SYMMETRIC, PYTORCH, ALIGN_CORNERS, ASYMMETRIC, TF_NEAREST, TF_CROP } CoordinateMode;
 typedef enum { PREFER_FLOOR, PREFER_CEIL, FLOOR, CEIL } Rounding;

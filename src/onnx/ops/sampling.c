@@ -2,8 +2,6 @@
 #include "onnx/operators.h"
 #include "onnx/ops/window.h"
 
-#include <math.h>
-
 enum { MAX_TAPS = 4, MAX_SAMPLED_AXES = 4 };
 
 // The neighbours of each sample along one axis. One that is not `inside` counts as zero.

@@ -1,7 +1,5 @@
 #include "onnx/operators.h"
 
-#include <math.h>
-
 // ---- Fourier transforms, as products with a table of roots of unity ----
 
 // A longer transform is split in two, if its length is known and has factors.
@@ -75,7 +73,7 @@ static Complex split_parts(const OnnxCall *c, Node *x) {
     graph_require(c->g, dim_less_equal(parts, dim_of(2)), "the last size of a signal must be at most two", parts,
                   dim_of(2));
     x = emit_widen(c->g, x);
-    Node *padded = emit_pad_axis(c->g, x, last, dim_of(0), dim_sub(dim_of(2), parts), emit_number(c->g, x, 0));
+    Node *padded = build_pad_axis(c->g, x, last, dim_of(0), dim_sub(dim_of(2), parts), emit_number(c->g, x, 0));
     return (Complex){emit_pick(c->g, x, last, dim_of(0)),
                      dim_is(parts, 1) ? NULL : emit_pick(c->g, padded, last, dim_of(1))};
 }
@@ -106,7 +104,7 @@ static Node *lower_dft(const OnnxCall *c) {
     Dim bins = onesided && !inverse ? half_spectrum(length) : length;
 
     x = build_move_axis(g, emit_regroup(g, x, 0, last, &around), 1, 2);
-    x = emit_widen(g, emit_pad_axis(g, x, 2, dim_of(0), dim_sub(length, given), emit_number(g, x, 0)));
+    x = emit_widen(g, build_pad_axis(g, x, 2, dim_of(0), dim_sub(length, given), emit_number(g, x, 0)));
     if (gives_real)
         x = build_mul(g, x, emit_align(g, build_cast(g, mirror_weights(g, length), x->dtype), 2, rank_of(x)));
     Complex spectrum = transform(g, split_parts(c, x), bins, inverse ? 1 : -1);

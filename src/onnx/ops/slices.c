@@ -137,7 +137,7 @@ static Node *lower_pad(const OnnxCall *c) {
     for (int axis = 0; axis < rank; axis++) {
         // Cropping comes first, so what is copied is what remains.
         Dim zero = dim_of(0), front = dim_max(before[axis], zero), back = dim_max(after[axis], zero);
-        x = emit_pad_axis(g, x, axis, dim_min(before[axis], zero), dim_min(after[axis], zero), fill);
+        x = build_pad_axis(g, x, axis, dim_min(before[axis], zero), dim_min(after[axis], zero), fill);
         if (dim_is(front, 0) && dim_is(back, 0))
             continue;
         Dim size = size_of(x, axis), added = dim_add(front, back);

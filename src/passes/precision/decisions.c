@@ -1,8 +1,5 @@
 #include "passes/precision/decisions.h"
 
-#include <math.h>
-#include <string.h>
-
 enum { WORDS = 2, WORD_BYTES = 4, BYTE_BITS = 8 };
 
 static void write_record(Text *encoded, DecisionKind kind, const char *name, const uint32_t words[WORDS]) {

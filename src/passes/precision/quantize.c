@@ -3,7 +3,6 @@
 #include "passes/shuffle.h"
 
 #include <float.h>
-#include <math.h>
 
 // ---- Ranges. They are stated by tensor, but those names do not outlast the passes, as the products' origins do. ----
 

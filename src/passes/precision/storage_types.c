@@ -5,8 +5,6 @@
 // All arithmetic is in float32 either way, so changing a node's type needs no cast.
 #include "passes/pass.h"
 
-#include <math.h>
-
 typedef struct {
     bool must_be_wide;  // whatever reads it needs float32
     bool is_exact;      // index arithmetic, or raised: so do the maps that it is computed from

@@ -40,7 +40,7 @@ SCALAR float float_of_bits(u32 bits) {
 typedef float f32;
 typedef double f64;
 
-#include "ir/scalar_formats.h"
+#include "base/scalar_formats.h"
 
 // X(MapOp without its prefix, text, ...) for the maps that each kind of type has. Comparisons are common to all.
 // clang-format off

@@ -1,4 +1,4 @@
-// Conversions between float32 and the narrow number formats. This is both C and CUDA; include ir/scalar.h.
+// Conversions between float32 and the narrow number formats. This is both C and CUDA; include base/scalar.h.
 #pragma once
 
 typedef enum {

@@ -1,4 +1,4 @@
-// A graph as text, one node a line.
+// A node as one line of text.
 #include "ir/build.h"
 
 #include <inttypes.h>
@@ -87,28 +87,3 @@ void node_print(Text *text, const Node *node) {
     if (node->origin)
         text_format(text, "  # %s", node->origin->name);
 }
-
-static void print_indented(Text *text, const Graph *graph, int indent) {
-    enum { BODY_INDENT = 4 };
-    FOR_EACH_NODE (node, graph) {
-        if (unbroadcast(node)->is_constant)
-            continue;
-        text_format(text, "%*s", indent, "");
-        node_print(text, node);
-        text_format(text, "\n");
-        Graph *bodies[2];
-        for (int i = 0, count = node_bodies(node, bodies); i < count; i++)
-            print_indented(text, bodies[i], indent + BODY_INDENT);
-    }
-    for (int i = 0; i < graph->requirements.count; i++) {
-        text_format(text, "%*srequire ", indent, "");
-        dim_print(text, graph->requirements.items[i].holds);
-        text_format(text, "\n");
-    }
-    text_format(text, "%*sreturn", indent, "");
-    for (int i = 0; i < graph->outputs.count; i++)
-        print_operand(text, graph->outputs.items[i]);
-    text_format(text, "\n");
-}
-
-void graph_print(Text *text, const Graph *graph) { print_indented(text, graph, 0); }

@@ -1,6 +1,6 @@
-#include "ir/dtype.h"
+#include "base/dtype.h"
 
-#include "ir/scalar.h"
+#include "base/scalar.h"
 
 #include <float.h>
 
