@@ -10,7 +10,7 @@ set_target_properties(kilnrt_native PROPERTIES
 if(SKBUILD)
     install(TARGETS kilnrt_native LIBRARY DESTINATION .)
 else()
-    file(GLOB package_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} kilnrt/[a-z]* kilnrt/_*.py*)
+    file(GLOB package_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} kilnrt/[a-z]* kilnrt/_*.py* kilnrt/_compat)
     file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/kilnrt)
     foreach(name IN LISTS package_files)
         file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/${name} ${CMAKE_CURRENT_BINARY_DIR}/${name} SYMBOLIC)

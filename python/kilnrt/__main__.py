@@ -6,7 +6,8 @@ import signal
 import sys
 from pathlib import Path
 
-from . import _native, _tensorflow
+from . import _native
+from ._compat import tensorflow
 from ._errors import Error
 from ._serve_command import serve
 
@@ -18,7 +19,7 @@ def convert_tensorflow(words: list[str]) -> None:
     for flag in ("--tf-inputs", "--tf-outputs", "--channels-first"):
         parser.add_argument(flag, type=lambda text: text.split(","), default=[])
     options = parser.parse_args(words)
-    model = _tensorflow.convert(options.model, options.tf_inputs, options.tf_outputs, options.channels_first)
+    model = tensorflow.convert(options.model, options.tf_inputs, options.tf_outputs, options.channels_first)
     options.result.write_bytes(model)
 
 

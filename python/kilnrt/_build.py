@@ -7,7 +7,8 @@ import tempfile
 from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
-from . import _native, _tensorflow
+from . import _native
+from ._compat import tensorflow
 from ._engine import Engine
 from ._errors import Error, unknown_name
 from ._options import BuildOptions, FilePath, Log, Samples, default_log, names_of, native_options, native_samples
@@ -32,8 +33,8 @@ def _path_or_bytes(source: Any) -> str | memoryview:
 def _onnx_source(model: Source, options: BuildOptions) -> str | memoryview:
     source = _path_or_bytes(model)
     names = [names_of(options.get(keyword)) for keyword in ("tf_inputs", "tf_outputs", "channels_first")]
-    if isinstance(source, str) and _tensorflow.is_tensorflow(source):
-        return memoryview(_tensorflow.convert(source, *names))
+    if isinstance(source, str) and tensorflow.is_tensorflow(source):
+        return memoryview(tensorflow.convert(source, *names))
     if any(names):
         raise Error("tf_inputs, tf_outputs and channels_first are for the path of a frozen graph or a SavedModel")
     return source

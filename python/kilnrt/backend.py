@@ -13,9 +13,9 @@ from onnx import helper
 from onnx.backend import base
 
 from ._build import build
+from ._compat.ports import Port, output_ports
 from ._engine import Engine
 from ._errors import Error
-from ._ports import Port, output_ports
 
 
 class _Input:

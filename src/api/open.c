@@ -15,7 +15,7 @@ typedef struct {
     Log *log;
     int threads;
     const char *name; // of the file, for messages
-    EngineFile file;  // for a model, just the recipe
+    EngineFile file;  // for a model, just the source
 } Opening;
 
 static bool was_built_ahead_for(const EngineFile *file, const Device *device) {

@@ -74,7 +74,7 @@ static void set_interface_only(kiln_options *options, const char *value) {
 
 static void add_plugin(kiln_options *options, const char *value) { engine_source_load_plugin(options->source, value); }
 
-// The options that concern this process. The others are the recipe's, and are saved with the engine.
+// The options that concern this process. The others are the source's, and are saved with the engine.
 static const struct {
     const char *name;
     void (*set)(kiln_options *options, const char *value);
@@ -90,7 +90,7 @@ static void options_set(kiln_options *options, const char *name, const char *val
             return;
         }
     }
-    // Not in recipe_set, since a saved engine may name a pass or tactic that has since gone.
+    // Not in engine_source_set, since a saved engine may name a pass or tactic that has since gone.
     if (!strcmp(name, "disable"))
         check_disabled_names(value);
     if (engine_source_set(options->source, name, value) ||

@@ -1,4 +1,4 @@
-// What the planner and the runtime need from a back end. Calls fail as usual, except those that release something.
+// What the compiler and the runtime need from a back end. Calls fail as usual, except those that release something.
 #pragma once
 
 #include "backend/tactic.h"

@@ -13,9 +13,9 @@ typedef struct {
     double highest;                         // for floats
     int exponent_bits, mantissa_bits, bias; // for those that minifloat_decode reads
     Specials specials;
-} Description;
+} TypeTraits;
 
-static const Description descriptions[] = {
+static const TypeTraits traits[] = {
     [KILN_BOOL] = {"bool", CLASS_BOOL, 1},
     [KILN_INT2] = {"int2", CLASS_SIGNED, 2},
     [KILN_INT4] = {"int4", CLASS_SIGNED, 4},
@@ -43,19 +43,19 @@ static const Description descriptions[] = {
     [KILN_FLOAT64] = {"float64", CLASS_FLOAT, 64, DBL_MAX},
 };
 
-bool dtype_is_valid(int64_t code) { return code >= 0 && code < COUNT(descriptions) && descriptions[code].name; }
+bool dtype_is_valid(int64_t code) { return code >= 0 && code < COUNT(traits) && traits[code].name; }
 
-const char *kiln_dtype_name(kiln_dtype dtype) { return dtype_is_valid(dtype) ? descriptions[dtype].name : NULL; }
+const char *kiln_dtype_name(kiln_dtype dtype) { return dtype_is_valid(dtype) ? traits[dtype].name : NULL; }
 
 size_t kiln_dtype_size(kiln_dtype dtype) { return dtype_is_valid(dtype) ? (size_t)divide_up(dtype_bits(dtype), 8) : 0; }
 
-int dtype_bits(DType dtype) { return descriptions[dtype].bits; }
+int dtype_bits(DType dtype) { return traits[dtype].bits; }
 
-bool dtype_is_float(DType dtype) { return descriptions[dtype].class == CLASS_FLOAT; }
+bool dtype_is_float(DType dtype) { return traits[dtype].class == CLASS_FLOAT; }
 
-bool dtype_is_unsigned(DType dtype) { return descriptions[dtype].class == CLASS_UNSIGNED; }
+bool dtype_is_unsigned(DType dtype) { return traits[dtype].class == CLASS_UNSIGNED; }
 
-bool dtype_is_integer(DType dtype) { return descriptions[dtype].class == CLASS_SIGNED || dtype_is_unsigned(dtype); }
+bool dtype_is_integer(DType dtype) { return traits[dtype].class == CLASS_SIGNED || dtype_is_unsigned(dtype); }
 
 DType dtype_compute(DType dtype) {
     if (dtype_is_float(dtype))
@@ -72,7 +72,7 @@ DType dtype_accumulator(DType dtype) {
 static uint64_t low_bits(int count) { return count ? UINT64_MAX >> (64 - count) : 0; }
 
 Scalar dtype_highest(DType dtype) {
-    const Description *type = &descriptions[dtype];
+    const TypeTraits *type = &traits[dtype];
     if (type->class == CLASS_FLOAT)
         return (Scalar){.f = type->highest};
     return (Scalar){.u = low_bits(type->bits - (type->class == CLASS_SIGNED))};
@@ -80,12 +80,12 @@ Scalar dtype_highest(DType dtype) {
 
 Scalar dtype_lowest(DType dtype) {
     if (dtype_is_float(dtype))
-        return (Scalar){.f = dtype == KILN_FLOAT8_E8M0 ? 0x1p-127 : -descriptions[dtype].highest};
-    return (Scalar){.i = descriptions[dtype].class == CLASS_SIGNED ? -dtype_highest(dtype).i - 1 : 0};
+        return (Scalar){.f = dtype == KILN_FLOAT8_E8M0 ? 0x1p-127 : -traits[dtype].highest};
+    return (Scalar){.i = traits[dtype].class == CLASS_SIGNED ? -dtype_highest(dtype).i - 1 : 0};
 }
 
 static Scalar decode(DType dtype, uint64_t bits) {
-    const Description *type = &descriptions[dtype];
+    const TypeTraits *type = &traits[dtype];
     switch (dtype) {
     case KILN_BOOL: return (Scalar){.i = bits != 0};
     case KILN_FLOAT64: return (Scalar){.u = bits};
@@ -103,7 +103,7 @@ static Scalar decode(DType dtype, uint64_t bits) {
 }
 
 static uint64_t encode(DType dtype, Scalar value) {
-    const Description *type = &descriptions[dtype];
+    const TypeTraits *type = &traits[dtype];
     switch (dtype) {
     case KILN_BOOL: return value.i != 0;
     case KILN_FLOAT64: return value.u;

@@ -166,7 +166,8 @@ static bool backoff(int64_t *start) {
 
 // ---- Workers ----
 
-// A caller offers seats to whichever workers are idle, so calls that nest or overlap never wait for each other.
+// A caller offers ranges of work to whichever workers are idle, so calls that nest or overlap never wait for each
+// other.
 typedef struct Worker {
     _Alignas(CACHE_LINE) _Atomic(WorkRange *) offer; // NULL while idle, and &taken while at work
     atomic_bool asleep;

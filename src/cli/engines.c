@@ -69,10 +69,11 @@ void set_calibration_cache(kiln_options *options, const char *path) {
         die("%s: %s", path, kiln_status_message(status));
 }
 
-void set_shape_range(kiln_options *options, int profile, const char *input, Shape min, Shape opt, Shape max) {
+void set_shape_range(kiln_options *options, int profile, const char *input, HostShape min, HostShape opt,
+                     HostShape max) {
     if (min.rank != opt.rank || opt.rank != max.rank)
         die_of_usage("the min, opt and max shapes of input \"%s\" differ in rank: %s, %s and %s", input,
-                     shape_text(min), shape_text(opt), shape_text(max));
+                     host_shape_text(min), host_shape_text(opt), host_shape_text(max));
     check(kiln_options_set_shape(options, profile, input, opt.rank, min.sizes, opt.sizes, max.sizes));
 }
 
@@ -81,7 +82,7 @@ static void set_shape(kiln_options *options, int profile, const char *text) {
     Words range = split(named.value, ":");
     if (range.count == 2 || range.count > 3)
         die_of_usage("--shape takes NAME=SHAPE or NAME=MIN:OPT:MAX, not \"%s\"", text);
-    Shape shapes[3];
+    HostShape shapes[3];
     for (int i = 0; i < COUNT(shapes); i++)
         shapes[i] = parse_shape(range.count == 3 ? range.items[i] : named.value, "--shape");
     set_shape_range(options, profile, named.name, shapes[0], shapes[1], shapes[2]);

@@ -14,7 +14,8 @@ kiln_options *options_from_flags(const Arguments *arguments);
 void set_from_flag(kiln_options *options, const char *flag, const char *name, const char *value);
 void load_plugins(kiln_options *options, Words libraries);
 void set_calibration_cache(kiln_options *options, const char *path);
-void set_shape_range(kiln_options *options, int profile, const char *input, Shape min, Shape opt, Shape max);
+void set_shape_range(kiln_options *options, int profile, const char *input, HostShape min, HostShape opt,
+                     HostShape max);
 
 // The path of the ONNX model or engine that the command's operand stands for: a TensorFlow model is converted.
 const char *source_path(const Arguments *arguments);

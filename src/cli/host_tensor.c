@@ -17,32 +17,32 @@ static void set_element(const Tensor *tensor, size_t index, long double value) {
     scalar_store(tensor->dtype, tensor->data, (int64_t)index, scalar);
 }
 
-Shape declared_shape(const kiln_tensor_info *info) {
-    Shape shape = {info->rank};
+HostShape declared_shape(const kiln_tensor_info *info) {
+    HostShape shape = {info->rank};
     for (int axis = 0; axis < info->rank; axis++)
         shape.sizes[axis] = info->shape[axis];
     return shape;
 }
 
-bool has_dynamic_size(Shape shape) {
+bool has_dynamic_size(HostShape shape) {
     for (int axis = 0; axis < shape.rank; axis++)
         if (shape.sizes[axis] < 0)
             return true;
     return false;
 }
 
-size_t element_count(Shape shape) {
+size_t element_count(HostShape shape) {
     const int64_t most = INT64_MAX / (int64_t)sizeof(double);
     int64_t count = 1;
     for (int axis = 0; axis < shape.rank; axis++)
         if (shape.sizes[axis] < 0 || __builtin_mul_overflow(count, shape.sizes[axis], &count) || count > most)
-            die("a tensor of shape %s is too large", shape_text(shape));
+            die("a tensor of shape %s is too large", host_shape_text(shape));
     return (size_t)count;
 }
 
 size_t tensor_size(const Tensor *tensor) { return element_count(tensor->shape) * tensor->element_size; }
 
-Tensor new_tensor(const char *name, kiln_dtype dtype, Shape shape) {
+Tensor new_tensor(const char *name, kiln_dtype dtype, HostShape shape) {
     size_t size = kiln_dtype_size(dtype);
     return (Tensor){name, name, dtype, size, shape, arena_alloc_raw(command_arena, element_count(shape) * size)};
 }
@@ -81,7 +81,7 @@ static uint64_t next_random(uint64_t *state) {
     return bits ^ bits >> 31;
 }
 
-Tensor random_tensor(const kiln_tensor_info *input, Shape shape) {
+Tensor random_tensor(const kiln_tensor_info *input, HostShape shape) {
     static uint64_t state;
     Tensor tensor = new_tensor(input->name, input->dtype, shape);
     bool floating = dtype_is_float(input->dtype);

@@ -13,18 +13,18 @@ const Flag input_flags[] = {
     {0},
 };
 
-static Tensor read_raw(Bytes file, const char *path, const kiln_tensor_info *input, Shape expected) {
+static Tensor read_raw(Bytes file, const char *path, const kiln_tensor_info *input, HostShape expected) {
     const char *kind = sniff_format(file, path, kiln_dtype_size(input->dtype));
     if (kind)
         die("%s is %s, not the raw elements of input \"%s\"; save its values with numpy.save", path, kind, input->name);
-    Shape shape = expected;
+    HostShape shape = expected;
     int open_axis = -1;
     for (int axis = 0; axis < shape.rank; axis++) {
         if (shape.sizes[axis] >= 0)
             continue;
         if (open_axis >= 0)
             die("%s is a raw file, which does not tell the shape %s of input \"%s\"; give it with --shape", path,
-                shape_text(expected), input->name);
+                host_shape_text(expected), input->name);
         open_axis = axis;
         shape.sizes[axis] = 1;
     }
@@ -33,7 +33,7 @@ static Tensor read_raw(Bytes file, const char *path, const kiln_tensor_info *inp
         shape.sizes[open_axis] = (int64_t)(file.size / unit);
     if (element_count(shape) * kiln_dtype_size(input->dtype) != file.size)
         die("%s, read as a raw file, has %zu bytes, but input \"%s\" (%s %s) takes %s%zu", path, file.size, input->name,
-            kiln_dtype_name(input->dtype), shape_text(expected), open_axis >= 0 ? "a multiple of " : "", unit);
+            kiln_dtype_name(input->dtype), host_shape_text(expected), open_axis >= 0 ? "a multiple of " : "", unit);
     Tensor tensor = new_tensor(input->name, input->dtype, shape);
     memcpy(tensor.data, file.data, file.size);
     return tensor;
@@ -46,7 +46,7 @@ static Tensor read_only_array(Bytes file, const char *path) {
     return tensors.items[0];
 }
 
-Tensor read_input(const char *path, const kiln_tensor_info *input, Shape expected) {
+Tensor read_input(const char *path, const kiln_tensor_info *input, HostShape expected) {
     Bytes file = read_file(path);
     if (is_zip(file) || has_extension(path, "npz"))
         return convert_tensor(read_only_array(file, path), input);
@@ -57,13 +57,13 @@ Tensor read_input(const char *path, const kiln_tensor_info *input, Shape expecte
     return read_raw(file, path, input, expected);
 }
 
-Shape usual_shape(const kiln_engine *engine, int profile, const kiln_tensor_info *input) {
-    Shape min, opt = {input->rank}, max;
+HostShape usual_shape(const kiln_engine *engine, int profile, const kiln_tensor_info *input) {
+    HostShape min, opt = {input->rank}, max;
     check(kiln_engine_profile(engine, profile, input->name, min.sizes, opt.sizes, max.sizes));
     return opt;
 }
 
-Shape shape_from_flags(const Arguments *arguments, const char *input, Shape fallback) {
+HostShape shape_from_flags(const Arguments *arguments, const char *input, HostShape fallback) {
     Words values = flag_values(arguments, "--shape");
     for (int i = 0; i < values.count; i++) {
         Named named = parse_named(values.items[i], '=', "--shape");
@@ -117,7 +117,7 @@ Tensors inputs_from_flags(const Arguments *arguments, const kiln_engine *engine)
     for (int i = 0; i < files.count; i++) {
         Named named = parse_input_flag(files.items[i], engine);
         const kiln_tensor_info *input = expect_input(engine, named.name);
-        Shape expected = shape_from_flags(arguments, input->name, declared_shape(input));
+        HostShape expected = shape_from_flags(arguments, input->name, declared_shape(input));
         inputs.items[find_word(names, input->name)] = read_input(named.value, input, expected);
     }
     for (int i = 0; i < inputs.count; i++) {

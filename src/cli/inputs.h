@@ -8,13 +8,13 @@ extern const Flag input_flags[];
 
 // Reads .npy, an .npz with one array, an ONNX .pb tensor, or raw elements. A raw file takes the shape `expected`,
 // in which one size may be -1.
-Tensor read_input(const char *path, const kiln_tensor_info *input, Shape expected);
+Tensor read_input(const char *path, const kiln_tensor_info *input, HostShape expected);
 
 // The shape that a profile was tuned for.
-Shape usual_shape(const kiln_engine *engine, int profile, const kiln_tensor_info *input);
+HostShape usual_shape(const kiln_engine *engine, int profile, const kiln_tensor_info *input);
 
 // The first shape that --shape gives the input; of a range, the middle one.
-Shape shape_from_flags(const Arguments *arguments, const char *input, Shape fallback);
+HostShape shape_from_flags(const Arguments *arguments, const char *input, HostShape fallback);
 
 // As read_npz; but an .npy, or a lone array that was saved without a name, is for the engine's lone input.
 Tensors read_named_arrays(const char *path, const kiln_engine *engine);

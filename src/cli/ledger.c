@@ -65,9 +65,9 @@ void ledger_add_output(const char *path) {
     for (int i = 0; i < outputs.count; i++)
         expect_apart(&output, &outputs.items[i]);
     PUSH(outputs, output);
-    Arena *trial = arena_scratch();
-    file_create(trial, path);
-    arena_destroy(trial);
+    Arena *scratch = arena_scratch();
+    file_create(scratch, path);
+    arena_destroy(scratch);
 }
 
 bool ledger_replaces_raw_data(void) {

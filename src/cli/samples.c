@@ -17,7 +17,7 @@ typedef struct {
     VEC(Split) splits;
     int split;
     int64_t sample;
-} Stream;
+} SampleCursor;
 
 Tensors read_dataset(const char *path, const kiln_engine *interface) {
     Tensors arrays = read_named_arrays(path, interface);
@@ -36,25 +36,26 @@ static Split split_dataset(Tensors arrays, const Arguments *arguments, const kil
         if (find_word(input_names(interface), arrays.items[i].name) < 0)
             continue;
         const kiln_tensor_info *input = expect_input(interface, arrays.items[i].name);
-        Shape given = arrays.items[i].shape, wanted = shape_from_flags(arguments, input->name, declared_shape(input));
+        HostShape given = arrays.items[i].shape,
+                  wanted = shape_from_flags(arguments, input->name, declared_shape(input));
         split.stacked = given.rank == wanted.rank + 1;
         bool joined = given.rank > 0 && wanted.sizes[0] > 0 && given.sizes[0] > wanted.sizes[0] &&
                       given.sizes[0] % wanted.sizes[0] == 0;
         split.count = split.stacked ? given.sizes[0] : joined ? given.sizes[0] / wanted.sizes[0] : 1;
     }
     for (int i = 0; i < arrays.count && (split.stacked || split.count > 1); i++) {
-        Shape shape = arrays.items[i].shape;
+        HostShape shape = arrays.items[i].shape;
         if (!split.count || !shape.rank ||
             (split.stacked ? shape.sizes[0] != split.count : shape.sizes[0] % split.count != 0))
             die("\"%s\" in %s has shape %s, which does not make %s", arrays.items[i].name, arrays.items[i].origin,
-                shape_text(shape),
+                host_shape_text(shape),
                 split.count ? formatted("%lld samples like the others", (long long)split.count) : "a sample");
     }
     return split;
 }
 
 static kiln_tensor slice(const Tensor *array, const Split *split, int64_t sample) {
-    Shape *shape = ALLOCATE(Shape, 1);
+    HostShape *shape = ALLOCATE(HostShape, 1);
     *shape = array->shape;
     shape->sizes[0] /= split->count;
     size_t size = tensor_size(array) / (size_t)split->count;
@@ -67,7 +68,7 @@ static kiln_tensor slice(const Tensor *array, const Split *split, int64_t sample
 }
 
 static int next_sample(void *user, const kiln_tensor **result) {
-    Stream *stream = user;
+    SampleCursor *stream = user;
     if (stream->split == stream->splits.count)
         return 0;
     const Split *split = &stream->splits.items[stream->split];
@@ -83,7 +84,7 @@ static int next_sample(void *user, const kiln_tensor **result) {
 }
 
 void set_samples(kiln_options *options, const Arguments *arguments, const kiln_engine *interface, Datasets datasets) {
-    Stream *stream = ALLOCATE(Stream, 1);
+    SampleCursor *stream = ALLOCATE(SampleCursor, 1);
     for (int i = 0; i < datasets.count; i++)
         PUSH(stream->splits, split_dataset(datasets.items[i], arguments, interface));
     kiln_options_set_samples(options, next_sample, stream);

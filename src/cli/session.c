@@ -18,8 +18,8 @@ Session open_session(kiln_engine *engine, Tensors inputs) {
 
 void allow_overflow(const Session *session) { check(kiln_context_set(session->context, "allow-overflow", "1")); }
 
-static Shape current_shape(const Session *session, const kiln_tensor_info *info) {
-    Shape shape = {info->rank};
+static HostShape current_shape(const Session *session, const kiln_tensor_info *info) {
+    HostShape shape = {info->rank};
     check(kiln_context_get_shape(session->context, info->name, shape.sizes));
     return shape;
 }
@@ -50,7 +50,7 @@ BufferSet new_buffer_set(const Session *session) {
     Words taken = input_names(session->engine);
     for (int i = 0; i < kiln_engine_output_count(session->engine); i++) {
         const kiln_tensor_info *info = kiln_engine_output(session->engine, i);
-        Shape shape = current_shape(session, info);
+        HostShape shape = current_shape(session, info);
         if (has_dynamic_size(shape) || find_word(taken, info->name) >= 0)
             continue;
         Tensor output = new_tensor(info->name, info->dtype, shape);

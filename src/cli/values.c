@@ -36,8 +36,8 @@ kiln_dtype parse_dtype(const char *text, const char *what) {
     die_of_usage("%s: there is no type \"%s\"%s", what, text, suggestion(name, names));
 }
 
-Shape parse_shape(const char *text, const char *what) {
-    Shape shape = {0};
+HostShape parse_shape(const char *text, const char *what) {
+    HostShape shape = {0};
     const char *at = text + strspn(text, "[( ");
     while (!equal(text, "scalar") && at[strspn(at, "]) ")]) {
         char *end;
@@ -52,7 +52,7 @@ Shape parse_shape(const char *text, const char *what) {
     return shape;
 }
 
-const char *shape_text(Shape shape) {
+const char *host_shape_text(HostShape shape) {
     Words sizes = {0};
     for (int axis = 0; axis < shape.rank; axis++)
         PUSH(sizes, shape.sizes[axis] < 0 ? "?" : formatted("%lld", (long long)shape.sizes[axis]));

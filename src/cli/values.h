@@ -14,12 +14,12 @@ kiln_dtype parse_dtype(const char *text, const char *what);
 typedef struct {
     int rank;
     int64_t sizes[KILN_MAX_RANK];
-} Shape;
+} HostShape;
 
 // Takes 1x3x224x224, 1,3,224,224 and [1, 3, 224, 224]; rank 0 is "scalar", [] or nothing.
-Shape parse_shape(const char *text, const char *what);
+HostShape parse_shape(const char *text, const char *what);
 // Such as 1x3x224x224, with ? for a dynamic size.
-const char *shape_text(Shape shape);
+const char *host_shape_text(HostShape shape);
 
 typedef struct {
     const char *name, *value;

@@ -1,4 +1,4 @@
-// The way from a recipe to programs that are ready to run. It is deterministic, so loading an engine repeats it with
+// The way from a source to programs that are ready to run. It is deterministic, so loading an engine repeats it with
 // the choices that were saved.
 #pragma once
 
@@ -32,7 +32,7 @@ typedef struct {
     double seconds;
 } CompiledModel;
 
-// The recipe and the device must outlive the arena.
+// The source and the device must outlive the arena.
 CompiledModel *compile_model(Arena *arena, EngineSource *source, const CompileOptions *options);
 // Reads the model, with the shapes of one profile and the types that were asked for, into `model`.
 void import_source(EngineSource *source, int profile, Model *model);

@@ -1,4 +1,4 @@
-// The engine file: a recipe, and the choices that were made for it on one target. See docs/engine-format.md.
+// The engine file: a source, and the choices that were made for it on one target. See docs/engine-format.md.
 #pragma once
 
 #include "engine/engine_source.h"

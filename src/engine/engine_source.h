@@ -52,7 +52,7 @@ void engine_source_load_plugin(EngineSource *source, const char *path);
 // Adds the plugins' operators of another source.
 void engine_source_add_custom(EngineSource *source, const EngineSource *from);
 
-// The names that recipe_set knows. NULL ends the list.
+// The names that engine_source_set knows. NULL ends the list.
 extern const char *const engine_source_setting_names[];
 // Returns false if there is no such setting, and fails if the value is wrong.
 bool engine_source_set(EngineSource *source, const char *name, const char *value);

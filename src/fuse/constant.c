@@ -2,7 +2,7 @@
 
 #include "fuse/extract.h"
 
-// Formulas recurse through a group's nodes, so a constant's recipe that is deeper is evaluated in several steps.
+// Formulas recurse through a group's nodes, so a deferred constant that is deeper is evaluated in several steps.
 enum { MAX_DEFERRED_DEPTH = 400 };
 
 static Node *constant_boundary(Extraction *extraction, const Node *user, int operand) {

@@ -1,9 +1,9 @@
 // What fusion decides about each node, shared by the files that implement fuse/schedule.h.
 //
-// A forward pass grows a spine from each anchor: the later nodes that its kernel can compute while the anchor's values
-// are still in registers. A backward pass then follows demand, and stores a node only where a consumer needs it in
-// memory, or where computing it again in each consumer would cost more. Every other node is copied into the groups that
-// use it.
+// A forward pass grows an epilogue from each anchor: the later nodes that its kernel can compute while the anchor's
+// values are still in registers. A backward pass then follows demand, and stores a node only where a consumer needs it
+// in memory, or where computing it again in each consumer would cost more. Every other node is copied into the groups
+// that use it.
 #pragma once
 
 #include "fuse/extract.h"
@@ -21,11 +21,11 @@ typedef struct {
 
 // A group, from its first decision until the schedule is final.
 struct GroupBuilder {
-    Group group; // first, so that a Group of the schedule is also its Draft
+    Group group; // first, so that a Group of the schedule is also its GroupBuilder
     const Node *anchor;
     int birth;         // the id of its first anchor, or of the node that it stores
     bool is_copy;      // it stores a node that has its own home elsewhere
-    int epilogue_cost; // the work that its spine has taken on
+    int epilogue_cost; // the work that its epilogue has taken on
     VEC(Store *) stores;
     VEC(GroupBuilder *) needs; // the groups that must run before it
     int position;              // in the schedule
@@ -57,11 +57,11 @@ typedef struct Placement {
 
     // ---- From the forward pass ----
     int ready;              // the birth of the last anchor that the node depends on; -1 for none
-    GroupBuilder *epilogue; // the group whose spine it is on
-    const Node *parent;     // the operand that leads back along that spine
+    GroupBuilder *epilogue; // the group whose epilogue it is on
+    const Node *parent;     // the operand that leads back along that epilogue
     Digest order;           // of the transposes since the anchor
     bool is_transposed;     // there is at least one
-    bool per_row;           // on a reduction's spine: it has one value for each row
+    bool per_row;           // on a reduction's epilogue: it has one value for each row
     bool is_procedural;     // cheaper to compute than to load, wherever it is used
     Cost cost;
     Cost share; // the same, with an operand's cost divided among its uses
@@ -74,7 +74,7 @@ typedef struct Placement {
     // ---- From the backward pass ----
     Demand demand;
     Location location;
-    bool is_on_the_way; // its spine's group needs it for a later node
+    bool is_on_the_way; // its epilogue's group needs it for a later node
     Store *store;
     ConcatPiece *pieces; // instead of a store, for a concatenation
 } Placement;

@@ -147,7 +147,7 @@ static void store_operands(Fusion *fusion, const Node *anchor) {
     }
 }
 
-// ---- Spines ----
+// ---- Epilogues ----
 
 typedef struct {
     const Schedule *schedule;
@@ -178,8 +178,8 @@ static int ready_after(const Fusion *fusion, const Node *node) {
     return search.latest;
 }
 
-// The operand through which `node` could join the spine of the last anchor that it depends on. All that it takes from
-// that anchor must come along the spine, in one order.
+// The operand through which `node` could join the epilogue of the last anchor that it depends on. All that it takes
+// from that anchor must come along the epilogue, in one order.
 static const Node *epilogue_operand(const Fusion *fusion, const Node *node) {
     const Node *chosen = NULL;
     for (int i = 0; i < node->n_in; i++) {

@@ -157,7 +157,7 @@ static void place_outputs(Fusion *fusion) {
     }
 }
 
-// Whether a group outside the spine should compute this spine node itself, from what comes before it.
+// Whether a group outside the epilogue should compute this epilogue node itself, from what comes before it.
 static bool is_left_to_consumer(const Fusion *fusion, const Node *node) {
     const Placement *placement = at(fusion, node);
     if (op_has(node->op, IS_VIEW))

@@ -13,7 +13,7 @@ typedef struct {
 } Schedule;
 
 // Bodies are not entered: each gets its own schedule. With `fuse` off, only views are merged into their users.
-// It sweeps the graph first. Everything lives in the model's arena.
+// It removes dead nodes first. Everything lives in the model's arena.
 Schedule *schedule_create(Graph *graph, bool fuse);
 
 // Whether nothing but these groups uses the outputs of `group`. It holds until a chain is adopted.

@@ -165,7 +165,7 @@ void graph_remember(Graph *graph, const Node *node, Node *value) {
     key_end(&key);
 }
 
-// ---- Rewriting and sweeping ----
+// ---- Rewriting, and dead code elimination ----
 
 static void redirect(Node **uses, int count) {
     for (int i = 0; i < count; i++)

@@ -33,7 +33,7 @@ struct Node {
     int n_results;
     const Origin *origin;
     const char *tensor_name; // the ONNX tensor that has this value, or NULL
-    // It depends on constants alone and has a static shape. Large ones stay as recipes, and are computed one at a
+    // It depends on constants alone and has a static shape. Large ones are deferred, and are computed one at a
     // time when the weights are loaded.
     bool is_constant;
     int64_t stored_elements; // of a constant: roughly, how many in the model's file it is computed from
@@ -61,11 +61,11 @@ struct Graph {
     NodeList inputs, outputs;
     VEC(Requirement) requirements;
     int next_id;
-    int size_after_dce;           // next_id after the last sweep
+    int size_after_dce;           // next_id after the last graph_dce
     Node *cursor;                 // builders insert before this node, or at the end if it is NULL
     const Origin *origin;         // builders give this to new nodes
     OverflowCheck overflow_check; // and this to those that compute float16
-    Table *known;                 // the builders' table of common subexpressions; a sweep empties it
+    Table *known;                 // the builders' table of common subexpressions; graph_dce empties it
     Arena *known_arena;
     Table *required;  // the requirements, by their conditions
     Table *broadcast; // for a size that broadcasting made, the sizes that it came from
@@ -86,7 +86,7 @@ struct Model {
     Symbol *run_counter; // for random operators: the number of runs that the context has made; NULL if unused
     Evaluator evaluate;
     int threads;
-    // While set, sweeps keep the named reshapes and transposes of what they keep, so that those can be probed.
+    // While set, graph_dce keeps the named reshapes and transposes of what it keeps, so that those can be probed.
     bool keeps_names;
     bool may_approximate; // a precision below float32 was asked for
 };
@@ -115,11 +115,11 @@ void graph_remember(Graph *graph, const Node *node, Node *value);
 
 // Visits the nodes in order, with their inputs already redirected, and the cursor and origin set so that builders
 // insert before the node. If `rule` returns another node, later uses go to that one; NULL keeps the node. Nested bodies
-// are not entered. Equal nodes are merged on the way. Sweeps before if the graph has grown, and after.
+// are not entered. Equal nodes are merged on the way. Runs graph_dce before if the graph has grown, and after.
 void graph_rewrite(Graph *graph, Node *(*rule)(Graph *graph, Node *node, void *argument), void *argument);
 // Removes what no output needs, through values or symbols; numbers the rest from 0, and counts their uses.
 void graph_dce(Graph *graph);
-// Sweeps, unless no node was inserted since the last sweep. Whoever changes operands in place must sweep instead.
+// graph_dce, unless no node was inserted since the last. Whoever changes operands in place must call that instead.
 void graph_dce_if_grown(Graph *graph);
 
 // The bodies of an OP_IF or OP_LOOP. Returns how many.

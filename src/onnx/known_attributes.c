@@ -12,7 +12,8 @@ typedef struct {
 // ONNX lets a node of this operator have further attributes.
 static const char UNCHECKED[] = "LayerNormalization";
 
-// In strcmp's order, and without the operators that have none. tests/test_onnx_attributes.py holds it against ONNX's.
+// In strcmp's order, and without the operators that have none. tests/onnx/test_onnx_attributes.py holds it against
+// ONNX's.
 static const Signature signatures[] = {
     {"Abs", "consumed_inputs:-5"},
     {"Add", "axis:-6 broadcast:-6 consumed_inputs:-5"},

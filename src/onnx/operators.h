@@ -35,7 +35,7 @@ typedef struct {
     X(indexing)          \
     X(reductions)        \
     X(norms)             \
-    X(products)          \
+    X(matmuls)           \
     X(convolutions)      \
     X(pools)             \
     X(resizing)          \
@@ -51,7 +51,7 @@ typedef struct {
     X(signals)           \
     X(random)            \
     X(stateful)          \
-    X(packing)           \
+    X(bit_packing)       \
     X(blocks)
 
 #define DECLARE_FAMILY(name) extern const OnnxFamily onnx_##name;

@@ -3,7 +3,7 @@
 #include "onnx/custom.h"
 #include "onnx/operators.h"
 
-// A constant recipe that is deeper than this is passed into a body instead of being repeated there.
+// A deferred constant that is deeper than this is passed into a body instead of being repeated there.
 enum { MAX_COPIED_DEPTH = 6, MAX_COPIED_INPUTS = 3 };
 
 // An initializer is decoded when it is first read.

@@ -1,6 +1,6 @@
 // Joins the per-channel scales and shifts after a product, such as a batch norm, into one of each, and folds the scale
 // into the weights. Each step is taken only if the constants show that it changes no more than rounding; what is left
-// runs in the product's epilogue. The new weights are recipes, so they are not computed until they are loaded.
+// runs in the product's epilogue. The new weights are deferred constants, computed only when they are loaded.
 #include "ir/magnitude.h"
 #include "passes/pass.h"
 

@@ -48,7 +48,7 @@ static void update_sizes(Loops *loops, Graph *g, Node *node) {
 
 // ---- Operands that the body need not be handed ----
 
-// Constants are shared between graphs by copying their recipes, which are short.
+// Constants are shared between graphs by copying the few nodes that compute them.
 static Node *copy_constant(Graph *to, const Node *node, int *budget) {
     enum { MAX_OPERANDS = 3 };
     Node *in[MAX_OPERANDS] = {0};

@@ -148,7 +148,7 @@ static void add_switches(void *argument, Model *model, const PassOptions *given)
     budget->switches = build_input(g, KILN_INT32, &SHAPE(dim_of(budget->layers.count)));
     g->cursor = NULL;
     graph_dce(g);
-    // The sweep has numbered the nodes anew.
+    // graph_dce has numbered the nodes anew.
     budget->quantized = choose_quantized(budget->arena, g, budget->context);
     graph_rewrite(g, add_switch, budget);
 }

@@ -96,7 +96,7 @@ const kiln_tensor *sample_find(const Sample *sample, const char *name) {
     return NULL;
 }
 
-void study_save_decisions(const CalibrationSession *session) {
+void session_save_decisions(const CalibrationSession *session) {
     const Text *decisions = &session->decisions;
     session->source->decisions =
         (Bytes){arena_copy(session->source->arena, decisions->data, decisions->size), decisions->size};

@@ -38,8 +38,8 @@ typedef enum { MADE_UP_RANDOM, MADE_UP_ONES, MADE_UP_ZEROS, MADE_UP_KINDS } Made
 // In the shapes that the engine is tuned for or, if `is_small`, in smaller ones that its first profile allows.
 Sample make_up_sample(Arena *arena, const CalibrationSession *session, const kiln_engine *engine, MadeUp kind,
                       bool is_small);
-// Copies the decisions so far into the recipe.
-void study_save_decisions(const CalibrationSession *session);
+// Copies the decisions so far into the engine's source.
+void session_save_decisions(const CalibrationSession *session);
 
 typedef struct {
     const kiln_engine *engine;
@@ -76,11 +76,11 @@ void deviation_add(Deviation *deviation, const kiln_tensor *actual, const kiln_t
 // The relative L2 error; infinite if any element was not finite.
 double deviation_error(const Deviation *deviation);
 
-// Each adds to study->decisions, or to the comparison's report.
+// Each adds to session->decisions, or to the comparison's report.
 void calibrate(CalibrationSession *session);
 void meet_budget(CalibrationSession *session);
 void compare_with_float32(CalibrationSession *session);
-bool study_makes_halves(const CalibrationSession *session);
+bool session_makes_halves(const CalibrationSession *session);
 void widen_for_weights(CalibrationSession *session);
 // Returns the finished engine, which owns `home`, unless the target is absent.
 kiln_engine *widen_for_activations(CalibrationSession *session, Arena *home, const CompileOptions *options);

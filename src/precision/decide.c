@@ -72,7 +72,7 @@ static void find_ranges(CalibrationSession *session, Model *model, const Precisi
     NodeList points = find_calibration_points(session->arena, model->main);
     if (survey->is_quantized) {
         if (request->cache.size ||
-            (request->next_sample && !request->max_error && !request->comparison && !study_makes_halves(session)))
+            (request->next_sample && !request->max_error && !request->comparison && !session_makes_halves(session)))
             log_message(session->log, KILN_LOG_WARNING, "the model is quantised already, so it is not calibrated");
     } else if (request->cache.size) {
         take_cache(session, &points, model);
@@ -172,7 +172,7 @@ kiln_engine *precision_build(Arena *home, EngineSource *source, const PrecisionR
     else if (request->cache.size)
         log_message(log, KILN_LOG_WARNING, "the calibration cache is ignored, since the precision is %s",
                     precision_name(source->precision));
-    const bool makes_halves = study_makes_halves(&session);
+    const bool makes_halves = session_makes_halves(&session);
     if (makes_halves)
         widen_for_weights(&session);
     if (request->max_error)
@@ -188,7 +188,7 @@ kiln_engine *precision_build(Arena *home, EngineSource *source, const PrecisionR
     if (request->comparison)
         compare_with_float32(&session);
     if (!engine)
-        study_save_decisions(&session);
+        session_save_decisions(&session);
     arena_destroy(arena);
     return engine ? engine : engine_create(home, source, compile_options);
 }

@@ -1,6 +1,6 @@
 // The precision decisions that need data: calibration, overflow, the error budget and comparison with float32.
 //
-// All of them run the model in engines of their own, the probes, and leave their result in the recipe.
+// All of them run the model in engines of their own, the probes, and leave their result in the engine's source.
 #pragma once
 
 #include "compile/pipeline.h"
@@ -33,8 +33,8 @@ extern const char *const precision_option_names[];
 bool precision_request_set(Arena *arena, PrecisionRequest *request, const char *name, const char *value);
 const char *method_name(CalibrationMethod method);
 
-// Sets recipe->decisions, and builds the engine, which owns `home`. `runner` runs the probes: the plan's device, or the
-// CPU if that is absent. Probes are kept quiet by lowering the level of `log`, which is the devices' own.
+// Sets source->decisions, and builds the engine, which owns `home`. `runner` runs the probes: the engine's device, or
+// the CPU if that is absent. Probes are kept quiet by lowering the level of `log`, which is the devices' own.
 kiln_engine *precision_build(Arena *home, EngineSource *source, const PrecisionRequest *request,
                              const CompileOptions *compile_options, Device *runner, Log *log);
 

@@ -66,7 +66,7 @@ static void build(Widening *widening) {
     arena_destroy(widening->arena);
     widening->context = NULL;
     widening->arena = arena_create(widening->home);
-    study_save_decisions(session);
+    session_save_decisions(session);
     const kiln_log_level level = session->log->level;
     if (widening->n_widened || widening->options.device != session->target)
         session->log->level = KILN_LOG_ERROR;
@@ -185,7 +185,7 @@ static void widen_for_samples(Widening *widening) {
         require_success(widen_for(widening, &sample, false));
 }
 
-bool study_makes_halves(const CalibrationSession *session) {
+bool session_makes_halves(const CalibrationSession *session) {
     const Decisions rules =
         decisions_read(session->arena, (Bytes){session->request->rules.data, session->request->rules.size});
     bool found = makes_halves(session, session->source->precision);

@@ -2,9 +2,9 @@
 
 #include "backend/resources.h"
 
-// Larger tenants are planned as if they had this size, so that sums cannot overflow.
+// Larger live ranges are planned as if they had this size, so that sums cannot overflow.
 static const int64_t LARGEST_PLANNED = (int64_t)1 << 40;
-// After this many tries at a gap a tenant goes on top, which bounds the time for any graph.
+// After this many tries at a gap a live range goes on top, which bounds the time for any graph.
 enum { MOST_TRIES = 256 };
 enum { TREE_DEPTH = 32, WORD_BITS = 64 };
 
@@ -112,7 +112,7 @@ static double strategy_key(Strategy strategy, const LiveRange *live_range) {
     }
 }
 
-// Puts each tenant in turn into the lowest gap that holds it. Returns the height, and the offsets as keys.
+// Puts each live range in turn into the lowest gap that holds it. Returns the height, and the offsets as keys.
 static int64_t place(Strategy strategy, const LiveRange *live_ranges, int count, int n_steps, Ranked *placed) {
     Arena *scratch = arena_scratch();
     Period *tree = NEW_ARRAY(scratch, Period, 4 * (size_t)n_steps);
@@ -142,7 +142,7 @@ static int64_t place(Strategy strategy, const LiveRange *live_ranges, int count,
 
 // ---- Keeping the order ----
 
-// The topmost tenant at each step, as stretches of steps.
+// The topmost live range at each step, as stretches of steps.
 typedef struct {
     uint64_t *starts; // a bit for each step that starts a stretch
     int *top;         // at those steps; -1 for none
@@ -169,8 +169,8 @@ static int skyline_join(Skyline *skyline, int step) {
     return word * WORD_BITS + __builtin_ctzll(bits);
 }
 
-// A tenant need only sit above those that it covers on the skyline, since they sit above the rest. It removes each
-// stretch that it covers and adds at most two, so the pairs are linear in the tenants.
+// A live range need only sit above those that it covers on the skyline, since they sit above the rest. It removes each
+// stretch that it covers and adds at most two, so the pairs are linear in the live ranges.
 static void stack(Arena *arena, MemoryPlan *memory_plan, const LiveRange *live_ranges, const Ranked *lowest_first,
                   int n_steps) {
     Arena *scratch = arena_scratch();

@@ -30,7 +30,7 @@ typedef struct {
     const Choice *choice; // NULL if the host runs it
     const Program *program;
     int number;          // in the whole engine
-    const char *label;   // see Call
+    const char *label;   // see KernelArgs
     uint32_t fault_base; // its nodes' numbers, in the whole engine, start here
     int first_operand;   // in the program's list, which has one for each port
     int workspace;       // a slot, or -1
@@ -55,7 +55,7 @@ struct Program {
     Requirements requirements;  // those that can be checked before the first layer
     const Dim *known_condition; // a loop body's first output, if it needs no reading from the device
 
-    Indices planned; // the slot of each of the layout's tenants
+    Indices planned; // the slot of each of the memory plan's live ranges
     MemoryPlan memory_plan;
     int64_t planned_size;
 };

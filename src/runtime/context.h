@@ -31,7 +31,7 @@ typedef struct {
     const Program *program;
     char **addresses;         // by slot
     Block **blocks;           // by slot, for those that come from the pool
-    int64_t *sizes, *offsets; // by tenant of the layout
+    int64_t *sizes, *offsets; // by live range of the memory plan
     void **ports;             // by operand
     int64_t *port_offsets;
 } Frame;
@@ -81,7 +81,7 @@ struct kiln_context {
     double queued_us;            // since it last did
     double time_limit;
     Watchdog *watchdog;
-    float overflow_limit;   // see Call
+    float overflow_limit;   // see KernelArgs
     const Node *overflowed; // in the last run that failed of an overflow
     bool is_checked;
     NonFiniteSources findings;

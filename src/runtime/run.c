@@ -187,11 +187,11 @@ typedef struct {
     int runs;
     kiln_status (*before_run)(void *user);
     void *user;
-} Series;
+} TimedRuns;
 
 static void enqueue_series(void *argument, Stream *stream) {
     (void)stream;
-    const Series *series = argument;
+    const TimedRuns *series = argument;
     for (int i = 0; i < series->runs; i++) {
         kiln_status status = series->before_run ? series->before_run(series->user) : NULL;
         if (status)
@@ -213,7 +213,7 @@ double context_time(kiln_context *context, int runs, kiln_status (*before_run)(v
         fail(KILN_INVALID_ARGUMENT, "at least one run must be timed, not %d", runs);
     begin(context, true);
     context->is_paced = false; // as an enqueued run is
-    Series series = {context, runs, before_run, user};
+    TimedRuns series = {context, runs, before_run, user};
     double microseconds = context->device->ops->time(context->stream, (Work){enqueue_series, &series});
     context_collect_outputs(context);
     context_synchronize(context);

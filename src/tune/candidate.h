@@ -17,8 +17,8 @@ _Noreturn void candidate_fail(const TuningJob *job, Candidate *candidate);
 Bytes job_faults(const TuningJob *job, const Tuner *tuner);
 bool candidate_has_faulted(const TuningJob *job, const Candidate *candidate, Bytes faults);
 
-// Checks each candidate on the trial, and times it if the contest is timed. Returns the best, or NULL if none passed.
-// `reference` is the candidate that the trial was made with; NULL for a chain.
+// Checks each candidate on the harness, and times it if the tuning job is timed. Returns the best, or NULL if none
+// passed. `reference` is the candidate that the harness was made with; NULL for a chain.
 Candidate *measure_candidates(TuningJob *job, Tuner *tuner, Harness *harness, const Candidate *reference);
-// The time of the trial's reference, taken as closely as a finalist's.
+// The time of the harness's reference, taken as closely as a finalist's.
 double measure_reference(Harness *harness);

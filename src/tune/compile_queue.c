@@ -17,8 +17,8 @@ typedef struct {
 struct CompileQueue {
     Device *device;
     VEC(CompileTask) tasks;
-    atomic_int next_task; // jobs are taken in order, since contests are decided in order
-    int *unbuilt;         // for each contest
+    atomic_int next_task; // tasks are taken in order, since jobs are decided in order
+    int *unbuilt;         // for each tuning job
     int n_built;
     pthread_mutex_t lock;
     pthread_cond_t changed;

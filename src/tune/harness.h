@@ -1,4 +1,4 @@
-// A test bench for one group, at its typical shape unless told otherwise: real constants, random inputs, and poison all
+// The harness for one group, at its typical shape unless told otherwise: real constants, random inputs, and poison all
 // around.
 #pragma once
 

@@ -1,4 +1,4 @@
-// Running a contest's candidates against each other on a trial.
+// Running a tuning job's candidates against each other on a harness.
 #include "tune/candidate.h"
 
 // Every candidate gets a short look, and the few that come close get a longer one.
@@ -47,7 +47,7 @@ static void examine_elsewhere(Measurement *measurement, const Tuner *tuner, cons
     }
 }
 
-// Returns whether the candidate is still in the race.
+// Returns whether the candidate is still in the running.
 static bool note_outcome(Measurement *measurement, Tuner *tuner, Candidate *candidate) {
     if (candidate->failure)
         candidate_drop(measurement->job, candidate, tuner, measurement->problem ? KILN_LOG_WARNING : KILN_LOG_INFO);

@@ -1,4 +1,4 @@
-// Which candidates take part in a contest: those that tactics propose, less those that are not worth compiling.
+// Which candidates take part in a tuning job: those that tactics propose, less those that are not worth compiling.
 #include "backend/labels.h"
 #include "tune/candidate.h"
 

@@ -121,10 +121,10 @@ Choice *tuner_recall(Tuner *tuner, const Group *group) {
     return uses_cache(tuner) ? cached_choice(tuner, group) : NULL;
 }
 
-// ---- Contests ----
+// ---- Tuning jobs ----
 
 static void decide(Tuner *tuner, TuningJob *job) {
-    // A contest that found no memory for its trial stops being tried, and its stopgap must not be cached.
+    // A tuning job that found no memory for its harness stops being tried, and its stopgap must not be cached.
     bool meant_to_try = job->is_tried;
     const Choice *choice = job_decide(job, tuner);
     if (uses_cache(tuner) && job->is_tried == meant_to_try) {

@@ -1,4 +1,4 @@
-// Finds a choice for each group: among those saved with the engine, in the cache on disk, or by a contest.
+// Finds a choice for each group: among those saved with the engine, in the cache on disk, or by tuning.
 #pragma once
 
 #include "tune/tuning_job.h"
@@ -7,7 +7,7 @@ typedef VEC(Group *) Groups;
 
 // It lasts as long as `arena`. The caller sets `setup.model` and `shapes` for each profile.
 Tuner *tuner_create(Arena *arena, Device *device, const EngineSource *source, Choices *choices);
-// Makes the group's choice ready if that needs no contest; else returns NULL.
+// Makes the group's choice ready if that needs no tuning; else returns NULL.
 Choice *tuner_recall(Tuner *tuner, const Group *group);
 // Makes every group's choice ready. Chains come after their parts.
 void tuner_choose(Tuner *tuner, const Groups *groups);

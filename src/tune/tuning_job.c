@@ -1,4 +1,4 @@
-// Deciding a contest: by a race where its candidates can be tried, and else by their estimates.
+// Deciding a tuning job: by measuring, where its candidates can be tried, and else by their estimates.
 #include "tune/tuning_job.h"
 
 #include "backend/labels.h"
@@ -37,7 +37,7 @@ static Candidate *generic_candidate(TuningJob *job, const Tuner *tuner) {
     fail(KILN_UNSUPPORTED, "no tactic on %s runs %s", tuner->setup.device->name, group_label(job->arena, job->group));
 }
 
-// Without memory for a trial nothing can be checked, so the generic tactic has to do, and the choice is not cached.
+// Without memory for a harness nothing can be checked, so the generic tactic has to do, and the choice is not cached.
 static Candidate *try_candidates(TuningJob *job, Tuner *tuner, double *parts_us) {
     const Group *group = job->group;
     Candidate *generic = generic_candidate(job, tuner);

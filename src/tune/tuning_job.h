@@ -18,7 +18,7 @@ typedef struct {
     double time_us;
 } Candidate;
 
-// What all the contests of a build share.
+// What all the tuning jobs of a build share.
 typedef struct {
     HarnessSetup setup;
     Choices *choices;
@@ -27,7 +27,7 @@ typedef struct {
     CheckShapes shapes;
     bool exact;    // fail rather than decide anything anew
     int n_decided; // groups that the saved choices did not cover
-    // The saved choices have never run. Each enters a contest of its own, against nothing but its reference.
+    // The saved choices have never run. Each has a job of its own, against nothing but its reference.
     bool checks_choices;
     // Signs of faulty hardware.
     const Tactic *first_wrong;
@@ -50,9 +50,9 @@ typedef struct {
 
 // Gathers the tactics' proposals, in an arena of its own under `arena`. `cache_key` must last as long.
 TuningJob *job_create(Arena *arena, const Tuner *tuner, const Group *group, Bytes cache_key);
-// Shares the effort of compiling among the contests of a build, and settles their candidates.
+// Shares the effort of compiling among the tuning jobs of a build, and settles their candidates.
 void jobs_close(TuningJob *const *jobs, int count, const Tuner *tuner);
 // Safe from any thread, and never fails: a failure is kept in the candidate.
 void candidate_build(const TuningJob *job, Candidate *candidate, Device *device);
-// Adds the winner to the judge's choices. The parts of a chain must have been decided.
+// Adds the winner to the tuner's choices. The parts of a chain must have been decided.
 Choice *job_decide(TuningJob *job, Tuner *tuner);

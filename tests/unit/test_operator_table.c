@@ -1,4 +1,4 @@
-// Checks the table of operators, and prints it for docs/operators.md. tests/test_onnx_docs.py compares the two.
+// Checks the table of operators, and prints it for docs/operators.md. tests/onnx/test_onnx_docs.py compares the two.
 #include "check.h"
 #include "onnx/operators.h"
 

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from .._build import EMPTY_MODEL, open_interface, prepare
+from .._compat.strict import Strict
 from .._engine import Engine
 from .._errors import Error
 from .._options import BuildOptions, Samples, native_options
-from .._strict import Strict
 from ._network import INetworkDefinition
 from ._runtime import ICudaEngine, IHostMemory
 from ._types import (

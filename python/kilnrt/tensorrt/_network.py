@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from .._arrays import TensorInfo
 from .._build import open_interface
+from .._compat.strict import Strict
 from .._errors import Error, ErrorCode
 from .._options import native_options
-from .._strict import Strict
 from ._types import DataType, Dims, ILogger, NetworkDefinitionCreationFlag, Scoped, Severity, TensorFormat, library_log
 
 if TYPE_CHECKING:

@@ -14,11 +14,11 @@ static const Flag flags[] = {
 };
 
 static void print_profile(const kiln_engine *engine, int profile, const kiln_tensor_info *input) {
-    Shape min = {input->rank}, opt = min, max = min;
+    HostShape min = {input->rank}, opt = min, max = min;
     check(kiln_engine_profile(engine, profile, input->name, min.sizes, opt.sizes, max.sizes));
-    if (kiln_engine_profile_count(engine) > 1 || !equal(shape_text(min), shape_text(max)))
-        printf("Profile %d  %s: %s to %s, tuned for %s\n", profile, printable(input->name), shape_text(min),
-               shape_text(max), shape_text(opt));
+    if (kiln_engine_profile_count(engine) > 1 || !equal(host_shape_text(min), host_shape_text(max)))
+        printf("Profile %d  %s: %s to %s, tuned for %s\n", profile, printable(input->name), host_shape_text(min),
+               host_shape_text(max), host_shape_text(opt));
 }
 
 static void print_summary(const kiln_engine *engine) {

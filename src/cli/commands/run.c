@@ -18,7 +18,7 @@ static const Flag flags[] = {
 };
 
 static void print_output(const Tensor *tensor) {
-    printf("%s: %s %s [", printable(tensor->name), kiln_dtype_name(tensor->dtype), shape_text(tensor->shape));
+    printf("%s: %s %s [", printable(tensor->name), kiln_dtype_name(tensor->dtype), host_shape_text(tensor->shape));
     size_t count = element_count(tensor->shape);
     for (size_t i = 0; i < count && i < MOST_VALUES_SHOWN; i++)
         printf("%s%.*Lg", i ? " " : "", dtype_is_float(tensor->dtype) ? 6 : 20, tensor_element(tensor, i));

@@ -59,7 +59,7 @@ void set_workspace(kiln_options *options, const char *size, Words pools, double 
     if (size && !isnan(parse_number(size)))
         size = formatted("%.0f", floor(parse_number(size) * unit));
     if (size)
-        set_from_flag(options, "the workspace", "workspace", size);
+        check(kiln_options_set(options, "workspace", formatted("%lld", (long long)parse_size(size, "the workspace"))));
 }
 
 void add_named_shapes(NamedShapes *shapes, Words items, const char *flag) {
@@ -76,8 +76,8 @@ bool matches_wildcard(const char *pattern, const char *name) {
     return strncmp(pattern, name, (size_t)(star - pattern)) == 0 && ends_with(name + (star - pattern), star + 1);
 }
 
-const Shape *find_shape(NamedShapes shapes, const char *input) {
-    const Shape *found = NULL;
+const HostShape *find_shape(NamedShapes shapes, const char *input) {
+    const HostShape *found = NULL;
     for (int i = shapes.count - 1; i >= 0; i--) {
         if (equal(shapes.items[i].name, input))
             return &shapes.items[i].shape;
@@ -99,15 +99,17 @@ void expect_inputs(const kiln_engine *engine, NamedShapes shapes) {
     }
 }
 
-static const Shape *first_given(const Shape *a, const Shape *b, const Shape *c) { return a ? a : b ? b : c; }
+static const HostShape *first_given(const HostShape *a, const HostShape *b, const HostShape *c) {
+    return a ? a : b ? b : c;
+}
 
-static Shape smallest_shape(const kiln_tensor_info *input) {
-    Shape shape = declared_shape(input);
+static HostShape smallest_shape(const kiln_tensor_info *input) {
+    HostShape shape = declared_shape(input);
     for (int axis = 0; axis < shape.rank; axis++)
         shape.sizes[axis] = shape.sizes[axis] < 0 ? 1 : shape.sizes[axis];
     warn(
         "Dynamic dimensions required for input: %s, but no shapes were provided. Automatically overriding shape to: %s",
-        input->name, shape_text(shape));
+        input->name, host_shape_text(shape));
     return shape;
 }
 
@@ -118,15 +120,15 @@ void set_profile(kiln_options *options, const kiln_engine *interface, int profil
         expect_inputs(interface, all[i]);
     for (int i = 0; i < kiln_engine_input_count(interface); i++) {
         const kiln_tensor_info *input = kiln_engine_input(interface, i);
-        const Shape *min = find_shape(request.min, input->name), *opt = find_shape(request.opt, input->name);
-        const Shape *max = find_shape(request.max, input->name), *only = find_shape(fallback, input->name);
+        const HostShape *min = find_shape(request.min, input->name), *opt = find_shape(request.opt, input->name);
+        const HostShape *max = find_shape(request.max, input->name), *only = find_shape(fallback, input->name);
         if (min || opt || max) {
             if (!min || !opt || !max)
                 warn("input %s lacks a min, opt or max shape, which is taken from the others", input->name);
             set_shape_range(options, profile, input->name, *first_given(min, opt, max), *first_given(opt, max, min),
                             *first_given(max, opt, min));
         } else if (only || has_dynamic_size(declared_shape(input))) {
-            Shape shape = only ? *only : smallest_shape(input);
+            HostShape shape = only ? *only : smallest_shape(input);
             set_shape_range(options, profile, input->name, shape, shape, shape);
         }
     }

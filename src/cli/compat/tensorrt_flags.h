@@ -16,7 +16,7 @@ void set_workspace(kiln_options *options, const char *size, Words pools, double 
 
 typedef struct {
     const char *name; // may hold one *
-    Shape shape;
+    HostShape shape;
 } NamedShape;
 
 typedef VEC(NamedShape) NamedShapes;
@@ -29,7 +29,7 @@ typedef struct {
 // Each item is NAME:SHAPE.
 void add_named_shapes(NamedShapes *shapes, Words items, const char *flag);
 // An exact name wins over a pattern. NULL if nothing matches.
-const Shape *find_shape(NamedShapes shapes, const char *input);
+const HostShape *find_shape(NamedShapes shapes, const char *input);
 bool matches_wildcard(const char *pattern, const char *name);
 // Dies if a name matches none of the engine's inputs.
 void expect_inputs(const kiln_engine *engine, NamedShapes shapes);

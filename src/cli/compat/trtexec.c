@@ -238,8 +238,8 @@ static Tensors make_inputs(const Arguments *arguments, const kiln_engine *engine
     Tensors inputs = {0};
     for (int i = 0; i < kiln_engine_input_count(engine); i++) {
         const kiln_tensor_info *input = kiln_engine_input(engine, i);
-        const Shape *given = find_shape(shapes, input->name);
-        Shape shape = given ? *given : usual_shape(engine, flag_integer(arguments, "--useProfile", 0, 0), input);
+        const HostShape *given = find_shape(shapes, input->name);
+        HostShape shape = given ? *given : usual_shape(engine, flag_integer(arguments, "--useProfile", 0, 0), input);
         const char *path = NULL;
         for (int j = 0; j < files.count; j++) {
             Named file = parse_named(files.items[j], ':', "--loadInputs");
@@ -250,7 +250,7 @@ static Tensors make_inputs(const Arguments *arguments, const kiln_engine *engine
         }
         say("Using %s for input %s", path ? formatted("values loaded from %s", path) : "random values", input->name);
         PUSH(inputs, path ? read_input(path, input, shape) : random_tensor(input, shape));
-        say("Input binding for %s with dimensions %s is created.", input->name, shape_text(inputs.items[i].shape));
+        say("Input binding for %s with dimensions %s is created.", input->name, host_shape_text(inputs.items[i].shape));
     }
     return inputs;
 }

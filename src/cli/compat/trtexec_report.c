@@ -162,7 +162,7 @@ static void export_outputs(const char *path, Tensors outputs) {
     for (int i = 0; i < outputs.count; i++) {
         json_open(&json, NULL, '{');
         json_put_string(&json, "name", outputs.items[i].name);
-        json_put_string(&json, "dimensions", shape_text(outputs.items[i].shape));
+        json_put_string(&json, "dimensions", host_shape_text(outputs.items[i].shape));
         json_open(&json, "values", '[');
         put_values(&json, &outputs.items[i], true);
         json_close(&json, ']');
@@ -179,7 +179,7 @@ static Words raw_paths(const Arguments *arguments, Tensors tensors, const char *
         const Tensor *tensor = &tensors.items[i];
         // A name from the model must not lead out of this folder.
         const char *name = join(split(printable(tensor->name), "/"), "_");
-        PUSH(paths, formatted("%s.%s.%s.%s.raw", name, direction, join(split(shape_text(tensor->shape), "x"), "."),
+        PUSH(paths, formatted("%s.%s.%s.%s.raw", name, direction, join(split(host_shape_text(tensor->shape), "x"), "."),
                               kiln_dtype_name(tensor->dtype)));
         ledger_add_output(paths.items[i]);
     }
@@ -196,7 +196,7 @@ static void report_tensors(const Arguments *arguments, const Session *session) {
     for (int i = 0; flag_value(arguments, "--dumpOutput") && i < outputs.count; i++) {
         if (i == 0)
             say("Output Tensors:");
-        say("%s: (%s)", outputs.items[i].name, shape_text(outputs.items[i].shape));
+        say("%s: (%s)", outputs.items[i].name, host_shape_text(outputs.items[i].shape));
         Text values = text_create(command_arena);
         put_values(&values, &outputs.items[i], false);
         printf("%s\n", values.data);

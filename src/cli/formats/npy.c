@@ -42,8 +42,8 @@ static void read_type(Tensor *tensor, const char *description) {
     tensor->element_size = (size_t)(code[1] - '0');
 }
 
-static Shape read_shape(const char *at, const char *origin) {
-    Shape shape = {0};
+static HostShape read_shape(const char *at, const char *origin) {
+    HostShape shape = {0};
     for (at += strspn(at, "( "); *at != ')'; at += strspn(at, "L, ")) {
         char *end;
         long long size = strtoll(at, &end, 10);
@@ -56,7 +56,7 @@ static Shape read_shape(const char *at, const char *origin) {
 }
 
 static void copy_from_column_major(const Tensor *tensor, const uint8_t *source) {
-    const Shape *shape = &tensor->shape;
+    const HostShape *shape = &tensor->shape;
     size_t count = element_count(*shape), size = tensor->element_size;
     for (size_t i = 0; i < count; i++) {
         size_t rest = i, place = 0;
@@ -109,7 +109,7 @@ Tensor read_npy(Bytes file, const char *origin) {
     const uint8_t *elements = (const uint8_t *)file.data + header.size;
     size_t size = tensor_size(&tensor);
     if (file.size - header.size < size)
-        die("%s is truncated: shape %s needs %zu bytes, and it has %zu", origin, shape_text(tensor.shape), size,
+        die("%s is truncated: shape %s needs %zu bytes, and it has %zu", origin, host_shape_text(tensor.shape), size,
             file.size - header.size);
     bool big_endian = *header_value(header.text, "descr", origin) == '>';
     bool column_major = starts_with(header_value(header.text, "fortran_order", origin), "True");

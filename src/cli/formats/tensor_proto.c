@@ -45,7 +45,7 @@ Tensor read_tensor_proto(Bytes file, const char *path) {
            held = fields.raw.data ? fields.raw.size : (size_t)fields.values.count * tensor.element_size;
     if (held != size)
         die("%s holds %zu bytes, but %s of shape %s takes %zu", path, held, kiln_dtype_name(tensor.dtype),
-            shape_text(tensor.shape), size);
+            host_shape_text(tensor.shape), size);
     tensor.data = arena_alloc_raw(command_arena, size);
     if (fields.raw.data)
         memcpy(tensor.data, fields.raw.data, size);

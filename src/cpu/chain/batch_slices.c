@@ -57,9 +57,9 @@ typedef struct {
 typedef struct {
     VEC(SlicedTensor) list;
     int64_t size, total; // for one sample: with memory reused, and without
-} Tensors;
+} SlicedTensors;
 
-static SlicedTensor *tensor_in(const Tensors *tensors, const Buffer *buffer) {
+static SlicedTensor *tensor_in(const SlicedTensors *tensors, const Buffer *buffer) {
     for (int i = 0; i < tensors->list.count; i++)
         if (tensors->list.items[i].buffer == buffer)
             return &tensors->list.items[i];
@@ -67,7 +67,7 @@ static SlicedTensor *tensor_in(const Tensors *tensors, const Buffer *buffer) {
 }
 
 // Puts a tensor at the lowest offset that is clear of the earlier ones that are still alive.
-static void place_tensor(const Tensors *tensors, SlicedTensor *tensor) {
+static void place_tensor(const SlicedTensors *tensors, SlicedTensor *tensor) {
     for (bool moved = true; moved;) {
         moved = false;
         for (const SlicedTensor *other = tensors->list.items; other < tensor; other++) {
@@ -82,7 +82,7 @@ static void place_tensor(const Tensors *tensors, SlicedTensor *tensor) {
 
 // False if the parts do not meet only in whole tensors that are laid out by sample, or share a constant operand, which
 // each might want packed in its own way.
-static bool find_tensors(Arena *arena, const Group *chain, Tensors *tensors) {
+static bool find_tensors(Arena *arena, const Group *chain, SlicedTensors *tensors) {
     const Dim batch = batch_of(chain);
     int *users = NEW_ARRAY(arena, int, chain->n_ports);
     bool *is_operand = NEW_ARRAY(arena, bool, chain->n_ports);
@@ -154,7 +154,7 @@ static void find_chains(Device *device, const Schedule *schedule, Chains *chains
 }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
-    Tensors tensors = {0};
+    SlicedTensors tensors = {0};
     if (group->kind != GROUP_CHAIN || !find_tensors(proposals->arena, group, &tensors) || !tensors.size ||
         tensors.size > 2 * SLICE_BYTES)
         return;
@@ -168,7 +168,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
 
 // ---- Running them ----
 
-static void load_layer(Kernel *kernel, SlicesState *state, int number, const Tensors *tensors, Dim samples) {
+static void load_layer(Kernel *kernel, SlicesState *state, int number, const SlicedTensors *tensors, Dim samples) {
     const Group *chain = kernel->group;
     const Group *part = chain->parts[number];
     SlicedLayer *layer = &state->layers[number];
@@ -192,7 +192,7 @@ static void load_layer(Kernel *kernel, SlicesState *state, int number, const Ten
 static void load(Kernel *kernel, Bytes built) {
     (void)built;
     const Group *chain = kernel->group;
-    Tensors tensors = {0};
+    SlicedTensors tensors = {0};
     find_tensors(kernel->arena, chain, &tensors);
     SlicesState *state = NEW(kernel->arena, SlicesState);
     state->one_thread = *(const CpuDevice *)kernel->device;

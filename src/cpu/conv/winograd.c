@@ -5,14 +5,11 @@
 // from each image of a volume to the next, and transforms only the one that has come into its window.
 #include "cpu/conv/winograd.h"
 
-enum {
-    FEWEST_CHANNELS = 8,
-    MAX_BLOCK_TILES = 96,
-    MAX_EARLIER_TAPS = 64,
-    TASKS_PER_THREAD = 4,
-    PARAMETER_OUTPUTS = 0,
-    PARAMETER_AXES = 1,
-};
+enum { FEWEST_CHANNELS = 8, MAX_BLOCK_TILES = 96, MAX_EARLIER_TAPS = 64, TASKS_PER_THREAD = 4 };
+
+typedef struct {
+    int32_t outputs, axes;
+} WinogradConfig;
 
 typedef struct {
     Geometry geometry;
@@ -350,8 +347,8 @@ static void load(Kernel *kernel, Bytes built) {
     const Geometry *geometry = &state->geometry;
     const WinogradVariant *variant = &state->variant;
     state->geometry = geometry_of(kernel->group);
-    state->variant =
-        variant_of(geometry, kernel->config.parameters[PARAMETER_OUTPUTS], kernel->config.parameters[PARAMETER_AXES]);
+    const WinogradConfig config = CONFIG_READ(WinogradConfig, &kernel->config);
+    state->variant = variant_of(geometry, config.outputs, config.axes);
     const Results results = geometry_results(geometry, KILN_FLOAT32);
     state->epilogue = epilogue_create(kernel, &results);
     state->weights_port = operand_view(kernel->group, 1).port;
@@ -388,8 +385,7 @@ static void propose_variant(Device *device, const Geometry *geometry, int output
     const double blocks = winograd_transformed_size(routines, &variant) <= cached ? 1 : ceil(tiles / MAX_BLOCK_TILES);
     Config *config =
         propose_time(proposals, blocks * block_ns(routines, &variant, tiles / fmax(1, blocks), variant.columns, true));
-    config->parameters[PARAMETER_OUTPUTS] = outputs;
-    config->parameters[PARAMETER_AXES] = axes;
+    memcpy(config->parameters, &(WinogradConfig){outputs, axes}, sizeof(WinogradConfig));
 }
 
 static bool suits(const Axis *axis) { return axis->taps == WINOGRAD_TAPS && axis->stride == 1 && axis->dilation == 1; }
@@ -409,8 +405,8 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
 }
 
 static void describe(const Config *config, Text *text) {
-    const int outputs = config->parameters[PARAMETER_OUTPUTS];
-    if (config->parameters[PARAMETER_AXES] == 2)
+    const int outputs = CONFIG_READ(WinogradConfig, config).outputs;
+    if (CONFIG_READ(WinogradConfig, config).axes == 2)
         text_format(text, "F(%dx%d, 3x3)", outputs, outputs);
     else
         text_format(text, "F(%d, 3)", outputs);

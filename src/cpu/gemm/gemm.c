@@ -16,7 +16,7 @@ typedef struct {
     Geometry geometry;
     Arithmetic arithmetic;
     const Epilogue *epilogue;
-    // A matmul's planes are its first axes; those that share a right operand count as rows.
+    // A matmul's planes are its first axes; those that share operand B count as rows.
     int plane_axes;
     Dim planes, rows;
     StridedView right;
@@ -25,7 +25,7 @@ typedef struct {
     // Some phase of a transposed convolution meets fewer taps than it has. Zeros in their places would spread a NaN,
     // so each phase has only its own taps, first in its matrix, and each is a segment.
     bool has_gaps;
-    Dim matrices;    // different right operands
+    Dim matrices;    // different matrices B
     Dim panel_rows;  // words of depth, and any correction
     Dim matrix_size; // packed, in bytes
     // The workspace has these in order, in whole cache lines, and then the threads' shares.
@@ -39,7 +39,7 @@ static bool shares_right(const GemmState *state, int axis) {
     return dim_is(state->right.strides[axis], 0) || dim_is(state->geometry.axes[axis].positions, 1);
 }
 
-// ---- Packing the right operand ----
+// ---- Packing operand B ----
 
 typedef struct {
     const GemmState *state;
@@ -186,7 +186,7 @@ static void find_rows(const GemmRun *run, int64_t first, int64_t count, ptrdiff_
     }
 }
 
-// Returns the number of the plane's right operand.
+// Returns the number of the plane's operand B.
 static int64_t find_plane(const GemmRun *run, int64_t plane, char **left) {
     const GemmState *state = run->state;
     *left = run->image.data;

@@ -1,4 +1,4 @@
-// The left operand of a matmul or convolution, as a grid of pixels that windows slide over.
+// Operand A of a matmul or convolution, as a grid of pixels that windows slide over.
 //
 // A matmul's axes are its batch and its rows, with windows of one tap. A transposed convolution is an ordinary one for
 // each phase: each remainder of the output position by the stride, which meets only some of the taps.
@@ -35,7 +35,7 @@ Dim geometry_positions(const Geometry *geometry, int first);
 int64_t geometry_weight_tap(const Geometry *geometry, int64_t phase, int64_t tap);
 // A convolution's results: a plane for each group and phase, and a row for each position.
 Results geometry_results(const Geometry *geometry, DType sums);
-// Whether the right operand is a constant that nothing else in the group reads, so that it can be stored packed.
+// Whether operand B is a constant that nothing else in the group reads, so that it can be stored packed.
 bool can_pack_ahead(const Group *group, int operand);
 
 // The same with a call's sizes. Steps are in bytes.

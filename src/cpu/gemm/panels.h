@@ -12,7 +12,7 @@ typedef struct {
     const Routines *routines;
     PanelRoutine multiply;
     int per_word; // one float, two int16 or four bytes
-    // Added to each byte of the left operand, to suit the instruction. An extra row of each panel takes it back.
+    // Added to each byte of operand A, to suit the instruction. An extra row of each panel takes it back.
     int left_shift;
 } Arithmetic;
 
@@ -24,9 +24,9 @@ bool arithmetic_for(const Routines *routines, DType left, DType right, Arithmeti
 
 // Converts a matrix with any steps, of floats up to 32 bits or of 8-bit integers.
 void read_floats(const Routines *routines, Rows to, StridedBlock from, DType dtype, int64_t rows, int64_t columns);
-// Converts rows of a left operand, each to whole words.
+// Converts rows of operand A, each to whole words.
 void read_left(const Arithmetic *arithmetic, Rows to, StridedBlock from, DType dtype, int64_t rows, int64_t depth);
-// The byte that a left operand's padding is filled with.
+// The byte that operand A's padding is filled with.
 static inline uint8_t left_zero(const Arithmetic *arithmetic) { return (uint8_t)arithmetic->left_shift; }
 
 // The panel that starts at `column`, in a packed matrix with this many rows to a panel.
@@ -39,7 +39,7 @@ static inline Rows panel_at(const Routines *routines, const void *packed, int64_
 // Fills rows of a panel from `from`, which has a row for each column. NULL data gives zeros.
 void pack_panel(const Arithmetic *arithmetic, Rows panel, StridedBlock from, DType dtype, int64_t columns,
                 int64_t depth);
-// Makes the extra row after `words` rows of a panel: the sums that a product with a shifted left operand starts from.
+// Makes the extra row after `words` rows of a panel: the sums that a product with a shifted operand A starts from.
 void pack_correction(const Arithmetic *arithmetic, Rows panel, int64_t words);
 // Packs a whole matrix of floats.
 void pack_floats(const Routines *routines, void *packed, StridedBlock from, DType dtype, int64_t columns,
@@ -54,5 +54,5 @@ typedef struct {
 } FloatGemm;
 
 void multiply_packed(const Routines *routines, const FloatGemm *gemm, int64_t first, int64_t end);
-// A product of plain rows, each of `depth` words. Set `upcoming` afterwards, if anything is.
+// A product of plain rows, each of `depth` words. Set `weight_prefetch` afterwards, if anything is.
 PanelGemm plain_panel_gemm(Rows left, Rows right, int64_t rows, int64_t columns, int64_t depth, Finish finish);

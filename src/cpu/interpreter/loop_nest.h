@@ -1,4 +1,4 @@
-// A sweep runs a formula at every point of a domain, on all threads, reducing along some axes if asked.
+// A loop nest runs a formula at every point of a domain, on all threads, reducing along some axes if asked.
 // It chooses which axes become a tile's rows and columns from how the formula reads and writes memory.
 #pragma once
 

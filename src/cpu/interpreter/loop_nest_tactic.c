@@ -1,4 +1,4 @@
-// The generic tactic for maps, reductions, scatters and products: each is one or two sweeps.
+// The generic tactic for maps, reductions, scatters and products: each is one or two loop nests.
 #include "cpu/interpreter/loop_nest.h"
 #include "cpu/tactics.h"
 #include "fuse/gemm.h"

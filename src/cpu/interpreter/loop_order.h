@@ -1,4 +1,4 @@
-// Which axes of a sweep's domain become the planes, rows and columns of its tiles.
+// Which axes of a loop nest's domain become the planes, rows and columns of its tiles.
 #pragma once
 
 #include "base/arena.h"

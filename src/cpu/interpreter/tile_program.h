@@ -55,7 +55,7 @@ typedef struct {
 
     bool per_plane; // it is computed once, before the tiles of a plane
     Register into;  // the DO_STORE whose memory takes the result directly, or NO_SLOT
-    size_t storage; // otherwise, where the result goes in the machine's memory
+    size_t storage; // otherwise, where the result goes in the interpreter's memory
 } Instruction;
 
 static inline bool register_is_integer(const Instruction *code, Register slot, int64_t value) {

@@ -1,5 +1,5 @@
 // The micro-kernel of every product: a few rows by a few vectors of sums, held in registers.
-// The left operand is read where it lies, a word at a time, so only the right one is ever packed.
+// Operand A is read where it lies, a word at a time, so only the right one is ever packed.
 #pragma once
 
 #include "cpu/simd/math.h"

@@ -199,7 +199,7 @@ typedef struct {
     void (*winograd_output)(const WinogradTiles *from, const Finish *finishes, int64_t lines, int64_t pixels);
 } Routines;
 
-// Dot products of four bytes, for processors that have them. The right operand is int8.
+// Dot products of four bytes, for processors that have them. Operand B is int8.
 typedef struct {
     PanelRoutine multiply;
     bool left_is_signed;

@@ -64,7 +64,7 @@ DEVICE void load_operand(u32 (&to)[4], const Operand *row) {
     }
 }
 
-// The right operands for a STEP of keys and 16 columns.
+// The fragments of B for a STEP of keys and 16 columns.
 DEVICE void load_values(u32 (&to)[4], const Stage &stage, u32 key, u32 column) {
     const u32 lane = threadIdx.x % 32;
     if constexpr (is_type<Operand, Tf32>) {

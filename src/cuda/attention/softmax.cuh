@@ -144,7 +144,7 @@ template <Scores KIND> struct Softmax {
 // How much of the depth the tensor cores take at once.
 constexpr int STEP = 32 / sizeof(Operand);
 
-// The weights as left operands of the tensor cores, a STEP of keys in each. In TF32 the even keys come first.
+// The weights as fragments of A for the tensor cores, a STEP of keys in each. In TF32 the even keys come first.
 template <typename T = Operand, int COUNT>
 DEVICE void round_weights(const float (&weights)[COUNT], u32 (&operands)[2 * COUNT / STEP][4]) {
     UNROLLED_FOR (int i = 0; i < COUNT; i += 2) {

@@ -32,11 +32,11 @@ DEVICE Index check_index(const Args &args, i64 index, i64 extent, bool is_used, 
 
 // ---- Neighbouring elements as one access. They are held as words, so that they stay packed in registers. ----
 
-template <int BYTES> struct Words { typedef Vector<u32, BYTES / 4> Type; };
-template <> struct Words<2> { typedef Vector<u16, 1> Type; };
+template <int BYTES> struct WordsOf { typedef Vector<u32, BYTES / 4> Type; };
+template <> struct WordsOf<2> { typedef Vector<u16, 1> Type; };
 
 template <typename T, int N> struct Packed {
-    typedef typename Words<sizeof(T) * N>::Type Storage;
+    typedef typename WordsOf<sizeof(T) * N>::Type Storage;
     Storage words;
 
     DEVICE auto operator[](int lane) const {
@@ -113,11 +113,11 @@ DEVICE void check_overflow(const Args &args, float largest, u32 node) {
 
 // Rounds to a type of one byte, and clamps to its range.
 template <typename T, int N> DEVICE void store_saturated(T *to, const float (&values)[N]) {
-    typename Words<N>::Type words = {};
+    typename WordsOf<N>::Type words = {};
     UNROLLED_FOR (int lane = N - 2; lane >= 0; lane -= 2) {
         words.at[lane / 4] = push_saturated_pair<T>(words.at[lane / 4], values[lane], values[lane + 1]);
     }
-    *(typename Words<N>::Type *)to = words;
+    *(typename WordsOf<N>::Type *)to = words;
 }
 
 template <typename To, typename From> DEVICE To bit_cast(From from) {

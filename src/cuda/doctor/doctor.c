@@ -35,17 +35,17 @@ typedef struct {
     Device *device;
     VEC(Region) regions;
     size_t size;
-} Claim;
+} Reservation;
 
 static void release_claim(void *argument) {
-    const Claim *claim = argument;
+    const Reservation *claim = argument;
     for (int i = 0; i < claim->regions.count; i++)
         gpu_release(claim->device, claim->regions.items[i].data);
 }
 
 // As much as it can get, up to `wanted`, in regions that get smaller.
-static const Claim *claim_memory(Arena *arena, Device *device, size_t wanted) {
-    Claim *claim = NEW(arena, Claim);
+static const Reservation *claim_memory(Arena *arena, Device *device, size_t wanted) {
+    Reservation *claim = NEW(arena, Reservation);
     claim->device = device;
     arena_defer(arena, release_claim, claim);
     for (size_t size = LARGEST_REGION; size >= SMALLEST_REGION || (size >= wanted && size > 0); size /= 2)
@@ -91,7 +91,7 @@ static size_t testable_bytes(Device *device) {
 void test_free_memory(Report *report, const DeviceOptions *options) {
     Device *device = cuda_open(report->arena, options);
     const double started = clock_seconds(), bytes_per_us_in_gb_per_s = 1e3;
-    const Claim *claim = claim_memory(report->arena, device, testable_bytes(device));
+    const Reservation *claim = claim_memory(report->arena, device, testable_bytes(device));
     const MemoryVerdict verdict = test_regions(device, claim->regions.items, claim->regions.count);
     report_line(report, "Memory test", "%s: %zu MiB of %s in %.1f s, at %.0f GB/s (%.0f%% of a copy's speed)",
                 verdict.n_bad_reads ? "FAILED" : "passed", claim->size / MIB, device->name, clock_seconds() - started,
@@ -122,7 +122,7 @@ static void examine_gpu(Report *report, const DeviceOptions *options) {
     const CompilerVersion compiler = gpu_compiler_version(device);
     report_line(report, "  NVRTC", "%d.%d, %s", compiler.major, compiler.minor, compiler.path);
 
-    const Claim *claim = claim_memory(arena, device, SELF_TEST_BYTES);
+    const Reservation *claim = claim_memory(arena, device, SELF_TEST_BYTES);
     const MemoryVerdict verdict = test_regions(device, claim->regions.items, claim->regions.count);
     report_bad_words(report, &verdict);
     report_line(report, "  Self-test", "passed: a kernel compiles, loads and runs correctly");

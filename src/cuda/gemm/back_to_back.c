@@ -4,12 +4,12 @@
 #include "cuda/gemm/wgmma.h"
 
 enum { PROPOSALS = 2, COLUMN_UNIT = 32, NARROWEST_ROW = 64, FEWEST_STAGES = 3 };
-typedef enum { HEAD, WIDE, TAIL, LAYERS } Position;
+typedef enum { HEAD, WIDE, TAIL, LAYERS } ChainRole;
 typedef enum { HEAD_TERM, OWN_TERM, ADDEND_TERM, TAIL_TERM, TERMS } TermPlace;
 
 static const char *const LAYER_NAMES[LAYERS] = {"Head", "Wide", "Tail"};
 static const char *const TERM_NAMES[TERMS] = {"HeadTerm", "OwnTerm", "AddendTerm", "TailTerm"};
-static const Position LAYER_OF[TERMS] = {HEAD, WIDE, WIDE, TAIL};
+static const ChainRole LAYER_OF[TERMS] = {HEAD, WIDE, WIDE, TAIL};
 
 typedef struct {
     int32_t tile_m, tile_n; // of a part of the wide layer
@@ -61,7 +61,7 @@ static bool back_to_back_of(const Group *group, const GpuTarget *target, BackToB
     const bool has_head = count == LAYERS || layers[1].addend || (!layers[0].addend && layers[0].n <= layers[1].n);
     *chain = (BackToBack){0};
     memcpy(chain->layers + !has_head, layers, (size_t)count * sizeof *layers);
-    for (Position layer = HEAD; layer <= TAIL; layer += TAIL - HEAD) {
+    for (ChainRole layer = HEAD; layer <= TAIL; layer += TAIL - HEAD) {
         const GemmProblem *end = &chain->layers[layer];
         if (end->group &&
             (end->addend || end->n > MAX_HELD_COLUMNS ||
@@ -75,7 +75,7 @@ static bool back_to_back_of(const Group *group, const GpuTarget *target, BackToB
 
 static BackToBackLayout layout_of(const BackToBack *chain, const BackToBackConfig *config) {
     BackToBackLayout layout = {.threads = wgmma_threads(config->tile_m / 64, config->blocks_per_sm, true)};
-    for (Position layer = HEAD; layer < LAYERS; layer++)
+    for (ChainRole layer = HEAD; layer < LAYERS; layer++)
         layout.widths[layer] =
             layer == WIDE ? config->tile_n : (int)round_up((int64_t)chain->layers[layer].n, COLUMN_UNIT);
     layout.parts = (int)divide_up((int64_t)chain->layers[WIDE].n, config->tile_n);
@@ -120,7 +120,7 @@ static double estimate_us(const BackToBack *chain, const BackToBackConfig *confi
         load += bytes * (width + (chain->terms[place].is_held ? 0 : config->tile_m)) / bytes_in;
         waits += slices * step_cycles;
     }
-    for (Position layer = HEAD; layer < LAYERS; layer++) {
+    for (ChainRole layer = HEAD; layer < LAYERS; layer++) {
         const double times = layer == WIDE ? layout.parts : layout.widths[layer] > 0;
         finish += times * config->tile_m * layout.widths[layer] * costs[layer].instructions / lanes;
         waits += times * drain_cycles;
@@ -137,7 +137,7 @@ static double estimate_us(const BackToBack *chain, const BackToBackConfig *confi
 static bool complete(const BackToBack *chain, const EpilogueCost *costs, const GpuTarget *target,
                      BackToBackConfig *config) {
     const BackToBackLayout layout = layout_of(chain, config);
-    for (Position layer = HEAD; layer < LAYERS; layer++) {
+    for (ChainRole layer = HEAD; layer < LAYERS; layer++) {
         const int sums = (layout.widths[layer] + (layer == WIDE ? layout.widths[TAIL] : 0)) / 2;
         config->shapes[layer] = epilogue_shape(&costs[layer], layout.widths[layer],
                                                layout.threads.registers - sums - WORKING_REGISTERS, true);
@@ -171,7 +171,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     if (!back_to_back_of(group, target, &chain))
         return;
     EpilogueCost costs[LAYERS];
-    for (Position layer = HEAD; layer < LAYERS; layer++)
+    for (ChainRole layer = HEAD; layer < LAYERS; layer++)
         costs[layer] =
             chain.layers[layer].group ? epilogue_cost(&chain.layers[layer]) : (EpilogueCost){.narrowest_output = 1};
     const double doubt_us = 1, worth_trying_us = parts_estimate_us(group, target) + doubt_us;
@@ -227,7 +227,7 @@ static Bytes build(Device *device, const Group *group, const Config *opaque, Are
         if (chain.terms[place].exists)
             define_term(&prelude, &chain, &layout, place, gpu_target(device));
     text_format(&prelude.text, "typedef %s FirstTerm;\n", TERM_NAMES[first_term(&chain)]);
-    for (Position layer = HEAD; layer < LAYERS; layer++)
+    for (ChainRole layer = HEAD; layer < LAYERS; layer++)
         if (layout.widths[layer])
             epilogue_define(&prelude, LAYER_NAMES[layer], &chain.layers[layer], config->shapes[layer], config->tile_m,
                             layout.widths[layer]);

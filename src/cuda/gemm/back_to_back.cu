@@ -127,7 +127,7 @@ struct Consumer {
         unreleased = STAGES;
     }
 
-    // Where this warpgroup holds a slice of the term's left operand.
+    // Where this warpgroup holds a slice of the term's operand A.
     template <typename Term> DEVICE u32 held(u32 slice) const {
         return Term::HELD_AT + (warp / 4 * Term::SLICES + slice) * 64 * Term::ROW_BYTES;
     }
@@ -157,7 +157,7 @@ struct Consumer {
         release();
     }
 
-    // Runs an epilogue whose result is the left operand of Term.
+    // Runs an epilogue whose result is operand A of Term.
     template <typename Term, typename Finish>
     DEVICE void hold(Finish &epilogue, const typename Finish::Accumulators &sums) const {
         constexpr int BYTES = Term::ROW_BYTES;

@@ -136,7 +136,7 @@ int chain_layers(const Group *chain, GemmProblem layers[MAX_LAYERS]) {
 
 // A group's neighbours, as places in the schedule, or -1.
 typedef struct {
-    int source, summand; // the product groups that make its left operand, and something that it adds to its sums
+    int source, summand; // the product groups that make its operand A, and something that it adds to its sums
     int reader;          // a narrow pointwise product of its result
 } Links;
 

@@ -21,12 +21,12 @@ constexpr int WARP_M = TILE_M / WARPS_M, WARP_N = TILE_N / WARPS_N, BLOCKS = WAR
 constexpr int ELEMENT = sizeof(Operand), SLICE_K = ROW_BYTES / ELEMENT, STEP_K = WARPS_K * SLICE_K;
 constexpr int A_STAGE = WARPS_K * TILE_M * ROW_BYTES, B_STAGE = WARPS_K * TILE_N * ROW_BYTES;
 
-template <> struct Words<1> { typedef u8 Type; };
+template <> struct WordsOf<1> { typedef u8 Type; };
 
 // A thread's COUNT copies to shared memory in one step. Where they cannot go on in the background, they wait in
 // registers while the products of an earlier step are made.
 template <int BYTES, int COUNT> struct Copies {
-    typedef typename Words<BYTES>::Type Piece;
+    typedef typename WordsOf<BYTES>::Type Piece;
     static constexpr bool ASYNC = HAS_ASYNC_COPY && BYTES >= 4;
     Piece held[COUNT];
 

@@ -12,7 +12,7 @@ typedef struct {
     int64_t tile_n, row_bytes, run;
 } WeightOrder;
 
-// Whether the right operand is a constant that nothing else in the group reads.
+// Whether operand B is a constant that nothing else in the group reads.
 bool weights_can_be_packed(const GemmProblem *problem);
 int weights_port(const GemmProblem *problem);
 // Defines PACKED and, if so, B_PORT and SHARED_WEIGHTS, which is set if the whole batch has one matrix.

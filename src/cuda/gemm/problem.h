@@ -11,9 +11,9 @@ typedef struct {
     Gemm gemm;
     // In a chain:
     const Node *addend; // another product, whose sums join this one's; or NULL
-    const Node *held;   // the next layer's left operand, which this one computes; or NULL
+    const Node *held;   // the next layer's operand A, which this one computes; or NULL
 
-    DType dtype; // of the left operand
+    DType dtype; // of operand A
     int element; // its size in bytes
     // For the typical shape:
     double batch, m, n, k;

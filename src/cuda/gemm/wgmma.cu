@@ -5,14 +5,14 @@
 // blocks of 64 rows.
 //
 // Also from the prelude:
-//     PINGPONG_GROUPS      consumer groups that take tiles in turn, so that one's epilogue overlaps the next one's
-//     wgmma SPLIT_K              the blocks of a cluster that divide one tile's K, each taking STEPS steps MULTICAST
-//     the blocks of a cluster that take tiles one below another, each loading its part of B for all RESIDENT the block
-//     stays with one tile of columns, whose weights it loads once PACKED               B is weights, packed as slices;
-//     else TMA brings it, perhaps B_TRANSPOSED HAS_ADDEND           after the GEMM's OWN_STEPS come those of a second
-//     one, which is added to it CONSUMER_REGISTERS   if not 0, the producer gives up registers so that the consumers
-//     have this many LATE_TRIGGER         the next kernel may start at this one's last epilogue, rather than when its
-//     inputs are ready
+//     PINGPONG_GROUPS     consumer groups that take tiles in turn, so that one's epilogue overlaps the other's wgmma
+//     SPLIT_K             the blocks of a cluster that divide one tile's K, each taking STEPS steps
+//     MULTICAST           the blocks of a cluster that take tiles one below another; each loads a part of B for all
+//     RESIDENT            the block stays with one tile of columns, whose weights it loads once
+//     PACKED              B is weights, packed as slices; else TMA brings it, perhaps B_TRANSPOSED
+//     HAS_ADDEND          after the GEMM's OWN_STEPS come those of a second one, which is added to it
+//     CONSUMER_REGISTERS  if not 0, the producer gives up registers so that the consumers have this many
+//     LATE_TRIGGER        the next kernel may start at this one's last epilogue, not when its inputs are ready
 //
 // Shared memory: STAGES tiles of A | STAGES tiles of B, or all STEPS if RESIDENT | split-K's partial sums | barriers
 //
@@ -33,7 +33,7 @@ constexpr int GROUP_WARPS = 4 * WARPGROUPS, PRODUCER_WARP = PINGPONG_GROUPS * GR
 constexpr int TILE_M = 64 * BLOCKS * WARPGROUPS;
 constexpr int A_SLICE = TILE_M * ROW_BYTES, A_STAGE = SLICES_PER_STEP * A_SLICE;
 constexpr int B_SLICE = TILE_N * ROW_BYTES, B_STAGE = SLICES_PER_STEP * B_SLICE;
-constexpr int PANEL_COLUMNS = 64, PANEL_BYTES = PANEL_COLUMNS * ROW_BYTES; // of a transposed right operand
+constexpr int PANEL_COLUMNS = 64, PANEL_BYTES = PANEL_COLUMNS * ROW_BYTES; // of a transposed B
 constexpr int WARP_SUM_BYTES = 16 * TILE_N * 4;
 
 // Addresses in shared memory.

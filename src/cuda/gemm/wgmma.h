@@ -38,7 +38,7 @@ typedef struct {
 typedef struct {
     GemmProblem problem;
     TmaOperand a;
-    TmaOperand other; // the addend's left operand; or the right operand, unless that is `packed`
+    TmaOperand other; // the addend's operand A; or operand B, unless that is `packed`
     bool packed;
 } WgmmaProblem;
 

@@ -1,6 +1,6 @@
 // Matrix products, and convolutions that are one, through cuBLASLt.
 //
-// Its matrices are column-major, so it computes the transposed result: our right operand is its A, and our left its B.
+// Its matrices are column-major, so it computes the transposed result: our B is its A, and our A its B.
 #include "cuda/library/library_tactic.h"
 
 #include "cuda/vendor/cublaslt_api.h"

@@ -7,11 +7,12 @@
 //
 // Shared memory is `Shared`: two buffers of published states, which take turns | the slices' sums | barriers
 //
-// Barrier            Count                       Arrives                               Waits
-// __syncthreads      THREADS                     after multiplying, after publishing   the same
-// barriers[buffer]   1, and the buffer's bytes   thread 0, and the cluster's stores    the whole block, for its next
-// turn arrivals[team]     TEAM more for each turn     thread 0 of each block, in memory     thread 0, before the block
-// fetches The second is for a team that is a cluster, and the third for one across the GPU.
+// Barrier           Count                      Arrives                              Waits
+// __syncthreads     THREADS                    after multiplying, after publishing  the same
+// barriers[buffer]  1, and the buffer's bytes  thread 0, and the cluster's stores   the block, for its next turn
+// arrivals[team]    TEAM more for each turn    thread 0 of each block, in memory    thread 0, before the block fetches
+//
+// The second is for a team that is a cluster, and the third for one across the GPU.
 #include "prelude.cuh"
 
 #include "ptx/counters.cuh"

@@ -1,5 +1,5 @@
+#include "onnx/ops/conversions.h"
 #include "onnx/operators.h"
-#include "onnx/ops/quantize.h"
 #include "onnx/ratio.h"
 
 enum { FLOAT32_FRACTION_BITS = 23 };

@@ -1,6 +1,6 @@
 #include "ir/magnitude.h"
 #include "onnx/operators.h"
-#include "onnx/ops/quantize.h"
+#include "onnx/ops/conversions.h"
 #include "onnx/ops/window.h"
 
 #include <float.h>

@@ -9,14 +9,14 @@ typedef struct {
     Node *order;  // the positions of the sorted values
     Node *starts; // whether each sorted value begins a run
     Node *ranks;  // for each original position, the number of its run
-} Runs;
+} EqualRuns;
 
 static Node *invert(Graph *g, Node *permutation, Node *values) {
     return build_scatter(g, emit_filled(g, KILN_INT64, &values->shape, 0), values, &permutation, COMBINE_REPLACE,
                          INDEX_TRUSTED);
 }
 
-static Runs find_runs(Graph *g, Node *keys) {
+static EqualRuns find_runs(Graph *g, Node *keys) {
     const Node *sort = build_sort(g, keys, size_of(keys, 0), false);
     Node *sorted = sort->results[0], *positions = build_iota(g, &keys->shape, 0);
     Node *previous =
@@ -26,7 +26,7 @@ static Runs find_runs(Graph *g, Node *keys) {
         repeats = emit_or(g, repeats, build_unary(g, MAP_IS_NAN, previous));
     Node *starts = emit_not(g, emit_and(g, repeats, emit_is_positive(g, positions)));
     Node *numbers = emit_plus(g, build_scan(g, build_cast(g, starts, KILN_INT64), COMBINE_SUM), -1);
-    return (Runs){sort->results[1], starts, invert(g, sort->results[1], numbers)};
+    return (EqualRuns){sort->results[1], starts, invert(g, sort->results[1], numbers)};
 }
 
 static Node *rank_elements(Graph *g, Node *x) {
@@ -61,7 +61,7 @@ static Node *lower_unique(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = attr_find(c, "axis", ATTRIBUTE_INT) ? call_input(c, 0) : emit_flatten(g, call_input(c, 0));
     int axis = attr_axis(c, 0, rank_of(x));
-    Runs runs = find_runs(g, slice_keys(c, x, axis));
+    EqualRuns runs = find_runs(g, slice_keys(c, x, axis));
     Node *starts = build_compact(g, runs.starts), *firsts = build_take(g, runs.order, starts, 0, INDEX_TRUSTED);
     Dim count = size_of(starts, 0);
     Node *bounds = build_pad_axis(g, starts, 0, dim_of(0), dim_of(1), emit_index(g, size_of(x, axis)));

@@ -13,11 +13,11 @@ typedef struct {
     bool feeds_softmax; // a maximum is taken over it
     bool needs_low;     // something that reads it tells one large negative value from another
     DType operand_of;   // the narrow type in which an anchor reads it, or 0
-} Facts;
+} WidthFacts;
 
 typedef struct {
     const PassContext *context;
-    Facts *facts;
+    WidthFacts *facts;
 } Typing;
 
 // The type of a layer's operands, unless they are quantised.
@@ -63,7 +63,7 @@ static bool keeps_its_types(const Node *node) {
 }
 
 // Whether the node's value could change if minus infinity stood for an operand that is below float16's range.
-static bool needs_low(const Node *node, int operand, const Facts *own) {
+static bool needs_low(const Node *node, int operand, const WidthFacts *own) {
     if (node_is_map(node, MAP_EXP) || node_is_map(node, MAP_SIGMOID) || node_is_map(node, MAP_TANH))
         return false;
     Scalar floor;
@@ -76,18 +76,18 @@ static bool needs_low(const Node *node, int operand, const Facts *own) {
 }
 
 static void find_needs(const Graph *g, const Typing *typing) {
-    Facts *facts = typing->facts;
+    WidthFacts *facts = typing->facts;
     for (int i = 0; i < g->outputs.count; i++)
-        facts[g->outputs.items[i]->id] = (Facts){.must_be_wide = true, .needs_low = true};
+        facts[g->outputs.items[i]->id] = (WidthFacts){.must_be_wide = true, .needs_low = true};
     for (const Node *node = g->last; node; node = node->prev) {
-        Facts *own = &facts[node->id];
+        WidthFacts *own = &facts[node->id];
         bool raised = is_raised(typing, node);
         own->is_exact |= makes_index(node) || (raised && !op_has(node->op, IS_VIEW));
         own->must_be_wide |= own->is_exact || keeps_its_types(node);
         for (int i = 0; i < node->n_in; i++) {
             if (!node->in[i])
                 continue;
-            Facts *operand = &facts[node->in[i]->id];
+            WidthFacts *operand = &facts[node->in[i]->id];
             bool through = passes_through(node, i);
             operand->is_exact |= own->is_exact && (through || raised || node->op == OP_MAP);
             operand->must_be_wide |= keeps_its_types(node) || (through && own->must_be_wide);
@@ -133,7 +133,7 @@ static bool is_unbounded(const Typing *typing, const Node *node) {
 }
 
 // Squares and exponentials of ordinary values overflow, and so may scores with a mask that comes from outside.
-static bool may_overflow(const Node *node, const Facts *own) {
+static bool may_overflow(const Node *node, const WidthFacts *own) {
     if (node_is_map(node, MAP_EXP) || node_is_map(node, MAP_POW) ||
         (node_is_map(node, MAP_MUL) && node->in[0] == node->in[1]))
         return true;
@@ -143,7 +143,7 @@ static bool may_overflow(const Node *node, const Facts *own) {
     return own->is_unbounded;
 }
 
-static DType map_type(const Typing *typing, const Node *node, const Facts *own) {
+static DType map_type(const Typing *typing, const Node *node, const WidthFacts *own) {
     if (own->must_be_wide)
         return KILN_FLOAT32;
     if (own->operand_of)
@@ -170,7 +170,7 @@ static Node *cast_operand(Graph *g, Node *x, DType dtype) {
     return cast;
 }
 
-static void type_layer(Graph *g, Node *node, const Typing *typing, const Facts *own) {
+static void type_layer(Graph *g, Node *node, const Typing *typing, const WidthFacts *own) {
     DType dtype = narrow_type(typing, node);
     for (int i = 0; i < multiplied_operands(node); i++)
         node->in[i] = cast_operand(g, node->in[i], dtype);
@@ -184,7 +184,7 @@ static void type_layer(Graph *g, Node *node, const Typing *typing, const Facts *
         node->attrs.gemm.tf32 = tf32;
 }
 
-static void type_concat(Graph *g, Node *node, const Facts *own) {
+static void type_concat(Graph *g, Node *node, const WidthFacts *own) {
     for (int i = 0; i < node->n_in && !own->must_be_wide && !own->is_unbounded; i++)
         if (is_narrow(node->in[i]->dtype))
             node->dtype = node->in[i]->dtype;
@@ -195,7 +195,7 @@ static void type_concat(Graph *g, Node *node, const Facts *own) {
 // Types change in place; the only new nodes are casts.
 static Node *retype(Graph *g, Node *node, void *argument) {
     const Typing *typing = argument;
-    const Facts *own = &typing->facts[node->id];
+    const WidthFacts *own = &typing->facts[node->id];
     if (node->dtype != KILN_FLOAT32 || unbroadcast(node)->is_constant || is_raw_sum(node))
         return node;
     if (node_is_layer(node))
@@ -217,7 +217,7 @@ void pass_precision(Graph *g, const PassContext *context) {
         return;
     g->model->may_approximate = true;
     Arena *scratch = arena_scratch();
-    Typing typing = {context, NEW_ARRAY(scratch, Facts, g->next_id)};
+    Typing typing = {context, NEW_ARRAY(scratch, WidthFacts, g->next_id)};
     find_needs(g, &typing);
     FOR_EACH_NODE (node, g) {
         typing.facts[node->id].is_unbounded = is_unbounded(&typing, node);

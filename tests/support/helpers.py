@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 import kilnrt
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("BUILD", ROOT / "build")).resolve()
 DIGITS = ROOT / "examples/digits"
 

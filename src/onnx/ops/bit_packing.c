@@ -86,4 +86,4 @@ static const OnnxRule rules[] = {
     {"Unpack", 29, {2, 2}, lower_unpack},
 };
 
-const OnnxFamily onnx_packing = {"Packed codes", rules, COUNT(rules)};
+const OnnxFamily onnx_bit_packing = {"Packed codes", rules, COUNT(rules)};

@@ -64,7 +64,7 @@ def test_with_cmake(prefix, tmp_path):
 def test_cpp_handles(prefix, tmp_path):
     (library,) = prefix.rglob("libkiln.so")
     flags = [f"-I{prefix / 'include'}", library, f"-Wl,-rpath,{library.parent}", "-Wall", "-Wextra", "-Werror"]
-    output("c++", "-std=c++17", ROOT / "tests/cpp_handles.cpp", *flags, "-o", tmp_path / "handles")
+    output("c++", "-std=c++17", ROOT / "tests/api/cpp_handles.cpp", *flags, "-o", tmp_path / "handles")
     output(tmp_path / "handles", DIGITS / "digits.onnx")
 
 

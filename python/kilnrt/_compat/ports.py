@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ._engine import Engine
+from .._engine import Engine
 
 # A sequence is its items' elements, and a table of their shapes whose rows are filled up with -1.
 SHAPES, PRESENT = ".shapes", ".present"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from ._errors import Error, ErrorCode
+from .._errors import Error, ErrorCode
 
 
 class Strict:

@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from fuzz.fuzz import SEEDS, write_seeds
+from fuzz import SEEDS, write_seeds
 from helpers import BUILD, ROOT
 
 

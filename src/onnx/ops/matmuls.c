@@ -1,5 +1,5 @@
 #include "onnx/operators.h"
-#include "onnx/ops/quantize.h"
+#include "onnx/ops/conversions.h"
 
 // A vector on the left is a row, and on the right a column.
 static Node *as_matrix(const OnnxCall *c, int index, bool is_left) {
@@ -93,4 +93,4 @@ static const OnnxRule rules[] = {
     {"QLinearMatMul", 10, {8, 8}, lower_quantized_matmul},
 };
 
-const OnnxFamily onnx_products = {"Matrix products", rules, COUNT(rules)};
+const OnnxFamily onnx_matmuls = {"Matrix products", rules, COUNT(rules)};

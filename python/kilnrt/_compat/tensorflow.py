@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ._errors import Error, ErrorCode, unknown_name
+from .._errors import Error, ErrorCode, unknown_name
 
 OPSET = 17
 GRAPH_DEF_START = b"\x0a"  # the tag of its first node; an ONNX model starts with its IR version

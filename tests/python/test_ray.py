@@ -241,7 +241,7 @@ class Cluster:
     def __init__(self, folder):
         self.port = free_port()
         self.environment = loopback_environment(folder) | PATIENT_RAY | {"RAY_AUTH_TOKEN": TOKEN}
-        command = [sys.executable, ROOT / "tests/ray_cluster.py"]
+        command = [sys.executable, ROOT / "tests/support/ray_cluster.py"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self.process = subprocess.Popen(command, env=os.environ | self.environment, **pipes)
         self.address = self.ask("address")
@@ -319,4 +319,6 @@ def test_predictor_joins_only_independent_rows():
 
 def test_data_on_two_nodes_with_a_killed_worker(tmp_path):
     environment = {**os.environ, **loopback_environment(tmp_path)}
-    subprocess.run([sys.executable, ROOT / "tests/ray_data_job.py", tmp_path], env=environment, timeout=600, check=True)
+    subprocess.run(
+        [sys.executable, ROOT / "tests/support/ray_data_job.py", tmp_path], env=environment, timeout=600, check=True
+    )

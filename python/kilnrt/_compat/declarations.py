@@ -4,8 +4,8 @@ import dataclasses
 from collections import defaultdict
 from typing import Any
 
-from ._errors import Error, ErrorCode
-from ._ports import Port
+from .._errors import Error, ErrorCode
+from .ports import Port
 
 VARINT, FIXED_64, LENGTH_DELIMITED = 0, 1, 2  # the wire types of Protocol Buffers
 Fields = defaultdict[int, list[Any]]

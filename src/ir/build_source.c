@@ -38,7 +38,7 @@ static bool is_free(const Node *node) {
     return node->op == OP_BROADCAST || is_index_arithmetic(node, MAX_INDEX_DEPTH);
 }
 
-// Dequantised weights keep their recipe, from which a pass reads the 8-bit values.
+// Dequantised weights stay deferred, so that a pass can read the 8-bit values.
 static bool is_dequantized(const Node *node) {
     enum { MAX_STEPS = 8 };
     for (int step = 0; step < MAX_STEPS && dtype_is_float(node->dtype) && node->n_in; step++, node = node->in[0])

@@ -1,4 +1,4 @@
-"""docs/operators.md ends with the importer's own table. `python tests/test_onnx_docs.py` rewrites that part."""
+"""docs/operators.md ends with the importer's own table. `python tests/onnx/test_onnx_docs.py` rewrites that part."""
 
 import os
 import re
@@ -7,9 +7,9 @@ from pathlib import Path
 
 import onnx
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 PAGE = ROOT / "docs/operators.md"
-MARK = "<!-- What follows is written by tests/test_onnx_docs.py. -->\n"
+MARK = "<!-- What follows is written by tests/onnx/test_onnx_docs.py. -->\n"
 LEFT_OUT = {"ImageDecoder", "RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit"}
 OLDEST_OPSET, NEWEST_OPSET = 6, 29
 
