@@ -151,7 +151,8 @@ static void write_entry(Cache *cache, CacheKind kind, Bytes key, Bytes value) {
     file_write(writer, &sum, sizeof sum);
     file_write(writer, value.data, value.size);
     file_commit(writer, false);
-    if ((cache->room -= (int64_t)(sizeof sum + value.size)) < 0) {
+    const int64_t size = (int64_t)(sizeof sum + value.size);
+    if (atomic_fetch_sub(&cache->room, size) < size) {
         cache->room = cache->limit / TRIMMING_SHARE;
         trim(cache, scratch);
     }

@@ -75,8 +75,8 @@ Dim task_column(const OnChipLayer *layer, Dim quad, int sum);
 void on_chip_write(Prelude *prelude, const OnChipPlan *plan);
 
 // The calls of a Tactic.
-Bytes on_chip_build(Device *device, const Group *group, const Config *config, Arena *arena);
+Bytes on_chip_build(Device *device, const Group *group, const Config *opaque, Arena *arena);
 void on_chip_load(Kernel *kernel, Bytes built);
 void on_chip_pack(const Kernel *kernel, int port, const void *dense, void *packed);
 void on_chip_enqueue(const Kernel *kernel, const KernelArgs *call);
-void on_chip_describe(const Config *config, Text *text);
+void on_chip_describe(const Config *opaque, Text *text);

@@ -34,4 +34,4 @@ Dim pixel_tiles_blocks(const Shape *image, const PixelTiling *config);
 static inline int pixel_tiles_threads(const PixelTiling *config) {
     return config->channel_threads * config->pixel_threads;
 }
-void pixel_tiles_describe(const Config *config, Text *text);
+void pixel_tiles_describe(const Config *opaque, Text *text);
