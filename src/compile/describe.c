@@ -7,7 +7,7 @@
 
 // ---- The facts ----
 
-kiln_tensor_info describe_tensor(Arena *arena, const char *name, const Node *node) {
+static kiln_tensor_info describe_tensor(Arena *arena, const char *name, const Node *node) {
     int64_t *shape = NEW_ARRAY(arena, int64_t, node->shape.rank);
     const char **sizes = NEW_ARRAY(arena, const char *, node->shape.rank);
     for (int axis = 0; axis < node->shape.rank; axis++) {
@@ -18,6 +18,18 @@ kiln_tensor_info describe_tensor(Arena *arena, const char *name, const Node *nod
         sizes[axis] = text.data;
     }
     return (kiln_tensor_info){name, node->dtype, node->shape.rank, shape, sizes};
+}
+
+kiln_tensor_info describe_boundary(Arena *arena, const Model *model, int index) {
+    const int output = index - model->main->inputs.count;
+    if (output < 0)
+        return describe_tensor(arena, model->input_names[index], model->main->inputs.items[index]);
+    kiln_tensor_info info = describe_tensor(arena, model->output_names[output], model->main->outputs.items[output]);
+    const char **names = output < model->output_axes.count ? model->output_axes.items[output] : NULL;
+    for (int axis = 0; axis < info.rank && names; axis++)
+        if (info.shape[axis] < 0 && names[axis])
+            ((const char **)info.sizes)[axis] = names[axis];
+    return info;
 }
 
 static const char *buffer_name(const Layer *layer, const Buffer *buffer) {
@@ -126,11 +138,11 @@ static void json_tensor(Text *json, kiln_tensor_info tensor) {
     json_close(json, ']');
 }
 
-static void json_tensors(Text *json, const char *key, const NodeList *nodes, const char *const *names) {
+static void json_tensors(Text *json, const char *key, const Model *model, int first, int count) {
     json_open(json, key, '[');
-    for (int i = 0; i < nodes->count; i++) {
+    for (int i = first; i < first + count; i++) {
         json_open(json, NULL, '{');
-        json_tensor(json, describe_tensor(json->arena, names[i], nodes->items[i]));
+        json_tensor(json, describe_boundary(json->arena, model, i));
         json_close(json, '}');
     }
     json_close(json, ']');
@@ -234,8 +246,8 @@ Description *compiled_describe(Arena *arena, const CompiledModel *compiled) {
     json_options(json, compiled->source);
     json_put_bool(json, "rebuilt", compiled->is_retuned && compiled->source->from_engine_file);
     json_put_decimal(json, "build_seconds", compiled->seconds);
-    json_tensors(json, "inputs", &model->main->inputs, model->input_names);
-    json_tensors(json, "outputs", &model->main->outputs, model->output_names);
+    json_tensors(json, "inputs", model, 0, model->main->inputs.count);
+    json_tensors(json, "outputs", model, model->main->inputs.count, model->main->outputs.count);
     json_open(json, "profiles", '[');
     for (int i = 0; i < compiled->variants.count; i++)
         json_profile(json, &compiled->variants.items[i]);

@@ -11,7 +11,7 @@ typedef struct {
 } Description;
 
 Description *compiled_describe(Arena *arena, const CompiledModel *compiled);
-// A dynamic size is -1 in its shape.
-kiln_tensor_info describe_tensor(Arena *arena, const char *name, const Node *node);
+// An input or, counting on from those, an output.
+kiln_tensor_info describe_boundary(Arena *arena, const Model *model, int index);
 // Lists the layers at KILN_LOG_VERBOSE, and sums up at KILN_LOG_INFO.
 void compiled_log(const CompiledModel *compiled);

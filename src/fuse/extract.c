@@ -133,17 +133,67 @@ static void find_symbols(Arena *arena, Group *group) {
     for (const Port *port = group->ports; port < group->ports + group->n_ports; port++)
         for (int axis = 0; axis < port->node->shape.rank; axis++)
             add_symbols(&search, port->strides[axis]);
+    for (int i = 0; i < group->n_parts; i++)
+        for (int j = 0; j < group->parts[i]->n_symbols; j++)
+            add_symbol(&search, &(Atom){.symbol = group->parts[i]->symbols[j]});
     group->symbols = search.found.items;
     group->n_symbols = search.found.count;
 }
 
+// Groups that differ only in which namesakes they use, as a decoder's layers do in their caches' lengths, share a
+// kernel. So a digest knows those symbols by their places in the group.
+typedef struct {
+    const Group *group;
+    Arena *arena;
+    Dim *stand_ins; // by place; NULL if the group's symbols stand for themselves
+} Renaming;
+
+static Renaming renaming_of(const Group *group) {
+    bool has_namesakes = false, counts_runs = false;
+    for (int i = 0; i < group->n_symbols; i++) {
+        has_namesakes |= symbol_has_namesakes(group->symbols[i]);
+        counts_runs |= group->symbols[i]->counts_runs;
+    }
+    // The run's number changes after a call's symbols have been copied.
+    if (!has_namesakes || counts_runs)
+        return (Renaming){group};
+    Arena *arena = arena_scratch();
+    DimPool *pool = dim_pool_create(arena);
+    Dim *stand_ins = NEW_ARRAY(arena, Dim, group->n_symbols);
+    for (int i = 0; i < group->n_symbols; i++) {
+        Symbol *copy = arena_copy(arena, group->symbols[i], sizeof *copy);
+        copy->id = symbol_has_namesakes(copy) ? INT32_MAX - i : copy->id;
+        stand_ins[i] = dim_symbol(pool, copy);
+    }
+    return (Renaming){group, arena, stand_ins};
+}
+
+static bool find_stand_in(void *argument, const Atom *atom, Dim *with) {
+    const Renaming *renaming = argument;
+    int place = 0;
+    while (renaming->group->symbols[place] != atom->symbol)
+        place++;
+    *with = renaming->stand_ins[place];
+    return true;
+}
+
+static Dim renamed(void *argument, Dim dim) {
+    return ((const Renaming *)argument)->stand_ins ? dim_substitute(dim, find_stand_in, argument) : dim;
+}
+
 static Digest digest_group(const Group *group) {
+    Renaming renaming = renaming_of(group);
     Key key = {0};
     KEY_PUT(&key, group->kind, group->may_approximate, group->n_nodes, group->n_inputs, group->n_ports,
             group->n_symbols, group->n_parts);
     for (int i = 0; i < group->n_nodes; i++) {
         const Node *node = group->nodes[i];
-        key_put_node(&key, node);
+        Node copy;
+        if (renaming.stand_ins) {
+            copy = *node;
+            node_change_dims(renaming.arena, &copy, renamed, &renaming);
+        }
+        key_put_node(&key, renaming.stand_ins ? &copy : node);
         KEY_PUT(&key, node->overflow_check, node->n_in);
         for (int j = 0; j < node->n_in; j++)
             KEY_PUT(&key, node->in[j] ? node->in[j]->id : -1);
@@ -151,14 +201,16 @@ static Digest digest_group(const Group *group) {
     for (const Port *port = group->ports; port < group->ports + group->n_ports; port++) {
         KEY_PUT(&key, port->node->id, port->alignment, port->is_constant, port->n_views);
         for (int axis = 0; axis < port->node->shape.rank; axis++)
-            key_put_dim(&key, port->strides[axis]);
+            key_put_dim(&key, renamed(&renaming, port->strides[axis]));
     }
     for (int i = 0; i < group->n_symbols; i++) {
-        const Symbol *symbol = group->symbols[i];
+        const Symbol *symbol = renaming.stand_ins ? dim_as_symbol(renaming.stand_ins[i]) : group->symbols[i];
+        key_put_digest(&key, symbol->family);
         KEY_PUT(&key, symbol->id, symbol->min, symbol->max, symbol->typical, symbol->counts_runs);
     }
     for (int i = 0; i < group->n_parts; i++)
         key_put_digest(&key, group->parts[i]->digest);
+    arena_destroy(renaming.arena);
     return key_digest(&key);
 }
 

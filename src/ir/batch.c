@@ -103,6 +103,16 @@ static void restate_symbols(Proof *proof) {
         if (symbol)
             proof->symbols[symbol->id] = proof->batch;
     }
+    for (int id = 0; id < model->symbols.count; id++) {
+        const Symbol *symbol = model->symbols.items[id];
+        int n_batches = 0;
+        for (int i = 0; i < symbol->operands.count; i++)
+            n_batches += dim_same(proof->symbols[symbol->operands.items[i]->id], proof->batch);
+        if (n_batches && n_batches < symbol->operands.count)
+            fail(KILN_UNSUPPORTED, "the model broadcasts the batch against another axis");
+        if (symbol->operands.count)
+            proof->symbols[id] = n_batches ? proof->batch : copy_symbol(proof, symbol, 1);
+    }
 }
 
 typedef struct {

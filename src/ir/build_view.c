@@ -168,11 +168,40 @@ static void record_meeting(Graph *g, Dim size, Dim a, Dim b) {
 
 static const char broadcast_rule[] = "sizes that are broadcast must be equal or 1";
 
-// Whether `size` is `whole` cut off at some limit, as a position table sliced to the length is. The two can be 1 only
-// together, so neither stretches to the other.
+static bool has_namesakes(const void *unused, const Atom *atom) {
+    (void)unused;
+    return atom->kind == ATOM_SYMBOL && symbol_has_namesakes(atom->symbol);
+}
+
+// Whether `size` is `whole` cut off at some limit, as a position table sliced to the length is, or a decoder's mask to
+// one layer's keys. The two are taken to be 1 only together, so neither stretches to the other.
 static bool is_capped(Dim size, Dim whole) {
     int64_t limit = dim_upper_bound(size);
-    return size.poly && limit > 1 && limit < INT64_MAX && dim_same(dim_min(whole, dim_of(limit)), size);
+    if (size.poly && limit > 1 && limit < INT64_MAX && dim_same(dim_min(whole, dim_of(limit)), size))
+        return true;
+    const Atom *least = dim_as_atom(size);
+    if (!least || least->kind != ATOM_MIN || !(dim_same(least->a, whole) || dim_same(least->b, whole)))
+        return false;
+    return dim_any(least->a, has_namesakes, NULL) && dim_any(least->b, has_namesakes, NULL);
+}
+
+static bool follows_product(const Node *x, int depth) {
+    for (int i = 0; i < x->n_in && depth > 0 && (x->op == OP_MAP || op_has(x->op, IS_VIEW)); i++)
+        if (!x->in[i]->is_constant && follows_product(x->in[i], depth - 1))
+            return true;
+    return op_has(x->op, IS_GEMM);
+}
+
+static Dim survey_meeting(Graph *g, Dim a, Dim b) {
+    const Symbol *first = dim_as_symbol(a), *second = dim_as_symbol(b);
+    Symbol *result = model_add_symbol(g->model, first->name, min_i64(first->min, second->min),
+                                      max_i64(first->max, second->max), first->typical);
+    result->family = first->family;
+    VEC_PUSH(g->model->arena, &g->meetings, (Meeting){first, result});
+    VEC_PUSH(g->model->arena, &g->meetings, (Meeting){second, result});
+    const Dim size = dim_symbol(g->model->dims, result);
+    record_meeting(g, size, a, b);
+    return size;
 }
 
 static Dim broadcast_size(Graph *g, Dim a, Dim b) {
@@ -181,11 +210,25 @@ static Dim broadcast_size(Graph *g, Dim a, Dim b) {
     if (absorbs(g, b, a))
         return b;
     if (is_capped(a, b) || is_capped(b, a)) {
+        // With one length for all of a decoder's caches, its layers share their mask.
+        const Atom *least = dim_as_atom(is_capped(a, b) ? a : b);
+        if (g->model->is_surveyed && least && least->a.poly && least->b.poly && !dim_as_symbol(least->a))
+            agree_on_size(g, least->a, least->b, broadcast_rule);
         agree_on_size(g, a, b, broadcast_rule);
         return is_capped(a, b) ? b : a;
     }
+    const Symbol *first = dim_as_symbol(a), *second = dim_as_symbol(b);
+    if (g->model->is_surveyed && symbols_are_namesakes(first, second))
+        return survey_meeting(g, a, b);
     Dim a_is_one = dim_equals(a, dim_of(1)), b_is_one = dim_equals(b, dim_of(1));
     graph_require(g, dim_max(dim_equals(a, b), dim_max(a_is_one, b_is_one)), broadcast_rule, a, b);
+    // One symbol for the result keeps all later sizes as simple as if the namesakes were equal.
+    if (first && second && first->joint.poly && dim_same(first->joint, second->joint)) {
+        graph_require(g, dim_equals(dim_select(a_is_one, b, a), first->joint),
+                      "broadcasting axes of one name must give the size that their other namesakes have",
+                      dim_select(a_is_one, b, a), first->joint);
+        return first->joint;
+    }
     if (dim_is_constant(b) || (dim_is(b_is_one, 0) && !dim_is_constant(a)))
         return b;
     if (dim_is(a_is_one, 0))
@@ -215,6 +258,13 @@ Node *build_broadcast(Graph *g, Node *x, const Shape *shape) {
         graph_fail(g, KILN_BAD_MODEL, "cannot broadcast %s to %s", show(&x->shape), show(shape));
     for (int axis = 0; axis < x->shape.rank; axis++) {
         Dim own = x->shape.dims[axis], size = shape->dims[added + axis];
+        const Meeting meeting = {dim_as_symbol(own), dim_as_symbol(size)};
+        if (g->model->is_surveyed && !dim_same(own, size) && symbols_are_namesakes(meeting.operand, meeting.result)) {
+            enum { SEARCHED_DEPTH = 6 };
+            VEC_PUSH(g->model->arena, &g->meetings, meeting);
+            g->meetings.items[g->meetings.count - 1].is_product = follows_product(x, SEARCHED_DEPTH);
+            continue;
+        }
         if (absorbs(g, size, own))
             continue;
         if (is_capped(own, size)) {

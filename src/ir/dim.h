@@ -27,7 +27,16 @@ typedef struct Symbol {
     int64_t typical;      // the value to tune for
     struct Node *definer; // the node that sets it during a run; NULL if it is known before the run
     bool counts_runs;     // it is no size, and a GPU's kernels read it from memory, so that a replay sees it change
+    Digest family;        // the same for sizes that the model gives one name, though they may differ; else zeros
+    Dim joint;            // the result of broadcasting it against a size with the same `joint`; or the constant 0
+    VEC(const struct Symbol *) operands; // if it is such a result, and no input's size: it is the first that is not 1
 } Symbol;
+
+static inline bool symbol_has_namesakes(const Symbol *symbol) { return !digest_same(symbol->family, (Digest){0}); }
+
+static inline bool symbols_are_namesakes(const Symbol *a, const Symbol *b) {
+    return a && b && symbol_has_namesakes(a) && digest_same(a->family, b->family);
+}
 
 typedef enum {
     ATOM_SYMBOL,
@@ -144,6 +153,8 @@ Dim dim_substitute(Dim a, bool (*replace)(void *argument, const Atom *atom, Dim 
 
 // `variables` may be NULL if `a` has none. Fails if the value overflows.
 int64_t dim_eval(Dim a, const int64_t *symbols, const int64_t *variables);
+// The same for a size, but it returns false instead of failing.
+bool dim_try_eval(Dim a, const int64_t *symbols, int64_t *value);
 // The value with each symbol at its typical value.
 int64_t dim_typical(Dim a);
 // For people: with the symbols' names.

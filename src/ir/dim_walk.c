@@ -1,4 +1,5 @@
 // Walks over expressions: evaluating, searching, substituting and printing them.
+#include "base/error.h"
 #include "ir/dim_internal.h"
 
 #include <inttypes.h>
@@ -35,6 +36,13 @@ int64_t dim_eval(Dim a, const int64_t *symbols, const int64_t *variables) {
         sum = checked_add(sum, product);
     }
     return sum;
+}
+
+bool dim_try_eval(Dim a, const int64_t *symbols, int64_t *value) {
+    kiln_status overflow;
+    CATCH(overflow, *value = dim_eval(a, symbols, NULL));
+    kiln_status_free(overflow);
+    return !overflow;
 }
 
 int64_t dim_typical(Dim a) { return dim_eval(a, NULL, NULL); }

@@ -38,7 +38,7 @@ struct Node {
     bool is_constant;
     int64_t stored_elements; // of a constant: roughly, how many in the model's file it is computed from
     int id;                  // unique in its graph and below graph->next_id: the index for a pass's side arrays
-    int n_uses;              // by nodes and graph outputs, as of the last graph_sweep
+    int n_uses;              // by nodes and graph outputs, as of the last graph_dce
     Node *replacement;       // see graph_rewrite
     Node *prev, *next;
     Shape shape;
@@ -52,6 +52,13 @@ typedef struct {
     Dim shown[2];        // the two sizes that the message is about
 } Requirement;
 
+// A size that was broadcast against a namesake, and the new symbol that stands for the result.
+typedef struct {
+    const Symbol *operand, *result;
+    bool is_equal;   // the operand is taken never to be stretched
+    bool is_product; // it is the size of a product's result, which could not be fused with its reader if it were
+} Meeting;
+
 typedef struct Model Model;
 typedef VEC(Node *) NodeList;
 
@@ -60,6 +67,7 @@ struct Graph {
     Node *first, *last;
     NodeList inputs, outputs;
     VEC(Requirement) requirements;
+    VEC(Meeting) meetings; // only while the model is_surveyed
     int next_id;
     int size_after_dce;           // next_id after the last graph_dce
     Node *cursor;                 // builders insert before this node, or at the end if it is NULL
@@ -83,11 +91,13 @@ struct Model {
     VEC(Symbol *) symbols;
     Graph *main;
     const char **input_names, **output_names;
+    VEC(const char **) output_axes; // for each of its own outputs, the model's name for each axis. A list or a name may be NULL.
     Symbol *run_counter; // for random operators: the number of runs that the context has made; NULL if unused
     Evaluator evaluate;
     int threads;
     // While set, graph_dce keeps the named reshapes and transposes of what it keeps, so that those can be probed.
     bool keeps_names;
+    bool is_surveyed;     // it is built only to learn how its sizes relate, and will not be run
     bool may_approximate; // a precision below float32 was asked for
 };
 

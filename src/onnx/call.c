@@ -107,9 +107,13 @@ void call_note_size(const OnnxCall *c, Dim size) {
         table_put(c->im->sizes, &(SizeKey){size, c->g}, sizeof(SizeKey), c->im);
 }
 
+bool import_has_noted_size(const Import *im, const Graph *g, Dim value) {
+    return table_get(im->sizes, &(SizeKey){value, g}, sizeof(SizeKey));
+}
+
 bool call_is_noted_size(const OnnxCall *c, Dim value) {
     for (const Scope *scope = c->scope; scope; scope = scope_parent(scope))
-        if (table_get(c->im->sizes, &(SizeKey){value, scope->g}, sizeof(SizeKey)))
+        if (import_has_noted_size(c->im, scope->g, value))
             return true;
     return false;
 }

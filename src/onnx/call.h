@@ -59,6 +59,7 @@ Dim call_value(const OnnxCall *c, int index, int64_t min, Dim fallback);
 Shape call_shape(const OnnxCall *c, DimList sizes);
 // A tensor has this size, so it is not negative wherever the tensor's graph runs, whatever its expression may suggest.
 void call_note_size(const OnnxCall *c, Dim size);
+bool import_has_noted_size(const Import *im, const Graph *g, Dim value);
 bool call_is_noted_size(const OnnxCall *c, Dim value);
 // 1 where the value is negative, which a noted size never is.
 Dim call_is_negative(const OnnxCall *c, Dim value);

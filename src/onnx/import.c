@@ -2,20 +2,6 @@
 #include "base/suggest.h"
 #include "onnx/operators.h"
 
-#include <strings.h>
-
-// What to tune for where no profile says.
-enum { TYPICAL_BATCH = 8, TYPICAL_LENGTH = 128, TYPICAL_IMAGE_SIDE = 224, TYPICAL_VOLUME_SIDE = 32, IMAGE_RANK = 4 };
-
-// A dynamic size. Axes with the same name in the model share one.
-typedef struct {
-    const char *name;
-    int64_t min, typical, max;
-    const char *ranged_by; // an input whose range covers it, or NULL
-    Dim dim;               // set once all the ranges are in
-    bool is_set;
-} OpenSize;
-
 // One tensor that the caller gives.
 typedef struct {
     const char *name;
@@ -28,68 +14,30 @@ typedef struct {
 typedef struct {
     Import *im;
     const OnnxSource *source;
-    Table *ranges, *named_sizes, *inlet_names;
+    Table *ranges, *inlet_names;
+    OpenSizes sizes;
     VEC(Inlet) inlets;
 } Edge;
 
 static const char *const shapes_suffix = ".shapes", *const present_suffix = ".present";
 
-static int64_t typical_size(int axis, int rank) {
-    if (axis == 0)
-        return rank == 1 ? TYPICAL_LENGTH : TYPICAL_BATCH;
-    return rank < IMAGE_RANK ? TYPICAL_LENGTH : rank == IMAGE_RANK ? TYPICAL_IMAGE_SIDE : TYPICAL_VOLUME_SIDE;
-}
-
-// What exporters write for a size that they do not know, and so says nothing of which sizes are equal.
-static bool is_placeholder(const char *name) {
-    static const char *const words[] = {"none", "null", "nan", "unk", "unknown", "undefined", "dyn", "dynamic", "any"};
-    for (int i = 0; i < COUNT(words); i++)
-        if (strcasecmp(name, words[i]) == 0)
-            return true;
-    return !name[strspn(name, "?*_-.0123456789 ")];
-}
-
-static OpenSize *open_size(Edge *edge, const Inlet *inlet, int axis, const char *name) {
-    bool is_named = name && !is_placeholder(name);
-    OpenSize *size = is_named ? table_get_string(edge->named_sizes, name) : NULL;
-    if (size)
-        return size;
-    size = NEW(edge->im->arena, OpenSize);
-    size->name = is_named ? name : arena_format(edge->im->model->arena, "%s[%d]", inlet->name, axis);
-    size->typical = typical_size(axis, inlet->rank);
-    size->max = INT64_MAX;
-    if (is_named)
-        table_put_string(edge->named_sizes, name, size);
-    return size;
-}
-
-static void apply_range(Inlet *inlet, const ShapeRange *range) {
-    if (range->rank != inlet->rank)
+static void check_range(const Inlet *inlet, const OnnxDim *dims, const ShapeRange *range) {
+    const bool is_vector_of_one = range->rank == 1 && range->min[0] == 1 && range->max[0] == 1;
+    if (range->rank != inlet->rank && !(inlet->rank == 0 && is_vector_of_one))
         fail(KILN_INVALID_ARGUMENT, "input \"%s\" has rank %d, but the shape given for it has rank %d", inlet->name,
              inlet->rank, range->rank);
     for (int axis = 0; axis < inlet->rank; axis++) {
         int64_t min = range->min[axis], opt = range->opt[axis],
                 max = range->max[axis] < 0 ? INT64_MAX : range->max[axis];
-        OpenSize *size = inlet->open[axis];
         if (min < 0 || min > opt || opt > max)
             fail(KILN_INVALID_ARGUMENT, "input \"%s\", axis %d: the sizes must have 0 <= min <= opt <= max",
                  inlet->name, axis);
-        if (!size && (min != inlet->fixed[axis] || max != min))
+        const int64_t fixed = dims ? dims[axis].value : -1;
+        if (fixed >= 0 && (min != fixed || max != min))
             fail(KILN_INVALID_ARGUMENT,
                  "input \"%s\", axis %d: the model fixes the size at %lld, but the shape given has %lld; export the "
                  "model with that axis dynamic",
-                 inlet->name, axis, (long long)inlet->fixed[axis], (long long)(min != inlet->fixed[axis] ? min : max));
-        if (!size)
-            continue;
-        if (min > size->max || max < size->min)
-            fail(KILN_INVALID_ARGUMENT,
-                 "inputs \"%s\" and \"%s\" share the size \"%s\" in the model, but the shapes given for them have no "
-                 "value of it in common",
-                 size->ranged_by, inlet->name, size->name);
-        size->min = max_i64(size->min, min);
-        size->max = min_i64(size->max, max);
-        size->typical = min_i64(max_i64(size->ranged_by ? size->typical : opt, size->min), size->max);
-        size->ranged_by = inlet->name;
+                 inlet->name, axis, (long long)fixed, (long long)(min != fixed ? min : max));
     }
 }
 
@@ -100,15 +48,15 @@ static void add_inlet(Edge *edge, const char *name, DType dtype, const OnnxDim *
         fail(KILN_BAD_MODEL, "the model has two inputs called \"%s\"", name);
     table_put_string(edge->inlet_names, name, edge);
     Inlet inlet = {name, dtype, rank};
+    const ShapeRange *range = table_get_string(edge->ranges, name);
+    if (range)
+        check_range(&inlet, dims, range);
     for (int axis = 0; axis < rank; axis++) {
         if (dims && dims[axis].value >= 0)
             inlet.fixed[axis] = dims[axis].value;
         else
-            inlet.open[axis] = open_size(edge, &inlet, axis, dims ? dims[axis].name : NULL);
+            inlet.open[axis] = open_sizes_add(&edge->sizes, name, axis, rank, dims ? dims[axis].name : NULL, range);
     }
-    const ShapeRange *range = table_get_string(edge->ranges, name);
-    if (range)
-        apply_range(&inlet, range);
     VEC_PUSH(edge->im->arena, &edge->inlets, inlet);
 }
 
@@ -138,36 +86,22 @@ static void add_inlets(Edge *edge, const OnnxDeclaration *input) {
         add_inlet(edge, with_suffix(edge->im, name, present_suffix), KILN_BOOL, NULL, 0);
 }
 
-static void check_range_names(const Edge *edge) {
-    const Import *im = edge->im;
-    for (int i = 0; i < edge->source->n_ranges; i++) {
-        const char *name = edge->source->ranges[i].input;
+static void read_inlets(Edge *edge, const OnnxGraph *graph) {
+    Model *model = edge->im->model;
+    const OnnxSource *source = edge->source;
+    for (int i = 0; i < source->n_ranges; i++)
+        table_put_string(edge->ranges, source->ranges[i].input, (void *)&source->ranges[i]);
+    for (int i = 0; i < graph->inputs.count; i++)
+        if (!graph->inputs.items[i].is_weight)
+            add_inlets(edge, &graph->inputs.items[i]);
+    model->input_names = NEW_ARRAY(model->arena, const char *, edge->inlets.count);
+    for (int i = 0; i < edge->inlets.count; i++)
+        model->input_names[i] = edge->inlets.items[i].name;
+    for (int i = 0; i < source->n_ranges; i++) {
+        const char *name = source->ranges[i].input;
         if (!table_get_string(edge->inlet_names, name))
             fail(KILN_INVALID_ARGUMENT, "a shape is given for \"%s\", but the model has no such input; %s", name,
-                 suggest_name(im->arena, name, im->model->input_names, edge->inlets.count));
-    }
-}
-
-static Dim open_dim(Model *model, OpenSize *size) {
-    if (!size->is_set)
-        size->dim =
-            size->min == size->max
-                ? dim_of(size->min)
-                : dim_symbol(model->dims, model_add_symbol(model, size->name, size->min, size->max, size->typical));
-    size->is_set = true;
-    return size->dim;
-}
-
-static void build_inlets(const Edge *edge) {
-    Model *model = edge->im->model;
-    model->input_names = NEW_ARRAY(model->arena, const char *, edge->inlets.count);
-    for (int i = 0; i < edge->inlets.count; i++) {
-        const Inlet *inlet = &edge->inlets.items[i];
-        Shape shape = {.rank = inlet->rank};
-        for (int axis = 0; axis < shape.rank; axis++)
-            shape.dims[axis] = inlet->open[axis] ? open_dim(model, inlet->open[axis]) : dim_of(inlet->fixed[axis]);
-        build_input(model->main, inlet->dtype, &shape);
-        model->input_names[i] = inlet->name;
+                 suggest_name(edge->im->arena, name, model->input_names, edge->inlets.count));
     }
 }
 
@@ -181,22 +115,31 @@ static OnnxValue input_value(Graph *g, const OnnxType *type, Node *const **parts
     return value_from_parts(g, like, parts);
 }
 
-static void define_inputs(Scope *scope, const OnnxGraph *graph, const OnnxSource *source) {
-    Arena *arena = scope->im->arena;
-    Edge edge = {scope->im, source, table_create(arena), table_create(arena), table_create(arena)};
-    for (int i = 0; i < source->n_ranges; i++)
-        table_put_string(edge.ranges, source->ranges[i].input, (void *)&source->ranges[i]);
-    for (int i = 0; i < graph->inputs.count; i++)
-        if (!graph->inputs.items[i].is_weight)
-            add_inlets(&edge, &graph->inputs.items[i]);
-    build_inlets(&edge);
-    check_range_names(&edge);
+static void define_inputs(Scope *scope, const OnnxGraph *graph, Edge *edge) {
+    open_sizes_define(&edge->sizes, scope->im->model);
+    for (const Inlet *inlet = edge->inlets.items; inlet < edge->inlets.items + edge->inlets.count; inlet++) {
+        Shape shape = {.rank = inlet->rank};
+        for (int axis = 0; axis < shape.rank; axis++)
+            shape.dims[axis] = inlet->open[axis] ? inlet->open[axis]->dim : dim_of(inlet->fixed[axis]);
+        build_input(scope->g, inlet->dtype, &shape);
+    }
     Node *const *parts = scope->g->inputs.items;
     for (int i = 0; i < graph->inputs.count; i++) {
         const OnnxDeclaration *input = &graph->inputs.items[i];
         if (!input->is_weight)
             scope_define(scope, input->name, input_value(scope->g, &input->type, &parts));
     }
+}
+
+static const char **axis_names(Arena *arena, const OnnxType *type, const Node *output) {
+    if (!type->has_shape || type->sequence || type->dims.count != rank_of(output))
+        return NULL;
+    const char **names = NEW_ARRAY(arena, const char *, type->dims.count);
+    for (int axis = 0; axis < type->dims.count; axis++) {
+        const char *name = type->dims.items[axis].name;
+        names[axis] = name && !is_placeholder_name(name) ? arena_format(arena, "%s", name) : NULL;
+    }
+    return names;
 }
 
 static void add_output(Import *im, const OnnxDeclaration *output, OnnxValue value, NameList *names) {
@@ -213,6 +156,7 @@ static void add_output(Import *im, const OnnxDeclaration *output, OnnxValue valu
         const char *suffix = i == 0 ? "" : i == 1 && value.sequence ? shapes_suffix : present_suffix;
         VEC_PUSH(im->model->arena, &g->outputs, parts[i]);
         VEC_PUSH(im->model->arena, names, with_suffix(im, output->name, suffix));
+        VEC_PUSH(im->model->arena, &im->model->output_axes, i ? NULL : axis_names(im->model->arena, type, parts[0]));
     }
 }
 
@@ -243,16 +187,78 @@ static const OnnxValue *lower_graph(Scope *scope, const OnnxGraph *graph) {
     fail_with(status);
 }
 
+// Builds the graph afresh, in `blank`, which is the model as it was before any import.
+static void import_graph(Edge *edge, const OnnxModel *onnx, const Model *blank, bool is_survey) {
+    Import *im = edge->im;
+    *im->model = *blank;
+    im->model->main = graph_create(im->model);
+    im->model->is_surveyed = is_survey;
+    im->sizes = table_create(im->arena);
+    im->origin = NULL;
+    im->lowered = im->streams = im->forks = im->squeeze_forks = 0;
+    Scope *scope = scope_create(im, im->model->main, onnx->opset);
+    define_inputs(scope, onnx->graph, edge);
+    define_outputs(im, onnx->graph, lower_graph(scope, onnx->graph));
+}
+
+static bool is_read_by_shape(const void *import, Dim size) {
+    const Import *im = import;
+    return import_has_noted_size(im, im->model->main, size);
+}
+
+// Returns false if the graph cannot be built without knowing that namesakes are equal, as where it needs their
+// difference as a constant.
+static bool survey(Edge *edge, const OnnxModel *onnx, const Model *blank) {
+    kiln_status status;
+    CATCH(status, import_graph(edge, onnx, blank, true));
+    const kiln_code code = kiln_status_code(status);
+    if (status && code != KILN_BAD_MODEL && code != KILN_UNSUPPORTED)
+        fail_with(status);
+    kiln_status_free(status);
+    return !status;
+}
+
+static void tie_all_namesakes(OpenSizes *sizes) {
+    for (int i = 0; i < sizes->all.count; i++) {
+        OpenSize *size = sizes->all.items[i], *first = sizes->families.items[size->family].items[0];
+        if (size != first)
+            open_size_tie(size, first);
+    }
+}
+
+static void import_with_best_sizes(Edge *edge, const OnnxModel *onnx) {
+    Model *model = edge->im->model;
+    const Model blank = *model;
+    OpenSizes *sizes = &edge->sizes;
+    if (open_sizes_share_ranges(sizes)) {
+        if (survey(edge, onnx, &blank)) {
+            find_ties(sizes, model, choose_typical_sizes(sizes, model), is_read_by_shape, edge->im);
+            import_graph(edge, onnx, &blank, false);
+            return;
+        }
+        tie_all_namesakes(sizes);
+    }
+    import_graph(edge, onnx, &blank, false);
+    const int64_t *typical = choose_typical_sizes(sizes, model);
+    for (int id = 0; id < model->symbols.count; id++)
+        if (typical[id] != model->symbols.items[id]->typical) {
+            import_graph(edge, onnx, &blank, false);
+            return;
+        }
+}
+
 void onnx_import(Model *model, const OnnxSource *source) {
     Arena *arena = arena_create(model->arena);
-    Import im = {.model = model, .arena = arena, .sizes = table_create(arena)};
+    Import im = {.model = model, .arena = arena};
     im.tensors = (TensorReader){model->arena, source, table_create(arena)};
     const OnnxModel *onnx = onnx_parse(arena, model->arena, source->model);
     if (onnx->graph->outputs.count == 0)
         fail(KILN_BAD_MODEL, "the model has no outputs");
     onnx_check_operators(&im, onnx);
-    Scope *scope = scope_create(&im, model->main, onnx->opset);
-    define_inputs(scope, onnx->graph, source);
-    define_outputs(&im, onnx->graph, lower_graph(scope, onnx->graph));
+    Edge edge = {&im, source, table_create(arena), table_create(arena), open_sizes_create(arena)};
+    im.main = onnx->graph;
+    im.open_sizes = &edge.sizes;
+    read_inlets(&edge, onnx->graph);
+    import_with_best_sizes(&edge, onnx);
     arena_destroy(arena);
 }

@@ -59,6 +59,16 @@ static bool cover_form(LoopBuilder *b, int index, OnnxValue next) {
     if (form->data.shape.rank != other.data.shape.rank)
         graph_fail(b->c->g, KILN_UNSUPPORTED, "carried value %d changes its rank from %d to %d in the body", index,
                    form->data.shape.rank, other.data.shape.rank);
+    // A state that meets a namesake of its size in the body is not taken to grow.
+    Graph *body = b->pass.c->g;
+    for (int axis = 0; axis < other.data.shape.rank && body->model->is_surveyed; axis++) {
+        const Symbol *before = dim_as_symbol(form->data.shape.dims[axis]);
+        const Symbol *after = dim_as_symbol(other.data.shape.dims[axis]);
+        if (!symbols_are_namesakes(before, after))
+            continue;
+        VEC_PUSH(body->model->arena, &body->meetings, (Meeting){before, after, .is_equal = true});
+        other.data.shape.dims[axis] = form->data.shape.dims[axis];
+    }
     bool changed = item_shape_cover(&form->data, &other.data) || (other.is_optional && !form->is_optional);
     form->is_optional = form->is_optional || other.is_optional;
     if (!form->is_sequence)

@@ -58,6 +58,26 @@ Node *import_constant(Import *im, Graph *g, OnnxTensor *tensor) {
     return build_constant(g, tensor->dtype, &shape, tensor->data);
 }
 
+static bool find_tie(void *argument, const Atom *atom, Dim *with) {
+    const BranchTies *ties = argument;
+    for (const SizeTie *tie = ties->items; tie < ties->items + ties->count; tie++)
+        if (dim_as_symbol(tie->size->dim) == atom->symbol) {
+            *with = tie->equal->dim;
+            return true;
+        }
+    return false;
+}
+
+static Dim tied_size(void *ties, Dim size) { return dim_substitute(size, find_tie, ties); }
+
+// A copy of the node, with the sizes that a body knows it by. `ties` may be NULL.
+static Node with_ties(Arena *arena, const Node *node, const BranchTies *ties) {
+    Node copy = *node;
+    if (ties && ties->count)
+        node_change_dims(arena, &copy, tied_size, (void *)ties);
+    return copy;
+}
+
 // Weights and shape arithmetic are built again in a body, where they can then be folded and packed.
 static Node *copy_known(Graph *body, const Node *node, int depth) {
     if (node->op == OP_CONSTANT)
@@ -80,17 +100,20 @@ Node *scope_capture(Scope *scope, Node *outer) {
     Closure *closure = scope->closure;
     if (!closure || !outer)
         return outer;
-    Node *copy = copy_known(scope->g, outer, 0);
+    Arena *arena = scope->im->arena;
+    const Node inside = with_ties(arena, outer, closure->ties[scope->g != closure->bodies[0]]);
+    Node *copy = copy_known(scope->g, &inside, 0);
     if (copy)
         return copy;
-    Arena *arena = scope->im->arena;
     if (!closure->places)
         closure->places = table_create(arena);
     Node **places = table_get(closure->places, &outer, sizeof(Node *));
     if (!places) {
         places = NEW_ARRAY(arena, Node *, closure->n_bodies);
-        for (int i = 0; i < closure->n_bodies; i++)
-            places[i] = build_input(closure->bodies[i], outer->dtype, &outer->shape);
+        for (int i = 0; i < closure->n_bodies; i++) {
+            const Shape shape = with_ties(arena, outer, closure->ties[i]).shape;
+            places[i] = build_input(closure->bodies[i], outer->dtype, &shape);
+        }
         VEC_PUSH(arena, &closure->captures, outer);
         table_put(closure->places, &outer, sizeof(Node *), places);
     }

@@ -1,7 +1,7 @@
 // Lowers the nodes of one ONNX graph or function body, and keeps what its names stand for.
 #pragma once
 
-#include "onnx/proto.h"
+#include "onnx/open_sizes.h"
 #include "onnx/value.h"
 
 typedef struct OnnxCall OnnxCall;
@@ -11,12 +11,15 @@ typedef struct {
     Model *model;
     Arena *arena; // ends with the import
     TensorReader tensors;
+    const OnnxGraph *main;
+    OpenSizes *open_sizes;
     Table *rules;         // operator name -> its rows
     Table *functions;     // by the domain, the name and the overload
     Table *sizes;         // the Dims that Shape has returned, each with its graph: see call_note_size
     const Origin *origin; // of the innermost node that is being lowered
     int64_t lowered;      // nodes so far
     int forks;            // the Ifs around this point that hold the remainder of their graph
+    int squeeze_forks;    // tried so far
     uint64_t streams;     // random operators so far
 } Import;
 
@@ -24,6 +27,7 @@ typedef struct {
 typedef struct {
     Graph *bodies[2];
     int n_bodies;
+    const BranchTies *ties[2]; // for each body; may be NULL
     NodeList captures;
     Table *places; // outer node -> its input in each body
 } Closure;

@@ -36,9 +36,7 @@ typedef struct {
 
 static void delay_for_symbol(void *argument, const Atom *atom) {
     Moment *moment = argument;
-    // A kernel that profiles share has the symbols of the first one, with the same ids.
-    const Node *definer =
-        atom->kind == ATOM_SYMBOL ? moment->scope->model->symbols.items[atom->symbol->id]->definer : NULL;
+    const Node *definer = atom->kind == ATOM_SYMBOL ? atom->symbol->definer : NULL;
     if (!definer)
         return;
     for (const LinkScope *scope = moment->scope; scope; scope = scope->outer) {
@@ -96,6 +94,22 @@ static void use_slot(Program *program, int index, int layer) {
         program->n_leading = layer;
 }
 
+// A kernel has the symbols of the first group that it served, which may be another profile's.
+typedef struct {
+    const Model *model;
+    const Group *first, *own;
+} SharedKernel;
+
+static bool find_own_symbol(void *argument, const Atom *atom, Dim *with) {
+    const SharedKernel *groups = argument;
+    for (int i = 0; i < groups->own->n_symbols; i++)
+        if (groups->first->symbols[i] == atom->symbol) {
+            *with = dim_symbol(groups->model->dims, groups->own->symbols[i]);
+            return true;
+        }
+    return false;
+}
+
 static void link_operands(const LinkScope *scope, int index) {
     Linker *linker = scope->linker;
     Program *program = scope->program;
@@ -114,8 +128,13 @@ static void link_operands(const LinkScope *scope, int index) {
         VEC_PUSH(linker->arena, &program->operands, operand);
     }
     layer->workspace = -1;
+    for (int i = 0; kernel && i < group->n_symbols; i++)
+        layer->is_renamed |= kernel->group->symbols[i]->id != group->symbols[i]->id;
     if (kernel && !dim_is(kernel->workspace, 0)) {
-        layer->workspace = add_slot(scope, BUFFER_ACTIVATION, NULL, kernel->workspace);
+        SharedKernel shared = {scope->model, kernel->group, group};
+        const Dim size =
+            kernel->group == group ? kernel->workspace : dim_substitute(kernel->workspace, find_own_symbol, &shared);
+        layer->workspace = add_slot(scope, BUFFER_ACTIVATION, NULL, size);
         use_slot(program, layer->workspace, index);
     }
 }

@@ -55,9 +55,9 @@ typedef struct {
     Period *periods[4 * TREE_DEPTH];
     bool covered[4 * TREE_DEPTH];
     int count;
-} Meeting;
+} Overlap;
 
-static void meet(Period *tree, int node, int low, int high, const LiveRange *live_range, Meeting *meeting) {
+static void meet(Period *tree, int node, int low, int high, const LiveRange *live_range, Overlap *meeting) {
     if (live_range->last < low || live_range->first > high)
         return;
     bool covered = live_range->first <= low && high <= live_range->last;
@@ -70,7 +70,7 @@ static void meet(Period *tree, int node, int low, int high, const LiveRange *liv
     }
 }
 
-static int64_t lowest_gap(const Meeting *meeting, int64_t size) {
+static int64_t lowest_gap(const Overlap *meeting, int64_t size) {
     int64_t offset = 0;
     bool moved = true;
     for (int tries = 0; moved; tries++) {
@@ -123,7 +123,7 @@ static int64_t place(Strategy strategy, const LiveRange *live_ranges, int count,
     int64_t height = 0;
     for (int i = 0; i < count; i++) {
         const LiveRange *live_range = &live_ranges[placed[i].live_range];
-        Meeting meeting;
+        Overlap meeting;
         meeting.count = 0;
         meet(tree, 1, 0, n_steps - 1, live_range, &meeting);
         int64_t offset = lowest_gap(&meeting, live_range->size);

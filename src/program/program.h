@@ -34,6 +34,7 @@ typedef struct {
     uint32_t fault_base; // its nodes' numbers, in the whole engine, start here
     int first_operand;   // in the program's list, which has one for each port
     int workspace;       // a slot, or -1
+    bool is_renamed;     // its kernel was made for a group with other namesakes in the places of its symbols
     Indices born, dying; // slots, other than inputs and constants; outputs never die
 
     // For the host.

@@ -34,6 +34,7 @@ typedef struct {
     int64_t *sizes, *offsets; // by live range of the memory plan
     void **ports;             // by operand
     int64_t *port_offsets;
+    int64_t **symbols; // by layer, for those that are renamed: the values under the ids that its kernel reads
 } Frame;
 
 // The leading layers of the main program, ready to launch.

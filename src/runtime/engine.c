@@ -7,12 +7,11 @@ static kiln_tensor_info tensor_info(const kiln_engine *engine, int tensor) {
     const Model *model = compiled->variants.items[0].model;
     const Node *node = variant_tensor(&compiled->variants.items[0], tensor);
     const char *role = engine_role_name(engine, tensor);
-    const char *name =
-        tensor < engine->n_inputs ? model->input_names[tensor] : model->output_names[tensor - engine->n_inputs];
+    const kiln_tensor_info info = describe_boundary(engine->arena, model, tensor);
+    const char *name = info.name;
     int rank = node->shape.rank;
     if (rank > KILN_MAX_RANK)
         fail(KILN_UNSUPPORTED, "%s \"%s\" has rank %d, and the limit is %d", role, name, rank, KILN_MAX_RANK);
-    kiln_tensor_info info = describe_tensor(engine->arena, name, node);
     int64_t *shape = (int64_t *)info.shape;
     for (int i = 0; i < compiled->variants.count; i++) {
         const Node *other = variant_tensor(&compiled->variants.items[i], tensor);

@@ -16,6 +16,14 @@ Frame *frame_of(kiln_context *context, const Program *program) {
     frame->offsets = NEW_ARRAY(arena, int64_t, program->planned.count);
     frame->ports = NEW_ARRAY(arena, void *, program->operands.count);
     frame->port_offsets = NEW_ARRAY(arena, int64_t, program->operands.count);
+    frame->symbols = NEW_ARRAY(arena, int64_t *, program->layers.count);
+    for (int i = 0; i < program->layers.count; i++) {
+        const Layer *layer = &program->layers.items[i];
+        int64_t count = 0;
+        for (int j = 0; layer->is_renamed && j < layer->group->n_symbols; j++)
+            count = max_i64(count, layer->choice->kernel->group->symbols[j]->id + 1);
+        frame->symbols[i] = count ? NEW_ARRAY(arena, int64_t, count) : NULL;
+    }
     context->frames[program->number] = frame;
     return frame;
 }
@@ -52,8 +60,11 @@ KernelArgs frame_call(const kiln_context *context, Frame *frame, const Layer *la
         frame->port_offsets[i] = dim_eval(operand->offset, context->symbols, NULL);
         frame->ports[i] = operand_base(frame, operand) + frame->port_offsets[i];
     }
+    int64_t *renamed = frame->symbols[layer - frame->program->layers.items];
+    for (int i = 0; renamed && i < layer->group->n_symbols; i++)
+        renamed[layer->choice->kernel->group->symbols[i]->id] = context->symbols[layer->group->symbols[i]->id];
     return (KernelArgs){.ports = frame->ports + layer->first_operand,
-                        .symbols = context->symbols,
+                        .symbols = renamed ? renamed : context->symbols,
                         .workspace = layer->workspace < 0 ? NULL : frame->addresses[layer->workspace],
                         .stream = context->stream,
                         .fault = context->flags,

@@ -23,14 +23,12 @@ static const char *dim_text(Arena *arena, Dim dim) {
 void requirements_check(const Requirements *requirements, const int64_t *symbols, kiln_code code) {
     for (int i = 0; i < requirements->count; i++) {
         const Requirement *requirement = requirements->items[i];
-        volatile int64_t holds = 0;
-        kiln_status overflow;
-        CATCH(overflow, holds = dim_eval(requirement->holds, symbols, NULL));
-        if (holds)
+        int64_t holds;
+        const bool fits = dim_try_eval(requirement->holds, symbols, &holds);
+        if (fits && holds)
             continue;
-        kiln_status_free(overflow);
         Arena *scratch = arena_scratch();
-        if (overflow)
+        if (!fits)
             fail(code, "%s: a size overflows 64 bits", origin_label(scratch, requirement->origin));
         const char *shown[2];
         for (int j = 0; j < COUNT(shown); j++) {
@@ -93,6 +91,8 @@ void context_set_shape(kiln_context *context, int input, int rank, const int64_t
     const kiln_engine *engine = context->engine;
     if (rank < 0 || (rank && !shape))
         fail(KILN_INVALID_ARGUMENT, "input \"%s\" was given no shape", engine->tensors[input].name);
+    if (rank == 1 && shape[0] == 1 && engine->tensors[input].rank == 0) // as ONNX Runtime takes a scalar
+        return;
     if (rank != engine->tensors[input].rank)
         refuse_shape(engine, input, rank, shape);
     Binding *binding = &context->bindings[input];
@@ -138,14 +138,22 @@ static bool try_profile(kiln_context *context, const Variant *variant, Text *rea
                 continue;
             if (reason)
                 text_format(reason,
-                            "input \"%s\" has the shape %s, but the model calls its axis %d \"%s\", and that size is "
-                            "already %" PRId64 " from an earlier input or axis",
+                            "input \"%s\" has the shape %s, but the model needs its axis %d to be the size \"%s\", "
+                            "which is %" PRId64 " from an earlier input or axis",
                             engine->tensors[input].name, sizes_text(reason->arena, shape->rank, sizes), axis,
                             symbol->name, context->symbols[symbol->id]);
             return false;
         }
     }
     return true;
+}
+
+static void set_joint_sizes(const Model *model, int64_t *values) {
+    for (int id = 0; id < model->symbols.count; id++) {
+        const Symbol *symbol = model->symbols.items[id];
+        for (int i = 0; i < symbol->operands.count && (i == 0 || values[id] == 1); i++)
+            values[id] = values[symbol->operands.items[i]->id];
+    }
 }
 
 static const Variant *choose_profile(kiln_context *context) {
@@ -209,6 +217,7 @@ void context_resolve_shapes(kiln_context *context) {
         set_size(context, input);
     }
     context->variant = choose_profile(context);
+    set_joint_sizes(context->variant->model, context->symbols);
     requirements_check(&context->variant->main->requirements, context->symbols, KILN_INVALID_ARGUMENT);
     for (int tensor = engine->n_inputs; tensor < engine->n_tensors; tensor++)
         context_measure_output(context, tensor, false);

@@ -1,3 +1,5 @@
+#include "onnx/ops/control.h"
+
 #include "onnx/loop.h"
 #include "onnx/operators.h"
 
@@ -10,6 +12,7 @@ typedef struct {
     const OnnxCall *c;
     Node *condition;
     const OnnxGraph *graphs[2]; // then, else
+    Node *(*lower)(const OnnxCall *c, bool holds); // or what makes the node's output, in their place
     Closure closure;
     OnnxValue *outputs[2];
     int n_outputs, first_symbol;
@@ -36,6 +39,10 @@ static void give_values(const OnnxCall *c, const OnnxValue *values) {
 
 static void inline_branch(const Branching *b, int side) {
     const OnnxCall *c = b->c;
+    if (b->lower) {
+        call_give(c, 0, b->lower(c, side == 0));
+        return;
+    }
     const OnnxValue *outputs = scope_lower_branch(scope_nest(c->scope, NULL, NULL), b->graphs[side], c->remainder);
     if (!c->remainder->outputs)
         give_values(c, outputs);
@@ -51,8 +58,39 @@ static void insist_on_branch(const Branching *b, int side, const char *reason) {
     inline_branch(b, side);
 }
 
+static const char *const branch_names[] = {"then_branch", "else_branch"};
+
+// Namesakes that only this branch makes equal are one size inside it.
+static void tie_sizes(Branching *b, int side) {
+    const OpenSizes *sizes = b->c->im->open_sizes;
+    const OnnxGraph *branch = attr_needed(b->c, branch_names[side], ATTRIBUTE_GRAPH)->graph;
+    Graph *body = b->closure.bodies[side];
+    table_put(sizes->branches, (const void *)&body, sizeof(Graph *), (void *)branch);
+    const BranchTies *ties = b->closure.ties[side] =
+        table_get(sizes->branch_ties, (const void *)&branch, sizeof(OnnxGraph *));
+    body->origin = b->c->origin;
+    for (int i = 0; ties && i < ties->count; i++) {
+        const OpenSize *size = ties->items[i].size, *equal = ties->items[i].equal;
+        graph_require(body, dim_equals(size->dim, equal->dim),
+                      arena_format(body->model->arena, "in the branch that is taken, input \"%s\" must agree with the "
+                                                       "others on the size \"%s\"",
+                                   size->input ? size->input : equal->input, size->name),
+                      size->dim, equal->dim);
+    }
+}
+
 static OnnxValue *lower_branch(Branching *b, int side) {
     Scope *scope = scope_nest(b->c->scope, &b->closure, b->closure.bodies[side]);
+    if (b->lower) {
+        OnnxCall inner = *b->c;
+        inner.scope = scope;
+        inner.g = scope->g;
+        inner.in = NEW_ARRAY(inner.im->arena, OnnxValue, inner.n_in);
+        for (int i = 0; i < inner.n_in; i++)
+            inner.in[i] = scope_capture_value(scope, b->c->in[i]);
+        OnnxValue output = tensor_value(b->lower(&inner, side == 0));
+        return scope_resume(scope, b->c->remainder, &output);
+    }
     if (!b->forks)
         return scope_lower(scope, b->graphs[side]);
     return scope_resume(scope, b->c->remainder, scope_lower(scope_nest(scope, NULL, NULL), b->graphs[side]));
@@ -157,6 +195,8 @@ static bool build_if(Branching *b, bool forks) {
     for (const Remainder *remainder = c->remainder; forks && remainder; remainder = remainder->outer)
         b->n_outputs = remainder->graph->outputs.count;
     b->closure = (Closure){{graph_create(model), graph_create(model)}, 2};
+    for (int side = 0; side < 2 && !b->lower; side++)
+        tie_sizes(b, side);
     for (int side = 0; side < 2; side++) {
         const char *fault = try_branch(b, side);
         if (fault) {
@@ -172,10 +212,40 @@ static bool build_if(Branching *b, bool forks) {
     return true;
 }
 
+// Whether the model's outputs, as one side of a fork gives them, have the ranks that it declares.
+static bool has_declared_ranks(const Branching *b, int side) {
+    const Remainder *outermost = b->c->remainder;
+    while (outermost->outer)
+        outermost = outermost->outer;
+    for (int i = 0; outermost->graph == b->c->im->main && i < b->n_outputs; i++) {
+        const OnnxType *type = &outermost->graph->outputs.items[i].type;
+        const Node *output = b->outputs[side][i].tensor;
+        if (output && type->has_shape && type->dims.count != rank_of(output))
+            return false;
+    }
+    return true;
+}
+
+bool lower_either(const OnnxCall *c, Dim condition, Node *(*lower)(const OnnxCall *c, bool holds),
+                  bool follows_declaration) {
+    // Each try lowers the rest of the graph twice.
+    enum { MOST_TRIES = 2 };
+    if (c->im->forks >= MAX_FORKS || c->im->squeeze_forks++ >= MOST_TRIES)
+        return false;
+    Branching b = {c, build_dim(c->g, KILN_BOOL, condition), .lower = lower,
+                   .first_symbol = c->im->model->symbols.count};
+    if (build_if(&b, true))
+        return true;
+    if (!follows_declaration || has_declared_ranks(&b, 0) == has_declared_ranks(&b, 1))
+        return false;
+    inline_branch(&b, has_declared_ranks(&b, 1));
+    return true;
+}
+
 static Node *lower_if(const OnnxCall *c) {
     Branching b = {c,
                    build_cast(c->g, emit_scalar(c->g, call_input(c, 0)), KILN_BOOL),
-                   {attr_graph(c, "then_branch", 0, c->n_out), attr_graph(c, "else_branch", 0, c->n_out)},
+                   {attr_graph(c, branch_names[0], 0, c->n_out), attr_graph(c, branch_names[1], 0, c->n_out)},
                    .first_symbol = c->im->model->symbols.count};
     const Dim *taken = known_values(c->g, b.condition);
     if (taken && dim_is_constant(*taken)) {

@@ -1,4 +1,5 @@
 #include "onnx/operators.h"
+#include "onnx/ops/control.h"
 
 static Node *lower_identity(const OnnxCall *c) {
     if (c->n_out > 0)
@@ -19,9 +20,9 @@ static Node *lower_shape(const OnnxCall *c) {
 
 static Node *lower_size(const OnnxCall *c) { return emit_index(c->g, shape_elements(&call_input(c, 0)->shape)); }
 
-static void note_negative_symbol(void *found, const Atom *atom) {
-    if (atom->kind == ATOM_SYMBOL && atom->symbol->min < 0)
-        *(bool *)found = true;
+static bool may_be_negative(const void *unused, const Atom *atom) {
+    (void)unused;
+    return atom->kind == ATOM_SYMBOL && atom->symbol->min < 0;
 }
 
 static bool is_run_of_axes(const Shape *shape, Dim size) {
@@ -37,8 +38,7 @@ static bool is_run_of_axes(const Shape *shape, Dim size) {
 // Whether a size in a Reshape may turn out to be one of the codes 0 and -1. Products and quotients of the sizes of
 // tensors stand for themselves: where one is 0, the tensor is empty. A choice or a difference may be a code.
 static bool may_be_code(const OnnxCall *c, Dim size, bool has_minus_one) {
-    bool found = dim_is_constant(size);
-    dim_visit(size, note_negative_symbol, &found);
+    const bool found = dim_is_constant(size) || dim_any(size, may_be_negative, NULL);
     if (found || call_is_noted_size(c, size))
         return found;
     bool chooses = false, is_sum = true;
@@ -120,28 +120,56 @@ static void mark_distinct_axes(const OnnxCall *c, DimList axes, int rank, Dim *m
     call_require_equal(c, marked, dim_of(axes.count), "the numbers of distinct axes and of listed ones must be equal");
 }
 
+// The last axis whose size may or may not be 1, or -1.
+static int undecided_axis(const Node *x) {
+    int axis = rank_of(x) - 1;
+    while (axis >= 0 && dim_is_constant(dim_equals(size_of(x, axis), dim_of(1))))
+        axis--;
+    return axis;
+}
+
+// The rank is fixed when building. So `drops` says whether the undecided axis goes, and any other dynamic size goes
+// only if the engine is tuned for its being 1.
+static Node *squeeze_ones(const OnnxCall *c, bool drops) {
+    Node *x = call_input(c, 0);
+    Axes axes = 0;
+    for (int axis = 0; axis < rank_of(x); axis++) {
+        const Dim size = size_of(x, axis), is_one = dim_equals(size, dim_of(1));
+        const bool goes = axis == undecided_axis(x) ? drops : dim_typical(is_one);
+        axes |= goes ? axis_bit(axis) : 0;
+        graph_require(c->g, dim_equals(is_one, dim_of(goes)),
+                      goes ? "without a list of axes the rank would change, so this engine needs a size to equal 1"
+                           : "without a list of axes the rank would change, so this engine needs a size to differ "
+                             "from 1, unless its profile is tuned for that",
+                      size, dim_of(1));
+    }
+    return build_squeeze(c->g, x, axes);
+}
+
+static Node *squeeze_without_axes(const OnnxCall *c) {
+    const Node *x = call_input(c, 0);
+    const int axis = undecided_axis(x);
+    if (axis < 0)
+        return squeeze_ones(c, false);
+    const Dim is_one = dim_equals(size_of(x, axis), dim_of(1));
+    // Outputs are declared with the ranks of the export's example, whose batch is often 1.
+    const bool follows_declaration = axis > 0 && c->im->tensors.source->n_ranges == 0;
+    return lower_either(c, is_one, squeeze_ones, follows_declaration) ? NULL : squeeze_ones(c, dim_typical(is_one));
+}
+
 static Node *lower_squeeze(const OnnxCall *c) {
     Node *x = call_input(c, 0);
     DimList axes = call_values(c, 1, "axes", INT64_MIN);
     Dim marks[MAX_RANK];
     int count = axes.count;
+    if (count == 0)
+        return squeeze_without_axes(c);
     if (count > rank_of(x))
         call_fail(c, "it lists %d axes of a tensor of rank %d", count, rank_of(x));
     mark_distinct_axes(c, axes, rank_of(x), marks);
-    for (int axis = 0; axis < rank_of(x); axis++) {
-        Dim size = size_of(x, axis), is_one = dim_equals(size, dim_of(1));
-        if (axes.count > 0) {
-            graph_require(c->g, dim_less_equal(marks[axis], is_one), "a squeezed size must equal one", size, dim_of(1));
-            continue;
-        }
-        // The rank is fixed when building, so a dynamic size stays, unless the profile is tuned for its being 1.
-        marks[axis] = dim_of(dim_typical(is_one));
-        count += (int)marks[axis].constant;
-        graph_require(c->g, dim_equals(is_one, marks[axis]),
-                      "without a list of axes the rank would change, so a size must be 1 exactly when the profile's "
-                      "optimal one is",
-                      size, dim_of(dim_typical(size)));
-    }
+    for (int axis = 0; axis < rank_of(x); axis++)
+        graph_require(c->g, dim_less_equal(marks[axis], dim_equals(size_of(x, axis), dim_of(1))),
+                      "a squeezed size must equal one", size_of(x, axis), dim_of(1));
     Shape shape = shape_without_marked(c, &x->shape, marks, count);
     return build_reshape(c->g, x, &shape);
 }
@@ -235,7 +263,7 @@ static const OnnxRule rules[] = {
     {"Size", 1, {1, 1}, lower_size},
     {"SpaceToDepth", 1, {1, 1}, lower_space_to_depth},
     {"Squeeze", 1, {1, 1}, lower_squeeze},
-    {"Squeeze", 13, {1, 2}, lower_squeeze, .note = "Without axes, a dynamic size goes only if its optimal value is 1."},
+    {"Squeeze", 13, {1, 2}, lower_squeeze, .note = "Without axes, see [shapes](#shapes)."},
     {"Tile", 6, {2, 2}, lower_tile},
     {"Transpose", 1, {1, 1}, lower_transpose},
     {"Unsqueeze", 1, {1, 1}, lower_unsqueeze},
