@@ -225,8 +225,7 @@ static Dim broadcast_size(Graph *g, Dim a, Dim b) {
     // One symbol for the result keeps all later sizes as simple as if the namesakes were equal.
     if (first && second && first->joint.poly && dim_same(first->joint, second->joint)) {
         graph_require(g, dim_equals(dim_select(a_is_one, b, a), first->joint),
-                      "broadcasting axes of one name must give the size that their other namesakes have",
-                      dim_select(a_is_one, b, a), first->joint);
+                      "where both sizes are 1, the other axes of their name must be 1 too", a, first->joint);
         return first->joint;
     }
     if (dim_is_constant(b) || (dim_is(b_is_one, 0) && !dim_is_constant(a)))

@@ -91,7 +91,8 @@ struct Model {
     VEC(Symbol *) symbols;
     Graph *main;
     const char **input_names, **output_names;
-    VEC(const char **) output_axes; // for each of its own outputs, the model's name for each axis. A list or a name may be NULL.
+    VEC(const char **)
+    output_axes;         // for each of its own outputs, the model's name for each axis. A list or a name may be NULL.
     Symbol *run_counter; // for random operators: the number of runs that the context has made; NULL if unused
     Evaluator evaluate;
     int threads;

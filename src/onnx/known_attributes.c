@@ -235,16 +235,29 @@ static const char *hint(Arena *arena, const char *list, const char *name, int64_
     return names.count ? suggest_name(arena, name, names.items, names.count) : "it has none";
 }
 
+// Names that start with two underscores are tools' own.
+static const char *first_unknown(const OnnxNode *node, const char *list, int64_t opset) {
+    for (int i = 0; i < node->attributes.count; i++) {
+        const char *name = node->attributes.items[i].name;
+        if (strncmp(name, "__", 2) != 0 && !is_listed(list, name, opset))
+            return name;
+    }
+    return NULL;
+}
+
+void onnx_check_listed_attributes(const OnnxNode *node, const char *list) {
+    const char *name = first_unknown(node, list, ONNX_NEWEST_OPSET);
+    if (name)
+        fail(KILN_UNSUPPORTED, "node \"%s\" (%s): attribute \"%s\" is not supported; %s", node->name, node->op_type,
+             name, hint(arena_scratch(), list, name, ONNX_NEWEST_OPSET));
+}
+
 void onnx_check_attributes(const OnnxNode *node, int64_t opset) {
     if (!node->attributes.count || !strcmp(node->op_type, UNCHECKED))
         return;
     const Signature *found = bsearch(node->op_type, signatures, COUNT(signatures), sizeof *found, compare_op_types);
-    const char *list = found ? found->attributes : "";
-    for (int i = 0; i < node->attributes.count; i++) {
-        const char *name = node->attributes.items[i].name;
-        // Names that start with two underscores are tools' own.
-        if (strncmp(name, "__", 2) != 0 && !is_listed(list, name, opset))
-            fail(KILN_BAD_MODEL, "node \"%s\" (%s): the operator has no attribute \"%s\" in opset %lld; %s", node->name,
-                 node->op_type, name, (long long)opset, hint(arena_scratch(), list, name, opset));
-    }
+    const char *list = found ? found->attributes : "", *name = first_unknown(node, list, opset);
+    if (name)
+        fail(KILN_BAD_MODEL, "node \"%s\" (%s): the operator has no attribute \"%s\" in opset %lld; %s", node->name,
+             node->op_type, name, (long long)opset, hint(arena_scratch(), list, name, opset));
 }

@@ -33,9 +33,9 @@ typedef struct {
     Arena *arena;
     OpenSizeList all;
     VEC(OpenSizeList) families;
-    Table *first_named;    // by name
-    Table *branches;       // by the first import's bodies: their OnnxGraph
-    Table *branch_ties;    // by OnnxGraph
+    Table *first_named; // by name
+    Table *branches;    // by the first import's bodies: their OnnxGraph
+    Table *branch_ties; // by OnnxGraph
 } OpenSizes;
 
 OpenSizes open_sizes_create(Arena *arena);

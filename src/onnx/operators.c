@@ -1,5 +1,6 @@
 #include "onnx/operators.h"
 
+#include "onnx/advice.h"
 #include "onnx/custom.h"
 #include "onnx/known_attributes.h"
 
@@ -8,15 +9,12 @@ enum { MAX_NAMED_NODES = 5, MAX_LISTED_OPERATORS = 200 };
 #define FAMILY_ADDRESS(name) &onnx_##name,
 static const OnnxFamily *const families[] = {ONNX_FAMILIES(FAMILY_ADDRESS)};
 
-static const struct {
-    const char *name, *reason;
-} left_out[] = {
-    {"StringConcat", "strings are not supported"},      {"StringSplit", "strings are not supported"},
-    {"StringNormalizer", "strings are not supported"},  {"RegexFullMatch", "strings are not supported"},
-    {"ImageDecoder", "decode images before the model"},
-};
+typedef struct {
+    const OnnxRule *rule;
+    const char *domain; // its family's
+} RuleRow;
 
-typedef VEC(const OnnxRule *) RuleList;
+typedef VEC(RuleRow) RuleList;
 
 // An operator that the model uses and Kiln lacks.
 typedef struct {
@@ -33,16 +31,32 @@ typedef struct {
     int depth;
 } OperatorSurvey;
 
-static const OnnxRule *find_rule(const Import *im, const OnnxNode *node, int64_t opset) {
+static RuleRow find_row(const Import *im, const OnnxNode *node, int64_t opset) {
     const RuleList *rows = table_get_string(im->rules, node->op_type);
-    const OnnxRule *best = NULL;
+    RuleRow best = {0};
     for (int i = 0; rows && i < rows->count; i++) {
-        const OnnxRule *row = rows->items[i];
-        bool applies = row->any_domain || (!*node->domain && row->since <= opset);
-        if (applies && (!best || row->since > best->since))
+        const RuleRow row = rows->items[i];
+        bool applies = row.domain ? !strcmp(row.domain, node->domain) || !strcmp(row.domain, ANY_DOMAIN)
+                                  : !*node->domain && row.rule->since <= opset;
+        if (applies && (!best.rule || row.rule->since > best.rule->since))
             best = row;
     }
     return best;
+}
+
+const OnnxRule *onnx_find_rule(const Import *im, const OnnxNode *node, int64_t opset) {
+    return find_row(im, node, opset).rule;
+}
+
+static void check_attributes(const Import *im, const OnnxNode *node, int64_t opset) {
+    const RuleRow row = find_row(im, node, opset);
+    const char *known = row.rule->attributes ? row.rule->attributes : "";
+    if (!row.domain)
+        onnx_check_attributes(node, opset);
+    else if (strcmp(known, ANY_ATTRIBUTES) != 0)
+        onnx_check_listed_attributes(node, strcmp(row.domain, ANY_DOMAIN)
+                                               ? known
+                                               : arena_format(im->arena, "plugin_namespace plugin_version %s", known));
 }
 
 static Key function_key(const char *domain, const char *name, const char *overload) {
@@ -60,9 +74,10 @@ OnnxMeaning onnx_find_meaning(const Import *im, const OnnxNode *node, int64_t op
     Key key = function_key(node->domain, node->op_type, node->overload);
     const OnnxFunction *function = table_get(im->functions, key_data(&key), key_size(&key));
     key_end(&key);
-    const OnnxRule *rule = find_rule(im, node, opset);
+    const RuleRow row = find_row(im, node, opset);
     // A model may carry its own definition of a standard operator, for runtimes that lack it.
-    return function && (!rule || *node->domain) ? (OnnxMeaning){.function = function} : (OnnxMeaning){.rule = rule};
+    return function && (!row.rule || row.domain) ? (OnnxMeaning){.function = function}
+                                                 : (OnnxMeaning){.rule = row.rule};
 }
 
 static void index_rules(Import *im) {
@@ -75,25 +90,16 @@ static void index_rules(Import *im) {
                 rows = NEW(im->arena, RuleList);
                 table_put_string(im->rules, rule->name, rows);
             }
-            VEC_PUSH(im->arena, rows, rule);
+            VEC_PUSH(im->arena, rows, (RuleRow){rule, families[i]->domain});
         }
     }
 }
 
 static const char *why_missing(const Import *im, const OnnxNode *node, int64_t opset) {
-    if (strncmp(node->domain, "ai.onnx.", strlen("ai.onnx.")) == 0)
-        return "the ai.onnx.* domains are not supported";
-    if (strcmp(node->domain, "com.microsoft") == 0)
-        return "export the model without ONNX Runtime's optimizer";
-    if (*node->domain)
-        return "a plugin can supply it";
-    for (int i = 0; i < COUNT(left_out); i++)
-        if (strcmp(node->op_type, left_out[i].name) == 0)
-            return left_out[i].reason;
     const RuleList *rows = table_get_string(im->rules, node->op_type);
-    if (!rows)
-        return NULL;
-    return arena_format(im->arena, "it needs opset %d, and the model has opset %lld", rows->items[0]->since,
+    if (*node->domain || !rows || rows->items[0].domain)
+        return onnx_advice(node);
+    return arena_format(im->arena, "it needs opset %d, and the model has opset %lld", rows->items[0].rule->since,
                         (long long)opset);
 }
 
@@ -144,8 +150,8 @@ static int64_t survey_graph(OperatorSurvey *survey, const OnnxGraph *graph, int6
             size += survey_function(survey, meaning.function, opset);
         else if (!meaning.rule && !meaning.custom)
             add_missing(survey, node, opset);
-        else if (meaning.rule && !meaning.rule->any_domain && !survey->im->tensors.source->was_accepted)
-            onnx_check_attributes(node, opset);
+        else if (meaning.rule && !survey->im->tensors.source->was_accepted)
+            check_attributes(survey->im, node, opset);
         for (int j = 0; j < node->attributes.count; j++)
             if (node->attributes.items[j].graph)
                 size += survey_graph(survey, node->attributes.items[j].graph, opset);

@@ -14,16 +14,21 @@ struct OnnxRule {
     } inputs;
     // Returns the first output, or NULL if it has set that itself. Others are set with call_give.
     Node *(*lower)(const OnnxCall *c);
-    int variant;      // for a function that serves several operators
-    const char *note; // a limit or a choice, for docs/operators.md
-    bool any_domain;  // a TensorRT plugin, which exporters put in whatever domain they like
+    int variant;            // for a function that serves several operators
+    const char *note;       // a limit or a choice, for docs/operators.md
+    const char *attributes; // outside ONNX's own operators: those that it has, with spaces between; NULL for none
 };
 
 typedef struct {
     const char *title;
     const OnnxRule *rules;
     int count;
+    const char *domain; // NULL for ONNX's own operators; the others take no notice of opsets
 } OnnxFamily;
+
+// TensorRT finds a plugin by its name alone, so exporters put one in whatever domain they like.
+#define ANY_DOMAIN "*"
+#define ANY_ATTRIBUTES "*"
 
 #define ONNX_FAMILIES(X) \
     X(arithmetic)        \
@@ -52,7 +57,16 @@ typedef struct {
     X(random)            \
     X(stateful)          \
     X(bit_packing)       \
-    X(blocks)
+    X(blocks)            \
+    X(unlisted)          \
+    X(ms_attention)      \
+    X(ms_group_query)    \
+    X(ms_fusions)        \
+    X(ms_quantized)      \
+    X(ms_low_bit)        \
+    X(trt_quantization)  \
+    X(trt_nms)           \
+    X(trt_sampling)
 
 #define DECLARE_FAMILY(name) extern const OnnxFamily onnx_##name;
 ONNX_FAMILIES(DECLARE_FAMILY)
@@ -67,4 +81,6 @@ typedef struct {
     const OnnxRule *rule;
 } OnnxMeaning;
 
+// NULL if Kiln has no such operator.
+const OnnxRule *onnx_find_rule(const Import *im, const OnnxNode *node, int64_t opset);
 OnnxMeaning onnx_find_meaning(const Import *im, const OnnxNode *node, int64_t opset);

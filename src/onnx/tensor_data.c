@@ -1,5 +1,6 @@
 // Finds a tensor's data: raw in the file, in a typed list, in an external file, or sparse.
 #include "base/protobuf.h"
+#include "onnx/advice.h"
 #include "onnx/proto.h"
 
 #include <limits.h>
@@ -28,7 +29,7 @@ typedef struct {
 
 DType onnx_dtype(int64_t code, const char *what) {
     if (code == ONNX_STRING)
-        fail(KILN_UNSUPPORTED, "%s has the type string, which Kiln does not support", what);
+        fail(KILN_UNSUPPORTED, "%s has the type string, which is not supported. " TEXT_ADVICE, what);
     if (code == ONNX_COMPLEX64 || code == ONNX_COMPLEX128)
         fail(KILN_UNSUPPORTED, "%s has a complex type, which Kiln does not support", what);
     if (!dtype_is_valid(code))

@@ -115,18 +115,17 @@ typedef struct {
     double distance;
 } SizeChange;
 
-static bool consider(SizeSearch *search, const Requirement *requirement, const OpenSize *size, int64_t value,
+static void consider(SizeSearch *search, const Requirement *requirement, const OpenSize *size, int64_t value,
                      SizeChange *best) {
     const double batch_penalty = 100; // where either would do, another size changes
     const Symbol *symbol = dim_as_symbol(size->dim);
     set_family(search, symbol, value);
     if (value >= LARGEST_SIZE - 1 || !holds_for(requirement, search->values))
-        return false;
+        return;
     const SizeChange change = {symbol, value, count_failures(search),
                                fabs(log((double)value / (double)size->typical)) + (size->axis ? 0 : batch_penalty)};
     if (change.failures < best->failures || (change.failures == best->failures && change.distance < best->distance))
         *best = change;
-    return true;
 }
 
 static bool is_in_family(const void *symbol, const Atom *atom) {
@@ -142,9 +141,10 @@ static void satisfy(SizeSearch *search, const Requirement *requirement, const Op
         if (!dim_any(requirement->holds, is_in_family, symbol))
             continue;
         const int64_t before = search->values[symbol->id], edge = crossing(search, requirement, symbol);
-        if (!consider(search, requirement, size, edge, &best) && !consider(search, requirement, size, edge - 1, &best))
-            for (int step = 1; step <= NEARBY_SIZES; step++)
-                consider(search, requirement, size, before + step, &best);
+        consider(search, requirement, size, edge, &best);
+        consider(search, requirement, size, edge - 1, &best);
+        for (int step = 1; step <= NEARBY_SIZES; step++)
+            consider(search, requirement, size, before + step, &best);
         set_family(search, symbol, before);
     }
     if (best.symbol)

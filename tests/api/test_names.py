@@ -68,12 +68,6 @@ def test_a_placeholder_does_not_tie_axes_together(name):
     check_model(model, {"a": noise(2, 3), "b": noise(5, 3)})
 
 
-def test_a_name_does_tie_them():
-    engine = kilnrt.build(make_model([node("Neg", "x")], {"x": ("unk__7", "unk__7")}), "cpu")
-    with pytest.raises(kilnrt.Error, match="unk__7"):
-        engine.run({"x": np.zeros((2, 3), np.float32)})
-
-
 @pytest.mark.parametrize("start", [b"", b"\xef\xbb\xbf\r\n"])
 @pytest.mark.parametrize(("form", "words"), [("json", "is JSON"), ("textproto", "is text"), ("onnxtxt", "is text")])
 @pytest.mark.filterwarnings("ignore:The onnxtxt format is experimental")

@@ -9,7 +9,7 @@ from onnx import numpy_helper
 
 import kilnrt
 
-CASES = sorted(path.parent for path in (Path(__file__).parent.parent / "cases").glob("*/model.onnx"))
+CASES = sorted(path.parent for path in (Path(__file__).parent.parent / "cases").rglob("model.onnx"))
 
 
 def load_tensors(folder, pattern):

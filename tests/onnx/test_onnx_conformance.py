@@ -26,7 +26,11 @@ with np.errstate(invalid="ignore"):
 # Cases whose expected values do not follow from the specification: a pattern, whether the installed packages have
 # the fault, and the proof.
 CONTRADICTIONS = [
-    ("test_bernoulli", True, "They expect NumPy's random draws, though the specification names no generator."),
+    (
+        "test_bernoulli|test_training_dropout(_default)?(_mask)?$",
+        True,
+        "They expect NumPy's random draws, though the specification names no generator.",
+    ),
     (
         "test_cast(like)?_FLOAT(16)?_to_U?INT[24]",
         not INT4_WRAPS,
@@ -110,8 +114,6 @@ def why_out_of_scope(case):
         return "strings"
     if any(node.op_type == "ImageDecoder" for node in nodes):
         return "ImageDecoder"
-    if nodes and nodes[0].op_type == "Dropout" and len(inputs) == 3 and inputs[1] > 0 and inputs[2]:
-        return "training mode"
     return None
 
 

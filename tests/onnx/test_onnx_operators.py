@@ -286,56 +286,6 @@ def test_random_numbers_change_with_runs_and_iterations_and_follow_the_seed(devi
     assert not np.isin(first, draws(2.0, device)).any()
 
 
-# ---- Detection ----
-
-
-def overlap(a, b):
-    common = np.prod((np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2])).clip(0))
-    return common / (np.prod(a[2:] - a[:2]) + np.prod(b[2:] - b[:2]) - common)
-
-
-def detect(boxes, scores, limit, agnostic, background):
-    kept = []
-    for index in np.argsort(-scores, None, "stable"):
-        box, label = divmod(index, scores.shape[1])
-        rivals = [other for other, its_label in kept if agnostic or its_label == label]
-        if (
-            scores[box, label] >= 0.7
-            and label != background
-            and all(overlap(boxes[box], boxes[other]) <= 0.3 for other in rivals)
-        ):
-            kept.append((box, label))
-    return np.array(kept[:limit], int).reshape(-1, 2).T
-
-
-@pytest.mark.parametrize(("agnostic", "anchored", "limit"), [(0, 0, 10), (1, 0, 200), (0, 1, 40)])
-def test_efficient_nms(agnostic, anchored, limit, device):
-    random = np.random.default_rng(0)
-    anchors = np.concatenate([random.uniform(0, 20, (1, 50, 2)), random.uniform(4, 9, (1, 50, 2))], 2).astype(
-        np.float32
-    )
-    changes, logits = noise(3, 50, 4) / 4, noise(3, 50, 3)
-    logits[2] = -5
-    centers, sizes = changes[..., :2] * anchors[..., 2:] + anchors[..., :2], np.exp(changes[..., 2:]) * anchors[..., 2:]
-    boxes, scores = np.concatenate([centers - sizes / 2, centers + sizes / 2], 2), 1 / (1 + np.exp(-logits))
-    attributes = {"score_threshold": 0.7, "iou_threshold": 0.3, "max_output_boxes": limit, "background_class": 1}
-    attributes |= {"class_agnostic": agnostic, "box_coding": anchored, "score_activation": anchored, "domain": "TRT"}
-    nms = node("EfficientNMS_TRT", ["b", "s", "anchors"][: 2 + anchored], "count boxes scores labels", **attributes)
-    engine = kilnrt.build(
-        make_model([nms], {"b": ["n", 50, 4], "s": ["n", 50, 3]}, constants={"anchors": anchors}), device
-    )
-    y = engine.run({"b": changes, "s": logits} if anchored else {"b": boxes, "s": scores})
-    assert (y["boxes"].shape, y["count"].dtype, y["labels"].dtype) == ((3, limit, 4), np.int32, np.int32)
-    for image in range(3):
-        kept, labels = detect(boxes[image], scores[image], limit, agnostic, 1)
-        assert y["count"][image] == [len(kept)]
-        np.testing.assert_array_equal(y["labels"][image, : len(kept)], labels)
-        np.testing.assert_allclose(y["boxes"][image, : len(kept)], boxes[image, kept], atol=1e-5)
-        np.testing.assert_allclose(
-            y["scores"][image], np.pad(scores[image, kept, labels], (0, limit - len(kept))), 1e-5
-        )
-
-
 # ---- Control flow and sequences ----
 
 

@@ -207,7 +207,7 @@ def test_a_range_covers_the_inputs_that_share_its_name():
         ({"c": ((1, 3),) * 3}, "no such input"),
         ({"a": ((1, 4),) * 3}, "fixes the size at 3"),
         ({"a": ((1,),) * 3}, "has rank 2"),
-        ({"a": ((1, 3),) * 3, "b": ((2, 3),) * 3}, 'share the size "batch"'),
+        ({"a": ((3, 3),) * 3, "b": ((2, 3),) * 3}, "cannot be broadcast"),
     ],
 )
 def test_a_range_that_contradicts_the_model(shapes, words):

@@ -237,7 +237,7 @@ def test_a_real_model_and_a_fixed_batch(device):
 def test_sizes_without_names_are_one_batch():
     model = make_model([node("Add", "a b", "s"), node("Softmax", "s")], {"a": [None, None], "b": [None, None]})
     assert obstacle(kilnrt.build(model, "cpu")) is None
-    assert obstacle(kilnrt.build(make_model([node("Neg", "x")], {"x": ["n", "n"]}), "cpu"))
+    assert obstacle(kilnrt.build(make_model([node("MatMul", "x x")], {"x": ["n", "n"]}), "cpu"))
 
 
 def random_steps(random):

@@ -17,9 +17,10 @@ DIGITS = ROOT / "examples/digits"
 
 
 def node(op, inputs, outputs="y", **attributes):
-    """An ONNX node. Names are a list, or one string with spaces between them."""
+    """An ONNX node. `op` may start with a domain. Names are a list, or one string with spaces between them."""
     inputs, outputs = (names.split() if isinstance(names, str) else names for names in (inputs, outputs))
-    return helper.make_node(op, inputs, outputs, **attributes)
+    domain, _, op_type = op.rpartition(".")
+    return helper.make_node(op_type, inputs, outputs, domain=attributes.pop("domain", domain or None), **attributes)
 
 
 def value_info(name, like):
@@ -32,7 +33,7 @@ def value_info(name, like):
 
 def make_model(nodes, inputs, outputs=None, constants=None, opset=21):
     """The bytes of a model. `inputs` maps names to what `value_info` takes; `outputs` default to the last node's."""
-    outputs = outputs.split() if isinstance(outputs, str) else outputs or nodes[-1].output
+    outputs = outputs.split() if isinstance(outputs, str) else outputs or list(filter(None, nodes[-1].output))
     graph = helper.make_graph(
         nodes,
         "test",
@@ -41,9 +42,9 @@ def make_model(nodes, inputs, outputs=None, constants=None, opset=21):
         [numpy_helper.from_array(np.asarray(value), name) for name, value in (constants or {}).items()],
     )
     opsets = [helper.make_opsetid("", opset)]
-    return helper.make_model(
-        graph, opset_imports=opsets, ir_version=max(helper.find_min_ir_version_for(opsets), 7)
-    ).SerializeToString()
+    version = max(helper.find_min_ir_version_for(opsets), 7)
+    opsets += [helper.make_opsetid(domain, 1) for domain in sorted({n.domain for n in nodes} - {"", "ai.onnx"})]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=version).SerializeToString()
 
 
 def noise(*shape, dtype=np.float32, seed=0):

@@ -14,14 +14,23 @@ static const OnnxRule *print_operator(const OnnxFamily *family, const OnnxRule *
         CHECK(row == first || row[-1].since < row->since);
         note = row->note ? row->note : note;
     }
-    printf("| %s | %d | %s |\n", first->name, (int)max_i64(first->since, ONNX_OLDEST_OPSET), note);
+    if (family->domain)
+        printf("| %s | %s |\n", first->name, note);
+    else
+        printf("| %s | %d | %s |\n", first->name, (int)max_i64(first->since, ONNX_OLDEST_OPSET), note);
     return row;
 }
 
 int main(void) {
     for (int i = 0; i < COUNT(families); i++) {
         const OnnxFamily *family = families[i];
-        printf("\n### %s\n\n| Operator | From opset | Notes |\n| --- | --- | --- |\n", family->title);
+        printf("\n### %s\n\n", family->title);
+        if (family->domain && !strcmp(family->domain, ANY_DOMAIN))
+            printf("In any domain.\n\n");
+        else if (family->domain && *family->domain)
+            printf("In the domain `%s`.\n\n", family->domain);
+        printf(family->domain ? "| Operator | Notes |\n| --- | --- |\n"
+                              : "| Operator | From opset | Notes |\n| --- | --- | --- |\n");
         for (const OnnxRule *row = family->rules; row < family->rules + family->count;)
             row = print_operator(family, row);
     }

@@ -133,7 +133,7 @@ static void use_fresh_cache(void) {
     setenv("KILN_CACHE_DIR", folder, 1);
 }
 
-static kiln_engine *build_graph(Text graph, Behaviour how, const char *workspace) {
+static kiln_engine *build_graph(Text graph, const ShapeRange *range, Behaviour how, const char *workspace) {
     static const Log log = {KILN_LOG_INFO, keep_message};
     Arena *arena = arena_scratch();
     behaviour = how;
@@ -154,11 +154,13 @@ static kiln_engine *build_graph(Text graph, Behaviour how, const char *workspace
     EngineSource *source = engine_source_create(arena);
     source->model = model_of(graph);
     engine_source_set(source, "workspace", workspace);
+    if (range)
+        engine_source_set_shape(source, 0, range);
     return engine_create(arena, source, &(CompileOptions){.device = device, .evaluate = cpu_evaluate});
 }
 
 static kiln_engine *build(Behaviour how, const char *workspace) {
-    return build_graph(perceptron_graph(arena_scratch(), BATCH), how, workspace);
+    return build_graph(perceptron_graph(arena_scratch(), BATCH), NULL, how, workspace);
 }
 
 static bool uses_rogue(const kiln_engine *engine) {
@@ -234,7 +236,7 @@ static void a_winner_is_checked_more_closely(void) {
                  {FAILS_ON_RAGGED_ROWS, ANY_ROWS, "at a ragged shape"}};
     for (int i = 0; i < COUNT(cases); i++) {
         use_fresh_cache();
-        build_graph(perceptron_graph(arena_scratch(), cases[i].rows), cases[i].how, "4G");
+        build_graph(perceptron_graph(arena_scratch(), cases[i].rows), NULL, cases[i].how, "4G");
         CHECK(strstr(logged.data, "dropped rogue") && strstr(logged.data, cases[i].reason));
     }
 }
@@ -268,16 +270,16 @@ static void a_forced_tactic_must_not_fail(void) {
     unsetenv("KILN_TACTIC");
 }
 
-// Here the inner sizes, "batch" and HIDDEN + 1, would differ at the batch that is taken to be typical.
+// The profile's optimal width is not the HIDDEN + 1 that the product needs.
 static void nothing_is_tried_at_shapes_that_the_model_refuses(void) {
     use_fresh_cache();
     Text graph = text_create(arena_scratch());
-    graph_input(&graph, "x", DYNAMIC, DYNAMIC);
+    graph_input(&graph, "x", BATCH, DYNAMIC);
     graph_weights(&graph, "w", HIDDEN + 1, CLASSES);
     graph_node(&graph, "MatMul", "x w", "y");
     graph_output(&graph, "y");
     rogue_ran = false;
-    build_graph(graph, FAULTS, "4G");
+    build_graph(graph, &(ShapeRange){"x", 2, {BATCH, 1}, {BATCH, HIDDEN}, {BATCH, HIDDEN + 1}}, FAULTS, "4G");
     CHECK(!rogue_ran);
 }
 

@@ -122,26 +122,8 @@ static Node *lower_hardmax(const OnnxCall *c) {
     return build_reshape(g, call_narrow(c, wins), &x->shape);
 }
 
-static Node *lower_dropout(const OnnxCall *c) {
-    Graph *g = c->g;
-    Node *x = call_input(c, 0);
-    if (call_optional(c, 2)) {
-        Node *has_ratio = emit_is_positive(g, call_scalar(c, 1, KILN_FLOAT32, 0.5));
-        Dim drops = call_values_of(c, emit_and(g, call_scalar(c, 2, KILN_BOOL, 0), has_ratio), 0).items[0];
-        if (dim_is(drops, 1))
-            graph_fail(g, KILN_UNSUPPORTED, "training mode is not supported; export the model in evaluation mode");
-        graph_require(g, dim_not(drops), "training mode is not supported, so training_mode must equal false", drops,
-                      dim_of(0));
-    }
-    if (call_wants(c, 1))
-        call_give(c, 1, emit_filled(g, c->opset < 10 ? x->dtype : KILN_BOOL, &x->shape, 1));
-    return x;
-}
-
 static const OnnxRule rules[] = {
     {"Celu", 12, {1, 1}, lower_celu},
-    {"Dropout", 1, {1, 1}, lower_dropout},
-    {"Dropout", 12, {1, 3}, lower_dropout, .note = "Training mode is refused, unless the ratio is 0."},
     {"Elu", 1, {1, 1}, lower_elu},
     {"GeGLU", 29, {2, 2}, lower_gelu},
     {"Gelu", 20, {1, 1}, lower_gelu},

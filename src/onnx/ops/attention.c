@@ -1,29 +1,32 @@
+#include "onnx/ops/attention.h"
+
 #include "onnx/operators.h"
 
 enum { QUERY, KEY, VALUE, MASK, PAST_KEY, PAST_VALUE, KEY_COUNTS };
-enum { BATCH, HEADS, LENGTH, WIDTH, RANK };
 typedef enum { SHOW_PRODUCT, SHOW_CAPPED, SHOW_BIASED, SHOW_WEIGHTS } Shown;
 
-// An operand as [batch, heads, length, width], from that or from [batch, length, heads * width].
-static Node *split_heads(const OnnxCall *c, int index, const char *heads_attribute) {
-    Node *x = call_ranked(c, index, RANK - 1, RANK);
-    if (rank_of(x) == RANK)
-        return x;
-    Dim heads = dim_of(attr_positive(c, heads_attribute));
+Node *split_heads(const OnnxCall *c, Node *x, Dim heads) {
     Dim width = call_divide(c, size_of(x, 2), heads, "the hidden size must be a multiple of the heads");
     return build_move_axis(c->g, emit_regroup(c->g, x, 2, 3, &SHAPE(heads, width)), 2, HEADS);
 }
 
-// Undoes split_heads of the first input.
-static Node *join_heads(const OnnxCall *c, Node *y) {
-    if (rank_of(call_input(c, 0)) == RANK)
-        return y;
-    return emit_regroup(c->g, build_move_axis(c->g, y, HEADS, 2), 2, RANK,
+Node *join_heads(Graph *g, Node *y) {
+    return emit_regroup(g, build_move_axis(g, y, HEADS, 2), 2, RANK,
                         &SHAPE(dim_mul(size_of(y, HEADS), size_of(y, WIDTH))));
 }
 
+// An operand has its heads apart or together, and the result has them as the first one does.
+static Node *in_heads(const OnnxCall *c, int index, const char *heads_attribute) {
+    Node *x = call_ranked(c, index, RANK - 1, RANK);
+    return rank_of(x) == RANK ? x : split_heads(c, x, dim_of(attr_positive(c, heads_attribute)));
+}
+
+static Node *like_first(const OnnxCall *c, Node *y) {
+    return rank_of(call_input(c, 0)) == RANK ? y : join_heads(c->g, y);
+}
+
 static Node *with_past(const OnnxCall *c, int index, int past_index) {
-    Node *x = split_heads(c, index, "kv_num_heads");
+    Node *x = in_heads(c, index, "kv_num_heads");
     if (!call_optional(c, past_index))
         return x;
     return build_concat(c->g, (Node *[]){call_ranked(c, past_index, RANK, RANK), x}, 2, LENGTH);
@@ -96,8 +99,7 @@ static Node *spell_out_attention(const OnnxCall *c, Node *q, Node *k, Node *v, N
 static Node *lower_attention(const OnnxCall *c) {
     Graph *g = c->g;
     call_float(c, QUERY);
-    Node *q = split_heads(c, QUERY, "q_num_heads"), *k = with_past(c, KEY, PAST_KEY),
-         *v = with_past(c, VALUE, PAST_VALUE);
+    Node *q = in_heads(c, QUERY, "q_num_heads"), *k = with_past(c, KEY, PAST_KEY), *v = with_past(c, VALUE, PAST_VALUE);
     call_give(c, 1, k);
     call_give(c, 2, v);
     DType wide = dtype_compute(q->dtype);
@@ -110,7 +112,7 @@ static Node *lower_attention(const OnnxCall *c) {
     bool causal = attr_int(c, "is_causal", 0), core_is_causal = causal && is_core && !call_optional(c, KEY_COUNTS);
     Node *bias = score_bias(c, q, size_of(k, LENGTH), causal && !core_is_causal);
     if (!is_core)
-        return join_heads(c, call_narrow(c, spell_out_attention(c, q, k, v, bias, scale)));
+        return like_first(c, call_narrow(c, spell_out_attention(c, q, k, v, bias, scale)));
     const float factor = (float)known_scale.f;
     const bool scales_first = factor > 0 && factor < 1; // as the operator is defined, which keeps the product in range
     Attrs attrs = {.attention = {.query_scale = scales_first ? factor : 1,
@@ -122,7 +124,7 @@ static Node *lower_attention(const OnnxCall *c) {
                                  .zero_empty_rows = !constant_is(bias, 0)}};
     Node *unused = unused_keys(c, size_of(k, LENGTH));
     bias = unused ? build_selecting_bias(g, bias, unused) : bias;
-    return join_heads(c, build_attention(g, q, k, build_cast(g, v, q->dtype), bias, attrs));
+    return like_first(c, build_attention(g, q, k, build_cast(g, v, q->dtype), bias, attrs));
 }
 
 // The angles' cosines or sines as [batch, 1, length, half].
@@ -138,7 +140,7 @@ static Node *rotation_table(const OnnxCall *c, int index, Dim half) {
 
 static Node *lower_rotary_embedding(const OnnxCall *c) {
     Graph *g = c->g;
-    Node *x = split_heads(c, 0, "num_heads");
+    Node *x = in_heads(c, 0, "num_heads");
     Dim width = size_of(x, WIDTH), two = dim_of(2);
     Dim rotated = attr_int(c, "rotary_embedding_dim", 0) ? dim_of(attr_positive(c, "rotary_embedding_dim")) : width;
     graph_require(g, dim_less_equal(rotated, width), "the rotated width must be at most a head's width", rotated,
@@ -156,7 +158,7 @@ static Node *lower_rotary_embedding(const OnnxCall *c) {
     Node *parts[] = {
         call_narrow(c, emit_regroup(g, emit_stack(g, turned, 2, pair_axis), WIDTH, RANK + 1, &SHAPE(rotated))),
         build_slice_axis(g, x, WIDTH, rotated, dim_sub(width, rotated))};
-    return join_heads(c, build_concat(g, parts, COUNT(parts), WIDTH));
+    return like_first(c, build_concat(g, parts, COUNT(parts), WIDTH));
 }
 
 static const OnnxRule rules[] = {

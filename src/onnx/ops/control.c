@@ -11,7 +11,7 @@ enum { MAX_FORKS = 3 };
 typedef struct {
     const OnnxCall *c;
     Node *condition;
-    const OnnxGraph *graphs[2]; // then, else
+    const OnnxGraph *graphs[2];                    // then, else
     Node *(*lower)(const OnnxCall *c, bool holds); // or what makes the node's output, in their place
     Closure closure;
     OnnxValue *outputs[2];
@@ -72,8 +72,9 @@ static void tie_sizes(Branching *b, int side) {
     for (int i = 0; ties && i < ties->count; i++) {
         const OpenSize *size = ties->items[i].size, *equal = ties->items[i].equal;
         graph_require(body, dim_equals(size->dim, equal->dim),
-                      arena_format(body->model->arena, "in the branch that is taken, input \"%s\" must agree with the "
-                                                       "others on the size \"%s\"",
+                      arena_format(body->model->arena,
+                                   "in the branch that is taken, input \"%s\" must agree with the "
+                                   "others on the size \"%s\"",
                                    size->input ? size->input : equal->input, size->name),
                       size->dim, equal->dim);
     }

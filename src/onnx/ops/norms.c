@@ -45,15 +45,17 @@ static Node *lower_training_batch_norm(const OnnxCall *c) {
         call_give(c, input - MEAN + 1,
                   build_cast(g, build_add(g, kept, emit_times(g, own, 1 - momentum)), running->dtype));
     }
-    return call_narrow(c, scale_channels(c, build_mul(g, centered, inverse_deviation(c, variance))));
+    // Before opset 14 it also gives the batch's own statistics, the second as ONNX Runtime does.
+    Node *inverse = inverse_deviation(c, variance);
+    call_give(c, 3, call_narrow(c, emit_flatten(g, mean)));
+    call_give(c, 4, call_narrow(c, emit_flatten(g, inverse)));
+    return call_narrow(c, scale_channels(c, build_mul(g, centered, inverse)));
 }
 
 static Node *lower_batch_norm(const OnnxCall *c) {
     Graph *g = c->g;
-    if (attr_int(c, "training_mode", 0))
+    if (c->opset < 14 ? c->n_out > 1 && call_wants(c, 1) : attr_int(c, "training_mode", 0))
         return lower_training_batch_norm(c);
-    if (call_wants(c, 1))
-        graph_fail(g, KILN_UNSUPPORTED, "training mode is not supported; export the model in evaluation mode");
     Node *x = call_float(c, 0), *wide = emit_widen(g, x);
     Node *factor = build_mul(g, per_channel(c, 1, wide), inverse_deviation(c, per_channel(c, 4, wide)));
     Node *bias = per_channel(c, 2, wide), *mean = per_channel(c, 3, wide), *scaled_mean = build_mul(g, mean, factor);
@@ -100,7 +102,8 @@ static Node *lower_layer_norm(const OnnxCall *c) {
 static Node *lower_rms_norm(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = emit_widen(g, call_float(c, 0)), *scale = call_input(c, 1);
-    Node *y = build_mul(g, x, inverse_deviation(c, mean_square(g, x, trailing_axes(c))));
+    Node *inverse = inverse_deviation(c, mean_square(g, x, trailing_axes(c))), *y = build_mul(g, x, inverse);
+    call_give(c, 1, inverse); // for SimplifiedLayerNormalization
     return build_cast(g, build_mul(g, y, build_cast(g, scale, y->dtype)), scale->dtype);
 }
 
@@ -181,7 +184,7 @@ static Node *lower_cross_entropy_loss(const OnnxCall *c) {
 }
 
 static const OnnxRule rules[] = {
-    {"BatchNormalization", 1, {5, 5}, lower_batch_norm, .note = "Training mode needs opset 14."},
+    {"BatchNormalization", 1, {5, 5}, lower_batch_norm},
     {"GroupNormalization", 18, {3, 3}, lower_group_norm},
     {"InstanceNormalization", 1, {3, 3}, lower_instance_norm},
     {"LRN", 1, {1, 1}, lower_local_response_norm},

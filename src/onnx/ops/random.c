@@ -5,6 +5,7 @@
 
 // A uniform float32 takes this many bits of the hash.
 enum { FRACTION_BITS = 24 };
+enum { FLOAT_SEED, WHOLE_SEED };
 
 static Node *word(Graph *g, uint64_t value) { return build_scalar(g, KILN_UINT64, (Scalar){.u = value}); }
 
@@ -30,8 +31,11 @@ static Node *random_words(const OnnxCall *c, const Shape *shape) {
     if (!model->run_counter)
         model->run_counter = model_add_symbol(model, "run", 0, INT64_MAX, 0);
     model->run_counter->counts_runs = true;
-    const OnnxAttribute *seed = attr_find(c, "seed", ATTRIBUTE_FLOAT);
-    Node *state = word(g, seed ? hash_bytes(0, &seed->f, sizeof seed->f) : hash_word(1, c->im->streams++));
+    const bool is_whole = c->rule->variant == WHOLE_SEED;
+    const OnnxAttribute *seed = attr_find(c, "seed", is_whole ? ATTRIBUTE_INT : ATTRIBUTE_FLOAT);
+    Node *state = word(g, !seed      ? hash_word(1, c->im->streams++)
+                          : is_whole ? hash_word(0, (uint64_t)seed->i)
+                                     : hash_bytes(0, &seed->f, sizeof seed->f));
     state = split_mix(g, state, emit_index(g, dim_symbol(model->dims, model->run_counter)));
     for (const Scope *scope = c->scope; scope; scope = scope_parent(scope))
         if (scope->iteration)
@@ -87,10 +91,29 @@ static Node *lower_multinomial(const OnnxCall *c) {
     return build_cast(g, emit_clamp_index(g, passed, size_of(logits, 2)), attr_dtype(c, "dtype", KILN_INT32));
 }
 
+// It draws nothing unless it may be in training mode.
+static Node *lower_dropout(const OnnxCall *c) {
+    enum { X, RATIO, TRAINING };
+    Graph *g = c->g;
+    Node *x = call_input(c, X), *is_kept = emit_filled(g, KILN_BOOL, &x->shape, 1);
+    Node *ratio = emit_where(g, call_scalar(c, TRAINING, KILN_BOOL, 0), call_scalar(c, RATIO, KILN_FLOAT32, 0.5), 0);
+    Scalar known;
+    if (constant_uniform(ratio, &known) && !(known.f >= 0 && known.f < 1))
+        call_fail(c, "the ratio must be from 0 to below 1, but is %g", known.f);
+    if (!constant_is(ratio, 0)) {
+        Node *wide = emit_widen(g, call_float(c, X)), *share = build_cast(g, emit_one_minus(g, ratio), wide->dtype);
+        is_kept = emit_at_most(g, ratio, fractions(g, random_words(c, &x->shape), 0));
+        x = call_narrow(c, build_div(g, build_mul(g, wide, build_cast(g, is_kept, wide->dtype)), share));
+    }
+    call_give(c, 1, c->opset < 10 ? call_narrow(c, is_kept) : is_kept);
+    return x;
+}
+
 static const OnnxRule rules[] = {
-    {"Bernoulli", 15, {1, 1}, lower_bernoulli},  {"Multinomial", 7, {1, 1}, lower_multinomial},
-    {"RandomNormal", 1, {0, 0}, lower_normal},   {"RandomNormalLike", 1, {1, 1}, lower_normal},
-    {"RandomUniform", 1, {0, 0}, lower_uniform}, {"RandomUniformLike", 1, {1, 1}, lower_uniform},
+    {"Bernoulli", 15, {1, 1}, lower_bernoulli},         {"Dropout", 1, {1, 1}, lower_dropout},
+    {"Dropout", 12, {1, 3}, lower_dropout, WHOLE_SEED}, {"Multinomial", 7, {1, 1}, lower_multinomial},
+    {"RandomNormal", 1, {0, 0}, lower_normal},          {"RandomNormalLike", 1, {1, 1}, lower_normal},
+    {"RandomUniform", 1, {0, 0}, lower_uniform},        {"RandomUniformLike", 1, {1, 1}, lower_uniform},
 };
 
 const OnnxFamily onnx_random = {"Random numbers", rules, COUNT(rules)};

@@ -177,8 +177,9 @@ static Node *lower_roi_align(const OnnxCall *c) {
     }
     bool is_max = attr_choice(c, "mode", CHOICES("avg", "max"));
     Node *images = region_images(g, x, emit_align(g, call_ranked(c, 2, 1, 1), REGION, REGION_RANK));
-    Node *values =
-        sample(g, x, images, emit_positions(g, size_of(x, 1), CHANNEL, REGION_RANK), taps, is_max ? MAP_MAX : MAP_ADD);
+    // ONNX takes the largest weighted neighbour, and MMCV, which alone has this attribute, the largest sample.
+    const MapOp map = is_max && !attr_int(c, "interpolates_first", 0) ? MAP_MAX : MAP_ADD;
+    Node *values = sample(g, x, images, emit_positions(g, size_of(x, 1), CHANNEL, REGION_RANK), taps, map);
     Axes axes = axis_range(SAMPLE_Y, REGION_RANK);
     Node *y =
         build_reduce(g, emit_where(g, used, values, is_max ? -INFINITY : 0), is_max ? COMBINE_MAX : COMBINE_SUM, axes);

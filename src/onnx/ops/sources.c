@@ -1,3 +1,4 @@
+#include "onnx/advice.h"
 #include "onnx/operators.h"
 #include "onnx/ratio.h"
 
@@ -23,7 +24,7 @@ static Node *lower_constant(const OnnxCall *c) {
         return emit_list(c->g, KILN_INT64, list.items, list.count);
     }
     if (attr_find(c, "value_string", ATTRIBUTE_STRING) || attr_find(c, "value_strings", ATTRIBUTE_STRINGS))
-        graph_fail(c->g, KILN_UNSUPPORTED, "strings are not supported");
+        graph_fail(c->g, KILN_UNSUPPORTED, "a string is not supported. " TEXT_ADVICE);
     call_fail(c, "it has no value");
 }
 
