@@ -12,12 +12,12 @@ static Node *keys_between_limits(const OnnxCall *c, Node *limits, Dim batch, Dim
     const Dim count = size_of(limits, 0), both = dim_times(batch, 2);
     graph_require(g, dim_max(dim_equals(count, batch), dim_equals(count, both)),
                   "a mask of rank 1 must have one or two values for each sequence", count, batch);
-    Node *key = emit_positions(g, keys, WIDTH, RANK);
-    Node *visible = emit_less(g, key, emit_align(g, build_slice_axis(g, limits, 0, dim_of(0), batch), BATCH, RANK));
+    Node *key = emit_positions(g, keys, 1, 2);
+    Node *visible = emit_less(g, key, emit_align(g, build_slice_axis(g, limits, 0, dim_of(0), batch), 0, 2));
     if (dim_same(count, batch))
         return visible;
     limits = build_pad_axis(g, limits, 0, dim_of(0), dim_sub(both, count), emit_number(g, limits, 0));
-    Node *starts = emit_align(g, build_slice_axis(g, limits, 0, batch, batch), BATCH, RANK);
+    Node *starts = emit_align(g, build_slice_axis(g, limits, 0, batch, batch), 0, 2);
     return emit_and(g, visible, emit_at_most(g, starts, key));
 }
 
@@ -28,7 +28,7 @@ static Node *visible_keys(const OnnxCall *c, int index, const Node *q, Dim past,
     Node *mask = call_indices(c, index);
     const Dim batch = size_of(q, BATCH), queries = size_of(q, LENGTH), one = dim_of(1);
     if (rank_of(mask) == 1)
-        return keys_between_limits(c, mask, batch, keys);
+        return build_reshape(g, keys_between_limits(c, mask, batch, keys), &SHAPE(batch, one, one, keys));
     if (rank_of(mask) == RANK) { // a square for the longest sequence
         graph_require(g, dim_less_equal(keys, dim_min(size_of(mask, LENGTH), size_of(mask, WIDTH))),
                       "the keys must be at most the mask's size", keys, size_of(mask, WIDTH));
