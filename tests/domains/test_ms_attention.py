@@ -232,7 +232,7 @@ def test_queries_and_keys_are_normalised(epsilons, device):
 @pytest.mark.parametrize("last_key", [-2, 9, 1 << 30])
 def test_a_length_outside_the_cache_is_an_error(last_key, device):
     case = grouped(1, [9, 4])
-    engine = kilnrt.build(case.model(True), device)
+    engine = kilnrt.build(case.model(), device)
     with pytest.raises(kilnrt.Error, match="out of range"):
         engine.run(case.feeds | {"x5": i32(8, last_key)})
 

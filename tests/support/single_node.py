@@ -44,9 +44,15 @@ class SingleNode:
         return reference(self.model(), self.feeds)
 
     def runs(self, device):
-        """Kiln's outputs. A GPU takes only the open model, since compiling for it is slow."""
-        for is_open in [True] if device == "cuda" else [True, False]:
-            yield kilnrt.build(self.model(is_open), device).run(self.feeds)
+        """Kiln's outputs. Building for a GPU is slow, so it gets only the open model, tuned for the feeds."""
+        if device == "cpu":
+            return [kilnrt.build(self.model(is_open), device).run(self.feeds) for is_open in (True, False)]
+        shapes = {
+            name: ((*[0] * (x.ndim - 1), x.shape[-1]), x.shape, (*[64] * (x.ndim - 1), x.shape[-1]))
+            for name, x in self.feeds.items()
+            if x.ndim > 1
+        }
+        return [kilnrt.build(self.model(True), device, shapes=shapes).run(self.feeds)]
 
     def check(self, device, expected=None, tolerance=1e-5):
         """`expected` lists the outputs. By default ONNX Runtime gives them."""
