@@ -232,7 +232,9 @@ static void import_with_best_sizes(Edge *edge, const OnnxModel *onnx) {
     OpenSizes *sizes = &edge->sizes;
     if (open_sizes_share_ranges(sizes)) {
         if (survey(edge, onnx, &blank)) {
-            find_ties(sizes, model, choose_typical_sizes(sizes, model), is_read_by_shape, edge->im);
+            int64_t *typical = choose_typical_sizes(sizes, model);
+            raise_least_sizes(sizes, model);
+            find_ties(sizes, model, typical, is_read_by_shape, edge->im);
             import_graph(edge, onnx, &blank, false);
             return;
         }
@@ -240,11 +242,11 @@ static void import_with_best_sizes(Edge *edge, const OnnxModel *onnx) {
     }
     import_graph(edge, onnx, &blank, false);
     const int64_t *typical = choose_typical_sizes(sizes, model);
+    bool has_changed = raise_least_sizes(sizes, model);
     for (int id = 0; id < model->symbols.count; id++)
-        if (typical[id] != model->symbols.items[id]->typical) {
-            import_graph(edge, onnx, &blank, false);
-            return;
-        }
+        has_changed |= typical[id] != model->symbols.items[id]->typical;
+    if (has_changed)
+        import_graph(edge, onnx, &blank, false);
 }
 
 void onnx_import(Model *model, const OnnxSource *source) {

@@ -3,7 +3,9 @@
 #include <strings.h>
 
 // The first guess at what to tune for, where no profile says.
-enum { TYPICAL_BATCH = 8, TYPICAL_LENGTH = 128, TYPICAL_IMAGE_SIDE = 224, TYPICAL_VOLUME_SIDE = 32, IMAGE_RANK = 4 };
+enum { TYPICAL_BATCH = 8, TYPICAL_LENGTH = 128, TYPICAL_IMAGE_SIDE = 224, TYPICAL_VOLUME_SIDE = 32 };
+
+enum { MOST_RAISED = 1 << 16 };
 
 static int64_t guessed_size(int axis, int rank) {
     if (axis == 0)
@@ -133,6 +135,47 @@ void open_sizes_define(OpenSizes *sizes, Model *model) {
             VEC_PUSH(model->arena, &result->operands, symbol);
     }
     mark_namesakes(sizes);
+}
+
+typedef struct {
+    const Symbol *symbol;
+    bool has_others;
+} SoleSymbol;
+
+static void note_symbol(void *argument, const Atom *atom) {
+    SoleSymbol *sole = argument;
+    if (atom->kind != ATOM_SYMBOL)
+        return;
+    sole->has_others |= sole->symbol && sole->symbol != atom->symbol;
+    sole->symbol = atom->symbol;
+}
+
+bool raise_least_sizes(OpenSizes *sizes, const Model *model) {
+    const int count = model->symbols.count;
+    int64_t *least = NEW_ARRAY(sizes->arena, int64_t, count), *zeros = NEW_ARRAY(sizes->arena, int64_t, count);
+    bool *refuses_zero = NEW_ARRAY(sizes->arena, bool, count), has_changed = false;
+    FOR_EACH_NODE (node, model->main)
+        for (int axis = 1; node->op == OP_CONV && axis < node->shape.rank - 1; axis++) {
+            SoleSymbol sole = {0};
+            const Dim positions = node->shape.dims[axis];
+            dim_visit(positions, note_symbol, &sole);
+            int64_t value;
+            if (!sole.symbol || sole.has_others || !dim_try_eval(positions, zeros, &value))
+                continue;
+            const int id = sole.symbol->id;
+            refuses_zero[id] |= value < 0;
+            while (least[id] < MOST_RAISED && dim_try_eval(positions, least, &value) && value < 1)
+                least[id]++;
+        }
+    for (int i = 0; i < sizes->all.count; i++) {
+        OpenSize *size = sizes->all.items[i];
+        const int id = size->is_ranged ? -1 : dim_as_symbol(size->dim)->id;
+        if (id >= 0 && refuses_zero[id] && least[id] <= size->typical) {
+            size->min = least[id];
+            has_changed = true;
+        }
+    }
+    return has_changed;
 }
 
 GraphList graphs_of(Arena *arena, const Graph *main) {

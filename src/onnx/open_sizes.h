@@ -8,6 +8,8 @@
 #include "onnx/import.h"
 #include "onnx/proto.h"
 
+enum { IMAGE_RANK = 4 };
+
 typedef struct OpenSize OpenSize;
 typedef VEC(OpenSize *) OpenSizeList;
 
@@ -61,6 +63,9 @@ bool holds_for(const Requirement *requirement, const int64_t *values);
 
 // Gives the symbols' typical values, by id, and changes those that no profile sets so that they suit the graph.
 int64_t *choose_typical_sizes(OpenSizes *sizes, const Model *model);
+// Where no profile sets a size and a convolution refuses 0, it starts at the first value that leaves each convolution
+// a position. Later sizes are then known to be positive, which many tactics need. Returns whether any has changed.
+bool raise_least_sizes(OpenSizes *sizes, const Model *model);
 // Ties the namesakes that the graph makes equal, and joins those that it broadcasts against each other. It changes
 // `typical`. `is_read` says whether the model takes a size with Shape.
 void find_ties(OpenSizes *sizes, const Model *model, int64_t *typical, bool (*is_read)(const void *, Dim),

@@ -4,7 +4,7 @@
 
 enum {
     LARGEST_SIZE = 1 << 22,
-    ENOUGH_FRAMES = 64,      // for a length, after all its strides; an image or volume need only be left a pixel
+    ENOUGH_FRAMES = 128,     // for a length, after all its strides; an image or volume need only be left a pixel
     MOST_ELEMENTS = 1 << 27, // of a tensor, beyond which a length is not doubled
     NEARBY_SIZES = 64,       // tried above the guess, for a size that must be a multiple of something
     MOST_WORK = 1 << 24,     // in evaluations
@@ -72,8 +72,8 @@ static bool has_huge_tensor(SizeSearch *search) {
     return false;
 }
 
-static void outgrow_strides(SizeSearch *search, const OpenSize *size) {
-    enum { IMAGE_RANK = 4 };
+// Returns the factor by which the size has grown.
+static int64_t outgrow_strides(SizeSearch *search, const OpenSize *size) {
     const Symbol *symbol = dim_as_symbol(size->dim);
     const int64_t enough = size->rank < IMAGE_RANK ? ENOUGH_FRAMES : 1;
     int64_t value = search->values[symbol->id], best = value;
@@ -87,6 +87,16 @@ static void outgrow_strides(SizeSearch *search, const OpenSize *size) {
         fewest = (int)min_i64(fewest, failures);
     }
     set_family(search, symbol, best);
+    return best / size->typical;
+}
+
+// Long signals come fewer at a time. And tactics for a small job suit a large one better than the other way round.
+static void shrink_batch(SizeSearch *search, const OpenSizeList *free, const OpenSize *length, int64_t factor) {
+    for (int i = 0; i < free->count && length->rank < IMAGE_RANK; i++)
+        if (free->items[i]->axis == 0 && free->items[i] != length && free->items[i]->input == length->input) {
+            const Symbol *batch = dim_as_symbol(free->items[i]->dim);
+            set_family(search, batch, max_i64(search->values[batch->id] / factor, 1));
+        }
 }
 
 // ---- Requirements ----
@@ -177,7 +187,7 @@ int64_t *choose_typical_sizes(OpenSizes *sizes, const Model *model) {
     list_work(sizes->arena, &search);
     for (int i = 0; i < free.count && search.work < MOST_WORK; i++)
         if (free.items[i]->axis > 0 || free.items[i]->rank == 1)
-            outgrow_strides(&search, free.items[i]);
+            shrink_batch(&search, &free, free.items[i], outgrow_strides(&search, free.items[i]));
     for (int i = 0; i < search.requirements.count && search.work < MOST_WORK; i++)
         if (!holds_for(search.requirements.items[i], search.values))
             satisfy(&search, search.requirements.items[i], &free);

@@ -100,8 +100,23 @@ def test_a_length_outgrows_the_strides():
     nodes = [node("Conv", "x w", "a", strides=[20]), node("Conv", "a w", strides=[16])]
     model = make_model(nodes, {"x": [1, 1, "samples"]}, constants={"w": noise(1, 1, 20)})
     frames = reference(model, {"x": noise(*typical_shape(model))})["y"].shape[2]
-    assert 64 <= frames < 256
+    assert 128 <= frames < 256
     assert typical_shape(model, shapes={"x": ((1, 1, 400), (1, 1, 500), (1, 1, 90000))}) == (1, 1, 500)
+
+
+def test_a_signal_is_at_least_as_long_as_its_windows(device):
+    nodes = [
+        node("Conv", "x w", "a", strides=[5]),
+        node("Conv", "a w", "b", strides=[4]),
+        node("Conv", "b w", pads=[5, 5]),
+    ]
+    model = make_model(nodes, {"x": ["batch", 1, "samples"]}, constants={"w": noise(1, 1, 10)})
+    engine = check_at(model, device, [(2, 1, 55)], [(1, 1, 300)])
+    assert engine.profiles[0]["x"][:2] == ((0, 1, 55), (1, 1, 4096))
+    with pytest.raises(kilnrt.Error, match=r"but the model takes.*55"):
+        engine.run({"x": noise(1, 1, 54)})
+    with pytest.raises(Exception, match="Invalid input shape"):
+        reference(model, {"x": noise(1, 1, 54)})
 
 
 @pytest.mark.parametrize(
