@@ -118,6 +118,17 @@ def test_softmax(attributes, dtype, device):
     )
 
 
+@pytest.mark.parametrize(("op", "x", "w"), [("QLinearConv", IMAGE, (8, 4, 3, 3)), ("QLinearMatMul", (9, 16), (16, 8))])
+def test_zero_points_that_are_all_zero_cost_no_layer(op, x, w):
+    def product(*each_channel):
+        weights = [small_weights(np.int8, *w), scales(8), Weight(np.zeros(each_channel, np.int8))]
+        return SingleNode(op, quantized(np.int8, *x) + weights + parameters(np.int8, 0.1))
+
+    product(8).check_codes("cpu", product().runs("cpu")[0]["y"])
+    counts = [len(kilnrt.build(case.model(), "cpu").describe()["layers"]) for case in (product(8), product())]
+    assert counts[0] == counts[1]
+
+
 @pytest.mark.parametrize("keepdims", [0, 1])
 def test_reduce_mean(keepdims, device):
     """ONNX Runtime defines it, but has no kernel."""

@@ -94,6 +94,15 @@ Node *emit_dequantize(Graph *g, Node *q, Node *scale, Node *zero) {
                      build_cast(g, scale, KILN_FLOAT32));
 }
 
+Node *collapse_zeros(Graph *g, Node *parameter) {
+    if (!parameter || parameter->op != OP_CONSTANT || !dtype_is_integer(parameter->dtype))
+        return parameter;
+    for (int64_t i = 0, count = shape_elements(&parameter->shape).constant; i < count; i++)
+        if (scalar_load(parameter->dtype, parameter->attrs.data, i).i)
+            return parameter;
+    return build_int(g, parameter->dtype, 0);
+}
+
 // A scale or zero point, for the whole tensor, for each position of an axis or for each block, shaped to fit x.
 static Node *parameter(const OnnxCall *c, int index) {
     Graph *g = c->g;

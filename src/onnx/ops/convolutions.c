@@ -94,9 +94,9 @@ static Node *lower_conv_transpose(const OnnxCall *c) {
 
 // A scale or zero point, for all the filters or for each.
 static Node *filter_parameter(const OnnxCall *c, int index, DType dtype) {
-    Node *p = call_optional(c, index);
+    Node *p = collapse_zeros(c->g, call_optional(c, index));
     if (!p || dim_is(shape_elements(&p->shape), 1))
-        return call_scalar(c, index, dtype, 0);
+        return p ? build_cast(c->g, emit_scalar(c->g, p), dtype) : call_scalar(c, index, dtype, 0);
     return build_cast(c->g, call_ranked(c, index, 1, 1), dtype);
 }
 

@@ -39,9 +39,9 @@ static Node *lower_gemm(const OnnxCall *c) {
 
 // A scale or zero point, for the whole operand or for each of its rows (on the left) or columns (on the right).
 static Node *operand_parameter(const OnnxCall *c, int index, bool is_left, DType dtype) {
-    Node *p = call_optional(c, index);
+    Node *p = collapse_zeros(c->g, call_optional(c, index));
     if (!p || dim_is(shape_elements(&p->shape), 1))
-        return call_scalar(c, index, dtype, 0);
+        return p ? build_cast(c->g, emit_scalar(c->g, p), dtype) : call_scalar(c, index, dtype, 0);
     return build_cast(c->g, is_left && rank_of(p) == 1 ? build_unsqueeze(c->g, p, axis_bit(1)) : p, dtype);
 }
 
