@@ -129,6 +129,26 @@ def test_zero_points_that_are_all_zero_cost_no_layer(op, x, w):
     assert counts[0] == counts[1]
 
 
+@pytest.mark.parametrize(
+    ("op", "inputs"),
+    [
+        ("QuantizeLinear", [noise(4), None, np.int8(0)]),
+        (MS + "DequantizeLinear", [integers(np.int8, 4), None, np.int8(0)]),
+        (
+            "QLinearMatMul",
+            [integers(np.int8, 4, 4), None, np.int8(0), *quantized(np.int8, 4, 4), *parameters(np.int8, 1)],
+        ),
+        (
+            "QLinearConv",
+            [integers(np.int8, *IMAGE), None, np.int8(0), *quantized(np.int8, *IMAGE), *parameters(np.int8, 1)],
+        ),
+    ],
+)
+def test_a_scale_cannot_be_left_out(op, inputs):
+    with pytest.raises(kilnrt.Error, match="input 1"):
+        kilnrt.build(SingleNode(op, inputs).model(), "cpu")
+
+
 @pytest.mark.parametrize("keepdims", [0, 1])
 def test_reduce_mean(keepdims, device):
     """ONNX Runtime defines it, but has no kernel."""

@@ -106,7 +106,7 @@ Node *collapse_zeros(Graph *g, Node *parameter) {
 // A scale or zero point, for the whole tensor, for each position of an axis or for each block, shaped to fit x.
 static Node *parameter(const OnnxCall *c, int index) {
     Graph *g = c->g;
-    Node *x = call_input(c, 0), *p = call_optional(c, index);
+    Node *x = call_input(c, 0), *p = index == 1 ? call_input(c, index) : call_optional(c, index);
     if (!p || dim_is(shape_elements(&p->shape), 1))
         return p ? emit_scalar(g, p) : NULL;
     int axis = attr_axis(c, 1, rank_of(x));

@@ -138,6 +138,9 @@ static Node *lower_conv_integer(const OnnxCall *c) { return channels_first(c->g,
 static Node *lower_quantized_conv(const OnnxCall *c) {
     enum { X, X_SCALE, X_ZERO, W, W_SCALE, W_ZERO, Y_SCALE, Y_ZERO, BIAS };
     Graph *g = c->g;
+    call_float(c, X_SCALE);
+    call_float(c, W_SCALE);
+    call_float(c, Y_SCALE);
     Node *sums = add_bias(c, integer_conv(c, X_ZERO, W, W_ZERO), BIAS);
     Node *scale = build_mul(g, call_scalar(c, X_SCALE, KILN_FLOAT32, 1), filter_parameter(c, W_SCALE, KILN_FLOAT32));
     Node *zero = emit_scalar(g, call_input(c, Y_ZERO));

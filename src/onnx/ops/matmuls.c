@@ -69,6 +69,9 @@ static Node *lower_matmul_integer(const OnnxCall *c) {
 
 static Node *lower_quantized_matmul(const OnnxCall *c) {
     enum { A, A_SCALE, A_ZERO, B, B_SCALE, B_ZERO, Y_SCALE, Y_ZERO };
+    call_float(c, A_SCALE);
+    call_float(c, B_SCALE);
+    call_float(c, Y_SCALE);
     Graph *g = c->g;
     Node *a = as_matrix(c, A, true), *b = as_matrix(c, B, false), *sums;
     DType wide = dtype_is_float(a->dtype) || dtype_is_float(b->dtype) ? KILN_FLOAT32 : KILN_INT32;
