@@ -43,6 +43,8 @@ def has_gpu():
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        if "cuda" in item.fixturenames:
+            item.extra_keyword_matches.add("cuda")  # so that `-k cuda` finds it
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="slow: runs with --slow, as in `make test-full`"))
         if item.get_closest_marker("gpu") and (config.getoption("--double") or not has_gpu()):

@@ -126,7 +126,7 @@ def test_masks_on_the_gpu(cuda, name, tactic, precision, monkeypatch):
 def kernel(request, monkeypatch):
     """The device, tactic, precision and monkeypatch that check_everywhere takes."""
     tactic, precision = request.param
-    return request.getfixturevalue("cuda") if "cuda" in tactic else "cpu", tactic, precision, monkeypatch
+    return request.getfixturevalue("cuda") if request.param in GPU_KERNELS else "cpu", tactic, precision, monkeypatch
 
 
 def test_unused_keys_of_a_cache_may_hold_anything(kernel):
