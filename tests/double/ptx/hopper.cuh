@@ -18,7 +18,7 @@ struct EmulatedBarrier {
     static constexpr u32 INITIALISED = 0x2a;
 };
 
-inline EmulatedBarrier &barrier_at(u32 address) {
+inline EmulatedBarrier &emulated_barrier(u32 address) {
     require_aligned("a barrier's address", address, 8);
     EmulatedBarrier &barrier = *(EmulatedBarrier *)emulator_shared_pointer(address, 8);
     if (barrier.mark != EmulatedBarrier::INITIALISED)
@@ -27,7 +27,7 @@ inline EmulatedBarrier &barrier_at(u32 address) {
 }
 
 inline void barrier_update(u32 address, u32 arrivals, int bytes) {
-    EmulatedBarrier &barrier = barrier_at(address);
+    EmulatedBarrier &barrier = emulated_barrier(address);
     if (arrivals > barrier.pending)
         emulator_fail("the barrier at %#x has too many arrivals", address);
     barrier.pending -= arrivals;
@@ -48,7 +48,7 @@ DEVICE void barrier_arrive_in_block(u32 barrier, u32 rank) { barrier_update(in_b
 DEVICE void barrier_arrive_expecting(u32 barrier, u32 bytes) { barrier_update(barrier, 1, (int)bytes); }
 
 template <bool FROM_CLUSTER = false> DEVICE void barrier_wait(u32 barrier, u32 parity) {
-    wait_until("an mbarrier", [&] { return barrier_at(barrier).parity != (parity & 1); });
+    wait_until("an mbarrier", [&] { return emulated_barrier(barrier).parity != (parity & 1); });
 }
 
 // ---- Clusters ----
