@@ -101,14 +101,25 @@ static Node *raise_with(Graph *g, Node *node, const Node *gate, Node *x, int dep
     return raised;
 }
 
+// Exporters write x * (1 + erf) * 0.5, whose first product is raised to twice a GELU. Halving that again differs from
+// the GELU only where the product overflows float32.
+static Node *halved_again(const Node *node) {
+    for (int i = 0; i < 2 && node_is_map(node, MAP_MUL); i++) {
+        const Node *twice = node->in[i];
+        if (constant_is(node->in[1 - i], 0.5) && node_is_map(twice, MAP_MUL) && constant_is(twice->in[1], 2) &&
+            (node_is_map(twice->in[0], MAP_GELU) || node_is_map(twice->in[0], MAP_GELU_TANH)))
+            return twice->in[0];
+    }
+    return NULL;
+}
+
 static Node *raise_gelu(Graph *g, Node *node, void *argument) {
-    (void)argument;
     enum { GATE_DEPTH = 3, ARGUMENT_DEPTH = 3 };
+    const PassContext *context = argument;
+    if (context->options.precision != PRECISION_FP32 && halved_again(node))
+        return halved_again(node);
     const Node *gate = is_arithmetic(node) ? find_gate(node, GATE_DEPTH) : NULL;
     return gate ? raise_with(g, node, gate, gate->in[0], ARGUMENT_DEPTH) : node;
 }
 
-void pass_raise_gelu(Graph *g, const PassContext *context) {
-    (void)context;
-    graph_rewrite(g, raise_gelu, NULL);
-}
+void pass_raise_gelu(Graph *g, const PassContext *context) { graph_rewrite(g, raise_gelu, (void *)context); }
