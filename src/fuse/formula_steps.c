@@ -26,6 +26,10 @@ Dim formula_variable(Formula *formula, const char *name, Dim extent) {
     return dim_variable(formula->dims, name, extent);
 }
 
+static bool is_sigmoid_of(const Step *step, Value x) {
+    return step->kind == STEP_MAP && step->map == MAP_SIGMOID && step->args[0] == x;
+}
+
 // What is only selected from float16 values, or clamped, needs no check for overflow.
 static void find_fit(const Formula *formula, Step *step) {
     const bool is_literal = step->kind == STEP_LITERAL && step->dtype == KILN_FLOAT32;
@@ -41,7 +45,10 @@ static void find_fit(const Formula *formula, Step *step) {
         step->fits_above = (a->fits_above && b->fits_above) || (step->map == MAP_MIN && has_bound);
         step->fits_below = (a->fits_below && b->fits_below) || (step->map == MAP_MAX && has_bound);
     } else {
-        step->fits_above = step->fits_below = step->map == MAP_TANH || step->map == MAP_SIGMOID;
+        step->fits_above = step->map == MAP_TANH || step->map == MAP_SIGMOID;
+        step->fits_below =
+            step->fits_above || step->map == MAP_GELU || step->map == MAP_GELU_TANH ||
+            (step->map == MAP_MUL && (is_sigmoid_of(a, step->args[1]) || is_sigmoid_of(b, step->args[0])));
     }
 }
 
@@ -96,7 +103,12 @@ static Value load(Formula *formula, int port, DType dtype, Dim index) {
 }
 
 // The narrowed node that storing this element of `node` may overflow, or NULL.
-static const Node *overflowing_node(const Node *node, const Step *element) {
+static const Node *overflowing_node(const Formula *formula, const Node *node, const Step *element) {
+    if (node->overflow_check == OVERFLOW_GATED && element->kind == STEP_MAP && element->map == MAP_MUL) {
+        const Step *gated = &formula->steps.items[element->args[0]];
+        if (gated->fits_above && gated->fits_below)
+            return NULL;
+    }
     while (!node->overflow_check && (op_has(node->op, IS_VIEW) || node_is_map(node, MAP_COPY)))
         node = node->in[0];
     const bool fits = element->fits_above && (element->fits_below || node->overflow_check == OVERFLOW_UPWARD);
@@ -106,7 +118,7 @@ static const Node *overflowing_node(const Node *node, const Step *element) {
 static void store(Formula *formula, int port, const Node *node, Dim index, Value value) {
     const DType dtype = node->dtype;
     const Step *step = &formula->steps.items[value];
-    const Node *checked = dtype == KILN_FLOAT16 ? overflowing_node(node, step) : NULL;
+    const Node *checked = dtype == KILN_FLOAT16 ? overflowing_node(formula, node, step) : NULL;
     if (step->kind == STEP_MAP && step->map == MAP_CAST && step->dtype == dtype &&
         dtype_compute(formula->steps.items[step->args[0]].dtype) == dtype_compute(dtype))
         value = step->args[0]; // the store rounds anyway

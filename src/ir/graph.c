@@ -186,7 +186,7 @@ static Node *rewrite_node(Graph *graph, Node *node, Node *(*rule)(Graph *, Node 
     }
     graph->cursor = node;
     graph->origin = node->origin;
-    graph->overflow_check = node->overflow_check;
+    graph->overflow_check = node->overflow_check == OVERFLOW_GATED ? OVERFLOW_CHECKED : node->overflow_check;
     return rule(graph, node, argument);
 }
 

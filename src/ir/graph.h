@@ -15,7 +15,8 @@ typedef struct {
 typedef enum {
     OVERFLOW_UNCHECKED, // it has the model's own type, or a type with float32's range; or it is a view
     OVERFLOW_CHECKED,   // a finite value that becomes infinite fails the run
-    OVERFLOW_UPWARD     // only a positive one does: whatever reads it takes all large negative values alike
+    OVERFLOW_UPWARD,    // only a positive one does: whatever reads it takes all large negative values alike
+    OVERFLOW_GATED      // as OVERFLOW_CHECKED, for a product that is never larger than its first operand
 } OverflowCheck;
 
 // The least magnitude that float16 rounds to infinity.

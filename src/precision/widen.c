@@ -9,7 +9,7 @@
 #include "precision/calibration_session.h"
 #include "runtime/context.h"
 
-enum { MOST_WIDENED = 64 };
+enum { MOST_WIDENED = 64, PROBE_LIMIT = 16384 };
 // On made-up inputs, a loop may never end.
 static const char MADE_UP_SECONDS[] = "10";
 // It has float32's range and float16's precision, and still runs on tensor cores.
@@ -90,7 +90,7 @@ static void run_sample(Widening *widening, const Sample *sample, bool is_made_up
         widening->context = context_create(arena_create(widening->arena), widening->engine);
     kiln_context *context = widening->context;
     context->overflowed = NULL;
-    context_set_overflow_limit(context, LEAST_OVERFLOW_LIMIT);
+    context_set_overflow_limit(context, PROBE_LIMIT);
     context_set(context, "time-limit", is_made_up ? MADE_UP_SECONDS : "0");
     probe_run(&(Probe){widening->engine, context}, sample);
 }

@@ -84,6 +84,21 @@ def test_each_gpu_tactic_names_the_layer(cuda, monkeypatch, tactic, case):
     check_line(engine, *case)
 
 
+@pytest.mark.parametrize("tactic", ["gemm.mma", "gemm.wgmma"])
+def test_a_tile_checks_each_of_its_results(cuda, monkeypatch, tactic):
+    """The results of a thread share one check, in which an infinity must not hide an overflow."""
+    monkeypatch.setenv("KILN_TACTIC", f"{tactic}:0,map.generic:0")
+    nodes = [node("MatMul", "x eye", "p"), node("Add", "p r", "s", name="sum"), node("MatMul", "s eye")]
+    model = make_model(nodes, {"x": (75, 88), "r": (75, 88)}, constants={"eye": np.eye(88, dtype=np.float32)})
+    engine = kilnrt.build(model, cuda, "fp16")
+    for row, column in [(0, 1), (8, 7), (17, 33), (63, 64), (74, 87)]:
+        feeds = {"x": noise(75, 88), "r": noise(75, 88)}
+        feeds["r"][row, column - 1] = np.inf
+        assert not np.isfinite(engine.run(feeds)["y"][row]).any()
+        feeds["r"][row, column] = 7e4 * (-1) ** row
+        assert_overflows(engine, feeds, "sum")
+
+
 @pytest.fixture
 def build(device, monkeypatch):
     """The kernels are not under test, so there is no contest."""
@@ -119,6 +134,15 @@ def test_what_float32_makes_too_is_no_error(build):
         np.testing.assert_allclose(engine.run(feeds)["y"], reference(model, feeds)["y"], TOLERANCE)
     feeds["x"][2, 6] = 1e-6  # beside the infinity
     assert_overflows(engine, feeds, "invert")
+
+
+@pytest.mark.parametrize("operands", ["large gate", "gate large"])
+def test_a_gate_does_not_excuse_what_it_lets_through(build, operands):
+    nodes = [node("Sigmoid", "a", "gate"), node("Mul", "a scale", "large"), node("Mul", operands, "b", name="gated")]
+    model = between_layers(nodes, scale=np.float32(1000))
+    engine = build(model)
+    assert_same(engine, model, with_one(-70))
+    assert_overflows(engine, with_one(70), "gated")
 
 
 def test_a_reduction_reports(build):

@@ -48,8 +48,7 @@ static void define_finish(Prelude *prelude, const Attention *attention, int widt
                         formula_given(formula, dtype_compute(attention->node->dtype), result));
         formula_store_outputs(formula, coordinates, false);
     }
-    prelude_formula(prelude, "finish", "Index batch, Index head, Index query, Index run, const Value *results",
-                    formula);
+    prelude_finish(prelude, "Index batch, Index head, Index query, Index run, const Value *results", formula);
 }
 
 void attention_define_readers(Prelude *prelude, const Attention *attention) {

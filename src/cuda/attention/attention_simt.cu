@@ -148,7 +148,7 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
             if (factor != factor)
                 result[0] = result_without_weights(args, batch, head, column);
 #endif
-            finish(args, batch, head, query, column, result);
+            finish_alone(args, batch, head, query, column, result);
         }
     }
 }

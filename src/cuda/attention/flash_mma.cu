@@ -122,7 +122,7 @@ DEVICE void merge_and_finish(const Args &args, const Row (&rows)[2], const Parti
             UNROLLED_FOR (int j = 0; j < 4; j++)
                 sums[i % 2 * 4 + j] += shares[i / 2][j / 2] * part.at[j];
         }
-        finish_columns(args, rows, 16 * step, sums, factors);
+        finish_columns<1>(args, rows, 16 * step, sums, factors);
     }
 }
 
@@ -270,8 +270,7 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
         UNROLLED_FOR (int i = 0; i < ROW_TILES; i++) {
             float factors[2];
             softmaxes[i].find_factors(args, rows[i], factors);
-            UNROLLED_FOR (int step = 0; step < COLUMN_STEPS; step++)
-                finish_columns(args, rows[i], 16 * step, &results[i][8 * step], factors);
+            finish_columns<COLUMN_STEPS>(args, rows[i], 0, results[i], factors);
         }
     } else {
         __syncthreads();

@@ -303,8 +303,7 @@ struct Consumer {
         softmax.total_rows();
         float factors[2];
         softmax.find_factors(args, rows, factors);
-        UNROLLED_FOR (int column = 0; column < COLUMNS; column += 16)
-            finish_columns(args, rows, column, &results[column / 2], factors);
+        finish_columns<COLUMNS / 16>(args, rows, 0, results, factors);
     }
 };
 

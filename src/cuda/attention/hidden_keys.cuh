@@ -112,7 +112,7 @@ DEVICE void attend_to_all_keys(const Args &args, Index batch, Index head, Index 
     }
     UNROLLED_FOR (int i = 0; i < 4; i += FINISH_WIDTH) {
         if (column + i < VALUE_DEPTH)
-            finish(args, batch, head, query, (column + i) / FINISH_WIDTH, results + i);
+            finish_alone(args, batch, head, query, (column + i) / FINISH_WIDTH, results + i);
     }
 }
 

@@ -32,3 +32,10 @@ DEVICE Value result_without_weights(const Args &args, Index batch, Index head, I
 template <typename T> DEVICE bool gives_zeros(const Args &args, T total) {
     return total == 0 && (ZERO_EMPTY_ROWS || KEYS == 0);
 }
+
+// finish(), with its own check for overflow.
+DEVICE void finish_alone(const Args &args, Index batch, Index head, Index query, Index run, const Value *results) {
+    Narrowed narrowed;
+    finish(args, narrowed, batch, head, query, run, results);
+    check_overflow<1>(args, &narrowed);
+}

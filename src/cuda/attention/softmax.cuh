@@ -157,13 +157,16 @@ DEVICE void round_weights(const float (&weights)[COUNT], u32 (&operands)[2 * COU
     }
 }
 
-// Runs the epilogue on 16 columns. Neighbouring lanes first trade sums for four in a row each, so that stores of
-// 16-bit results fill whole sectors.
-DEVICE void finish_columns(const Args &args, const Row (&rows)[2], int first_column, const float *sums,
+// Runs the epilogue on COUNT times 16 columns. Neighbouring lanes first trade sums for four in a row each, so that
+// stores of 16-bit results fill whole sectors.
+template <int COUNT>
+DEVICE void finish_columns(const Args &args, const Row (&rows)[2], int first_column, const float *all_sums,
                            const float (&factors)[2]) {
     const bool is_odd = threadIdx.x % 2;
-    const int column = first_column + is_odd * 8 + (threadIdx.x & 2) * 2;
-    UNROLLED_FOR (int half = 0; half < 2; half++) {
+    Narrowed narrowed[2 * COUNT] = {};
+    UNROLLED_FOR (int piece = 0; piece < 2 * COUNT; piece++) {
+        const int half = piece % 2, column = first_column + piece / 2 * 16 + is_odd * 8 + (threadIdx.x & 2) * 2;
+        const float *const sums = all_sums + piece / 2 * 8;
         float results[4];
         UNROLLED_FOR (int i = 0; i < 2; i++) {
             const float left = sums[2 * half + i] * factors[half], right = sums[4 + 2 * half + i] * factors[half];
@@ -185,6 +188,7 @@ DEVICE void finish_columns(const Args &args, const Row (&rows)[2], int first_col
             }
         }
 #endif
-        finish(args, row.batch, row.head, row.query, column / 4, results);
+        finish(args, narrowed[piece], row.batch, row.head, row.query, column / 4, results);
     }
+    check_overflow<2 * COUNT>(args, narrowed);
 }

@@ -87,28 +87,59 @@ template <typename T, typename From, int N> DEVICE void store_packed(T *to, cons
     store_packed(to, pack<T>(values));
 }
 
-// ---- Overflow. Stores watch the halves that they make, and only after a large one are the floats looked at. ----
+// ---- Overflow ----
 
-// Returns the halves, folded by watch_halves.
-template <int N> DEVICE u32 store_watched(f16 *to, const float (&values)[N]) {
-    if constexpr (N == 1) {
-        return (*to = narrow<f16>(values[0])).bits;
-    } else {
-        const Packed<f16, N> packed = pack<f16>(values);
-        store_packed(to, packed);
-        u32 seen = packed.words.at[0];
-        UNROLLED_FOR (int i = 1; i < N / 2; i++)
-            seen = watch_halves(seen, packed.words.at[i]);
-        return seen;
+// The floats that a formula has narrowed for one node. With UPWARD, only positive ones can be an overflow.
+template <u32 NODE, bool UPWARD, int COUNT> struct NarrowedValues {
+    struct Element {
+        float value;
+        bool is_stored;
+    } elements[COUNT];
+
+    // With one more in the exponent, infinities and NaNs wrap around to the bottom.
+    static DEVICE auto finite_rank(u32 bits) {
+        if constexpr (UPWARD)
+            return (i32)(bits + (1 << 23));
+        else
+            return 2 * bits + (2 << 23);
     }
+
+    // The first look is only a maximum, and on integers Hopper takes two values an instruction.
+    template <int CALLS, typename Narrowed> static DEVICE void check(const Args &args, const Narrowed *calls) {
+        const auto element = [&](int i) {
+            return static_cast<const NarrowedValues &>(calls[i / COUNT]).elements[i % COUNT];
+        };
+        const i32 limit = __float_as_int(args.overflow_limit);
+        constexpr int CHAINS = CALLS * COUNT >= 32 ? 4 : CALLS * COUNT >= 16 ? 2 : 1; // one would wait for itself
+        i32 tops[CHAINS] = {};
+        UNROLLED_FOR (int i = 0; i < CALLS * COUNT; i++) {
+            const float x = element(i).value;
+            i32 &top = tops[i / 2 % CHAINS];
+            top = UPWARD ? max(top, __float_as_int(x)) : __float_as_int(fmaxf(__int_as_float(top), fabsf(x)));
+        }
+        UNROLLED_FOR (int i = 1; i < CHAINS; i++)
+            tops[0] = max(tops[0], tops[i]);
+        if (__builtin_expect(tops[0] < limit, 1))
+            return;
+        auto highest = finite_rank(0);
+        UNROLLED_FOR (int i = 0; i < CALLS * COUNT; i++)
+            highest = max(highest, finite_rank(element(i).is_stored ? __float_as_uint(element(i).value) : 0));
+        if (highest > finite_rank(limit - 1))
+            report_fault(args, NODE);
+    }
+};
+
+template <typename... Nodes> struct NarrowedNodes : Nodes... {};
+
+// For what some calls of a formula have narrowed. The compiler cannot interleave instructions across its branch, so as
+// many calls as can should share it.
+template <int CALLS, typename... Nodes>
+DEVICE void check_overflow(const Args &args, const NarrowedNodes<Nodes...> *calls) {
+    (Nodes::template check<CALLS>(args, calls), ...);
 }
 
-// An infinity times zero is NaN, which fmaxf ignores.
-DEVICE float larger_if_finite(float largest, float x) { return fmaxf(largest, fmaf(x, 0, x)); }
-
-DEVICE void check_overflow(const Args &args, float largest, u32 node) {
-    if (largest >= args.overflow_limit)
-        report_fault(args, node);
+template <u32 NODE, bool UPWARD, int COUNT> DEVICE auto *elements_of(NarrowedValues<NODE, UPWARD, COUNT> &narrowed) {
+    return narrowed.elements;
 }
 
 // Rounds to a type of one byte, and clamps to its range.

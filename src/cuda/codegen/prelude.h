@@ -30,8 +30,11 @@ void prelude_type(Prelude *prelude, const char *name, DType dtype);
 // vector accesses where they are provably aligned, and all stores come last.
 void prelude_formula(Prelude *prelude, const char *name, const char *parameters, const Formula *formula);
 
-// The same in two stages: the function loads the constants, which needs no wait for the previous kernel, and returns a
-// closure that takes `later_parameters` and does the rest.
+// The same for a function finish(args, Narrowed &narrowed, <parameters>), whose calls share one check for overflow:
+// each fills its own `narrowed`, and the caller ends with check_overflow().
+void prelude_finish(Prelude *prelude, const char *parameters, const Formula *formula);
+// As prelude_formula, in two stages: the function loads the constants, which needs no wait for the previous kernel, and
+// returns a closure that takes `later_parameters` and does the rest.
 void prelude_formula_staged(Prelude *prelude, const char *name, const char *parameters, const char *later_parameters,
                             const Formula *formula);
 // Defines a type and its maps, if the group's own nodes have not done so.

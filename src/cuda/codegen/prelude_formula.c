@@ -1,12 +1,12 @@
 // Prints a formula as a device function.
 #include "base/scalar.h"
+#include "cuda/codegen/overflow.h"
 #include "cuda/codegen/prelude_index.h"
 #include "cuda/codegen/saturation.h"
 
 #include <inttypes.h>
 
-// A check for overflow is one branch, and keeps the values that it covers in registers until then.
-enum { VECTOR_BYTES = 16, VALUES_PER_CHECK = 16 };
+enum { VECTOR_BYTES = 16 };
 
 typedef struct {
     Prelude *prelude;
@@ -14,7 +14,10 @@ typedef struct {
     IndexPrinter indices;
     Table *accesses; // loads and stores, by their place in memory
     bool *is_used, *is_printed;
-    VEC(Value) watched; // the stores that the next check for overflow covers
+    NarrowedStores narrowed;
+    // Neighbouring stores under one guard share its branch, which the compiler does not always see by itself.
+    Text stores;
+    const char *open_guard;
 } Printer;
 
 static const Step *step_at(const Printer *printer, Value value) { return &printer->formula->steps.items[value]; }
@@ -149,39 +152,6 @@ static bool is_plain_copy(const Printer *printer, const Value *stores, int width
     return true;
 }
 
-static void print_overflow_check(Printer *printer) {
-    if (!printer->watched.count)
-        return;
-    Text *text = &printer->prelude->text;
-    const Value *stores = printer->watched.items, *end = stores + printer->watched.count;
-    text_format(text, "    if (__builtin_expect(saw_large_half(seen%d), 0)) {\n        float largest = 0;\n", *stores);
-    for (const Value *value = stores; value < end; value++) {
-        const Step *store = step_at(printer, *value);
-        text_format(text, "        if (%s) largest = larger_if_finite(largest, %s(v%d));\n",
-                    condition_text(&printer->indices, store->guard),
-                    store->node->overflow_check == OVERFLOW_UPWARD ? "" : "fabsf", store->args[0]);
-        if (value + 1 == end || step_at(printer, value[1])->node != store->node)
-            text_format(text, "        check_overflow(args, largest, %d); largest = 0;\n", store->node->id);
-    }
-    text_format(text, "    }\n");
-    printer->watched.count = 0;
-}
-
-static void print_watched_store(Printer *printer, const Value *run, int width, const char *guard, const char *store) {
-    Text *text = &printer->prelude->text;
-    const bool is_first = !printer->watched.count;
-    for (int lane = 0; lane < width; lane++)
-        if (step_at(printer, run[lane])->node)
-            VEC_PUSH(printer->prelude->arena, &printer->watched, run[lane]);
-    const Value name = printer->watched.items[0];
-    if (is_first)
-        text_format(text, "    u32 seen%d = 0;\n    if (%s) seen%d = %s;\n", name, guard, name, store);
-    else
-        text_format(text, "    if (%s) seen%d = watch_halves(seen%d, %s);\n", guard, name, name, store);
-    if (printer->watched.count >= VALUES_PER_CHECK)
-        print_overflow_check(printer);
-}
-
 static void print_store(Printer *printer, Value value) {
     Text *text = &printer->prelude->text;
     Value run[VECTOR_BYTES];
@@ -189,8 +159,10 @@ static void print_store(Printer *printer, Value value) {
     const int width = find_run(printer, step, run);
     const char *address = address_text(printer, step_at(printer, run[0]));
     const char *guard = condition_text(&printer->indices, step->guard);
-    for (int lane = 0; lane < width; lane++)
+    for (int lane = 0; lane < width; lane++) {
         printer->is_printed[run[lane]] = true;
+        print_narrowed(text, &printer->narrowed, step_at(printer, run[lane]), guard);
+    }
     Value copied;
     if (is_plain_copy(printer, run, width, &copied)) {
         text_format(text, "    if (%s) store_packed(%s, run%d);\n", guard, address, copied);
@@ -198,19 +170,13 @@ static void print_store(Printer *printer, Value value) {
     }
     if (print_saturated_store(printer->prelude, printer->formula, run, width, address, guard))
         return;
-    Arena *arena = printer->prelude->arena;
-    Text values = text_create(arena);
-    bool may_overflow = false;
-    for (int lane = 0; lane < width; lane++) {
-        text_format(&values, "%sv%d", lane ? ", " : "", step_at(printer, run[lane])->args[0]);
-        may_overflow |= step_at(printer, run[lane])->node != NULL;
-    }
-    if (may_overflow) {
-        print_watched_store(printer, run, width, guard,
-                            arena_format(arena, "store_watched<%d>(%s, {%s})", width, address, values.data));
-        return;
-    }
-    text_format(text, "    if (%s) { const %s all[] = {%s", guard, compute_name(step->dtype), values.data);
+    text = &printer->stores;
+    if (!printer->open_guard || strcmp(printer->open_guard, guard) != 0)
+        text_format(text, "%s    if (%s) {\n", printer->open_guard ? "    }\n" : "", guard);
+    printer->open_guard = guard;
+    text_format(text, "        { const %s all[] = {", compute_name(step->dtype));
+    for (int lane = 0; lane < width; lane++)
+        text_format(text, "%sv%d", lane ? ", " : "", step_at(printer, run[lane])->args[0]);
     if (width == 1)
         text_format(text, "}; *%s = narrow<%s>(all[0]); }\n", address, cuda_type_name(step->dtype));
     else
@@ -264,7 +230,9 @@ static Printer begin_function(Prelude *prelude, const char *name, const char *pa
                        {prelude, table_create(arena)},
                        table_create(arena),
                        NEW_ARRAY(arena, bool, count),
-                       NEW_ARRAY(arena, bool, count)};
+                       NEW_ARRAY(arena, bool, count),
+                       narrowed_stores(arena, formula),
+                       text_create(arena)};
     for (Value value = count - 1; value >= 0; value--) {
         const Step *step = step_at(&printer, value);
         if (!(printer.is_used[value] |= is_result(step) || step->kind == STEP_BIND))
@@ -281,18 +249,35 @@ static Printer begin_function(Prelude *prelude, const char *name, const char *pa
     return printer;
 }
 
-static void end_function(Printer *printer) {
+static void print_steps(Printer *printer) {
     for (int results = 0; results < 2; results++)
         for (Value value = 0; value < printer->formula->steps.count; value++)
             if (printer->is_used[value] && !printer->is_printed[value] && is_result(step_at(printer, value)) == results)
                 print_step(printer, value);
-    print_overflow_check(printer);
-    text_format(&printer->prelude->text, "}\n");
+    if (printer->open_guard)
+        text_format(&printer->prelude->text, "%s    }\n", printer->stores.data);
+}
+
+static void end_function(Printer *printer) {
+    Text *text = &printer->prelude->text;
+    if (printer->narrowed.any)
+        text_format(text, "    %s narrowed;\n", printer->narrowed.type);
+    print_steps(printer);
+    text_format(text, "%s}\n", printer->narrowed.any ? "    check_overflow<1>(args, &narrowed);\n" : "");
 }
 
 void prelude_formula(Prelude *prelude, const char *name, const char *parameters, const Formula *formula) {
     Printer printer = begin_function(prelude, name, parameters, formula);
     end_function(&printer);
+}
+
+void prelude_finish(Prelude *prelude, const char *parameters, const Formula *formula) {
+    Arena *arena = prelude->arena;
+    text_format(&prelude->text, "typedef %s Narrowed;\nstatic ", narrowed_stores(arena, formula).type);
+    Printer printer =
+        begin_function(prelude, "finish", arena_format(arena, "Narrowed &narrowed, %s", parameters), formula);
+    print_steps(&printer);
+    text_format(&prelude->text, "}\n");
 }
 
 void prelude_formula_staged(Prelude *prelude, const char *name, const char *parameters, const char *later_parameters,

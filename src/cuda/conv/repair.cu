@@ -3,6 +3,8 @@
 //
 // A block takes a band of one image along its first spatial axis. It looks through the band's input, and almost always
 // ends there. Otherwise it computes the band again without the gaps.
+//
+// It looks while the convolution still runs, which lets this kernel start only once their common input is complete.
 #include "prelude.cuh"
 
 DEVICE bool is_gap(float weight) { return __float_as_uint(weight) == 0x80000000; }
@@ -29,10 +31,11 @@ KERNEL(THREADS) repair(GRID_CONSTANT Args args, int band) {
     if (threadIdx.x == 0)
         needs_repair = false;
     __syncthreads();
-    pdl_wait();
+    pdl_share_inputs();
     if (!input_is_finite(args, image, first, end))
         needs_repair = true;
     __syncthreads();
+    pdl_wait();
     if (!needs_repair)
         return;
     for (i64 at = threadIdx.x; at < (i64)(end - first) * LINE_ROWS * GROUPS * SHAPE_N; at += THREADS) {

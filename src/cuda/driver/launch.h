@@ -31,7 +31,8 @@ typedef struct {
 //     struct Args { char *workspace; u32 *fault; u32 fault_base; float overflow_limit;
 //                   void *ports[n_ports]; i64 symbols[n_symbols]; }
 // Where the GPU can, the launch may begin before the previous kernel ends. So every thread must call
-// pdl_wait() before it touches anything but constants, and every block must call it before it ends.
+// pdl_wait() before it touches anything but constants, and every block must call it before it ends. A
+// convolution's kernel calls it before pdl_trigger(), which conv/repair.cu counts on.
 void gpu_launch(const Kernel *kernel, const KernelArgs *call, const GpuFunction *function, GpuGrid grid,
                 void *const *extra, int n_extra);
 

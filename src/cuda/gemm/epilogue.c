@@ -119,6 +119,14 @@ static void separate_fetches(Arena *arena, EpilogueFormula *finish) {
     }
 }
 
+// A piece beyond an edge is computed like any other, but touches no memory. That needs no branch.
+static void guard_accesses(Formula *formula) {
+    const Dim exists = formula_variable(formula, "exists", dim_of(2));
+    for (Step *step = formula->steps.items; step < formula->steps.items + formula->steps.count; step++)
+        if (step->kind == STEP_LOAD || step->kind == STEP_STORE || step->kind == STEP_BIND)
+            step->guard = dim_mul(step->guard, exists);
+}
+
 static double instructions_of(const Step *step) {
     if (step->kind != STEP_MAP)
         return step->kind == STEP_LOAD || step->kind == STEP_STORE;
@@ -212,18 +220,21 @@ void epilogue_define(Prelude *prelude, const char *name, const GemmProblem *prob
     const Gemm *gemm = &problem->gemm;
     EpilogueFormula finish = finish_create(prelude->arena, problem, shape.run);
     separate_fetches(prelude->arena, &finish);
+    guard_accesses(finish.formula);
     prelude_dim(prelude, arena_format(prelude->arena, "%s_columns", name), gemm->n);
     text_format(&prelude->text,
                 "struct %s {\n"
                 "typedef %s Accumulator;\n"
                 "static constexpr int RUN = %d, WIDTH = %d, EARLY_FETCHES = %d, WHOLE_ROWS = %d, WHOLE_COLUMNS = %d;\n"
+                "static constexpr i64 KNOWN_COLUMNS = %lld;\n"
                 "static DEVICE Index pieces(const Args &args) { return %s_columns / WIDTH; }\n",
                 name, cuda_type_name(gemm->accumulator), shape.run, finish.width, shape.early_fetches,
-                dim_divisor(gemm->m) % tile_m == 0, dim_divisor(gemm->n) % tile_n == 0, name);
+                dim_divisor(gemm->m) % tile_m == 0, dim_divisor(gemm->n) % tile_n == 0,
+                dim_is_constant(gemm->n) ? (long long)gemm->n.constant : 0, name);
     define_fetches(prelude, &finish);
-    define_member(
-        prelude, "finish",
-        arena_format(prelude->arena, "%s, const Accumulator *sums, const Fetched &fetched, char *local", PLACE),
-        finish.formula);
+    prelude_finish(prelude,
+                   arena_format(prelude->arena,
+                                "%s, bool exists, const Accumulator *sums, const Fetched &fetched, char *local", PLACE),
+                   finish.formula);
     text_format(&prelude->text, "};\n");
 }

@@ -76,9 +76,18 @@ template <typename Layer, int ROW_BLOCKS, int BLOCK_STRIDE, int WARP_N> struct E
     }
     DEVICE void prefetch_later_inputs() { prefetch_inputs(EARLY < PASSES ? WARP_N : 0); }
 
-    // In a chain, hold(row, column) is where a piece of the next layer's operand goes, by its place in the warp's tile.
-    template <typename Hold> DEVICE void run(const Accumulators &sums, Hold hold) {
-        UNROLLED_FOR (int pass = 0; pass < PASSES; pass++) {
+    // Passes go in stretches without a branch, each with one check for overflow. Results keep their registers until
+    // then, so a stretch is one pass where later fetches need those. And the last tile skips its runs beyond the edge.
+    static constexpr int end_of_stretch(int first) {
+        constexpr int LAST_RUNS = (Layer::KNOWN_COLUMNS % WARP_N + 4 * RUN - 1) / (4 * RUN) % RUNS;
+        if (EARLY < PASSES)
+            return first + 1;
+        return !LAST_RUNS ? PASSES : first % RUNS ? first - LAST_RUNS + RUNS : first + LAST_RUNS;
+    }
+
+    template <int FIRST, int END, typename Hold> DEVICE void run_stretch(const Accumulators &sums, Hold hold) {
+        typename Layer::Narrowed narrowed[2 * PIECES * (END - FIRST)];
+        UNROLLED_FOR (int pass = FIRST; pass < END; pass++) {
             UNROLLED_FOR (int half = 0; half < 2; half++) {
                 typename Layer::Accumulator values[RUN];
                 UNROLLED_FOR (int j = 0; j < RUN; j++) {
@@ -86,17 +95,27 @@ template <typename Layer, int ROW_BLOCKS, int BLOCK_STRIDE, int WARP_N> struct E
                 }
                 UNROLLED_FOR (int i = 0; i < PIECES; i++) {
                     const Index row = first_row + row_in(pass, half), piece = first_piece + piece_in(pass, i);
-                    if (has_row(row) && has_piece(piece))
-                        Layer::finish(args, batch, row, piece, values + i * WIDTH, fetched[pass][half][i],
-                                      hold(threadIdx.x % 32 / 4 + row_in(pass, half),
-                                           threadIdx.x % 4 * RUN + piece_in(pass, i) * WIDTH));
+                    Layer::finish(args, narrowed[(2 * (pass - FIRST) + half) * PIECES + i], batch, row, piece,
+                                  has_row(row) && has_piece(piece), values + i * WIDTH, fetched[pass][half][i],
+                                  hold(threadIdx.x % 32 / 4 + row_in(pass, half),
+                                       threadIdx.x % 4 * RUN + piece_in(pass, i) * WIDTH));
                 }
             }
-            UNROLLED_FOR (int ahead = EARLY + 2 * pass; ahead < EARLY + 2 * pass + 2; ahead++) {
-                if (ahead < PASSES)
-                    fetch<true, true>(ahead);
-            }
         }
+        check_overflow<2 * PIECES *(END - FIRST)>(args, narrowed);
+    }
+
+    // In a chain, hold(row, column) is where a piece of the next layer's operand goes, by its place in the warp's tile.
+    template <int FIRST = 0, typename Hold> DEVICE void run(const Accumulators &sums, Hold hold) {
+        constexpr int END = end_of_stretch(FIRST);
+        if (has_row(first_row + row_in(FIRST, 0)) && has_piece(first_piece + piece_in(FIRST, 0)))
+            run_stretch<FIRST, END>(sums, hold);
+        UNROLLED_FOR (int ahead = EARLY + 2 * FIRST; ahead < EARLY + 2 * END; ahead++) {
+            if (ahead < PASSES)
+                fetch<true, true>(ahead);
+        }
+        if constexpr (END < PASSES)
+            run<END>(sums, hold);
     }
 
     DEVICE void run(const Accumulators &sums) {

@@ -16,8 +16,8 @@ __noinline__ __device__ float sum_again(const Args &args, Index line, Index plac
 #endif
 
 KERNEL(THREADS) finish(GRID_CONSTANT Args args, const Raw *raw) {
-    pdl_trigger();
     pdl_wait();
+    pdl_trigger();
     const Index piece = (Index)blockIdx.x * THREADS + (Index)threadIdx.x;
     if (piece >= PIECES)
         return;

@@ -27,6 +27,9 @@ DEVICE void pdl_trigger() {
 #endif
 }
 
+// Makes the previous kernel's inputs readable, if that called pdl_wait() before pdl_trigger().
+DEVICE void pdl_share_inputs() { __threadfence(); }
+
 DEVICE float half_to_float(u16 bits) {
     float x;
     asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
@@ -69,26 +72,6 @@ DEVICE u32 floats_to_bfloats(float low, float high) {
     return float_to_bfloat(low) | (u32)float_to_bfloat(high) << 16;
 #endif
 }
-
-// Folds two pairs of halves into one, which keeps whether any has a magnitude of 16384 or more. A NaN may count as one.
-#if __CUDA_ARCH__ >= 800
-DEVICE u32 watch_halves(u32 seen, u32 pair) {
-    asm("{ .reg .b32 a, b; abs.f16x2 a, %0; abs.f16x2 b, %1; max.f16x2 %0, a, b; }" : "+r"(seen) : "r"(pair));
-    return seen;
-}
-
-DEVICE bool saw_large_half(u32 seen) {
-    u32 is_large;
-    asm("{ .reg .b32 a; .reg .pred p, q; abs.f16x2 a, %1; setp.geu.f16x2 p|q, a, %2; or.pred p, p, q;"
-        "  selp.u32 %0, 1, 0, p; }"
-        : "=r"(is_large)
-        : "r"(seen), "r"(0x74007400));
-    return is_large;
-}
-#else
-DEVICE u32 watch_halves(u32 seen, u32 pair) { return __vmaxu2(seen & 0x7fff7fff, pair & 0x7fff7fff); }
-DEVICE bool saw_large_half(u32 seen) { return ((seen & 0x7fff7fff) + 0x0c000c00) & 0x80008000; }
-#endif
 
 // The larger and the smaller, or NaN if either is.
 DEVICE float max_or_nan(float a, float b) {

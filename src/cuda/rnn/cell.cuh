@@ -117,16 +117,18 @@ struct SequenceWalk {
         read_initial_h(args, state_at(args, unit), cell.h);
         read_initial_c(args, state_at(args, unit), cell.c);
 #ifdef NARROWED_NODE // h is multiplied as float16
-        check_overflow(args, larger_if_finite(0, fabsf(cell.h)), NARROWED_NODE);
+        const NarrowedValues<NARROWED_NODE, false, 1> narrowed = {{{cell.h, true}}};
+        narrowed.check<1>(args, &narrowed);
 #endif
         return cell;
     }
 
     // Stores what a step gave. Past the sequence's end the cell may hold anything.
+    template <bool WITH_LAST = true>
     DEVICE void write_step(const Args &args, Index step, Index unit, const Cell &cell) const {
         const bool has_ended = HAS_LENGTHS && step >= length;
         write_y(args, (has_ended ? row_at_time(args, step) : row(args, step)) * HIDDEN + unit, has_ended ? 0 : cell.h);
-        if (step == length - 1)
+        if (WITH_LAST && step == length - 1)
             write_last(args, unit, cell);
     }
 };

@@ -165,10 +165,10 @@ struct UnitShare {
 #endif
     }
 
-    DEVICE void write_step(const Args &args, Index step) const {
+    template <bool WITH_LAST = true> DEVICE void write_step(const Args &args, Index step) const {
         UNROLLED_FOR (int i = 0; i < PACK; i++) {
             if (exists)
-                walk.write_step(args, step, unit + i, cells[i]);
+                walk.write_step<WITH_LAST>(args, step, unit + i, cells[i]);
         }
     }
 };
@@ -228,7 +228,7 @@ KERNEL(THREADS, 1) run_layer(GRID_CONSTANT Args args) {
         next[round] = share.load_inputs(args, 1);
         UNROLLED_FOR (int i = 0; i < PACK; i++) {
             share.cells[i] = share.exists ? share.walk.initial_cell(args, share.unit + i) : Cell{};
-            if (share.exists && share.walk.length == 0)
+            if (HAS_LENGTHS && share.exists && share.walk.length == 0)
                 share.walk.write_last(args, share.unit + i, share.cells[i]);
         }
     }
@@ -265,7 +265,7 @@ KERNEL(THREADS, 1) run_layer(GRID_CONSTANT Args args) {
             __syncthreads();
             if (part == TURNS && shares[0].in_block) { // while what was published is on its way
                 UNROLLED_FOR (int round = 0; round < ROUNDS; round++) {
-                    shares[round].write_step(args, step);
+                    shares[round].write_step<HAS_LENGTHS>(args, step);
                     inputs[round] = next[round];
                     next[round] = shares[round].load_inputs(args, step + 2);
                 }
@@ -275,6 +275,12 @@ KERNEL(THREADS, 1) run_layer(GRID_CONSTANT Args args) {
                 barrier_wait(barrier, turn / 2 % 2);
 #endif
         }
+    }
+    // Where all sequences end together, this stays out of the loop.
+    UNROLLED_FOR (int i = 0; i < ROUNDS * PACK; i++) {
+        const UnitShare &share = shares[i / PACK];
+        if (!HAS_LENGTHS && share.exists)
+            share.walk.write_last(args, share.unit + i % PACK, share.cells[i % PACK]);
     }
 }
 

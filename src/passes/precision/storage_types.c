@@ -156,9 +156,44 @@ static DType map_type(const Typing *typing, const Node *node, const WidthFacts *
     return scales_sums ? narrow_type(typing, node) : KILN_FLOAT32;
 }
 
+// Whether the node is the sequence that a recurrence gives, and its gates keep that within -1 .. 1.
+static bool is_squashed_sequence(const Node *node) {
+    if (node->op != OP_RESULT || node->attrs.index != 0 || node->in[0]->op != OP_RECURRENCE)
+        return false;
+    const Node *layer = node->in[0];
+    const Recurrence *recurrence = layer->attrs.recurrence;
+    const int n_functions = recurrence->cell == CELL_LSTM ? 3 : recurrence->cell == CELL_GRU ? 2 : 1;
+    for (int direction = 0; direction < recurrence->directions; direction++)
+        for (int i = 0; i < n_functions; i++) {
+            const GateKind kind = recurrence->functions[direction][i].kind;
+            if (kind != GATE_SIGMOID && (kind != GATE_TANH || (i == 0 && recurrence->cell == CELL_GRU)))
+                return false;
+        }
+    // A GRU mixes in the state that it starts with.
+    return recurrence->cell != CELL_GRU || layer->n_in <= RECURRENCE_H || !layer->in[RECURRENCE_H];
+}
+
+static bool is_gate(const Node *node) {
+    while (op_has(node->op, IS_STRIDED))
+        node = node->in[0];
+    return node_is_map(node, MAP_SIGMOID) || node_is_map(node, MAP_TANH);
+}
+
+// It puts a gate second.
+static OverflowCheck check_for(Node *node, const WidthFacts *own) {
+    if (node_is_map(node, MAP_MUL) && node->dtype == KILN_FLOAT16 && own->needs_low && is_gate(node->in[0])) {
+        Node *gate = node->in[0];
+        node->in[0] = node->in[1];
+        node->in[1] = gate;
+    }
+    return !own->needs_low                                      ? OVERFLOW_UPWARD
+           : node_is_map(node, MAP_MUL) && is_gate(node->in[1]) ? OVERFLOW_GATED
+                                                                : OVERFLOW_CHECKED;
+}
+
 static void mark_narrowed(Node *node, OverflowCheck overflow_check) {
     bool was_float16 = node_is_map(node, MAP_CAST) && node->in[0]->dtype == KILN_FLOAT16;
-    if (node->dtype == KILN_FLOAT16 && !node->is_constant && !was_float16)
+    if (node->dtype == KILN_FLOAT16 && !node->is_constant && !was_float16 && !is_squashed_sequence(node))
         node->overflow_check = overflow_check;
 }
 
@@ -208,7 +243,7 @@ static Node *retype(Graph *g, Node *node, void *argument) {
         node->dtype = node->in[0]->dtype;
     // Of the views, only these two can hold what their first operand does not.
     if (!op_has(node->op, IS_VIEW) || node->op == OP_PAD || node->op == OP_CONCAT)
-        mark_narrowed(node, own->needs_low ? OVERFLOW_CHECKED : OVERFLOW_UPWARD);
+        mark_narrowed(node, check_for(node, own));
     return own->must_be_wide && node->op == OP_RESULT ? build_cast(g, node, KILN_FLOAT32) : node;
 }
 

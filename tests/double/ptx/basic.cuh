@@ -6,6 +6,7 @@
 DEVICE char *dynamic_shared() { return emulated->dynamic_shared; }
 DEVICE void pdl_wait() { emulator_pdl_wait(); }
 DEVICE void pdl_trigger() {}
+DEVICE void pdl_share_inputs() { emulator_pdl_wait(); }
 
 DEVICE float half_to_float(u16 bits) {
     const u32 sign = (u32)(bits >> 15) << 31, shifted = (u32)(bits & 0x7fff) << 13;
@@ -35,12 +36,6 @@ DEVICE u16 float_to_bfloat(float x) {
 
 DEVICE u32 floats_to_halves(float low, float high) { return float_to_half(low) | (u32)float_to_half(high) << 16; }
 DEVICE u32 floats_to_bfloats(float low, float high) { return float_to_bfloat(low) | (u32)float_to_bfloat(high) << 16; }
-
-DEVICE u32 watch_halves(u32 seen, u32 pair) {
-    const auto larger = [](u32 a, u32 b) { return a > b ? a : b; };
-    return larger(seen & 0x7fff, pair & 0x7fff) | larger(seen & 0x7fff0000, pair & 0x7fff0000);
-}
-DEVICE bool saw_large_half(u32 seen) { return (seen & 0x7fff) >= 0x7400 || (seen >> 16 & 0x7fff) >= 0x7400; }
 
 DEVICE float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 DEVICE float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
