@@ -2,6 +2,13 @@
 
 #include "backend/device.h"
 
+bool kernels_pack_alike(const Kernel *a, const Kernel *b) {
+    for (int port = 0; port < a->group->n_inputs; port++)
+        if (!packing_same(a->packings[port], b->packings[port]))
+            return false;
+    return true;
+}
+
 void kernel_enqueue(const Kernel *kernel, const KernelArgs *call) {
     if (!call->label) {
         kernel->tactic->enqueue(kernel, call);

@@ -16,9 +16,18 @@ typedef struct {
     double estimate_us;
 } Config;
 
+// How a kernel wants a constant input to be stored, if not as it is.
+typedef struct {
+    size_t size;   // bytes; 0 for dense
+    Digest format; // equal for equal arrangements of one tensor, so that those are packed once
+} Packing;
+
+static inline bool packing_same(Packing a, Packing b) { return a.size == b.size && digest_same(a.format, b.format); }
+
 typedef struct {
     Arena *arena;
     int64_t workspace_limit; // bytes; a generic tactic may go beyond it
+    const Packing *packings; // if not NULL, one for each input: a config that wants others will be dropped
     VEC(Config) configs;
     bool lacks_library; // it would propose more if one were installed
 } Proposals;
@@ -33,12 +42,6 @@ void proposals_add(Proposals *proposals, const void *parameters, size_t size, do
 typedef double (*Penalty)(const Config *config, const Config *kept, int n_kept);
 // Keeps the `count` most promising of the configs from `first` on, each once and the best first. `penalty` may be NULL.
 void proposals_keep_best(Proposals *proposals, int first, int count, Penalty penalty);
-
-// How a kernel wants a constant input to be stored, if not as it is.
-typedef struct {
-    size_t size;   // bytes; 0 for dense
-    Digest format; // equal for equal arrangements of one tensor, so that those are packed once
-} Packing;
 
 // A tactic that is ready to run. All the equal groups of an engine, and all its contexts, share one.
 typedef struct {
@@ -55,8 +58,6 @@ typedef struct {
 // The words at KernelArgs.fault.
 enum { FAULT_FLAG, CANCEL_FLAG, CALL_FLAGS };
 
-enum { LEAST_OVERFLOW_LIMIT = 16384 };
-
 // One use of a kernel. It is never made when all the group's outputs are empty, but inputs may be.
 typedef struct {
     void *const *ports; // device addresses
@@ -68,7 +69,7 @@ typedef struct {
     // The word after it is nonzero once the run is cancelled, which the CPU's long kernels look at.
     uint32_t *fault;
     uint32_t fault_base;
-    // The magnitude at which a narrowed value is an overflow: 0 for none, else at least LEAST_OVERFLOW_LIMIT.
+    // The magnitude at which a narrowed value is an overflow, or 0 for none.
     float overflow_limit;
     const char *label; // for profilers; NULL unless the device has push_range
 } KernelArgs;
@@ -100,6 +101,8 @@ typedef struct Tactic {
 // In a child of `arena`, which the kernel names as its own.
 Kernel *kernel_load(Arena *arena, Device *device, const Group *group, const Tactic *tactic, const Config *config,
                     Bytes built);
+// Whether two kernels for one group can read the same weights.
+bool kernels_pack_alike(const Kernel *a, const Kernel *b);
 // Its tactic's enqueue, within a profiler's range if the call has a label.
 void kernel_enqueue(const Kernel *kernel, const KernelArgs *call);
 // NULL if the device has none of that name.

@@ -52,6 +52,18 @@ static kiln_port_info *describe_port(Arena *arena, const Layer *layer, int index
     return arena_copy(arena, &info, sizeof info);
 }
 
+static const char *choice_text(Arena *arena, const Device *device, const Choice *choice) {
+    static const char *const class_names[SIZE_CLASSES] = {"smaller", "larger"};
+    const char *text = config_text(arena, tactic_named(device, choice->tactic), &choice->config);
+    for (SizeClass size_class = 0; size_class < SIZE_CLASSES; size_class++) {
+        const Choice *sibling = choice->siblings[size_class];
+        if (sibling)
+            text = arena_format(arena, "%s; for %s sizes %s", text, class_names[size_class],
+                                config_label(arena, sibling->kernel->tactic, &sibling->config));
+    }
+    return text;
+}
+
 // The type that a layer works in: that of its anchor's first operand, or else of its last output.
 static const char *layer_precision(const Group *group) {
     if (group->kind != GROUP_HOST && group->anchor && group->anchor->n_in)
@@ -90,7 +102,7 @@ static kiln_layer_info *describe_layer(Arena *arena, const Device *device, const
         .node_names = names,
         .op_types = op_types,
         .tactic = choice ? choice->tactic : "host",
-        .config = choice ? config_text(arena, tactic_named(device, choice->tactic), &choice->config) : "",
+        .config = choice ? choice_text(arena, device, choice) : "",
         .precision = layer_precision(group),
         .time_us = choice && choice->is_timed ? choice->time_us : NAN,
         .workspace_bytes = layer->workspace < 0 ? 0 : dim_typical(program->slots.items[layer->workspace].size),

@@ -2,19 +2,14 @@
 
 #include "backend/resources.h"
 #include "compile/describe.h"
-#include "tune/tuner.h"
+#include "compile/rehearsal.h"
+#include "fuse/chain_selection.h"
+#include "tune/size_classes.h"
 
 typedef enum { IMPORTING, OPTIMIZING, FUSING, CHOOSING, LINKING, UPLOADING, PHASES } Phase;
 
 static const char *const phase_names[PHASES] = {"importing", "optimising",      "fusing",
                                                 "tuning",    "planning memory", "loading weights"};
-
-typedef struct {
-    Schedule *schedule;
-    Group *group;
-    int number; // in the order that they were found
-    double gain_us;
-} Chain;
 
 typedef struct {
     Arena *arena, *scratch;
@@ -26,7 +21,7 @@ typedef struct {
     double phase_start, seconds[PHASES];
     // Of the profile in hand.
     VEC(Schedule *) schedules;
-    VEC(Chain) chains;
+    VEC(ChainOffer) chains;
 } Compilation;
 
 static void end_phase(Compilation *compilation) {
@@ -53,7 +48,7 @@ static void find_chains(Compilation *compilation, Schedule *schedule) {
     }
     for (int i = 0; i < found.chains.count; i++)
         VEC_PUSH(compilation->scratch, &compilation->chains,
-                 (Chain){schedule, found.chains.items[i], compilation->chains.count});
+                 (ChainOffer){schedule, found.chains.items[i], compilation->chains.count});
 }
 
 static void schedule_graph(Compilation *compilation, Graph *graph) {
@@ -85,15 +80,9 @@ static Groups scheduled_groups(const Compilation *compilation) {
     return groups;
 }
 
-static int compare_gains(const void *left, const void *right) {
-    const Chain *a = left;
-    const Chain *b = right;
-    return a->gain_us != b->gain_us ? (a->gain_us > b->gain_us ? -1 : 1) : a->number - b->number;
-}
-
 // Where every chain is already decided, the parts that they replace are never loaded.
 static void adopt_chains(Compilation *compilation) {
-    Chain *chains = compilation->chains.items;
+    ChainOffer *chains = compilation->chains.items;
     int count = compilation->chains.count;
     int known = 0;
     while (known < count && tuner_recall(compilation->tuner, chains[known].group))
@@ -108,10 +97,7 @@ static void adopt_chains(Compilation *compilation) {
         const Choice *choice = choices_find(compilation->compiled->linked.choices, chains[i].group->digest);
         chains[i].gain_us = *choice->tactic ? choice->gain_us : 0;
     }
-    if (count)
-        qsort(chains, (size_t)count, sizeof *chains, compare_gains);
-    for (int i = 0; i < count && chains[i].gain_us > 0; i++)
-        schedule_adopt(chains[i].schedule, chains[i].group);
+    chains_adopt_best(chains, count, !compilation->tuner->forced);
 }
 
 // ---- The pipeline ----
@@ -150,6 +136,8 @@ static Variant compile_profile(Compilation *compilation, int profile) {
         schedule_add_repairs(compilation->schedules.items[i]);
     Groups groups = scheduled_groups(compilation);
     tuner_choose(compilation->tuner, &groups);
+    rehearse(compilation->tuner, compilation->compiled->linked.schedules);
+    tune_size_classes(compilation->tuner, &groups, compilation->schedules.items, compilation->schedules.count);
 
     begin_phase(compilation, LINKING);
     return (Variant){model, program_link(&compilation->compiled->linked, model, profile)};

@@ -84,8 +84,9 @@ struct Group {
     int n_symbols;
     Group **parts; // of a GROUP_CHAIN, in order
     int n_parts;
-    bool may_approximate; // as in its Model
-    Digest digest;        // equal for groups that one kernel serves and that are tuned at one shape, in every process
+    const Group *original; // the group that it stands for in another size class; or NULL
+    bool may_approximate;  // as in its Model
+    Digest digest;         // equal for groups that one kernel serves and that are tuned at one shape, in every process
 };
 
 // Element i of a tensor is at offset + sum(i * strides) elements from the port's address.

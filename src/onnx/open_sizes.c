@@ -114,6 +114,12 @@ static void mark_namesakes(const OpenSizes *sizes) {
     }
 }
 
+static Dim define_symbol(Model *model, const OpenSize *size) {
+    Symbol *symbol = model_add_symbol(model, size->name, size->min, size->max, size->typical);
+    symbol->is_guessed = !size->is_ranged;
+    return dim_symbol(model->dims, symbol);
+}
+
 void open_sizes_define(OpenSizes *sizes, Model *model) {
     for (int i = 0; i < sizes->all.count; i++) {
         OpenSize *size = sizes->all.items[i];
@@ -122,8 +128,7 @@ void open_sizes_define(OpenSizes *sizes, Model *model) {
         else if (size->min == size->max)
             size->dim = dim_of(size->min);
         else
-            size->dim =
-                dim_symbol(model->dims, model_add_symbol(model, size->name, size->min, size->max, size->typical));
+            size->dim = define_symbol(model, size);
     }
     for (int i = 0; i < sizes->all.count; i++) {
         const OpenSize *size = sizes->all.items[i], *joint = size->joint;

@@ -26,6 +26,13 @@ int64_t size_eval(Dim size, const int64_t *symbols) {
     return bytes;
 }
 
+const Kernel *layer_kernel(const Layer *layer, const int64_t *symbols) {
+    for (SizeClass size_class = 0; size_class < SIZE_CLASSES; size_class++)
+        if (dim_eval(layer->in_class[size_class], symbols, NULL))
+            return layer->choice->siblings[size_class]->kernel;
+    return layer->choice->kernel;
+}
+
 // ---- When a size becomes known ----
 
 typedef struct {
@@ -110,6 +117,29 @@ static bool find_own_symbol(void *argument, const Atom *atom, Dim *with) {
     return false;
 }
 
+static Dim workspace_size(const LinkScope *scope, const Group *group, const Kernel *kernel) {
+    SharedKernel shared = {scope->model, kernel->group, group};
+    return kernel->group == group ? kernel->workspace : dim_substitute(kernel->workspace, find_own_symbol, &shared);
+}
+
+// Each kernel takes the sizes that are nearest to its own, on a scale of ratios.
+static void divide_sizes(Layer *layer, Choice *choice) {
+    const Group *group = layer->group;
+    if (!choice->siblings[SMALLER_SIZES] && !choice->siblings[LARGER_SIZES])
+        return;
+    Dim elements = dim_of(0);
+    for (const Port *port = group->ports; port < group->ports + group->n_ports; port++)
+        elements = dim_add(elements, port->is_constant ? dim_of(0) : shape_elements(&port->node->shape));
+    const double typical = (double)dim_typical(elements), midway = sqrt(SIZE_CLASS_RATIO);
+    const Dim conditions[SIZE_CLASSES] = {dim_less(elements, dim_of((int64_t)(typical / midway))),
+                                          dim_less(dim_of((int64_t)(typical * midway)), elements)};
+    for (SizeClass size_class = 0; size_class < SIZE_CLASSES; size_class++)
+        if (choice->siblings[size_class]) {
+            choice->siblings[size_class]->is_used = true;
+            layer->in_class[size_class] = conditions[size_class];
+        }
+}
+
 static void link_operands(const LinkScope *scope, int index) {
     Linker *linker = scope->linker;
     Program *program = scope->program;
@@ -130,10 +160,12 @@ static void link_operands(const LinkScope *scope, int index) {
     layer->workspace = -1;
     for (int i = 0; kernel && i < group->n_symbols; i++)
         layer->is_renamed |= kernel->group->symbols[i]->id != group->symbols[i]->id;
-    if (kernel && !dim_is(kernel->workspace, 0)) {
-        SharedKernel shared = {scope->model, kernel->group, group};
-        const Dim size =
-            kernel->group == group ? kernel->workspace : dim_substitute(kernel->workspace, find_own_symbol, &shared);
+    Dim size = kernel ? workspace_size(scope, group, kernel) : dim_of(0);
+    for (SizeClass size_class = 0; size_class < SIZE_CLASSES; size_class++)
+        if (!dim_is(layer->in_class[size_class], 0))
+            size = dim_select(layer->in_class[size_class],
+                              workspace_size(scope, group, layer->choice->siblings[size_class]->kernel), size);
+    if (!dim_is(size, 0)) {
         layer->workspace = add_slot(scope, BUFFER_ACTIVATION, NULL, size);
         use_slot(program, layer->workspace, index);
     }
@@ -190,6 +222,7 @@ static void list_layers(const LinkScope *scope, const Schedule *schedule) {
             Choice *choice = choices_find(linker->choices, layer.group->digest);
             choice->is_used = true;
             layer.choice = choice;
+            divide_sizes(&layer, choice);
             if (choice->kernel && choice->kernel->device->push_range)
                 layer.label = group_label(linker->arena, layer.group);
         }

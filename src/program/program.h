@@ -27,7 +27,8 @@ typedef struct {
 
 typedef struct {
     const Group *group;
-    const Choice *choice; // NULL if the host runs it
+    const Choice *choice;       // NULL if the host runs it
+    Dim in_class[SIZE_CLASSES]; // 1 where that sibling of the choice runs instead
     const Program *program;
     int number;          // in the whole engine
     const char *label;   // see KernelArgs
@@ -74,6 +75,9 @@ typedef struct {
 
 // Makes the programs of the main graph and of all its bodies, whose groups have their choices.
 Program *program_link(Linker *linker, const Model *model, int profile);
+
+// The kernel that runs the layer at these sizes.
+const Kernel *layer_kernel(const Layer *layer, const int64_t *symbols);
 
 // The bytes of `size` for these symbols. Fails if that is negative.
 int64_t size_eval(Dim size, const int64_t *symbols);

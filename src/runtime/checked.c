@@ -64,9 +64,10 @@ static unsigned survey_ports(const kiln_context *context, const Layer *layer, co
     return found;
 }
 
-static const char *layer_label(Arena *arena, const Layer *layer) {
+static const char *layer_label(Arena *arena, const kiln_context *context, const Layer *layer) {
+    const Kernel *kernel = layer_kernel(layer, context->symbols);
     return arena_format(arena, "layer %d, %s, with the tactic %s", layer->number, group_label(arena, layer->group),
-                        config_label(arena, layer->choice->kernel->tactic, &layer->choice->config));
+                        config_label(arena, kernel->tactic, &kernel->config));
 }
 
 static void check_guards(const kiln_context *context, const Layer *layer, const Block *block) {
@@ -81,7 +82,7 @@ static void check_guards(const kiln_context *context, const Layer *layer, const 
                 fail(KILN_INTERNAL,
                      "%s, wrote out of bounds: at byte %td of \"%s\", which has %zu bytes. "
                      "Build with that tactic in the option \"disable\", and report this",
-                     layer_label(scratch, layer), bands[side] + i - block->data, block->name, block->size);
+                     layer_label(scratch, context, layer), bands[side] + i - block->data, block->name, block->size);
     }
     arena_destroy(scratch);
 }
@@ -95,9 +96,9 @@ void checked_call(kiln_context *context, const Frame *frame, const Layer *layer,
     const Group *group = layer->group;
     context->device->ops->synchronize(context->stream);
     Arena *scratch = arena_scratch();
-    const char *label = layer_label(scratch, layer);
+    const char *label = layer_label(scratch, context, layer);
     kiln_status status;
-    CATCH(status, run_and_wait(context, layer->choice->kernel, call));
+    CATCH(status, run_and_wait(context, layer_kernel(layer, context->symbols), call));
     if (status)
         fail_with(status_prefix(status, "%s, failed", label));
     arena_destroy(scratch);

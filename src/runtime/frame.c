@@ -103,7 +103,7 @@ static void run_kernel(kiln_context *context, Frame *frame, const Layer *layer) 
         frame_acquire(context, frame, layer->born.items[i]);
     if (group_is_idle(layer->group, context->symbols))
         return;
-    Pending pending = {layer->choice->kernel, frame_call(context, frame, layer)};
+    Pending pending = {layer_kernel(layer, context->symbols), frame_call(context, frame, layer)};
     Work work = {enqueue_pending, &pending};
     const DeviceOps *ops = context->device->ops;
     if (context->is_checked)

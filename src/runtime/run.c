@@ -56,7 +56,7 @@ static void list_calls(kiln_context *context, const char *memory) {
         const Layer *layer = &program->layers.items[i];
         if (group_is_idle(layer->group, context->symbols))
             continue;
-        prepared->kernels[count] = layer->choice->kernel;
+        prepared->kernels[count] = layer_kernel(layer, context->symbols);
         prepared->calls[count] = frame_call(context, context->main, layer);
         prepared->touches_user_buffer[count++] = touches_boundary(layer);
         if (pacing_ends_stretch(context, layer, &queued_us))

@@ -35,6 +35,11 @@ static void load(const TuningJob *job, Candidate *candidate, const Tuner *tuner)
     if (!candidate->tactic->generic && workspace > tuner->setup.source->workspace)
         fail(KILN_UNSUPPORTED, "it needs a workspace of %s, which is over the limit",
              size_text((uint64_t)workspace).text);
+    if (job->sibling && !kernels_pack_alike(kernel, job->sibling)) {
+        if (!candidate->tactic->generic)
+            fail(KILN_UNSUPPORTED, "it would need a copy of the weights of its own");
+        candidate->may_win = false;
+    }
     candidate->kernel = kernel;
 }
 
@@ -43,6 +48,16 @@ bool candidate_make_ready(const TuningJob *job, Candidate *candidate, const Tune
     if (!candidate->failure && !candidate->kernel && !tuner->setup.device->is_absent)
         CATCH(candidate->failure, load(job, candidate, tuner));
     return !candidate->failure;
+}
+
+void candidate_keep(const Candidate *candidate, Arena *arena, Choice *choice) {
+    const Bytes built = candidate->built;
+    choice->tactic = candidate->tactic->name;
+    choice->config = candidate->config;
+    choice->kernel = candidate->kernel;
+    choice->built = built.size ? (Bytes){arena_copy(arena, built.data, built.size), built.size} : (Bytes){0};
+    if (candidate->kernel)
+        arena_adopt(arena, candidate->kernel->arena);
 }
 
 // ---- Failures ----

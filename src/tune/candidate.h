@@ -10,6 +10,8 @@ int candidates_by_estimate(const void *left, const void *right);
 bool candidate_make_ready(const TuningJob *job, Candidate *candidate, const Tuner *tuner);
 // Logs why a candidate is out, or fails if the build cannot go on.
 void candidate_drop(const TuningJob *job, Candidate *candidate, const Tuner *tuner, kiln_log_level level);
+// Gives the choice the candidate's tactic, config and kernel, which `arena` then owns.
+void candidate_keep(const Candidate *candidate, Arena *arena, Choice *choice);
 // Fails with the candidate's own failure, naming it and its group.
 _Noreturn void candidate_fail(const TuningJob *job, Candidate *candidate);
 

@@ -4,13 +4,18 @@ typedef struct {
     const Model *model;
     VEC(Dim) requirements;
     int64_t *values;
+    bool moves_only_guesses;
 } ShapeSearch;
+
+static bool may_move(const ShapeSearch *search, const Symbol *symbol) {
+    return search->moves_only_guesses ? symbol->is_guessed : !symbol->definer;
+}
 
 // Sizes with one typical value move together, since the model may need them to be equal.
 static bool try_value(const ShapeSearch *search, int64_t typical, int64_t value) {
     for (int i = 0; i < search->model->symbols.count; i++) {
         const Symbol *symbol = search->model->symbols.items[i];
-        if (!symbol->definer && symbol->typical == typical)
+        if (may_move(search, symbol) && symbol->typical == typical)
             search->values[i] = max_i64(symbol->min, value);
     }
     for (int i = 0; i < search->requirements.count; i++)
@@ -27,8 +32,7 @@ static void lower_size(const ShapeSearch *search, int64_t typical, OtherShape sh
     try_value(search, typical, typical);
 }
 
-static const int64_t *other_symbols(Arena *arena, const Model *model, Schedule *const *schedules, int count,
-                                    OtherShape shape) {
+static ShapeSearch search_from_typical(Arena *arena, const Model *model, Schedule *const *schedules, int count) {
     ShapeSearch search = {model, .values = NEW_ARRAY(arena, int64_t, model->symbols.count)};
     for (int i = 0; i < model->symbols.count; i++)
         search.values[i] = model->symbols.items[i]->typical;
@@ -38,13 +42,42 @@ static const int64_t *other_symbols(Arena *arena, const Model *model, Schedule *
             if (dim_typical(graph->requirements.items[j].holds))
                 VEC_PUSH(arena, &search.requirements, graph->requirements.items[j].holds);
     }
-    Table *tried = table_create(arena);
-    for (int i = 0; i < model->symbols.count; i++) {
-        const Symbol *symbol = model->symbols.items[i];
-        if (symbol->definer || table_get(tried, &symbol->typical, sizeof symbol->typical))
+    return search;
+}
+
+// The typical values of the sizes that may move, each once, in the order of the inputs and their axes.
+static int list_typical_values(Arena *arena, const ShapeSearch *search, int64_t **values) {
+    Table *listed = table_create(arena);
+    int count = 0;
+    *values = NEW_ARRAY(arena, int64_t, search->model->symbols.count);
+    for (int i = 0; i < search->model->symbols.count; i++) {
+        const Symbol *symbol = search->model->symbols.items[i];
+        if (!may_move(search, symbol) || table_get(listed, &symbol->typical, sizeof symbol->typical))
             continue;
-        table_put(tried, &symbol->typical, sizeof symbol->typical, tried);
-        lower_size(&search, symbol->typical, shape);
+        table_put(listed, &symbol->typical, sizeof symbol->typical, listed);
+        (*values)[count++] = symbol->typical;
+    }
+    return count;
+}
+
+static const int64_t *other_symbols(Arena *arena, const Model *model, Schedule *const *schedules, int count,
+                                    OtherShape shape) {
+    ShapeSearch search = search_from_typical(arena, model, schedules, count);
+    int64_t *typical;
+    for (int i = 0, n = list_typical_values(arena, &search, &typical); i < n; i++)
+        lower_size(&search, typical[i], shape);
+    return search.values;
+}
+
+int64_t *scaled_symbols(Arena *arena, const Model *model, Schedule *const *schedules, int count, double factor) {
+    ShapeSearch search = search_from_typical(arena, model, schedules, count);
+    search.moves_only_guesses = true;
+    int64_t *typical;
+    for (int i = 0, n = list_typical_values(arena, &search, &typical); i < n; i++) {
+        const int64_t scaled = (int64_t)((double)typical[i] * factor);
+        if (scaled > 0 && try_value(&search, typical[i], scaled))
+            break;
+        try_value(&search, typical[i], typical[i]);
     }
     return search.values;
 }

@@ -14,6 +14,8 @@ typedef struct {
 } CheckShapes;
 
 CheckShapes check_shapes_of(Arena *arena, const Model *model, Schedule *const *schedules, int count);
+// Values that the model takes, with guessed sizes changed so that there is about `factor` times the work.
+int64_t *scaled_symbols(Arena *arena, const Model *model, Schedule *const *schedules, int count, double factor);
 // Whether the typical shape is one that the model takes, and gives the group something to write.
 bool can_run_typical_shape(const Group *group, const CheckShapes *shapes);
 // Whether the values give the group other sizes than the typical ones, and ones that it can safely run with.

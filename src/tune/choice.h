@@ -3,7 +3,11 @@
 
 #include "backend/device.h"
 
-typedef struct {
+// Beside the typical shape, a guessed one is also tuned for this many times less work, and more.
+enum { SIZE_CLASS_RATIO = 8 };
+typedef enum { SMALLER_SIZES, LARGER_SIZES, SIZE_CLASSES } SizeClass;
+
+typedef struct Choice {
     Digest key;         // the group's
     const char *tactic; // empty for a chain that is better left as its parts
     Config config;
@@ -16,7 +20,8 @@ typedef struct {
     bool is_ready; // its kernel is loaded, as far as it can be
     bool is_used;  // some layer runs it
     bool is_chain;
-    Kernel *kernel; // NULL on an absent device
+    Kernel *kernel;                        // NULL on an absent device
+    struct Choice *siblings[SIZE_CLASSES]; // faster there, and reading the same weights; or NULL
 } Choice;
 
 typedef struct {

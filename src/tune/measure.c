@@ -3,7 +3,7 @@
 
 // Every candidate gets a short look, and the few that come close get a longer one.
 static const double FIRST_BUDGET_US = 600, FINAL_BUDGET_US = 2500, FINALIST_MARGIN = 1.12;
-enum { FINALISTS = 4 };
+enum { FINALISTS = 4, MOST_RIVALS = 4 };
 // One launch tells that a candidate is hopeless if it takes this many times the best, plus the host's overhead, which a
 // library on a busy host makes large.
 static const double HOPELESS = 2, LAUNCH_OVERHEAD_US = 400;
@@ -61,6 +61,11 @@ static bool note_outcome(Measurement *measurement, Tuner *tuner, Candidate *cand
     return !candidate->failure;
 }
 
+static bool is_rival(const TuningJob *job, const Candidate *candidate, const Candidate *winner) {
+    return job->is_timed && !job->sibling && job->rivals.count < MOST_RIVALS &&
+           candidate->time_us <= winner->time_us * FINALIST_MARGIN;
+}
+
 Candidate *measure_candidates(TuningJob *job, Tuner *tuner, Harness *harness, const Candidate *reference) {
     Measurement *measurement = NEW(job->arena, Measurement);
     *measurement = (Measurement){job, harness, reference, .best_us = INFINITY};
@@ -84,12 +89,17 @@ Candidate *measure_candidates(TuningJob *job, Tuner *tuner, Harness *harness, co
             passed[i]->time_us = harness_time(measurement->harness, passed[i]->kernel, FINAL_BUDGET_US);
         qsort((void *)passed, (size_t)finalists, sizeof(Candidate *), compare_times);
     }
-    for (volatile int i = 0; i < count; i++) {
+    Candidate *volatile winner = NULL;
+    for (volatile int i = 0; i < count && (!winner || is_rival(job, passed[i], winner)); i++) {
         CATCH(passed[i]->failure, examine_elsewhere(measurement, tuner, passed[i]));
-        if (note_outcome(measurement, tuner, passed[i]))
-            return passed[i];
+        if (!note_outcome(measurement, tuner, passed[i]))
+            continue;
+        if (winner)
+            VEC_PUSH(job->arena, &job->rivals, passed[i]);
+        else
+            winner = passed[i];
     }
-    return NULL;
+    return winner;
 }
 
 double measure_reference(Harness *harness) { return harness_time(harness, NULL, FINAL_BUDGET_US); }

@@ -3,7 +3,7 @@
 #include "tune/candidate.h"
 
 // Pruning. Estimates compare well within a tactic, and only roughly between tactics.
-enum { MOST_PER_TACTIC = 8 };
+enum { MOST_PER_TACTIC = 8, MOST_FOR_SIZE_CLASS = 4 };
 static const double WITHIN_TACTIC = 2.5, BETWEEN_TACTICS = 10;
 
 // Compiling. Beyond each tactic's best for each group, a build tries this many, or for a large model this many a group.
@@ -31,6 +31,7 @@ static bool is_forced(const Tuner *tuner, const char *name) { return forced_numb
 static void collect(TuningJob *job, const Tuner *tuner, const Tactic *tactic, Bytes faults) {
     Device *device = tuner->setup.device;
     Proposals proposals = {.arena = job->arena, .workspace_limit = tuner->setup.source->workspace};
+    proposals.packings = job->sibling ? job->sibling->packings : NULL;
     kiln_status status;
     CATCH(status, tactic->propose(device, job->group, &proposals));
     kiln_code code = kiln_status_code(status);
@@ -46,7 +47,11 @@ static void collect(TuningJob *job, const Tuner *tuner, const Tactic *tactic, By
         text_format(&job->absentees, "%s,", tactic->name);
     const long forced = forced_number(tuner->forced, tactic->name);
     const bool keeps_all = forced != NOT_FORCED || is_forced(tuner, "all");
-    proposals_keep_best(&proposals, 0, keeps_all ? INT32_MAX : MOST_PER_TACTIC, NULL);
+    proposals_keep_best(&proposals, 0,
+                        keeps_all      ? INT32_MAX
+                        : job->sibling ? MOST_FOR_SIZE_CLASS
+                                       : MOST_PER_TACTIC,
+                        NULL);
     const Config *configs = proposals.configs.items;
     int rank = 0;
     for (int i = 0; i < proposals.configs.count; i++) {
@@ -139,6 +144,24 @@ static void enter_for_check(TuningJob *job, const Tuner *tuner, const Choice *sa
     job->is_forced = true;
 }
 
+// The typical size's kernel takes part as it is. A tactic that cannot read its weights is not asked.
+static void enter_for_size_class(TuningJob *job, const Tuner *tuner, const Choice *typical, Bytes faults) {
+    const Device *device = tuner->setup.device;
+    bool is_packed = false;
+    job->sibling = typical->kernel;
+    for (int port = 0; port < job->group->n_inputs; port++)
+        is_packed |= job->sibling->packings[port].size > 0;
+    for (int i = 0; i < device->n_tactics; i++) {
+        const Tactic *tactic = device->tactics[i];
+        if (may_enter(tuner, tactic) && (tactic->generic || tactic->pack || !is_packed))
+            collect(job, tuner, tactic, faults);
+    }
+    order_candidates(job, tuner);
+    VEC_PUSH(
+        job->arena, &job->candidates,
+        (Candidate){job->sibling->tactic, typical->config, .may_win = true, .is_built = true, .built = typical->built});
+}
+
 TuningJob *job_create(Arena *arena, const Tuner *tuner, const Group *group, Bytes cache_key) {
     Device *device = tuner->setup.device;
     Arena *own = arena_create(arena);
@@ -152,6 +175,10 @@ TuningJob *job_create(Arena *arena, const Tuner *tuner, const Group *group, Byte
         return job;
     }
     Bytes faults = may_time(device) && !tuner->forced ? job_faults(job, tuner) : (Bytes){0};
+    if (group->original) {
+        enter_for_size_class(job, tuner, choices_find(tuner->choices, group->original->digest), faults);
+        return job;
+    }
     if (group->kind == GROUP_PLUGIN)
         collect(job, tuner, &plugin_tactic, faults);
     for (int i = 0; i < device->n_tactics && group->kind != GROUP_PLUGIN; i++)

@@ -4,6 +4,7 @@
 #include "backend/labels.h"
 #include "base/embedded.h"
 #include "base/record.h"
+#include "tune/candidate.h"
 #include "tune/compile_queue.h"
 
 // Wrong results in this many groups, from more than one tactic, point to the hardware.
@@ -12,7 +13,8 @@ enum { SUSPICIOUS_GROUPS = 3 };
 Tuner *tuner_create(Arena *arena, Device *device, const EngineSource *source, Choices *choices) {
     Tuner *tuner = NEW(arena, Tuner);
     const char *forced = secure_getenv("KILN_TACTIC");
-    *tuner = (Tuner){.setup = {device, source}, .choices = choices, .forced = forced && *forced ? forced : NULL};
+    *tuner = (Tuner){
+        .arena = arena, .setup = {device, source}, .choices = choices, .forced = forced && *forced ? forced : NULL};
     if (!device->is_absent) {
         tuner->setup.flags = device->ops->allocate_flags(device, arena, CALL_FLAGS);
         tuner->setup.stream = device->ops->stream_create(device, arena);
@@ -123,16 +125,36 @@ Choice *tuner_recall(Tuner *tuner, const Group *group) {
 
 // ---- Tuning jobs ----
 
+static void cache_choice(const Tuner *tuner, const Contest *contest) {
+    if (!contest->cache_key.size)
+        return;
+    Text entry = text_create(arena_scratch());
+    record_put_string(&entry, contest->absentees);
+    choice_write(&entry, contest->choice);
+    cache_put(tuner->setup.device->cache, CACHE_CHOICES, contest->cache_key, record_bytes_of(&entry));
+    arena_destroy(entry.arena);
+}
+
 static void decide(Tuner *tuner, TuningJob *job) {
+    Arena *arena = tuner->arena;
     // A tuning job that found no memory for its harness stops being tried, and its stopgap must not be cached.
-    bool meant_to_try = job->is_tried;
-    const Choice *choice = job_decide(job, tuner);
-    if (uses_cache(tuner) && job->is_tried == meant_to_try) {
-        Text entry = text_create(job->arena);
-        record_put_string(&entry, job->absentees.data);
-        choice_write(&entry, choice);
-        cache_put(tuner->setup.device->cache, CACHE_CHOICES, job->cache_key, record_bytes_of(&entry));
+    const bool meant_to_try = job->is_tried;
+    Contest contest = {job_decide(job, tuner), .absentees = arena_format(arena, "%s", job->absentees.data)};
+    if (uses_cache(tuner) && job->is_tried == meant_to_try)
+        contest.cache_key = (Bytes){arena_copy(arena, job->cache_key.data, job->cache_key.size), job->cache_key.size};
+    cache_choice(tuner, &contest);
+    for (int i = 0; i < job->rivals.count && contest.choice->kernel; i++) {
+        arena_adopt(arena, job->rivals.items[i]->arena);
+        VEC_PUSH(arena, &contest.rivals, *job->rivals.items[i]);
     }
+    if (contest.rivals.count)
+        VEC_PUSH(arena, &tuner->contests, contest);
+}
+
+void tuner_prefer(const Tuner *tuner, const Contest *contest, const Candidate *rival) {
+    candidate_keep(rival, tuner->choices->arena, contest->choice);
+    contest->choice->time_us = rival->time_us;
+    cache_choice(tuner, contest);
 }
 
 void tuner_choose(Tuner *tuner, const Groups *groups) {

@@ -9,5 +9,7 @@ typedef VEC(Group *) Groups;
 Tuner *tuner_create(Arena *arena, Device *device, const EngineSource *source, Choices *choices);
 // Makes the group's choice ready if that needs no tuning; else returns NULL.
 Choice *tuner_recall(Tuner *tuner, const Group *group);
+// Makes one of its rivals the contest's choice, in the cache too.
+void tuner_prefer(const Tuner *tuner, const Contest *contest, const Candidate *rival);
 // Makes every group's choice ready. Chains come after their parts.
 void tuner_choose(Tuner *tuner, const Groups *groups);

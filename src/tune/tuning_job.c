@@ -95,9 +95,11 @@ static void log_job(const TuningJob *job, const Tuner *tuner, const Candidate *w
 
 Choice *job_decide(TuningJob *job, Tuner *tuner) {
     const Group *group = job->group;
-    double parts_us = 0;
-    for (int i = 0; i < group->n_parts; i++)
+    double parts_us = 0, parts_alone_us = 0;
+    for (int i = 0; i < group->n_parts; i++) {
         parts_us += choice_of_part(job, tuner, i)->config.estimate_us;
+        parts_alone_us += choice_of_part(job, tuner, i)->time_us;
+    }
     Candidate *winner = job->is_tried ? try_candidates(job, tuner, &parts_us) : first_ready(job, tuner, false);
     if (!winner)
         winner = generic_candidate(job, tuner);
@@ -106,20 +108,16 @@ Choice *job_decide(TuningJob *job, Tuner *tuner) {
     if (winner) {
         choice.is_timed = job->is_timed && winner->may_win;
         choice.time_us = choice.is_timed ? winner->time_us : winner->config.estimate_us;
-        choice.gain_us = job->is_forced ? FORCED_GAIN_US * group->n_parts : parts_us - choice.time_us;
-        if (choice.is_chain && choice.gain_us <= LEAST_CHAIN_GAIN * parts_us)
+        // It must beat its parts in turn. But overlapping chains compare only if a part counts the same for each.
+        const double least_gain_us = LEAST_CHAIN_GAIN * parts_us;
+        choice.gain_us =
+            job->is_forced ? FORCED_GAIN_US * group->n_parts : fmax(parts_alone_us - choice.time_us, least_gain_us);
+        if (choice.is_chain && !job->is_forced && parts_us - choice.time_us <= least_gain_us)
             winner = NULL;
     }
     log_job(job, tuner, winner, parts_us);
     if (winner) {
-        Arena *lasting = tuner->choices->arena;
-        choice.tactic = winner->tactic->name;
-        choice.config = winner->config;
-        choice.kernel = winner->kernel;
-        if (winner->built.size)
-            choice.built = (Bytes){arena_copy(lasting, winner->built.data, winner->built.size), winner->built.size};
-        if (winner->kernel)
-            arena_adopt(lasting, winner->kernel->arena);
+        candidate_keep(winner, tuner->choices->arena, &choice);
     }
     return choices_add(tuner->choices, &choice);
 }

@@ -18,8 +18,17 @@ typedef struct {
     double time_us;
 } Candidate;
 
+// A choice that was made just now, with the candidates that came close enough to be faster among other layers.
+typedef struct {
+    Choice *choice;
+    VEC(Candidate) rivals;
+    Bytes cache_key;       // empty if the choice is not cached
+    const char *absentees; // as in its TuningJob
+} Contest;
+
 // What all the tuning jobs of a build share.
 typedef struct {
+    Arena *arena;
     HarnessSetup setup;
     Choices *choices;
     // From KILN_TACTIC: tactics to use wherever they apply, and then no candidate may fail. NULL for ordinary builds.
@@ -29,6 +38,7 @@ typedef struct {
     int n_decided; // groups that the saved choices did not cover
     // The saved choices have never run. Each has a job of its own, against nothing but its reference.
     bool checks_choices;
+    VEC(Contest) contests;
     // Signs of faulty hardware.
     const Tactic *first_wrong;
     int wrong_groups; // in which some candidate gave wrong results
@@ -38,14 +48,16 @@ typedef struct {
 typedef struct {
     Arena *arena;
     const Group *group;
+    const Kernel *sibling; // the original group's, whose weights the winner must share; or NULL
     Bytes cache_key;
     int uses; // layers with this group
     VEC(Candidate) candidates;
-    int n_eager;    // the first ones are built ahead; the others only if those fail
-    bool is_tried;  // candidates are run and checked; else the lowest estimate wins
-    bool is_timed;  // they are timed too, since more than one may win
-    bool is_forced; // KILN_TACTIC names one of them, or it only checks a saved choice
-    Text absentees; // the tactics that lacked a library, with commas between
+    VEC(Candidate *) rivals; // those that nearly won, and passed the same checks
+    int n_eager;             // the first ones are built ahead; the others only if those fail
+    bool is_tried;           // candidates are run and checked; else the lowest estimate wins
+    bool is_timed;           // they are timed too, since more than one may win
+    bool is_forced;          // KILN_TACTIC names one of them, or it only checks a saved choice
+    Text absentees;          // the tactics that lacked a library, with commas between
 } TuningJob;
 
 // Gathers the tactics' proposals, in an arena of its own under `arena`. `cache_key` must last as long.

@@ -84,6 +84,11 @@ static double estimate_us(const MmaProblem *mma, const GpuTarget *target, const 
     return LAUNCH_US + fmax(busy_us, moving_us) + fmin(busy_us, moving_us) / 4;
 }
 
+static WeightOrder weight_order(const GemmProblem *problem, const MmaConfig *config) {
+    const int64_t slices = divide_up(problem->gemm.k.constant * problem->element, config->row_bytes);
+    return (WeightOrder){1, slices, ONE_PANEL, config->row_bytes, config->run};
+}
+
 static void propose(Device *device, const Group *group, Proposals *proposals) {
     static const MmaConfig tiles[] = {
         {256, 128, 4, 2, 1}, {128, 256, 2, 4, 1}, {128, 128, 2, 2, 1}, {128, 128, 4, 2, 1}, {256, 64, 4, 1, 1},
@@ -115,6 +120,9 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
                 epilogue_shape(&epilogue, config.tile_n / config.warps_n, spare_registers, problem.packed);
             config.run = shape.run;
             config.early_fetches = (int)max_i64(shape.early_fetches, 1);
+            if (problem.packed &&
+                !weights_fit(proposals, &problem.problem, weight_order(&problem.problem, &config), &config.run))
+                continue;
             const double estimate = estimate_us(&problem, target, &epilogue, &config);
             config.late_trigger = triggers_late(estimate);
             PROPOSE(proposals, config, estimate);
@@ -144,32 +152,25 @@ static Bytes build(Device *device, const Group *group, const Config *opaque, Are
     piece_define_locator(&prelude, base, problem.pieces[SIDE_A]);
     if (!problem.packed)
         piece_define_locator(&prelude, base, problem.pieces[SIDE_B]);
-    weights_define(&prelude, base);
+    weights_define(&prelude, base, config->run);
     epilogue_define(&prelude, "Result", base, (EpilogueShape){config->run, config->early_fetches}, config->tile_m,
                     config->tile_n);
     return gpu_compile(device, arena, "gemm/mma.cu", prelude.text.data);
 }
 
-static WeightOrder weight_order(const Kernel *kernel) {
-    const MmaConfig *config = &CONFIG_READ(MmaConfig, &kernel->config);
-    const GemmProblem *problem = &((const MmaState *)kernel->state)->problem.problem;
-    const int64_t slices = divide_up(problem->gemm.k.constant * problem->element, config->row_bytes);
-    return (WeightOrder){1, round_up(slices, config->warps_k), config->tile_n, config->row_bytes, config->run};
-}
-
 static void load(Kernel *kernel, Bytes built) {
+    const MmaConfig *config = &CONFIG_READ(MmaConfig, &kernel->config);
     MmaState *state = kernel->state = NEW(kernel->arena, MmaState);
     mma_problem_of(kernel->group, gpu_target(kernel->device), &state->problem);
-    state->function =
-        gpu_function(gpu_load(kernel, built), "gemm", shared_bytes(&CONFIG_READ(MmaConfig, &kernel->config)));
+    state->function = gpu_function(gpu_load(kernel, built), "gemm", shared_bytes(config));
     if (state->problem.packed)
-        weights_request(kernel, &state->problem.problem, weight_order(kernel));
+        weights_request(kernel, &state->problem.problem, weight_order(&state->problem.problem, config));
 }
 
 static void pack(const Kernel *kernel, int port, const void *dense, void *packed) {
     (void)port;
-
-    weights_pack(&((const MmaState *)kernel->state)->problem.problem, weight_order(kernel), dense, packed);
+    const GemmProblem *problem = &((const MmaState *)kernel->state)->problem.problem;
+    weights_pack(problem, weight_order(problem, &CONFIG_READ(MmaConfig, &kernel->config)), dense, packed);
 }
 
 static void enqueue(const Kernel *kernel, const KernelArgs *call) {

@@ -104,12 +104,17 @@ struct WeightLoader : SharedLayout<TILE_N, false> {
     static DEVICE bool exists(int i) { return B_STAGE / 16 % THREADS == 0 || byte_of(i) < B_STAGE; }
 
     DEVICE void begin(const Args &args, Index batch, Index first_column, Index columns, Index step, u32 to) {
-        const i64 panel = (SHARED_WEIGHTS ? 0 : batch * divide_up<Index>(columns, TILE_N)) + first_column / TILE_N;
-        const char *from =
-            (const char *)args.ports[B_PORT] + (panel * divide_up<Index>(SHAPE_K, STEP_K) + step) * B_STAGE;
-        UNROLLED_FOR (int i = 0; i < MINE; i++)
+        constexpr u32 SLICE_BYTES = TILE_N * ROW_BYTES;
+        const Index slices = divide_up<Index>(SHAPE_K, SLICE_K);
+        const i64 first_slice = (i64)(SHARED_WEIGHTS ? 0 : batch) * slices + step * WARPS_K;
+        const char *from = (const char *)args.ports[B_PORT] + (first_slice * PACKED_COLUMNS + first_column) * ROW_BYTES;
+        UNROLLED_FOR (int i = 0; i < MINE; i++) {
+            const u32 slice = WARPS_K > 1 ? byte_of(i) / SLICE_BYTES : 0;
             if (exists(i))
-                copies.begin(i, to + byte_of(i), from + byte_of(i), true);
+                copies.begin(i, to + byte_of(i),
+                             from + slice * ((i64)PACKED_COLUMNS * ROW_BYTES - SLICE_BYTES) + byte_of(i),
+                             slices % WARPS_K == 0 || step * WARPS_K + slice < slices);
+        }
     }
 
     DEVICE void end(u32 to) const {

@@ -2,6 +2,8 @@
 
 #include "cuda/gemm/gemm_chains.h"
 
+enum { WIDEST_TILE = 256, THREADS_IN_ROW = 4, SHORTEST_RUN = 2 };
+
 // Where the weights lie before they are packed, in elements.
 typedef struct {
     int64_t port, offset, matrices, columns, depth, column_stride, depth_stride;
@@ -61,25 +63,46 @@ bool weights_can_be_packed(const GemmProblem *problem) {
 
 int weights_port(const GemmProblem *problem) { return (int)weights_of(problem).port; }
 
-void weights_define(Prelude *prelude, const GemmProblem *problem) {
+static int64_t panel_columns(const DenseWeights *weights, WeightOrder order) {
+    return order.panel == ONE_PANEL ? round_up(max_i64(weights->columns, 1), THREADS_IN_ROW * order.run) : order.panel;
+}
+
+void weights_define(Prelude *prelude, const GemmProblem *problem, int run) {
     DenseWeights weights = {0};
     prelude_int(prelude, "PACKED", find_weights(problem, &weights));
     prelude_int(prelude, "B_PORT", weights.port);
+    prelude_int(prelude, "PACKED_COLUMNS", panel_columns(&weights, (WeightOrder){.run = run}));
     prelude_int(prelude, "SHARED_WEIGHTS", weights.matrices == 1);
 }
 
 static size_t packed_size(const DenseWeights *weights, WeightOrder order) {
-    return (size_t)(weights->matrices * round_up(weights->columns, order.tile_n) * order.slices * order.row_bytes);
+    const int64_t rows = weights->matrices * round_up(weights->columns, panel_columns(weights, order)) * order.slices;
+    return (size_t)((rows + (order.panel == ONE_PANEL ? WIDEST_TILE : 0)) * order.row_bytes);
 }
 
-void weights_request(Kernel *kernel, const GemmProblem *problem, WeightOrder order) {
-    DenseWeights weights = weights_of(problem);
-    Packing *packing = &kernel->packings[weights.port];
+static Packing packing_of(DenseWeights weights, WeightOrder order) {
     weights.port = 0;
     Key format = {0};
     key_put_bytes(&format, &order, sizeof order);
     key_put_bytes(&format, &weights, sizeof weights);
-    *packing = (Packing){packed_size(&weights, order), key_digest(&format)};
+    return (Packing){packed_size(&weights, order), key_digest(&format)};
+}
+
+void weights_request(Kernel *kernel, const GemmProblem *problem, WeightOrder order) {
+    const DenseWeights weights = weights_of(problem);
+    kernel->packings[weights.port] = packing_of(weights, order);
+}
+
+bool weights_fit(const Proposals *proposals, const GemmProblem *problem, WeightOrder order, int32_t *run) {
+    if (!proposals->packings)
+        return true;
+    const DenseWeights weights = weights_of(problem);
+    for (; order.run >= SHORTEST_RUN; order.run /= 2)
+        if (packing_same(packing_of(weights, order), proposals->packings[weights.port])) {
+            *run = (int32_t)order.run;
+            return true;
+        }
+    return false;
 }
 
 // The tensor cores give thread q of four the columns 2q and 2q + 1 of each 8. This makes `run` of those neighbours.
@@ -100,7 +123,7 @@ static void round_to_tf32(uint32_t *values, size_t count) {
             values[i] = (values[i] + dropped / 2 + 1) & ~dropped;
 }
 
-// `from` is the column's first element, and `to` the first slice of its tile.
+// `from` is the column's first element, and `to` the first slice of its panel.
 static void pack_column(const DenseWeights *weights, WeightOrder order, int64_t element, const char *from, char *to,
                         int64_t place) {
     const int64_t channels = weights->depth / order.taps, chunk = VECTOR_BYTES / element;
@@ -109,7 +132,7 @@ static void pack_column(const DenseWeights *weights, WeightOrder order, int64_t 
         for (int64_t channel = 0; channel < channels; channel += chunk) {
             const int64_t slice = tap * tap_slices + channel * element / order.row_bytes;
             const int64_t offset = place * order.row_bytes + channel * element % order.row_bytes;
-            char *target = to + slice * order.tile_n * order.row_bytes + swizzled(offset, order.row_bytes);
+            char *target = to + slice * order.panel * order.row_bytes + swizzled(offset, order.row_bytes);
             const char *source = from + (tap * channels + channel) * stride;
             if (stride == element && channel + chunk <= channels)
                 memcpy(target, source, VECTOR_BYTES);
@@ -121,23 +144,25 @@ static void pack_column(const DenseWeights *weights, WeightOrder order, int64_t 
 
 void weights_pack(const GemmProblem *problem, WeightOrder order, const void *dense, void *packed) {
     const DenseWeights weights = weights_of(problem);
-    memset(packed, 0, packed_size(&weights, order));
-    char *tile = packed;
+    const size_t size = packed_size(&weights, order);
+    memset(packed, 0, size);
+    order.panel = panel_columns(&weights, order);
+    char *panel = packed;
     for (int64_t matrix = 0; matrix < weights.matrices; matrix++) {
         int64_t offset = weights.offset;
         for (int64_t axis = weights.batch_rank - 1, rest = matrix; axis >= 0; rest /= weights.batch_sizes[axis--])
             offset += rest % weights.batch_sizes[axis] * weights.batch_strides[axis];
-        for (int64_t first = 0; first < weights.columns; first += order.tile_n) {
-            for (int64_t place = 0; place < order.tile_n; place++) {
+        for (int64_t first = 0; first < weights.columns; first += order.panel) {
+            for (int64_t place = 0; place < order.panel; place++) {
                 const int64_t column = first + column_at(place, order.run);
                 if (column < weights.columns)
                     pack_column(&weights, order, problem->element,
                                 (const char *)dense + (offset + column * weights.column_stride) * problem->element,
-                                tile, place);
+                                panel, place);
             }
-            tile += order.slices * order.tile_n * order.row_bytes;
+            panel += order.slices * order.panel * order.row_bytes;
         }
     }
     if (problem->dtype == KILN_FLOAT32)
-        round_to_tf32(packed, packed_size(&weights, order) / sizeof(uint32_t));
+        round_to_tf32(packed, size / sizeof(uint32_t));
 }

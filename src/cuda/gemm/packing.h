@@ -1,7 +1,10 @@
 // Packs a product's weights as they will lie in shared memory, so that loading them is a plain copy.
 //
-// The order is [matrix][tile of columns][slice][column][row_bytes], swizzled, with zeros beyond every edge. Within a
-// tile the columns are ordered for the runs of cuda/gemm/epilogue.cuh.
+// The order is [matrix][panel of columns][slice][column][row_bytes], swizzled, with zeros beyond every edge. The
+// columns are ordered for the runs of cuda/gemm/epilogue.cuh.
+//
+// With all columns in one panel, the order suits tiles of any width, so kernels for different sizes share the weights.
+// A tile that passes the last column then reads other weights, for sums that are never stored.
 #pragma once
 
 #include "cuda/gemm/problem.h"
@@ -9,14 +12,20 @@
 typedef struct {
     int64_t taps;   // the depth is divided evenly among them, and each starts a new slice
     int64_t slices; // in all; those after the last tap are zeros
-    int64_t tile_n, row_bytes, run;
+    int64_t panel;  // its columns, or ONE_PANEL
+    int64_t row_bytes, run;
 } WeightOrder;
+
+enum { ONE_PANEL = 0 };
 
 // Whether operand B is a constant that nothing else in the group reads.
 bool weights_can_be_packed(const GemmProblem *problem);
 int weights_port(const GemmProblem *problem);
-// Defines PACKED and, if so, B_PORT and SHARED_WEIGHTS, which is set if the whole batch has one matrix.
-void weights_define(Prelude *prelude, const GemmProblem *problem);
+// Defines PACKED and, if so, B_PORT, PACKED_COLUMNS for ONE_PANEL, and SHARED_WEIGHTS, which is set if the whole batch
+// has one matrix.
+void weights_define(Prelude *prelude, const GemmProblem *problem, int run);
+// Whether the order gives the packing that the proposals call for, if need be with a shorter `run`, which is then set.
+bool weights_fit(const Proposals *proposals, const GemmProblem *problem, WeightOrder order, int32_t *run);
 // Sets the kernel's packing.
 void weights_request(Kernel *kernel, const GemmProblem *problem, WeightOrder order);
 void weights_pack(const GemmProblem *problem, WeightOrder order, const void *dense, void *packed);

@@ -33,12 +33,21 @@ bool wgmma_problem_of(const Group *group, const GpuTarget *target, WgmmaProblem 
            (tma_operand_of(base, SIDE_B, &problem->other) && (!problem->other.transposed || base->element == 2));
 }
 
+static WeightOrder weight_order(const TmaOperand *a, const Config *opaque) {
+    const WgmmaConfig *config = &CONFIG_READ(WgmmaConfig, opaque);
+    return (WeightOrder){a->taps, tma_slices(a, config->row_bytes).constant, ONE_PANEL, config->row_bytes, config->run};
+}
+
 static void propose(Device *device, const Group *group, Proposals *proposals) {
     WgmmaProblem problem;
     if (!wgmma_problem_of(group, gpu_target(device), &problem))
         return;
-    Proposals all = {arena_scratch()};
-    wgmma_list_configs(&problem, gpu_target(device), &all);
+    Proposals listed = {arena_scratch()}, all = listed;
+    wgmma_list_configs(&problem, gpu_target(device), &listed);
+    for (Config *config = listed.configs.items; config < listed.configs.items + listed.configs.count; config++)
+        if (!problem.packed || weights_fit(proposals, &problem.problem, weight_order(&problem.a, config),
+                                           &((WgmmaConfig *)config->parameters)->run))
+            VEC_PUSH(all.arena, &all.configs, *config);
     proposals_keep_best(&all, 0, PROPOSALS, gemm_likeness);
     for (int i = 0; i < all.configs.count; i++)
         VEC_PUSH(proposals->arena, &proposals->configs, all.configs.items[i]);
@@ -75,7 +84,7 @@ static void define_config(Prelude *prelude, const WgmmaConfig *config, const Wgm
 static void define_operands(Prelude *prelude, const WgmmaProblem *problem, const WgmmaConfig *config) {
     const GemmProblem *base = &problem->problem;
     const Gemm *gemm = &base->gemm;
-    weights_define(prelude, base);
+    weights_define(prelude, base, config->run);
     tma_define(prelude, "OperandA", &problem->a, gemm->batch, gemm->m, config->row_bytes);
     prelude_int(prelude, "B_TRANSPOSED", problem->other.transposed);
     if (!problem->packed)
@@ -108,12 +117,6 @@ static Bytes build(Device *device, const Group *group, const Config *opaque, Are
     epilogue_define(&prelude, "Result", base, (EpilogueShape){config->run, config->early_fetches},
                     config->multicast * config->tile_m, config->tile_n);
     return gpu_compile(device, arena, "gemm/wgmma.cu", prelude.text.data);
-}
-
-static WeightOrder weight_order(const TmaOperand *a, const Config *opaque) {
-    const WgmmaConfig *config = &CONFIG_READ(WgmmaConfig, opaque);
-    return (WeightOrder){a->taps, tma_slices(a, config->row_bytes).constant, config->tile_n, config->row_bytes,
-                         config->run};
 }
 
 static void load(Kernel *kernel, Bytes built) {

@@ -82,15 +82,18 @@ struct Producer {
     const Shared shared;
     const TileScheduler scheduler;
 
+    static constexpr u64 SLICE_PITCH = (u64)PACKED_COLUMNS * ROW_BYTES;
+
+    // The first slice of a step.
     DEVICE const char *weights(OutputTile tile, u32 step) const {
-        const u64 panel = (SHARED_WEIGHTS ? 0 : tile.batch * scheduler.column_tiles) + tile.column_tile;
+        const u64 matrix = SHARED_WEIGHTS ? 0 : tile.batch, within = (u64)tile.column_tile * B_SLICE;
         step += scheduler.part * STEPS;
 #if HAS_ADDEND
         if (step >= OWN_STEPS)
-            return (const char *)args.ports[ADDEND_PORT] +
-                   (panel * (SPLIT_K * STEPS - OWN_STEPS) + (step - OWN_STEPS)) * B_STAGE;
+            return (const char *)args.ports[ADDEND_PORT] + within +
+                   (matrix * (SPLIT_K * STEPS - OWN_STEPS) + (step - OWN_STEPS)) * SLICES_PER_STEP * SLICE_PITCH;
 #endif
-        return (const char *)args.ports[B_PORT] + (panel * OWN_STEPS + step) * B_STAGE;
+        return (const char *)args.ports[B_PORT] + within + (matrix * OWN_STEPS + step) * SLICES_PER_STEP * SLICE_PITCH;
     }
 
     template <typename Source>
@@ -111,9 +114,11 @@ struct Producer {
 
     DEVICE void load_b(OutputTile tile, u32 step, u32 to, u32 barrier) const {
 #if PACKED
-        constexpr int BYTES = B_STAGE / MULTICAST;
-        bulk_load<MULTICAST>(to + scheduler.multicast_rank * BYTES,
-                             weights(tile, step) + scheduler.multicast_rank * BYTES, BYTES, barrier);
+        constexpr int BYTES = B_SLICE / MULTICAST;
+        const u32 share = scheduler.multicast_rank * BYTES;
+        UNROLLED_FOR (int i = 0; i < SLICES_PER_STEP; i++)
+            bulk_load<MULTICAST>(to + i * B_SLICE + share, weights(tile, step) + i * SLICE_PITCH + share, BYTES,
+                                 barrier);
 #else
         static_assert(SLICES_PER_STEP == 1, "only weights are loaded several slices at a time");
         UNROLLED_FOR (int panel = 0; panel < (B_TRANSPOSED ? TILE_N / PANEL_COLUMNS : 1); panel++)
@@ -140,7 +145,8 @@ struct Producer {
         const u32 place = BACKWARDS ? row_tiles - 1 - tile.row_tile : tile.row_tile;
         if (place < prefetchers)
             for (u32 step = early + place; step < STEPS; step += prefetchers)
-                prefetch_to_l2(weights(tile, step), B_STAGE);
+                for (int i = 0; i < SLICES_PER_STEP; i++)
+                    prefetch_to_l2(weights(tile, step) + i * SLICE_PITCH, B_SLICE);
         return RESIDENT ? 0 : early;
     }
 
