@@ -61,6 +61,13 @@ set_target_properties(kiln_command PROPERTIES OUTPUT_NAME kiln)
 
 include(cmake/install.cmake)
 
+# Each host's integration is a library of its own, over the public API.
+file(GLOB integrations CONFIGURE_DEPENDS integrations/*/CMakeLists.txt)
+foreach(integration IN LISTS integrations)
+    get_filename_component(folder ${integration} DIRECTORY)
+    add_subdirectory(${folder})
+endforeach()
+
 find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
 if(Python_FOUND)
     add_subdirectory(python)

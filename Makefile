@@ -11,7 +11,7 @@ export BUILD
 MAKEFLAGS += --no-print-directory
 PYTEST = $(VENV)/bin/python -m pytest -n $(JOBS) $(PYTEST_FLAGS)
 DIGITS = examples/digits
-C_FILES = $(shell find src include python tests examples -regex '.*\.\(c\|h\|cu\|cuh\|cpp\|hpp\)')
+C_FILES = $(shell find src include integrations python tests examples -regex '.*\.\(c\|h\|cu\|cuh\|cpp\|hpp\)')
 
 .PHONY: all run test test-full test-programs lint format install clean
 
@@ -47,7 +47,7 @@ lint: $(VENV)/lint.installed
 	$(VENV)/bin/ruff check --quiet
 	$(VENV)/bin/mypy
 	$(VENV)/bin/python .ci/check_includes.py
-	find src python -name '*.c' | xargs -P $(JOBS) -n 8 clang-tidy --quiet -p $(BUILD)
+	find src integrations python -name '*.c' | xargs -P $(JOBS) -n 8 clang-tidy --quiet -p $(BUILD)
 
 format: $(VENV)/lint.installed
 	@clang-format -i $(C_FILES)

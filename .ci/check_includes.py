@@ -18,7 +18,7 @@ LEVELS = [
     {"compile"},
     {"runtime"},
     {"cpu", "cuda"},
-    {"precision"},
+    {"precision", "network"},
     {"api"},
 ]
 LEVEL_OF = {folder: level for level, folders in enumerate(LEVELS) for folder in folders}
@@ -28,16 +28,25 @@ INCLUDE = re.compile(r'#\s*include\s*["<]([^">]+)')
 def is_allowed(file: Path, included: str) -> bool:
     if ".." in Path(included).parts:
         return False
-    source, target = file.relative_to(ROOT).parts[1], included.split("/")[0]
-    if target not in {*LEVEL_OF, "cli"} or target == source:
+    (top, source, *_), target = file.relative_to(ROOT).parts, included.split("/")[0]
+    if target not in {*LEVEL_OF, "cli"}:
         return True
-    # The command line and the Python extension have no level. They use the public headers, and the first also base/.
+    # The Python extension and the integrations use the public headers alone, and the command line also base/.
+    if top != "src":
+        return False
+    if target == source:
+        return True
     if source == "cli":
         return target == "base"
     return LEVEL_OF.get(target, len(LEVELS)) < LEVEL_OF.get(source, -1)
 
 
-files = [file for folder in ("src", "python") for file in sorted((ROOT / folder).rglob("*.[ch]"))]
+files = [
+    file
+    for folder in ("src", "python", "integrations")
+    for file in sorted((ROOT / folder).rglob("*"))
+    if file.suffix in {".c", ".h", ".hpp"}
+]
 faults = [
     f"{file.relative_to(ROOT)}:{number}: may not include {match[1]}"
     for file in files
