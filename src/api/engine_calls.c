@@ -1,7 +1,6 @@
 // The public calls on an engine.
 #include "api/api.h"
 
-#include "backend/resources.h"
 #include "base/embedded.h"
 #include "base/file.h"
 #include "engine/engine_file.h"
@@ -117,60 +116,4 @@ int kiln_engine_layer_count(const kiln_engine *engine) { return engine ? engine-
 
 size_t kiln_engine_memory_size(const kiln_engine *engine) {
     return engine ? (size_t)compiled_memory_size(engine->compiled) : 0;
-}
-
-// ---- Device memory ----
-
-// Until the CATCH ends.
-static Device *enter(const kiln_engine *engine) {
-    engine_require_runnable(engine);
-    device_enter_for(arena_scratch(), engine->device);
-    return engine->device;
-}
-
-static void *allocate(Device *device, size_t size) {
-    void *data = device_try_allocate(device, size);
-    if (!data)
-        device_fail_memory(device, size, "a buffer", NULL);
-    return data;
-}
-
-kiln_status kiln_device_allocate(const kiln_engine *engine, size_t size, void **data) {
-    REQUIRE_RESULT(data);
-    REQUIRE(engine);
-    RETURN_CAUGHT(*data = allocate(enter(engine), size));
-}
-
-void kiln_device_free(const kiln_engine *engine, void *data) {
-    if (engine && data)
-        engine->device->ops->release(engine->device, data);
-}
-
-static size_t extent(Device *device, const void *data) {
-    if (device->is_host)
-        return SIZE_MAX;
-    device->ops->check_pointer(device, data, 1);
-    return device->ops->extent(device, data);
-}
-
-kiln_status kiln_device_extent(const kiln_engine *engine, const void *data, size_t *size) {
-    REQUIRE(engine);
-    REQUIRE(data);
-    REQUIRE(size);
-    RETURN_CAUGHT(*size = extent(enter(engine), data));
-}
-
-static void copy(Device *device, void *to, const void *from, size_t size) {
-    Stream *stream = device->ops->stream_create(device, arena_scratch());
-    device->ops->copy(stream, to, from, size);
-    device->ops->synchronize(stream);
-}
-
-kiln_status kiln_device_copy(const kiln_engine *engine, void *to, const void *from, size_t size) {
-    REQUIRE(engine);
-    if (!size)
-        return NULL;
-    REQUIRE(to);
-    REQUIRE(from);
-    RETURN_CAUGHT(copy(enter(engine), to, from, size));
 }

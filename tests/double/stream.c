@@ -197,6 +197,14 @@ CUresult cuStreamSynchronize(CUstream stream) {
     return stream->capture ? spoil(stream->capture, "a wait") : CUDA_SUCCESS;
 }
 
+CUresult cuCtxSynchronize(void) {
+    BEGIN_CALL(NEEDS_CONTEXT);
+    for (CUstream stream = streams; stream; stream = stream->next)
+        if (stream->capture)
+            return spoil(stream->capture, "a wait for the whole GPU");
+    return CUDA_SUCCESS;
+}
+
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
     BEGIN_CALL(NEEDS_CONTEXT);
     RESOLVE(stream);

@@ -2,6 +2,7 @@
 #include "gpu_check.h"
 #include "models.h"
 
+#include <kiln/gpu.h>
 #include <math.h>
 
 enum { BATCH = 4, X_BYTES = BATCH * FEATURES * 4, Y_BYTES = BATCH * CLASSES * 4, ILLEGAL_ADDRESS = 700 };
@@ -123,6 +124,27 @@ static void a_full_device_names_the_largest_users(void) {
     CHECK(resources() == 0);
 }
 
+static void memory_and_streams_need_no_engine(void) {
+    const int64_t before = resources();
+    const char text[] = "there and back";
+    char copy[sizeof text] = "";
+    void *data, *stream;
+    CHECK(kiln_gpu_count() == 1);
+    CHECK_REFUSED(kiln_gpu_allocate(1, 1, &data), KILN_NO_DEVICE, "no GPU cuda:1");
+    CHECK_REFUSED(kiln_gpu_stream_create(-1, &stream), KILN_NO_DEVICE, "no GPU cuda:-1");
+    CHECK_REFUSED(kiln_gpu_allocate(0, (size_t)1 << 40, &data), KILN_OUT_OF_MEMORY, "are needed");
+    CHECK_OK(kiln_gpu_allocate(0, sizeof text, &data));
+    CHECK_OK(kiln_gpu_stream_create(0, &stream));
+    CHECK_OK(kiln_gpu_copy(0, data, text, sizeof text, stream));
+    CHECK_OK(kiln_gpu_stream_synchronize(0, stream));
+    CHECK_OK(kiln_gpu_copy(0, copy, data, sizeof text, NULL));
+    CHECK_OK(kiln_gpu_synchronize(0));
+    CHECK(strcmp(copy, text) == 0);
+    kiln_gpu_stream_destroy(0, stream);
+    kiln_gpu_free(0, data);
+    CHECK(resources() == before);
+}
+
 // The device stays faulted, so this comes last.
 static void after_a_fault_calls_explain_and_teardown_is_clean(void) {
     Session session = session_open();
@@ -148,6 +170,7 @@ int main(void) {
     RUN(bad_pointers_are_refused_before_any_launch);
     RUN(rotating_buffers_replay_graphs);
     RUN(a_full_device_names_the_largest_users);
+    RUN(memory_and_streams_need_no_engine);
     RUN(after_a_fault_calls_explain_and_teardown_is_clean);
     return 0;
 }
