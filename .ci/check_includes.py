@@ -10,7 +10,7 @@ LEVELS = [
     {"base"},
     {"ir"},
     {"onnx", "passes"},
-    {"fuse"},
+    {"fuse", "network"},
     {"backend", "engine"},
     {"weights"},
     {"tune"},
@@ -18,7 +18,7 @@ LEVELS = [
     {"compile"},
     {"runtime"},
     {"cpu", "cuda"},
-    {"precision", "network"},
+    {"precision"},
     {"api"},
 ]
 LEVEL_OF = {folder: level for level, folders in enumerate(LEVELS) for folder in folders}
@@ -31,13 +31,11 @@ def is_allowed(file: Path, included: str) -> bool:
     (top, source, *_), target = file.relative_to(ROOT).parts, included.split("/")[0]
     if target not in {*LEVEL_OF, "cli"}:
         return True
-    # The Python extension and the integrations use the public headers alone, and the command line also base/.
-    if top != "src":
-        return False
-    if target == source:
+    if top == "src" and target == source:
         return True
-    if source == "cli":
-        return target == "base"
+    # These have no level. All use the public headers, and all but the Python extension may use base/.
+    if top != "src" or source == "cli":
+        return target == "base" and top != "python"
     return LEVEL_OF.get(target, len(LEVELS)) < LEVEL_OF.get(source, -1)
 
 
