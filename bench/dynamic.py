@@ -17,7 +17,6 @@ from pathlib import Path
 import numpy as np
 
 import kilnrt
-from kilnrt import _native
 
 INPUTS = ("input_ids", "attention_mask")
 SMALLEST, USUAL, LARGEST = (1, 1), (8, 128), (32, 384)
@@ -53,7 +52,7 @@ def memory_mib() -> tuple[int, int]:
 
 def meet_shapes(path: Path, count: int) -> None:
     engine = kilnrt.load(path, "cuda", exact=True)
-    context = _native.Context(engine._native, engine.inputs, engine.outputs, np.empty)
+    context = kilnrt.Context(engine)._native
     ones = np.ones(LARGEST, np.int64)
     for name in INPUTS:
         address = engine._native.allocate(ones.nbytes)

@@ -1,17 +1,18 @@
 """Turns the caller's arrays into buffers that the library can bind."""
 
-import contextlib
 import ctypes
+import functools
 import math
 import sys
 import weakref
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _native
-from ._errors import Error, ErrorCode
+from ._errors import Error, ErrorCode, unknown_name
 
 Shape = tuple[int, ...]
 
@@ -53,6 +54,7 @@ class Buffer(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+@functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name == "bool" or hasattr(np, name):
         return np.dtype(name)
@@ -62,6 +64,16 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
         raise Error(f"NumPy has no type {name}; run: pip install ml_dtypes", ErrorCode.UNSUPPORTED) from None
     dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
     return dtype
+
+
+@functools.cache
+def dlpack_type(dtype: np.dtype[Any]) -> tuple[int, int] | None:
+    return DLPACK_TYPES.get(dtype.name)  # NumPy takes microseconds to spell a name
+
+
+def gpu_index(device: str) -> int:
+    """-1 for the CPU."""
+    return -1 if device == "cpu" else int(device.removeprefix("cuda:"))
 
 
 def shape_fits(shape: Shape, low: Shape, high: Shape) -> bool:
@@ -106,53 +118,84 @@ def _is_foreign(value: object) -> bool:
     return hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
 
 
-def _foreign_buffer(value: Any, label: str, device: str, stream: int) -> Buffer | None:
-    """The memory of a DLPack array, made ready on `stream`; None if it has gaps or another order."""
-    kind, index = value.__dlpack_device__()
-    on_device = kind not in DLPACK_HOST_DEVICES
-    if on_device and (kind not in (DLPACK_CUDA, DLPACK_CUDA_MANAGED) or device != f"cuda:{index}"):
-        place = f"cuda:{index}" if kind == DLPACK_CUDA else f"a device of DLPack type {int(kind)}"
-        raise Error(f"{label} is on {place}, but the engine is on {device}")
-    if getattr(value, "requires_grad", False):
-        value = value.detach()
+def _capsule(value: Any, gpu: int, stream: int) -> object:
+    """The DLPack capsule of an array on a GPU, made ready on `stream`."""
+    torch = sys.modules.get("torch")
     # PyTorch shares only the tensors of its current GPU.
-    torch = sys.modules.get("torch") if on_device else None
-    is_elsewhere = torch and isinstance(value, torch.Tensor) and torch.cuda.current_device() != index
-    try:
-        with torch.cuda.device(index) if torch and is_elsewhere else contextlib.nullcontext():
-            capsule = value.__dlpack__(stream=stream or DLPACK_DEFAULT_STREAM) if on_device else value.__dlpack__()
-    except (BufferError, RuntimeError, TypeError) as error:
-        raise Error(f"{label} cannot be shared through DLPack: {error}") from None
-    address, shape, dtype, dense = _native.dlpack_read(capsule)
-    if dtype not in DLPACK_TYPE_NAMES:
-        raise Error(f"{label} has an element type that Kiln does not take")
-    if on_device and not dense:
-        raise Error(f"{label} is not contiguous; make a contiguous copy of it")
-    return Buffer(address, shape, numpy_dtype(DLPACK_TYPE_NAMES[dtype]), on_device, capsule) if dense else None
+    if torch and isinstance(value, torch.Tensor) and torch.cuda.current_device() != gpu:
+        with torch.cuda.device(gpu):
+            return _capsule(value, gpu, stream)
+    return value.__dlpack__(stream=stream or DLPACK_DEFAULT_STREAM)
 
 
-def input_buffer(value: object, info: TensorInfo, device: str, stream: int) -> Buffer:
-    label = f'input "{info.name}"'
-    buffer = _foreign_buffer(value, label, device, stream) if _is_foreign(value) else None
-    if buffer and buffer.dtype == info.dtype:
+class Adapter:
+    """Makes buffers of the arrays that the native context cannot use as they are, or says what is wrong with them."""
+
+    def __init__(self, device: str, inputs: tuple[TensorInfo, ...], outputs: tuple[TensorInfo, ...]) -> None:
+        self._device, self._gpu = device, gpu_index(device)
+        self._names = {"input": [info.name for info in inputs], "output": [info.name for info in outputs]}
+
+    def as_dict(self, kind: str, arrays: object) -> dict[str, Any]:
+        if not isinstance(arrays, Mapping):
+            raise Error(f"the {kind}s must be a dict from names to arrays, not {type(arrays).__name__}")
+        names = dict.fromkeys(self._names[kind])
+        for name in arrays:
+            if name not in names:
+                raise unknown_name(kind, name, names)
+        return dict(arrays)
+
+    def input(self, value: object, info: TensorInfo, stream: int) -> Buffer:
+        label = f'input "{info.name}"'
+        buffer = self._foreign(value, label, stream) if _is_foreign(value) else None
+        if buffer and buffer.dtype == info.dtype:
+            return buffer
+        if buffer and buffer.on_device:
+            raise Error(f"{label} is {buffer.dtype.name}, but the engine takes {info.dtype.name}")
+        return array_buffer(convert(host_view(buffer) if buffer else value, info))
+
+    def bound_input(self, value: object, info: TensorInfo, stream: int) -> Buffer:
+        return self._in_place(value, info, f'the array to bind to input "{info.name}"', stream, is_output=False)
+
+    def output(self, value: object, info: TensorInfo, stream: int) -> Buffer:
+        return self._in_place(value, info, f'the buffer for output "{info.name}"', stream, is_output=True)
+
+    def refuse_shape(self, output: str, given: Shape, shape: Shape) -> NoReturn:
+        needed = "depends on the data" if -1 in shape else f"is {list(shape)}"
+        raise Error(f'the buffer for output "{output}" has shape {list(given)}, but the output\'s shape {needed}')
+
+    def _in_place(self, value: object, info: TensorInfo, label: str, stream: int, is_output: bool) -> Buffer:
+        buffer = None
+        if isinstance(value, DeviceArray) and value._device == self._device:  # DLPack lacks some of its types
+            buffer = Buffer(value._address, value.shape, value.dtype, True, value)
+        elif _is_foreign(value):
+            buffer = self._foreign(value, label, stream)
+        elif isinstance(value, np.ndarray) and value.flags.c_contiguous and value.flags.aligned:
+            buffer = array_buffer(value) if value.flags.writeable or not is_output else None
+        if not buffer:
+            raise Error(f"{label} must be a {'writable, ' if is_output else ''}contiguous array")
+        if buffer.dtype != info.dtype:
+            raise Error(f"{label} is {buffer.dtype}, but the engine {'gives' if is_output else 'takes'} {info.dtype}")
         return buffer
-    if buffer and buffer.on_device:
-        raise Error(f"{label} is {buffer.dtype.name}, but the engine takes {info.dtype.name}")
-    return array_buffer(convert(host_view(buffer) if buffer else value, info))
 
-
-def output_buffer(value: object, info: TensorInfo, device: str, stream: int) -> Buffer:
-    label = f'the buffer for output "{info.name}"'
-    buffer = None
-    if _is_foreign(value):
-        buffer = _foreign_buffer(value, label, device, stream)
-    elif isinstance(value, np.ndarray) and value.flags.carray:
-        buffer = array_buffer(value)
-    if not buffer:
-        raise Error(f"{label} must be a writable, contiguous array")
-    if buffer.dtype != info.dtype:
-        raise Error(f"{label} is {buffer.dtype}, but the engine gives {info.dtype.name}")
-    return buffer
+    def _foreign(self, value: Any, label: str, stream: int) -> Buffer | None:
+        """The memory of a DLPack array, made ready on `stream`; None if it has gaps or another order."""
+        kind, index = value.__dlpack_device__()
+        on_device = kind not in DLPACK_HOST_DEVICES
+        if on_device and (kind not in (DLPACK_CUDA, DLPACK_CUDA_MANAGED) or index != self._gpu):
+            place = f"cuda:{index}" if kind == DLPACK_CUDA else f"a device of DLPack type {int(kind)}"
+            raise Error(f"{label} is on {place}, but the engine is on {self._device}")
+        if getattr(value, "requires_grad", False):
+            value = value.detach()
+        try:
+            capsule = _capsule(value, index, stream) if on_device else value.__dlpack__()
+        except (BufferError, RuntimeError, TypeError) as error:
+            raise Error(f"{label} cannot be shared through DLPack: {error}") from None
+        address, shape, dtype, dense = _native.dlpack_read(capsule)
+        if dtype not in DLPACK_TYPE_NAMES:
+            raise Error(f"{label} has an element type that Kiln does not take")
+        if on_device and not dense:
+            raise Error(f"{label} is not contiguous; make a contiguous copy of it")
+        return Buffer(address, shape, numpy_dtype(DLPACK_TYPE_NAMES[dtype]), on_device, capsule) if dense else None
 
 
 def host_view(buffer: Buffer) -> NDArray[Any]:
@@ -170,12 +213,11 @@ class PointerArray:
         self._address, self._device = address, device
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (DLPACK_CPU, 0) if self._device == "cpu" else (DLPACK_CUDA, int(self._device.removeprefix("cuda:")))
+        return (DLPACK_CPU, 0) if self._device == "cpu" else (DLPACK_CUDA, gpu_index(self._device))
 
     def __dlpack__(self, **_hints: Any) -> object:
-        if self.dtype.name not in DLPACK_TYPES:
+        if not (dtype := dlpack_type(self.dtype)):
             raise BufferError(f"DLPack has no type {self.dtype.name}")
-        dtype = DLPACK_TYPES[self.dtype.name]
         return _native.dlpack_wrap(self, self._address, self.shape, dtype, self.__dlpack_device__())
 
     def to_numpy(self, engine: _native.Engine) -> NDArray[Any]:
@@ -212,11 +254,3 @@ class DeviceArray(PointerArray):
 
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype.name}, device={self._engine.device()!r})"
-
-
-def new_output(engine: _native.Engine, shape: Shape, dtype: np.dtype[Any], on_device: bool) -> Buffer:
-    """A buffer whose owner is the array to hand to the caller."""
-    if not on_device:
-        return array_buffer(np.empty(shape, dtype))
-    array = DeviceArray(engine, shape, dtype)
-    return Buffer(array._address, shape, dtype, True, array)

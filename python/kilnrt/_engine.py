@@ -1,5 +1,6 @@
 """Engines and contexts."""
 
+import functools
 import io
 import itertools
 import json
@@ -11,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from . import _native
-from ._arrays import Buffer, Shape, TensorInfo, input_buffer, new_output, numpy_dtype, output_buffer
-from ._errors import Error, unknown_name
+from ._arrays import Adapter, DeviceArray, Shape, TensorInfo, dlpack_type, gpu_index, numpy_dtype
+from ._errors import Error
 
 Arrays = Mapping[str, Any]
 
@@ -21,13 +22,16 @@ def _tensors(rows: list[tuple[str, str, Shape]]) -> tuple[TensorInfo, ...]:
     return tuple(TensorInfo(name, numpy_dtype(dtype), shape) for name, dtype, shape in rows)
 
 
-def _check_names(kind: str, arrays: Arrays, tensors: tuple[TensorInfo, ...]) -> None:
-    if not isinstance(arrays, Mapping):
-        raise Error(f"the {kind}s must be a dict from names to arrays, not {type(arrays).__name__}")
-    names = dict.fromkeys(info.name for info in tensors)
-    for name in arrays:
-        if name not in names:
-            raise unknown_name(kind, name, names)
+def _native_context(engine: "Engine") -> _native.Context:
+    input_names = {info.name for info in engine.inputs}
+    tensors = tuple(
+        (info, info.name, info.dtype, dlpack_type(info.dtype) or (0, 0), is_output and info.name in input_names)
+        for is_output, side in enumerate((engine.inputs, engine.outputs))
+        for info in side
+    )
+    adapter = Adapter(engine.device, engine.inputs, engine.outputs)
+    makers = (np.empty, functools.partial(DeviceArray, engine._native))
+    return _native.Context(engine._native, gpu_index(engine.device), adapter, tensors, makers)
 
 
 class Context:
@@ -37,13 +41,9 @@ class Context:
     """
 
     def __init__(self, engine: "Engine", *, check: bool = False, time_limit: float | None = None) -> None:
-        self._engine, self._device = engine._native, engine.device
-        self._inputs, self._outputs = engine.inputs, engine.outputs
-        self._input_names = {info.name for info in engine.inputs}
-        self._in_use: list[Buffer] = []
         self._lock = threading.RLock()
         self._time_limit: float | None = None
-        self._native = _native.Context(engine._native, engine.inputs, engine.outputs, np.empty)
+        self._native = _native_context(engine)
         if check:
             self._native.set("check", "1")
         self._set_time_limit(time_limit)
@@ -53,102 +53,39 @@ class Context:
             self._native.set("time-limit", str(seconds or 0))
             self._time_limit = seconds
 
-    def run(self, inputs: Arrays, outputs: Arrays | None = None) -> dict[str, Any]:
+    def bind(self, inputs: Arrays | None = None, outputs: Arrays | None = None) -> None:
+        """Gives the arrays that `run` and `enqueue` use for the names that they are not given, in place of any others.
+
+        They are used where they lie, so they must be contiguous and of the engine's types, and must keep their memory.
+        """
+        with self._lock:
+            self._native.bind_arrays(inputs, outputs)
+
+    def run(self, inputs: Arrays | None = None, outputs: Arrays | None = None) -> dict[str, Any]:
         """As `Engine.run`."""
         with self._lock:
-            return self._run(inputs, outputs)
+            return self._native.run_arrays(inputs, outputs)
 
-    def _run(self, inputs: Arrays, outputs: Arrays | None) -> dict[str, Any]:
-        if outputs is None and self._inputs and (results := self._native.run_arrays(inputs)) is not None:
-            return results
-        on_device = self._bind_inputs(inputs, stream=0)
-        results = self._bind_outputs({} if outputs is None else outputs, on_device, stream=0)
-        # DLPack has ordered the arrays' producers before the default stream, which a run follows.
-        self._native.run()
-        self._in_use = []
-        for info in self._outputs:
-            if results[info.name] is None:
-                buffer = new_output(self._engine, self._shape(info), info.dtype, on_device)
-                self._native.read(info.name, buffer.address, buffer.size, on_device)
-                results[info.name] = buffer.owner
-        return results
-
-    def enqueue(self, inputs: Arrays, outputs: Arrays, stream: Any = 0) -> None:
+    def enqueue(self, inputs: Arrays | None = None, outputs: Arrays | None = None, stream: Any = 0) -> None:
         """Queues a run on a CUDA stream, which may be capturing, and returns without waiting.
 
-        `outputs` needs an array for every output that is not an input too. `stream` is a handle, or a stream of
+        Every output that is not an input too needs an array, given or bound. `stream` is a handle, or a stream of
         PyTorch or CuPy. The caller keeps the arrays alive until the run has finished.
         """
         handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
         if not isinstance(handle, int):
             raise Error(f"a {type(stream).__name__} is not a CUDA stream")
-        _check_names("output", outputs, self._outputs)
-        for info in self._outputs:
-            if info.name not in outputs and info.name not in self._input_names:
-                raise Error(f'enqueue needs a buffer for output "{info.name}"')
         with self._lock:
-            self._bind_inputs(inputs, handle)
-            self._bind_outputs(outputs, True, handle)
-            self._native.enqueue(handle)
+            self._native.enqueue_arrays(inputs, outputs, handle)
 
     def synchronize(self) -> None:
         """Waits for the queued runs, and raises what went wrong in them."""
         with self._lock:
             self._native.synchronize()
-            self._in_use = []
 
     def cancel(self) -> None:
         """Makes the run in progress fail. Any thread may call it."""
         self._native.cancel()
-
-    def _shape(self, info: TensorInfo) -> Shape:
-        return self._native.get_shape(info.name, len(info.shape))
-
-    def _bind(self, name: str, buffer: Buffer) -> None:
-        self._native.bind(name, buffer.address, buffer.size, buffer.on_device)
-        self._in_use.append(buffer)
-
-    def _bind_inputs(self, inputs: Arrays, stream: int) -> bool:
-        """Returns whether any is on the GPU."""
-        _check_names("input", inputs, self._inputs)
-        self._in_use = []
-        for info in self._inputs:
-            if info.name not in inputs:
-                raise Error(f'input "{info.name}" is missing')
-            buffer = input_buffer(inputs[info.name], info, self._device, stream)
-            self._native.set_shape(info.name, buffer.shape)
-            self._bind(info.name, buffer)
-        return any(buffer.on_device for buffer in self._in_use)
-
-    def _bind_outputs(self, given: Arrays, on_device: bool, stream: int) -> dict[str, Any]:
-        """Returns each output's array, or None where only the run will tell its size."""
-        _check_names("output", given, self._outputs)
-        results: dict[str, Any] = {}
-        for info in self._outputs:
-            # Without an input to bind, the library would give the last run's sizes.
-            shape = self._shape(info) if self._inputs else info.shape
-            if info.name in self._input_names:
-                if info.name in given:
-                    raise Error(f'output "{info.name}" is also an input, so it cannot be given a buffer')
-                results[info.name] = None
-            elif info.name in given:
-                buffer = output_buffer(given[info.name], info, self._device, stream)
-                if buffer.shape != shape:
-                    needed = "depends on the data" if -1 in shape else f"is {list(shape)}"
-                    raise Error(
-                        f'the buffer for output "{info.name}" has shape {list(buffer.shape)}, '
-                        f"but the output's shape {needed}"
-                    )
-                self._bind(info.name, buffer)
-                results[info.name] = given[info.name]
-            elif -1 in shape:
-                self._native.unbind(info.name)
-                results[info.name] = None
-            else:
-                buffer = new_output(self._engine, shape, info.dtype, on_device)
-                self._bind(info.name, buffer)
-                results[info.name] = buffer.owner
-        return results
 
 
 class Engine:
@@ -180,7 +117,7 @@ class Engine:
         try:
             if time_limit != context._time_limit:
                 context._set_time_limit(time_limit)
-            return context._run(inputs, outputs)
+            return context._native.run_arrays(inputs, outputs)
         finally:
             pool.append(context)
 

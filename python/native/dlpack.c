@@ -1,24 +1,18 @@
 // DLPack capsules, in the unversioned form that every array library reads and writes.
-#include "native.h"
+#include "dlpack.h"
 
 #include <stdlib.h>
 
 static const char CAPSULE_NAME[] = "dltensor";
 
-// DLManagedTensor, with its DLTensor spelled out.
+// DLManagedTensor.
 typedef struct ManagedTensor {
-    void *data;
-    int32_t device_type, device_id;
-    int32_t rank;
-    uint8_t type_code, bits;
-    uint16_t lanes;
-    int64_t *shape, *strides;
-    uint64_t byte_offset;
+    DlpackTensor tensor;
     void *owner;
     void (*deleter)(struct ManagedTensor *);
 } ManagedTensor;
 
-static bool is_dense(const ManagedTensor *tensor) {
+bool dlpack_is_dense(const DlpackTensor *tensor) {
     bool dense = true;
     int64_t elements = 1;
     for (int axis = tensor->rank - 1; axis >= 0; axis--) {
@@ -30,16 +24,16 @@ static bool is_dense(const ManagedTensor *tensor) {
 
 // The capsule is not consumed, so it goes on owning the tensor.
 PyObject *dlpack_read(PyObject *Py_UNUSED(module), PyObject *capsule) {
-    const ManagedTensor *tensor = PyCapsule_GetPointer(capsule, CAPSULE_NAME);
+    const DlpackTensor *tensor = PyCapsule_GetPointer(capsule, CAPSULE_NAME);
     if (!tensor)
         return NULL;
     unsigned long long address = (uintptr_t)tensor->data + tensor->byte_offset;
     return Py_BuildValue("KN(ii)N", address, shape_to_tuple(tensor->rank, tensor->shape), tensor->type_code,
-                         tensor->bits * tensor->lanes, PyBool_FromLong(is_dense(tensor)));
+                         tensor->bits * tensor->lanes, PyBool_FromLong(dlpack_is_dense(tensor)));
 }
 
 typedef struct {
-    ManagedTensor tensor;
+    ManagedTensor managed;
     Shape shape;
     int64_t strides[KILN_MAX_RANK];
 } Export;
@@ -60,7 +54,7 @@ static void delete_unless_consumed(PyObject *capsule) {
 }
 
 PyObject *dlpack_wrap(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    ManagedTensor tensor = {.lanes = 1, .deleter = delete_export};
+    DlpackTensor tensor = {.lanes = 1};
     Shape shape;
     PyObject *owner;
     if (!PyArg_ParseTuple(arguments, "OO&O&(bb)(ii)", &owner, parse_address, &tensor.data, parse_shape, &shape,
@@ -69,11 +63,10 @@ PyObject *dlpack_wrap(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Export *export = malloc(sizeof *export);
     if (!export)
         return PyErr_NoMemory();
-    *export = (Export){tensor, shape};
-    export->tensor.owner = Py_NewRef(owner);
-    export->tensor.rank = shape.rank;
-    export->tensor.shape = export->shape.sizes;
-    export->tensor.strides = export->strides;
+    tensor.rank = shape.rank;
+    tensor.shape = export->shape.sizes;
+    tensor.strides = export->strides;
+    *export = (Export){{tensor, Py_NewRef(owner), delete_export}, shape};
     int64_t elements = 1;
     for (int axis = shape.rank - 1; axis >= 0; axis--) {
         export->strides[axis] = elements;
@@ -81,6 +74,6 @@ PyObject *dlpack_wrap(PyObject *Py_UNUSED(module), PyObject *arguments) {
     }
     PyObject *capsule = PyCapsule_New(export, CAPSULE_NAME, delete_unless_consumed);
     if (!capsule)
-        delete_export(&export->tensor);
+        delete_export(&export->managed);
     return capsule;
 }

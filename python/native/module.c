@@ -1,5 +1,5 @@
 // The module itself, and the conversions that its classes share.
-#include "native.h"
+#include "views.h"
 
 #include <string.h>
 
@@ -85,7 +85,7 @@ static bool add_classes(PyObject *module) {
 
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && !add_classes(module))
+    if (module && !(add_classes(module) && views_initialize()))
         Py_CLEAR(module);
     return module;
 }

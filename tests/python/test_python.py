@@ -156,6 +156,69 @@ def test_given_outputs_and_dlpack(device):
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, Foreign])
+def test_bound_arrays(device, wrap):
+    model = make_model([node("Sub", "a b"), node("NonZero", "a", "found")], {"a": ["n"], "b": ["n"]}, "y found")
+    context = kilnrt.Context(kilnrt.build(model, device))
+    a, b, y = np.zeros(3, np.float32), noise(3), np.zeros(3, np.float32)
+    unbound = sys.getrefcount(a)
+    context.bind({"a": wrap(a), "b": wrap(b)}, {"y": wrap(y)})
+    for count in range(3):
+        a[count] = 1
+        assert context.run()["found"].shape == (1, count + 1)
+        np.testing.assert_array_equal(y, a - b)
+    context.run({"b": a})
+    assert not y.any()
+    other = context.run(outputs={"y": np.zeros(3, np.float32)})["y"]
+    np.testing.assert_array_equal([other, y], [a - b, [0, 0, 0]])
+    with pytest.raises(kilnrt.Error, match=r'output "y" has shape \[3\], but .* is \[2\]'):
+        context.run({"a": a[:2], "b": b[:2]})
+    context.bind()
+    assert sys.getrefcount(a) == unbound
+    with pytest.raises(kilnrt.Error, match='input "a" is missing'):
+        context.run()
+
+
+@pytest.mark.parametrize(
+    ("wrong", "words"), [(noise(8)[::2], "contiguous"), ([1.0], "contiguous"), (np.zeros(4), "is float64")]
+)
+def test_a_bound_input_is_never_a_copy(wrong, words):
+    with pytest.raises(kilnrt.Error, match=f'input "x".*{words}'):
+        kilnrt.Context(identity(np.float32)).bind({"x": wrong})
+
+
+def test_outputs_stay_on_the_gpu(cuda):
+    engine = kilnrt.build(make_model([node("Neg", "x"), node("NonZero", "x", "found")], {"x": [3]}, "y found"), cuda)
+    x = kilnrt.DeviceArray(engine._native, (3,), np.dtype(np.float32))
+    engine.run({"x": np.float32([1, 0, 2])}, {"y": x})
+    outputs = engine.run({"x": x})
+    assert [type(array) for array in outputs.values()] == [kilnrt.DeviceArray] * 2
+    assert [np.asarray(array).tolist() for array in outputs.values()] == [[1, 0, 2], [[0, 2]]]
+
+
+def test_a_read_only_array_is_no_output():
+    y = np.frombuffer(bytes(16), np.float32)
+    with pytest.raises(kilnrt.Error, match="writable"):
+        identity(np.float32).run({"x": noise(4)}, {"y": y})
+    assert not y.any()
+
+
+@pytest.mark.slow
+def test_tensors_of_pytorch():
+    import torch
+
+    engine, y = identity(np.float32), torch.zeros(4)
+    x = torch.arange(8.0)
+    for given in (x[4:], x[::2], x[:4].double(), x[1:5].clone().requires_grad_(), torch.nn.Parameter(x[:4])):
+        assert engine.run({"x": given}, {"y": y})["y"] is y
+        assert y.tolist() == given.tolist()
+    for wrong, words in [(x[::2], "contiguous"), (y.int(), "is int32"), (x, "has shape")]:
+        with pytest.raises(kilnrt.Error, match=words):
+            engine.run({"x": noise(4)}, {"y": wrong})
+    with pytest.raises(kilnrt.Error, match='input "x"'):
+        engine.run({"x": y.to_sparse()})
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, Foreign])
 def test_sizes_that_depend_on_data_and_an_input_that_is_an_output(device, wrap):
     engine = kilnrt.build(make_model([node("NonZero", "x")], {"x": [3]}, "y x"), device)
     for x in np.array([[0, 1, 0], [1, 2, 3], [0, 0, 0]], np.float32):
