@@ -2,6 +2,8 @@
 #include "fuse/formula_memo.h"
 #include "fuse/views.h"
 
+#include <limits.h>
+
 void formula_provide(Formula *formula, const Node *node, Value value) {
     formula->memo->overrides[node->id] = (Override){.is_provided = true, .value = value};
     formula->memo->epoch++;
@@ -158,6 +160,31 @@ static Value lower_pool(Formula *formula, const Node *node, const Dim *coordinat
     return result;
 }
 
+static Value as_float(Formula *formula, const Node *node, const Dim *coordinates) {
+    const Value value = formula_value(formula, node, coordinates);
+    return dtype_compute(node->dtype) == KILN_FLOAT32 ? value : formula_map(formula, MAP_CAST, KILN_FLOAT32, &value);
+}
+
+static Value lower_dequantize(Formula *formula, const Node *node, const Dim *coordinates) {
+    const BlockFormat *format = &node->attrs.format;
+    const Dim row = coordinates[0], depth = coordinates[1], per_byte = dim_of(CHAR_BIT / format->bits);
+    Value code = formula_value(formula, node->in[DEQUANTIZE_CODES], (Dim[]){row, dim_div(depth, per_byte)});
+    if (format->bits < CHAR_BIT) {
+        const Value shift = formula_from_index(formula, KILN_UINT8, dim_times(dim_mod(depth, per_byte), format->bits));
+        const Value mask = formula_literal(formula, KILN_UINT8, scalar_from_int(KILN_UINT8, (1 << format->bits) - 1));
+        code = formula_map(formula, MAP_SHIFT_RIGHT, KILN_UINT8, (Value[]){code, shift});
+        code = formula_map(formula, MAP_AND, KILN_UINT8, (Value[]){code, mask});
+    }
+    code = formula_map(formula, MAP_CAST, KILN_FLOAT32, &code);
+    const Dim block[] = {row, dim_div(depth, dim_of(format->block))};
+    const Value zero = node->n_in > DEQUANTIZE_ZEROS
+                           ? as_float(formula, node->in[DEQUANTIZE_ZEROS], block)
+                           : formula_literal(formula, KILN_FLOAT32, (Scalar){.f = format->zero});
+    const Value steps = formula_map(formula, MAP_SUB, KILN_FLOAT32, (Value[]){code, zero});
+    return formula_map(formula, MAP_MUL, KILN_FLOAT32,
+                       (Value[]){steps, as_float(formula, node->in[DEQUANTIZE_SCALES], block)});
+}
+
 static Value lower_dims(Formula *formula, const Node *node, const Dim *coordinates) {
     Dim flat = index_flatten(node->shape.rank, node->shape.dims, coordinates);
     Value value = formula_from_index(formula, node->dtype, node->attrs.values[0]);
@@ -196,6 +223,7 @@ static Value lower(Formula *formula, const Node *node, const Dim *coordinates) {
     case OP_PAD: return lower_pad(formula, node, coordinates);
     case OP_CONCAT: return lower_concat(formula, node, coordinates);
     case OP_GATHER: return lower_gather(formula, node, coordinates);
+    case OP_DEQUANTIZE: return lower_dequantize(formula, node, coordinates);
     case OP_POOL: return lower_pool(formula, node, coordinates);
     default:
         if (!op_has(node->op, IS_STRIDED))

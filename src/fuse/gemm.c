@@ -24,6 +24,16 @@ Gemm gemm_of(const Node *node) {
     return gemm;
 }
 
+bool gemm_packed_weights(const Group *group, PackedWeights *weights) {
+    if (!group_is_packed_gemm(group))
+        return false;
+    const Node *b = group->anchor->in[1];
+    *weights =
+        (PackedWeights){b->attrs.format, b->in[DEQUANTIZE_CODES]->attrs.index, b->in[DEQUANTIZE_SCALES]->attrs.index,
+                        b->n_in > DEQUANTIZE_ZEROS ? b->in[DEQUANTIZE_ZEROS]->attrs.index : -1};
+    return true;
+}
+
 static void matrix_coordinates(const Gemm *gemm, Dim batch, Dim row, Dim column, Dim *coordinates) {
     const Shape *shape = &gemm->node->shape;
     index_split(shape->rank - 2, shape->dims, batch, coordinates);

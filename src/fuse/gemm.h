@@ -12,7 +12,15 @@ typedef struct {
     DType accumulator;
 } Gemm;
 
+// Operand B of a GROUP_MATMUL, where that is an OP_DEQUANTIZE.
+typedef struct {
+    BlockFormat format;
+    int codes, scales, zeros; // dense constant ports; `zeros` is -1 for none
+} PackedWeights;
+
 Gemm gemm_of(const Node *node);
+// False for any other group.
+bool gemm_packed_weights(const Group *group, PackedWeights *weights);
 // Whether each row of the result takes just that row of A.
 bool gemm_is_pointwise(const Node *gemm);
 // An element of each operand; 0 in a convolution's padding.

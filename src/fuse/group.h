@@ -13,7 +13,8 @@ typedef enum {
     GROUP_REDUCE,
     // OP_MATMUL, OP_CONV or OP_ATTENTION, then an epilogue of maps, reshapes and transposes, whose other operands are
     // any maps and views. The domain is the anchor's shape. Each operand of the anchor is a strided view of an input:
-    //   matmul     one of the last two strides is 1, and a constant operand is dense, apart from a broadcast batch
+    //   matmul     one of the last two strides is 1, and a constant operand is dense, apart from a broadcast batch;
+    //              but B may be an OP_DEQUANTIZE of dense inputs instead
     //   conv       the weights are dense; x has a channel stride of 1, and its pixels are evenly spaced
     //   attention  q, k and v have a last stride of 1; the bias has any strides
     GROUP_MATMUL,
@@ -98,6 +99,9 @@ typedef struct {
 
 static inline bool group_is_gemm(const Group *group) {
     return group->kind == GROUP_MATMUL || group->kind == GROUP_CONV;
+}
+static inline bool group_is_packed_gemm(const Group *group) {
+    return group->kind == GROUP_MATMUL && node_is_packed_product(group->anchor);
 }
 // Whether its outputs are computed over the `domain`, by formulas.
 static inline bool group_has_epilogue(const Group *group) {

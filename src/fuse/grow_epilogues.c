@@ -132,7 +132,7 @@ const Node *fusion_operand_base(const Schedule *schedule, const Node *anchor, in
 
 static void store_operands(Fusion *fusion, const Node *anchor) {
     for (int i = 0; i < anchor->n_in; i++) {
-        if (op_has(anchor->op, READS_STRIDED)) {
+        if (op_has(anchor->op, READS_STRIDED) && !(i == 1 && node_is_packed_product(anchor))) {
             const Node *base = find_base(fusion, anchor, i, anchor->in[i]);
             at(fusion, anchor)->bases[i] = base ? base : anchor->in[i];
         }
@@ -294,7 +294,7 @@ static void visit(Fusion *fusion, const Node *node) {
     bool is_large = placement->cost.work > MAX_WORK || placement->cost.loads > MAX_LOADS;
     placement->is_procedural = is_inlinable && !is_large && is_procedural(fusion, node);
 
-    if (node->is_constant || placement->is_procedural)
+    if (node->is_constant || placement->is_procedural || node->op == OP_DEQUANTIZE)
         return;
     if (node->op == OP_INPUT || node->op == OP_RESULT) {
         placement->is_stored = placement->must_be_dense = true;

@@ -183,7 +183,7 @@ static bool is_free_to_store(const Fusion *fusion, const Node *concat) {
 
 static bool should_store(const Fusion *fusion, const Node *node) {
     const Placement *placement = at(fusion, node);
-    if (!placement->demand.group || placement->is_procedural)
+    if (!placement->demand.group || placement->is_procedural || node->op == OP_DEQUANTIZE)
         return false;
     if (placement->epilogue)
         return !is_left_to_consumer(fusion, node);

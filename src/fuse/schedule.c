@@ -73,7 +73,8 @@ static Node *boundary(Extraction *extraction, const Node *user, int operand) {
         read_node(extracting, base);
         return fusion_extract_operand(extracting->schedule, extraction, user, operand);
     }
-    bool is_own = placement_of(extracting->schedule, node)->epilogue == extracting->builder;
+    bool is_own = placement_of(extracting->schedule, node)->epilogue == extracting->builder ||
+                  (operand == 1 && node_is_packed_product(user));
     return !is_own && fusion_is_loaded(extracting->schedule, node) ? load(extracting, extraction, node) : NULL;
 }
 

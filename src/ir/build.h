@@ -69,6 +69,13 @@ int gather_passed_axis(Node *index);
 // NumPy's take: `axis` of data is replaced by all the axes of `indices`.
 Node *build_take(Graph *g, Node *data, Node *indices, int axis, IndexMode mode);
 
+// ---- Packed weights ----
+
+// Whether these operands are constants, and these types are ones that OP_DEQUANTIZE has. `zeros` may be NULL.
+bool can_dequantize(DType dtype, const Node *codes, const Node *scales, const Node *zeros);
+// The operands have the shapes that OP_DEQUANTIZE gives for rows of `depth` weights.
+Node *build_dequantize(Graph *g, DType dtype, Dim depth, Node *codes, Node *scales, Node *zeros, BlockFormat format);
+
 // ---- Anchors. Results have the type of the first operand, except that products of integers up to 8 bits are int32
 // and products of floats up to 8 bits are float32. ----
 

@@ -104,7 +104,8 @@ static bool is_worth_folding(Node *node) {
 
 static bool can_fold(Node *node) {
     Op op = node->op;
-    if (op == OP_INPUT || op == OP_SORT || op == OP_RECURRENCE || op == OP_PLUGIN || op_has(op, IS_HOST))
+    if (op == OP_INPUT || op == OP_SORT || op == OP_RECURRENCE || op == OP_PLUGIN || op == OP_DEQUANTIZE ||
+        op_has(op, IS_HOST))
         return false;
     for (int i = 0; i < node->n_in; i++)
         if (!node->in[i]->is_constant)

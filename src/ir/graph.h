@@ -148,6 +148,9 @@ void key_put_node(Key *key, const Node *node);
 // never reads the weights, and holds only in this process.
 void key_put_computation(Key *key, const Node *node);
 static inline bool node_is_map(const Node *node, MapOp map) { return node->op == OP_MAP && node->attrs.map == map; }
+static inline bool node_is_packed_product(const Node *node) {
+    return node->op == OP_MATMUL && node->in[1]->op == OP_DEQUANTIZE;
+}
 
 // Fails with KILN_INTERNAL if a rule in ir/op.h is broken. Debug builds call it between passes.
 void graph_verify(const Graph *graph);

@@ -1,6 +1,8 @@
 // Checks a graph against the rules in ir/op.h.
 #include "ir/graph.h"
 
+#include <limits.h>
+
 static bool same_compute_type(const Node *a, const Node *b) {
     return dtype_compute(a->dtype) == dtype_compute(b->dtype);
 }
@@ -62,6 +64,15 @@ static bool matmul_is_valid(const Node *node) {
     return shape_same(&a, &node->in[0]->shape) && shape_same(&b, &node->in[1]->shape);
 }
 
+static bool dequantize_is_valid(const Node *node) {
+    const BlockFormat *format = &node->attrs.format;
+    const Dim rows = node->shape.dims[0], depth = node->shape.dims[1];
+    const Node *codes = node->in[DEQUANTIZE_CODES];
+    return dtype_compute(node->dtype) == KILN_FLOAT32 && codes->dtype == KILN_UINT8 &&
+           shape_same(&codes->shape, &SHAPE(rows, dim_div_up(depth, dim_of(CHAR_BIT / format->bits)))) &&
+           inputs_have_shape(node, DEQUANTIZE_SCALES, &SHAPE(rows, dim_div_up(depth, dim_of(format->block))));
+}
+
 static bool node_is_valid(const Node *node) {
     if (op_has(node->op, IS_VIEW) && node->dtype != node->in[0]->dtype)
         return false;
@@ -78,6 +89,7 @@ static bool node_is_valid(const Node *node) {
     case OP_REDUCE:
     case OP_POOL: return same_compute_type(node, node->in[0]) && axes_are_valid(node);
     case OP_GATHER: return node->n_in == 1 + node->in[0]->shape.rank && inputs_have_shape(node, 1, &node->shape);
+    case OP_DEQUANTIZE: return dequantize_is_valid(node);
     case OP_SCATTER: return node->n_in == 2 + node->shape.rank && inputs_have_shape(node, 2, &node->in[1]->shape);
     case OP_MATMUL: return matmul_is_valid(node);
     case OP_CONV: return axes_are_valid(node) && node->shape.rank == node->attrs.gemm.window->rank + 2;

@@ -98,6 +98,9 @@ static void put_attributes(Key *key, const Node *node) {
     case OP_SLICE: key_put_all(key, attrs->slice.step, node->shape.rank); break;
     case OP_CONCAT: KEY_PUT(key, attrs->axis); break;
     case OP_GATHER: key_put(key, attrs->indexed.mode); break;
+    case OP_DEQUANTIZE:
+        KEY_PUT(key, attrs->format.bits, attrs->format.block, attrs->format.zero, attrs->format.allows_bytes);
+        break;
     case OP_SCATTER: KEY_PUT(key, attrs->indexed.mode, attrs->indexed.combine); break;
     case OP_REDUCE: KEY_PUT(key, attrs->reduce.combine, attrs->reduce.axes); break;
     case OP_SCAN: key_put(key, attrs->combine); break;

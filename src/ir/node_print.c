@@ -41,6 +41,7 @@ static void print_attributes(Text *text, const Node *node) {
         break;
     case OP_PAD: print_dims(text, " before=", attrs->before, rank); break;
     case OP_CONCAT: text_format(text, " axis=%d", attrs->axis); break;
+    case OP_DEQUANTIZE: text_format(text, " bits=%d block=%" PRId64, attrs->format.bits, attrs->format.block); break;
     case OP_REDUCE: text_format(text, " %s", map_name(combine_map(attrs->reduce.combine))); break;
     case OP_CONV:
         print_window(text, attrs->gemm.window);

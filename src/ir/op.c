@@ -13,6 +13,7 @@ const OpInfo op_table[OP_COUNT] = {
     [OP_PAD] = {"pad", IS_INLINABLE | IS_VIEW},
     [OP_CONCAT] = {"concat", IS_INLINABLE | IS_VIEW},
     [OP_GATHER] = {"gather", IS_INLINABLE | IS_VIEW},
+    [OP_DEQUANTIZE] = {"dequantize", IS_INLINABLE | READS_DENSE},
     [OP_SCATTER] = {"scatter"},
     [OP_REDUCE] = {"reduce"},
     [OP_SCAN] = {"scan", READS_DENSE},

@@ -27,6 +27,12 @@ typedef enum {
     // An axis that is passed through has a broadcast iota. See IndexMode.
     OP_GATHER,
 
+    // Packed weights: (codes uint8 [N, ceil(K * bits / 8)], float scales [N, blocks], optional zero points [N, blocks]
+    // as uint8 or floats) -> [N, K]: (code - zero) * scale, with ceil(K / block) blocks in a row. Codes are unsigned,
+    // and fill each byte from its low bits. The operands are constants, but the node is not, so it is never expanded
+    // at load. As operand B of an OP_MATMUL, it stays in that product's group.
+    OP_DEQUANTIZE,
+
     // ---- Anchors: the work that a kernel is built around ----
     // (data, updates, one integer tensor for each axis of data, all of updates' shape): data, with each update
     // combined into data[index0[i], ...]. Under COMBINE_REPLACE, which of several updates to one place wins is open.
@@ -176,6 +182,15 @@ typedef struct {
     Dim before[MAX_WINDOW_RANK];
 } Window;
 
+typedef enum { DEQUANTIZE_CODES, DEQUANTIZE_SCALES, DEQUANTIZE_ZEROS } DequantizeInput;
+
+typedef struct {
+    int bits; // 2, 4 or 8
+    int64_t block;
+    int zero;          // the zero point, if there is no such operand
+    bool allows_bytes; // a product may round its other operand to 8 bits, with a scale for each block
+} BlockFormat;
+
 typedef enum { CELL_RNN, CELL_GRU, CELL_LSTM } Cell;
 
 // With G gates in ONNX's order (LSTM: i, o, f, c; GRU: z, r, h). Absent inputs are NULL.
@@ -240,6 +255,7 @@ typedef union {
     const Dim *before;      // OP_PAD; never negative
     int axis;               // OP_CONCAT
     Combine combine;        // OP_SCAN
+    BlockFormat format;     // OP_DEQUANTIZE
     struct {
         const Dim *start;
         const int64_t *step;

@@ -243,7 +243,8 @@ static Node *capture(Hoist *hoist, Node *outside) {
 static Node *hoist_node(Graph *body, Node *node, void *argument) {
     Hoist *hoist = argument;
     const BodyValue *value = &hoist->loop->values[node->id];
-    bool is_work = !op_has(node->op, IS_SOURCE | IS_VIEW) && !node->n_results && !node->is_constant;
+    bool is_work =
+        !op_has(node->op, IS_SOURCE | IS_VIEW) && !node->n_results && !node->is_constant && node->op != OP_DEQUANTIZE;
     if (!is_work || !value->outside)
         return node;
     if (value->variance == VARIES_NEVER)

@@ -73,6 +73,8 @@ static DemandKind operand_band(const Node *node, int operand, Band *band) {
             return DEMAND_ALL;
         return dim_same(node->in[0]->shape.dims[axis], node->shape.dims[axis]) ? DEMAND_BAND : DEMAND_NONE;
     case OP_MATMUL:
+        if (axis == last && node_is_packed_product(node))
+            return DEMAND_NONE;
         band->axis = axis == last ? last - 1 : axis;
         return axis < last - 1 || operand == (axis == last) ? DEMAND_BAND : DEMAND_ALL;
     case OP_ATTENTION:

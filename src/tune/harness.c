@@ -111,7 +111,8 @@ static double amplitude(const Group *group, DType dtype) {
     const Node *anchor = group->anchor;
     bool is_product = group_is_gemm(group) || group->kind == GROUP_RECURRENCE;
     StridedView weights;
-    if (!is_product || (group_operand(group, anchor->in[1], &weights) && group->ports[weights.port].is_constant))
+    if (!is_product || group_is_packed_gemm(group) ||
+        (group_operand(group, anchor->in[1], &weights) && group->ports[weights.port].is_constant))
         return 1;
     const Shape *shape = &anchor->in[1]->shape;
     double depth =

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import noise, relative_error
+from helpers import check_model, noise, relative_error
 from single_node import SingleNode, Weight, integers
 
 import kilnrt
@@ -251,6 +251,12 @@ def test_packed_zero_points_follow_the_groups(device):
 
 def test_matmul_n_bits_in_half_precision(device):
     n_bits(dtype=np.float16, zeros="packed", bias=True).check(device, tolerance=1e-3)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 2e-3), ("bf16", 2e-2)])
+def test_matmul_n_bits_under_a_narrower_precision(precision, tolerance, device):
+    case = n_bits(zeros="packed", bias=True)
+    check_model(case.model(), case.feeds, device, tolerance, precision=precision)
 
 
 def test_the_activations_stay_exact_at_every_accuracy_level(device):

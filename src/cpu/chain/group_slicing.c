@@ -71,7 +71,7 @@ static const bool *find_samples(Arena *arena, const Group *group, Dim batch) {
 }
 
 bool group_is_by_sample(const Group *group, Dim batch) {
-    if (!group_has_epilogue(group))
+    if (!group_has_epilogue(group) || group_is_packed_gemm(group))
         return false;
     Arena *arena = arena_scratch();
     const bool *by_sample = find_samples(arena, group, batch);

@@ -382,7 +382,7 @@ static Results matmul_results(GemmState *state, DType sums) {
 static Dim whole_lines(Dim size) { return dim_times(dim_div_up(size, dim_of(CACHE_LINE)), CACHE_LINE); }
 
 static bool arithmetic_of(const Device *device, const Group *group, Arithmetic *arithmetic) {
-    return group_is_gemm(group) &&
+    return group_is_gemm(group) && !group_is_packed_gemm(group) &&
            arithmetic_for(routines_of(device), group->anchor->in[0]->dtype, group->anchor->in[1]->dtype, arithmetic);
 }
 

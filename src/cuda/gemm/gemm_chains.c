@@ -156,7 +156,7 @@ static Links *link_gemms(Arena *arena, const Schedule *schedule) {
     for (int i = 0; i < schedule->groups.count; i++) {
         const Group *group = schedule->groups.items[i];
         links[i] = (Links){-1, -1, -1};
-        if (!group_is_gemm(group))
+        if (!group_is_gemm(group) || group_is_packed_gemm(group))
             continue;
         StridedView a;
         if (gemm_is_pointwise(group->anchor) && group_operand(group, group->anchor->in[SIDE_A], &a))

@@ -42,7 +42,8 @@ GemmProblem problem_addend(const GemmProblem *problem) { return problem_create(p
 
 const char *gemm_tensor_type(const Node *node, const GpuTarget *target) {
     const DType dtype = node->in[SIDE_A]->dtype;
-    if (!target_multiplies(target, dtype) || node->in[SIDE_B]->dtype != (dtype == KILN_UINT8 ? KILN_INT8 : dtype))
+    if (node_is_packed_product(node) || !target_multiplies(target, dtype) ||
+        node->in[SIDE_B]->dtype != (dtype == KILN_UINT8 ? KILN_INT8 : dtype))
         return NULL;
     switch (dtype) {
     case KILN_FLOAT16: return "f16";

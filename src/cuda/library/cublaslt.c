@@ -230,7 +230,7 @@ static Descriptors *describe(const CublasLtHandle *session, Arena *arena, const 
 // ---- The tactic ----
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
-    if (!group_is_gemm(group) || device->is_absent)
+    if (!group_is_gemm(group) || group_is_packed_gemm(group) || device->is_absent)
         return;
     const LibraryEpilogue raw = epilogue_raw(group);
     CublasLtProblem problem;

@@ -1,5 +1,5 @@
-// Weights of a few bits, with a scale for each block. A product's are expanded when they are loaded; an embedding's
-// stay packed, and only the rows that are gathered are expanded.
+// Weights of a few bits, with a scale for each block. They stay packed, except that forms which OP_DEQUANTIZE does not
+// have are expanded when they are loaded.
 #include "onnx/domains/microsoft.h"
 #include "onnx/ops/conversions.h"
 
@@ -46,49 +46,68 @@ static Node *spread(const OnnxCall *c, Node *each_block, int axis, Dim count, Di
                       INDEX_TRUSTED);
 }
 
-static Node *lower_matmul_n_bits(const OnnxCall *c) {
-    enum { A, B, SCALES, ZEROS, GROUPS, BIAS };
+enum { NBITS_A, NBITS_B, NBITS_SCALES, NBITS_ZEROS, NBITS_GROUPS, NBITS_BIAS };
+
+// The block of each of the `depth` weights in a row, or NULL if they are in order.
+static Node *shuffled_blocks(const OnnxCall *c, Dim depth, int64_t block) {
     Graph *g = c->g;
-    if (attr_int(c, "weight_prepacked", 0))
-        graph_fail(g, KILN_UNSUPPORTED,
-                   "attribute \"weight_prepacked\" says that the weights are arranged for ONNX "
-                   "Runtime's CUDA kernels; quantise the model again without prepacking");
+    if (!call_optional(c, NBITS_GROUPS))
+        return NULL;
+    Node *groups = emit_flatten(g, call_indices(c, NBITS_GROUPS));
+    graph_require(g, dim_less_equal(depth, size_of(groups, 0)), "K must be at most the size of g_idx", depth,
+                  size_of(groups, 0));
+    groups = build_slice_axis(g, groups, 0, dim_of(0), depth);
+    const Dim *known = known_values(g, groups);
+    for (int64_t i = 0; i < depth.constant; i++)
+        if (!known || !dim_is(known[i], i / block))
+            return groups;
+    return NULL;
+}
+
+// One for each block, or NULL.
+static Node *zero_points(const OnnxCall *c, const Shape *each_block, int bits) {
+    Node *zeros = call_optional(c, NBITS_ZEROS);
+    if (!zeros || dtype_is_float(zeros->dtype))
+        return zeros ? build_reshape(c->g, zeros, each_block) : NULL;
+    const Dim blocks = each_block->dims[1], row_bytes = dim_div_up(blocks, dim_of(BYTE_BITS / bits));
+    return unpack(c, build_reshape(c->g, call_bytes(c, NBITS_ZEROS), &SHAPE(each_block->dims[0], row_bytes)), bits,
+                  blocks, false);
+}
+
+// [N, K], in the type of A.
+static Node *n_bits_weights(const OnnxCall *c) {
+    enum { BYTE_ACCURACY = 4 };
+    Graph *g = c->g;
     const int bits = attr_bits(c);
+    const BlockFormat format = {bits, attr_positive(c, "block_size"), 1 << (bits - 1),
+                                attr_int(c, "accuracy_level", 0) == BYTE_ACCURACY};
     const Dim depth = dim_of(attr_positive(c, "K")), columns = dim_of(attr_positive(c, "N"));
-    const Dim block = dim_of(attr_positive(c, "block_size")), blocks = dim_div_up(depth, block), one = dim_of(1);
+    const Dim block = dim_of(format.block), blocks = dim_div_up(depth, block);
     const Dim row_bytes = call_divide(c, dim_times(dim_mul(blocks, block), bits), dim_of(BYTE_BITS),
                                       "a block's bits must be a multiple of a byte's");
-    Node *a = call_float(c, A), *weights = emit_filled(g, a->dtype, &SHAPE(columns, depth), 0);
-    if (!shape_is_empty(&call_bytes(c, B)->shape)) { // else the projection is left out
-        Node *codes = unpack(c, build_reshape(g, call_input(c, B), &SHAPE(columns, row_bytes)), bits,
-                             dim_mul(blocks, block), false);
-        Node *scales = build_reshape(g, call_float(c, SCALES), &SHAPE(columns, blocks)),
-             *zeros = call_optional(c, ZEROS);
-        if (!zeros)
-            zeros = emit_filled(g, KILN_FLOAT32, &scales->shape, 1 << (bits - 1));
-        else if (dtype_is_float(zeros->dtype))
-            zeros = build_reshape(g, zeros, &scales->shape);
-        else
-            zeros = unpack(c,
-                           build_reshape(g, call_bytes(c, ZEROS),
-                                         &SHAPE(columns, dim_div_up(dim_times(blocks, bits), dim_of(BYTE_BITS)))),
-                           bits, blocks, false);
-        if (call_optional(c, GROUPS)) {
-            Node *groups = emit_flatten(g, call_indices(c, GROUPS));
-            graph_require(g, dim_less_equal(depth, size_of(groups, 0)), "K must be at most the size of g_idx", depth,
-                          size_of(groups, 0));
-            groups = build_slice_axis(g, groups, 0, dim_of(0), depth);
-            weights = emit_dequantize(g, build_slice_axis(g, codes, 1, dim_of(0), depth),
-                                      build_take(g, scales, groups, 1, INDEX_CHECKED),
-                                      build_take(g, zeros, groups, 1, INDEX_CHECKED));
-        } else {
-            const Shape each_block = SHAPE(columns, blocks, one);
-            weights = emit_dequantize(g, build_reshape(g, codes, &SHAPE(columns, blocks, block)),
-                                      build_reshape(g, scales, &each_block), build_reshape(g, zeros, &each_block));
-            weights = build_slice_axis(g, build_reshape(g, weights, &codes->shape), 1, dim_of(0), depth);
-        }
+    const DType dtype = call_float(c, NBITS_A)->dtype;
+    if (shape_is_empty(&call_bytes(c, NBITS_B)->shape)) // the projection is left out
+        return emit_filled(g, dtype, &SHAPE(columns, depth), 0);
+    Node *bytes = build_reshape(g, call_input(c, NBITS_B), &SHAPE(columns, row_bytes));
+    Node *scales = build_reshape(g, call_float(c, NBITS_SCALES), &SHAPE(columns, blocks));
+    Node *zeros = zero_points(c, &scales->shape, bits), *groups = shuffled_blocks(c, depth, format.block);
+    if (!groups && can_dequantize(dtype, bytes, scales, zeros)) {
+        bytes = build_slice_axis(g, bytes, 1, dim_of(0), dim_div_up(depth, dim_of(BYTE_BITS / bits)));
+        return build_dequantize(g, dtype, depth, bytes, scales, zeros, format);
     }
-    return add_optional(c, STANDARD(c, "MatMul", {a, emit_swap_last(g, call_narrow(c, weights))}), BIAS);
+    zeros = zeros ? zeros : emit_filled(g, KILN_FLOAT32, &scales->shape, format.zero);
+    scales = groups ? build_take(g, scales, groups, 1, INDEX_CHECKED) : spread(c, scales, 1, depth, block);
+    zeros = groups ? build_take(g, zeros, groups, 1, INDEX_CHECKED) : spread(c, zeros, 1, depth, block);
+    return call_narrow(c, emit_dequantize(g, unpack(c, bytes, bits, depth, false), scales, zeros));
+}
+
+static Node *lower_matmul_n_bits(const OnnxCall *c) {
+    if (attr_int(c, "weight_prepacked", 0))
+        graph_fail(c->g, KILN_UNSUPPORTED,
+                   "attribute \"weight_prepacked\" says that the weights are arranged for ONNX "
+                   "Runtime's CUDA kernels; quantise the model again without prepacking");
+    Node *weights = emit_swap_last(c->g, n_bits_weights(c));
+    return add_optional(c, STANDARD(c, "MatMul", {call_float(c, NBITS_A), weights}), NBITS_BIAS);
 }
 
 static Node *lower_matmul_bitsandbytes(const OnnxCall *c) {

@@ -3,6 +3,7 @@
 // Products, attention and recurrences take narrow operands and give narrow results. A map is narrow if an operand is,
 // so what comes before the first product, and what is computed from reductions alone, stays float32 by itself.
 // All arithmetic is in float32 either way, so changing a node's type needs no cast.
+#include "ir/magnitude.h"
 #include "passes/pass.h"
 
 typedef struct {
@@ -121,6 +122,8 @@ static bool exceeds_half_range(const Node *constant) {
 static bool is_unbounded(const Typing *typing, const Node *node) {
     if (node->op == OP_CONSTANT)
         return node->dtype == KILN_FLOAT32 && typing->facts[node->id].feeds_map && exceeds_half_range(node);
+    if (node->op == OP_DEQUANTIZE)
+        return false;
     if (node_is_layer(node) || is_raised(typing, node))
         return narrow_type(typing, node) == KILN_FLOAT32;
     bool squashes = node_is_map(node, MAP_EXP) || node_is_map(node, MAP_SIGMOID) || node_is_map(node, MAP_TANH) ||
@@ -205,10 +208,29 @@ static Node *cast_operand(Graph *g, Node *x, DType dtype) {
     return cast;
 }
 
+// Narrow scales blur the weights no more than narrowing those would, unless all of them are near the type's least.
+static bool scales_fit(const Graph *g, const Node *scales, DType dtype) {
+    const double near_least_half = 0x1p-12;
+    return constant_within(g, scales, 0, dtype_highest(dtype).f) &&
+           (dtype != KILN_FLOAT16 || !constant_within(g, scales, 0, near_least_half));
+}
+
+static Node *narrow_packed(Graph *g, const Node *weights, DType dtype) {
+    Node narrow = *weights, *in[3] = {0};
+    memcpy((void *)in, (const void *)weights->in, (size_t)weights->n_in * sizeof *in);
+    Node **scales = &in[DEQUANTIZE_SCALES];
+    if (is_narrow(dtype) && (*scales)->dtype == KILN_FLOAT32 && scales_fit(g, *scales, dtype))
+        *scales = build_cast(g, *scales, dtype);
+    narrow.dtype = dtype;
+    return build_like(g, &narrow, in);
+}
+
 static void type_layer(Graph *g, Node *node, const Typing *typing, const WidthFacts *own) {
     DType dtype = narrow_type(typing, node);
     for (int i = 0; i < multiplied_operands(node); i++)
-        node->in[i] = cast_operand(g, node->in[i], dtype);
+        node->in[i] = node->in[i]->op == OP_DEQUANTIZE && node->in[i]->dtype != dtype
+                          ? narrow_packed(g, node->in[i], dtype)
+                          : cast_operand(g, node->in[i], dtype);
     // A recurrence has no epilogue to store another type than its operands have.
     if (node->op == OP_RECURRENCE || !own->must_be_wide)
         node->dtype = dtype;
@@ -233,6 +255,8 @@ static Node *retype(Graph *g, Node *node, void *argument) {
     const WidthFacts *own = &typing->facts[node->id];
     if (node->dtype != KILN_FLOAT32 || unbroadcast(node)->is_constant || is_raw_sum(node))
         return node;
+    if (node->op == OP_DEQUANTIZE)
+        return own->operand_of && !own->must_be_wide ? narrow_packed(g, node, own->operand_of) : node;
     if (node_is_layer(node))
         type_layer(g, node, typing, own);
     else if (node->op == OP_MAP || node->op == OP_POOL)
