@@ -39,6 +39,8 @@ typedef struct {
     int64_t weight_bytes, activation_bytes, live_peak_bytes;
     int layer_count;
     const kiln_layer_info *const *layers;
+    const char *device; /* "cpu" or "cuda:N" */
+    int is_as_built;    /* it is the saved description, which the option "as-built" gives */
 } kiln_engine_info;
 
 KILN_API kiln_status kiln_engine_inspect(const kiln_engine *engine, const kiln_engine_info **info);

@@ -115,6 +115,8 @@ KILN_API void kiln_options_destroy(kiln_options *options);
  *   "plugin"     the path of a library with custom operators (see kiln/plugin.h), which is loaded at once; repeatable
  *   "type"       NAME=TYPE, such as image=uint8: the same as kiln_options_set_type; repeatable
  *   "interface-only"  1: only reads the model, for its inputs, outputs and errors; the engine cannot run
+ *   "as-built"   1: a saved engine is opened without a device and cannot run; it describes itself as it was built.
+ *                A model, or an engine from Kiln 0.1.0, opens as usual.
  * kiln/precision.h adds more. A saved engine keeps its precision, workspace, "disable", shapes and types. */
 KILN_API kiln_status kiln_options_set(kiln_options *options, const char *name, const char *value);
 

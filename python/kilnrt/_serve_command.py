@@ -109,7 +109,8 @@ def _engine_bytes(path: Path, device: str, runs_elsewhere: bool) -> bytes:
     open_interface(path, native_options(default_log(False), {"device": "cpu"}, {}), may_be_engine=True)
     # An engine may be tuned for the cluster's devices, which loading it here would undo.
     data = path.read_bytes()
-    return data if data.startswith(ENGINE_START) else _tuned(path, "cpu")
+    after_prefix = 4 + int.from_bytes(data[:4], "little")  # as Ultralytics writes it
+    return data if data.startswith(ENGINE_START) or data.startswith(ENGINE_START, after_prefix) else _tuned(path, "cpu")
 
 
 def _stop(_number: int, _frame: FrameType | None) -> None:

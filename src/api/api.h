@@ -34,7 +34,7 @@ struct kiln_options {
     int ordinal;
     int threads;   // 0 for all
     int absent_sm; // 0 for a GPU that is here
-    bool exact, interface_only;
+    bool exact, interface_only, as_built;
     Log log;
     PrecisionRequest precision;
 };

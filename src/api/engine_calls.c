@@ -3,6 +3,7 @@
 
 #include "base/embedded.h"
 #include "base/file.h"
+#include "compile/report.h"
 #include "engine/engine_file.h"
 #include "runtime/engine.h"
 
@@ -19,9 +20,16 @@ static void write_engine(const kiln_engine *engine, EngineSink sink, void *argum
     const Device *device = engine->device;
     Text choices = text_create(arena_scratch());
     choices_write(&choices, engine->compiled->linked.choices);
-    const EngineFile file = {engine->compiled->source, KILN_VERSION,        source_digest,
-                             device->target,           device->description, {choices.data, choices.size},
-                             device->code_version};
+    Text report = text_create(arena_scratch());
+    report_write(&report, &engine_describe(engine)->report);
+    const EngineFile file = {engine->compiled->source,
+                             KILN_VERSION,
+                             source_digest,
+                             device->target,
+                             device->description,
+                             {choices.data, choices.size},
+                             device->code_version,
+                             {report.data, report.size}};
     engine_file_write(&file, device->threads, sink, argument);
 }
 
@@ -81,7 +89,7 @@ kiln_status kiln_engine_describe(const kiln_engine *engine, const char **json) {
 kiln_status kiln_engine_inspect(const kiln_engine *engine, const kiln_engine_info **info) {
     REQUIRE_RESULT(info);
     REQUIRE(engine);
-    RETURN_CAUGHT(*info = &engine_describe(engine)->info);
+    RETURN_CAUGHT(*info = &engine_describe(engine)->report.info);
 }
 
 int kiln_engine_input_count(const kiln_engine *engine) { return engine ? engine->n_inputs : 0; }

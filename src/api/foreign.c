@@ -1,6 +1,8 @@
 // Names the files that people give by mistake.
 #include "api/api.h"
 
+#include "engine/engine_file.h"
+
 #include <strings.h>
 
 #define MAGIC(text) text, sizeof(text) - 1
@@ -67,7 +69,7 @@ void refuse_foreign_file(Bytes bytes, const char *name) {
         blank++;
     for (int i = 0; i < COUNT(formats); i++) {
         bool is_markup = *formats[i].magic == '<';
-        size_t at = is_markup ? blank : formats[i].offset;
+        size_t at = is_markup ? blank : formats[i].remedy == REBUILD ? engine_file_prefix(bytes) : formats[i].offset;
         if (bytes.size < at + formats[i].size)
             continue;
         if (is_markup ? !strncasecmp(data + at, formats[i].magic, formats[i].size)

@@ -3,7 +3,9 @@
 
 #include "backend/disk_cache.h"
 #include "base/embedded.h"
+#include "base/record.h"
 #include "base/threads.h"
+#include "compile/report.h"
 #include "cpu/cpu.h"
 #include "cuda/cuda.h"
 #include "engine/engine_file.h"
@@ -112,11 +114,14 @@ static void warn_of_build_options(const Opening *opening) {
         warn_of_ignored(opening, "calibration");
 }
 
-static void read_saved(Opening *opening, Bytes bytes) {
+static void read_saved(Opening *opening, Bytes prefix, Bytes bytes) {
+    if (prefix.size) // for its alignment
+        bytes.data = memcpy(arena_alloc_raw(opening->arena, bytes.size), bytes.data, bytes.size);
     kiln_status status;
     CATCH(status, opening->file = engine_file_read(opening->arena, bytes, opening->threads));
     if (status)
         fail_with(status_prefix(status, "%s", opening->name));
+    opening->file.source->prefix = prefix;
     engine_source_add_custom(opening->file.source, opening->options->source);
     if (!opening->options->interface_only)
         warn_of_build_options(opening);
@@ -191,6 +196,22 @@ static kiln_engine *compile(Opening *opening) {
     return engine;
 }
 
+// The model is only imported, for its inputs and outputs.
+static kiln_engine *open_as_built(const Opening *opening) {
+    const DeviceOptions settings = {
+        .threads = opening->threads, .log = opening->log, .cache = cache_open(opening->arena, opening->log)};
+    const CompileOptions options = {
+        .device = cpu_open(opening->arena, &settings), .evaluate = cpu_evaluate, .interface_only = true};
+    kiln_engine *engine = engine_create(opening->arena, opening->file.source, &options);
+    Arena *arena = arena_scratch();
+    const Report report = report_read(arena, opening->file.report);
+    if (report.profiles.count != engine->compiled->variants.count)
+        record_fail("its report is malformed");
+    engine->description = compiled_describe(arena, engine->compiled, report);
+    arena_adopt(NULL, arena);
+    return engine;
+}
+
 // `path` is NULL for bytes in memory.
 static kiln_engine *open_engine(const char *path, Bytes bytes, const kiln_options *options, bool must_be_model) {
     check_forced_tactics();
@@ -209,7 +230,9 @@ static kiln_engine *open_engine(const char *path, Bytes bytes, const kiln_option
     else if (bytes.size)
         bytes.data = memcpy(arena_alloc_raw(arena, bytes.size), bytes.data, bytes.size);
 
-    if (!engine_file_recognize(bytes)) {
+    const Bytes prefix = {bytes.data, engine_file_prefix(bytes)};
+    const Bytes rest = {(const char *)bytes.data + prefix.size, bytes.size - prefix.size};
+    if (!engine_file_recognize(rest)) {
         refuse_foreign_file(bytes, opening.name);
         opening.file.source = engine_source_copy(arena, opening.options->source);
         opening.file.source->model = bytes;
@@ -217,11 +240,12 @@ static kiln_engine *open_engine(const char *path, Bytes bytes, const kiln_option
     } else if (must_be_model) {
         fail(KILN_BAD_MODEL, "%s is a Kiln engine already, not an ONNX model; load it instead", opening.name);
     } else {
-        read_saved(&opening, bytes);
+        read_saved(&opening, prefix, rest);
     }
     if (source.path)
         VEC_PUSH(arena, &opening.file.source->sources, source);
-    kiln_engine *engine = compile(&opening);
+    kiln_engine *engine =
+        opening.options->as_built && opening.file.report.size ? open_as_built(&opening) : compile(&opening);
     opening.log->progress = NULL;
     arena_adopt(NULL, arena);
     return engine;

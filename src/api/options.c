@@ -72,6 +72,10 @@ static void set_interface_only(kiln_options *options, const char *value) {
     options->interface_only = parse_switch("interface-only", value);
 }
 
+static void set_as_built(kiln_options *options, const char *value) {
+    options->as_built = parse_switch("as-built", value);
+}
+
 static void add_plugin(kiln_options *options, const char *value) { engine_source_load_plugin(options->source, value); }
 
 // The options that concern this process. The others are the source's, and are saved with the engine.
@@ -79,8 +83,9 @@ static const struct {
     const char *name;
     void (*set)(kiln_options *options, const char *value);
 } setters[] = {
-    {"device", set_device}, {"plugin", add_plugin}, {"threads", set_threads},
-    {"arch", set_arch},     {"exact", set_exact},   {"interface-only", set_interface_only},
+    {"device", set_device},     {"plugin", add_plugin}, {"threads", set_threads},
+    {"arch", set_arch},         {"exact", set_exact},   {"interface-only", set_interface_only},
+    {"as-built", set_as_built},
 };
 
 static void options_set(kiln_options *options, const char *name, const char *value) {

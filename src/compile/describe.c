@@ -132,7 +132,22 @@ static kiln_engine_info describe_engine(Arena *arena, const CompiledModel *compi
                               .activation_bytes = compiled_memory_size(compiled),
                               .live_peak_bytes = compiled_live_peak(compiled),
                               .layer_count = linked->layers.count,
-                              .layers = layers};
+                              .layers = layers,
+                              .device = compiled->device->name};
+}
+
+Report compiled_report(Arena *arena, const CompiledModel *compiled) {
+    Report report = {describe_engine(arena, compiled), KILN_VERSION, compiled->device->target};
+    for (int i = 0; i < compiled->variants.count; i++) {
+        const Variant *variant = &compiled->variants.items[i];
+        const Program *main = variant->main;
+        VEC_PUSH(arena, &report.profiles,
+                 main ? (ProfileMemory){main->planned_size, main->memory_plan.live_peak} : (ProfileMemory){0});
+        const char *obstacle = report.batch_obstacle ? NULL : batch_obstacle(arena_scratch(), variant->model);
+        if (obstacle)
+            report.batch_obstacle = arena_format(arena, "%s", obstacle);
+    }
+    return report;
 }
 
 // ---- JSON ----
@@ -160,7 +175,7 @@ static void json_tensors(Text *json, const char *key, const Model *model, int fi
     json_close(json, ']');
 }
 
-static void json_profile(Text *json, const Variant *variant) {
+static void json_profile(Text *json, const Variant *variant, ProfileMemory memory) {
     static const char *const keys[] = {"min", "opt", "max"};
     const NodeList *inputs = &variant->model->main->inputs;
     json_open(json, NULL, '{');
@@ -178,8 +193,8 @@ static void json_profile(Text *json, const Variant *variant) {
         json_close(json, '}');
     }
     json_close(json, '}');
-    json_put_integer(json, "activation_bytes", variant->main ? variant->main->planned_size : 0);
-    json_put_integer(json, "live_peak_bytes", variant->main ? variant->main->memory_plan.live_peak : 0);
+    json_put_integer(json, "activation_bytes", memory.activation_bytes);
+    json_put_integer(json, "live_peak_bytes", memory.live_peak_bytes);
     json_close(json, '}');
 }
 
@@ -234,27 +249,24 @@ static void json_options(Text *json, const EngineSource *source) {
     json_close(json, '}');
 }
 
-static void json_batching(Text *json, const CompiledModel *compiled) {
-    const char *obstacle = NULL;
-    for (int i = 0; i < compiled->variants.count && !obstacle; i++)
-        obstacle = batch_obstacle(arena_scratch(), compiled->variants.items[i].model);
+static void json_batching(Text *json, const char *obstacle) {
     json_open(json, "batching", '{');
     json_put_bool(json, "independent_rows", !obstacle);
     json_put_string(json, "obstacle", obstacle);
     json_close(json, '}');
 }
 
-Description *compiled_describe(Arena *arena, const CompiledModel *compiled) {
+Description *compiled_describe(Arena *arena, const CompiledModel *compiled, Report report) {
     Description *description = NEW(arena, Description);
-    *description = (Description){describe_engine(arena, compiled), text_create(arena)};
-    const kiln_engine_info *info = &description->info;
+    *description = (Description){report, text_create(arena)};
+    const kiln_engine_info *info = &report.info;
     const Model *model = compiled->variants.items[0].model;
     Text *json = &description->json;
     json_open(json, NULL, '{');
-    json_put_string(json, "version", KILN_VERSION);
-    json_put_string(json, "device", compiled->device->name);
-    json_put_string(json, "description", compiled->device->description);
-    json_put_string(json, "target", compiled->device->target);
+    json_put_string(json, "version", report.version);
+    json_put_string(json, "device", info->device);
+    json_put_string(json, "description", info->description);
+    json_put_string(json, "target", report.target);
     json_options(json, compiled->source);
     json_put_bool(json, "rebuilt", compiled->is_retuned && compiled->source->from_engine_file);
     json_put_decimal(json, "build_seconds", compiled->seconds);
@@ -262,9 +274,9 @@ Description *compiled_describe(Arena *arena, const CompiledModel *compiled) {
     json_tensors(json, "outputs", model, model->main->inputs.count, model->main->outputs.count);
     json_open(json, "profiles", '[');
     for (int i = 0; i < compiled->variants.count; i++)
-        json_profile(json, &compiled->variants.items[i]);
+        json_profile(json, &compiled->variants.items[i], report.profiles.items[i]);
     json_close(json, ']');
-    json_batching(json, compiled);
+    json_batching(json, report.batch_obstacle);
     json_open(json, "memory", '{');
     json_put_integer(json, "weight_bytes", info->weight_bytes);
     json_put_integer(json, "activation_bytes", info->activation_bytes);

@@ -18,7 +18,7 @@ enum { PIECE_SIZE = 32 << 20 };
 // A reader must understand the sections whose tags start with a capital, and may skip the others.
 static const char SETTINGS[TAG_SIZE] = "Options", PROFILES[TAG_SIZE] = "Shapes", MODEL[TAG_SIZE] = "Model",
                   LOCATIONS[TAG_SIZE] = "Files", EXTERNAL[TAG_SIZE] = "Data", DECISIONS[TAG_SIZE] = "Decided",
-                  CHOICES[TAG_SIZE] = "tactics";
+                  CHOICES[TAG_SIZE] = "tactics", REPORT[TAG_SIZE] = "report";
 
 typedef struct {
     char magic[sizeof MAGIC];
@@ -138,6 +138,7 @@ static Sections sections_of(Arena *arena, const EngineFile *file) {
         {PROFILES, profiles_section(arena, source)},
         {DECISIONS, source->decisions},
         {CHOICES, choices_section(arena, file)},
+        {REPORT, file->report},
         {LOCATIONS, record_bytes_of(&locations)},
         {MODEL, source->model},
     };
@@ -165,6 +166,8 @@ void engine_file_write(const EngineFile *file, int threads, EngineSink sink, voi
         header.file_size = aligned(header.file_size) + entries[i].size;
     }
     header.checksum = header_checksum(&header, entries);
+    if (file->source->prefix.size)
+        sink(argument, file->source->prefix.data, file->source->prefix.size);
     sink(argument, &header, sizeof header);
     sink(argument, entries, written - sizeof header);
 
@@ -184,6 +187,15 @@ void engine_file_write(const EngineFile *file, int threads, EngineSink sink, voi
 }
 
 // ---- Reading ----
+
+size_t engine_file_prefix(Bytes bytes) {
+    const char *data = bytes.data;
+    uint32_t length = 0;
+    if (bytes.size > sizeof length)
+        memcpy(&length, data, sizeof length);
+    const size_t end = sizeof length + length;
+    return length && end < bytes.size && data[sizeof length] == '{' && data[end - 1] == '}' ? end : 0;
+}
 
 bool engine_file_recognize(Bytes bytes) {
     // The end of the magic is left for the reader, which can then say that the file is damaged.
@@ -341,6 +353,8 @@ EngineFile engine_file_read(Arena *arena, Bytes bytes, int threads) {
             source->decisions = section->bytes;
         else if (has_tag(section, CHOICES))
             read_choices(&file, section->bytes);
+        else if (has_tag(section, REPORT))
+            file.report = section->bytes;
         else if (has_tag(section, LOCATIONS))
             locations = section->bytes;
         else if (has_tag(section, MODEL))

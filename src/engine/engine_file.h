@@ -9,8 +9,11 @@ typedef struct {
     const char *version, *digest, *target, *description;
     Bytes choices;
     int code_version; // see Device
+    Bytes report;     // see compile/report.h; may be empty
 } EngineFile;
 
+// The size of the prefix that Ultralytics puts before an engine (a 32-bit length, then that much JSON), or 0.
+size_t engine_file_prefix(Bytes bytes);
 // Whether the bytes start as an engine does.
 bool engine_file_recognize(Bytes bytes);
 // Checks every byte, on `threads` threads. The result points into `bytes`, which must be aligned to 64.

@@ -30,6 +30,7 @@ typedef struct {
     VEC(ExternalFile) externals;
     VEC(Snapshot) sources; // the regular files that those bytes are from
     bool from_engine_file;
+    Bytes prefix;          // another program's, which came before the engine in its file, and is saved with it
     VEC(Profile) profiles; // none: any shape that the model allows
     Bytes decisions;       // calibration and precision, by ONNX name, in an encoding that src/precision owns
 

@@ -87,7 +87,8 @@ int engine_find(const kiln_engine *engine, const char *name, TensorRole role) {
 
 void engine_require_runnable(const kiln_engine *engine) {
     if (!engine->compiled->variants.items[0].main)
-        fail(KILN_INVALID_ARGUMENT, "this engine was built with \"interface-only\", so it cannot be run or saved");
+        fail(KILN_INVALID_ARGUMENT,
+             "this engine was opened with \"interface-only\" or \"as-built\", so it cannot be run or saved");
     if (engine->device->is_absent)
         fail(KILN_NO_DEVICE, "this engine was built ahead for %s; save it, and load it where it is to run",
              engine->device->description);
@@ -99,7 +100,7 @@ const Description *engine_describe(const kiln_engine *engine) {
         return kept;
     // Threads that race here each make their own, and the first one stays.
     Arena *arena = arena_scratch();
-    Description *made = compiled_describe(arena, engine->compiled);
+    Description *made = compiled_describe(arena, engine->compiled, compiled_report(arena, engine->compiled));
     if (!atomic_compare_exchange_strong(&((kiln_engine *)engine)->description, &kept, made))
         return kept;
     arena_adopt(NULL, arena);
