@@ -9,6 +9,7 @@ from pathlib import Path
 from . import _native
 from ._compat import tensorflow
 from ._errors import Error
+from ._pictures import decode_pictures
 from ._serve_command import serve
 
 
@@ -32,7 +33,9 @@ def become_program() -> None:
 
 
 def main() -> None:
-    command = {"convert-tensorflow": convert_tensorflow, "serve": serve}.get("".join(sys.argv[1:2]))
+    command = {"convert-tensorflow": convert_tensorflow, "decode-pictures": decode_pictures, "serve": serve}.get(
+        "".join(sys.argv[1:2])
+    )
     try:
         command(sys.argv[2:]) if command else become_program()
     except Error as error:

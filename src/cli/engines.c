@@ -20,7 +20,7 @@ const Flag engine_flags[] = {
     {"--shape", "NAME=MIN:OPT:MAX", "an input's range of shapes, or its one shape, such as x=1x3x224x224"},
     {"--profile", NULL, "the --shape flags after this make a further profile"},
     {"--type", "NAME=TYPE", "another type for an input or output, such as x=uint8"},
-    {"--calibration", "DATA.npz", "sample inputs, for int8, fp8 and --max-error"},
+    {"--calibration", "DATA", "sample inputs (.npz, or a folder of pictures), for int8, fp8 and --max-error"},
     {"--calibration-method", "METHOD", "mse (the default), minmax, entropy or percentile[:P]"},
     {"--calibration-cache", "FILE", "a TensorRT calibration cache, instead of samples"},
     {"--max-error", "E", "widen layers until each output is within this relative L2 error"},
@@ -203,15 +203,18 @@ static void add_input_files(const Arguments *arguments) {
 }
 
 kiln_engine *engine_from_flags(const Arguments *arguments) {
+    return engine_with_options(arguments, options_from_flags(arguments));
+}
+
+kiln_engine *engine_with_options(const Arguments *arguments, kiln_options *options) {
     add_input_files(arguments);
-    kiln_options *options = options_from_flags(arguments);
     const char *path = source_path(arguments);
     Words files = flag_values(arguments, "--calibration");
     if (files.count) {
         kiln_engine *interface = open_interface(path, options);
         Datasets datasets = {0};
         for (int i = 0; i < files.count; i++)
-            PUSH(datasets, read_dataset(files.items[i], interface));
+            PUSH(datasets, read_dataset(files.items[i], arguments, interface));
         set_samples(options, arguments, interface, datasets);
     } else if (ledger_replaces_raw_data()) {
         // Only reading the model tells which files its external data is in.

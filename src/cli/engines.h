@@ -23,6 +23,8 @@ const char *source_path(const Arguments *arguments);
 // Builds a model or loads an engine. The engine lasts until the process ends.
 kiln_engine *open_engine(const char *path, const kiln_options *options);
 kiln_engine *engine_from_flags(const Arguments *arguments);
+// The same, with options_from_flags and more.
+kiln_engine *engine_with_options(const Arguments *arguments, kiln_options *options);
 // Only good for listing the inputs and outputs, as the options that are set so far make them.
 kiln_engine *open_interface(const char *path, kiln_options *options);
 const kiln_engine_info *describe(const kiln_engine *engine);

@@ -31,6 +31,19 @@ const Flag *find_flag(const Flag *flags, const char *spelling) {
     return NULL;
 }
 
+// Other tools have a flag for each precision, and other names for a few more.
+static const char *own_spelling(const char *spelling, Words known) {
+    static const char *const others[][2] = {
+        {"--fp32", "--precision fp32"}, {"--tf32", "--precision tf32"}, {"--fp16", "--precision fp16"},
+        {"--half", "--precision fp16"}, {"--bf16", "--precision bf16"}, {"--int8", "--precision int8"},
+        {"--fp8", "--precision fp8"},   {"--saveEngine", "-o FILE"},    {"--calib", "--calibration-cache FILE"},
+    };
+    for (int i = 0; i < COUNT(others); i++)
+        if (equal(spelling, others[i][0]) && find_word(known, split(others[i][1], " ").items[0]) >= 0)
+            return formatted("; did you mean \"%s\"?", others[i][1]);
+    return suggestion(spelling, known);
+}
+
 static const Flag *expect_flag(const Command *command, const char *spelling) {
     Words known = {0};
     for (int list = 0; list < COUNT(command->flags) && command->flags[list]; list++) {
@@ -40,7 +53,7 @@ static const Flag *expect_flag(const Command *command, const char *spelling) {
         for (const Flag *flag = command->flags[list]; flag->names; flag++)
             PUSH(known, flag->names);
     }
-    const char *hint = suggestion(spelling, split(join(known, " "), " "));
+    const char *hint = own_spelling(spelling, split(join(known, " "), " "));
     die_of_usage("Unknown option: %s%s", spelling, *hint ? hint : formatted("; see kiln %s --help", command->name));
 }
 

@@ -21,7 +21,7 @@ typedef struct {
 
 typedef struct {
     const char *name, *operands, *summary;
-    const Flag *flags[4]; // each list ends with a zeroed flag
+    const Flag *flags[5]; // each list ends with a zeroed flag
     void (*run)(const Arguments *arguments);
     void (*begin)(Words words); // if not NULL, is called before the flags are read
     bool values_follow_equals;  // as in trtexec: never in the next word, and a switch may have one

@@ -4,13 +4,16 @@
 #include "base/dtype.h"
 #include "cli/values.h"
 
+typedef struct Pictures Pictures;
+
 typedef struct {
     const char *name;
     const char *origin; // the file that it came from, for messages
     kiln_dtype dtype;   // 0 where a file gives only the size of an element
     size_t element_size;
     HostShape shape;
-    void *data; // may lie in a mapped file, unaligned and read-only
+    void *data;         // may lie in a mapped file, unaligned and read-only
+    Pictures *pictures; // where further batches come from, or NULL
 } Tensor;
 
 typedef VEC(Tensor) Tensors;

@@ -6,9 +6,10 @@
 #include "cli/formats/sniff.h"
 #include "cli/formats/tensor_proto.h"
 #include "cli/formats/zip.h"
+#include "cli/pictures.h"
 
 const Flag input_flags[] = {
-    {"--input", "NAME=FILE", "one input, from .npy, an ONNX .pb tensor or a raw file"},
+    {"--input", "NAME=FILE", "one input, from .npy, a picture or a folder of them, an ONNX .pb tensor or a raw file"},
     {"--inputs", "FILE.npz", "inputs by name; without any, random values are used"},
     {0},
 };
@@ -118,7 +119,9 @@ Tensors inputs_from_flags(const Arguments *arguments, const kiln_engine *engine)
         Named named = parse_input_flag(files.items[i], engine);
         const kiln_tensor_info *input = expect_input(engine, named.name);
         HostShape expected = shape_from_flags(arguments, input->name, declared_shape(input));
-        inputs.items[find_word(names, input->name)] = read_input(named.value, input, expected);
+        inputs.items[find_word(names, input->name)] = is_pictures(named.value)
+                                                          ? open_pictures(named.value, arguments, engine, input)
+                                                          : read_input(named.value, input, expected);
     }
     for (int i = 0; i < inputs.count; i++) {
         const kiln_tensor_info *input = kiln_engine_input(engine, i);

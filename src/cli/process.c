@@ -3,8 +3,9 @@
 #include "cli/console.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <spawn.h>
-#include <stdio.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -61,6 +62,27 @@ static char **package_command(Words words, const char *extra) {
 void run_python(Words words, const char *extra) {
     if (!succeeds(package_command(words, extra)))
         finish(EXIT_FAILURE); // it has said why
+}
+
+FILE *read_from_python(Words words, Words input, const char *extra) {
+    char **command = package_command(words, extra);
+    int list = memfd_create("words", MFD_CLOEXEC), ends[2];
+    bool ready = list >= 0 && pipe2(ends, O_CLOEXEC) == 0;
+    for (int i = 0; i < input.count && ready; i++)
+        ready = dprintf(list, "%s%c", input.items[i], '\0') > 0;
+    if (!ready || lseek(list, 0, SEEK_SET) != 0)
+        die("cannot start %s: %s", command[0], strerror(errno));
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_adddup2(&actions, list, STDIN_FILENO);
+    posix_spawn_file_actions_adddup2(&actions, ends[1], STDOUT_FILENO);
+    int error = posix_spawnp(NULL, command[0], &actions, NULL, command, environ);
+    posix_spawn_file_actions_destroy(&actions);
+    if (error)
+        die("cannot start %s: %s", command[0], strerror(error));
+    close(list);
+    close(ends[1]);
+    return fdopen(ends[0], "r");
 }
 
 void become_python(Words words, const char *extra) {

@@ -3,6 +3,8 @@
 
 #include "cli/support.h"
 
+#include <stdio.h>
+
 void remember_command_line(char **argv);
 Words command_line(void);
 
@@ -11,5 +13,7 @@ void restart(void);
 
 // Runs `python -m kilnrt` with these words and returns if it succeeds. `extra` is what the job needs installed.
 void run_python(Words words, const char *extra);
+// Starts the same, and returns what it writes. It reads `input`: words that each end with a zero.
+FILE *read_from_python(Words words, Words input, const char *extra);
 // The same, in place of this process, so that signals reach it.
 _Noreturn void become_python(Words words, const char *extra);

@@ -4,6 +4,7 @@
 #include "cli/engines.h"
 #include "cli/formats/npy.h"
 #include "cli/inputs.h"
+#include "cli/pictures.h"
 
 #include <kiln/precision.h>
 
@@ -19,7 +20,18 @@ typedef struct {
     int64_t sample;
 } SampleCursor;
 
-Tensors read_dataset(const char *path, const kiln_engine *interface) {
+static Tensors picture_dataset(const char *path, const Arguments *arguments, const kiln_engine *interface) {
+    if (kiln_engine_input_count(interface) != 1)
+        die("pictures are samples only for a model with one input; give all of %s in an .npz file",
+            join(input_names(interface), ", "));
+    Tensors arrays = {0};
+    PUSH(arrays, open_pictures(path, arguments, interface, kiln_engine_input(interface, 0)));
+    return arrays;
+}
+
+Tensors read_dataset(const char *path, const Arguments *arguments, const kiln_engine *interface) {
+    if (is_pictures(path))
+        return picture_dataset(path, arguments, interface);
     Tensors arrays = read_named_arrays(path, interface);
     if (!arrays.count)
         die("%s holds no arrays", path);
@@ -69,16 +81,17 @@ static kiln_tensor slice(const Tensor *array, const Split *split, int64_t sample
 
 static int next_sample(void *user, const kiln_tensor **result) {
     SampleCursor *stream = user;
+    if (stream->split < stream->splits.count && stream->sample == stream->splits.items[stream->split].count) {
+        stream->split += !next_pictures(stream->splits.items[stream->split].arrays);
+        stream->sample = 0;
+    }
     if (stream->split == stream->splits.count)
         return 0;
     const Split *split = &stream->splits.items[stream->split];
     kiln_tensor *tensors = ALLOCATE(kiln_tensor, split->arrays.count);
     for (int i = 0; i < split->arrays.count; i++)
         tensors[i] = slice(&split->arrays.items[i], split, stream->sample);
-    if (++stream->sample == split->count) {
-        stream->split++;
-        stream->sample = 0;
-    }
+    stream->sample++;
     *result = tensors;
     return split->arrays.count;
 }

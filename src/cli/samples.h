@@ -1,4 +1,4 @@
-// Sample inputs from .npz files, for calibration, error budgets and comparison.
+// Sample inputs from .npz files or pictures, for calibration, error budgets and comparison.
 #pragma once
 
 #include "cli/flags.h"
@@ -9,5 +9,5 @@
 typedef VEC(Tensors) Datasets;
 
 // The inputs among the file's arrays are converted to the model's types.
-Tensors read_dataset(const char *path, const kiln_engine *interface);
+Tensors read_dataset(const char *path, const Arguments *arguments, const kiln_engine *interface);
 void set_samples(kiln_options *options, const Arguments *arguments, const kiln_engine *interface, Datasets datasets);

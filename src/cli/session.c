@@ -5,15 +5,20 @@
 
 enum { MOST_LAYER_RUNS = 11, LAYER_BUDGET_MS = 2000 };
 
+void bind_inputs(const Session *session) {
+    for (int i = 0; i < session->inputs.count; i++) {
+        const Tensor *input = &session->inputs.items[i];
+        check(kiln_context_set_shape(session->context, input->name, input->shape.rank, input->shape.sizes));
+        check(kiln_context_bind(session->context, input->name, input->data, tensor_size(input), KILN_MEMORY_HOST));
+    }
+}
+
 Session open_session(kiln_engine *engine, Tensors inputs) {
     kiln_context **context = ALLOCATE(kiln_context *, 1);
     check(kiln_context_create(engine, context));
-    for (int i = 0; i < inputs.count; i++) {
-        const Tensor *input = &inputs.items[i];
-        check(kiln_context_set_shape(*context, input->name, input->shape.rank, input->shape.sizes));
-        check(kiln_context_bind(*context, input->name, input->data, tensor_size(input), KILN_MEMORY_HOST));
-    }
-    return (Session){engine, *context, inputs};
+    const Session session = {engine, *context, inputs};
+    bind_inputs(&session);
+    return session;
 }
 
 void allow_overflow(const Session *session) { check(kiln_context_set(session->context, "allow-overflow", "1")); }

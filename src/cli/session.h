@@ -22,6 +22,8 @@ typedef struct {
 
 // Binds the inputs where they lie, in host memory.
 Session open_session(kiln_engine *engine, Tensors inputs);
+// Again, once they have changed.
+void bind_inputs(const Session *session);
 // For timing on random inputs, whose results mean nothing.
 void allow_overflow(const Session *session);
 // The outputs of the last run.

@@ -5,6 +5,7 @@ import os
 import pty
 import re
 import subprocess
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -356,3 +357,36 @@ def test_a_build_starts_again_after_a_candidate_faults_the_device(tmp_path):
     }
     log = kiln("build", "m.onnx", "-o", "e", status=1, env=os.environ | variables).stderr
     assert "since it faulted the device in an earlier build" in log.split("Starting the build again")[1]
+
+
+def test_a_flag_of_another_tool_gets_kilns_own():
+    assert 'did you mean "--precision fp16"?' in failure("build", MODEL, "-o", "e", "--fp16", status=2)
+    assert "--precision" not in failure("doctor", "--fp16", status=2)
+
+
+@pytest.mark.skipif(not (BUILD / "double/libcuda.so.1").exists(), reason="needs the test double of the driver")
+def test_an_engine_for_another_device_is_described_as_it_was_built():
+    flags, double = ["--arch", "sm_80", "--precision", "fp16"], {"KILN_CUDA_LIBRARIES": str(BUILD / "double")}
+    Path("m.onnx").write_bytes(make_model([node("Neg", "x")], {"x": ["n", 8]}))
+    built = json.loads(kiln("inspect", "m.onnx", *flags, "--json", env=os.environ | double).stdout)
+    kiln("build", "m.onnx", "-o", "e", *flags, env=os.environ | double)
+    process = kiln("inspect", "e", "--json")
+    assert not process.stderr
+    assert json.loads(process.stdout) | {"build_seconds": 0} == built | {"build_seconds": 0}
+    assert f"{built['device']} ({built['description']})" in kiln("inspect", "e").stdout
+    kiln("inspect", "e", "--html", "page.html")
+    assert built["layers"][0]["tactic"] in Path("page.html").read_text()
+    retuned = json.loads(kiln("inspect", "e", "--json", "--device", "cpu").stdout)
+    assert (retuned["device"], retuned["rebuilt"]) == ("cpu", True)
+
+
+def test_an_ultralytics_prefix_is_passed_over_and_kept():
+    metadata = json.dumps({"names": {0: "zero"}, "stride": 32}).encode()
+    prefix = len(metadata).to_bytes(4, "little") + metadata
+    kiln("build", MODEL, "-o", "plain")
+    Path("yolo.engine").write_bytes(prefix + Path("plain").read_bytes())
+    assert kiln("run", "yolo.engine", "--exact").stdout == kiln("run", "plain").stdout
+    kiln("build", "yolo.engine", "-o", "again.engine")
+    assert Path("again.engine").read_bytes().startswith(prefix + b"\x89KILN")
+    Path("theirs.engine").write_bytes(prefix + b"ftrt" + bytes(64))
+    assert "is a TensorRT engine" in failure("run", "theirs.engine")

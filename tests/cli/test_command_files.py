@@ -44,7 +44,7 @@ NOT_RAW = {
     "utf32.txt": TABLE.encode("utf-32"),
     "picture": b"\x89PNG\r\n\x1a\n" + bytes(24),
     "picture.bin": b"\xff\xd8\xff\xe0\0\x10JFIF" + bytes(22),
-    "picture.bmp": bytes(32),
+    "sound.wav": bytes(32),
     "sound": b"RIFF" + bytes(4) + b"WAVE",
     "packed": gzip.compress(bytes(64), mtime=0).ljust(32, b"\0"),
     "pickled": pickle.dumps([1.0], 4).ljust(32, b"\0"),

@@ -112,7 +112,7 @@ def test_an_engine_built_ahead_is_checked_once_on_its_gpu(tmp_path):
     on_double("build", tmp_path / "m.onnx", "-o", tmp_path / "e", "--arch", "sm_80", "--precision", "fp16", gpus=0)
     saved = re.findall(r'"tactic": "([^"]+)"', on_double("inspect", tmp_path / "e", "--json", "--arch", "sm_80").stdout)
     for is_first in True, False:
-        process = on_double("inspect", tmp_path / "e", "--json", "--verbose", sm=80)
+        process = on_double("inspect", tmp_path / "e", "--json", "--verbose", "--device", "cuda", sm=80)
         assert re.findall(r'"tactic": "([^"]+)"', process.stdout) == saved != []
         assert ("checking and timing" in process.stderr) == is_first
         assert "retuned" not in process.stderr

@@ -6,6 +6,7 @@
 #include "cli/formats/npy.h"
 #include "cli/inputs.h"
 #include "cli/layers.h"
+#include "cli/pictures.h"
 
 #include <stdio.h>
 
@@ -136,5 +137,5 @@ static void bench(const Arguments *arguments) {
 const Command bench_command = {"bench",
                                "ENGINE",
                                "Time an engine or a model, with its buffers on the device",
-                               {input_flags, flags, engine_flags},
+                               {input_flags, flags, picture_flags, engine_flags},
                                bench};

@@ -3,6 +3,7 @@
 #include "cli/console.h"
 #include "cli/engines.h"
 #include "cli/files.h"
+#include "cli/pictures.h"
 
 #include <kiln/precision.h>
 #include <stdio.h>
@@ -37,5 +38,8 @@ static void build(const Arguments *arguments) {
            size_text((uint64_t)info->activation_bytes).text);
 }
 
-const Command build_command = {
-    "build", "MODEL -o ENGINE", "Compile a model into an engine tuned for one device", {flags, engine_flags}, build};
+const Command build_command = {"build",
+                               "MODEL -o ENGINE",
+                               "Compile a model into an engine tuned for one device",
+                               {flags, picture_flags, engine_flags},
+                               build};

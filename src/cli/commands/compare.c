@@ -4,6 +4,7 @@
 #include "cli/engines.h"
 #include "cli/formats/npy.h"
 #include "cli/inputs.h"
+#include "cli/pictures.h"
 #include "cli/samples.h"
 
 #include <kiln/precision.h>
@@ -26,6 +27,9 @@ static Tensors read_samples(const Arguments *arguments, const kiln_engine *inter
         warn("no inputs were given, so random values are used; real ones show the errors that matter");
     Tensors arrays = inputs_from_flags(arguments, interface),
             saved = reference ? read_npz(read_file(reference), reference) : (Tensors){0};
+    for (int i = 0; i < arrays.count && reference; i++)
+        if (has_further_batches(&arrays.items[i]))
+            die("--reference is for one batch, and %s holds more", arrays.items[i].origin);
     for (int i = 0; i < saved.count; i++)
         PUSH(arrays, saved.items[i]);
     return arrays;
@@ -87,5 +91,5 @@ static void compare(const Arguments *arguments) {
 const Command compare_command = {"compare",
                                  "MODEL",
                                  "Show the error of each output and layer against float32",
-                                 {input_flags, flags, engine_flags},
+                                 {input_flags, flags, picture_flags, engine_flags},
                                  compare};

@@ -4,6 +4,7 @@
 #include "cli/engines.h"
 #include "cli/inputs.h"
 #include "cli/layers.h"
+#include "cli/pictures.h"
 
 #include <stdio.h>
 
@@ -24,7 +25,8 @@ static void print_profile(const kiln_engine *engine, int profile, const kiln_ten
 static void print_summary(const kiln_engine *engine) {
     const kiln_engine_info *info = describe(engine);
     const kiln_tensor_info *tensor;
-    printf("Device     %s (%s)\nPrecision  %s\n", kiln_engine_device(engine), info->description, info->precision);
+    printf("Device     %s (%s)\nPrecision  %s\n", printable(info->device), printable(info->description),
+           printable(info->precision));
     for (int i = 0; (tensor = kiln_engine_input(engine, i)); i++)
         printf("Input      %s: %s\n", printable(tensor->name), type_text(tensor));
     for (int i = 0; (tensor = kiln_engine_output(engine, i)); i++)
@@ -52,12 +54,33 @@ static const Series *try_timing(const Arguments *arguments, kiln_engine *engine)
     return NULL;
 }
 
+// The saved engine as it runs here, or NULL if it would have to be tuned again for that.
+static kiln_engine *load_unchanged(const Arguments *arguments, const kiln_engine_info *info) {
+    kiln_options *options = options_from_flags(arguments);
+    kiln_engine **engine = ALLOCATE(kiln_engine *, 1);
+    check(kiln_options_set(options, "exact", "1"));
+    check(kiln_options_set(options, "device", equal(info->device, "cpu") ? "cpu" : "cuda"));
+    kiln_status status = kiln_engine_load(arguments->operands.items[0], options, engine);
+    clear_progress();
+    if (status)
+        warn("the page shows the times from tuning, since the engine cannot run here as it was built, for %s",
+             info->description);
+    kiln_status_free(status);
+    return *engine;
+}
+
 static void inspect(const Arguments *arguments) {
     const char *page = flag_value(arguments, "--html"), *json;
     ledger_add_output_flags(arguments, "--html");
-    kiln_engine *engine = engine_from_flags(arguments);
-    if (page)
-        write_page(page, basename(arguments->operands.items[0]), engine, try_timing(arguments, engine));
+    kiln_options *options = options_from_flags(arguments);
+    if (!flag_value(arguments, "--device") && !flag_value(arguments, "--arch") && !flag_value(arguments, "--exact"))
+        check(kiln_options_set(options, "as-built", "1"));
+    kiln_engine *engine = engine_with_options(arguments, options);
+    if (page) {
+        kiln_engine *runnable = describe(engine)->is_as_built ? load_unchanged(arguments, describe(engine)) : engine;
+        write_page(page, basename(arguments->operands.items[0]), runnable ? runnable : engine,
+                   runnable ? try_timing(arguments, runnable) : NULL);
+    }
     check(kiln_engine_describe(engine, &json));
     if (flag_value(arguments, "--json"))
         printf("%s\n", json);
@@ -68,5 +91,5 @@ static void inspect(const Arguments *arguments) {
 const Command inspect_command = {"inspect",
                                  "ENGINE",
                                  "Show an engine's inputs, outputs, memory and layers",
-                                 {flags, input_flags, engine_flags},
+                                 {flags, input_flags, picture_flags, engine_flags},
                                  inspect};
