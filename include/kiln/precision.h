@@ -4,6 +4,7 @@
  *   "layer-precision"     PATTERN=PRECISION, with commas between several. A pattern is the name of an ONNX node, in
  *                         which * stands for any text. Setting it again adds to the list, and later entries win.
  *   "unquantized-precision"  fp32, tf32, fp16 (the default) or bf16: for all that int8 and fp8 leave in floating point
+ *   "weights"             int4 or int8: rounds the weights of products to that, in blocks of 32
  *   "calibration-method"  how ranges are chosen: mse (the default), minmax, entropy, percentile or percentile:P; or
  *                         placeholder, which needs no samples and gives an engine that is good for timing only
  *   "max-error"           the relative L2 error against float32 that each output may have on the samples; layers are

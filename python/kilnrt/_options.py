@@ -43,6 +43,8 @@ class BuildOptions(TypedDict, total=False):
     """Libraries of custom operators."""
     unquantized_precision: str | None
     """For all that int8 and fp8 leave in floating point: "fp32", "tf32", "fp16" (the default) or "bf16"."""
+    weights: str | None
+    """Rounds the weights of products to "int4" or "int8", in blocks of 32."""
     max_error: float | None
     """The relative L2 error that each output may have on the samples; layers are widened until it holds."""
     layer_precision: Mapping[str, str] | None
@@ -91,6 +93,7 @@ def _apply(native: _native.Options, settings: Mapping[str, object], options: Bui
         "arch": options.get("arch"),
         "disable": ",".join(names_of(options.get("disable"))) or None,
         "unquantized-precision": options.get("unquantized_precision"),
+        "weights": options.get("weights"),
         "max-error": options.get("max_error"),
         "calibration-method": options.get("calibration_method"),
     }

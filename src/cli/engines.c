@@ -17,6 +17,7 @@ const Flag engine_flags[] = {
     {"--device", "auto|cpu|cuda[:N]", "where to run; auto takes a GPU if there is one"},
     {"--precision", "TYPE", "fp32 (the default), tf32, fp16, bf16, int8 or fp8"},
     {"--unquantized-precision", "TYPE", "for what int8 and fp8 leave in floating point; fp16 by default"},
+    {"--weights", "int4|int8", "round the weights of products to this type, in blocks of 32"},
     {"--shape", "NAME=MIN:OPT:MAX", "an input's range of shapes, or its one shape, such as x=1x3x224x224"},
     {"--profile", NULL, "the --shape flags after this make a further profile"},
     {"--type", "NAME=TYPE", "another type for an input or output, such as x=uint8"},
@@ -97,7 +98,7 @@ void set_from_flag(kiln_options *options, const char *flag, const char *name, co
 
 kiln_options *options_from_flags(const Arguments *arguments) {
     Words same_in_library = split("--device --precision --unquantized-precision --threads --workspace --arch "
-                                  "--calibration-method --max-error --layer-precision",
+                                  "--calibration-method --max-error --layer-precision --weights",
                                   " ");
     kiln_options *options = new_options(flag_value(arguments, "--verbose"));
     load_plugins(options, flag_values(arguments, "--plugins"));

@@ -114,6 +114,7 @@ static Variant compile_profile(Compilation *compilation, int profile) {
     begin_phase(compilation, OPTIMIZING);
     PassOptions passes = {.precision = source->precision,
                           .unquantized = source->unquantized,
+                          .weight_bits = source->weight_bits,
                           .disabled = source->disabled,
                           .decisions = source->decisions,
                           .lacking = options->device->lacking_precisions,

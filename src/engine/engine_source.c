@@ -5,8 +5,8 @@
 
 static const int64_t DEFAULT_WORKSPACE = (int64_t)4 << 30;
 
-const char *const engine_source_setting_names[] = {"precision", "unquantized-precision", "workspace", "disable", "type",
-                                                   NULL};
+const char *const engine_source_setting_names[] = {
+    "precision", "unquantized-precision", "weights", "workspace", "disable", "type", NULL};
 
 EngineSource *engine_source_create(Arena *arena) {
     EngineSource *source = NEW(arena, EngineSource);
@@ -47,6 +47,12 @@ static Precision parse_float_precision(const char *value) {
     fail(KILN_INVALID_ARGUMENT, "the unquantized precision must be fp32, tf32, fp16 or bf16, not \"%s\"", value);
 }
 
+static int parse_weight_bits(const char *value) {
+    if (strcasecmp(value, "int4") != 0 && strcasecmp(value, "int8") != 0)
+        fail(KILN_INVALID_ARGUMENT, "the weights must be int4 or int8, not \"%s\"", value);
+    return value[strlen("int")] - '0';
+}
+
 static TypeOverride parse_type(Arena *arena, const char *value) {
     const char *equals = strrchr(value, '=');
     for (int code = 0; equals && code <= UINT8_MAX; code++)
@@ -74,6 +80,8 @@ bool engine_source_set(EngineSource *source, const char *name, const char *value
         source->precision = precision_parse(value);
     } else if (!strcmp(name, "unquantized-precision")) {
         source->unquantized = parse_float_precision(value);
+    } else if (!strcmp(name, "weights")) {
+        source->weight_bits = parse_weight_bits(value);
     } else if (!strcmp(name, "workspace")) {
         source->workspace = parse_size(value, "the workspace");
     } else if (!strcmp(name, "disable")) {

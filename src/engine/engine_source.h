@@ -39,6 +39,7 @@ typedef struct {
 
     VEC(Setting) settings; // as they were given, and as they are saved. The fields below follow from them.
     Precision precision, unquantized;
+    int weight_bits; // as in PassOptions
     int64_t workspace;
     const char *disabled;
     VEC(TypeOverride) types;

@@ -73,6 +73,11 @@ Node *build_take(Graph *g, Node *data, Node *indices, int axis, IndexMode mode);
 
 // Whether these operands are constants, and these types are ones that OP_DEQUANTIZE has. `zeros` may be NULL.
 bool can_dequantize(DType dtype, const Node *codes, const Node *scales, const Node *zeros);
+// uint8 [N, K], with one code in each element, as the codes of an OP_DEQUANTIZE.
+Node *build_packed_codes(Graph *g, Node *codes, int bits);
+// The reverse, along the last axis of a tensor of any rank: all the codes that the bytes hold. Within a byte they start
+// at the low bits, unless `high_first`.
+Node *build_unpacked_codes(Graph *g, Node *bytes, int bits, bool high_first);
 // The operands have the shapes that OP_DEQUANTIZE gives for rows of `depth` weights.
 Node *build_dequantize(Graph *g, DType dtype, Dim depth, Node *codes, Node *scales, Node *zeros, BlockFormat format);
 

@@ -27,6 +27,7 @@ typedef struct OnnxTensor {
     DType dtype;
     IntList dims;
     const void *data;
+    bool is_packed; // the data is still as in the file, with two elements in each byte
 } OnnxTensor;
 
 typedef struct {

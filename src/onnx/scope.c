@@ -4,7 +4,7 @@
 #include "onnx/operators.h"
 
 // A deferred constant that is deeper than this is passed into a body instead of being repeated there.
-enum { MAX_COPIED_DEPTH = 6, MAX_COPIED_INPUTS = 3 };
+enum { MAX_COPIED_DEPTH = 9, MAX_COPIED_INPUTS = 3 };
 
 // An initializer is decoded when it is first read.
 typedef struct {
@@ -55,7 +55,13 @@ Node *import_constant(Import *im, Graph *g, OnnxTensor *tensor) {
     Shape shape = {0};
     for (int i = 0; i < tensor->dims.count; i++)
         shape_append(&shape, dim_of(tensor->dims.items[i]));
-    return build_constant(g, tensor->dtype, &shape, tensor->data);
+    if (!tensor->is_packed)
+        return build_constant(g, tensor->dtype, &shape, tensor->data);
+    // Unpacking is deferred, so that the weights are not in memory twice.
+    const Shape bytes = SHAPE(dim_div(shape_elements(&shape), dim_of(2)));
+    Node *codes = build_constant(g, KILN_UINT8, &bytes, tensor->data);
+    codes = build_unpacked_codes(g, codes, dtype_bits(tensor->dtype), false);
+    return build_cast(g, build_reshape(g, codes, &shape), tensor->dtype);
 }
 
 static bool find_tie(void *argument, const Atom *atom, Dim *with) {

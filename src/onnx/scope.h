@@ -16,6 +16,7 @@ typedef struct {
     Table *rules;         // operator name -> its rows
     Table *functions;     // by the domain, the name and the overload
     Table *sizes;         // the Dims that Shape has returned, each with its graph: see call_note_size
+    Table *block_weights; // by their expanded form: see ops/block_weights.h
     const Origin *origin; // of the innermost node that is being lowered
     int64_t lowered;      // nodes so far
     int forks;            // the Ifs around this point that hold the remainder of their graph

@@ -200,7 +200,8 @@ static Storage read_header(Arena *arena, OnnxTensor *tensor) {
     return storage;
 }
 
-static void decode_dense(const TensorReader *reader, OnnxTensor *tensor) {
+static void decode_dense(const TensorReader *reader, OnnxTensor *tensor, bool may_stay_packed) {
+    enum { LEAST_PACKED_ELEMENTS = 1 << 12 };
     Storage storage = read_header(reader->arena, tensor);
     size_t count = count_elements(tensor);
     if (count == 0) {
@@ -218,9 +219,11 @@ static void decode_dense(const TensorReader *reader, OnnxTensor *tensor) {
     if (bytes.size != size)
         fail(KILN_BAD_MODEL, "tensor \"%s\" has %zu bytes of data, but its type and shape need %zu", tensor->name,
              bytes.size, size);
-    tensor->data = bits < CHAR_BIT              ? unpack_bits(reader->arena, bytes.data, count, bits)
-                   : tensor->dtype == KILN_BOOL ? zeros_and_ones(reader->arena, bytes.data, count)
-                                                : bytes.data;
+    tensor->is_packed = may_stay_packed && (tensor->dtype == KILN_INT4 || tensor->dtype == KILN_UINT4) &&
+                        count >= LEAST_PACKED_ELEMENTS && count % 2 == 0;
+    tensor->data = bits < CHAR_BIT && !tensor->is_packed ? unpack_bits(reader->arena, bytes.data, count, bits)
+                   : tensor->dtype == KILN_BOOL          ? zeros_and_ones(reader->arena, bytes.data, count)
+                                                         : bytes.data;
 }
 
 // A sparse tensor's indices are positions, or else rows of coordinates.
@@ -250,13 +253,13 @@ static void decode_sparse(const TensorReader *reader, OnnxTensor *tensor) {
         else if (field.number == SPARSE_DIMS)
             read_dims(reader->arena, &field, tensor);
     }
-    decode_dense(reader, &values);
+    decode_dense(reader, &values, false);
     size_t count = count_elements(tensor), given = count_elements(&values), size = (size_t)dtype_size(values.dtype);
     if (count * size > ONNX_MAX_SPARSE_BYTES)
         fail(KILN_UNSUPPORTED, "sparse tensor \"%s\" takes %zu bytes when dense; Kiln's limit is %d", tensor->name,
              count * size, ONNX_MAX_SPARSE_BYTES);
     if (given > 0) {
-        decode_dense(reader, &indices);
+        decode_dense(reader, &indices, false);
         size_t width = indices.dims.count == 1 ? 1 : (size_t)tensor->dims.count;
         if (indices.dtype != KILN_INT64 || count_elements(&indices) != given * width)
             fail_tensor(tensor, "its sparse indices do not match its values");
@@ -275,5 +278,5 @@ void onnx_decode_tensor(const TensorReader *reader, OnnxTensor *tensor) {
     if (tensor->sparse)
         decode_sparse(reader, tensor);
     else
-        decode_dense(reader, tensor);
+        decode_dense(reader, tensor, true);
 }

@@ -51,10 +51,19 @@ static int chained_operand(const Node *map, const Node *x) {
 }
 
 static bool can_merge(const Node *node) {
-    if (!op_has(node->op, IS_GEMM) || node->is_constant || !node->in[1]->is_constant)
+    if (!op_has(node->op, IS_GEMM) || node->is_constant || !(node->in[1]->is_constant || node_is_packed_product(node)))
         return false;
     return (node->op == OP_CONV ? node->attrs.gemm.groups == 1 : node->shape.rank == 2) &&
            last_size(node).constant % MIN_COLUMNS == 0;
+}
+
+// All but the number of rows.
+static void put_packed_weights(Key *key, const Node *weights) {
+    Node row = *weights;
+    row.shape.dims[0] = dim_of(1);
+    key_put_operation(key, &row);
+    for (int i = 0; i < weights->n_in; i++)
+        key_put(key, weights->in[i]->dtype);
 }
 
 // Follows the chain, and returns a digest that is equal for products that can be merged.
@@ -64,6 +73,8 @@ static Digest describe(Sibling *sibling, const Usage *usage, Precision precision
     Key key = {0};
     key_put_operation(&key, &narrow);
     KEY_PUT(&key, narrow.in[0]->id, narrow.in[1]->dtype, precision);
+    if (node_is_packed_product(&narrow))
+        put_packed_weights(&key, narrow.in[1]);
     sibling->end = sibling->gemm;
     for (int step = 0; step < AFFINE_STEPS; step++) {
         Node *map = usage[sibling->end->id].only_user;
@@ -130,15 +141,27 @@ static Node *join_constants(Graph *g, const Family *family, Node *const *constan
     return all_same_scalar ? unbroadcast(pieces[0]) : build_concat(g, pieces, family->count, 0);
 }
 
+static Node *join_weights(Graph *g, const Family *family) {
+    Node joined = *family->members[0]->gemm->in[1], *parts[MAX_SIBLINGS] = {0}, *in[3] = {0};
+    const bool is_packed = joined.op == OP_DEQUANTIZE;
+    for (int operand = 0; operand < (is_packed ? joined.n_in : 1); operand++) {
+        for (int i = 0; i < family->count; i++) {
+            Node *weights = family->members[i]->gemm->in[1];
+            parts[i] = is_packed ? weights->in[operand] : weights;
+        }
+        in[operand] = build_concat(g, parts, family->count, 0);
+    }
+    joined.shape.dims[0] = dim_of(family->columns);
+    return is_packed ? build_like(g, &joined, in) : in[0];
+}
+
 static Node *build_merged(Graph *g, const Family *family) {
     const Sibling *first = family->members[0];
     Node *parts[MAX_SIBLINGS];
-    for (int i = 0; i < family->count; i++)
-        parts[i] = family->members[i]->gemm->in[1];
     Node wide = *first->gemm;
     wide.shape.dims[last_axis(&wide)] = dim_of(family->columns);
     g->origin = wide.origin;
-    Node *y = build_like(g, &wide, (Node *[]){wide.in[0], build_concat(g, parts, family->count, 0)});
+    Node *y = build_like(g, &wide, (Node *[]){wide.in[0], join_weights(g, family)});
 
     for (int step = 0; step < AFFINE_STEPS; step++) {
         for (int i = 0; i < family->count; i++)

@@ -16,6 +16,7 @@ typedef enum {
 typedef struct {
     Precision precision;
     Precision unquantized; // of what stays in floating point, where the precision is one of eight bits
+    int weight_bits;       // 4 or 8: what the float weights of products are rounded to; 0 leaves them
     const char *disabled;  // names with commas between, or NULL; "passes" stands for all that only optimise
     Bytes decisions;       // ranges and layers' precisions: see passes/precision/decisions.h
     unsigned lacking;      // bit n: the device lacks Precision n, so the next wider one is used

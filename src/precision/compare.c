@@ -61,6 +61,12 @@ static void expose_layers(void *argument, Model *model, const PassOptions *optio
     probe_add_outputs(model, &nodes);
 }
 
+static void expose_exact_layers(void *argument, Model *model, const PassOptions *options) {
+    PassOptions exact = *options;
+    exact.weight_bits = 0;
+    expose_layers(argument, model, &exact);
+}
+
 // ---- Measuring ----
 
 static bool has_output(const Probe *probe, Table **outputs, Arena *arena, const char *name) {
@@ -166,7 +172,7 @@ void compare_with_float32(CalibrationSession *session) {
     Arena *arena = arena_scratch();
     Precision precision = session->source->precision;
     MeasuredList outputs = {arena}, layers = {arena}, exact_layers = {arena};
-    Probe exact = probe_create(arena, session, PRECISION_FP32, NULL, expose_layers, &exact_layers);
+    Probe exact = probe_create(arena, session, PRECISION_FP32, NULL, expose_exact_layers, &exact_layers);
     Probe real = probe_create(arena, session, precision, &session->decisions, NULL, NULL);
     for (int i = 0; i < kiln_engine_output_count(real.engine); i++)
         VEC_PUSH(arena, &outputs.items, (Measured){kiln_engine_output(real.engine, i)->name});

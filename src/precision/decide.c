@@ -143,6 +143,9 @@ static bool fall_back_if_slower(CalibrationSession *session) {
 
 kiln_engine *precision_build(Arena *home, EngineSource *source, const PrecisionRequest *request,
                              const CompileOptions *compile_options, Device *runner, Log *log) {
+    if (request->max_error && source->weight_bits)
+        fail(KILN_INVALID_ARGUMENT, "\"max-error\" cannot be met together with \"weights\", whose rounding no layer's "
+                                    "precision undoes; measure that with `kiln compare`");
     Precision narrowest = source->precision;
     if (narrowest != PRECISION_FP16 && !precision_is_quantized(narrowest) && !request->rules.size &&
         !request->max_error && !request->comparison) {

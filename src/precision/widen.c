@@ -35,6 +35,10 @@ static Precision wider_on(const Device *device) {
 // ---- Weights: their values are known ----
 
 static bool overflows_half(const Graph *g, const Node *operand) {
+    if (operand->op == OP_DEQUANTIZE)
+        return operand->dtype == KILN_FLOAT32 &&
+               !constant_within(g, operand->in[DEQUANTIZE_SCALES], 0,
+                                ldexp(dtype_highest(KILN_FLOAT16).f, -operand->attrs.format.bits));
     return operand->is_constant && operand->dtype == KILN_FLOAT32 &&
            !constant_within(g, operand, 0, dtype_highest(KILN_FLOAT16).f);
 }

@@ -20,21 +20,12 @@ static Node *call_bytes(const OnnxCall *c, int index) {
     return x;
 }
 
-// The first `count` codes along the last axis. Within a byte they start at the low bits, unless `high_first`.
+// The first `count` codes along the last axis.
 static Node *unpack(const OnnxCall *c, Node *bytes, int bits, Dim count, bool high_first) {
-    Graph *g = c->g;
-    const int last = rank_of(bytes) - 1, each = BYTE_BITS / bits;
-    uint8_t shifts[BYTE_BITS];
-    for (int i = 0; i < each; i++)
-        shifts[i] = (uint8_t)(bits * (high_first ? each - 1 - i : i));
-    const Dim all = dim_times(size_of(bytes, last), each);
-    graph_require(g, dim_less_equal(count, all), "the codes must be at most as many as their bytes hold", count, all);
-    if (each > 1) {
-        Node *codes = build_binary(g, MAP_SHIFT_RIGHT, build_unsqueeze(g, bytes, axis_bit(last + 1)),
-                                   emit_list(g, KILN_UINT8, shifts, each));
-        bytes = emit_regroup(g, build_binary_with(g, MAP_AND, codes, (1 << bits) - 1), last, last + 2, &SHAPE(all));
-    }
-    return build_slice_axis(g, bytes, last, dim_of(0), count);
+    Node *codes = build_unpacked_codes(c->g, bytes, bits, high_first);
+    graph_require(c->g, dim_less_equal(count, size_of(codes, -1)),
+                  "the codes must be at most as many as their bytes hold", count, size_of(codes, -1));
+    return build_slice_axis(c->g, codes, rank_of(codes) - 1, dim_of(0), count);
 }
 
 // Along `axis`, each of `count` positions takes the value of its block.
@@ -182,20 +173,28 @@ static Node *lower_gather_block_quantized(const OnnxCall *c) {
         at[axis] = axis == gathered ? emit_clamp_index(g, indices, shape.dims[axis])
                                     : emit_positions(g, shape.dims[axis],
                                                      axis < gathered ? axis : axis + result_rank - rank, result_rank);
-    Node *codes = read_code(g, data, at, bits);
-    at[blocked] = build_div(g, at[blocked], emit_index(g, block));
     if (zeros) {
         each_block.dims[last] = dim_div_up(each_block.dims[last], dim_of(BYTE_BITS / bits));
         if (zeros->dtype != data->dtype)
             call_fail(c, "the zero points are %s, but the data is %s", dtype_name(zeros->dtype),
                       dtype_name(data->dtype));
-        zeros = read_code(
-            g, build_conform(g, zeros, &each_block, "the sizes of the zero points and of the blocks must be equal"), at,
-            bits);
-    } else if (is_packed) {
-        zeros = build_float(g, KILN_FLOAT32, 1 << (bits - 1));
+        zeros = build_conform(g, zeros, &each_block, "the sizes of the zero points and of the blocks must be equal");
     }
-    Node *y = emit_dequantize(g, codes, build_gather(g, scales, at, INDEX_TRUSTED), zeros);
+    Node *y;
+    // In this form a table is stored once, where a MatMulNBits has it for its weights.
+    if (is_packed && rank == 2 && blocked == last && can_dequantize(scales->dtype, data, scales, zeros)) {
+        zeros = zeros ? unpack(c, zeros, bits, size_of(scales, last), false) : NULL;
+        const BlockFormat format = {.bits = bits, .block = block.constant, .zero = 1 << (bits - 1)};
+        y = build_gather(g, build_dequantize(g, scales->dtype, shape.dims[last], data, scales, zeros, format), at,
+                         INDEX_TRUSTED);
+    } else {
+        Node *codes = read_code(g, data, at, bits);
+        at[blocked] = build_div(g, at[blocked], emit_index(g, block));
+        zeros = zeros       ? read_code(g, zeros, at, bits)
+                : is_packed ? build_float(g, KILN_FLOAT32, 1 << (bits - 1))
+                            : NULL;
+        y = emit_dequantize(g, codes, build_gather(g, scales, at, INDEX_TRUSTED), zeros);
+    }
     return build_cast(g, emit_where(g, emit_in_range(g, indices, shape.dims[gathered]), y, 0), scales->dtype);
 }
 
@@ -215,7 +214,8 @@ static const OnnxRule rules[] = {
      {3, 6},
      lower_matmul_n_bits,
      .attributes = "K N accuracy_level bits block_size weight_prepacked",
-     .note = "2, 4 and 8 bits, without `weight_prepacked`. The activations keep their type at every `accuracy_level`."},
+     .note = "2, 4 and 8 bits, without `weight_prepacked`. At `accuracy_level` 4 the CPU rounds the activations to 8 "
+             "bits; otherwise they keep their type."},
 };
 
 const OnnxFamily onnx_ms_low_bit = {"ONNX Runtime's low-bit weights", rules, COUNT(rules), MICROSOFT};

@@ -1,5 +1,6 @@
 #include "onnx/ops/conversions.h"
 #include "onnx/operators.h"
+#include "onnx/ops/block_weights.h"
 #include "onnx/ratio.h"
 
 enum { FLOAT32_FRACTION_BITS = 23 };
@@ -137,7 +138,13 @@ static Node *lower_quantize(const OnnxCall *c) {
 static Node *lower_dequantize(const OnnxCall *c) {
     Node *scale = parameter(c, 1);
     DType dtype = attr_dtype(c, "output_dtype", scale->dtype == KILN_FLOAT8_E8M0 ? KILN_FLOAT32 : scale->dtype);
-    return build_cast(c->g, emit_dequantize(c->g, call_input(c, 0), scale, parameter(c, 2)), dtype);
+    Node *codes = call_input(c, 0);
+    Node *y = build_cast(c->g, emit_dequantize(c->g, codes, scale, parameter(c, 2)), dtype);
+    if (attr_int(c, "block_size", 0) > 0 && rank_of(scale))
+        note_block_weights(c, y,
+                           (BlockWeights){codes, call_input(c, 1), call_optional(c, 2), attr_axis(c, 1, rank_of(codes)),
+                                          attr_int(c, "block_size", 0)});
+    return y;
 }
 
 static Node *lower_dynamic_quantize(const OnnxCall *c) {

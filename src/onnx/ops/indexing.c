@@ -1,8 +1,10 @@
 #include "onnx/operators.h"
+#include "onnx/ops/block_weights.h"
 
 static Node *lower_gather(const OnnxCall *c) {
-    Node *data = call_input(c, 0);
-    return build_take(c->g, data, call_input(c, 1), attr_axis(c, 0, rank_of(data)), INDEX_CHECKED);
+    Node *data = call_input(c, 0), *indices = call_input(c, 1);
+    const int axis = attr_axis(c, 0, rank_of(data));
+    return build_take(c->g, indices->is_constant ? data : as_packed(c, data, !axis), indices, axis, INDEX_CHECKED);
 }
 
 static Node *lower_gather_elements(const OnnxCall *c) {

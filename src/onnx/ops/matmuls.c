@@ -1,4 +1,5 @@
 #include "onnx/operators.h"
+#include "onnx/ops/block_weights.h"
 #include "onnx/ops/conversions.h"
 
 // A vector on the left is a row, and on the right a column.
@@ -13,9 +14,12 @@ static Node *drop_vector_axes(const OnnxCall *c, Node *y, int left, int right) {
     return build_squeeze(c->g, y, rows | columns);
 }
 
-static Node *lower_matmul(const OnnxCall *c) {
-    return drop_vector_axes(c, build_matmul(c->g, as_matrix(c, 0, true), as_matrix(c, 1, false)), 0, 1);
+// A product of constants is folded, which needs its weights expanded.
+static Node *product(const OnnxCall *c, Node *a, Node *b) {
+    return drop_vector_axes(c, build_matmul(c->g, a, a->is_constant ? b : as_packed(c, b, 0)), 0, 1);
 }
+
+static Node *lower_matmul(const OnnxCall *c) { return product(c, as_matrix(c, 0, true), as_matrix(c, 1, false)); }
 
 static Node *scaled(Graph *g, Node *x, float factor) {
     if (factor == 1 || dtype_is_float(x->dtype))
@@ -30,7 +34,7 @@ static Node *lower_gemm(const OnnxCall *c) {
         a = emit_swap_last(g, a);
     if (attr_int(c, "transB", 0))
         b = emit_swap_last(g, b);
-    Node *y = scaled(g, drop_vector_axes(c, build_matmul(g, a, b), 0, 1), attr_float(c, "alpha", 1));
+    Node *y = scaled(g, product(c, a, b), attr_float(c, "alpha", 1));
     float beta = attr_float(c, "beta", 1);
     if (call_optional(c, 2) && beta != 0)
         y = build_add(g, y, build_broadcast(g, scaled(g, call_input(c, 2), beta), &y->shape));

@@ -13,13 +13,19 @@ typedef struct {
     bool feeds_map;     // a constant whose range matters
     bool feeds_softmax; // a maximum is taken over it
     bool needs_low;     // something that reads it tells one large negative value from another
+    DType weights_of;   // the narrow type in which a product reads it as weights, or as their scales; or 0
     DType operand_of;   // the narrow type in which an anchor reads it, or 0
 } WidthFacts;
 
 typedef struct {
     const PassContext *context;
     WidthFacts *facts;
+    int n_facts; // newer nodes have none
 } Typing;
+
+static WidthFacts facts_of(const Typing *typing, const Node *node) {
+    return node->id < typing->n_facts ? typing->facts[node->id] : (WidthFacts){0};
+}
 
 // The type of a layer's operands, unless they are quantised.
 static DType narrow_type(const Typing *typing, const Node *node) {
@@ -102,6 +108,10 @@ static void find_needs(const Graph *g, const Typing *typing) {
                 DType dtype = narrow_type(typing, node);
                 operand->must_be_wide |= dtype == KILN_FLOAT32;
                 operand->operand_of = dtype;
+                const Node *weights =
+                    node->in[i]->op == OP_DEQUANTIZE ? node->in[i]->in[DEQUANTIZE_SCALES] : node->in[i];
+                if (weights->is_constant && is_narrow(dtype))
+                    facts[weights->id].weights_of = dtype;
             } else if (through && own->operand_of) {
                 operand->operand_of = own->operand_of;
             }
@@ -225,6 +235,13 @@ static Node *narrow_packed(Graph *g, const Node *weights, DType dtype) {
     return build_like(g, &narrow, in);
 }
 
+// An embedding that is tied to a product's weights reads them as narrow as the product does, so that there is one copy.
+static void share_narrow_table(Graph *g, Node *gather, const Typing *typing) {
+    const WidthFacts table = facts_of(typing, gather->in[0]);
+    if (table.weights_of && !table.must_be_wide)
+        gather->in[0] = build_cast(g, gather->in[0], table.weights_of);
+}
+
 static void type_layer(Graph *g, Node *node, const Typing *typing, const WidthFacts *own) {
     DType dtype = narrow_type(typing, node);
     for (int i = 0; i < multiplied_operands(node); i++)
@@ -255,8 +272,12 @@ static Node *retype(Graph *g, Node *node, void *argument) {
     const WidthFacts *own = &typing->facts[node->id];
     if (node->dtype != KILN_FLOAT32 || unbroadcast(node)->is_constant || is_raw_sum(node))
         return node;
-    if (node->op == OP_DEQUANTIZE)
-        return own->operand_of && !own->must_be_wide ? narrow_packed(g, node, own->operand_of) : node;
+    if (node->op == OP_DEQUANTIZE) {
+        const DType dtype = facts_of(typing, node->in[DEQUANTIZE_SCALES]).weights_of;
+        return dtype && !own->must_be_wide ? narrow_packed(g, node, dtype) : node;
+    }
+    if (node->op == OP_GATHER)
+        share_narrow_table(g, node, typing);
     if (node_is_layer(node))
         type_layer(g, node, typing, own);
     else if (node->op == OP_MAP || node->op == OP_POOL)
@@ -276,7 +297,7 @@ void pass_precision(Graph *g, const PassContext *context) {
         return;
     g->model->may_approximate = true;
     Arena *scratch = arena_scratch();
-    Typing typing = {context, NEW_ARRAY(scratch, WidthFacts, g->next_id)};
+    Typing typing = {context, NEW_ARRAY(scratch, WidthFacts, g->next_id), g->next_id};
     find_needs(g, &typing);
     FOR_EACH_NODE (node, g) {
         typing.facts[node->id].is_unbounded = is_unbounded(&typing, node);
