@@ -24,6 +24,8 @@ KILN_API kiln_status kiln_gpu_copy(int gpu, void *to, const void *from, size_t s
 KILN_API kiln_status kiln_gpu_stream_create(int gpu, void **stream);
 /* Work that is queued on it still runs. */
 KILN_API void kiln_gpu_stream_destroy(int gpu, void *stream);
+/* Records an event of CUDA's after the stream's work so far. */
+KILN_API kiln_status kiln_gpu_record(int gpu, void *event, void *stream);
 /* Waits for the stream's work. */
 KILN_API kiln_status kiln_gpu_stream_synchronize(int gpu, void *stream);
 /* Waits for the work of all streams. */

@@ -36,6 +36,11 @@ KILN_API kiln_status kiln_network_build(kiln_network *network, const kiln_option
 /* Hands the ONNX model to `write`, piece by piece. The external data of a loaded model stays external. */
 KILN_API kiln_status kiln_network_serialize(kiln_network *network, kiln_write_fn write, void *user);
 
+/* Sets an entry of the model's metadata_props, which its engines keep. */
+KILN_API kiln_status kiln_network_set_metadata(kiln_network *network, const char *key, const char *value);
+/* Reads such an entry from an engine. `*value` has `*size` bytes and no terminator, or is NULL if there is none. */
+KILN_API kiln_status kiln_engine_metadata(const kiln_engine *engine, const char *key, const char **value, size_t *size);
+
 /* ---- Describing a node. Callers fill these two structures, so they will never gain a field. ---- */
 
 /* Numbered as in ONNX. */
@@ -78,7 +83,7 @@ KILN_API kiln_status kiln_network_supports(kiln_network *network, const kiln_nod
 
 /* ---- Graphs ---- */
 
-/* A body that may read the values of `outer`, for one attribute of one node there. Finish it before adding that. */
+/* A body that may read the values of `outer`, for one attribute of one node there. After that it cannot change. */
 KILN_API kiln_status kiln_graph_create(kiln_graph *outer, kiln_graph **body);
 
 /* A size of -1 is dynamic. `size_names`, or any of its items, may be NULL; it names dynamic sizes as ONNX's dim_param
@@ -128,7 +133,8 @@ KILN_API kiln_status kiln_value_set_type(kiln_value *input, kiln_dtype dtype, in
                                          const char *const *size_names);
 /* NULL for an input or a constant. */
 KILN_API kiln_node *kiln_value_producer(const kiln_value *value);
-/* The data of a constant, packed as it is given; `*tensor` is NULL for any other value. */
+/* The data of a constant, packed as it is given; `*tensor` is NULL for any other value.
+ */
 KILN_API kiln_status kiln_value_constant(kiln_value *value, const kiln_tensor **tensor);
 
 #ifdef __cplusplus

@@ -133,6 +133,11 @@ void kiln_gpu_stream_destroy(int gpu, void *stream) {
         kiln_status_free(destroy_stream(gpu, stream));
 }
 
+kiln_status kiln_gpu_record(int gpu, void *event, void *stream) {
+    REQUIRE(event);
+    RETURN_DRIVER_CALL(gpu, cuEventRecord(event, stream), "record an event");
+}
+
 kiln_status kiln_gpu_stream_synchronize(int gpu, void *stream) {
     RETURN_DRIVER_CALL(gpu, cuStreamSynchronize(stream), "wait for the GPU");
 }

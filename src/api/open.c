@@ -9,6 +9,7 @@
 #include "cpu/cpu.h"
 #include "cuda/cuda.h"
 #include "engine/engine_file.h"
+#include "network/network.h"
 #include "runtime/engine.h"
 
 typedef struct {
@@ -212,17 +213,30 @@ static kiln_engine *open_as_built(const Opening *opening) {
     return engine;
 }
 
-// `path` is NULL for bytes in memory.
-static kiln_engine *open_engine(const char *path, Bytes bytes, const kiln_options *options, bool must_be_model) {
+static Opening start_opening(const kiln_options *options) {
     check_forced_tactics();
     Arena *arena = arena_scratch();
-    kiln_options defaults = {.source = engine_source_create(arena)};
-    Opening opening = {arena, options ? options : &defaults};
+    const kiln_options defaults = {.source = engine_source_create(arena)};
+    Opening opening = {arena, options ? options : arena_copy(arena, &defaults, sizeof defaults)};
     opening.log = arena_copy(arena, &opening.options->log, sizeof(Log));
     // Reading an interface has no phases or layers to report.
     if (opening.options->interface_only && opening.log->level > KILN_LOG_WARNING)
         opening.log->level = KILN_LOG_WARNING;
     opening.threads = opening.options->threads ? opening.options->threads : threads_available();
+    return opening;
+}
+
+static kiln_engine *finish_opening(Opening *opening) {
+    kiln_engine *engine = opening->options->as_built && opening->file.report.size ? open_as_built(opening) : compile(opening);
+    opening->log->progress = NULL;
+    arena_adopt(NULL, opening->arena);
+    return engine;
+}
+
+// `path` is NULL for bytes in memory.
+static kiln_engine *open_engine(const char *path, Bytes bytes, const kiln_options *options, bool must_be_model) {
+    Opening opening = start_opening(options);
+    Arena *arena = opening.arena;
     opening.name = path ? arena_format(arena, "\"%s\"", path) : "the data";
     Snapshot source = path ? snapshot_take(arena, path) : (Snapshot){0};
     if (path)
@@ -244,11 +258,46 @@ static kiln_engine *open_engine(const char *path, Bytes bytes, const kiln_option
     }
     if (source.path)
         VEC_PUSH(arena, &opening.file.source->sources, source);
-    kiln_engine *engine =
-        opening.options->as_built && opening.file.report.size ? open_as_built(&opening) : compile(&opening);
-    opening.log->progress = NULL;
-    arena_adopt(NULL, arena);
-    return engine;
+    return finish_opening(&opening);
+}
+
+static int copy_piece(void *at, const void *data, size_t size) {
+    *(char **)at = mempcpy(*(char **)at, data, size);
+    return 0;
+}
+
+static Bytes model_of_network(Arena *arena, kiln_network *network) {
+    if (!network->is_changed && !network->metadata.count)
+        return network->files->source->model;
+    Arena *scratch = arena_scratch();
+    const Message message = network_write(scratch, network);
+    char *at = arena_alloc_raw(arena, message_size(&message));
+    const Bytes model = {at, message_size(&message)};
+    message_emit(&message, copy_piece, &at);
+    arena_destroy(scratch);
+    return model;
+}
+
+static kiln_engine *open_network(kiln_network *network, const kiln_options *options) {
+    Opening opening = start_opening(options);
+    opening.name = "the network";
+    network_share_files(network, opening.arena);
+    const EngineSource *files = network->files->source;
+    EngineSource *source = opening.file.source = engine_source_copy(opening.arena, opening.options->source);
+    engine_source_add_custom(source, files);
+    source->model = model_of_network(opening.arena, network);
+    source->model_path = files->model_path;
+    for (int i = 0; i < files->externals.count; i++)
+        VEC_PUSH(opening.arena, &source->externals, files->externals.items[i]);
+    for (int i = 0; i < files->sources.count; i++)
+        VEC_PUSH(opening.arena, &source->sources, files->sources.items[i]);
+    return finish_opening(&opening);
+}
+
+kiln_status kiln_network_build(kiln_network *network, const kiln_options *options, kiln_engine **engine) {
+    REQUIRE_RESULT(engine);
+    REQUIRE(network);
+    RETURN_CAUGHT(*engine = open_network(network, options));
 }
 
 kiln_status kiln_engine_build(const char *model_path, const kiln_options *options, kiln_engine **engine) {

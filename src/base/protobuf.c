@@ -82,3 +82,69 @@ Wire field_list(const Field *field, WireType element) {
         expect_type(field, element);
     return wire_over(field->bytes);
 }
+
+// ---- Writing ----
+
+static void put_varint(Message *message, uint64_t word) {
+    do {
+        const uint8_t byte = word < VARINT_MORE ? (uint8_t)word : (uint8_t)(word | VARINT_MORE);
+        text_append(&message->text, &byte, 1);
+    } while (word >>= VARINT_BITS);
+}
+
+static void put_key(Message *message, uint32_t number, WireType type) {
+    put_varint(message, (uint64_t)number << TYPE_BITS | type);
+}
+
+static void insert(Message *message, size_t offset, Bytes bytes) {
+    VEC_PUSH(message->text.arena, &message->insertions, (Insertion){offset, bytes});
+    message->inserted_size += bytes.size;
+}
+
+void message_put_field(Message *message, const Field *field) {
+    enum { MOST_COPIED = 256 };
+    put_key(message, field->number, field->type);
+    if (field->type == WIRE_BYTES)
+        put_varint(message, field->bytes.size);
+    if (field->bytes.size > MOST_COPIED)
+        insert(message, message->text.size, field->bytes);
+    else if (field->bytes.size)
+        text_append(&message->text, field->bytes.data, field->bytes.size);
+}
+
+void message_put_int(Message *message, uint32_t number, int64_t value) {
+    put_key(message, number, WIRE_VARINT);
+    put_varint(message, (uint64_t)value);
+}
+
+void message_put_float(Message *message, uint32_t number, float value) {
+    message_put_field(message, &(Field){number, WIRE_FIXED32, .bytes = {&value, sizeof value}});
+}
+
+void message_put_bytes(Message *message, uint32_t number, Bytes bytes) {
+    message_put_field(message, &(Field){number, WIRE_BYTES, .bytes = bytes});
+}
+
+void message_put_string(Message *message, uint32_t number, const char *string) {
+    message_put_bytes(message, number, (Bytes){string, strlen(string)});
+}
+
+void message_put_message(Message *message, uint32_t number, const Message *inner) {
+    put_key(message, number, WIRE_BYTES);
+    put_varint(message, message_size(inner));
+    for (int i = 0; i < inner->insertions.count; i++)
+        insert(message, message->text.size + inner->insertions.items[i].offset, inner->insertions.items[i].bytes);
+    text_append(&message->text, inner->text.data, inner->text.size);
+}
+
+bool message_emit(const Message *message, kiln_write_fn write, void *user) {
+    size_t done = 0;
+    for (int i = 0; i < message->insertions.count; i++) {
+        const Insertion *next = &message->insertions.items[i];
+        if (write(user, message->text.data + done, next->offset - done) ||
+            write(user, next->bytes.data, next->bytes.size))
+            return false;
+        done = next->offset;
+    }
+    return done == message->text.size || !write(user, message->text.data + done, message->text.size - done);
+}

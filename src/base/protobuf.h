@@ -1,7 +1,9 @@
 // The protobuf wire format of ONNX's files. Nothing is copied, and no read leaves the bytes that were given.
 #pragma once
 
-#include "base/common.h"
+#include "base/text.h"
+
+#include <kiln/kiln.h>
 
 typedef enum { WIRE_VARINT = 0, WIRE_FIXED64 = 1, WIRE_BYTES = 2, WIRE_FIXED32 = 5 } WireType;
 
@@ -34,3 +36,31 @@ Bytes field_bytes(const Field *field);
 Wire field_list(const Field *field, WireType element);
 
 #define FOR_EACH_FIELD(field, bytes) for (Wire wire_ = wire_over(bytes); wire_next(&wire_, &(field));)
+
+// ---- Writing ----
+
+// Bytes that belong at `offset` in a message's text.
+typedef struct {
+    size_t offset;
+    Bytes bytes;
+} Insertion;
+
+// Long byte strings are not copied, and must outlive the message.
+typedef struct {
+    Text text;
+    VEC(Insertion) insertions;
+    size_t inserted_size;
+} Message;
+
+static inline Message message_create(Arena *arena) { return (Message){text_create(arena)}; }
+static inline size_t message_size(const Message *message) { return message->text.size + message->inserted_size; }
+
+void message_put_int(Message *message, uint32_t number, int64_t value);
+void message_put_float(Message *message, uint32_t number, float value);
+void message_put_bytes(Message *message, uint32_t number, Bytes bytes);
+void message_put_string(Message *message, uint32_t number, const char *string);
+void message_put_message(Message *message, uint32_t number, const Message *inner);
+// As it was read.
+void message_put_field(Message *message, const Field *field);
+// Hands over the bytes in pieces. Returns false as soon as `write` fails.
+bool message_emit(const Message *message, kiln_write_fn write, void *user);

@@ -4,23 +4,6 @@
 #include "base/suggest.h"
 #include "ir/build.h"
 
-static Bytes open_external(void *argument, const char *location) {
-    EngineSource *source = argument;
-    for (int i = 0; i < source->externals.count; i++)
-        if (!strcmp(source->externals.items[i].location, location))
-            return source->externals.items[i].bytes;
-    if (!source->model_path)
-        fail(KILN_BAD_MODEL,
-             "the model keeps weights in the external file \"%s\", which cannot be found from bytes in memory; "
-             "give the model's path instead",
-             location);
-    Snapshot onnx = snapshot_take(source->arena, onnx_find_external(source->arena, source->model_path, location));
-    VEC_PUSH(source->arena, &source->sources, onnx);
-    VEC_PUSH(source->arena, &source->externals,
-             (ExternalFile){arena_format(source->arena, "%s", location), onnx.bytes});
-    return onnx.bytes;
-}
-
 static void retype_input(Graph *graph, int index, DType dtype) {
     Node *old = graph->inputs.items[index];
     if (old->dtype == dtype)
@@ -65,7 +48,7 @@ static void override_type(Model *model, TypeOverride type) {
 }
 
 void import_source(EngineSource *source, int profile, Model *model) {
-    OnnxSource onnx = {.model = source->model, .open_external = open_external, .argument = source};
+    OnnxSource onnx = {.model = source->model, .open_external = engine_source_open_external, .argument = source};
     onnx.was_accepted = source->from_engine_file;
     onnx.custom = source->custom.items;
     onnx.n_custom = source->custom.count;

@@ -38,6 +38,23 @@ EngineSource *engine_source_copy(Arena *arena, const EngineSource *source) {
     return copy;
 }
 
+Bytes engine_source_open_external(void *argument, const char *location) {
+    EngineSource *source = argument;
+    for (int i = 0; i < source->externals.count; i++)
+        if (!strcmp(source->externals.items[i].location, location))
+            return source->externals.items[i].bytes;
+    if (!source->model_path)
+        fail(KILN_BAD_MODEL,
+             "the model keeps weights in the external file \"%s\", which cannot be found from bytes in memory; "
+             "give the model's path instead",
+             location);
+    Snapshot onnx = snapshot_take(source->arena, onnx_find_external(source->arena, source->model_path, location));
+    VEC_PUSH(source->arena, &source->sources, onnx);
+    VEC_PUSH(source->arena, &source->externals,
+             (ExternalFile){arena_format(source->arena, "%s", location), onnx.bytes});
+    return onnx.bytes;
+}
+
 // ---- Settings ----
 
 static Precision parse_float_precision(const char *value) {

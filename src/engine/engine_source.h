@@ -61,5 +61,7 @@ bool engine_source_set(EngineSource *source, const char *name, const char *value
 // Replaces any earlier range of that input in that profile.
 void engine_source_set_shape(EngineSource *source, int profile, const ShapeRange *range);
 
+// For OnnxSource.open_external, with an EngineSource as the argument. Adds the file to the source if it is new.
+Bytes engine_source_open_external(void *argument, const char *location);
 // Whether `data` lies in the model's own bytes or in its external data.
 bool engine_source_holds(const EngineSource *source, const void *data);

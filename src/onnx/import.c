@@ -257,6 +257,7 @@ void onnx_import(Model *model, const OnnxSource *source) {
     const OnnxModel *onnx = onnx_parse(arena, model->arena, source->model);
     if (onnx->graph->outputs.count == 0)
         fail(KILN_BAD_MODEL, "the model has no outputs");
+    onnx_index_operators(&im, onnx);
     onnx_check_operators(&im, onnx);
     Edge edge = {&im, source, table_create(arena), table_create(arena), open_sizes_create(arena)};
     im.main = onnx->graph;

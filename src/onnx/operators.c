@@ -182,12 +182,7 @@ static _Noreturn void fail_missing(const OperatorSurvey *survey) {
     fail(KILN_UNSUPPORTED, "%s", text.data);
 }
 
-void onnx_check_operators(Import *im, const OnnxModel *onnx) {
-    check_opset(onnx->opset);
-    if (onnx->opset > ONNX_NEWEST_OPSET)
-        log_message(im->model->log, KILN_LOG_WARNING,
-                    "the model has opset %lld, which is newer than Kiln; its operators are read as in opset %d",
-                    (long long)onnx->opset, ONNX_NEWEST_OPSET);
+void onnx_index_operators(Import *im, const OnnxModel *onnx) {
     index_rules(im);
     im->functions = table_create(im->arena);
     for (int i = 0; i < onnx->functions.count; i++) {
@@ -196,6 +191,14 @@ void onnx_check_operators(Import *im, const OnnxModel *onnx) {
         table_put(im->functions, key_data(&key), key_size(&key), function);
         key_end(&key);
     }
+}
+
+void onnx_check_operators(Import *im, const OnnxModel *onnx) {
+    check_opset(onnx->opset);
+    if (onnx->opset > ONNX_NEWEST_OPSET)
+        log_message(im->model->log, KILN_LOG_WARNING,
+                    "the model has opset %lld, which is newer than Kiln; its operators are read as in opset %d",
+                    (long long)onnx->opset, ONNX_NEWEST_OPSET);
     OperatorSurvey survey = {.im = im, .seen = table_create(im->arena), .function_sizes = table_create(im->arena)};
     survey_graph(&survey, onnx->graph, onnx->opset);
     if (survey.missing.count > 0 && !onnx->states_opsets)

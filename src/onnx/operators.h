@@ -71,7 +71,9 @@ typedef struct {
 #define DECLARE_FAMILY(name) extern const OnnxFamily onnx_##name;
 ONNX_FAMILIES(DECLARE_FAMILY)
 
-// Fills im->rules and im->functions, and fails with a list of all the operators in the model that are in neither.
+// Fills im->rules and im->functions.
+void onnx_index_operators(Import *im, const OnnxModel *onnx);
+// Fails with a list of all the operators in the model that are in neither.
 void onnx_check_operators(Import *im, const OnnxModel *onnx);
 
 // What lowers a node. One member at most is set.

@@ -23,6 +23,7 @@ typedef struct OnnxTensor {
     const char *name;
     Bytes message;
     bool sparse;
+    Bytes raw; // the data of a network's constant, which lies outside the message
     // Set by the first onnx_decode_tensor.
     DType dtype;
     IntList dims;
@@ -86,6 +87,7 @@ typedef struct {
     const char *name, *op_type, *domain, *overload;
     NameList inputs, outputs; // "" for one that is left out
     AttributeList attributes;
+    int opset; // of a network's node that has its own; else 0
 } OnnxNode;
 
 struct OnnxGraph {
@@ -124,5 +126,7 @@ typedef struct {
 
 // The type for ONNX's code. Fails for strings, complex numbers and unknown codes, saying that `what` has the type.
 DType onnx_dtype(int64_t code, const char *what);
+// Opens the file that holds the tensor's data, if that is external.
+void onnx_open_external_data(const TensorReader *reader, const OnnxTensor *tensor);
 // Makes the data dense, with at least a byte for each element.
 void onnx_decode_tensor(const TensorReader *reader, OnnxTensor *tensor);

@@ -219,7 +219,8 @@ static void define_outputs(Scope *scope, const OnnxNode *node, const OnnxValue *
 
 static void lower_node(Scope *scope, const OnnxNode *node, Remainder *remainder) {
     Import *im = scope->im;
-    OnnxCall c = {.im = im, .scope = scope, .g = scope->g, .node = node, .opset = scope->opset, .remainder = remainder};
+    OnnxCall c = {.im = im, .scope = scope, .g = scope->g, .node = node, .remainder = remainder};
+    c.opset = node->opset ? node->opset : scope->opset;
     c.origin = c.g->origin = origin_of(scope, node);
     if (++im->lowered > ONNX_MAX_NODES)
         graph_fail(c.g, KILN_UNSUPPORTED, "the model expands to more than %d nodes, which is Kiln's limit",

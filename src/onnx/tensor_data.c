@@ -95,7 +95,7 @@ static size_t parse_decimal(const OnnxTensor *tensor, Bytes text) {
     return value;
 }
 
-static Bytes external_bytes(const TensorReader *reader, const OnnxTensor *tensor, const Storage *storage, size_t size) {
+static const Bytes *open_file(const TensorReader *reader, const OnnxTensor *tensor, const Storage *storage) {
     Bytes name = storage->location;
     if (name.size == 0 || name.size >= PATH_MAX || memchr(name.data, 0, name.size))
         fail_tensor(tensor, "its external data has no valid location");
@@ -110,14 +110,20 @@ static Bytes external_bytes(const TensorReader *reader, const OnnxTensor *tensor
         file = arena_copy(reader->arena, &opened, sizeof opened);
         table_put_string(reader->files, location, file);
     }
+    return file;
+}
+
+static Bytes external_bytes(const TensorReader *reader, const OnnxTensor *tensor, const Storage *storage, size_t size) {
+    const Bytes *file = open_file(reader, tensor, storage);
     size_t offset = parse_decimal(tensor, storage->offset), length = parse_decimal(tensor, storage->length);
     if (length == 0)
         length = size;
     if (offset > file->size || length > file->size - offset)
         fail(KILN_BAD_MODEL,
-             "tensor \"%s\" needs %zu bytes at offset %zu of \"%s\", which has only %zu; the file is truncated or "
+             "tensor \"%s\" needs %zu bytes at offset %zu of \"%.*s\", which has only %zu; the file is truncated or "
              "belongs to another model",
-             tensor->name, length, offset, location, file->size);
+             tensor->name, length, offset, (int)storage->location.size, (const char *)storage->location.data,
+             file->size);
     return (Bytes){(const char *)file->data + offset, length};
 }
 
@@ -182,7 +188,7 @@ static const uint8_t *zeros_and_ones(Arena *arena, const uint8_t *bytes, size_t 
 }
 
 static Storage read_header(Arena *arena, OnnxTensor *tensor) {
-    Storage storage = {0};
+    Storage storage = {tensor->raw};
     int64_t code = 0;
     Field field;
     FOR_EACH_FIELD(field, tensor->message) {
@@ -198,6 +204,15 @@ static Storage read_header(Arena *arena, OnnxTensor *tensor) {
     tensor->dtype =
         dtype_is_valid(code) ? (DType)code : onnx_dtype(code, arena_format(arena, "tensor \"%s\"", tensor->name));
     return storage;
+}
+
+void onnx_open_external_data(const TensorReader *reader, const OnnxTensor *tensor) {
+    if (tensor->sparse)
+        return;
+    OnnxTensor header = {tensor->name, tensor->message};
+    const Storage storage = read_header(reader->arena, &header);
+    if (storage.external && count_elements(&header))
+        open_file(reader, tensor, &storage);
 }
 
 static void decode_dense(const TensorReader *reader, OnnxTensor *tensor, bool may_stay_packed) {
