@@ -21,7 +21,7 @@ static Scope *open_scope(kiln_network *network) {
     im->arena = arena;
     im->model = model_create(arena, NULL, network->evaluate, 1);
     im->open_sizes = arena_copy(arena, &open_sizes, sizeof open_sizes);
-    im->sizes = table_create(arena);
+    import_start_graph(im);
     network->sizes = table_create(arena);
     return network->scope = scope_create(im, im->model->main, network->onnx.opset);
 }

@@ -193,10 +193,7 @@ static void import_graph(Edge *edge, const OnnxModel *onnx, const Model *blank, 
     *im->model = *blank;
     im->model->main = graph_create(im->model);
     im->model->is_surveyed = is_survey;
-    im->sizes = table_create(im->arena);
-    im->block_weights = table_create(im->arena);
-    im->origin = NULL;
-    im->lowered = im->streams = im->forks = im->squeeze_forks = 0;
+    import_start_graph(im);
     Scope *scope = scope_create(im, im->model->main, onnx->opset);
     define_inputs(scope, onnx->graph, edge);
     define_outputs(im, onnx->graph, lower_graph(scope, onnx->graph));

@@ -12,6 +12,13 @@ typedef struct {
     OnnxTensor *initializer;
 } NamedValue;
 
+void import_start_graph(Import *im) {
+    im->sizes = table_create(im->arena);
+    im->block_weights = table_create(im->arena);
+    im->origin = NULL;
+    im->lowered = im->streams = im->forks = im->squeeze_forks = 0;
+}
+
 Scope *scope_create(Import *im, Graph *g, int64_t opset) {
     Scope scope = {.im = im, .g = g, .names = table_create(im->arena), .opset = (int)opset};
     return arena_copy(im->arena, &scope, sizeof scope);

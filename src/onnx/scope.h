@@ -53,6 +53,8 @@ typedef struct Remainder {
     OnnxValue *outputs;      // the outermost graph's, if the node has lowered all the remainders itself
 } Remainder;
 
+// Forgets all that belongs to an earlier main graph.
+void import_start_graph(Import *im);
 Scope *scope_create(Import *im, Graph *g, int64_t opset);
 // A scope that sees the names of `outer`. It builds a new body of `closure`, or in the outer graph if that is NULL.
 Scope *scope_nest(Scope *outer, Closure *closure, Graph *body);
