@@ -303,7 +303,8 @@ static void visit(Fusion *fusion, const Node *node) {
         if (node->op != OP_REDUCE || !join_epilogue(fusion, node))
             start_epilogue(fusion, node);
     } else if (!join_epilogue(fusion, node)) {
-        placement->is_stored = is_large || (node->op == OP_CONCAT && is_worth_storing(fusion, node)) ||
+        placement->is_stored = is_large || (node->op == OP_GATHER && node->attrs.indexed.is_tied) ||
+                               (node->op == OP_CONCAT && is_worth_storing(fusion, node)) ||
                                (!fusion->fuse && !op_has(node->op, IS_VIEW));
     }
 }

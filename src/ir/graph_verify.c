@@ -69,6 +69,7 @@ static bool dequantize_is_valid(const Node *node) {
     const Dim rows = node->shape.dims[0], depth = node->shape.dims[1];
     const Node *codes = node->in[DEQUANTIZE_CODES];
     return dtype_compute(node->dtype) == KILN_FLOAT32 && codes->dtype == KILN_UINT8 &&
+           format->block % BLOCK_UNIT == 0 &&
            shape_same(&codes->shape, &SHAPE(rows, dim_div_up(depth, dim_of(CHAR_BIT / format->bits)))) &&
            inputs_have_shape(node, DEQUANTIZE_SCALES, &SHAPE(rows, dim_div_up(depth, dim_of(format->block))));
 }

@@ -97,7 +97,7 @@ static void put_attributes(Key *key, const Node *node) {
     case OP_TRANSPOSE: key_put_bytes(key, attrs->permutation, (size_t)node->shape.rank * sizeof(int)); break;
     case OP_SLICE: key_put_all(key, attrs->slice.step, node->shape.rank); break;
     case OP_CONCAT: KEY_PUT(key, attrs->axis); break;
-    case OP_GATHER: key_put(key, attrs->indexed.mode); break;
+    case OP_GATHER: KEY_PUT(key, attrs->indexed.mode, attrs->indexed.is_tied); break;
     case OP_DEQUANTIZE:
         KEY_PUT(key, attrs->format.bits, attrs->format.block, attrs->format.zero, attrs->format.allows_bytes);
         break;
@@ -105,7 +105,7 @@ static void put_attributes(Key *key, const Node *node) {
     case OP_REDUCE: KEY_PUT(key, attrs->reduce.combine, attrs->reduce.axes); break;
     case OP_SCAN: key_put(key, attrs->combine); break;
     case OP_SORT: key_put(key, attrs->sort.descending); break;
-    case OP_MATMUL: key_put(key, attrs->gemm.tf32); break;
+    case OP_MATMUL: KEY_PUT(key, attrs->gemm.tf32, attrs->gemm.is_tied); break;
     case OP_CONV:
         KEY_PUT(key, attrs->gemm.tf32, attrs->gemm.transposed, attrs->gemm.has_gaps, attrs->gemm.groups);
         break;

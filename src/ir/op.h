@@ -184,9 +184,11 @@ typedef struct {
 
 typedef enum { DEQUANTIZE_CODES, DEQUANTIZE_SCALES, DEQUANTIZE_ZEROS } DequantizeInput;
 
+enum { BLOCK_UNIT = 16 };
+
 typedef struct {
-    int bits; // 2, 4 or 8
-    int64_t block;
+    int bits;          // 2, 4 or 8
+    int64_t block;     // a multiple of BLOCK_UNIT
     int zero;          // the zero point, if there is no such operand
     bool allows_bytes; // a product may round its other operand to 8 bits, with a scale for each block
 } BlockFormat;
@@ -263,6 +265,7 @@ typedef union {
     struct {
         IndexMode mode;
         Combine combine; // OP_SCATTER only
+        bool is_tied;    // a gather's data is arranged for a product too, so it has a group of its own
     } indexed;           // OP_GATHER, OP_SCATTER
     struct {
         Combine combine;
@@ -276,6 +279,7 @@ typedef union {
         const Window *window; // NULL for OP_MATMUL
         int64_t groups;
         bool transposed;
+        bool is_tied;  // a gather reads the weights too, in the same arrangement
         bool tf32;     // float32 operands may be rounded to TF32
         bool has_gaps; // weights of minus zero only fill gaps, and multiply nothing; see GROUP_REPAIR
     } gemm;            // OP_MATMUL, OP_CONV

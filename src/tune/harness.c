@@ -246,9 +246,11 @@ double harness_time(Harness *harness, const Kernel *kernel, double budget_us) {
 
 // ---- Judging ----
 
-static double node_tolerance(const Node *node) {
+static double node_tolerance(const Node *node, bool is_host) {
     bool tf32 =
         op_has(node->op, IS_GEMM) ? node->attrs.gemm.tf32 : node->op == OP_ATTENTION && node->attrs.attention.tf32;
+    if (is_host && node->op == OP_DEQUANTIZE && node->attrs.format.allows_bytes)
+        return QUANTIZED_TOLERANCE;
     switch (node->dtype) {
     case KILN_FLOAT64: return FLOAT64_TOLERANCE;
     case KILN_FLOAT32: return tf32 ? FLOAT16_TOLERANCE : FLOAT32_TOLERANCE;
@@ -263,12 +265,12 @@ static double node_tolerance(const Node *node) {
 }
 
 // 0 if the results must be exact.
-static double tolerance_of(const Group *group) {
+static double tolerance_of(const Group *group, bool is_host) {
     double tolerance = 0;
     for (int i = 0; i < group->n_nodes && group->kind != GROUP_SORT; i++)
-        tolerance = fmax(tolerance, node_tolerance(group->nodes[i]));
+        tolerance = fmax(tolerance, node_tolerance(group->nodes[i], is_host));
     for (int i = 0; i < group->n_parts; i++)
-        tolerance = fmax(tolerance, tolerance_of(group->parts[i]));
+        tolerance = fmax(tolerance, tolerance_of(group->parts[i], is_host));
     return group->kind == GROUP_CHAIN || group->kind == GROUP_RECURRENCE ? tolerance * COMPOUNDING : tolerance;
 }
 
@@ -300,7 +302,7 @@ static const char *value_problem(const Harness *harness, const HarnessTensor *te
     DType dtype = tensor->buffer->node->dtype;
     Difference difference = harness->ops->compare(harness->setup->stream, tensor->data[CANDIDATE],
                                                   tensor->data[REFERENCE], dtype, tensor->elements);
-    double tolerance = tolerance_of(harness->group);
+    double tolerance = tolerance_of(harness->group, harness->setup->device->is_host);
     if (!dtype_is_float(dtype)) {
         bool ties = tolerance > 0 && (double)difference.mismatches <= ceil(TIED_SHARE * (double)tensor->elements) &&
                     (dtype_size(dtype) > 1 || difference.largest_error <= TIED_STEPS);

@@ -186,6 +186,87 @@ def test_tiles_of_every_height(isa, columns):
     check(nodes, feeds, constants, "gemm.packed", outputs=" ".join(f"y{rows}" for rows in heights))
 
 
+def dequantized(codes, scales, zeros, bits, block, depth):
+    """The [N, K] weights of a MatMulNBits, in float64."""
+    codes = (codes[..., None] >> np.arange(0, 8, bits) & 2**bits - 1).reshape(len(codes), -1, block)
+    return ((codes - np.float64(zeros)[..., None]) * np.float64(scales)[..., None]).reshape(len(codes), -1)[:, :depth]
+
+
+def near_bytes(rows, depth):
+    """Activations that are far from any tie, and the same rounded to bytes in blocks of 32."""
+    steps = np.float32(integers(np.int8, rows, depth).clip(-126, 126)) + noise(rows, depth).clip(-1, 1) * 0.4
+    steps[:, ::32] = 127
+    scales = noise(rows, -(-depth // 32)).repeat(32, 1)[:, :depth] / 64
+    return steps * scales, np.round(steps) * scales
+
+
+def packed_product(bits, block, depth, columns, has_zeros=False, level=0):
+    """The engines for one thread and for several, and the weights and bias."""
+    blocks = -(-depth // block)
+    codes, scales = integers(np.uint8, columns, blocks, block * bits // 8), noise(columns, blocks)
+    zeros = noise(columns, blocks, seed=1) * has_zeros + 2 ** (bits - 1)
+    constants = {"q": codes, "s": scales, "b": noise(columns)} | ({"z": zeros} if has_zeros else {})
+    attributes = {"K": depth, "N": columns, "bits": bits, "block_size": block, "accuracy_level": level}
+    nodes = [node("com.microsoft.MatMulNBits", ["x", "q", "s", "z" * has_zeros, "", "b"], **attributes)]
+    model = make_model(nodes, {"x": ["rows", depth]}, constants=constants)
+    engines = [kilnrt.build(model, device="cpu", threads=threads) for threads in (1, 5)]
+    assert tactics(engines[0]) == ["gemm.narrow"]
+    return engines, dequantized(codes, scales, zeros, bits, block, depth), constants["b"]
+
+
+@pytest.mark.parametrize(
+    ("bits", "block", "depth", "columns", "has_zeros", "level"),
+    [
+        (4, 32, 96, 200, False, 0),
+        (4, 16, 75, 7, True, 4),
+        (2, 64, 3300, 70, True, 0),
+        (8, 128, 300, 33, False, 0),
+        (4, 32, 96, 200, False, 4),
+        (4, 128, 1100, 70, True, 4),
+        (8, 64, 150, 33, True, 4),
+    ],
+)
+def test_packed_weights(isa, bits, block, depth, columns, has_zeros, level):
+    (engine, threaded), weights, bias = packed_product(bits, block, depth, columns, has_zeros, level)
+    for rows in 1, 2, 7, 13, 205:
+        x, rounded = near_bytes(rows, depth)
+        taken = rounded if level == 4 and block >= 32 else x
+        outputs = engine.run({"x": x})
+        assert_outputs_match(outputs, {"y": np.float32(taken @ weights.T + bias)})
+        assert_outputs_match(threaded.run({"x": x}, check=True), outputs, tolerance=0)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_bytes_by_codes_never_saturate(isa, bits):
+    constants = {"q": np.full((1, 1, 4 * bits), 255, np.uint8), "s": np.float32([[1]])}
+    nodes = [node("com.microsoft.MatMulNBits", "x q s", K=32, N=1, bits=bits, block_size=32, accuracy_level=4)]
+    x = np.float32([[127] * 32, [-127] * 32])
+    outputs = kilnrt.build(make_model(nodes, {"x": x}, constants=constants), device="cpu").run({"x": x})
+    assert_outputs_match(outputs, {"y": x[:, :1] * 32 * (2 ** (bits - 1) - 1)}, tolerance=0)
+
+
+@pytest.mark.parametrize("value", [1e35, np.inf, np.nan])
+def test_packed_weights_by_extraordinary_values(isa, value):
+    (engine, _), weights, bias = packed_product(4, 32, 64, 20)
+    x = noise(2, 64)
+    x[1, 40] = value
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(engine.run({"x": x})["y"], x @ weights.T + bias, rtol=1e-4, atol=1e-4)
+    (engine, _), *_ = packed_product(4, 32, 64, 20, level=4)
+    assert np.array_equal(np.isfinite(engine.run({"x": x})["y"]).T, [[True, np.isfinite(value)]] * 20)
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("fp16", np.float16), ("bf16", ml_dtypes.bfloat16)])
+def test_narrow_float_weights_stay_narrow(isa, precision, dtype):
+    weights = np.float32(noise(3101, 190).astype(dtype))
+    model = make_model([node("MatMul", "x w")], {"x": ["rows", len(weights)]}, constants={"w": weights})
+    engine = kilnrt.build(model, device="cpu", precision=precision)
+    assert engine.describe()["memory"]["weight_bytes"] < 0.51 * weights.nbytes
+    for rows in 1, 2, 7, 30:
+        x = np.float32(noise(rows, len(weights)).astype(dtype))
+        assert_outputs_match(engine.run({"x": x}, check=True), {"y": x @ weights})
+
+
 def test_a_product_of_no_depth_is_its_bias():
     feeds = {"x": noise(5, 0), "w": noise(0, 7)}
     model = make_model([node("Gemm", "x w b")], {"x": [5, "k"], "w": ["k", 7]}, constants={"b": noise(7)})

@@ -259,8 +259,11 @@ def test_matmul_n_bits_under_a_narrower_precision(precision, tolerance, device):
     check_model(case.model(), case.feeds, device, tolerance, precision=precision)
 
 
-def test_the_activations_stay_exact_at_every_accuracy_level(device):
-    n_bits(accuracy_level=4).check(device, n_bits().reference().values())
+@pytest.mark.parametrize("level", [1, 3, 4])
+def test_only_accuracy_level_4_rounds_the_activations(level, device):
+    """A GPU never does."""
+    expected = n_bits(accuracy_level=4 if (level, device) == (4, "cpu") else 1).reference()
+    n_bits(accuracy_level=level).check(device, expected.values())
 
 
 @pytest.mark.parametrize(("options", "name"), [({"weight_prepacked": 1}, "weight_prepacked"), ({"bits": 3}, "bits")])

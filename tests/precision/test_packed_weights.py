@@ -158,7 +158,7 @@ def test_a_packed_table_is_stored_once(device):
         assert weight_bytes(engine) < 1.15 * sum(value.nbytes for value in constants.values())
 
 
-@pytest.mark.parametrize(("options", "bits"), [({"weights": "int4"}, 4.5)])
+@pytest.mark.parametrize(("options", "bits"), [({}, 32), ({"precision": "fp16"}, 16), ({"weights": "int4"}, 4.5)])
 def test_a_float_table_is_stored_once(options, bits):
     table = noise(VOCABULARY, WIDTH)
     nodes = [node("Gather", "table ids", "x"), node("Transpose", "table", "w"), node("MatMul", "x w")]

@@ -70,6 +70,11 @@ static const bool *find_samples(Arena *arena, const Group *group, Dim batch) {
     return by_sample;
 }
 
+// A chain would keep a copy of its own of such weights.
+static bool is_tied(const Node *node) {
+    return node->op == OP_GATHER ? node->attrs.indexed.is_tied : node->op == OP_MATMUL && node->attrs.gemm.is_tied;
+}
+
 bool group_is_by_sample(const Group *group, Dim batch) {
     if (!group_has_epilogue(group) || group_is_packed_gemm(group))
         return false;
@@ -77,7 +82,7 @@ bool group_is_by_sample(const Group *group, Dim batch) {
     const bool *by_sample = find_samples(arena, group, batch);
     bool holds = by_sample && rows_per_sample(&group->domain, batch);
     for (int id = 0; holds && id < group->n_nodes; id++)
-        holds = by_sample[id] || !group->follows_anchor[id];
+        holds = (by_sample[id] || !group->follows_anchor[id]) && !is_tied(group->nodes[id]);
     for (int port = group->n_inputs; holds && port < group->n_ports; port++)
         holds = by_sample[group->ports[port].node->id] && port_sample_size(&group->ports[port], batch);
     arena_destroy(arena);

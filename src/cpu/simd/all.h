@@ -4,6 +4,7 @@
 #include "cpu/simd/block_routines.h"
 #include "cpu/simd/convolve.h"
 #include "cpu/simd/microkernel.h"
+#include "cpu/simd/weight_routines.h"
 
 // Sums of 32 bits wrap, and nothing narrower is ever summed.
 INLINE Floats add_pairs(Floats left, Floats right, Floats sum) {
@@ -37,6 +38,12 @@ const Routines ROUTINES = {
     .multiply_floats = multiply_floats,
     .multiply_row = multiply_row,
     .multiply_pairs = multiply_pairs,
+    .multiply_by_floats = multiply_by_floats,
+    .multiply_by_codes = multiply_by_codes,
+    .stage_floats = stage_floats,
+    .multiply_bytes = {multiply_bytes_by_nibbles, multiply_bytes_by_octets},
+    .stage_bytes = stage_bytes,
+    .widen_panel = widen_panel,
     .depthwise = depthwise,
     .winograd_weights = winograd_weights,
     .winograd_input = winograd_input,

@@ -57,6 +57,7 @@ INLINE Floats narrow_bytes(Ints x) {
 }
 
 INLINE Ints dot_pairs(Ints a, Ints b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+INLINE Ints dot_bytes(Ints codes, Ints bytes) { return (Ints)_mm256_maddubs_epi16((__m256i)codes, (__m256i)bytes); }
 
 #include "cpu/simd/all.h"
 

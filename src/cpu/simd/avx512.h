@@ -36,3 +36,4 @@ INLINE Ints widen_unsigned(Floats x) { return (Ints)_mm512_cvtepu8_epi32(_mm512_
 INLINE Floats narrow_bytes(Ints x) { return (Floats)_mm512_castsi128_si512(_mm512_cvtepi32_epi8((__m512i)x)); }
 
 INLINE Ints dot_pairs(Ints a, Ints b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+INLINE Ints dot_bytes(Ints codes, Ints bytes) { return (Ints)_mm512_maddubs_epi16((__m512i)codes, (__m512i)bytes); }

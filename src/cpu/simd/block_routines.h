@@ -3,7 +3,7 @@
 
 #include "cpu/simd/math.h"
 
-enum { MAX_OPERANDS = 3, BFLOAT_SHIFT = 16 };
+enum { MAX_OPERANDS = 3 };
 
 // Narrow elements travel in a vector's first bytes.
 typedef Floats (*Operation)(Floats a, Floats b, Floats c);
@@ -176,7 +176,7 @@ MAP_ROUTINE(less_equal, mask_to_bytes(less_equal(a, b)), 1, 4, 4)
 MAP_ROUTINE(select, choose(equal(ints_to_floats(widen_unsigned(a)), splat(0)), c, b), 4, 1, 4, 4)
 MAP_ROUTINE(from_float16, widen_halves(first_shorts(a)), 4, 2)
 MAP_ROUTINE(to_float16, as_first_shorts(narrow_halves(a)), 2, 4)
-MAP_ROUTINE(from_bfloat16, __builtin_convertvector(first_shorts(a), Words) << BFLOAT_SHIFT, 4, 2)
+MAP_ROUTINE(from_bfloat16, widen_bfloats(first_shorts(a)), 4, 2)
 MAP_ROUTINE(to_bfloat16, as_first_shorts(narrow_bfloats(a)), 2, 4)
 MAP_ROUTINE(from_float8, widen_float8((Words)widen_unsigned(a)), 4, 1)
 MAP_ROUTINE(to_float8, narrow_float8(a), 1, 4)

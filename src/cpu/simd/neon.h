@@ -31,3 +31,8 @@ INLINE Ints dot_pairs(Ints a, Ints b) {
     int32x4_t low = vmull_s16(vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b));
     return vpaddq_s32(low, vmull_high_s16((int16x8_t)a, (int16x8_t)b));
 }
+
+INLINE Ints dot_bytes(Ints codes, Ints bytes) {
+    int16x8_t low = vmull_s8(vget_low_s8((int8x16_t)codes), vget_low_s8((int8x16_t)bytes));
+    return (Ints)vpaddq_s16(low, vmull_high_s8((int8x16_t)codes, (int8x16_t)bytes));
+}

@@ -2,8 +2,9 @@
 #include "cpu/simd/isa.h"
 
 #if defined(__aarch64__)
-#include "cpu/simd/microkernel.h"
 #include "cpu/simd/neon.h"
+
+#include "cpu/simd/weight_tiles.h"
 
 // Compilers differ in how the intrinsic is enabled, but their assemblers agree.
 INLINE Floats add_quads(Floats left, Floats right, Floats sum) {
@@ -12,6 +13,8 @@ INLINE Floats add_quads(Floats left, Floats right, Floats sum) {
 }
 
 PANEL_ROUTINE(multiply_quads, add_quads)
+WEIGHT_ROUTINE(multiply_by_nibbles, byte_tile, 4, (ByteDots){add_quads})
+WEIGHT_ROUTINE(multiply_by_octets, byte_tile, 8, (ByteDots){add_quads, .flip = -INT8_MIN})
 
-const QuadRoutines quads_neon = {multiply_quads, .left_is_signed = true};
+const QuadRoutines quads_neon = {multiply_quads, .left_is_signed = true, {multiply_by_nibbles, multiply_by_octets}};
 #endif

@@ -6,9 +6,10 @@
 #include "base/scalar.h"
 #include "cpu/simd/plain.h"
 
-enum { SHORT_BITS = 16 };
+enum { BYTE_BITS = 8, SHORT_BITS = 16 };
 
 typedef int8_t SignedBytes __attribute__((vector_size(VECTOR_BYTES)));
+typedef int16_t SignedShorts __attribute__((vector_size(VECTOR_BYTES)));
 
 #define EACH_LANE(Type, function, x) ((Type){function((x)[0]), function((x)[1]), function((x)[2]), function((x)[3])})
 
@@ -39,5 +40,11 @@ INLINE Floats narrow_bytes(Ints x) { return (Floats)EACH_LANE(SignedBytes, (int8
 
 INLINE Ints low_shorts(Ints x) { return (Ints)((Words)x << SHORT_BITS) >> SHORT_BITS; }
 INLINE Ints dot_pairs(Ints a, Ints b) { return low_shorts(a) * low_shorts(b) + (a >> SHORT_BITS) * (b >> SHORT_BITS); }
+
+INLINE Ints dot_bytes(Ints codes, Ints bytes) {
+    const SignedShorts low = (SignedShorts)((HalfWords)bytes << BYTE_BITS) >> BYTE_BITS;
+    return (Ints)(((SignedShorts)codes & UINT8_MAX) * low +
+                  ((SignedShorts)codes >> BYTE_BITS) * ((SignedShorts)bytes >> BYTE_BITS));
+}
 
 #include "cpu/simd/all.h"

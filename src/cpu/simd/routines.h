@@ -2,7 +2,7 @@
 // They know nothing of graphs, and ask no alignment of any pointer.
 #pragma once
 
-#include "base/common.h"
+#include "base/dtype.h"
 
 enum { CACHE_LINE = 64 };
 
@@ -136,6 +136,43 @@ typedef struct {
 
 typedef void (*PanelRoutine)(const PanelGemm *gemm);
 
+// A matrix whose rows are interleaved in panels; see cpu/gemm/interleave.h.
+typedef struct {
+    const char *data; // NULL if there is none
+    DType dtype;
+    int64_t unit, panel_size; // in bytes
+} Interleaved;
+
+enum { STEP_DEPTH = 32 };
+
+// Operand B as floats, or as codes. Those are multiplied a step at a time, which lies within one block.
+typedef struct {
+    Interleaved values, scales, zeros;
+    int64_t depth;
+    int bits;       // of a code; 0 for floats
+    int step_depth; // STEP_DEPTH, or half of that
+    int64_t steps, steps_per_block;
+    float zero; // where there are no zero points
+} WeightPanels;
+
+// One step of a row of operand A, rounded to bytes.
+typedef struct {
+    int8_t bytes[STEP_DEPTH]; // in the order in which a kernel meets the codes
+    float scale, negated_sum;
+} ByteStep;
+
+// The product of some rows with whole panels, the first of which starts at `column`.
+typedef struct {
+    const WeightPanels *weights;
+    Rows left;
+    int64_t rows, column, columns;
+    Finish finish; // at that column
+} WeightGemm;
+
+typedef void (*WeightRoutine)(const WeightGemm *gemm);
+// Readies whole steps of a row of operand A for a WeightRoutine.
+typedef void (*StageRoutine)(const WeightPanels *weights, void *staged, const float *values, int64_t steps);
+
 // A depthwise convolution of some channels, for pixels along a line that all use the same taps.
 typedef struct {
     Rows pixels; // where each output pixel's window starts
@@ -188,6 +225,16 @@ typedef struct {
     // One row of one segment, by whole panels that follow each other. `rows`, and those of the Finish, are the panels.
     PanelRoutine multiply_row;
     PanelRoutine multiply_pairs; // of int16
+    WeightRoutine multiply_by_floats;
+    // A staged step is `step_depth` floats and one more.
+    WeightRoutine multiply_by_codes;
+    StageRoutine stage_floats;
+    // For codes of 4 bits and of 8. A staged step is a ByteStep.
+    WeightRoutine multiply_bytes[2];
+    StageRoutine stage_bytes;
+    // Writes depths `first` to below `first + count` of a panel of narrow weights as one of float32. Codes are written
+    // in whole steps.
+    void (*widen_panel)(const WeightPanels *weights, int64_t panel, int64_t first, int64_t count, float *to);
     void (*depthwise)(const DepthwiseRun *run);
     // Each tile is made from 3 or 9 rows of `taps` that are `tap_step` bytes apart.
     void (*winograd_weights)(const WinogradTiles *to, Rows taps, ptrdiff_t tap_step);
@@ -203,6 +250,7 @@ typedef struct {
 typedef struct {
     PanelRoutine multiply;
     bool left_is_signed;
+    WeightRoutine multiply_bytes[2]; // as in Routines
 } QuadRoutines;
 
 // NULL if there are none to go with these routines.

@@ -7,6 +7,7 @@
 //   round_even, round_down       square_root            scale_by_power(x, n), for whole n in -126 .. 128
 //   widen_halves, narrow_halves  widen_signed, widen_unsigned and narrow_bytes, on the vector's first bytes
 //   dot_pairs(a, b), of the two int16 in each lane
+//   dot_bytes(codes, bytes), an int16 for each two neighbours; codes are below 16, and bytes are signed
 #pragma once
 
 #include "cpu/simd/isa.h"
@@ -15,13 +16,14 @@
 // Loops over registers have to be unrolled, or their arrays stay in memory.
 #define UNROLLED_FOR PRAGMA(GCC unroll 32) for
 
-enum { VECTOR_BYTES = LANES * 4, FLOAT_FRACTION_BITS = 23, FLOAT_BIAS = 127 };
+enum { VECTOR_BYTES = LANES * 4, FLOAT_FRACTION_BITS = 23, FLOAT_BIAS = 127, BFLOAT_SHIFT = 16 };
 
 typedef float Floats __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t Ints __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t Words __attribute__((vector_size(VECTOR_BYTES)));
 typedef int64_t Longs __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint64_t LongWords __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint16_t HalfWords __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t Shorts __attribute__((vector_size(VECTOR_BYTES / 2)));
 
 INLINE Floats load(const void *from) {
@@ -34,3 +36,4 @@ INLINE void store(void *to, Floats x) { memcpy(to, &x, sizeof x); }
 
 INLINE Floats ints_to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Ints floats_to_ints(Floats x) { return __builtin_convertvector(x, Ints); }
+INLINE Floats widen_bfloats(Shorts x) { return (Floats)(__builtin_convertvector(x, Words) << BFLOAT_SHIFT); }

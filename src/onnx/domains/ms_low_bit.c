@@ -82,7 +82,7 @@ static Node *n_bits_weights(const OnnxCall *c) {
     Node *bytes = build_reshape(g, call_input(c, NBITS_B), &SHAPE(columns, row_bytes));
     Node *scales = build_reshape(g, call_float(c, NBITS_SCALES), &SHAPE(columns, blocks));
     Node *zeros = zero_points(c, &scales->shape, bits), *groups = shuffled_blocks(c, depth, format.block);
-    if (!groups && can_dequantize(dtype, bytes, scales, zeros)) {
+    if (!groups && format.block % BLOCK_UNIT == 0 && can_dequantize(dtype, bytes, scales, zeros)) {
         bytes = build_slice_axis(g, bytes, 1, dim_of(0), dim_div_up(depth, dim_of(BYTE_BITS / bits)));
         return build_dequantize(g, dtype, depth, bytes, scales, zeros, format);
     }
@@ -182,7 +182,8 @@ static Node *lower_gather_block_quantized(const OnnxCall *c) {
     }
     Node *y;
     // In this form a table is stored once, where a MatMulNBits has it for its weights.
-    if (is_packed && rank == 2 && blocked == last && can_dequantize(scales->dtype, data, scales, zeros)) {
+    if (is_packed && rank == 2 && blocked == last && dim_divisor(block) % BLOCK_UNIT == 0 &&
+        can_dequantize(scales->dtype, data, scales, zeros)) {
         zeros = zeros ? unpack(c, zeros, bits, size_of(scales, last), false) : NULL;
         const BlockFormat format = {.bits = bits, .block = block.constant, .zero = 1 << (bits - 1)};
         y = build_gather(g, build_dequantize(g, scales->dtype, shape.dims[last], data, scales, zeros, format), at,

@@ -9,6 +9,10 @@ void note_block_weights(const OnnxCall *c, const Node *expanded, BlockWeights we
         (zeros && (zeros->dtype != codes->dtype || !shape_same(&zeros->shape, &weights.scales->shape))) ||
         !dim_same(size_of(weights.scales, !weights.axis), size_of(codes, !weights.axis)))
         return;
+    if (weights.block >= size_of(codes, weights.axis).constant)
+        weights.block = round_up(size_of(codes, weights.axis).constant, 2 * (int64_t)BLOCK_UNIT);
+    if (weights.block % BLOCK_UNIT)
+        return;
     table_put(c->im->block_weights, (const void *)&expanded, sizeof(Node *),
               arena_copy(c->im->arena, &weights, sizeof weights));
 }
