@@ -1,20 +1,17 @@
-"""A network of one layer. TensorRT's `network.add_topk` becomes a graph made with onnx.helper."""
+"""A network of one node, with dynamic sizes."""
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
 
 import kilnrt
 
 K = 5000  # TensorRT stops at 3,840
 
-graph = helper.make_graph(
-    [helper.make_node("TopK", ["scores", "k"], ["values", "indices"])],
-    "top_k",
-    [helper.make_tensor_value_info("scores", TensorProto.FLOAT, ["rows", "columns"])],
-    [helper.make_empty_tensor_value_info(name) for name in ("values", "indices")],
-    [numpy_helper.from_array(np.array([K]), "k")],
+network = kilnrt.Network()
+top_k = network.add_node(
+    "TopK", [network.add_input("scores", np.float32, ["rows", "columns"]), [K]], ["values", "indices"]
 )
-engine = kilnrt.build(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]))
+network.outputs = filter(None, top_k.outputs)
+engine = kilnrt.build(network)
 
 scores = np.random.default_rng(0).random((4, 100_000), np.float32)
 indices = engine.run({"scores": scores})["indices"]

@@ -12,6 +12,7 @@ from ._arrays import DeviceArray, TensorInfo
 from ._build import build, compare, load
 from ._engine import Context, Engine
 from ._errors import Error, ErrorCode
+from ._network import Graph, Network, Node, Value
 from ._options import BuildOptions
 
 __all__ = [
@@ -21,7 +22,11 @@ __all__ = [
     "Engine",
     "Error",
     "ErrorCode",
+    "Graph",
+    "Network",
+    "Node",
     "TensorInfo",
+    "Value",
     "build",
     "compare",
     "load",

@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import tempfile
 from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
@@ -11,27 +10,35 @@ from . import _native
 from ._compat import tensorflow
 from ._engine import Engine
 from ._errors import Error, unknown_name
-from ._options import BuildOptions, FilePath, Log, Samples, default_log, names_of, native_options, native_samples
+from ._network import Network
+from ._options import (
+    BuildOptions,
+    FilePath,
+    Log,
+    Samples,
+    Source,
+    default_log,
+    names_of,
+    native_options,
+    native_samples,
+    path_or_bytes,
+)
 
-Source = FilePath | bytes | bytearray | memoryview
+Model = Source | Network
+NativeSource = str | memoryview | _native.Network
 
 # An ONNX model whose one input is its output. Its engine gives access to the device before a real one exists.
 EMPTY_MODEL = bytes.fromhex("0808 3a12 5a0b 0a0178 1206 0a04 0801 1200 6203 0a0178 4202 1011")
 
 
-def _path_or_bytes(source: Any) -> str | memoryview:
-    if isinstance(source, str | os.PathLike):
-        if "\0" in (path := os.fsdecode(source)):
-            raise Error("a path cannot hold a null character; give the contents of a file as bytes")
-        return path
-    try:
-        return memoryview(source.SerializeToString() if hasattr(source, "SerializeToString") else source).cast("B")
-    except TypeError:
-        raise Error(f"a model or engine must be a path or bytes, not {type(source).__name__}") from None
+def _native_source(model: Model | NativeSource) -> NativeSource:
+    if isinstance(model, Network):
+        return model._native
+    return model if isinstance(model, _native.Network) else path_or_bytes(model)
 
 
-def _onnx_source(model: Source, options: BuildOptions) -> str | memoryview:
-    source = _path_or_bytes(model)
+def _onnx_source(model: Model, options: BuildOptions) -> NativeSource:
+    source = _native_source(model)
     names = [names_of(options.get(keyword)) for keyword in ("tf_inputs", "tf_outputs", "channels_first")]
     if isinstance(source, str) and tensorflow.is_tensorflow(source):
         return memoryview(tensorflow.convert(source, *names))
@@ -40,17 +47,17 @@ def _onnx_source(model: Source, options: BuildOptions) -> str | memoryview:
     return source
 
 
-def open_interface(model: Source, options: _native.Options, *, may_be_engine: bool = False) -> Engine:
+def open_interface(model: Model | NativeSource, options: _native.Options, *, may_be_engine: bool = False) -> Engine:
     """An engine that is good only for listing the inputs and outputs, as these options make them."""
     options.set("interface-only", "1")
-    interface = Engine(options.open(_path_or_bytes(model), may_be_engine))
+    interface = Engine(options.open(_native_source(model), may_be_engine))
     options.set("interface-only", "0")
     return interface
 
 
 def prepare(
-    model: Source, log: Log, settings: Mapping[str, object], samples: Samples | None, options: BuildOptions
-) -> tuple[_native.Options, str | memoryview]:
+    model: Model, log: Log, settings: Mapping[str, object], samples: Samples | None, options: BuildOptions
+) -> tuple[_native.Options, NativeSource]:
     """All that a build needs: the library's options, and the ONNX model."""
     for keyword in options.keys() - BuildOptions.__optional_keys__:
         raise unknown_name("option", keyword, sorted(BuildOptions.__optional_keys__))
@@ -61,14 +68,14 @@ def prepare(
 
 
 def build(
-    model: Source,
+    model: Model,
     device: str = "auto",
     precision: str = "fp32",
     *,
     calibration: Samples | None = None,
     **options: Unpack[BuildOptions],
 ) -> Engine:
-    """Compiles an ONNX model (a path, bytes or an `onnx.ModelProto`), a frozen TensorFlow graph or a SavedModel.
+    """Compiles an ONNX model (a path, bytes, `Network` or `onnx.ModelProto`), or a TensorFlow graph or SavedModel.
 
     Args:
         device: "auto", "cpu", "cuda" or "cuda:N".
@@ -102,11 +109,11 @@ def load(
     """
     settings = {"device": device, "exact": 1 if exact else None}
     options = native_options(default_log(verbose), settings, {"threads": threads, "plugins": plugins})
-    return Engine(options.open(_path_or_bytes(engine), True))
+    return Engine(options.open(path_or_bytes(engine), True))
 
 
 def compare(
-    model: Source,
+    model: Model,
     samples: Samples,
     device: str = "auto",
     precision: str = "fp16",
@@ -122,7 +129,9 @@ def compare(
     native, source = prepare(model, log, {"device": device, "precision": precision}, samples, options)
     text = io.BytesIO()
     with tempfile.NamedTemporaryFile(suffix=".onnx", buffering=0) as copy:
-        if not isinstance(source, str):
+        if isinstance(source, _native.Network):
+            source.serialize(copy.write)
+        elif not isinstance(source, str):
             copy.write(source)
         native.compare(source if isinstance(source, str) else copy.name, tolerance, text.write)
     report: dict[str, Any] = json.loads(text.getvalue().decode(errors="replace"))

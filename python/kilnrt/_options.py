@@ -16,6 +16,7 @@ from ._arrays import Shape, TensorInfo, convert
 from ._errors import Error, ErrorCode
 
 FilePath = str | os.PathLike[str]
+Source = FilePath | bytes | bytearray | memoryview
 Profile = Mapping[str, Sequence[Any]]
 Samples = Iterable[Mapping[str, Any]]
 Log = tuple[int, Callable[[int, str], object]]  # the most detailed kiln_log_level wanted, and who gets the messages
@@ -66,6 +67,17 @@ class BuildOptions(TypedDict, total=False):
 def names_of(given: Any) -> list[str]:
     """A lone name stands for a list of one."""
     return [os.fspath(name) for name in ([given] if isinstance(given, str | os.PathLike) else given or [])]
+
+
+def path_or_bytes(source: Any) -> str | memoryview:
+    if isinstance(source, str | os.PathLike):
+        if "\0" in (path := os.fsdecode(source)):
+            raise Error("a path cannot hold a null character; give the contents of a file as bytes")
+        return path
+    try:
+        return memoryview(source.SerializeToString() if hasattr(source, "SerializeToString") else source).cast("B")
+    except TypeError:
+        raise Error(f"a model or engine must be a path or bytes, not {type(source).__name__}") from None
 
 
 def default_log(verbose: bool) -> Log:

@@ -12,13 +12,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ._arrays import PointerArray
-from ._build import Source, build, default_device
+from ._build import build, default_device
 from ._compat.declarations import Declaration, Declarations, ModelMetadata, read_declarations
 from ._compat.ports import output_ports
 from ._compat.strict import Strict
 from ._engine import Engine
 from ._errors import Error, ErrorCode, unknown_name
-from ._options import BuildOptions
+from ._options import BuildOptions, Source
 
 __all__ = [
     "ExecutionMode",

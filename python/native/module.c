@@ -4,7 +4,7 @@
 #include <string.h>
 
 PyObject *error_class;
-PyTypeObject *engine_class;
+PyTypeObject *engine_class, *network_class;
 
 PyObject *decode_text(const char *text) { return PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "replace"); }
 
@@ -56,6 +56,37 @@ PyObject *shape_to_tuple(int rank, const int64_t *sizes) {
     return tuple;
 }
 
+PyObject *text_item(const void *items, int64_t index) {
+    const char *text = ((const char *const *)items)[index];
+    return decode_text(text ? text : "");
+}
+
+PyObject *to_tuple(const void *items, int64_t count, PyObject *(*convert)(const void *, int64_t)) {
+    PyObject *tuple = PyTuple_New(count);
+    for (int64_t i = 0; tuple && i < count; i++) {
+        PyObject *item = convert(items, i);
+        if (!item || PyTuple_SetItem(tuple, i, item) < 0)
+            Py_CLEAR(tuple);
+    }
+    return tuple;
+}
+
+void *scratch_allocate(PyObject **scratch, Py_ssize_t count, size_t size) {
+    if (PyErr_Occurred() || (!*scratch && !(*scratch = PyList_New(0))))
+        return NULL;
+    PyObject *block = PyByteArray_FromStringAndSize(NULL, (count + 1) * (Py_ssize_t)size);
+    void *data = block && PyList_Append(*scratch, block) == 0 ? PyByteArray_AsString(block) : NULL;
+    Py_XDECREF(block);
+    return data;
+}
+
+void *parse_pointers(PyObject **scratch, PyObject *tuple, int (*parse)(PyObject *, void *)) {
+    void **items = (void **)scratch_allocate(scratch, PyTuple_Size(tuple), sizeof *items);
+    for (Py_ssize_t i = 0; items && i < PyTuple_Size(tuple) && !PyErr_Occurred(); i++)
+        parse(PyTuple_GetItem(tuple, i), (void *)&items[i]);
+    return (void *)items;
+}
+
 static PyObject *version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
     return decode_text(kiln_version());
 }
@@ -80,7 +111,7 @@ static bool add_classes(PyObject *module) {
     error_class = errors ? PyObject_GetAttrString(errors, "Error") : NULL;
     Py_XDECREF(errors);
     return error_class && add_class(module, &options_spec) && (engine_class = add_class(module, &engine_spec)) &&
-           add_class(module, &context_spec);
+           add_class(module, &context_spec) && (network_class = add_class(module, &network_spec));
 }
 
 PyMODINIT_FUNC PyInit__native(void) {

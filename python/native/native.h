@@ -14,8 +14,8 @@ typedef struct {
 } EngineObject;
 
 extern PyObject *error_class;
-extern PyTypeObject *engine_class;
-extern PyType_Spec options_spec, engine_spec, context_spec;
+extern PyTypeObject *engine_class, *network_class;
+extern PyType_Spec options_spec, engine_spec, context_spec, network_spec;
 
 // Runs a library call without the GIL.
 #define UNLOCKED(statement)                          \
@@ -40,7 +40,19 @@ typedef struct {
 // Converters for "O&".
 int parse_address(PyObject *number, void *pointer);
 int parse_shape(PyObject *tuple, void *result);
+int parse_dtype(PyObject *text, void *result);
 PyObject *shape_to_tuple(int rank, const int64_t *sizes);
+PyObject *to_tuple(const void *items, int64_t count, PyObject *(*convert)(const void *items, int64_t index));
+PyObject *text_item(const void *items, int64_t index);
+
+// Memory for one call. `*scratch` starts as NULL, and the caller releases it. Both do nothing once an exception is set.
+void *scratch_allocate(PyObject **scratch, Py_ssize_t count, size_t size);
+// The items of a tuple, each converted to a pointer.
+void *parse_pointers(PyObject **scratch, PyObject *tuple, int (*parse)(PyObject *, void *));
+
+kiln_options *options_handle(PyObject *self);
+// May leave an exception set instead of returning a failure.
+kiln_status network_build(PyObject *self, const kiln_options *options, kiln_engine **engine);
 
 // Hands the bytes to the Python callable `write`.
 int forward_bytes(void *write, const void *data, size_t size);

@@ -13,7 +13,7 @@ typedef struct {
     Shape *shapes;
 } OptionsObject;
 
-static kiln_options *handle(PyObject *self) { return ((OptionsObject *)self)->options; }
+kiln_options *options_handle(PyObject *self) { return ((OptionsObject *)self)->options; }
 
 // ---- Calls from the library. An exception in one that cancels a build stays set, for the caller. ----
 
@@ -38,7 +38,7 @@ static int check_signals(void *Py_UNUSED(user), const char *Py_UNUSED(phase), in
     return stop;
 }
 
-static int parse_dtype(PyObject *text, void *result) {
+int parse_dtype(PyObject *text, void *result) {
     const char *name = PyUnicode_AsUTF8AndSize(text, NULL);
     for (kiln_dtype dtype = 0; name && dtype <= UINT8_MAX; dtype++)
         if (kiln_dtype_name(dtype) && strcmp(kiln_dtype_name(dtype), name) == 0) {
@@ -106,7 +106,7 @@ static PyObject *set(PyObject *self, PyObject *arguments) {
     const char *name, *value;
     if (!PyArg_ParseTuple(arguments, "ss", &name, &value))
         return NULL;
-    return none_or_raise(kiln_options_set(handle(self), name, value));
+    return none_or_raise(kiln_options_set(options_handle(self), name, value));
 }
 
 static PyObject *set_shape(PyObject *self, PyObject *arguments) {
@@ -119,7 +119,7 @@ static PyObject *set_shape(PyObject *self, PyObject *arguments) {
     if (min.rank != opt.rank || opt.rank != max.rank)
         return PyErr_Format(error_class, "the min, opt and max shapes of input \"%s\" differ in rank", input);
     return none_or_raise(
-        kiln_options_set_shape(handle(self), profile, input, opt.rank, min.sizes, opt.sizes, max.sizes));
+        kiln_options_set_shape(options_handle(self), profile, input, opt.rank, min.sizes, opt.sizes, max.sizes));
 }
 
 static PyObject *set_type(PyObject *self, PyObject *arguments) {
@@ -127,7 +127,7 @@ static PyObject *set_type(PyObject *self, PyObject *arguments) {
     kiln_dtype dtype;
     if (!PyArg_ParseTuple(arguments, "sO&", &tensor, parse_dtype, &dtype))
         return NULL;
-    return none_or_raise(kiln_options_set_type(handle(self), tensor, dtype));
+    return none_or_raise(kiln_options_set_type(options_handle(self), tensor, dtype));
 }
 
 static PyObject *set_samples(PyObject *object, PyObject *samples) {
@@ -143,14 +143,16 @@ static PyObject *set_calibration_cache(PyObject *self, PyObject *arguments) {
     Py_ssize_t size;
     if (!PyArg_ParseTuple(arguments, "y#", &text, &size))
         return NULL;
-    return none_or_raise(kiln_options_set_calibration_cache(handle(self), text, (size_t)size));
+    return none_or_raise(kiln_options_set_calibration_cache(options_handle(self), text, (size_t)size));
 }
 
 // ---- Using ----
 
 static bool open_source(PyObject *source, bool load, const kiln_options *options, kiln_engine **engine) {
     kiln_status status;
-    if (PyUnicode_Check(source)) {
+    if (PyObject_TypeCheck(source, network_class)) {
+        status = network_build(source, options, engine);
+    } else if (PyUnicode_Check(source)) {
         PyObject *encoded;
         if (!PyUnicode_FSConverter(source, &encoded))
             return false;
@@ -177,7 +179,7 @@ static PyObject *open_engine(PyObject *self, PyObject *arguments) {
     if (!result)
         return NULL;
     result->log = Py_NewRef(((OptionsObject *)self)->log);
-    if (!open_source(source, load, handle(self), &result->engine))
+    if (!open_source(source, load, options_handle(self), &result->engine))
         Py_CLEAR(result);
     return (PyObject *)result;
 }
@@ -189,7 +191,7 @@ static PyObject *compare(PyObject *self, PyObject *arguments) {
         return NULL;
     const char *path = PyBytes_AsString(encoded);
     kiln_status status;
-    UNLOCKED(status = kiln_compare(path, handle(self), tolerance, forward_bytes, write));
+    UNLOCKED(status = kiln_compare(path, options_handle(self), tolerance, forward_bytes, write));
     Py_DECREF(encoded);
     return none_or_raise(status);
 }
