@@ -114,10 +114,11 @@ KILN_API void kiln_options_destroy(kiln_options *options);
  *   "disable"    optimising passes and tactics to leave out, by name, with commas between; "passes" is all passes
  *   "plugin"     the path of a library with custom operators (see kiln/plugin.h), which is loaded at once; repeatable
  *   "type"       NAME=TYPE, such as image=uint8: the same as kiln_options_set_type; repeatable
+ *   "state"      INPUT=OUTPUT: contexts keep that output, as the input of their next run (see kiln/state.h); repeatable
  *   "interface-only"  1: only reads the model, for its inputs, outputs and errors; the engine cannot run
  *   "as-built"   1: a saved engine is opened without a device and cannot run; it describes itself as it was built.
  *                A model, or an engine from Kiln 0.1.0, opens as usual.
- * kiln/precision.h adds more. A saved engine keeps its precision, workspace, "disable", shapes and types. */
+ * kiln/precision.h adds more. A saved engine keeps its precision, workspace, "disable", shapes, types and state. */
 KILN_API kiln_status kiln_options_set(kiln_options *options, const char *name, const char *value);
 
 /* Says which shapes an input takes, and which to tune for. Profiles are numbered from 0, without gaps. */
@@ -202,6 +203,7 @@ KILN_API void kiln_context_destroy(kiln_context *context);
  *   "check"       1: poison and fence every buffer, wait after each layer, and name the layer at fault
  *   "allow-overflow"  1: let a value that overflows float16 become infinite, as for timing on made-up inputs
  *   "random-series"   N: start series N of the random operators' numbers; a new context has series 0
+ *   "state-capacity"  N: the most rows that state can grow to (see kiln/state.h); 0 for the default
  *   "time-limit"  seconds after which a run, or a wait for queued runs, fails with KILN_CANCELLED; 0 for none */
 KILN_API kiln_status kiln_context_set(kiln_context *context, const char *name, const char *value);
 

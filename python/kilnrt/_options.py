@@ -34,6 +34,8 @@ class BuildOptions(TypedDict, total=False):
     """Each dynamic input's (min, opt, max) shapes, or its one shape. A list gives several profiles."""
     types: Mapping[str, DTypeLike] | None
     """Other types for inputs and outputs, by name; the engine converts them."""
+    state: Mapping[str, str] | None
+    """Inputs, each with the output that a context keeps as its next value; * stands for the same text in both."""
     workspace: int | str | None
     """The most scratch memory for one layer, in bytes or as "4G"."""
     arch: str | None
@@ -116,6 +118,8 @@ def _apply(native: _native.Options, settings: Mapping[str, object], options: Bui
         native.set("plugin", path)
     for pattern, precision in (options.get("layer_precision") or {}).items():
         native.set("layer-precision", f"{pattern}={precision}")
+    for name, output in (options.get("state") or {}).items():
+        native.set("state", f"{name}={output}")
     for name, dtype in (options.get("types") or {}).items():
         native.set_type(name, dtype if isinstance(dtype, str) else np.dtype(dtype).name)
     shapes = options.get("shapes") or []

@@ -3,6 +3,8 @@
 
 #include "runtime/context.h"
 
+#include <kiln/state.h>
+
 // What a call has changed, and has to put back however it ends. It is kept out of arenas so that runs allocate nothing.
 typedef struct {
     kiln_context *context;
@@ -90,6 +92,10 @@ static void get_shape(kiln_context *context, int tensor, int64_t *shape) {
     const kiln_tensor_info *info = &context->engine->tensors[tensor];
     if (info->rank && !shape)
         fail(KILN_INVALID_ARGUMENT, "kiln_context_get_shape: `shape` is NULL");
+    if (context->engine->state_of[tensor] >= 0) {
+        state_get_shape(context, context->engine->state_of[tensor], shape);
+        return;
+    }
     const Binding *binding = &context->bindings[tensor];
     for (int axis = 0; axis < info->rank; axis++) {
         bool follows_inputs = tensor >= context->engine->n_inputs && info->shape[axis] < 0;
@@ -103,7 +109,8 @@ static void get_shape(kiln_context *context, int tensor, int64_t *shape) {
 
 kiln_status kiln_context_get_shape(kiln_context *context, const char *name, int64_t *shape) {
     REQUIRE(context);
-    RETURN_CAUGHT(get_shape(context, engine_find(context->engine, name, ANY_TENSOR), shape));
+    RETURN_CAUGHT(get_shape(
+        context, engine_find(context->engine, name, engine_role_or_state(context->engine, name, ANY_TENSOR)), shape));
 }
 
 kiln_status kiln_context_bind(kiln_context *context, const char *name, void *data, size_t size, kiln_memory memory) {
@@ -119,6 +126,28 @@ kiln_status kiln_context_unbind(kiln_context *context, const char *name) {
 kiln_status kiln_context_read(kiln_context *context, const char *output, void *data, size_t size, kiln_memory memory) {
     RETURN_VISIT(context,
                  context_read(enter(&visit), engine_find(context->engine, output, OUTPUT_TENSOR), data, size, memory));
+}
+
+// ---- State ----
+
+static int find_state(const kiln_context *context, const char *name) {
+    return context->engine->state_of[engine_find(context->engine, name, STATE_TENSOR)];
+}
+
+kiln_status kiln_context_read_state(kiln_context *context, const char *name, void *data, size_t size,
+                                    kiln_memory memory) {
+    RETURN_VISIT(context, state_read(enter(&visit), find_state(context, name), data, size, memory));
+}
+
+kiln_status kiln_context_write_state(kiln_context *context, const char *name, int rank, const int64_t *shape,
+                                     const void *data, size_t size, kiln_memory memory) {
+    RETURN_VISIT(context, state_write(enter(&visit), find_state(context, name), rank, shape, data, size, memory));
+}
+
+kiln_status kiln_context_reset_state(kiln_context *context) {
+    REQUIRE(context);
+    states_reset(context);
+    return NULL;
 }
 
 // ---- Running ----

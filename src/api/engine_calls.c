@@ -7,6 +7,8 @@
 #include "engine/engine_file.h"
 #include "runtime/engine.h"
 
+#include <kiln/state.h>
+
 void kiln_engine_destroy(kiln_engine *engine) {
     if (engine)
         engine_release(engine);
@@ -92,19 +94,31 @@ kiln_status kiln_engine_inspect(const kiln_engine *engine, const kiln_engine_inf
     RETURN_CAUGHT(*info = &engine_describe(engine)->report.info);
 }
 
-int kiln_engine_input_count(const kiln_engine *engine) { return engine ? engine->n_inputs : 0; }
+int kiln_engine_input_count(const kiln_engine *engine) { return engine ? engine->n_inputs - engine->n_states : 0; }
 
-int kiln_engine_output_count(const kiln_engine *engine) { return engine ? engine->n_tensors - engine->n_inputs : 0; }
+int kiln_engine_output_count(const kiln_engine *engine) {
+    return engine ? engine->n_tensors - engine->n_inputs - engine->n_states : 0;
+}
 
 const kiln_tensor_info *kiln_engine_input(const kiln_engine *engine, int index) {
-    return index >= 0 && index < kiln_engine_input_count(engine) ? &engine->tensors[index] : NULL;
+    return index >= 0 && index < kiln_engine_input_count(engine) ? &engine->tensors[engine->listed[index]] : NULL;
 }
 
 const kiln_tensor_info *kiln_engine_output(const kiln_engine *engine, int index) {
-    return index >= 0 && index < kiln_engine_output_count(engine) ? &engine->tensors[engine->n_inputs + index] : NULL;
+    return index >= 0 && index < kiln_engine_output_count(engine)
+               ? &engine->tensors[engine->listed[kiln_engine_input_count(engine) + index]]
+               : NULL;
 }
 
-int kiln_engine_profile_count(const kiln_engine *engine) { return engine ? engine->compiled->variants.count : 0; }
+int kiln_engine_state_count(const kiln_engine *engine) { return engine ? engine->n_states : 0; }
+
+const kiln_tensor_info *kiln_engine_state(const kiln_engine *engine, int index) {
+    if (index < 0 || index >= kiln_engine_state_count(engine))
+        return NULL;
+    return &engine->tensors[engine->compiled->variants.items[0].model->states.items[index].input];
+}
+
+int kiln_engine_profile_count(const kiln_engine *engine) { return engine ? engine->compiled->n_profiles : 0; }
 
 kiln_status kiln_engine_profile(const kiln_engine *engine, int profile, const char *input, int64_t *min, int64_t *opt,
                                 int64_t *max) {
@@ -113,11 +127,12 @@ kiln_status kiln_engine_profile(const kiln_engine *engine, int profile, const ch
     REQUIRE(opt);
     REQUIRE(max);
     const CompiledModel *compiled = engine->compiled;
-    if (profile < 0 || profile >= compiled->variants.count)
+    if (profile < 0 || profile >= compiled->n_profiles)
         return status_create(KILN_INVALID_ARGUMENT, "the engine's profiles are numbered from 0 to %d, not %d",
-                             compiled->variants.count - 1, profile);
-    RETURN_CAUGHT(variant_input_range(&compiled->variants.items[profile], engine_find(engine, input, INPUT_TENSOR), min,
-                                      opt, max));
+                             compiled->n_profiles - 1, profile);
+    RETURN_CAUGHT(variant_input_range(&compiled->variants.items[profile],
+                                      engine_find(engine, input, engine_role_or_state(engine, input, INPUT_TENSOR)),
+                                      min, opt, max));
 }
 
 int kiln_engine_layer_count(const kiln_engine *engine) { return engine ? engine->compiled->linked.layers.count : 0; }

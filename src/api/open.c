@@ -206,7 +206,7 @@ static kiln_engine *open_as_built(const Opening *opening) {
     kiln_engine *engine = engine_create(opening->arena, opening->file.source, &options);
     Arena *arena = arena_scratch();
     const Report report = report_read(arena, opening->file.report);
-    if (report.profiles.count != engine->compiled->variants.count)
+    if (report.profiles.count != engine->compiled->n_profiles)
         record_fail("its report is malformed");
     engine->description = compiled_describe(arena, engine->compiled, report);
     arena_adopt(NULL, arena);

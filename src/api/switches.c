@@ -6,8 +6,9 @@
 #include "cuda/cuda.h"
 
 // What "disable" takes beside the names of passes and tactics.
-static const char *const other_switches[] = {"passes",        "fuse",           "chains",       "raise-recurrence",
-                                             "fp16-fallback", "overflow-probe", "size-classes", "rehearsal"};
+static const char *const other_switches[] = {"passes",           "fuse",          "chains",
+                                             "raise-recurrence", "fp16-fallback", "overflow-probe",
+                                             "size-classes",     "rehearsal",     "steps"};
 
 typedef VEC(const char *) Names;
 

@@ -55,6 +55,8 @@ typedef struct {
     void (*launch)(Stream *stream, const LaunchList *list);
     // Marks the end of the work so far, and waits for the work before the last such mark. NULL on the host.
     void (*wait_for_previous_mark)(Stream *stream);
+    // Queues setting a word of device memory. NULL on the host.
+    void (*set_word)(Stream *stream, uint32_t *word, uint32_t value);
     // Queues setting the symbol that counts runs. A captured stream counts its replays instead. NULL on the host.
     void (*set_run_number)(Stream *stream, int64_t number);
     // Zeroed words that both the host and kernels can reach, at the same address.

@@ -53,6 +53,8 @@ typedef struct {
     void *state;       // the tactic's own; constant once loaded
     Dim workspace;     // bytes of scratch for one call; it arrives holding anything
     Packing *packings; // one for each input, zeroed before `load`
+    // What it enqueues is right whatever values its kernels then find for the symbols that are lengths.
+    bool serves_any_length;
 } Kernel;
 
 // The words at KernelArgs.fault.
@@ -72,6 +74,9 @@ typedef struct {
     // The magnitude at which a narrowed value is an overflow, or 0 for none.
     float overflow_limit;
     const char *label; // for profilers; NULL unless the device has push_range
+    // NULL, or for each of the group's symbols that is a length, where the device has its value. `symbols` then only
+    // has a value that is about as large.
+    const uint32_t *const *lengths;
 } KernelArgs;
 
 typedef struct Tactic {

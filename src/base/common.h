@@ -21,3 +21,4 @@ static inline int64_t min_i64(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t max_i64(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static inline int64_t round_up(int64_t a, int64_t unit) { return divide_up(a, unit) * unit; }
+static inline int64_t clamp_i64(int64_t value, int64_t low, int64_t high) { return min_i64(max_i64(value, low), high); }

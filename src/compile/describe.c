@@ -23,8 +23,8 @@ static kiln_tensor_info describe_tensor(Arena *arena, const char *name, const No
 kiln_tensor_info describe_boundary(Arena *arena, const Model *model, int index) {
     const int output = index - model->main->inputs.count;
     if (output < 0)
-        return describe_tensor(arena, model->input_names[index], model->main->inputs.items[index]);
-    kiln_tensor_info info = describe_tensor(arena, model->output_names[output], model->main->outputs.items[output]);
+        return describe_tensor(arena, model->input_names[index], model_boundary(model, index));
+    kiln_tensor_info info = describe_tensor(arena, model->output_names[output], model_boundary(model, index));
     const char **names = output < model->output_axes.count ? model->output_axes.items[output] : NULL;
     for (int axis = 0; axis < info.rank && names; axis++)
         if (info.shape[axis] < 0 && names[axis])
@@ -138,7 +138,7 @@ static kiln_engine_info describe_engine(Arena *arena, const CompiledModel *compi
 
 Report compiled_report(Arena *arena, const CompiledModel *compiled) {
     Report report = {describe_engine(arena, compiled), KILN_VERSION, compiled->device->target};
-    for (int i = 0; i < compiled->variants.count; i++) {
+    for (int i = 0; i < compiled->n_profiles; i++) {
         const Variant *variant = &compiled->variants.items[i];
         const Program *main = variant->main;
         VEC_PUSH(arena, &report.profiles,
@@ -165,11 +165,18 @@ static void json_tensor(Text *json, kiln_tensor_info tensor) {
     json_close(json, ']');
 }
 
-static void json_tensors(Text *json, const char *key, const Model *model, int first, int count) {
+static void json_tensors(Text *json, const char *key, const Model *model, int first, int count, bool of_state) {
     json_open(json, key, '[');
     for (int i = first; i < first + count; i++) {
+        const State *state = model_state_at(model, i);
+        if (of_state != (state != NULL))
+            continue;
         json_open(json, NULL, '{');
         json_tensor(json, describe_boundary(json->arena, model, i));
+        if (state) {
+            json_put_string(json, "output", state->output_name);
+            json_put_bool(json, "in_place", state->is_in_place);
+        }
         json_close(json, '}');
     }
     json_close(json, ']');
@@ -242,8 +249,8 @@ static void json_options(Text *json, const EngineSource *source) {
     json_put_string(json, "precision", precision_name(source->precision));
     for (int i = 0; i < source->settings.count; i++) {
         const Setting *setting = &source->settings.items[i];
-        // Types show in the inputs and outputs.
-        if (strcmp(setting->name, "precision") != 0 && strcmp(setting->name, "type") != 0)
+        // Types show in the inputs and outputs, and state has its own list.
+        if (!name_is_listed("precision,type,state", setting->name))
             json_put_string(json, setting->name, setting->value);
     }
     json_close(json, '}');
@@ -270,10 +277,11 @@ Description *compiled_describe(Arena *arena, const CompiledModel *compiled, Repo
     json_options(json, compiled->source);
     json_put_bool(json, "rebuilt", compiled->is_retuned && compiled->source->from_engine_file);
     json_put_decimal(json, "build_seconds", compiled->seconds);
-    json_tensors(json, "inputs", model, 0, model->main->inputs.count);
-    json_tensors(json, "outputs", model, model->main->inputs.count, model->main->outputs.count);
+    json_tensors(json, "inputs", model, 0, model->main->inputs.count, false);
+    json_tensors(json, "outputs", model, model->main->inputs.count, model->main->outputs.count, false);
+    json_tensors(json, "state", model, 0, model->main->inputs.count, true);
     json_open(json, "profiles", '[');
-    for (int i = 0; i < compiled->variants.count; i++)
+    for (int i = 0; i < compiled->n_profiles; i++)
         json_profile(json, &compiled->variants.items[i], report.profiles.items[i]);
     json_close(json, ']');
     json_batching(json, report.batch_obstacle);

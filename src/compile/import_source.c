@@ -3,6 +3,8 @@
 
 #include "base/suggest.h"
 #include "ir/build.h"
+#include "onnx/state_names.h"
+#include "passes/state.h"
 
 static void retype_input(Graph *graph, int index, DType dtype) {
     Node *old = graph->inputs.items[index];
@@ -48,16 +50,21 @@ static void override_type(Model *model, TypeOverride type) {
 }
 
 void import_source(EngineSource *source, int profile, Model *model) {
+    const Profile *shapes = source->profiles.count ? &source->profiles.items[profile] : &(Profile){0};
+    if (source->profiles.count && !shapes->count)
+        fail(KILN_INVALID_ARGUMENT, "profile %d has no shapes; number the profiles from 0, without gaps", profile);
+    import_source_with(source, shapes, model);
+}
+
+void import_source_with(EngineSource *source, const Profile *shapes, Model *model) {
     OnnxSource onnx = {.model = source->model, .open_external = engine_source_open_external, .argument = source};
     onnx.was_accepted = source->from_engine_file;
     onnx.custom = source->custom.items;
     onnx.n_custom = source->custom.count;
-    if (source->profiles.count) {
-        onnx.ranges = source->profiles.items[profile].items;
-        onnx.n_ranges = source->profiles.items[profile].count;
-        if (!onnx.n_ranges)
-            fail(KILN_INVALID_ARGUMENT, "profile %d has no shapes; number the profiles from 0, without gaps", profile);
-    }
+    onnx.ranges = shapes->items;
+    onnx.n_ranges = shapes->count;
+    onnx.state_patterns = source->state_patterns.items;
+    onnx.n_state_patterns = source->state_patterns.count;
     int n_sources = source->sources.count;
     onnx_import(model, &onnx);
     // Files that are read one after another must all be of one export.
@@ -66,4 +73,6 @@ void import_source(EngineSource *source, int profile, Model *model) {
             snapshot_require_current(&source->sources.items[i]);
     for (int i = 0; i < source->types.count; i++)
         override_type(model, source->types.items[i]);
+    states_find_outputs(model);
+    state_update_in_place(model, source->precision >= PRECISION_INT8 ? source->unquantized : source->precision);
 }

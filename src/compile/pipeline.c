@@ -3,7 +3,9 @@
 #include "backend/resources.h"
 #include "compile/describe.h"
 #include "compile/rehearsal.h"
+#include "compile/step.h"
 #include "fuse/chain_selection.h"
+#include "passes/state.h"
 #include "tune/size_classes.h"
 
 typedef enum { IMPORTING, OPTIMIZING, FUSING, CHOOSING, LINKING, UPLOADING, PHASES } Phase;
@@ -102,14 +104,25 @@ static void adopt_chains(Compilation *compilation) {
 
 // ---- The pipeline ----
 
-static Variant compile_profile(Compilation *compilation, int profile) {
+static Model *begin_import(Compilation *compilation) {
     const CompileOptions *options = compilation->options;
-    EngineSource *source = compilation->compiled->source;
     begin_phase(compilation, IMPORTING);
-    Model *model = model_create(compilation->arena, options->device->log, options->evaluate, options->device->threads);
-    import_source(source, profile, model);
+    return model_create(compilation->arena, options->device->log, options->evaluate, options->device->threads);
+}
+
+static Variant variant_of(const Model *model, const Program *main) {
+    const int count = model->main->inputs.count + model->main->outputs.count;
+    const Variant variant = {model, main, NEW_ARRAY(model->arena, const Node *, count)};
+    for (int tensor = 0; tensor < count; tensor++)
+        variant.boundary[tensor] = model_boundary(model, tensor);
+    return variant;
+}
+
+static Variant compile_variant(Compilation *compilation, Model *model, int profile) {
+    const CompileOptions *options = compilation->options;
+    const EngineSource *source = compilation->compiled->source;
     if (options->interface_only)
-        return (Variant){model};
+        return variant_of(model, NULL);
 
     begin_phase(compilation, OPTIMIZING);
     PassOptions passes = {.precision = source->precision,
@@ -123,6 +136,7 @@ static Variant compile_profile(Compilation *compilation, int profile) {
         options->run_passes(options->argument, model, &passes);
     else
         passes_run(model, &passes);
+    state_mark_lengths(model);
 
     begin_phase(compilation, FUSING);
     compilation->schedules.count = compilation->chains.count = 0;
@@ -141,7 +155,50 @@ static Variant compile_profile(Compilation *compilation, int profile) {
     tune_size_classes(compilation->tuner, &groups, compilation->schedules.items, compilation->schedules.count);
 
     begin_phase(compilation, LINKING);
-    return (Variant){model, program_link(&compilation->compiled->linked, model, profile)};
+    return variant_of(model, program_link(&compilation->compiled->linked, model, profile));
+}
+
+static bool states_lie_alike(const Model *a, const Model *b) {
+    for (int i = 0; i < a->states.count; i++) {
+        const State *x = &a->states.items[i], *y = &b->states.items[i];
+        if (x->is_in_place != y->is_in_place || x->axis != y->axis || x->leaves_gaps != y->leaves_gaps ||
+            x->before->dtype != y->before->dtype)
+            return false;
+    }
+    return true;
+}
+
+static void compile_variants(Compilation *compilation, Arena *arena) {
+    CompiledModel *compiled = compilation->compiled;
+    const CompileOptions *options = compilation->options;
+    const bool wants_steps =
+        !options->interface_only && !options->run_passes && !name_is_listed(compiled->source->disabled, "steps");
+    compiled->n_profiles = (int)max_i64(1, compiled->source->profiles.count);
+    Profile *steps = NEW_ARRAY(compilation->scratch, Profile, compiled->n_profiles);
+    for (int profile = 0; profile < compiled->n_profiles; profile++) {
+        Model *model = begin_import(compilation);
+        import_source(compiled->source, profile, model);
+        if (profile && !states_lie_alike(model, compiled->variants.items[0].model))
+            fail(KILN_UNSUPPORTED,
+                 "profile %d would keep the state in another form than profile 0; let its length vary in both",
+                 profile);
+        if (wants_steps)
+            steps[profile] = step_profile(compilation->scratch, model);
+        model->shares_weights = steps[profile].count || (model->states.count && compiled->n_profiles > 1);
+        const Variant variant = compile_variant(compilation, model, profile);
+        VEC_PUSH(arena, &compiled->variants, variant);
+    }
+    for (int profile = 0; profile < compiled->n_profiles; profile++) {
+        if (!steps[profile].count)
+            continue;
+        Model *model = begin_import(compilation);
+        import_source_with(compiled->source, &steps[profile], model);
+        if (!states_lie_alike(model, compiled->variants.items[0].model))
+            continue;
+        model->shares_weights = true;
+        const Variant variant = compile_variant(compilation, model, profile);
+        VEC_PUSH(arena, &compiled->variants, variant);
+    }
 }
 
 static void start_linker(Compilation *compilation) {
@@ -182,10 +239,7 @@ CompiledModel *compile_model(Arena *arena, EngineSource *source, const CompileOp
     compilation.tuner->exact = options->exact;
     compilation.tuner->checks_choices = options->checks_choices;
 
-    for (int profile = 0; profile < max_i64(1, source->profiles.count); profile++) {
-        Variant variant = compile_profile(&compilation, profile);
-        VEC_PUSH(arena, &compiled->variants, variant);
-    }
+    compile_variants(&compilation, arena);
     begin_phase(&compilation, UPLOADING);
     if (compiled->linked.weights)
         weight_store_upload(compiled->linked.weights, compilation.tuner->setup.stream, compiled->device->log);
@@ -220,7 +274,7 @@ int64_t compiled_live_peak(const CompiledModel *compiled) {
 }
 
 void variant_input_range(const Variant *variant, int input, int64_t *min, int64_t *opt, int64_t *max) {
-    const Shape *shape = &variant->model->main->inputs.items[input]->shape;
+    const Shape *shape = &model_boundary(variant->model, input)->shape;
     for (int axis = 0; axis < shape->rank; axis++) {
         int64_t highest = dim_upper_bound(shape->dims[axis]);
         min[axis] = dim_lower_bound(shape->dims[axis]);

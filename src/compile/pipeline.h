@@ -17,16 +17,18 @@ typedef struct {
     void *argument;
 } CompileOptions;
 
-// The engine for one profile.
+// The engine for one profile, or for its step: see compile/step.h.
 typedef struct {
     const Model *model;
     const Program *main;
+    const Node **boundary; // model_boundary of each input, then of each output
 } Variant;
 
 typedef struct {
     EngineSource *source;
     Device *device;
-    VEC(Variant) variants;
+    VEC(Variant) variants; // one for each profile, then the steps
+    int n_profiles;
     Linker linked;   // every variant's programs, layers, choices and weights
     bool is_retuned; // the saved choices did not cover every layer
     double seconds;
@@ -36,6 +38,7 @@ typedef struct {
 CompiledModel *compile_model(Arena *arena, EngineSource *source, const CompileOptions *options);
 // Reads the model, with the shapes of one profile and the types that were asked for, into `model`.
 void import_source(EngineSource *source, int profile, Model *model);
+void import_source_with(EngineSource *source, const Profile *shapes, Model *model);
 // The activation memory of the hungriest profile, at its planned shape.
 int64_t compiled_memory_size(const CompiledModel *compiled);
 // The most of it that is alive at once, which no layout could go below.

@@ -137,6 +137,7 @@ static const DeviceOps gpu_ops = {
     .synchronize = stream_synchronize,
     .launch = stream_launch,
     .wait_for_previous_mark = stream_wait_for_previous_mark,
+    .set_word = stream_set_word,
     .set_run_number = stream_set_run_number,
     .allocate_flags = gpu_allocate_flags,
     .time = stream_time,

@@ -1,12 +1,14 @@
 #include "engine/engine_source.h"
 
+#include "onnx/state_names.h"
+
 #include <inttypes.h>
 #include <strings.h>
 
 static const int64_t DEFAULT_WORKSPACE = (int64_t)4 << 30;
 
 const char *const engine_source_setting_names[] = {
-    "precision", "unquantized-precision", "weights", "workspace", "disable", "type", NULL};
+    "precision", "unquantized-precision", "weights", "workspace", "disable", "type", "state", NULL};
 
 EngineSource *engine_source_create(Arena *arena) {
     EngineSource *source = NEW(arena, EngineSource);
@@ -105,6 +107,10 @@ bool engine_source_set(EngineSource *source, const char *name, const char *value
         source->disabled = setting.value;
     } else if (!strcmp(name, "type")) {
         set_type(source, parse_type(arena, value));
+        repeats = true;
+    } else if (!strcmp(name, "state")) {
+        state_pattern_check(value);
+        VEC_PUSH(arena, &source->state_patterns, setting.value);
         repeats = true;
     } else {
         return false;

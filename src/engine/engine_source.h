@@ -43,6 +43,7 @@ typedef struct {
     int64_t workspace;
     const char *disabled;
     VEC(TypeOverride) types;
+    VEC(const char *) state_patterns;
 } EngineSource;
 
 EngineSource *engine_source_create(Arena *arena);

@@ -78,7 +78,7 @@ static bool is_used_outside(const Members *members, const Store *store) {
     for (int i = 0; i < store->readers.count; i++)
         if (!is_member(members, store->readers.items[i]))
             return true;
-    return store->location.buffer->kind == BUFFER_OUTPUT;
+    return store->location.buffer->kind != BUFFER_ACTIVATION;
 }
 
 bool group_only_feeds(const Group *group, Group *const *consumers, int n_consumers) {

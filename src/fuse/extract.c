@@ -206,7 +206,8 @@ static Digest digest_group(const Group *group) {
     for (int i = 0; i < group->n_symbols; i++) {
         const Symbol *symbol = renaming.stand_ins ? dim_as_symbol(renaming.stand_ins[i]) : group->symbols[i];
         key_put_digest(&key, symbol->family);
-        KEY_PUT(&key, symbol->id, symbol->min, symbol->max, symbol->typical, symbol->counts_runs);
+        KEY_PUT(&key, symbol->id, symbol->min, symbol->max, symbol->typical,
+                symbol->counts_runs | symbol->is_length << 1);
     }
     for (int i = 0; i < group->n_parts; i++)
         key_put_digest(&key, group->parts[i]->digest);

@@ -52,7 +52,7 @@ typedef struct {
 enum { BUFFER_ALIGNMENT = 16 };
 
 // A tensor that a group reads or writes. A kernel gets the address of its first element.
-// No output of a group overlaps an input or another output.
+// No output of a group overlaps an input or another output, except that a scatter in place writes its data.
 typedef struct {
     Node *node;            // the group's copy; for an input, an OP_INPUT whose index is the port's
     Dim strides[MAX_RANK]; // in elements

@@ -144,6 +144,10 @@ static void place_outputs(Fusion *fusion) {
     for (int i = 0; i < graph->outputs.count; i++) {
         const Node *output = graph->outputs.items[i], *node = output;
         Location location = add_buffer(fusion->schedule, BUFFER_OUTPUT, i, output);
+        if (node->op == OP_SCATTER && node->attrs.indexed.is_in_place) {
+            at(fusion, node)->location = at(fusion, node->in[0])->location;
+            continue;
+        }
         // A reshape moves nothing, so what is under it can be written there.
         while (node->op == OP_RESHAPE && !at(fusion, node)->is_stored && is_movable(fusion, node->in[0]) &&
                !(node->in[0]->op == OP_RESULT && op_has(node->in[0]->in[0]->op, IS_HOST)))

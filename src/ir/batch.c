@@ -589,6 +589,8 @@ static void prove(const Model *model) {
 }
 
 const char *batch_obstacle(Arena *arena, const Model *model) {
+    if (model->states.count)
+        return "the engine has state";
     kiln_status status;
     CATCH(status, prove(model));
     if (!status)

@@ -28,6 +28,8 @@ typedef struct Symbol {
     bool is_guessed;      // no profile gave that value
     struct Node *definer; // the node that sets it during a run; NULL if it is known before the run
     bool counts_runs;     // it is no size, and a GPU's kernels read it from memory, so that a replay sees it change
+    bool is_length;       // it changes as state grows, and kernels may read it from the device; see runtime/lengths.c
+    bool is_capacity;     // it is the rows that a state's buffer has room for, which the context sets
     Digest family;        // the same for sizes that the model gives one name, though they may differ; else zeros
     Dim joint;            // the result of broadcasting it against a size with the same `joint`; or the constant 0
     VEC(const struct Symbol *) operands; // if it is such a result, and no input's size: it is the first that is not 1
@@ -144,6 +146,7 @@ void dim_visit(Dim a, void (*visit)(void *argument, const Atom *atom), void *arg
 bool dim_any(Dim a, bool (*test)(const void *argument, const Atom *atom), const void *argument);
 // Whether a run has to start before `a` is known.
 bool dim_needs_run(Dim a);
+bool dim_has_lengths(Dim a);
 bool dim_uses(Dim a, Dim variable);
 // Whether a = *base + *stride * variable, where neither part uses the variable.
 bool dim_linear_in(Dim a, Dim variable, Dim *base, Dim *stride);

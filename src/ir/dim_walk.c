@@ -82,6 +82,13 @@ bool dim_any(Dim a, bool (*test)(const void *argument, const Atom *atom), const 
 
 static bool is_atom(const void *wanted, const Atom *atom) { return atom_compare(atom, wanted) == 0; }
 
+static bool is_length(const void *argument, const Atom *atom) {
+    (void)argument;
+    return atom->kind == ATOM_SYMBOL && atom->symbol->is_length;
+}
+
+bool dim_has_lengths(Dim a) { return dim_any(a, is_length, NULL); }
+
 bool dim_uses(Dim a, Dim variable) {
     const Atom *wanted = dim_as_atom(variable);
     return wanted && (!wanted->has_variables || dim_has_variables(a)) && dim_any(a, is_atom, wanted);

@@ -8,6 +8,21 @@ Model *model_create(Arena *arena, const Log *log, Evaluator evaluate, int thread
     return model;
 }
 
+const State *model_state_at(const Model *model, int tensor) {
+    for (const State *state = model->states.items; state < model->states.items + model->states.count; state++)
+        if (state->input == tensor || state->output == tensor - model->main->inputs.count)
+            return state;
+    return NULL;
+}
+
+const Node *model_boundary(const Model *model, int tensor) {
+    const Graph *g = model->main;
+    const State *state = model_state_at(model, tensor);
+    if (state)
+        return tensor == state->input ? state->before : state->after;
+    return tensor < g->inputs.count ? g->inputs.items[tensor] : g->outputs.items[tensor - g->inputs.count];
+}
+
 Symbol *model_add_symbol(Model *model, const char *name, int64_t min, int64_t max, int64_t typical) {
     Symbol *symbol = NEW(model->arena, Symbol);
     *symbol = (Symbol){.id = model->symbols.count,

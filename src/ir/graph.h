@@ -84,6 +84,18 @@ struct Graph {
 // which may be NULL, can cancel it.
 typedef void (*Evaluator)(const Node *node, void *out, int threads, const Log *log);
 
+// An input and an output of the main graph that a context keeps between runs: see kiln/state.h.
+typedef struct {
+    int input, output;
+    const char *output_name;
+    Node *before, *after; // their types and shapes as the caller sees them; they are in no graph
+    bool is_in_place;
+    // The rest is of state in place.
+    int axis;         // along which it grows, or -1. There the size of the graph's own input is a capacity.
+    Dim added;        // the rows that a run writes
+    bool leaves_gaps; // a run need not write all the new rows, so the buffer starts as zeros
+} State;
+
 // What a graph shares with the bodies nested in it.
 struct Model {
     Arena *arena;
@@ -95,18 +107,24 @@ struct Model {
     VEC(const char **)
     output_axes;         // for each of its own outputs, the model's name for each axis. A list or a name may be NULL.
     Symbol *run_counter; // for random operators: the number of runs that the context has made; NULL if unused
+    VEC(State) states;
     Evaluator evaluate;
     int threads;
     // While set, graph_dce keeps the named reshapes and transposes of what it keeps, so that those can be probed.
     bool keeps_names;
     bool is_surveyed;     // it is built only to learn how its sizes relate, and will not be run
     bool may_approximate; // a precision below float32 was asked for
+    bool shares_weights;  // with another compilation that needs other kernels
 };
 
 // With an empty main graph. `threads` is for `evaluate`.
 Model *model_create(Arena *arena, const Log *log, Evaluator evaluate, int threads);
 // Copies the name.
 Symbol *model_add_symbol(Model *model, const char *name, int64_t min, int64_t max, int64_t typical);
+// The state whose input or output this is, or NULL. Tensors are numbered with the inputs first, then the outputs.
+const State *model_state_at(const Model *model, int tensor);
+// Gives such a tensor's type and shape, as the caller sees them.
+const Node *model_boundary(const Model *model, int tensor);
 // For the body of an OP_IF or OP_LOOP.
 Graph *graph_create(Model *model);
 

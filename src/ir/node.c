@@ -101,7 +101,7 @@ static void put_attributes(Key *key, const Node *node) {
     case OP_DEQUANTIZE:
         KEY_PUT(key, attrs->format.bits, attrs->format.block, attrs->format.zero, attrs->format.allows_bytes);
         break;
-    case OP_SCATTER: KEY_PUT(key, attrs->indexed.mode, attrs->indexed.combine); break;
+    case OP_SCATTER: KEY_PUT(key, attrs->indexed.mode, attrs->indexed.combine, attrs->indexed.is_in_place); break;
     case OP_REDUCE: KEY_PUT(key, attrs->reduce.combine, attrs->reduce.axes); break;
     case OP_SCAN: key_put(key, attrs->combine); break;
     case OP_SORT: key_put(key, attrs->sort.descending); break;

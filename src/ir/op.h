@@ -266,7 +266,10 @@ typedef union {
         IndexMode mode;
         Combine combine; // OP_SCATTER only
         bool is_tied;    // a gather's data is arranged for a product too, so it has a group of its own
-    } indexed;           // OP_GATHER, OP_SCATTER
+        // The scatter's data is a state's input and its result that state's output, and they are one buffer. Nothing
+        // else reads what it overwrites.
+        bool is_in_place;
+    } indexed; // OP_GATHER, OP_SCATTER
     struct {
         Combine combine;
         Axes axes;

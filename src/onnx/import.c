@@ -1,6 +1,7 @@
 // The model's edge: its inputs, with the symbols for their dynamic sizes, and its outputs.
 #include "base/suggest.h"
 #include "onnx/operators.h"
+#include "onnx/state_names.h"
 
 // One tensor that the caller gives.
 typedef struct {
@@ -224,11 +225,29 @@ static void tie_all_namesakes(OpenSizes *sizes) {
     }
 }
 
+// The parts of a state move together, so their namesakes are equal.
+static void tie_state_sizes(const Edge *edge) {
+    const Model *model = edge->im->model;
+    OpenSize **firsts = NEW_ARRAY(edge->im->arena, OpenSize *, edge->sizes.families.count);
+    for (int i = 0; i < model->states.count; i++) {
+        const Inlet *inlet = &edge->inlets.items[model->states.items[i].input];
+        for (int axis = 0; axis < inlet->rank; axis++) {
+            OpenSize *size = inlet->open[axis];
+            if (size && !firsts[size->family])
+                firsts[size->family] = size;
+            else if (size && firsts[size->family]->axis == axis)
+                open_size_tie(size, firsts[size->family]);
+        }
+    }
+}
+
 static void import_with_best_sizes(Edge *edge, const OnnxModel *onnx) {
     Model *model = edge->im->model;
     const Model blank = *model;
     OpenSizes *sizes = &edge->sizes;
-    if (open_sizes_share_ranges(sizes)) {
+    const bool has_namesakes = open_sizes_share_ranges(sizes);
+    tie_state_sizes(edge);
+    if (has_namesakes) {
         if (survey(edge, onnx, &blank)) {
             int64_t *typical = choose_typical_sizes(sizes, model);
             raise_least_sizes(sizes, model);
@@ -260,6 +279,7 @@ void onnx_import(Model *model, const OnnxSource *source) {
     im.main = onnx->graph;
     im.open_sizes = &edge.sizes;
     read_inlets(&edge, onnx->graph);
+    states_find_inputs(model, edge.inlets.count, source);
     import_with_best_sizes(&edge, onnx);
     arena_destroy(arena);
 }

@@ -20,6 +20,8 @@ typedef struct {
     int n_ranges;
     const kiln_plugin_operator *const *custom; // operators from plugins, which come before all others
     int n_custom;
+    const char *const *state_patterns; // values of the option "state"
+    int n_state_patterns;
     bool was_accepted; // an engine was built from it, so it is not refused now for an attribute that means nothing
 } OnnxSource;
 

@@ -3,6 +3,7 @@
 #include "runtime/engine.h"
 
 #include <inttypes.h>
+#include <kiln/state.h>
 
 // ---- Samples ----
 
@@ -34,6 +35,8 @@ static double element(const kiln_tensor *tensor, int64_t index) {
 static void check_inputs(const Model *model, const Sample *sample) {
     for (int i = 0; i < model->main->inputs.count; i++) {
         const kiln_tensor *input = sample_find(sample, model->input_names[i]);
+        if (!input && model_state_at(model, i))
+            continue;
         if (!input)
             fail(KILN_INVALID_ARGUMENT, "sample %" PRId64 " lacks the input \"%s\"", sample->number,
                  model->input_names[i]);
@@ -151,16 +154,23 @@ void probe_add_outputs(Model *model, const NodeList *nodes) {
 }
 
 void probe_bind(const Probe *probe, const kiln_tensor *tensor) {
-    const kiln_tensor_info *info = &probe->engine->tensors[engine_find(probe->engine, tensor->name, INPUT_TENSOR)];
+    const TensorRole role = engine_role_or_state(probe->engine, tensor->name, INPUT_TENSOR);
+    const kiln_tensor_info *info = &probe->engine->tensors[engine_find(probe->engine, tensor->name, role)];
     if (tensor->dtype != info->dtype)
         fail(KILN_INVALID_ARGUMENT, "input \"%s\" must be %s, but is %s", info->name, dtype_name(info->dtype),
              dtype_name(tensor->dtype));
+    if (role == STATE_TENSOR) {
+        require_success(kiln_context_write_state(probe->context, info->name, tensor->rank, tensor->shape, tensor->data,
+                                                 tensor->size, KILN_MEMORY_HOST));
+        return;
+    }
     require_success(kiln_context_set_shape(probe->context, info->name, tensor->rank, tensor->shape));
     require_success(
         kiln_context_bind(probe->context, info->name, (void *)tensor->data, tensor->size, KILN_MEMORY_HOST));
 }
 
 static void run_sample(const Probe *probe, const Sample *sample) {
+    require_success(kiln_context_reset_state(probe->context));
     for (int i = 0; i < sample->count; i++)
         if (table_get_string(probe->engine->inputs, sample->tensors[i].name))
             probe_bind(probe, &sample->tensors[i]);

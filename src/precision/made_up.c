@@ -1,6 +1,7 @@
 // Inputs that a model is likely to take, for when the caller has given none.
 #include "base/hash.h"
 #include "precision/calibration_session.h"
+#include "runtime/engine.h"
 
 enum { SMALL_BATCH = 2, SMALL_SIZE = 32 };
 
@@ -58,7 +59,8 @@ Sample make_up_sample(Arena *arena, const CalibrationSession *session, const kil
         for (int64_t at = 0; at < distinct; at++) {
             const double unit = (double)(hash_word((uint64_t)i, (uint64_t)at) >> 11) * 0x1p-53;
             scalar_store(info->dtype, data, at,
-                         scalar_from_double(info->dtype, made_up_value(info->dtype, kind, bounds[i], unit)));
+                         scalar_from_double(info->dtype,
+                                            made_up_value(info->dtype, kind, bounds[info - engine->tensors], unit)));
         }
         for (size_t done = (size_t)(distinct * dtype_size(info->dtype)); done < size; done *= 2)
             memcpy((char *)data + done, data, done < size - done ? done : size - done);

@@ -37,6 +37,12 @@ static void check_buffer(const kiln_context *context, int tensor, const void *da
                                 context->engine->tensors[tensor].name));
 }
 
+void context_check_buffer(const kiln_context *context, int tensor, const int64_t *shape, size_t needed,
+                          const void *data, size_t size, kiln_memory memory) {
+    require_room(context->engine, tensor, shape, needed, size);
+    check_buffer(context, tensor, data, needed, memory);
+}
+
 // Results that lie in a buffer of the caller's cannot be read once it is no longer bound.
 static void forget_buffer(kiln_context *context, Binding *binding) {
     if (binding->is_bound && binding->result == binding->data)
@@ -144,7 +150,7 @@ static void check_sizes(kiln_context *context, bool after_run) {
     const kiln_engine *engine = context->engine;
     for (int i = 0; i < engine->n_tensors; i++) {
         const Binding *binding = &context->bindings[i];
-        if (!binding->is_bound && i < engine->n_inputs && binding->size)
+        if (!binding->is_bound && i < engine->n_inputs && binding->size && engine->state_of[i] < 0)
             fail(KILN_INVALID_ARGUMENT, "input \"%s\" was not given", engine->tensors[i].name);
         if (binding->is_bound && (after_run || !binding->is_late))
             require_room(engine, i, binding->shape, binding->size, binding->capacity);
@@ -156,18 +162,19 @@ void context_place_buffers(kiln_context *context) {
     check_sizes(context, false);
     for (int i = 0; i < context->engine->n_tensors; i++) {
         const Binding *binding = &context->bindings[i];
-        if (binding->is_late)
+        if (binding->is_late || context->engine->state_of[i] >= 0)
             continue;
         bool is_direct = is_usable(context, binding);
         context->main->addresses[i] = is_direct ? binding->data : stage(context, i);
         context->main->blocks[i] = is_direct ? NULL : binding->staging;
     }
+    states_place(context);
 }
 
 void context_copy_inputs(const kiln_context *context) {
     for (int i = 0; i < context->engine->n_inputs; i++) {
         const Binding *binding = &context->bindings[i];
-        if (binding->size && context->main->addresses[i] != binding->data)
+        if (binding->is_bound && binding->size && context->main->addresses[i] != binding->data)
             context->device->ops->copy(context->stream, context->main->addresses[i], binding->data, binding->size);
     }
 }
@@ -199,8 +206,7 @@ void context_read(kiln_context *context, int tensor, void *data, size_t size, ki
         fail(KILN_INVALID_ARGUMENT,
              "output \"%s\" has no value: no run has succeeded with the present shapes and buffers",
              context->engine->tensors[tensor].name);
-    require_room(context->engine, tensor, binding->shape, binding->size, size);
-    check_buffer(context, tensor, data, binding->size, memory);
+    context_check_buffer(context, tensor, binding->shape, binding->size, data, size, memory);
     if (binding->size && data != binding->result)
         context->device->ops->copy(context->stream, data, binding->result, binding->size);
     context->device->ops->synchronize(context->stream);

@@ -125,7 +125,7 @@ static const char *find_tensor_with(const kiln_context *context, unsigned kind, 
     for (int i = from; i < to; i++) {
         const Node *node = variant_tensor(context->variant, i);
         Dim strides[MAX_RANK];
-        shape_dense_strides(&node->shape, strides);
+        shape_dense_strides(&context->main->program->slots.items[i].node->shape, strides); // a state's has spare room
         if (survey(context, context->main->addresses[i], node, strides) & kind)
             return context->engine->tensors[i].name;
     }

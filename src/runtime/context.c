@@ -8,7 +8,7 @@ void context_wait_quietly(kiln_context *context) {
     kiln_status status;
     CATCH(status, context->device->ops->synchronize(context->stream));
     kiln_status_free(status);
-    __atomic_store_n(&context->flags[FAULT_FLAG], 0, __ATOMIC_RELAXED);
+    states_settle(context, __atomic_exchange_n(&context->flags[FAULT_FLAG], 0, __ATOMIC_RELAXED));
     context_forget_earlier_runs(context);
 }
 
@@ -24,7 +24,12 @@ static void allocate_for_largest_profile(kiln_context *context) {
         n_leading = max_i64(n_leading, compiled->variants.items[i].main->n_leading);
     }
     Prepared *prepared = &context->prepared;
+    context->n_symbols = (int)n_symbols;
     context->symbols = NEW_ARRAY(context->arena, int64_t, n_symbols);
+    context->lengths.rounded = NEW_ARRAY(context->arena, int64_t, n_symbols);
+    context->lengths.sent = NEW_ARRAY(context->arena, int64_t, n_symbols);
+    for (int id = 0; id < n_symbols; id++)
+        context->lengths.sent[id] = -1;
     prepared->list.kernels = prepared->kernels = NEW_ARRAY(context->arena, const Kernel *, n_leading);
     prepared->list.calls = prepared->calls = NEW_ARRAY(context->arena, KernelArgs, n_leading);
     prepared->list.touches_user_buffer = prepared->touches_user_buffer = NEW_ARRAY(context->arena, bool, n_leading);
@@ -54,6 +59,7 @@ kiln_context *context_create(Arena *arena, const kiln_engine *engine) {
     for (int i = 0; i < engine->n_tensors; i++)
         memcpy(context->bindings[i].shape, engine->tensors[i].shape, (size_t)engine->tensors[i].rank * sizeof(int64_t));
     allocate_for_largest_profile(context);
+    states_create(context);
     return context;
 }
 
@@ -99,14 +105,24 @@ static int64_t first_run_of(const char *series) {
     return (int64_t)number << RUN_BITS;
 }
 
+static int64_t parse_capacity(const char *value) {
+    const double rows = parse_number(value);
+    if (!(rows >= 0 && rows <= INT32_MAX) || rows != floor(rows))
+        fail(KILN_INVALID_ARGUMENT,
+             "\"state-capacity\" must be a whole number below 2^31, or 0 for the default, not \"%s\"", value);
+    return (int64_t)rows;
+}
+
 void context_set(kiln_context *context, const char *name, const char *value) {
-    static const char *const names[] = {"check", "allow-overflow", "time-limit", "random-series"};
+    static const char *const names[] = {"check", "allow-overflow", "time-limit", "random-series", "state-capacity"};
     if (!strcmp(name, "check"))
         set_checked(context, parse_switch(name, value));
     else if (!strcmp(name, "allow-overflow"))
         context_set_overflow_limit(context, parse_switch(name, value) ? 0 : FLOAT16_OVERFLOW);
     else if (!strcmp(name, "random-series"))
         context->n_runs = first_run_of(value);
+    else if (!strcmp(name, "state-capacity"))
+        states_set_capacity(context, parse_capacity(value));
     else if (!strcmp(name, "time-limit"))
         context->time_limit = parse_seconds(value);
     else

@@ -34,8 +34,40 @@ typedef struct {
     int64_t *sizes, *offsets; // by live range of the memory plan
     void **ports;             // by operand
     int64_t *port_offsets;
-    int64_t **symbols; // by layer, for those that are renamed: the values under the ids that its kernel reads
+    int64_t **symbols;         // by layer, for those that are renamed: the values under the ids that its kernel reads
+    const uint32_t ***lengths; // by layer: for KernelArgs, once they are needed
 } Frame;
+
+typedef struct {
+    Arena *arena; // NULL until it has memory
+    char *data;
+    size_t size;
+} StateBuffer;
+
+typedef struct {
+    StateBuffer value, spare; // a run writes the second, unless it works in place
+    bool is_fresh;            // it is zeros, of a shape that the next run will choose
+    int64_t shape[KILN_MAX_RANK];
+    // Before the last run.
+    bool was_fresh;
+    int64_t shape_before[KILN_MAX_RANK];
+} HeldState;
+
+typedef struct {
+    HeldState *all;
+    int64_t capacity;  // as the caller set it, or 0
+    bool have_moved;   // the bindings do not show them yet
+    int runs_in_doubt; // begun, and not yet known to have succeeded
+    bool has_advanced; // by the last of those
+    bool is_lost;
+} States;
+
+// By symbol.
+typedef struct {
+    bool are_on_device;
+    int64_t *rounded, *sent;
+    uint32_t *on_device;
+} Lengths;
 
 // The leading layers of the main program, ready to launch.
 typedef struct {
@@ -61,6 +93,9 @@ struct kiln_context {
     Pool *pool;
     Binding *bindings; // like the engine's tensors
     int64_t *symbols;
+    int n_symbols;
+    States states;
+    Lengths lengths;
     Frame **frames; // by program, once they are needed
 
     // What is up to date. Each needs the one before it.
@@ -107,8 +142,10 @@ static inline void context_invalidate(kiln_context *context, unsigned at_most) {
         context->readiness = at_most;
 }
 
-// ---- shapes.c ----
+// ---- input_shapes.c ----
 
+// Fails unless some profile takes the shape.
+void context_check_shape(const kiln_engine *engine, int input, int rank, const int64_t *shape);
 void context_set_shape(kiln_context *context, int input, int rank, const int64_t *shape);
 // Chooses the profile, and finds the symbols and every size that follows from the inputs' shapes.
 void context_resolve_shapes(kiln_context *context);
@@ -122,6 +159,9 @@ const char *sizes_text(Arena *arena, int rank, const int64_t *sizes);
 // ---- buffers.c ----
 
 void context_bind(kiln_context *context, int tensor, void *data, size_t size, kiln_memory memory);
+// Fails unless the caller's buffer can be used, and holds the `needed` bytes of the tensor at this shape.
+void context_check_buffer(const kiln_context *context, int tensor, const int64_t *shape, size_t needed,
+                          const void *data, size_t size, kiln_memory memory);
 void context_unbind(kiln_context *context, int tensor);
 // Checks the bound buffers against the shapes, stages those that need it, and gives the main frame their addresses.
 void context_place_buffers(kiln_context *context);
@@ -131,6 +171,37 @@ void context_copy_inputs(const kiln_context *context);
 // Notes where the results are, and copies the staged ones to their buffers.
 void context_collect_outputs(kiln_context *context);
 void context_read(kiln_context *context, int tensor, void *data, size_t size, kiln_memory memory);
+
+// ---- state.c ----
+
+void states_create(kiln_context *context);
+void states_reset(kiln_context *context);
+void states_set_capacity(kiln_context *context, int64_t capacity);
+void state_get_shape(const kiln_context *context, int state, int64_t *shape);
+void state_read(kiln_context *context, int state, void *data, size_t size, kiln_memory memory);
+void state_write(kiln_context *context, int state, int rank, const int64_t *shape, const void *data, size_t size,
+                 kiln_memory memory);
+
+// A run calls these in turn. The first waits for a new run or new inputs, so that the last results stay readable.
+void states_show_shapes(kiln_context *context);
+bool state_is_fresh(const kiln_context *context, int input);
+// Gives the bindings of fresh state the shapes that suit the other inputs in this variant.
+void states_assume_shapes(kiln_context *context, const Variant *variant);
+// Fails if the run would pass a capacity, and sets the capacities' symbols.
+void states_check_capacity(kiln_context *context);
+void states_refuse_capture(const kiln_context *context);
+void states_place(kiln_context *context);
+void states_begin_run(kiln_context *context);
+void states_advance(kiln_context *context);
+// To be called when the outcome of the runs so far is known. A run that failed is undone, if it was the only one.
+void states_settle(kiln_context *context, bool has_failed);
+
+// ---- lengths.c ----
+
+void lengths_round(kiln_context *context);
+// Has a call of the main program read its lengths from the device. Returns false if it needs their values instead.
+bool lengths_serve(kiln_context *context, const Layer *layer, const Kernel *kernel, KernelArgs *call);
+void lengths_send(kiln_context *context);
 
 // ---- run.c. These calls must be made inside the device. ----
 
@@ -154,7 +225,7 @@ void context_synchronize(kiln_context *context);
 // ---- pacing.c ----
 
 // Adds the layer's time to `queued_us`. If that makes a whole stretch, starts the next, and returns true.
-bool pacing_ends_stretch(const kiln_context *context, const Layer *layer, double *queued_us);
+bool pacing_ends_stretch(const kiln_context *context, const Layer *layer, const int64_t *symbols, double *queued_us);
 // To be called after each stretch of a paced run.
 void pacing_wait(kiln_context *context);
 // Launches the prepared list.
@@ -163,8 +234,11 @@ void pacing_launch(kiln_context *context);
 // ---- frame.c ----
 
 Frame *frame_of(kiln_context *context, const Program *program);
-// Evaluates the planned offsets, and returns the size of the block that they need.
-size_t frame_measure(Frame *frame, const int64_t *symbols);
+// Evaluates the planned offsets, and returns the size of the block that they need. Unless `larger` is NULL, there
+// is room for those symbols too.
+size_t frame_measure(Frame *frame, const int64_t *symbols, const int64_t *larger);
+// The symbols as the layer's kernel numbers them.
+const int64_t *frame_symbols(const Frame *frame, const Layer *layer, const int64_t *symbols);
 // Gives the planned slots their addresses in `block`, at the offsets last measured.
 void frame_place(Frame *frame, char *block);
 // The layer's call with the present symbols and addresses.
@@ -176,7 +250,7 @@ void frame_acquire(kiln_context *context, Frame *frame, int index);
 char *frame_port(const kiln_context *context, const Frame *frame, const Layer *layer, int port);
 const char *slot_label(const Slot *slot);
 
-// ---- control.c ----
+// ---- host_layers.c ----
 
 void run_host_layer(kiln_context *context, Frame *frame, const Layer *layer);
 

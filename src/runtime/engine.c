@@ -13,7 +13,7 @@ static kiln_tensor_info tensor_info(const kiln_engine *engine, int tensor) {
     if (rank > KILN_MAX_RANK)
         fail(KILN_UNSUPPORTED, "%s \"%s\" has rank %d, and the limit is %d", role, name, rank, KILN_MAX_RANK);
     int64_t *shape = (int64_t *)info.shape;
-    for (int i = 0; i < compiled->variants.count; i++) {
+    for (int i = 0; i < compiled->n_profiles; i++) {
         const Node *other = variant_tensor(&compiled->variants.items[i], tensor);
         if (other->shape.rank != rank || other->dtype != node->dtype)
             fail(KILN_UNSUPPORTED,
@@ -36,6 +36,19 @@ static void forget_texts(void *resource) {
             arena_destroy(texts[i]->arena);
 }
 
+static void list_states(kiln_engine *engine) {
+    const Model *model = engine->compiled->variants.items[0].model;
+    engine->n_states = model->states.count;
+    engine->state_of = NEW_ARRAY(engine->arena, int, engine->n_tensors);
+    engine->listed = NEW_ARRAY(engine->arena, int, engine->n_tensors);
+    for (int tensor = 0, count = 0; tensor < engine->n_tensors; tensor++) {
+        const State *state = model_state_at(model, tensor);
+        engine->state_of[tensor] = state ? (int)(state - model->states.items) : -1;
+        if (!state)
+            engine->listed[count++] = tensor;
+    }
+}
+
 kiln_engine *engine_create(Arena *arena, EngineSource *source, const CompileOptions *options) {
     kiln_engine *engine = NEW(arena, kiln_engine);
     engine->arena = arena;
@@ -48,6 +61,7 @@ kiln_engine *engine_create(Arena *arena, EngineSource *source, const CompileOpti
     engine->n_inputs = graph->inputs.count;
     engine->n_tensors = graph->inputs.count + graph->outputs.count;
     engine->tensors = NEW_ARRAY(arena, kiln_tensor_info, engine->n_tensors);
+    list_states(engine);
     engine->inputs = table_create(arena);
     engine->outputs = table_create(arena);
     for (int i = engine->n_tensors - 1; i >= 0; i--) {
@@ -69,17 +83,25 @@ int engine_find(const kiln_engine *engine, const char *name, TensorRole role) {
     if (!name)
         fail(KILN_INVALID_ARGUMENT, "the name of a tensor must not be NULL");
     const kiln_tensor_info *found = role == OUTPUT_TENSOR ? NULL : table_get_string(engine->inputs, name);
-    if (!found && role != INPUT_TENSOR)
+    if (!found && (role == ANY_TENSOR || role == OUTPUT_TENSOR))
         found = table_get_string(engine->outputs, name);
-    if (found)
+    const int state = found ? engine->state_of[found - engine->tensors] : -1;
+    if (found && (state >= 0) == (role == STATE_TENSOR))
         return (int)(found - engine->tensors);
+    if (state >= 0)
+        fail(KILN_INVALID_ARGUMENT, "\"%s\" is state, which the context keeps; read or write it as the state \"%s\"",
+             name, engine->tensors[engine->compiled->variants.items[0].model->states.items[state].input].name);
 
-    static const char *const roles[] = {
-        [ANY_TENSOR] = "input or output", [INPUT_TENSOR] = "input", [OUTPUT_TENSOR] = "output"};
+    static const char *const roles[] = {[ANY_TENSOR] = "input or output",
+                                        [INPUT_TENSOR] = "input",
+                                        [OUTPUT_TENSOR] = "output",
+                                        [STATE_TENSOR] = "state"};
     Arena *scratch = arena_scratch();
     VEC(const char *) names = {0};
     for (int i = 0; i < engine->n_tensors; i++)
-        if (role != (i < engine->n_inputs ? OUTPUT_TENSOR : INPUT_TENSOR))
+        if (role == STATE_TENSOR
+                ? engine->state_of[i] >= 0 && i < engine->n_inputs
+                : engine->state_of[i] < 0 && role != (i < engine->n_inputs ? OUTPUT_TENSOR : INPUT_TENSOR))
             VEC_PUSH(scratch, &names, engine->tensors[i].name);
     fail(KILN_INVALID_ARGUMENT, "the engine has no %s named \"%s\"; %s", roles[role], name,
          suggest_name(scratch, name, names.items, names.count));

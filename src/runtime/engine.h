@@ -5,7 +5,7 @@
 
 #include <stdatomic.h>
 
-typedef enum { ANY_TENSOR, INPUT_TENSOR, OUTPUT_TENSOR } TensorRole;
+typedef enum { ANY_TENSOR, INPUT_TENSOR, OUTPUT_TENSOR, STATE_TENSOR } TensorRole;
 
 struct kiln_engine {
     Arena *arena;
@@ -14,7 +14,10 @@ struct kiln_engine {
     Device *device;
     int n_inputs, n_tensors;
     kiln_tensor_info *tensors; // the inputs, then the outputs, like the first slots of each main program
-    Table *inputs, *outputs;   // by name: entries of `tensors`
+    Table *inputs, *outputs;   // by name: entries of `tensors`, with those of state
+    int n_states;
+    int *state_of; // for each tensor: its state's number, or -1
+    int *listed;   // the tensors that are no state's, in order
     // Made on first use, each in an arena of its own.
     _Atomic(Description *) description;
     _Atomic(Text *) calibration_cache;
@@ -26,17 +29,19 @@ kiln_engine *engine_create(Arena *arena, EngineSource *source, const CompileOpti
 void engine_retain(const kiln_engine *engine);
 void engine_release(const kiln_engine *engine);
 
-// The place in `tensors`. Inputs come first where both would do. Fails with a suggestion.
+// The place in `tensors`. Inputs come first where both would do, and a state has its input's place, which only
+// STATE_TENSOR finds. Fails with a suggestion.
 int engine_find(const kiln_engine *engine, const char *name, TensorRole role);
+// STATE_TENSOR if the name is a state's, and else `role`.
+static inline TensorRole engine_role_or_state(const kiln_engine *engine, const char *name, TensorRole role) {
+    const kiln_tensor_info *input = name ? table_get_string(engine->inputs, name) : NULL;
+    return input && engine->state_of[input - engine->tensors] >= 0 ? STATE_TENSOR : role;
+}
 static inline const char *engine_role_name(const kiln_engine *engine, int tensor) {
-    return tensor < engine->n_inputs ? "input" : "output";
+    return engine->state_of[tensor] >= 0 ? "state" : tensor < engine->n_inputs ? "input" : "output";
 }
 // Fails unless the engine has programs and its device is here.
 void engine_require_runnable(const kiln_engine *engine);
 const Description *engine_describe(const kiln_engine *engine);
 
-static inline const Node *variant_tensor(const Variant *variant, int tensor) {
-    const Graph *graph = variant->model->main;
-    return tensor < graph->inputs.count ? graph->inputs.items[tensor]
-                                        : graph->outputs.items[tensor - graph->inputs.count];
-}
+static inline const Node *variant_tensor(const Variant *variant, int tensor) { return variant->boundary[tensor]; }

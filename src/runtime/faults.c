@@ -57,6 +57,7 @@ void context_poll(kiln_context *context) {
     context->device->ops->synchronize(context->stream);
     __atomic_store_n(&context->flags[FAULT_FLAG], 0, __ATOMIC_RELAXED);
     __atomic_store_n(&context->flags[CANCEL_FLAG], 0, __ATOMIC_RELAXED);
+    states_settle(context, true);
     if (cancelled == CANCELLED_BY_CLOCK)
         fail(KILN_CANCELLED, "the run was cancelled: it passed its time limit of %g s", context->time_limit);
     if (cancelled)
@@ -82,6 +83,10 @@ void context_settle_earlier_runs(kiln_context *context, bool may_wait) {
     if (!context->has_queued_runs)
         return;
     const uint32_t fault = __atomic_load_n(&context->flags[FAULT_FLAG], __ATOMIC_RELAXED);
+    // The run that is about to be queued would follow the failed one, as its caller has not heard of that.
+    context->states.runs_in_doubt += !may_wait && (fault || cancelled);
+    if (may_wait || fault || cancelled)
+        states_settle(context, fault || cancelled);
     if (!fault && !cancelled)
         return;
     if (fault)
@@ -110,6 +115,7 @@ void context_synchronize(kiln_context *context) {
     context->earlier_failure = NULL;
     context->has_queued_runs = false;
     CATCH(status, context_poll(context));
+    states_settle(context, false);
     if (earlier)
         kiln_status_free(status);
     if (earlier || status)

@@ -17,6 +17,7 @@ Frame *frame_of(kiln_context *context, const Program *program) {
     frame->ports = NEW_ARRAY(arena, void *, program->operands.count);
     frame->port_offsets = NEW_ARRAY(arena, int64_t, program->operands.count);
     frame->symbols = NEW_ARRAY(arena, int64_t *, program->layers.count);
+    frame->lengths = NEW_ARRAY(arena, const uint32_t **, program->layers.count);
     for (int i = 0; i < program->layers.count; i++) {
         const Layer *layer = &program->layers.items[i];
         int64_t count = 0;
@@ -28,10 +29,12 @@ Frame *frame_of(kiln_context *context, const Program *program) {
     return frame;
 }
 
-size_t frame_measure(Frame *frame, const int64_t *symbols) {
+size_t frame_measure(Frame *frame, const int64_t *symbols, const int64_t *larger) {
     const Program *program = frame->program;
-    for (int i = 0; i < program->planned.count; i++)
-        frame->sizes[i] = size_eval(program->slots.items[program->planned.items[i]].size, symbols);
+    for (int i = 0; i < program->planned.count; i++) {
+        const Dim size = program->slots.items[program->planned.items[i]].size;
+        frame->sizes[i] = max_i64(size_eval(size, symbols), larger ? dim_eval(size, larger, NULL) : 0);
+    }
     return (size_t)memory_plan_offsets(&program->memory_plan, frame->sizes, frame->offsets);
 }
 
@@ -54,17 +57,21 @@ char *frame_port(const kiln_context *context, const Frame *frame, const Layer *l
     return operand_base(frame, operand) + dim_eval(operand->offset, context->symbols, NULL);
 }
 
+const int64_t *frame_symbols(const Frame *frame, const Layer *layer, const int64_t *symbols) {
+    int64_t *renamed = frame->symbols[layer - frame->program->layers.items];
+    for (int i = 0; renamed && i < layer->group->n_symbols; i++)
+        renamed[layer->choice->kernel->group->symbols[i]->id] = symbols[layer->group->symbols[i]->id];
+    return renamed ? renamed : symbols;
+}
+
 KernelArgs frame_call(const kiln_context *context, Frame *frame, const Layer *layer) {
     for (int i = layer->first_operand; i < layer->first_operand + layer->group->n_ports; i++) {
         const Operand *operand = &frame->program->operands.items[i];
         frame->port_offsets[i] = dim_eval(operand->offset, context->symbols, NULL);
         frame->ports[i] = operand_base(frame, operand) + frame->port_offsets[i];
     }
-    int64_t *renamed = frame->symbols[layer - frame->program->layers.items];
-    for (int i = 0; renamed && i < layer->group->n_symbols; i++)
-        renamed[layer->choice->kernel->group->symbols[i]->id] = context->symbols[layer->group->symbols[i]->id];
     return (KernelArgs){.ports = frame->ports + layer->first_operand,
-                        .symbols = renamed ? renamed : context->symbols,
+                        .symbols = frame_symbols(frame, layer, context->symbols),
                         .workspace = layer->workspace < 0 ? NULL : frame->addresses[layer->workspace],
                         .stream = context->stream,
                         .fault = context->flags,
@@ -110,7 +117,7 @@ static void run_kernel(kiln_context *context, Frame *frame, const Layer *layer) 
         checked_call(context, frame, layer, &pending.call);
     else if (!context->layer_times)
         enqueue_pending(&pending, context->stream);
-    else // A layer can be repeated, since no output overlaps an input. In a loop that would take too long.
+    else // A layer can be repeated, since it gives the same again. In a loop that would take too long.
         context->layer_times[layer->number] += frame == context->main
                                                    ? ops->time_repeated(context->stream, work, LAYER_BUDGET_US)
                                                    : ops->time(context->stream, work);
@@ -124,7 +131,8 @@ void frame_run(kiln_context *context, Frame *frame, int first) {
             run_kernel(context, frame, layer);
         else
             run_host_layer(context, frame, layer);
-        if (layer->choice && context->is_paced && pacing_ends_stretch(context, layer, &context->queued_us))
+        if (layer->choice && context->is_paced &&
+            pacing_ends_stretch(context, layer, context->symbols, &context->queued_us))
             pacing_wait(context);
         for (int i = 0; i < layer->dying.count; i++) {
             int slot = layer->dying.items[i];

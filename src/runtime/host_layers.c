@@ -146,7 +146,8 @@ static void run_body(const Control *control, const Program *body, const DeviceTe
         frame->addresses[i] = inputs[i].data;
     Block *activations = NULL;
     if (body->planned.count && !context->is_checked) {
-        activations = pool_acquire(context->pool, frame_measure(frame, context->symbols), tensor_label(control->node));
+        activations =
+            pool_acquire(context->pool, frame_measure(frame, context->symbols, NULL), tensor_label(control->node));
         frame_place(frame, activations->data);
     }
     frame_run(context, frame, 0);

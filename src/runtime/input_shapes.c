@@ -76,7 +76,7 @@ static void print_range(Text *text, const Variant *variant, int input) {
 static _Noreturn void refuse_shape(const kiln_engine *engine, int input, int rank, const int64_t *shape) {
     const CompiledModel *compiled = engine->compiled;
     Text text = text_create(arena_scratch());
-    for (int i = 0; i < compiled->variants.count; i++) {
+    for (int i = 0; i < compiled->n_profiles; i++) {
         text_format(&text, "%s", i ? " or " : "");
         print_range(&text, &compiled->variants.items[i], input);
     }
@@ -87,24 +87,23 @@ static _Noreturn void refuse_shape(const kiln_engine *engine, int input, int ran
          by_profile ? "; build the engine with a profile that holds this shape" : "");
 }
 
-void context_set_shape(kiln_context *context, int input, int rank, const int64_t *shape) {
-    const kiln_engine *engine = context->engine;
+void context_check_shape(const kiln_engine *engine, int input, int rank, const int64_t *shape) {
     if (rank < 0 || (rank && !shape))
         fail(KILN_INVALID_ARGUMENT, "input \"%s\" was given no shape", engine->tensors[input].name);
-    if (rank == 1 && shape[0] == 1 && engine->tensors[input].rank == 0) // as ONNX Runtime takes a scalar
-        return;
-    if (rank != engine->tensors[input].rank)
-        refuse_shape(engine, input, rank, shape);
-    Binding *binding = &context->bindings[input];
-    bool same = true;
-    for (int axis = 0; axis < rank; axis++)
-        same &= shape[axis] == binding->shape[axis] && shape[axis] >= 0;
-    if (same)
-        return;
     int profile = 0;
-    while (!input_fits(&engine->compiled->variants.items[profile], input, shape))
-        if (++profile == engine->compiled->variants.count)
+    while (rank != engine->tensors[input].rank || !input_fits(&engine->compiled->variants.items[profile], input, shape))
+        if (++profile == engine->compiled->n_profiles)
             refuse_shape(engine, input, rank, shape);
+}
+
+void context_set_shape(kiln_context *context, int input, int rank, const int64_t *shape) {
+    const kiln_engine *engine = context->engine;
+    if (rank == 1 && shape && shape[0] == 1 && engine->tensors[input].rank == 0) // as ONNX Runtime takes a scalar
+        return;
+    context_check_shape(engine, input, rank, shape);
+    Binding *binding = &context->bindings[input];
+    if (!rank || memcmp(binding->shape, shape, (size_t)rank * sizeof *shape) == 0)
+        return;
     memcpy(binding->shape, shape, (size_t)rank * sizeof *shape);
     context->has_results = false;
     context_invalidate(context, NOTHING_READY);
@@ -113,6 +112,7 @@ void context_set_shape(kiln_context *context, int input, int rank, const int64_t
 // Sets the symbols from the inputs. Where the profile does not hold them, says why in `reason` if that is given.
 static bool try_profile(kiln_context *context, const Variant *variant, Text *reason) {
     const kiln_engine *engine = context->engine;
+    states_assume_shapes(context, variant);
     // Backwards, so that a symbol that inputs share ends up with its first size.
     for (int input = engine->n_inputs - 1; input >= 0; input--) {
         const Shape *shape = &variant_tensor(variant, input)->shape;
@@ -158,12 +158,14 @@ static void set_joint_sizes(const Model *model, int64_t *values) {
 
 static const Variant *choose_profile(kiln_context *context) {
     const CompiledModel *compiled = context->engine->compiled;
-    for (int i = 0; i < compiled->variants.count; i++)
-        if (try_profile(context, &compiled->variants.items[i], NULL))
-            return &compiled->variants.items[i];
+    for (int i = 0; i < compiled->variants.count; i++) { // the steps first
+        const Variant *variant = &compiled->variants.items[(compiled->n_profiles + i) % compiled->variants.count];
+        if (try_profile(context, variant, NULL))
+            return variant;
+    }
     Text reason = text_create(arena_scratch());
-    for (int i = 0; i < compiled->variants.count; i++) {
-        if (compiled->variants.count > 1)
+    for (int i = 0; i < compiled->n_profiles; i++) {
+        if (compiled->n_profiles > 1)
             text_format(&reason, "%s in profile %d, ", i ? ";" : "no profile holds all the inputs' shapes:", i);
         try_profile(context, &compiled->variants.items[i], &reason);
     }
@@ -205,19 +207,22 @@ void context_measure_output(kiln_context *context, int tensor, bool after_run) {
 }
 
 void context_resolve_shapes(kiln_context *context) {
+    states_show_shapes(context);
     if (context->readiness >= SHAPES_READY)
         return;
     const kiln_engine *engine = context->engine;
     for (int input = 0; input < engine->n_inputs; input++) {
         const kiln_tensor_info *info = &engine->tensors[input];
         for (int axis = 0; axis < info->rank; axis++)
-            if (context->bindings[input].shape[axis] < 0)
+            if (context->bindings[input].shape[axis] < 0 && !state_is_fresh(context, input))
                 fail(KILN_INVALID_ARGUMENT, "input \"%s\" has the dynamic shape %s; set its shape first", info->name,
                      sizes_text(arena_scratch(), info->rank, info->shape));
-        set_size(context, input);
     }
     context->variant = choose_profile(context);
+    for (int input = 0; input < engine->n_inputs; input++)
+        set_size(context, input);
     set_joint_sizes(context->variant->model, context->symbols);
+    states_check_capacity(context);
     requirements_check(&context->variant->main->requirements, context->symbols, KILN_INVALID_ARGUMENT);
     for (int tensor = engine->n_inputs; tensor < engine->n_tensors; tensor++)
         context_measure_output(context, tensor, false);

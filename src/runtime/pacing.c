@@ -29,10 +29,10 @@ static double layer_us(const Layer *layer, const int64_t *symbols) {
     return us;
 }
 
-bool pacing_ends_stretch(const kiln_context *context, const Layer *layer, double *queued_us) {
+bool pacing_ends_stretch(const kiln_context *context, const Layer *layer, const int64_t *symbols, double *queued_us) {
     if (context->device->is_host)
         return false;
-    *queued_us += layer_us(layer, context->symbols);
+    *queued_us += layer_us(layer, symbols);
     if (*queued_us < STRETCH_US)
         return false;
     *queued_us = 0;

@@ -47,19 +47,41 @@ static bool touches_boundary(const Layer *layer) {
     return false;
 }
 
+// All that the prepared calls take from the shapes.
+static void put_sizes(Key *key, const kiln_context *context, bool serves_any_length) {
+    const Frame *frame = context->main;
+    const Model *model = context->variant->model;
+    for (int id = 0; id < model->symbols.count; id++)
+        if (!model->symbols.items[id]->definer && !model->symbols.items[id]->counts_runs)
+            KEY_PUT(key, (serves_any_length ? context->lengths.rounded : context->symbols)[id]);
+    KEY_PUT(key, serves_any_length);
+    if (!serves_any_length)
+        return;
+    const Prepared *prepared = &context->prepared;
+    for (int i = 0; i < prepared->list.n_calls; i++)
+        key_put(key, (uintptr_t)prepared->calls[i].ports);
+    key_put_all(key, frame->offsets, frame->program->planned.count);
+    key_put_all(key, frame->port_offsets, frame->program->operands.count);
+}
+
 static void list_calls(kiln_context *context, const char *memory) {
     const Program *program = context->main->program;
     Prepared *prepared = &context->prepared;
     int count = prepared->n_stretch_ends = 0;
+    const bool has_lengths = context->lengths.are_on_device;
+    const int64_t *symbols = has_lengths ? context->lengths.rounded : context->symbols;
+    bool serves_any_length = has_lengths;
     double queued_us = 0;
     for (int i = 0; i < program->n_leading; i++) {
         const Layer *layer = &program->layers.items[i];
         if (group_is_idle(layer->group, context->symbols))
             continue;
-        prepared->kernels[count] = layer_kernel(layer, context->symbols);
+        prepared->kernels[count] = layer_kernel(layer, symbols);
         prepared->calls[count] = frame_call(context, context->main, layer);
+        if (has_lengths)
+            serves_any_length &= lengths_serve(context, layer, prepared->kernels[count], &prepared->calls[count]);
         prepared->touches_user_buffer[count++] = touches_boundary(layer);
-        if (pacing_ends_stretch(context, layer, &queued_us))
+        if (pacing_ends_stretch(context, layer, symbols, &queued_us))
             prepared->stretch_ends[prepared->n_stretch_ends++] = count;
     }
     prepared->list.n_calls = count;
@@ -67,8 +89,7 @@ static void list_calls(kiln_context *context, const char *memory) {
         return;
     Key key = {0};
     KEY_PUT(&key, program->number, (intptr_t)memory, (int64_t)context->overflow_limit);
-    for (int i = 0; i < context->engine->n_inputs; i++)
-        key_put_all(&key, context->bindings[i].shape, context->engine->tensors[i].rank);
+    put_sizes(&key, context, serves_any_length);
     prepared->list.shape_key = key_digest(&key);
 }
 
@@ -96,7 +117,9 @@ static void prepare(kiln_context *context) {
     if (context->is_checked) // it starts afresh for each run
         return;
     if (context->readiness < MEMORY_READY) {
-        char *memory = activation_memory(context, frame_measure(context->main, context->symbols));
+        lengths_round(context);
+        const int64_t *rounded = context->lengths.are_on_device ? context->lengths.rounded : NULL;
+        char *memory = activation_memory(context, frame_measure(context->main, context->symbols, rounded));
         frame_place(context->main, memory);
         list_calls(context, memory);
     }
@@ -116,8 +139,10 @@ static void execute(kiln_context *context) {
     if (run_counter && !context->device->is_host)
         context->device->ops->set_run_number(context->stream, context->n_runs);
     context->n_runs++;
-    if (!one_by_one && context->prepared.list.n_calls)
+    if (!one_by_one && context->prepared.list.n_calls) {
+        lengths_send(context);
         pacing_launch(context);
+    }
     if (one_by_one || program->n_leading < program->layers.count) {
         pool_end_run(context->pool);
         frame_run(context, frame, one_by_one ? 0 : program->n_leading);
@@ -149,6 +174,7 @@ static void begin(kiln_context *context, bool waits) {
         if (context->is_checked)
             fail(KILN_UNSUPPORTED,
                  "checked mode waits after each layer, so it cannot run while the stream is being captured");
+        states_refuse_capture(context);
         context->pool->is_captured = true;
     }
     context_resolve_shapes(context);
@@ -160,11 +186,13 @@ static void begin(kiln_context *context, bool waits) {
 
 static void queue_run(kiln_context *context, bool waits) {
     begin(context, waits);
+    states_begin_run(context);
     context->has_queued_runs = true;
     execute(context);
     context_collect_outputs(context);
     if (context->is_checked)
         checked_finish(context);
+    states_advance(context);
 }
 
 void context_enqueue(kiln_context *context) { queue_run(context, false); }

@@ -124,8 +124,9 @@ static void load(Kernel *kernel, Bytes built) {
     kernel->state = NEW(kernel->arena, LoopNests);
     kernel->workspace = dim_of(0);
     if (group->kind == GROUP_SCATTER) {
-        add_loop_nest(kernel,
-                      (LoopNestSpec){group, group->anchor->shape, .store = store_data, .combine = COMBINE_REPLACE});
+        if (!group->anchor->attrs.indexed.is_in_place)
+            add_loop_nest(kernel,
+                          (LoopNestSpec){group, group->anchor->shape, .store = store_data, .combine = COMBINE_REPLACE});
         add_loop_nest(kernel, (LoopNestSpec){group, group->domain, .store = store_update,
                                              .combine = group->anchor->attrs.indexed.combine, .may_collide = true});
     } else if (group_is_gemm(group)) {

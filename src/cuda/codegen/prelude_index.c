@@ -36,7 +36,11 @@ static const char *declare(IndexPrinter *printer, Declared key, const char *type
 static const char *symbol_text(const Prelude *prelude, const Symbol *symbol) {
     for (int i = 0; i < prelude->group->n_symbols; i++)
         if (prelude->group->symbols[i]->id == symbol->id)
-            return arena_format(prelude->arena, "%sargs.symbols[%d]", symbol->counts_runs ? "*(const i64 *)" : "", i);
+            return arena_format(prelude->arena, "%s(args.symbols[%d])",
+                                symbol->counts_runs ? "*(const i64 *)"
+                                : symbol->is_length ? "read_length"
+                                                    : "",
+                                i);
     fail(KILN_INTERNAL, "a kernel uses a size that its group does not have");
 }
 

@@ -111,6 +111,14 @@ void gpu_launch_alone(Stream *stream, const GpuFunction *function, GpuGrid grid,
     launch_issue(&launch);
 }
 
+// A length that lies on the device is given as its address, negated: see read_length() in cuda/codegen/formula.cuh.
+static uint64_t symbol_word(const Group *group, const KernelArgs *call, int index) {
+    if (group->symbols[index]->counts_runs)
+        return device_address(stream_run_counter(call->stream));
+    return call->lengths && call->lengths[index] ? -device_address(call->lengths[index])
+                                                 : (uint64_t)call->symbols[group->symbols[index]->id];
+}
+
 static void pack_arguments(const Group *group, const KernelArgs *call, uint64_t words[MAX_PARAMETER_WORDS]) {
     int count = 0;
     words[count++] = device_address(call->workspace);
@@ -123,8 +131,7 @@ static void pack_arguments(const Group *group, const KernelArgs *call, uint64_t 
     for (int i = 0; i < group->n_ports; i++)
         words[count++] = device_address(call->ports[i]);
     for (int i = 0; i < group->n_symbols; i++)
-        words[count++] = group->symbols[i]->counts_runs ? device_address(stream_run_counter(call->stream))
-                                                        : (uint64_t)call->symbols[group->symbols[i]->id];
+        words[count++] = symbol_word(group, call, i);
     words[count] = 0; // an array of no symbols still takes a word
 }
 

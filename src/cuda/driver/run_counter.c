@@ -32,9 +32,6 @@ void stream_set_run_number(Stream *stream, int64_t number) {
         stream_copy(stream, words, runs, sizeof *runs);
         return;
     }
-    // A fill takes its value along, whereas a copy would read it later.
     for (int i = 0; i < 2; i++)
-        driver_check(driver.cuMemsetD32Async(device_address(words + i), (uint32_t)(number >> 32 * i), 1,
-                                             stream_for_foreign_work(stream)),
-                     "count the runs");
+        stream_set_word(stream, words + i, (uint32_t)(number >> 32 * i));
 }

@@ -91,6 +91,12 @@ void stream_fill(Stream *stream, void *data, uint8_t byte, size_t size) {
                      "fill memory");
 }
 
+// A fill takes its value along, whereas a copy would read it later.
+void stream_set_word(Stream *stream, uint32_t *word, uint32_t value) {
+    driver_check(driver.cuMemsetD32Async(device_address(word), value, 1, stream_for_foreign_work(stream)),
+                 "set a word");
+}
+
 void stream_synchronize(Stream *stream) {
     driver_check(driver.cuStreamSynchronize(stream_for_foreign_work(stream)), "wait for the GPU");
     stream->has_work = false;

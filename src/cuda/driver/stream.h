@@ -70,6 +70,7 @@ void stream_redirect(Stream *stream, bool own, void *native);
 bool stream_is_capturing(Stream *stream);
 void stream_copy(Stream *stream, void *to, const void *from, size_t size);
 void stream_fill(Stream *stream, void *data, uint8_t byte, size_t size);
+void stream_set_word(Stream *stream, uint32_t *word, uint32_t value);
 void stream_synchronize(Stream *stream);
 void stream_wait_for_previous_mark(Stream *stream);
 // run_counter.c

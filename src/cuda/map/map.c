@@ -133,6 +133,8 @@ static Bytes build(Device *device, const Group *group, const Config *opaque, Are
     Prelude prelude = prelude_create(arena, group);
     prelude_int(&prelude, "THREADS", config->threads);
     prelude_dim(&prelude, "TILES", tiling.tiles);
+    prelude_dim(&prelude, "ITEMS", dim_add(tiling.tiles, tiling.left_over));
+    prelude_int(&prelude, "HAS_LENGTHS", dim_has_lengths(shape_elements(&group->domain)));
     prelude_formula(&prelude, "make_tile", "Index tile", tile_formula(arena, group, config, &tiling));
     if (!dim_is(tiling.left_over, 0)) {
         Formula *formula = formula_create(arena, group);
@@ -154,14 +156,15 @@ static void load(Kernel *kernel, Bytes built) {
     const MapTiling tiling = tiling_of(kernel->group, config);
     MapState *state = kernel->state = NEW(kernel->arena, MapState);
     *state = (MapState){gpu_function(gpu_load(kernel, built), "map", 0), dim_add(tiling.tiles, tiling.left_over)};
+    kernel->serves_any_length = true;
 }
 
 static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     const MapConfig *config = &CONFIG_READ(MapConfig, &kernel->config);
     const MapState *state = kernel->state;
     const int threads = config->threads;
-    gpu_launch(kernel, call, state->function, (GpuGrid){{divide_up(size_in(call, state->items), threads)}, threads},
-               NULL, 0);
+    gpu_launch(kernel, call, state->function,
+               (GpuGrid){{divide_up(max_i64(size_in(call, state->items), 1), threads)}, threads}, NULL, 0);
 }
 
 static void describe(const Config *opaque, Text *text) {

@@ -320,6 +320,7 @@ static void load(Kernel *kernel, Bytes built) {
     for (int i = 0; i < n_stages; i++)
         state->stages[i] =
             gpu_function(module, i == n_stages - 1 ? "reduce" : arena_format(kernel->arena, "phase_%d", i), 0);
+    kernel->serves_any_length = !dim_has_lengths(rows.row_tiles);
     if (n_stages > 1)
         kernel->workspace =
             dim_times(shape_elements(&rows.kept), (int64_t)sizeof(int64_t) * config->splits * rows.reductions.count);

@@ -68,6 +68,9 @@ static void load(Kernel *kernel, Bytes built) {
     Scatter *scatter = kernel->state = NEW(kernel->arena, Scatter);
     *scatter = (Scatter){shape_elements(&kernel->group->anchor->shape), shape_elements(&kernel->group->domain),
                          gpu_function(module, "copy_data", 0), gpu_function(module, "apply_updates", 0)};
+    if (kernel->group->anchor->attrs.indexed.is_in_place)
+        scatter->elements = dim_of(0);
+    kernel->serves_any_length = !dim_has_lengths(scatter->elements) && !dim_has_lengths(scatter->updates);
 }
 
 static void enqueue(const Kernel *kernel, const KernelArgs *call) {

@@ -1,4 +1,4 @@
-// Copies the data, then combines each update into its place.
+// Copies the data, unless the scatter is in place, then combines each update into its place.
 //
 // The prelude gives: the types Stored, Value, Word and Summand; copy_element, read_update and combine_into.
 #include "prelude.cuh"

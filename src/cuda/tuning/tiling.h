@@ -28,8 +28,6 @@ static inline int64_t power_of_two_above(int64_t value) {
     return power;
 }
 
-static inline int64_t clamp_i64(int64_t value, int64_t low, int64_t high) { return min_i64(max_i64(value, low), high); }
-
 // The largest power of two that always divides `size`, up to `limit`, which is one itself.
 static inline int dividing_width(Dim size, int limit) {
     const int64_t bits = dim_divisor(size) | limit;

@@ -105,10 +105,40 @@ static Node *embed(const OnnxCall *c, Node *x, int norm, const char *epsilon, co
                      int_attribute("interleaved", attr_int(c, "rotary_interleaved", 0))});
 }
 
+// The past cache, with room for the new rows.
+static Node *padded_past(const OnnxCall *c, int index, const Node *fresh, const Lengths *lengths) {
+    Graph *g = c->g;
+    Node *past = call_ranked(c, index, RANK, RANK);
+    if (past->dtype != fresh->dtype)
+        graph_fail(g, KILN_UNSUPPORTED, "a cache of %s beside a query of %s is not supported", dtype_name(past->dtype),
+                   dtype_name(fresh->dtype));
+    Shape shape = fresh->shape;
+    shape.dims[LENGTH] = size_of(call_input(c, PAST_KEY), LENGTH);
+    past = build_conform(g, past, &shape, "the sizes of the caches and of the new keys must be equal");
+    return build_pad_axis(g, past, LENGTH, dim_of(0), dim_sub(lengths->room, shape.dims[LENGTH]),
+                          emit_number(g, past, 0));
+}
+
+static bool is_state(const OnnxCall *c, int index) {
+    const Node *past = call_optional(c, index);
+    return past && past->op == OP_INPUT && c->g == c->g->model->main && model_state_at(c->g->model, past->attrs.index);
+}
+
+// As where past and present share a buffer, the rows after a sequence's end keep what they hold.
+static Node *write_cache(const OnnxCall *c, int index, Node *fresh, const Lengths *lengths) {
+    Graph *g = c->g;
+    Node *indices[RANK];
+    for (int axis = 0; axis < RANK; axis++)
+        indices[axis] =
+            axis == LENGTH ? token_positions(g, fresh, lengths) : emit_positions(g, size_of(fresh, axis), axis, RANK);
+    return build_scatter(g, padded_past(c, index, fresh, lengths), fresh, indices, COMBINE_REPLACE, INDEX_TRUSTED);
+}
+
 // Each sequence's earlier rows, then its new ones, then zeros.
 static Node *extend_cache(const OnnxCall *c, int index, Node *fresh, const Lengths *lengths) {
     Graph *g = c->g;
-    Shape shape = fresh->shape;
+    if (is_state(c, index) && !call_optional(c, QUERY_COUNTS))
+        return write_cache(c, index, fresh, lengths);
     Node *row = emit_positions(g, lengths->room, LENGTH, RANK), *token = build_sub(g, row, lengths->past);
     Node *indices[RANK];
     for (int axis = 0; axis < RANK; axis++)
@@ -117,15 +147,7 @@ static Node *extend_cache(const OnnxCall *c, int index, Node *fresh, const Lengt
     Node *cache = emit_where(g, emit_less(g, token, lengths->added), build_gather(g, fresh, indices, INDEX_TRUSTED), 0);
     if (!call_optional(c, index))
         return cache;
-    Node *past = call_ranked(c, index, RANK, RANK);
-    if (past->dtype != fresh->dtype)
-        graph_fail(g, KILN_UNSUPPORTED, "a cache of %s beside a query of %s is not supported", dtype_name(past->dtype),
-                   dtype_name(fresh->dtype));
-    shape.dims[LENGTH] = size_of(call_input(c, PAST_KEY), LENGTH);
-    past = build_conform(g, past, &shape, "the sizes of the caches and of the new keys must be equal");
-    past =
-        build_pad_axis(g, past, LENGTH, dim_of(0), dim_sub(lengths->room, shape.dims[LENGTH]), emit_number(g, past, 0));
-    return build_select(g, emit_less(g, row, lengths->past), past, cache);
+    return build_select(g, emit_less(g, row, lengths->past), padded_past(c, index, fresh, lengths), cache);
 }
 
 static Node *score_bias(const OnnxCall *c, const Node *q, const Lengths *lengths) {
@@ -194,7 +216,8 @@ static const OnnxRule rules[] = {
      .attributes = "causal do_rotary k_norm_epsilon k_quant_type kv_cache_bit_width kv_num_heads local_window_size "
                    "num_heads q_norm_epsilon qk_norm_epsilon qk_output rotary_interleaved scale sliding_window_cache "
                    "smooth_softmax softcap v_quant_type",
-     .note = "Without a quantised cache, `sliding_window_cache` and `qk_output`. The cache is copied, with zeros after "
+     .note = "Without a quantised cache, `sliding_window_cache` and `qk_output`. A cache that is no state is copied, "
+             "with zeros after "
              "each sequence's end."},
 };
 
