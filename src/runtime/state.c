@@ -281,7 +281,7 @@ void state_read(kiln_context *context, int state, void *data, size_t size, kiln_
     const Runs runs = runs_of(context, held, shape);
     context_check_buffer(context, pair_of(context, held)->input, shape, (size_t)(runs.count * runs.size), data, size,
                          memory);
-    if (held->is_fresh && runs.count * runs.size)
+    if (held->is_fresh && runs.count && runs.size)
         fill_with_zeros(context, held, shape);
     copy_runs(context, runs, data, runs.size, held->value.data, runs.pitch);
 }
