@@ -129,7 +129,7 @@ typedef struct {
 /* Copies `allocator`; NULL takes it away. */
 KILN_API kiln_status kiln_trt_set_allocator(kiln_trt_object *context, const char *output,
                                             const kiln_trt_allocator *allocator);
-/* Takes the addresses from a list in the order of the bindings. A `count` of -1 means that its length is not known. */
+/* Takes the addresses from a list of the inputs' and outputs', or of those for each profile in turn. */
 KILN_API kiln_status kiln_trt_set_bindings(kiln_trt_object *context, int count, void *const *bindings);
 /* Checks each address against the allocation that holds it, and queues a run. `batch_size` is 0 unless the call that
  * this serves has one. */

@@ -1,0 +1,270 @@
+#include "engine.h"
+
+#include "base/suggest.h"
+#include "config.h"
+
+#include <kiln/network.h>
+
+#define ENGINE ((Engine *)object)
+
+// ---- Notes ----
+
+const char *engine_note_key(Arena *arena, const char *property, const char *tensor, int index) {
+    return arena_format(arena, "tensorrt.%s.%d.%s", property, index, tensor ? tensor : "");
+}
+
+const char *engine_note_text(Arena *arena, const Value *value) {
+    if (value->kind == KILN_TRT_TEXT)
+        return value->data;
+    const Value list = value->kind == KILN_TRT_INT ? dims_value(1, &value->integer) : *value;
+    Text text = text_create(arena);
+    for (int i = 0; i < list.count; i++)
+        text_format(&text, "%lld ", (long long)list.dims[i]);
+    return text.data;
+}
+
+// Empty if there is none. It lasts until the CATCH ends.
+static const char *read_note(const Engine *engine, const char *property, const char *tensor, int index) {
+    Arena *arena = arena_scratch();
+    const char *text;
+    size_t size;
+    need(kiln_engine_metadata(engine->kiln, engine_note_key(arena, property, tensor, index), &text, &size));
+    return text ? memcpy(arena_alloc(arena, size + 1, 1), text, size) : "";
+}
+
+static Value noted_list(const Engine *engine, const char *property, const char *tensor, int index) {
+    Value list = {KILN_TRT_NONE};
+    char *end;
+    for (const char *at = read_note(engine, property, tensor, index); list.count < KILN_MAX_RANK; at = end) {
+        list.dims[list.count] = strtoll(at, &end, 10);
+        if (end == at)
+            break;
+        list.kind = KILN_TRT_DIMS;
+        list.count++;
+    }
+    return list;
+}
+
+// ---- Ports ----
+
+int engine_find_port(const Engine *engine, const char *name) {
+    const Port *port = name ? table_get_string(engine->ports_by_name, name) : NULL;
+    if (!port)
+        fail(KILN_INVALID_ARGUMENT, "the engine has no tensor \"%s\"; %s", name ? name : "",
+             suggest_name(arena_scratch(), name ? name : "", engine->binding_names, engine->n_ports));
+    return (int)(port - engine->ports);
+}
+
+Value engine_shown_shape(const Engine *engine, Value shape) {
+    return engine->max_batch && shape.count ? dims_value((int)shape.count - 1, shape.dims + 1) : shape;
+}
+
+void engine_profile(const Engine *engine, int profile, const char *input, Value shapes[3]) {
+    const int rank = engine->ports[engine_find_port(engine, input)].info->rank;
+    for (int i = 0; i < SELECTORS; i++)
+        shapes[i] = (Value){KILN_TRT_DIMS, .count = rank};
+    need(kiln_engine_profile(engine->kiln, profile, input, shapes[LEAST].dims, shapes[USUAL].dims, shapes[MOST].dims));
+}
+
+size_t buffer_room(const kiln_engine *engine, const char *tensor, const void *address, size_t size) {
+    if (!size)
+        return 0;
+    if (!address)
+        fail(KILN_INVALID_ARGUMENT, "\"%s\" has no address", tensor);
+    size_t extent;
+    kiln_status status = kiln_device_extent(engine, address, &extent);
+    if (status)
+        fail_with(status_prefix(status, "the address of \"%s\" cannot be used", tensor));
+    return extent < size ? extent : size;
+}
+
+// A size that is the same throughout every profile is not dynamic.
+static Value input_shape(const Engine *engine, const char *input) {
+    Value shape, bounds[SELECTORS];
+    for (int profile = 0; profile < engine->n_profiles; profile++) {
+        engine_profile(engine, profile, input, bounds);
+        shape = profile ? shape : bounds[LEAST];
+        for (int axis = 0; axis < shape.count; axis++)
+            if (bounds[LEAST].dims[axis] != shape.dims[axis] || bounds[MOST].dims[axis] != shape.dims[axis])
+                shape.dims[axis] = -1;
+    }
+    return shape;
+}
+
+static void add_port(Engine *engine, int index) {
+    Port *port = &engine->ports[index];
+    port->is_input = index < engine->n_inputs;
+    port->info = port->is_input ? kiln_engine_input(engine->kiln, index)
+                                : kiln_engine_output(engine->kiln, index - engine->n_inputs);
+    const char *name = port->info->name;
+    if (table_get_string(engine->ports_by_name, name))
+        fail(KILN_UNSUPPORTED, "\"%s\" is both an input and an output; put an identity layer between them", name);
+    table_put_string(engine->ports_by_name, name, port);
+    for (int profile = 0; profile < engine->n_profiles; profile++)
+        engine->binding_names[profile * engine->n_ports + index] =
+            profile ? arena_format(engine->object.arena, "%s [profile %d]", name, profile) : name;
+    port->is_on_host = noted_list(engine, "tensor_location", name, 0).kind;
+    port->shape = port->is_input ? input_shape(engine, name) : dims_value(port->info->rank, port->info->shape);
+}
+
+// ---- Properties ----
+
+static const Port *port_of(Object *object, Slot slot) { return &ENGINE->ports[engine_find_port(ENGINE, slot.key)]; }
+
+static int n_bindings(const Engine *engine) { return engine->n_ports * engine->n_profiles; }
+
+static Value count_ports(Object *object, Slot slot UNUSED) { return int_value(ENGINE->n_ports); }
+static Value count_bindings(Object *object, Slot slot UNUSED) { return int_value(n_bindings(ENGINE)); }
+static Value count_profiles(Object *object, Slot slot UNUSED) { return int_value(ENGINE->n_profiles); }
+static Value count_layers(Object *object, Slot slot UNUSED) { return int_value(kiln_engine_layer_count(ENGINE->kiln)); }
+static Value get_is_implicit(Object *object, Slot slot UNUSED) { return int_value(ENGINE->max_batch > 0); }
+static Value get_max_batch(Object *object, Slot slot UNUSED) { return int_value(max_i64(ENGINE->max_batch, 1)); }
+static Value get_device(Object *object, Slot slot UNUSED) { return text_value(kiln_engine_device(ENGINE->kiln)); }
+static Value get_shape(Object *object, Slot slot) { return engine_shown_shape(ENGINE, port_of(object, slot)->shape); }
+static Value get_location(Object *object, Slot slot) { return int_value(port_of(object, slot)->is_on_host); }
+
+static Value get_memory_size(Object *object, Slot slot UNUSED) {
+    return int_value((int64_t)kiln_engine_memory_size(ENGINE->kiln));
+}
+
+static Value get_noted_integer(Object *object, Slot slot) {
+    const Value list = noted_list(ENGINE, slot.property->name, NULL, 0);
+    return list.kind ? int_value(list.dims[0]) : object_load(object, slot);
+}
+
+static Value get_binding_name(Object *object, Slot slot) {
+    if (slot.index < 0 || slot.index >= n_bindings(ENGINE))
+        fail(KILN_INVALID_ARGUMENT, "the engine has %d bindings, so there is no number %d", n_bindings(ENGINE),
+             slot.index);
+    return text_value(ENGINE->binding_names[slot.index]);
+}
+
+static Value get_tensor_name(Object *object, Slot slot) {
+    get_binding_name(object, slot);
+    return text_value(ENGINE->binding_names[slot.index % ENGINE->n_ports]);
+}
+
+static Value get_binding_index(Object *object, Slot slot) {
+    int index = n_bindings(ENGINE) - 1;
+    while (index >= 0 && strcmp(ENGINE->binding_names[index], slot.key) != 0)
+        index--;
+    return int_value(index);
+}
+
+static Value get_mode(Object *object, Slot slot) {
+    enum { NONE, INPUT, OUTPUT };
+    const Port *port = table_get_string(ENGINE->ports_by_name, slot.key);
+    return int_value(!port ? NONE : port->is_input ? INPUT : OUTPUT);
+}
+
+static Value get_dtype(Object *object, Slot slot) {
+    ENGINE->has_shown_types = true;
+    return int_value(dtype_to_trt(port_of(object, slot)->info->dtype, slot.key));
+}
+
+static Value get_element_size(Object *object, Slot slot) {
+    return int_value((int64_t)kiln_dtype_size(port_of(object, slot)->info->dtype));
+}
+
+static Value get_format_text(Object *object, Slot slot) {
+    return text_value(format_text(port_of(object, slot)->info->dtype));
+}
+
+static Value get_is_shape_tensor(Object *object, Slot slot) {
+    return int_value(port_of(object, slot)->is_on_host &&
+                     noted_list(ENGINE, values_properties[USUAL], slot.key, 0).kind);
+}
+
+static Value get_profile_shape(Object *object, Slot slot) {
+    Value shapes[SELECTORS];
+    engine_profile(ENGINE, slot.index, slot.key, shapes);
+    return engine_shown_shape(ENGINE, shapes[(int)slot.property->fallback]);
+}
+
+static Value get_profile_values(Object *object, Slot slot) {
+    return noted_list(ENGINE, slot.property->name, port_of(object, slot)->info->name, slot.index);
+}
+
+#define BY_PROFILE (READ_ONLY | KEYED | INDEXED)
+
+static const Property engine_properties[] = {
+    {"tensor_name", KILN_TRT_TEXT, READ_ONLY | INDEXED, .get = get_tensor_name},
+    {"tensor_shape", KILN_TRT_DIMS, READ_ONLY | KEYED, .get = get_shape},
+    {"tensor_mode", KILN_TRT_INT, READ_ONLY | KEYED, .get = get_mode},
+    {"tensor_dtype", KILN_TRT_INT, READ_ONLY | KEYED, .get = get_dtype},
+    {"tensor_location", KILN_TRT_INT, READ_ONLY | KEYED, .get = get_location},
+    {"tensor_bytes_per_component", KILN_TRT_INT, READ_ONLY | KEYED, .get = get_element_size},
+    {"tensor_format_desc", KILN_TRT_TEXT, READ_ONLY | KEYED, .get = get_format_text},
+    {"is_shape_inference_io", KILN_TRT_INT, READ_ONLY | KEYED, .get = get_is_shape_tensor},
+    {"binding_name", KILN_TRT_TEXT, READ_ONLY | INDEXED, .get = get_binding_name},
+    {"binding_index", KILN_TRT_INT, READ_ONLY | KEYED, .get = get_binding_index},
+    {"num_io_tensors", KILN_TRT_INT, READ_ONLY, .get = count_ports},
+    {"num_bindings", KILN_TRT_INT, READ_ONLY, .get = count_bindings},
+    {"num_optimization_profiles", KILN_TRT_INT, READ_ONLY, .get = count_profiles},
+    {"num_layers", KILN_TRT_INT, READ_ONLY, .get = count_layers},
+    {"min_shape", KILN_TRT_DIMS, BY_PROFILE, LEAST, .get = get_profile_shape},
+    {"opt_shape", KILN_TRT_DIMS, BY_PROFILE, USUAL, .get = get_profile_shape},
+    {"max_shape", KILN_TRT_DIMS, BY_PROFILE, MOST, .get = get_profile_shape},
+    {"min_values", KILN_TRT_DIMS, BY_PROFILE | OPTIONAL, .get = get_profile_values},
+    {"opt_values", KILN_TRT_DIMS, BY_PROFILE | OPTIONAL, .get = get_profile_values},
+    {"max_values", KILN_TRT_DIMS, BY_PROFILE | OPTIONAL, .get = get_profile_values},
+    {"name", KILN_TRT_TEXT, READ_ONLY},
+    {"device", KILN_TRT_TEXT, READ_ONLY, .get = get_device},
+    {"device_memory_size", KILN_TRT_INT, READ_ONLY, .get = get_memory_size},
+    {"has_implicit_batch_dimension", KILN_TRT_INT, READ_ONLY, .get = get_is_implicit},
+    {"max_batch_size", KILN_TRT_INT, READ_ONLY, .get = get_max_batch},
+    {"profiling_verbosity", KILN_TRT_INT, READ_ONLY, .get = get_noted_integer},
+    {"tactic_sources", KILN_TRT_INT, READ_ONLY, DEFAULT_TACTIC_SOURCES, .get = get_noted_integer},
+    {"hardware_compatibility_level", KILN_TRT_INT, READ_ONLY, .get = get_noted_integer},
+    {0},
+};
+
+const Class engine_class = {"an engine", engine_properties};
+
+// ---- Making and saving ----
+
+static void destroy_at(void *place) { kiln_engine_destroy(*(kiln_engine **)place); }
+
+kiln_engine **engine_place(void) {
+    Arena *arena = arena_scratch();
+    kiln_engine **place = NEW(arena, kiln_engine *);
+    arena_defer(arena, destroy_at, place);
+    return place;
+}
+
+Object *engine_wrap(kiln_engine **place, const Log *log) {
+    Engine *engine = object_create(&engine_class, sizeof *engine);
+    Object *object = &engine->object;
+    arena_defer(object->arena, destroy_at, &engine->kiln);
+    engine->kiln = *place;
+    *place = NULL;
+    engine->log = *log;
+    engine->n_inputs = kiln_engine_input_count(engine->kiln);
+    engine->n_ports = engine->n_inputs + kiln_engine_output_count(engine->kiln);
+    engine->n_profiles = kiln_engine_profile_count(engine->kiln);
+    engine->ports = NEW_ARRAY(object->arena, Port, engine->n_ports);
+    engine->ports_by_name = table_create(object->arena);
+    engine->binding_names = NEW_ARRAY(object->arena, const char *, n_bindings(engine));
+    engine->max_batch = max_i64(noted_list(engine, "max_batch_size", NULL, 0).dims[0], 0);
+    for (int i = 0; i < engine->n_ports; i++)
+        add_port(engine, i);
+    const char *name = read_note(engine, "name", NULL, 0);
+    object_store(object, object_slot(object, "name", NULL, 0), text_value(*name ? name : "Unnamed Network 0"));
+    return object_keep(engine);
+}
+
+static Object *deserialize(Log log, const void *data, size_t size, int threads) {
+    kiln_engine **place = engine_place();
+    need(kiln_engine_load_from_memory(data, size, options_with(&log, threads), place));
+    return engine_wrap(place, &log);
+}
+
+kiln_status kiln_trt_deserialize(const kiln_trt_logger *logger, const void *data, size_t size, int threads,
+                                 kiln_trt_object **engine) {
+    *engine = NULL;
+    RETURN_STATUS(*engine = deserialize(log_of(logger), data, size, threads));
+}
+
+kiln_status kiln_trt_serialize(kiln_trt_object *engine, kiln_write_fn write, void *user) {
+    RETURN_STATUS(need(kiln_engine_serialize(((Engine *)object_as(engine, &engine_class))->kiln, write, user)));
+}

@@ -1,0 +1,162 @@
+// A parsed model keeps its ONNX nodes. Each is shown as a layer of the type that TensorRT would make of it.
+#include "layers/lowering.h"
+
+static const LayerKind parsed_kind = {{"a layer that was parsed from ONNX", .base = &layer_class}, KILN_TRT_ONNX_NODE};
+
+static const char *const operators_by_type[] = {
+    [LAYER_CONVOLUTION] = "Conv",
+    [LAYER_CAST] = "Cast CastLike",
+    [LAYER_ACTIVATION] = "Relu Sigmoid Tanh LeakyRelu Elu Selu Softsign Softplus Clip HardSigmoid ThresholdedRelu Gelu",
+    [LAYER_POOLING] = "MaxPool AveragePool",
+    [LAYER_LRN] = "LRN",
+    [LAYER_SCALE] = "BatchNormalization",
+    [LAYER_SOFTMAX] = "Softmax LogSoftmax",
+    [LAYER_DECONVOLUTION] = "ConvTranspose",
+    [LAYER_CONCATENATION] = "Concat",
+    [LAYER_ELEMENTWISE] = "Add Sub Mul Div Pow Mod Max Min Sum Mean And Or Xor Equal Greater Less GreaterOrEqual "
+                          "LessOrEqual HardSwish Mish",
+    [LAYER_UNARY] = "Exp Log Sqrt Reciprocal Abs Neg Sin Cos Tan Sinh Cosh Asin Acos Atan Asinh Acosh Atanh Ceil Floor "
+                    "Erf Not Sign Round IsInf IsNaN",
+    [LAYER_SHUFFLE] = "Reshape Transpose Flatten DepthToSpace SpaceToDepth",
+    [LAYER_REDUCE] = "ReduceSum ReduceProd ReduceMax ReduceMin ReduceMean ReduceL1 ReduceL2 ReduceSumSquare "
+                     "ReduceLogSum ReduceLogSumExp GlobalAveragePool GlobalMaxPool",
+    [LAYER_TOPK] = "TopK ArgMax ArgMin",
+    [LAYER_GATHER] = "Gather GatherElements GatherND",
+    [LAYER_MATRIX_MULTIPLY] = "MatMul Gemm",
+    [LAYER_CONSTANT] = "Constant",
+    [LAYER_IDENTITY] = "Identity Dropout",
+    [LAYER_SLICE] = "Slice Split Pad Expand Tile ConstantOfShape",
+    [LAYER_SHAPE] = "Shape Size",
+    [LAYER_PARAMETRIC_RELU] = "PRelu",
+    [LAYER_RESIZE] = "Resize Upsample",
+    [LAYER_SELECT] = "Where",
+    [LAYER_FILL] = "Range RandomUniform RandomUniformLike RandomNormal RandomNormalLike",
+    [LAYER_QUANTIZE] = "QuantizeLinear TRT_FP8QuantizeLinear TRT_INT4QuantizeLinear",
+    [LAYER_DEQUANTIZE] = "DequantizeLinear TRT_FP8DequantizeLinear TRT_INT4DequantizeLinear",
+    [LAYER_SCATTER] = "Scatter ScatterElements ScatterND",
+    [LAYER_EINSUM] = "Einsum",
+    [LAYER_ONE_HOT] = "OneHot",
+    [LAYER_NON_ZERO] = "NonZero",
+    [LAYER_GRID_SAMPLE] = "GridSample",
+    [LAYER_NMS] = "NonMaxSuppression",
+    [LAYER_REVERSE_SEQUENCE] = "ReverseSequence",
+    [LAYER_NORMALIZATION] = "LayerNormalization InstanceNormalization GroupNormalization",
+    [LAYER_SQUEEZE] = "Squeeze",
+    [LAYER_UNSQUEEZE] = "Unsqueeze",
+    [LAYER_CUMULATIVE] = "CumSum",
+};
+
+typedef struct {
+    Network *network;
+    Table *tensors; // by kiln_value
+    Table *types;   // by operator: its item of operators_by_type
+} Parse;
+
+static Table *index_types(Arena *arena) {
+    Table *types = table_create(arena);
+    for (int type = 0; type < COUNT(operators_by_type); type++)
+        for (const char *at = operators_by_type[type]; at && *at; at += strspn(at, " ")) {
+            const size_t length = strcspn(at, " ");
+            table_put(types, at, length, (void *)&operators_by_type[type]);
+            at += length;
+        }
+    return types;
+}
+
+static Tensor *tensor_for(const Parse *parse, kiln_value *value, Layer *producer) {
+    Tensor *tensor = table_get(parse->tensors, &value, sizeof(kiln_value *));
+    if (!tensor && value) {
+        tensor = tensor_create(parse->network, producer, kiln_value_name(value));
+        tensor->value = value;
+        table_put(parse->tensors, &value, sizeof(kiln_value *), tensor);
+    }
+    return tensor;
+}
+
+static void add_input(const Parse *parse, kiln_value *value) {
+    const kiln_tensor_info *info;
+    need(kiln_value_info(value, &info));
+    Tensor *input = tensor_for(parse, value, NULL);
+    Object *object = &input->object;
+    input->is_input = true;
+    input->declared = info->dtype;
+    object_store(object, object_slot(object, "shape", NULL, 0), dims_value(info->rank, info->shape));
+    for (int axis = 0; axis < info->rank; axis++)
+        if (info->shape[axis] < 0)
+            object_store(object, object_slot(object, "dimension_name", NULL, axis), text_value(info->sizes[axis]));
+    VEC_PUSH(object->arena, &parse->network->inputs, input);
+}
+
+static void add_node(const Parse *parse, kiln_node *node) {
+    const kiln_node_spec *spec;
+    need(kiln_node_describe(node, &spec));
+    Layer *layer = layer_create(parse->network, &parsed_kind, spec->name);
+    Object *object = &layer->object;
+    const char *const *row = table_get_string(parse->types, spec->op_type);
+    layer->node = node;
+    layer->type = row ? (int)(row - operators_by_type) : KILN_TRT_ONNX_NODE;
+    layer->lowered = parse->network->edits;
+    object_store(object, object_slot(object, "op_type", NULL, 0), text_value(spec->op_type));
+    for (int i = 0; i < spec->input_count; i++)
+        VEC_PUSH(object->arena, &layer->inputs, tensor_for(parse, spec->inputs[i], NULL));
+    for (int i = 0; i < spec->output_count; i++)
+        if (kiln_node_output(node, i))
+            VEC_PUSH(object->arena, &layer->outputs, tensor_for(parse, kiln_node_output(node, i), layer));
+    VEC_PUSH(object->arena, &parse->network->layers, layer);
+}
+
+static void destroy_loaded(void *onnx) { kiln_network_destroy(*(kiln_network **)onnx); }
+
+// TensorRT's parser reports a model's faults, so the whole of it is imported once now.
+static kiln_network *load(const Network *network, const void *model, size_t size, const char *path) {
+    Arena *scratch = arena_scratch();
+    kiln_network **held = NEW(scratch, kiln_network *);
+    arena_defer(scratch, destroy_loaded, held);
+    need(model ? kiln_network_load_from_memory(model, size, path, NULL, held) : kiln_network_load(path, NULL, held));
+    kiln_options *options = options_with(&network->log, 0);
+    kiln_engine *interface;
+    need(kiln_options_set(options, "interface-only", "1"));
+    need(kiln_network_build(*held, options, &interface));
+    kiln_engine_destroy(interface);
+    const kiln_tensor_info *info;
+    for (int i = 0; kiln_graph_input(kiln_network_graph(*held), i); i++)
+        need(kiln_value_info(kiln_graph_input(kiln_network_graph(*held), i), &info));
+    kiln_network *onnx = *held;
+    *held = NULL;
+    return onnx;
+}
+
+static void parse(Network *network, const void *model, size_t size, const char *path) {
+    if (network->is_parsed || network->is_implicit)
+        fail(KILN_UNSUPPORTED, "a model cannot be parsed into a network that has %s",
+             network->is_parsed ? "one already" : "an implicit batch; create it with EXPLICIT_BATCH");
+    Arena *scratch = arena_scratch();
+    const Parse state = {network, table_create(scratch), index_types(scratch)};
+    kiln_network *onnx = load(network, model, size, path && *path ? path : NULL);
+    const kiln_graph *graph = kiln_network_graph(onnx);
+    int n_inputs = 0;
+    while (kiln_graph_input(graph, n_inputs))
+        n_inputs++;
+    network->is_parsed = true;
+    network_replace_onnx(network, onnx);
+    for (int i = 0; i < n_inputs; i++)
+        add_input(&state, kiln_graph_input(graph, i));
+    for (int i = 0; kiln_graph_node(graph, i); i++)
+        add_node(&state, kiln_graph_node(graph, i));
+    for (int i = 0; kiln_graph_output(graph, i); i++)
+        tensor_mark_output(tensor_for(&state, kiln_graph_output(graph, i), NULL), true);
+}
+
+kiln_status kiln_trt_parse(kiln_trt_object *network, const void *model, size_t size, const char *path) {
+    RETURN_STATUS(parse(object_as(network, &network_class), model, size, path));
+}
+
+int kiln_trt_supports_operator(const char *op_type) {
+    kiln_network *network;
+    kiln_status status = kiln_network_create(LAYER_OPSET, NULL, &network);
+    if (!status)
+        status = kiln_network_supports(network, &(kiln_node_spec){op_type});
+    kiln_network_destroy(network);
+    kiln_status_free(status);
+    return !status;
+}
