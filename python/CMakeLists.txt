@@ -15,4 +15,9 @@ else()
     foreach(name IN LISTS package_files)
         file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/${name} ${CMAKE_CURRENT_BINARY_DIR}/${name} SYMBOLIC)
     endforeach()
+    # So that torch.compile finds its backend here too. Under the package's own name, pip would take it for installed.
+    file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/kilnrt_build_tree.dist-info/METADATA
+         "Metadata-Version: 2.1\nName: kilnrt-build-tree\nVersion: ${PROJECT_VERSION}\n")
+    file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/kilnrt_build_tree.dist-info/entry_points.txt
+         "[torch_dynamo_backends]\nkiln = kilnrt.torch:backend\n")
 endif()

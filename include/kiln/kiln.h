@@ -121,7 +121,8 @@ KILN_API void kiln_options_destroy(kiln_options *options);
  * kiln/precision.h adds more. A saved engine keeps its precision, workspace, "disable", shapes, types and state. */
 KILN_API kiln_status kiln_options_set(kiln_options *options, const char *name, const char *value);
 
-/* Says which shapes an input takes, and which to tune for. Profiles are numbered from 0, without gaps. */
+/* Says which shapes an input takes, and which to tune for. A size of -1 in `max` has no limit. Profiles are
+ * numbered from 0, without gaps. */
 KILN_API kiln_status kiln_options_set_shape(kiln_options *options, int profile, const char *input, int rank,
                                             const int64_t *min, const int64_t *opt, const int64_t *max);
 

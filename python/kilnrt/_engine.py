@@ -6,14 +6,14 @@ import itertools
 import json
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from . import _native
 from ._arrays import Adapter, DeviceArray, Shape, TensorInfo, dlpack_type, gpu_index, numpy_dtype
-from ._errors import Error
+from ._errors import Error, unknown_name
 
 Arrays = Mapping[str, Any]
 
@@ -125,6 +125,23 @@ class Engine:
         context = Context(self, check=check)
         context._native.set("random-series", str(next(self._context_numbers)))
         return context
+
+    def output_shapes(self, input_shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
+        """The outputs' shapes for these shapes of the dynamic inputs. A size that only a run will tell is -1."""
+        shapes: dict[str, Sequence[int]] = {info.name: info.shape for info in self.inputs}
+        for name in input_shapes.keys() - shapes.keys():
+            raise unknown_name("input", name, shapes)
+        with self._unused_context._lock:
+            native = self._unused_context._native
+            for name, shape in {**shapes, **input_shapes}.items():
+                if name not in input_shapes and -1 in shape:
+                    raise Error(f'the shape of input "{name}" is missing')
+                native.set_shape(name, tuple(shape))
+            return {info.name: native.get_shape(info.name, len(info.shape)) for info in self.outputs}
+
+    @functools.cached_property
+    def _unused_context(self) -> Context:
+        return Context(self)  # one that has run would give that run's sizes
 
     @property
     def profiles(self) -> list[dict[str, tuple[Shape, Shape, Shape]]]:

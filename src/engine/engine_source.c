@@ -129,7 +129,8 @@ void engine_source_set_shape(EngineSource *source, int profile, const ShapeRange
     if (profile < 0 || profile >= MAX_PROFILES)
         fail(KILN_INVALID_ARGUMENT, "profiles are numbered from 0 to %d, not %d", MAX_PROFILES - 1, profile);
     for (int axis = 0; axis < range->rank; axis++)
-        if (range->min[axis] < 0 || range->min[axis] > range->opt[axis] || range->opt[axis] > range->max[axis])
+        if (range->min[axis] < 0 || range->min[axis] > range->opt[axis] ||
+            (range->max[axis] != -1 && range->opt[axis] > range->max[axis]))
             fail(KILN_INVALID_ARGUMENT,
                  "input \"%s\", axis %d: the sizes must be 0 <= min <= opt <= max, not %" PRId64 ", %" PRId64
                  " and %" PRId64,

@@ -25,7 +25,7 @@ typedef struct Symbol {
     const char *name;     // for messages only: it may come from the model
     int64_t min, max;     // INT64_MIN and INT64_MAX for no limit
     int64_t typical;      // the value to tune for
-    bool is_guessed;      // no profile gave that value
+    bool is_guessed;      // no profile gave that value, or limits the size
     struct Node *definer; // the node that sets it during a run; NULL if it is known before the run
     bool counts_runs;     // it is no size, and a GPU's kernels read it from memory, so that a replay sees it change
     bool is_length;       // it changes as state grows, and kernels may read it from the device; see runtime/lengths.c

@@ -116,7 +116,7 @@ static void mark_namesakes(const OpenSizes *sizes) {
 
 static Dim define_symbol(Model *model, const OpenSize *size) {
     Symbol *symbol = model_add_symbol(model, size->name, size->min, size->max, size->typical);
-    symbol->is_guessed = !size->is_ranged;
+    symbol->is_guessed = !size->is_ranged || size->max == INT64_MAX;
     return dim_symbol(model->dims, symbol);
 }
 

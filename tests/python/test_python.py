@@ -63,6 +63,17 @@ def test_save_and_load(device, tmp_path):
         assert_outputs_match(loaded.run(FEEDS), engine.run(FEEDS), 0)
 
 
+def test_output_shapes_and_a_profile_without_a_limit(device):
+    model = make_model([node("Concat", "x x", axis=0), node("NonZero", "x", "found")], {"x": ["n"]}, "y found")
+    engine = kilnrt.load(kilnrt.build(model, device, shapes={"x": ([2], [5], [-1])}).serialize(), device)
+    assert engine.profiles == [{"x": ((2,), (5,), (-1,))}]
+    assert engine.run({"x": noise(900)})["y"].shape == (1800,)
+    assert engine.output_shapes({"x": [900]}) == {"y": (1800,), "found": (1, -1)}
+    for wrong, words in [({}, 'input "x" is missing'), ({"z": [2]}, 'no input "z"'), ({"x": [1]}, '"x"')]:
+        with pytest.raises(kilnrt.Error, match=words):
+            engine.output_shapes(wrong)
+
+
 def test_results_are_not_reused(device):
     engine = identity(np.float32, device)
     first, second = engine.run({"x": noise(3)})["y"], engine.run({"x": noise(3, seed=1)})["y"]
