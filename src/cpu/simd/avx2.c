@@ -47,6 +47,7 @@ INLINE Floats round_down(Floats x) { return _mm256_floor_ps(x); }
 INLINE Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
 INLINE Floats widen_halves(Shorts x) { return _mm256_cvtph_ps((__m128i)x); }
 INLINE Shorts narrow_halves(Floats x) { return (Shorts)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+INLINE Words widen_shorts(Shorts x) { return (Words)_mm256_cvtepu16_epi32((__m128i)x); }
 INLINE Ints widen_signed(Floats x) { return (Ints)_mm256_cvtepi8_epi32(_mm256_castsi256_si128((__m256i)x)); }
 INLINE Ints widen_unsigned(Floats x) { return (Ints)_mm256_cvtepu8_epi32(_mm256_castsi256_si128((__m256i)x)); }
 

@@ -31,6 +31,7 @@ INLINE Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
 INLINE Floats scale_by_power(Floats x, Floats n) { return _mm512_scalef_ps(x, n); }
 INLINE Floats widen_halves(Shorts x) { return _mm512_cvtph_ps((__m256i)x); }
 INLINE Shorts narrow_halves(Floats x) { return (Shorts)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+INLINE Words widen_shorts(Shorts x) { return (Words)_mm512_cvtepu16_epi32((__m256i)x); }
 INLINE Ints widen_signed(Floats x) { return (Ints)_mm512_cvtepi8_epi32(_mm512_castsi512_si128((__m512i)x)); }
 INLINE Ints widen_unsigned(Floats x) { return (Ints)_mm512_cvtepu8_epi32(_mm512_castsi512_si128((__m512i)x)); }
 INLINE Floats narrow_bytes(Ints x) { return (Floats)_mm512_castsi128_si512(_mm512_cvtepi32_epi8((__m512i)x)); }

@@ -15,6 +15,8 @@ INLINE void store_up_to(float *to, Floats x, int64_t count) {
         store_part(to, x, count);
 }
 
+INLINE Floats widen_bfloats(Shorts x) { return (Floats)(widen_shorts(x) << BFLOAT_SHIFT); }
+
 INLINE Floats lane_numbers(void) {
     Floats numbers = {0};
     UNROLLED_FOR (int lane = 0; lane < LANES; lane++)

@@ -18,6 +18,7 @@ INLINE Floats round_down(Floats x) { return vrndmq_f32(x); }
 INLINE Floats square_root(Floats x) { return vsqrtq_f32(x); }
 INLINE Floats widen_halves(Shorts x) { return vcvt_f32_f16((float16x4_t)x); }
 INLINE Shorts narrow_halves(Floats x) { return (Shorts)vcvt_f16_f32(x); }
+INLINE Words widen_shorts(Shorts x) { return vmovl_u16(x); }
 INLINE Ints widen_signed(Floats x) { return vmovl_s16(vget_low_s16(vmovl_s8(vget_low_s8((int8x16_t)x)))); }
 INLINE Ints widen_unsigned(Floats x) { return (Ints)vmovl_u16(vget_low_u16(vmovl_u8(vget_low_u8((uint8x16_t)x)))); }
 

@@ -34,6 +34,7 @@ INLINE Floats round_down(Floats x) { return EACH_LANE(Floats, floorf, x); }
 INLINE Floats square_root(Floats x) { return EACH_LANE(Floats, sqrtf, x); }
 INLINE Floats widen_halves(Shorts x) { return EACH_LANE(Floats, from_half, x); }
 INLINE Shorts narrow_halves(Floats x) { return EACH_LANE(Shorts, to_half, x); }
+INLINE Words widen_shorts(Shorts x) { return __builtin_convertvector(x, Words); }
 INLINE Ints widen_signed(Floats x) { return EACH_LANE(Ints, (int32_t), (SignedBytes)x); }
 INLINE Ints widen_unsigned(Floats x) { return widen_signed(x) & UINT8_MAX; }
 INLINE Floats narrow_bytes(Ints x) { return (Floats)EACH_LANE(SignedBytes, (int8_t), x); }

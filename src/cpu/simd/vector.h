@@ -6,6 +6,7 @@
 //   less, less_equal, equal      choose(mask, a, b)     mask_bits(mask)
 //   round_even, round_down       square_root            scale_by_power(x, n), for whole n in -126 .. 128
 //   widen_halves, narrow_halves  widen_signed, widen_unsigned and narrow_bytes, on the vector's first bytes
+//   widen_shorts, unsigned
 //   dot_pairs(a, b), of the two int16 in each lane
 //   dot_bytes(codes, bytes), an int16 for each two neighbours; codes are below 16, and bytes are signed
 #pragma once
@@ -36,4 +37,13 @@ INLINE void store(void *to, Floats x) { memcpy(to, &x, sizeof x); }
 
 INLINE Floats ints_to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Ints floats_to_ints(Floats x) { return __builtin_convertvector(x, Ints); }
-INLINE Floats widen_bfloats(Shorts x) { return (Floats)(__builtin_convertvector(x, Words) << BFLOAT_SHIFT); }
+
+// Has x computed here, in a register. GCC otherwise regroups a long chain of integer sums, and spills its terms.
+INLINE Floats pinned(Floats x) {
+#if defined(__x86_64__)
+    __asm__ volatile("" : "+v"(x));
+#elif defined(__aarch64__)
+    __asm__ volatile("" : "+w"(x));
+#endif
+    return x;
+}

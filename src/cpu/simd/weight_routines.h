@@ -20,7 +20,7 @@ INLINE void add_word(WeightTile parts, const Floats *columns, Rows left, int row
         const Floats x = splat_word(left.data + row * left.step + number * WORD);
         Floats *sums = parts[row * parts_of_sum(rows) + number % parts_of_sum(rows)];
         UNROLLED_FOR (int i = 0; i < PANEL_VECTORS; i++)
-            sums[i] = multiply_add(x, columns[i], sums[i]);
+            sums[i] = pinned(multiply_add(x, columns[i], sums[i]));
     }
 }
 
@@ -93,12 +93,12 @@ INLINE void code_tile(const WeightPanels *weights, int64_t panel, Rows left, Wei
             codes += PANEL_ROW_BYTES;
             left.data += per_word * WORD;
         }
+        const Block block = load_block(&cursor, weights);
         UNROLLED_FOR (int i = 0; i < PANEL_VECTORS; i++) {
-            const Floats scales = load_scales(&cursor, weights, i), zeros = load_zeros(&cursor, weights, i);
             UNROLLED_FOR (int row = 0; row < rows; row++) {
-                const Floats x = multiply_add(zeros, splat_word(left.data + row * left.step),
+                const Floats x = multiply_add(block.zeros[i], splat_word(left.data + row * left.step),
                                               sum_of_parts(parts, rows, row, i) * shrink);
-                sums[row][i] = multiply_add(x, scales, sums[row][i]);
+                sums[row][i] = multiply_add(x, block.scales[i], sums[row][i]);
             }
         }
         left.data += WORD;
@@ -184,10 +184,11 @@ INLINE void widen_codes(const WeightPanels *weights, int64_t panel, int64_t firs
     for (int64_t skipped = 0; skipped < first; skipped += weights->step_depth)
         next_step(&cursor, weights);
     for (int64_t done = 0; done < count; done += weights->step_depth, next_step(&cursor, weights)) {
+        const Block block = load_block(&cursor, weights);
         for (int at = 0; at < weights->step_depth; at += per_word, codes += PANEL_ROW_BYTES) {
             prefetch_panel_row(codes, PANEL_ROW_BYTES);
             UNROLLED_FOR (int i = 0; i < PANEL_VECTORS; i++) {
-                const Floats scales = load_scales(&cursor, weights, i), zeros = load_zeros(&cursor, weights, i);
+                const Floats scales = block.scales[i], zeros = block.zeros[i];
                 const Words all = (Words)load(codes + i * VECTOR_BYTES);
                 UNROLLED_FOR (int number = 0; number < per_word; number++)
                     store(to + (done + at + number) * PANEL_WIDTH + i * LANES,

@@ -8,7 +8,7 @@
 enum { WEIGHT_TILE_ROWS = 4, WORD_BITS = 32, NIBBLE_BITS = 4, PANEL_ROW_BYTES = PANEL_WIDTH * WORD };
 
 // With so few rows a kernel waits for memory, and the processor's own prefetcher stops at every page.
-enum { WEIGHTS_AHEAD = 1024, SCALES_AHEAD = 256 };
+enum { WEIGHTS_AHEAD = 3072, SCALES_AHEAD = 768 };
 
 typedef Floats WeightTile[WEIGHT_TILE_ROWS][PANEL_VECTORS];
 
@@ -23,9 +23,9 @@ INLINE Floats load_widened(const char *from, DType dtype) {
     if (dtype == KILN_FLOAT32)
         return load(from);
     if (dtype == KILN_UINT8) {
-        Floats bytes = {0};
-        memcpy(&bytes, from, LANES);
-        return ints_to_floats(widen_unsigned(bytes));
+        uint64_t words[2] = {0};
+        memcpy(words, from, LANES);
+        return ints_to_floats(widen_unsigned((Floats)(LongWords){words[0], words[1]}));
     }
     Shorts halves;
     memcpy(&halves, from, sizeof halves);
@@ -63,13 +63,36 @@ INLINE void next_step(BlockCursor *cursor, const WeightPanels *weights) {
     __builtin_prefetch(cursor->scales + SCALES_AHEAD);
 }
 
-INLINE Floats load_scales(const BlockCursor *cursor, const WeightPanels *weights, int vector) {
-    return load_widened(cursor->scales + vector * LANES * weights->scales.unit, weights->scales.dtype);
+INLINE void load_panel_row(Floats *to, const char *from, DType dtype, int size) {
+    UNROLLED_FOR (int i = 0; i < PANEL_VECTORS; i++)
+        to[i] = load_widened(from + i * LANES * size, dtype);
 }
 
-INLINE Floats load_zeros(const BlockCursor *cursor, const WeightPanels *weights, int vector) {
-    return cursor->zeros ? load_widened(cursor->zeros + vector * LANES * weights->zeros.unit, weights->zeros.dtype)
-                         : splat(weights->zero);
+INLINE void load_any_floats(Floats *to, const char *from, DType dtype) {
+    if (dtype == KILN_FLOAT32)
+        load_panel_row(to, from, KILN_FLOAT32, WORD);
+    else if (dtype == KILN_FLOAT16)
+        load_panel_row(to, from, KILN_FLOAT16, WORD / 2);
+    else
+        load_panel_row(to, from, KILN_BFLOAT16, WORD / 2);
+}
+
+typedef struct {
+    Floats scales[PANEL_VECTORS], zeros[PANEL_VECTORS];
+} Block;
+
+INLINE Block load_block(const BlockCursor *cursor, const WeightPanels *weights) {
+    Block block;
+    load_any_floats(block.scales, cursor->scales, weights->scales.dtype);
+    if (!cursor->zeros) {
+        UNROLLED_FOR (int i = 0; i < PANEL_VECTORS; i++)
+            block.zeros[i] = splat(weights->zero);
+    } else if (weights->zeros.dtype == KILN_UINT8) {
+        load_panel_row(block.zeros, cursor->zeros, KILN_UINT8, 1);
+    } else {
+        load_any_floats(block.zeros, cursor->zeros, weights->zeros.dtype);
+    }
+    return block;
 }
 
 // ---- Tiles ----
@@ -163,7 +186,7 @@ INLINE void dot_step(WeightTile dots, const char *codes, Rows left, int rows, Co
         UNROLLED_FOR (int row = 0; row < rows; row++) {
             const Floats bytes = splat_word(left.data + row * left.step + quad * WORD);
             UNROLLED_FOR (int i = 0; i < PANEL_VECTORS; i++)
-                dots[row][i] = how.add(bytes, columns[i], dots[row][i]);
+                dots[row][i] = pinned(how.add(bytes, columns[i], dots[row][i]));
         }
     }
     UNROLLED_FOR (int row = 0; row < rows; row++) {
@@ -189,20 +212,24 @@ INLINE void byte_tile(const WeightPanels *weights, int64_t panel, Rows left, Wei
                  how);
         if (in_two_passes)
             dot_step(high, codes, left, rows, HIGH_NIBBLES, how);
-        UNROLLED_FOR (int i = 0; i < PANEL_VECTORS; i++) {
-            const Floats scales = load_scales(&cursor, weights, i);
-            Floats zeros = load_zeros(&cursor, weights, i);
-            zeros = bits > NIBBLE_BITS && how.flip ? zeros - (float)how.flip : zeros;
-            UNROLLED_FOR (int row = 0; row < rows; row++) {
-                const char *own = left.data + row * left.step;
-                Floats x = multiply_add(zeros, splat_word(own + offsetof(ByteStep, negated_sum)), dots[row][i]);
+        const Block block = load_block(&cursor, weights);
+        UNROLLED_FOR (int row = 0; row < rows; row++) {
+            const char *own = left.data + row * left.step;
+            const Floats negated_sum = splat_word(own + offsetof(ByteStep, negated_sum));
+            const Floats scale = splat_word(own + offsetof(ByteStep, scale));
+            UNROLLED_FOR (int i = 0; i < PANEL_VECTORS; i++) {
+                const Floats zeros = bits > NIBBLE_BITS && how.flip ? block.zeros[i] - (float)how.flip : block.zeros[i];
+                Floats x = multiply_add(zeros, negated_sum, dots[row][i]);
                 x = in_two_passes ? multiply_add(high[row][i], splat(1 << NIBBLE_BITS), x) : x;
-                totals[row][i] = multiply_add(x * splat_word(own + offsetof(ByteStep, scale)), scales, totals[row][i]);
+                totals[row][i] = multiply_add(x * scale, block.scales[i], totals[row][i]);
             }
         }
         codes += STEP_DEPTH * bits / WORD_BITS * PANEL_ROW_BYTES;
         left.data += sizeof(ByteStep);
         next_step(&cursor, weights);
     }
-    memcpy(sums, totals, (size_t)rows * sizeof *totals);
+    UNROLLED_FOR (int row = 0; row < rows; row++) {
+        UNROLLED_FOR (int i = 0; i < PANEL_VECTORS; i++)
+            sums[row][i] = totals[row][i];
+    }
 }
