@@ -394,6 +394,20 @@ def test_attention(isa, monkeypatch, queries, keys, depth, width, mode):
     check([node("Attention", list(feeds), is_causal=int(mode == "causal"))], feeds, tactic="attention.flash", opset=23)
 
 
+@pytest.mark.parametrize(
+    ("heads", "keys", "depth", "width", "precision"),
+    [(2, 1, 16, 16, "fp32"), (6, 259, 64, 80, "fp32"), (8, 130, 32, 64, "fp16"), (22, 128, 48, 16, "bf16")],
+)
+def test_attention_of_one_query(isa, heads, keys, depth, width, precision):
+    """With two heads of keys. The mask hides all of the first part of them from one sequence."""
+    feeds = {"q": noise(2, heads, 1, depth), "k": noise(2, 2, keys, depth), "v": noise(2, 2, keys, width, seed=1)}
+    feeds["mask"] = noise(2, heads, 1, keys)
+    feeds["mask"][0, ..., : keys - 2] = -np.inf
+    tolerance = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 2e-2}[precision]
+    nodes = [node("Attention", list(feeds))]
+    check(nodes, feeds, tactic="attention.flash", opset=23, precision=precision, tolerance=tolerance)
+
+
 @pytest.mark.parametrize(("batch", "hidden"), [(1, 200), (13, 21)])
 @pytest.mark.parametrize(
     ("op", "gates", "attributes"),

@@ -1,6 +1,8 @@
 // The shared parts of attention, and its generic tactic: one query at a time, in double precision.
 #include "cpu/attention/attention.h"
 
+#include "cpu/gemm/panels.h"
+
 enum { AXIS_BATCH, AXIS_HEAD, AXIS_ROW, AXIS_COLUMN, AXES, CHUNK = 256 };
 
 static const double MULTIPLICATION_NS = 10;
@@ -63,6 +65,35 @@ double attention_work(const Node *node) {
     const Dim *keys = node->in[KEYS]->shape.dims;
     return (typical_elements(&node->shape) + typical_elements(&node->in[QUERIES]->shape)) *
            (double)dim_typical(keys[AXIS_ROW]);
+}
+
+Rows attention_scale_queries(const AttentionRun *attention, const Routines *routines, Rows to, Rows from,
+                             int64_t count) {
+    const float *scale = &attention->node->attrs.attention.query_scale;
+    if (*scale == 1)
+        return from;
+    const StridedBlock blocks[] = {{to.data, to.step, WORD}, {from.data, from.step, WORD}, {(char *)scale}};
+    routines->block[ROUTINE_MUL](blocks, count, attention->depth);
+    return to;
+}
+
+const float *attention_read_bias(const AttentionRun *attention, const Routines *routines, int64_t plane, int64_t query,
+                                 int64_t first_key, float *scores, int64_t count, float *spare) {
+    if (!attention->has_bias)
+        return NULL;
+    const DType dtype = attention->operands[BIAS].dtype;
+    StridedBlock from = attention_matrix(attention, BIAS, plane);
+    from.data += query * from.row_step + first_key * from.column_step;
+    if (dtype == KILN_FLOAT32 && from.column_step == WORD)
+        return (const float *)from.data;
+    if (dtype != KILN_INT32) {
+        read_floats(routines, (Rows){(char *)spare}, from, dtype, 1, count);
+        return spare;
+    }
+    for (int64_t i = 0; from.column_step != WORD && i < count; i++)
+        memcpy(spare + i, from.data + i * from.column_step, WORD);
+    routines->decode_bias(scores, spare, from.column_step == WORD ? from.data : (char *)spare, count);
+    return spare;
 }
 
 // ---- The generic tactic ----

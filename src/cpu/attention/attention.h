@@ -34,6 +34,13 @@ const AttentionState *attention_state_create(Kernel *kernel);
 AttentionRun attention_of(const AttentionState *state, const Group *group, const KernelArgs *call);
 // The multiplications for the typical shape.
 double attention_work(const Node *node);
+// Puts `count` queries, times the attention's query_scale, in `to`, and returns that; or `from` if the scale is 1.
+Rows attention_scale_queries(const AttentionRun *attention, const Routines *routines, Rows to, Rows from,
+                             int64_t count);
+// One query's bias for `count` keys from `first_key` on, where it lies or else in `spare`; NULL if there is none. The
+// scores that it replaces become 0.
+const float *attention_read_bias(const AttentionRun *attention, const Routines *routines, int64_t plane, int64_t query,
+                                 int64_t first_key, float *scores, int64_t count, float *spare);
 
 static inline StridedBlock attention_matrix(const AttentionRun *attention, AttentionOperand operand, int64_t plane) {
     const Matrices *matrices = &attention->operands[operand];

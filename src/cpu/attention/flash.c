@@ -1,6 +1,6 @@
 // Attention in blocks of queries and keys, with a running softmax, so that the scores never leave the cache.
 // Keys that a causal mask hides are skipped, unless the values show that they may matter.
-#include "cpu/attention/attention.h"
+#include "cpu/attention/decode.h"
 #include "cpu/gemm/panels.h"
 
 #include <float.h>
@@ -61,18 +61,6 @@ static int64_t keys_taken(const Head *head, int64_t query) {
     return head->skips_hidden ? attention_visible(attention, head->first_query + query) : attention->keys;
 }
 
-// One query's bias, where it lies or else in `spare`. The scores that it replaces become 0.
-static const float *read_bias(const Head *head, int64_t query, float *scores, int64_t count, float *spare) {
-    StridedBlock from = operand_from(head, BIAS, head->first_query + query);
-    from.data += head->first_key * from.column_step;
-    if (head->run->attention.operands[BIAS].dtype != KILN_INT32)
-        return (const float *)as_floats(head, BIAS, from, 1, count, (Rows){(char *)spare}).data;
-    for (int64_t i = 0; from.column_step != WORD && i < count; i++)
-        memcpy(spare + i, from.data + i * from.column_step, WORD);
-    head->run->routines->decode_bias(scores, spare, from.column_step == WORD ? from.data : (char *)spare, count);
-    return spare;
-}
-
 // Turns one query's scores into weights. Those of the keys that are skipped become 0.
 static void weigh_query(Head *head, int64_t query, float *scores, int64_t count) {
     const AttentionRun *attention = &head->run->attention;
@@ -81,7 +69,8 @@ static void weigh_query(Head *head, int64_t query, float *scores, int64_t count)
         max_i64(0, min_i64(count, attention_visible(attention, head->first_query + query) - head->first_key));
     const int64_t weighed = head->is_cleared[query] ? 0 : head->skips_hidden ? visible : count;
     float spare[BLOCK_KEYS];
-    const float *bias = attention->has_bias ? read_bias(head, query, scores, visible, spare) : NULL;
+    const float *bias = attention_read_bias(attention, head->run->routines, head->plane, head->first_query + query,
+                                            head->first_key, scores, visible, spare);
     if (weighed > visible) {
         for (int64_t i = 0; i < weighed; i++) {
             spare[i] = i >= visible ? attrs->attention.fill : bias ? bias[i] : 0;
@@ -183,13 +172,7 @@ static void attend_block(void *argument, int64_t task, int worker) {
     const Rows spare = {part(&head, PART_QUERIES), attention->depth * WORD};
     head.queries = as_floats(&head, QUERIES, operand_from(&head, QUERIES, head.first_query), head.n_queries,
                              attention->depth, spare);
-    if (attrs->attention.query_scale != 1) {
-        const StridedBlock blocks[] = {{spare.data, spare.step, WORD},
-                                       {head.queries.data, head.queries.step, WORD},
-                                       {(char *)&attrs->attention.query_scale}};
-        run->routines->block[ROUTINE_MUL](blocks, head.n_queries, attention->depth);
-        head.queries = spare;
-    }
+    head.queries = attention_scale_queries(attention, run->routines, spare, head.queries, head.n_queries);
     head.sums = (Rows){part(&head, PART_SUMS), attention->width * WORD};
     head.skips_hidden = attrs->attention.causal && hidden_keys_are_ordinary(&head);
     attend_keys(&head);
@@ -235,7 +218,8 @@ static void load(Kernel *kernel, Bytes built) {
         state->offsets[which + 1] = dim_add(state->offsets[which], part_size(kernel->group->anchor, which));
     state->share_size = dim_plus(state->offsets[PART_EPILOGUE], (int64_t)epilogue_memory(state->shared->epilogue));
     kernel->state = state;
-    kernel->workspace = workspace_of_shares(dim_of(kernel->device->threads), state->share_size);
+    kernel->workspace = dim_max(workspace_of_shares(dim_of(kernel->device->threads), state->share_size),
+                                decode_workspace(kernel, state->shared));
 }
 
 static void enqueue(const Kernel *kernel, const KernelArgs *call) {
@@ -243,6 +227,8 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     FlashRun run = {attention_of(state->shared, kernel->group, call), routines_of(kernel->device),
                     .share_size = evaluate(call, state->share_size)};
     const AttentionRun *attention = &run.attention;
+    if (attention_decode(kernel->device, attention))
+        return;
     for (int which = 0; which <= PART_EPILOGUE; which++)
         run.offsets[which] = evaluate(call, state->offsets[which]);
     const double work = (double)(attention->planes * (attention->queries + STRIP_QUERIES)) *

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/simd/block_routines.h"
+#include "cpu/simd/cache_routines.h"
 #include "cpu/simd/convolve.h"
 #include "cpu/simd/microkernel.h"
 #include "cpu/simd/weight_routines.h"
@@ -35,6 +36,8 @@ const Routines ROUTINES = {
     .count_within = count_within,
     .weigh_scores = weigh_scores,
     .decode_bias = decode_bias,
+    .score_keys = score_keys,
+    .weigh_values = weigh_values,
     .multiply_floats = multiply_floats,
     .multiply_row = multiply_row,
     .multiply_pairs = multiply_pairs,

@@ -173,6 +173,14 @@ typedef void (*WeightRoutine)(const WeightGemm *gemm);
 // Readies whole steps of a row of operand A for a WeightRoutine.
 typedef void (*StageRoutine)(const WeightPanels *weights, void *staged, const float *values, int64_t steps);
 
+// A product of a few rows of floats with keys or values. `columns` is a multiple of the lanes.
+typedef struct {
+    Rows left, cache, out;
+    DType dtype; // of the cache: float32, float16 or bfloat16
+    int64_t rows, keys, columns;
+    ptrdiff_t ahead; // what lies this many bytes from each element of the cache is fetched meanwhile
+} CacheGemm;
+
 // A depthwise convolution of some channels, for pixels along a line that all use the same taps.
 typedef struct {
     Rows pixels; // where each output pixel's window starts
@@ -220,6 +228,9 @@ typedef struct {
     // Takes the floats out of the int32 form of a bias, whose lowest bit marks a score to be replaced, and zeroes
     // those.
     void (*decode_bias)(float *scores, float *bias, const void *bits, int64_t count);
+    // out = left * cache', whose rows have room for a multiple of four keys; and out = left * cache.
+    void (*score_keys)(const CacheGemm *gemm);
+    void (*weigh_values)(const CacheGemm *gemm);
 
     PanelRoutine multiply_floats;
     // One row of one segment, by whole panels that follow each other. `rows`, and those of the Finish, are the panels.

@@ -27,7 +27,7 @@ INLINE void add_word(WeightTile parts, const Floats *columns, Rows left, int row
 // ---- Floats ----
 
 INLINE void add_float_words(WeightTile parts, const char *values, Rows left, int rows, DType dtype, int count) {
-    const int size = dtype == KILN_FLOAT32 ? WORD : WORD / 2;
+    const int size = size_of_float(dtype);
     prefetch_panel_row(values, count * PANEL_WIDTH * size);
     UNROLLED_FOR (int number = 0; number < count; number++) {
         Floats columns[PANEL_VECTORS];

@@ -18,6 +18,8 @@ INLINE Floats splat_word(const char *from) {
     return splat(word);
 }
 
+INLINE int size_of_float(DType dtype) { return dtype == KILN_FLOAT32 ? WORD : WORD / 2; }
+
 // A whole vector of float32, float16, bfloat16 or uint8.
 INLINE Floats load_widened(const char *from, DType dtype) {
     if (dtype == KILN_FLOAT32)
