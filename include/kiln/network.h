@@ -131,6 +131,9 @@ KILN_API kiln_status kiln_value_set_name(kiln_value *value, const char *name);
 /* Gives an input another type and shape, as in kiln_graph_add_input. */
 KILN_API kiln_status kiln_value_set_type(kiln_value *input, kiln_dtype dtype, int rank, const int64_t *shape,
                                          const char *const *size_names);
+/* Puts `with` in the place of `value` wherever that is read, in bodies too, or is an output. Both belong to the main
+ * graph. An input that is replaced is no longer among the graph's. */
+KILN_API kiln_status kiln_value_replace(kiln_value *value, kiln_value *with);
 /* NULL for an input or a constant. */
 KILN_API kiln_node *kiln_value_producer(const kiln_value *value);
 /* The data of a constant, packed as it is given; `*tensor` is NULL for any other value.

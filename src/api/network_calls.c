@@ -204,6 +204,12 @@ kiln_status kiln_value_set_type(kiln_value *input, kiln_dtype dtype, int rank, c
     RETURN_CAUGHT(value_set_type(input, &type));
 }
 
+kiln_status kiln_value_replace(kiln_value *value, kiln_value *with) {
+    REQUIRE(value);
+    REQUIRE(with);
+    RETURN_CAUGHT(value_replace(value, with));
+}
+
 kiln_node *kiln_value_producer(const kiln_value *value) { return value ? value->producer : NULL; }
 
 kiln_status kiln_value_constant(kiln_value *value, const kiln_tensor **tensor) {

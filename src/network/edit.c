@@ -220,6 +220,37 @@ void node_set_input(kiln_node *node, int index, kiln_value *value) {
     network_forget_types(network);
 }
 
+static void replace_in_list(const ValueList *list, const kiln_value *value, kiln_value *with) {
+    for (int i = 0; i < list->count; i++)
+        list->items[i] = list->items[i] == value ? with : list->items[i];
+}
+
+static void replace_in_graph(const kiln_graph *graph, const kiln_value *value, kiln_value *with) {
+    replace_in_list(&graph->outputs, value, with);
+    for (int i = 0; i < graph->nodes.count; i++) {
+        const kiln_node *node = graph->nodes.items[i];
+        replace_in_list(&node->inputs, value, with);
+        for (int j = 0; j < node->onnx.attributes.count; j++)
+            if (node->bodies[j])
+                replace_in_graph(node->bodies[j], value, with);
+    }
+}
+
+void value_replace(kiln_value *value, kiln_value *with) {
+    kiln_graph *graph = value->graph;
+    if (graph->outer || with->graph != graph || with == value)
+        fail(KILN_INVALID_ARGUMENT, "\"%s\" and \"%s\" must be two values of one main graph", value->name, with->name);
+    kiln_network *network = start_change(graph);
+    replace_in_graph(graph, value, with);
+    int kept = 0;
+    for (int i = 0; i < graph->inputs.count; i++)
+        if (graph->inputs.items[i] != value)
+            graph->inputs.items[kept++] = graph->inputs.items[i];
+    graph->inputs.count = kept;
+    network->is_rewired = true;
+    network_forget_types(network);
+}
+
 void graph_set_outputs(kiln_graph *graph, int count, kiln_value *const *outputs) {
     check_list(outputs, count, "outputs");
     if (count == graph->outputs.count && (!count || !memcmp(outputs, graph->outputs.items, count * sizeof *outputs)))

@@ -90,6 +90,7 @@ kiln_value *graph_add_constant(kiln_graph *graph, const kiln_tensor *tensor, kil
 kiln_node *graph_add_node(kiln_graph *graph, const kiln_node_spec *spec);
 void graph_set_outputs(kiln_graph *graph, int count, kiln_value *const *outputs);
 void node_set_input(kiln_node *node, int index, kiln_value *value);
+void value_replace(kiln_value *value, kiln_value *with);
 void value_set_type(kiln_value *input, const kiln_tensor_info *type);
 
 // ---- attributes.c: between the public structures and ONNX's ----

@@ -155,6 +155,12 @@ static void a_loaded_model_is_read_and_added_to_in_another_opset(void) {
     CHECK(gives(build(written_and_loaded(network)), 1, 2, 8, 9));
     need(kiln_node_set_input(kiln_graph_node(graph, 1), 0, kiln_graph_input(graph, 0)));
     CHECK(gives(build(network), 1, 2, 4, 5));
+
+    kiln_value *x = kiln_graph_input(graph, 0), *other = add_input(graph, "other", KILN_FLOAT32, 2, (int64_t[]){-1, 2});
+    need(kiln_value_replace(x, NODE(graph, "Add", INPUTS(other, other))));
+    CHECK(kiln_graph_input(graph, 0) == other && !kiln_graph_input(graph, 1));
+    need(kiln_value_set_name(other, "x"));
+    CHECK(gives(build(network), 1, 2, 8, 10));
 }
 
 // x is multiplied by the weights three times.
