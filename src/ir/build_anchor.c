@@ -52,6 +52,18 @@ Node *build_scatter(Graph *g, Node *data, Node *updates, Node *const *indices, C
 
 // ---- Reductions ----
 
+static Dim count_along(const Node *x, Axes axes) {
+    Dim count = dim_of(1);
+    for (int axis = 0; axis < x->shape.rank; axis++)
+        if (axes >> axis & 1)
+            count = dim_mul(count, x->shape.dims[axis]);
+    return count;
+}
+
+static bool repeats_along(const Node *x, Axes axes) {
+    return x->op == OP_BROADCAST && dim_is(count_along(x->in[0], axes), 1);
+}
+
 Node *build_reduce_as(Graph *g, Node *x, Combine combine, Axes axes, DType dtype) {
     Shape shape = x->shape;
     Axes reduced = 0;
@@ -64,6 +76,10 @@ Node *build_reduce_as(Graph *g, Node *x, Combine combine, Axes axes, DType dtype
         return build_cast(g, x, dtype);
     if (shape_is_empty(&x->shape))
         return build_full(g, dtype, &shape, combine_identity(combine, dtype));
+    if (combine == COMBINE_SUM && dtype_is_integer(dtype) && repeats_along(x, reduced)) { // as of a mask of ones
+        Node *term = build_broadcast(g, build_cast(g, x->in[0], dtype), &shape);
+        return build_mul(g, term, build_dim(g, dtype, count_along(x, reduced)));
+    }
     return fold_or_insert(g, OP_REDUCE, dtype, &shape, &x, 1, (Attrs){.reduce = {combine, reduced}});
 }
 
@@ -74,10 +90,7 @@ Node *build_reduce(Graph *g, Node *x, Combine combine, Axes axes) {
 // The steps inside a mean or a softmax stay in the compute type, where they cannot overflow.
 Node *build_mean(Graph *g, Node *x, Axes axes) {
     DType wide = dtype_compute(x->dtype);
-    Dim count = dim_of(1);
-    for (int axis = 0; axis < x->shape.rank; axis++)
-        if (axes >> axis & 1)
-            count = dim_mul(count, x->shape.dims[axis]);
+    const Dim count = count_along(x, axes);
     if (dim_is(count, 1))
         return x;
     return build_map(g, MAP_DIV, x->dtype,
