@@ -33,7 +33,7 @@ run: all
 test: test-programs $(VENV)/test.installed
 	$(PYTEST)
 
-test-full: test-programs $(VENV)/full.installed
+test-full: test-programs $(VENV)/full.installed $(BUILD)/optimum
 	$(PYTEST) --slow
 	$(PYTEST) --double -k cuda
 
@@ -58,6 +58,11 @@ install: all
 
 clean:
 	rm -rf $(BUILD)
+
+# It needs an older transformers than the tests, so it lies apart.
+$(BUILD)/optimum: $(VENV)/full.installed
+	rm -rf $@
+	$(VENV)/bin/pip install --quiet --no-deps --target $@ --group optimum
 
 # Installs a dependency group of pyproject.toml.
 $(VENV)/%.installed: pyproject.toml

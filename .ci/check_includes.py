@@ -20,6 +20,7 @@ LEVELS = [
     {"cpu", "cuda"},
     {"precision"},
     {"api"},
+    {"generate"},
 ]
 LEVEL_OF = {folder: level for level, folders in enumerate(LEVELS) for folder in folders}
 INCLUDE = re.compile(r'#\s*include\s*["<]([^">]+)')

@@ -1,9 +1,10 @@
-// Kiln for C++17: handles that free themselves, and exceptions. Each method is the call of kiln.h with the like name,
+// Kiln for C++17: handles that free themselves, and exceptions. Each method is the C call with the like name,
 // and has its rules of ownership and threading. A handle that has been moved from may only be assigned or destroyed.
 #ifndef KILN_KILN_HPP
 #define KILN_KILN_HPP
 
-#include <kiln/kiln.h>
+#include <kiln/generate.h>
+#include <kiln/state.h>
 
 #include <memory>
 #include <stdexcept>
@@ -111,6 +112,7 @@ class Engine : public detail::Handle<kiln_engine, kiln_engine_destroy> {
     size_t memory_size() const { return kiln_engine_memory_size(get()); }
     std::vector<TensorInfo> inputs() const { return list(kiln_engine_input); }
     std::vector<TensorInfo> outputs() const { return list(kiln_engine_output); }
+    std::vector<TensorInfo> state() const { return list(kiln_engine_state); }
     std::string describe() const {
         const char *json = nullptr;
         check(kiln_engine_describe(get(), &json));
@@ -134,6 +136,8 @@ class Context : public detail::Handle<kiln_context, kiln_context_destroy> {
     explicit Context(const Engine &engine) : Handle(kiln_context_create, engine.get()), tensors_(engine.inputs()) {
         for (TensorInfo &output : engine.outputs())
             tensors_.push_back(std::move(output));
+        for (TensorInfo &state : engine.state())
+            tensors_.push_back(std::move(state));
     }
 
     void set(const std::string &name, const std::string &value) {
@@ -163,6 +167,15 @@ class Context : public detail::Handle<kiln_context, kiln_context_destroy> {
     }
     void set_memory(void *data, size_t size) { check(kiln_context_set_memory(get(), data, size)); }
 
+    void read_state(const std::string &name, void *data, size_t size, kiln_memory memory) {
+        check(kiln_context_read_state(get(), name.c_str(), data, size, memory));
+    }
+    void write_state(const std::string &name, const Shape &shape, const void *data, size_t size, kiln_memory memory) {
+        check(kiln_context_write_state(get(), name.c_str(), static_cast<int>(shape.size()), shape.data(), data, size,
+                                       memory));
+    }
+    void reset_state() { check(kiln_context_reset_state(get())); }
+
     void run() { check(kiln_context_run(get())); }
     void enqueue(void *stream) { check(kiln_context_enqueue(get(), stream)); }
     void synchronize() { check(kiln_context_synchronize(get())); }
@@ -171,6 +184,42 @@ class Context : public detail::Handle<kiln_context, kiln_context_destroy> {
 
   private:
     std::vector<TensorInfo> tensors_;
+};
+
+// Belongs to one thread at a time.
+class Generator : public detail::Handle<kiln_generator, kiln_generator_destroy> {
+  public:
+    using Tokens = std::vector<int64_t>;
+
+    explicit Generator(const std::string &path, const Options &options = {})
+        : Handle(kiln_generator_create, path.c_str(), options.get()) {}
+
+    Generator &set(const std::string &name, const std::string &value) {
+        check(kiln_generator_set(get(), name.c_str(), value.c_str()));
+        return *this;
+    }
+    void start(const std::vector<Tokens> &prompts) {
+        Shape lengths(prompts.size());
+        std::vector<kiln_tensor> tensors;
+        for (size_t i = 0; i < prompts.size(); i++) {
+            lengths[i] = static_cast<int64_t>(prompts[i].size());
+            tensors.push_back({"", KILN_INT64, 1, &lengths[i], prompts[i].data(), prompts[i].size() * sizeof(int64_t)});
+        }
+        count_ = unfinished_ = 0;
+        check(kiln_generator_start(get(), static_cast<int>(tensors.size()), tensors.data()));
+        count_ = unfinished_ = static_cast<int>(tensors.size());
+    }
+    // Gives each prompt's next token, or KILN_NO_TOKEN. False if all had ended before.
+    bool next(Tokens &tokens) {
+        if (!unfinished_)
+            return false;
+        tokens.resize(static_cast<size_t>(count_));
+        check(kiln_generator_next(get(), tokens.data(), &unfinished_));
+        return true;
+    }
+
+  private:
+    int count_ = 0, unfinished_ = 0;
 };
 
 // Memory on an engine's device, for programs that do not use CUDA themselves. It must not outlive the engine.

@@ -12,6 +12,7 @@ from ._arrays import DeviceArray, TensorInfo
 from ._build import build, compare, load
 from ._engine import Context, Engine
 from ._errors import Error, ErrorCode
+from ._generator import Generator, Sampling
 from ._network import Graph, Network, Node, Value
 from ._options import BuildOptions
 
@@ -22,9 +23,11 @@ __all__ = [
     "Engine",
     "Error",
     "ErrorCode",
+    "Generator",
     "Graph",
     "Network",
     "Node",
+    "Sampling",
     "TensorInfo",
     "Value",
     "build",

@@ -9,6 +9,7 @@ from pathlib import Path
 from . import _native
 from ._compat import tensorflow
 from ._errors import Error
+from ._generate_command import generate
 from ._pictures import decode_pictures
 from ._serve_command import serve
 
@@ -32,10 +33,16 @@ def become_program() -> None:
     os.execv(installed if installed.exists() else in_build_tree, sys.argv)
 
 
+COMMANDS = {
+    "convert-tensorflow": convert_tensorflow,
+    "decode-pictures": decode_pictures,
+    "generate": generate,
+    "serve": serve,
+}
+
+
 def main() -> None:
-    command = {"convert-tensorflow": convert_tensorflow, "decode-pictures": decode_pictures, "serve": serve}.get(
-        "".join(sys.argv[1:2])
-    )
+    command = COMMANDS.get("".join(sys.argv[1:2]))
     try:
         command(sys.argv[2:]) if command else become_program()
     except Error as error:

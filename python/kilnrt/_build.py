@@ -55,13 +55,17 @@ def open_interface(model: Model | NativeSource, options: _native.Options, *, may
     return interface
 
 
+def prepare_options(log: Log, settings: Mapping[str, object], options: BuildOptions) -> _native.Options:
+    for keyword in options.keys() - BuildOptions.__optional_keys__:
+        raise unknown_name("option", keyword, sorted(BuildOptions.__optional_keys__))
+    return native_options(log, settings, options)
+
+
 def prepare(
     model: Model, log: Log, settings: Mapping[str, object], samples: Samples | None, options: BuildOptions
 ) -> tuple[_native.Options, NativeSource]:
     """All that a build needs: the library's options, and the ONNX model."""
-    for keyword in options.keys() - BuildOptions.__optional_keys__:
-        raise unknown_name("option", keyword, sorted(BuildOptions.__optional_keys__))
-    native, source = native_options(log, settings, options), _onnx_source(model, options)
+    native, source = prepare_options(log, settings, options), _onnx_source(model, options)
     if samples is not None:
         native.set_samples(native_samples(samples, open_interface(source, native).inputs))
     return native, source

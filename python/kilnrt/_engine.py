@@ -22,14 +22,13 @@ def _tensors(rows: list[tuple[str, str, Shape]]) -> tuple[TensorInfo, ...]:
     return tuple(TensorInfo(name, numpy_dtype(dtype), shape) for name, dtype, shape in rows)
 
 
-def _native_context(engine: "Engine") -> _native.Context:
+def _native_context(engine: "Engine", adapter: Adapter) -> _native.Context:
     input_names = {info.name for info in engine.inputs}
     tensors = tuple(
         (info, info.name, info.dtype, dlpack_type(info.dtype) or (0, 0), is_output and info.name in input_names)
         for is_output, side in enumerate((engine.inputs, engine.outputs))
         for info in side
     )
-    adapter = Adapter(engine.device, engine.inputs, engine.outputs)
     makers = (np.empty, functools.partial(DeviceArray, engine._native))
     return _native.Context(engine._native, gpu_index(engine.device), adapter, tensors, makers)
 
@@ -37,15 +36,27 @@ def _native_context(engine: "Engine") -> _native.Context:
 class Context:
     """The memory of one run at a time. Threads that share it take turns. It keeps its engine alive.
 
-    `check` and `time_limit` are those of `Engine.run`, and hold for each of its runs.
+    `check` and `time_limit` are those of `Engine.run`, and hold for each of its runs. `state_capacity` is the most
+    rows of state that the model appends to; by default, the profile's limit, or else 4096.
     """
 
-    def __init__(self, engine: "Engine", *, check: bool = False, time_limit: float | None = None) -> None:
+    def __init__(
+        self,
+        engine: "Engine",
+        *,
+        check: bool = False,
+        time_limit: float | None = None,
+        state_capacity: int | None = None,
+    ) -> None:
         self._lock = threading.RLock()
         self._time_limit: float | None = None
-        self._native = _native_context(engine)
+        self._engine, self._state = engine._native, {info.name: info for info in engine.state}
+        self._adapter = Adapter(engine.device, engine.inputs, engine.outputs)
+        self._native = _native_context(engine, self._adapter)
         if check:
             self._native.set("check", "1")
+        if state_capacity is not None:
+            self._native.set("state-capacity", str(state_capacity))
         self._set_time_limit(time_limit)
 
     def _set_time_limit(self, seconds: float | None) -> None:
@@ -87,6 +98,31 @@ class Context:
         """Makes the run in progress fail. Any thread may call it."""
         self._native.cancel()
 
+    def _state_info(self, name: str) -> TensorInfo:
+        if name not in self._state:
+            raise unknown_name("state", name, self._state)
+        return self._state[name]
+
+    def read_state(self, name: str) -> np.ndarray[Any, Any]:
+        """A copy of the state that goes by this input's name, once the queued runs have ended."""
+        info = self._state_info(name)
+        with self._lock:
+            self._native.synchronize()
+            array = np.empty(self._native.get_shape(name, len(info.shape)), info.dtype)
+            self._native.read_state(name, array.ctypes.data, array.nbytes, False)
+        return array
+
+    def write_state(self, name: str, value: Any) -> None:
+        """Copies a NumPy or DLPack array into the state, which takes its shape."""
+        buffer = self._adapter.input(value, self._state_info(name), 0)
+        with self._lock:
+            self._native.write_state(name, buffer.shape, buffer.address, buffer.size, buffer.on_device)
+
+    def reset_state(self) -> None:
+        """Puts all state back as in a new context: zeros, and empty caches."""
+        with self._lock:
+            self._native.reset_state()
+
 
 class Engine:
     """A model compiled for one device, made by `build` or `load`. Any number of threads may use it at once."""
@@ -98,6 +134,16 @@ class Engine:
         self.device = native.device()
         self.inputs = _tensors(native.inputs())
         self.outputs = _tensors(native.outputs())
+        self.state = _tensors(native.state())
+        self._own_context: Context | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def context(self) -> Context:
+        """The context that holds the state for `run`."""
+        with self._lock:
+            self._own_context = self._own_context or Context(self)
+            return self._own_context
 
     def run(
         self, inputs: Arrays, outputs: Arrays | None = None, *, check: bool = False, time_limit: float | None = None
@@ -107,7 +153,14 @@ class Engine:
         Inputs are NumPy or DLPack arrays. An output named in `outputs` is written into that array. The others are new
         NumPy arrays, or `DeviceArray`s if an input is on the GPU. `check` poisons and fences every buffer and names
         the layer at fault. After `time_limit` seconds the run fails.
+
+        If the engine has state, all its runs share that of `context`, and threads take turns.
         """
+        if self.state:
+            with self.context._lock:
+                self.context._native.set("check", "1" if check else "0")
+                self.context._set_time_limit(time_limit)
+                return self.context.run(inputs, outputs)
         pool = self._idle[bool(check)]
         try:
             idle = pool.pop()

@@ -142,6 +142,10 @@ def native_options(log: Log, settings: Mapping[str, object], options: BuildOptio
     return native
 
 
+def native_tensor(name: str, array: np.ndarray[Any, Any]) -> tuple[Any, ...]:
+    return name, array.dtype.name, array.shape, array.ctypes.data, array.nbytes, array
+
+
 def native_samples(samples: Samples, inputs: Iterable[TensorInfo]) -> Iterator[list[tuple[Any, ...]]]:
     """A lone dict stands for one sample. Inputs are converted to the model's types."""
     known = {info.name: info for info in inputs}
@@ -153,4 +157,4 @@ def native_samples(samples: Samples, inputs: Iterable[TensorInfo]) -> Iterator[l
             name: convert(value, known[name]) if name in known else np.require(value, requirements="C")
             for name, value in arrays.items()
         }
-        yield [(name, a.dtype.name, a.shape, a.ctypes.data, a.nbytes, a) for name, a in arrays.items()]
+        yield [native_tensor(name, array) for name, array in arrays.items()]

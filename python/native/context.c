@@ -1,6 +1,7 @@
 // The class Context: its lifetime, and the library's calls one by one.
 #include "context.h"
 
+#include <kiln/state.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <sys/syscall.h>
@@ -110,6 +111,28 @@ static PyObject *read_output(PyObject *self, PyObject *arguments) {
     return attach_buffer(self, arguments, kiln_context_read);
 }
 
+static PyObject *read_state(PyObject *self, PyObject *arguments) {
+    return attach_buffer(self, arguments, kiln_context_read_state);
+}
+
+static PyObject *write_state(PyObject *self, PyObject *arguments) {
+    const char *name;
+    Shape shape;
+    void *data;
+    Py_ssize_t size;
+    int on_device;
+    if (!PyArg_ParseTuple(arguments, "sO&O&np", &name, parse_shape, &shape, parse_address, &data, &size, &on_device))
+        return NULL;
+    kiln_status status;
+    UNLOCKED(status = kiln_context_write_state(handle(self), name, shape.rank, shape.sizes, data, (size_t)size,
+                                               on_device ? KILN_MEMORY_DEVICE : KILN_MEMORY_HOST));
+    return none_or_raise(status);
+}
+
+static PyObject *reset_state(PyObject *self, PyObject *Py_UNUSED(nothing)) {
+    return none_or_raise(kiln_context_reset_state(handle(self)));
+}
+
 static PyObject *unbind(PyObject *self, PyObject *arguments) {
     const char *name;
     return PyArg_ParseTuple(arguments, "s", &name) ? none_or_raise(kiln_context_unbind(handle(self), name)) : NULL;
@@ -184,6 +207,9 @@ static PyMethodDef methods[] = {
     {"bind", bind_buffer, METH_VARARGS},
     {"unbind", unbind, METH_VARARGS},
     {"read", read_output, METH_VARARGS},
+    {"read_state", read_state, METH_VARARGS},
+    {"write_state", write_state, METH_VARARGS},
+    {"reset_state", reset_state, METH_NOARGS},
     {"run", run, METH_NOARGS},
     {"enqueue", enqueue, METH_VARARGS},
     {"synchronize", synchronize, METH_NOARGS},

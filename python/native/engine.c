@@ -1,6 +1,8 @@
 // The class Engine.
 #include "native.h"
 
+#include <kiln/state.h>
+
 static kiln_engine *handle(PyObject *self) { return ((EngineObject *)self)->engine; }
 
 static void engine_dealloc(PyObject *self) {
@@ -27,6 +29,8 @@ static PyObject *inputs(PyObject *self, PyObject *Py_UNUSED(nothing)) { return l
 static PyObject *outputs(PyObject *self, PyObject *Py_UNUSED(nothing)) {
     return list_tensors(self, kiln_engine_output);
 }
+
+static PyObject *state(PyObject *self, PyObject *Py_UNUSED(nothing)) { return list_tensors(self, kiln_engine_state); }
 
 static PyObject *device(PyObject *self, PyObject *Py_UNUSED(nothing)) {
     return decode_text(kiln_engine_device(handle(self)));
@@ -115,6 +119,7 @@ static PyObject *copy(PyObject *self, PyObject *arguments) {
 static PyMethodDef methods[] = {
     {"inputs", inputs, METH_NOARGS},
     {"outputs", outputs, METH_NOARGS},
+    {"state", state, METH_NOARGS},
     {"device", device, METH_NOARGS},
     {"describe", describe, METH_NOARGS},
     {"profile_count", profile_count, METH_NOARGS},

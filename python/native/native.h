@@ -14,8 +14,8 @@ typedef struct {
 } EngineObject;
 
 extern PyObject *error_class;
-extern PyTypeObject *engine_class, *network_class;
-extern PyType_Spec options_spec, engine_spec, context_spec, network_spec;
+extern PyTypeObject *engine_class, *network_class, *options_class;
+extern PyType_Spec options_spec, engine_spec, context_spec, network_spec, generator_spec;
 
 // Runs a library call without the GIL.
 #define UNLOCKED(statement)                          \
@@ -53,6 +53,26 @@ void *parse_pointers(PyObject **scratch, PyObject *tuple, int (*parse)(PyObject 
 kiln_options *options_handle(PyObject *self);
 // May leave an exception set instead of returning a failure.
 kiln_status network_build(PyObject *self, const kiln_options *options, kiln_engine **engine);
+
+// The tensors in a list of (name, type, shape, address, size, owner).
+typedef struct {
+    int count;
+    kiln_tensor *tensors;
+    Shape *shapes;
+    PyObject *items;
+} TensorList;
+
+// The list is to be cleared even if this fails.
+bool tensor_list_parse(PyObject *items, TensorList *list);
+void tensor_list_clear(TensorList *list);
+
+// A model, given as a path or as bytes. Its view is to be released.
+typedef struct {
+    const char *path; // NULL for bytes
+    Py_buffer view;
+} Source;
+
+bool source_parse(PyObject *given, Source *source);
 
 // Hands the bytes to the Python callable `write`.
 int forward_bytes(void *write, const void *data, size_t size);

@@ -310,19 +310,14 @@ static PyObject *set_value_type(PyObject *self, PyObject *arguments) {
 static kiln_status open_network(PyObject *source, const kiln_options *options, kiln_network **network) {
     kiln_status status = NULL;
     int version;
-    PyObject *encoded;
-    Py_buffer view;
+    Source model;
     if (PyLong_Check(source)) {
         status = PyArg_Parse(source, "i", &version) ? kiln_network_create(version, options, network) : NULL;
-    } else if (!PyUnicode_Check(source)) {
-        if (PyObject_GetBuffer(source, &view, PyBUF_SIMPLE) < 0)
-            return NULL;
-        UNLOCKED(status = kiln_network_load_from_memory(view.buf, (size_t)view.len, NULL, options, network));
-        PyBuffer_Release(&view);
-    } else if (PyUnicode_FSConverter(source, &encoded)) {
-        const char *path = PyBytes_AsString(encoded);
-        UNLOCKED(status = kiln_network_load(path, options, network));
-        Py_DECREF(encoded);
+    } else if (source_parse(source, &model)) {
+        UNLOCKED(status = model.path ? kiln_network_load(model.path, options, network)
+                                     : kiln_network_load_from_memory(model.view.buf, (size_t)model.view.len, NULL,
+                                                                     options, network));
+        PyBuffer_Release(&model.view);
     }
     return status;
 }

@@ -1,16 +1,12 @@
 // The class Options, and what is done with one: building, loading and comparing.
 #include "native.h"
 
-#include <string.h>
-
 typedef struct {
     PyObject ob_base;
     kiln_options *options;
     PyObject *log;
-    PyObject *samples; // an iterator over lists of (name, type, shape, address, size, owner)
-    PyObject *sample;  // the last of those lists, which `tensors` points into
-    kiln_tensor *tensors;
-    Shape *shapes;
+    PyObject *samples; // an iterator over lists of tensors
+    TensorList sample; // the last of those
 } OptionsObject;
 
 kiln_options *options_handle(PyObject *self) { return ((OptionsObject *)self)->options; }
@@ -38,55 +34,16 @@ static int check_signals(void *Py_UNUSED(user), const char *Py_UNUSED(phase), in
     return stop;
 }
 
-int parse_dtype(PyObject *text, void *result) {
-    const char *name = PyUnicode_AsUTF8AndSize(text, NULL);
-    for (kiln_dtype dtype = 0; name && dtype <= UINT8_MAX; dtype++)
-        if (kiln_dtype_name(dtype) && strcmp(kiln_dtype_name(dtype), name) == 0) {
-            *(kiln_dtype *)result = dtype;
-            return true;
-        }
-    if (name)
-        PyErr_Format(error_class, "%s is not a type that Kiln takes", name);
-    return false;
-}
-
-static void drop_sample(OptionsObject *self) {
-    Py_CLEAR(self->sample);
-    PyMem_Free(self->tensors);
-    PyMem_Free(self->shapes);
-    self->tensors = NULL;
-    self->shapes = NULL;
-}
-
-static int take_sample(OptionsObject *self) {
-    drop_sample(self);
-    self->sample = PyIter_Next(self->samples);
-    Py_ssize_t count = self->sample ? PyList_Size(self->sample) : 0;
-    if (count <= 0)
-        return 0;
-    self->tensors = PyMem_Calloc((size_t)count, sizeof *self->tensors);
-    self->shapes = PyMem_Calloc((size_t)count, sizeof *self->shapes);
-    if (!self->tensors || !self->shapes)
-        PyErr_NoMemory();
-    for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++) {
-        kiln_tensor *tensor = &self->tensors[i];
-        Py_ssize_t size = 0;
-        PyObject *owner;
-        PyArg_ParseTuple(PyList_GetItem(self->sample, i), "sO&O&O&nO", &tensor->name, parse_dtype, &tensor->dtype,
-                         parse_shape, &self->shapes[i], parse_address, &tensor->data, &size, &owner);
-        tensor->rank = self->shapes[i].rank;
-        tensor->shape = self->shapes[i].sizes;
-        tensor->size = (size_t)size;
-    }
-    return (int)count;
-}
-
 static int next_sample(void *user, const kiln_tensor **tensors) {
     OptionsObject *self = user;
     PyGILState_STATE lock = PyGILState_Ensure();
-    int count = PyErr_Occurred() ? 0 : take_sample(self);
-    *tensors = self->tensors;
-    count = PyErr_Occurred() ? -1 : count;
+    tensor_list_clear(&self->sample);
+    PyObject *sample = PyErr_Occurred() ? NULL : PyIter_Next(self->samples);
+    if (sample)
+        tensor_list_parse(sample, &self->sample);
+    Py_XDECREF(sample);
+    *tensors = self->sample.tensors;
+    const int count = PyErr_Occurred() ? -1 : self->sample.count;
     PyGILState_Release(lock);
     return count;
 }
@@ -148,25 +105,19 @@ static PyObject *set_calibration_cache(PyObject *self, PyObject *arguments) {
 
 // ---- Using ----
 
-static bool open_source(PyObject *source, bool load, const kiln_options *options, kiln_engine **engine) {
+static bool open_source(PyObject *given, bool load, const kiln_options *options, kiln_engine **engine) {
+    if (PyObject_TypeCheck(given, network_class))
+        return succeeded(network_build(given, options, engine)) && !PyErr_Occurred();
+    Source source;
+    if (!source_parse(given, &source))
+        return false;
     kiln_status status;
-    if (PyObject_TypeCheck(source, network_class)) {
-        status = network_build(source, options, engine);
-    } else if (PyUnicode_Check(source)) {
-        PyObject *encoded;
-        if (!PyUnicode_FSConverter(source, &encoded))
-            return false;
-        const char *path = PyBytes_AsString(encoded);
-        UNLOCKED(status = (load ? kiln_engine_load : kiln_engine_build)(path, options, engine));
-        Py_DECREF(encoded);
-    } else {
-        Py_buffer view;
-        if (PyObject_GetBuffer(source, &view, PyBUF_SIMPLE) < 0)
-            return false;
-        UNLOCKED(status = (load ? kiln_engine_load_from_memory
-                                : kiln_engine_build_from_memory)(view.buf, (size_t)view.len, options, engine));
-        PyBuffer_Release(&view);
-    }
+    if (source.path)
+        UNLOCKED(status = (load ? kiln_engine_load : kiln_engine_build)(source.path, options, engine));
+    else
+        UNLOCKED(status = (load ? kiln_engine_load_from_memory : kiln_engine_build_from_memory)(
+                     source.view.buf, (size_t)source.view.len, options, engine));
+    PyBuffer_Release(&source.view);
     return succeeded(status) && !PyErr_Occurred();
 }
 
@@ -201,7 +152,7 @@ static PyObject *compare(PyObject *self, PyObject *arguments) {
 static void options_dealloc(PyObject *object) {
     OptionsObject *self = (OptionsObject *)object;
     kiln_options_destroy(self->options);
-    drop_sample(self);
+    tensor_list_clear(&self->sample);
     Py_XDECREF(self->samples);
     Py_DECREF(self->log);
     free_object(object);

@@ -39,6 +39,9 @@ struct kiln_options {
     PrecisionRequest precision;
 };
 
+// It lives in `arena`, and has no samples. NULL stands for the defaults.
+kiln_options *options_copy(Arena *arena, const kiln_options *options);
+
 // Each fails on a name that no device has: in a value of the option "disable", or in KILN_TACTIC.
 void check_disabled_names(const char *list);
 void check_forced_tactics(void);

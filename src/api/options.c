@@ -19,6 +19,22 @@ static kiln_options *options_create(void) {
     return options;
 }
 
+static Text copy_of(Arena *arena, const Text *text) {
+    Text copy = text_create(arena);
+    text_append(&copy, text->size ? text->data : "", text->size);
+    return copy;
+}
+
+kiln_options *options_copy(Arena *arena, const kiln_options *options) {
+    kiln_options *copy = options ? arena_copy(arena, options, sizeof *options) : NEW(arena, kiln_options);
+    copy->arena = arena;
+    copy->source = options ? engine_source_copy(arena, options->source) : engine_source_create(arena);
+    copy->precision.rules = copy_of(arena, &copy->precision.rules);
+    copy->precision.cache = copy_of(arena, &copy->precision.cache);
+    copy->precision.next_sample = NULL;
+    return copy;
+}
+
 kiln_status kiln_options_create(kiln_options **options) {
     REQUIRE_RESULT(options);
     RETURN_CAUGHT(*options = options_create());

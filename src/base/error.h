@@ -14,6 +14,12 @@ _Noreturn void fail(kiln_code code, const char *format, ...) PRINTF_LIKE(2, 3);
 // Takes over `status`, which must not be NULL.
 _Noreturn void fail_with(kiln_status status);
 
+// Unwinds with the status of a public call, if it failed.
+static inline void require_success(kiln_status status) {
+    if (status)
+        fail_with(status);
+}
+
 // A failure to return, for kiln_status_free. It never fails: without memory it gives a static one that says so.
 kiln_status status_create(kiln_code code, const char *format, ...) PRINTF_LIKE(2, 3);
 // Takes over `status`, and returns it with "<text>: " before its message.

@@ -21,6 +21,7 @@ const Flag engine_flags[] = {
     {"--shape", "NAME=MIN:OPT:MAX", "an input's range of shapes, or its one shape, such as x=1x3x224x224"},
     {"--profile", NULL, "the --shape flags after this make a further profile"},
     {"--type", "NAME=TYPE", "another type for an input or output, such as x=uint8"},
+    {"--state", "INPUT=OUTPUT", "keep an output as the next run's input, such as 'past_key_values.*=present.*'"},
     {"--calibration", "DATA", "sample inputs (.npz, or a folder of pictures), for int8, fp8 and --max-error"},
     {"--calibration-method", "METHOD", "mse (the default), minmax, entropy or percentile[:P]"},
     {"--calibration-cache", "FILE", "a TensorRT calibration cache, instead of samples"},
@@ -98,7 +99,7 @@ void set_from_flag(kiln_options *options, const char *flag, const char *name, co
 
 kiln_options *options_from_flags(const Arguments *arguments) {
     Words same_in_library = split("--device --precision --unquantized-precision --threads --workspace --arch "
-                                  "--calibration-method --max-error --layer-precision --weights",
+                                  "--calibration-method --max-error --layer-precision --weights --state",
                                   " ");
     kiln_options *options = new_options(flag_value(arguments, "--verbose"));
     load_plugins(options, flag_values(arguments, "--plugins"));
@@ -196,7 +197,7 @@ static void add_input_files(const Arguments *arguments) {
         const char *flag = arguments->flags.items[i].flag, *value = arguments->flags.items[i].value;
         if (equal(flag, "--input"))
             ledger_add_input(strchr(value, '=') ? strchr(value, '=') + 1 : value, "an input");
-        else if (equal(flag, "--inputs"))
+        else if (equal(flag, "--inputs") || equal(flag, "--load-state"))
             ledger_add_input(value, "an input");
         else if (equal(flag, "--calibration"))
             ledger_add_input(value, "the calibration data");

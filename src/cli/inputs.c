@@ -11,6 +11,7 @@
 const Flag input_flags[] = {
     {"--input", "NAME=FILE", "one input, from .npy, a picture or a folder of them, an ONNX .pb tensor or a raw file"},
     {"--inputs", "FILE.npz", "inputs by name; without any, random values are used"},
+    {"--load-state", "FILE.npz", "the state to start from, by name"},
     {0},
 };
 

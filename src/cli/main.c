@@ -5,12 +5,13 @@
 
 #include <stdio.h>
 
-// Lives in the Python package, which parses its flags too.
+// These live in the Python package, which parses their flags too.
+static const Command generate_command = {"generate", .summary = "Generate text with a language model"};
 static const Command serve_command = {"serve", .summary = "Serve an engine over HTTP, on Ray"};
 
-static const Command *const commands[] = {&build_command,   &run_command,     &bench_command,
-                                          &inspect_command, &compare_command, &doctor_command,
-                                          &serve_command,   &trtexec_command, &polygraphy_command};
+static const Command *const commands[] = {&build_command,   &run_command,       &bench_command,    &inspect_command,
+                                          &compare_command, &doctor_command,    &generate_command, &serve_command,
+                                          &trtexec_command, &polygraphy_command};
 
 static void print_usage(FILE *file) {
     (void)fputs("Kiln compiles an ONNX model into an engine tuned for one device, and runs it.\n\n"
@@ -53,8 +54,8 @@ static void run_command_line(int argc, char **argv) {
         print_usage(stdout);
     } else {
         const Command *command = expect_command(words.items[0]);
-        if (command == &serve_command)
-            become_python(words, "ray");
+        if (command == &generate_command || command == &serve_command)
+            become_python(words, command == &serve_command ? "ray" : "generate");
         Arguments arguments = parse_arguments(command, after_first(words));
         command->run(&arguments);
     }

@@ -29,16 +29,17 @@ static HostShape current_shape(const Session *session, const kiln_tensor_info *i
     return shape;
 }
 
-Tensors read_outputs(const Session *session) {
-    Tensors outputs = {0};
-    for (int i = 0; i < kiln_engine_output_count(session->engine); i++) {
-        const kiln_tensor_info *info = kiln_engine_output(session->engine, i);
-        Tensor output = new_tensor(info->name, info->dtype, current_shape(session, info));
-        check(kiln_context_read(session->context, info->name, output.data, tensor_size(&output), KILN_MEMORY_HOST));
-        PUSH(outputs, output);
+Tensors read_tensors(const Session *session, ListTensors list, ReadTensor read) {
+    Tensors tensors = {0};
+    for (const kiln_tensor_info *info; (info = list(session->engine, tensors.count));) {
+        Tensor tensor = new_tensor(info->name, info->dtype, current_shape(session, info));
+        check(read(session->context, info->name, tensor.data, tensor_size(&tensor), KILN_MEMORY_HOST));
+        PUSH(tensors, tensor);
     }
-    return outputs;
+    return tensors;
 }
+
+Tensors read_outputs(const Session *session) { return read_tensors(session, kiln_engine_output, kiln_context_read); }
 
 static Resident make_resident(const Session *session, const Tensor *tensor, bool is_input) {
     Resident resident = {tensor->name, tensor->data, .size = tensor_size(tensor), .is_input = is_input};

@@ -26,6 +26,9 @@ Session open_session(kiln_engine *engine, Tensors inputs);
 void bind_inputs(const Session *session);
 // For timing on random inputs, whose results mean nothing.
 void allow_overflow(const Session *session);
+typedef const kiln_tensor_info *(*ListTensors)(const kiln_engine *engine, int index);
+typedef kiln_status (*ReadTensor)(kiln_context *context, const char *name, void *data, size_t size, kiln_memory memory);
+Tensors read_tensors(const Session *session, ListTensors list, ReadTensor read);
 // The outputs of the last run.
 Tensors read_outputs(const Session *session);
 

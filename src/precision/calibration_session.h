@@ -59,11 +59,6 @@ void probe_bind(const Probe *probe, const kiln_tensor *tensor);
 void probe_run(const Probe *probe, const Sample *sample);
 // An output of the last run.
 kiln_tensor probe_read(Arena *arena, const Probe *probe, const char *name);
-// Unwinds with the status of a public call, if it failed.
-static inline void require_success(kiln_status status) {
-    if (status)
-        fail_with(status);
-}
 
 // How far one tensor is from another, summed over samples.
 typedef struct {

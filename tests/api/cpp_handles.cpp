@@ -1,4 +1,4 @@
-// Run by test_examples.py, with the digits model: the handles of kiln.hpp.
+// Run by test_examples.py, with the digits model and a decoder that counts: the handles of kiln.hpp.
 #undef NDEBUG
 #include <kiln/kiln.hpp>
 
@@ -13,6 +13,29 @@ template <typename Call> static kiln_code code_of(Call call) {
         return error.code();
     }
     return KILN_OK;
+}
+
+static void use_state(const char *decoder) {
+    kiln::Context context(kiln::Engine::build(decoder, kiln::Options().set("state", "past_*=present_*")));
+    std::vector<int64_t> past = {1, 2}, token = {3}, held(3);
+    context.write_state("past_tokens", {1, 2}, past.data(), 2 * sizeof(int64_t), KILN_MEMORY_HOST);
+    context.set_shape("input_ids", {1, 1});
+    context.bind("input_ids", token);
+    context.run();
+    assert(context.shape("past_tokens") == (kiln::Shape{1, 3}));
+    context.read_state("past_tokens", held.data(), 3 * sizeof(int64_t), KILN_MEMORY_HOST);
+    assert(held == (std::vector<int64_t>{1, 2, 3}));
+    context.reset_state();
+    assert(context.shape("past_tokens").at(1) == 0);
+}
+
+static void generate(const char *decoder) {
+    kiln::Generator generator(decoder);
+    generator.set("max-tokens", "2").set("stop", "4").start({{0, 3}, {3, 1}});
+    std::vector<kiln::Generator::Tokens> steps;
+    for (kiln::Generator::Tokens tokens; generator.next(tokens);)
+        steps.push_back(tokens);
+    assert(steps == (decltype(steps){{4, 2}, {KILN_NO_TOKEN, 3}}));
 }
 
 int main(int, char **argv) {
@@ -42,4 +65,6 @@ int main(int, char **argv) {
     assert(code_of([&] { buffer.copy_from(images.data(), 2 * sizeof(float)); }) == KILN_INVALID_ARGUMENT);
     assert(code_of([] { kiln::Engine::load("absent"); }) == KILN_IO_ERROR);
     assert(code_of([] { kiln::Options().set_shape("x", {1}, {1, 1}, {1}); }) == KILN_INVALID_ARGUMENT);
+    use_state(argv[2]);
+    generate(argv[2]);
 }

@@ -5,8 +5,10 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from helpers import BUILD, DIGITS, ROOT
+from tiny_decoders import scores_of_each_token
 
 EXAMPLES = ROOT / "examples"
 LABELS = (DIGITS / "labels.txt").read_text()
@@ -65,7 +67,8 @@ def test_cpp_handles(prefix, tmp_path):
     (library,) = prefix.rglob("libkiln.so")
     flags = [f"-I{prefix / 'include'}", library, f"-Wl,-rpath,{library.parent}", "-Wall", "-Wextra", "-Werror"]
     output("c++", "-std=c++17", ROOT / "tests/api/cpp_handles.cpp", *flags, "-o", tmp_path / "handles")
-    output(tmp_path / "handles", DIGITS / "digits.onnx")
+    (tmp_path / "counting.onnx").write_bytes(scores_of_each_token(np.roll(np.eye(5), 1, 1)))
+    output(tmp_path / "handles", DIGITS / "digits.onnx", tmp_path / "counting.onnx")
 
 
 def test_classify():

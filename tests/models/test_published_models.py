@@ -4,10 +4,7 @@ A quantised model has no exact answer, so it must be no further from the float32
 """
 
 import collections
-import importlib.util
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -178,17 +175,6 @@ def test_an_optimised_encoder_gets_the_plain_ones_layers(models, tool, device):
 
 # ---- Generation ----
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def built_by_genai(models, precision, provider):
-    def build(path):
-        builder = Path(importlib.util.find_spec("onnxruntime_genai").origin).parent / "models/builder.py"
-        options = ["-m", SMOLLM, "-o", path.parent, "-p", precision, "-e", provider, "-c", path.parent / "cache"]
-        subprocess.run([sys.executable, builder, *options, "--extra_options", "hf_token=false"], check=True)
-
-    return models.kept(f"smollm-{precision}", build)
-
 
 def logits_by_step(run, inputs, tokens, prompt):
     """Feeds a prompt and then one token at a time, with the cache that each step returns."""
@@ -212,13 +198,14 @@ def runner(path):
 def test_smollm_from_the_genai_builder(models, precision, provider, device):
     import torch
     import transformers
+    from language_models import SMOLLM, by_builder
 
     texts = ["The capital of France is Paris, and the capital of Italy is Rome. " * 2, "1, 2, 3, 4, 5, 6, 7, 8, 9, 10"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
     tokens = np.array([tokenizer(text).input_ids[:20] for text in texts])
     with torch.no_grad():
         exact = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)(torch.tensor(tokens))
-    path = built_by_genai(models, precision, provider)
+    path = by_builder(SMOLLM, precision, provider) / "model.onnx"
     assert "GroupQueryAttention" in operators(path)
     engine = kilnrt.build(path, device)
     ours, theirs = (

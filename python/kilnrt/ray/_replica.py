@@ -27,6 +27,12 @@ def open_here(source: Any) -> Engine:
     if isinstance(source, ray.ObjectRef):
         source = ray.get(source)
     if not ray.is_initialized() or ray.get_runtime_context().get_actor_id() is None:
-        return load(source)
-    resources = ray.get_runtime_context().get_assigned_resources()
-    return load(source, "cuda" if ray.get_gpu_ids() else "cpu", threads=max(1, int(resources.get("CPU", 1))))
+        engine = load(source)
+    else:
+        resources = ray.get_runtime_context().get_assigned_resources()
+        engine = load(source, "cuda" if ray.get_gpu_ids() else "cpu", threads=max(1, int(resources.get("CPU", 1))))
+    if engine.state:
+        raise Error(
+            "an engine with state cannot run on Ray, where unrelated requests would share it", ErrorCode.UNSUPPORTED
+        )
+    return engine

@@ -7,6 +7,7 @@
 #include "cli/inputs.h"
 #include "cli/layers.h"
 #include "cli/pictures.h"
+#include "cli/state.h"
 
 #include <stdio.h>
 
@@ -33,6 +34,7 @@ static const Flag flags[] = {
 
 typedef struct {
     Session session;
+    Tensors state; // that every timed run starts from
     VEC(BufferSet) sets;
     int turn, runs_per_group;
 } Bench;
@@ -54,6 +56,7 @@ static Series time_groups(Bench *bench, double least_ms) {
     check(bind_next_set(bench));
     double began = now_ms();
     check(kiln_context_run(bench->session.context));
+    set_state(&bench->session, bench->state);
     bench->runs_per_group = time_group(bench, 1) > SLOW_RUN_MS ? 1 : RUNS_PER_GROUP;
     for (int i = 0; i < WARM_UP_GROUPS && now_ms() - began < WARM_UP_MS; i++)
         time_group(bench, bench->runs_per_group);
@@ -117,7 +120,8 @@ static void bench(const Arguments *arguments) {
     ledger_add_output_flags(arguments, "--trace --output");
     kiln_engine *engine = engine_from_flags(arguments);
 
-    Bench bench = {open_session(engine, inputs_from_flags(arguments, engine))};
+    Bench bench = {open_session(engine, inputs_from_flags(arguments, engine)), state_from_flags(arguments, engine)};
+    set_state(&bench.session, bench.state);
     if (!has_input_files(arguments))
         allow_overflow(&bench.session);
     while (bench.sets.count < set_count)

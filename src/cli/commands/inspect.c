@@ -5,7 +5,9 @@
 #include "cli/inputs.h"
 #include "cli/layers.h"
 #include "cli/pictures.h"
+#include "cli/state.h"
 
+#include <kiln/state.h>
 #include <stdio.h>
 
 static const Flag flags[] = {
@@ -31,6 +33,8 @@ static void print_summary(const kiln_engine *engine) {
         printf("Input      %s: %s\n", printable(tensor->name), type_text(tensor));
     for (int i = 0; (tensor = kiln_engine_output(engine, i)); i++)
         printf("Output     %s: %s\n", printable(tensor->name), type_text(tensor));
+    for (int i = 0; (tensor = kiln_engine_state(engine, i)); i++)
+        printf("State      %s: %s\n", printable(tensor->name), type_text(tensor));
     for (int profile = 0; profile < kiln_engine_profile_count(engine); profile++)
         for (int i = 0; (tensor = kiln_engine_input(engine, i)); i++)
             print_profile(engine, profile, tensor);
@@ -44,11 +48,15 @@ static const Series *try_timing(const Arguments *arguments, kiln_engine *engine)
     if (flag_value(arguments, "--arch"))
         return NULL;
     Session session = open_session(engine, inputs_from_flags(arguments, engine));
+    const Tensors state = state_from_flags(arguments, engine);
+    set_state(&session, state);
     allow_overflow(&session);
     check(bind_buffer_set(&session, new_buffer_set(&session)));
     kiln_status status = kiln_context_run(session.context);
-    if (!status)
+    if (!status) {
+        set_state(&session, state);
         return time_layers(&session);
+    }
     warn("the page shows the times from tuning, since the run failed: %s", kiln_status_message(status));
     kiln_status_free(status);
     return NULL;

@@ -5,7 +5,7 @@
 #include "cli/formats/npy.h"
 #include "cli/inputs.h"
 #include "cli/pictures.h"
-#include "cli/session.h"
+#include "cli/state.h"
 
 #include <stdio.h>
 
@@ -13,6 +13,7 @@ enum { MOST_VALUES_SHOWN = 16 };
 
 static const Flag flags[] = {
     {"-o --output", "FILE.npz", "save the outputs"},
+    {"--save-state", "FILE.npz", "save the state that the run leaves"},
     {"--check", NULL, "poison and fence every buffer, and name the layer at fault"},
     {"--time-limit", "SECONDS", "fail if the run takes longer"},
     {0},
@@ -75,7 +76,7 @@ static void run_batches(const Session *session, const char *path) {
 static void run(const Arguments *arguments) {
     const char *output = flag_value(arguments, "--output");
     double time_limit = flag_number(arguments, "--time-limit", 0, 0);
-    ledger_add_output_flags(arguments, "--output");
+    ledger_add_output_flags(arguments, "--output --save-state");
     kiln_engine *engine = engine_from_flags(arguments);
     if (!has_input_files(arguments) && kiln_engine_input_count(engine) > 0)
         warn("no inputs were given, so random values are used");
@@ -84,7 +85,10 @@ static void run(const Arguments *arguments) {
         check(kiln_context_set(session.context, "check", "1"));
     if (time_limit > 0)
         check(kiln_context_set(session.context, "time-limit", flag_value(arguments, "--time-limit")));
+    set_state(&session, state_from_flags(arguments, engine));
     run_batches(&session, output);
+    if (flag_value(arguments, "--save-state"))
+        write_tensors(flag_value(arguments, "--save-state"), read_state(&session));
 }
 
 const Command run_command = {"run",
