@@ -36,6 +36,7 @@ test: test-programs $(VENV)/test.installed
 test-full: test-programs $(VENV)/full.installed $(BUILD)/optimum
 	$(PYTEST) --slow
 	$(PYTEST) --double -k cuda
+	PYTHONPATH=$(BUILD)/optimum $(VENV)/bin/python -m pytest --slow --disable-plugin-autoload tests/hosts/test_ort_libraries.py
 
 test-programs: all
 	@cmake --build $(BUILD) --parallel $(JOBS) --target unit_tests

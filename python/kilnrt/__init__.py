@@ -39,6 +39,6 @@ __version__ = _native.version()
 
 def __getattr__(name: str) -> ModuleType:
     # These are imported on first use, since some need packages that Kiln does not.
-    if name in ("backend", "onnxruntime", "ray", "tensorrt"):
+    if name in ("backend", "onnxruntime", "ort_provider", "ray", "tensorrt"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

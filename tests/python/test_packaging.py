@@ -9,6 +9,15 @@ from helpers import DIGITS, ROOT
 
 pytestmark = pytest.mark.slow
 
+THROUGH_ONNXRUNTIME = f"""
+import numpy, onnxruntime, kilnrt
+kilnrt.ort_provider.register()
+options = onnxruntime.SessionOptions()
+options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+session = onnxruntime.InferenceSession("{DIGITS}/digits.onnx", options, ["KilnExecutionProvider"], enable_fallback=0)
+print(*session.run(["digit"], {{"image": numpy.load("{DIGITS}/images.npy")}})[0].ravel())
+"""
+
 
 def install(folder, requirement):
     """Gives a function that runs a program of the new environment, in which nothing points to the checkout."""
@@ -30,6 +39,8 @@ def check_main_job(run):
     run("kiln", "build", DIGITS / "digits.onnx", "-o", "digits.engine")
     assert labels.strip() in run("kiln", "run", "digits.engine", "--input", DIGITS / "images.npy")
     assert run("python", ROOT / "examples/classify.py") == labels
+    run("pip", "install", "--quiet", "onnxruntime")
+    assert run("python", "-c", THROUGH_ONNXRUNTIME).split() == labels.split()
 
 
 def test_from_a_wheel_with_the_extra_cuda(tmp_path):

@@ -1,0 +1,39 @@
+// What a session's options say to the provider.
+#pragma once
+
+#include "graph.h"
+
+enum { NO_GPU = -1 };
+
+// One input's entry in the option "shapes".
+typedef struct ShapeRange {
+    int profile, rank;
+    int64_t sizes[3][KILN_MAX_RANK]; // min, opt and max
+    struct ShapeRange *next;
+    char input[];
+} ShapeRange;
+
+typedef struct {
+    int gpu;
+    const OrtLogger *logger;
+    OrtKeyValuePairs *entries; // all of the session's
+    ShapeRange *shapes;        // in the order of their profiles
+    bool has_user_stream;
+    void *user_stream;
+    bool writes_context_model;
+} Settings;
+
+// Fills in zeroed settings, and fails on a bad option. Either way, settings_release ends them.
+void settings_read(Settings *settings, int gpu, const OrtSessionOptions *options, const OrtLogger *logger);
+void settings_release(Settings *settings);
+
+// A configuration entry of the session, by its whole key; or NULL.
+const char *settings_entry(const Settings *settings, const char *key);
+// -1 unless "shapes" gives it.
+int settings_input_rank(const Settings *settings, const char *input);
+// Fails if "shapes" names what is no input of the model.
+void settings_check_inputs(const Settings *settings, Values inputs);
+
+// These two last until the innermost GUARD ends. `network` is NULL for loading an engine.
+kiln_options *settings_options(const Settings *settings, kiln_network *network);
+const char *settings_device_name(int gpu);

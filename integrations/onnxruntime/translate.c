@@ -1,0 +1,167 @@
+#include "translate.h"
+
+#include <string.h>
+
+static void end_translation(void *resource) {
+    Translation *translation = resource;
+    name_table_free(&translation->main.values);
+    name_table_free(&translation->rankless);
+    kiln_network_destroy(translation->network);
+}
+
+Translation *translation_create(const OrtGraph *graph, const Settings *settings, kiln_ownership ownership) {
+    Translation *translation = SCRATCH(Translation, 1);
+    *translation = (Translation){.settings = settings, .ownership = ownership};
+    defer(end_translation, translation);
+    check_kiln(kiln_network_create(graph_opset(graph), NULL, &translation->network));
+    translation->main = (Scope){translation, .graph = kiln_network_graph(translation->network)};
+    return translation;
+}
+
+// ---- Values ----
+
+int64_t *open_shape(int rank) {
+    int64_t *shape = SCRATCH(int64_t, rank > 0 ? (size_t)rank : 0);
+    for (int axis = 0; axis < rank; axis++)
+        shape[axis] = -1;
+    return shape;
+}
+
+static kiln_value *add_constant(Scope *scope, const OrtValueInfo *info) {
+    const kiln_tensor tensor = value_initializer(info);
+    kiln_value *value;
+    check_kiln(kiln_graph_add_constant(scope->graph, &tensor, scope->translation->ownership, &value));
+    name_table_put(&scope->values, tensor.name, value);
+    return value;
+}
+
+static kiln_value *add_input(Translation *translation, const OrtValueInfo *info) {
+    const char *name = value_name(info);
+    ValueType type = value_type(info);
+    if (!type.dtype)
+        fail(ORT_EP_FAIL, "\"%s\" is not a tensor of a type that Kiln takes", name);
+    if (type.rank < 0) {
+        type.rank = settings_input_rank(translation->settings, name);
+        type.shape = open_shape(type.rank);
+    }
+    kiln_value *value;
+    check_kiln(kiln_graph_add_input(translation->main.graph, name, type.dtype, type.rank, type.shape, type.size_names,
+                                    &value));
+    name_table_put(&translation->main.values, name, value);
+    name_table_put(&translation->rankless, name, type.rank < 0 ? value : NULL);
+    translation->lacks_ranks |= type.rank < 0;
+    return value;
+}
+
+static kiln_value *resolve(Scope *scope, const OrtValueInfo *info) {
+    Translation *translation = scope->translation;
+    const char *name = value_name(info);
+    if (!*name)
+        return NULL;
+    kiln_value *value = NULL;
+    for (; scope && !value; scope = scope->outer)
+        value = name_table_get(&scope->values, name);
+    if (!value)
+        value = value_is_constant(info) ? add_constant(&translation->main, info) : add_input(translation, info);
+    translation->reads_rankless |= name_table_get(&translation->rankless, name) == value;
+    return value;
+}
+
+static kiln_value **resolve_all(Scope *scope, Values infos) {
+    kiln_value **values = SCRATCH(kiln_value *, infos.count);
+    for (size_t i = 0; i < infos.count; i++)
+        values[i] = resolve(scope, infos.items[i]);
+    return values;
+}
+
+static void set_outputs(Scope *scope, Values outputs) {
+    check_kiln(kiln_graph_set_outputs(scope->graph, (int)outputs.count, resolve_all(scope, outputs)));
+}
+
+void translation_set_outputs(Translation *translation, Values outputs) { set_outputs(&translation->main, outputs); }
+
+// ---- Nodes ----
+
+static kiln_node *add_node(Scope *scope, const OrtNode *node);
+
+static kiln_graph *add_body(Scope *outer, const OrtGraph *body) {
+    Scope *scope = SCRATCH(Scope, 1);
+    *scope = (Scope){outer->translation, outer};
+    defer(name_table_free, &scope->values);
+    check_kiln(kiln_graph_create(outer->graph, &scope->graph));
+    const Values initializers = graph_initializers(body), inputs = graph_inputs(body);
+    for (size_t i = 0; i < initializers.count; i++)
+        add_constant(scope, initializers.items[i]);
+    for (size_t i = 0; i < inputs.count; i++) {
+        const char *name = value_name(inputs.items[i]);
+        if (name_table_get(&scope->values, name))
+            continue; // old files list initializers as inputs too
+        kiln_value *value;
+        check_kiln(kiln_graph_add_input(scope->graph, name, 0, -1, NULL, NULL, &value));
+        name_table_put(&scope->values, name, value);
+    }
+    const Nodes nodes = graph_nodes(body);
+    for (size_t i = 0; i < nodes.count; i++)
+        add_node(scope, nodes.items[i]);
+    set_outputs(scope, graph_outputs(body));
+    return scope->graph;
+}
+
+static const OrtGraph *body_named(const OrtNode *node, const char *name) {
+    size_t count;
+    check(ort.Node_GetNumSubgraphs(node, &count));
+    const OrtGraph **bodies = SCRATCH(const OrtGraph *, count);
+    const char **names = SCRATCH(const char *, count);
+    check(ort.Node_GetSubgraphs(node, bodies, count, names));
+    for (size_t i = 0; i < count; i++)
+        if (!strcmp(names[i], name))
+            return bodies[i];
+    fail(ORT_EP_FAIL, "ONNX Runtime does not give the body \"%s\"", name);
+}
+
+static const kiln_attribute *translate_attributes(Scope *scope, const OrtNode *node, Attributes given) {
+    kiln_attribute *attributes = SCRATCH(kiln_attribute, given.count);
+    for (size_t i = 0; i < given.count; i++) {
+        attributes[i] = attribute_read(given.items[i]);
+        if (attributes[i].kind == KILN_ATTRIBUTE_GRAPH)
+            attributes[i].data = add_body(scope, body_named(node, attributes[i].name));
+    }
+    return attributes;
+}
+
+static kiln_node *add_node(Scope *scope, const OrtNode *node) {
+    const Values inputs = node_inputs(node), outputs = node_outputs(node);
+    const Attributes attributes = node_attributes(node);
+    const char **names = SCRATCH(const char *, outputs.count);
+    for (size_t i = 0; i < outputs.count; i++)
+        names[i] = value_name(outputs.items[i]);
+    kiln_node_spec spec = {.op_type = node_op_type(node),
+                           .domain = node_domain(node),
+                           .name = node_name(node),
+                           .input_count = (int)inputs.count,
+                           .output_count = (int)outputs.count,
+                           .output_names = names,
+                           .attribute_count = (int)attributes.count};
+    spec.inputs = resolve_all(scope, inputs);
+    spec.attributes = translate_attributes(scope, node, attributes);
+    kiln_node *added;
+    check_kiln(kiln_graph_add_node(scope->graph, &spec, &added));
+    for (int i = 0; i < spec.output_count; i++) {
+        kiln_value *value = kiln_node_output(added, i);
+        name_table_put(&scope->values, names[i], value);
+        if (!scope->outer && scope->translation->reads_rankless)
+            name_table_put(&scope->translation->rankless, names[i], value);
+    }
+    return added;
+}
+
+kiln_node *translate_node(Translation *translation, const OrtNode *node) {
+    translation->reads_rankless = false;
+    return add_node(&translation->main, node);
+}
+
+void translation_drop(Translation *translation, const OrtNode *node) {
+    const Values outputs = node_outputs(node);
+    for (size_t i = 0; i < outputs.count; i++)
+        name_table_put(&translation->main.values, value_name(outputs.items[i]), NULL);
+}
