@@ -1,6 +1,6 @@
 """Libraries that know ONNX Runtime's providers only by name give the same results through Kiln's.
 
-optimum needs an older transformers than the other slow tests, so `make test-full` runs these apart, with it on the path.
+optimum needs an older transformers than the other tests, so `make test-full` runs these apart, with it on the path.
 """
 
 import os
