@@ -3,7 +3,7 @@ file(GLOB native_sources CONFIGURE_DEPENDS native/*.c)
 add_library(kilnrt_native MODULE ${native_sources})
 target_include_directories(kilnrt_native SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
 target_compile_definitions(kilnrt_native PRIVATE Py_LIMITED_API=0x030B0000)
-target_link_libraries(kilnrt_native PRIVATE kiln)
+target_link_libraries(kilnrt_native PRIVATE kiln kiln_tensorrt)
 set_target_properties(kilnrt_native PROPERTIES
     PREFIX "" OUTPUT_NAME _native SUFFIX .abi3.so LIBRARY_OUTPUT_DIRECTORY kilnrt INSTALL_RPATH "$ORIGIN/lib")
 

@@ -1,6 +1,7 @@
 // The ranges for an int8 build: from a calibrator's batches or its cache, and from tensors that have their own.
 #include "build.h"
 
+#include "base/dtype.h"
 #include "engine.h"
 
 enum { LEGACY, ENTROPY, ENTROPY_2, MINMAX };
@@ -50,20 +51,31 @@ static kiln_tensor make_room(const Build *build, Tensor *input) {
     return tensor;
 }
 
+// As in TensorRT, a batch is float32 for any input that does not hold indices or truth values, whatever its type.
+static void copy_batch(const kiln_engine *device, const kiln_tensor *tensor, const void *address) {
+    const kiln_dtype dtype = tensor->dtype;
+    const bool is_converted = dtype != KILN_FLOAT32 && dtype != KILN_INT32 && dtype != KILN_INT64 && dtype != KILN_BOOL;
+    const size_t count = tensor->size / kiln_dtype_size(dtype),
+                 size = is_converted ? count * sizeof(float) : tensor->size;
+    if (buffer_room(device, tensor->name, address, size) < size)
+        fail(KILN_INVALID_ARGUMENT, "the batch for input \"%s\" is smaller than its shape, %s, in %s", tensor->name,
+             dims_text(tensor->rank, tensor->shape), kiln_dtype_name(is_converted ? KILN_FLOAT32 : dtype));
+    Arena *scratch = arena_scratch();
+    float *floats = is_converted ? arena_alloc_raw(scratch, size) : NULL;
+    need(kiln_device_copy(device, is_converted ? floats : (void *)tensor->data, address, size));
+    for (size_t i = 0; is_converted && i < count; i++)
+        scalar_store(dtype, (void *)tensor->data, (int64_t)i, scalar_from_double(dtype, floats[i]));
+    arena_destroy(scratch);
+}
+
 static int fetch_batch(const Batches *batches) {
     const kiln_trt_calibrator *calibrator = batches->build->calibrator;
     memset(batches->addresses, 0, (size_t)batches->count * sizeof(void *));
     const int answer = calibrator->get_batch(calibrator->user, batches->count, batches->names, batches->addresses);
     if (answer < 0)
         fail(KILN_CANCELLED, "the calibrator failed to give a batch");
-    for (int i = 0; answer && i < batches->count; i++) {
-        const kiln_tensor *tensor = &batches->sample[i];
-        const size_t room = buffer_room(batches->device, tensor->name, batches->addresses[i], tensor->size);
-        if (room < tensor->size)
-            fail(KILN_INVALID_ARGUMENT, "the batch for input \"%s\" is smaller than its shape, %s", tensor->name,
-                 dims_text(tensor->rank, tensor->shape));
-        need(kiln_device_copy(batches->device, (void *)tensor->data, batches->addresses[i], tensor->size));
-    }
+    for (int i = 0; answer && i < batches->count; i++)
+        copy_batch(batches->device, &batches->sample[i], batches->addresses[i]);
     return answer ? batches->count : 0;
 }
 

@@ -305,10 +305,12 @@ static void execute(Context *context, int batch_size, void *stream, bool waits) 
         fail(KILN_INVALID_ARGUMENT, "input \"%s\" has dynamic sizes, and its shape has not been set",
              unset_input(context, 0));
     const bool has_late_outputs = bind_all(context, stream);
-    need(kiln_context_enqueue(context->kiln, stream));
+    // A run that waits answers for itself alone, and not for those that were queued before it.
+    const bool is_whole = waits && !stream;
+    need(is_whole ? kiln_context_run(context->kiln) : kiln_context_enqueue(context->kiln, stream));
     context->has_run = true;
     record_consumed(context, stream);
-    if (waits || has_late_outputs || context->waits)
+    if (!is_whole && (waits || has_late_outputs || context->waits))
         need(kiln_context_synchronize(context->kiln));
     for (int i = engine->n_inputs; has_late_outputs && i < engine->n_ports; i++)
         if (context->bindings[i].is_late) {

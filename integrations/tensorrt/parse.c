@@ -1,24 +1,25 @@
 // A parsed model keeps its ONNX nodes. Each is shown as a layer of the type that TensorRT would make of it.
 #include "layers/lowering.h"
 
-static const LayerKind parsed_kind = {{"a layer that was parsed from ONNX", .base = &layer_class}, KILN_TRT_ONNX_NODE};
-
+// Where a type has an enumeration of operations, its operators come in that order. "-" stands for one that ONNX lacks,
+// and the operators after "|" have none.
 static const char *const operators_by_type[] = {
     [LAYER_CONVOLUTION] = "Conv",
     [LAYER_CAST] = "Cast CastLike",
-    [LAYER_ACTIVATION] = "Relu Sigmoid Tanh LeakyRelu Elu Selu Softsign Softplus Clip HardSigmoid ThresholdedRelu Gelu",
+    [LAYER_ACTIVATION] =
+        "Relu Sigmoid Tanh LeakyRelu Elu Selu Softsign Softplus Clip HardSigmoid - ThresholdedRelu Gelu",
     [LAYER_POOLING] = "MaxPool AveragePool",
     [LAYER_LRN] = "LRN",
     [LAYER_SCALE] = "BatchNormalization",
     [LAYER_SOFTMAX] = "Softmax LogSoftmax",
     [LAYER_DECONVOLUTION] = "ConvTranspose",
     [LAYER_CONCATENATION] = "Concat",
-    [LAYER_ELEMENTWISE] = "Add Sub Mul Div Pow Mod Max Min Sum Mean And Or Xor Equal Greater Less GreaterOrEqual "
+    [LAYER_ELEMENTWISE] = "Add Mul Max Min Sub Div Pow - And Or Xor Equal Greater Less | Mod Sum Mean GreaterOrEqual "
                           "LessOrEqual HardSwish Mish",
     [LAYER_UNARY] = "Exp Log Sqrt Reciprocal Abs Neg Sin Cos Tan Sinh Cosh Asin Acos Atan Asinh Acosh Atanh Ceil Floor "
                     "Erf Not Sign Round IsInf IsNaN",
     [LAYER_SHUFFLE] = "Reshape Transpose Flatten DepthToSpace SpaceToDepth",
-    [LAYER_REDUCE] = "ReduceSum ReduceProd ReduceMax ReduceMin ReduceMean ReduceL1 ReduceL2 ReduceSumSquare "
+    [LAYER_REDUCE] = "ReduceSum ReduceProd ReduceMax ReduceMin ReduceMean | ReduceL1 ReduceL2 ReduceSumSquare "
                      "ReduceLogSum ReduceLogSumExp GlobalAveragePool GlobalMaxPool",
     [LAYER_TOPK] = "TopK ArgMax ArgMin",
     [LAYER_GATHER] = "Gather GatherElements GatherND",
@@ -45,6 +46,41 @@ static const char *const operators_by_type[] = {
     [LAYER_UNSQUEEZE] = "Unsqueeze",
     [LAYER_CUMULATIVE] = "CumSum",
 };
+
+static bool has_attribute(kiln_node *node, const char *name, const char *text) {
+    const kiln_node_spec *spec;
+    need(kiln_node_describe(node, &spec));
+    for (const kiln_attribute *at = spec->attributes; at < spec->attributes + spec->attribute_count; at++)
+        if (!strcmp(at->name, name) && at->kind == KILN_ATTRIBUTE_STRING)
+            return at->count == (int64_t)strlen(text) && !memcmp(at->data, text, strlen(text));
+    return false;
+}
+
+// Programs look for a kind of layer by this, such as the Pow of a layer norm, to set its precision.
+static Value get_operation(Object *object, Slot slot) {
+    const Layer *layer = (Layer *)object;
+    const char *op_type = text_of(object, "op_type");
+    const bool has_op = layer->type == LAYER_ELEMENTWISE || layer->type == LAYER_UNARY || layer->type == LAYER_REDUCE;
+    if (slot.property->fallback ? layer->type != (int)slot.property->fallback : !has_op)
+        fail(KILN_UNSUPPORTED, "layer \"%s\" was parsed from %s, and has no %s", name_of(object), op_type,
+             slot.property->name);
+    const char *at = operators_by_type[layer->type];
+    for (int number = 0; *at && *at != '|'; number++, at += strspn(at, " ")) {
+        const size_t length = strcspn(at, " ");
+        if (length == strlen(op_type) && !memcmp(at, op_type, length))
+            return int_value(number + has_attribute(layer->node, "approximate", "tanh")); // GELU_TANH follows GELU_ERF
+        at += length;
+    }
+    return (Value){KILN_TRT_NONE};
+}
+
+static const LayerKind parsed_kind = {
+    {"a layer that was parsed from ONNX",
+     PROPERTIES({"op", KILN_TRT_INT, READ_ONLY | OPTIONAL, .get = get_operation},
+                {"activation_type", KILN_TRT_INT, READ_ONLY, LAYER_ACTIVATION, .get = get_operation},
+                {"pooling_type", KILN_TRT_INT, READ_ONLY, LAYER_POOLING, .get = get_operation}),
+     &layer_class},
+    KILN_TRT_ONNX_NODE};
 
 typedef struct {
     Network *network;

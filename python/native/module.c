@@ -4,7 +4,7 @@
 #include <string.h>
 
 PyObject *error_class;
-PyTypeObject *engine_class, *network_class, *options_class;
+PyTypeObject *engine_class, *network_class, *options_class, *tensorrt_class;
 
 PyObject *decode_text(const char *text) { return PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "replace"); }
 
@@ -112,7 +112,8 @@ static bool add_classes(PyObject *module) {
     Py_XDECREF(errors);
     return error_class && (options_class = add_class(module, &options_spec)) &&
            (engine_class = add_class(module, &engine_spec)) && add_class(module, &context_spec) &&
-           (network_class = add_class(module, &network_spec)) && add_class(module, &generator_spec);
+           (network_class = add_class(module, &network_spec)) && add_class(module, &generator_spec) &&
+           (tensorrt_class = add_class(module, &tensorrt_spec));
 }
 
 PyMODINIT_FUNC PyInit__native(void) {

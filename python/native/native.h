@@ -14,8 +14,8 @@ typedef struct {
 } EngineObject;
 
 extern PyObject *error_class;
-extern PyTypeObject *engine_class, *network_class, *options_class;
-extern PyType_Spec options_spec, engine_spec, context_spec, network_spec, generator_spec;
+extern PyTypeObject *engine_class, *network_class, *options_class, *tensorrt_class;
+extern PyType_Spec options_spec, engine_spec, context_spec, network_spec, generator_spec, tensorrt_spec;
 
 // Runs a library call without the GIL.
 #define UNLOCKED(statement)                          \
@@ -74,6 +74,8 @@ typedef struct {
 
 bool source_parse(PyObject *given, Source *source);
 
+// Hands the message to the Python callable `log`.
+void forward_log(void *log, kiln_log_level level, const char *message);
 // Hands the bytes to the Python callable `write`.
 int forward_bytes(void *write, const void *data, size_t size);
 

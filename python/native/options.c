@@ -13,7 +13,7 @@ kiln_options *options_handle(PyObject *self) { return ((OptionsObject *)self)->o
 
 // ---- Calls from the library. An exception in one that cancels a build stays set, for the caller. ----
 
-static void forward_log(void *log, kiln_log_level level, const char *message) {
+void forward_log(void *log, kiln_log_level level, const char *message) {
     PyGILState_STATE lock = PyGILState_Ensure();
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);

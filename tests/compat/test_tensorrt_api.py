@@ -1,8 +1,16 @@
 """kilnrt.tensorrt, on whichever device is the default."""
 
+import gc
+import io
+import json
+import subprocess
+import sys
+import threading
+
 import numpy as np
 import pytest
 from helpers import DIGITS, make_model, node, noise, reference, relative_error
+from tensorrt_helpers import Allocator, Logger, Memory, infer
 
 import kilnrt
 import kilnrt.tensorrt as trt
@@ -12,39 +20,10 @@ IMAGES = np.load(DIGITS / "images.npy")
 EXPECTED = reference(MODEL, {"image": IMAGES})
 
 
-class Logger(trt.ILogger):
-    def __init__(self):
-        trt.ILogger.__init__(self)
-        self.errors = []
-
-    def log(self, severity, msg):
-        if severity <= trt.ILogger.ERROR:
-            self.errors.append(msg)
-
-
-class Memory:
-    """Stands in for cudaMalloc and cudaMemcpy."""
-
-    def __init__(self):
-        self.native, self.blocks = kilnrt.build(MODEL)._native, []
-
-    def upload(self, array):
-        self.blocks.append(self.native.allocate(array.nbytes))
-        self.native.copy(self.blocks[-1], array.ctypes.data, array.nbytes)
-        return self.blocks[-1]
-
-    def download(self, address, shape, dtype):
-        array = np.empty(shape, dtype)
-        self.native.copy(array.ctypes.data, address, array.nbytes)
-        return array
-
-
 @pytest.fixture
 def memory():
-    memory = Memory()
-    yield memory
-    for block in memory.blocks:
-        memory.native.free(block)
+    with Memory() as memory:
+        yield memory
 
 
 def parse(model=MODEL, ranges=()):
@@ -125,25 +104,19 @@ def test_editing_the_network(memory):
 
 
 def test_output_allocator(memory):
-    class Allocator(trt.IOutputAllocator):
-        def reallocate_output(self, tensor_name, address, size, alignment):
-            self.address = memory.upload(np.zeros(size, np.uint8))
-            return self.address
-
-        def notify_shape(self, tensor_name, shape):
-            self.shape = shape
-
     builder, network, _ = parse(make_model([node("NonZero", "x")], {"x": [3]}))
-    context, allocator = builder.build_cuda_engine(network).create_execution_context(), Allocator()
+    context, allocator = builder.build_cuda_engine(network).create_execution_context(), Allocator(memory)
     assert context.get_tensor_shape("y") == (1, -1)
     context.set_output_allocator("y", allocator)
     for x in np.array([[0, 1, 0], [1, 1, 1]], np.float32):
         context.set_tensor_address("x", memory.upload(x))
         assert context.execute_async_v3(0)
-        np.testing.assert_array_equal(memory.download(allocator.address, allocator.shape, np.int64), np.nonzero(x))
+        np.testing.assert_array_equal(
+            memory.download(allocator.addresses["y"], allocator.shapes["y"], np.int64), np.nonzero(x)
+        )
 
 
-@pytest.mark.parametrize("dtype", [trt.float32, trt.uint8])
+@pytest.mark.parametrize("dtype", [trt.float32, trt.float16, trt.uint8])
 def test_calibrator(memory, dtype):
     class Calibrator(trt.IInt8MinMaxCalibrator):
         def __init__(self, batches, cache=None):
@@ -158,13 +131,13 @@ def test_calibrator(memory, dtype):
             return self.cache
 
         def write_calibration_cache(self, cache):
-            self.cache = cache
+            self.cache = cache.tobytes()
 
     builder, network, config = parse(ranges=[(1, 4, 16)])
     network.get_input(0).dtype, images = dtype, IMAGES.astype(trt.nptype(dtype))
     config.set_flag(trt.BuilderFlag.INT8)
     assert builder.build_engine(network, config) is None
-    config.int8_calibrator = Calibrator(images.reshape(4, 4, 8, 8))
+    config.int8_calibrator = Calibrator(IMAGES.reshape(4, 4, 8, 8))  # float32, whatever the input's type
     calibrated = run(builder.build_engine(network, config), memory, [images])[1]
     assert 0 < relative_error(calibrated, EXPECTED["probabilities"]) < 0.05
     assert config.int8_calibrator.cache.startswith(b"TRT-")
@@ -192,8 +165,10 @@ def test_failures_are_logged_not_raised():
     assert builder.build_serialized_network(network, builder.create_builder_config()) is None
     assert trt.Runtime(logger).deserialize_cuda_engine(b"ftrt" + bytes(100)) is None
     assert "TensorRT" in logger.errors[-1]
-    with pytest.raises(AttributeError, match=r"onnx\.helper"):
-        network.add_topk  # noqa: B018
+    with pytest.raises(AttributeError, match=r"kilnrt\.Network"):
+        network.add_loop()
+    with pytest.raises(kilnrt.Error, match="YoloLayer_TRT"):
+        trt.get_plugin_registry().get_plugin_creator("YoloLayer_TRT", "1")
     with pytest.raises(AttributeError, match=r"kilnrt\.build"):
         trt.legacy  # noqa: B018
 
@@ -204,7 +179,7 @@ PRODUCT = make_model([node("MatMul", "x w")], {"x": (4, 64)}, constants={"w": no
 
 
 def options_of(engine):
-    return engine._engine.describe()["options"]
+    return kilnrt.load(engine.serialize()).describe()["options"]
 
 
 @pytest.mark.parametrize(("flags", "floats"), [([], "tf32"), (["FP16"], "fp16"), (["BF16"], "bf16")])
@@ -256,7 +231,7 @@ def test_a_dynamic_range_is_obeyed():
     builder, network, config = parse(PRODUCT)
     config.set_flag(trt.BuilderFlag.INT8)
     network.get_input(0).set_dynamic_range(-127, 127)
-    assert b"x: 3f800000" in builder.build_engine(network, config)._engine.calibration_cache()
+    assert b"x: 3f800000" in kilnrt.load(builder.build_serialized_network(network, config)).calibration_cache()
 
 
 @pytest.mark.parametrize(
@@ -272,7 +247,7 @@ def test_another_format_at_the_edge_is_refused(name, value, words):
 
 def test_an_edit_that_would_be_lost_is_refused():
     _, network, config = parse(PRODUCT)
-    for target, name in [(network.get_layer(0), "op0"), (network.get_input(0), "location"), (config, "fp16_mode")]:
+    for target, name in [(network.get_layer(0), "op0"), (network.get_input(0), "layout"), (config, "fp16_mode")]:
         with pytest.raises(AttributeError, match=name):
             setattr(target, name, 1)
 
@@ -290,4 +265,180 @@ def test_unnoticed_int64_bindings_are_pointed_out(memory, capsys):
     builder, network, config = parse(make_model([node("ArgMax", "x")], {"x": (4, 3)}))
     engine = trt.Runtime(trt.Logger()).deserialize_cuda_engine(builder.build_serialized_network(network, config))
     assert engine.create_execution_context().execute_v2([memory.upload(noise(4, 3)), memory.upload(np.zeros(3))])
-    assert "y must hold int64" in capsys.readouterr().err
+    assert '"y" must hold int64' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda _, config: setattr(config, "algorithm_selector", trt.IAlgorithmSelector()), "algorithm_selector"),
+        (lambda _, config: setattr(config, "default_device_type", trt.DeviceType.DLA), "default_device_type"),
+        (lambda network, config: config.set_device_type(network[0], trt.DeviceType.DLA), "DLA"),
+        (lambda _, config: config.set_flag(trt.BuilderFlag.STRIP_PLAN), "STRIP_PLAN"),
+    ],
+)
+def test_a_build_refuses_a_setting_by_name(change, words):
+    builder, network, config = parse(PRODUCT)
+    change(network, config)
+    assert builder.build_serialized_network(network, config) is None
+    assert words in builder.logger.errors[0]
+
+
+def test_what_can_only_have_its_default_is_refused_at_once():
+    builder, network, config = parse(PRODUCT)
+    engine = builder.build_engine(network, config)
+    for target, name in [(builder, "gpu_allocator"), (config, "plugins_to_serialize"), (engine, "refittable")]:
+        with pytest.raises(kilnrt.Error, match=name):
+            setattr(target, name, ["something"])
+    assert not network.mark_debug(network.get_output(0))
+    assert "mark_debug" in builder.logger.errors[0]
+
+
+# ---- What clients rely on ----
+
+
+def test_the_bindings_api_is_there_but_does_not_make_it_version_8():
+    builder, network, config = parse(PRODUCT)
+    engine = builder.build_engine(network, config)
+    assert [engine.num_bindings for _ in range(100)] == [2] * 100
+    assert not hasattr(engine, "num_bindings")
+    assert trt.__version__.startswith("10.")
+
+
+def test_values_act_as_tensorrts():
+    shape = trt.Dims4(-1, 3, 8, 8)
+    shape[0] = 2
+    assert (shape, str(shape), shape[1:], shape[:1] + shape[3:]) == (
+        [2, 3, 8, 8],
+        "(2, 3, 8, 8)",
+        (3, 8, 8),
+        (2, 8),
+    )
+    assert np.empty(shape).shape == shape and trt.DimsHW(h=1, w=2).w == 2
+    assert trt.float32 and trt.LayerType.CONVOLUTION != trt.ActivationType.RELU
+    assert (1 << int(trt.BuilderFlag.TF32), str(trt.float16), trt.DataType(1).itemsize) == (64, "DataType.HALF", 2)
+    with pytest.raises(TypeError, match="float64"):
+        trt.Weights(np.zeros(3))
+
+
+def test_parsed_nodes_have_layer_types_and_can_be_added_to(memory):
+    nodes = [node("Conv", "x w", "c", name="conv"), node("Sigmoid", "c")]
+    model = make_model(nodes, {"x": [1, 2, 3, 3]}, constants={"w": noise(4, 2, 1, 1)})
+    builder, network, config = parse(model)
+    config.clear_flag(trt.BuilderFlag.TF32)
+    assert [layer.type for layer in network] == [trt.LayerType.CONVOLUTION, trt.LayerType.ACTIVATION]
+    assert network[0].get_output(0) is network[1].get_input(0)
+    shift = np.zeros(1, np.float32)
+    added = network.add_scale(network.get_output(0), trt.ScaleMode.UNIFORM, shift, np.float32([2]))
+    assert added.get_output(0).shape == (1, 4, 3, 3)
+    added.get_output(0).name, shift[0] = "z", 5  # weights are read at the build
+    network.mark_output(added.get_output(0))
+    del added, shift
+    gc.collect()
+    outputs = infer(builder.build_engine(network, config), memory, feeds := {"x": noise(1, 2, 3, 3)})
+    assert relative_error(outputs["z"], 2 * reference(model, feeds)["y"] + 5) < 1e-6
+
+
+def test_parsed_nodes_tell_their_operation():
+    cases = [
+        (node("Pow", "x x", "a"), trt.IElementWiseLayer, "op", trt.ElementWiseOperation.POW),
+        (node("Less", "x x", "b"), trt.IElementWiseLayer, "op", trt.ElementWiseOperation.LESS),
+        (node("Mish", "x", "c"), trt.IElementWiseLayer, "op", None),
+        (node("IsNaN", "x", "d"), trt.IUnaryLayer, "op", trt.UnaryOperation.ISNAN),
+        (node("ReduceMean", "x", "e"), trt.IReduceLayer, "op", trt.ReduceOperation.AVG),
+        (node("Gelu", "x", "f"), trt.IActivationLayer, "type", trt.ActivationType.GELU_ERF),
+        (node("Gelu", "x", "g", approximate="tanh"), trt.IActivationLayer, "type", trt.ActivationType.GELU_TANH),
+        (node("AveragePool", "x", "h", kernel_shape=[2]), trt.IPoolingLayer, "type", trt.PoolingType.AVERAGE),
+    ]
+    _, network, _ = parse(make_model([case[0] for case in cases], {"x": [1, 2, 3]}, list("abcdefgh")))
+    for layer, (_, cls, name, operation) in zip(network, cases, strict=True):
+        layer.__class__ = cls
+        assert getattr(layer, name) == operation
+        with pytest.raises(kilnrt.Error):
+            setattr(layer, name, 0)
+
+
+def test_an_implicit_batch(memory):
+    builder = trt.Builder(Logger())
+    builder.max_batch_size, network, w = 8, builder.create_network(), noise(5, 12)
+    network.mark_output(network.add_fully_connected(network.add_input("x", trt.float32, (3, 2, 2)), 5, w).get_output(0))
+    engine, x = builder.build_cuda_engine(network), noise(4, 3, 2, 2)
+    assert (engine.max_batch_size, engine.get_binding_shape(1)) == (8, (5, 1, 1))
+    buffers = [memory.upload(x), memory.upload(noise(4, 5))]
+    assert engine.create_execution_context().execute(4, buffers)
+    assert relative_error(memory.download(buffers[1], (4, 5), np.float32), x.reshape(4, 12) @ w.T) < 1e-6
+
+
+def test_a_shape_tensor_is_read_from_the_host(memory):
+    builder, network, config = parse(make_model([node("Reshape", "x to")], {"x": [6], "to": (np.int64, [2])}))
+    profile = builder.create_optimization_profile()
+    profile.set_shape_input("to", [1, 1], [2, 3], [6, 6])
+    config.add_optimization_profile(profile)
+    engine = builder.build_engine(network, config)
+    assert engine.is_shape_inference_io("to") and engine.get_tensor_profile_values("to", 0)[1] == [2, 3]
+    np.testing.assert_array_equal(
+        infer(engine, memory, {"x": noise(6), "to": np.array([3, 2])})["y"], noise(6).reshape(3, 2)
+    )
+
+
+def test_streams_the_inspector_and_the_profiler(memory):
+    class Reader(io.BytesIO, trt.IStreamReader):
+        pass
+
+    class Profiler(trt.IProfiler, dict):
+        report_layer_time = dict.__setitem__
+
+    builder, network, config = parse()
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+    file = io.BytesIO()
+    assert builder.build_serialized_network_to_stream(network, config, file)
+    engine = trt.Runtime(builder.logger).deserialize_cuda_engine(Reader(file.getvalue()))
+    described = json.loads(engine.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.JSON))
+    context = engine.create_execution_context()
+    context.profiler = Profiler()
+    run(engine, memory, [IMAGES], context=context)
+    assert context.profiler and set(context.profiler) <= {layer["Name"] for layer in described["Layers"]}
+
+
+def test_a_monitor_cancels_and_a_callbacks_exception_is_raised():
+    class Monitor(trt.IProgressMonitor):
+        def step_complete(self, phase_name, step):
+            return False
+
+    class Calibrator(trt.IInt8EntropyCalibrator2):
+        def get_batch(self, names):
+            raise FileNotFoundError
+
+    builder, network, config = parse(PRODUCT)
+    config.progress_monitor = Monitor()
+    assert builder.build_engine(network, config) is None
+    assert "cancelled" in builder.logger.errors[0]
+    config.progress_monitor, config.int8_calibrator = None, Calibrator()
+    config.set_flag(trt.BuilderFlag.INT8)
+    with pytest.raises(FileNotFoundError):
+        builder.build_engine(network, config)
+
+
+def test_a_context_refuses_a_second_thread(memory):
+    class Intruder(Allocator):
+        def notify_shape(self, tensor_name, shape):
+            thread = threading.Thread(target=context.execute_async_v3, args=[0])
+            thread.start()
+            thread.join()
+
+    builder, network, config = parse(PRODUCT)
+    context = builder.build_engine(network, config).create_execution_context()
+    context.set_tensor_address("x", memory.upload(noise(4, 64)))
+    context.set_output_allocator("y", Intruder(memory))
+    assert context.execute_async_v3(0)
+    assert ["another thread" in error for error in builder.logger.errors] == [True]
+
+
+def test_a_program_and_its_children_run_unedited(tmp_path):
+    child = "import tensorrt; from tensorrt.tensorrt import Builder; print(tensorrt.__name__)"
+    lines = ["import subprocess, sys, tensorrt", f"subprocess.run([sys.executable, '-c', {child!r}])"]
+    (tmp_path / "program.py").write_text("\n".join([*lines, "print(__name__, __debug__, *sys.argv[1:])", "exit(3)"]))
+    for start in (["program.py"], ["-m", "program"]):
+        command = [sys.executable, "-O", "-m", "kilnrt.tensorrt", *start, "--help"]
+        process = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+        assert (process.returncode, process.stdout) == (3, "kilnrt.tensorrt\n__main__ False --help\n"), process.stderr

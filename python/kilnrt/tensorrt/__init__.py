@@ -1,56 +1,48 @@
-"""The usual calls of the package tensorrt, versions 7 to 11: `import kilnrt.tensorrt as trt`.
+"""The package tensorrt, over Kiln: `import kilnrt.tensorrt as trt`, or `python -m kilnrt.tensorrt SCRIPT`.
 
 Pointers are device pointers, or host pointers where there is no GPU. docs/tensorrt.md lists the differences.
 """
 
+import sys
 from typing import NoReturn
 
 from ._builder import Builder as Builder
-from ._builder import IBuilderConfig as IBuilderConfig
-from ._builder import IInt8Calibrator as IInt8Calibrator
-from ._builder import IInt8LegacyCalibrator as IInt8LegacyCalibrator
-from ._builder import IInt8MinMaxCalibrator as IInt8MinMaxCalibrator
-from ._builder import IOptimizationProfile as IOptimizationProfile
-from ._builder import ITimingCache as ITimingCache
-from ._network import ILayer as ILayer
+from ._callbacks import *  # noqa: F403
+from ._config import IBuilderConfig as IBuilderConfig
+from ._config import IOptimizationProfile as IOptimizationProfile
+from ._config import ITimingCache as ITimingCache
+from ._context import IExecutionContext as IExecutionContext
+from ._engine import EngineInspector as EngineInspector
+from ._engine import ICudaEngine as ICudaEngine
+from ._engine import IRuntimeConfig as IRuntimeConfig
+from ._engine import ISerializationConfig as ISerializationConfig
+from ._engine import Runtime as Runtime
+from ._enums import *  # noqa: F403
+from ._enums import DataType
+from ._layers import *  # noqa: F403
+from ._network import NO_REFIT, PLUGIN_ADVICE
 from ._network import INetworkDefinition as INetworkDefinition
-from ._network import ITensor as ITensor
-from ._network import OnnxParser as OnnxParser
-from ._runtime import ICudaEngine as ICudaEngine
-from ._runtime import IExecutionContext as IExecutionContext
-from ._runtime import IHostMemory as IHostMemory
-from ._runtime import IOutputAllocator as IOutputAllocator
-from ._runtime import Runtime as Runtime
-from ._types import BuilderFlag as BuilderFlag
-from ._types import CalibrationAlgoType as CalibrationAlgoType
-from ._types import DataType as DataType
-from ._types import Dims as Dims
-from ._types import ILogger as ILogger
-from ._types import Logger as Logger
-from ._types import MemoryPoolType as MemoryPoolType
-from ._types import NetworkDefinitionCreationFlag as NetworkDefinitionCreationFlag
-from ._types import ProfilingVerbosity as ProfilingVerbosity
-from ._types import TensorFormat as TensorFormat
-from ._types import TensorIOMode as TensorIOMode
-from ._types import nptype as nptype
-from ._types import volume as volume
+from ._parser import OnnxParser as OnnxParser
+from ._parser import ParserError as ParserError
+from ._plugins import IPluginRegistry as IPluginRegistry
+from ._plugins import get_plugin_registry as get_plugin_registry
+from ._plugins import init_libnvinfer_plugins as init_libnvinfer_plugins
+from ._types import *  # noqa: F403
 
-__version__ = "10.0.0"  # scripts branch on it; the calls of the other versions work too
+__version__ = "10.13.0"  # programs branch on it; the calls of versions 7 and 8 work too
+tensorrt = sys.modules[__name__]  # there, the classes are defined in a submodule of this name
 
-Dims2 = Dims3 = Dims4 = Dims
-IInt8EntropyCalibrator = IInt8EntropyCalibrator2 = IInt8Calibrator
-float32, float16, bfloat16, fp8 = DataType.FLOAT, DataType.HALF, DataType.BF16, DataType.FP8
+float32, float16, bfloat16, fp8, fp4 = DataType.FLOAT, DataType.HALF, DataType.BF16, DataType.FP8, DataType.FP4
 int4, int8, int32, int64, uint8 = DataType.INT4, DataType.INT8, DataType.INT32, DataType.INT64, DataType.UINT8
-bool = DataType.BOOL
-
-
-def init_libnvinfer_plugins(logger: ILogger | None, namespace: str) -> object:
-    """Has nothing to load: Kiln's operators are all built in."""
-    return True
+bool, e8m0 = DataType.BOOL, DataType.E8M0
 
 
 def __getattr__(name: str) -> NoReturn:
     advice = "see docs/tensorrt.md for what Kiln has"
     if name in ("legacy", "lite", "UffParser"):
         advice = "give the .pb that the UFF file came from to kilnrt.build(path, tf_inputs=[...], tf_outputs=[...])"
+    elif "Plugin" in name:
+        advice = PLUGIN_ADVICE
+    elif "Refitter" in name:
+        advice = NO_REFIT
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}; {advice}")

@@ -1,15 +1,16 @@
-"""TensorRT's enumerations, shapes and logger."""
+"""TensorRT's values: shapes, weights and host memory."""
 
-import enum
+import ctypes
 import math
-import sys
+import operator
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, Self, SupportsIndex, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .._arrays import numpy_dtype
-from .._options import LOG_VERBOSE, Log
+from ._enums import DataType
 
 
 class Scoped:
@@ -22,149 +23,111 @@ class Scoped:
         pass
 
 
-class DataType(enum.Enum):
-    """Each value is NumPy's name for the type. Those after INT4 are types that TensorRT lacks."""
-
-    FLOAT = "float32"
-    HALF = "float16"
-    BF16 = "bfloat16"
-    FP8 = "float8_e4m3fn"
-    FP4 = "float4_e2m1fn"
-    INT8 = "int8"
-    INT32 = "int32"
-    INT64 = "int64"
-    UINT8 = "uint8"
-    BOOL = "bool"
-    INT4 = "int4"
-    DOUBLE = "float64"
-    INT16 = "int16"
-    UINT16 = "uint16"
-    UINT32 = "uint32"
-    UINT64 = "uint64"
-
-    @property
-    def itemsize(self) -> int:
-        return numpy_dtype(self.value).itemsize
-
-
-def nptype(dtype: DataType) -> type[np.generic]:
-    scalar: type[np.generic] = numpy_dtype(dtype.value).type
+def nptype(trt_type: DataType) -> type[np.generic]:
+    scalar: type[np.generic] = numpy_dtype(trt_type._numpy_name).type
     return scalar
 
 
-class Dims(tuple[int, ...]):
-    """A shape, which equals a list of the same sizes too."""
+def volume(iterable: Iterable[int]) -> int:
+    return math.prod(iterable)
 
-    def __new__(cls, *sizes: Any) -> Self:
-        return super().__new__(cls, map(int, sizes[0] if len(sizes) == 1 and isinstance(sizes[0], Iterable) else sizes))
+
+class Dims(list[int]):
+    """A shape. Its sizes can be assigned, and otherwise it acts as a tuple, which also equals a list."""
+
+    MAX_DIMS = 8
+    _rank = 0  # of one that is made without sizes
+
+    def __init__(self, *sizes: Any, **named: Any) -> None:
+        sizes += tuple(named[name] for name in sorted(named))
+        given = sizes[0] if len(sizes) == 1 and hasattr(sizes[0], "__iter__") else sizes or [0] * self._rank
+        super().__init__(map(operator.index, given))
+
+    @overload
+    def __getitem__(self, index: SupportsIndex, /) -> int: ...
+    @overload
+    def __getitem__(self, index: slice, /) -> Any: ...
+    def __getitem__(self, index: SupportsIndex | slice, /) -> Any:
+        return tuple(self)[index]
+
+    def __add__(self, other: Any) -> Any:
+        return (*self, *other)
+
+    def __radd__(self, other: Any) -> Any:
+        return type(other)([*other, *self])
 
     def __eq__(self, other: object) -> bool:
-        return tuple(self) == (tuple(other) if isinstance(other, list | tuple) else other)
+        return isinstance(other, list | tuple) and tuple(self) == tuple(other)
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
-    def __hash__(self) -> int:
-        return super().__hash__()
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(self))
+
+    def __repr__(self) -> str:
+        return repr(tuple(self))
 
 
-def volume(shape: Iterable[int]) -> int:
-    return math.prod(shape)
+class Dims2(Dims):
+    _rank = 2
 
 
-class TensorFormat(enum.IntEnum):
-    LINEAR = 0
-    CHW2 = 1
-    HWC8 = 2
-    CHW4 = 3
-    CHW16 = 4
-    CHW32 = 5
-    HWC = 8
+class Dims3(Dims):
+    _rank = 3
 
 
-class CalibrationAlgoType(enum.IntEnum):
-    LEGACY_CALIBRATION = 0
-    ENTROPY_CALIBRATION = 1
-    ENTROPY_CALIBRATION_2 = 2
-    MINMAX_CALIBRATION = 3
+class Dims4(Dims):
+    _rank = 4
 
 
-class TensorIOMode(enum.IntEnum):
-    NONE = 0
-    INPUT = 1
-    OUTPUT = 2
+class DimsHW(Dims2):
+    h = property(lambda self: self[0], lambda self, size: self.__setitem__(0, size))
+    w = property(lambda self: self[1], lambda self, size: self.__setitem__(1, size))
 
 
-class NetworkDefinitionCreationFlag(enum.IntEnum):
-    EXPLICIT_BATCH = 0
-    STRONGLY_TYPED = 1
+class Permutation(Dims):
+    _rank = Dims.MAX_DIMS
 
 
-class BuilderFlag(enum.IntEnum):
-    FP16 = 0
-    INT8 = 1
-    DEBUG = 2
-    GPU_FALLBACK = 3
-    REFIT = 4
-    DISABLE_TIMING_CACHE = 5
-    TF32 = 6
-    SPARSE_WEIGHTS = 7
-    OBEY_PRECISION_CONSTRAINTS = 9
-    PREFER_PRECISION_CONSTRAINTS = 10
-    DIRECT_IO = 11
-    REJECT_EMPTY_ALGORITHMS = 12
-    VERSION_COMPATIBLE = 13
-    FP8 = 15
-    BF16 = 17
-    INT4 = 22
-    STRICT_TYPES = 31
+_TYPES = {dtype._numpy_name: dtype for dtype in DataType}
+_PACKED_TYPES = (DataType.INT4, DataType.FP4)  # two elements to a byte
 
 
-class MemoryPoolType(enum.IntEnum):
-    WORKSPACE = 0
-    DLA_MANAGED_SRAM = 1
-    DLA_LOCAL_DRAM = 2
-    DLA_GLOBAL_DRAM = 3
-    TACTIC_DRAM = 4
-    TACTIC_SHARED_MEMORY = 5
+class Weights:
+    """An array, by reference; or a type, an address and a count; or nothing."""
+
+    def __init__(self, a: Any = None, ptr: int = 0, count: int = 0, *, type: DataType = DataType.FLOAT) -> None:
+        if a is None or isinstance(a, DataType):
+            self.dtype, self.size, self._address, self._array = a or type, count, ptr, None
+            return
+        self._array = np.require(a, requirements=["C", "A"])
+        dtype = _TYPES.get(self._array.dtype.name)
+        if dtype is None or dtype in _PACKED_TYPES or not self._array.dtype.isnative:
+            raise TypeError(f"weights cannot be an array of {self._array.dtype}; convert it with astype")
+        self.dtype, self.size, self._address = dtype, self._array.size, self._array.ctypes.data
+
+    @property
+    def nbytes(self) -> int:
+        return (self.size + 1) // 2 if self.dtype in _PACKED_TYPES else self.size * self.dtype.itemsize
+
+    def numpy(self) -> NDArray[Any]:
+        """A flat view. Types of four bits give their packed bytes."""
+        if self._array is not None:
+            return np.ravel(self._array)
+        memory: Any = (ctypes.c_char * self.nbytes).from_address(self._address) if self.size else b""
+        return np.frombuffer(memory, np.uint8 if self.dtype in _PACKED_TYPES else nptype(self.dtype))
+
+    def __len__(self) -> int:
+        return self.size
 
 
-class ProfilingVerbosity(enum.IntEnum):
-    LAYER_NAMES_ONLY = 0
-    NONE = 1
-    DETAILED = 2
+class IHostMemory(bytes, Scoped):
+    dtype = DataType.INT8
 
+    @property
+    def nbytes(self) -> int:
+        return len(self)
 
-class Severity(enum.IntEnum):
-    INTERNAL_ERROR = 0
-    ERROR = 1
-    WARNING = 2
-    INFO = 3
-    VERBOSE = 4
-
-
-class ILogger(Scoped):
-    """A subclass supplies `log`."""
-
-    Severity = Severity
-    INTERNAL_ERROR, ERROR, WARNING, INFO, VERBOSE = Severity
-
-    def log(self, severity: "_Severity", msg: str) -> None:
-        raise NotImplementedError
-
-
-_Severity = Severity  # inside the loggers, the plain name is their attribute
-
-
-class Logger(ILogger):
-    def __init__(self, min_severity: _Severity = Severity.WARNING) -> None:
-        self.min_severity = min_severity
-
-    def log(self, severity: _Severity, msg: str) -> None:
-        if severity <= self.min_severity:
-            print(f"[Kiln] [{'EEWIV'[severity]}] {msg}", file=sys.stderr)
-
-
-def library_log(logger: ILogger) -> Log:
-    most = logger.min_severity - Severity.ERROR if type(logger) is Logger else LOG_VERBOSE
-    return max(most, 0), lambda level, message: logger.log(Severity(level + Severity.ERROR), message)
+    def tobytes(self) -> bytes:
+        return bytes(self)
