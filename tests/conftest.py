@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -62,3 +63,12 @@ def cuda(request):
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     return request.getfixturevalue("cuda") if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture(scope="session")
+def prefix(tmp_path_factory):
+    """An installed copy of Kiln, which has been moved since."""
+    folder = tmp_path_factory.mktemp("installed")
+    command = ["cmake", "--install", BUILD, "--prefix", folder / "first", "--strip"]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return (folder / "first").rename(folder / "moved")

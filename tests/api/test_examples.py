@@ -1,35 +1,17 @@
 """The programs in examples/, against an installed copy of the library."""
 
-import os
-import shutil
-import subprocess
 import sys
 
 import numpy as np
 import pytest
-from helpers import BUILD, DIGITS, ROOT
+from helpers import DIGITS, ROOT
+from installed import ALL_READ, needs, output, pkg_config, without_gpu
 from tiny_decoders import scores_of_each_token
 
 EXAMPLES = ROOT / "examples"
 LABELS = (DIGITS / "labels.txt").read_text()
 PROGRAMS = {"classify": "It is a 7", "execute_v2": "Read 4096 blank images"}
 MEGABYTE = 10**6
-
-
-def output(*command, **options):
-    return subprocess.check_output([str(word) for word in command], text=True, timeout=300, **options)
-
-
-def needs(*programs):
-    missing = [name for name in programs if not shutil.which(name)]
-    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
-
-
-@pytest.fixture(scope="module")
-def prefix(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("installed")
-    output("cmake", "--install", BUILD, "--prefix", folder / "first", "--strip")
-    return (folder / "first").rename(folder / "moved")
 
 
 @needs("nm")
@@ -43,11 +25,7 @@ def test_the_library_is_small_and_exports_only_its_interface(prefix):
 
 @needs("pkg-config", "c++")
 def test_with_pkg_config(prefix, tmp_path):
-    folder = next(prefix.rglob("kiln.pc")).parent
-    flags = output(
-        "pkg-config", "--cflags", "--libs", "kiln", env={**os.environ, "PKG_CONFIG_PATH": str(folder)}
-    ).split()
-    flags += ["-Wall", "-Wextra", "-Wpedantic", "-Werror", f"-Wl,-rpath,{folder.parent}"]
+    flags = [*pkg_config(prefix, "kiln"), f"-Wl,-rpath,{next(prefix.rglob('libkiln.so')).parent}"]
     output("cc", "-std=c11", EXAMPLES / "classify.c", *flags, "-o", tmp_path / "classify")
     output("c++", "-std=c++17", EXAMPLES / "execute_v2.cpp", *flags, "-o", tmp_path / "execute_v2")
     for name, words in PROGRAMS.items():
@@ -60,6 +38,7 @@ def test_with_cmake(prefix, tmp_path):
     output("cmake", "--build", tmp_path)
     for name, words in PROGRAMS.items():
         assert words in output(tmp_path / name, DIGITS / "digits.onnx")
+    assert output(tmp_path / "tensorrt_program", DIGITS / "digits.onnx", env=without_gpu()) == ALL_READ
 
 
 @needs("c++")
