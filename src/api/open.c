@@ -227,7 +227,8 @@ static Opening start_opening(const kiln_options *options) {
 }
 
 static kiln_engine *finish_opening(Opening *opening) {
-    kiln_engine *engine = opening->options->as_built && opening->file.report.size ? open_as_built(opening) : compile(opening);
+    kiln_engine *engine =
+        opening->options->as_built && opening->file.report.size ? open_as_built(opening) : compile(opening);
     opening->log->progress = NULL;
     arena_adopt(NULL, opening->arena);
     return engine;
@@ -261,19 +262,12 @@ static kiln_engine *open_engine(const char *path, Bytes bytes, const kiln_option
     return finish_opening(&opening);
 }
 
-static int copy_piece(void *at, const void *data, size_t size) {
-    *(char **)at = mempcpy(*(char **)at, data, size);
-    return 0;
-}
-
 static Bytes model_of_network(Arena *arena, kiln_network *network) {
     if (!network->is_changed && !network->metadata.count)
         return network->files->source->model;
     Arena *scratch = arena_scratch();
     const Message message = network_write(scratch, network);
-    char *at = arena_alloc_raw(arena, message_size(&message));
-    const Bytes model = {at, message_size(&message)};
-    message_emit(&message, copy_piece, &at);
+    const Bytes model = snapshot_of_message(arena, &message);
     arena_destroy(scratch);
     return model;
 }

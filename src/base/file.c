@@ -49,6 +49,17 @@ int file_open(Arena *arena, const char *path) {
     return *descriptor;
 }
 
+bool file_write_open(int descriptor, const void *data, size_t size) {
+    for (size_t done = 0; done < size;) {
+        ssize_t count = write(descriptor, (const char *)data + done, size - done);
+        if (count >= 0)
+            done += (size_t)count;
+        else if (errno != EINTR)
+            return false;
+    }
+    return true;
+}
+
 bool file_copy(int from, int to, size_t size) {
     for (off_t done = 0; (size_t)done < size;) {
         ssize_t count = sendfile(to, from, &done, size - (size_t)done);
@@ -183,13 +194,8 @@ FileWriter *file_create(Arena *arena, const char *path) {
 }
 
 void file_write(FileWriter *writer, const void *data, size_t size) {
-    for (size_t done = 0; done < size;) {
-        ssize_t count = write(writer->descriptor, (const char *)data + done, size - done);
-        if (count >= 0)
-            done += (size_t)count;
-        else if (errno != EINTR)
-            file_fail("write", writer->shown);
-    }
+    if (!file_write_open(writer->descriptor, data, size))
+        file_fail("write", writer->shown);
     writer->size += size;
 }
 

@@ -21,6 +21,8 @@ void file_commit(FileWriter *writer, bool durable);
 int file_open(Arena *arena, const char *path);
 // The rest of an open file. `path` is for messages.
 Bytes file_read_open(Arena *arena, int descriptor, const char *path);
+// False, with errno set, on failure.
+bool file_write_open(int descriptor, const void *data, size_t size);
 // A file without a name in `folder`, which is open until the arena ends. -1, with errno set, if there can be none.
 int file_open_unnamed(Arena *arena, const char *folder);
 // Copies the first `size` bytes of one file into an empty one, within the kernel. False, with errno set, on failure.

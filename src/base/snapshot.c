@@ -77,19 +77,52 @@ static bool has_room(int descriptor, size_t size) {
     return !fstatvfs(descriptor, &disk) && disk.f_bavail * disk.f_frsize / 2 >= size;
 }
 
+// To pass the limit would raise SIGXFSZ.
+static bool may_write(size_t size) {
+    struct rlimit largest_file;
+    return !getrlimit(RLIMIT_FSIZE, &largest_file) && size <= largest_file.rlim_cur;
+}
+
+// -1 if there can be none with this much room.
+static int open_temporary(Arena *arena, size_t size) {
+    // Unlike /tmp, /var/tmp is on a disk by convention.
+    const char *folder = secure_getenv("TMPDIR");
+    const int file = file_open_unnamed(arena, folder && *folder ? folder : "/var/tmp");
+    return file >= 0 && has_room(file, size) ? file : -1;
+}
+
 // -1 if no disk takes it.
 static int copy_privately(Arena *arena, int original, const char *path, size_t size) {
-    struct rlimit largest_file; // to pass it would raise SIGXFSZ
-    if (getrlimit(RLIMIT_FSIZE, &largest_file) || size > largest_file.rlim_cur)
+    if (!may_write(size))
         return -1;
     // A reflink costs neither time nor room, but must be on the original's file system.
     int copy = file_open_unnamed(arena, file_folder(arena, path));
     if (copy >= 0 && !ioctl(copy, FICLONE, original))
         return copy;
-    // Unlike /tmp, /var/tmp is on a disk by convention.
-    const char *folder = secure_getenv("TMPDIR");
-    copy = file_open_unnamed(arena, folder && *folder ? folder : "/var/tmp");
-    return copy >= 0 && has_room(copy, size) && file_copy(original, copy, size) ? copy : -1;
+    copy = open_temporary(arena, size);
+    return copy >= 0 && file_copy(original, copy, size) ? copy : -1;
+}
+
+static int write_piece(void *file, const void *data, size_t size) { return !file_write_open(*(int *)file, data, size); }
+
+static int copy_piece(void *at, const void *data, size_t size) {
+    *(char **)at = mempcpy(*(char **)at, data, size);
+    return 0;
+}
+
+Bytes snapshot_of_message(Arena *arena, const Message *message) {
+    Arena *scratch = arena_scratch();
+    Bytes bytes = {.size = message_size(message)};
+    int file = bytes.size >= SMALLEST_MAPPED && may_write(bytes.size) ? open_temporary(scratch, bytes.size) : -1;
+    if (file >= 0 && message_emit(message, write_piece, &file)) {
+        bytes = map(arena, file, bytes.size, "the model");
+    } else {
+        char *at = arena_alloc_raw(arena, bytes.size);
+        bytes.data = at;
+        message_emit(message, copy_piece, &at);
+    }
+    arena_destroy(scratch);
+    return bytes;
 }
 
 // ---- The original ----

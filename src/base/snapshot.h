@@ -1,7 +1,7 @@
 // A file's bytes as they were when it was opened, whatever happens to the file later.
 #pragma once
 
-#include "base/arena.h"
+#include "base/protobuf.h"
 
 #include <sys/stat.h>
 
@@ -13,6 +13,8 @@ typedef struct {
 
 // It lasts as long as the arena. Fails if the file is written to meanwhile.
 Snapshot snapshot_take(Arena *arena, const char *path);
+// Like a snapshot's bytes, but of a file that was never saved.
+Bytes snapshot_of_message(Arena *arena, const Message *message);
 // Fails if the snapshot's path has come to hold something else. A file that was only removed passes.
 void snapshot_require_current(const Snapshot *snapshot);
 // Whether `path` leads to the snapshot's file, even a renamed one, or to the file that has taken its place.
