@@ -129,6 +129,27 @@ static const kiln_attribute *translate_attributes(Scope *scope, const OrtNode *n
     return attributes;
 }
 
+static bool is_fixed(int rank, const int64_t *shape) {
+    for (int axis = 0; axis < rank; axis++)
+        if (shape[axis] < 0)
+            return false;
+    return rank >= 0;
+}
+
+// An engine's ranks are fixed, so it refuses a run in which such a Squeeze finds a dynamic size to be 1.
+static void refuse_changing_rank(const Scope *scope, const kiln_node_spec *spec, Values inputs) {
+    if (strcmp(spec->op_type, "Squeeze") != 0 || spec->attribute_count || (inputs.count > 1 && spec->inputs[1]))
+        return;
+    const ValueType stated = value_type(*inputs.items);
+    if (is_fixed(stated.rank, stated.shape))
+        return;
+    const kiln_tensor_info *inferred = NULL;
+    if (!scope->outer)
+        kiln_status_free(kiln_value_info(*spec->inputs, &inferred));
+    if (!inferred || !is_fixed(inferred->rank, inferred->shape))
+        fail(ORT_EP_FAIL, "a Squeeze without axes may give another rank in each run");
+}
+
 static kiln_node *add_node(Scope *scope, const OrtNode *node) {
     const Values inputs = node_inputs(node), outputs = node_outputs(node);
     const Attributes attributes = node_attributes(node);
@@ -143,6 +164,7 @@ static kiln_node *add_node(Scope *scope, const OrtNode *node) {
                            .output_names = names,
                            .attribute_count = (int)attributes.count};
     spec.inputs = resolve_all(scope, inputs);
+    refuse_changing_rank(scope, &spec, inputs);
     spec.attributes = translate_attributes(scope, node, attributes);
     kiln_node *added;
     check_kiln(kiln_graph_add_node(scope->graph, &spec, &added));

@@ -117,6 +117,16 @@ def test_a_part_that_needs_its_sizes_is_built_for_each_shape():
         )
 
 
+def test_a_squeeze_whose_rank_can_change_is_left():
+    nodes = [node("Neg", "x", "a"), node("Squeeze", "a", "b"), node("Abs", "b")]
+    assert check(make_model(nodes, {"x": (2, 1)}), {"x": noise(2, 1)}) == ([["Abs", "Neg", "Squeeze"]], [])
+    model = make_model(nodes, {"x": ("n", 1)})
+    session = kiln_session(model)
+    assert assignment(session) == ([["Neg"], ["Abs"]], ["Squeeze"])
+    for rows in 1, 2:
+        assert_outputs_match(run(session, {"x": noise(rows, 1)}), reference(model, {"x": noise(rows, 1)}))
+
+
 def test_quantised_weights_go_with_the_part_that_uses_them(device):
     nodes = [
         node("DequantizeLinear", "packed scale", "w"),

@@ -4,8 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import numpy_helper
+from ort_sessions import VERSION, assignment, kiln_session, run, session_options
 
 import kilnrt
 
@@ -17,13 +19,11 @@ def load_tensors(folder, pattern):
     return {tensor.name: numpy_helper.to_array(tensor) for tensor in tensors}
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_one_engine_passes_every_data_set(case, device):
-    engine = kilnrt.build(case / "model.onnx", device=device)
+def check_data_sets(case, run_model):
     data_sets = sorted(case.glob("test_data_set_*"))
     assert data_sets
     for data_set in data_sets:
-        outputs, expected = engine.run(load_tensors(data_set, "input_*.pb")), load_tensors(data_set, "output_*.pb")
+        outputs, expected = run_model(load_tensors(data_set, "input_*.pb")), load_tensors(data_set, "output_*.pb")
         assert outputs.keys() == expected.keys()
         for name, wanted in expected.items():
             where = f"{data_set.name}, output {name}"
@@ -32,3 +32,20 @@ def test_one_engine_passes_every_data_set(case, device):
                 np.testing.assert_allclose(outputs[name], wanted, rtol=1e-3, atol=1e-4, err_msg=where)
             else:
                 np.testing.assert_array_equal(outputs[name], wanted, err_msg=where)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_one_engine_passes_every_data_set(case, device):
+    check_data_sets(case, kilnrt.build(case / "model.onnx", device=device).run)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_through_onnx_runtime(case):
+    try:
+        alone = onnxruntime.InferenceSession(case / "model.onnx", session_options())
+        check_data_sets(case, lambda feeds: run(alone, feeds))
+    except Exception:
+        pytest.skip("it fails in ONNX Runtime alone")
+    session = kiln_session(case / "model.onnx")
+    check_data_sets(case, lambda feeds: run(session, feeds))
+    assert set(assignment(session)[1]) <= {"Squeeze"} or VERSION < (1, 27)
