@@ -67,18 +67,24 @@ kiln_status kiln_device_copy(const kiln_engine *engine, void *to, const void *fr
 
 // ---- On a GPU, without an engine ----
 
+typedef struct {
+    Arena *arena;
+    Device *device;
+} OpenGpu;
+
 // Each is opened once, and kept until the process ends.
 static Device *open_gpu(int ordinal) {
-    static _Atomic(Device *) opened[MAX_GPUS];
-    Device *earlier = ordinal >= 0 && ordinal < MAX_GPUS ? opened[ordinal] : NULL;
+    static _Atomic(OpenGpu *) opened[MAX_GPUS];
+    OpenGpu *earlier = ordinal >= 0 && ordinal < MAX_GPUS ? opened[ordinal] : NULL;
     if (earlier)
-        return earlier;
+        return earlier->device;
     Arena *arena = arena_scratch();
-    Device *device = cuda_open(arena, &(DeviceOptions){.ordinal = ordinal, .threads = 1});
-    if (!atomic_compare_exchange_strong(&opened[ordinal], &earlier, device))
-        return earlier;
+    OpenGpu *gpu = NEW(arena, OpenGpu);
+    *gpu = (OpenGpu){arena, cuda_open(arena, &(DeviceOptions){.ordinal = ordinal, .threads = 1})};
+    if (!atomic_compare_exchange_strong(&opened[ordinal], &earlier, gpu))
+        return earlier->device;
     arena_adopt(NULL, arena);
-    return device;
+    return gpu->device;
 }
 
 // Until the CATCH ends.

@@ -12,7 +12,9 @@ from ort_sessions import VERSION, ep_device, kiln_session
 
 NVIDIA = 0x10DE
 DOUBLING = make_model([node("Add", "x x")], {"x": ("n", 16)})
-has_cuda_device = pytest.mark.skipif(VERSION < (1, 25), reason='in ONNX Runtime 1.24, "cuda" is no plugin\'s device')
+has_cuda_device = pytest.mark.skipif(
+    VERSION < (1, 30), reason='before ONNX Runtime 1.30, "cuda" is no plugin\'s device'
+)
 can_queue = pytest.mark.skipif(VERSION < (1, 25), reason="ONNX Runtime 1.24 cannot wait for a provider")
 
 

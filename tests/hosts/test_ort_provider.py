@@ -390,3 +390,23 @@ del session
 alive_at_exit = kiln_session("{tmp_path}/m.onnx", "{device}")
 alive_at_exit.run(None, x)
 """)
+
+
+def test_each_gpu_is_a_device(tmp_path, request, cuda):
+    if not request.config.getoption("--double"):
+        pytest.skip("needs --double")
+    (tmp_path / "m.onnx").write_bytes(make_model([node("Neg", "x")], {"x": (3,)}))
+    script = f"""
+import numpy as np, onnxruntime as ort, kilnrt
+kilnrt.ort_provider.register()
+devices = [device for device in ort.get_ep_devices() if device.ep_name == "{NAME}"]
+assert [device.ep_metadata["device"] for device in devices] == ["cuda:0", "cuda:1", "cpu"]
+options = ort.SessionOptions()
+options.add_provider_for_devices(devices if {VERSION >= (1, 27)} else devices[:1], {{}})
+first = ort.InferenceSession("{tmp_path}/m.onnx", options, enable_fallback=0)
+second = ort.InferenceSession("{tmp_path}/m.onnx", providers=[("{NAME}", {{"device_id": 1}})], enable_fallback=0)
+for number, session in enumerate([first, second]):
+    assert session.get_input_memory_infos()[0].device_id == number
+    assert session.run(None, {{"x": np.float32([1, 2, 3])}})[0].tolist() == [-1, -2, -3]
+"""
+    run_script(script, KILN_DOUBLE_GPUS="2")
