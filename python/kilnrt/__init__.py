@@ -12,6 +12,7 @@ from ._arrays import DeviceArray, TensorInfo
 from ._build import build, compare, load
 from ._engine import Context, Engine
 from ._errors import Error, ErrorCode
+from ._files import triton_backend_dir
 from ._generator import Generator, Sampling
 from ._network import Graph, Network, Node, Value
 from ._options import BuildOptions
@@ -33,6 +34,7 @@ __all__ = [
     "build",
     "compare",
     "load",
+    "triton_backend_dir",
 ]
 __version__ = _native.version()
 

@@ -6,9 +6,9 @@ import signal
 import sys
 from pathlib import Path
 
-from . import _native
 from ._compat import tensorflow
 from ._errors import Error
+from ._files import shipped
 from ._generate_command import generate
 from ._pictures import decode_pictures
 from ._serve_command import serve
@@ -26,11 +26,9 @@ def convert_tensorflow(words: list[str]) -> None:
 
 
 def become_program() -> None:
-    package = Path(_native.__file__).parent
-    installed, in_build_tree = package / "bin/kiln", package.parent.parent / "kiln"
     os.environ["KILN_PYTHON"] = sys.executable
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    os.execv(installed if installed.exists() else in_build_tree, sys.argv)
+    os.execv(shipped("bin", "kiln"), sys.argv)
 
 
 COMMANDS = {

@@ -2,11 +2,10 @@
 
 import functools
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from . import _native
 from ._errors import Error, ErrorCode
+from ._files import shipped
 
 NAME = "KilnExecutionProvider"
 
@@ -20,9 +19,7 @@ _defaults: dict[str, str] = {}
 
 def library_path() -> str:
     """The provider's library, for ONNX Runtime's `register_execution_provider_library`."""
-    package, name = Path(_native.__file__).parent, "libkiln_onnxruntime.so"
-    installed, in_build_tree = package / "lib" / name, package.parent.parent / name
-    return str(installed if installed.exists() else in_build_tree)
+    return str(shipped("lib", "libkiln_onnxruntime.so"))
 
 
 def register(**options: object) -> None:

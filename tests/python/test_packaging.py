@@ -1,6 +1,7 @@
 """The package as pip installs it, away from the checkout."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -39,6 +40,12 @@ def check_main_job(run):
     run("kiln", "build", DIGITS / "digits.onnx", "-o", "digits.engine")
     assert labels.strip() in run("kiln", "run", "digits.engine", "--input", DIGITS / "images.npy")
     assert run("python", ROOT / "examples/classify.py") == labels
+    backend = (
+        f"{run('python', '-c', 'import kilnrt; print(kilnrt.triton_backend_dir())').strip()}/kiln/libtriton_kiln.so"
+    )
+    assert re.search(r"libkiln.so => \S*/site-packages/kilnrt/", subprocess.check_output(["ldd", backend], text=True))
+    points = "import importlib.metadata as m; print(m.entry_points(group='torch_dynamo_backends')['kiln'].value)"
+    assert run("python", "-c", points) == "kilnrt.torch:backend\n"
     run("pip", "install", "--quiet", "onnxruntime")
     assert run("python", "-c", THROUGH_ONNXRUNTIME).split() == labels.split()
 
