@@ -65,6 +65,18 @@ bool group_is_idle(const Group *group, const int64_t *symbols) {
     return true;
 }
 
+bool group_may_be_idle(const Group *group) {
+    for (int port = group->n_inputs; port < group->n_ports; port++) {
+        const Shape *shape = &group->ports[port].node->shape;
+        int axis = 0;
+        while (axis < shape->rank && dim_lower_bound(shape->dims[axis]) > 0)
+            axis++;
+        if (axis == shape->rank)
+            return false;
+    }
+    return true;
+}
+
 const char *group_kind_name(GroupKind kind) {
     static const char *const names[] = {
         [GROUP_MAP] = "map",

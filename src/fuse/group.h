@@ -125,4 +125,6 @@ bool group_needs_wide_index(const Group *group);
 bool group_has_gaps(const Group *group);
 // Whether the group has nothing to write at this shape, and so is not launched.
 bool group_is_idle(const Group *group, const int64_t *symbols);
+// False if no shape that the symbols allow makes it so.
+bool group_may_be_idle(const Group *group);
 const char *group_kind_name(GroupKind kind);

@@ -158,6 +158,7 @@ static void link_operands(const LinkScope *scope, int index) {
         VEC_PUSH(linker->arena, &program->operands, operand);
     }
     layer->workspace = -1;
+    layer->may_be_idle = group_may_be_idle(group);
     for (int i = 0; kernel && i < group->n_symbols; i++)
         layer->is_renamed |= kernel->group->symbols[i]->id != group->symbols[i]->id;
     Dim size = kernel ? workspace_size(scope, group, kernel) : dim_of(0);

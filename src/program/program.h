@@ -36,6 +36,7 @@ typedef struct {
     int first_operand;   // in the program's list, which has one for each port
     int workspace;       // a slot, or -1
     bool is_renamed;     // its kernel was made for a group with other namesakes in the places of its symbols
+    bool may_be_idle;    // at some shape. Most never are, and reading their groups at each new shape is slow.
     Indices born, dying; // slots, other than inputs and constants; outputs never die
 
     // For the host.

@@ -74,13 +74,13 @@ static void list_calls(kiln_context *context, const char *memory) {
     double queued_us = 0;
     for (int i = 0; i < program->n_leading; i++) {
         const Layer *layer = &program->layers.items[i];
-        if (group_is_idle(layer->group, context->symbols))
+        if (layer->may_be_idle && group_is_idle(layer->group, context->symbols))
             continue;
         prepared->kernels[count] = layer_kernel(layer, symbols);
         prepared->calls[count] = frame_call(context, context->main, layer);
         if (has_lengths)
             serves_any_length &= lengths_serve(context, layer, prepared->kernels[count], &prepared->calls[count]);
-        prepared->touches_user_buffer[count++] = touches_boundary(layer);
+        prepared->touches_user_buffer[count++] = !context->device->is_host && touches_boundary(layer);
         if (pacing_ends_stretch(context, layer, symbols, &queued_us))
             prepared->stretch_ends[prepared->n_stretch_ends++] = count;
     }

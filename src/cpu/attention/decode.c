@@ -62,8 +62,14 @@ static void attend_part(DecodeRun *run, int64_t plane, int64_t count, int64_t pa
     const StridedBlock k = attention_matrix(attention, KEYS, plane), v = attention_matrix(attention, VALUES, plane);
     const Rows own_keys = {k.data + first * k.row_step, k.row_step},
                own_values = {v.data + first * v.row_step, v.row_step};
+    const bool keys_are_dense = k.row_step == attention->depth * k.column_step;
+    const bool values_are_dense = v.row_step == attention->width * v.column_step;
+    const bool is_last = part == run->parts - 1;
+    const char *next_keys = !keys_are_dense || (is_last && plane + count == attention->planes) ? NULL
+                            : is_last ? attention_matrix(attention, KEYS, plane + count).data
+                                      : own_keys.data + keys * own_keys.step;
     routines->score_keys(&(CacheGemm){left, own_keys, weights, attention->operands[KEYS].dtype, count, keys,
-                                      attention->depth, own_values.data - own_keys.data});
+                                      attention->depth, values_are_dense ? own_values.data : NULL});
     for (int64_t i = 0; i < count; i++) {
         float spare[PART_KEYS];
         const float *bias = attention_read_bias(attention, routines, plane + i, 0, first, scores[i], keys, spare);
@@ -76,7 +82,7 @@ static void attend_part(DecodeRun *run, int64_t plane, int64_t count, int64_t pa
     }
     const Rows out = {(char *)(sums_of(run, plane, part) + 1), run->parts * run->part_size};
     routines->weigh_values(&(CacheGemm){weights, own_values, out, attention->operands[VALUES].dtype, count, keys,
-                                        attention->width, own_keys.data + keys * own_keys.step - own_values.data});
+                                        attention->width, next_keys});
 }
 
 static void part_task(void *argument, int64_t task, int worker) {

@@ -57,6 +57,11 @@ INLINE Floats narrow_bytes(Ints x) {
     return (Floats)_mm256_castsi128_si256(_mm_packus_epi16(shorts, shorts));
 }
 
+INLINE void store_four_sums(float *to, const Floats *x) {
+    const __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(x[0], x[1]), _mm256_hadd_ps(x[2], x[3]));
+    _mm_storeu_ps(to, _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
+}
+
 INLINE Ints dot_pairs(Ints a, Ints b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 INLINE Ints dot_bytes(Ints codes, Ints bytes) { return (Ints)_mm256_maddubs_epi16((__m256i)codes, (__m256i)bytes); }
 

@@ -36,5 +36,13 @@ INLINE Ints widen_signed(Floats x) { return (Ints)_mm512_cvtepi8_epi32(_mm512_ca
 INLINE Ints widen_unsigned(Floats x) { return (Ints)_mm512_cvtepu8_epi32(_mm512_castsi512_si128((__m512i)x)); }
 INLINE Floats narrow_bytes(Ints x) { return (Floats)_mm512_castsi128_si512(_mm512_cvtepi32_epi8((__m512i)x)); }
 
+INLINE __m256 add_halves(Floats x) { return _mm512_castps512_ps256(x) + _mm512_extractf32x8_ps(x, 1); }
+
+INLINE void store_four_sums(float *to, const Floats *x) {
+    const __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(add_halves(x[0]), add_halves(x[1])),
+                                         _mm256_hadd_ps(add_halves(x[2]), add_halves(x[3])));
+    _mm_storeu_ps(to, _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
+}
+
 INLINE Ints dot_pairs(Ints a, Ints b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 INLINE Ints dot_bytes(Ints codes, Ints bytes) { return (Ints)_mm512_maddubs_epi16((__m512i)codes, (__m512i)bytes); }

@@ -13,18 +13,19 @@ INLINE void clear_cache_tile(CacheTile sums) {
         sums[i / CACHE_TILE_WIDTH][i % CACHE_TILE_WIDTH] = splat(0);
 }
 
-INLINE Floats add_halves(Floats a, Floats b) { return interleave_low(a, b) + interleave_high(a, b); }
+// Fetches as many bytes as a round of a kernel reads. Memory is a third faster in order than in the kernels' own order.
+INLINE void prefetch_next(Prefetch *prefetch, int size) {
+    UNROLLED_FOR (int at = 0; at < size; at += CACHE_LINE)
+        prefetch_line(prefetch->next + at);
+    prefetch->next += size * prefetch->step;
+}
 
-// Its first four lanes are the sums of the four vectors.
-INLINE Floats sum_each(const Floats *vectors) {
-    Floats sums = add_halves(add_halves(vectors[0], vectors[2]), add_halves(vectors[1], vectors[3]));
-    Floats all = sums;
-    UNROLLED_FOR (int lane = CACHE_TILE_WIDTH; lane < LANES; lane++)
-        all[lane % CACHE_TILE_WIDTH] += sums[lane];
-    return all;
+INLINE Prefetch start_prefetch(const CacheGemm *gemm, int64_t first) {
+    return gemm->ahead && !first ? (Prefetch){gemm->ahead, 1} : (Prefetch){gemm->left.data, 0};
 }
 
 INLINE void score_tile(const CacheGemm *gemm, int64_t first, int rows, DType dtype) {
+    Prefetch prefetch = start_prefetch(gemm, first);
     const Rows queries = rows_at(gemm->left, first, 0), scores = rows_at(gemm->out, first, 0);
     for (int64_t key = 0; key < gemm->keys; key += CACHE_TILE_WIDTH) {
         const char *keys[CACHE_TILE_WIDTH];
@@ -34,37 +35,34 @@ INLINE void score_tile(const CacheGemm *gemm, int64_t first, int rows, DType dty
         clear_cache_tile(sums);
         for (int64_t at = 0; at < gemm->columns; at += LANES) {
             const ptrdiff_t offset = at * size_of_float(dtype);
+            prefetch_next(&prefetch, CACHE_TILE_WIDTH * LANES * size_of_float(dtype));
             Floats own[CACHE_TILE_ROWS];
             UNROLLED_FOR (int row = 0; row < rows; row++)
                 own[row] = load(rows_at(queries, row, at).data);
             UNROLLED_FOR (int i = 0; i < CACHE_TILE_WIDTH; i++) {
-                if (offset % CACHE_LINE == 0)
-                    prefetch_line(keys[i] + offset + gemm->ahead);
                 const Floats x = load_widened(keys[i] + offset, dtype);
                 UNROLLED_FOR (int row = 0; row < rows; row++)
                     sums[row][i] = multiply_add(own[row], x, sums[row][i]);
             }
         }
-        UNROLLED_FOR (int row = 0; row < rows; row++) {
-            const Floats four = sum_each(sums[row]);
-            memcpy(scores.data + row * scores.step + key * WORD, &four, CACHE_TILE_WIDTH * WORD);
-        }
+        UNROLLED_FOR (int row = 0; row < rows; row++)
+            store_four_sums((float *)(scores.data + row * scores.step) + key, sums[row]);
     }
 }
 
-INLINE void weigh_columns(const CacheGemm *gemm, int64_t first, int rows, DType dtype, int64_t column, int vectors) {
+INLINE void weigh_columns(const CacheGemm *gemm, int64_t first, int rows, DType dtype, int64_t column, int vectors,
+                          Prefetch *prefetch) {
     const int size = size_of_float(dtype);
     const char *values = gemm->cache.data + column * size, *weights = rows_at(gemm->left, first, 0).data;
     CacheTile sums;
     clear_cache_tile(sums);
     for (int64_t key = 0; key < gemm->keys; key++, values += gemm->cache.step, weights += WORD) {
+        prefetch_next(prefetch, vectors * LANES * size);
         Floats own[CACHE_TILE_ROWS];
         UNROLLED_FOR (int row = 0; row < rows; row++)
             own[row] = splat_word(weights + row * gemm->left.step);
         UNROLLED_FOR (int i = 0; i < vectors; i++) {
-            if (i * LANES * size % CACHE_LINE == 0)
-                prefetch_line(values + i * LANES * size + gemm->ahead);
-            const Floats x = load_widened(values + i * LANES * size, dtype);
+            const Floats x = pinned(load_widened(values + i * LANES * size, dtype));
             UNROLLED_FOR (int row = 0; row < rows; row++)
                 sums[row][i] = multiply_add(own[row], x, sums[row][i]);
         }
@@ -76,11 +74,12 @@ INLINE void weigh_columns(const CacheGemm *gemm, int64_t first, int rows, DType 
 }
 
 INLINE void weigh_tile(const CacheGemm *gemm, int64_t first, int rows, DType dtype) {
+    Prefetch prefetch = start_prefetch(gemm, first);
     int64_t column = 0;
     for (; column + CACHE_TILE_WIDTH * LANES <= gemm->columns; column += CACHE_TILE_WIDTH * LANES)
-        weigh_columns(gemm, first, rows, dtype, column, CACHE_TILE_WIDTH);
+        weigh_columns(gemm, first, rows, dtype, column, CACHE_TILE_WIDTH, &prefetch);
     for (; column < gemm->columns; column += LANES)
-        weigh_columns(gemm, first, rows, dtype, column, 1);
+        weigh_columns(gemm, first, rows, dtype, column, 1, &prefetch);
 }
 
 typedef void (*CacheTileRoutine)(const CacheGemm *gemm, int64_t first, int rows, DType dtype);

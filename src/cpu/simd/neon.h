@@ -28,6 +28,10 @@ INLINE Floats narrow_bytes(Ints x) {
     return (Floats)vcombine_s8(bytes, bytes);
 }
 
+INLINE void store_four_sums(float *to, const Floats *x) {
+    store(to, vpaddq_f32(vpaddq_f32(x[0], x[1]), vpaddq_f32(x[2], x[3])));
+}
+
 INLINE Ints dot_pairs(Ints a, Ints b) {
     int32x4_t low = vmull_s16(vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b));
     return vpaddq_s32(low, vmull_high_s16((int16x8_t)a, (int16x8_t)b));

@@ -39,6 +39,11 @@ INLINE Ints widen_signed(Floats x) { return EACH_LANE(Ints, (int32_t), (SignedBy
 INLINE Ints widen_unsigned(Floats x) { return widen_signed(x) & UINT8_MAX; }
 INLINE Floats narrow_bytes(Ints x) { return (Floats)EACH_LANE(SignedBytes, (int8_t), x); }
 
+INLINE void store_four_sums(float *to, const Floats *x) {
+    for (int i = 0; i < LANES; i++)
+        to[i] = (x[i][0] + x[i][1]) + (x[i][2] + x[i][3]);
+}
+
 INLINE Ints low_shorts(Ints x) { return (Ints)((Words)x << SHORT_BITS) >> SHORT_BITS; }
 INLINE Ints dot_pairs(Ints a, Ints b) { return low_shorts(a) * low_shorts(b) + (a >> SHORT_BITS) * (b >> SHORT_BITS); }
 

@@ -178,7 +178,7 @@ typedef struct {
     Rows left, cache, out;
     DType dtype; // of the cache: float32, float16 or bfloat16
     int64_t rows, keys, columns;
-    ptrdiff_t ahead; // what lies this many bytes from each element of the cache is fetched meanwhile
+    const char *ahead; // as many bytes as the cache has are fetched from here meanwhile; may be NULL
 } CacheGemm;
 
 // A depthwise convolution of some channels, for pixels along a line that all use the same taps.

@@ -6,7 +6,7 @@
 //   less, less_equal, equal      choose(mask, a, b)     mask_bits(mask)
 //   round_even, round_down       square_root            scale_by_power(x, n), for whole n in -126 .. 128
 //   widen_halves, narrow_halves  widen_signed, widen_unsigned and narrow_bytes, on the vector's first bytes
-//   widen_shorts, unsigned
+//   widen_shorts, unsigned       store_four_sums(to, vectors), each across its lanes
 //   dot_pairs(a, b), of the two int16 in each lane
 //   dot_bytes(codes, bytes), an int16 for each two neighbours; codes are below 16, and bytes are signed
 #pragma once

@@ -138,35 +138,62 @@ INLINE Floats add_narrow_dots(Floats bytes, Floats codes, Floats sum) {
 WEIGHT_ROUTINE(multiply_bytes_by_nibbles, byte_tile, 4, (ByteDots){add_narrow_dots, .is_narrow = true})
 WEIGHT_ROUTINE(multiply_bytes_by_octets, byte_tile, 8, (ByteDots){add_narrow_dots, .is_narrow = true})
 
-// The even bytes and then the odd ones, as the low and high nibbles of a word of codes have them.
-INLINE uint64_t even_bytes_first(uint64_t bytes) {
+// In each eight of a step's bytes, as the low and then the high nibbles of a word of codes have them.
+INLINE void put_even_bytes_first(int8_t *step) {
     enum { BYTE = 8, PAIR = 16 };
-    uint64_t swapped = (bytes ^ bytes >> BYTE) & UINT64_C(0x0000FF000000FF00);
+    typedef uint64_t Eights __attribute__((vector_size(STEP_DEPTH)));
+    Eights bytes;
+    memcpy(&bytes, step, sizeof bytes);
+    Eights swapped = (bytes ^ bytes >> BYTE) & UINT64_C(0x0000FF000000FF00);
     bytes ^= swapped | swapped << BYTE;
     swapped = (bytes ^ bytes >> PAIR) & UINT64_C(0x00000000FFFF0000);
-    return bytes ^ (swapped | swapped << PAIR);
+    bytes ^= swapped | swapped << PAIR;
+    memcpy(step, &bytes, sizeof bytes);
 }
 
+// Lane i combines all of vectors[i]. One tree does that for all of them in little more than the time of one.
+INLINE Floats combine_each(Floats vectors[LANES], Floats (*combine)(Floats, Floats)) {
+    UNROLLED_FOR (int count = LANES / 2; count; count /= 2) {
+        UNROLLED_FOR (int i = 0; i < count; i++)
+            vectors[i] = combine(interleave_low(vectors[i], vectors[i + count]),
+                                 interleave_high(vectors[i], vectors[i + count]));
+    }
+    return vectors[0];
+}
+
+// Returns the negated bytes, still to be summed across the lanes.
+INLINE Floats round_step(ByteStep *to, const float *values, float factor) {
+    Floats sum = splat(0);
+    UNROLLED_FOR (int at = 0; at < STEP_DEPTH; at += LANES) {
+        const Floats whole = factor ? nearest_whole(load(values + at), factor) : splat(0);
+        const Floats bytes = narrow_bytes(floats_to_ints(whole));
+        memcpy(to->bytes + at, &bytes, LANES);
+        sum -= whole;
+    }
+    return sum;
+}
+
+// A step with a NaN or an infinity gets bytes of 0, and that for its scale.
 static void stage_bytes(const WeightPanels *weights, void *staged, const float *values, int64_t steps) {
-    const float least_invertible = 2 * INT8_MAX / FLT_MAX;
-    for (ByteStep *to = staged; to < (ByteStep *)staged + steps; to++, values += STEP_DEPTH) {
-        Floats top = splat(0), sum = splat(0);
-        UNROLLED_FOR (int at = 0; at < STEP_DEPTH; at += LANES)
-            top = vector_max(top, vector_abs(load(values + at)));
-        const float largest = combine_lanes(top, vector_max);
-        const bool is_ordinary = largest >= least_invertible && largest <= FLT_MAX;
-        uint64_t words[STEP_DEPTH / sizeof(uint64_t)];
-        UNROLLED_FOR (int at = 0; at < STEP_DEPTH; at += LANES) {
-            const Floats whole = is_ordinary ? nearest_whole(load(values + at), INT8_MAX / largest) : splat(0);
-            const Floats bytes = narrow_bytes(floats_to_ints(whole));
-            memcpy((char *)words + at, &bytes, LANES);
-            sum -= whole;
+    const Floats least_invertible = splat(2 * INT8_MAX / FLT_MAX);
+    for (ByteStep *to = staged; steps > 0; steps -= LANES, to += LANES, values += LANES * STEP_DEPTH) {
+        const int64_t count = min_i64(steps, LANES);
+        Floats each[LANES] = {0};
+        for (int64_t i = 0; i < count; i++) {
+            UNROLLED_FOR (int at = 0; at < STEP_DEPTH; at += LANES)
+                each[i] = vector_max(each[i], vector_abs(load(values + i * STEP_DEPTH + at)));
         }
-        UNROLLED_FOR (int i = 0; i < COUNT(words); i++)
-            words[i] = weights->bits == NIBBLE_BITS ? even_bytes_first(words[i]) : words[i];
-        memcpy(to->bytes, words, sizeof words);
-        to->scale = largest / INT8_MAX;
-        to->negated_sum = combine_lanes(sum, vector_add);
+        const Floats largest = combine_each(each, vector_max), scales = largest / INT8_MAX;
+        const Floats factors = choose(less_equal(least_invertible, largest), INT8_MAX / largest, splat(0));
+        for (int64_t i = 0; i < count; i++)
+            each[i] = round_step(to + i, values + i * STEP_DEPTH, factors[i]);
+        const Floats sums = combine_each(each, vector_add);
+        for (int64_t i = 0; i < count; i++) {
+            to[i].scale = scales[i];
+            to[i].negated_sum = sums[i];
+            if (weights->bits == NIBBLE_BITS)
+                put_even_bytes_first(to[i].bytes);
+        }
     }
 }
 
