@@ -1,5 +1,6 @@
 """Without a GPU, lets a program that insists on PyTorch's CUDA tensors have host ones, which Kiln then takes."""
 
+import collections
 import contextlib
 import functools
 import types
@@ -13,12 +14,15 @@ def _on_host(value):
 
 
 class _Redirect(torch.overrides.TorchFunctionMode):
+    # Calibrators return the address of a tensor that they drop. On a GPU, PyTorch's allocator keeps that memory.
+    moved = collections.deque(maxlen=4)
+
     def __torch_function__(self, function, _types, arguments=(), keywords=None):
         if function is torch.device:
             return function(*arguments, **keywords or {})
-        return function(
-            *map(_on_host, arguments), **{name: _on_host(value) for name, value in (keywords or {}).items()}
-        )
+        if function is torch.Tensor.to:
+            self.moved.append(arguments[0])
+        return function(*map(_on_host, arguments), **{name: _on_host(value) for name, value in (keywords or {}).items()})
 
 
 @contextlib.contextmanager
@@ -38,5 +42,6 @@ def stand_in():
     stream = types.SimpleNamespace(cuda_stream=0, synchronize=lambda: None)
     torch.cuda.Stream = torch.cuda.current_stream = lambda *_: stream
     torch.cuda.device = torch.cuda.stream = contextlib.nullcontext
+    torch.cuda.synchronize = lambda *_: None
     torch.cuda.CUDAGraph, torch.cuda.graph = types.SimpleNamespace, _capture
     _Redirect().__enter__()

@@ -71,7 +71,7 @@ def write_dataset():
 
 
 def export(bits):
-    model, options = YOLO("boxes.pt"), {"imgsz": SIZE, "simplify": False}
+    model, options = YOLO("boxes.pt"), {"imgsz": SIZE, "batch": 1, "simplify": False}
     if HAS_GPU:
         return model.export(
             format="engine", quantize=bits, device=0, **options, **{"data": "boxes.yaml"} if bits == 8 else {}
