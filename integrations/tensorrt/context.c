@@ -294,6 +294,27 @@ static void record_consumed(const Context *context, void *stream) {
         need(kiln_gpu_record((int)strtol(ordinal + 1, NULL, 10), context->consumed_event, stream));
 }
 
+// On the default stream, a run that waits answers for itself alone, and not for those that were queued before it.
+static kiln_status run(const Context *context, void *stream, bool waits) {
+    if (waits && !stream)
+        return kiln_context_run(context->kiln);
+    kiln_status status = kiln_context_enqueue(context->kiln, stream);
+    return status || !waits ? status : kiln_context_synchronize(context->kiln);
+}
+
+// TensorRT fails no run for an overflow, and programs warm up on memory that they have not filled. So it is only
+// logged, as it is for a queued run. Takes the failure, and fails if the run does so again.
+static kiln_status run_past_overflow(const Context *context, void *stream, kiln_status failure) {
+    kiln_status_free(kiln_context_set(context->kiln, "allow-overflow", "1"));
+    kiln_status again = run(context, stream, true);
+    kiln_status_free(kiln_context_set(context->kiln, "allow-overflow", "0"));
+    if (!again)
+        log_message(&context->engine->log, KILN_LOG_ERROR, "a run gave wrong results: %s",
+                    kiln_status_message(failure));
+    kiln_status_free(failure);
+    return again;
+}
+
 static void execute(Context *context, int batch_size, void *stream, bool waits) {
     const Engine *engine = context->engine;
     if (engine->max_batch)
@@ -305,13 +326,11 @@ static void execute(Context *context, int batch_size, void *stream, bool waits) 
         fail(KILN_INVALID_ARGUMENT, "input \"%s\" has dynamic sizes, and its shape has not been set",
              unset_input(context, 0));
     const bool has_late_outputs = bind_all(context, stream);
-    // A run that waits answers for itself alone, and not for those that were queued before it.
-    const bool is_whole = waits && !stream;
-    need(is_whole ? kiln_context_run(context->kiln) : kiln_context_enqueue(context->kiln, stream));
+    waits |= has_late_outputs || context->waits;
+    kiln_status status = run(context, stream, waits);
+    need(waits && kiln_status_code(status) == KILN_BAD_DATA ? run_past_overflow(context, stream, status) : status);
     context->has_run = true;
     record_consumed(context, stream);
-    if (!is_whole && (waits || has_late_outputs || context->waits))
-        need(kiln_context_synchronize(context->kiln));
     for (int i = engine->n_inputs; has_late_outputs && i < engine->n_ports; i++)
         if (context->bindings[i].is_late) {
             const Value shape = current_shape(context, i);

@@ -261,6 +261,28 @@ def test_a_queued_runs_bad_index_is_logged_as_its_own(memory):
     assert ["an earlier run" in error for error in builder.logger.errors] == [True]
 
 
+def test_an_overflow_is_logged_but_only_a_bad_index_fails_the_run(memory):
+    nodes = [
+        node("Gather", "x i", "rows"),
+        node("MatMul", "rows w", "h"),
+        node("Relu", "h", "r"),
+        node("MatMul", "r w"),
+    ]
+    model = make_model(nodes, {"x": (4, 64), "i": (np.int64, [4])}, constants={"w": noise(64, 64)})
+    builder, network, config = parse(model)
+    config.set_flag(trt.BuilderFlag.FP16)
+    context, errors = builder.build_engine(network, config).create_execution_context(), builder.logger.errors
+    for scale, index, succeeds, words in [
+        (1e30, 0, True, ["overflows"]),
+        (1, 0, True, []),
+        (1, 9, False, ["index"]),
+    ] * 2:
+        errors.clear()
+        buffers = [memory.upload(array) for array in (noise(4, 64) * scale, np.full(4, index), noise(4, 64))]
+        assert context.execute_v2(buffers) == succeeds
+        assert all(word in error for word, error in zip(words, errors, strict=True))
+
+
 def test_unnoticed_int64_bindings_are_pointed_out(memory, capsys):
     builder, network, config = parse(make_model([node("ArgMax", "x")], {"x": (4, 3)}))
     engine = trt.Runtime(trt.Logger()).deserialize_cuda_engine(builder.build_serialized_network(network, config))

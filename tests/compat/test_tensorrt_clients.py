@@ -107,9 +107,10 @@ def test_polygraphy_convert_and_inspect(polygraphy, tmp_path):
 
 def test_ultralytics(tmp_path):
     needs("ultralytics")
-    half, int8 = results(run(CLIENTS / "run_ultralytics.py", 16, 8, cwd=tmp_path))
+    half, dynamic, int8 = results(run(CLIENTS / "run_ultralytics.py", "fp16", "dynamic", "int8", cwd=tmp_path))
     assert half["graph"] and int8["graph"]  # its path for version 10 replays a CUDA graph
-    assert half["class"] == 0 and half["pixels"] < 0.5 and half["confidence"] < 0.01
+    for result in (half, dynamic):
+        assert result["class"] == 0 and result["pixels"] < 0.5 and result["confidence"] < 0.01
     assert int8["class"] == 0 and int8["pixels"] < 2 and int8["confidence"] < 0.1 and int8["int8_layers"] > 40
     assert kilnrt.load(tmp_path / "boxes.engine", exact=True).describe()["options"]["precision"] == "int8"
 

@@ -8,21 +8,23 @@ import types
 import tensorrt as trt
 import torch
 
+# Calibrators return the address of a tensor that they drop. On a GPU, PyTorch's allocator keeps that memory.
+_moved = collections.deque(maxlen=4)
+
 
 def _on_host(value):
     return "cpu" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
 
 
 class _Redirect(torch.overrides.TorchFunctionMode):
-    # Calibrators return the address of a tensor that they drop. On a GPU, PyTorch's allocator keeps that memory.
-    moved = collections.deque(maxlen=4)
-
     def __torch_function__(self, function, _types, arguments=(), keywords=None):
         if function is torch.device:
             return function(*arguments, **keywords or {})
         if function is torch.Tensor.to:
-            self.moved.append(arguments[0])
-        return function(*map(_on_host, arguments), **{name: _on_host(value) for name, value in (keywords or {}).items()})
+            _moved.append(arguments[0])
+        return function(
+            *map(_on_host, arguments), **{name: _on_host(value) for name, value in (keywords or {}).items()}
+        )
 
 
 @contextlib.contextmanager

@@ -27,6 +27,7 @@ from ultralytics.nn.tasks import DetectionModel
 from ultralytics.utils.export.engine import onnx2engine
 
 SIZE, STEPS, BATCH = 64, 300, 16
+MODES = {"fp16": [16], "dynamic": [16, True], "int8": [8]}
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda:0" if HAS_GPU else "cpu"
 random = np.random.default_rng(0)
@@ -70,18 +71,21 @@ def write_dataset():
     Path("boxes.yaml").write_text(json.dumps({"path": os.getcwd(), "train": "images", "val": "images", "nc": 2}))
 
 
-def export(bits):
-    model, options = YOLO("boxes.pt"), {"imgsz": SIZE, "batch": 1, "simplify": False}
+def export(quantize, dynamic=False):
+    model, options = YOLO("boxes.pt"), {"imgsz": SIZE, "batch": 1, "dynamic": dynamic, "simplify": False}
     if HAS_GPU:
-        return model.export(
-            format="engine", quantize=bits, device=0, **options, **{"data": "boxes.yaml"} if bits == 8 else {}
-        )
+        data = {"data": "boxes.yaml"} if quantize == 8 else {}
+        return model.export(format="engine", quantize=quantize, device=0, **options, **data)
     # The exporter insists on a GPU, so these are its steps.
     exporter = Exporter(overrides={"format": "onnx", **options})
     path = exporter(model=model.model)
     exporter.args.data = "boxes.yaml"
-    dataset = exporter.get_int8_calibration_dataloader()
-    return onnx2engine(path, quantize=bits, shape=exporter.im.shape, dataset=dataset, metadata=exporter.metadata)
+    rest = {
+        "shape": exporter.im.shape,
+        "dataset": exporter.get_int8_calibration_dataloader(),
+        "metadata": exporter.metadata,
+    }
+    return onnx2engine(path, quantize=quantize, dynamic=dynamic, **rest)
 
 
 def detect(model, pictures):
@@ -102,11 +106,11 @@ write_dataset()
 pictures, kinds, _ = zip(*(draw() for _ in range(16)))
 expected = detect(YOLO("boxes.pt"), pictures)
 assert expected[:, 5].tolist() == list(kinds)
-for bits in map(int, sys.argv[1:]):
-    model = YOLO(export(bits), task="detect")
+for mode in sys.argv[1:]:
+    model = YOLO(export(*MODES[mode]), task="detect")
     errors = abs(detect(model, pictures) - expected).max(0)
     backend = model.predictor.model.backend
     layers = json.loads(backend.model.create_engine_inspector().get_engine_information(1))["Layers"]
-    result = {"bits": bits, "pixels": errors[:4].max(), "confidence": errors[4], "class": errors[5]}
+    result = {"mode": mode, "pixels": errors[:4].max(), "confidence": errors[4], "class": errors[5]}
     result |= {"graph": backend.graph is not None, "int8_layers": sum("Int8" in str(layer) for layer in layers)}
     print("RESULT", json.dumps(result, default=float))
