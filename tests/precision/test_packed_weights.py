@@ -166,3 +166,14 @@ def test_a_float_table_is_stored_once(options, bits):
     table = rounded(table, 4) if "weights" in options else table
     assert_outputs_match(engine.run(IDS), {"y": table[IDS["ids"]] @ table.T}, 2e-3 if bits == 16 else 1e-5)
     assert weight_bytes(engine) < 1.05 * table.size * bits / 8
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("is_equal", [True, False])
+def test_a_table_that_the_file_holds_twice_is_stored_once(is_equal, dtype):
+    table = noise(VOCABULARY, WIDTH, dtype=dtype)
+    weights = np.ascontiguousarray(table.T)
+    weights[-1, -1] += 100 * (not is_equal)
+    nodes = [node("Gather", "table ids", "x"), node("MatMul", "x w")]
+    engine = check_model(make_model(nodes, IDS, constants={"table": table, "w": weights}), IDS, tolerance=1e-3)
+    assert round(weight_bytes(engine) / table.nbytes) == (1 if is_equal else 2)

@@ -28,7 +28,7 @@ INLINE void add_word(WeightTile parts, const Floats *columns, Rows left, int row
 
 INLINE void add_float_words(WeightTile parts, const char *values, Rows left, int rows, DType dtype, int count) {
     const int size = size_of_float(dtype);
-    prefetch_panel_row(values, count * PANEL_WIDTH * size);
+    prefetch_bytes(values + FLOATS_AHEAD, count * PANEL_WIDTH * size);
     UNROLLED_FOR (int number = 0; number < count; number++) {
         Floats columns[PANEL_VECTORS];
         UNROLLED_FOR (int i = 0; i < PANEL_VECTORS; i++)
@@ -80,7 +80,7 @@ INLINE void code_tile(const WeightPanels *weights, int64_t panel, Rows left, Wei
         WeightTile parts;
         clear_tile(parts, WEIGHT_TILE_ROWS);
         for (int at = 0; at < weights->step_depth; at += per_word) {
-            prefetch_panel_row(codes, PANEL_ROW_BYTES);
+            prefetch_bytes(codes + CODES_AHEAD, PANEL_ROW_BYTES);
             UNROLLED_FOR (int number = 0; number < per_word; number++) {
                 const int place = number * bits;
                 Floats columns[PANEL_VECTORS];
@@ -213,7 +213,7 @@ INLINE void widen_codes(const WeightPanels *weights, int64_t panel, int64_t firs
     for (int64_t done = 0; done < count; done += weights->step_depth, next_step(&cursor, weights)) {
         const Block block = load_block(&cursor, weights);
         for (int at = 0; at < weights->step_depth; at += per_word, codes += PANEL_ROW_BYTES) {
-            prefetch_panel_row(codes, PANEL_ROW_BYTES);
+            prefetch_bytes(codes + CODES_AHEAD, PANEL_ROW_BYTES);
             UNROLLED_FOR (int i = 0; i < PANEL_VECTORS; i++) {
                 const Floats scales = block.scales[i], zeros = block.zeros[i];
                 const Words all = (Words)load(codes + i * VECTOR_BYTES);

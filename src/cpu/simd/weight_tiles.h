@@ -8,7 +8,7 @@
 enum { WEIGHT_TILE_ROWS = 4, WORD_BITS = 32, NIBBLE_BITS = 4, PANEL_ROW_BYTES = PANEL_WIDTH * WORD };
 
 // With so few rows a kernel waits for memory, and the processor's own prefetcher stops at every page.
-enum { WEIGHTS_AHEAD = 3072, SCALES_AHEAD = 768 };
+enum { FLOATS_AHEAD = 1024, CODES_AHEAD = 3072, SCALES_AHEAD = 768 };
 
 typedef Floats WeightTile[WEIGHT_TILE_ROWS][PANEL_VECTORS];
 
@@ -34,9 +34,9 @@ INLINE Floats load_widened(const char *from, DType dtype) {
     return dtype == KILN_FLOAT16 ? widen_halves(halves) : widen_bfloats(halves);
 }
 
-INLINE void prefetch_panel_row(const char *row, int size) {
+INLINE void prefetch_bytes(const char *from, int size) {
     UNROLLED_FOR (int at = 0; at < size; at += CACHE_LINE)
-        __builtin_prefetch(row + at + WEIGHTS_AHEAD);
+        __builtin_prefetch(from + at);
 }
 
 // ---- Scales and zero points ----
@@ -177,7 +177,7 @@ INLINE void dot_step(WeightTile dots, const char *codes, Rows left, int rows, Co
     UNROLLED_FOR (int quad = 0; quad < STEP_DEPTH / WORD; quad++) {
         const char *word = codes + quad / per_word * PANEL_ROW_BYTES;
         if (quad % per_word == 0 && part != HIGH_NIBBLES)
-            prefetch_panel_row(word, PANEL_ROW_BYTES);
+            prefetch_bytes(word + CODES_AHEAD, PANEL_ROW_BYTES);
         Floats columns[PANEL_VECTORS];
         UNROLLED_FOR (int i = 0; i < PANEL_VECTORS; i++) {
             const Words all = (Words)load(word + i * VECTOR_BYTES);
