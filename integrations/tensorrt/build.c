@@ -55,7 +55,7 @@ static void set_edge(const Build *build, Tensor *tensor) {
         fail(KILN_UNSUPPORTED, "\"%s\": Kiln does not support broadcast_across_batch", name);
     if (int_of(tensor, "location"))
         note(build->network, "tensor_location", name, 0, int_value(1));
-    const kiln_dtype own = tensor->is_input ? tensor->declared : tensor_info(tensor)->dtype;
+    const kiln_dtype own = tensor_own_dtype(tensor);
     const bool is_narrowed = own == KILN_FLOAT64 || own == KILN_INT64;
     const kiln_dtype asked = is_set(tensor, "dtype") || is_narrowed ? dtype_from_trt(int_of(tensor, "dtype")) : own;
     if (asked == KILN_INT8 && (dtype_is_float(own) || is_set(tensor, "dynamic_range")))

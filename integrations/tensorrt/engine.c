@@ -91,27 +91,39 @@ static Value input_shape(const Engine *engine, const char *input) {
     return shape;
 }
 
-static void add_port(Engine *engine, int index) {
-    Port *port = &engine->ports[index];
-    port->is_input = index < engine->n_inputs;
-    port->info = port->is_input ? kiln_engine_input(engine->kiln, index)
-                                : kiln_engine_output(engine->kiln, index - engine->n_inputs);
-    const char *name = port->info->name;
-    if (table_get_string(engine->ports_by_name, name))
-        fail(KILN_UNSUPPORTED, "\"%s\" is both an input and an output; put an identity layer between them", name);
-    table_put_string(engine->ports_by_name, name, port);
-    for (int profile = 0; profile < engine->n_profiles; profile++)
-        engine->binding_names[profile * engine->n_ports + index] =
-            profile ? arena_format(engine->object.arena, "%s [profile %d]", name, profile) : name;
-    port->is_on_host = noted_list(engine, "tensor_location", name, 0).kind;
-    port->shape = port->is_input ? input_shape(engine, name) : dims_value(port->info->rank, port->info->shape);
+// An output that is also an input has no buffer of its own.
+static void add_port(Engine *engine, const kiln_tensor_info *info, bool is_input) {
+    if (table_get_string(engine->ports_by_name, info->name))
+        return;
+    Port *port = &engine->ports[engine->n_ports++];
+    *port = (Port){info, is_input, noted_list(engine, "tensor_location", info->name, 0).kind};
+    table_put_string(engine->ports_by_name, info->name, port);
+    port->shape = is_input ? input_shape(engine, info->name) : dims_value(info->rank, info->shape);
+}
+
+static int n_bindings(const Engine *engine) { return engine->n_ports * engine->n_profiles; }
+
+static void add_ports(Engine *engine) {
+    Arena *arena = engine->object.arena;
+    const int n_outputs = kiln_engine_output_count(engine->kiln);
+    engine->n_inputs = kiln_engine_input_count(engine->kiln);
+    engine->ports = NEW_ARRAY(arena, Port, engine->n_inputs + n_outputs);
+    engine->ports_by_name = table_create(arena);
+    for (int i = 0; i < engine->n_inputs; i++)
+        add_port(engine, kiln_engine_input(engine->kiln, i), true);
+    for (int i = 0; i < n_outputs; i++)
+        add_port(engine, kiln_engine_output(engine->kiln, i), false);
+    engine->binding_names = NEW_ARRAY(arena, const char *, n_bindings(engine));
+    for (int i = 0; i < n_bindings(engine); i++) {
+        const char *name = engine->ports[i % engine->n_ports].info->name;
+        const int profile = i / engine->n_ports;
+        engine->binding_names[i] = profile ? arena_format(arena, "%s [profile %d]", name, profile) : name;
+    }
 }
 
 // ---- Properties ----
 
 static const Port *port_of(Object *object, Slot slot) { return &ENGINE->ports[engine_find_port(ENGINE, slot.key)]; }
-
-static int n_bindings(const Engine *engine) { return engine->n_ports * engine->n_profiles; }
 
 static Value count_ports(Object *object, Slot slot UNUSED) { return int_value(ENGINE->n_ports); }
 static Value count_bindings(Object *object, Slot slot UNUSED) { return int_value(n_bindings(ENGINE)); }
@@ -239,15 +251,9 @@ Object *engine_wrap(kiln_engine **place, const Log *log) {
     engine->kiln = *place;
     *place = NULL;
     engine->log = *log;
-    engine->n_inputs = kiln_engine_input_count(engine->kiln);
-    engine->n_ports = engine->n_inputs + kiln_engine_output_count(engine->kiln);
     engine->n_profiles = kiln_engine_profile_count(engine->kiln);
-    engine->ports = NEW_ARRAY(object->arena, Port, engine->n_ports);
-    engine->ports_by_name = table_create(object->arena);
-    engine->binding_names = NEW_ARRAY(object->arena, const char *, n_bindings(engine));
     engine->max_batch = max_i64(noted_list(engine, "max_batch_size", NULL, 0).dims[0], 0);
-    for (int i = 0; i < engine->n_ports; i++)
-        add_port(engine, i);
+    add_ports(engine);
     const char *name = read_note(engine, "name", NULL, 0);
     object_store(object, object_slot(object, "name", NULL, 0), text_value(*name ? name : "Unnamed Network 0"));
     return object_keep(engine);

@@ -102,6 +102,7 @@ static void set_input(Object *object, Slot slot, Value value) {
     while (LAYER->inputs.count <= slot.index)
         VEC_PUSH(object->arena, &LAYER->inputs, NULL);
     LAYER->inputs.items[slot.index] = tensor;
+    LAYER->network->is_rewired |= LAYER->node != NULL;
 }
 
 static void set_name(Object *object, Slot slot, Value name) {

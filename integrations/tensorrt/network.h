@@ -21,7 +21,9 @@ typedef struct {
     bool is_input, is_output;
     kiln_dtype declared; // of an input
     kiln_value *value;   // NULL until its layer is lowered
-    int64_t stamp;       // the network's `edits` when its value or shape last changed
+    // Of a parsed output, from the import of the whole model. That can settle a rank that no single node shows.
+    const kiln_tensor_info *imported;
+    int64_t stamp; // the network's `edits` when its value or shape last changed
 } Tensor;
 
 typedef VEC(Tensor *) TensorList;
@@ -59,6 +61,7 @@ struct Network {
     TensorList inputs, outputs, tensors;
     VEC(Layer *) layers;
     bool is_parsed;
+    bool is_reshaped, is_rewired; // since then: an input has another shape, or a parsed layer another input
     // With an implicit batch, each ONNX value has an axis in front that TensorRT's calls do not see.
     bool is_implicit;
     int64_t edits;           // counts the changes to what has been lowered
@@ -89,6 +92,8 @@ void tensor_declare(Tensor *input);
 void tensor_mark_output(Tensor *tensor, bool is_output);
 // Of its value, which it brings up to date.
 const kiln_tensor_info *tensor_info(Tensor *tensor);
+// Before any conversion that was asked for it as an input or output.
+kiln_dtype tensor_own_dtype(Tensor *tensor);
 
 // ---- layer.c ----
 

@@ -1,4 +1,5 @@
 // A parsed model keeps its ONNX nodes. Each is shown as a layer of the type that TensorRT would make of it.
+#include "engine.h"
 #include "layers/lowering.h"
 
 // Where a type has an enumeration of operations, its operators come in that order. "-" stands for one that ONNX lacks,
@@ -141,22 +142,37 @@ static void add_node(const Parse *parse, kiln_node *node) {
     VEC_PUSH(object->arena, &parse->network->layers, layer);
 }
 
+static void add_output(const Parse *parse, kiln_value *value, const kiln_engine *interface) {
+    Tensor *output = tensor_for(parse, value, NULL);
+    Arena *arena = output->object.arena;
+    tensor_mark_output(output, true);
+    const kiln_tensor_info *info;
+    for (int i = 0; (info = kiln_engine_output(interface, i)); i++) {
+        if (strcmp(info->name, name_of(output)) != 0)
+            continue;
+        const Value shape = dims_value(info->rank, info->shape);
+        const kiln_tensor_info copy = {name_of(output), info->dtype, info->rank,
+                                       arena_copy(arena, shape.dims, sizeof shape.dims)};
+        output->imported = arena_copy(arena, &copy, sizeof copy);
+    }
+}
+
 static void destroy_loaded(void *onnx) { kiln_network_destroy(*(kiln_network **)onnx); }
 
 // TensorRT's parser reports a model's faults, so the whole of it is imported once now.
-static kiln_network *load(const Network *network, const void *model, size_t size, const char *path) {
+static kiln_network *load(const Network *network, const void *model, size_t size, const char *path,
+                          kiln_engine **interface) {
     Arena *scratch = arena_scratch();
     kiln_network **held = NEW(scratch, kiln_network *);
     arena_defer(scratch, destroy_loaded, held);
     need(model ? kiln_network_load_from_memory(model, size, path, NULL, held) : kiln_network_load(path, NULL, held));
     kiln_options *options = options_with(&network->log, 0);
-    kiln_engine *interface;
     need(kiln_options_set(options, "interface-only", "1"));
-    need(kiln_network_build(*held, options, &interface));
-    kiln_engine_destroy(interface);
+    need(kiln_network_build(*held, options, interface));
     const kiln_tensor_info *info;
-    for (int i = 0; kiln_graph_input(kiln_network_graph(*held), i); i++)
-        need(kiln_value_info(kiln_graph_input(kiln_network_graph(*held), i), &info));
+    const kiln_graph *graph = kiln_network_graph(*held);
+    for (int i = 0; kiln_graph_input(graph, i); i++)
+        need(kiln_value_info(kiln_graph_input(graph, i), &info));
     kiln_network *onnx = *held;
     *held = NULL;
     return onnx;
@@ -168,7 +184,8 @@ static void parse(Network *network, const void *model, size_t size, const char *
              network->is_parsed ? "one already" : "an implicit batch; create it with EXPLICIT_BATCH");
     Arena *scratch = arena_scratch();
     const Parse state = {network, table_create(scratch), index_types(scratch)};
-    kiln_network *onnx = load(network, model, size, path && *path ? path : NULL);
+    kiln_engine **interface = engine_place();
+    kiln_network *onnx = load(network, model, size, path && *path ? path : NULL, interface);
     const kiln_graph *graph = kiln_network_graph(onnx);
     int n_inputs = 0;
     while (kiln_graph_input(graph, n_inputs))
@@ -180,7 +197,7 @@ static void parse(Network *network, const void *model, size_t size, const char *
     for (int i = 0; kiln_graph_node(graph, i); i++)
         add_node(&state, kiln_graph_node(graph, i));
     for (int i = 0; kiln_graph_output(graph, i); i++)
-        tensor_mark_output(tensor_for(&state, kiln_graph_output(graph, i), NULL), true);
+        add_output(&state, kiln_graph_output(graph, i), *interface);
 }
 
 kiln_status kiln_trt_parse(kiln_trt_object *network, const void *model, size_t size, const char *path) {

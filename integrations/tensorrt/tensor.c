@@ -56,6 +56,12 @@ const kiln_tensor_info *tensor_info(Tensor *tensor) {
     return info;
 }
 
+kiln_dtype tensor_own_dtype(Tensor *tensor) {
+    if (tensor->imported && !tensor->network->is_rewired)
+        return tensor->imported->dtype;
+    return tensor->is_input ? tensor->declared : tensor_info(tensor)->dtype;
+}
+
 // ---- Properties ----
 
 static void set_name(Object *object, Slot slot, Value name) {
@@ -69,8 +75,10 @@ static void set_name(Object *object, Slot slot, Value name) {
 static Value get_shape(Object *object, Slot slot) {
     if (TENSOR->is_input)
         return object_load(object, slot);
-    const kiln_tensor_info *info = tensor_info(TENSOR);
-    const int lead = TENSOR->network->is_implicit;
+    const Network *network = TENSOR->network;
+    const bool is_as_imported = TENSOR->imported && !network->is_reshaped && !network->is_rewired;
+    const kiln_tensor_info *info = is_as_imported ? TENSOR->imported : tensor_info(TENSOR);
+    const int lead = network->is_implicit;
     return dims_value(info->rank - lead, info->shape + lead);
 }
 
@@ -78,6 +86,7 @@ static void set_shape(Object *object, Slot slot, Value shape) {
     if (!TENSOR->is_input)
         fail(KILN_INVALID_ARGUMENT, "\"%s\" is not an input, so its shape follows from others", name_of(object));
     declare(TENSOR, &shape);
+    TENSOR->network->is_reshaped = TENSOR->network->is_parsed;
     object_store(object, slot, shape);
 }
 
@@ -92,7 +101,7 @@ static void set_dimension_name(Object *object, Slot slot, Value name) {
 static Value get_dtype(Object *object, Slot slot) {
     if (is_set(object, "dtype") && (TENSOR->is_input || TENSOR->is_output))
         return object_load(object, slot);
-    const kiln_dtype dtype = TENSOR->is_input ? TENSOR->declared : tensor_info(TENSOR)->dtype;
+    const kiln_dtype dtype = tensor_own_dtype(TENSOR);
     if (dtype == KILN_INT64 && int_of(TENSOR->network, "has_no_int64"))
         return int_value(TRT_INT32);
     return int_value(dtype == KILN_FLOAT64 ? TRT_FLOAT : dtype_to_trt(dtype, name_of(object)));

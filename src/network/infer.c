@@ -1,5 +1,4 @@
-// Types and shapes come from the importer itself, so they are those that a build finds. Each node is lowered once, when
-// something first needs it.
+// Types and shapes come from the importer itself. Each node is lowered once, when something first needs it.
 #include "network/network.h"
 
 #include "onnx/emit.h"

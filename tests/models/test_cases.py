@@ -10,6 +10,7 @@ from onnx import numpy_helper
 from ort_sessions import VERSION, assignment, kiln_session, run, session_options
 
 import kilnrt
+import kilnrt.tensorrt as trt
 
 CASES = sorted(path.parent for path in (Path(__file__).parent.parent / "cases").rglob("model.onnx"))
 
@@ -49,3 +50,23 @@ def test_through_onnx_runtime(case):
     session = kiln_session(case / "model.onnx")
     check_data_sets(case, lambda feeds: run(session, feeds))
     assert set(assignment(session)[1]) <= {"Squeeze"} or VERSION < (1, 27)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_after_a_network_has_written_it_again(case):
+    network = kilnrt.Network.load(case / "model.onnx")
+    network.nodes[0].name = "renamed"
+    check_data_sets(case, kilnrt.build(network, device="cpu").run)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_tensorrts_parser_shows_the_outputs_that_its_engine_has(case):
+    builder = trt.Builder(trt.Logger())
+    network = builder.create_network()
+    assert trt.OnnxParser(network, builder.logger).parse_from_file(str(case / "model.onnx"))
+    engine = builder.build_engine(network, builder.create_builder_config())
+    for output in map(network.get_output, range(network.num_outputs)):
+        assert (output.dtype, output.shape) == (
+            engine.get_tensor_dtype(output.name),
+            engine.get_tensor_shape(output.name),
+        )
