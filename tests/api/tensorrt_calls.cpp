@@ -315,6 +315,57 @@ static void theProfilerAndTheInspectorNameTheLayers() {
     CHECK(b.context->executeV2(bindings));
 }
 
+static void anEngineGoesThroughStreamsAndUsesTheProgramsMemory() {
+    struct Pipe : IStreamWriter, IStreamReader {
+        std::string bytes;
+        int64_t write(void const *data, int64_t size) noexcept override {
+            bytes.append(static_cast<char const *>(data), size);
+            return size;
+        }
+        int64_t read(void *data, int64_t size) noexcept override {
+            size_t const given = bytes.copy(static_cast<char *>(data), std::min<int64_t>(size, 1000));
+            bytes.erase(0, given);
+            return static_cast<int64_t>(given);
+        }
+    } pipe;
+    Build b;
+    b.parseDigits();
+    b.network->unmarkOutput(*b.network->getOutput(0));
+    b.network->getInput(0)->setDimensions(Dims3(64, 8, 8));
+    CHECK(b.builder->buildSerializedNetworkToStream(*b.network, *b.config, pipe));
+    b.engine.reset(unique_ptr<IRuntime>(createInferRuntime(logger))->deserializeCudaEngine(pipe));
+    b.context.reset(b.engine->createExecutionContext(ExecutionContextAllocationStrategy::kUSER_MANAGED));
+    size_t const size = b.context->updateDeviceMemorySizeForShapes(), alignment = 256;
+    vector<char> const untouched(size + alignment, 1);
+    Buffer<char> memory(untouched);
+    Buffer<float> in(Floats(64 * 64, 3)), out(Floats(64 * 10));
+    void *bindings[] = {in.data, out.data};
+    b.context->setDeviceMemory(static_cast<char *>(memory.data) +
+                               -reinterpret_cast<uintptr_t>(memory.data) % alignment);
+    CHECK(b.context->executeV2(bindings) && (!size || memory.read() != untouched));
+    b.context.reset();
+}
+
+static void anErrorRecorderTakesTheLoggersPlace() {
+    struct : IErrorRecorder {
+        vector<ErrorCode> codes;
+        RefCount references = 0;
+        int32_t getNbErrors() const noexcept override { return static_cast<int32_t>(codes.size()); }
+        ErrorCode getErrorCode(int32_t index) const noexcept override { return codes[index]; }
+        ErrorDesc getErrorDesc(int32_t) const noexcept override { return ""; }
+        bool hasOverflowed() const noexcept override { return false; }
+        void clear() noexcept override { codes.clear(); }
+        bool reportError(ErrorCode code, ErrorDesc) noexcept override { return codes.push_back(code), true; }
+        RefCount incRefCount() noexcept override { return ++references; }
+        RefCount decRefCount() noexcept override { return --references; }
+    } recorder;
+    unique_ptr<IBuilder> builder(createInferBuilder(logger));
+    builder->setErrorRecorder(&recorder);
+    CHECK(!unique_ptr<INetworkDefinition>(builder->createNetworkV2(1))->addInput("", DataType::kFLOAT, Dims2(1, 1)));
+    builder.reset();
+    CHECK(recorder.codes == vector<ErrorCode>{ErrorCode::kINVALID_ARGUMENT} && !recorder.references);
+}
+
 static void whatCannotBeObeyedIsRefusedByName() {
     Build b;
     CHECK(b.isRefused("no outputs"));
@@ -351,7 +402,8 @@ int main(int, char **argv) {
     for (auto test : {aLayerMayChangeAfterItsShapeWasRead, aParsedModelIsAddedTo, profilesRepeatTheBindings,
                       aNetworkWithoutFlagsMayHaveAnImplicitBatch, anAllocatorTakesAnOutputWhoseSizeDependsOnData,
                       aShapeTensorComesFromTheHost, aCalibratorGivesBatchesOnceAndThenItsCache,
-                      theProfilerAndTheInspectorNameTheLayers, whatCannotBeObeyedIsRefusedByName}) {
+                      theProfilerAndTheInspectorNameTheLayers, anEngineGoesThroughStreamsAndUsesTheProgramsMemory,
+                      anErrorRecorderTakesTheLoggersPlace, whatCannotBeObeyedIsRefusedByName}) {
         test();
         CHECK(logger.problems.empty());
     }

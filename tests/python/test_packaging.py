@@ -4,9 +4,11 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from helpers import DIGITS, ROOT
+from installed import ALL_READ, output, pkg_config, without_gpu
 
 pytestmark = pytest.mark.slow
 
@@ -55,6 +57,9 @@ def test_from_a_wheel_with_the_extra_cuda(tmp_path):
     (wheel,) = tmp_path.glob("kilnrt-*-abi3-*.whl")
     run = install(tmp_path, f"{wheel}[cuda]")
     check_main_job(run)
+    flags = pkg_config(Path(run("python", "-c", "import kilnrt; print(kilnrt.__path__[0])").strip()), "kiln-tensorrt")
+    output("c++", ROOT / "examples/tensorrt_program.cpp", *flags, "-o", tmp_path / "program")
+    assert output(tmp_path / "program", DIGITS / "digits.onnx", env=without_gpu()) == ALL_READ
     script = f"import kilnrt; kilnrt.build('{DIGITS}/digits.onnx', arch='sm_80'); print(open('/proc/self/maps').read())"
     compilers = [line for line in run("python", "-c", script).splitlines() if "libnvrtc" in line]
     assert compilers

@@ -145,6 +145,16 @@ static void memory_and_streams_need_no_engine(void) {
     CHECK(resources() == before);
 }
 
+static void a_callers_event_is_recorded(void) {
+    Arena *arena = arena_scratch();
+    CUevent event;
+    gpu_enter_for(open_gpu(arena), arena);
+    CHECK(driver.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING) == CUDA_SUCCESS);
+    const int64_t before = calls_of("cuEventRecord");
+    CHECK_OK(kiln_gpu_record(0, event, NULL));
+    CHECK(calls_of("cuEventRecord") == before + 1 && driver.cuEventDestroy(event) == CUDA_SUCCESS);
+}
+
 // The device stays faulted, so this comes last.
 static void after_a_fault_calls_explain_and_teardown_is_clean(void) {
     Session session = session_open();
@@ -171,6 +181,7 @@ int main(void) {
     RUN(rotating_buffers_replay_graphs);
     RUN(a_full_device_names_the_largest_users);
     RUN(memory_and_streams_need_no_engine);
+    RUN(a_callers_event_is_recorded);
     RUN(after_a_fault_calls_explain_and_teardown_is_clean);
     return 0;
 }
