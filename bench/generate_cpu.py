@@ -1,13 +1,13 @@
 """Times generation on the CPU with 4-bit weights: Kiln, onnxruntime-genai and llama.cpp, in turns.
 
-    python bench/generate_cpu.py [--threads N...] [--prompts N...] [--llama-cpp FOLDER_OF_ITS_PROGRAMS]
+    python -m onnxruntime_genai.models.builder -m HuggingFaceTB/SmolLM2-135M-Instruct -p int4 -e cpu -o smollm-int4
+    python bench/generate_cpu.py smollm-int4 [--threads N...] [--prompts N...] [--llama-cpp FOLDER...]
 
 Kiln and onnxruntime-genai run the same file, from the latter's builder. llama.cpp runs the same model in Q4_0, whose
 blocks are also of 32; writing its file needs the package `gguf`.
 """
 
 import argparse
-import importlib.util
 import json
 import os
 import statistics
@@ -45,22 +45,11 @@ def timed(prompt: list[int], stream: Callable[[], Iterator[object]]) -> Speed:
     return Speed(len(prompt) / (times[0] - start), (NEW_TOKENS - 1) / (times[-1] - times[0]))
 
 
-def builders_folder() -> Path:
-    folder = BUILD / "models/smollm-int4"
-    if not (folder / "genai_config.json").exists():
-        package = importlib.util.find_spec("onnxruntime_genai")
-        assert package and package.origin, "this needs onnxruntime-genai"
-        builder = Path(package.origin).parent / "models/builder.py"
-        options = ["-m", MODEL, "-o", str(folder), "-p", "int4", "-e", "cpu", "-c", str(folder / "cache")]
-        subprocess.run([sys.executable, str(builder), *options, "--extra_options", "hf_token=false"], check=True)
-    return folder
-
-
-def kiln(threads: int, room: int) -> Turn:
+def kiln(folder: Path, threads: int, room: int) -> Turn:
     sys.path.insert(0, str(BUILD / "python"))
     import kilnrt
 
-    generator = kilnrt.Generator(builders_folder(), "cpu", max_length=room, threads=threads)
+    generator = kilnrt.Generator(folder, "cpu", max_length=room, threads=threads)
 
     def stream(prompt: list[int]) -> Iterator[object]:
         return (step for step in generator.stream([prompt], NEW_TOKENS, stop=()) if step[0] is not None)
@@ -68,10 +57,10 @@ def kiln(threads: int, room: int) -> Turn:
     return lambda prompt: timed(prompt, lambda: stream(prompt))
 
 
-def onnxruntime_genai(threads: int, room: int) -> Turn:
+def onnxruntime_genai(folder: Path, threads: int, room: int) -> Turn:
     import onnxruntime_genai as genai
 
-    config = genai.Config(str(builders_folder()))
+    config = genai.Config(str(folder))
     config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": threads}}}}))
     model = genai.Model(config)
 
@@ -117,7 +106,7 @@ def write_gguf(path: Path) -> None:
 
 def llama_cpp(programs: Path, threads: int) -> Turn:
     """Its benchmark feeds random tokens, and chooses none."""
-    path = BUILD / "models/smollm-q4_0.gguf"
+    path = BUILD / "smollm-q4_0.gguf"
     if not path.exists():
         wide = path.with_suffix(".float32")
         write_gguf(wide)
@@ -151,16 +140,20 @@ def compare(runtimes: dict[str, Turn], prompt: list[int], turns: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path, help="the builder's output")
     parser.add_argument("--threads", type=int, nargs="+", default=sorted({1, len(os.sched_getaffinity(0))}))
     parser.add_argument("--prompts", type=int, nargs="+", default=[128, 1024], help="their lengths")
     parser.add_argument("--turns", type=int, default=5)
-    parser.add_argument("--llama-cpp", type=Path, help="the folder with llama-bench and llama-quantize")
+    parser.add_argument(
+        "--llama-cpp", type=Path, nargs="+", default=[], help="folders with llama-bench and llama-quantize"
+    )
     arguments = parser.parse_args()
     room = max(arguments.prompts) + NEW_TOKENS + 1
     for threads in arguments.threads:
-        runtimes = {"kiln": kiln(threads, room), "onnxruntime-genai": onnxruntime_genai(threads, room)}
-        if arguments.llama_cpp:
-            runtimes["llama.cpp"] = llama_cpp(arguments.llama_cpp, threads)
+        runtimes = {"kiln": kiln(arguments.folder, threads, room)}
+        runtimes["onnxruntime-genai"] = onnxruntime_genai(arguments.folder, threads, room)
+        for number, programs in enumerate(arguments.llama_cpp, 1):
+            runtimes[f"llama.cpp {number}"] = llama_cpp(programs, threads)
         for length in arguments.prompts:
             print(f"{threads} threads, a prompt of {length} tokens; in brackets, Kiln's speed-up")
             compare(runtimes, np.random.default_rng(0).integers(100, 40000, length).tolist(), arguments.turns)

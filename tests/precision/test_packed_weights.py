@@ -3,7 +3,8 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import assert_outputs_match, check_model, kiln, make_model, node, noise, relative_error
+from helpers import assert_outputs_match, check_model, kiln, make_model, node, noise, relative_error, value_info
+from onnx import helper
 from single_node import integers
 
 import kilnrt
@@ -139,6 +140,49 @@ def test_packed_products_of_one_input_are_merged(device):
     constants = {k: v for name, width in widths.items() for k, v in n_bits_constants(name, width, 64).items()}
     engine = check_model(make_model(nodes, feeds, ["ay", "by", "cy"], constants), feeds, device)
     assert len(products(engine)) == 1
+
+
+def body(nodes, inputs, outputs):
+    return helper.make_graph(
+        nodes, "body", [value_info(*item) for item in inputs.items()], [value_info(*item) for item in outputs.items()]
+    )
+
+
+def test_weights_stay_packed_in_branches_and_loops(device):
+    feeds = {"x": noise(3, 256), "go": np.array(True), "trips": np.array(2)}
+    x, go = feeds["x"], feeds["go"]
+    branches = {f"{name}_branch": body([n_bits("x", "w", name, 256, 256)], {}, {name: x}) for name in ("then", "else")}
+    step = [n_bits("h", "w", "next", 256, 256), node("Identity", "on", "still")]
+    loop = body(step, {"i": feeds["trips"], "on": go, "h": x}, {"still": go, "next": x})
+    nodes = [node("If", "go", "first", **branches), node("Loop", "trips go first", body=loop)]
+    constants = n_bits_constants("w", 256, 256)
+    engine = check_model(make_model(nodes, feeds, constants=constants), feeds, device)
+    assert weight_bytes(engine) < 1.15 * sum(value.nbytes for value in constants.values())
+    assert device != "cpu" or {layer["tactic"] for layer in products(engine)} == {"gemm.narrow"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"disable": "passes"},
+        {"disable": "gemm.narrow"},
+        {"precision": "int8", "calibration": [{"x": noise(3, 64)}]},
+        {"precision": "bf16", "calibration": [{"x": noise(3, 64)}], "max_error": 1e-3},
+    ],
+    ids=lambda options: str(next(iter(options.values()))),
+)
+def test_packed_weights_under_other_options(options):
+    feeds, constants = {"x": noise(3, 64)}, n_bits_constants("w", 64, 64) | {"v": noise(64, 64)}
+    nodes = [n_bits("x", "w", "h", 64, 64), node("MatMul", "h v", "all"), node("Softsign", "all")]
+    model = make_model(nodes, {"x": ["rows", 64]}, constants=constants)
+    engine = check_model(model, feeds, tolerance=0.05 if options.get("precision") == "int8" else 1e-3, **options)
+    assert engine.describe()["batching"]["independent_rows"]
+
+
+def test_packed_weights_beyond_float16_keep_their_layer_wide():
+    feeds, constants = {"x": noise(3, 64) / 1000}, n_bits_constants("w", 64, 64)
+    constants["ws"] *= 1e6
+    check_model(make_model([n_bits("x", "w", "y", 64, 64)], feeds, constants=constants), feeds, precision="fp16")
 
 
 VOCABULARY, WIDTH = 1000, 128
