@@ -119,6 +119,8 @@ def test_activation(net):
     tensor = net.input(X)
     for kind in trt.ActivationType:
         net.expect(net.add_activation(tensor, kind), formulas[kind.name], alpha=a, beta=b)
+    for name, op in {"SOFTPLUS": "Softplus", "LEAKY_RELU": "LeakyRelu", "SELU": "Selu", "CLIP": "Clip"}.items():
+        net.expect(net.add_activation(tensor, trt.ActivationType[name]), onnx(op, X))
     net.check()
 
 

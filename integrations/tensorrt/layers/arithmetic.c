@@ -21,15 +21,30 @@ enum {
     ACTIVATION_TYPES
 };
 
+// TensorRT states no defaults, but torch2trt relies on ones for SOFTPLUS. The others are ONNX's.
+static Value get_parameter(Object *layer, Slot slot) {
+    static const float defaults[ACTIVATION_TYPES][2] = {[LEAKY_RELU] = {0.01F},
+                                                        [ELU] = {1},
+                                                        [SELU] = {1.6732632F, 1.0507010F},
+                                                        [SOFTPLUS] = {1, 1},
+                                                        [CLIP] = {-INFINITY, INFINITY},
+                                                        [HARD_SIGMOID] = {0.2F, 0.5F},
+                                                        [SCALED_TANH] = {1, 1},
+                                                        [THRESHOLDED_RELU] = {1}};
+    if (is_set(layer, slot.property->name))
+        return object_load(layer, slot);
+    return (Value){KILN_TRT_FLOAT, .real = defaults[int_of(layer, "activation_type")][(int)slot.property->fallback]};
+}
+
 static kiln_value *lower_activation(Lowering *l) {
     kiln_value *x = l->in[0];
     const kiln_dtype dtype = dtype_of(x);
     const float alpha = real(l, "alpha"), beta = real(l, "beta");
     const int64_t type = integer(l, "activation_type");
-    const bool takes_alpha = type >= LEAKY_RELU && type <= THRESHOLDED_RELU && type != SOFTSIGN;
+    const bool takes_alpha = type >= LEAKY_RELU && type <= THRESHOLDED_RELU && type != SOFTSIGN && type != SOFTPLUS;
     if (takes_alpha && !is_set(l->layer, "alpha") && !is_set(l->layer, "beta") && !l->layer->has_warned) {
-        log_message(&l->layer->network->log, KILN_LOG_WARNING, "layer \"%s\" has no alpha or beta yet, so they are 0",
-                    name_of(l->layer));
+        log_message(&l->layer->network->log, KILN_LOG_WARNING,
+                    "layer \"%s\" has no alpha or beta yet, so they are ONNX's defaults", name_of(l->layer));
         l->layer->has_warned = true;
     }
     switch (type) {
@@ -53,7 +68,8 @@ static kiln_value *lower_activation(Lowering *l) {
 
 static const LayerKind activation = {{"Activation",
                                       PROPERTIES({"activation_type", KILN_TRT_INT, .choices = ACTIVATION_TYPES},
-                                                 {"alpha", KILN_TRT_FLOAT}, {"beta", KILN_TRT_FLOAT}),
+                                                 {"alpha", KILN_TRT_FLOAT, .get = get_parameter},
+                                                 {"beta", KILN_TRT_FLOAT, .fallback = 1, .get = get_parameter}),
                                       &layer_class},
                                      LAYER_ACTIVATION,
                                      {1, 1},

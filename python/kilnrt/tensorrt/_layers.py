@@ -117,7 +117,8 @@ class _Weights(_Descriptor[NDArray[Any]]):
 
     def __set__(self, layer: ILayer, value: Any) -> None:
         weights = value if isinstance(value, Weights) else Weights(value)
-        layer._network._weights.setdefault((weights._address, weights.size, weights.dtype), weights)
+        if weights._array is not None:
+            layer._network._weights[weights._address, weights.size, weights.dtype] = weights
         layer._handle.set_weights(self._name, int(weights.dtype), weights._address, weights.size)
 
 
