@@ -166,6 +166,8 @@ static kiln_engine **build_with_precision(const Build *build) {
     }
     set_option(build, "precision", "int8");
     set_option(build, "unquantized-precision", floats);
+    // A program that measures what INT8 costs in accuracy must get INT8, on whichever GPU it runs.
+    set_option(build, "disable", "fp16-fallback");
     return build_int8_engine(build);
 }
 
