@@ -65,6 +65,12 @@ def device(request):
     return request.getfixturevalue("cuda") if request.param == "cuda" else "cpu"
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request):
+    """A device for a host that the test double cannot serve."""
+    return request.param
+
+
 @pytest.fixture(scope="session")
 def prefix(tmp_path_factory):
     """An installed copy of Kiln, which has been moved since."""

@@ -24,11 +24,6 @@ def torch():
         yield torch
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
-    return request.param
-
-
 @pytest.fixture
 def engines(monkeypatch):
     """Weak references to the engines that the backend builds."""
@@ -78,12 +73,46 @@ def test_dynamic_shapes_build_once(torch, place, engines):
     assert len(engines) == 1
 
 
+@pytest.mark.parametrize("kind", ["bool", "float"])
+def test_a_query_that_may_see_no_key(torch, place, engines, kind):
+    def model(x, mask):
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x, attn_mask=mask, scale=0.3)
+
+    x, mask = torch.randn(2, 2, 16, 16, device=place), torch.ones(16, 16, device=place).tril(-1)
+    x[1, 1, 0, 0] = torch.nan
+    mask = mask.bool() if kind == "bool" else mask.log()
+    actual = compiled(torch, model)(x, mask)
+    torch.testing.assert_close(actual[0], model(x, mask)[0])
+    assert not actual[0, :, 0].any()
+    assert actual[1, 1, 1:].isnan().all()
+    assert "attention" in [layer["kind"] for layer in engines[0]().describe()["layers"]]
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_fast_paths_of_pytorchs_transformer(torch, place, norm_first):
+    settings = {"batch_first": True, "norm_first": norm_first, "activation": "gelu" if norm_first else "relu"}
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, **settings).eval().to(place)
+    for weight in layer.parameters():
+        weight.normal_(std=0.3)
+    x = torch.randn(2, 5, 16, device=place)
+    padding = torch.arange(5, device=place) >= torch.tensor([[3], [5]], device=place)
+    future = torch.ones(5, 5, device=place).triu(1).bool()
+
+    def model(x):
+        both = layer.self_attn(x, x, x, padding, attn_mask=future, average_attn_weights=norm_first)
+        return layer(x), layer(x, src_key_padding_mask=padding), layer(x, future), both
+
+    # On a GPU, PyTorch's fast path approximates GELU.
+    tolerance = 2e-3 if place == "cuda" and norm_first else 1e-5
+    torch.testing.assert_close(compiled(torch, model)(x), model(x), atol=tolerance, rtol=tolerance)
+
+
 def test_numbers_that_change(torch, place, engines):
     def model(x, count, scale):
-        return x[:count] * scale + count
+        return x[:count] * scale + (count - 5) // 2
 
     fast, x = compiled(torch, model), torch.randn(9, 2, device=place)
-    for count in range(2, 8):
+    for count in [2, 3, 4, 5, 6, 7, -2]:
         torch.testing.assert_close(fast(x, count, count / 3), model(x, count, count / 3))
     assert len(engines) <= 3
 

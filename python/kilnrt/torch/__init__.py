@@ -54,7 +54,9 @@ class CompiledGraph:
 
     def __call__(self, *given: Any) -> Any:
         arguments = given + tuple(self._signature.held.values())
-        runner = None if self._is_left_to_pytorch else self._find(arguments) or self._prepare(arguments)
+        # torch.export assumes that no integer argument is negative.
+        is_for_pytorch = self._is_left_to_pytorch or any(arguments[i] < 0 for i in self._signature.integers)
+        runner = None if is_for_pytorch else self._find(arguments) or self._prepare(arguments)
         return self._signature.assemble(arguments, runner(arguments)) if runner else self._graph.forward(*given)
 
     def _find(self, arguments: Sequence[Any]) -> Runner | None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
+from ._rewrites import CALLS, TRANSLATIONS
 from ._signature import Signature, Unsupported, from_memory_order, memory_order, to_memory_order
 
 WEIGHTS_FILE = "weights"
@@ -26,11 +27,14 @@ def _modes(device: str) -> tuple[object, ...]:
     return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled(device)
 
 
-def _returning(graph: torch.fx.GraphModule, nodes: list[torch.fx.Node]) -> torch.fx.GraphModule:
+def _rewritten(graph: torch.fx.GraphModule, nodes: list[torch.fx.Node]) -> torch.fx.GraphModule:
+    """A copy for the exporter, which returns `nodes`."""
     copies: dict[torch.fx.Node, torch.fx.Node] = {}
     body = torch.fx.Graph()
     body.graph_copy(graph.graph, copies)
     body.output([copies[node] for node in nodes])
+    for node in body.nodes:
+        node.target = CALLS.get(node.target, node.target)
     return torch.fx.GraphModule(graph, body)
 
 
@@ -41,7 +45,7 @@ class _Wrapper(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         signature = exported.signature
         # In a tuple, the graph is not a submodule, so what it holds is not exported as constants.
-        self.parts = (exported, _returning(graph, [result.node for result in signature.results]))
+        self.parts = (exported, _rewritten(graph, [result.node for result in signature.results]))
         self.constants: list[Any] = [None if isinstance(value, Tensor) else value for value in arguments]
         for index, value in exported.floats.items():
             self.constants[index] = np.float64(value)  # the graph calls its item()
@@ -118,7 +122,12 @@ class ExportedGraph:
             _refuse_unfaithful_calls(program)
             names = [input_name(index) for index in self.inputs]
             onnx = torch.onnx.export(
-                program, input_names=names, output_names=self.outputs, optimize=False, verbose=False
+                program,
+                input_names=names,
+                output_names=self.outputs,
+                custom_translation_table=TRANSLATIONS,
+                optimize=False,
+                verbose=False,
             )
         if onnx.exported_program.graph_signature.user_inputs_to_mutate:
             raise Unsupported("it writes to one of its inputs or buffers")
