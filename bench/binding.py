@@ -49,6 +49,10 @@ def main(device: str = "cpu") -> None:
     if device == "cpu":
         measure(engine, "NumPy", lambda: np.zeros(1, np.float32))
         measure(engine, "other DLPack", lambda: Plain(np.zeros(1, np.float32)))
+    else:
+        import cupy
+
+        measure(engine, "CuPy", lambda: cupy.zeros(1, np.float32))
 
 
 if __name__ == "__main__":
