@@ -117,6 +117,24 @@ def test_a_part_that_needs_its_sizes_is_built_for_each_shape():
         )
 
 
+def test_any_mixture_of_nodes_is_divided_without_a_cycle():
+    for seed in range(40):
+        random, names, nodes = np.random.default_rng(seed), ["x", "w"], []
+        for number in range(25):
+            op = random.choice(["Add", "Mul", "Sin", "ai.onnx.ml.Binarizer"])
+            inputs = random.choice(names[-6:] + names[:2], 2 if op in ("Add", "Mul") else 1)
+            nodes.append(node(op, inputs.tolist(), f"t{number}"))
+            names.append(f"t{number}")
+        unread = sorted(set(names[2:]) - {name for each in nodes for name in each.input})
+        model, feeds = make_model(nodes, {"x": ("n", 3)}, unread, {"w": noise(1, 3)}), {"x": noise(2, 3)}
+        # Without folding, the nodes on constants alone reach the provider too.
+        options = kiln_options()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        session = onnxruntime.InferenceSession(model, options, enable_fallback=0)
+        assert_outputs_match(run(session, feeds), reference(model, feeds), 1e-4)
+        assert set(assignment(session)[1]) <= {"Binarizer"}
+
+
 def test_a_squeeze_whose_rank_can_change_is_left():
     nodes = [node("Neg", "x", "a"), node("Squeeze", "a", "b"), node("Abs", "b")]
     assert check(make_model(nodes, {"x": (2, 1)}), {"x": noise(2, 1)}) == ([["Abs", "Neg", "Squeeze"]], [])

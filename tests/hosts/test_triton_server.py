@@ -65,10 +65,16 @@ class Triton:
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
 
     def __enter__(self):
-        while self.process.poll() is None and "Started HTTPService" not in self.log.read_text():
-            time.sleep(0.1)
-        assert self.process.poll() is None, self.log.read_text()
-        self.control = self.client().raw
+        def is_listening(port):
+            assert self.process.poll() is None, self.log.read_text()
+            with socket.socket() as probe:
+                return probe.connect_ex((LOOPBACK, port)) == 0
+
+        with contextlib.ExitStack() as unless_it_starts:
+            unless_it_starts.callback(self.process.kill)
+            wait_until(lambda: all(map(is_listening, self.ports.values())))
+            self.control = self.client().raw
+            unless_it_starts.pop_all()
         return self
 
     def __exit__(self, *_):
@@ -130,6 +136,11 @@ def refusal():
     from tritonclient.utils import InferenceServerException
 
     return InferenceServerException
+
+
+@pytest.fixture
+def instances(place):
+    return [{"kind": "KIND_CPU", "count": 2} if place == "cpu" else {"kind": "KIND_GPU", "count": 2, "gpus": [0]}]
 
 
 def tensors(config):
@@ -220,10 +231,10 @@ def test_a_server_that_completes_nothing(tmp_path, refusal):
         assert_digits(triton, "strict", 16)
 
 
-def test_an_ensemble_and_shared_memory(triton):
+def test_an_ensemble_and_shared_memory(triton, instances):
     from tritonclient.utils import shared_memory
 
-    triton.load("negate", make_model([node("Neg", "x")], {"x": ["n", 4]}))
+    triton.load("negate", make_model([node("Neg", "x")], {"x": ["n", 4]}), instance_group=instances)
     steps = [("in", "between"), ("between", "again"), ("again", "out")]
     ends = {side: [{"name": side[:-3], "data_type": "TYPE_FP32", "dims": [4]}] for side in ("input", "output")}
     schedule = [
@@ -249,6 +260,28 @@ def test_an_ensemble_and_shared_memory(triton):
         client.raw.unregister_system_shared_memory("region")
     finally:
         shared_memory.destroy_shared_memory_region(region)
+
+
+@pytest.mark.gpu
+def test_cuda_shared_memory(triton, instances):
+    from tritonclient.utils import cuda_shared_memory
+
+    triton.load("in_place", make_model([node("Neg", "x")], {"x": ["n", 4]}), instance_group=instances)
+    client, size = triton.client(), noise(2, 4).nbytes
+    with contextlib.ExitStack() as stack:
+        regions = {name: cuda_shared_memory.create_shared_memory_region(name, size, 0) for name in "xy"}
+        for name, region in regions.items():
+            stack.callback(cuda_shared_memory.destroy_shared_memory_region, region)
+            client.raw.register_cuda_shared_memory(name, cuda_shared_memory.get_raw_handle(region), 0, size)
+            stack.callback(client.raw.unregister_cuda_shared_memory, name)
+        for seed, target in enumerate("yyyxx"):
+            x = noise(2, 4, seed=seed)
+            cuda_shared_memory.set_shared_memory_region(regions["x"], [x])
+            given, wanted = client.api.InferInput("x", x.shape, "FP32"), client.api.InferRequestedOutput("y")
+            given.set_shared_memory("x", size)
+            wanted.set_shared_memory(target, size)
+            client.raw.infer("in_place", [given], outputs=[wanted])
+            assert cuda_shared_memory.get_contents_as_numpy(regions[target], x.dtype, x.shape).tolist() == (-x).tolist()
 
 
 def test_the_sequence_batcher_supplies_its_controls(triton):
@@ -300,33 +333,32 @@ def wait_until(condition):
         time.sleep(0.02)
 
 
-def load_lookup(triton, name):
-    group = [{"kind": "KIND_CPU", "count": 2}]
-    triton.load(name, LOOKUP, max_batch_size=16, instance_group=group, dynamic_batching=WAITS_FOR_COMPANY)
+def load_lookup(triton, name, instances):
+    triton.load(name, LOOKUP, max_batch_size=16, instance_group=instances, dynamic_batching=WAITS_FOR_COMPANY)
 
 
-def test_batches_with_bad_requests_among_the_good(triton, refusal):
-    load_lookup(triton, "batched")
-    with load_on(triton, refusal, "batched") as outcomes:
+def test_batches_with_bad_requests_among_the_good(triton, refusal, instances, place):
+    load_lookup(triton, place, instances)
+    with load_on(triton, refusal, place) as outcomes:
         wait_until(lambda: outcomes["right"] > 500)
     assert set(outcomes) == {"right", "refused"}
-    (statistics,) = triton.control.get_inference_statistics("batched")["model_stats"]
+    (statistics,) = triton.control.get_inference_statistics(place)["model_stats"]
     assert statistics["inference_stats"]["success"]["count"] == outcomes["right"]
     assert statistics["execution_count"] < outcomes["right"] * 0.7
     assert max(batch["batch_size"] for batch in statistics["batch_stats"]) > 6
 
 
-def test_unloading_and_loading_under_load(triton, refusal):
+def test_unloading_and_loading_under_load(triton, refusal, instances):
     client, usage = triton.control, []
 
     def state():
         return next(model["state"] for model in client.get_model_repository_index() if model["name"] == "cycled")
 
-    load_lookup(triton, "cycled")
+    load_lookup(triton, "cycled", instances)
     with load_on(triton, refusal, "cycled") as outcomes:
         for _ in range(20):
             for _replaces in range(2):  # the second takes over from one that is serving
-                load_lookup(triton, "cycled")
+                load_lookup(triton, "cycled", instances)
                 wait_until(lambda enough=outcomes["right"] + 20: outcomes["right"] > enough)
             client.unload_model("cycled")
             wait_until(lambda: state() == "UNAVAILABLE")
