@@ -13,7 +13,13 @@ void context_wait_quietly(kiln_context *context) {
 }
 
 // Blocks must not be freed under work that is still in flight.
-static void wait_quietly(void *context) { context_wait_quietly(context); }
+static void finish_work(void *context) {
+    // This is the last chance to log the fault of a queued run that nobody asked about.
+    kiln_status status;
+    CATCH(status, context_settle_earlier_runs(context, true));
+    kiln_status_free(status);
+    context_wait_quietly(context);
+}
 
 static void allocate_for_largest_profile(kiln_context *context) {
     const CompiledModel *compiled = context->engine->compiled;
@@ -50,7 +56,7 @@ kiln_context *context_create(Arena *arena, const kiln_engine *engine) {
     context->flags = device->ops->allocate_flags(device, context->arena, CALL_FLAGS);
     context->stream = device->ops->stream_create(device, context->arena);
     context->pool = pool_create(context->arena, device, context->stream);
-    arena_defer(context->arena, wait_quietly, context);
+    arena_defer(context->arena, finish_work, context);
     arena_destroy(scratch);
 
     context->overflow_limit = FLOAT16_OVERFLOW;
