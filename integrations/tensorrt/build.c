@@ -45,6 +45,15 @@ static void note(Network *network, const char *property, const char *tensor, int
 
 // ---- Inputs and outputs ----
 
+// Without strong typing, TensorRT passes a layer's narrow floats out as float32 unless the output is given its type.
+// Its parser gives a model's outputs theirs.
+static kiln_dtype edge_type(Tensor *tensor, kiln_dtype own) {
+    if (is_set(tensor, "dtype") || own == KILN_FLOAT64 || own == KILN_INT64)
+        return dtype_from_trt(int_of(tensor, "dtype"));
+    const bool is_weak = tensor->producer && !tensor->producer->node && !(tensor->network->flags & STRONGLY_TYPED);
+    return is_weak && (own == KILN_FLOAT16 || own == KILN_BFLOAT16) ? KILN_FLOAT32 : own;
+}
+
 static void set_edge(const Build *build, Tensor *tensor) {
     enum { LINEAR = 1 };
     const char *name = name_of(tensor);
@@ -55,9 +64,7 @@ static void set_edge(const Build *build, Tensor *tensor) {
         fail(KILN_UNSUPPORTED, "\"%s\": Kiln does not support broadcast_across_batch", name);
     if (int_of(tensor, "location"))
         note(build->network, "tensor_location", name, 0, int_value(1));
-    const kiln_dtype own = tensor_own_dtype(tensor);
-    const bool is_narrowed = own == KILN_FLOAT64 || own == KILN_INT64;
-    const kiln_dtype asked = is_set(tensor, "dtype") || is_narrowed ? dtype_from_trt(int_of(tensor, "dtype")) : own;
+    const kiln_dtype own = tensor_own_dtype(tensor), asked = edge_type(tensor, own);
     if (asked == KILN_INT8 && (dtype_is_float(own) || is_set(tensor, "dynamic_range")))
         fail(KILN_UNSUPPORTED, "\"%s\" cannot be passed as scaled int8; quantize it in the network", name);
     if (asked == KILN_INT4 || asked == KILN_FLOAT4_E2M1)
@@ -99,10 +106,7 @@ static void set_profile(const Build *build, const Object *profile, int number) {
         }
         // Kiln has no profile without shapes.
         const Value shape = value_of(input, "shape");
-        bool is_fixed = !profile_item(profile, shape_properties[USUAL], name).kind;
-        for (int axis = 0; axis < shape.count; axis++)
-            is_fixed &= shape.dims[axis] >= 0;
-        if (is_fixed)
+        if (!profile_item(profile, shape_properties[USUAL], name).kind && !is_dynamic(shape))
             need(kiln_options_set_shape(build->options, number, name, (int)shape.count, shape.dims, shape.dims,
                                         shape.dims));
     }
@@ -233,9 +237,13 @@ static Object *run_build(Network *network, Object *config, const kiln_trt_calibr
     // Only TensorRT 8 has a maximum batch size, and there a network without flags has an implicit batch.
     if (int_of(config, "max_batch_size") > 0 && !config_profile(config, 0) && network_may_be_implicit(network))
         network_make_implicit(network);
+    const bool *is_sized = outputs_sized_by_shape_inputs(network, config_profile(config, 0));
     finish_graph(network);
 
     forget_notes(network);
+    for (int i = 0; i < network->outputs.count; i++)
+        if (is_sized[i])
+            note(network, "sized_by_shape_inputs", name_of(network->outputs.items[i]), 0, int_value(1));
     if (is_set(network, "name"))
         note(network, "name", NULL, 0, value_of(network, "name"));
     for (int i = 0; i < COUNT(remembered); i++)

@@ -82,7 +82,6 @@ static void set_profile(Object *config, Slot slot, Value profile) {
 }
 
 static const Property config_properties[] = {
-
     {"flags", KILN_TRT_INT, .fallback = 1 << FLAG_TF32},
     {"memory_pool_limit", KILN_TRT_INT, INDEXED, .fallback = (double)((int64_t)4 << 30)},
     {"profile", KILN_TRT_OBJECT, INDEXED | OPTIONAL, .set = set_profile},

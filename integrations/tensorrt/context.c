@@ -9,7 +9,9 @@ enum { OUTPUT_ALIGNMENT = 256 };
 
 typedef struct {
     void *address;
-    Value shape; // of an input, with any implicit batch; NONE until it is known
+    // With any implicit batch. An input's is NONE until it is known. An output's is what was known before the last run.
+    Value shape;
+    Value foreseen; // of an output, as the run of `tried` gave it
     kiln_trt_allocator allocator;
     bool is_late; // in this run, its shape depends on data
 } Binding;
@@ -22,18 +24,27 @@ typedef struct {
     int profile;
     bool waits, has_run;
     void *consumed_event;
+    Text tried; // the inputs' shapes and the shape inputs' values in the last run that found sizes
 } Context;
 
 #define CONTEXT ((Context *)object)
 
-// ---- Shapes ----
-
-static bool is_dynamic(const Value *shape) {
-    for (int axis = 0; axis < shape->count; axis++)
-        if (shape->dims[axis] < 0)
-            return true;
-    return false;
+// On the default stream, a run that waits answers for itself alone, and not for those that were queued before it.
+static kiln_status run(const Context *context, void *stream, bool waits) {
+    if (waits && !stream)
+        return kiln_context_run(context->kiln);
+    kiln_status status = kiln_context_enqueue(context->kiln, stream);
+    return status || !waits ? status : kiln_context_synchronize(context->kiln);
 }
+
+static kiln_status run_allowing_overflow(const Context *context, void *stream) {
+    kiln_status_free(kiln_context_set(context->kiln, "allow-overflow", "1"));
+    kiln_status status = run(context, stream, true);
+    kiln_status_free(kiln_context_set(context->kiln, "allow-overflow", "0"));
+    return status;
+}
+
+// ---- Shapes ----
 
 static void take_shape(Context *context, int port, Value shape) {
     need(kiln_context_set_shape(context->kiln, context->engine->ports[port].info->name, (int)shape.count, shape.dims));
@@ -78,7 +89,7 @@ static Value current_shape(const Context *context, int index) {
     if (port->is_input)
         return context->bindings[index].shape.kind ? context->bindings[index].shape : port->shape;
     Value shape = port->shape;
-    if (is_dynamic(&shape) && !unset_input(context, 0))
+    if (is_dynamic(shape) && !unset_input(context, 0))
         need(kiln_context_get_shape(context->kiln, port->info->name, shape.dims));
     return shape;
 }
@@ -91,6 +102,71 @@ static size_t byte_size(const Port *port, const Value *shape) {
     return size;
 }
 
+// ---- Sizes that follow from the values of shape inputs ----
+
+// Empty unless all are known.
+static Text sizing_facts(const Context *context, Arena *arena) {
+    Text facts = text_create(arena);
+    for (int i = 0; i < context->engine->n_inputs; i++) {
+        const Port *port = &context->engine->ports[i];
+        const Binding *binding = &context->bindings[i];
+        if (!binding->shape.kind || (port->is_shape_input && !binding->address))
+            return text_create(arena);
+        text_append(&facts, (const char *)binding->shape.dims, (size_t)binding->shape.count * sizeof(int64_t));
+        if (port->is_shape_input)
+            text_append(&facts, binding->address, byte_size(port, &binding->shape));
+    }
+    return facts;
+}
+
+static void remember_sizes(Context *context) {
+    const Text facts = sizing_facts(context, arena_scratch());
+    context->tried.size = 0;
+    if (facts.size)
+        text_append(&context->tried, facts.data, facts.size);
+    for (int i = context->engine->n_inputs; i < context->engine->n_ports; i++)
+        context->bindings[i].foreseen = current_shape(context, i);
+}
+
+static void bind_zeros(const Context *context) {
+    const Engine *engine = context->engine;
+    Arena *scratch = arena_scratch();
+    for (int i = 0; i < engine->n_ports; i++) {
+        const Port *port = &engine->ports[i];
+        const size_t size = port->is_input ? byte_size(port, &context->bindings[i].shape) : 0;
+        void *data = port->is_shape_input ? context->bindings[i].address : arena_alloc(scratch, size, 1);
+        need(port->is_input ? kiln_context_bind(context->kiln, port->info->name, data, size, KILN_MEMORY_HOST)
+                            : kiln_context_unbind(context->kiln, port->info->name));
+    }
+}
+
+// Kiln finds such sizes as it runs, but programs need them to allocate. So it runs, with zeros for the other inputs.
+static Value foreseen_shape(Context *context, int index) {
+    const Text facts = sizing_facts(context, arena_scratch()), *tried = &context->tried;
+    if (!facts.size)
+        return current_shape(context, index);
+    if (facts.size != tried->size || memcmp(facts.data, tried->data, facts.size) != 0) {
+        context->has_run = false;
+        bind_zeros(context);
+        need(run_allowing_overflow(context, NULL));
+        remember_sizes(context);
+        bind_zeros(context); // so that Kiln forgets the sizes that depend on the zeros
+    }
+    return context->bindings[index].foreseen;
+}
+
+// The shape as TensorRT reports it. Only an allocator hears of a size that depends on data, if there is one.
+static Value reported_shape(Context *context, int index) {
+    const Port *port = &context->engine->ports[index];
+    const Binding *binding = &context->bindings[index];
+    Value shape = current_shape(context, index);
+    if (port->is_sized_by_shape_inputs && (binding->is_late || is_dynamic(shape)))
+        return foreseen_shape(context, index);
+    for (int axis = 0; binding->is_late && binding->allocator.reallocate && axis < shape.count; axis++)
+        shape.dims[axis] = binding->shape.dims[axis] < 0 ? -1 : shape.dims[axis];
+    return shape;
+}
+
 // ---- Properties ----
 
 static int port_index(Object *object, Slot slot) { return engine_find_port(CONTEXT->engine, slot.key); }
@@ -98,7 +174,7 @@ static Value address_value(const void *address) { return int_value((int64_t)(int
 static void *address_in(Value value) { return (void *)(intptr_t)value.integer; }
 
 static Value get_shape(Object *object, Slot slot) {
-    return engine_shown_shape(CONTEXT->engine, current_shape(CONTEXT, port_index(object, slot)));
+    return engine_shown_shape(CONTEXT->engine, reported_shape(CONTEXT, port_index(object, slot)));
 }
 
 static void set_shape(Object *object, Slot slot, Value shape) {
@@ -127,10 +203,10 @@ static Value get_strides(Object *object, Slot slot) {
 static Value get_max_output_size(Object *object, Slot slot) {
     const int index = port_index(object, slot);
     const Port *port = &CONTEXT->engine->ports[index];
-    const Value shape = current_shape(CONTEXT, index);
+    const Value shape = reported_shape(CONTEXT, index);
     if (port->is_input || unset_input(CONTEXT, 0))
         return int_value(-1);
-    if (is_dynamic(&shape) || CONTEXT->bindings[index].is_late)
+    if (is_dynamic(shape) || (CONTEXT->bindings[index].is_late && !port->is_sized_by_shape_inputs))
         fail(KILN_UNSUPPORTED,
              "the size of \"%s\" depends on data, and has no known limit; give it an output allocator", slot.key);
     return int_value((int64_t)byte_size(port, &shape));
@@ -153,7 +229,7 @@ static void set_profile(Object *object, Slot slot UNUSED, Value profile) {
     if (profile.integer < 0 || profile.integer >= engine->n_profiles)
         fail(KILN_INVALID_ARGUMENT, "there is no profile %lld", (long long)profile.integer);
     for (int i = 0; i < engine->n_inputs && profile.integer != CONTEXT->profile; i++)
-        if (is_dynamic(&engine->ports[i].shape))
+        if (is_dynamic(engine->ports[i].shape))
             CONTEXT->bindings[i].shape.kind = KILN_TRT_NONE;
     CONTEXT->profile = (int)profile.integer;
 }
@@ -197,11 +273,12 @@ static Object *create_context(Engine *engine) {
     Arena *arena = context->object.arena;
     object_hold(&context->object, &engine->object);
     context->engine = engine;
+    context->tried = text_create(arena);
     context->bindings = NEW_ARRAY(arena, Binding, engine->n_ports);
     need(kiln_context_create(engine->kiln, &context->kiln));
     arena_defer(arena, (void (*)(void *))kiln_context_destroy, context->kiln);
     for (int i = 0; i < engine->n_inputs; i++)
-        if (!is_dynamic(&engine->ports[i].shape))
+        if (!is_dynamic(engine->ports[i].shape))
             take_shape(context, i, engine->ports[i].shape);
     if (engine->max_batch)
         set_batch(context, engine->max_batch);
@@ -279,7 +356,8 @@ static bool bind_all(Context *context, void *stream) {
     bool has_late_outputs = false;
     for (int i = 0; i < engine->n_ports; i++) {
         const Value shape = engine->n_inputs ? current_shape(context, i) : engine->ports[i].shape;
-        has_late_outputs |= context->bindings[i].is_late = is_dynamic(&shape);
+        context->bindings[i].shape = shape;
+        has_late_outputs |= context->bindings[i].is_late = is_dynamic(shape);
         if (context->bindings[i].is_late)
             need(kiln_context_unbind(context->kiln, engine->ports[i].info->name));
         else
@@ -294,20 +372,10 @@ static void record_consumed(const Context *context, void *stream) {
         need(kiln_gpu_record((int)strtol(ordinal + 1, NULL, 10), context->consumed_event, stream));
 }
 
-// On the default stream, a run that waits answers for itself alone, and not for those that were queued before it.
-static kiln_status run(const Context *context, void *stream, bool waits) {
-    if (waits && !stream)
-        return kiln_context_run(context->kiln);
-    kiln_status status = kiln_context_enqueue(context->kiln, stream);
-    return status || !waits ? status : kiln_context_synchronize(context->kiln);
-}
-
 // TensorRT fails no run for an overflow, and programs warm up on memory that they have not filled. So it is only
 // logged, as it is for a queued run. Takes the failure, and fails if the run does so again.
 static kiln_status run_past_overflow(const Context *context, void *stream, kiln_status failure) {
-    kiln_status_free(kiln_context_set(context->kiln, "allow-overflow", "1"));
-    kiln_status again = run(context, stream, true);
-    kiln_status_free(kiln_context_set(context->kiln, "allow-overflow", "0"));
+    kiln_status again = run_allowing_overflow(context, stream);
     if (!again)
         log_message(&context->engine->log, KILN_LOG_ERROR, "a run gave wrong results: %s",
                     kiln_status_message(failure));
@@ -331,6 +399,8 @@ static void execute(Context *context, int batch_size, void *stream, bool waits) 
     need(waits && kiln_status_code(status) == KILN_BAD_DATA ? run_past_overflow(context, stream, status) : status);
     context->has_run = true;
     record_consumed(context, stream);
+    if (has_late_outputs)
+        remember_sizes(context);
     for (int i = engine->n_inputs; has_late_outputs && i < engine->n_ports; i++)
         if (context->bindings[i].is_late) {
             const Value shape = current_shape(context, i);

@@ -97,6 +97,8 @@ static void add_port(Engine *engine, const kiln_tensor_info *info, bool is_input
         return;
     Port *port = &engine->ports[engine->n_ports++];
     *port = (Port){info, is_input, noted_list(engine, "tensor_location", info->name, 0).kind};
+    port->is_shape_input = noted_list(engine, values_properties[USUAL], info->name, 0).kind;
+    port->is_sized_by_shape_inputs = noted_list(engine, "sized_by_shape_inputs", info->name, 0).kind;
     table_put_string(engine->ports_by_name, info->name, port);
     port->shape = is_input ? input_shape(engine, info->name) : dims_value(info->rank, info->shape);
 }
@@ -182,10 +184,7 @@ static Value get_format_text(Object *object, Slot slot) {
     return text_value(format_text(port_of(object, slot)->info->dtype));
 }
 
-static Value get_is_shape_tensor(Object *object, Slot slot) {
-    return int_value(port_of(object, slot)->is_on_host &&
-                     noted_list(ENGINE, values_properties[USUAL], slot.key, 0).kind);
-}
+static Value get_is_shape_tensor(Object *object, Slot slot) { return int_value(port_of(object, slot)->is_shape_input); }
 
 static Value get_profile_shape(Object *object, Slot slot) {
     Value shapes[SELECTORS];

@@ -7,6 +7,7 @@
 typedef struct {
     const kiln_tensor_info *info;
     bool is_input, is_on_host;
+    bool is_shape_input, is_sized_by_shape_inputs;
     Value shape; // with any implicit batch; -1 where it differs within the profiles
 } Port;
 

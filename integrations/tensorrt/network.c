@@ -23,9 +23,7 @@ bool network_may_be_implicit(const Network *network) {
     bool may_be = !(network->flags & (EXPLICIT_BATCH | STRONGLY_TYPED)) && !network->is_parsed;
     for (int i = 0; i < network->inputs.count && may_be; i++) {
         const Value shape = value_of(network->inputs.items[i], "shape");
-        may_be = shape.count < KILN_MAX_RANK;
-        for (int axis = 0; axis < shape.count; axis++)
-            may_be &= shape.dims[axis] >= 0;
+        may_be = shape.count < KILN_MAX_RANK && !is_dynamic(shape);
     }
     return may_be;
 }

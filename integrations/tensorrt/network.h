@@ -95,6 +95,14 @@ const kiln_tensor_info *tensor_info(Tensor *tensor);
 // Before any conversion that was asked for it as an input or output.
 kiln_dtype tensor_own_dtype(Tensor *tensor);
 
+// ---- shape_tensors.c ----
+
+// Whether it is an input of a few integers, whose values decide some tensor's sizes.
+bool tensor_is_shape_input(Tensor *input);
+// For each output, whether its sizes follow from the inputs' shapes and from the values that the profile, which may be
+// NULL, has bounds for. All false if it has none. The list ends with the CATCH.
+const bool *outputs_sized_by_shape_inputs(Network *network, const Object *profile);
+
 // ---- layer.c ----
 
 Layer *layer_create(Network *network, const LayerKind *kind, const char *name);

@@ -172,6 +172,13 @@ Value dims_value(int count, const int64_t *dims) {
     return value;
 }
 
+bool is_dynamic(Value shape) {
+    for (int axis = 0; axis < shape.count; axis++)
+        if (shape.dims[axis] < 0)
+            return true;
+    return false;
+}
+
 const char *dims_text(int64_t count, const int64_t *dims) {
     Text text = text_create(arena_scratch());
     text_format(&text, "[");

@@ -85,6 +85,7 @@ static inline Value object_value(const void *object) {
     return (Value){object ? KILN_TRT_OBJECT : KILN_TRT_NONE, .data = object};
 }
 Value dims_value(int count, const int64_t *dims);
+bool is_dynamic(Value shape);
 // Such as "[1, 3, -1]". It lasts until the CATCH ends.
 const char *dims_text(int64_t count, const int64_t *dims);
 

@@ -122,12 +122,12 @@ static void set_range(Object *object, Slot slot, Value range) {
     object_store(object, slot, range);
 }
 
+static Value get_is_shape(Object *object, Slot slot UNUSED) { return int_value(tensor_is_shape_input(TENSOR)); }
 static Value get_is_input(Object *object, Slot slot UNUSED) { return int_value(TENSOR->is_input); }
 static Value get_is_output(Object *object, Slot slot UNUSED) { return int_value(TENSOR->is_output); }
 static void set_is_output(Object *object, Slot slot UNUSED, Value value) { tensor_mark_output(TENSOR, value.integer); }
 
 static const Property tensor_properties[] = {
-
     {"name", KILN_TRT_TEXT, .set = set_name},
     {"shape", KILN_TRT_DIMS, .get = get_shape, .set = set_shape},
     {"dtype", KILN_TRT_INT, .choices = TRT_TYPES, .get = get_dtype, .set = set_dtype},
@@ -138,8 +138,7 @@ static const Property tensor_properties[] = {
     {"broadcast_across_batch", KILN_TRT_INT},
     {"is_network_input", KILN_TRT_INT, READ_ONLY, .get = get_is_input},
     {"is_network_output", KILN_TRT_INT, .get = get_is_output, .set = set_is_output},
-    // Kiln treats the values that decide shapes like any others.
-    {"is_shape_tensor", KILN_TRT_INT, READ_ONLY},
+    {"is_shape_tensor", KILN_TRT_INT, READ_ONLY, .get = get_is_shape},
     {"is_execution_tensor", KILN_TRT_INT, READ_ONLY, .fallback = 1},
     {0},
 };

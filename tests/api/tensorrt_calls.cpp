@@ -235,18 +235,20 @@ static void aShapeTensorComesFromTheHost() {
     shuffle->setInput(1, *b.network->addInput("shape", DataType::kINT32, Dims{1, {2}}));
     shuffle->setSecondTranspose(Permutation{{1, 0}});
     b.output(shuffle);
-    int32_t const least[] = {1, 1}, most[] = {6, 6}, sizes[] = {2, 3};
+    int32_t const least[] = {1, 1}, sizes[] = {2, 3}, most[] = {6, 6};
+    CHECK(shuffle->getInput(1)->isShapeTensor() && !shuffle->getInput(0)->isShapeTensor());
     IOptimizationProfile *profile = b.builder->createOptimizationProfile();
-    for (Select select : {Select::kMIN, Select::kOPT, Select::kMAX})
-        profile->setShapeValues("shape", select, select == Select::kMIN ? least : most, 2);
+    profile->setShapeValues("shape", Select::kMIN, least, 2);
+    profile->setShapeValues("shape", Select::kOPT, sizes, 2);
+    profile->setShapeValues("shape", Select::kMAX, most, 2);
     b.config->addOptimizationProfile(profile);
     b.finish();
     CHECK(b.engine->isShapeInferenceIO("shape") && b.engine->getTensorLocation("shape") == TensorLocation::kHOST);
     CHECK(b.engine->getProfileTensorValues("shape", 0, Select::kMAX)[1] == 6 && !b.engine->isShapeInferenceIO("x"));
     Buffer<float> in({1, 2, 3, 4, 5, 6}), out(Floats(6));
     void *bindings[] = {in.data, nullptr, out.data};
-    CHECK(b.context->setInputShapeBinding(1, sizes) && b.context->executeV2(bindings));
-    CHECK(out.read() == Floats{1, 4, 2, 5, 3, 6} && b.context->getTensorShape("y") == Dims2(3, 2));
+    CHECK(b.context->setInputShapeBinding(1, sizes) && b.context->getTensorShape("y") == Dims2(3, 2));
+    CHECK(b.context->executeV2(bindings) && out.read() == Floats{1, 4, 2, 5, 3, 6});
 }
 
 struct Calibrator : IInt8MinMaxCalibrator {
@@ -280,7 +282,6 @@ static void aCalibratorGivesBatchesOnceAndThenItsCache() {
         CHECK(calibrator.given == 3 && calibrator.cache.find("scaled: 3b810204") != std::string::npos);
         CHECK(b.engine->getTensorDataType("digit") == (NV_TENSORRT_MAJOR < 10 ? DataType::kINT32 : DataType(8)));
     }
-    logger.problems.clear(); // on a GPU, float16 may have been faster
 }
 
 static void theProfilerAndTheInspectorNameTheLayers() {
@@ -390,7 +391,13 @@ static void whatCannotBeObeyedIsRefusedByName() {
     unique_ptr<nvonnxparser::IParser> const parser(nvonnxparser::createParser(*b.network, logger));
     CHECK(!parser->parseFromFile("absent.onnx", 0) && said("absent.onnx") && parser->getNbErrors() == 1);
     CHECK(parser->supportsOperator("Conv") && !parser->supportsOperator("Convolve"));
+    CHECK(!parser->getNbSubgraphs() && b.builder->isNetworkSupported(*b.network, *b.config));
     b.finish();
+    unique_ptr<ISerializationConfig> const stripping(b.engine->createSerializationConfig());
+    CHECK(unique_ptr<IHostMemory>(b.engine->serializeWithConfig(*stripping)));
+    stripping->setFlag(SerializationFlag::kEXCLUDE_WEIGHTS);
+    CHECK(!b.engine->serializeWithConfig(*stripping) && said("kEXCLUDE_WEIGHTS"));
+    CHECK(!b.engine->setWeightStreamingBudgetV2(1000) && said("setWeightStreamingBudget"));
     CHECK(!createInferRefitter(*b.engine, logger) && said("refitter"));
     CHECK(!b.context->setTensorAddress("z", nullptr) && said("no tensor \"z\""));
     CHECK(!b.context->enqueueV3(nullptr) && said("\"x\" has no address"));

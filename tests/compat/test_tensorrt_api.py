@@ -114,6 +114,7 @@ def test_output_allocator(memory):
         np.testing.assert_array_equal(
             memory.download(allocator.addresses["y"], allocator.shapes["y"], np.int64), np.nonzero(x)
         )
+        assert context.get_tensor_shape("y") == (1, -1)  # by that, programs know to ask the allocator
 
 
 @pytest.mark.parametrize("dtype", [trt.float32, trt.float16, trt.uint8])
@@ -261,6 +262,15 @@ def test_a_queued_runs_bad_index_is_logged_as_its_own(memory):
     assert ["an earlier run" in error for error in builder.logger.errors] == [True]
 
 
+def test_the_last_queued_runs_fault_is_logged_when_its_context_ends(memory):
+    model = make_model([node("Gather", "table i")], {"i": (np.int64, [1])}, constants={"table": noise(10, 4)})
+    builder, network, config = parse(model)
+    context = builder.build_engine(network, config).create_execution_context()
+    assert context.execute_async_v2([memory.upload(np.array([99])), memory.upload(noise(4))], 0)
+    del context
+    assert ["out of range" in error for error in builder.logger.errors] == [True]
+
+
 def test_an_overflow_is_logged_but_only_a_bad_index_fails_the_run(memory):
     nodes = [
         node("Gather", "x i", "rows"),
@@ -401,6 +411,43 @@ def test_a_shape_tensor_is_read_from_the_host(memory):
     np.testing.assert_array_equal(
         infer(engine, memory, {"x": noise(6), "to": np.array([3, 2])})["y"], noise(6).reshape(3, 2)
     )
+
+
+def test_sizes_that_follow_from_a_shape_tensor_are_known_before_the_run(memory):
+    nodes = [node("Mul", "half two", "rows"), node("Concat", "rows rest", "to", axis=0), node("Reshape", "x to")]
+    nodes += [node("NonZero", "y", "places"), node("Gather", "x picks", "picked")]
+    inputs = {"x": ["n"], "half": (np.int64, [1]), "picks": (np.int64, [1])}
+    constants = {"two": np.array([2]), "rest": np.array([-1])}
+    builder, network, config = parse(make_model(nodes, inputs, ["y", "places", "picked"], constants=constants))
+    assert [network.get_input(index).is_shape_tensor for index in range(3)] == [False, True, False]
+    profile = builder.create_optimization_profile()
+    profile.set_shape("x", [2], [12], [24])
+    profile.set_shape_input("half", [1], [2], [3])
+    config.add_optimization_profile(profile)
+    engine = trt.Runtime(builder.logger).deserialize_cuda_engine(builder.build_serialized_network(network, config))
+    context, half = engine.create_execution_context(), np.array([0])
+    context.set_input_shape("x", [12])
+    assert context.get_tensor_shape("y") == (-1, -1)
+    context.set_tensor_address("half", half.ctypes.data)
+    context.set_output_allocator("places", allocator := Allocator(memory))
+    for size, half[0], shape in [(12, 1, (2, 6)), (12, 3, (6, 2)), (24, 3, (6, 4))]:
+        context.set_input_shape("x", [size])
+        assert (context.get_tensor_shape("y"), context.get_max_output_size("y")) == (shape, 4 * size)
+        assert context.get_tensor_shape("places") == (2, -1)
+        x, picks, y, picked = map(memory.upload, [noise(size), np.array([0]), np.zeros(size), noise(1)])
+        assert context.execute_v2([x, half.ctypes.data, picks, y, 0, picked])
+        np.testing.assert_array_equal(memory.download(y, shape, np.float32), noise(size).reshape(shape))
+        assert allocator.shapes["places"] == (2, size)
+
+
+@pytest.mark.parametrize(("flags", "is_stated", "dtype"), [(0, False, "FLOAT"), (0, True, "HALF"), (2, False, "HALF")])
+def test_a_layers_halves_leave_as_float32_unless_their_type_is_stated(flags, is_stated, dtype):
+    builder = trt.Builder(Logger())
+    network = builder.create_network(flags)
+    network.mark_output(y := network.add_cast(network.add_input("x", trt.float32, [2]), trt.float16).get_output(0))
+    if is_stated:
+        y.dtype = y.dtype
+    assert builder.build_cuda_engine(network).get_tensor_dtype(y.name).name == dtype
 
 
 def test_streams_the_inspector_and_the_profiler(memory):

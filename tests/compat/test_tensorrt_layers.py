@@ -180,7 +180,7 @@ def test_constant_cast_and_identity(net):
         values = np.arange(6).reshape(2, 3).astype(dtype)
         net.expect(net.add_constant((2, 3), values), values)
         net.expect(net.add_cast(x, TYPES[np.dtype(dtype)]), (abs(X) * 9).astype(dtype))
-        net.network[-1].get_output(0).dtype = TYPES[np.dtype(dtype)]
+        net.network[-2].get_output(0).dtype = net.network[-1].get_output(0).dtype = TYPES[np.dtype(dtype)]
     net.expect(net.add_identity(x), abs(X) * 9)
     converting = net.add_identity(x)
     converting.set_output_type(0, trt.int32)
@@ -306,6 +306,18 @@ def test_pooling(net, kind):
     net.check()
 
 
+def test_windows_take_several_batch_axes(net):
+    stacked, w = noise(3, 2, 4, 7, 6), noise(4, 4, 3, 2)
+    x, joined = net.input(stacked, dynamic=[0]), stacked.reshape(6, 4, 7, 6)
+    for layer, expected in [
+        (net.add_convolution_nd(x, 4, (3, 2), w), onnx("Conv", joined, w)),
+        (net.add_deconvolution_nd(x, 4, (3, 2), w), onnx("ConvTranspose", joined, w)),
+        (net.add_pooling_nd(x, trt.PoolingType.MAX, (3, 2)), onnx("MaxPool", joined, kernel_shape=[3, 2])),
+    ]:
+        net.expect(layer, expected.reshape(3, 2, *expected.shape[1:]))
+    net.check()
+
+
 def test_lrn(net):
     net.expect(net.add_lrn(net.input(X), 3, 0.5, 0.75, 2), onnx("LRN", X, size=3, alpha=0.5, beta=0.75, bias=2.0))
     net.check()
@@ -386,6 +398,7 @@ def test_topk(net):
     fed = net.add_topk(x, trt.TopKOperation.MIN, 1, 1 << 3)
     fed.set_input(1, net.constant(2))
     net.expect(fed, np.sort(X)[..., :2])
+    net.expect(net.add_topk(x, trt.TopKOperation.MAX, 1, 1, trt.int64), None, X.argmax(0)[None])
     net.check()
 
 
@@ -496,6 +509,7 @@ def test_one_hot_non_zero_and_reverse_sequence(net):
         expected = np.moveaxis(np.eye(4)[places] * 6 - 1, -1, axis)
         net.expect(net.add_one_hot(net.input(places), values, net.constant(4), axis), expected)
     net.expect(net.add_non_zero(net.input(X > 1)), ints(np.nonzero(X > 1)))
+    net.expect(net.add_non_zero(net.input(X > 1), trt.int64), np.nonzero(X > 1))
     x = net.input(X)
     lengths = np.array([2, 1, 2, 2])
     net.expect(net.add_reverse_sequence(x, net.input(ints(lengths))), onnx("ReverseSequence", X, lengths))
@@ -521,6 +535,7 @@ def test_resize(net, transformation):
         for size in ({"shape": (1, 2, 9, 3)}, {"scales": [1, 1, 2, 0.5]}):
             expected = onnx("Resize", data, None, None, np.array(size.get("shape", (1, 2, 8, 3))), **attributes)
             net.expect(net.add_resize(x), expected, **size, **properties)
+    net.expect(net.add_resize(x), data)
     linear = {"resize_mode": trt.ResizeMode.LINEAR, "coordinate_transformation": transformation}
     fed = net.add_resize(x)
     fed.set_input(1, net.constant([1, 2, 1, 6]))
@@ -554,7 +569,7 @@ def test_grid_sample(net):
         lambda net, x: net.add_elementwise(x, net.input(noise(2, 4, 7, 5)), trt.ElementWiseOperation.SUM),
         lambda net, x: net.add_reduce(x, trt.ReduceOperation.SUM, 1 << 4, True),
         lambda net, x: net.add_topk(x, trt.TopKOperation.MAX, 1, 0b11),
-        lambda net, x: net.add_resize(x),
+        lambda net, x: net.add_non_zero(x, trt.float32),
     ],
 )
 def test_a_bad_layer_is_named(net, add):

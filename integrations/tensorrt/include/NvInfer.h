@@ -328,6 +328,14 @@ class IBuilder : public kiln_trt::Factory {
         return mProfiles.back().get();
     }
 
+    // It checks the layers, but not the settings.
+    bool isNetworkSupported(INetworkDefinition const &network, IBuilderConfig const &) const noexcept {
+        for (int32_t i = 0; i < network.getNbOutputs(); i++)
+            if (network.getOutput(i)->getDimensions().nbDims < 0)
+                return false;
+        return true;
+    }
+
     ICudaEngine *buildEngineWithConfig(INetworkDefinition &network, IBuilderConfig &config) noexcept {
         IInt8Calibrator *source = config.getFlag(BuilderFlag::kINT8) ? config.getInt8Calibrator() : nullptr;
         kiln_trt_calibrator const calibrator = source ? callsOf(*source) : kiln_trt_calibrator();

@@ -21,9 +21,11 @@ enum class HardwareCompatibilityLevel : int32_t { kNONE, kAMPERE_PLUS, kSAME_COM
 enum class LayerInformationFormat : int32_t { kONELINE, kJSON };
 enum class OptProfileSelector : int32_t { kMIN, kOPT, kMAX };
 enum class ProfilingVerbosity : int32_t { kLAYER_NAMES_ONLY, kNONE, kDETAILED, kDEFAULT = 0, kVERBOSE = kDETAILED };
+enum class SerializationFlag : int32_t { kEXCLUDE_WEIGHTS, kEXCLUDE_LEAN_RUNTIME, kINCLUDE_REFIT };
 enum class TacticSource : int32_t { kCUBLAS, kCUBLAS_LT, kCUDNN, kEDGE_MASK_CONVOLUTIONS, kJIT_CONVOLUTIONS };
 enum class TempfileControlFlag : int32_t { kALLOW_IN_MEMORY_FILES, kALLOW_TEMPORARY_FILES };
 enum class WeightsRole : int32_t { kKERNEL, kBIAS, kSHIFT, kSCALE, kCONSTANT, kANY };
+using SerializationFlags = uint32_t;
 using TacticSources = uint32_t;
 using TempfileControlFlags = uint32_t;
 
@@ -108,6 +110,19 @@ class IRuntimeConfig {
 
   private:
     ExecutionContextAllocationStrategy mStrategy = ExecutionContextAllocationStrategy::kSTATIC;
+};
+
+class ISerializationConfig {
+  public:
+    virtual ~ISerializationConfig() = default;
+    bool setFlags(SerializationFlags flags) noexcept { return mFlags = flags, true; }
+    SerializationFlags getFlags() const noexcept { return mFlags; }
+    bool setFlag(SerializationFlag flag) noexcept { return setFlags(mFlags | kiln_trt::bitOf(flag)); }
+    bool clearFlag(SerializationFlag flag) noexcept { return setFlags(mFlags & ~kiln_trt::bitOf(flag)); }
+    bool getFlag(SerializationFlag flag) const noexcept { return mFlags & kiln_trt::bitOf(flag); }
+
+  private:
+    SerializationFlags mFlags = 0;
 };
 
 class IExecutionContext : public kiln_trt::Owner {
@@ -217,7 +232,7 @@ class IExecutionContext : public kiln_trt::Owner {
             mEngineHandle.get<DataType>("tensor_dtype", tensor) != DataType::kINT32)
             return mReporter.refuse("setInputShapeBinding needs an int32 input that was given setShapeValues");
         mShapeValues[tensor].assign(values, values + mEngineHandle.fetch("opt_values", tensor).count);
-        return true;
+        return setInputTensorAddress(tensor, mShapeValues[tensor].data());
     }
 
     bool execute(int32_t batch, void *const *bindings) noexcept {
@@ -250,6 +265,7 @@ class IExecutionContext : public kiln_trt::Owner {
     }
 
     bool setDebugListener(IDebugListener *listener) noexcept { return setAllTensorsDebugState(listener); }
+    bool setUnfusedTensorsDebugState(bool isOn) noexcept { return setAllTensorsDebugState(isOn); }
     bool setTensorDebugState(char const *, bool isOn) noexcept { return setAllTensorsDebugState(isOn); }
 
     bool setAllTensorsDebugState(bool isOn) noexcept {
@@ -351,9 +367,21 @@ class ICudaEngine : public kiln_trt::Owner {
     int64_t getDeviceMemorySizeForProfileV2(int32_t) const noexcept { return getDeviceMemorySizeV2(); }
     EngineCapability getEngineCapability() const noexcept { return EngineCapability::kSTANDARD; }
     int32_t getNbAuxStreams() const noexcept { return 0; }
-    int64_t getStreamableWeightsSize() const noexcept { return 0; }
     bool isRefittable() const noexcept { return false; }
     bool isDebugTensor(char const *) const noexcept { return false; }
+
+    // ---- All the weights stay on the device ----
+
+    int64_t getStreamableWeightsSize() const noexcept { return 0; }
+    int64_t getMinimumWeightStreamingBudget() const noexcept { return 0; }
+    int64_t getWeightStreamingAutomaticBudget() const noexcept { return 0; }
+    int64_t getWeightStreamingScratchMemorySize() const noexcept { return 0; }
+    int64_t getWeightStreamingBudget() const noexcept { return 0; }
+    int64_t getWeightStreamingBudgetV2() const noexcept { return 0; }
+    bool setWeightStreamingBudget(int64_t size) noexcept { return setWeightStreamingBudgetV2(size); }
+    bool setWeightStreamingBudgetV2(int64_t size) noexcept {
+        return !size || mReporter.refuse("Kiln does not support setWeightStreamingBudget");
+    }
 
     // ---- Inputs and outputs, which are all dense and row-major ----
 
@@ -433,6 +461,15 @@ class ICudaEngine : public kiln_trt::Owner {
                                                                                                : nullptr;
     }
 
+    ISerializationConfig *createSerializationConfig() noexcept { return new ISerializationConfig; }
+
+    IHostMemory *serializeWithConfig(ISerializationConfig &config) const noexcept {
+        if (!config.getFlag(SerializationFlag::kEXCLUDE_WEIGHTS))
+            return serialize();
+        mReporter.refuse("Kiln does not support kEXCLUDE_WEIGHTS: an engine holds its weights");
+        return nullptr;
+    }
+
   private:
     mutable kiln_trt::Lists<int64_t> mWideLists;
     mutable kiln_trt::Lists<int32_t> mNarrowLists;
@@ -490,6 +527,11 @@ class IRuntime : public kiln_trt::Factory {
 
     ICudaEngine *deserializeCudaEngine(IStreamReaderV2 &reader) noexcept {
         return deserializeStream([&](void *to, int64_t size) { return reader.read(to, size, nullptr); });
+    }
+
+    IRuntime *loadRuntime(char const *) noexcept {
+        mOwnReporter.refuse("Kiln does not support loadRuntime: it opens the engines of its earlier versions itself");
+        return nullptr;
     }
 
     // ---- These change nothing: no engine of Kiln's uses a DLA, host code or temporary libraries ----

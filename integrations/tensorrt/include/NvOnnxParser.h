@@ -11,6 +11,9 @@
 static constexpr int32_t NV_ONNX_PARSER_VERSION = 100;
 inline int getNvOnnxParserVersion() noexcept { return NV_ONNX_PARSER_VERSION; }
 
+using SubGraph_t = std::pair<std::vector<size_t>, bool>;
+using SubGraphCollection_t = std::vector<SubGraph_t>;
+
 namespace nvonnxparser {
 
 enum class ErrorCode : int {
@@ -75,14 +78,32 @@ class IParser {
     void destroy() noexcept { delete this; }
 
     bool parse(void const *model, size_t size, char const *path = nullptr) noexcept {
-        return check(kiln_trt_parse(mNetwork.mObject, model ? model : "", model ? size : 0, path));
+        return load(model ? model : "", model ? size : 0, path);
     }
 
-    bool parseFromFile(char const *path, int /* verbosity */) noexcept {
-        return check(kiln_trt_parse(mNetwork.mObject, nullptr, 0, path));
-    }
+    bool parseFromFile(char const *path, int /* verbosity */) noexcept { return load(nullptr, 0, path); }
     bool parseWithWeightDescriptors(void const *model, size_t size) noexcept { return parse(model, size); }
     bool supportsOperator(char const *name) const noexcept { return kiln_trt_supports_operator(name); }
+
+    // A model is taken whole or not at all, so it has one subgraph or none.
+    bool supportsModelV2(void const *model, size_t size, char const *path = nullptr) noexcept {
+        return parse(model, size, path);
+    }
+    int64_t getNbSubgraphs() noexcept { return !mNodes.empty(); }
+    bool isSubgraphSupported(int64_t index) noexcept { return index >= 0 && index < getNbSubgraphs(); }
+
+    int64_t *getSubgraphNodes(int64_t index, int64_t &count) noexcept {
+        count = isSubgraphSupported(index) ? static_cast<int64_t>(mNodes.size()) : 0;
+        return mNodes.data();
+    }
+
+    bool supportsModel(void const *model, size_t size, SubGraphCollection_t &subgraphs,
+                       char const *path = nullptr) noexcept {
+        if (!parse(model, size, path))
+            return false;
+        subgraphs.emplace_back(std::vector<size_t>(mNodes.begin(), mNodes.end()), true);
+        return true;
+    }
 
     int getNbErrors() const noexcept { return static_cast<int>(mErrors.size()); }
     IParserError const *getError(int index) const noexcept {
@@ -92,9 +113,9 @@ class IParser {
 
     void setFlags(OnnxParserFlags flags) noexcept { mFlags = flags; }
     OnnxParserFlags getFlags() const noexcept { return mFlags; }
-    void setFlag(OnnxParserFlag flag) noexcept { mFlags |= bit(flag); }
-    void clearFlag(OnnxParserFlag flag) noexcept { mFlags &= ~bit(flag); }
-    bool getFlag(OnnxParserFlag flag) const noexcept { return mFlags & bit(flag); }
+    void setFlag(OnnxParserFlag flag) noexcept { mFlags |= kiln_trt::bitOf(flag); }
+    void clearFlag(OnnxParserFlag flag) noexcept { mFlags &= ~kiln_trt::bitOf(flag); }
+    bool getFlag(OnnxParserFlag flag) const noexcept { return mFlags & kiln_trt::bitOf(flag); }
 
     char const *const *getUsedVCPluginLibraries(int64_t &count) const noexcept {
         count = 0;
@@ -109,7 +130,14 @@ class IParser {
     }
 
   private:
-    static OnnxParserFlags bit(OnnxParserFlag flag) { return 1U << static_cast<uint32_t>(flag); }
+    bool load(void const *model, size_t size, char const *path) {
+        int32_t const before = mNetwork.getNbLayers();
+        bool const isParsed = check(kiln_trt_parse(mNetwork.mObject, model, size, path));
+        mNodes.clear();
+        while (static_cast<int32_t>(mNodes.size()) < mNetwork.getNbLayers() - before)
+            mNodes.push_back(static_cast<int64_t>(mNodes.size()));
+        return isParsed;
+    }
 
     bool check(kiln_status status) {
         if (status)
@@ -120,6 +148,7 @@ class IParser {
     nvinfer1::INetworkDefinition &mNetwork;
     kiln_trt::Reporter mReporter;
     std::deque<IParserError> mErrors;
+    std::vector<int64_t> mNodes; // the numbers of the last model's
     OnnxParserFlags mFlags = 1;
 };
 

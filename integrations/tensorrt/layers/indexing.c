@@ -1,4 +1,4 @@
-// Layers that take positions, or give them. TensorRT's positions are int32.
+// Layers that take positions, or give them. Those that they give are int32 unless indices_type says int64.
 #include "layers/lowering.h"
 
 enum { GATHER_DEFAULT, GATHER_ELEMENT, GATHER_ND, GATHER_MODES };
@@ -7,6 +7,16 @@ static kiln_value *positions(const Lowering *l, kiln_value *x) {
     if (!dtype_is_integer(dtype_of(x)))
         layer_fail(l, "its indices must be integers, not %s", kiln_dtype_name(dtype_of(x)));
     return cast(l, x, KILN_INT64);
+}
+
+#define INDICES_TYPE \
+    { "indices_type", KILN_TRT_INT, .fallback = TRT_INT32, .choices = TRT_TYPES }
+
+static kiln_value *as_indices(const Lowering *l, kiln_value *x) {
+    const kiln_dtype dtype = dtype_from_trt(integer(l, "indices_type"));
+    if (dtype != KILN_INT32 && dtype != KILN_INT64)
+        layer_fail(l, "indices_type must be int32 or int64, not %s", kiln_dtype_name(dtype));
+    return cast(l, x, dtype);
 }
 
 // Each item along the first axis has its own indices.
@@ -69,10 +79,13 @@ static kiln_value *lower_one_hot(Lowering *l) {
 static const LayerKind one_hot = {
     {"OneHot", PROPERTIES({"axis", KILN_TRT_INT, .fallback = -1}), &layer_class}, LAYER_ONE_HOT, {3, 3}, lower_one_hot};
 
-static kiln_value *lower_non_zero(Lowering *l) { return cast(l, NODE(l, "NonZero", {l->in[0]}), KILN_INT32); }
+static kiln_value *lower_non_zero(Lowering *l) { return as_indices(l, NODE(l, "NonZero", {l->in[0]})); }
 
-static const LayerKind non_zero = {
-    {"NonZero", .base = &layer_class}, LAYER_NON_ZERO, {1, 1}, lower_non_zero, .needs_explicit_batch = true};
+static const LayerKind non_zero = {{"NonZero", PROPERTIES(INDICES_TYPE), &layer_class},
+                                   LAYER_NON_ZERO,
+                                   {1, 1},
+                                   lower_non_zero,
+                                   .needs_explicit_batch = true};
 
 // Returns the places. Equal values keep their order.
 static kiln_value *top(const Lowering *l, kiln_value *x, kiln_value *k, int axis, bool largest, kiln_value **values) {
@@ -85,17 +98,18 @@ static kiln_value *top(const Lowering *l, kiln_value *x, kiln_value *k, int axis
 static kiln_value *lower_topk(Lowering *l) {
     kiln_value *k = input(l, 1) ? reshape(l, index_input(l, 1), LIST(1)) : vector(l, LIST(integer(l, "k"))), *values;
     const int axis = single_axis_setting(l, "axes", rank_of(l->in[0]));
-    l->second = cast(l, top(l, l->in[0], k, axis, !integer(l, "op"), &values), KILN_INT32);
+    l->second = as_indices(l, top(l, l->in[0], k, axis, !integer(l, "op"), &values));
     return values;
 }
 
-static const LayerKind topk = {
-    {"TopK", PROPERTIES({"op", KILN_TRT_INT, .choices = 2}, {"k", KILN_TRT_INT, .input = 1}, {"axes", KILN_TRT_INT}),
-     &layer_class},
-    LAYER_TOPK,
-    {1, 2},
-    lower_topk,
-    .has_second_output = true};
+static const LayerKind topk = {{"TopK",
+                                PROPERTIES({"op", KILN_TRT_INT, .choices = 2}, {"k", KILN_TRT_INT, .input = 1},
+                                           {"axes", KILN_TRT_INT}, INDICES_TYPE),
+                                &layer_class},
+                               LAYER_TOPK,
+                               {1, 2},
+                               lower_topk,
+                               .has_second_output = true};
 
 static kiln_value *lower_reverse_sequence(Lowering *l) {
     const int rank = rank_of(l->in[0]);
@@ -182,12 +196,12 @@ static kiln_value *lower_nms(Lowering *l) {
     kiln_value *images = NODE(l, "Gather", {rows, index_number(l, 0)}, {INT("axis", 1)});
     rows = NODE(l, "Gather", {rows, top(l, images, count, 0, false, NULL)});
     l->second = cast(l, reshape(l, count, (Ints){0}), KILN_INT32);
-    return cast(l, rows, KILN_INT32);
+    return as_indices(l, rows);
 }
 
 static const LayerKind nms = {{"NMS",
                                PROPERTIES({"bounding_box_format", KILN_TRT_INT, .choices = 2},
-                                          {"topk_box_limit", KILN_TRT_INT, .fallback = 5000}),
+                                          {"topk_box_limit", KILN_TRT_INT, .fallback = 5000}, INDICES_TYPE),
                                &layer_class},
                               LAYER_NMS,
                               {3, 5},

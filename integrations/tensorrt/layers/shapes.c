@@ -325,6 +325,8 @@ static kiln_value *lower_resize(Lowering *l) {
     kiln_value *shape = index_input(l, 1), *scales = NULL;
     if (!shape && is_set(l->layer, "shape"))
         shape = vector(l, sizes(l, "shape", axes.count));
+    if (!shape && !given.kind)
+        return l->in[0];
     if (!shape && given.count != axes.count)
         layer_fail(l, "it needs an output shape, or %d scales", axes.count);
     if (!shape) {

@@ -46,6 +46,7 @@ typedef struct {
     int rank; // the spatial axes
     int64_t mode;
     Ints size, stride, before, after;
+    kiln_value *batch; // the sizes before the channels, if there are several
 } Window;
 
 static Ints positive_sizes(const Lowering *l, const char *name, int count) {
@@ -56,16 +57,29 @@ static Ints positive_sizes(const Lowering *l, const char *name, int count) {
     return list;
 }
 
+// ONNX has one axis before the channels, so this joins those of the input if it has more.
 static Window read_window(const Lowering *l) {
     Window w = {.mode = integer(l, "padding_mode"), .size = positive_sizes(l, window_name(&l->layer->object), -1)};
     w.rank = w.size.count;
-    if (rank_of(l->in[0]) != w.rank + 2)
-        layer_fail(l, "a window with %d axes needs an input of rank %d, not %d", w.rank, w.rank + 2 - l->lead,
-                   rank_of(l->in[0]) - l->lead);
+    const int rank = rank_of(l->in[0]);
+    if (rank < w.rank + 2)
+        layer_fail(l, "a window with %d axes needs an input of rank %d or more, not %d", w.rank, w.rank + 2 - l->lead,
+                   rank - l->lead);
+    if (rank > w.rank + 2) {
+        w.batch = NODE(l, "Shape", {l->in[0]}, {INT("end", rank - w.rank - 1)});
+        kiln_value *item = NODE(l, "Shape", {l->in[0]}, {INT("start", rank - w.rank - 1)});
+        l->in[0] = reshape_to(l, l->in[0], NODE(l, "Concat", {vector(l, LIST(-1)), item}, {INT("axis", 0)}));
+    }
     w.stride = positive_sizes(l, "stride_nd", w.rank);
     w.before = sizes(l, "pre_padding", w.rank);
     w.after = w.mode >= CAFFE_ROUND_DOWN ? w.before : sizes(l, "post_padding", w.rank);
     return w;
+}
+
+static kiln_value *with_batch_axes(const Lowering *l, const Window *w, kiln_value *y) {
+    if (!w->batch)
+        return y;
+    return reshape_to(l, y, NODE(l, "Concat", {w->batch, NODE(l, "Shape", {y}, {INT("start", 1)})}, {INT("axis", 0)}));
 }
 
 static bool is_same(const Window *w) { return w->mode == SAME_UPPER || w->mode == SAME_LOWER; }
@@ -110,9 +124,10 @@ static kiln_value *lower_convolution(Lowering *l) {
     for (int axis = 0; axis < w.rank && rounds_up(&w); axis++)
         w.after.at[axis] += w.stride.at[axis] - 1;
     const Ints pads = pads_of(&w), dilation = positive_sizes(l, "dilation_nd", w.rank);
-    return NODE(l, "Conv", {in[0], in[1], in[2]},
-                {INTS("strides", w.stride), INTS("dilations", dilation), INT("group", integer(l, "num_groups")),
-                 padding_attribute(&w, &pads)});
+    kiln_value *y = NODE(l, "Conv", {in[0], in[1], in[2]},
+                         {INTS("strides", w.stride), INTS("dilations", dilation),
+                          INT("group", integer(l, "num_groups")), padding_attribute(&w, &pads)});
+    return with_batch_axes(l, &w, y);
 }
 
 static kiln_value *lower_deconvolution(Lowering *l) {
@@ -132,9 +147,10 @@ static kiln_value *lower_deconvolution(Lowering *l) {
         w.after.at[axis] += extra.at[axis];
     }
     const Ints pads = pads_of(&w);
-    return NODE(l, "ConvTranspose", {in[0], in[1], in[2]},
-                {INTS("strides", w.stride), INTS("dilations", dilation), INT("group", integer(l, "num_groups")),
-                 INTS("pads", pads), INTS("output_padding", extra)});
+    kiln_value *y = NODE(l, "ConvTranspose", {in[0], in[1], in[2]},
+                         {INTS("strides", w.stride), INTS("dilations", dilation),
+                          INT("group", integer(l, "num_groups")), INTS("pads", pads), INTS("output_padding", extra)});
+    return with_batch_axes(l, &w, y);
 }
 
 static const Property convolution_properties[] = {
@@ -195,9 +211,10 @@ static void refuse_empty_window(const Lowering *l, const Window *w) {
 static kiln_value *pool(const Lowering *l, const Window *w, bool is_average) {
     const Ints pads = pads_of(w);
     const int64_t includes_padding = !integer(l, "average_count_excludes_padding");
-    return NODE(l, is_average ? "AveragePool" : "MaxPool", {l->in[0]},
-                {INTS("kernel_shape", w->size), INTS("strides", w->stride), INT("ceil_mode", rounds_up(w)),
-                 padding_attribute(w, &pads), INT(is_average ? "count_include_pad" : NULL, includes_padding)});
+    kiln_value *y = NODE(l, is_average ? "AveragePool" : "MaxPool", {l->in[0]},
+                         {INTS("kernel_shape", w->size), INTS("strides", w->stride), INT("ceil_mode", rounds_up(w)),
+                          padding_attribute(w, &pads), INT(is_average ? "count_include_pad" : NULL, includes_padding)});
+    return with_batch_axes(l, w, y);
 }
 
 static kiln_value *lower_pooling(Lowering *l) {

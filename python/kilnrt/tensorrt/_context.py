@@ -141,7 +141,10 @@ class IExecutionContext(Object):
         self, batch_size: int = 1, bindings: Iterable[int] = (), stream_handle: int = 0, input_consumed: Any = None
     ) -> None:
         self._handle.set("input_consumed_event", addresses([input_consumed])[0])
-        self._execute(addresses(bindings), batch_size, stream_handle)
+        try:
+            self._execute(addresses(bindings), batch_size, stream_handle)
+        finally:
+            self._handle.set("input_consumed_event", 0)
 
     def _execute(self, bindings: tuple[int, ...] | None, batch_size: int, stream: int | None) -> None:
         """Without a stream, it waits."""

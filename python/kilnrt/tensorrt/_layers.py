@@ -244,12 +244,13 @@ class IMatrixMultiplyLayer(ILayer):
 
 
 class INMSLayer(ILayer):
+    indices_type = Property(DataType)
     bounding_box_format = Property(enums.BoundingBoxFormat)
     topk_box_limit = Property(int)
 
 
 class INonZeroLayer(ILayer):
-    pass
+    indices_type = Property(DataType)
 
 
 class INormalizationLayer(ILayer):
@@ -349,6 +350,7 @@ class ISqueezeLayer(ILayer):
 
 
 class ITopKLayer(ILayer):
+    indices_type = Property(DataType)
     op = Property(enums.TopKOperation)
     k, axes = Property(int), Property(int)
 
@@ -358,4 +360,15 @@ class IUnaryLayer(ILayer):
 
 
 class IUnsqueezeLayer(ILayer):
+    pass
+
+
+# Programs test a layer's attributes against these. No network has one.
+
+
+class ILoop:
+    pass
+
+
+class IIfConditional:
     pass

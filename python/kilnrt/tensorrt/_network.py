@@ -235,11 +235,13 @@ class INetworkDefinition(Object):
     ) -> layers.IMatrixMultiplyLayer:
         return self._add(layers.IMatrixMultiplyLayer, [input0, input1], op0=op0, op1=op1)
 
-    def add_nms(self, boxes: ITensor, scores: ITensor, max_output_boxes_per_class: ITensor) -> layers.INMSLayer:
-        return self._add(layers.INMSLayer, [boxes, scores, max_output_boxes_per_class])
+    def add_nms(
+        self, boxes: ITensor, scores: ITensor, max_output_boxes_per_class: ITensor, indices_type: DataType | None = None
+    ) -> layers.INMSLayer:
+        return self._add(layers.INMSLayer, [boxes, scores, max_output_boxes_per_class], indices_type=indices_type)
 
-    def add_non_zero(self, input: ITensor) -> layers.INonZeroLayer:
-        return self._add(layers.INonZeroLayer, [input])
+    def add_non_zero(self, input: ITensor, indices_type: DataType | None = None) -> layers.INonZeroLayer:
+        return self._add(layers.INonZeroLayer, [input], indices_type=indices_type)
 
     def add_normalization(
         self, input: ITensor, scale: ITensor, bias: ITensor, axesMask: int
@@ -311,8 +313,10 @@ class INetworkDefinition(Object):
     def add_squeeze(self, input: ITensor, axes: ITensor) -> layers.ISqueezeLayer:
         return self._add(layers.ISqueezeLayer, [input, axes])
 
-    def add_topk(self, input: ITensor, op: enums.TopKOperation, k: int, axes: int) -> layers.ITopKLayer:
-        return self._add(layers.ITopKLayer, [input], op=op, k=k, axes=axes)
+    def add_topk(
+        self, input: ITensor, op: enums.TopKOperation, k: int, axes: int, indices_type: DataType | None = None
+    ) -> layers.ITopKLayer:
+        return self._add(layers.ITopKLayer, [input], op=op, k=k, axes=axes, indices_type=indices_type)
 
     def add_unary(self, input: ITensor, op: enums.UnaryOperation) -> layers.IUnaryLayer:
         return self._add(layers.IUnaryLayer, [input], op=op)

@@ -102,5 +102,4 @@ class OnnxParser(Object, Flags):
         return 0 <= index < self.num_subgraphs
 
     def get_subgraph_nodes(self, index: int) -> list[int]:
-        is_node = (self._network[layer]._handle.get("op_type") is not None for layer in self._parsed)
-        return list(range(sum(is_node))) if self.is_subgraph_supported(index) else []
+        return list(range(len(self._parsed))) if self.is_subgraph_supported(index) else []

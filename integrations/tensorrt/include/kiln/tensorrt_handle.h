@@ -86,6 +86,8 @@ inline void read(kiln_trt_value const &value, nvinfer1::Weights &weights) {
     weights = {static_cast<nvinfer1::DataType>(value.integer), value.data, value.count};
 }
 
+template <typename Flag> uint32_t bitOf(Flag flag) { return 1U << static_cast<uint32_t>(flag); }
+
 // ---- Reporting ----
 
 // A failure goes to the error recorder if there is one, and otherwise to the logger.
@@ -183,12 +185,12 @@ class Handle {
 
     // For a property that is a mask.
     template <typename Flag> bool getBit(char const *property, Flag flag) const {
-        return get<uint32_t>(property) >> static_cast<uint32_t>(flag) & 1;
+        return get<uint32_t>(property) & bitOf(flag);
     }
 
     template <typename Flag> void setBit(char const *property, Flag flag, bool isOn) const {
-        uint32_t const bit = 1U << static_cast<uint32_t>(flag), others = get<uint32_t>(property) & ~bit;
-        set(property, isOn ? others | bit : others);
+        uint32_t const others = get<uint32_t>(property) & ~bitOf(flag);
+        set(property, isOn ? others | bitOf(flag) : others);
     }
 
     kiln_trt_object *const mObject;

@@ -382,8 +382,9 @@ KILN_TRT_LAYER(IScatterLayer,
     KILN_TRT_PROPERTY(ScatterMode, Mode, "mode")
     KILN_TRT_PROPERTY(int32_t, Axis, "axis"))
 KILN_TRT_LAYER(IOneHotLayer, KILN_TRT_PROPERTY(int32_t, Axis, "axis"))
-KILN_TRT_LAYER(INonZeroLayer, )
+KILN_TRT_LAYER(INonZeroLayer, KILN_TRT_CHECKED_PROPERTY(DataType, IndicesType, "indices_type"))
 KILN_TRT_LAYER(ITopKLayer,
+    KILN_TRT_CHECKED_PROPERTY(DataType, IndicesType, "indices_type")
     KILN_TRT_PROPERTY(TopKOperation, Operation, "op")
     KILN_TRT_PROPERTY(int32_t, K, "k")
     KILN_TRT_PROPERTY(uint32_t, ReduceAxes, "axes"))
@@ -395,6 +396,7 @@ KILN_TRT_LAYER(IGridSampleLayer,
     KILN_TRT_PROPERTY(bool, AlignCorners, "align_corners")
     KILN_TRT_CHECKED_PROPERTY(SampleMode, SampleMode, "sample_mode"))
 KILN_TRT_LAYER(INMSLayer,
+    KILN_TRT_CHECKED_PROPERTY(DataType, IndicesType, "indices_type")
     KILN_TRT_PROPERTY(BoundingBoxFormat, BoundingBoxFormat, "bounding_box_format")
     KILN_TRT_PROPERTY(int32_t, TopKBoxLimit, "topk_box_limit"))
 

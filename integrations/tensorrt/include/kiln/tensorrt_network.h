@@ -59,7 +59,12 @@ class INetworkDefinition : public kiln_trt::Owner {
     bool markDebug(ITensor &) noexcept {
         return mReporter.refuse("Kiln does not support markDebug; mark the tensor as an output");
     }
+    bool markUnfusedTensorsAsDebugTensors() noexcept {
+        return mReporter.refuse("Kiln does not support markUnfusedTensorsAsDebugTensors; mark them as outputs");
+    }
+    bool unmarkDebug(ITensor &) noexcept { return false; }
     bool isDebugTensor(ITensor const &) const noexcept { return false; }
+    bool hasExplicitPrecision() const noexcept { return false; }
 
     // ---- Windows ----
 
@@ -237,10 +242,13 @@ class INetworkDefinition : public kiln_trt::Owner {
         return add<IOneHotLayer>(LayerType::kONE_HOT, {&indices, &values, &depth}, "axis", axis);
     }
 
-    INonZeroLayer *addNonZero(ITensor &input) noexcept { return add<INonZeroLayer>(LayerType::kNON_ZERO, {&input}); }
+    INonZeroLayer *addNonZero(ITensor &input, DataType indices = DataType::kINT32) noexcept {
+        return add<INonZeroLayer>(LayerType::kNON_ZERO, {&input}, "indices_type", indices);
+    }
 
-    ITopKLayer *addTopK(ITensor &input, TopKOperation op, int32_t k, uint32_t axes) noexcept {
-        return add<ITopKLayer>(LayerType::kTOPK, {&input}, "op", op, "k", k, "axes", axes);
+    ITopKLayer *addTopK(ITensor &input, TopKOperation op, int32_t k, uint32_t axes,
+                        DataType indices = DataType::kINT32) noexcept {
+        return add<ITopKLayer>(LayerType::kTOPK, {&input}, "op", op, "k", k, "axes", axes, "indices_type", indices);
     }
 
     IReverseSequenceLayer *addReverseSequence(ITensor &input, ITensor &lengths) noexcept {
@@ -250,10 +258,12 @@ class INetworkDefinition : public kiln_trt::Owner {
     IGridSampleLayer *addGridSample(ITensor &input, ITensor &grid) noexcept {
         return add<IGridSampleLayer>(LayerType::kGRID_SAMPLE, {&input, &grid});
     }
-    INMSLayer *addNMS(ITensor &boxes, ITensor &scores, ITensor &mostPerClass) noexcept {
-        return add<INMSLayer>(LayerType::kNMS, {&boxes, &scores, &mostPerClass});
+    INMSLayer *addNMS(ITensor &boxes, ITensor &scores, ITensor &mostPerClass,
+                      DataType indices = DataType::kINT32) noexcept {
+        return add<INMSLayer>(LayerType::kNMS, {&boxes, &scores, &mostPerClass}, "indices_type", indices);
     }
 
+    KILN_TRT_MISSING_CALL(Refitter, markWeightsRefittable)
     KILN_TRT_MISSING_CALL(Plugins, addPluginV2)
     KILN_TRT_MISSING_CALL(Plugins, addPluginV3)
     KILN_TRT_MISSING_CALL(ControlFlow, addLoop)
