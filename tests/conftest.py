@@ -15,6 +15,7 @@ BUILD = Path(os.environ.get("BUILD", Path(__file__).resolve().parent.parent / "b
 sys.path.insert(0, str(BUILD / "python"))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BUILD / "python"), os.environ.get("PYTHONPATH")]))
 os.environ |= {"KILN_PYTHON": sys.executable, "HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
+os.environ["USE_TF"] = "0"  # optimum's transformers would import TensorFlow, and refuse its Keras
 pytest.register_assert_rewrite("helpers", "single_node")
 
 
