@@ -55,9 +55,15 @@ class CompiledGraph:
     def __call__(self, *given: Any) -> Any:
         arguments = given + tuple(self._signature.held.values())
         # torch.export assumes that no integer argument is negative.
-        is_for_pytorch = self._is_left_to_pytorch or any(arguments[i] < 0 for i in self._signature.integers)
-        runner = None if is_for_pytorch else self._find(arguments) or self._prepare(arguments)
-        return self._signature.assemble(arguments, runner(arguments)) if runner else self._graph.forward(*given)
+        if self._is_left_to_pytorch or any(arguments[i] < 0 for i in self._signature.integers):
+            return self._graph.forward(*given)
+        # Checking hundreds of weights takes as long as a small model, so it is done while the GPU works.
+        guess = self._prepared[1].sole() if self._prepared else None
+        results = guess(arguments) if guess and guess.can_be_discarded() else None
+        runner = self._find(arguments) or self._prepare(arguments)
+        if not runner:
+            return self._graph.forward(*given)
+        return self._signature.assemble(arguments, results if results and runner is guess else runner(arguments))
 
     def _find(self, arguments: Sequence[Any]) -> Runner | None:
         if not self._prepared:

@@ -86,11 +86,16 @@ class Runner:
             or signature.device.type == "cpu"
             or any(e.device.type == "cpu" for e in ends.values())
         )
+        self._has_queued = False
         self._gpu = signature.device.index
         engine, names = self.engine, [*(name for name, *_ in self._tensors), *self._integer_shapes]
         self._output_shapes = functools.lru_cache(CACHED_SIZES)(
             lambda *shapes: engine.output_shapes(dict(zip(names, shapes)))
         )
+
+    def can_be_discarded(self) -> bool:
+        """Whether a call now would only queue a run. One that waits may raise, and one that is captured lasts."""
+        return self._has_queued and not torch.cuda.is_current_stream_capturing()
 
     def __call__(self, arguments: Sequence[Any]) -> list[Tensor]:
         inputs = {name: to_memory_order(arguments[i], order).contiguous() for name, i, order in self._tensors}
@@ -107,4 +112,5 @@ class Runner:
             outputs = {name: _as_tensor(arrays[name], result) for name, result in self._results.items()}
         else:
             self._context.enqueue(inputs, outputs, torch._C._cuda_getCurrentRawStream(self._gpu))
+            self._has_queued = True
         return [from_memory_order(outputs[name], result.order) for name, result in self._results.items()]

@@ -96,6 +96,11 @@ class WeightWatch(Generic[Built]):
         self._snapshots: dict[tuple[int, ...], _Snapshot[Built]] = {}
         self._spoilt: collections.Counter[int] = collections.Counter()
 
+    def sole(self) -> Built | None:
+        """What was built, if that was for one set of weights only. They are not checked."""
+        snapshots = list(self._snapshots.values())
+        return snapshots[0].built if len(snapshots) == 1 else None
+
     def find(self, arguments: Sequence[Any]) -> Built | None:
         """None if the weights are new, or may have changed."""
         weights = [arguments[index] for index in self._indices]
