@@ -107,6 +107,28 @@ def test_the_fast_paths_of_pytorchs_transformer(torch, place, norm_first):
     torch.testing.assert_close(compiled(torch, model)(x), model(x), atol=tolerance, rtol=tolerance)
 
 
+def test_operators_that_the_exporter_gets_wrong(torch, place):
+    def model(x, y, whole):
+        logarithms = x.log1p(), x.expm1(), whole.log1p(), torch.nn.functional.logsigmoid(x), x.logaddexp(y), x.xlogy(y)
+        quotients = (
+            x // y,
+            x.div(y, rounding_mode="floor"),
+            x % y,
+            (x + 0).remainder_(0.1),
+            3 % y,
+            whole // 2,
+            whole % 3,
+        )
+        ones = torch.ones(1, len(x), 1, device=place)
+        products = torch.baddbmm(x[:, None], ones, ones[:, :2].mT, beta=0, alpha=2), x.addmm(ones[0].T, ones[0] * y)
+        return logarithms, quotients, products, x.atan2(y), whole.atan2(whole - 1)
+
+    values = torch.tensor([0, 1e-8, 0.1, 1, 2.5, 100, torch.inf, torch.nan], device=place)
+    x, y = torch.cartesian_prod(*[torch.cat([values, -values])] * 2).T
+    given = x.clone(), y.clone(), torch.arange(-4, 5, device=place)
+    torch.testing.assert_close(compiled(torch, model)(*given), model(*given), atol=1e-30, rtol=1e-5, equal_nan=True)
+
+
 def test_numbers_that_change(torch, place, engines):
     def model(x, count, scale):
         return x[:count] * scale + (count - 5) // 2
@@ -177,8 +199,10 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_weights_that_change(torch, change):
-    net, other, x = small_net(torch), small_net(torch), torch.randn(2, 3, 9, 7)
+def test_weights_that_change(torch, place, change):
+    if (place, change) == ("cuda", "through NumPy"):
+        pytest.skip("NumPy cannot reach a GPU")
+    net, other, x = small_net(torch, place), small_net(torch, place), torch.randn(2, 3, 9, 7, device=place)
     users = [compiled(torch, net), compiled(torch, lambda x: net(x))]
     before = [fast(x) for fast in users]
     CHANGES[change](net, other)
@@ -242,8 +266,17 @@ def changes_grad_mode(x):
     return x + 1
 
 
+def sum_pool(x):
+    import torch
+
+    return torch.nn.functional.avg_pool2d(x[None], 2, divisor_override=1)
+
+
 LEFT_TO_PYTORCH = {
     "writes to one of its inputs": lambda x: x.add_(1) * 2,
+    "inputs or buffers": lambda x: x.remainder_(0.3) * 2,
+    "divisor_override": sum_pool,
+    "logcumsumexp": lambda x: x.logcumsumexp(0),
     "random numbers": lambda x: x + x.bernoulli(0.5),
     "lies in memory": lambda x: (x.T + 1).as_strided((2, 2), (1, 3)),
     "linalg_matrix_exp": lambda x: x.matrix_exp(),

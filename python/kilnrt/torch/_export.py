@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
+from ._decompositions import DECOMPOSITIONS, is_decomposed
 from ._rewrites import CALLS, TRANSLATIONS
 from ._signature import Signature, Unsupported, from_memory_order, memory_order, to_memory_order
 
@@ -120,6 +121,8 @@ class ExportedGraph:
         ):
             program = torch.export.export(wrapper, examples, dynamic_shapes=(dynamic,) if examples else None)
             _refuse_unfaithful_calls(program)
+            if any(is_decomposed(node.target) for node in _calls(program)):  # this traces it all again
+                program = program.run_decompositions(dict(DECOMPOSITIONS))
             names = [input_name(index) for index in self.inputs]
             onnx = torch.onnx.export(
                 program,
