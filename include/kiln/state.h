@@ -5,7 +5,8 @@
  * input. Neither is then among the engine's inputs and outputs, and the pair goes by the input's name.
  *
  * A new context's state is zeros. A dynamic size is taken from the inputs where the model relates it to them, and else
- * starts at the least that the profile allows, so a cache starts empty. kiln_context_get_shape gives the present shape.
+ * starts at the least that the profile allows, so a cache starts empty; one that could never grow from 0 starts at 1.
+ * kiln_context_get_shape gives the present shape.
  *
  * State that the model appends to has a capacity: the context's option "state-capacity", or else the profile's limit,
  * or else 4096. A run that would pass it is refused, and changes nothing. */

@@ -125,6 +125,11 @@ bool state_is_fresh(const kiln_context *context, int input) {
 
 static bool is_unset(const void *symbols, const Atom *atom) { return ((const int64_t *)symbols)[atom->symbol->id] < 0; }
 
+static bool as_zero(void *symbol, const Atom *atom, Dim *with) {
+    *with = dim_of(0);
+    return atom->symbol == symbol;
+}
+
 static int64_t fresh_size(const Model *model, const State *pair, int axis, const int64_t *symbols) {
     const Dim size = pair->before->shape.dims[axis], after = pair->after->shape.dims[axis];
     const Symbol *symbol = dim_as_symbol(size);
@@ -133,7 +138,10 @@ static int64_t fresh_size(const Model *model, const State *pair, int axis, const
     for (int id = 0; id < model->symbols.count; id++)
         if (symbols[id] >= 0 && (id == symbol->id || symbols_are_namesakes(symbol, model->symbols.items[id])))
             return symbols[id];
-    return dim_any(after, is_unset, symbols) ? symbol->min : dim_eval(after, symbols, NULL);
+    if (!dim_any(after, is_unset, symbols))
+        return dim_eval(after, symbols, NULL);
+    // An axis that would stay empty for ever is no cache's length, but such as a batch without a name.
+    return max_i64(symbol->min, symbol->max && dim_is(dim_substitute(after, as_zero, (void *)symbol), 0));
 }
 
 void states_assume_shapes(kiln_context *context, const Variant *variant) {
