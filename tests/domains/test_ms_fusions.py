@@ -57,6 +57,18 @@ AS_IN_ONNX_RUNTIME = {
     "gemm hard sigmoid": one(
         "FusedGemm", [X[0], SKIP[0]], activation="HardSigmoid", activation_alpha=0.1, activation_beta=0.3, transB=1
     ),
+    "causal conv": one(
+        "CausalConvWithState", [X, Weight(noise(5, 1, 3)), noise(5), noise(2, 5, 2)], "ys", activation="silu", ndim=1
+    ),
+    "causal conv from no state": one("CausalConvWithState", [X, Weight(noise(5, 1, 3))], "ys", dilation=2),
+    "linear attention": one(
+        "LinearAttention",
+        [X, noise(2, 5, 8) / 3, noise(2, 5, 6), noise(2, 2, 4, 3), -abs(noise(2, 5, 2)), abs(noise(2, 5, 2, seed=1))],
+        "ys",
+        q_num_heads=4,
+        kv_num_heads=2,
+        state_window=0,
+    ),
     "conv": one("FusedConv", [IMAGE, Weight(FILTERS)], activation="Tanh", **WINDOW),
     "conv clip": one("FusedConv", [IMAGE, Weight(FILTERS)], activation="Clip", activation_params=[-1.0, 2.0], group=2),
     "conv and sum": one(
@@ -156,6 +168,12 @@ def test_a_word_outside_the_table_is_an_error(device):
     case = AS_IN_ONNX_RUNTIME["embedding"]
     with pytest.raises(kilnrt.Error, match="out of range"):
         kilnrt.build(case.model(), device).run({"x0": IDS + 11})
+
+
+@pytest.mark.parametrize("attribute", ["state_window", "channels_last"])
+def test_other_forms_of_a_state_are_refused(attribute):
+    with pytest.raises(kilnrt.Error, match=attribute):
+        kilnrt.build(one("CausalConvWithState", [X, noise(5, 1, 3)], "ys", **{attribute: 1}).model(), "cpu")
 
 
 def test_an_unknown_activation_is_named():

@@ -1,5 +1,6 @@
 """Generation with the models that people have, against transformers in float32."""
 
+import itertools
 import json
 
 import numpy as np
@@ -127,8 +128,14 @@ def test_whisper(models, exporter, device):
         assert_equal_alone_and_together(generator, features, 20, expected, start=start)
 
 
-@pytest.mark.parametrize("exporter", ["by_optimum", "by_builder", "by_torch"])
-@pytest.mark.parametrize("family", ["Qwen2", "Qwen3", "Gemma2", "Phi3", "Mistral"])
+@pytest.mark.parametrize(
+    ("family", "exporter"),
+    [
+        *itertools.product(["Qwen2", "Qwen3", "Gemma2", "Phi3"], ["by_optimum", "by_builder", "by_torch"]),
+        *itertools.product(["Mistral"], ["by_optimum", "by_torch"]),  # the builder leaves its window out
+        ("Lfm2", "by_builder"),
+    ],
+)
 def test_other_families_with_random_weights(models, family, exporter, device):
     source = models.random_model(family)
     model, random = load("AutoModelForCausalLM", source), np.random.default_rng(0)

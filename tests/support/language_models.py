@@ -79,6 +79,7 @@ def random_model(family):
     """A small one of transformers' family, as a folder that the exporters read."""
     settings = {
         "Gemma2": {"sliding_window": 8, "head_dim": 32},
+        "Lfm2": {"layer_types": ["conv", "full_attention"]},
         "Mistral": {"sliding_window": 8},
         "Phi3": {"original_max_position_embeddings": 256},
     }

@@ -201,15 +201,31 @@ static Node *lower_as_standard(const OnnxCall *c) {
     return STANDARD(c, c->rule->name, {call_input(c, 0), call_optional(c, 1), call_optional(c, 2)}, .inherits = true);
 }
 
+static Node *lower_stateful(const OnnxCall *c) {
+    refuse_unless(c, "state_window", 0);
+    refuse_unless(c, "ndim", 1);
+    StandardCall standard = {c->rule->name, .inherits = true, .gives_outputs = true};
+    for (int i = 0; i < c->n_in; i++)
+        standard.in[i] = call_optional(c, i);
+    return call_standard(c, &standard);
+}
+
 #define ACTIVATION_ATTRIBUTES "activation activation_alpha activation_beta activation_gamma"
 #define FUSED_CONV_ATTRIBUTES WINDOW_ATTRIBUTES " activation activation_params"
 #define MATMUL_ATTRIBUTES "alpha transA transB transBatchA transBatchB"
+#define LINEAR_ATTENTION_ATTRIBUTES "chunk_size kv_num_heads q_num_heads scale state_window update_rule"
 #define GROUP_NORM_ATTRIBUTES "activation channels_last epsilon groups"
 
 static const OnnxRule rules[] = {
     {"BiasAdd", 1, {3, 3}, lower_bias_add},
     {"BiasGelu", 1, {2, 2}, lower_gelu, MAP_GELU},
     {"BiasSplitGelu", 1, {2, 2}, lower_bias_split_gelu},
+    {"CausalConvWithState",
+     1,
+     {2, 4},
+     lower_stateful,
+     .attributes = "activation dilation ndim state_window",
+     .note = "Along one axis, with channels first and no `state_window`."},
     {"DequantizeLinear", 1, {2, 3}, lower_as_standard, .attributes = "axis"},
     {"EmbedLayerNormalization", 1, {7, 9}, lower_embed_layer_norm, .attributes = "epsilon mask_index_type"},
     {"FastGelu", 1, {1, 2}, lower_gelu, MAP_GELU_TANH},
@@ -226,6 +242,12 @@ static const OnnxRule rules[] = {
     {"GemmFastGelu", 1, {2, 3}, lower_gemm_fast_gelu},
     {"GridSample", 1, {2, 2}, lower_as_standard, .attributes = "align_corners mode padding_mode"},
     {"GroupNorm", 1, {3, 3}, lower_group_norm, .attributes = GROUP_NORM_ATTRIBUTES},
+    {"LinearAttention",
+     1,
+     {3, 6},
+     lower_stateful,
+     .attributes = LINEAR_ATTENTION_ATTRIBUTES,
+     .note = "Without `state_window`."},
     {"NhwcConv", 1, {2, 3}, lower_fused_conv, WEIGHTS_TOO, .attributes = WINDOW_ATTRIBUTES},
     {"NhwcFusedConv", 1, {2, 4}, lower_fused_conv, CHANNELS_LAST, .attributes = FUSED_CONV_ATTRIBUTES},
     {"NhwcMaxPool",
