@@ -85,24 +85,26 @@ static void build(kiln_generator *generator, StepLimits limits) {
     arena_destroy(scratch);
 }
 
+// Lowers the room to a limit, unless that is 0 for none.
+static int64_t within(int64_t room, int64_t needed, int64_t limit, const char *words) {
+    if (limit && needed > limit)
+        fail(KILN_INVALID_ARGUMENT, "the longest prompt and its new tokens take %" PRId64 " positions, but %s %" PRId64,
+             needed, words, limit);
+    return limit ? min_i64(room, limit) : room;
+}
+
 // The length of the cache for a generation that needs this much.
 static int64_t room_for(const kiln_generator *generator, int64_t needed) {
-    const int64_t given = generator->settings.max_length, capacity = generator->traits.capacity;
-    const int64_t positions = generator->folder.most_positions ? generator->folder.most_positions : INT32_MAX;
+    const ModelFolder *folder = &generator->folder;
+    const int64_t given = generator->settings.max_length;
     int64_t room = given == UNSET ? USUAL_LENGTH : given;
-    while (given == UNSET && room < min_i64(needed, positions))
+    while (given == UNSET && room < needed)
         room *= 2;
-    room = given == UNSET ? min_i64(room, positions) : room;
-    const bool is_capped = capacity && capacity <= room;
-    room = is_capped ? capacity : room;
-    if (needed > room)
-        fail(KILN_INVALID_ARGUMENT, "the longest prompt and its new tokens take %" PRId64 " positions, but %s %" PRId64,
-             needed,
-             is_capped        ? "the model's cache has"
-             : given == UNSET ? "the model has"
-                              : "the maximum length is",
-             room);
-    return room;
+    room = within(room, needed, generator->traits.capacity, "the model's cache has");
+    room = within(room, needed, folder->rescaling_length, "the model's LongRoPE makes its cache invalid after");
+    if (given != UNSET)
+        return within(room, needed, given, "the maximum length is");
+    return within(room, needed, folder->most_positions ? folder->most_positions : INT32_MAX, "the model has");
 }
 
 static void ensure_engine(kiln_generator *generator, int count, int64_t room) {

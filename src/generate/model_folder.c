@@ -89,6 +89,34 @@ static int64_t read_most_positions(const Configs *configs, bool has_encoder) {
     return 0;
 }
 
+static bool is_text(const Json *json, const char *text) {
+    return json && json->kind == JSON_STRING && !strcmp(json->string, text);
+}
+
+// The builder's configuration has only the model's type, from which onnxruntime-genai takes this length too.
+static int64_t read_rescaling_length(const Configs *configs) {
+    enum { PHI3_LENGTH = 4096 };
+    static const char key[] = "original_max_position_embeddings";
+    const Json *rope = setting(configs, "rope_parameters");
+    rope = rope ? rope : setting(configs, "rope_scaling");
+    const Json *length = setting(configs, key) ? setting(configs, key) : json_member(rope, key);
+    if (length && json_member(rope, "long_factor"))
+        return max_i64(whole_number(length, key), 0);
+    const Json *type = json_member(configs->genai, "type");
+    return is_text(type, "phi3") || is_text(type, "phimoe") ? PHI3_LENGTH : 0;
+}
+
+// Marian's padding is one. A word of several tokens would need the sequence's past.
+static void suppress_bad_words(const Configs *configs, Tokens *suppressed) {
+    static const char key[] = "bad_words_ids";
+    const Json *words = setting(configs, key);
+    for (int i = 0; words && i < words->items.count; i++) {
+        const Json *word = words->items.items[i];
+        if (word->items.count == 1 && whole_number(word->items.items[0], key) >= 0)
+            VEC_PUSH(configs->arena, suppressed, whole_number(word->items.items[0], key));
+    }
+}
+
 // ---- The ONNX files ----
 
 static int is_onnx_entry(const struct dirent *entry) {
@@ -159,8 +187,10 @@ ModelFolder model_folder_read(Arena *arena, const char *path) {
                              json_member(read_config(arena, folder, "genai_config.json"), "model"),
                              read_config(arena, folder, "config.json")};
     model.most_positions = read_most_positions(&configs, model.encoder);
+    model.rescaling_length = read_rescaling_length(&configs);
     model.stop = read_tokens(&configs, "eos_token_id");
     model.suppressed = read_tokens(&configs, "suppress_tokens");
+    suppress_bad_words(&configs, &model.suppressed);
     model.suppressed_first = read_tokens(&configs, "begin_suppress_tokens");
     if (model.encoder) {
         model.languages = read_tokens(&configs, "lang_to_id");

@@ -14,6 +14,8 @@ typedef struct {
     const char *first_step; // the decoder that computes the keys and values of the encoder's output; may be NULL
 
     int64_t most_positions; // 0 if it has no limit, or none is given
+    // Past this length LongRoPE changes its frequencies, and the cached keys are no longer valid. 0 if there is none.
+    int64_t rescaling_length;
     Tokens stop;
     Tokens start; // of an encoder-decoder's decoder; KILN_NO_TOKEN stands for the language, which the model chooses
     Tokens languages;

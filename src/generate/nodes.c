@@ -34,13 +34,6 @@ kiln_value *add_int(kiln_graph *graph, int64_t value) { return add_constant(grap
 
 kiln_value *add_float(kiln_graph *graph, float value) { return add_constant(graph, KILN_FLOAT32, 0, NULL, &value); }
 
-kiln_value *add_input(kiln_graph *graph, const char *name, kiln_dtype dtype, int rank, const int64_t *shape,
-                      const char *const *size_names) {
-    kiln_value *input;
-    require_success(kiln_graph_add_input(graph, name, dtype, rank, shape, size_names, &input));
-    return input;
-}
-
 kiln_value *add_cast(kiln_graph *graph, kiln_value *x, kiln_dtype dtype) {
     return OP(graph, "Cast", {x}, {{"to", dtype}});
 }

@@ -32,9 +32,6 @@ kiln_value *add_constant(kiln_graph *graph, kiln_dtype dtype, int rank, const in
 kiln_value *add_int(kiln_graph *graph, int64_t value);
 kiln_value *add_float(kiln_graph *graph, float value);
 
-// A size of -1 is dynamic, and may have a name.
-kiln_value *add_input(kiln_graph *graph, const char *name, kiln_dtype dtype, int rank, const int64_t *shape,
-                      const char *const *size_names);
 kiln_value *add_cast(kiln_graph *graph, kiln_value *x, kiln_dtype dtype);
 kiln_value *add_reshape(kiln_graph *graph, kiln_value *x, kiln_value *shape);
 // One of the sizes of x, as a vector of one element.

@@ -85,6 +85,12 @@ def test_the_folder_gives_the_end_tokens(generator, tmp_path, name, subfolder):
     assert own.generate(PROMPTS[:1], max_tokens=8, stop=()) == [full]
 
 
+def test_bad_words_of_one_token_are_never_chosen(tmp_path):
+    (tmp_path / "model.onnx").write_bytes(tiny.scores_of_each_token([np.roll([0, 2, 1, 0], i) for i in range(4)]))
+    (tmp_path / "generation_config.json").write_text('{"bad_words_ids": [[2], [0, 3]]}')
+    assert kilnrt.Generator(tmp_path, "cpu").generate([[0]], max_tokens=4) == [[1, 3, 0, 1]]
+
+
 def test_a_stream_that_is_left_does_not_disturb_the_next(device):
     generator = kilnrt.Generator(tiny.decoder("masked"), device, max_length=40)
     expected = generator.generate(PROMPTS, max_tokens=6)
@@ -128,6 +134,23 @@ def test_the_room_grows_up_to_the_models_limit(tmp_path):
     assert generator.generate([[0] * 4996 + [2]], max_tokens=3) == [[3, 4, 0]]
     with pytest.raises(kilnrt.Error, match="take 5001 positions, but the model has 5000"):
         generator.generate([[0] * 4998], max_tokens=3)
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "limit"),
+    [
+        ("config.json", {"original_max_position_embeddings": 9, "rope_scaling": {"long_factor": [2]}}, 9),
+        ("config.json", {"rope_parameters": {"original_max_position_embeddings": 9, "long_factor": [2]}}, 9),
+        ("genai_config.json", {"model": {"type": "phi3", "context_length": 131072}}, 4096),
+    ],
+)
+def test_a_generation_stays_short_of_where_longrope_changes_its_frequencies(tmp_path, name, config, limit):
+    (tmp_path / "model.onnx").write_bytes(tiny.scores_of_each_token(np.roll(np.eye(5), 1, 1)))
+    (tmp_path / name).write_text(json.dumps(config))
+    generator = kilnrt.Generator(tmp_path, "cpu", max_length=5000)
+    assert generator.generate([[0] * (limit - 3)]) == [[1, 2, 3]]
+    with pytest.raises(kilnrt.Error, match=f"LongRoPE makes its cache invalid after {limit}"):
+        generator.generate([[0]], max_tokens=limit)
 
 
 def test_a_static_cache_is_the_limit():
