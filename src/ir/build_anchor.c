@@ -201,6 +201,9 @@ Node *build_matmul(Graph *g, Node *a, Node *b) {
     DType dtype = product_type(g, a->dtype);
     if (dim_is(depth, 0))
         return build_full(g, dtype, &shape, scalar_from_int(dtype, 0));
+    // An outer product sums nothing. It often makes the angles of positions, which a narrower precision must not round.
+    if (dim_is(depth, 1) && dtype_is_float(dtype) && dtype == a->dtype)
+        return build_broadcast(g, build_map(g, MAP_MUL, dtype, (Node *[]){a, b}), &shape);
     if (dim_is(shape_elements(&b_batch), 1)) {
         rows = shape_product(&a->shape, 0, a_last);
         a = build_reshape(g, a, &SHAPE(rows, depth));
@@ -327,9 +330,15 @@ Node *build_attention(Graph *g, Node *q, Node *k, Node *v, Node *bias, Attrs att
     Shape shape = SHAPE(of_q[BATCH], of_q[HEADS], of_q[LENGTH], value_width);
     if (dim_is(keys, 0))
         return build_full(g, q->dtype, &shape, (Scalar){0});
+    if (attrs.attention.causal &&
+        dim_lower_bound(dim_sub(attrs.attention.causal_offset, keys)) >= -1) { // none is hidden
+        attrs.attention.causal = attrs.attention.adds_fill = false;
+        attrs.attention.fill = 0;
+    }
     if (!attrs.attention.causal)
         attrs.attention.causal_offset = dim_of(0);
-    return fold_or_insert(g, OP_ATTENTION, q->dtype, &shape, in, bias && !constant_is(bias, 0) ? 4 : 3, attrs);
+    const bool has_bias = bias && (attrs.attention.cap > 0 || !constant_is(bias, 0));
+    return fold_or_insert(g, OP_ATTENTION, q->dtype, &shape, in, has_bias ? 4 : 3, attrs);
 }
 
 Node *build_selecting_bias(Graph *g, Node *bias, Node *replaces) {

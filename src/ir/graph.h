@@ -114,6 +114,7 @@ struct Model {
     bool keeps_names;
     bool is_surveyed;     // it is built only to learn how its sizes relate, and will not be run
     bool may_approximate; // a precision below float32 was asked for
+    bool is_step;         // see compile/step.h
     bool shares_weights;  // with another compilation that needs other kernels
 };
 

@@ -105,7 +105,7 @@ static void put_attributes(Key *key, const Node *node) {
     case OP_REDUCE: KEY_PUT(key, attrs->reduce.combine, attrs->reduce.axes); break;
     case OP_SCAN: key_put(key, attrs->combine); break;
     case OP_SORT: key_put(key, attrs->sort.descending); break;
-    case OP_MATMUL: KEY_PUT(key, attrs->gemm.tf32, attrs->gemm.is_tied); break;
+    case OP_MATMUL: KEY_PUT(key, attrs->gemm.tf32, attrs->gemm.is_tied, attrs->gemm.shares_weights); break;
     case OP_CONV:
         KEY_PUT(key, attrs->gemm.tf32, attrs->gemm.transposed, attrs->gemm.has_gaps, attrs->gemm.groups);
         break;
@@ -113,7 +113,8 @@ static void put_attributes(Key *key, const Node *node) {
     case OP_ATTENTION:
         KEY_PUT(key, bits_of_float(attrs->attention.scale), bits_of_float(attrs->attention.query_scale),
                 bits_of_float(attrs->attention.fill), attrs->attention.adds_fill, attrs->attention.zero_nan_rows,
-                attrs->attention.zero_empty_rows, attrs->attention.tf32);
+                attrs->attention.zero_empty_rows, attrs->attention.tf32, bits_of_float(attrs->attention.cap),
+                attrs->attention.skips_hidden);
         break;
     case OP_RECURRENCE: put_recurrence(key, node); break;
     case OP_PLUGIN: key_put_digest(key, attrs->plugin->digest); break;

@@ -282,10 +282,11 @@ typedef union {
         const Window *window; // NULL for OP_MATMUL
         int64_t groups;
         bool transposed;
-        bool is_tied;  // a gather reads the weights too, in the same arrangement
-        bool tf32;     // float32 operands may be rounded to TF32
-        bool has_gaps; // weights of minus zero only fill gaps, and multiply nothing; see GROUP_REPAIR
-    } gemm;            // OP_MATMUL, OP_CONV
+        bool is_tied;        // a gather reads the weights too, in the same arrangement
+        bool tf32;           // float32 operands may be rounded to TF32
+        bool shares_weights; // other kernels read the weights too, so a GPU's tactics take them as they lie
+        bool has_gaps;       // weights of minus zero only fill gaps, and multiply nothing; see GROUP_REPAIR
+    } gemm;                  // OP_MATMUL, OP_CONV
     struct {
         const Window *window;
         Combine combine;
@@ -300,6 +301,8 @@ typedef union {
         bool zero_empty_rows; // a row whose scores are all minus infinity has weights of 0, not NaN
         bool zero_nan_rows;   // so has any other row whose weights would be NaN
         bool tf32;
+        float cap; // unless it is 0, a scaled product x becomes cap * tanh(x). There is a bias then, and no `causal`.
+        bool skips_hidden; // a key whose bias replaces its score with minus infinity need not be read, nor its value
     } attention;
     const Recurrence *recurrence;
     const PluginUse *plugin;

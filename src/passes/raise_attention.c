@@ -3,7 +3,7 @@
 #include "passes/shuffle.h"
 
 enum { BATCH, HEADS, LENGTH, WIDTH, RANK };
-enum { MAX_STEPS = 8, MAX_HEAD_WIDTH = 256, MAX_INSPECTED_MASK = 1 << 24 };
+enum { MAX_STEPS = 10, MAX_HEAD_WIDTH = 256, MAX_INSPECTED_MASK = 1 << 24 };
 
 // Looks through what leaves each row of scores as it is.
 static Node *skip_row_views(Node *node) {
@@ -82,6 +82,7 @@ static Node *scores_of(Graph *g, Node *weights, Guard *guard) {
 typedef struct {
     Node *product;
     double scale;
+    double cap;     // unless it is 0, the scaled product x becomes cap * tanh(x)
     Node *bias;     // float32, or NULL
     Node *replaced; // minus infinity there and 0 elsewhere, which is a bias's form; or NULL
 } Scores;
@@ -125,11 +126,16 @@ static bool match_scores(Graph *g, Node *node, int depth, Scores *scores) {
     if (operand) {
         if (!(factor > 0) || !match_scores(g, operand, depth + 1, scores))
             return false;
-        scores->scale *= factor;
+        *(scores->cap > 0 ? &scores->cap : &scores->scale) *= factor;
         scores->bias = scores->bias ? build_binary_with(g, MAP_MUL, scores->bias, factor) : NULL;
         return true;
     }
     MapOp map = node->attrs.map;
+    if (map == MAP_TANH) {
+        const bool is_plain = match_scores(g, node->in[0], depth + 1, scores) && !scores->bias && !(scores->cap > 0);
+        scores->cap = 1;
+        return is_plain;
+    }
     for (int side = 0; side < (map == MAP_ADD ? 2 : map == MAP_SUB); side++)
         if (match_scores(g, node->in[side], depth + 1, scores)) {
             Node *term = build_cast(g, node->in[1 - side], KILN_FLOAT32);
@@ -314,9 +320,18 @@ static Node *in_heads(Graph *g, Node *x, const Shape *heads) {
 
 static bool is_head_width(Dim width) { return dim_is_constant(width) && width.constant <= MAX_HEAD_WIDTH; }
 
-static bool suits_attention(const Node *first, const Node *second) {
+// Some models widen the values, to match a softmax that they take in float32.
+static Node *without_widening(Graph *g, Node *values, DType dtype) {
+    Shuffle shuffle;
+    const Node *source = shuffle_source(values, &shuffle);
+    const bool is_widened =
+        node_is_map(source, MAP_CAST) && source->dtype == KILN_FLOAT32 && source->in[0]->dtype == dtype;
+    return is_widened ? build_shuffle(g, source->in[0], &shuffle, &values->shape) : values;
+}
+
+static bool suits_attention(const Node *first, const Node *second, const Node *values) {
     const Node *weights = second->in[0];
-    const Node *operands[] = {first->in[0], first->in[1], second->in[1]};
+    const Node *operands[] = {first->in[0], first->in[1], values};
     for (int i = 0; i < COUNT(operands); i++)
         if (dtype_compute(operands[i]->dtype) != KILN_FLOAT32 || dtype_size(operands[i]->dtype) == 1 ||
             operands[i]->dtype != operands[0]->dtype || (i && unbroadcast((Node *)operands[i])->is_constant))
@@ -333,15 +348,17 @@ static Node *raise_attention(Graph *g, Node *node, void *argument) {
     Guard guard;
     Node *logits = scores_of(g, node->in[0], &guard);
     Scores scores;
-    if (!logits || dtype_compute(logits->dtype) != KILN_FLOAT32 || !match_scores(g, logits, 0, &scores) ||
-        !suits_attention(scores.product, node))
+    if (!logits || dtype_compute(logits->dtype) != KILN_FLOAT32 || !match_scores(g, logits, 0, &scores))
+        return node;
+    Node *values = without_widening(g, node->in[1], scores.product->in[0]->dtype);
+    if (!suits_attention(scores.product, node, values))
         return node;
 
     Shape shape = attention_shape(&scores);
     double query_scale = 1;
     Node *q = in_heads(g, without_scale(g, scores.product->in[0], &query_scale), &shape);
     Node *k = in_heads(g, without_scale(g, scores.product->in[1], &query_scale), &shape);
-    Node *v = in_heads(g, build_move_axis(g, node->in[1], last_axis(node), last_axis(node) - 1), &shape);
+    Node *v = in_heads(g, build_move_axis(g, values, last_axis(node), last_axis(node) - 1), &shape);
     Node *k_once = without_repeats(g, k), *v_once = without_repeats(g, v);
     if (dim_same(k_once->shape.dims[HEADS], v_once->shape.dims[HEADS])) {
         k = k_once;
@@ -350,12 +367,16 @@ static Node *raise_attention(Graph *g, Node *node, void *argument) {
     Attrs attrs = {.attention = {.query_scale = (float)query_scale,
                                  .scale = (float)scores.scale,
                                  .zero_empty_rows = guard == GUARD_CLEARS_NANS,
-                                 .zero_nan_rows = guard == GUARD_CLEARS_NANS}};
-    if (!isnormal(attrs.attention.scale))
+                                 .zero_nan_rows = guard == GUARD_CLEARS_NANS,
+                                 .cap = (float)scores.cap}};
+    if (!isnormal(attrs.attention.scale) || (scores.cap > 0 && !isnormal(attrs.attention.cap)))
         return node;
     Node *bias = scores.bias ? build_reshape(g, scores.bias, &shape) : NULL;
     Node *replaced = scores.replaced ? build_reshape(g, scores.replaced, &shape) : NULL, *is_unmasked = NULL;
-    find_causal_mask(g, bias, replaced, &attrs);
+    if (scores.cap > 0)
+        bias = bias ? bias : build_float(g, KILN_FLOAT32, 0);
+    else
+        find_causal_mask(g, bias, replaced, &attrs);
     if (attrs.attention.causal)
         bias = replaced = NULL;
     // A fully masked row weighs its keys alike, and is then multiplied by 0.

@@ -147,6 +147,8 @@ static void fill_words(const void *argument) {
 CUresult cuMemsetD32Async(CUdeviceptr address, unsigned word, size_t count, CUstream stream) {
     BEGIN_CALL(NEEDS_CONTEXT);
     REQUIRE(address % sizeof word == 0 && memory_holds(address, count * sizeof word, false));
+    if (count == 1) // a value from the host, which no kernel overlaps
+        memory_note_copy(address, 0);
     return stream_add_function(stream, fill_words, &(WordFill){(uint32_t *)(uintptr_t)address, word, count},
                                sizeof(WordFill));
 }

@@ -263,6 +263,13 @@ def test_attention_keeps_the_guard_on_fully_masked_rows(device):
     assert not engine.run(feeds)["y"][0].any()
 
 
+@pytest.mark.parametrize("last", [node("Identity", "capped", "masked"), node("Where", "keep capped lowest", "masked")])
+def test_attention_is_raised_with_its_soft_cap(device, last):
+    model, feeds = attention_model([node("Tanh", "scores", "bent"), node("Mul", "bent scale2", "capped"), last])
+    engine = check_model(model, feeds, device)
+    assert kinds(engine)["attention"] == 1
+
+
 def test_attention_reads_repeated_heads_once(device):
     model, feeds = attention_model(MASKS["none"], shared_heads=True)
     assert kinds(check_model(model, feeds, device)) == {"attention": 1}
@@ -274,6 +281,14 @@ def test_a_pass_can_be_turned_off(name):
     engine = kilnrt.build(model, device="cpu", disable=name)
     assert_outputs_match(engine.run(feeds), kilnrt.build(model, device="cpu").run(feeds))
     assert kinds(engine)["attention"] == (name not in ("raise-attention", "passes"))
+
+
+def test_an_outer_product_of_positions_is_not_rounded(device):
+    rates = 0.7 ** np.arange(32, dtype=np.float32)[:, None]
+    nodes = [node("Cast", "positions", "floats", to=1), node("MatMul", "rates floats", "angles"), node("Cos", "angles")]
+    feeds = {"positions": np.arange(4090, 4106)[None]}
+    engine = kilnrt.build(make_model(nodes, feeds, constants={"rates": rates}), device=device, precision="fp16")
+    np.testing.assert_allclose(engine.run(feeds)["y"], np.cos(rates * feeds["positions"]), atol=2e-3)
 
 
 def test_a_slice_of_a_reduced_axis_leaves_the_reduction_whole(device):

@@ -126,7 +126,8 @@ static double score_of(const AttentionRun *attention, int64_t plane, int64_t que
     double score = 0;
     for (int64_t i = 0; i < attention->depth; i++)
         score += element(attention, QUERIES, queries, query, i) * element(attention, KEYS, keys, key, i);
-    score = score * attrs->attention.query_scale * attrs->attention.scale + bias;
+    score = score * attrs->attention.query_scale * attrs->attention.scale;
+    score = (attrs->attention.cap > 0 ? attrs->attention.cap * tanh(score) : score) + bias;
     // A mask near the lowest float must swallow the score, as it does in float32.
     return attention->node->dtype == KILN_FLOAT64 ? score : (float)score;
 }

@@ -242,7 +242,8 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
 }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
-    if (group->kind == GROUP_ATTENTION && dtype_compute(group->anchor->dtype) == KILN_FLOAT32)
+    if (group->kind == GROUP_ATTENTION && dtype_compute(group->anchor->dtype) == KILN_FLOAT32 &&
+        !group->anchor->attrs.attention.cap)
         propose_time(proposals, attention_work(group->anchor) / routines_of(device)->lanes * VECTOR_NS);
 }
 

@@ -12,9 +12,11 @@ static bool is_by_key(const Attention *attention) {
 }
 
 Attention gpu_attention_of(const Group *group) {
-    const Node *node = group->anchor;
+    const Group *part = group->n_parts ? group->parts[group->n_parts - 1] : group;
+    const Node *node = group->n_parts ? chain_node(group, part, part->anchor) : group->anchor;
     const Dim *query = node->in[QUERY]->shape.dims, *value = node->in[VALUE]->shape.dims;
     Attention attention = {.group = group,
+                           .part = part,
                            .node = node,
                            .batch = query[0],
                            .heads = query[1],
@@ -46,26 +48,40 @@ static void define_finish(Prelude *prelude, const Attention *attention, int widt
         coordinates[3] = dim_plus(dim_times(run, width), i);
         formula_provide(formula, attention->node,
                         formula_given(formula, dtype_compute(attention->node->dtype), result));
-        formula_store_outputs(formula, coordinates, false);
+        for (int port = attention->part->n_inputs; port < attention->part->n_ports; port++)
+            formula_store_part_output(formula, attention->part, port, coordinates);
     }
     prelude_finish(prelude, "Index batch, Index head, Index query, Index run, const Value *results", formula);
 }
 
-void attention_define_readers(Prelude *prelude, const Attention *attention) {
+// Once a scatter in place has been made, its result is its data.
+static Value read_written(void *argument, Formula *formula, const Node *scatter, const Dim *coordinates) {
+    (void)argument;
+    return formula_value(formula, scatter->in[0], coordinates);
+}
+
+void attention_define_reader(Prelude *prelude, const Attention *attention, AttentionOperand operand) {
     static const char *const names[] = {"read_query", "read_key", "read_value", "read_bias"};
     static const char *const variables[] = {"batch", "head", "row", "column"};
-    for (int i = 0; i < attention->node->n_in && i < COUNT(names); i++) {
-        const Node *node = attention->node->in[i];
-        Formula *formula = formula_create(prelude->arena, prelude->group);
-        Dim coordinates[COUNT(variables)];
-        for (int axis = 0; axis < COUNT(variables); axis++)
-            coordinates[axis] = formula_variable(formula, variables[axis], node->shape.dims[axis]);
-        formula_yield(formula, "value", formula_value(formula, node, coordinates));
-        prelude_formula(prelude, names[i],
-                        arena_format(prelude->arena, "Index batch, Index head, Index row, Index column, %s &value",
-                                     i == BIAS ? "Bias" : "Value"),
-                        formula);
-    }
+    const Group *group = prelude->group;
+    const Node *node = attention->node->in[operand];
+    Formula *formula = formula_create(prelude->arena, group);
+    for (int i = 0; i < group->n_nodes; i++)
+        if (group->nodes[i]->op == OP_SCATTER)
+            formula_intercept(formula, group->nodes[i], read_written, NULL);
+    Dim coordinates[COUNT(variables)];
+    for (int axis = 0; axis < COUNT(variables); axis++)
+        coordinates[axis] = formula_variable(formula, variables[axis], node->shape.dims[axis]);
+    formula_yield(formula, "value", formula_value(formula, node, coordinates));
+    prelude_formula(prelude, names[operand],
+                    arena_format(prelude->arena, "Index batch, Index head, Index row, Index column, %s &value",
+                                 operand == BIAS ? "Bias" : "Value"),
+                    formula);
+}
+
+void attention_define_readers(Prelude *prelude, const Attention *attention) {
+    for (int operand = QUERY; operand < attention->node->n_in; operand++)
+        attention_define_reader(prelude, attention, operand);
 }
 
 // A constant expression, if it is finite.
@@ -101,6 +117,8 @@ Prelude attention_prelude(Arena *arena, const Attention *attention, int width) {
     define_float(&prelude, "FILL", attrs->attention.fill);
     define_float(&prelude, "QUERY_SCALE", attrs->attention.query_scale);
     define_float(&prelude, "SCORE_SCALE", attrs->attention.scale);
+    define_float(&prelude, "SCALE", attention_whole_scale(attention->node));
+    define_float(&prelude, "CAP", attrs->attention.cap);
     return prelude;
 }
 
@@ -137,7 +155,7 @@ void hidden_keys_launch(const Kernel *kernel, const KernelArgs *call, const GpuF
 
 // ---- For the tensor cores ----
 
-static int row_alignment(const Group *group, const StridedView *view, int64_t depth, int most) {
+int attention_row_alignment(const Group *group, const StridedView *view, int64_t depth, int most) {
     const Port *port = &group->ports[view->port];
     int alignment = (int)min_i64(most, port->alignment);
     const Dim steps[] = {dim_of(depth), view->offset, view->strides[0], view->strides[1], view->strides[2]};
@@ -154,7 +172,7 @@ bool attention_is_tiny(const Node *node) {
     return keys * (double)dim_upper_bound(shape_elements(&node->shape)) <= products_in_a_launch;
 }
 
-static bool suits_tensor_cores(const GpuTarget *gpu, const Node *node) {
+bool attention_suits_tensor_cores(const GpuTarget *gpu, const Node *node) {
     const DType dtype = node->in[QUERY]->dtype;
     const bool is_narrow = dtype == KILN_FLOAT32 ? node->attrs.attention.tf32 : dtype_size(dtype) == 2;
     return is_narrow && target_multiplies(gpu, dtype) && !attention_is_tiny(node) &&
@@ -165,7 +183,7 @@ bool attention_core_operands(const GpuTarget *gpu, const Attention *attention, C
     enum { LARGEST_DEPTH = 256 };
     const Node *node = attention->node;
     const DType dtype = node->in[QUERY]->dtype;
-    if (!suits_tensor_cores(gpu, node))
+    if (!attention_suits_tensor_cores(gpu, node))
         return false;
     const Dim depths[] = {attention->depth, attention->depth, attention->value_depth};
     *operands = (CoreOperands){dtype, (int)attention->depth.constant, (int)attention->value_depth.constant,
@@ -176,9 +194,19 @@ bool attention_core_operands(const GpuTarget *gpu, const Attention *attention, C
         if (depth == 0 || depth > LARGEST_DEPTH || depth % 4 != 0 || node->in[i]->dtype != dtype ||
             !group_operand(attention->group, node->in[i], view) || !dim_is(view->strides[3], 1))
             return false;
-        operands->alignment = row_alignment(attention->group, view, depth, operands->alignment);
+        operands->alignment = attention_row_alignment(attention->group, view, depth, operands->alignment);
     }
     return operands->alignment >= 4;
+}
+
+void attention_define_rows(Prelude *prelude, const char *name, const StridedView *view) {
+    prelude_dim(prelude, arena_format(prelude->arena, "%s_OFFSET", name), view->offset);
+    for (int axis = 0; axis < 3; axis++)
+        prelude_dim(prelude, arena_format(prelude->arena, "%s_STRIDE_%d", name, axis), view->strides[axis]);
+    text_format(&prelude->text,
+                "#define %s_ROW(batch, head, row) ((const Operand *)args.ports[%d] + (%s_OFFSET + (batch) * "
+                "%s_STRIDE_0 + (head) * %s_STRIDE_1) + (i64)(row) * %s_STRIDE_2)\n",
+                name, view->port, name, name, name, name);
 }
 
 static void define_bias_pair(Prelude *prelude, const Attention *attention) {
@@ -201,7 +229,6 @@ Prelude attention_core_prelude(Arena *arena, const Attention *attention, const C
                 operands->dtype == KILN_FLOAT32 ? "Tf32" : cuda_type_name(operands->dtype));
     prelude_int(&prelude, "HAS_RAGGED_KEYS", dim_divisor(attention->keys) % tile_keys != 0);
     prelude_int(&prelude, "BIAS_IS_BY_KEY", attention->bias_is_by_key);
-    define_float(&prelude, "SCALE", attention_whole_scale(attention->node));
     if (attention->node->attrs.attention.causal || attention->node->attrs.attention.zero_nan_rows)
         attention_define_readers(&prelude, attention);
     if (attention->has_bias)

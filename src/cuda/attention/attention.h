@@ -6,7 +6,7 @@
 typedef enum { QUERY, KEY, VALUE, BIAS } AttentionOperand;
 
 typedef struct {
-    const Group *group;
+    const Group *group, *part; // the second is the first, unless that is a chain which ends in it
     const Node *node;
     Dim batch, heads, key_heads, queries, keys, depth, value_depth;
     bool has_bias;
@@ -18,7 +18,8 @@ Attention gpu_attention_of(const Group *group);
 // The sizes and attributes, and `finish(args, batch, head, query, column / width, results)`, which runs the epilogue
 // on `width` neighbouring results.
 Prelude attention_prelude(Arena *arena, const Attention *attention, int width);
-// Defines read_query, read_key, read_value and read_bias(args, batch, head, row, column, value).
+// Defines read_query, read_key, read_value or read_bias(args, batch, head, row, column, value); or all of them.
+void attention_define_reader(Prelude *prelude, const Attention *attention, AttentionOperand operand);
 void attention_define_readers(Prelude *prelude, const Attention *attention);
 // All that multiplies the products of queries and keys.
 static inline float attention_whole_scale(const Node *node) {
@@ -46,6 +47,11 @@ typedef struct {
 
 // Tensor cores round the softmax's weights. Where they cannot save any time, that error is not worth having.
 bool attention_is_tiny(const Node *node);
+bool attention_suits_tensor_cores(const GpuTarget *gpu, const Node *node);
+// Of every row of an operand, in bytes, up to `most`.
+int attention_row_alignment(const Group *group, const StridedView *view, int64_t depth, int most);
+// Defines <name>_ROW(batch, head, row), the address of a row.
+void attention_define_rows(Prelude *prelude, const char *name, const StridedView *view);
 // Whether q, k and v are strided views of one type that the tensor cores may multiply, with constant head sizes.
 bool attention_core_operands(const GpuTarget *gpu, const Attention *attention, CoreOperands *operands);
 // What cuda/attention/softmax.cuh needs, where keys come in tiles of `tile_keys`.

@@ -77,6 +77,7 @@ static void load(Kernel *kernel, Bytes built) {
     state->attend = gpu_function(module, "attend", state->shared_bytes);
     state->revisit = hidden_keys_function(&attention, module);
     kernel->workspace = hidden_keys_workspace(&attention);
+    kernel->serves_any_length = !state->revisit && !dim_has_lengths(state->blocks);
 }
 
 static void enqueue(const Kernel *kernel, const KernelArgs *call) {

@@ -110,17 +110,6 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     proposals_keep_best(proposals, 0, PROPOSED, NULL);
 }
 
-// Defines <name>_ROW(batch, head, row), the address of a row.
-static void define_rows(Prelude *prelude, const char *name, const StridedView *view) {
-    prelude_dim(prelude, arena_format(prelude->arena, "%s_OFFSET", name), view->offset);
-    for (int axis = 0; axis < 3; axis++)
-        prelude_dim(prelude, arena_format(prelude->arena, "%s_STRIDE_%d", name, axis), view->strides[axis]);
-    text_format(&prelude->text,
-                "#define %s_ROW(batch, head, row) ((const Operand *)args.ports[%d] + (%s_OFFSET + (batch) * "
-                "%s_STRIDE_0 + (head) * %s_STRIDE_1) + (i64)(row) * %s_STRIDE_2)\n",
-                name, view->port, name, name, name, name);
-}
-
 static Bytes build(Device *device, const Group *group, const Config *opaque, Arena *arena) {
     const FlashMmaConfig *config = &CONFIG_READ(FlashMmaConfig, opaque);
     static const char *const names[] = {"QUERY", "KEY", "VALUE"};
@@ -129,7 +118,7 @@ static Bytes build(Device *device, const Group *group, const Config *opaque, Are
     attention_core_operands(gpu_target(device), &attention, &operands);
     Prelude prelude = attention_core_prelude(arena, &attention, &operands, state_of(&attention, config).tile_keys);
     for (AttentionOperand i = QUERY; i <= VALUE; i++)
-        define_rows(&prelude, names[i], &operands.views[i]);
+        attention_define_rows(&prelude, names[i], &operands.views[i]);
     prelude_ints(&prelude, "ROW_WARPS ROW_TILES KEY_WARPS WARP_KEYS STAGES SPLITS", opaque->parameters);
     prelude_int(&prelude, "COPIED_ELEMENTS", operands.alignment / operand_size(&attention));
     return gpu_compile(device, arena, "attention/flash_mma.cu", prelude.text.data);
@@ -144,6 +133,7 @@ static void load(Kernel *kernel, Bytes built) {
     state->attend = gpu_function(module, "attend", state->shared_bytes);
     state->revisit = hidden_keys_function(&attention, module);
     kernel->workspace = hidden_keys_workspace(&attention);
+    kernel->serves_any_length = !state->revisit && !dim_has_lengths(state->blocks);
     if (config->splits > 1) {
         const int64_t partials = most_split_blocks(gpu_target(kernel->device)) * config->key_warps;
         state->merge_splits = gpu_function(module, "merge_splits", 0);

@@ -94,7 +94,8 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     enum { MOST_KEYS = 256, BEST_FOR_EACH_SIZE = 3 };
     const GpuTarget *gpu = gpu_target(device);
     FlashWgmmaState state;
-    if (group->kind != GROUP_ATTENTION || !target_has(gpu, GPU_WGMMA) || !state_of(gpu, group, &state))
+    if (group->kind != GROUP_ATTENTION || !target_has(gpu, GPU_WGMMA) || group->anchor->attrs.attention.cap > 0 ||
+        !state_of(gpu, group, &state))
         return;
     for (int groups = 1; groups <= MOST_GROUPS; groups++) {
         const int first = proposals->configs.count;

@@ -9,10 +9,12 @@ DEVICE Index keys_seen(const Args &args, Index query) {
 }
 
 // A score with its bias. One of int32 is the bits of a float, the lowest of which makes it replace the score.
-template <typename T> DEVICE T biased(T score, T scale, T bias) { return score * scale + bias; }
+template <typename T> DEVICE T biased(T score, T scale, T bias) {
+    return CAP > 0 ? CAP * tanh(score * scale) + bias : score * scale + bias;
+}
 DEVICE float biased(float score, float scale, int bias) {
     const float value = __int_as_float(bias & ~1);
-    return bias & 1 ? value : score * scale + value;
+    return bias & 1 ? value : biased(score, scale, value);
 }
 
 #if ZERO_NAN_ROWS

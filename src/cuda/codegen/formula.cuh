@@ -16,7 +16,7 @@ template <typename T> DEVICE T smaller(T a, T b) { return a < b ? a : b; }
 template <typename T> DEVICE T larger(T a, T b) { return a > b ? a : b; }
 
 // A length comes as its value, or as its address negated. It is set before a run's first kernel starts.
-DEVICE i64 read_length(i64 word) { return load_unchanging_if(word < 0, (const u32 *)-word, (u32)word); }
+DEVICE i64 read_length(i64 word) { return word < 0 ? __ldg((const u32 *)-word) : (u32)word; }
 
 DEVICE Index clamp_index(i64 index, i64 extent) { return (Index)larger(smaller(index, extent - 1), 0LL); }
 

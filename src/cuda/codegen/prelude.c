@@ -106,6 +106,14 @@ Prelude prelude_create(Arena *arena, const Group *group) {
     return prelude;
 }
 
+void prelude_with_lengths(Prelude *prelude) {
+    text_format(&prelude->text, "DEVICE Args with_lengths(Args args) {");
+    for (int i = 0; i < prelude->group->n_symbols; i++)
+        if (prelude->group->symbols[i]->is_length)
+            text_format(&prelude->text, " args.symbols[%d] = read_length(args.symbols[%d]);", i, i);
+    text_format(&prelude->text, " return args; }\n");
+}
+
 void prelude_int(Prelude *prelude, const char *name, int64_t value) {
     text_format(&prelude->text, "#define %s %" PRId64 "\n", name, value);
 }

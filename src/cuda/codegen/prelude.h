@@ -17,6 +17,9 @@ typedef struct {
 // It decides whether formulas use the approximate functions, by the rule in docs/kernels-fused.md.
 Prelude prelude_create(Arena *arena, const Group *group);
 
+// Defines with_lengths(args), a copy that has the values of the lengths, so that they are read once and before the
+// wait.
+void prelude_with_lengths(Prelude *prelude);
 // #define name value
 void prelude_int(Prelude *prelude, const char *name, int64_t value);
 // The same for each member of a config, given their names in order with spaces between.
@@ -37,6 +40,9 @@ void prelude_finish(Prelude *prelude, const char *parameters, const Formula *for
 // returns a closure that takes `later_parameters` and does the rest.
 void prelude_formula_staged(Prelude *prelude, const char *name, const char *parameters, const char *later_parameters,
                             const Formula *formula);
+// The same, but the first stage loads other tensors too, so that their latency passes while the kernel works.
+void prelude_formula_loading_first(Prelude *prelude, const char *name, const char *parameters,
+                                   const char *later_parameters, const Formula *formula);
 // Defines a type and its maps, if the group's own nodes have not done so.
 void prelude_need_type(Prelude *prelude, DType dtype);
 

@@ -280,17 +280,28 @@ void prelude_finish(Prelude *prelude, const char *parameters, const Formula *for
     text_format(&prelude->text, "}\n");
 }
 
-void prelude_formula_staged(Prelude *prelude, const char *name, const char *parameters, const char *later_parameters,
-                            const Formula *formula) {
+static void print_in_stages(Prelude *prelude, const char *name, const char *parameters, const char *later_parameters,
+                            const Formula *formula, bool loads_all) {
     Printer printer = begin_function(prelude, name, parameters, formula);
     // A load that comes after an index from data may depend on it.
     for (Value value = 0; value < formula->steps.count && step_at(&printer, value)->kind != STEP_BIND; value++) {
         const Step *step = step_at(&printer, value);
-        if (step->kind == STEP_LOAD && step->port != PORT_LOCAL && formula->group->ports[step->port].is_constant &&
-            printer.is_used[value] && !printer.is_printed[value])
+        if (step->kind == STEP_LOAD && step->port != PORT_LOCAL &&
+            (loads_all || formula->group->ports[step->port].is_constant) && printer.is_used[value] &&
+            !printer.is_printed[value])
             print_load(&printer, value);
     }
     text_format(&prelude->text, "return [=, &args](%s) __attribute__((always_inline)) {\n", later_parameters);
     end_function(&printer);
     text_format(&prelude->text, ";}\n");
+}
+
+void prelude_formula_staged(Prelude *prelude, const char *name, const char *parameters, const char *later_parameters,
+                            const Formula *formula) {
+    print_in_stages(prelude, name, parameters, later_parameters, formula, false);
+}
+
+void prelude_formula_loading_first(Prelude *prelude, const char *name, const char *parameters,
+                                   const char *later_parameters, const Formula *formula) {
+    print_in_stages(prelude, name, parameters, later_parameters, formula, true);
 }

@@ -30,13 +30,9 @@ DEVICE void pdl_trigger() {
 // Makes the previous kernel's inputs readable, if that called pdl_wait() before pdl_trigger().
 DEVICE void pdl_share_inputs() { __threadfence(); }
 
-// For memory that nothing writes while the kernel runs. The compiler may share and move such loads, also across a wait.
-DEVICE u32 load_unchanging_if(bool is_wanted, const u32 *from, u32 otherwise) {
-    asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.u32 %0, [%1]; }"
-        : "+r"(otherwise)
-        : "l"(from), "r"((u32)is_wanted));
-    return otherwise;
-}
+// Says that lengths, and state which earlier runs wrote, are read from here on. A run's first kernel overlaps nothing,
+// so that is safe.
+DEVICE void pdl_share_state() {}
 
 DEVICE float half_to_float(u16 bits) {
     float x;

@@ -204,8 +204,20 @@ static Node *lower_group_query_attention(const OnnxCall *c) {
         bias = build_select(g, is_key, build_pad_axis(g, bias, WIDTH, dim_of(0), dim_of(1), emit_number(g, bias, 0)),
                             sinks);
     }
-    return join_heads(g, STANDARD(c, "Attention", {q, operands[0], operands[1], bias},
-                                  {attention_scale(c), float_attribute("softcap", attr_float(c, "softcap", 0))}));
+    const float cap = attr_float(c, "softcap", 0), scale = attr_float(c, "scale", 0);
+    if (has_sink || dtype_compute(q->dtype) != KILN_FLOAT32 || !dim_is_constant(size_of(q, WIDTH)))
+        return join_heads(g, STANDARD(c, "Attention", {q, operands[0], operands[1], bias},
+                                      {attention_scale(c), float_attribute("softcap", cap)}));
+    // No sequence is longer than the total, so what lies beyond this diagonal is hidden from all of them.
+    const Dim diagonal = dim_sub(lengths.total, size_of(q, LENGTH));
+    Attrs attrs =
+        attention_attrs(scale ? scale : 1 / sqrtf((float)size_of(q, WIDTH).constant), cap,
+                        attr_int(c, "causal", 1) && !(cap > 0) && !call_optional(c, QUERY_COUNTS) ? &diagonal : NULL);
+    attrs.attention.zero_empty_rows = true;
+    // Without a window, only a sequence that is shorter than others has keys to skip.
+    attrs.attention.skips_hidden = attr_int(c, "local_window_size", -1) >= 0 || !dim_is(size_of(q, BATCH), 1);
+    bias = build_selecting_bias(g, bias, build_binary_with(g, MAP_EQUAL, bias, -INFINITY));
+    return join_heads(g, build_attention(g, q, operands[0], operands[1], bias, attrs));
 }
 
 static const OnnxRule rules[] = {

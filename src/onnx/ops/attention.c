@@ -72,7 +72,7 @@ static Node *unused_keys(const OnnxCall *c, Dim keys) {
                         emit_positions(c->g, keys, WIDTH, RANK));
 }
 
-// For what the core operator lacks: a soft cap, the scores as an output, doubles, or a scale that is not known.
+// For what the core operator lacks: the scores as an output, doubles, or a scale that is not known.
 static Node *spell_out_attention(const OnnxCall *c, Node *q, Node *k, Node *v, Node *bias, Node *scale) {
     Graph *g = c->g;
     Dim sharing =
@@ -96,6 +96,17 @@ static Node *spell_out_attention(const OnnxCall *c, Node *q, Node *k, Node *v, N
     return build_matmul(g, stages[SHOW_WEIGHTS], emit_repeat(g, build_cast(g, v, scores->dtype), HEADS, sharing));
 }
 
+Attrs attention_attrs(float scale, float cap, const Dim *causal_offset) {
+    const bool scales_first = scale > 0 && scale < 1; // as the operator is defined, which keeps the product in range
+    return (Attrs){.attention = {.query_scale = scales_first ? scale : 1,
+                                 .scale = (scales_first ? 1 : scale) / (cap > 0 ? cap : 1),
+                                 .causal = causal_offset,
+                                 .adds_fill = causal_offset,
+                                 .causal_offset = causal_offset ? *causal_offset : dim_of(0),
+                                 .fill = causal_offset ? -INFINITY : 0,
+                                 .cap = fmaxf(cap, 0)}};
+}
+
 static Node *lower_attention(const OnnxCall *c) {
     Graph *g = c->g;
     call_float(c, QUERY);
@@ -107,21 +118,16 @@ static Node *lower_attention(const OnnxCall *c) {
                       ? build_float(g, wide, attr_float(c, "scale", 1))
                       : build_unary(g, MAP_RSQRT, build_dim(g, wide, size_of(q, WIDTH)));
     Scalar known_scale;
-    bool is_core = wide == KILN_FLOAT32 && constant_uniform(scale, &known_scale) && !call_wants(c, 3) &&
-                   !(attr_float(c, "softcap", 0) > 0);
-    bool causal = attr_int(c, "is_causal", 0), core_is_causal = causal && is_core && !call_optional(c, KEY_COUNTS);
+    bool is_core = wide == KILN_FLOAT32 && constant_uniform(scale, &known_scale) && !call_wants(c, 3);
+    const float cap = fmaxf(attr_float(c, "softcap", 0), 0);
+    bool causal = attr_int(c, "is_causal", 0),
+         core_is_causal = causal && is_core && !call_optional(c, KEY_COUNTS) && !cap;
     Node *bias = score_bias(c, q, size_of(k, LENGTH), causal && !core_is_causal);
     if (!is_core)
         return like_first(c, call_narrow(c, spell_out_attention(c, q, k, v, bias, scale)));
-    const float factor = (float)known_scale.f;
-    const bool scales_first = factor > 0 && factor < 1; // as the operator is defined, which keeps the product in range
-    Attrs attrs = {.attention = {.query_scale = scales_first ? factor : 1,
-                                 .scale = scales_first ? 1 : factor,
-                                 .causal = core_is_causal,
-                                 .adds_fill = core_is_causal,
-                                 .causal_offset = past_length(c),
-                                 .fill = core_is_causal ? -INFINITY : 0,
-                                 .zero_empty_rows = !constant_is(bias, 0)}};
+    Attrs attrs = attention_attrs((float)known_scale.f, cap, core_is_causal ? (Dim[]){past_length(c)} : NULL);
+    attrs.attention.zero_empty_rows = !constant_is(bias, 0);
+    attrs.attention.skips_hidden = call_optional(c, KEY_COUNTS);
     Node *unused = unused_keys(c, size_of(k, LENGTH));
     bias = unused ? build_selecting_bias(g, bias, unused) : bias;
     return like_first(c, build_attention(g, q, k, build_cast(g, v, q->dtype), bias, attrs));

@@ -286,6 +286,8 @@ static Node *retype(Graph *g, Node *node, void *argument) {
         type_concat(g, node, own);
     else if (op_has(node->op, IS_VIEW) || (node->op == OP_RESULT && node->in[0]->op == OP_RECURRENCE))
         node->dtype = node->in[0]->dtype;
+    if (node_is_map(node, MAP_CAST) && is_narrow(node->dtype) && node->dtype == node->in[0]->dtype)
+        return node->in[0];
     // Of the views, only these two can hold what their first operand does not.
     if (!op_has(node->op, IS_VIEW) || node->op == OP_PAD || node->op == OP_CONCAT)
         mark_narrowed(node, check_for(node, own));

@@ -7,8 +7,7 @@ DEVICE char *dynamic_shared() { return emulated->dynamic_shared; }
 DEVICE void pdl_wait() { emulator_pdl_wait(); }
 DEVICE void pdl_trigger() {}
 DEVICE void pdl_share_inputs() { emulator_pdl_wait(); }
-
-DEVICE u32 load_unchanging_if(bool is_wanted, const u32 *from, u32 otherwise) { return is_wanted ? *from : otherwise; }
+DEVICE void pdl_share_state() { emulator_pdl_wait(); }
 
 DEVICE float half_to_float(u16 bits) {
     const u32 sign = (u32)(bits >> 15) << 31, shifted = (u32)(bits & 0x7fff) << 13;
