@@ -30,6 +30,7 @@ typedef struct {
     int64_t workspace_bytes, weight_bytes, output_bytes;
     int input_count, output_count;
     const kiln_port_info *const *inputs, *const *outputs;
+    int is_step; /* it serves the runs that append one row to the state: see docs/generation.md */
 } kiln_layer_info;
 
 typedef struct {

@@ -85,12 +85,13 @@ struct Device {
     const char *target;
     // The target of an absent device of this kind, whose choices and code hold here too. May be NULL.
     const char *absent_target;
-    int code_version;   // of the code that it builds, if it has built any: CUDA's major version, or 0
-    int loads_version;  // the newest code that it loads
-    bool is_host;       // its memory is the host's, and its work is done when enqueue returns
-    bool is_absent;     // it stands for a GPU that is not here: tactics can be proposed and built, but not loaded
-    bool times_tactics; // if not, the lowest estimate wins
-    int threads;        // host threads, for compiling too
+    int code_version;    // of the code that it builds, if it has built any: CUDA's major version, or 0
+    int loads_version;   // the newest code that it loads
+    bool is_host;        // its memory is the host's, and its work is done when enqueue returns
+    bool is_absent;      // it stands for a GPU that is not here: tactics can be proposed and built, but not loaded
+    bool times_tactics;  // if not, the lowest estimate wins
+    int64_t cache_bytes; // of the last level, if tactics are timed
+    int threads;         // host threads, for compiling too
     unsigned lacking_precisions; // bit n: the hardware has no Precision n
     bool adds_gemms;             // a kernel can add one product to the sums of another
     const Tactic *const *tactics;

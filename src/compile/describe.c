@@ -97,6 +97,7 @@ static kiln_layer_info *describe_layer(Arena *arena, const Device *device, const
         .name = origin ? origin->name : group_layer_kind(group),
         .kind = group_layer_kind(group),
         .profile = program->profile,
+        .is_step = program->graph->model->is_step,
         .parent = program->parent ? program->parent->number : -1,
         .node_count = origins.count,
         .node_names = names,
@@ -223,6 +224,7 @@ static void json_layer(Text *json, const kiln_layer_info *layer) {
     json_put_string(json, "name", layer->name);
     json_put_string(json, "kind", layer->kind);
     json_put_integer(json, "profile", layer->profile);
+    json_put_bool(json, "step", layer->is_step);
     json_put_integer(json, "parent", layer->parent);
     json_open(json, "nodes", '[');
     for (int i = 0; i < layer->node_count; i++) {

@@ -195,7 +195,7 @@ static void compile_variants(Compilation *compilation, Arena *arena) {
         import_source_with(compiled->source, &steps[profile], model);
         if (!states_lie_alike(model, compiled->variants.items[0].model))
             continue;
-        model->shares_weights = true;
+        model->is_step = model->shares_weights = true;
         const Variant variant = compile_variant(compilation, model, profile);
         VEC_PUSH(arena, &compiled->variants, variant);
     }

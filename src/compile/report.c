@@ -29,8 +29,8 @@ static void put_layer(Text *out, const kiln_layer_info *layer) {
     const char *texts[] = {layer->name, layer->kind, layer->tactic, layer->config, layer->precision};
     for (int i = 0; i < COUNT(texts); i++)
         record_put_string(out, texts[i]);
-    const int64_t numbers[] = {layer->profile, layer->parent, layer->workspace_bytes, layer->weight_bytes,
-                               layer->output_bytes};
+    const int64_t numbers[] = {layer->profile,         layer->is_step,      layer->parent,
+                               layer->workspace_bytes, layer->weight_bytes, layer->output_bytes};
     for (int i = 0; i < COUNT(numbers); i++)
         put_integer(out, numbers[i]);
     record_put_double(out, layer->time_us);
@@ -111,6 +111,7 @@ static const kiln_layer_info *get_layer(Arena *arena, Bytes *in) {
     for (int i = 0; i < COUNT(texts); i++)
         *texts[i] = record_string(in);
     layer->profile = (int)get_integer(in);
+    layer->is_step = (int)get_integer(in);
     layer->parent = (int)get_integer(in);
     layer->workspace_bytes = get_integer(in);
     layer->weight_bytes = get_integer(in);

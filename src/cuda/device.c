@@ -101,6 +101,7 @@ static void open_real(Gpu *gpu, Arena *arena, int ordinal) {
     device->absent_target = target_architecture(arena, &gpu->target);
     device->loads_version = cuda_major(gpu->driver_version);
     device->times_tactics = true;
+    device->cache_bytes = gpu->target.l2_bytes;
     profiler_attach(device);
 }
 
@@ -154,12 +155,15 @@ void cuda_list_tactics(Device *device) {
                                             &cuda_gemm_wgmma,
                                             &cuda_gemm_back_to_back,
                                             &cuda_gemm_mma,
+                                            &cuda_gemm_streaming,
+                                            &cuda_gemm_expanding,
                                             &cuda_gemm_gemv,
                                             &cuda_gemm_simt,
                                             &cuda_conv_repair,
                                             &cuda_attention_simt,
                                             &cuda_attention_flash_mma,
                                             &cuda_attention_flash_wgmma,
+                                            &cuda_attention_decode,
                                             &cuda_scatter,
                                             &cuda_scan,
                                             &cuda_nms,

@@ -27,7 +27,10 @@ static void grow(const Schedule *schedule, const ChainRule *rule, const void *ar
         if (at < 0)
             return;
         Group *group = schedule->groups.items[at];
-        if (!is_taken[at] && (rule->takes_neighbours || group_only_feeds(group, parts->groups, parts->count)) &&
+        const bool writes_state = group->kind == GROUP_SCATTER && group->anchor->attrs.indexed.is_in_place;
+        if (!is_taken[at] &&
+            (rule->takes_neighbours || (writes_state && rule->takes_state_writers) ||
+             group_only_feeds(group, parts->groups, parts->count)) &&
             rule->accepts(argument, group, parts))
             parts->groups[parts->count++] = group;
         else if (rule->takes_neighbours)

@@ -24,6 +24,7 @@ typedef struct {
     // Whether the group may join the parts or, if there are none, end a chain.
     bool (*accepts)(const void *argument, const Group *group, const ChainParts *parts);
     bool (*is_worthwhile)(const ChainParts *parts); // may be NULL
+    bool takes_state_writers;                       // it is offered scatters in place too, whose results last
 } ChainRule;
 
 // Adds the longest chains that the rule allows. No two share a group.

@@ -41,6 +41,7 @@ struct Harness {
     Arena *workspace_arena;
     char *workspace;
     size_t workspace_capacity;
+    Table *copies; // of weights
 };
 
 // Kernels with their arguments, ready to be queued.
@@ -234,14 +235,69 @@ Harness *harness_create(Arena *arena, const HarnessSetup *setup, const Group *gr
                          reference,
                          symbols,
                          weight_store_create(arena, setup->device, setup->source, setup->model->evaluate)};
+    harness->copies = table_create(arena);
     return run_reference(harness);
+}
+
+// ---- Timing ----
+
+static size_t weight_bytes(const Harness *harness, const Kernel *kernel, int port) {
+    const Port *own = &kernel->group->ports[port];
+    const size_t packed = kernel->packings[port].size;
+    return !own->is_constant ? 0
+           : packed          ? packed
+                             : (size_t)size_in_trial(harness, port_span(own)) * dtype_size(own->node->dtype);
+}
+
+// The address of a weight's copy with this number.
+static void *cold_copy(Harness *harness, const void *weight, size_t size, int number) {
+    const uintptr_t key[] = {(uintptr_t)weight, size, (uintptr_t)number};
+    void *copy = table_get(harness->copies, key, sizeof key);
+    if (!copy) {
+        copy = device_allocate(harness->arena, harness->setup->device, size, "trying tactics");
+        harness->ops->copy(harness->setup->stream, copy, weight, size);
+        table_put(harness->copies, key, sizeof key, copy);
+    }
+    return copy;
+}
+
+// A step of a model with state reads each weight once, and never finds it in the cache. So its products are repeated on
+// copies of their weights, until those are more than the cache holds. Returns how often the sequence then stands.
+static int repeat_on_cold_weights(Harness *harness, LaunchSequence *sequence) {
+    enum { MOST_COPIES = 24 };
+    const int count = sequence->calls.count;
+    const int64_t enough = 2 * harness->setup->device->cache_bytes;
+    int64_t bytes = 0;
+    for (int i = 0; i < count; i++)
+        for (int port = 0; port < sequence->kernels.items[i]->group->n_inputs; port++)
+            bytes += (int64_t)weight_bytes(harness, sequence->kernels.items[i], port);
+    const Group *last = harness->group->n_parts ? harness->group->parts[harness->group->n_parts - 1] : harness->group;
+    if (!harness->setup->model->is_step || last->kind != GROUP_MATMUL || bytes * MOST_COPIES < enough ||
+        bytes >= enough)
+        return 1;
+    for (int i = count; i < divide_up(enough, bytes) * count; i++) {
+        const Kernel *kernel = sequence->kernels.items[i % count];
+        KernelArgs call = sequence->calls.items[i % count];
+        void **ports =
+            arena_copy(harness->arena, (const void *)call.ports, (size_t)kernel->group->n_ports * sizeof *ports);
+        for (int port = 0; port < kernel->group->n_inputs; port++)
+            if (weight_bytes(harness, kernel, port))
+                ports[port] = cold_copy(harness, ports[port], weight_bytes(harness, kernel, port), i / count);
+        call.ports = ports;
+        VEC_PUSH(harness->arena, &sequence->kernels, kernel);
+        VEC_PUSH(harness->arena, &sequence->calls, call);
+    }
+    return sequence->calls.count / count;
 }
 
 double harness_time(Harness *harness, const Kernel *kernel, double budget_us) {
     LaunchSequence sequence = sequence_for(harness, kernel);
     Work work = {sequence_enqueue, &sequence};
     Stream *stream = harness->setup->stream;
-    return budget_us > 0 ? harness->ops->time_repeated(stream, work, budget_us) : harness->ops->time(stream, work);
+    if (!(budget_us > 0))
+        return harness->ops->time(stream, work);
+    const int repeats = repeat_on_cold_weights(harness, &sequence);
+    return harness->ops->time_repeated(stream, work, budget_us) / repeats;
 }
 
 // ---- Judging ----

@@ -30,6 +30,11 @@ GpuTarget target_typical(int sm);
 // The same, but an unknown one gets the figures of the known one before it.
 GpuTarget target_nearest(int sm);
 static inline bool target_has(const GpuTarget *target, GpuFeature feature) { return target->features & feature; }
+// How many multiprocessors clusters of this many blocks can fill. Larger ones do not tile the GPU's groups of them
+// exactly.
+static inline double target_cluster_room(const GpuTarget *target, int cluster) {
+    return target->multiprocessors * (cluster > 2 ? 0.91 : 1);
+}
 // Whether Kiln has tensor-core kernels for operands of this type. Float32 stands for TF32.
 bool target_multiplies(const GpuTarget *target, DType dtype);
 // Such as "sm_90a".

@@ -14,8 +14,9 @@ static bool find_weights(const GemmProblem *problem, DenseWeights *weights) {
     const Gemm *gemm = &problem->gemm;
     const Node *operand = gemm->node->in[SIDE_B];
     StridedView view;
-    if (!group_operand(problem->group, operand, &view) || !problem->group->ports[view.port].is_constant ||
-        !dim_is_constant(view.offset) || !dim_is_constant(gemm->n) || !dim_is_constant(gemm->k) || dim_is(gemm->k, 0))
+    if (gemm->node->attrs.gemm.shares_weights || !group_operand(problem->group, operand, &view) ||
+        !problem->group->ports[view.port].is_constant || !dim_is_constant(view.offset) || !dim_is_constant(gemm->n) ||
+        !dim_is_constant(gemm->k) || dim_is(gemm->k, 0))
         return false;
     for (const Node *node = operand; node; node = node->n_in ? node->in[0] : NULL)
         if (!only_user(problem->group, node))

@@ -253,4 +253,21 @@ static Node *prepare_node(Graph *g, Node *node, void *target) {
     return conv.groups > 1 ? merge_groups(g, node, conv) : widen_channels(g, node, conv);
 }
 
-void cuda_prepare(Device *device, Graph *graph) { graph_rewrite(graph, prepare_node, (void *)gpu_target(device)); }
+// ---- Weights with several readers ----
+
+static void mark_shared_weights(const Graph *g) {
+    Arena *scratch = arena_scratch();
+    bool *is_gathered = NEW_ARRAY(scratch, bool, g->next_id);
+    FOR_EACH_NODE (node, g)
+        if (node->op == OP_GATHER)
+            is_gathered[node->in[0]->id] = true;
+    FOR_EACH_NODE (node, g)
+        if (node->op == OP_MATMUL && node->in[SIDE_B]->is_constant)
+            node->attrs.gemm.shares_weights = g->model->shares_weights || is_gathered[node->in[SIDE_B]->id];
+    arena_destroy(scratch);
+}
+
+void cuda_prepare(Device *device, Graph *graph) {
+    graph_rewrite(graph, prepare_node, (void *)gpu_target(device));
+    mark_shared_weights(graph);
+}

@@ -78,9 +78,7 @@ static double estimate_us(const ConfigSearch *search, const WgmmaConfig *config)
     const double bytes_in = 64, bytes_out = 40, l2_bytes_per_us = 12e6;
     const double load_latency = 800, step_cycles = 70, tile_cycles = 250;
     const GemmProblem *problem = &search->problem->problem;
-    // Clusters do not tile the groups of multiprocessors exactly.
-    const double sms = search->target->multiprocessors * (config->split_k > 2 ? 0.91 : 1),
-                 tiles = tiles_of(problem, config);
+    const double sms = target_cluster_room(search->target, config->split_k), tiles = tiles_of(problem, config);
     const double slices = (double)search->slices / config->split_k, steps = slices / config->slices_per_step;
     const double rounds = ceil(tiles * config->split_k / sms),
                  at_once = fmin(rounds, config->pingpong_groups * config->blocks_per_sm);

@@ -38,6 +38,13 @@ DEVICE void send_to_block(u32 to, u32 barrier, u32 a, u32 b, u32 c, u32 d) {
                  : "memory");
 }
 
+// The same without a barrier. The next ordered barrier of the cluster makes it visible.
+DEVICE void store_in_block(u32 to, const float (&x)[4]) {
+    asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to), "f"(x[0]), "f"(x[1]), "f"(x[2]),
+                 "f"(x[3])
+                 : "memory");
+}
+
 // ---- Barriers of 8 bytes. A phase ends when all arrivals and all announced bytes have come. ----
 
 // The barrier can be used after the next barrier of the block or of the cluster.

@@ -63,6 +63,11 @@ DEVICE void send_to_block(u32 to, u32 barrier, u32 a, u32 b, u32 c, u32 d) {
     barrier_update(barrier, 0, -(int)sizeof words);
 }
 
+DEVICE void store_in_block(u32 to, const float (&x)[4]) {
+    require_aligned("the destination of st.shared::cluster", to, sizeof x);
+    __builtin_memcpy(emulator_shared_pointer(to, sizeof x), x, sizeof x);
+}
+
 // ---- TMA ----
 
 struct alignas(64) TensorMap {
