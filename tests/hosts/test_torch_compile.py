@@ -108,7 +108,7 @@ def test_the_fast_paths_of_pytorchs_transformer(torch, place, norm_first):
 
 
 def test_operators_that_the_exporter_gets_wrong(torch, place):
-    def model(x, y, whole):
+    def model(x, y, whole, scalar):
         logarithms = x.log1p(), x.expm1(), whole.log1p(), torch.nn.functional.logsigmoid(x), x.logaddexp(y), x.xlogy(y)
         quotients = (
             x // y,
@@ -121,11 +121,16 @@ def test_operators_that_the_exporter_gets_wrong(torch, place):
         )
         ones = torch.ones(1, len(x), 1, device=place)
         products = torch.baddbmm(x[:, None], ones, ones[:, :2].mT, beta=0, alpha=2), x.addmm(ones[0].T, ones[0] * y)
-        return logarithms, quotients, products, x.atan2(y), whole.atan2(whole - 1)
+        means = [
+            z.scatter_reduce(0, whole.abs(), z + 1, "mean", include_self=own)
+            for z in (whole, whole / 3)
+            for own in (True, False)
+        ]
+        return logarithms, quotients, products, means, x.atan2(y), whole.atan2(whole - 1), scalar.repeat(())
 
     values = torch.tensor([0, 1e-8, 0.1, 1, 2.5, 100, torch.inf, torch.nan], device=place)
     x, y = torch.cartesian_prod(*[torch.cat([values, -values])] * 2).T
-    given = x.clone(), y.clone(), torch.arange(-4, 5, device=place)
+    given = x.clone(), y.clone(), torch.arange(-4, 5, device=place), x.new_ones(())
     torch.testing.assert_close(compiled(torch, model)(*given), model(*given), atol=1e-30, rtol=1e-5, equal_nan=True)
 
 

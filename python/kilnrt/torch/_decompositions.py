@@ -63,6 +63,15 @@ def _floor_divide(x: Any, y: Any, rounding_mode: str | None = "floor") -> Any:
     return _divide(x, y)[0] if is_wrong else NotImplemented
 
 
+def _scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True) -> Any:
+    if reduce != "mean":
+        return NotImplemented
+    total = (x if include_self else torch.zeros_like(x)).scatter_add(dim, index, source)
+    count = torch.full_like(x, include_self, dtype=index.dtype).scatter_add(dim, index, torch.ones_like(index))
+    mean = total.div(count.clamp(min=1), rounding_mode=None if x.is_floating_point() else "floor")
+    return torch.where(count == 0, x, mean.to(x.dtype))
+
+
 def _ignoring_addend(product: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Any]:
     """With a beta of 0, the addend may be anything, such as the NaNs of unwritten memory."""
     return lambda _addend, a, b, beta=1, alpha=1: product(a, b) * alpha if beta == 0 else NotImplemented
@@ -91,6 +100,7 @@ _BY_OPERATOR = {
     aten.atan2: _atan2,
     aten.remainder: _remainder,
     aten.floor_divide: _floor_divide,
+    aten.scatter_reduce: _scatter_reduce,
     aten.addmm: _ignoring_addend(torch.mm),
     aten.addmv: _ignoring_addend(torch.mv),
     aten.baddbmm: _ignoring_addend(torch.bmm),

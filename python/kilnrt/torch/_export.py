@@ -69,7 +69,8 @@ class _Wrapper(torch.nn.Module):  # type: ignore[misc]
             )
             if _modes(self.autocast[0]) != modes:
                 raise Unsupported("it leaves the grad mode or autocast changed")
-        return [to_memory_order(tensor, result.order) for tensor, result in zip(results, signature.results)]
+        # Where the exporter translates a call as its argument, the output would otherwise take the input's name.
+        return [to_memory_order(tensor, result.order).clone() for tensor, result in zip(results, signature.results)]
 
 
 def _calls(program: ExportedProgram) -> Iterator[torch.fx.Node]:

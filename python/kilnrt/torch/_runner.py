@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import Context, DeviceArray, Engine, build
+from .. import Context, DeviceArray, Engine, TensorInfo, build
 from ._export import ExportedGraph, input_name
 from ._signature import CACHED_SIZES, Result, Unsupported, from_memory_order, to_memory_order
 
@@ -55,6 +55,12 @@ def _build(exported: ExportedGraph, arguments: Sequence[Any], fixed: Collection[
         )
 
 
+def _require_alike(info: TensorInfo, tensor: Tensor | Result) -> None:
+    made, meant = f"torch.{info.dtype} of rank {len(info.shape)}", f"{tensor.dtype} of rank {tensor.ndim}"
+    if made != meant:
+        raise Unsupported(f"the exporter made a {meant} into a {made}")
+
+
 def _as_tensor(array: Any, result: Result) -> Tensor:
     if isinstance(array, DeviceArray):
         array = torch.from_dlpack(array)
@@ -77,8 +83,8 @@ class Runner:
         self._results = dict(zip(exported.outputs, signature.results))
         ends = {name: arguments[i] for name, i, _ in self._tensors} | self._results
         for info in (*self.engine.inputs, *self.engine.outputs):
-            if info.name in ends and f"torch.{info.dtype}" != str(ends[info.name].dtype):
-                raise Unsupported(f"the exporter made {info.dtype} of a {ends[info.name].dtype}")
+            if info.name in ends:
+                _require_alike(info, ends[info.name])
         self._integer_shapes = {info.name: info.shape for info in self.engine.inputs if info.name not in ends}
         # The host may use its tensors as soon as a call returns.
         self._waits = (

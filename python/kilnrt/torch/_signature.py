@@ -28,6 +28,7 @@ class Result(NamedTuple):
     node: Node
     order: Order
     dtype: torch.dtype
+    ndim: int
     device: torch.device
 
 
@@ -210,7 +211,7 @@ class Signature:
         nodes, value = [result.node for result in self.results], _value(node)
         if node not in nodes:
             nodes.append(node)
-            self.results.append(Result(node, memory_order(value), value.dtype, value.device))
+            self.results.append(Result(node, memory_order(value), value.dtype, value.ndim, value.device))
         index = nodes.index(node)
         return lambda _, results: results[index]
 
