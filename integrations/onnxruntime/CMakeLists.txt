@@ -1,6 +1,7 @@
 # The plugin execution provider for ONNX Runtime. It lies beside libkiln, and does not link to the host.
 file(GLOB provider_sources CONFIGURE_DEPENDS *.c)
-add_library(kiln_onnxruntime MODULE ${provider_sources})
+add_library(kiln_onnxruntime MODULE ${provider_sources} ${PROJECT_SOURCE_DIR}/src/base/shape_range.c)
+target_include_directories(kiln_onnxruntime PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(kiln_onnxruntime PRIVATE kiln Threads::Threads)
 # The host's tensors may outlive the provider's registration, and still call its allocator.
 target_link_options(kiln_onnxruntime PRIVATE LINKER:-z,nodelete)

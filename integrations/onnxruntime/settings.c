@@ -1,7 +1,6 @@
 #include "settings.h"
 
 #include <ctype.h>
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -30,65 +29,38 @@ const char *settings_entry(const Settings *settings, const char *key) {
 
 // ---- Shapes ----
 
-// Such as 8x3x224x224. Returns the rank, or -1.
-static int parse_shape(const char *text, int64_t *sizes) {
-    for (int rank = 0; rank < KILN_MAX_RANK && isdigit((unsigned char)*text);) {
-        char *end;
-        errno = 0;
-        sizes[rank++] = strtoll(text, &end, 10);
-        if (errno || *end != 'x')
-            return errno || *end ? -1 : rank;
-        text = end + 1;
-    }
-    return -1;
-}
-
-// SHAPE or MIN:OPT:MAX.
-static bool parse_range(char *text, ShapeRange *range) {
-    const bool is_fixed = !strchr(text, ':');
-    for (int i = 0; i < 3 && text; i++) {
-        const int rank = parse_shape(is_fixed ? text : strsep(&text, ":"), range->sizes[i]);
-        if (rank < 0 || (i && rank != range->rank))
-            return false;
-        range->rank = rank;
-        if (i == 2)
-            return is_fixed || !text;
-    }
-    return false;
-}
-
 static void read_shapes(Settings *settings, const char *value) {
-    ShapeRange **last = &settings->shapes;
+    InputShapes **last = &settings->shapes;
     char *profiles = *value ? scratch_text("%s", value) : NULL;
     for (int profile = 0; profiles; profile++) {
         for (char *entries = strsep(&profiles, ";"); entries;) {
-            const char *entry = strsep(&entries, ","), *equals = strrchr(entry, '=');
-            const size_t length = equals ? (size_t)(equals - entry) : 0;
-            ShapeRange *range = *last = allocate(1, sizeof *range + length + 1);
-            last = &range->next;
-            range->profile = profile;
-            memcpy(range->input, entry, length);
-            if (!equals || !parse_range(scratch_text("%s", equals + 1), range))
+            const char *text = strsep(&entries, ","), *equals = strrchr(text, '=');
+            const size_t length = equals ? (size_t)(equals - text) : 0;
+            InputShapes *entry = *last = allocate(1, sizeof *entry + length + 1);
+            last = &entry->next;
+            entry->profile = profile;
+            memcpy(entry->input, text, length);
+            if (!equals || !shape_range_parse(equals + 1, &entry->range))
                 fail(ORT_INVALID_ARGUMENT,
-                     "\"shapes\" takes NAME=SHAPE or NAME=MIN:OPT:MAX, such as x=1x3:8x3:64x3, not \"%s\"", entry);
+                     "\"shapes\" takes NAME=SHAPE or NAME=MIN:OPT:MAX, such as x=1x3:8x3:64x3, not \"%s\"", text);
         }
     }
 }
 
 int settings_input_rank(const Settings *settings, const char *input) {
-    for (const ShapeRange *range = settings->shapes; range; range = range->next)
-        if (!strcmp(range->input, input))
-            return range->rank;
+    for (const InputShapes *entry = settings->shapes; entry; entry = entry->next)
+        if (!strcmp(entry->input, input))
+            return entry->range.rank;
     return -1;
 }
 
 void settings_check_inputs(const Settings *settings, Values inputs) {
-    for (const ShapeRange *range = settings->shapes; range; range = range->next) {
+    for (const InputShapes *entry = settings->shapes; entry; entry = entry->next) {
         size_t i = 0;
-        while (i < inputs.count && strcmp(value_name(inputs.items[i]), range->input) != 0)
+        while (i < inputs.count && strcmp(value_name(inputs.items[i]), entry->input) != 0)
             i++;
         if (i == inputs.count)
-            fail(ORT_INVALID_ARGUMENT, "\"shapes\" names \"%s\", but the model has no such input", range->input);
+            fail(ORT_INVALID_ARGUMENT, "\"shapes\" names \"%s\", but the model has no such input", entry->input);
     }
 }
 
@@ -103,13 +75,13 @@ static bool has_input(kiln_network *network, const char *name) {
 // A part of the model may read only some of its inputs, or none.
 static void set_shapes(const Settings *settings, kiln_network *network, kiln_options *options) {
     int n_profiles = 0, last_given = -1;
-    for (const ShapeRange *range = settings->shapes; range; range = range->next) {
-        if (!has_input(network, range->input))
+    for (const InputShapes *entry = settings->shapes; entry; entry = entry->next) {
+        if (!has_input(network, entry->input))
             continue;
-        n_profiles += range->profile != last_given;
-        last_given = range->profile;
-        check_kiln(kiln_options_set_shape(options, n_profiles - 1, range->input, range->rank, range->sizes[0],
-                                          range->sizes[1], range->sizes[2]));
+        n_profiles += entry->profile != last_given;
+        last_given = entry->profile;
+        check_kiln(kiln_options_set_shape(options, n_profiles - 1, entry->input, entry->range.rank, entry->range.min,
+                                          entry->range.opt, entry->range.max));
     }
 }
 
@@ -210,9 +182,9 @@ void settings_read(Settings *settings, int gpu, const OrtSessionOptions *options
 }
 
 void settings_release(Settings *settings) {
-    for (ShapeRange *range = settings->shapes, *next; range; range = next) {
-        next = range->next;
-        free(range);
+    for (InputShapes *entry = settings->shapes, *next; entry; entry = next) {
+        next = entry->next;
+        free(entry);
     }
     ort.ReleaseKeyValuePairs(settings->entries);
 }

@@ -1,23 +1,24 @@
 // What a session's options say to the provider.
 #pragma once
 
+#include "base/shape_range.h"
 #include "graph.h"
 
 enum { NO_GPU = -1 };
 
 // One input's entry in the option "shapes".
-typedef struct ShapeRange {
-    int profile, rank;
-    int64_t sizes[3][KILN_MAX_RANK]; // min, opt and max
-    struct ShapeRange *next;
+typedef struct InputShapes {
+    int profile;
+    ShapeRange range;
+    struct InputShapes *next;
     char input[];
-} ShapeRange;
+} InputShapes;
 
 typedef struct {
     int gpu;
     const OrtLogger *logger;
     OrtKeyValuePairs *entries; // all of the session's
-    ShapeRange *shapes;        // in the order of their profiles
+    InputShapes *shapes;       // in the order of their profiles
     bool has_user_stream;
     void *user_stream;
     bool writes_context_model;

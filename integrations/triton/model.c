@@ -1,6 +1,7 @@
 #include "model.h"
 
 #include "base/file.h"
+#include "base/shape_range.h"
 #include "base/text.h"
 
 #include <inttypes.h>
@@ -43,27 +44,11 @@ static const char *model_path(const Config *config, const char *folder) {
 
 // ---- Parameters ----
 
-// Reads such as 1x3x224x224. Returns where it ends, or NULL.
-static const char *parse_sizes(const char *text, Sizes *shape) {
-    for (shape->rank = 0; shape->rank < KILN_MAX_RANK; text++) {
-        char *end;
-        shape->sizes[shape->rank++] = strtoll(text, &end, 10);
-        if (end == text || *end != 'x')
-            return end == text ? NULL : end;
-        text = end;
-    }
-    return NULL;
-}
-
 static void set_shape(kiln_options *options, const char *input, const char *text) {
-    Sizes range[3];
-    const char *at = parse_sizes(text, &range[0]);
-    range[1] = range[2] = range[0];
-    for (int i = 1; at && strchr(text, ':') && i < COUNT(range); i++)
-        at = *at == ':' ? parse_sizes(at + 1, &range[i]) : NULL;
-    if (!at || *at || range[1].rank != range[0].rank || range[2].rank != range[0].rank)
+    ShapeRange range;
+    if (!shape_range_parse(text, &range))
         fail(KILN_INVALID_ARGUMENT, "\"%s\" is neither a shape, such as 8x3x224x224, nor three as MIN:OPT:MAX", text);
-    kiln_must(kiln_options_set_shape(options, 0, input, range[0].rank, range[0].sizes, range[1].sizes, range[2].sizes));
+    kiln_must(kiln_options_set_shape(options, 0, input, range.rank, range.min, range.opt, range.max));
 }
 
 // A key OPTION:NAME stands for the option's NAME=VALUE, since a key cannot repeat.

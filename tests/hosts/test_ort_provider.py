@@ -266,8 +266,8 @@ def test_one_buffer_may_be_bound_as_input_and_output():
 
 
 def test_profiles_limit_the_shapes():
-    session = kiln_session(DENSE, shapes="x=1x16:2x16:4x16;x=9x16")
-    for rows in 4, 9:
+    session = kiln_session(DENSE, shapes="x=1x16:2x16:4x16;x=9x16;x=20x16:20x16:-1x16")
+    for rows in 4, 9, 900:
         assert session.run(None, {"x": noise(rows, 16)})[0].shape == (rows, 8)
     with pytest.raises(Exception, match="profile"):
         session.run(None, {"x": noise(5, 16)})
@@ -291,6 +291,7 @@ def test_the_precision_reaches_kiln(cuda):
         ({"shapes": "x=1x16:2x16:3x16:4x16"}, "NAME=MIN:OPT:MAX"),
         ({"shapes": "x=1x16:2:3x16"}, "NAME=MIN:OPT:MAX"),
         ({"shapes": "x=99999999999999999999x16"}, "NAME=MIN:OPT:MAX"),
+        ({"shapes": "x=-1x16"}, "-1"),
         ({"shapes": "z=1x16"}, '"z", but the model has no such input'),
         ({"shapes": "x=1x17"}, "fixes the size at 16"),
     ],
