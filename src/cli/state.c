@@ -15,15 +15,25 @@ static const kiln_tensor_info *expect_state(const kiln_engine *engine, const cha
     return kiln_engine_state(engine, find_word(names, name));
 }
 
-Tensors state_from_flags(const Arguments *arguments, const kiln_engine *engine) {
+Tensors given_state(const Arguments *arguments, const kiln_engine *engine) {
     const char *path = flag_value(arguments, "--load-state");
     Tensors state = path ? read_npz(read_file(path), path) : (Tensors){0};
     for (int i = 0; i < state.count; i++)
-        state.items[i] = convert_tensor(state.items[i], expect_state(engine, state.items[i].name, path));
+        expect_state(engine, state.items[i].name, path);
     const kiln_tensor_info *info;
     for (int i = 0; !path && !has_input_files(arguments) && (info = kiln_engine_state(engine, i)); i++)
         PUSH(state, (Tensor){.name = info->name,
+                             .dtype = info->dtype,
+                             .element_size = kiln_dtype_size(info->dtype),
                              .shape = shape_from_flags(arguments, info->name, usual_shape(engine, 0, info))});
+    return state;
+}
+
+Tensors state_from_flags(const Arguments *arguments, const kiln_engine *engine) {
+    const Tensors state = given_state(arguments, engine);
+    for (Tensor *tensor = state.items; tensor < state.items + state.count; tensor++)
+        if (tensor->data)
+            *tensor = convert_tensor(*tensor, expect_state(engine, tensor->name, tensor->origin));
     return state;
 }
 

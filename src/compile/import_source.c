@@ -74,5 +74,7 @@ void import_source_with(EngineSource *source, const Profile *shapes, Model *mode
     for (int i = 0; i < source->types.count; i++)
         override_type(model, source->types.items[i]);
     states_find_outputs(model);
-    state_update_in_place(model, source->precision >= PRECISION_INT8 ? source->unquantized : source->precision);
+    state_update_in_place(model, &(PassOptions){.precision = source->precision,
+                                                .unquantized = source->unquantized,
+                                                .decisions = source->decisions});
 }

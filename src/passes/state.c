@@ -8,23 +8,33 @@
 
 #include "passes/pass.h"
 
+// How a value is multiplied, by a product or an attention.
+enum { READ_NARROW = 1, READ_WIDE = 2 };
+
 typedef struct {
-    Model *model;
-    DType narrow;        // of layers' operands
-    bool *is_multiplied; // by node id: a product or an attention reads it
-    Table *capacities;   // by the symbol of a length
+    const PassContext *context;
+    DType narrow;      // of layers' operands
+    uint8_t *reads;    // by node id
+    Table *capacities; // by the symbol of a length
 } Rewrite;
 
-static bool *find_multiplied(Arena *arena, const Graph *g) {
-    bool *is_multiplied = NEW_ARRAY(arena, bool, g->next_id);
+static bool is_wide(const PassContext *context, const Node *node) {
+    return node_float_precision(context, node) <= PRECISION_TF32;
+}
+
+static uint8_t *find_reads(Arena *arena, const PassContext *context) {
+    const Graph *g = context->model->main;
+    uint8_t *reads = NEW_ARRAY(arena, uint8_t, g->next_id);
     for (const Node *node = g->last; node; node = node->prev) {
         double factor;
-        const bool passes_on = op_has(node->op, IS_STRIDED) || scaled_operand(node, &factor);
-        if (node->op == OP_MATMUL || node->op == OP_ATTENTION || (passes_on && is_multiplied[node->id]))
+        const bool multiplies = node->op == OP_MATMUL || node->op == OP_ATTENTION;
+        if (multiplies || op_has(node->op, IS_STRIDED) || scaled_operand(node, &factor))
             for (int i = 0; i < node->n_in; i++)
-                is_multiplied[node->in[i]->id] = true;
+                reads[node->in[i]->id] |= !multiplies              ? reads[node->id]
+                                          : is_wide(context, node) ? READ_WIDE
+                                                                   : READ_NARROW;
     }
-    return is_multiplied;
+    return reads;
 }
 
 // ---- Updates that can be made in place ----
@@ -72,7 +82,7 @@ static int growing_axis(const Node *input, const Node *update) {
 // ---- The rewrite ----
 
 static Dim capacity_for(Rewrite *rewrite, const Symbol *length, Dim new_length) {
-    Model *model = rewrite->model;
+    Model *model = rewrite->context->model;
     Symbol *capacity = table_get(rewrite->capacities, (const void *)&length, sizeof(Symbol *));
     if (!capacity) {
         capacity = model_add_symbol(model, "capacity", 1, INT64_MAX, max_i64(dim_typical(new_length), 1));
@@ -118,21 +128,23 @@ static Node *build_update(Graph *g, const Node *update, Node *buffer, int axis) 
         indices[i] = appends ? build_iota(g, &rows->shape, i) : update->in[2 + i];
     if (appends)
         indices[axis] = build_add(g, indices[axis], build_dim(g, KILN_INT64, update->in[0]->shape.dims[axis]));
-    g->overflow_check = OVERFLOW_CHECKED;
+    // The scatter is what stores the narrowed rows, so it is watched too.
+    g->overflow_check = rows->dtype == buffer->dtype ? OVERFLOW_UNCHECKED : OVERFLOW_CHECKED;
     rows = build_cast(g, rows, buffer->dtype);
-    g->overflow_check = OVERFLOW_UNCHECKED;
     // A run that fails of a bad index writes back what was there.
     if (mode == INDEX_CHECKED)
         rows = build_select(g, build_validity(g, update), rows, build_gather(g, buffer, indices, mode));
     Node *scatter = build_scatter(g, buffer, rows, indices, COMBINE_REPLACE, mode);
     scatter->attrs.indexed.is_in_place = true;
+    g->overflow_check = OVERFLOW_UNCHECKED;
     return scatter;
 }
 
 static void update_in_place(Rewrite *rewrite, State *state, int axis) {
-    Graph *g = rewrite->model->main;
+    Graph *g = rewrite->context->model->main;
     Node *input = g->inputs.items[state->input], *update = g->outputs.items[state->output];
-    const bool narrows = input->dtype == KILN_FLOAT32 && rewrite->is_multiplied[update->id];
+    const bool narrows =
+        input->dtype == KILN_FLOAT32 && rewrite->reads[update->id] == READ_NARROW && !is_wide(rewrite->context, update);
     Shape room = update->shape;
     g->origin = update->origin;
     if (axis >= 0)
@@ -171,16 +183,18 @@ static bool is_listed_once(const Graph *g, const Node *output) {
     return count == 1;
 }
 
-void state_update_in_place(Model *model, Precision precision) {
+void state_update_in_place(Model *model, const PassOptions *options) {
     if (!model->states.count)
         return;
     Graph *g = model->main;
     graph_dce(g);
     Arena *scratch = arena_scratch();
+    const PassContext context = {model, *options, decisions_read(scratch, options->decisions)};
+    const Precision precision = precision_is_quantized(options->precision) ? options->unquantized : options->precision;
     const DType narrow = precision == PRECISION_FP16   ? KILN_FLOAT16
                          : precision == PRECISION_BF16 ? KILN_BFLOAT16
                                                        : KILN_FLOAT32;
-    Rewrite rewrite = {model, narrow, find_multiplied(scratch, g), table_create(scratch)};
+    Rewrite rewrite = {&context, narrow, find_reads(scratch, &context), table_create(scratch)};
     for (State *state = model->states.items; state < model->states.items + model->states.count; state++) {
         const Node *input = g->inputs.items[state->input], *update = g->outputs.items[state->output];
         const int axis = growing_axis(input, update);

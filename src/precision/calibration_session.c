@@ -153,15 +153,27 @@ void probe_add_outputs(Model *model, const NodeList *nodes) {
     model->output_names = names;
 }
 
+// Each engine may keep a state of floats in another type.
+static void write_state(const Probe *probe, const kiln_tensor *tensor, DType dtype) {
+    Arena *scratch = arena_scratch();
+    const int64_t count = element_count(tensor);
+    void *data = tensor->data ? arena_alloc(scratch, (size_t)count, (size_t)dtype_size(dtype)) : NULL;
+    for (int64_t i = 0; data && i < count; i++)
+        scalar_store(dtype, data, i, scalar_load(tensor->dtype, tensor->data, i));
+    require_success(kiln_context_write_state(probe->context, tensor->name, tensor->rank, tensor->shape, data,
+                                             (size_t)(count * dtype_size(dtype)), KILN_MEMORY_HOST));
+    arena_destroy(scratch);
+}
+
 void probe_bind(const Probe *probe, const kiln_tensor *tensor) {
     const TensorRole role = engine_role_or_state(probe->engine, tensor->name, INPUT_TENSOR);
     const kiln_tensor_info *info = &probe->engine->tensors[engine_find(probe->engine, tensor->name, role)];
-    if (tensor->dtype != info->dtype)
+    const bool converts = role == STATE_TENSOR && dtype_is_float(tensor->dtype) && dtype_is_float(info->dtype);
+    if (tensor->dtype != info->dtype && !converts)
         fail(KILN_INVALID_ARGUMENT, "input \"%s\" must be %s, but is %s", info->name, dtype_name(info->dtype),
              dtype_name(tensor->dtype));
     if (role == STATE_TENSOR) {
-        require_success(kiln_context_write_state(probe->context, info->name, tensor->rank, tensor->shape, tensor->data,
-                                                 tensor->size, KILN_MEMORY_HOST));
+        write_state(probe, tensor, info->dtype);
         return;
     }
     require_success(kiln_context_set_shape(probe->context, info->name, tensor->rank, tensor->shape));

@@ -35,9 +35,12 @@ const kiln_tensor *sample_find(const Sample *sample, const char *name);
 // What integers and bools are made of. Floats are always random.
 typedef enum { MADE_UP_RANDOM, MADE_UP_ONES, MADE_UP_ZEROS, MADE_UP_KINDS } MadeUp;
 
-// In the shapes that the engine is tuned for or, if `is_small`, in smaller ones that its first profile allows.
+enum { TUNED_SIZES = INT32_MAX };
+
+// In the shapes that the engine is tuned for, with each size cut to `most` as far as its first profile allows. State is
+// left as new, but with TUNED_SIZES it is zeros of those shapes.
 Sample make_up_sample(Arena *arena, const CalibrationSession *session, const kiln_engine *engine, MadeUp kind,
-                      bool is_small);
+                      int64_t most);
 // Copies the decisions so far into the engine's source.
 void session_save_decisions(const CalibrationSession *session);
 

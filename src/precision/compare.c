@@ -26,7 +26,7 @@ typedef struct {
 static Table *find_makers(Arena *arena, const Graph *g) {
     Table *makers = table_create(arena);
     FOR_EACH_NODE (node, g) {
-        if (node->tensor_name && node->origin)
+        if (node->tensor_name && node->origin && node->op != OP_INPUT)
             table_put_string(makers, node->tensor_name,
                              arena_copy(arena, &(Maker){*node->origin, node->id}, sizeof(Maker)));
     }

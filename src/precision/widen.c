@@ -9,7 +9,7 @@
 #include "precision/calibration_session.h"
 #include "runtime/context.h"
 
-enum { MOST_WIDENED = 64, PROBE_LIMIT = 16384 };
+enum { MOST_WIDENED = 64, PROBE_LIMIT = 16384, SMALL_SIZE = 32 };
 // On made-up inputs, a loop may never end.
 static const char MADE_UP_SECONDS[] = "10";
 // It has float32's range and float16's precision, and still runs on tensor cores.
@@ -142,19 +142,12 @@ static kiln_status widen_for(Widening *widening, const Sample *sample, bool is_m
     }
 }
 
-static void make_up(Arena *arena, const Widening *widening, MadeUp kind, bool is_small, Sample *sample) {
-    *sample = make_up_sample(arena, widening->session, widening->engine, kind, is_small);
-    // The engine's own names do not outlast it.
-    for (int i = 0; i < sample->count; i++)
-        ((kiln_tensor *)sample->tensors)[i].name = widening->session->model->input_names[i];
-}
-
 // Returns the code of the run, which may well fail: the model need not take what is made up.
-static kiln_code try_made_up(Widening *widening, MadeUp kind, bool is_small) {
+static kiln_code try_made_up(Widening *widening, MadeUp kind, int64_t most) {
     Arena *scratch = arena_scratch();
     Sample sample;
     kiln_status status;
-    CATCH(status, make_up(scratch, widening, kind, is_small, &sample));
+    CATCH(status, sample = make_up_sample(scratch, widening->session, widening->engine, kind, most));
     if (!status)
         status = widen_for(widening, &sample, true);
     arena_destroy(scratch);
@@ -170,12 +163,15 @@ static kiln_code try_made_up(Widening *widening, MadeUp kind, bool is_small) {
 
 static void widen_for_made_up(Widening *widening) {
     bool has_integers = false;
-    for (int i = 0; i < kiln_engine_input_count(widening->engine); i++)
-        has_integers |= !dtype_is_float(kiln_engine_input(widening->engine, i)->dtype);
+    for (int i = 0; i < widening->engine->n_inputs; i++)
+        has_integers |= !dtype_is_float(widening->engine->tensors[i].dtype);
     for (MadeUp kind = 0; kind < (has_integers ? MADE_UP_KINDS : 1); kind++) {
-        kiln_code code = try_made_up(widening, kind, true);
+        kiln_code code = try_made_up(widening, kind, SMALL_SIZE);
         if (code == KILN_INVALID_ARGUMENT || code == KILN_BAD_DATA)
-            code = try_made_up(widening, kind, false);
+            code = try_made_up(widening, kind, TUNED_SIZES);
+        // A step is fused on its own, so it may store other values.
+        if (code == KILN_OK && widening->engine->compiled->variants.count > widening->engine->compiled->n_profiles)
+            code = try_made_up(widening, kind, 1);
         if (code == KILN_CANCELLED || code == KILN_OUT_OF_MEMORY)
             return;
     }

@@ -6,6 +6,7 @@
 #include "cli/inputs.h"
 #include "cli/pictures.h"
 #include "cli/samples.h"
+#include "cli/state.h"
 
 #include <kiln/precision.h>
 #include <stdio.h>
@@ -32,6 +33,11 @@ static Tensors read_samples(const Arguments *arguments, const kiln_engine *inter
             die("--reference is for one batch, and %s holds more", arrays.items[i].origin);
     for (int i = 0; i < saved.count; i++)
         PUSH(arrays, saved.items[i]);
+    const Tensors state = given_state(arguments, interface);
+    for (Tensor *tensor = state.items; tensor < state.items + state.count; tensor++) {
+        tensor->data = tensor->data ? tensor->data : ALLOCATE(char, tensor_size(tensor));
+        PUSH(arrays, *tensor);
+    }
     return arrays;
 }
 
