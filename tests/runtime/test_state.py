@@ -29,6 +29,15 @@ def test_each_spelling_of_a_cache_is_updated_in_place(form, precision, dtype, to
     np.testing.assert_array_equal(keys[:, :, :12], sequences.keys[:, :, :12].astype(dtype))
 
 
+@pytest.mark.parametrize(("form", "window"), [("concat", -1), ("static", -1), ("group_query", 150)])
+def test_the_cpus_fast_attention_takes_a_soft_cap(form, window):
+    sequences = Sequences(form, 2, 4, 2, 16, cap=1.5, window=window)
+    engine = kilnrt.build(sequences.model, device="cpu", state=STATE)
+    tactics = {layer["tactic"] for layer in engine.describe()["layers"] if "attention" in layer["tactic"]}
+    assert tactics == {"attention.flash"}
+    follow(kilnrt.Context(engine), sequences, [290, 1, 1, 7])
+
+
 @pytest.mark.parametrize("options", [{"disable": ["passes"]}, {"disable": ["steps"]}])
 def test_it_needs_no_optimisation(options):
     sequences = Sequences("concat", 1, 2, 1, 8)

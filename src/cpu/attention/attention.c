@@ -96,6 +96,17 @@ const float *attention_read_bias(const AttentionRun *attention, const Routines *
     return spare;
 }
 
+float attention_weigh(const AttentionRun *attention, const Routines *routines, float *scores, const float *bias,
+                      int64_t count, float *highest) {
+    const float *scale = &attention->node->attrs.attention.scale, cap = attention->node->attrs.attention.cap;
+    if (cap > 0 && count) {
+        const StridedBlock row = {(char *)scores, 0, WORD};
+        routines->block[ROUTINE_MUL]((StridedBlock[]){row, row, {(char *)scale}}, 1, count);
+        routines->block[ROUTINE_TANH]((StridedBlock[]){row, row}, 1, count);
+    }
+    return routines->weigh_scores(scores, bias, count, cap > 0 ? cap : *scale, highest);
+}
+
 // ---- The generic tactic ----
 
 static double element(const AttentionRun *attention, AttentionOperand operand, StridedBlock matrix, int64_t row,

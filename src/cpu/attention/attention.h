@@ -41,6 +41,9 @@ Rows attention_scale_queries(const AttentionRun *attention, const Routines *rout
 // scores that it replaces become 0.
 const float *attention_read_bias(const AttentionRun *attention, const Routines *routines, int64_t plane, int64_t query,
                                  int64_t first_key, float *scores, int64_t count, float *spare);
+// Routines.weigh_scores, with the attention's scale and soft cap.
+float attention_weigh(const AttentionRun *attention, const Routines *routines, float *scores, const float *bias,
+                      int64_t count, float *highest);
 
 static inline StridedBlock attention_matrix(const AttentionRun *attention, AttentionOperand operand, int64_t plane) {
     const Matrices *matrices = &attention->operands[operand];

@@ -75,8 +75,7 @@ static void attend_part(DecodeRun *run, int64_t plane, int64_t count, int64_t pa
         const float *bias = attention_read_bias(attention, routines, plane + i, 0, first, scores[i], keys, spare);
         PartSums *sums = sums_of(run, plane + i, part);
         sums->highest = -INFINITY;
-        sums->total =
-            routines->weigh_scores(scores[i], bias, keys, attention->node->attrs.attention.scale, &sums->highest);
+        sums->total = attention_weigh(attention, routines, scores[i], bias, keys, &sums->highest);
         if (isnan(sums->total))
             run->has_nan = true;
     }

@@ -79,8 +79,7 @@ static void weigh_query(Head *head, int64_t query, float *scores, int64_t count)
         bias = spare;
     }
     const float before = head->highest[query];
-    const float total =
-        head->run->routines->weigh_scores(scores, bias, weighed, attrs->attention.scale, &head->highest[query]);
+    const float total = attention_weigh(attention, head->run->routines, scores, bias, weighed, &head->highest[query]);
     if (weighed < count)
         memset(scores + weighed, 0, (size_t)(count - weighed) * sizeof(float));
     if (before != -INFINITY && before != head->highest[query]) {
@@ -242,8 +241,7 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
 }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
-    if (group->kind == GROUP_ATTENTION && dtype_compute(group->anchor->dtype) == KILN_FLOAT32 &&
-        !group->anchor->attrs.attention.cap)
+    if (group->kind == GROUP_ATTENTION && dtype_compute(group->anchor->dtype) == KILN_FLOAT32)
         propose_time(proposals, attention_work(group->anchor) / routines_of(device)->lanes * VECTOR_NS);
 }
 
