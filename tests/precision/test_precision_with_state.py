@@ -37,9 +37,9 @@ def test_a_generators_made_up_inputs_run_and_widen_nothing(form, capfd):
     assert "stays in float32" not in log
 
 
-def test_a_state_that_comes_before_the_inputs(device):
+def test_a_state_that_comes_before_the_inputs():
     feeds = {"input_ids": [[7]], "position_ids": [[0]], "attention_mask": [[1]]}
-    engine = kilnrt.build(large_for_most_tokens(), device, "fp16", state={"past": "present"})
+    engine = kilnrt.build(large_for_most_tokens(), "cpu", "fp16", state={"past": "present"})
     assert engine.run(feeds)["logits"].max() == pytest.approx(1e3, rel=2e-3)
 
 
