@@ -36,6 +36,11 @@ static void define_update(Prelude *prelude) {
     for (int axis = 0; axis < scatter->shape.rank; axis++)
         target[axis] = formula_index(formula, scatter, scatter->in[2 + axis], coordinates, scatter->shape.dims[axis]);
     const Dim place = index_flatten(scatter->shape.rank, scatter->shape.dims, target);
+    if (scatter->attrs.indexed.combine == COMBINE_REPLACE) { // as a store, it is watched for overflow
+        formula_store(formula, prelude->group->n_inputs, place, formula_value(formula, updates, coordinates));
+        prelude_formula(prelude, "store_update", "Index at", formula);
+        return;
+    }
     formula_yield(formula, "target", formula_from_index(formula, KILN_INT64, place));
     formula_yield(formula, "update", formula_value(formula, updates, coordinates));
     prelude_formula(prelude, "read_update", "Index at, i64 &target, Value &update", formula);

@@ -1,6 +1,7 @@
 // Copies the data, unless the scatter is in place, then combines each update into its place.
 //
-// The prelude gives: the types Stored, Value, Word and Summand; copy_element, read_update and combine_into.
+// The prelude gives: the types Stored, Value, Word and Summand; copy_element, combine_into, and store_update or
+// read_update.
 #include "prelude.cuh"
 
 KERNEL(THREADS) copy_data(GRID_CONSTANT Args args) {
@@ -42,15 +43,17 @@ KERNEL(THREADS) apply_updates(GRID_CONSTANT Args args) {
     pdl_trigger();
     if (at >= UPDATES)
         return;
+#if REPLACES
+    store_update(args, (Index)at);
+#else
     i64 target;
     Value update;
     read_update(args, (Index)at, target, update);
     Stored *place = (Stored *)args.ports[OUTPUT_PORT] + target;
-#if REPLACES
-    *place = narrow<Stored>(update);
-#elif HAS_ATOMIC_SUM
+#if HAS_ATOMIC_SUM
     atomicAdd((Summand *)place, (Summand)update);
 #else
     combine_atomically(args, place, update);
+#endif
 #endif
 }
