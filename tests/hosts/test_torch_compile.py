@@ -126,7 +126,8 @@ def test_operators_that_the_exporter_gets_wrong(torch, place):
             for z in (whole, whole / 3)
             for own in (True, False)
         ]
-        return logarithms, quotients, products, means, x.atan2(y), whole.atan2(whole - 1), scalar.repeat(())
+        steps = x.sign(), x.sgn(), whole.sign(), x.heaviside(y), x.logit(), x.logit(0.2), x.logit(0.7)
+        return logarithms, quotients, products, means, steps, x.atan2(y), whole.atan2(whole - 1), scalar.repeat(())
 
     values = torch.tensor([0, 1e-8, 0.1, 1, 2.5, 100, torch.inf, torch.nan], device=place)
     x, y = torch.cartesian_prod(*[torch.cat([values, -values])] * 2).T

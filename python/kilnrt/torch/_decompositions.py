@@ -44,6 +44,18 @@ def _atan2(y: Tensor, x: Tensor) -> Tensor:
     return torch.where(has_sign(y), -angle, angle)
 
 
+def _sign(x: Tensor) -> Any:
+    """In PyTorch, that of NaN is 0."""
+    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype) if x.is_floating_point() else NotImplemented
+
+
+def _logit(x: Tensor, eps: float | None = None) -> Tensor:
+    x = _as_float(x)
+    if eps is not None and eps >= 0:
+        x = torch.where(x < eps, eps, torch.where(x > 1 - eps, 1 - eps, x))
+    return (x / (1 - x)).log()
+
+
 def _divide(x: Any, y: Any) -> tuple[Tensor, Tensor]:
     """Python's divmod, for floats. The floor of the rounded quotient would make 1 // 0.1 ten."""
     dtype, device = torch.result_type(x, y), (x if isinstance(x, Tensor) else y).device
@@ -98,6 +110,10 @@ _BY_OPERATOR = {
     aten.expm1: _expm1,
     aten.log_sigmoid: _log_sigmoid,
     aten.atan2: _atan2,
+    aten.sign: _sign,
+    aten.sgn: _sign,
+    aten.heaviside: lambda x, values: torch.where(x == 0, values, (x > 0).to(x.dtype)),
+    aten.logit: _logit,
     aten.remainder: _remainder,
     aten.floor_divide: _floor_divide,
     aten.scatter_reduce: _scatter_reduce,
@@ -107,6 +123,7 @@ _BY_OPERATOR = {
     aten.addbmm: _ignoring_addend(lambda a, b: torch.bmm(a, b).sum(0)),
     aten.avg_pool2d: _average_pool,
     aten.avg_pool3d: _average_pool,
+    aten.angle: _refusal("angle"),
     aten.logcumsumexp: _refusal("logcumsumexp"),
     aten.special_erfcx: _refusal("erfcx"),
     aten.special_log_ndtr: _refusal("log_ndtr"),
