@@ -167,7 +167,14 @@ def check(cuda, monkeypatch, request):
         model, all_feeds = case()
         others = [
             name
-            for name in ("gemm.wgmma", "gemm.mma", "gemm.back_to_back", "conv.direct", "conv.resident")
+            for name in (
+                "gemm.wgmma",
+                "gemm.mma",
+                "gemm.streaming",
+                "gemm.back_to_back",
+                "conv.direct",
+                "conv.resident",
+            )
             if name != tactic
         ]
         engine = kilnrt.build(model, device=cuda, precision=precision, disable=others)

@@ -136,3 +136,13 @@ def test_many_rows_expand_the_weights_for_one_layer_at_a_time(check, depth, bits
     _, weights = product(net, "x", depth, 136, bits, block, zeros)
     engine = check(net, depth, [150, 1, 257], lambda x: x @ weights, "gemm.expanding", precision)
     assert engine.describe()["memory"]["weight_bytes"] < weights.size * (bits / 8 + 0.5)
+
+
+@pytest.mark.parametrize(("most", "streams"), [(8, True), (4096, False)])
+def test_rows_that_may_be_many_get_another_tactic(most, streams):
+    net = Net()
+    product(net, "x", 1024, 1024)
+    model = make_model(net.nodes, {"x": ("rows", 1024)}, constants=net.constants)
+    shapes = {"x": [(1, 1024), (8, 1024), (most, 1024)]}
+    engine = kilnrt.build(model, "cuda", "fp16", shapes=shapes, arch="sm_80")
+    assert ("gemm.streaming" in [layer["tactic"] for layer in engine.describe()["layers"]]) == streams

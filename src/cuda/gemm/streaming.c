@@ -31,11 +31,20 @@ static double likeness(const Config *config, const Config *kept, int n_kept) {
     return factor;
 }
 
+// Each tile of rows reads all the weights again, so a run with many more rows than usual would be slow. That risk is
+// taken only for a model's step, and for packed weights outside a chain, where a size class can choose otherwise.
+static bool has_few_rows(const StreamingProblem *problem) {
+    const Gemm *gemm = &problem->gemm;
+    const bool is_packed = problem->format.bits < 16;
+    return dim_typical(gemm->m) <= (is_packed ? MOST_PACKED_ROWS : MOST_ROWS) &&
+           (dim_upper_bound(gemm->m) <= MOST_PACKED_ROWS || gemm->node->attrs.gemm.shares_weights ||
+            (is_packed && !problem->group->n_parts));
+}
+
 static void propose(Device *device, const Group *group, Proposals *proposals) {
     const GpuTarget *target = gpu_target(device);
     StreamingProblem problem;
-    if (!streaming_problem_of(group, target, &problem) ||
-        dim_typical(problem.gemm.m) > (problem.format.bits < 16 ? MOST_PACKED_ROWS : MOST_ROWS))
+    if (!streaming_problem_of(group, target, &problem) || !has_few_rows(&problem))
         return;
     const int first = proposals->configs.count;
     for (int rows = (int)min_i64(power_of_two_above(dim_typical(problem.gemm.m)), MOST_TILE_ROWS);
