@@ -146,3 +146,11 @@ def test_rows_that_may_be_many_get_another_tactic(most, streams):
     shapes = {"x": [(1, 1024), (8, 1024), (most, 1024)]}
     engine = kilnrt.build(model, "cuda", "fp16", shapes=shapes, arch="sm_80")
     assert ("gemm.streaming" in [layer["tactic"] for layer in engine.describe()["layers"]]) == streams
+
+
+def test_an_engine_built_ahead_streams_its_packed_weights():
+    net = Net()
+    product(net, "x", 1024, 16384, 4)
+    model = make_model(net.nodes, {"x": (1, 1024)}, constants=net.constants)
+    engine = kilnrt.build(model, "cuda", "fp16", arch="sm_89")
+    assert engine.describe()["layers"][-1]["tactic"] == "gemm.streaming"

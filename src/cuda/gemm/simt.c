@@ -95,8 +95,12 @@ static void gemv_propose(Device *device, const Group *group, Proposals *proposal
         return;
     const SimtConfig tile = {(int32_t)fmin(problem.m, GEMV_TILE_ROWS), GEMV_COLUMNS};
     const double passes = ceil(fmin(problem.m, GEMV_ROWS) / tile.tile_m), depth_per_us = 4096;
+    const GpuTarget *target = gpu_target(device);
+    const double unpacked_per_us = 5.0 * CYCLES_PER_US * target->multiprocessors; // a formula takes one at a time
+    const double unpacking_us =
+        group->anchor->in[SIDE_B]->op == OP_DEQUANTIZE ? problem.n * problem.k / unpacked_per_us : 0;
     PROPOSE(proposals, tile,
-            LAUNCH_US + passes * problem_memory_us(&problem, gpu_target(device)) + problem.k / depth_per_us);
+            LAUNCH_US + passes * (problem_memory_us(&problem, target) + unpacking_us) + problem.k / depth_per_us);
 }
 
 static Bytes gemv_build(Device *device, const Group *group, const Config *config, Arena *arena) {
