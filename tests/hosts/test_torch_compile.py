@@ -135,6 +135,22 @@ def test_operators_that_the_exporter_gets_wrong(torch, place):
     torch.testing.assert_close(compiled(torch, model)(*given), model(*given), atol=1e-30, rtol=1e-5, equal_nan=True)
 
 
+def test_a_deviation_whose_square_overflows(torch):
+    def model(x):
+        biased = x.std(False), x.std(1, False, True), torch.std_mean(x, False)
+        return (
+            biased,
+            x.std(),
+            x.std(1),
+            x.std(-1, correction=0, keepdim=True),
+            torch.std_mean(x, 1),
+            x[0, 0].std(correction=0),
+        )
+
+    x = torch.tensor([1, -2, 0.3]) * torch.tensor([[1e-3], [1], [1e14], [1e25], [1e37]])
+    torch.testing.assert_close(compiled(torch, model)(x), model(x), atol=0, rtol=1e-5)
+
+
 def test_numbers_that_change(torch, place, engines):
     def model(x, count, scale):
         return x[:count] * scale + (count - 5) // 2

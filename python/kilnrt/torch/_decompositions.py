@@ -13,6 +13,7 @@ from ._signature import Unsupported
 aten = torch.ops.aten
 
 SMALL = 0.5  # below this, adding 1 loses digits
+HUGE, SHRINKING = 2.0**48, 2.0**80  # float32 holds the squares of values below the first, and of others over the second
 
 
 def _as_float(x: Tensor) -> Tensor:
@@ -54,6 +55,29 @@ def _logit(x: Tensor, eps: float | None = None) -> Tensor:
     if eps is not None and eps >= 0:
         x = torch.where(x < eps, eps, torch.where(x > 1 - eps, 1 - eps, x))
     return (x / (1 - x)).log()
+
+
+def _std(x: Tensor, dim: list[int] | None = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
+    """The squares may overflow where their root does not, so huge values are first divided by a power of two."""
+    if x.dtype not in (torch.float32, torch.bfloat16) or not x.ndim:
+        return NotImplemented
+    axes = dim or list(range(x.ndim))
+    is_huge = (x.abs() > HUGE).any(axes, keepdim=True)
+    root = torch.where(is_huge, x / SHRINKING, x).var(axes, correction=correction, keepdim=True).sqrt()
+    root = torch.where(is_huge, root * SHRINKING, root)
+    return root if keepdim else root.squeeze(axes)
+
+
+def _std_mean(
+    x: Tensor, dim: list[int] | None = None, *, correction: float | None = None, keepdim: bool = False
+) -> Any:
+    root = _std(x, dim, correction=correction, keepdim=keepdim)
+    return root if root is NotImplemented else (root, x.mean(dim or list(range(x.ndim)), keepdim=keepdim))
+
+
+def _with_unbiased(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """For the overloads that take a truth value in place of the correction."""
+    return lambda x, dim, unbiased=True, keepdim=False: rule(x, dim, correction=int(unbiased), keepdim=keepdim)
 
 
 def _divide(x: Any, y: Any) -> tuple[Tensor, Tensor]:
@@ -130,6 +154,12 @@ _BY_OPERATOR = {
 }
 DECOMPOSITIONS = {
     **{overload: rule for operator, rule in _BY_OPERATOR.items() for overload in _overloads(operator)},
+    aten.std.correction: _std,
+    aten.std.dim: _with_unbiased(_std),
+    aten.std.default: lambda x, unbiased=True: _std(x, correction=int(unbiased)),
+    aten.std_mean.correction: _std_mean,
+    aten.std_mean.dim: _with_unbiased(_std_mean),
+    aten.std_mean.default: lambda x, unbiased=True: _std_mean(x, correction=int(unbiased)),
     **dict.fromkeys([aten.div.Tensor_mode, aten.div.Scalar_mode], _floor_divide),
     **get_decompositions([aten.logaddexp, aten.logaddexp2, aten.xlogy, aten.special_xlog1py]),
 }
