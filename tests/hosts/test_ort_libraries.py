@@ -9,7 +9,6 @@ import numpy as np
 import onnxruntime
 import pytest
 from helpers import relative_error
-from language_models import by_optimum
 from ort_sessions import NAME, assignment, session_options
 
 from kilnrt import ort_provider
@@ -99,6 +98,8 @@ def assert_same_generation(load, inputs):
 
 
 def test_optimum_causal_generation(optimum):
+    from language_models import by_optimum
+
     folder = by_optimum("distilbert/distilgpt2")
     inputs = tokenizer_of(folder, padding_side="left")(SENTENCES, padding=True, return_tensors="pt")
     assert_same_generation(
@@ -108,6 +109,8 @@ def test_optimum_causal_generation(optimum):
 
 @pytest.mark.parametrize("is_merged", [False, True])
 def test_optimum_sequence_to_sequence_generation(optimum, is_merged):
+    from language_models import by_optimum
+
     folder = by_optimum("google-t5/t5-small", "text2text-generation")
     prompts = [f"translate English to German: {sentence}" for sentence in SENTENCES]
     assert_same_generation(
