@@ -113,14 +113,16 @@ static void run_kernel(kiln_context *context, Frame *frame, const Layer *layer) 
     Pending pending = {layer_kernel(layer, context->symbols), frame_call(context, frame, layer)};
     Work work = {enqueue_pending, &pending};
     const DeviceOps *ops = context->device->ops;
+    // A layer gives the same again, so repeating it can hide the cost of a launch. In a loop that would take too long,
+    // and on the host it would only hide what the layer waits for: its weights, and the other cores' results.
+    const bool repeats = frame == context->main && !context->device->is_host;
     if (context->is_checked)
         checked_call(context, frame, layer, &pending.call);
     else if (!context->layer_times)
         enqueue_pending(&pending, context->stream);
-    else // A layer can be repeated, since it gives the same again. In a loop that would take too long.
-        context->layer_times[layer->number] += frame == context->main
-                                                   ? ops->time_repeated(context->stream, work, LAYER_BUDGET_US)
-                                                   : ops->time(context->stream, work);
+    else
+        context->layer_times[layer->number] +=
+            repeats ? ops->time_repeated(context->stream, work, LAYER_BUDGET_US) : ops->time(context->stream, work);
 }
 
 void frame_run(kiln_context *context, Frame *frame, int first) {
