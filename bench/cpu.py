@@ -1,6 +1,7 @@
-"""Times Kiln and ONNX Runtime on the CPU, in turn and in FP32, and prints how many times as fast Kiln is.
+"""Times Kiln, ONNX Runtime and OpenVINO on the CPU, in turn and in FP32. A speed-up is over the faster peer.
 
 python bench/cpu.py [NAME...]      the time of a run, at each number of threads
+python bench/cpu.py studied        the same for one of the two sets in families.py; the other is `unseen`
 python bench/cpu.py --startup      from model file to first result, and peak memory, each in a fresh process
 python bench/cpu.py --matmul       a large matmul beside the measured peak of one core
 python bench/cpu.py --calls        the cost of a Python call on a tiny model
@@ -19,6 +20,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import families
 import numpy as np
 
 HERE = Path(__file__).resolve().parent
@@ -28,7 +30,8 @@ NAMES = [
     "resnet50_b1", "efficientnet_b0_b1", "bert_b1_s128", "unet1d_b4096", "colorize_b1", "conv3d_b1",
     "lstm_b1", "bilstm_b64", "topk_64x1m", "argsort_256x16k", MINILM,
 ]  # fmt: skip
-RUNTIMES = ("kiln", "onnxruntime")
+SETS = {"studied": list(families.STUDIED), "unseen": list(families.UNSEEN)}
+RUNTIMES = ("kiln", "onnxruntime", "openvino")
 TOLERANCE = 1e-4
 FEWEST_TURNS = 3
 TURN_S = 0.05
@@ -47,7 +50,8 @@ def prepare(name: str, folder: Path) -> tuple[Path, Path]:
         return model, inputs
     folder.mkdir(parents=True, exist_ok=True)
     if name != MINILM:
-        subprocess.run([sys.executable, "-W", "ignore", HERE / "workloads.py", folder, name], check=True)
+        script = "families.py" if name in families.FAMILIES else "workloads.py"
+        subprocess.run([sys.executable, "-W", "ignore", HERE / script, folder, name], check=True)
         return model, inputs
     from huggingface_hub import hf_hub_download
 
@@ -68,6 +72,18 @@ def import_runtime(runtime: str) -> Callable[[str | bytes, int], Runner]:
             return lambda feeds: list(engine.run(feeds).values())
 
         return open_engine
+    if runtime == "openvino":
+        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # or importing it would report home
+        import openvino
+
+        def open_request(model: str | bytes, threads: int) -> Runner:
+            core = openvino.Core()
+            # Pinning would also tie the calling thread, which the other runtimes share, to one core.
+            options = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
+            request = core.compile_model(core.read_model(model), "CPU", options).create_infer_request()
+            return lambda feeds: list(request.infer(feeds, share_inputs=True, share_outputs=True).values())
+
+        return open_request
     import onnxruntime
 
     def open_session(model: str | bytes, threads: int) -> Runner:
@@ -104,32 +120,34 @@ def time_in_turn(runners: list[Runner], feeds: Feeds, seconds: float, threads: i
 def describe_machine() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     processor = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())
-    import_runtime("kiln")
-    import onnxruntime
+    for runtime in RUNTIMES:
+        import_runtime(runtime)
+    peers = (f"{runtime} {sys.modules[runtime].__version__}" for runtime in RUNTIMES[1:])
+    engine = sys.modules["kilnrt"].build(one_node_model("Relu", np.ones(1)), device="cpu")
+    return "; ".join([processor, engine.describe()["description"], *peers])
 
-    import kilnrt
 
-    engine = kilnrt.build(one_node_model("Relu", np.ones(1)), device="cpu")
-    return f"{processor}; {engine.describe()['description']}; ONNX Runtime {onnxruntime.__version__}"
+def compare_run(name: str, threads: int, options: argparse.Namespace) -> float:
+    """Prints a row, and returns the speed-up."""
+    model, inputs = prepare(name, options.workloads)
+    feeds = dict(np.load(inputs))
+    runners = [import_runtime(runtime)(str(model), threads) for runtime in RUNTIMES]
+    ours, theirs, _ = (run(feeds)[0].astype(np.float64) for run in runners)
+    error = float(np.sqrt(np.square(ours - theirs).sum() / np.square(theirs).sum()))
+    turns = time_in_turn(runners, feeds, options.seconds, threads)
+    speedup = min(statistics.median(np.divide(peer, turns[0])) for peer in turns[1:])
+    times = "".join(f" {statistics.median(own):11.4g}" for own in turns)
+    print(f"{name:24} {threads:7}{times} {speedup:8.2f} {error:9.1e}", flush=True)
+    if not error <= TOLERANCE:
+        sys.exit(f"{name}: the results differ from ONNX Runtime's by more than {TOLERANCE}")
+    return float(speedup)
 
 
 def compare_runs(options: argparse.Namespace) -> None:
-    print(f"{'workload':20} threads    kiln_ms     ort_ms  speedup     error")
+    print(f"{'workload':24} threads     kiln_ms      ort_ms openvino_ms  speedup     error")
     for threads in options.threads:
-        speedups = []
-        for name in options.names:
-            model, inputs = prepare(name, options.workloads)
-            feeds = dict(np.load(inputs))
-            runners = [import_runtime(runtime)(str(model), threads) for runtime in RUNTIMES]
-            ours, theirs = (run(feeds)[0].astype(np.float64) for run in runners)
-            error = float(np.sqrt(np.square(ours - theirs).sum() / np.square(theirs).sum()))
-            turns = time_in_turn(runners, feeds, options.seconds, threads)
-            kiln_ms, ort_ms = map(statistics.median, turns)
-            speedups.append(statistics.median(ort / kiln for kiln, ort in zip(*turns, strict=True)))
-            print(f"{name:20} {threads:7} {kiln_ms:10.4g} {ort_ms:10.4g} {speedups[-1]:8.2f} {error:9.1e}", flush=True)
-            if not error <= TOLERANCE:
-                sys.exit(f"{name}: the results differ by more than {TOLERANCE}")
-        print(f"{'geometric mean':20} {threads:7} {statistics.geometric_mean(speedups):30.2f}", flush=True)
+        speedups = [compare_run(name, threads, options) for name in options.names]
+        print(f"{'geometric mean':24} {threads:7} {statistics.geometric_mean(speedups):44.2f}", flush=True)
 
 
 def start_once(runtime: str, model: str, inputs: str, threads: str) -> None:
@@ -153,7 +171,7 @@ def compare_startup(options: argparse.Namespace) -> None:
                     json.loads(subprocess.check_output([sys.executable, __file__, "--once", runtime, *arguments]))
                     for _ in range(2)
                 )
-                for runtime in RUNTIMES
+                for runtime in RUNTIMES[:2]
             )
             print(
                 f"{name:20} {threads:7} {ours[0]:10.4f} {theirs[0]:10.4f} {ours[1]:10.0f} {theirs[1]:10.0f}", flush=True
@@ -205,6 +223,7 @@ def main() -> None:
     parser.add_argument("--calls", action="store_true")
     parser.add_argument("--once", nargs=4, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    options.names = [member for name in options.names for member in SETS.get(name, [name])]
     if options.once:
         start_once(*options.once)
         return
