@@ -3,6 +3,7 @@
 
 #include "base/embedded.h"
 #include "base/file.h"
+#include "compile/lean_source.h"
 #include "compile/report.h"
 #include "engine/engine_file.h"
 #include "runtime/engine.h"
@@ -24,7 +25,7 @@ static void write_engine(const kiln_engine *engine, EngineSink sink, void *argum
     choices_write(&choices, engine->compiled->linked.choices);
     Text report = text_create(arena_scratch());
     report_write(&report, &engine_describe(engine)->report);
-    const EngineFile file = {engine->compiled->source,
+    const EngineFile file = {lean_source(arena_scratch(), engine->compiled),
                              KILN_VERSION,
                              source_digest,
                              device->target,

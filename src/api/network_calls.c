@@ -27,7 +27,7 @@ static kiln_network *load(Bytes bytes, const char *path, const kiln_options *opt
     EngineSource *source = network->files->source;
     source->model_path = path ? arena_format(source->arena, "%s", path) : NULL;
     if (bytes.data) {
-        source->model = (Bytes){memcpy(arena_alloc_raw(source->arena, bytes.size), bytes.data, bytes.size), bytes.size};
+        source->model = snapshot_of_bytes(source->arena, bytes);
     } else {
         const Snapshot snapshot = snapshot_take(source->arena, path);
         source->model = snapshot.bytes;

@@ -117,7 +117,7 @@ static void warn_of_build_options(const Opening *opening) {
 
 static void read_saved(Opening *opening, Bytes prefix, Bytes bytes) {
     if (prefix.size) // for its alignment
-        bytes.data = memcpy(arena_alloc_raw(opening->arena, bytes.size), bytes.data, bytes.size);
+        bytes = snapshot_of_bytes(opening->arena, bytes);
     kiln_status status;
     CATCH(status, opening->file = engine_file_read(opening->arena, bytes, opening->threads));
     if (status)
@@ -243,7 +243,7 @@ static kiln_engine *open_engine(const char *path, Bytes bytes, const kiln_option
     if (path)
         bytes = source.bytes;
     else if (bytes.size)
-        bytes.data = memcpy(arena_alloc_raw(arena, bytes.size), bytes.data, bytes.size);
+        bytes = snapshot_of_bytes(arena, bytes);
 
     const Bytes prefix = {bytes.data, engine_file_prefix(bytes)};
     const Bytes rest = {(const char *)bytes.data + prefix.size, bytes.size - prefix.size};
@@ -282,7 +282,7 @@ static kiln_engine *open_network(kiln_network *network, const kiln_options *opti
     source->model = model_of_network(opening.arena, network);
     source->model_path = files->model_path;
     for (int i = 0; i < files->externals.count; i++)
-        VEC_PUSH(opening.arena, &source->externals, files->externals.items[i]);
+        engine_source_add_external(source, files->externals.items[i]);
     for (int i = 0; i < files->sources.count; i++)
         VEC_PUSH(opening.arena, &source->sources, files->sources.items[i]);
     return finish_opening(&opening);

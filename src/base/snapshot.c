@@ -14,7 +14,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-enum { SMALLEST_MAPPED = 1 << 20 };
+enum { SMALLEST_MAPPED = 1 << 20, PIECE = 4 << 20 };
 
 // ---- The mappings ----
 
@@ -103,7 +103,16 @@ static int copy_privately(Arena *arena, int original, const char *path, size_t s
     return copy >= 0 && file_copy(original, copy, size) ? copy : -1;
 }
 
-static int write_piece(void *file, const void *data, size_t size) { return !file_write_open(*(int *)file, data, size); }
+// What is written may be a part of another snapshot.
+static int write_piece(void *file, const void *data, size_t size) {
+    for (size_t at = 0; at < size; at += PIECE) {
+        const Bytes piece = {(const char *)data + at, size - at < PIECE ? size - at : PIECE};
+        if (!file_write_open(*(int *)file, piece.data, piece.size))
+            return 1;
+        snapshot_release_pages(piece);
+    }
+    return 0;
+}
 
 static int copy_piece(void *at, const void *data, size_t size) {
     *(char **)at = mempcpy(*(char **)at, data, size);
@@ -123,6 +132,10 @@ Bytes snapshot_of_message(Arena *arena, const Message *message) {
     }
     arena_destroy(scratch);
     return bytes;
+}
+
+Bytes snapshot_of_bytes(Arena *arena, Bytes bytes) {
+    return snapshot_of_message(arena, &(Message){.text = {.data = (char *)bytes.data, .size = bytes.size}});
 }
 
 // ---- The original ----

@@ -17,6 +17,7 @@ typedef struct {
     Arena *arena, *scratch;
     CompiledModel *compiled;
     const CompileOptions *options;
+    const Log *log;
     Tuner *tuner;
     bool fuse;
     Phase phase;
@@ -35,7 +36,7 @@ static void end_phase(Compilation *compilation) {
 static void begin_phase(Compilation *compilation, Phase phase) {
     end_phase(compilation);
     compilation->phase = phase;
-    log_progress(compilation->compiled->device->log, phase_names[phase], 0, 1);
+    log_progress(compilation->log, phase_names[phase], 0, 1);
 }
 
 // ---- Groups and chains ----
@@ -60,10 +61,12 @@ static void schedule_graph(Compilation *compilation, Graph *graph) {
     Schedule *schedule = schedule_create(graph, compilation->fuse);
     table_put(compilation->compiled->linked.schedules, (const void *)&graph, sizeof(Graph *), schedule);
     VEC_PUSH(compilation->scratch, &compilation->schedules, schedule);
-    if (compilation->fuse && !name_is_listed(compilation->compiled->source->disabled, "chains"))
+    if (compilation->fuse && !compilation->options->fuses_only &&
+        !name_is_listed(compilation->compiled->source->disabled, "chains"))
         find_chains(compilation, schedule);
     for (int i = 0; i < schedule->groups.count; i++) {
-        const Group *group = schedule->groups.items[i];
+        Group *group = schedule->groups.items[i];
+        VEC_PUSH(compilation->arena, &compilation->compiled->fused, group);
         Graph *bodies[2];
         int count = group->kind == GROUP_HOST ? node_bodies(group->anchor, bodies) : 0;
         for (int j = 0; j < count; j++)
@@ -107,7 +110,7 @@ static void adopt_chains(Compilation *compilation) {
 static Model *begin_import(Compilation *compilation) {
     const CompileOptions *options = compilation->options;
     begin_phase(compilation, IMPORTING);
-    return model_create(compilation->arena, options->device->log, options->evaluate, options->device->threads);
+    return model_create(compilation->arena, compilation->log, options->evaluate, options->device->threads);
 }
 
 static Variant variant_of(const Model *model, const Program *main) {
@@ -141,6 +144,8 @@ static Variant compile_variant(Compilation *compilation, Model *model, int profi
     begin_phase(compilation, FUSING);
     compilation->schedules.count = compilation->chains.count = 0;
     schedule_graph(compilation, model->main);
+    if (options->fuses_only)
+        return variant_of(model, NULL);
 
     begin_phase(compilation, CHOOSING);
     compilation->tuner->setup.model = model;
@@ -208,10 +213,12 @@ static void start_linker(Compilation *compilation) {
     compilation->arena = arena_create(resources);
     Arena *arena = arena_create(resources);
     compiled->linked = (Linker){.arena = arena, .choices = choices_create(arena), .schedules = table_create(arena)};
-    if (!compiled->device->is_absent)
-        compiled->linked.weights =
-            weight_store_create(arena, compiled->device, compiled->source, compilation->options->evaluate);
-    for (Bytes saved = compilation->options->saved_choices; saved.size;) {
+    const CompileOptions *options = compilation->options;
+    if (!compiled->device->is_absent) {
+        compiled->linked.weights = weight_store_create(arena, compiled->device, compiled->source, options->evaluate);
+        weight_store_share(compiled->linked.weights, options->device_owner, options->donor);
+    }
+    for (Bytes saved = options->saved_choices; saved.size;) {
         Choice choice = choice_read(&saved);
         choices_add(compiled->linked.choices, &choice);
     }
@@ -233,6 +240,13 @@ CompiledModel *compile_model(Arena *arena, EngineSource *source, const CompileOp
     *compiled = (CompiledModel){.source = source, .device = options->device};
     Compilation compilation = {arena, arena_scratch(), compiled, options, .phase_start = start};
     compilation.fuse = !name_is_listed(source->disabled, "fuse") && !name_is_listed(source->disabled, "passes");
+    if (options->fuses_only) {
+        compiled->linked.schedules = table_create(arena);
+        compile_variants(&compilation, arena);
+        arena_destroy(compilation.scratch);
+        return compiled;
+    }
+    compilation.log = compiled->device->log;
     start_linker(&compilation);
     device_enter_for(compilation.scratch, compiled->device);
     compilation.tuner = tuner_create(compilation.scratch, compiled->device, source, compiled->linked.choices);
@@ -242,7 +256,7 @@ CompiledModel *compile_model(Arena *arena, EngineSource *source, const CompileOp
     compile_variants(&compilation, arena);
     begin_phase(&compilation, UPLOADING);
     if (compiled->linked.weights)
-        weight_store_upload(compiled->linked.weights, compilation.tuner->setup.stream, compiled->device->log);
+        weight_store_upload(compiled->linked.weights, compilation.tuner->setup.stream, compilation.log);
     end_phase(&compilation);
 
     compiled->is_retuned = compilation.tuner->n_decided > 0 || compilation.tuner->wrong_groups > 0;

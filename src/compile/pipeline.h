@@ -3,15 +3,19 @@
 #pragma once
 
 #include "program/program.h"
+#include "tune/tuner.h"
 
 typedef struct {
     Device *device;
     Evaluator evaluate;
+    Shared *device_owner;     // needed if the weights are to be shared
+    const WeightStore *donor; // of the engine that is being refitted, or NULL
     // Choices from an engine file, as choices_write gave them. They must last as long as the plan.
     Bytes saved_choices;
     bool exact;          // fail if those do not cover every layer
     bool checks_choices; // hold those against the generic tactics before they are used
     bool interface_only; // stop after importing: the plan has models, but no programs
+    bool fuses_only;     // stop after fusing, without a message and without using the device
     // Called for each profile instead of passes_run, unless NULL. It may add outputs, with their names.
     void (*run_passes)(void *argument, Model *model, const PassOptions *options);
     void *argument;
@@ -29,6 +33,7 @@ typedef struct {
     Device *device;
     VEC(Variant) variants; // one for each profile, then the steps
     int n_profiles;
+    Groups fused;    // those of every variant and body, before any became part of a chain
     Linker linked;   // every variant's programs, layers, choices and weights
     bool is_retuned; // the saved choices did not cover every layer
     double seconds;

@@ -13,7 +13,7 @@
 static const char MAGIC[8] = {'\x89', 'K', 'I', 'L', 'N', '\x1a', '\r', '\n'};
 enum { FORMAT = 1, TAG_SIZE = 8, SECTION_ALIGNMENT = 64, CHUNK_SIZE = 1 << 20 };
 // The most that is handed to a sink at once, and then let go of.
-enum { PIECE_SIZE = 32 << 20 };
+enum { PIECE_SIZE = 4 << 20 };
 
 // A reader must understand the sections whose tags start with a capital, and may skip the others.
 static const char SETTINGS[TAG_SIZE] = "Options", PROFILES[TAG_SIZE] = "Shapes", MODEL[TAG_SIZE] = "Model",
@@ -55,20 +55,18 @@ static uint64_t header_checksum(const EngineHeader *header, const void *entries)
 typedef struct {
     Bytes *chunks;
     uint64_t *hashes;
-    bool release;
 } Hashing;
 
 static void hash_chunk(void *argument, int64_t index, int worker) {
     (void)worker;
     const Hashing *hashing = argument;
     hashing->hashes[index] = hash_bytes(0, hashing->chunks[index].data, hashing->chunks[index].size);
-    if (hashing->release)
-        snapshot_release_pages(hashing->chunks[index]);
+    snapshot_release_pages(hashing->chunks[index]);
 }
 
 static int64_t chunks_in(const Section *section) { return divide_up((int64_t)section->bytes.size, CHUNK_SIZE); }
 
-static void checksum_sections(Sections *sections, int threads, bool release) {
+static void checksum_sections(Sections *sections, int threads) {
     Arena *scratch = arena_scratch();
     VEC(Bytes) chunks = {0};
     for (int i = 0; i < sections->count; i++) {
@@ -77,7 +75,7 @@ static void checksum_sections(Sections *sections, int threads, bool release) {
             VEC_PUSH(scratch, &chunks,
                      (Bytes){(const char *)bytes.data + at, (size_t)min_i64(CHUNK_SIZE, (int64_t)(bytes.size - at))});
     }
-    Hashing hashing = {chunks.items, NEW_ARRAY(scratch, uint64_t, chunks.count + 1), release};
+    Hashing hashing = {chunks.items, NEW_ARRAY(scratch, uint64_t, chunks.count + 1)};
     parallel_for(chunks.count > sections->count ? threads : 1, chunks.count, hash_chunk, &hashing);
     const uint64_t *next = hashing.hashes;
     for (int i = 0; i < sections->count; i++) {
@@ -154,7 +152,7 @@ static Sections sections_of(Arena *arena, const EngineFile *file) {
 void engine_file_write(const EngineFile *file, int threads, EngineSink sink, void *argument) {
     Arena *scratch = arena_scratch();
     Sections sections = sections_of(scratch, file);
-    checksum_sections(&sections, threads, true);
+    checksum_sections(&sections, threads);
 
     SectionEntry *entries = NEW_ARRAY(scratch, SectionEntry, sections.count);
     size_t written = sizeof(EngineHeader) + (size_t)sections.count * sizeof(SectionEntry);
@@ -245,7 +243,7 @@ static Sections read_sections(Arena *arena, Bytes bytes, int threads) {
         VEC_PUSH(arena, &sections, (Section){entries[i].tag, {file + at, entries[i].size}});
         at += entries[i].size;
     }
-    checksum_sections(&sections, threads, false);
+    checksum_sections(&sections, threads);
     for (int i = 0; i < sections.count; i++)
         if (sections.items[i].checksum != entries[i].checksum)
             record_fail(arena_format(arena, "the checksum of its section \"%.*s\" is wrong", TAG_SIZE, entries[i].tag));
@@ -360,7 +358,7 @@ EngineFile engine_file_read(Arena *arena, Bytes bytes, int threads) {
         else if (has_tag(section, MODEL))
             source->model = section->bytes;
         else if (has_tag(section, EXTERNAL))
-            VEC_PUSH(arena, &source->externals, (ExternalFile){record_string(&locations), section->bytes});
+            engine_source_add_external(source, (ExternalFile){record_string(&locations), section->bytes});
         else if (isupper((unsigned char)section->tag[0]))
             fail_newer(arena_format(scratch, "a section \"%.*s\"", TAG_SIZE, section->tag));
     }

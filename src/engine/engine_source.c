@@ -13,6 +13,8 @@ const char *const engine_source_setting_names[] = {
 EngineSource *engine_source_create(Arena *arena) {
     EngineSource *source = NEW(arena, EngineSource);
     source->arena = arena;
+    source->by_location = table_create(arena);
+    source->by_address = table_create(arena);
     source->unquantized = PRECISION_FP16;
     source->workspace = DEFAULT_WORKSPACE;
     return source;
@@ -23,15 +25,16 @@ void engine_source_add_custom(EngineSource *source, const EngineSource *from) {
         VEC_PUSH(source->arena, &source->custom, from->custom.items[i]);
 }
 
-EngineSource *engine_source_copy(Arena *arena, const EngineSource *source) {
+static Bytes copy_bytes(Arena *arena, Bytes bytes) {
+    return (Bytes){bytes.size ? arena_copy(arena, bytes.data, bytes.size) : NULL, bytes.size};
+}
+
+EngineSource *engine_source_without_model(Arena *arena, const EngineSource *source) {
     EngineSource *copy = engine_source_create(arena);
     engine_source_add_custom(copy, source);
-    copy->model = source->model;
-    copy->model_path = source->model_path;
     copy->from_engine_file = source->from_engine_file;
-    copy->decisions = source->decisions;
-    for (int i = 0; i < source->externals.count; i++)
-        VEC_PUSH(arena, &copy->externals, source->externals.items[i]);
+    copy->prefix = copy_bytes(arena, source->prefix);
+    copy->decisions = copy_bytes(arena, source->decisions);
     for (int i = 0; i < source->settings.count; i++)
         engine_source_set(copy, source->settings.items[i].name, source->settings.items[i].value);
     for (int profile = 0; profile < source->profiles.count; profile++)
@@ -40,11 +43,50 @@ EngineSource *engine_source_copy(Arena *arena, const EngineSource *source) {
     return copy;
 }
 
+EngineSource *engine_source_copy(Arena *arena, const EngineSource *source) {
+    EngineSource *copy = engine_source_without_model(arena, source);
+    copy->model = source->model;
+    copy->model_path = source->model_path;
+    for (int i = 0; i < source->externals.count; i++)
+        engine_source_add_external(copy, source->externals.items[i]);
+    return copy;
+}
+
+// ---- External files ----
+
+void engine_source_add_external(EngineSource *source, ExternalFile file) {
+    int *number = arena_copy(source->arena, &source->externals.count, sizeof *number);
+    VEC_PUSH(source->arena, &source->externals, file);
+    table_put_string(source->by_location, file.location, number);
+    if (file.bytes.size)
+        table_put(source->by_address, (const void *)&file.bytes.data, sizeof(void *), number);
+}
+
+const ExternalFile *engine_source_external(const EngineSource *source, const char *location) {
+    const int *number = table_get_string(source->by_location, location);
+    return number ? &source->externals.items[*number] : NULL;
+}
+
+static bool bytes_hold(Bytes bytes, const void *data) { return (uintptr_t)data - (uintptr_t)bytes.data < bytes.size; }
+
+ExternalFile engine_source_file_of(const EngineSource *source, const void *data) {
+    if (bytes_hold(source->model, data))
+        return (ExternalFile){"", source->model, source->owner};
+    // There are few files, or else one for each tensor.
+    const int *starting_there = table_get(source->by_address, (const void *)&data, sizeof data);
+    for (int i = starting_there ? *starting_there : 0; i < source->externals.count; i++) {
+        const ExternalFile *file = &source->externals.items[i];
+        if (bytes_hold(file->bytes, data))
+            return (ExternalFile){file->location, file->bytes, file->owner ? file->owner : source->owner};
+    }
+    return (ExternalFile){0};
+}
+
 Bytes engine_source_open_external(void *argument, const char *location) {
     EngineSource *source = argument;
-    for (int i = 0; i < source->externals.count; i++)
-        if (!strcmp(source->externals.items[i].location, location))
-            return source->externals.items[i].bytes;
+    const ExternalFile *known = engine_source_external(source, location);
+    if (known)
+        return known->bytes;
     if (!source->model_path)
         fail(KILN_BAD_MODEL,
              "the model keeps weights in the external file \"%s\", which cannot be found from bytes in memory; "
@@ -52,8 +94,7 @@ Bytes engine_source_open_external(void *argument, const char *location) {
              location);
     Snapshot onnx = snapshot_take(source->arena, onnx_find_external(source->arena, source->model_path, location));
     VEC_PUSH(source->arena, &source->sources, onnx);
-    VEC_PUSH(source->arena, &source->externals,
-             (ExternalFile){arena_format(source->arena, "%s", location), onnx.bytes});
+    engine_source_add_external(source, (ExternalFile){arena_format(source->arena, "%s", location), onnx.bytes});
     return onnx.bytes;
 }
 
@@ -147,13 +188,4 @@ void engine_source_set_shape(EngineSource *source, int profile, const ShapeRange
         }
     }
     VEC_PUSH(source->arena, ranges, copy);
-}
-
-static bool bytes_hold(Bytes bytes, const void *data) { return (uintptr_t)data - (uintptr_t)bytes.data < bytes.size; }
-
-bool engine_source_holds(const EngineSource *source, const void *data) {
-    for (int i = 0; i < source->externals.count; i++)
-        if (bytes_hold(source->externals.items[i].bytes, data))
-            return true;
-    return bytes_hold(source->model, data);
 }

@@ -96,6 +96,12 @@ typedef struct {
     bool leaves_gaps; // a run need not write all the new rows, so the buffer starts as zeros
 } State;
 
+// A stored constant that is not read, since another holds the same values.
+typedef struct {
+    const Node *copy, *table;
+    bool is_transposed;
+} Twin;
+
 // What a graph shares with the bodies nested in it.
 struct Model {
     Arena *arena;
@@ -108,6 +114,7 @@ struct Model {
     output_axes;         // for each of its own outputs, the model's name for each axis. A list or a name may be NULL.
     Symbol *run_counter; // for random operators: the number of runs that the context has made; NULL if unused
     VEC(State) states;
+    VEC(Twin) twins;
     Evaluator evaluate;
     int threads;
     // While set, graph_dce keeps the named reshapes and transposes of what it keeps, so that those can be probed.

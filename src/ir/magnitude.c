@@ -1,11 +1,10 @@
 #include "ir/magnitude.h"
 
 #include "base/snapshot.h"
+#include "base/threads.h"
+#include "ir/derivation.h"
 
 #include <float.h>
-
-// So that a large model is never in memory all at once.
-enum { LEAST_RELEASED_BYTES = 4 << 20 };
 
 // All the weights of a model may pass through here, so this loop is one that compilers vectorise.
 static bool floats_within(const char *data, int64_t count, float least, float most) {
@@ -55,12 +54,28 @@ static bool run_within(DType dtype, const char *data, int64_t count, double leas
     return true;
 }
 
-static bool elements_within(DType dtype, const char *data, int64_t count, double least, double most) {
-    enum { RUN = 1 << 16 };
-    for (int64_t first = 0; first < count; first += RUN)
-        if (!run_within(dtype, data + first * dtype_size(dtype), min_i64(RUN, count - first), least, most))
-            return false;
-    return true;
+enum { RUN = 1 << 19, LEAST_RELEASED_ELEMENTS = 1 << 16 };
+
+typedef struct {
+    DType dtype;
+    const char *data;
+    int64_t count;
+    double least, most;
+    _Atomic bool is_outside;
+} Scan;
+
+static void scan_run(void *argument, int64_t run, int worker) {
+    (void)worker;
+    Scan *scan = argument;
+    if (scan->is_outside)
+        return;
+    const int64_t size = dtype_size(scan->dtype), count = min_i64(RUN, scan->count - run * RUN);
+    const char *data = scan->data + run * RUN * size;
+    if (!run_within(scan->dtype, data, count, scan->least, scan->most))
+        scan->is_outside = true;
+    // So that a model is never in memory all at once.
+    if (count >= LEAST_RELEASED_ELEMENTS)
+        snapshot_release_pages((Bytes){data, (size_t)(count * size)});
 }
 
 bool constant_within(const Graph *g, const Node *node, double least, double most) {
@@ -68,17 +83,15 @@ bool constant_within(const Graph *g, const Node *node, double least, double most
         node = node->in[0];
     if (!node->is_constant || !dtype_is_float(node->dtype))
         return false;
-    const int64_t count = shape_elements(&node->shape).constant;
-    if (node->op == OP_CONSTANT) {
-        const bool is_within = elements_within(node->dtype, node->attrs.data, count, least, most);
-        if (count * dtype_size(node->dtype) >= LEAST_RELEASED_BYTES)
-            snapshot_release_pages((Bytes){node->attrs.data, (size_t)(count * dtype_size(node->dtype))});
-        return is_within;
-    }
     Arena *scratch = arena_scratch();
-    void *data = arena_alloc(scratch, (size_t)count, (size_t)dtype_size(node->dtype));
-    g->model->evaluate(node, data, g->model->threads, g->model->log);
-    const bool is_within = elements_within(node->dtype, data, count, least, most);
+    Scan scan = {node->dtype, constant_stored_data(node), shape_elements(&node->shape).constant, least, most};
+    if (!scan.data) {
+        void *data = arena_alloc(scratch, (size_t)scan.count, (size_t)dtype_size(node->dtype));
+        g->model->evaluate(node, data, g->model->threads, g->model->log);
+        scan.data = data;
+        constant_release_sources(node);
+    }
+    parallel_for(g->model->threads, divide_up(scan.count, RUN), scan_run, &scan);
     arena_destroy(scratch);
-    return is_within;
+    return !scan.is_outside;
 }

@@ -3,6 +3,9 @@
 
 #include "ir/graph.h"
 
+// In a saved model, the tensors that a weight is decoded from have its name, then this, then their part.
+#define ONNX_PART_MARK "/kiln/"
+
 // The shapes that one input may take.
 typedef struct {
     const char *input;

@@ -128,5 +128,8 @@ typedef struct {
 DType onnx_dtype(int64_t code, const char *what);
 // Opens the file that holds the tensor's data, if that is external.
 void onnx_open_external_data(const TensorReader *reader, const OnnxTensor *tensor);
+// Sets a dense tensor's type and sizes, and gives its data as the field raw_data would hold it. The result's data is
+// NULL for an empty tensor, and for a list of 6-bit numbers.
+Bytes onnx_raw_data(const TensorReader *reader, OnnxTensor *tensor);
 // Makes the data dense, with at least a byte for each element.
 void onnx_decode_tensor(const TensorReader *reader, OnnxTensor *tensor);

@@ -52,8 +52,11 @@ static void bind_name(Scope *scope, const char *name, NamedValue binding) {
 
 void scope_define(Scope *scope, const char *name, OnnxValue value) {
     // A function's names repeat with every call, so they identify nothing.
-    if (value.tensor && !value.tensor->tensor_name && !scope->function)
-        value.tensor->tensor_name = name;
+    if (value.tensor && !value.tensor->tensor_name && !scope->function) {
+        const char *mark = value.tensor->is_constant ? strstr(name, ONNX_PART_MARK) : NULL;
+        value.tensor->tensor_name =
+            mark ? arena_format(scope->im->model->arena, "%.*s", (int)(mark - name), name) : name;
+    }
     bind_name(scope, name, (NamedValue){value});
 }
 

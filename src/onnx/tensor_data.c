@@ -215,6 +215,31 @@ void onnx_open_external_data(const TensorReader *reader, const OnnxTensor *tenso
         open_file(reader, tensor, &storage);
 }
 
+// The tensor's bytes, and the bits that each element has there.
+static Bytes stored_bytes(const TensorReader *reader, const OnnxTensor *tensor, const Storage *storage, int *bits) {
+    bool listed = !storage->external && storage->raw.size == 0;
+    *bits = tensor->dtype == KILN_BOOL ? CHAR_BIT : dtype_bits(tensor->dtype);
+    if (listed && *bits < CHAR_BIT && CHAR_BIT % *bits != 0) // a list has a 6-bit value in each item
+        *bits = CHAR_BIT;
+    size_t size = (count_elements(tensor) * (size_t)*bits + CHAR_BIT - 1) / CHAR_BIT;
+    Bytes bytes = storage->external ? external_bytes(reader, tensor, storage, size)
+                  : listed          ? list_bytes(reader->arena, tensor, size)
+                                    : storage->raw;
+    if (bytes.size != size)
+        fail(KILN_BAD_MODEL, "tensor \"%s\" has %zu bytes of data, but its type and shape need %zu", tensor->name,
+             bytes.size, size);
+    return bytes;
+}
+
+Bytes onnx_raw_data(const TensorReader *reader, OnnxTensor *tensor) {
+    const Storage storage = read_header(reader->arena, tensor);
+    if (!count_elements(tensor))
+        return (Bytes){0};
+    int bits;
+    const Bytes bytes = stored_bytes(reader, tensor, &storage, &bits);
+    return tensor->dtype == KILN_BOOL || bits == dtype_bits(tensor->dtype) ? bytes : (Bytes){0};
+}
+
 static void decode_dense(const TensorReader *reader, OnnxTensor *tensor, bool may_stay_packed) {
     enum { LEAST_PACKED_ELEMENTS = 1 << 12 };
     Storage storage = read_header(reader->arena, tensor);
@@ -223,17 +248,8 @@ static void decode_dense(const TensorReader *reader, OnnxTensor *tensor, bool ma
         tensor->data = arena_alloc(reader->arena, 1, 1);
         return;
     }
-    bool listed = !storage.external && storage.raw.size == 0;
-    int bits = tensor->dtype == KILN_BOOL ? CHAR_BIT : dtype_bits(tensor->dtype);
-    if (listed && bits < CHAR_BIT && CHAR_BIT % bits != 0) // a list has a 6-bit value in each item
-        bits = CHAR_BIT;
-    size_t size = (count * (size_t)bits + CHAR_BIT - 1) / CHAR_BIT;
-    Bytes bytes = storage.external ? external_bytes(reader, tensor, &storage, size)
-                  : listed         ? list_bytes(reader->arena, tensor, size)
-                                   : storage.raw;
-    if (bytes.size != size)
-        fail(KILN_BAD_MODEL, "tensor \"%s\" has %zu bytes of data, but its type and shape need %zu", tensor->name,
-             bytes.size, size);
+    int bits;
+    const Bytes bytes = stored_bytes(reader, tensor, &storage, &bits);
     tensor->is_packed = may_stay_packed && (tensor->dtype == KILN_INT4 || tensor->dtype == KILN_UINT4) &&
                         count >= LEAST_PACKED_ELEMENTS && count % 2 == 0;
     tensor->data = bits < CHAR_BIT && !tensor->is_packed ? unpack_bits(reader->arena, bytes.data, count, bits)

@@ -43,6 +43,8 @@ static bool holds_the_same(const Graph *g, const Node *table, const Node *weight
     const size_t size = (size_t)(both.rows * both.columns * both.size);
     snapshot_release_pages((Bytes){both.table, size});
     snapshot_release_pages((Bytes){both.weights, size});
+    if (!both.differs)
+        VEC_PUSH(g->model->arena, &g->model->twins, (Twin){stored, table, both.is_transposed});
     return !both.differs;
 }
 

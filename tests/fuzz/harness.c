@@ -44,6 +44,11 @@ static bool is_small(kiln_context *context, const kiln_tensor_info *output) {
     return elements <= MOST_BYTES;
 }
 
+static int discard(void *user, const void *data, size_t size) {
+    (void)user, (void)data, (void)size;
+    return 0;
+}
+
 void exercise(kiln_engine *engine) {
     if (!engine)
         return;
@@ -58,6 +63,8 @@ void exercise(kiln_engine *engine) {
         ready = is_small(context, kiln_engine_output(engine, i));
     if (ready)
         succeeded(kiln_context_run(context));
+    if (ready)
+        succeeded(kiln_engine_serialize(engine, discard, NULL));
     kiln_context_destroy(context);
     kiln_engine_destroy(engine);
 }

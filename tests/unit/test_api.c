@@ -159,6 +159,7 @@ static kiln_status build_save_load_and_run(Handles *handles, Bytes model, const 
     const char *json;
     TRY(kiln_options_create(&handles->options));
     TRY(kiln_options_set(handles->options, "device", "cpu"));
+    TRY(kiln_options_set(handles->options, "precision", "bf16")); // so that a weight is saved narrow
     TRY(kiln_engine_build_from_memory(model.data, model.size, handles->options, &handles->built));
     TRY(kiln_engine_save(handles->built, "model.engine"));
     TRY(kiln_engine_load("model.engine", handles->options, &handles->loaded));

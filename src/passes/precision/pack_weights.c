@@ -39,8 +39,9 @@ static Node *pack(Graph *g, Node *weights, int bits) {
     x = build_reshape(g, x, &SHAPE(rows, blocks, dim_of(BLOCK)));
     Node *low = build_reduce(g, x, COMBINE_MIN, within_block), *high = build_reduce(g, x, COMBINE_MAX, within_block);
     Node *extreme = build_select(g, build_binary(g, MAP_LESS, build_unary(g, MAP_NEG, low), high), high, low);
-    Node *scales =
-        build_cast(g, build_binary_with(g, MAP_MUL, extreme, -1.0 / format.zero), scale_type(g, weights, format.zero));
+    // A block of zeros gets +0, whatever their signs.
+    Node *scales = build_add(g, build_binary_with(g, MAP_MUL, extreme, -1.0 / format.zero), zero);
+    scales = build_cast(g, scales, scale_type(g, weights, format.zero));
 
     // A block with a NaN or an infinity has that for its scale, and so spreads it as the weights would.
     Node *steps = build_div(g, x, build_cast(g, scales, KILN_FLOAT32));

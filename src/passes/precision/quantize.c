@@ -175,6 +175,15 @@ static Node *filter_scales(Graph *g, Node *weights, DType dtype) {
                              highest_of(dtype));
 }
 
+// Without its last few bits, a scale comes out the same again from the weights that it has quantised. So an engine file
+// can hold those in place of the floats.
+static Node *coarsen(Graph *g, Node *scales) {
+    enum { STEP = 64, QUIET_NAN = 0x7fc00000 };
+    Node *bits = build_binary_with(g, MAP_MIN, build_bitcast(g, scales, KILN_UINT32), QUIET_NAN);
+    bits = build_binary_with(g, MAP_AND, build_binary_with(g, MAP_ADD, bits, STEP / 2.0), ~(STEP - 1U));
+    return build_bitcast(g, bits, KILN_FLOAT32);
+}
+
 static Quantized quantize_weights(Graph *g, Node *weights, Node *scale, DType dtype) {
     Node *steps = build_div(g, build_cast(g, weights, KILN_FLOAT32), scale);
     return (Quantized){to_grid(g, steps, dtype), scale, build_float(g, KILN_FLOAT32, 0)};
@@ -183,7 +192,8 @@ static Quantized quantize_weights(Graph *g, Node *weights, Node *scale, DType dt
 static Node *product_of_operand(Graph *g, const Node *gemm, Quantized x) {
     DType dtype = dtype_is_float(x.values->dtype) ? x.values->dtype : KILN_INT8;
     Node *weights = gemm->in[1];
-    return build_quantized_gemm(g, gemm, x, quantize_weights(g, weights, filter_scales(g, weights, dtype), dtype));
+    Node *scales = coarsen(g, filter_scales(g, weights, dtype));
+    return build_quantized_gemm(g, gemm, x, quantize_weights(g, weights, scales, dtype));
 }
 
 Node *build_calibrated_gemm(Graph *g, const PassContext *context, const Node *gemm) {
@@ -221,6 +231,7 @@ static Node *build_sum(Graph *g, const PassContext *context, const Sum *sum) {
         Node *own = build_mul(g, filter_scales(g, sum->gemms[i]->in[1], KILN_INT8), x[i].scale);
         scale = scale ? build_binary(g, MAP_MAX, scale, own) : own;
     }
+    scale = coarsen(g, scale);
     const Origin *origin = g->origin;
     for (int i = 0; i < COUNT(x); i++) {
         const Node *gemm = sum->gemms[i];

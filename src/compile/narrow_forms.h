@@ -1,0 +1,16 @@
+// Finds the tensors of a model that an engine reads only after narrowing them, and a narrow form to store each in.
+#pragma once
+
+#include "compile/pipeline.h"
+#include "engine/model_edit.h"
+
+typedef struct NarrowForms NarrowForms;
+
+// It lasts as long as `arena`, and changes nothing of `compiled`.
+NarrowForms *narrow_forms_find(Arena *arena, const CompiledModel *compiled);
+// How many tensors have one.
+int narrow_forms_count(const NarrowForms *forms);
+// Takes them from all that a constant of the engine is computed from.
+void narrow_forms_drop(NarrowForms *forms, const Node *constant);
+// A TensorEditor, with the forms as its argument. It computes each form when that is first asked for.
+const Replacement *narrow_forms_replace(void *argument, const kiln_tensor *tensor);

@@ -1,0 +1,283 @@
+// Field numbers are those of onnx.proto.
+#include "engine/model_edit.h"
+
+#include "onnx/proto.h"
+
+enum { MODEL_GRAPH = 7, MODEL_FUNCTION = 25, FUNCTION_NODE = 7, FUNCTION_DEFAULT = 11 };
+enum { GRAPH_NODE = 1, GRAPH_INITIALIZER = 5, GRAPH_INPUT = 11, GRAPH_SPARSE = 15, DECLARATION_NAME = 1 };
+enum { NODE_INPUT = 1, NODE_OUTPUT = 2, NODE_OP_TYPE = 4, NODE_ATTRIBUTE = 5, NODE_DOMAIN = 7 };
+enum { ATTRIBUTE_NAME = 1, ATTRIBUTE_I = 3, ATTRIBUTE_T = 5, ATTRIBUTE_G = 6, ATTRIBUTE_LIST = 8 };
+enum { ATTRIBUTE_KIND = 20, ATTRIBUTE_SPARSE = 22, SPARSE_VALUES = 1, SPARSE_INDICES = 2 };
+enum { TENSOR_DIMS = 1, TENSOR_TYPE = 2, TENSOR_NAME = 8, TENSOR_RAW = 9, TENSOR_EXTERNAL = 13, TENSOR_LOCATION = 14 };
+
+typedef struct {
+    Arena *arena; // ends with the edit
+    const EngineSource *source;
+    EngineSource *edited;
+    TensorEditor editor; // NULL within a function, whose names repeat with each call
+    void *argument;
+    TensorReader reader;
+    Table *locations; // by the Bytes that they hold
+} Edit;
+
+// The last field of that number, as text; empty if there is none.
+static const char *text_field(Arena *arena, Bytes message, uint32_t number) {
+    Bytes text = {"", 0};
+    Field field;
+    FOR_EACH_FIELD(field, message) {
+        if (field.number == number)
+            text = field_bytes(&field);
+    }
+    return arena_format(arena, "%.*s", (int)text.size, (const char *)text.data);
+}
+
+// ---- Tensors ----
+
+static Bytes find_external(void *source, const char *location) {
+    const ExternalFile *file = engine_source_external(source, location);
+    if (!file)
+        fail(KILN_BAD_MODEL, "the external file \"%s\" was never needed", location);
+    return file->bytes;
+}
+
+static kiln_tensor read_tensor(const Edit *edit, Bytes message, const char *name) {
+    OnnxTensor *tensor = arena_copy(edit->arena, &(OnnxTensor){name, message}, sizeof *tensor);
+    Bytes *raw = NEW(edit->arena, Bytes);
+    kiln_status status;
+    CATCH(status, *raw = onnx_raw_data(&edit->reader, tensor));
+    if (kiln_status_code(status) == KILN_OUT_OF_MEMORY)
+        fail_with(status);
+    kiln_status_free(status);
+    return (kiln_tensor){name, tensor->dtype, tensor->dims.count, tensor->dims.items, raw->data, raw->size};
+}
+
+static const char *location_for(const Edit *edit, Bytes bytes, Shared *owner) {
+    char *location = table_get(edit->locations, &bytes, sizeof bytes);
+    if (!location) {
+        location = arena_format(edit->edited->arena, "kiln/%d", edit->edited->externals.count);
+        engine_source_add_external(edit->edited, (ExternalFile){location, bytes, owner});
+        table_put(edit->locations, &bytes, sizeof bytes, location);
+    }
+    return location;
+}
+
+static void put_tensor(const Edit *edit, Message *outer, uint32_t number, const char *name, const kiln_tensor *tensor,
+                       Shared *owner) {
+    enum { KEY = 1, VALUE = 2, EXTERNAL = 1 };
+    Message message = message_create(edit->arena);
+    for (int axis = 0; axis < tensor->rank; axis++)
+        message_put_int(&message, TENSOR_DIMS, tensor->shape[axis]);
+    message_put_int(&message, TENSOR_TYPE, tensor->dtype);
+    message_put_string(&message, TENSOR_NAME, name);
+    const Bytes raw = {tensor->data, tensor->size};
+    if (raw.size <= LARGEST_SMALL_TENSOR) {
+        message_put_bytes(&message, TENSOR_RAW, raw);
+    } else {
+        Message entry = message_create(edit->arena);
+        message_put_string(&entry, KEY, "location");
+        message_put_string(&entry, VALUE, location_for(edit, raw, owner));
+        message_put_message(&message, TENSOR_EXTERNAL, &entry);
+        message_put_int(&message, TENSOR_LOCATION, EXTERNAL);
+    }
+    message_put_message(outer, number, &message);
+}
+
+// What was decoded from a list of numbers lies in no file, and stays such a list.
+static void keep_tensor(const Edit *edit, Message *outer, const Field *field, const kiln_tensor *tensor) {
+    const ExternalFile home = engine_source_file_of(edit->source, tensor->data);
+    if (home.bytes.data)
+        put_tensor(edit, outer, field->number, tensor->name, tensor, home.owner);
+    else
+        message_put_field(outer, field);
+}
+
+static void keep_field_tensor(const Edit *edit, Message *outer, const Field *field) {
+    const Bytes message = field_bytes(field);
+    const kiln_tensor tensor = read_tensor(edit, message, text_field(edit->arena, message, TENSOR_NAME));
+    keep_tensor(edit, outer, field, &tensor);
+}
+
+static void keep_sparse(const Edit *edit, Message *outer, const Field *sparse) {
+    Message message = message_create(edit->arena);
+    Field field;
+    FOR_EACH_FIELD(field, field_bytes(sparse)) {
+        if ((field.number == SPARSE_VALUES || field.number == SPARSE_INDICES) && field.type == WIRE_BYTES)
+            keep_field_tensor(edit, &message, &field);
+        else
+            message_put_field(&message, &field);
+    }
+    message_put_message(outer, sparse->number, &message);
+}
+
+// ---- Replacements ----
+
+static void put_step_attribute(const Edit *edit, Message *node, const DecodeStep *step) {
+    Message attribute = message_create(edit->arena);
+    message_put_string(&attribute, ATTRIBUTE_NAME, step->to ? "to" : "perm");
+    message_put_int(&attribute, ATTRIBUTE_KIND, step->to ? ATTRIBUTE_INT : ATTRIBUTE_INTS);
+    if (step->to)
+        message_put_int(&attribute, ATTRIBUTE_I, step->to);
+    for (int axis = 0; axis < step->rank; axis++)
+        message_put_int(&attribute, ATTRIBUTE_LIST, step->permutation[axis]);
+    message_put_message(node, NODE_ATTRIBUTE, &attribute);
+}
+
+static void put_step(const Edit *edit, Message *graph, const DecodeStep *step, const char *input, const char *operand,
+                     const char *output) {
+    Message node = message_create(edit->arena);
+    message_put_string(&node, NODE_INPUT, input);
+    if (operand)
+        message_put_string(&node, NODE_INPUT, operand);
+    else
+        put_step_attribute(edit, &node, step);
+    message_put_string(&node, NODE_OUTPUT, output);
+    message_put_string(&node, NODE_OP_TYPE, step->op_type);
+    message_put_message(graph, GRAPH_NODE, &node);
+}
+
+static void put_replacement(const Edit *edit, Message *graph, const char *name, const Replacement *replacement) {
+    const int count = replacement->steps.count;
+    const char *value = count ? arena_format(edit->arena, "%s" ONNX_PART_MARK "stored", name) : name;
+    put_tensor(edit, graph, GRAPH_INITIALIZER, value, &replacement->stored, replacement->owner);
+    for (int i = 0; i < count; i++) {
+        const DecodeStep *step = &replacement->steps.items[i];
+        const char *operand =
+            step->operand ? arena_format(edit->arena, "%s" ONNX_PART_MARK "operand%d", name, i) : NULL;
+        if (operand)
+            put_tensor(edit, graph, GRAPH_INITIALIZER, operand, step->operand, replacement->owner);
+        if (operand && step->to) {
+            const char *wide = arena_format(edit->arena, "%s/wide", operand);
+            put_step(edit, graph, &(DecodeStep){"Cast", .to = step->to}, operand, NULL, wide);
+            operand = wide;
+        }
+        const char *output = i + 1 < count ? arena_format(edit->arena, "%s" ONNX_PART_MARK "step%d", name, i) : name;
+        put_step(edit, graph, step, value, operand, output);
+        value = output;
+    }
+}
+
+// ---- Nodes and graphs ----
+
+static void edit_graph(const Edit *edit, Message *outer, const Field *graph);
+
+static void edit_attribute(const Edit *edit, Message *outer, const Field *attribute) {
+    Message message = message_create(edit->arena);
+    Field field;
+    FOR_EACH_FIELD(field, field_bytes(attribute)) {
+        switch (field.number) {
+        case ATTRIBUTE_T: keep_field_tensor(edit, &message, &field); break;
+        case ATTRIBUTE_SPARSE: keep_sparse(edit, &message, &field); break;
+        case ATTRIBUTE_G: edit_graph(edit, &message, &field); break;
+        default: message_put_field(&message, &field); break;
+        }
+    }
+    message_put_message(outer, attribute->number, &message);
+}
+
+// The tensor of a Constant node; its data is NULL for any other node.
+static Bytes constant_value(const Edit *edit, Bytes node) {
+    Bytes value = {0};
+    const char *domain = text_field(edit->arena, node, NODE_DOMAIN);
+    if (strcmp(text_field(edit->arena, node, NODE_OP_TYPE), "Constant") != 0 ||
+        (*domain && strcmp(domain, "ai.onnx") != 0))
+        return value;
+    Field attribute, field;
+    FOR_EACH_FIELD(attribute, node) {
+        for (Wire wire = wire_over(attribute.bytes); attribute.number == NODE_ATTRIBUTE && wire_next(&wire, &field);)
+            if (field.number == ATTRIBUTE_T)
+                value = field_bytes(&field);
+    }
+    return value;
+}
+
+static void edit_node(const Edit *edit, Message *outer, const Field *node) {
+    const Bytes bytes = field_bytes(node), value = edit->editor ? constant_value(edit, bytes) : (Bytes){0};
+    if (value.data) {
+        const kiln_tensor tensor = read_tensor(edit, value, text_field(edit->arena, bytes, NODE_OUTPUT));
+        const Replacement *replacement = edit->editor(edit->argument, &tensor);
+        if (replacement) {
+            put_replacement(edit, outer, tensor.name, replacement);
+            return;
+        }
+    }
+    Message message = message_create(edit->arena);
+    Field field;
+    FOR_EACH_FIELD(field, bytes) {
+        if (field.number == NODE_ATTRIBUTE)
+            edit_attribute(edit, &message, &field);
+        else
+            message_put_field(&message, &field);
+    }
+    message_put_message(outer, node->number, &message);
+}
+
+static void edit_initializer(const Edit *edit, Message *graph, const Field *field, Table *computed) {
+    const Bytes message = field_bytes(field);
+    const kiln_tensor tensor = read_tensor(edit, message, text_field(edit->arena, message, TENSOR_NAME));
+    const Replacement *replacement = edit->editor ? edit->editor(edit->argument, &tensor) : NULL;
+    if (!replacement) {
+        keep_tensor(edit, graph, field, &tensor);
+        return;
+    }
+    put_replacement(edit, graph, tensor.name, replacement);
+    if (replacement->steps.count)
+        table_put_string(computed, tensor.name, computed);
+}
+
+static void edit_graph(const Edit *edit, Message *outer, const Field *graph) {
+    Message message = message_create(edit->arena);
+    Table *computed = table_create(edit->arena);
+    Field field;
+    FOR_EACH_FIELD(field, field_bytes(graph)) {
+        switch (field.number) {
+        case GRAPH_NODE: edit_node(edit, &message, &field); break;
+        case GRAPH_INITIALIZER: edit_initializer(edit, &message, &field, computed); break;
+        case GRAPH_SPARSE: keep_sparse(edit, &message, &field); break;
+        case GRAPH_INPUT: break;
+        default: message_put_field(&message, &field); break;
+        }
+    }
+    // Old exporters list the initializers as inputs too, which the output of a node must not be.
+    FOR_EACH_FIELD(field, field_bytes(graph)) {
+        if (field.number == GRAPH_INPUT &&
+            !table_get_string(computed, text_field(edit->arena, field_bytes(&field), DECLARATION_NAME)))
+            message_put_field(&message, &field);
+    }
+    message_put_message(outer, graph->number, &message);
+}
+
+static void keep_function(Edit edit, Message *model, const Field *function) {
+    edit.editor = NULL;
+    Message message = message_create(edit.arena);
+    Field field;
+    FOR_EACH_FIELD(field, field_bytes(function)) {
+        switch (field.number) {
+        case FUNCTION_NODE: edit_node(&edit, &message, &field); break;
+        case FUNCTION_DEFAULT: edit_attribute(&edit, &message, &field); break;
+        default: message_put_field(&message, &field); break;
+        }
+    }
+    message_put_message(model, function->number, &message);
+}
+
+// The model has been imported, so its nesting is within the reader's limit.
+EngineSource *model_edit(Arena *arena, const EngineSource *source, TensorEditor editor, void *argument) {
+    EngineSource *edited = engine_source_without_model(arena, source);
+    Arena *scratch = arena_scratch();
+    const OnnxSource files = {.open_external = find_external, .argument = (void *)source};
+    const Edit edit = {
+        scratch, source, edited, editor, argument, {scratch, &files, table_create(scratch)}, table_create(scratch)};
+    Message model = message_create(scratch);
+    Field field;
+    FOR_EACH_FIELD(field, source->model) {
+        switch (field.number) {
+        case MODEL_GRAPH: edit_graph(&edit, &model, &field); break;
+        case MODEL_FUNCTION: keep_function(edit, &model, &field); break;
+        default: message_put_field(&model, &field); break;
+        }
+    }
+    edited->model = snapshot_of_message(arena, &model);
+    arena_destroy(scratch);
+    snapshot_release_pages(source->model);
+    return edited;
+}
