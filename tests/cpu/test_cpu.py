@@ -1,58 +1,22 @@
 """The CPU's tactics on every instruction set that this processor runs, against ONNX Runtime or NumPy."""
 
 import math
-import platform
 
-import emulated_arm
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import assert_outputs_match, check_model, make_model, node, noise, reference
+from cpu_kernels import EXTENDED_SETS, INSTRUCTION_SETS, check, integers, tactics, use_instruction_set
+from helpers import assert_outputs_match, check_model, make_model, node, noise
 from onnx import TensorProto, helper
 
 import kilnrt
 
-INSTRUCTION_SETS = {
-    "x86_64": ["avx512", "avx2", pytest.param("emulated", marks=pytest.mark.slow)],
-    "aarch64": ["neon"],
-}
+on_extended_sets_too = pytest.mark.parametrize("isa", INSTRUCTION_SETS + EXTENDED_SETS, indirect=True)
 
 
-@pytest.fixture(params=[*INSTRUCTION_SETS.get(platform.machine(), []), "portable"])
+@pytest.fixture(params=INSTRUCTION_SETS)
 def isa(request, monkeypatch):
-    if request.param == "emulated":
-        if emulated_arm.MISSING:
-            pytest.skip(f"needs {' and '.join(emulated_arm.MISSING)}")
-        monkeypatch.setenv("KILN_CPU_ISA", "neon")
-        monkeypatch.setattr(kilnrt, "build", emulated_arm.Engine)
-        return
-    monkeypatch.setenv("KILN_CPU_ISA", request.param)
-    try:
-        kilnrt.build(make_model([node("Relu", "x")], {"x": [1]}), device="cpu")
-    except kilnrt.Error as error:
-        if "does not run" not in str(error):
-            raise
-        pytest.skip(f"this processor has no {request.param}")
-
-
-def tactics(engine):
-    return [layer["tactic"] for layer in engine.describe()["layers"]]
-
-
-def check(nodes, feeds, constants=None, tactic=None, declared=None, outputs=None, opset=21, **options):
-    """Agrees with ONNX Runtime, stays inside its buffers, and gives the same bits on any number of threads."""
-    model = make_model(nodes, {**feeds, **(declared or {})}, outputs, constants, opset)
-    engine = check_model(model, feeds, threads=1, **options)
-    assert tactic is None or tactic in tactics(engine)
-    options.pop("tolerance", None)
-    threaded = kilnrt.build(model, device="cpu", threads=5, **options)
-    assert_outputs_match(threaded.run(feeds, check=True), engine.run(feeds), tolerance=0)
-    return engine
-
-
-def integers(dtype, *shape):
-    limits = np.iinfo(dtype)
-    return np.random.default_rng(shape).integers(limits.min, limits.max, shape, dtype, endpoint=True)
+    return use_instruction_set(request.param, monkeypatch)
 
 
 # ---- Maps and reductions ----
@@ -226,6 +190,7 @@ def packed_product(bits, block, depth, columns, has_zeros=False, level=0):
         (8, 64, 150, 33, True, 4),
     ],
 )
+@on_extended_sets_too
 def test_packed_weights(isa, bits, block, depth, columns, has_zeros, level):
     (engine, threaded), weights, bias = packed_product(bits, block, depth, columns, has_zeros, level)
     for rows in 1, 2, 7, 13, 205:
@@ -237,6 +202,7 @@ def test_packed_weights(isa, bits, block, depth, columns, has_zeros, level):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
+@on_extended_sets_too
 def test_bytes_by_codes_never_saturate(isa, bits):
     constants = {"q": np.full((1, 1, 4 * bits), 255, np.uint8), "s": np.float32([[1]])}
     nodes = [node("com.microsoft.MatMulNBits", "x q s", K=32, N=1, bits=bits, block_size=32, accuracy_level=4)]
@@ -257,6 +223,7 @@ def test_packed_weights_by_extraordinary_values(isa, value):
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("fp16", np.float16), ("bf16", ml_dtypes.bfloat16)])
+@on_extended_sets_too
 def test_narrow_float_weights_stay_narrow(isa, precision, dtype):
     weights = np.float32(noise(3101, 190).astype(dtype))
     model = make_model([node("MatMul", "x w")], {"x": ["rows", len(weights)]}, constants={"w": weights})
@@ -348,28 +315,8 @@ def test_depthwise_with_a_residual(isa):
     check(nodes, {"x": noise(2, 11, 270)}, {"w": noise(270, 1, 3), "b": noise(270)}, "depthwise")
 
 
-@pytest.mark.parametrize("right", [np.int8, np.uint8])
-@pytest.mark.parametrize("left", [np.int8, np.uint8])
-def test_integer_products_never_saturate(isa, left, right):
-    x, w = integers(left, 11, 1203), integers(right, 1203, 70)
-    x[0], x[1], w[:, 0], w[:, 1] = np.iinfo(left).max, np.iinfo(left).min, np.iinfo(right).max, np.iinfo(right).min
-    engine = kilnrt.build(make_model([node("MatMulInteger", "x w")], {"x": x}, constants={"w": w}), device="cpu")
-    assert "gemm.packed" in tactics(engine)
-    np.testing.assert_array_equal(engine.run({"x": x}, check=True)["y"], x.astype(np.int32) @ w.astype(np.int32))
-
-
-@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
-@pytest.mark.parametrize(("channels", "groups"), [(3, 1), (16, 1), (10, 2), (20, 20)])
-def test_integer_convolution(isa, channels, groups, dtype):
-    x, w = integers(dtype, 2, channels, 9, 8), integers(np.int8, 20, channels // groups, 3, 3)
-    attributes = {"group": groups, "pads": [1, 1, 1, 1]}
-    model = make_model([node("ConvInteger", "x w", **attributes)], {"x": x}, constants={"w": w})
-    floats = {"x": x.astype(np.float32), "w": w.astype(np.float32)}
-    expected = reference(make_model([node("Conv", "x w", **attributes)], floats), floats)["y"]
-    np.testing.assert_array_equal(kilnrt.build(model, device="cpu").run({"x": x}, check=True)["y"], expected)
-
-
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 3e-3), ("bf16", 2e-2)])
+@on_extended_sets_too
 def test_narrow_floats_between_layers(isa, precision, tolerance):
     nodes = [
         node("Conv", "x w", "a", pads=[1, 1, 1, 1]),

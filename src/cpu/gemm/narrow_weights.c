@@ -261,7 +261,7 @@ static void read_weights(const Kernel *kernel, NarrowState *state, const Node *n
     weights->steps = divide_up(weights->depth, weights->step_depth);
     weights->steps_per_block = packed.format.block / weights->step_depth;
     if (packed.format.allows_bytes && weights->step_depth == STEP_DEPTH && weights->bits >= CHAR_BIT / 2) {
-        const QuadRoutines *quads = routines_for_quads(state->routines);
+        const QuadRoutines *quads = state->routines->quads;
         state->multiply_bytes =
             (quads ? quads->multiply_bytes : state->routines->multiply_bytes)[weights->bits / CHAR_BIT];
     }

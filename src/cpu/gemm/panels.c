@@ -13,7 +13,7 @@ bool arithmetic_for(const Routines *routines, DType left, DType right, Arithmeti
     }
     if (!is_small_integer(left) || !is_small_integer(right))
         return false;
-    const QuadRoutines *quads = right == KILN_INT8 ? routines_for_quads(routines) : NULL;
+    const QuadRoutines *quads = right == KILN_INT8 ? routines->quads : NULL;
     if (quads)
         *arithmetic =
             (Arithmetic){routines, quads->multiply, WORD, ((left == KILN_INT8) - quads->left_is_signed) * SIGN_SHIFT};
@@ -147,6 +147,21 @@ void pack_floats(const Routines *routines, void *packed, StridedBlock from, DTyp
         pack_panel(&arithmetic, panel_at(routines, packed, depth, columns, column), from, dtype,
                    min_i64(routines->panel_width, columns - column), depth);
         from.data += routines->panel_width * from.row_step;
+    }
+}
+
+void pack_words(const Routines *routines, const StagedRoutines *staged, const StagedWeights *to, Rows from,
+                int64_t columns, int64_t size) {
+    const int64_t width = staged->panel_width, whole = size / WORD;
+    for (int64_t column = 0; column < columns; column += width) {
+        const int64_t count = min_i64(width, columns - column), filled = count < width ? 0 : whole;
+        const Rows panel = {to->panels + column * to->words * WORD, width * WORD};
+        memset(rows_at(panel, filled, 0).data, 0, (size_t)((to->words - filled) * panel.step));
+        const StridedBlock blocks[] = {{panel.data, panel.step, WORD},
+                                       {rows_at(from, column, 0).data, WORD, from.step}};
+        routines->block[ROUTINE_TRANSPOSE](blocks, whole, count);
+        for (int64_t i = 0; size % WORD && i < count; i++)
+            memcpy(rows_at(panel, whole, i).data, rows_at(from, column + i, whole).data, (size_t)(size % WORD));
     }
 }
 

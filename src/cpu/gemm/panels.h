@@ -5,7 +5,7 @@
 #pragma once
 
 #include "base/dtype.h"
-#include "cpu/simd/routines.h"
+#include "cpu/simd/staged.h"
 
 // What a word holds, and how words are multiplied.
 typedef struct {
@@ -44,6 +44,15 @@ void pack_correction(const Arithmetic *arithmetic, Rows panel, int64_t words);
 // Packs a whole matrix of floats.
 void pack_floats(const Routines *routines, void *packed, StridedBlock from, DType dtype, int64_t columns,
                  int64_t depth);
+
+// The sizes of a matrix at `panels` for StagedRoutines, whose columns have this many bytes.
+static inline StagedWeights staged_weights(const StagedRoutines *staged, char *panels, int64_t columns, int64_t size) {
+    return (StagedWeights){panels, round_up(divide_up(size, WORD), staged->step_words),
+                           round_up(columns, staged->panel_width)};
+}
+// Fills its panels from `from`, which has a row of `size` bytes for each column.
+void pack_words(const Routines *routines, const StagedRoutines *staged, const StagedWeights *to, Rows from,
+                int64_t columns, int64_t size);
 
 // finish.out = finish.initial + left * packed ..., for columns `first` to below `end` of a packed float matrix.
 typedef struct {

@@ -5,6 +5,7 @@
 #include "cpu/simd/routines.h"
 
 #include <float.h>
+#include <limits.h>
 #include <math.h>
 #include <string.h>
 

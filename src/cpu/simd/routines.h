@@ -255,20 +255,21 @@ typedef struct {
     float (*weighted_squares)(const float *values, const float *weights, int64_t count);
     // Takes a Finish for each of `lines`, and makes `pixels` in each.
     void (*winograd_output)(const WinogradTiles *from, const Finish *finishes, int64_t lines, int64_t pixels);
+
+    // Extensions, each NULL unless the processor has it.
+    const struct QuadRoutines *quads;
+    const struct StagedRoutines *staged_bytes, *staged_bfloats;
 } Routines;
 
 // Dot products of four bytes, for processors that have them. Operand B is int8.
-typedef struct {
+typedef struct QuadRoutines {
     PanelRoutine multiply;
     bool left_is_signed;
     WeightRoutine multiply_bytes[2]; // as in Routines
 } QuadRoutines;
 
-// NULL if there are none to go with these routines.
-const QuadRoutines *routines_for_quads(const Routines *routines);
-
 // The best that this processor runs, unless the environment variable KILN_CPU_ISA names another that it runs.
 const Routines *routines_best(void);
 
 extern const Routines routines_portable, routines_neon, routines_avx2, routines_avx512;
-extern const QuadRoutines quads_neon, quads_avx512;
+extern const QuadRoutines quads_neon, quads_avx2, quads_avx512;
