@@ -2,6 +2,8 @@
 
 python bench/cpu.py [NAME...]      the time of a run, at each number of threads
 python bench/cpu.py studied        the same for one of the two sets in families.py; the other is `unseen`
+python bench/cpu.py quantized      the same for the hub's dynamically quantised MiniLM, at three shapes
+python bench/cpu.py --bf16 NAME    BF16 beside Kiln's own FP32 and OpenVINO's BF16
 python bench/cpu.py --startup      from model file to first result, and peak memory, each in a fresh process
 python bench/cpu.py --matmul       a large matmul beside the measured peak of one core
 python bench/cpu.py --calls        the cost of a Python call on a tiny model
@@ -30,9 +32,18 @@ NAMES = [
     "resnet50_b1", "efficientnet_b0_b1", "bert_b1_s128", "unet1d_b4096", "colorize_b1", "conv3d_b1",
     "lstm_b1", "bilstm_b64", "topk_64x1m", "argsort_256x16k", MINILM,
 ]  # fmt: skip
-SETS = {"studied": list(families.STUDIED), "unseen": list(families.UNSEEN)}
+# Each is a file of the hub's all-MiniLM-L6-v2, and the shape of its tokens.
+QUANTIZED = {
+    f"minilm_int8_b{batch}_s{length}": ("model_quantized.onnx", (batch, length))
+    for batch, length in [(1, 32), (1, 128), (4, 128)]
+}
+FROM_HUB = {MINILM: ("model.onnx", (8, 128))} | QUANTIZED
+SETS = {"studied": list(families.STUDIED), "unseen": list(families.UNSEEN), "quantized": list(QUANTIZED)}
 RUNTIMES = ("kiln", "onnxruntime", "openvino")
 TOLERANCE = 1e-4
+BF16_TOLERANCE = 3e-2
+# A last bit that differs before a quantiser becomes a whole step after it, and such steps multiply from layer to layer.
+QUANTIZED_TOLERANCE = 0.25
 FEWEST_TURNS = 3
 TURN_S = 0.05
 PAUSE_S = 0.1  # lets the other side's threads stop spinning
@@ -49,26 +60,27 @@ def prepare(name: str, folder: Path) -> tuple[Path, Path]:
     if model.exists() and inputs.exists():
         return model, inputs
     folder.mkdir(parents=True, exist_ok=True)
-    if name != MINILM:
+    if name not in FROM_HUB:
         script = "families.py" if name in families.FAMILIES else "workloads.py"
         subprocess.run([sys.executable, "-W", "ignore", HERE / script, folder, name], check=True)
         return model, inputs
     from huggingface_hub import hf_hub_download
 
-    model.write_bytes(Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")).read_bytes())
-    tokens = np.random.default_rng(0).integers(1000, 30000, (8, 128))
+    file, shape = FROM_HUB[name]
+    model.write_bytes(Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}")).read_bytes())
+    tokens = np.random.default_rng(0).integers(1000, 30000, shape)
     np.savez(inputs, input_ids=tokens, attention_mask=np.ones_like(tokens), token_type_ids=np.zeros_like(tokens))
     return model, inputs
 
 
-def import_runtime(runtime: str) -> Callable[[str | bytes, int], Runner]:
+def import_runtime(runtime: str, precision: str = "fp32") -> Callable[[str | bytes, int], Runner]:
     """What opens a model on so many threads. A process that measures memory imports only one runtime."""
     if runtime == "kiln":
         sys.path.insert(0, str(BUILD / "python"))
         import kilnrt
 
         def open_engine(model: str | bytes, threads: int) -> Runner:
-            engine = kilnrt.build(model, device="cpu", threads=threads)
+            engine = kilnrt.build(model, device="cpu", threads=threads, precision=precision)
             return lambda feeds: list(engine.run(feeds).values())
 
         return open_engine
@@ -78,8 +90,9 @@ def import_runtime(runtime: str) -> Callable[[str | bytes, int], Runner]:
 
         def open_request(model: str | bytes, threads: int) -> Runner:
             core = openvino.Core()
+            hint = {"fp32": "f32", "bf16": "bf16"}[precision]
             # Pinning would also tie the calling thread, which the other runtimes share, to one core.
-            options = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
+            options = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": hint, "ENABLE_CPU_PINNING": False}
             request = core.compile_model(core.read_model(model), "CPU", options).create_infer_request()
             return lambda feeds: list(request.infer(feeds, share_inputs=True, share_outputs=True).values())
 
@@ -127,19 +140,23 @@ def describe_machine() -> str:
     return "; ".join([processor, engine.describe()["description"], *peers])
 
 
+def relative_error(result: Any, reference: Any) -> float:
+    return float(np.sqrt(np.square(np.float64(result) - reference).sum() / np.square(np.float64(reference)).sum()))
+
+
 def compare_run(name: str, threads: int, options: argparse.Namespace) -> float:
     """Prints a row, and returns the speed-up."""
     model, inputs = prepare(name, options.workloads)
     feeds = dict(np.load(inputs))
     runners = [import_runtime(runtime)(str(model), threads) for runtime in RUNTIMES]
-    ours, theirs, _ = (run(feeds)[0].astype(np.float64) for run in runners)
-    error = float(np.sqrt(np.square(ours - theirs).sum() / np.square(theirs).sum()))
+    ours, theirs, _ = (run(feeds)[0] for run in runners)
+    error, tolerance = relative_error(ours, theirs), QUANTIZED_TOLERANCE if name in QUANTIZED else TOLERANCE
     turns = time_in_turn(runners, feeds, options.seconds, threads)
     speedup = min(statistics.median(np.divide(peer, turns[0])) for peer in turns[1:])
     times = "".join(f" {statistics.median(own):11.4g}" for own in turns)
     print(f"{name:24} {threads:7}{times} {speedup:8.2f} {error:9.1e}", flush=True)
-    if not error <= TOLERANCE:
-        sys.exit(f"{name}: the results differ from ONNX Runtime's by more than {TOLERANCE}")
+    if not error <= tolerance:
+        sys.exit(f"{name}: the results differ from ONNX Runtime's by more than {tolerance}")
     return float(speedup)
 
 
@@ -148,6 +165,26 @@ def compare_runs(options: argparse.Namespace) -> None:
     for threads in options.threads:
         speedups = [compare_run(name, threads, options) for name in options.names]
         print(f"{'geometric mean':24} {threads:7} {statistics.geometric_mean(speedups):44.2f}", flush=True)
+
+
+def compare_bf16(options: argparse.Namespace) -> None:
+    """Both errors are from Kiln's result in FP32."""
+    print(f"{'workload':20} threads   bf16_ms   fp32_ms  ov_bf16_ms  over_fp32  over_ov     error  ov_error")
+    sides = [("kiln", "bf16"), ("kiln", "fp32"), ("openvino", "bf16")]
+    for threads in options.threads:
+        for name in options.names:
+            model, inputs = prepare(name, options.workloads)
+            feeds = dict(np.load(inputs))
+            runners = [import_runtime(*side)(str(model), threads) for side in sides]
+            ours, wide, theirs = (run(feeds)[0] for run in runners)
+            errors = [relative_error(result, wide) for result in (ours, theirs)]
+            turns = time_in_turn(runners, feeds, options.seconds, threads)
+            times = [statistics.median(own) for own in turns]
+            gains = [statistics.median(np.divide(other, turns[0])) for other in turns[1:]]
+            row = "{:20} {:7} {:9.4g} {:9.4g} {:11.4g} {:10.2f} {:8.2f} {:9.1e} {:9.1e}"
+            print(row.format(name, threads, *times, *gains, *errors), flush=True)
+            if not errors[0] <= BF16_TOLERANCE:
+                sys.exit(f"{name}: the results differ from FP32's by more than {BF16_TOLERANCE}")
 
 
 def start_once(runtime: str, model: str, inputs: str, threads: str) -> None:
@@ -218,6 +255,7 @@ def main() -> None:
     parser.add_argument("--workloads", type=Path, default=BUILD / "workloads", help="where the models are kept")
     parser.add_argument("--threads", type=lambda text: [int(count) for count in text.split(",")], default=[1, 2])
     parser.add_argument("--seconds", type=float, default=3, help="to spend on each runtime and workload")
+    parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--startup", action="store_true")
     parser.add_argument("--matmul", action="store_true")
     parser.add_argument("--calls", action="store_true")
@@ -230,6 +268,8 @@ def main() -> None:
     print(describe_machine())
     if options.startup:
         compare_startup(options)
+    elif options.bf16:
+        compare_bf16(options)
     elif options.matmul:
         compare_matmul(options)
     elif options.calls:
