@@ -156,9 +156,9 @@ static const DeviceOps ops = {
 };
 
 static const Tactic *const tactics[] = {
-    &cpu_loop_nest,  &cpu_scan,         &cpu_sort,        &cpu_nms,         &cpu_attention_scalar,
-    &cpu_rnn_scalar, &cpu_gemm,         &cpu_winograd,    &cpu_depthwise,   &cpu_attention_flash,
-    &cpu_rnn_gemm,   &cpu_batch_slices, &cpu_gemm_narrow, &cpu_tied_gather, &cpu_gemm_staged,
+    &cpu_loop_nest,    &cpu_scan,        &cpu_sort,        &cpu_nms,         &cpu_attention_scalar, &cpu_rnn_scalar,
+    &cpu_gemm,         &cpu_winograd,    &cpu_depthwise,   &cpu_pool,        &cpu_attention_flash,  &cpu_rnn_gemm,
+    &cpu_batch_slices, &cpu_gemm_narrow, &cpu_tied_gather, &cpu_gemm_staged,
 };
 
 void cpu_list_tactics(Device *device) {

@@ -12,8 +12,8 @@ typedef struct {
 } CpuDevice;
 
 extern const Tactic cpu_loop_nest, cpu_scan, cpu_sort, cpu_nms, cpu_attention_scalar, cpu_rnn_scalar, cpu_gemm,
-    cpu_winograd, cpu_depthwise, cpu_attention_flash, cpu_rnn_gemm, cpu_batch_slices, cpu_gemm_narrow, cpu_gemm_staged,
-    cpu_tied_gather;
+    cpu_winograd, cpu_depthwise, cpu_pool, cpu_attention_flash, cpu_rnn_gemm, cpu_batch_slices, cpu_gemm_narrow,
+    cpu_gemm_staged, cpu_tied_gather;
 
 // The device's `prepare`: sets `is_tied` on the gathers and products that read one table.
 void cpu_mark_tied_weights(Device *device, Graph *graph);

@@ -164,6 +164,8 @@ void graph_dce_if_grown(Graph *graph);
 int node_bodies(const Node *node, Graph *bodies[2]);
 // Calls `visit` for each Dim in the node's shape and attributes; not for those inside its bodies.
 void node_visit_dims(const Node *node, void (*visit)(void *argument, Dim dim), void *argument);
+// That of a convolution or a pool; else NULL.
+const Window *node_window(const Node *node);
 // Puts what `change` returns in the place of each Dim in the node's shape and attributes.
 void node_change_dims(Arena *arena, Node *node, Dim (*change)(void *argument, Dim dim), void *argument);
 // The operator, type, shape and attributes, but neither the inputs nor a constant's data. The same in every process.

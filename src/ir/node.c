@@ -14,7 +14,7 @@ int node_bodies(const Node *node, Graph *bodies[2]) {
     return 2;
 }
 
-static const Window *node_window(const Node *node) {
+const Window *node_window(const Node *node) {
     if (node->op == OP_CONV)
         return node->attrs.gemm.window;
     return node->op == OP_POOL ? node->attrs.pool.window : NULL;

@@ -30,6 +30,7 @@ def isa(request, monkeypatch):
         ((3, 5, 33, 47), (0, 2, 3, 1)),
         ((2, 40, 41, 3), (0, 3, 1, 2)),
         ((9, 50, 7, 2), (2, 1, 0, 3)),
+        *(((2, channels, 9, 37), (0, 2, 3, 1)) for channels in (2, 3, 4)),
     ],
 )
 def test_transposes(isa, shape, order, dtype):
@@ -66,15 +67,33 @@ def test_activations_of_several_steps_in_one_routine(isa, length):
     assert_outputs_match(kilnrt.build(model, "cpu").run({"x": x}), expected | {"crossed": np.clip(x, 2, -1)})
 
 
-@pytest.mark.parametrize("channels", [5, 300])
 @pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
-def test_pooling_at_and_away_from_the_edges(isa, op, channels):
+@pytest.mark.parametrize(
+    ("shape", "attributes"),
+    [
+        ((2, 5, 41, 5), {"kernel_shape": [3, 3], "pads": [1] * 4, "strides": [1, 2]}),
+        ((2, 5, 41, 300), {"kernel_shape": [3, 3], "pads": [1] * 4, "strides": [1, 2]}),
+        ((1, 14, 14, 40), {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1}),
+        ((1, 9, 30, 17), {"kernel_shape": [2, 7], "pads": [0, 3, 1, 2], "dilations": [1, 2]}),
+    ],
+)
+def test_pooling_at_and_away_from_the_edges(isa, op, shape, attributes):
     nodes = [
         node("Transpose", "x", "image", perm=[0, 3, 1, 2]),
-        node(op, "image", "pooled", kernel_shape=[3, 3], pads=[1] * 4, strides=[1, 2]),
+        node(op, "image", "pooled", **attributes),
         node("Transpose", "pooled", perm=[0, 2, 3, 1]),
     ]
-    check(nodes, {"x": noise(2, 5, 41, channels) - 9}, {})
+    check(nodes, {"x": noise(*shape) - 9}, {}, "pool.sliding")
+
+
+def test_a_channel_shuffle_of_a_concatenation(isa):
+    nodes = [
+        node("Concat", "a b", "joined", axis=1),
+        node("Reshape", "joined halves", "split"),
+        node("Transpose", "split", "mixed", perm=[0, 2, 1]),
+        node("Reshape", "mixed whole"),
+    ]
+    check(nodes, {"a": noise(31, 58), "b": noise(31, 58, seed=1)}, {"halves": [31, 2, 58], "whole": [31, 116]})
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -263,6 +282,8 @@ def check_convolution(op, x, w, tactic, dynamic=False, last="Relu", **attributes
         ("Conv", (1, 9, 9, 40), (70, 40, 1, 1), {"strides": [2, 2]}),
         ("Conv", (1, 7, 8, 500), (66, 500, 3, 3), {"strides": [2, 1], "dilations": [1, 2], "pads": [0, 1, 2, 0]}),
         ("Conv", (3, 50, 12), (18, 4, 5), {"group": 3}),
+        ("Conv", (2, 7, 9, 144), (180, 16, 3, 3), {"group": 9, "pads": [1] * 4, "strides": [1, 2]}),
+        ("Conv", (1, 13, 13, 24), (70, 24, 3, 3), {"dilations": [12, 24], "pads": [12, 24, 12, 24]}),
         ("Conv", (1, 5, 6, 7, 4), (8, 4, 2, 3, 2), {"pads": [1, 0, 1, 0, 1, 1]}),
         ("ConvTranspose", (2, 6, 7, 10), (10, 17, 4, 4), {"strides": [2, 2], "pads": [1, 1, 1, 1]}),
         ("ConvTranspose", (1, 20, 6), (6, 2, 5), {"strides": [3], "dilations": [2], "group": 2, "pads": [7, 1]}),
@@ -298,11 +319,28 @@ def test_winograd(isa, monkeypatch, x, w, pads, variant, last):
         ((1, 6, 9, 300), (5, 5), {"pads": [2, 2, 2, 2]}),
         ((1, 7, 3, 32), (5, 5), {"pads": [2, 2, 2, 2], "strides": [2, 2]}),
         ((2, 300, 5), (4,), {"dilations": [3], "pads": [12, 0]}),
+        ((1, 8, 40, 24), (7, 7), {"pads": [3] * 4}),
+        ((1, 6, 70, 20), (3, 11), {"dilations": [2, 4], "strides": [1, 6], "pads": [2, 20, 2, 9]}),
+        ((1, 90, 1, 33), (9, 1), {"pads": [4, 0, 4, 0]}),
         ((1, 4, 5, 9, 64), (3, 2, 3), {"pads": [1, 0, 1, 1, 1, 0]}),
     ],
 )
 def test_depthwise(isa, x, window, attributes, last):
     check_convolution("Conv", x, (x[-1], 1, *window), "depthwise", last == "Elu", last, group=x[-1], **attributes)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize(("groups", "size"), [(3, 2), (13, 2), (11, 4), (13, 8)])
+def test_narrow_groups(isa, groups, size, stride):
+    x, w = (2, 6, 19, groups * size), (groups * size, size, 3, 5)
+    check_convolution("Conv", x, w, "depthwise" if size < 8 else None, group=groups, pads=[1] * 4, strides=[1, stride])
+
+
+def test_a_nan_stays_in_its_group(isa):
+    x = noise(1, 48, 20)
+    x[0, 13, 7] = np.nan
+    model = make_model([node("Conv", "x w", group=12, pads=[1, 1])], {"x": x}, constants={"w": noise(48, 4, 3)})
+    check_model(model, {"x": x})
 
 
 def test_depthwise_with_a_residual(isa):

@@ -127,8 +127,8 @@ static bool peel(Epilogue *epilogue, Formula *formula, const Tiling *tiling, Val
 }
 
 const Epilogue *epilogue_create(Kernel *kernel, const Results *results) {
-    const Group *group = kernel->group;
-    Formula *formula = formula_create(kernel->arena, group);
+    const Node *node = results->node ? results->node : kernel->group->anchor;
+    Formula *formula = formula_create(kernel->arena, kernel->group);
     Tiling tiling = {.given = BY_ELEMENT, .capacity = TILE_ELEMENTS, .combine = COMBINE_REPLACE};
     tiling.plane = formula_variable(formula, "plane", results->planes);
     tiling.row = formula_variable(formula, "row", results->rows);
@@ -136,7 +136,7 @@ const Epilogue *epilogue_create(Kernel *kernel, const Results *results) {
     Dim at[MAX_RANK];
     results->place(results->argument, formula, tiling.plane, tiling.row, tiling.column, at);
     const Value sum = formula_given(formula, results->dtype, NULL);
-    formula_provide(formula, group->anchor, formula_map(formula, MAP_CAST, dtype_compute(group->anchor->dtype), &sum));
+    formula_provide(formula, node, formula_map(formula, MAP_CAST, dtype_compute(node->dtype), &sum));
     formula_store_outputs(formula, at, false);
 
     Epilogue *epilogue = NEW(kernel->arena, Epilogue);

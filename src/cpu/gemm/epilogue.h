@@ -12,6 +12,7 @@ typedef struct {
     void (*place)(const void *argument, Formula *formula, Dim plane, Dim row, Dim column, Dim *at);
     const void *argument;
     bool takes_finish; // the kernel applies a Finish
+    const Node *node;  // whose results they are; NULL for the anchor
 } Results;
 
 typedef struct Epilogue Epilogue;

@@ -1,6 +1,7 @@
 // Matmul and direct convolution, of floats or bytes, as products of rows with packed panels.
 //
-// A convolution's rows are never gathered: the kernel reads each line of a window where it lies.
+// A convolution's rows are never gathered: the kernel reads each line of a window where it lies. Its groups are side by
+// side, as panels that read different channels.
 #include "cpu/gemm/geometry.h"
 
 enum {
@@ -10,10 +11,14 @@ enum {
     MOST_CUTS = 16,
     TASKS_PER_THREAD = 4,
     PANEL_SHARE_OF_CACHE = 4,
+    WEIGHTS_PER_RESULT = 8, // bytes of weights that come as quickly as one byte that another core wrote
+    // Padding is left out tap by tap if there are few of them, each with enough channels. Otherwise it is staged.
+    MOST_SEPARATE_TAPS = 49,
+    FEWEST_SEPARATE_CHANNELS = 8,
 };
 
 typedef struct {
-    Geometry geometry;
+    Geometry geometry, joined; // the second is as one group
     Arithmetic arithmetic;
     const Epilogue *epilogue;
     // A matmul's planes are its first axes; those that share operand B count as rows.
@@ -22,6 +27,7 @@ typedef struct {
     StridedView right;
     DType right_type;
     bool is_packed_ahead, is_staged;
+    const char *zeros; // if not NULL, a pixel that stands for the padding, and each tap is a segment
     // Some phase of a transposed convolution meets fewer taps than it has. Zeros in their places would spread a NaN,
     // so each phase has only its own taps, first in its matrix, and each is a segment.
     bool has_gaps;
@@ -30,7 +36,7 @@ typedef struct {
     Dim matrix_size; // packed, in bytes
     // The workspace has these in order, in whole cache lines, and then the threads' shares.
     Dim staged_size, packed_size;
-    int64_t segments_size, share_size;
+    int64_t segments_size, offsets_at, share_size;
 } GemmState;
 
 static bool is_matmul(const GemmState *state) { return state->geometry.node->op == OP_MATMUL; }
@@ -130,10 +136,11 @@ typedef struct {
     ptrdiff_t *segments; // with gaps, they are followed by each phase's count and own segments
     int64_t n_segments, length;
     int64_t rows, columns, panel_rows, matrix_size;
-    int64_t pass_words; // of depth, so that a panel's part stays in the cache
+    int64_t group_panels, panels; // of one group, and of all
+    int64_t pass_words;           // of depth, so that a panel's part stays in the cache
     bool streams_weights;
-    // A task is one cut of a block of rows, for some columns.
-    int64_t block_rows, blocks, cuts, task_columns, column_tasks;
+    // A task is one cut of a block of tiles, for some panels.
+    int64_t tile_rows, tiles, blocks, cuts, task_panels, panel_tasks;
 } GemmRun;
 
 // Taps whose channels follow each other in memory are read as one segment.
@@ -142,6 +149,11 @@ static void find_segments(GemmRun *run) {
     run->length = divide_up(image->channels, run->state->arithmetic.per_word);
     run->n_segments = 1;
     run->segments[0] = 0;
+    if (run->state->zeros) {
+        run->n_segments = run->state->geometry.taps;
+        memset(run->segments, 0, (size_t)run->n_segments * sizeof(ptrdiff_t));
+        return;
+    }
     for (int axis = image->rank - 1; axis >= 0; axis--) {
         const ImageAxis *line = &image->lines[axis];
         const ptrdiff_t step = line->step * line->dilation;
@@ -186,14 +198,34 @@ static void find_rows(const GemmRun *run, int64_t first, int64_t count, ptrdiff_
     }
 }
 
-// Returns the number of the plane's operand B.
+// The same for each tap in turn, with `padding` where that is outside the image.
+static void find_windows(const GemmRun *run, int64_t first, int64_t count, ptrdiff_t padding, ptrdiff_t *offsets) {
+    const Image *image = &run->image;
+    const int last = image->rank - 1;
+    const ImageAxis along = image->lines[last];
+    for (int64_t done = 0, length; done < count; done += length) {
+        int64_t at[MAX_RANK] = {0};
+        image_split(image, 0, image->rank, first + done, at);
+        length = min_i64(count - done, along.positions - at[last]);
+        ptrdiff_t *to = offsets + done;
+        for (int64_t line = 0; line * along.taps < run->n_segments; line++) {
+            ptrdiff_t start;
+            const uint64_t size = image_tap(image, last, at, line, &start) ? (uint64_t)along.size : 0;
+            for (int64_t tap = 0; tap < along.taps; tap++, to += count) {
+                int64_t position = at[last] * along.stride - along.before + tap * along.dilation;
+                for (int64_t i = 0; i < length; i++, position += along.stride)
+                    to[i] = (uint64_t)position < size ? start + position * along.step : padding;
+            }
+        }
+    }
+}
+
+// Returns the number of the plane's operand B; for a convolution, that of its first group.
 static int64_t find_plane(const GemmRun *run, int64_t plane, char **left) {
     const GemmState *state = run->state;
     *left = run->image.data;
-    if (!is_matmul(state)) {
-        *left += plane / state->geometry.phases * run->image.group_step;
+    if (!is_matmul(state))
         return plane;
-    }
     int64_t at[MAX_RANK];
     int64_t number = 0;
     image_split(&run->image, 0, state->plane_axes, plane, at);
@@ -219,6 +251,7 @@ static void multiply_in_passes(const GemmRun *run, PanelGemm gemm, Rows sums) {
             gemm.left.data = left + first * WORD;
             gemm.length = share_start(whole.length, pieces, piece + 1) - first;
             gemm.segments = whole.segments + segment;
+            gemm.row_offsets = whole.row_offsets + segment * whole.offsets_per_segment;
             gemm.n_segments = min_i64(together, whole.n_segments - segment);
             const bool is_last = segment + together >= whole.n_segments && piece == pieces - 1;
             gemm.finish = is_last ? finish : (Finish){.out = sums};
@@ -231,86 +264,118 @@ static void multiply_in_passes(const GemmRun *run, PanelGemm gemm, Rows sums) {
     }
 }
 
-static void multiply_band(const GemmRun *run, PanelGemm gemm, const char *matrix, Finisher *finisher, Tile band,
-                          Rows sums) {
-    const Arithmetic *arithmetic = &run->state->arithmetic;
+// Takes panels from `first` on, until the band is full or they reach `end`. Returns the next one.
+static int64_t multiply_band(const GemmRun *run, PanelGemm gemm, const char *matrix, Finisher *finisher, int64_t row,
+                             int64_t first, int64_t end, char *memory) {
+    const GemmState *state = run->state;
+    const Arithmetic *arithmetic = &state->arithmetic;
     const int width = arithmetic->routines->panel_width;
-    for (int64_t done = 0; done < band.columns; done += width) {
-        gemm.columns = min_i64(width, band.columns - done);
-        gemm.right = panel_at(arithmetic->routines, matrix, run->panel_rows, run->columns, band.column + done);
-        gemm.finish = finisher_at(finisher, band.row, band.column + done, rows_at(sums, 0, done));
+    const int64_t all_columns = run->columns * state->geometry.groups;
+    const Rows sums = {memory, min_i64(BAND_COLUMNS, all_columns) * WORD};
+    char *left = gemm.left.data;
+    int64_t group = first / run->group_panels, column = first % run->group_panels * width;
+    Tile band = {row, group * run->columns + column, gemm.rows};
+    for (; first < end; first++) {
+        gemm.columns = min_i64(width, run->columns - column);
+        if (band.columns + gemm.columns > BAND_COLUMNS)
+            break;
+        const Rows own_sums = rows_at(sums, 0, band.columns);
+        gemm.left.data = left + group * run->image.group_step;
+        gemm.right = panel_at(arithmetic->routines, matrix + group * state->geometry.phases * run->matrix_size,
+                              run->panel_rows, run->columns, column);
+        gemm.finish = finisher_at(finisher, row, band.column + band.columns, own_sums);
         if (arithmetic->left_shift)
             gemm.finish.initial = (Rows){rows_at(gemm.right, run->panel_rows - 1, 0).data};
-        multiply_in_passes(run, gemm, rows_at(sums, 0, done));
+        multiply_in_passes(run, gemm, own_sums);
+        band.columns += gemm.columns;
+        column += width;
+        if (column >= run->columns) {
+            column = 0;
+            group++;
+        }
     }
     finisher_complete(finisher, band, sums);
+    return first;
 }
 
 static void product_task(void *argument, int64_t task, int worker) {
     const GemmRun *run = argument;
     const GemmState *state = run->state;
-    const int64_t cut = task % run->cuts;
-    const int64_t first_column = task / run->cuts % run->column_tasks * run->task_columns;
-    const int64_t block = task / run->cuts / run->column_tasks;
+    const int64_t first_panel = task / run->cuts % run->panel_tasks * run->task_panels;
+    const int64_t block = task / run->cuts / run->panel_tasks;
     const int64_t plane = block / run->blocks;
-    const int64_t block_start = block % run->blocks * run->block_rows;
-    const int64_t block_rows = min_i64(run->block_rows, run->rows - block_start);
-    const int64_t tiles = divide_up(block_rows, WIDE_TILE_ROWS);
-    const int64_t row = block_start + share_start(tiles, run->cuts, cut) * WIDE_TILE_ROWS;
+    const int64_t first_tile = share_start(run->tiles, run->blocks, block % run->blocks);
+    const int64_t tiles = share_start(run->tiles, run->blocks, block % run->blocks + 1) - first_tile;
+    const int64_t cut = task % run->cuts;
+    const int64_t row = (first_tile + share_start(tiles, run->cuts, cut)) * run->tile_rows;
     const int64_t rows =
-        block_start + min_i64(block_rows, share_start(tiles, run->cuts, cut + 1) * WIDE_TILE_ROWS) - row;
+        min_i64(run->rows, (first_tile + share_start(tiles, run->cuts, cut + 1)) * run->tile_rows) - row;
     if (rows <= 0 || is_cancelled(run->call))
         return;
 
     char *memory = run->shares + worker * state->share_size;
     Finisher finisher;
     finisher_start(&finisher, state->epilogue, run->call, memory, plane);
-    ptrdiff_t offsets[MAX_BLOCK_ROWS];
-    find_rows(run, row, rows, offsets);
+    ptrdiff_t *offsets = (ptrdiff_t *)(memory + state->offsets_at);
     PanelGemm gemm = {.row_offsets = offsets,
                       .rows = rows,
                       .segments = run->segments,
                       .n_segments = run->n_segments,
                       .length = run->length};
+    if (state->zeros) {
+        gemm.offsets_per_segment = rows;
+        gemm.padding = (ptrdiff_t)((uintptr_t)state->zeros - (uintptr_t)run->image.data);
+        find_windows(run, row, rows, gemm.padding, offsets);
+    } else {
+        find_rows(run, row, rows, offsets);
+    }
     if (state->has_gaps) {
-        gemm.segments = phase_segments(run, plane % state->geometry.phases);
+        gemm.segments = phase_segments(run, plane);
         gemm.n_segments = max_i64(gemm.segments[-1], 1);
         gemm.length = gemm.segments[-1] ? run->length : 0;
     }
     const char *matrix = run->packed + find_plane(run, plane, &gemm.left.data) * run->matrix_size;
-    const int64_t end_column = min_i64(run->columns, first_column + run->task_columns);
-    for (int64_t column = first_column; column < end_column; column += BAND_COLUMNS) {
-        const Tile band = {row, column, rows, min_i64(BAND_COLUMNS, end_column - column)};
-        multiply_band(run, gemm, matrix, &finisher, band,
-                      (Rows){memory + epilogue_memory(state->epilogue), band.columns * WORD});
-    }
+    const int64_t end = min_i64(run->panels, first_panel + run->task_panels);
+    for (int64_t panel = first_panel; panel < end;)
+        panel = multiply_band(run, gemm, matrix, &finisher, row, panel, end, memory + epilogue_memory(state->epilogue));
+}
+
+// Into how many stretches of rows the threads divide, before they divide the columns. Keeping to its rows from layer to
+// layer spares a core the others' results, which come several times slower than weights, but it reads all the weights.
+static int row_parts(const GemmRun *run, int threads) {
+    const int64_t groups = run->state->geometry.groups;
+    const int64_t row_size = groups * (run->image.channels + run->columns) * WORD;
+    const int64_t fewest_rows = max_i64(WHOLE_TILES_ROWS, groups * run->matrix_size / row_size / WEIGHTS_PER_RESULT);
+    int parts = (int)max_i64(1, min_i64(threads, run->rows / fewest_rows));
+    while (threads % parts)
+        parts--;
+    return parts;
 }
 
 // Divides the work so that every thread gets about as much, while reading each weight as few times as can be.
 static void divide_work(GemmRun *run, int64_t planes, int threads, int64_t cache_size) {
-    const int panel_width = run->state->arithmetic.routines->panel_width;
-    const int64_t panels = divide_up(run->columns, panel_width);
-    const int64_t fitting =
-        cache_size / 2 / max_i64(1, run->image.channels * WORD) / WHOLE_TILES_ROWS * WHOLE_TILES_ROWS;
-    const bool weights_fit = run->matrix_size <= cache_size / 2;
+    const Routines *routines = run->state->arithmetic.routines;
+    const int64_t groups = run->state->geometry.groups;
+    const int64_t fitting = cache_size / 2 / max_i64(1, run->image.channels * WORD);
+    const bool weights_fit = groups * run->matrix_size <= cache_size / 2;
     const int64_t longest =
         weights_fit ? SHORT_BLOCK_ROWS : min_i64(MAX_BLOCK_ROWS, max_i64(fitting, MAX_BLOCK_ROWS / 2));
-    run->blocks = divide_up(run->rows, longest);
-    run->block_rows = round_up(divide_up(run->rows, run->blocks), WHOLE_TILES_ROWS);
-    run->blocks = divide_up(run->rows, run->block_rows);
+    run->tile_rows = run->columns > routines->panel_width - routines->lanes ? WIDE_TILE_ROWS : NARROW_TILE_ROWS;
+    run->tiles = divide_up(run->rows, run->tile_rows);
+    run->blocks = round_up(divide_up(run->tiles, longest / run->tile_rows), planes > 1 ? 1 : row_parts(run, threads));
     run->streams_weights = !weights_fit || run->blocks <= threads * TASKS_PER_THREAD;
-    run->pass_words = cache_size / PANEL_SHARE_OF_CACHE / (panel_width * WORD);
+    run->pass_words = cache_size / PANEL_SHARE_OF_CACHE / (routines->panel_width * WORD);
     const int64_t wanted_tasks = 2 * threads * TASKS_PER_THREAD;
     const bool has_enough = threads == 1 || planes * run->blocks >= wanted_tasks;
-    const int64_t task_panels = max_i64(1, planes * run->blocks * panels / wanted_tasks);
-    run->task_columns = has_enough ? run->columns : min_i64(task_panels * panel_width, BAND_COLUMNS);
-    run->column_tasks = divide_up(run->columns, run->task_columns);
+    const int64_t task_panels = max_i64(1, planes * run->blocks * run->panels / wanted_tasks);
+    run->task_panels = has_enough ? run->panels : min_i64(task_panels, BAND_COLUMNS / routines->panel_width);
+    run->panel_tasks = divide_up(run->panels, run->task_panels);
     run->cuts = 1;
-    const int64_t tasks = planes * run->blocks * run->column_tasks;
-    const double rows = (double)min_i64(run->rows, run->block_rows);
-    double shortest = INFINITY;
+    const int64_t tasks = planes * run->blocks * run->panel_tasks;
+    const int64_t block_tiles = divide_up(run->tiles, run->blocks);
+    int64_t shortest = INT64_MAX;
     for (int64_t cuts = 1; !has_enough && cuts <= MOST_CUTS; cuts++) {
-        double time = (double)divide_up(tasks * cuts, threads) * (ceil(rows / WIDE_TILE_ROWS / (double)cuts) + 1);
+        const int64_t time = divide_up(tasks * cuts, threads) * (divide_up(block_tiles, cuts) + 1);
         if (time < shortest) {
             shortest = time;
             run->cuts = cuts;
@@ -347,11 +412,14 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
         drop_gaps(&run);
 
     const int64_t planes = evaluate(call, state->planes);
-    const double vectors =
-        (double)(planes * divide_up(run.columns, routines->lanes)) * (double)(run.panel_rows + routines->lanes);
+    const int64_t groups = state->geometry.groups;
+    run.group_panels = divide_up(run.columns, routines->panel_width);
+    run.panels = groups * run.group_panels;
+    const double vectors = (double)(planes * groups * divide_up(run.columns, routines->lanes)) *
+                           (double)(run.panel_rows + routines->lanes);
     const int threads = threads_for(kernel->device, vectors * (double)(run.rows + WIDE_TILE_ROWS) * VECTOR_NS);
     divide_work(&run, planes, threads, cache_size_of(kernel->device));
-    parallel_for(threads, planes * run.blocks * run.column_tasks * run.cuts, product_task, &run);
+    parallel_for(threads, planes * run.blocks * run.panel_tasks * run.cuts, product_task, &run);
 }
 
 // ---- Planning ----
@@ -408,6 +476,11 @@ static bool has_static_right(const GemmState *state) {
     return is_static && state->matrices.constant && state->matrix_size.constant;
 }
 
+static bool separates_taps(const Geometry *geometry) {
+    return geometry->dtype == KILN_FLOAT32 && dim_is(geometry->channel_step, 1) && !geometry->channels.poly &&
+           geometry->channels.constant >= FEWEST_SEPARATE_CHANNELS && geometry->taps <= MOST_SEPARATE_TAPS;
+}
+
 static void load(Kernel *kernel, Bytes built) {
     (void)built;
     const Group *group = kernel->group;
@@ -421,11 +494,12 @@ static void load(Kernel *kernel, Bytes built) {
     state->right_type = group->ports[state->right.port].node->dtype;
 
     const DType sums = dtype_accumulator(geometry->dtype);
-    const Results results = is_matmul(state) ? matmul_results(state, sums) : geometry_results(geometry, sums);
+    state->joined = geometry_as_one_group(*geometry);
+    const Results results = is_matmul(state) ? matmul_results(state, sums) : geometry_results(&state->joined, sums);
     state->epilogue = epilogue_create(kernel, &results);
     state->planes = results.planes;
     state->rows = results.rows;
-    state->matrices = is_matmul(state) ? dim_of(1) : results.planes;
+    state->matrices = dim_of(geometry->groups * geometry->phases);
     for (int axis = 0; axis < state->plane_axes; axis++)
         if (!shares_right(state, axis))
             state->matrices = dim_mul(state->matrices, geometry->axes[axis].positions);
@@ -442,21 +516,25 @@ static void load(Kernel *kernel, Bytes built) {
     else
         state->packed_size = whole_lines(packed_size);
 
-    const bool is_in_words = dtype_size(geometry->dtype) * arithmetic->per_word == WORD && !arithmetic->left_shift &&
-                             dim_divisor(geometry->channels) % arithmetic->per_word == 0 &&
-                             dim_is(geometry->channel_step, 1);
-    state->is_staged = !is_in_words || geometry_pads(geometry);
-    if (state->is_staged)
-        state->staged_size = whole_lines(staged_size(geometry, arithmetic));
     const Shape *weights = &geometry->node->in[1]->shape;
     state->has_gaps = geometry->node->attrs.gemm.transposed &&
                       !dim_is(shape_product(weights, 1, weights->rank - 1), geometry->phases * geometry->taps);
+    const bool is_in_words = dtype_size(geometry->dtype) * arithmetic->per_word == WORD && !arithmetic->left_shift &&
+                             dim_divisor(geometry->channels) % arithmetic->per_word == 0 &&
+                             dim_is(geometry->channel_step, 1);
+    if (geometry_pads(geometry) && !state->has_gaps && separates_taps(geometry))
+        state->zeros = NEW_ARRAY(kernel->arena, char, (size_t)state->joined.channels.constant *WORD);
+    state->is_staged = !is_in_words || (geometry_pads(geometry) && !state->zeros);
+    if (state->is_staged)
+        state->staged_size = whole_lines(staged_size(geometry, arithmetic));
     const int64_t lists = 1 + (state->has_gaps ? geometry->phases : 0);
     state->segments_size = round_up(lists * (geometry->taps + 1) * (int64_t)sizeof(ptrdiff_t), CACHE_LINE);
     const int64_t most_rows = min_i64(MAX_BLOCK_ROWS, dim_upper_bound(state->rows));
-    const int64_t most_columns = min_i64(BAND_COLUMNS, dim_upper_bound(geometry->columns));
-    state->share_size =
+    const int64_t most_columns = min_i64(BAND_COLUMNS, dim_upper_bound(state->joined.columns));
+    state->offsets_at =
         (int64_t)epilogue_memory(state->epilogue) + round_up(most_rows * most_columns * WORD, CACHE_LINE);
+    const int64_t offsets = most_rows * (state->zeros ? geometry->taps : 1);
+    state->share_size = state->offsets_at + round_up(offsets * (int64_t)sizeof(ptrdiff_t), CACHE_LINE);
     kernel->workspace = dim_add(dim_plus(dim_add(state->staged_size, state->packed_size), state->segments_size),
                                 workspace_of_shares(dim_of(kernel->device->threads), dim_of(state->share_size)));
 }
@@ -471,8 +549,9 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     const double vectors =
         (double)(divide_up(dim_typical(geometry.columns), lanes) * geometry.groups * geometry.phases) * words;
     const double compute_ns = vectors * (double)dim_typical(geometry_positions(&geometry, 0)) * VECTOR_NS;
-    const double staging_ns =
-        geometry_pads(&geometry) ? (double)dim_typical(staged_size(&geometry, &arithmetic)) * MEMORY_NS : 0;
+    const double staging_ns = geometry_pads(&geometry) && !separates_taps(&geometry)
+                                  ? (double)dim_typical(staged_size(&geometry, &arithmetic)) * MEMORY_NS
+                                  : 0;
     const double weights_ns = typical_elements(&group->anchor->in[1]->shape) * WORD / arithmetic.per_word * MEMORY_NS;
     propose_time(proposals, (group->kind == GROUP_CONV ? fmax(compute_ns, weights_ns) : compute_ns) + staging_ns);
 }

@@ -10,7 +10,7 @@ static Dim first_quotient(const Window *window, int axis) {
 }
 
 static void slide_window(Axis *axis, const Node *node, int number) {
-    const Window *window = node->attrs.gemm.window;
+    const Window *window = node_window(node);
     const int64_t stride = window->stride[number];
     if (!is_transposed(node)) {
         axis->before = window->before[number];
@@ -25,11 +25,9 @@ static void slide_window(Axis *axis, const Node *node, int number) {
     axis->positions = dim_sub(dim_div_up(dim_add(window->before[number], axis->positions), dim_of(stride)), first);
 }
 
-Geometry geometry_of(const Group *group) {
-    const Node *node = group->anchor;
+Geometry geometry_of_node(const Group *group, const Node *node, StridedView view) {
     const Shape *input = &node->in[0]->shape;
-    const Shape *weights = &node->in[1]->shape;
-    const StridedView view = operand_view(group, 0);
+    const Shape *weights = node->op == OP_POOL ? input : &node->in[1]->shape;
     const int rank = input->rank - 1;
     const int64_t groups = node->op == OP_CONV ? node->attrs.gemm.groups : 1;
     Geometry geometry = {
@@ -47,12 +45,21 @@ Geometry geometry_of(const Group *group) {
     };
     for (int axis = 0; axis < rank; axis++) {
         geometry.axes[axis] = (Axis){node->shape.dims[axis], input->dims[axis], dim_of(0), view.strides[axis], 1, 1, 1};
-        if (node->op != OP_CONV || axis == 0)
+        if (node->op == OP_MATMUL || axis == 0)
             continue;
         slide_window(&geometry.axes[axis], node, axis - 1);
         geometry.taps *= geometry.axes[axis].taps;
         geometry.phases *= is_transposed(node) ? node->attrs.gemm.window->stride[axis - 1] : 1;
     }
+    return geometry;
+}
+
+Geometry geometry_of(const Group *group) { return geometry_of_node(group, group->anchor, operand_view(group, 0)); }
+
+Geometry geometry_as_one_group(Geometry geometry) {
+    geometry.channels = dim_times(geometry.channels, geometry.groups);
+    geometry.columns = dim_times(geometry.columns, geometry.groups);
+    geometry.groups = 1;
     return geometry;
 }
 
@@ -105,7 +112,7 @@ int64_t geometry_weight_tap(const Geometry *geometry, int64_t phase, int64_t tap
 
 static void place_pixel(const void *argument, Formula *formula, Dim plane, Dim row, Dim column, Dim *at) {
     const Geometry *geometry = argument;
-    const Window *window = geometry->node->attrs.gemm.window;
+    const Window *window = node_window(geometry->node);
     Dim positions[MAX_RANK];
     for (int axis = 0; axis < geometry->rank; axis++)
         positions[axis] = geometry->axes[axis].positions;
@@ -130,7 +137,8 @@ Results geometry_results(const Geometry *geometry, DType sums) {
                      sums,
                      place_pixel,
                      geometry,
-                     true};
+                     true,
+                     geometry->node};
 }
 
 bool can_pack_ahead(const Group *group, int operand) {

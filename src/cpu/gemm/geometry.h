@@ -1,4 +1,4 @@
-// Operand A of a matmul or convolution, as a grid of pixels that windows slide over.
+// Operand A of a matmul, convolution or pool, as a grid of pixels that windows slide over.
 //
 // A matmul's axes are its batch and its rows, with windows of one tap. A transposed convolution is an ordinary one for
 // each phase: each remainder of the output position by the stride, which meets only some of the taps.
@@ -27,6 +27,10 @@ typedef struct {
 } Geometry;
 
 Geometry geometry_of(const Group *group);
+// The same for a node that need not be the anchor, given its operand.
+Geometry geometry_of_node(const Group *group, const Node *node, StridedView view);
+// With the channels of all the groups side by side.
+Geometry geometry_as_one_group(Geometry geometry);
 // Whether some window may reach outside the input.
 bool geometry_pads(const Geometry *geometry);
 // The product of the positions of the axes from `first` on.

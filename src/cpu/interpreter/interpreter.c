@@ -60,18 +60,6 @@ static StridedBlock locate(const Interpreter *interpreter, const Instruction *in
     return memory;
 }
 
-// A guard that is the same in every row nearly always holds on one stretch of columns.
-static void guard_to_range(Access *access) {
-    while (access->first < access->last && !integer_at(access->guard, 0, access->first))
-        access->first++;
-    while (access->first < access->last && !integer_at(access->guard, 0, access->last - 1))
-        access->last--;
-    for (int64_t column = access->first; column < access->last; column++)
-        if (!integer_at(access->guard, 0, column))
-            return;
-    access->guard = NULL;
-}
-
 // Away from the edges of an image, a tile's rows all hold and are evenly spaced.
 static void straighten_rows(Access *access, int size) {
     const StridedBlock *offset = access->offset;
@@ -99,17 +87,23 @@ static Access access_of(const Interpreter *interpreter, const Instruction *instr
         .columns = columns_of(interpreter, instruction),
         .last = columns_of(interpreter, instruction),
     };
-    if (access.guard && !access.guard->row_step)
-        guard_to_range(&access);
+    if (instruction->args[ARG_STRETCH] != NO_REGISTER) {
+        const Stretch *stretch = (const Stretch *)argument(interpreter, instruction, ARG_STRETCH)->data;
+        access.first = stretch->first;
+        access.last = stretch->end;
+        access.guard = stretch->has_holes ? access.guard : NULL;
+    }
     if ((access.offset || access.row_guard) && !access.scatter && !access.guard && instruction->variation == BY_ELEMENT)
         straighten_rows(&access, instruction->size);
     return access;
 }
 
+// Within its stretch of columns.
 static bool is_linear(const Access *access) {
-    return !access->offset && !access->scatter && !access->row_guard && !access->guard &&
-           access->last - access->first == access->columns;
+    return !access->offset && !access->scatter && !access->row_guard && !access->guard;
 }
+
+static bool is_whole(const Access *access) { return access->last - access->first == access->columns; }
 
 INLINE bool row_holds(const Access *access, int64_t row) {
     return !access->row_guard || integer_at(access->row_guard, row, 0);
@@ -130,9 +124,14 @@ INLINE void move_row(const Access *access, StridedBlock values, int64_t row, boo
     const ptrdiff_t step = access->memory.column_step;
     char *memory = row_address(access, row, size);
     char *value = values.data + row * values.row_step;
-    if (access->scatter || access->guard) {
+    if (access->scatter && !access->guard) {
+        const StridedBlock scatter = *access->scatter;
+        for (int64_t column = first; column < last; column++)
+            move(is_store, memory + column * step + integer_at(&scatter, row, column) * size,
+                 value + column * values.column_step, size);
+    } else if (access->guard) {
         for (int64_t column = first; column < last; column++) {
-            if (access->guard && !integer_at(access->guard, row, column))
+            if (!integer_at(access->guard, row, column))
                 continue;
             int64_t scatter = access->scatter ? integer_at(access->scatter, row, column) : 0;
             move(is_store, memory + column * step + scatter * size, value + column * values.column_step, size);
@@ -145,22 +144,35 @@ INLINE void move_row(const Access *access, StridedBlock values, int64_t row, boo
     }
 }
 
-INLINE void fill_row(const Access *access, char *row, int size) {
-    if (!access->fill)
-        memset(row, 0, (size_t)(access->columns * size));
-    for (int64_t column = 0; access->fill && column < access->columns; column++)
-        ((float *)row)[column] = *(const float *)access->fill->data;
+// Moves some rows whose columns are all scattered alike, and returns how many.
+INLINE int64_t move_scattered_rows(const Access *access, StridedBlock values, bool is_store, int size) {
+    enum { TOGETHER = 4 };
+    if (!access->scatter || access->scatter->row_step || access->row_guard ||
+        (access->guard && access->guard->row_step))
+        return 0;
+    const Access own = *access;
+    const StridedBlock scatter = *own.scatter;
+    int64_t row = 0;
+    for (; row + TOGETHER <= own.rows; row += TOGETHER) {
+        char *memory[TOGETHER];
+        for (int i = 0; i < TOGETHER; i++)
+            memory[i] = row_address(&own, row + i, size);
+        char *value = values.data + row * values.row_step + own.first * values.column_step;
+        for (int64_t column = own.first; column < own.last; column++, value += values.column_step) {
+            if (own.guard && !integer_at(own.guard, 0, column))
+                continue;
+            const ptrdiff_t offset = column * own.memory.column_step + integer_at(&scatter, 0, column) * size;
+            for (int i = 0; i < TOGETHER; i++)
+                move(is_store, memory[i] + offset, value + i * values.row_step, size);
+        }
+    }
+    return row;
 }
 
 INLINE void move_rows(const Access *access, StridedBlock values, bool is_store, int size) {
-    const bool has_gaps = access->guard || access->last - access->first < access->columns;
-    for (int64_t row = 0; row < access->rows; row++) {
-        bool holds = row_holds(access, row);
-        if (!is_store && (has_gaps || !holds))
-            fill_row(access, values.data + row * values.row_step, size);
-        if (holds)
+    for (int64_t row = move_scattered_rows(access, values, is_store, size); row < access->rows; row++)
+        if (row_holds(access, row))
             move_row(access, values, row, is_store, size);
-    }
 }
 
 INLINE void move_elements(const Access *access, StridedBlock values, bool is_store, int size) {
@@ -191,15 +203,57 @@ static bool copy_words(const Interpreter *interpreter, StridedBlock to, StridedB
     return true;
 }
 
+static StridedBlock from_column(StridedBlock block, int64_t column) {
+    block.data += column * block.column_step;
+    return block;
+}
+
+static void fill_block(const Interpreter *interpreter, const Instruction *load, const Access *access,
+                       StridedBlock values, Tile part) {
+    if (!part.columns)
+        return;
+    values = from_column(values, part.column);
+    values.data += part.row * values.row_step;
+    if (load->size != sizeof(float)) {
+        for (int64_t row = 0; row < part.rows; row++)
+            memset(values.data + row * values.row_step, 0, (size_t)(part.columns * load->size));
+        return;
+    }
+    float zero = 0;
+    StridedBlock fill = access->fill ? from_column(*access->fill, part.column) : (StridedBlock){(char *)&zero};
+    fill.data += part.row * fill.row_step;
+    interpreter->program->routines->block[ROUTINE_COPY]((StridedBlock[]){values, fill}, part.rows, part.columns);
+}
+
+// Fills at least the elements where a guard fails.
+static void fill_gaps(const Interpreter *interpreter, const Instruction *load, const Access *access,
+                      StridedBlock values) {
+    if (access->guard) {
+        fill_block(interpreter, load, access, values, (Tile){0, 0, access->rows, access->columns});
+        return;
+    }
+    fill_block(interpreter, load, access, values, (Tile){0, 0, access->rows, access->first});
+    fill_block(interpreter, load, access, values,
+               (Tile){0, access->last, access->rows, access->columns - access->last});
+    for (int64_t row = 0, end; access->row_guard && row < access->rows; row = end + 1) {
+        for (end = row; end < access->rows && !row_holds(access, end);)
+            end++;
+        if (end > row)
+            fill_block(interpreter, load, access, values, (Tile){row, 0, end - row, access->columns});
+    }
+}
+
 static StridedBlock run_load(const Interpreter *interpreter, const Instruction *load) {
     const Access access = access_of(interpreter, load);
     const bool linear = is_linear(&access);
     ptrdiff_t step = load->variation & BY_COLUMN ? access.memory.column_step : access.memory.row_step;
-    if (linear && (step == load->size || !load->variation))
+    if (linear && is_whole(&access) && (step == load->size || !load->variation))
         return access.memory;
     StridedBlock values = own_storage(interpreter, load);
+    fill_gaps(interpreter, load, &access, values);
     if (!linear || load->size != sizeof(uint32_t) ||
-        !copy_words(interpreter, values, access.memory, access.rows, access.columns))
+        !copy_words(interpreter, from_column(values, access.first), from_column(access.memory, access.first),
+                    access.rows, access.last - access.first))
         move_elements(&access, values, false, load->size);
     return values;
 }
@@ -243,7 +297,7 @@ static void run_store(const Interpreter *interpreter, const Instruction *store) 
     StridedBlock values = *argument(interpreter, store, ARG_VALUE);
     if (store->routine)
         combine_rows(interpreter, store, &access, values);
-    else if (!is_linear(&access) || store->size != sizeof(uint32_t) ||
+    else if (!is_linear(&access) || !is_whole(&access) || store->size != sizeof(uint32_t) ||
              !copy_words(interpreter, access.memory, values, access.rows, access.columns))
         move_elements(&access, values, true, store->size);
 }
@@ -279,6 +333,18 @@ static StridedBlock run_position(const Interpreter *interpreter, const Instructi
     for (int64_t i = 0; i < count; i++)
         ((int64_t *)result.data)[i] = first + i;
     return result;
+}
+
+static StridedBlock run_stretch(const Interpreter *interpreter, const Instruction *instruction) {
+    const StridedBlock *guard = argument(interpreter, instruction, 0);
+    Stretch stretch = {0, interpreter->tile.columns};
+    while (stretch.first < stretch.end && !integer_at(guard, 0, stretch.first))
+        stretch.first++;
+    while (stretch.first < stretch.end && !integer_at(guard, 0, stretch.end - 1))
+        stretch.end--;
+    for (int64_t column = stretch.first; column < stretch.end; column++)
+        stretch.has_holes |= !integer_at(guard, 0, column);
+    return (StridedBlock){memcpy(own_storage(interpreter, instruction).data, &stretch, sizeof stretch)};
 }
 
 static StridedBlock run_bind(const Interpreter *interpreter, const Instruction *bind) {
@@ -340,6 +406,7 @@ INLINE void run_instruction(const Interpreter *interpreter, Register slot) {
     case DO_SYMBOL: *result = (StridedBlock){(char *)&interpreter->call->symbols[instruction->literal]}; break;
     case DO_POSITION: *result = run_position(interpreter, instruction); break;
     case DO_ROUTINE: *result = run_routine(interpreter, instruction); break;
+    case DO_STRETCH: *result = run_stretch(interpreter, instruction); break;
     case DO_LOAD: *result = run_load(interpreter, instruction); break;
     case DO_BIND: *result = run_bind(interpreter, instruction); break;
     case DO_CHECK: run_check(interpreter, instruction); break;
@@ -355,8 +422,11 @@ void interpreter_start(Interpreter *interpreter, const TileProgram *program, con
 }
 
 const StridedBlock *interpreter_run(Interpreter *interpreter, Tile tile) {
+    const bool is_new_band = tile.column != interpreter->tile.column || tile.columns != interpreter->tile.columns;
     interpreter->tile = tile;
     interpreter->next = 0;
+    for (int i = 0; is_new_band && i < interpreter->program->band_order.count; i++)
+        run_instruction(interpreter, interpreter->program->band_order.items[i]);
     return interpreter_resume(interpreter);
 }
 

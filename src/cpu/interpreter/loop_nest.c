@@ -103,7 +103,7 @@ static const TileProgram *compile(Arena *arena, LoopNest *nest, const LoopNestSp
     };
     const TileProgram *program = tile_program_compile(arena, routines_of(nest->device), formula, &tiling);
     nest->interpreter_size = (size_t)max_i64((int64_t)nest->interpreter_size, (int64_t)program->memory_size);
-    nest->n_steps = (int)max_i64(nest->n_steps, program->tile_order.count);
+    nest->n_steps = (int)max_i64(nest->n_steps, program->band_order.count + program->tile_order.count);
     arena_destroy(work);
     return program;
 }

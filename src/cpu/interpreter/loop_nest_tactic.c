@@ -101,6 +101,19 @@ static void store_update(const LoopNestSpec *spec, Formula *formula, const Dim *
 
 typedef VEC(const LoopNest *) LoopNests;
 
+// For each element. For each tap, a pool finds an address and a guard, loads and combines.
+static int64_t count_steps(const Group *group) {
+    int64_t steps = group->n_nodes;
+    for (int i = 0; i < group->n_nodes; i++) {
+        const Window *window = node_window(group->nodes[i]);
+        int64_t taps = window != NULL;
+        for (int axis = 0; window && axis < window->rank; axis++)
+            taps *= window->size[axis];
+        steps += 4 * taps;
+    }
+    return steps;
+}
+
 static void propose(Device *device, const Group *group, Proposals *proposals) {
     (void)device;
     const double node_ns = 0.05;
@@ -109,7 +122,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
         propose_time(proposals,
                      typical_elements(&group->domain) * (double)dim_typical(gemm_of(group->anchor).k) * product_ns);
     else if (group->kind == GROUP_MAP || group->kind == GROUP_REDUCE || group->kind == GROUP_SCATTER)
-        propose_time(proposals, typical_elements(&group->domain) * group->n_nodes * node_ns);
+        propose_time(proposals, typical_elements(&group->domain) * (double)count_steps(group) * node_ns);
 }
 
 static void add_loop_nest(Kernel *kernel, LoopNestSpec spec) {

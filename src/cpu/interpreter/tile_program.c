@@ -29,14 +29,16 @@ static Register remember(TileCompiler *compiler, Table *table, const void *key, 
 // The variation that is passed in is added to that of the arguments.
 static Register emit(TileCompiler *compiler, Instruction instruction) {
     bool has_effect = instruction.action == DO_GIVEN || instruction.action >= DO_STORE;
-    instruction.per_plane = !has_effect;
+    instruction.per_band = !has_effect;
     for (int i = 0; i < instruction.n_args; i++) {
         if (instruction.args[i] == NO_REGISTER)
             continue;
         instruction.variation |= at(compiler, instruction.args[i])->variation;
-        instruction.per_plane &= at(compiler, instruction.args[i])->per_plane;
+        instruction.per_band &=
+            at(compiler, instruction.args[i])->per_plane || at(compiler, instruction.args[i])->per_band;
     }
-    instruction.per_plane &= instruction.variation == UNIFORM;
+    instruction.per_plane = instruction.per_band && instruction.variation == UNIFORM;
+    instruction.per_band &= instruction.variation == BY_COLUMN;
     instruction.size = dtype_size(instruction.dtype);
     instruction.into = NO_REGISTER;
     const size_t key_size = offsetof(Instruction, size);
@@ -202,6 +204,9 @@ static Instruction access_of(TileCompiler *compiler, Action action, const Step *
     args[ARG_OFFSET] = add_all(compiler, sums, 2);
     args[ARG_SCATTER] = add_all(compiler, sums + BY_COLUMN, 2);
     split_guard(compiler, step->guard, args);
+    if (args[ARG_GUARD] != NO_REGISTER && at(compiler, args[ARG_GUARD])->variation == BY_COLUMN)
+        args[ARG_STRETCH] = emit(
+            compiler, (Instruction){.action = DO_STRETCH, .dtype = KILN_INT64, .n_args = 1, .args = {args[ARG_GUARD]}});
     access.variation =
         (args[ARG_ROW_STRIDE] != NO_REGISTER ? BY_ROW : 0) | (args[ARG_COLUMN_STRIDE] != NO_REGISTER ? BY_COLUMN : 0);
     return access;
@@ -229,7 +234,7 @@ static Register emit_rounding(TileCompiler *compiler, DType to, DType from, Regi
 
 static DType type_of(const Formula *formula, Value value) { return dtype_compute(formula->steps.items[value].dtype); }
 
-// ---- Activations that one routine does in place of several ----
+// ---- What one routine does in place of several ----
 
 static bool is_routine(const TileCompiler *compiler, Register slot, RoutineName name) {
     return slot != NO_REGISTER && at(compiler, slot)->routine == compiler->routines->block[name];
@@ -261,10 +266,10 @@ static Register emit_gated(TileCompiler *compiler, Register x, Register gate) {
     if (!is_routine(compiler, gate, ROUTINE_CLAMP) || float_literal(compiler, of_gate[1]) != 0 ||
         float_literal(compiler, of_gate[2]) != 1)
         return NO_REGISTER;
-    Register args[3] = {x};
-    const Register scaled = beside_literal(compiler, of_gate[0], ROUTINE_ADD, &args[2]);
-    if (beside_literal(compiler, scaled, ROUTINE_MUL, &args[1]) != x)
+    const Register *line = at(compiler, of_gate[0])->args;
+    if (!is_routine(compiler, of_gate[0], ROUTINE_MUL_ADD) || (line[0] != x && line[1] != x))
         return NO_REGISTER;
+    const Register args[] = {x, line[line[0] == x], line[2]};
     return emit_routine(compiler, block[ROUTINE_HARD_SWISH], KILN_FLOAT32, COUNT(args), args);
 }
 
@@ -279,17 +284,22 @@ static Register shorten(TileCompiler *compiler, Register slot) {
         if (gated != NO_REGISTER)
             return gated;
     }
+    for (int i = 0; is_routine(compiler, slot, ROUTINE_ADD) && i < 2; i++) {
+        const Instruction *sum = at(compiler, slot), *product = at(compiler, sum->args[i]);
+        if (is_routine(compiler, sum->args[i], ROUTINE_MUL) && product->variation == sum->variation)
+            return emit_routine(compiler, compiler->routines->block[ROUTINE_MUL_ADD], KILN_FLOAT32, COUNT(args),
+                                (Register[]){product->args[0], product->args[1], sum->args[1 - i]});
+    }
     return slot;
 }
 
 // ---- Steps ----
 
-// A choice between a guarded load and a literal, on the load's own guard, is that load with the literal as its fill.
+// A choice between a guarded load and another value, on the load's own guard, is that load with the value as its fill.
 static Register emit_filled_load(TileCompiler *compiler, const Formula *formula, const Step *select) {
     const Step *steps = formula->steps.items, *condition = &steps[select->args[0]], *load = &steps[select->args[1]];
-    const Instruction *fill = at(compiler, compiler->values[select->args[2]]);
     if (condition->kind != STEP_INDEX || load->kind != STEP_LOAD || load->dtype != KILN_FLOAT32 ||
-        fill->action != DO_LITERAL || !dim_same(condition->index, load->guard))
+        !dim_same(condition->index, load->guard))
         return NO_REGISTER;
     Instruction filled = access_of(compiler, DO_LOAD, load);
     filled.args[ARG_VALUE] = compiler->values[select->args[2]];

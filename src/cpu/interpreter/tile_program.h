@@ -20,6 +20,7 @@ typedef enum {
     DO_POSITION, // the column or row, as its variation says, or else the plane
     DO_GIVEN,
     DO_ROUTINE,
+    DO_STRETCH, // the Stretch of a guard that is the same in every row
     DO_LOAD,
     DO_BIND,
     DO_STORE,
@@ -36,11 +37,18 @@ enum {
     ARG_SCATTER,
     ARG_ROW_GUARD, // the same in every column
     ARG_GUARD,
-    ARG_VALUE, // what is stored; or the float32 that a load gives where a guard fails, instead of 0
+    ARG_STRETCH, // of that guard
+    ARG_VALUE,   // what is stored; or the float32 values that a load gives where a guard fails, instead of 0
     MAX_ARGS
 };
 enum { ARG_INDEX, ARG_EXTENT, ARG_CHECKED };         // of DO_BIND; a fault is reported where the last holds
 enum { ARG_NARROWED, ARG_IS_STORED, ARG_IS_UPWARD }; // of DO_CHECK
+
+// A guard is false outside these columns. Nearly always it holds in all of them.
+typedef struct {
+    int64_t first, end;
+    bool has_holes;
+} Stretch;
 
 typedef struct {
     // These decide the value, so equal instructions are shared.
@@ -54,6 +62,7 @@ typedef struct {
     int size; // of an element
 
     bool per_plane; // it is computed once, before the tiles of a plane
+    bool per_band;  // it is computed again only for a tile with other columns than the last
     Register into;  // the DO_STORE whose memory takes the result directly, or NO_SLOT
     size_t storage; // otherwise, where the result goes in the interpreter's memory
 } Instruction;
@@ -66,7 +75,7 @@ typedef struct {
     const Routines *routines;
     const Instruction *code;
     const Register *givens; // in the formula's order
-    VEC(Register) plane_order, tile_order;
+    VEC(Register) plane_order, band_order, tile_order;
     size_t memory_size; // what a machine needs; a multiple of 64
 } TileProgram;
 

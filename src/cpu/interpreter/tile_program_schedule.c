@@ -44,7 +44,7 @@ typedef struct {
 
 static bool needs_register(const Instruction *instruction) {
     return instruction->variation && instruction->into == NO_REGISTER && instruction->action != DO_GIVEN &&
-           instruction->action < DO_STORE;
+           instruction->action != DO_STRETCH && instruction->action < DO_STORE;
 }
 
 static size_t take_register(Registers *registers, int size) {
@@ -71,25 +71,47 @@ static void free_arguments(const Instruction *code, Registers *registers, Regist
     }
 }
 
+// What a band computes for its tiles lasts through all of them.
+static void keep_band_values(const Instruction *code, int count, Register *last_use) {
+    for (Register slot = 0; slot < count; slot++) {
+        const Instruction *user = &code[slot];
+        for (int i = 0; last_use[slot] != NO_REGISTER && !user->per_band && i < user->n_args; i++)
+            if (user->args[i] != NO_REGISTER && code[user->args[i]].per_band)
+                last_use[user->args[i]] = count;
+    }
+}
+
+static void place(Instruction *code, Registers *registers, Register *last_use, Register slot) {
+    Instruction *instruction = &code[slot];
+    free_arguments(code, registers, last_use, slot, true);
+    if (needs_register(instruction)) {
+        instruction->storage = take_register(registers, instruction->size);
+    } else {
+        instruction->storage = (size_t)round_up((int64_t)registers->used, UNIFORM_SIZE);
+        registers->used = instruction->storage + (instruction->action == DO_STRETCH ? sizeof(Stretch) : UNIFORM_SIZE);
+    }
+    free_arguments(code, registers, last_use, slot, false);
+}
+
 void tile_program_schedule(TileProgram *program, Arena *arena, Instruction *code, int count, int64_t capacity) {
     Arena *scratch = arena_scratch();
     Register *last_use = find_last_uses(scratch, code, count);
+    keep_band_values(code, count, last_use);
     for (Register slot = 0; slot < count; slot++)
         if (code[slot].action == DO_STORE)
             write_in_place(code, slot);
     Registers registers = {.arena = scratch, .used = (size_t)count * sizeof(StridedBlock), .capacity = capacity};
     for (Register slot = 0; slot < count; slot++) {
-        Instruction *instruction = &code[slot];
-        if (last_use[slot] == NO_REGISTER || instruction->action == DO_GIVEN)
+        if (last_use[slot] == NO_REGISTER || !code[slot].per_band)
             continue;
-        free_arguments(code, &registers, last_use, slot, true);
-        if (needs_register(instruction)) {
-            instruction->storage = take_register(&registers, instruction->size);
-        } else {
-            instruction->storage = (size_t)round_up((int64_t)registers.used, UNIFORM_SIZE);
-            registers.used = instruction->storage + UNIFORM_SIZE;
-        }
-        free_arguments(code, &registers, last_use, slot, false);
+        place(code, &registers, last_use, slot);
+        VEC_PUSH(arena, &program->band_order, slot);
+    }
+    for (Register slot = 0; slot < count; slot++) {
+        const Instruction *instruction = &code[slot];
+        if (last_use[slot] == NO_REGISTER || instruction->action == DO_GIVEN || instruction->per_band)
+            continue;
+        place(code, &registers, last_use, slot);
         if (instruction->per_plane)
             VEC_PUSH(arena, &program->plane_order, slot);
         else if (instruction->action != DO_STORE || code[instruction->args[ARG_VALUE]].into != slot)

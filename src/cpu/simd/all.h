@@ -3,9 +3,10 @@
 
 #include "cpu/simd/block_routines.h"
 #include "cpu/simd/cache_routines.h"
-#include "cpu/simd/convolve.h"
 #include "cpu/simd/microkernel.h"
+#include "cpu/simd/sliding_window.h"
 #include "cpu/simd/weight_routines.h"
+#include "cpu/simd/winograd_transforms.h"
 
 // Sums of 32 bits wrap, and nothing narrower is ever summed.
 INLINE Floats add_pairs(Floats left, Floats right, Floats sum) {
@@ -47,7 +48,9 @@ const Routines ROUTINES = {
     .multiply_bytes = {multiply_bytes_by_nibbles, multiply_bytes_by_octets},
     .stage_bytes = stage_bytes,
     .widen_panel = widen_panel,
-    .depthwise = depthwise,
+    .convolve_groups = {CONVOLVE_GROUPS},
+    .pool_max = pool_max,
+    .pool_sum = pool_sum,
     .winograd_weights = winograd_weights,
     .winograd_input = winograd_input,
     .weighted_squares = weighted_squares,

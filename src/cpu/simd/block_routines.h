@@ -4,6 +4,8 @@
 #include "cpu/simd/math.h"
 
 enum { MAX_OPERANDS = 3 };
+// Independent vectors hide the latency of each step.
+enum { CHAINS = 4 };
 
 // Narrow elements travel in a vector's first bytes.
 typedef Floats (*Operation)(Floats a, Floats b, Floats c);
@@ -19,6 +21,8 @@ INLINE Floats load_exactly(const void *from, int bytes) {
 }
 
 INLINE Floats repeat_element(const void *from, int size) {
+    if (size == sizeof(float))
+        return splat(*(const float *)from);
     uint64_t bits = 0;
     memcpy(&bits, from, (size_t)size);
     UNROLLED_FOR (int filled = size; filled < (int)sizeof bits; filled *= 2)
@@ -26,46 +30,76 @@ INLINE Floats repeat_element(const void *from, int size) {
     return (Floats)((LongWords){0} + bits);
 }
 
-// `sizes` has the element size of each block, and then zeros.
+// A map at work on some rows. `sizes` has the element size of each block, and then zeros.
+typedef struct {
+    Operation operation;
+    const int *sizes;
+    int lanes;
+    StridedBlock blocks[MAX_OPERANDS + 1]; // an operand that is the same all along a row is read from `copies`
+    Floats (*copies)[CHAINS];
+} MapRows;
+
+// Some vectors that lie one below another, or else side by side. Each has `columns` elements.
+INLINE void map_vectors(const MapRows *map, int64_t column, int count, bool are_stacked, int64_t columns) {
+    char *at[MAX_OPERANDS + 1] = {0};
+    ptrdiff_t gaps[MAX_OPERANDS + 1] = {0};
+    UNROLLED_FOR (int i = 0; i <= MAX_OPERANDS; i++) {
+        at[i] = map->blocks[i].data + column * (i ? map->blocks[i].column_step : map->sizes[0]);
+        gaps[i] = are_stacked ? map->blocks[i].row_step : map->lanes * map->sizes[i];
+    }
+    Floats results[CHAINS];
+    UNROLLED_FOR (int vector = 0; vector < count; vector++) {
+        Floats x[MAX_OPERANDS + 1] = {0};
+        UNROLLED_FOR (int i = 1; i <= MAX_OPERANDS; i++) {
+            if (map->sizes[i])
+                x[i] = columns == map->lanes ? load_exactly(at[i] + vector * gaps[i], map->lanes * map->sizes[i])
+                                             : load_bytes(at[i] + vector * gaps[i], columns * map->sizes[i]);
+        }
+        results[vector] = map->operation(x[1], x[2], x[3]);
+    }
+    UNROLLED_FOR (int vector = 0; vector < count; vector++) {
+        if (columns == map->lanes)
+            memcpy(at[0] + vector * gaps[0], &results[vector], (size_t)map->lanes * (size_t)map->sizes[0]);
+        else
+            store_bytes(at[0] + vector * gaps[0], results[vector], columns * map->sizes[0]);
+    }
+}
+
+// One row, or CHAINS of them.
+INLINE void map_rows(MapRows *map, const StridedBlock *blocks, int64_t row, int rows, int64_t columns) {
+    UNROLLED_FOR (int i = 0; i <= MAX_OPERANDS; i++) {
+        if (!map->sizes[i])
+            continue;
+        StridedBlock block = blocks[i];
+        block.data += row * block.row_step;
+        if (i && !block.column_step) {
+            UNROLLED_FOR (int copy = 0; copy < CHAINS; copy++)
+                map->copies[i - 1][copy] = repeat_element(block.data + copy % rows * block.row_step, map->sizes[i]);
+            block = (StridedBlock){(char *)map->copies[i - 1], VECTOR_BYTES};
+        }
+        map->blocks[i] = block;
+    }
+    int64_t column = 0;
+    for (; rows == 1 && column + CHAINS * map->lanes <= columns; column += CHAINS * map->lanes)
+        map_vectors(map, column, CHAINS, false, map->lanes);
+    PRAGMA(GCC unroll 1)
+    for (; column + map->lanes <= columns; column += map->lanes)
+        map_vectors(map, column, rows, true, map->lanes);
+    if (column < columns)
+        map_vectors(map, column, rows, true, (columns - column) & (map->lanes - 1));
+}
+
 INLINE void map_blocks(const StridedBlock *blocks, int64_t rows, int64_t columns, Operation operation,
                        const int *sizes) {
-    const int lanes = sizes[0] == sizeof(int64_t) ? LANES / 2 : LANES;
-    for (int64_t row = 0; row < rows; row++) {
-        // An operand that is the same all along the row is read from a vector of copies, without moving on.
-        Floats repeated[MAX_OPERANDS];
-        Floats x[MAX_OPERANDS] = {0};
-        const char *from[MAX_OPERANDS] = {0};
-        ptrdiff_t steps[MAX_OPERANDS] = {0};
-        UNROLLED_FOR (int i = 0; i < MAX_OPERANDS; i++) {
-            if (!sizes[i + 1])
-                continue;
-            from[i] = blocks[i + 1].data + row * blocks[i + 1].row_step;
-            steps[i] = blocks[i + 1].column_step * lanes;
-            if (!steps[i]) {
-                repeated[i] = repeat_element(from[i], sizes[i + 1]);
-                from[i] = (const char *)&repeated[i];
-            }
-        }
-        char *to = blocks[0].data + row * blocks[0].row_step;
-        int64_t left = columns;
-        for (; left >= lanes; left -= lanes, to += lanes * sizes[0]) {
-            UNROLLED_FOR (int i = 0; i < MAX_OPERANDS; i++) {
-                if (!sizes[i + 1])
-                    continue;
-                x[i] = load_exactly(from[i], lanes * sizes[i + 1]);
-                from[i] += steps[i];
-            }
-            Floats y = operation(x[0], x[1], x[2]);
-            memcpy(to, &y, (size_t)lanes * (size_t)sizes[0]);
-        }
-        if (!left)
-            continue;
-        UNROLLED_FOR (int i = 0; i < MAX_OPERANDS; i++) {
-            if (sizes[i + 1])
-                x[i] = load_bytes(from[i], left * sizes[i + 1]);
-        }
-        store_bytes(to, operation(x[0], x[1], x[2]), left * sizes[0]);
-    }
+    // Rows up to this long go several at a time, since starting one costs as much as a few vectors.
+    enum { SHORT_ROW = 16 * LANES };
+    Floats copies[MAX_OPERANDS][CHAINS];
+    MapRows map = {operation, sizes, sizes[0] == sizeof(int64_t) ? LANES / 2 : LANES, .copies = copies};
+    int64_t row = 0;
+    for (; sizes[0] == sizeof(float) && columns < SHORT_ROW && row + CHAINS <= rows; row += CHAINS)
+        map_rows(&map, blocks, row, CHAINS, columns);
+    for (; row < rows; row++)
+        map_rows(&map, blocks, row, 1, columns);
 }
 
 // After the expression in a, b and c come the element sizes of the result and of each operand.
@@ -165,6 +199,7 @@ MAP_ROUTINE(gelu_tanh, vector_gelu_tanh(a), 4, 4)
 MAP_ROUTINE(add, a + b, 4, 4, 4)
 MAP_ROUTINE(sub, a - b, 4, 4, 4)
 MAP_ROUTINE(mul, (a) * (b), 4, 4, 4)
+MAP_ROUTINE(mul_add, pinned(a *b) + c, 4, 4, 4, 4)
 MAP_ROUTINE(div, a / b, 4, 4, 4)
 MAP_ROUTINE(min, vector_min(a, b), 4, 4, 4)
 MAP_ROUTINE(max, vector_max(a, b), 4, 4, 4)
@@ -237,9 +272,6 @@ static void block_index_div(const StridedBlock *blocks, int64_t rows, int64_t co
 
 // ---- Reductions ----
 
-// Independent sums hide the latency of each step.
-enum { CHAINS = 4 };
-
 INLINE void fold_across(const StridedBlock *blocks, int64_t rows, int64_t columns, Floats (*combine)(Floats, Floats),
                         float identity) {
     for (int64_t row = 0; row < rows; row++) {
@@ -262,30 +294,35 @@ INLINE void fold_across(const StridedBlock *blocks, int64_t rows, int64_t column
     }
 }
 
+// Folds some vectors of `lanes` columns. If they are few, the rows take turns at several sums for each.
+INLINE void fold_columns(float *to, Rows from, int64_t rows, int vectors, int64_t lanes,
+                         Floats (*combine)(Floats, Floats), float identity) {
+    const int turns = CHAINS / vectors;
+    Floats sums[CHAINS];
+    UNROLLED_FOR (int i = 0; i < CHAINS; i++)
+        sums[i] = splat(identity);
+    for (int64_t row = 0; row < rows; row += turns) {
+        UNROLLED_FOR (int i = 0; i < CHAINS; i++) {
+            const float *terms = (const float *)(from.data + (row + i / vectors) * from.step) + i % vectors * LANES;
+            if (row + i / vectors < rows)
+                sums[i] = combine(sums[i], load_up_to(terms, lanes));
+        }
+    }
+    UNROLLED_FOR (int i = vectors; i < CHAINS; i++)
+        sums[i % vectors] = combine(sums[i % vectors], sums[i]);
+    UNROLLED_FOR (int i = 0; i < vectors; i++)
+        store_up_to(to + i * LANES, combine(load_up_to(to + i * LANES, lanes), sums[i]), lanes);
+}
+
 INLINE void fold_down(const StridedBlock *blocks, int64_t rows, int64_t columns, Floats (*combine)(Floats, Floats),
                       float identity) {
-    const ptrdiff_t step = blocks[1].row_step;
+    const Rows from = {blocks[1].data, blocks[1].row_step};
     float *to = (float *)blocks[0].data;
     int64_t at = 0;
-    for (; at + CHAINS * LANES <= columns; at += CHAINS * LANES) {
-        const char *from = blocks[1].data + at * 4;
-        Floats sums[CHAINS];
-        UNROLLED_FOR (int i = 0; i < CHAINS; i++)
-            sums[i] = splat(identity);
-        for (int64_t row = 0; row < rows; row++, from += step) {
-            UNROLLED_FOR (int i = 0; i < CHAINS; i++)
-                sums[i] = combine(sums[i], load(from + i * VECTOR_BYTES));
-        }
-        UNROLLED_FOR (int i = 0; i < CHAINS; i++)
-            store(to + at + i * LANES, combine(load(to + at + i * LANES), sums[i]));
-    }
-    for (; at < columns; at += LANES) {
-        const char *from = blocks[1].data + at * 4;
-        Floats sum = splat(identity);
-        for (int64_t row = 0; row < rows; row++, from += step)
-            sum = combine(sum, load_up_to((const float *)from, columns - at));
-        store_up_to(to + at, combine(load_up_to(to + at, columns - at), sum), columns - at);
-    }
+    for (; at + CHAINS * LANES <= columns; at += CHAINS * LANES)
+        fold_columns(to + at, rows_at(from, 0, at), rows, CHAINS, LANES, combine, identity);
+    for (; at < columns; at += LANES)
+        fold_columns(to + at, rows_at(from, 0, at), rows, 1, columns - at, combine, identity);
 }
 
 #define FOLD_ROUTINES(name, combine, identity)                                                     \
@@ -300,11 +337,36 @@ FOLD_ROUTINES(sum, vector_add, 0)
 FOLD_ROUTINES(min, vector_min, INFINITY)
 FOLD_ROUTINES(max, vector_max, -INFINITY)
 
+// Transposes to dense rows of a few columns, such as an image's colours. Returns how many rows it has done.
+INLINE int64_t interleave_columns(char *to, StridedBlock from, int64_t rows, int columns) {
+    int64_t row = 0;
+    for (; row + LANES <= rows; row += LANES, to += columns * VECTOR_BYTES) {
+        Floats x[4];
+        UNROLLED_FOR (int i = 0; i < columns; i++)
+            x[i] = load(from.data + row * WORD + i * from.column_step);
+        UNROLLED_FOR (int vector = 0; vector < columns; vector++) {
+            const Ints elements = floats_to_ints(lane_numbers()) + vector * LANES;
+            Floats y = permute(x[0], elements / columns);
+            UNROLLED_FOR (int i = 1; i < columns; i++)
+                y = choose(equal(ints_to_floats(elements % columns), splat((float)i)),
+                           permute(x[i], elements / columns), y);
+            store(to + vector * VECTOR_BYTES, y);
+        }
+    }
+    return row;
+}
+
 static void block_transpose(const StridedBlock *blocks, int64_t rows, int64_t columns) {
     const StridedBlock to = blocks[0];
     const StridedBlock from = blocks[1];
+    const bool is_dense = to.row_step == columns * WORD;
+    const int64_t first_row = !is_dense      ? 0
+                              : columns == 2 ? interleave_columns(to.data, from, rows, 2)
+                              : columns == 3 ? interleave_columns(to.data, from, rows, 3)
+                              : columns == 4 ? interleave_columns(to.data, from, rows, 4)
+                                             : 0;
     for (int64_t column = 0; column < columns; column += LANES) {
-        for (int64_t row = 0; row < rows; row += LANES) {
+        for (int64_t row = first_row; row < rows; row += LANES) {
             const char *source = from.data + row * 4 + column * from.column_step;
             char *target = to.data + row * to.row_step + column * 4;
             Floats square[LANES];

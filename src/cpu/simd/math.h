@@ -55,6 +55,11 @@ INLINE Floats nearest_whole(Floats x, float scale) {
     return multiply_add(x, splat(scale), whole_numbers_only) - whole_numbers_only;
 }
 
+// Adding this rounds a small float to a whole number n, and leaves the exponent of 2^n in its lowest bits.
+static const float BIASED_WHOLE_NUMBERS = 0x1.8p23F + FLOAT_BIAS;
+
+INLINE Floats exponent_as_power(Floats biased) { return (Floats)((Words)biased << FLOAT_FRACTION_BITS); }
+
 // For x within half of log(2) from 0.
 INLINE Floats exp_near_zero(Floats x) {
     static const float SERIES[] = {0.00138148318F, 0.00836870836F, 0.0416683831F, 0.166665207F, 0.499999935F, 1, 1};
@@ -111,13 +116,11 @@ INLINE Floats vector_erf(Floats x) {
 
 // scale * sigmoid(x). Beside 1, a power of two may become 0 or infinite a little early, so it is made with one shift.
 INLINE Floats scaled_sigmoid(Floats scale, Floats x) {
-    const Floats biased_whole_numbers = splat(0x1.8p23F + FLOAT_BIAS);
     x = clamp(x, -EXP_HIGHEST, -EXP_LOWEST);
-    Floats biased = multiply_add(x, splat((float)-M_LOG2E), biased_whole_numbers);
-    Floats n = biased - biased_whole_numbers;
+    Floats biased = multiply_add(x, splat((float)-M_LOG2E), splat(BIASED_WHOLE_NUMBERS));
+    Floats n = biased - BIASED_WHOLE_NUMBERS;
     Floats rest = multiply_add(n, splat(-LN2_LOW), multiply_add(n, splat(-LN2_HIGH), -x));
-    Floats power = (Floats)((Words)biased << FLOAT_FRACTION_BITS);
-    return scale / multiply_add(exp_near_zero(rest), power, splat(1));
+    return scale / multiply_add(exp_near_zero(rest), exponent_as_power(biased), splat(1));
 }
 
 INLINE Floats vector_sigmoid(Floats x) { return scaled_sigmoid(splat(1), x); }
@@ -132,9 +135,10 @@ INLINE Floats vector_gelu(Floats x) {
     Floats magnitude = vector_abs(at_most(limit, x)); // infinite for minus infinity alone, which gives NaN
     Floats size = at_most(limit, magnitude);
     Floats exponent = polynomial(size, LOG2_TAIL, COUNT(LOG2_TAIL));
-    Floats n = nearest_whole(exponent, 1);
-    Floats tail = scale_by_power(polynomial(exponent - n, POWER_OF_TWO, COUNT(POWER_OF_TWO)), n);
-    return multiply_add(-magnitude, choose(less(size, limit), tail, splat(0)), at_least(splat(0), x));
+    Floats biased = exponent + BIASED_WHOLE_NUMBERS;
+    Floats rest = exponent - (biased - BIASED_WHOLE_NUMBERS);
+    Floats scaled = magnitude * choose(less(size, limit), exponent_as_power(biased), splat(0));
+    return multiply_add(-scaled, polynomial(rest, POWER_OF_TWO, COUNT(POWER_OF_TWO)), at_least(splat(0), x));
 }
 
 // (1 + tanh(u)) / 2 is sigmoid(2 u).
@@ -162,6 +166,18 @@ INLINE Floats vector_gelu_tanh(Floats x) {
 #else
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (Ints){__VA_ARGS__})
 #endif
+
+// Lane i of the result is x[lanes[i]].
+INLINE Floats permute(Floats x, Ints lanes) {
+#if defined(__clang__)
+    Floats y = x;
+    UNROLLED_FOR (int lane = 0; lane < LANES; lane++)
+        y[lane] = x[lanes[lane]];
+    return y;
+#else
+    return __builtin_shuffle(x, lanes);
+#endif
+}
 
 INLINE Floats interleave_low(Floats a, Floats b) { return SHUFFLE(a, b, LOW_HALVES); }
 INLINE Floats interleave_high(Floats a, Floats b) { return SHUFFLE(a, b, HIGH_HALVES); }

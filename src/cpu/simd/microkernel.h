@@ -94,6 +94,18 @@ INLINE void multiply_word(Floats sums[][PANEL_VECTORS], const char *const *left,
     }
 }
 
+// Returns whether any of them is outside the padding.
+INLINE bool find_window_rows(const PanelGemm *gemm, int64_t segment, int64_t first, int rows, const char **left) {
+    const ptrdiff_t *offsets = gemm->row_offsets + segment * gemm->offsets_per_segment + first;
+    UNROLLED_FOR (int i = 0; i < rows; i++)
+        left[i] = (const char *)((uintptr_t)gemm->left.data + (uintptr_t)offsets[i]);
+    UNROLLED_FOR (int i = 0; i < rows; i++) {
+        if (offsets[i] != gemm->padding)
+            return true;
+    }
+    return false;
+}
+
 INLINE void multiply_tile(const PanelGemm *gemm, int64_t first, Prefetch *prefetch, Accumulate accumulate,
                           TileSize size) {
     if (gemm->finish.destination.data)
@@ -105,7 +117,7 @@ INLINE void multiply_tile(const PanelGemm *gemm, int64_t first, Prefetch *prefet
     const char *left[NARROW_TILE_ROWS];
     if (gemm->row_offsets) {
         UNROLLED_FOR (int i = 0; i < size.rows; i++)
-            left[i] = gemm->left.data + gemm->row_offsets[first + i];
+            left[i] = (const char *)((uintptr_t)gemm->left.data + (uintptr_t)gemm->row_offsets[first + i]);
     } else {
         left[0] = gemm->left.data + first * gemm->left.step;
         UNROLLED_FOR (int i = 1; i < size.rows; i++)
@@ -117,6 +129,10 @@ INLINE void multiply_tile(const PanelGemm *gemm, int64_t first, Prefetch *prefet
     const bool prefetches = size.rows > 1 && size.vectors > 1;
     Prefetch ahead = *prefetch;
     for (int64_t segment = 0; segment < gemm->n_segments; segment++) {
+        if (gemm->offsets_per_segment && !find_window_rows(gemm, segment, first, size.rows, left)) {
+            right += gemm->length * right_step;
+            continue;
+        }
         ptrdiff_t at = gemm->segments[segment];
         const ptrdiff_t end = at + gemm->length * WORD;
         for (; at <= end - WORDS_TOGETHER * WORD; at += WORDS_TOGETHER * WORD) {

@@ -39,6 +39,7 @@ typedef void (*BlockRoutine)(const StridedBlock *blocks, int64_t rows, int64_t c
     X(ADD, add)                                                                                        \
     X(SUB, sub)                                                                                        \
     X(MUL, mul)                                                                                        \
+    X(MUL_ADD, mul_add) /* rounds twice, like the two maps */                                          \
     X(DIV, div)                                                                                        \
     X(MIN, min)                                                                                        \
     X(MAX, max)                                                                                        \
@@ -117,7 +118,6 @@ enum {
     WIDE_TILE_ROWS = 6,   // with a whole panel, the sums take three quarters of the registers
     NARROW_TILE_ROWS = 8, // with less; more rows would run out of address registers
     WHOLE_TILES_ROWS = 24,
-    DEPTHWISE_ROWS = 4,
 };
 
 // The product of some rows with one panel, which is at most Routines.panel_width columns.
@@ -125,6 +125,10 @@ enum {
 typedef struct {
     Rows left;
     const ptrdiff_t *row_offsets; // if not NULL, where each row starts, instead of at multiples of the step
+    // If not 0, each segment has its own row_offsets, this many further on. A tile whose rows are all at `padding`,
+    // where there are zeros, skips the segment.
+    int64_t offsets_per_segment;
+    ptrdiff_t padding;
     // A row is read in `n_segments` pieces of `length` words, which start at these offsets.
     const ptrdiff_t *segments;
     int64_t n_segments, length;
@@ -181,17 +185,36 @@ typedef struct {
     const char *ahead; // as many bytes as the cache has are fetched from here meanwhile; may be NULL
 } CacheGemm;
 
-// A depthwise convolution of some channels, for pixels along a line that all use the same taps.
+enum {
+    WINDOW_TILE = 8,    // outputs that share their loads
+    MAX_RUN_TAPS = 5,   // in a depthwise convolution
+    SHORT_RUN_TAPS = 3, // elsewhere
+    MAX_GROUP_BITS = 3,
+};
+
+// Taps of one line of a window, such that tap t of output i reads pixel i + t, where pixels are a fixed step apart.
 typedef struct {
-    Rows pixels; // where each output pixel's window starts
-    // For each line of the window, the offsets of its first tap in the input and in the weights.
+    ptrdiff_t input, weights; // the offsets of pixel 0 and of tap 0
+    int taps;
+    int64_t first, end; // the pixels outside are padding
+} TapRun;
+
+// A window that slides along a line, over some channels.
+typedef struct {
+    Rows pixels;
+    // For each line of the window, its offsets in the input and in the weights.
     const ptrdiff_t (*lines)[2];
-    int64_t n_lines, taps; // in each line
-    ptrdiff_t tap_step;
-    Rows weights; // a row for each tap, padded to whole vectors
+    const TapRun *runs; // of each line
+    int64_t n_lines, n_runs;
+    // A tap has a row for each channel of a group, padded to whole vectors. Row r multiplies channel c ^ r for output
+    // c.
+    Rows weights;
+    ptrdiff_t tap_step; // within a run
     int64_t count, columns;
     Finish finish;
-} DepthwiseRun;
+} SlidingWindow;
+
+typedef void (*WindowRoutine)(const SlidingWindow *window);
 
 // Winograd's F(outputs, 3) along one axis or two. Its tiles are a panel of rows at each of its points.
 typedef struct {
@@ -246,7 +269,9 @@ typedef struct {
     // Writes depths `first` to below `first + count` of a panel of narrow weights as one of float32. Codes are written
     // in whole steps.
     void (*widen_panel)(const WeightPanels *weights, int64_t panel, int64_t first, int64_t count, float *to);
-    void (*depthwise)(const DepthwiseRun *run);
+    // By the logarithm of a group's channels, so depthwise first. NULL where a group is wider than a vector.
+    WindowRoutine convolve_groups[MAX_GROUP_BITS + 1];
+    WindowRoutine pool_max, pool_sum;
     // Each tile is made from 3 or 9 rows of `taps` that are `tap_step` bytes apart.
     void (*winograd_weights)(const WinogradTiles *to, Rows taps, ptrdiff_t tap_step);
     // Also gives each tile's energy. `importance` has a weight for each channel, up to a whole number of vectors.

@@ -1,65 +1,7 @@
-// Depthwise convolution, and Winograd's transforms. Channels lie along the vectors.
+// Winograd's transforms. Channels lie along the vectors.
 #pragma once
 
 #include "cpu/simd/microkernel.h"
-
-// A tile's rows are neighbouring pixels, which share their weights, or else one pixel's neighbouring panels.
-INLINE void depthwise_tile(const DepthwiseRun *run, int64_t first, int64_t column, TileSize size, bool is_one_pixel) {
-    const ptrdiff_t panel_size = PANEL_WIDTH * WORD;
-    Finish finish = run->finish;
-    if (is_one_pixel) {
-        finish_move(&finish, first, column);
-        finish.initial.step = finish.addend.step = finish.out.step = panel_size;
-    }
-    Floats sums[DEPTHWISE_ROWS][PANEL_VECTORS];
-    start_tile(sums, is_one_pixel ? finish.initial : rows_at(run->finish.initial, 0, column), is_one_pixel ? 0 : first,
-               size);
-    const ptrdiff_t step = is_one_pixel ? panel_size : run->pixels.step;
-    const char *start = run->pixels.data + first * run->pixels.step + column * WORD;
-    for (int64_t line = 0; line < run->n_lines; line++) {
-        const char *input = start + run->lines[line][0];
-        const char *weights = run->weights.data + run->lines[line][1] + column * WORD;
-        for (int64_t tap = 0; tap < run->taps; tap++, input += run->tap_step, weights += run->weights.step) {
-            UNROLLED_FOR (int i = 0; i < size.vectors; i++) {
-                UNROLLED_FOR (int row = 0; row < size.rows; row++) {
-                    Floats weight = load(weights + is_one_pixel * row * panel_size + i * VECTOR_BYTES);
-                    sums[row][i] = multiply_add(load_columns(input + row * step, i, size), weight, sums[row][i]);
-                }
-            }
-        }
-    }
-    if (is_one_pixel)
-        finish_tile(sums, &finish, 0, 0, size);
-    else
-        finish_tile(sums, &run->finish, first, column, size);
-}
-
-// Takes `pixels` at a time through the columns from `column` on.
-INLINE void depthwise_columns(const DepthwiseRun *run, int64_t first, int64_t column, int pixels) {
-    for (; column + PANEL_WIDTH <= run->columns; column += PANEL_WIDTH)
-        depthwise_tile(run, first, column, (TileSize){pixels, PANEL_VECTORS, PANEL_WIDTH}, false);
-    if (PANEL_VECTORS > 2 && column + 2 * LANES <= run->columns) {
-        depthwise_tile(run, first, column, (TileSize){pixels, 2, 2 * LANES}, false);
-        column += 2 * LANES;
-    }
-    for (; column < run->columns; column += LANES)
-        depthwise_tile(run, first, column, (TileSize){pixels, 1, run->columns - column}, false);
-}
-
-static void depthwise(const DepthwiseRun *run) {
-    enum { PANELS_TOGETHER = 8 / PANEL_VECTORS };
-    int64_t first = 0;
-    for (; first + DEPTHWISE_ROWS <= run->count; first += DEPTHWISE_ROWS)
-        depthwise_columns(run, first, 0, DEPTHWISE_ROWS);
-    for (; first < run->count; first++) {
-        int64_t column = 0;
-        for (; column + PANELS_TOGETHER * PANEL_WIDTH <= run->columns; column += PANELS_TOGETHER * PANEL_WIDTH)
-            depthwise_tile(run, first, column, (TileSize){PANELS_TOGETHER, PANEL_VECTORS, PANEL_WIDTH}, true);
-        depthwise_columns(run, first, column, 1);
-    }
-}
-
-// ---- Winograd ----
 
 enum { TAPS = 3, MAX_OUTPUTS = 4, MAX_POINTS = MAX_OUTPUTS + TAPS - 1 };
 
