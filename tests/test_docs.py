@@ -9,7 +9,9 @@ import pytest
 from helpers import BUILD, ROOT
 
 
-@pytest.mark.parametrize("page", ["cli.md", "onnxruntime.md", "plugins.md", "precision.md", "python.md", "tensorrt.md"])
+@pytest.mark.parametrize(
+    "page", ["cli.md", "onnxruntime.md", "plugins.md", "precision.md", "python.md", "refitting.md", "tensorrt.md"]
+)
 def test_page(page, tmp_path):
     blocks = re.findall(r"^```(sh|python)\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.MULTILINE | re.DOTALL)
     assert blocks

@@ -115,6 +115,7 @@ KILN_API void kiln_options_destroy(kiln_options *options);
  *   "plugin"     the path of a library with custom operators (see kiln/plugin.h), which is loaded at once; repeatable
  *   "type"       NAME=TYPE, such as image=uint8: the same as kiln_options_set_type; repeatable
  *   "state"      INPUT=OUTPUT: contexts keep that output, as the input of their next run (see kiln/state.h); repeatable
+ *   "refittable" 1: the engine's weights can be replaced (see kiln/refit.h)
  *   "interface-only"  1: only reads the model, for its inputs, outputs and errors; the engine cannot run
  *   "as-built"   1: a saved engine is opened without a device and cannot run; it describes itself as it was built.
  *                A model, or an engine from Kiln 0.1.0, opens as usual.

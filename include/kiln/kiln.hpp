@@ -4,6 +4,7 @@
 #define KILN_KILN_HPP
 
 #include <kiln/generate.h>
+#include <kiln/refit.h>
 #include <kiln/state.h>
 
 #include <memory>
@@ -107,12 +108,24 @@ class Engine : public detail::Handle<kiln_engine, kiln_engine_destroy> {
         return Engine(kiln_engine_load_from_memory, data, size, options.get());
     }
 
+    // Each gives a new engine.
+    Engine refit(const std::vector<kiln_tensor> &weights, const Options &options = {}) const {
+        return Engine(kiln_engine_refit, get(), weights.data(), static_cast<int>(weights.size()), options.get());
+    }
+    Engine refit_from_model(const std::string &model_path, const Options &options = {}) const {
+        return Engine(kiln_engine_refit_from_model, get(), model_path.c_str(), options.get());
+    }
+    Engine refit_from_memory(const void *model, size_t size, const Options &options = {}) const {
+        return Engine(kiln_engine_refit_from_memory, get(), model, size, nullptr, options.get());
+    }
+
     void save(const std::string &path) const { check(kiln_engine_save(get(), path.c_str())); }
     std::string device() const { return kiln_engine_device(get()); }
     size_t memory_size() const { return kiln_engine_memory_size(get()); }
     std::vector<TensorInfo> inputs() const { return list(kiln_engine_input); }
     std::vector<TensorInfo> outputs() const { return list(kiln_engine_output); }
     std::vector<TensorInfo> state() const { return list(kiln_engine_state); }
+    std::vector<TensorInfo> weights() const { return list(kiln_engine_weight); }
     std::string describe() const {
         const char *json = nullptr;
         check(kiln_engine_describe(get(), &json));

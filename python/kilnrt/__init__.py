@@ -15,7 +15,7 @@ from ._errors import Error, ErrorCode
 from ._files import triton_backend_dir
 from ._generator import Generator, Sampling
 from ._network import Graph, Network, Node, Value
-from ._options import BuildOptions
+from ._options import BuildOptions, RefitOptions
 
 __all__ = [
     "BuildOptions",
@@ -28,6 +28,7 @@ __all__ = [
     "Graph",
     "Network",
     "Node",
+    "RefitOptions",
     "Sampling",
     "TensorInfo",
     "Value",

@@ -3,13 +3,14 @@
 import ctypes
 import functools
 import math
+import re
 import sys
 import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from . import _native
 from ._errors import Error, ErrorCode, unknown_name
@@ -108,6 +109,26 @@ def convert(value: object, info: TensorInfo) -> NDArray[Any]:
             raise Error(f"{problem}, which cannot hold its value {array[~kept].flat[0]}")
         array = converted
     return np.require(array, info.dtype, ["C", "A"])
+
+
+def element_bits(dtype: np.dtype[Any]) -> int:
+    narrow = re.fullmatch(r"(?:u?int|float)([246])(?:_\w+)?", dtype.name)
+    return int(narrow[1]) if narrow else 8 * dtype.itemsize
+
+
+def to_array(value: ArrayLike) -> NDArray[Any]:
+    array = np.asarray(value)
+    if array.dtype == np.float64 and not hasattr(value, "dtype"):
+        return array.astype(np.float32)
+    return np.require(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder(), ["C", "A"])
+
+
+def pack_elements(array: NDArray[Any]) -> NDArray[Any]:
+    """As in ONNX's files, elements that are narrower than a byte share bytes."""
+    if (bits := element_bits(array.dtype)) >= 8:
+        return array
+    unpacked = np.unpackbits(array.reshape(-1, 1).view(np.uint8), axis=1, count=bits, bitorder="little")
+    return np.packbits(unpacked, bitorder="little")
 
 
 def array_buffer(array: NDArray[Any]) -> Buffer:

@@ -9,7 +9,7 @@ from typing import Any, Unpack
 from . import _native
 from ._compat import tensorflow
 from ._engine import Engine
-from ._errors import Error, unknown_name
+from ._errors import Error
 from ._network import Network
 from ._options import (
     BuildOptions,
@@ -17,6 +17,7 @@ from ._options import (
     Log,
     Samples,
     Source,
+    checked_options,
     default_log,
     names_of,
     native_options,
@@ -55,17 +56,11 @@ def open_interface(model: Model | NativeSource, options: _native.Options, *, may
     return interface
 
 
-def prepare_options(log: Log, settings: Mapping[str, object], options: BuildOptions) -> _native.Options:
-    for keyword in options.keys() - BuildOptions.__optional_keys__:
-        raise unknown_name("option", keyword, sorted(BuildOptions.__optional_keys__))
-    return native_options(log, settings, options)
-
-
 def prepare(
     model: Model, log: Log, settings: Mapping[str, object], samples: Samples | None, options: BuildOptions
 ) -> tuple[_native.Options, NativeSource]:
     """All that a build needs: the library's options, and the ONNX model."""
-    native, source = prepare_options(log, settings, options), _onnx_source(model, options)
+    native, source = checked_options(log, settings, options), _onnx_source(model, options)
     if samples is not None:
         native.set_samples(native_samples(samples, open_interface(source, native).inputs))
     return native, source

@@ -7,13 +7,24 @@ import json
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack, cast
 
 import numpy as np
 
 from . import _native
 from ._arrays import Adapter, DeviceArray, Shape, TensorInfo, dlpack_type, gpu_index, numpy_dtype
 from ._errors import Error, unknown_name
+from ._options import (
+    BuildOptions,
+    RefitOptions,
+    Samples,
+    Source,
+    checked_options,
+    default_log,
+    native_samples,
+    native_weights,
+    path_or_bytes,
+)
 
 Arrays = Mapping[str, Any]
 
@@ -203,6 +214,36 @@ class Engine:
             {info.name: self._native.profile(index, info.name, len(info.shape)) for info in self.inputs}
             for index in range(self._native.profile_count())
         ]
+
+    @functools.cached_property
+    def weights(self) -> tuple[TensorInfo, ...]:
+        """What `refit` can replace, with the model's own types and shapes; none unless the engine is refittable."""
+        return _tensors(self._native.weights())
+
+    def refit(
+        self,
+        weights: Arrays | Source,
+        *,
+        exact: bool = False,
+        calibration: Samples | None = None,
+        **options: Unpack[RefitOptions],
+    ) -> "Engine":
+        """A new engine with other weights, and this one's tactics and code. This one is unchanged.
+
+        Args:
+            weights: arrays by name, each with the model's type and shape; or an ONNX model with the same graph.
+            exact: makes it an error if the new values change a layer, which is otherwise tuned again.
+            calibration: samples for new ranges in int8 and fp8, for finding overflow, and for `max_error`.
+            options: see `RefitOptions`.
+        """
+        log = default_log(options.get("verbose", False))
+        native = checked_options(
+            log, {"exact": 1 if exact else None}, cast(BuildOptions, options), RefitOptions.__optional_keys__
+        )
+        if calibration is not None:
+            native.set_samples(native_samples(calibration, self.inputs))
+        given = native_weights(weights) if isinstance(weights, Mapping) else path_or_bytes(weights)
+        return Engine(native.refit(self._native, given))
 
     def describe(self) -> dict[str, Any]:
         """The options, inputs, outputs, memory and layers, as `kiln inspect --json` prints them."""

@@ -8,9 +8,8 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 
 from . import _native
-from ._build import prepare_options
 from ._errors import Error, unknown_name
-from ._options import BuildOptions, Source, default_log, native_tensor, path_or_bytes
+from ._options import BuildOptions, Source, checked_options, default_log, native_tensor, path_or_bytes
 
 Prompts = Iterable[Any]
 
@@ -64,7 +63,7 @@ class Generator:
         **options: Unpack[BuildOptions],
     ) -> None:
         log = default_log(options.get("verbose", False))
-        native_options = prepare_options(log, {"device": device, "precision": precision}, options)
+        native_options = checked_options(log, {"device": device, "precision": precision}, options)
         self._native = _native.Generator(native_options, path_or_bytes(folder_or_model))
         self._native.set("max-length", _text(max_length))
         self._lock = threading.RLock()

@@ -6,7 +6,6 @@ import io
 import itertools
 import math
 import operator
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
@@ -14,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from . import _native
-from ._arrays import Shape, numpy_dtype
+from ._arrays import Shape, element_bits, numpy_dtype, pack_elements, to_array
 from ._errors import Error
 from ._options import FilePath, Source, default_log, native_options, path_or_bytes
 
@@ -35,29 +34,9 @@ class _Kind(enum.IntEnum):
     STRINGS = 8
 
 
-def _element_bits(dtype: np.dtype[Any]) -> int:
-    narrow = re.fullmatch(r"(?:u?int|float)([246])(?:_\w+)?", dtype.name)
-    return int(narrow[1]) if narrow else 8 * dtype.itemsize
-
-
-def _to_array(value: ArrayLike) -> NDArray[Any]:
-    array = np.asarray(value)
-    if array.dtype == np.float64 and not hasattr(value, "dtype"):
-        return array.astype(np.float32)
-    return np.require(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder(), ["C", "A"])
-
-
-def _pack(array: NDArray[Any]) -> NDArray[Any]:
-    """As in ONNX's files, elements that are narrower than a byte share bytes."""
-    if (bits := _element_bits(array.dtype)) >= 8:
-        return array
-    unpacked = np.unpackbits(array.reshape(-1, 1).view(np.uint8), axis=1, count=bits, bitorder="little")
-    return np.packbits(unpacked, bitorder="little")
-
-
 def _unpack(type_name: str, shape: Shape, data: bytes) -> NDArray[Any]:
     dtype, elements = numpy_dtype(type_name), np.frombuffer(data, np.uint8)
-    if (bits := _element_bits(dtype)) < 8:
+    if (bits := element_bits(dtype)) < 8:
         unpacked = np.unpackbits(elements, count=math.prod(shape) * bits, bitorder="little")
         elements = np.packbits(unpacked.reshape(-1, bits), axis=1, bitorder="little")
     return elements.view(dtype).reshape(shape)
@@ -265,8 +244,8 @@ class Graph(_Part):
         return itertools.takewhile(bool, (item(self._address, index) for index in itertools.count()))
 
     def _tensor(self, data: ArrayLike, name: str | None) -> tuple[Any, ...]:
-        array = _to_array(data)
-        self._borrowed.append(packed := _pack(array))
+        array = to_array(data)
+        self._borrowed.append(packed := pack_elements(array))
         return name, array.dtype.name, array.shape, packed.ctypes.data, packed.nbytes
 
     def _attribute(self, name: str, value: Any) -> tuple[_Kind, int, object]:

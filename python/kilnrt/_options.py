@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from . import _native
-from ._arrays import Shape, TensorInfo, convert
-from ._errors import Error, ErrorCode
+from ._arrays import Shape, TensorInfo, convert, pack_elements, to_array
+from ._errors import Error, ErrorCode, unknown_name
 
 FilePath = str | os.PathLike[str]
 Source = FilePath | bytes | bytearray | memoryview
@@ -25,11 +25,26 @@ LOGGING_LEVELS = (logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)  
 LOG_VERBOSE = 3
 
 
-class BuildOptions(TypedDict, total=False):
-    """The keywords of `build` and `compare`. None stands for the default."""
+class RefitOptions(TypedDict, total=False):
+    """The keywords of `Engine.refit`. None stands for the default."""
 
     threads: int | None
     """CPU threads; by default, as many as the process may use."""
+    max_error: float | None
+    """The relative L2 error that each output may have on the samples; layers are widened until it holds."""
+    layer_precision: Mapping[str, str] | None
+    """The precision of layers, by the names of ONNX nodes, in which * stands for any text."""
+    calibration_method: str | None
+    """How ranges are chosen: "mse" (the default), "minmax", "entropy" or "percentile[:P]"."""
+    calibration_cache: FilePath | bytes | None
+    """A TensorRT calibration cache, instead of samples."""
+    verbose: bool
+    """Prints the whole log to standard error, instead of handing it to the logger "kilnrt"."""
+
+
+class BuildOptions(RefitOptions, total=False):
+    """The keywords of `build` and `compare`: those of `RefitOptions`, and these."""
+
     shapes: Profile | Sequence[Profile] | None
     """Each dynamic input's (min, opt, max) shapes, or its one shape. A list gives several profiles."""
     types: Mapping[str, DTypeLike] | None
@@ -48,22 +63,14 @@ class BuildOptions(TypedDict, total=False):
     """For all that int8 and fp8 leave in floating point: "fp32", "tf32", "fp16" (the default) or "bf16"."""
     weights: str | None
     """Rounds the weights of products to "int4" or "int8", in blocks of 32."""
-    max_error: float | None
-    """The relative L2 error that each output may have on the samples; layers are widened until it holds."""
-    layer_precision: Mapping[str, str] | None
-    """The precision of layers, by the names of ONNX nodes, in which * stands for any text."""
-    calibration_method: str | None
-    """How ranges are chosen: "mse" (the default), "minmax", "entropy" or "percentile[:P]"."""
-    calibration_cache: FilePath | bytes | None
-    """A TensorRT calibration cache, instead of samples."""
+    refittable: bool
+    """Lets `Engine.refit` replace the weights."""
     tf_inputs: Iterable[str] | None
     """A frozen TensorFlow graph's inputs; by default, its placeholders."""
     tf_outputs: Iterable[str] | None
     """Its outputs; by default, the nodes that nothing uses."""
     channels_first: Iterable[str] | None
     """The TensorFlow inputs to take as NCHW."""
-    verbose: bool
-    """Prints the whole log to standard error, instead of handing it to the logger "kilnrt"."""
 
 
 def names_of(given: Any) -> list[str]:
@@ -108,6 +115,7 @@ def _apply(native: _native.Options, settings: Mapping[str, object], options: Bui
         "disable": ",".join(names_of(options.get("disable"))) or None,
         "unquantized-precision": options.get("unquantized_precision"),
         "weights": options.get("weights"),
+        "refittable": 1 if options.get("refittable") else None,
         "max-error": options.get("max_error"),
         "calibration-method": options.get("calibration_method"),
     }
@@ -140,6 +148,33 @@ def native_options(log: Log, settings: Mapping[str, object], options: BuildOptio
     except (AttributeError, OverflowError, TypeError, ValueError) as error:
         raise Error(f"an option is malformed: {error}") from error
     return native
+
+
+def checked_options(
+    log: Log,
+    settings: Mapping[str, object],
+    options: BuildOptions,
+    keywords: frozenset[str] = BuildOptions.__optional_keys__,
+) -> _native.Options:
+    for keyword in options.keys() - keywords:
+        raise unknown_name("option", keyword, sorted(keywords))
+    return native_options(log, settings, options)
+
+
+def native_weights(weights: Mapping[str, Any]) -> list[tuple[Any, ...]]:
+    tensors = []
+    for name, value in weights.items():
+        if not isinstance(name, str) or "\0" in name:
+            raise Error(f"{name!r} is not the name of a weight")
+        try:
+            array = to_array(value.detach().cpu() if hasattr(value, "detach") else value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise Error(f'weight "{name}" is not an array: {error}') from None
+        if array.dtype.kind in "OSUMm":
+            raise Error(f'weight "{name}" is not an array of numbers, but of {array.dtype}')
+        packed = pack_elements(array)
+        tensors.append((name, array.dtype.name, array.shape, packed.ctypes.data, packed.nbytes, packed))
+    return tensors
 
 
 def native_tensor(name: str, array: np.ndarray[Any, Any]) -> tuple[Any, ...]:

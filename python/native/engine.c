@@ -1,6 +1,7 @@
 // The class Engine.
 #include "native.h"
 
+#include <kiln/refit.h>
 #include <kiln/state.h>
 
 static kiln_engine *handle(PyObject *self) { return ((EngineObject *)self)->engine; }
@@ -31,6 +32,10 @@ static PyObject *outputs(PyObject *self, PyObject *Py_UNUSED(nothing)) {
 }
 
 static PyObject *state(PyObject *self, PyObject *Py_UNUSED(nothing)) { return list_tensors(self, kiln_engine_state); }
+
+static PyObject *weights(PyObject *self, PyObject *Py_UNUSED(nothing)) {
+    return list_tensors(self, kiln_engine_weight);
+}
 
 static PyObject *device(PyObject *self, PyObject *Py_UNUSED(nothing)) {
     return decode_text(kiln_engine_device(handle(self)));
@@ -120,6 +125,7 @@ static PyMethodDef methods[] = {
     {"inputs", inputs, METH_NOARGS},
     {"outputs", outputs, METH_NOARGS},
     {"state", state, METH_NOARGS},
+    {"weights", weights, METH_NOARGS},
     {"device", device, METH_NOARGS},
     {"describe", describe, METH_NOARGS},
     {"profile_count", profile_count, METH_NOARGS},

@@ -1,5 +1,7 @@
-// The class Options, and what is done with one: building, loading and comparing.
+// The class Options, and what is done with one: building, loading, refitting and comparing.
 #include "native.h"
+
+#include <kiln/refit.h>
 
 typedef struct {
     PyObject ob_base;
@@ -121,16 +123,47 @@ static bool open_source(PyObject *given, bool load, const kiln_options *options,
     return succeeded(status) && !PyErr_Occurred();
 }
 
+static EngineObject *new_engine(PyObject *options) {
+    EngineObject *result = (EngineObject *)PyType_GenericAlloc(engine_class, 0);
+    if (result)
+        result->log = Py_NewRef(((OptionsObject *)options)->log);
+    return result;
+}
+
 static PyObject *open_engine(PyObject *self, PyObject *arguments) {
     PyObject *source;
     int load;
     if (!PyArg_ParseTuple(arguments, "Op", &source, &load))
         return NULL;
-    EngineObject *result = (EngineObject *)PyType_GenericAlloc(engine_class, 0);
-    if (!result)
+    EngineObject *result = new_engine(self);
+    if (result && !open_source(source, load, options_handle(self), &result->engine))
+        Py_CLEAR(result);
+    return (PyObject *)result;
+}
+
+static bool refit_with(const kiln_engine *engine, PyObject *given, const kiln_options *options, kiln_engine **result) {
+    kiln_status status = NULL;
+    Source source;
+    if (PyList_Check(given)) {
+        TensorList list = {0};
+        if (tensor_list_parse(given, &list))
+            UNLOCKED(status = kiln_engine_refit(engine, list.tensors, list.count, options, result));
+        tensor_list_clear(&list);
+    } else if (source_parse(given, &source)) {
+        UNLOCKED(status = source.path ? kiln_engine_refit_from_model(engine, source.path, options, result)
+                                      : kiln_engine_refit_from_memory(engine, source.view.buf, (size_t)source.view.len,
+                                                                      NULL, options, result));
+        PyBuffer_Release(&source.view);
+    }
+    return succeeded(status) && !PyErr_Occurred();
+}
+
+static PyObject *refit(PyObject *self, PyObject *arguments) {
+    PyObject *engine, *weights;
+    if (!PyArg_ParseTuple(arguments, "O!O", engine_class, &engine, &weights))
         return NULL;
-    result->log = Py_NewRef(((OptionsObject *)self)->log);
-    if (!open_source(source, load, options_handle(self), &result->engine))
+    EngineObject *result = new_engine(self);
+    if (result && !refit_with(((EngineObject *)engine)->engine, weights, options_handle(self), &result->engine))
         Py_CLEAR(result);
     return (PyObject *)result;
 }
@@ -183,6 +216,7 @@ static PyMethodDef methods[] = {
     {"set_samples", set_samples, METH_O},
     {"set_calibration_cache", set_calibration_cache, METH_VARARGS},
     {"open", open_engine, METH_VARARGS},
+    {"refit", refit, METH_VARARGS},
     {"compare", compare, METH_VARARGS},
     {NULL},
 };

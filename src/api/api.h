@@ -1,6 +1,7 @@
 // What the public calls share.
 #pragma once
 
+#include "engine/refit_source.h"
 #include "precision/precision.h"
 
 // Returns the status of `call` from a public function.
@@ -41,6 +42,10 @@ struct kiln_options {
 
 // It lives in `arena`, and has no samples. NULL stands for the defaults.
 kiln_options *options_copy(Arena *arena, const kiln_options *options);
+
+// `model_name` is for messages, and NULL unless the weights are a model's.
+kiln_engine *open_refitted(const kiln_engine *engine, const NewWeights *weights, const char *model_name,
+                           const kiln_options *options);
 
 // Each fails on a name that no device has: in a value of the option "disable", or in KILN_TACTIC.
 void check_disabled_names(const char *list);

@@ -40,7 +40,7 @@ static void write_to_file(void *writer, const void *data, size_t size) { file_wr
 
 static void save(const kiln_engine *engine, const char *path) {
     const EngineSource *source = engine->compiled->source;
-    for (int i = 0; i < source->sources.count && !source->from_engine_file; i++)
+    for (int i = source->n_engine_files; i < source->sources.count; i++)
         if (snapshot_is_of(&source->sources.items[i], path))
             fail(KILN_INVALID_ARGUMENT,
                  "saving to \"%s\" would replace \"%s\", which the engine was built from; choose another name", path,

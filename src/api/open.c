@@ -1,4 +1,4 @@
-// Building an engine from a model, and loading a saved one.
+// Building an engine from a model, loading a saved one, and making one from another with new weights.
 #include "api/api.h"
 
 #include "backend/disk_cache.h"
@@ -14,6 +14,8 @@
 
 typedef struct {
     Arena *arena; // becomes the engine's
+    // Engines that are refitted from this one may outlive it, and share its weights and the files that those are in.
+    Shared *device_owner, *source_owner;
     const kiln_options *options;
     Log *log;
     int threads;
@@ -52,18 +54,19 @@ static Device *open_gpu(const Opening *opening, const DeviceOptions *settings) {
     if (device->is_absent)
         device->description =
             arena_format(arena, "%s with a driver for CUDA %d or newer", device->description, device->code_version);
-    arena_adopt(opening->arena, arena);
+    arena_adopt(opening->device_owner->arena, arena);
     return device;
 }
 
 static Device *open_device(const Opening *opening) {
     const kiln_options *options = opening->options;
+    Arena *arena = opening->device_owner->arena;
     DeviceOptions settings = {options->ordinal, opening->threads, options->absent_sm, opening->log,
-                              cache_open(opening->arena, opening->log)};
+                              cache_open(arena, opening->log)};
     if (options->device == DEVICE_CPU && options->absent_sm)
         fail(KILN_INVALID_ARGUMENT, "\"arch\" names a GPU, so the device cannot be cpu");
     if (options->device == DEVICE_CPU || options->interface_only)
-        return cpu_open(opening->arena, &settings);
+        return cpu_open(arena, &settings);
     if (options->device == DEVICE_CUDA || options->absent_sm)
         return open_gpu(opening, &settings);
     if (cuda_is_present()) {
@@ -79,7 +82,7 @@ static Device *open_device(const Opening *opening) {
                     kiln_status_message(status));
         kiln_status_free(status);
     }
-    return cpu_open(opening->arena, &settings);
+    return cpu_open(arena, &settings);
 }
 
 // ---- Saved engines ----
@@ -99,13 +102,17 @@ static void warn_of_ignored(const Opening *opening, const char *what) {
                 "%s is ignored, since a saved engine keeps the options that it was built with", what);
 }
 
-static void warn_of_build_options(const Opening *opening) {
+static void warn_of_settings(const Opening *opening) {
     const EngineSource *asked = opening->options->source;
     for (int i = 0; i < asked->settings.count; i++) {
         const Setting *setting = &asked->settings.items[i];
         if (!has_setting(opening->file.source, setting))
             warn_of_ignored(opening, arena_format(opening->arena, "%s %s", setting->name, setting->value));
     }
+}
+
+static void warn_of_build_options(const Opening *opening) {
+    warn_of_settings(opening);
     const PrecisionRequest *request = &opening->options->precision;
     if (request->max_error > 0)
         warn_of_ignored(opening, "max-error");
@@ -116,10 +123,11 @@ static void warn_of_build_options(const Opening *opening) {
 }
 
 static void read_saved(Opening *opening, Bytes prefix, Bytes bytes) {
+    Arena *arena = opening->source_owner->arena;
     if (prefix.size) // for its alignment
-        bytes = snapshot_of_bytes(opening->arena, bytes);
+        bytes = snapshot_of_bytes(arena, bytes);
     kiln_status status;
-    CATCH(status, opening->file = engine_file_read(opening->arena, bytes, opening->threads));
+    CATCH(status, opening->file = engine_file_read(arena, bytes, opening->threads));
     if (status)
         fail_with(status_prefix(status, "%s", opening->name));
     opening->file.source->prefix = prefix;
@@ -163,11 +171,22 @@ static bool can_check_choices(const Opening *opening, Device *device) {
     return !status;
 }
 
+static CompileOptions options_for_device(const Opening *opening) {
+    return (CompileOptions){open_device(opening), cpu_evaluate, opening->device_owner};
+}
+
+static kiln_engine *decide_and_compile(const Opening *opening, const CompileOptions *options) {
+    const DeviceOptions settings = {.threads = opening->threads, .log = opening->log, .cache = options->device->cache};
+    Device *runner = options->device->is_absent ? cpu_open(opening->arena, &settings) : options->device;
+    return precision_build(opening->arena, opening->file.source, &opening->options->precision, options, runner,
+                           opening->log);
+}
+
 static kiln_engine *compile(Opening *opening) {
     const kiln_options *options = opening->options;
     EngineSource *source = opening->file.source;
-    CompileOptions compile_options = {
-        .device = open_device(opening), .evaluate = cpu_evaluate, .interface_only = options->interface_only};
+    CompileOptions compile_options = options_for_device(opening);
+    compile_options.interface_only = options->interface_only;
     compile_options.exact = options->exact && !options->interface_only;
     if (choices_hold_on(&opening->file, compile_options.device))
         compile_options.saved_choices = opening->file.choices;
@@ -180,13 +199,8 @@ static kiln_engine *compile(Opening *opening) {
     compile_options.checks_choices =
         compile_options.saved_choices.data && can_check_choices(opening, compile_options.device);
 
-    if (!source->from_engine_file && !options->interface_only) {
-        DeviceOptions settings = {
-            .threads = opening->threads, .log = opening->log, .cache = compile_options.device->cache};
-        Device *runner =
-            compile_options.device->is_absent ? cpu_open(opening->arena, &settings) : compile_options.device;
-        return precision_build(opening->arena, source, &options->precision, &compile_options, runner, opening->log);
-    }
+    if (!source->from_engine_file && !options->interface_only)
+        return decide_and_compile(opening, &compile_options);
     kiln_engine *engine = engine_create(opening->arena, source, &compile_options);
     if (compile_options.checks_choices && !engine->compiled->is_retuned)
         cache_put(compile_options.device->cache, CACHE_CHECKS, check_key(opening, compile_options.device),
@@ -217,8 +231,9 @@ static Opening start_opening(const kiln_options *options) {
     check_forced_tactics();
     Arena *arena = arena_scratch();
     const kiln_options defaults = {.source = engine_source_create(arena)};
-    Opening opening = {arena, options ? options : arena_copy(arena, &defaults, sizeof defaults)};
-    opening.log = arena_copy(arena, &opening.options->log, sizeof(Log));
+    Opening opening = {arena, shared_create(arena), shared_create(arena),
+                       options ? options : arena_copy(arena, &defaults, sizeof defaults)};
+    opening.log = arena_copy(opening.device_owner->arena, &opening.options->log, sizeof(Log));
     // Reading an interface has no phases or layers to report.
     if (opening.options->interface_only && opening.log->level > KILN_LOG_WARNING)
         opening.log->level = KILN_LOG_WARNING;
@@ -226,18 +241,22 @@ static Opening start_opening(const kiln_options *options) {
     return opening;
 }
 
-static kiln_engine *finish_opening(Opening *opening) {
-    kiln_engine *engine =
-        opening->options->as_built && opening->file.report.size ? open_as_built(opening) : compile(opening);
+static kiln_engine *hand_over(const Opening *opening, kiln_engine *engine) {
     opening->log->progress = NULL;
     arena_adopt(NULL, opening->arena);
     return engine;
 }
 
+static kiln_engine *finish_opening(Opening *opening) {
+    opening->file.source->owner = opening->source_owner;
+    const bool is_as_built = opening->options->as_built && opening->file.report.size;
+    return hand_over(opening, is_as_built ? open_as_built(opening) : compile(opening));
+}
+
 // `path` is NULL for bytes in memory.
 static kiln_engine *open_engine(const char *path, Bytes bytes, const kiln_options *options, bool must_be_model) {
     Opening opening = start_opening(options);
-    Arena *arena = opening.arena;
+    Arena *arena = opening.source_owner->arena;
     opening.name = path ? arena_format(arena, "\"%s\"", path) : "the data";
     Snapshot source = path ? snapshot_take(arena, path) : (Snapshot){0};
     if (path)
@@ -256,6 +275,7 @@ static kiln_engine *open_engine(const char *path, Bytes bytes, const kiln_option
         fail(KILN_BAD_MODEL, "%s is a Kiln engine already, not an ONNX model; load it instead", opening.name);
     } else {
         read_saved(&opening, prefix, rest);
+        opening.file.source->n_engine_files = source.path != NULL;
     }
     if (source.path)
         VEC_PUSH(arena, &opening.file.source->sources, source);
@@ -275,18 +295,89 @@ static Bytes model_of_network(Arena *arena, kiln_network *network) {
 static kiln_engine *open_network(kiln_network *network, const kiln_options *options) {
     Opening opening = start_opening(options);
     opening.name = "the network";
-    network_share_files(network, opening.arena);
+    Arena *arena = opening.source_owner->arena;
+    network_share_files(network, arena);
     const EngineSource *files = network->files->source;
-    EngineSource *source = opening.file.source = engine_source_copy(opening.arena, opening.options->source);
+    EngineSource *source = opening.file.source = engine_source_copy(arena, opening.options->source);
     engine_source_add_custom(source, files);
-    source->model = model_of_network(opening.arena, network);
+    source->model = model_of_network(arena, network);
     source->model_path = files->model_path;
     for (int i = 0; i < files->externals.count; i++)
         engine_source_add_external(source, files->externals.items[i]);
     for (int i = 0; i < files->sources.count; i++)
-        VEC_PUSH(opening.arena, &source->sources, files->sources.items[i]);
+        VEC_PUSH(arena, &source->sources, files->sources.items[i]);
     return finish_opening(&opening);
 }
+
+// ---- Refitting ----
+//
+// It is like loading, with the old engine's choices. Every pass sees the new weights, so nothing that was proved from
+// the old ones survives. A layer that comes out differently has no choice yet, and is tuned.
+
+static const kiln_options *options_for_refit(const kiln_engine *engine, const kiln_options *given) {
+    kiln_options *options = options_copy(arena_scratch(), given);
+    const Device *device = engine->device;
+    options->absent_sm = 0;
+    require_success(kiln_options_set(options, "device", device->name));
+    if (device->is_absent)
+        require_success(kiln_options_set(options, "arch", device->target));
+    options->threads = options->threads ? options->threads : device->threads;
+    options->interface_only = options->as_built = false;
+    options->precision.next_sample = given ? given->precision.next_sample : NULL;
+    options->precision.is_refit = true;
+    return options;
+}
+
+// The scales of a Resize, for example, are floats.
+static void require_same_interface(const kiln_engine *engine, const kiln_engine *refitted) {
+    for (int i = 0; i < engine->n_tensors; i++) {
+        const kiln_tensor_info *own = &engine->tensors[i], *other = &refitted->tensors[i];
+        bool is_same = own->dtype == other->dtype && own->rank == other->rank;
+        for (int axis = 0; is_same && axis < own->rank; axis++)
+            is_same = own->shape[axis] == other->shape[axis];
+        if (!is_same)
+            fail(KILN_INVALID_ARGUMENT, "the new weights give %s \"%s\" another shape; build the engine again",
+                 engine_role_name(engine, i), own->name);
+    }
+}
+
+kiln_engine *open_refitted(const kiln_engine *engine, const NewWeights *weights, const char *model_name,
+                           const kiln_options *options) {
+    Opening opening = start_opening(options_for_refit(engine, options));
+    const Device *device = engine->device;
+    const Linker *linked = &engine->compiled->linked;
+    Text choices = text_create(opening.arena);
+    choices_write(&choices, linked->choices);
+    opening.name = "the engine";
+    opening.file = (EngineFile){NULL,
+                                KILN_VERSION,
+                                source_digest,
+                                device->target,
+                                device->description,
+                                record_bytes_of(&choices),
+                                device->code_version};
+    kiln_status status;
+    CATCH(status,
+          opening.file.source = refit_source(opening.arena, engine->compiled->source, weights, opening.threads));
+    if (status)
+        fail_with(model_name ? status_prefix(status, "%s", model_name) : status);
+    warn_of_settings(&opening);
+
+    CompileOptions compile_options = options_for_device(&opening);
+    compile_options.donor = linked->weights;
+    compile_options.exact = opening.options->exact;
+    if (choices_hold_on(&opening.file, compile_options.device))
+        compile_options.saved_choices = opening.file.choices;
+    kiln_engine *refitted = decide_and_compile(&opening, &compile_options);
+    require_same_interface(engine, refitted);
+    // The CPU compiles nothing, and times nothing.
+    if (refitted->compiled->is_retuned)
+        log_message(opening.log, device->is_host ? KILN_LOG_INFO : KILN_LOG_WARNING,
+                    "the new weights change some layers, so those were tuned again");
+    return hand_over(&opening, refitted);
+}
+
+// ---- The public calls ----
 
 kiln_status kiln_network_build(kiln_network *network, const kiln_options *options, kiln_engine **engine) {
     REQUIRE_RESULT(engine);

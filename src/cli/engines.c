@@ -18,6 +18,7 @@ const Flag engine_flags[] = {
     {"--precision", "TYPE", "fp32 (the default), tf32, fp16, bf16, int8 or fp8"},
     {"--unquantized-precision", "TYPE", "for what int8 and fp8 leave in floating point; fp16 by default"},
     {"--weights", "int4|int8", "round the weights of products to this type, in blocks of 32"},
+    {"--refittable", NULL, "let `kiln refit` replace the weights"},
     {"--shape", "NAME=MIN:OPT:MAX", "an input's range of shapes, or its one shape, such as x=1x3x224x224"},
     {"--profile", NULL, "the --shape flags after this make a further profile"},
     {"--type", "NAME=TYPE", "another type for an input or output, such as x=uint8"},
@@ -113,8 +114,8 @@ kiln_options *options_from_flags(const Arguments *arguments) {
             set_from_flag(options, flag, "disable", join(flag_values(arguments, flag), ","));
         } else if (equal(flag, "--calibration-cache")) {
             set_calibration_cache(options, value);
-        } else if (equal(flag, "--exact")) {
-            set_from_flag(options, flag, "exact", "1");
+        } else if (equal(flag, "--exact") || equal(flag, "--refittable")) {
+            set_from_flag(options, flag, flag + strlen("--"), "1");
         } else if (equal(flag, "--type")) {
             Named named = parse_named(value, '=', flag);
             check(kiln_options_set_type(options, named.name, parse_dtype(named.value, flag)));
@@ -192,7 +193,7 @@ kiln_engine *open_engine(const char *path, const kiln_options *options) {
     return *engine;
 }
 
-static void add_input_files(const Arguments *arguments) {
+void add_input_files(const Arguments *arguments) {
     for (int i = 0; i < arguments->flags.count; i++) {
         const char *flag = arguments->flags.items[i].flag, *value = arguments->flags.items[i].value;
         if (equal(flag, "--input"))
@@ -204,6 +205,14 @@ static void add_input_files(const Arguments *arguments) {
     }
 }
 
+void set_calibration_data(kiln_options *options, const Arguments *arguments, const kiln_engine *interface) {
+    Words files = flag_values(arguments, "--calibration");
+    Datasets datasets = {0};
+    for (int i = 0; i < files.count; i++)
+        PUSH(datasets, read_dataset(files.items[i], arguments, interface));
+    set_samples(options, arguments, interface, datasets);
+}
+
 kiln_engine *engine_from_flags(const Arguments *arguments) {
     return engine_with_options(arguments, options_from_flags(arguments));
 }
@@ -211,13 +220,8 @@ kiln_engine *engine_from_flags(const Arguments *arguments) {
 kiln_engine *engine_with_options(const Arguments *arguments, kiln_options *options) {
     add_input_files(arguments);
     const char *path = source_path(arguments);
-    Words files = flag_values(arguments, "--calibration");
-    if (files.count) {
-        kiln_engine *interface = open_interface(path, options);
-        Datasets datasets = {0};
-        for (int i = 0; i < files.count; i++)
-            PUSH(datasets, read_dataset(files.items[i], arguments, interface));
-        set_samples(options, arguments, interface, datasets);
+    if (flag_value(arguments, "--calibration")) {
+        set_calibration_data(options, arguments, open_interface(path, options));
     } else if (ledger_replaces_raw_data()) {
         // Only reading the model tells which files its external data is in.
         kiln_engine_destroy(open_interface(path, options));

@@ -14,6 +14,10 @@ kiln_options *options_from_flags(const Arguments *arguments);
 void set_from_flag(kiln_options *options, const char *flag, const char *name, const char *value);
 void load_plugins(kiln_options *options, Words libraries);
 void set_calibration_cache(kiln_options *options, const char *path);
+// From the flag --calibration.
+void set_calibration_data(kiln_options *options, const Arguments *arguments, const kiln_engine *interface);
+// Enters the files of inputs and samples in the ledger.
+void add_input_files(const Arguments *arguments);
 void set_shape_range(kiln_options *options, int profile, const char *input, HostShape min, HostShape opt,
                      HostShape max);
 

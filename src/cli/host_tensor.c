@@ -47,8 +47,6 @@ Tensor new_tensor(const char *name, kiln_dtype dtype, HostShape shape) {
     return (Tensor){name, name, dtype, size, shape, arena_alloc_raw(command_arena, element_count(shape) * size)};
 }
 
-static bool numpy_lacks(kiln_dtype dtype) { return dtype >= KILN_BFLOAT16; }
-
 Tensor convert_tensor(Tensor tensor, const kiln_tensor_info *input) {
     tensor.name = input->name;
     if (!tensor.dtype && numpy_lacks(input->dtype) && tensor.element_size == kiln_dtype_size(input->dtype))

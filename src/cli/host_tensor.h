@@ -18,6 +18,7 @@ typedef struct {
 
 typedef VEC(Tensor) Tensors;
 
+static inline bool numpy_lacks(kiln_dtype dtype) { return dtype >= KILN_BFLOAT16; }
 HostShape declared_shape(const kiln_tensor_info *info);
 bool has_dynamic_size(HostShape shape);
 // Dies if the tensor could not fit in memory.

@@ -9,9 +9,9 @@
 static const Command generate_command = {"generate", .summary = "Generate text with a language model"};
 static const Command serve_command = {"serve", .summary = "Serve an engine over HTTP, on Ray"};
 
-static const Command *const commands[] = {&build_command,   &run_command,       &bench_command,    &inspect_command,
-                                          &compare_command, &doctor_command,    &generate_command, &serve_command,
-                                          &trtexec_command, &polygraphy_command};
+static const Command *const commands[] = {&build_command,   &refit_command,   &run_command,       &bench_command,
+                                          &inspect_command, &compare_command, &doctor_command,    &generate_command,
+                                          &serve_command,   &trtexec_command, &polygraphy_command};
 
 static void print_usage(FILE *file) {
     (void)fputs("Kiln compiles an ONNX model into an engine tuned for one device, and runs it.\n\n"

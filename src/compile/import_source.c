@@ -65,6 +65,8 @@ void import_source_with(EngineSource *source, const Profile *shapes, Model *mode
     onnx.n_ranges = shapes->count;
     onnx.state_patterns = source->state_patterns.items;
     onnx.n_state_patterns = source->state_patterns.count;
+    if (source->refittable)
+        model->refittable_data = table_create(model->arena);
     int n_sources = source->sources.count;
     onnx_import(model, &onnx);
     // Files that are read one after another must all be of one export.

@@ -99,9 +99,18 @@ static const Node *main_operand(const Node *node) {
                : NULL;
 }
 
+// What a map has made of a weight may depend on other weights, which a refit changes.
+static bool only_casts(const Path *path) {
+    for (int i = 0; i < path->n_steps; i++)
+        if (path->steps[i]->op == OP_MAP && !node_is_map(path->steps[i], MAP_CAST))
+            return false;
+    return true;
+}
+
 static void offer(NarrowForms *forms, const Path *path, const Node *leaf) {
-    if (dtype_size(path->cast->dtype) >= dtype_size(leaf->dtype) || elements_of(leaf) < LEAST_ELEMENTS ||
-        leaf->shape.rank > KILN_MAX_RANK || !engine_source_file_of(forms->source, leaf->attrs.data).bytes.data) {
+    if ((forms->source->refittable && !only_casts(path)) || dtype_size(path->cast->dtype) >= dtype_size(leaf->dtype) ||
+        elements_of(leaf) < LEAST_ELEMENTS || leaf->shape.rank > KILN_MAX_RANK ||
+        !engine_source_file_of(forms->source, leaf->attrs.data).bytes.data) {
         need_wide(forms, leaf);
         return;
     }
@@ -300,7 +309,8 @@ static bool has_shape(const kiln_tensor *tensor, const Shape *shape) {
 }
 
 // A twin is stored as its table is, so the two share their data.
-const Replacement *narrow_forms_replace(void *argument, const kiln_tensor *tensor) {
+const Replacement *narrow_forms_replace(void *argument, const kiln_tensor *tensor, const void *place) {
+    (void)place;
     static const int swap[] = {1, 0};
     const NarrowForms *forms = argument;
     const Twin *twin = table_get(forms->twins, (const void *)&tensor->data, sizeof(void *));

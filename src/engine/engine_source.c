@@ -8,7 +8,7 @@
 static const int64_t DEFAULT_WORKSPACE = (int64_t)4 << 30;
 
 const char *const engine_source_setting_names[] = {
-    "precision", "unquantized-precision", "weights", "workspace", "disable", "type", "state", NULL};
+    "precision", "unquantized-precision", "weights", "workspace", "disable", "type", "state", "refittable", NULL};
 
 EngineSource *engine_source_create(Arena *arena) {
     EngineSource *source = NEW(arena, EngineSource);
@@ -144,6 +144,8 @@ bool engine_source_set(EngineSource *source, const char *name, const char *value
         source->weight_bits = parse_weight_bits(value);
     } else if (!strcmp(name, "workspace")) {
         source->workspace = parse_size(value, "the workspace");
+    } else if (!strcmp(name, "refittable")) {
+        source->refittable = parse_switch(name, value);
     } else if (!strcmp(name, "disable")) {
         source->disabled = setting.value;
     } else if (!strcmp(name, "type")) {

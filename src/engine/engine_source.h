@@ -35,6 +35,7 @@ typedef struct {
     VEC(ExternalFile) externals;
     Table *by_location, *by_address; // each external's number, as an int
     VEC(Snapshot) sources;           // the regular files that those bytes are from
+    int n_engine_files;              // among those, at the start
     bool from_engine_file;
     Bytes prefix;          // another program's, which came before the engine in its file, and is saved with it
     VEC(Profile) profiles; // none: any shape that the model allows

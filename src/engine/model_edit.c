@@ -1,8 +1,6 @@
 // Field numbers are those of onnx.proto.
 #include "engine/model_edit.h"
 
-#include "onnx/proto.h"
-
 enum { MODEL_GRAPH = 7, MODEL_FUNCTION = 25, FUNCTION_NODE = 7, FUNCTION_DEFAULT = 11 };
 enum { GRAPH_NODE = 1, GRAPH_INITIALIZER = 5, GRAPH_INPUT = 11, GRAPH_SPARSE = 15, DECLARATION_NAME = 1 };
 enum { NODE_INPUT = 1, NODE_OUTPUT = 2, NODE_OP_TYPE = 4, NODE_ATTRIBUTE = 5, NODE_DOMAIN = 7 };
@@ -40,11 +38,16 @@ static Bytes find_external(void *source, const char *location) {
     return file->bytes;
 }
 
-static kiln_tensor read_tensor(const Edit *edit, Bytes message, const char *name) {
-    OnnxTensor *tensor = arena_copy(edit->arena, &(OnnxTensor){name, message}, sizeof *tensor);
-    Bytes *raw = NEW(edit->arena, Bytes);
+TensorReader source_reader(Arena *arena, const EngineSource *source) {
+    const OnnxSource files = {.open_external = find_external, .argument = (void *)source};
+    return (TensorReader){arena, arena_copy(arena, &files, sizeof files), table_create(arena)};
+}
+
+kiln_tensor tensor_if_readable(const TensorReader *reader, Bytes message, const char *name) {
+    OnnxTensor *tensor = arena_copy(reader->arena, &(OnnxTensor){name, message}, sizeof *tensor);
+    Bytes *raw = NEW(reader->arena, Bytes);
     kiln_status status;
-    CATCH(status, *raw = onnx_raw_data(&edit->reader, tensor));
+    CATCH(status, *raw = onnx_raw_data(reader, tensor));
     if (kiln_status_code(status) == KILN_OUT_OF_MEMORY)
         fail_with(status);
     kiln_status_free(status);
@@ -93,7 +96,8 @@ static void keep_tensor(const Edit *edit, Message *outer, const Field *field, co
 
 static void keep_field_tensor(const Edit *edit, Message *outer, const Field *field) {
     const Bytes message = field_bytes(field);
-    const kiln_tensor tensor = read_tensor(edit, message, text_field(edit->arena, message, TENSOR_NAME));
+    const kiln_tensor tensor =
+        tensor_if_readable(&edit->reader, message, text_field(edit->arena, message, TENSOR_NAME));
     keep_tensor(edit, outer, field, &tensor);
 }
 
@@ -110,6 +114,13 @@ static void keep_sparse(const Edit *edit, Message *outer, const Field *sparse) {
 }
 
 // ---- Replacements ----
+
+bool is_part_of(const Table *weights, const char *name) {
+    for (const char *mark = strstr(name, ONNX_PART_MARK); mark; mark = strstr(mark + 1, ONNX_PART_MARK))
+        if (table_get(weights, name, (size_t)(mark - name)))
+            return true;
+    return false;
+}
 
 static void put_step_attribute(const Edit *edit, Message *node, const DecodeStep *step) {
     Message attribute = message_create(edit->arena);
@@ -137,7 +148,7 @@ static void put_step(const Edit *edit, Message *graph, const DecodeStep *step, c
 
 static void put_replacement(const Edit *edit, Message *graph, const char *name, const Replacement *replacement) {
     const int count = replacement->steps.count;
-    const char *value = count ? arena_format(edit->arena, "%s" ONNX_PART_MARK "stored", name) : name;
+    const char *value = count ? arena_format(edit->arena, "%s" STORED_PART, name) : name;
     put_tensor(edit, graph, GRAPH_INITIALIZER, value, &replacement->stored, replacement->owner);
     for (int i = 0; i < count; i++) {
         const DecodeStep *step = &replacement->steps.items[i];
@@ -150,7 +161,7 @@ static void put_replacement(const Edit *edit, Message *graph, const char *name, 
             put_step(edit, graph, &(DecodeStep){"Cast", .to = step->to}, operand, NULL, wide);
             operand = wide;
         }
-        const char *output = i + 1 < count ? arena_format(edit->arena, "%s" ONNX_PART_MARK "step%d", name, i) : name;
+        const char *output = i + 1 < count ? arena_format(edit->arena, "%s" STEP_PART "%d", name, i) : name;
         put_step(edit, graph, step, value, operand, output);
         value = output;
     }
@@ -193,8 +204,9 @@ static Bytes constant_value(const Edit *edit, Bytes node) {
 static void edit_node(const Edit *edit, Message *outer, const Field *node) {
     const Bytes bytes = field_bytes(node), value = edit->editor ? constant_value(edit, bytes) : (Bytes){0};
     if (value.data) {
-        const kiln_tensor tensor = read_tensor(edit, value, text_field(edit->arena, bytes, NODE_OUTPUT));
-        const Replacement *replacement = edit->editor(edit->argument, &tensor);
+        const kiln_tensor tensor =
+            tensor_if_readable(&edit->reader, value, text_field(edit->arena, bytes, NODE_OUTPUT));
+        const Replacement *replacement = edit->editor(edit->argument, &tensor, value.data);
         if (replacement) {
             put_replacement(edit, outer, tensor.name, replacement);
             return;
@@ -211,27 +223,45 @@ static void edit_node(const Edit *edit, Message *outer, const Field *node) {
     message_put_message(outer, node->number, &message);
 }
 
-static void edit_initializer(const Edit *edit, Message *graph, const Field *field, Table *computed) {
+// Of one graph, by name.
+typedef struct {
+    Table *computed; // initializers that have become the outputs of nodes
+    Table *wholes;   // weights whose parts are left out. The stored part comes before the others.
+} Replaced;
+
+static bool is_left_out(const Replaced *replaced, const char *name) {
+    return table_get_string(replaced->wholes, name) || is_part_of(replaced->wholes, name);
+}
+
+static void edit_initializer(const Edit *edit, Message *graph, const Field *field, const Replaced *replaced) {
     const Bytes message = field_bytes(field);
-    const kiln_tensor tensor = read_tensor(edit, message, text_field(edit->arena, message, TENSOR_NAME));
-    const Replacement *replacement = edit->editor ? edit->editor(edit->argument, &tensor) : NULL;
+    const kiln_tensor tensor =
+        tensor_if_readable(&edit->reader, message, text_field(edit->arena, message, TENSOR_NAME));
+    if (is_left_out(replaced, tensor.name))
+        return;
+    const Replacement *replacement = edit->editor ? edit->editor(edit->argument, &tensor, message.data) : NULL;
     if (!replacement) {
         keep_tensor(edit, graph, field, &tensor);
         return;
     }
-    put_replacement(edit, graph, tensor.name, replacement);
+    put_replacement(edit, graph, replacement->whole ? replacement->whole : tensor.name, replacement);
+    if (replacement->whole)
+        table_put_string(replaced->wholes, replacement->whole, graph);
     if (replacement->steps.count)
-        table_put_string(computed, tensor.name, computed);
+        table_put_string(replaced->computed, tensor.name, graph);
 }
 
 static void edit_graph(const Edit *edit, Message *outer, const Field *graph) {
     Message message = message_create(edit->arena);
-    Table *computed = table_create(edit->arena);
+    const Replaced replaced = {table_create(edit->arena), table_create(edit->arena)};
     Field field;
     FOR_EACH_FIELD(field, field_bytes(graph)) {
         switch (field.number) {
-        case GRAPH_NODE: edit_node(edit, &message, &field); break;
-        case GRAPH_INITIALIZER: edit_initializer(edit, &message, &field, computed); break;
+        case GRAPH_NODE:
+            if (!is_left_out(&replaced, text_field(edit->arena, field_bytes(&field), NODE_OUTPUT)))
+                edit_node(edit, &message, &field);
+            break;
+        case GRAPH_INITIALIZER: edit_initializer(edit, &message, &field, &replaced); break;
         case GRAPH_SPARSE: keep_sparse(edit, &message, &field); break;
         case GRAPH_INPUT: break;
         default: message_put_field(&message, &field); break;
@@ -240,7 +270,7 @@ static void edit_graph(const Edit *edit, Message *outer, const Field *graph) {
     // Old exporters list the initializers as inputs too, which the output of a node must not be.
     FOR_EACH_FIELD(field, field_bytes(graph)) {
         if (field.number == GRAPH_INPUT &&
-            !table_get_string(computed, text_field(edit->arena, field_bytes(&field), DECLARATION_NAME)))
+            !table_get_string(replaced.computed, text_field(edit->arena, field_bytes(&field), DECLARATION_NAME)))
             message_put_field(&message, &field);
     }
     message_put_message(outer, graph->number, &message);
@@ -264,9 +294,8 @@ static void keep_function(Edit edit, Message *model, const Field *function) {
 EngineSource *model_edit(Arena *arena, const EngineSource *source, TensorEditor editor, void *argument) {
     EngineSource *edited = engine_source_without_model(arena, source);
     Arena *scratch = arena_scratch();
-    const OnnxSource files = {.open_external = find_external, .argument = (void *)source};
     const Edit edit = {
-        scratch, source, edited, editor, argument, {scratch, &files, table_create(scratch)}, table_create(scratch)};
+        scratch, source, edited, editor, argument, source_reader(scratch, source), table_create(scratch)};
     Message model = message_create(scratch);
     Field field;
     FOR_EACH_FIELD(field, source->model) {

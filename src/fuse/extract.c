@@ -1,6 +1,8 @@
 #include "fuse/extract.h"
 
-bool node_is_literal(const Node *node) { return node->op == OP_CONSTANT && dim_is(shape_elements(&node->shape), 1); }
+bool node_is_literal(const Node *node) {
+    return node->op == OP_CONSTANT && !node->is_refittable && dim_is(shape_elements(&node->shape), 1);
+}
 
 Node *extract_find(const Extraction *extraction, const Node *node) {
     return extraction->copies ? table_get(extraction->copies, &node, sizeof(Node *)) : NULL;

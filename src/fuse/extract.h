@@ -40,5 +40,5 @@ Port *extract_output(Extraction *extraction, Node *copy, const Node *source, Loc
 // Fills in all of `group` but its kind, anchor, domain and parts, which must be set before.
 void extract_finish(Extraction *extraction, Group *group);
 
-// A constant of one element, which a group holds as a node and not as a port.
+// A constant of one element, which a group holds as a node and not as a port, unless it is refittable.
 bool node_is_literal(const Node *node);

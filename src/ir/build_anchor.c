@@ -350,7 +350,7 @@ Node *build_selecting_bias(Graph *g, Node *bias, Node *replaces) {
 // Exporters write out the zero initial state of a model with fixed shapes.
 static bool is_all_zero(Node *node) {
     node = unbroadcast(node);
-    if (node->op != OP_CONSTANT)
+    if (node->op != OP_CONSTANT || node->is_refittable)
         return false;
     const char *bytes = node->attrs.data;
     size_t size = (size_t)shape_elements(&node->shape).constant * (size_t)dtype_size(node->dtype);

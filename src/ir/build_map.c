@@ -44,17 +44,20 @@ static Node *simplify_power(Graph *g, DType dtype, Node *x, const Node *exponent
     return NULL;
 }
 
+// A scale or bias starts as 1 or 0, but does not stay so.
+static bool always_is(const Node *node, double value) { return !node->is_refittable && constant_is(node, value); }
+
 // Adding -0 changes nothing, and nor does subtracting +0. The other zero turns -0 into +0.
 static bool is_neutral_zero(const Node *node, MapOp map) {
     Scalar value;
-    return constant_is(node, 0) && constant_uniform(node, &value) &&
+    return always_is(node, 0) && constant_uniform(node, &value) &&
            (!dtype_is_float(node->dtype) || (signbit(value.f) != 0) == (map == MAP_ADD));
 }
 
 static Node *other_than(Node *const *in, double value) {
-    if (constant_is(in[1], value))
+    if (always_is(in[1], value))
         return in[0];
-    return constant_is(in[0], value) ? in[1] : NULL;
+    return always_is(in[0], value) ? in[1] : NULL;
 }
 
 static Node *simplify_logic(Node *const *in, bool neutral) {
@@ -78,9 +81,9 @@ static Node *simplify_map(Graph *g, MapOp map, DType dtype, Node *const *in) {
     case MAP_MUL: return other_than(in, 1);
     case MAP_SUB: return is_neutral_zero(in[1], map) ? in[0] : NULL;
     case MAP_DIV:
-        if (constant_is(in[0], 1) && node_is_map(in[1], MAP_SQRT))
+        if (always_is(in[0], 1) && node_is_map(in[1], MAP_SQRT))
             return build_map(g, MAP_RSQRT, dtype, in[1]->in);
-        return constant_is(in[1], 1) ? in[0] : NULL;
+        return always_is(in[1], 1) ? in[0] : NULL;
     case MAP_POW: return simplify_power(g, dtype, in[0], in[1]);
     case MAP_MIN:
     case MAP_MAX: return in[0] == in[1] ? in[0] : NULL;

@@ -1,4 +1,5 @@
 // Sources and constants, and the last step of every builder.
+#include "ir/derivation.h"
 #include "ir/fold.h"
 
 // Constants up to this size are computed at once.
@@ -56,6 +57,9 @@ static Node *evaluate_now(Graph *g, Node *node) {
         arena_alloc(g->model->arena, (size_t)shape_elements(&node->shape).constant, (size_t)dtype_size(node->dtype));
     kiln_status status;
     CATCH(status, g->model->evaluate(node, data, 1, g->model->log));
+    constant_release_sources(node);
+    if (!status && node->is_refittable)
+        model_mark_refittable(g->model, data);
     if (!status)
         return build_constant(g, node->dtype, &node->shape, data);
     if (kiln_status_code(status) != KILN_BAD_DATA)
@@ -97,7 +101,9 @@ Node *build_input(Graph *g, DType dtype, const Shape *shape) {
 Node *build_constant(Graph *g, DType dtype, const Shape *shape, const void *data) {
     if (shape_is_empty(shape))
         return build_full(g, dtype, shape, scalar_from_int(dtype, 0));
-    return share_or_insert(g, &(Node){.op = OP_CONSTANT, .dtype = dtype, .attrs.data = data, .shape = *shape});
+    Node wanted = {.op = OP_CONSTANT, .dtype = dtype, .attrs.data = data, .shape = *shape};
+    wanted.is_refittable = model_is_refittable(g->model, data);
+    return share_or_insert(g, &wanted);
 }
 
 Node *build_scalar(Graph *g, DType dtype, Scalar value) {
@@ -192,6 +198,8 @@ const void *constant_data(Graph *g, const Node *node) {
         return node->attrs.data;
     int64_t count = shape_elements(&node->shape).constant;
     void *data = arena_alloc(g->model->arena, (size_t)count, element_size);
+    if (node->is_refittable)
+        model_mark_refittable(g->model, data);
     Scalar value;
     if (node->op == OP_CONSTANT)
         memcpy(data, node->attrs.data, (size_t)count * element_size);
@@ -200,6 +208,7 @@ const void *constant_data(Graph *g, const Node *node) {
             scalar_store(node->dtype, data, i, value);
     else
         g->model->evaluate(node, data, g->model->threads, g->model->log);
+    constant_release_sources(node);
     return data;
 }
 

@@ -34,6 +34,15 @@ Symbol *model_add_symbol(Model *model, const char *name, int64_t min, int64_t ma
     return symbol;
 }
 
+void model_mark_refittable(Model *model, const void *data) {
+    if (model->refittable_data)
+        table_put(model->refittable_data, (const void *)&data, sizeof data, model);
+}
+
+bool model_is_refittable(const Model *model, const void *data) {
+    return model->refittable_data && table_get(model->refittable_data, (const void *)&data, sizeof data);
+}
+
 Graph *graph_create(Model *model) {
     Graph *graph = NEW(model->arena, Graph);
     graph->model = model;
@@ -145,6 +154,9 @@ Node *graph_insert(Graph *graph, Op op, DType dtype, const Shape *shape, Node *c
             graph->cursor = graph->cursor->next;
     }
     node->is_constant = can_fold(node);
+    node->is_refittable = op == OP_CONSTANT && model_is_refittable(graph->model, attrs.data);
+    for (int i = 0; i < n_in && node->is_constant; i++)
+        node->is_refittable |= in[i]->is_refittable;
     if (dtype == KILN_FLOAT16 && !op_has(op, IS_VIEW) && !node->is_constant)
         node->overflow_check = graph->overflow_check;
     node->next = graph->cursor;

@@ -37,6 +37,9 @@ struct Node {
     // It depends on constants alone and has a static shape. Large ones are deferred, and are computed one at a
     // time when the weights are loaded.
     bool is_constant;
+    // A constant that is computed from a weight that may be replaced. Nothing should turn on a chance of its values,
+    // such as being equal to another, or a refit would have to tune those layers again. It is never wrong to.
+    bool is_refittable;
     int64_t stored_elements; // of a constant: roughly, how many in the model's file it is computed from
     int id;                  // unique in its graph and below graph->next_id: the index for a pass's side arrays
     int n_uses;              // by nodes and graph outputs, as of the last graph_dce
@@ -115,6 +118,7 @@ struct Model {
     Symbol *run_counter; // for random operators: the number of runs that the context has made; NULL if unused
     VEC(State) states;
     VEC(Twin) twins;
+    Table *refittable_data; // the addresses of stored constants that are refittable; NULL if the engine is not
     Evaluator evaluate;
     int threads;
     // While set, graph_dce keeps the named reshapes and transposes of what it keeps, so that those can be probed.
@@ -133,6 +137,9 @@ Symbol *model_add_symbol(Model *model, const char *name, int64_t min, int64_t ma
 const State *model_state_at(const Model *model, int tensor);
 // Gives such a tensor's type and shape, as the caller sees them.
 const Node *model_boundary(const Model *model, int tensor);
+// Makes the constants that are built on this data refittable, if the engine is.
+void model_mark_refittable(Model *model, const void *data);
+bool model_is_refittable(const Model *model, const void *data);
 // For the body of an OP_IF or OP_LOOP.
 Graph *graph_create(Model *model);
 
@@ -172,8 +179,8 @@ void node_change_dims(Arena *arena, Node *node, Dim (*change)(void *argument, Di
 void key_put_operation(Key *key, const Node *node);
 // With a constant's data, all of which it reads.
 void key_put_node(Key *key, const Node *node);
-// Equal for nodes that do the same to the same inputs. Inputs and large constants are known by their addresses, so it
-// never reads the weights, and holds only in this process.
+// Equal for nodes that do the same to the same inputs. Inputs, and constants that are large or refittable, are known by
+// their addresses, so it never reads the weights, and holds only in this process.
 void key_put_computation(Key *key, const Node *node);
 static inline bool node_is_map(const Node *node, MapOp map) { return node->op == OP_MAP && node->attrs.map == map; }
 static inline bool node_is_packed_product(const Node *node) {

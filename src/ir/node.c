@@ -151,7 +151,7 @@ void key_put_node(Key *key, const Node *node) {
 }
 
 void key_put_computation(Key *key, const Node *node) {
-    if (constant_bytes(node) > MAX_COMPARED_BYTES) {
+    if (constant_bytes(node) > (node->is_refittable ? 0 : MAX_COMPARED_BYTES)) {
         key_put_operation(key, node);
         key_put(key, (uintptr_t)node->attrs.data);
         return;

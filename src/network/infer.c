@@ -69,8 +69,8 @@ static Node *lower_input(kiln_value *input) {
 static void lower_source(kiln_value *value) {
     const Scope *scope = value->graph->network->scope;
     scope->g->origin = NULL;
-    define(value,
-           tensor_value(value->constant ? import_constant(scope->im, scope->g, value->constant) : lower_input(value)));
+    define(value, tensor_value(value->constant ? import_constant(scope->im, scope->g, value->constant, true)
+                                               : lower_input(value)));
 }
 
 // A node as a graph of its own, whose free names are all that the node and its bodies read.

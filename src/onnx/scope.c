@@ -60,11 +60,14 @@ void scope_define(Scope *scope, const char *name, OnnxValue value) {
     bind_name(scope, name, (NamedValue){value});
 }
 
-Node *import_constant(Import *im, Graph *g, OnnxTensor *tensor) {
+Node *import_constant(Import *im, Graph *g, OnnxTensor *tensor, bool is_initializer) {
     onnx_decode_tensor(&im->tensors, tensor);
     Shape shape = {0};
     for (int i = 0; i < tensor->dims.count; i++)
         shape_append(&shape, dim_of(tensor->dims.items[i]));
+    // A scalar, or a node's single number, is nearly always part of a formula. Kernels are better for knowing it.
+    if (dtype_is_float(tensor->dtype) && (is_initializer ? shape.rank : !dim_is(shape_elements(&shape), 1)))
+        model_mark_refittable(g->model, tensor->data);
     if (!tensor->is_packed)
         return build_constant(g, tensor->dtype, &shape, tensor->data);
     // Unpacking is deferred, so that the weights are not in memory twice.
@@ -159,7 +162,7 @@ static OnnxValue look_up(Scope *scope, const char *name, const Graph *reader) {
     if (!binding && !scope->outer)
         graph_fail(reader, KILN_BAD_MODEL, "tensor \"%s\" is not an input, an initializer or the output of a node",
                    name);
-    OnnxValue value = binding ? tensor_value(import_constant(scope->im, scope->g, binding->initializer))
+    OnnxValue value = binding ? tensor_value(import_constant(scope->im, scope->g, binding->initializer, true))
                               : scope_capture_value(scope, look_up(scope->outer, name, reader));
     scope_define(scope, name, value);
     return value;

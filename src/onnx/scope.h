@@ -74,4 +74,4 @@ Node *scope_capture(Scope *scope, Node *outer);
 OnnxValue scope_capture_value(Scope *scope, OnnxValue outer);
 
 // Decodes the tensor, if this is its first use.
-Node *import_constant(Import *im, Graph *g, OnnxTensor *tensor);
+Node *import_constant(Import *im, Graph *g, OnnxTensor *tensor, bool is_initializer);

@@ -1,6 +1,8 @@
 // Joins the per-channel scales and shifts after a product, such as a batch norm, into one of each, and folds the scale
 // into the weights. Each step is taken only if the constants show that it changes no more than rounding; what is left
 // runs in the product's epilogue. The new weights are deferred constants, computed only when they are loaded.
+//
+// One channel can tip those tests, so refittable constants take only the steps that nearly any values pass.
 #include "ir/magnitude.h"
 #include "passes/pass.h"
 
@@ -63,7 +65,7 @@ static bool is_movable_factor(Node *vector, double most) {
 // of (x - 1) + 1e-9 would be, nor if it undoes the first, which is then there for its rounding.
 static bool shifts_join(const Graph *g, Node *first, Node *second) {
     const double least_share = 0x1p-18;
-    if (!is_movable_addend(g, first) || !is_movable_addend(g, second))
+    if (first->is_refittable || second->is_refittable || !is_movable_addend(g, first) || !is_movable_addend(g, second))
         return false;
     for (int64_t i = 0; i < max_i64(count_of(first), count_of(second)); i++) {
         const double a = value_at(first, i), b = value_at(second, i);
@@ -93,7 +95,7 @@ static bool read_affine(Graph *g, Node *node, Affine *affine) {
 }
 
 static bool append_scale(Graph *g, Affine *affine, MapOp map, Node *factor) {
-    if (!is_movable_factor(factor, MAX_MOVABLE_FACTOR) ||
+    if (factor->is_refittable || !is_movable_factor(factor, MAX_MOVABLE_FACTOR) ||
         (affine->scale && !is_movable_factor(affine->scale, MAX_GROWTH)) ||
         (affine->shift && !is_movable_addend(g, affine->shift)))
         return false;
@@ -153,7 +155,8 @@ static Node *scale_weights(Graph *g, Node *node, void *argument) {
         return node;
     // Weights that a model keeps in 16 bits are exact, and would not be once scaled.
     Node *weights = gemm->in[1];
-    if (!weights->is_constant || (weights->dtype != KILN_FLOAT32 && weights->dtype != KILN_FLOAT64))
+    if (!weights->is_constant || weights->is_refittable || scale->is_refittable ||
+        (weights->dtype != KILN_FLOAT32 && weights->dtype != KILN_FLOAT64))
         return node;
     scale = wide_vector(g, scale);
     if (!is_movable_factor(scale, MAX_GROWTH) ||

@@ -37,6 +37,8 @@ static bool holds_the_same(const Graph *g, const Node *table, const Node *weight
     const Node *stored = weights->op == OP_TRANSPOSE ? weights->in[0] : weights;
     if (stored->op != OP_CONSTANT || weights->dtype != table->dtype || !shape_same(&weights->shape, &table->shape))
         return false;
+    if (table->is_refittable && stored->attrs.data != table->attrs.data)
+        return false;
     TableComparison both = {table->attrs.data,         stored->attrs.data,       table->shape.dims[0].constant,
                             last_size(table).constant, dtype_size(table->dtype), stored != weights};
     parallel_for(g->model->threads, divide_up(both.rows, TILE), compare_rows, &both);

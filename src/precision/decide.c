@@ -90,6 +90,40 @@ static void find_ranges(CalibrationSession *session, Model *model, const Precisi
     }
 }
 
+// ---- Refitting ----
+
+// Starts from the old engine's decisions, and returns whether its ranges stand too. What was measured on samples is
+// measured again if there are new ones.
+static bool keep_decisions(CalibrationSession *session) {
+    const Bytes encoded = session->source->decisions;
+    const Decisions earlier = decisions_read(session->arena, encoded);
+    PrecisionRequest *request = arena_copy(session->arena, session->request, sizeof *request);
+    session->request = request;
+    decide_precisions_of(&session->decisions, encoded);
+    if (earlier.budget && !request->max_error && request->next_sample) {
+        request->max_error = earlier.budget;
+    } else if (earlier.budget && !request->max_error) {
+        decide_budget(&session->decisions, earlier.budget);
+        log_message(session->log, KILN_LOG_WARNING,
+                    "the max-error of %g was met with the old weights; refit with calibration data to meet it with the "
+                    "new ones",
+                    earlier.budget);
+    }
+    if (request->cache.size || request->next_sample)
+        return false;
+    for (int i = 0; i < earlier.ranges.count; i++)
+        decide_range(&session->decisions, earlier.ranges.items[i].name, earlier.ranges.items[i].range);
+    if (*earlier.method)
+        decide_method(&session->decisions, earlier.method);
+    if (!strcmp(earlier.method, PLACEHOLDER_METHOD))
+        request->method = METHOD_PLACEHOLDER;
+    else if (earlier.ranges.count)
+        log_message(session->log, KILN_LOG_WARNING,
+                    "the ranges were calibrated with the old weights, and clip any larger values that the new ones "
+                    "give; refit with calibration data or a calibration cache to replace them");
+    return earlier.ranges.count || !request->rules.size;
+}
+
 // ---- Eight bits must pay ----
 
 // Zeros in the shapes that the engine is tuned for.
@@ -148,7 +182,7 @@ kiln_engine *precision_build(Arena *home, EngineSource *source, const PrecisionR
                                     "precision undoes; measure that with `kiln compare`");
     Precision narrowest = source->precision;
     if (narrowest != PRECISION_FP16 && !precision_is_quantized(narrowest) && !request->rules.size &&
-        !request->max_error && !request->comparison) {
+        !request->max_error && !request->comparison && !source->decisions.size) {
         if (request->cache.size || request->next_sample)
             log_message(log, KILN_LOG_WARNING, "calibration is ignored, since the precision is %s",
                         precision_name(narrowest));
@@ -163,14 +197,17 @@ kiln_engine *precision_build(Arena *home, EngineSource *source, const PrecisionR
     session.model = model;
     PrecisionSurvey survey = {arena};
     survey_graph(&survey, model->main);
-    Decisions rules = decisions_read(arena, (Bytes){request->rules.data, request->rules.size});
-    check_rules(&session, &rules, &survey);
+    const bool has_ranges = request->is_refit && keep_decisions(&session);
+    request = session.request;
+    const Decisions asked = decisions_read(arena, (Bytes){request->rules.data, request->rules.size});
+    check_rules(&session, &asked, &survey);
     if (request->rules.size)
         text_append(&session.decisions, request->rules.data, request->rules.size);
 
+    const Decisions rules = decisions_read(arena, (Bytes){session.decisions.data, session.decisions.size});
     for (int i = 0; i < rules.rules.count && !precision_is_quantized(narrowest); i++)
         narrowest = rules.rules.items[i].precision;
-    if (precision_is_quantized(narrowest))
+    if (precision_is_quantized(narrowest) && !has_ranges)
         find_ranges(&session, model, &survey, narrowest);
     else if (request->cache.size)
         log_message(log, KILN_LOG_WARNING, "the calibration cache is ignored, since the precision is %s",
@@ -182,9 +219,11 @@ kiln_engine *precision_build(Arena *home, EngineSource *source, const PrecisionR
         meet_budget(&session);
     bool is_lacking = device->lacking_precisions >> source->precision & 1;
     if (precision_is_quantized(source->precision) && !survey.is_quantized && !is_lacking && !request->comparison &&
-        device->times_tactics && !device->is_absent && !name_is_listed(source->disabled, "fp16-fallback") &&
-        fall_back_if_slower(&session) && request->max_error)
+        !request->is_refit && device->times_tactics && !device->is_absent &&
+        !name_is_listed(source->disabled, "fp16-fallback") && fall_back_if_slower(&session) && request->max_error)
         meet_budget(&session);
+    if (request->max_error && source->refittable)
+        decide_budget(&session.decisions, (float)request->max_error);
     const bool probes =
         makes_halves && request->method != METHOD_PLACEHOLDER && !name_is_listed(source->disabled, "overflow-probe");
     kiln_engine *engine = probes ? widen_for_activations(&session, home, compile_options) : NULL;

@@ -25,6 +25,8 @@ typedef struct {
     kiln_sample_fn next_sample;
     void *sample_user;
     Comparison *comparison; // or NULL
+    // The source has decisions for its old weights. They stand, but for those that the new weights or samples overturn.
+    bool is_refit;
 } PrecisionRequest;
 
 // The names that precision_request_set knows. NULL ends the list.

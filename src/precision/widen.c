@@ -186,8 +186,7 @@ static void widen_for_samples(Widening *widening) {
 }
 
 bool session_makes_halves(const CalibrationSession *session) {
-    const Decisions rules =
-        decisions_read(session->arena, (Bytes){session->request->rules.data, session->request->rules.size});
+    const Decisions rules = decisions_read(session->arena, (Bytes){session->decisions.data, session->decisions.size});
     bool found = makes_halves(session, session->source->precision);
     for (int i = 0; i < rules.rules.count; i++)
         found |= makes_halves(session, rules.rules.items[i].precision);
@@ -204,7 +203,8 @@ void widen_for_weights(CalibrationSession *session) {
 
 kiln_engine *widen_for_activations(CalibrationSession *session, Arena *home, const CompileOptions *options) {
     Widening widening = {session, home, .options = *options};
-    widening.options.device = session->device;
+    if (session->device != session->target)
+        widening.options = (CompileOptions){session->device, options->evaluate};
     build(&widening);
     // A plugin may trust its inputs, and a comparison is to show what its own samples do.
     if (narrows(widening.engine) && !session->source->custom.count)

@@ -69,6 +69,8 @@ kiln_engine *engine_create(Arena *arena, EngineSource *source, const CompileOpti
         table_put_string(i < engine->n_inputs ? engine->inputs : engine->outputs, engine->tensors[i].name,
                          &engine->tensors[i]);
     }
+    if (source->refittable)
+        engine->weights = model_weights_list(arena, source);
     return engine;
 }
 

@@ -116,8 +116,7 @@ Choice *tuner_recall(Tuner *tuner, const Group *group) {
     if (choice && (choice->is_ready || (choice->tactic && try_choice(tuner, group, choice))))
         return choice;
     if (tuner->exact)
-        fail(KILN_BAD_ENGINE,
-             "the engine has no tactic that works here for %s; load it without \"exact\" to tune it again",
+        fail(KILN_BAD_ENGINE, "the engine has no tactic that works here for %s; leave out \"exact\" to tune it again",
              group_label(arena_scratch(), group));
     tuner->n_decided++;
     return uses_cache(tuner) ? cached_choice(tuner, group) : NULL;

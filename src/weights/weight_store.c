@@ -205,6 +205,7 @@ void weight_store_upload(WeightStore *weights, Stream *stream, const Log *progre
         read_in_place(weights, weights->pending.items[i]);
     if (weights->donor)
         share_blocks(weights, weights->donor);
+    weights->donor = NULL;
     Arena *scratch = arena_scratch();
     Weights unplaced = {0};
     for (int small = 1; small >= 0; small--)

@@ -38,6 +38,24 @@ static void generate(const char *decoder) {
     assert(steps == (decltype(steps){{4, 2}, {KILN_NO_TOKEN, 3}}));
 }
 
+static void refit(const char *path, const std::string &model) {
+    const kiln::Engine engine = kiln::Engine::build(path, kiln::Options().set("refittable", "1"));
+    const kiln::TensorInfo weight = engine.weights().at(0);
+    size_t count = 1;
+    for (int64_t size : weight.shape)
+        count *= static_cast<size_t>(size);
+    const std::vector<float> zeros(count);
+    const int rank = static_cast<int>(weight.shape.size());
+    kiln_tensor tensor = {weight.name.c_str(), KILN_FLOAT32, rank,
+                          weight.shape.data(), zeros.data(), count * sizeof(float)};
+    const kiln::Engine refitted =
+        engine.refit({tensor}).refit_from_model(path).refit_from_memory(model.data(), model.size());
+    assert(refitted.weights().size() == engine.weights().size());
+    assert(code_of([&] { engine.refit({tensor, tensor}); }) == KILN_INVALID_ARGUMENT);
+    tensor.size--;
+    assert(code_of([&] { engine.refit({tensor}); }) == KILN_INVALID_ARGUMENT);
+}
+
 int main(int, char **argv) {
     kiln::Engine engine = kiln::Engine::build(argv[1], {});
     assert(engine.inputs().at(0).shape == (kiln::Shape{-1, 8, 8}) && engine.outputs().size() == 2);
@@ -65,6 +83,7 @@ int main(int, char **argv) {
     assert(code_of([&] { buffer.copy_from(images.data(), 2 * sizeof(float)); }) == KILN_INVALID_ARGUMENT);
     assert(code_of([] { kiln::Engine::load("absent"); }) == KILN_IO_ERROR);
     assert(code_of([] { kiln::Options().set_shape("x", {1}, {1, 1}, {1}); }) == KILN_INVALID_ARGUMENT);
+    refit(argv[1], model);
     use_state(argv[2]);
     generate(argv[2]);
 }

@@ -33,6 +33,8 @@ CUBLASLT_CALLS(AS_PROTOTYPE)
 int64_t kiln_double_calls(const char *name);
 // How many allocations, modules, streams, events and graphs exist, and contexts are current on this thread.
 int64_t kiln_double_resources(void);
+// How many bytes have been copied from the host to a device.
+int64_t kiln_double_uploaded_bytes(void);
 // After `skip` more calls of `name`, the next returns `result`. A device fault is repeated by all calls after it.
 void kiln_double_fail(const char *name, int result, int skip);
 #pragma GCC visibility pop
@@ -101,7 +103,7 @@ void unmap_guarded(char *data, size_t size);
 // Whether the bytes lie within one allocation. With `or_host`, memory that the driver does not know is fine too.
 bool memory_holds(CUdeviceptr address, size_t size, bool or_host);
 // Allocations that the host has copied into may hold constants. All others hold the results of kernels.
-void memory_note_copy(CUdeviceptr to, CUdeviceptr from);
+void memory_note_copy(CUdeviceptr to, CUdeviceptr from, size_t size);
 void memory_hide_results(bool hidden);
 // Faults if a kernel wrote just past an allocation, where no guard page is, and applies KILN_DOUBLE_STUCK_BIT.
 void memory_after_kernel(const char *kernel);

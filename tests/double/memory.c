@@ -78,9 +78,16 @@ bool memory_holds(CUdeviceptr address, size_t size, bool or_host) {
     return allocation ? address + size <= (uintptr_t)allocation->data + allocation->size : or_host && address;
 }
 
-void memory_note_copy(CUdeviceptr to, CUdeviceptr from) {
+static _Atomic int64_t uploaded_bytes;
+
+int64_t kiln_double_uploaded_bytes(void) { return uploaded_bytes; }
+
+void memory_note_copy(CUdeviceptr to, CUdeviceptr from, size_t size) {
     Allocation *allocation = find(to);
     const Allocation *source = find(from);
+    if (allocation && allocation->memory_type == CU_MEMORYTYPE_DEVICE &&
+        (!source || source->memory_type == CU_MEMORYTYPE_HOST))
+        uploaded_bytes += (int64_t)size;
     if (allocation && (!source || source->memory_type == CU_MEMORYTYPE_HOST || source->is_filled_by_host))
         allocation->is_filled_by_host = true;
 }

@@ -123,7 +123,7 @@ CUresult stream_add_function(CUstream stream, void (*function)(const void *), co
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
     BEGIN_CALL(NEEDS_CONTEXT);
     REQUIRE(memory_holds(to, size, true) && memory_holds(from, size, true));
-    memory_note_copy(to, from);
+    memory_note_copy(to, from, size);
     return add(stream, &(struct CUgraphNode_st){NODE_COPY, (void *)(uintptr_t)to, (void *)(uintptr_t)from, size});
 }
 
@@ -148,7 +148,7 @@ CUresult cuMemsetD32Async(CUdeviceptr address, unsigned word, size_t count, CUst
     BEGIN_CALL(NEEDS_CONTEXT);
     REQUIRE(address % sizeof word == 0 && memory_holds(address, count * sizeof word, false));
     if (count == 1) // a value from the host, which no kernel overlaps
-        memory_note_copy(address, 0);
+        memory_note_copy(address, 0, sizeof word);
     return stream_add_function(stream, fill_words, &(WordFill){(uint32_t *)(uintptr_t)address, word, count},
                                sizeof(WordFill));
 }

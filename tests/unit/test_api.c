@@ -1,6 +1,7 @@
 // The C interface on the CPU: buffers that must be refused, failing allocations, threads and long use.
 #include "models.h"
 
+#include <kiln/refit.h>
 #include <pthread.h>
 
 enum { BATCH = 4096, X_BYTES = BATCH * FEATURES * 4, Y_BYTES = BATCH * CLASSES * 4 };
@@ -144,7 +145,7 @@ static void contexts_share_the_callers_activation_memory(void) {
 
 typedef struct {
     kiln_options *options;
-    kiln_engine *built, *loaded;
+    kiln_engine *built, *loaded, *refitted;
     kiln_context *context;
 } Handles;
 
@@ -160,11 +161,13 @@ static kiln_status build_save_load_and_run(Handles *handles, Bytes model, const 
     TRY(kiln_options_create(&handles->options));
     TRY(kiln_options_set(handles->options, "device", "cpu"));
     TRY(kiln_options_set(handles->options, "precision", "bf16")); // so that a weight is saved narrow
+    TRY(kiln_options_set(handles->options, "refittable", "1"));
     TRY(kiln_engine_build_from_memory(model.data, model.size, handles->options, &handles->built));
     TRY(kiln_engine_save(handles->built, "model.engine"));
     TRY(kiln_engine_load("model.engine", handles->options, &handles->loaded));
     TRY(kiln_engine_describe(handles->loaded, &json));
-    TRY(kiln_context_create(handles->loaded, &handles->context));
+    TRY(kiln_engine_refit_from_memory(handles->loaded, model.data, model.size, NULL, NULL, &handles->refitted));
+    TRY(kiln_context_create(handles->refitted, &handles->context));
     TRY(run_perceptron(handles->context, 1, x, y));
     TRY(kiln_context_set(handles->context, "check", "1"));
     return run_perceptron(handles->context, 2, x, y);
@@ -188,6 +191,7 @@ static void any_allocation_may_fail(void) {
         kiln_options_destroy(handles.options);
         kiln_engine_destroy(handles.built);
         kiln_engine_destroy(handles.loaded);
+        kiln_engine_destroy(handles.refitted);
         kiln_context_destroy(handles.context);
         live = allowed < 0 ? heap_live_blocks() : live;
         CHECK(heap_live_blocks() == live);

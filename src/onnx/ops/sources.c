@@ -9,7 +9,7 @@ static Node *lower_constant(const OnnxCall *c) {
     if (value) {
         if (!*value->tensor->name)
             value->tensor->name = c->origin->name;
-        return import_constant(c->im, c->g, value->tensor);
+        return import_constant(c->im, c->g, value->tensor, false);
     }
     if (attr_find(c, "value_float", ATTRIBUTE_FLOAT))
         return build_float(c->g, KILN_FLOAT32, attr_float(c, "value_float", 0));
@@ -30,7 +30,7 @@ static Node *lower_constant(const OnnxCall *c) {
 
 static Node *lower_constant_of_shape(const OnnxCall *c) {
     const OnnxAttribute *value = attr_find(c, "value", ATTRIBUTE_TENSOR);
-    Node *fill = value ? import_constant(c->im, c->g, value->tensor) : build_float(c->g, KILN_FLOAT32, 0);
+    Node *fill = value ? import_constant(c->im, c->g, value->tensor, false) : build_float(c->g, KILN_FLOAT32, 0);
     Shape shape = call_shape(c, call_values(c, 0, NULL, 0));
     return build_broadcast(c->g, emit_scalar(c->g, fill), &shape);
 }

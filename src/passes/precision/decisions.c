@@ -23,6 +23,22 @@ void decide_method(Text *encoded, const char *method) {
     write_record(encoded, DECISION_METHOD, method, (uint32_t[WORDS]){0});
 }
 
+void decide_budget(Text *encoded, float max_error) {
+    uint32_t words[WORDS] = {0};
+    memcpy(words, &max_error, sizeof max_error);
+    write_record(encoded, DECISION_BUDGET, "", words);
+}
+
+// decisions_read has accepted them.
+void decide_precisions_of(Text *encoded, Bytes earlier) {
+    for (size_t at = 0, size; at < earlier.size; at += size) {
+        const char *record = (const char *)earlier.data + at;
+        size = strlen(record) + 1 + (size_t)WORDS * WORD_BYTES;
+        if (*record == DECISION_PATTERN || *record == DECISION_LAYER)
+            text_append(encoded, record, size);
+    }
+}
+
 static bool add_record(Arena *arena, Decisions *decisions, int kind, const char *name, const uint32_t words[WORDS]) {
     Precision precision = (Precision)words[0];
     Range range;
@@ -38,6 +54,7 @@ static bool add_record(Arena *arena, Decisions *decisions, int kind, const char 
         table_put_string(decisions->layers, name, arena_copy(arena, &precision, sizeof precision));
         return words[0] <= PRECISION_FP8;
     case DECISION_METHOD: decisions->method = name; return true;
+    case DECISION_BUDGET: memcpy(&decisions->budget, words, sizeof decisions->budget); return decisions->budget >= 0;
     default: return false;
     }
 }

@@ -12,6 +12,7 @@ typedef enum {
     DECISION_PATTERN = 'p', // the nodes that match, with * for any text, and their Precision; later ones win
     DECISION_LAYER = 'l',   // the node of just that name, and its Precision; it wins over the patterns
     DECISION_METHOD = 'm',  // how the ranges were chosen
+    DECISION_BUDGET = 'b',  // of a refittable engine: no name, and the float32 bits of its "max-error"
 } DecisionKind;
 
 typedef struct {
@@ -33,6 +34,7 @@ typedef struct {
     VEC(PrecisionRule) rules;
     Table *layers; // Precision * by name
     const char *method;
+    float budget; // 0 if there is none
 } Decisions;
 
 // The method of an engine whose ranges are made up, and which is good for timing only.
@@ -42,6 +44,9 @@ typedef struct {
 void decide_range(Text *encoded, const char *tensor, Range range);
 void decide_precision(Text *encoded, DecisionKind kind, const char *name, Precision precision);
 void decide_method(Text *encoded, const char *method);
+void decide_budget(Text *encoded, float max_error);
+// Appends the records that state a precision.
+void decide_precisions_of(Text *encoded, Bytes earlier);
 // The names point into `encoded`.
 Decisions decisions_read(Arena *arena, Bytes encoded);
 
