@@ -24,6 +24,8 @@ KILN_API kiln_status kiln_gpu_copy(int gpu, void *to, const void *from, size_t s
 KILN_API kiln_status kiln_gpu_stream_create(int gpu, void **stream);
 /* Work that is queued on it still runs. */
 KILN_API void kiln_gpu_stream_destroy(int gpu, void *stream);
+/* Whether the stream's work is being captured into a CUDA graph. */
+KILN_API kiln_status kiln_gpu_stream_is_capturing(int gpu, void *stream, int *is_capturing);
 /* Records an event of CUDA's after the stream's work so far. */
 KILN_API kiln_status kiln_gpu_record(int gpu, void *event, void *stream);
 /* Waits for the stream's work. */

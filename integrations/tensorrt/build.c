@@ -3,6 +3,7 @@
 
 #include "base/dtype.h"
 #include "engine.h"
+#include "weight_names.h"
 
 static void set_option(const Build *build, const char *name, const char *value) {
     need(kiln_options_set(build->options, name, value));
@@ -257,6 +258,11 @@ static Object *run_build(Network *network, Object *config, const kiln_trt_calibr
     for (int i = 0; config_profile(config, i); i++)
         set_profile(&build, config_profile(config, i), i);
     set_workspace(&build);
+    if (has_flag(config, FLAG_REFIT) || has_flag(config, FLAG_REFIT_IDENTICAL) ||
+        has_flag(config, FLAG_REFIT_INDIVIDUAL)) {
+        set_option(&build, "refittable", "1");
+        note(network, WEIGHT_NAMES_NOTE, NULL, 0, text_value(weight_names_write(network)));
+    }
     if (monitor)
         watch(&build, monitor);
     return engine_wrap(build_with_precision(&build), &network->log);

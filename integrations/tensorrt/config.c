@@ -128,9 +128,6 @@ static const struct {
     {FLAG_STRIP_PLAN, true, "STRIP_PLAN", "an engine always holds its weights"},
     {FLAG_ERROR_ON_TIMING_CACHE_MISS, true, "ERROR_ON_TIMING_CACHE_MISS", "Kiln does not read timing caches"},
     {FLAG_DISTRIBUTIVE_INDEPENDENCE, true, "DISTRIBUTIVE_INDEPENDENCE", "equal rows may be rounded differently"},
-    {FLAG_REFIT, false, "REFIT", "there is no refitter"},
-    {FLAG_REFIT_IDENTICAL, false, "REFIT_IDENTICAL", "there is no refitter"},
-    {FLAG_REFIT_INDIVIDUAL, false, "REFIT_INDIVIDUAL", "there is no refitter"},
     {FLAG_WEIGHT_STREAMING, false, "WEIGHT_STREAMING", "all weights stay on the device"},
 };
 

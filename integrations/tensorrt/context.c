@@ -19,7 +19,11 @@ typedef struct {
 typedef struct {
     Object object;
     Engine *engine;
+    // Kiln's context is made again after a refit.
+    Arena *holder; // of these two
+    const Version *version;
     kiln_context *kiln;
+    bool is_captured; // into a graph of the program's, which may still be launched
     Binding *bindings;
     int profile;
     bool waits, has_run;
@@ -234,15 +238,18 @@ static void set_profile(Object *object, Slot slot UNUSED, Value profile) {
     CONTEXT->profile = (int)profile.integer;
 }
 
-static void set_memory(Object *object, Slot slot, Value value) {
-    const kiln_engine *engine = CONTEXT->engine->kiln;
-    const size_t stated = (size_t)int_of(object, "device_memory_size");
-    void *memory = address_in(value);
+static void give_memory(Context *context, void *memory) {
+    const kiln_engine *engine = context->version->kiln;
+    const size_t stated = (size_t)int_of(context, "device_memory_size");
     const size_t size = buffer_room(engine, "device_memory", memory,
                                     !memory  ? 0
                                     : stated ? stated
                                              : kiln_engine_memory_size(engine));
-    need(kiln_context_set_memory(CONTEXT->kiln, size ? memory : NULL, size));
+    need(kiln_context_set_memory(context->kiln, size ? memory : NULL, size));
+}
+
+static void set_memory(Object *object, Slot slot, Value value) {
+    give_memory(CONTEXT, address_in(value));
     object_store(object, slot, value);
 }
 
@@ -268,6 +275,36 @@ static const Property context_properties[] = {
 
 static const Class context_class = {"an execution context", context_properties};
 
+static void forget_capture(void *argument) {
+    Context *context = argument;
+    context->engine->n_captured -= context->is_captured;
+    context->is_captured = false;
+}
+
+// Moves to the engine's present version, with the shapes and the memory that the context has.
+static void follow_engine(Context *context, bool is_capturing) {
+    Context next = *context;
+    next.holder = arena_scratch();
+    next.version = engine_hold(context->engine, next.holder);
+    need(kiln_context_create(next.version->kiln, &next.kiln));
+    arena_defer(next.holder, (void (*)(void *))kiln_context_destroy, next.kiln);
+    for (int i = 0; i < context->engine->n_inputs; i++)
+        if (context->bindings[i].shape.kind)
+            take_shape(&next, i, context->bindings[i].shape);
+    if (int_of(context, "device_memory"))
+        give_memory(&next, address_in(value_of(context, "device_memory")));
+    arena_adopt(context->object.arena, next.holder);
+    // A graph needs the old context, and ending that waits for its stream.
+    if (!context->is_captured && !is_capturing)
+        arena_destroy(context->holder);
+    forget_capture(context);
+    context->holder = next.holder;
+    context->version = next.version;
+    context->kiln = next.kiln;
+    context->tried.size = 0;
+    context->has_run = false;
+}
+
 static Object *create_context(Engine *engine) {
     Context *context = object_create(&context_class, sizeof *context);
     Arena *arena = context->object.arena;
@@ -275,8 +312,8 @@ static Object *create_context(Engine *engine) {
     context->engine = engine;
     context->tried = text_create(arena);
     context->bindings = NEW_ARRAY(arena, Binding, engine->n_ports);
-    need(kiln_context_create(engine->kiln, &context->kiln));
-    arena_defer(arena, (void (*)(void *))kiln_context_destroy, context->kiln);
+    arena_defer(arena, forget_capture, context);
+    follow_engine(context, false);
     for (int i = 0; i < engine->n_inputs; i++)
         if (!is_dynamic(engine->ports[i].shape))
             take_shape(context, i, engine->ports[i].shape);
@@ -344,7 +381,7 @@ static void use_buffer(const Context *context, int index, const Value *shape, vo
         allocator->notify_shape(allocator->user, name, (int)shown.count, shown.dims);
     }
     if (!port->is_on_host || !address)
-        size = buffer_room(context->engine->kiln, name, address, size);
+        size = buffer_room(context->version->kiln, name, address, size);
     need(transfer(context->kiln, name, address, size, port->is_on_host ? KILN_MEMORY_HOST : KILN_MEMORY_DEVICE));
 }
 
@@ -367,9 +404,19 @@ static bool bind_all(Context *context, void *stream) {
 }
 
 static void record_consumed(const Context *context, void *stream) {
-    const char *ordinal = strchr(kiln_engine_device(context->engine->kiln), ':');
-    if (context->consumed_event && ordinal)
-        need(kiln_gpu_record((int)strtol(ordinal + 1, NULL, 10), context->consumed_event, stream));
+    if (context->consumed_event && context->engine->gpu >= 0)
+        need(kiln_gpu_record(context->engine->gpu, context->consumed_event, stream));
+}
+
+static void take_refit(Context *context, void *stream) {
+    Engine *engine = context->engine;
+    int is_capturing = 0;
+    if (engine->gpu >= 0 && stream)
+        need(kiln_gpu_stream_is_capturing(engine->gpu, stream, &is_capturing));
+    if (context->version != engine->version)
+        follow_engine(context, is_capturing);
+    engine->n_captured += is_capturing && !context->is_captured;
+    context->is_captured |= is_capturing;
 }
 
 // TensorRT fails no run for an overflow, and programs warm up on memory that they have not filled. So it is only
@@ -385,6 +432,8 @@ static kiln_status run_past_overflow(const Context *context, void *stream, kiln_
 
 static void execute(Context *context, int batch_size, void *stream, bool waits) {
     const Engine *engine = context->engine;
+    if (engine->is_refittable)
+        take_refit(context, stream);
     if (engine->max_batch)
         set_batch(context, batch_size || engine->max_batch > 1 ? batch_size : 1);
     else if (batch_size > 1 && !context->has_run)
@@ -416,7 +465,7 @@ static void profile(const Context *context, void (*report)(void *, const char *,
     if (!context->has_run)
         fail(KILN_INVALID_ARGUMENT, "there has been no run to report to the profiler");
     const kiln_engine_info *info;
-    need(kiln_engine_inspect(context->engine->kiln, &info));
+    need(kiln_engine_inspect(context->version->kiln, &info));
     double *milliseconds = NEW_ARRAY(arena_scratch(), double, info->layer_count);
     need(kiln_context_synchronize(context->kiln));
     need(kiln_context_time_layers(context->kiln, milliseconds, info->layer_count));

@@ -4,6 +4,7 @@
 #include "config.h"
 
 #include <kiln/network.h>
+#include <kiln/refit.h>
 
 #define ENGINE ((Engine *)object)
 
@@ -23,19 +24,18 @@ const char *engine_note_text(Arena *arena, const Value *value) {
     return text.data;
 }
 
-// Empty if there is none. It lasts until the CATCH ends.
-static const char *read_note(const Engine *engine, const char *property, const char *tensor, int index) {
+const char *engine_read_note(const Engine *engine, const char *property, const char *tensor, int index) {
     Arena *arena = arena_scratch();
     const char *text;
     size_t size;
-    need(kiln_engine_metadata(engine->kiln, engine_note_key(arena, property, tensor, index), &text, &size));
+    need(kiln_engine_metadata(engine_now(engine), engine_note_key(arena, property, tensor, index), &text, &size));
     return text ? memcpy(arena_alloc(arena, size + 1, 1), text, size) : "";
 }
 
 static Value noted_list(const Engine *engine, const char *property, const char *tensor, int index) {
     Value list = {KILN_TRT_NONE};
     char *end;
-    for (const char *at = read_note(engine, property, tensor, index); list.count < KILN_MAX_RANK; at = end) {
+    for (const char *at = engine_read_note(engine, property, tensor, index); list.count < KILN_MAX_RANK; at = end) {
         list.dims[list.count] = strtoll(at, &end, 10);
         if (end == at)
             break;
@@ -63,7 +63,8 @@ void engine_profile(const Engine *engine, int profile, const char *input, Value 
     const int rank = engine->ports[engine_find_port(engine, input)].info->rank;
     for (int i = 0; i < SELECTORS; i++)
         shapes[i] = (Value){KILN_TRT_DIMS, .count = rank};
-    need(kiln_engine_profile(engine->kiln, profile, input, shapes[LEAST].dims, shapes[USUAL].dims, shapes[MOST].dims));
+    need(kiln_engine_profile(engine_now(engine), profile, input, shapes[LEAST].dims, shapes[USUAL].dims,
+                             shapes[MOST].dims));
 }
 
 size_t buffer_room(const kiln_engine *engine, const char *tensor, const void *address, size_t size) {
@@ -91,12 +92,21 @@ static Value input_shape(const Engine *engine, const char *input) {
     return shape;
 }
 
+// It outlasts a refit.
+static const kiln_tensor_info *copy_info(Arena *arena, const kiln_tensor_info *info) {
+    const Value shape = dims_value(info->rank, info->shape);
+    const kiln_tensor_info copy = {arena_format(arena, "%s", info->name), info->dtype, info->rank,
+                                   arena_copy(arena, shape.dims, sizeof shape.dims)};
+    return arena_copy(arena, &copy, sizeof copy);
+}
+
 // An output that is also an input has no buffer of its own.
 static void add_port(Engine *engine, const kiln_tensor_info *info, bool is_input) {
     if (table_get_string(engine->ports_by_name, info->name))
         return;
     Port *port = &engine->ports[engine->n_ports++];
-    *port = (Port){info, is_input, noted_list(engine, "tensor_location", info->name, 0).kind};
+    *port = (Port){copy_info(engine->object.arena, info), is_input,
+                   noted_list(engine, "tensor_location", info->name, 0).kind};
     port->is_shape_input = noted_list(engine, values_properties[USUAL], info->name, 0).kind;
     port->is_sized_by_shape_inputs = noted_list(engine, "sized_by_shape_inputs", info->name, 0).kind;
     table_put_string(engine->ports_by_name, info->name, port);
@@ -107,14 +117,15 @@ static int n_bindings(const Engine *engine) { return engine->n_ports * engine->n
 
 static void add_ports(Engine *engine) {
     Arena *arena = engine->object.arena;
-    const int n_outputs = kiln_engine_output_count(engine->kiln);
-    engine->n_inputs = kiln_engine_input_count(engine->kiln);
+    const kiln_engine *kiln = engine_now(engine);
+    const int n_outputs = kiln_engine_output_count(kiln);
+    engine->n_inputs = kiln_engine_input_count(kiln);
     engine->ports = NEW_ARRAY(arena, Port, engine->n_inputs + n_outputs);
     engine->ports_by_name = table_create(arena);
     for (int i = 0; i < engine->n_inputs; i++)
-        add_port(engine, kiln_engine_input(engine->kiln, i), true);
+        add_port(engine, kiln_engine_input(kiln, i), true);
     for (int i = 0; i < n_outputs; i++)
-        add_port(engine, kiln_engine_output(engine->kiln, i), false);
+        add_port(engine, kiln_engine_output(kiln, i), false);
     engine->binding_names = NEW_ARRAY(arena, const char *, n_bindings(engine));
     for (int i = 0; i < n_bindings(engine); i++) {
         const char *name = engine->ports[i % engine->n_ports].info->name;
@@ -130,15 +141,17 @@ static const Port *port_of(Object *object, Slot slot) { return &ENGINE->ports[en
 static Value count_ports(Object *object, Slot slot UNUSED) { return int_value(ENGINE->n_ports); }
 static Value count_bindings(Object *object, Slot slot UNUSED) { return int_value(n_bindings(ENGINE)); }
 static Value count_profiles(Object *object, Slot slot UNUSED) { return int_value(ENGINE->n_profiles); }
-static Value count_layers(Object *object, Slot slot UNUSED) { return int_value(kiln_engine_layer_count(ENGINE->kiln)); }
+static Value count_layers(Object *object, Slot slot UNUSED) {
+    return int_value(kiln_engine_layer_count(engine_now(ENGINE)));
+}
 static Value get_is_implicit(Object *object, Slot slot UNUSED) { return int_value(ENGINE->max_batch > 0); }
 static Value get_max_batch(Object *object, Slot slot UNUSED) { return int_value(max_i64(ENGINE->max_batch, 1)); }
-static Value get_device(Object *object, Slot slot UNUSED) { return text_value(kiln_engine_device(ENGINE->kiln)); }
+static Value get_is_refittable(Object *object, Slot slot UNUSED) { return int_value(ENGINE->is_refittable); }
 static Value get_shape(Object *object, Slot slot) { return engine_shown_shape(ENGINE, port_of(object, slot)->shape); }
 static Value get_location(Object *object, Slot slot) { return int_value(port_of(object, slot)->is_on_host); }
 
 static Value get_memory_size(Object *object, Slot slot UNUSED) {
-    return int_value((int64_t)kiln_engine_memory_size(ENGINE->kiln));
+    return int_value((int64_t)kiln_engine_memory_size(engine_now(ENGINE)));
 }
 
 static Value get_noted_integer(Object *object, Slot slot) {
@@ -220,7 +233,8 @@ static const Property engine_properties[] = {
     {"opt_values", KILN_TRT_DIMS, BY_PROFILE | OPTIONAL, .get = get_profile_values},
     {"max_values", KILN_TRT_DIMS, BY_PROFILE | OPTIONAL, .get = get_profile_values},
     {"name", KILN_TRT_TEXT, READ_ONLY},
-    {"device", KILN_TRT_TEXT, READ_ONLY, .get = get_device},
+    {"device", KILN_TRT_TEXT, READ_ONLY},
+    {"refittable", KILN_TRT_INT, READ_ONLY, .get = get_is_refittable},
     {"device_memory_size", KILN_TRT_INT, READ_ONLY, .get = get_memory_size},
     {"has_implicit_batch_dimension", KILN_TRT_INT, READ_ONLY, .get = get_is_implicit},
     {"max_batch_size", KILN_TRT_INT, READ_ONLY, .get = get_max_batch},
@@ -243,17 +257,50 @@ kiln_engine **engine_place(void) {
     return place;
 }
 
+Version *version_create(kiln_engine **place) {
+    static const Class version_class = {"a version of an engine"};
+    Version *version = object_create(&version_class, sizeof *version);
+    arena_defer(version->object.arena, destroy_at, &version->kiln);
+    version->kiln = *place;
+    *place = NULL;
+    object_keep(version);
+    return version;
+}
+
+Version *engine_hold(const Engine *engine, Arena *holder) {
+    pthread_mutex_lock((pthread_mutex_t *)&engine->lock);
+    Version *version = engine->version;
+    version->object.references++;
+    pthread_mutex_unlock((pthread_mutex_t *)&engine->lock);
+    arena_defer(holder, (void (*)(void *))kiln_trt_release, version);
+    return version;
+}
+
+void engine_replace(Engine *engine, Version *version) {
+    pthread_mutex_lock(&engine->lock);
+    Version *old = atomic_exchange(&engine->version, version);
+    pthread_mutex_unlock(&engine->lock);
+    kiln_trt_release((Object *)old);
+}
+
+static void release_version(void *engine) { engine_replace(engine, NULL); }
+
 Object *engine_wrap(kiln_engine **place, const Log *log) {
     Engine *engine = object_create(&engine_class, sizeof *engine);
     Object *object = &engine->object;
-    arena_defer(object->arena, destroy_at, &engine->kiln);
-    engine->kiln = *place;
-    *place = NULL;
+    const kiln_engine *kiln = *place;
+    engine->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    arena_defer(object->arena, release_version, engine);
+    engine->version = version_create(place);
+    const char *device = kiln_engine_device(kiln), *ordinal = strchr(device, ':');
+    object_store(object, object_slot(object, "device", NULL, 0), text_value(device));
+    engine->gpu = ordinal ? (int)strtol(ordinal + 1, NULL, 10) : -1;
+    engine->is_refittable = kiln_engine_weight_count(kiln) > 0;
     engine->log = *log;
-    engine->n_profiles = kiln_engine_profile_count(engine->kiln);
+    engine->n_profiles = kiln_engine_profile_count(kiln);
     engine->max_batch = max_i64(noted_list(engine, "max_batch_size", NULL, 0).dims[0], 0);
     add_ports(engine);
-    const char *name = read_note(engine, "name", NULL, 0);
+    const char *name = engine_read_note(engine, "name", NULL, 0);
     object_store(object, object_slot(object, "name", NULL, 0), text_value(*name ? name : "Unnamed Network 0"));
     return object_keep(engine);
 }
@@ -271,5 +318,5 @@ kiln_status kiln_trt_deserialize(const kiln_trt_logger *logger, const void *data
 }
 
 kiln_status kiln_trt_serialize(kiln_trt_object *engine, kiln_write_fn write, void *user) {
-    RETURN_STATUS(need(kiln_engine_serialize(((Engine *)object_as(engine, &engine_class))->kiln, write, user)));
+    RETURN_STATUS(need(kiln_engine_serialize(engine_now(object_as(engine, &engine_class)), write, user)));
 }

@@ -3,6 +3,8 @@
 
 #include "object.h"
 
+#include <pthread.h>
+
 // An input or output.
 typedef struct {
     const kiln_tensor_info *info;
@@ -11,10 +13,20 @@ typedef struct {
     Value shape; // with any implicit batch; -1 where it differs within the profiles
 } Port;
 
+// One of Kiln's engines. TensorRT refits an engine in place, so it has one of these after another.
+typedef struct {
+    Object object;
+    kiln_engine *kiln;
+} Version;
+
 typedef struct {
     Object object;
     Log log;
-    kiln_engine *kiln;
+    pthread_mutex_t lock; // for taking hold of `version`
+    _Atomic(Version *) version;
+    int gpu; // -1 for the CPU
+    bool is_refittable;
+    atomic_int n_captured; // contexts whose run has been captured into a graph of the program's
     int n_ports, n_inputs, n_profiles;
     Port *ports;
     Table *ports_by_name;
@@ -29,6 +41,14 @@ extern const Class engine_class;
 kiln_engine **engine_place(void);
 // Takes the engine from its place.
 Object *engine_wrap(kiln_engine **place, const Log *log);
+// The same.
+Version *version_create(kiln_engine **place);
+// Its present version, which `holder` keeps alive.
+Version *engine_hold(const Engine *engine, Arena *holder);
+// The same, until the CATCH ends.
+static inline kiln_engine *engine_now(const Engine *engine) { return engine_hold(engine, arena_scratch())->kiln; }
+// Takes over the caller's reference.
+void engine_replace(Engine *engine, Version *version);
 int engine_find_port(const Engine *engine, const char *name);
 // The shape without any implicit batch.
 Value engine_shown_shape(const Engine *engine, Value shape);
@@ -37,6 +57,8 @@ void engine_profile(const Engine *engine, int profile, const char *input, Value 
 
 // `tensor` may be NULL.
 const char *engine_note_key(Arena *arena, const char *property, const char *tensor, int index);
+// Empty if there is none. It lasts until the CATCH ends.
+const char *engine_read_note(const Engine *engine, const char *property, const char *tensor, int index);
 // Of an integer, a list of them, or text.
 const char *engine_note_text(Arena *arena, const Value *value);
 

@@ -112,7 +112,7 @@ static Object *create_inspector(Engine *engine) {
     object_hold(&inspector->object, &engine->object);
     inspector->engine = engine;
     inspector->is_detailed = int_of(engine, "profiling_verbosity") == DETAILED;
-    need(kiln_engine_inspect(engine->kiln, &inspector->info));
+    need(kiln_engine_inspect(engine_hold(engine, inspector->object.arena)->kiln, &inspector->info));
     return object_keep(inspector);
 }
 

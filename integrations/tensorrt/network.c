@@ -63,12 +63,22 @@ static void set_implicit(Object *object, Slot slot UNUSED, Value value) {
         fail(KILN_INVALID_ARGUMENT, "a network cannot lose its implicit batch");
 }
 
+static void set_weights_name(Object *object, Slot slot, Value weights) {
+    const Value earlier = object_load(object, slot);
+    if (earlier.kind && !weights_are_same(earlier, weights))
+        fail(KILN_INVALID_ARGUMENT, "other weights are called \"%s\" already", slot.key);
+    object_store(object, slot, weights);
+}
+
 static const Property network_properties[] = {
     {"name", KILN_TRT_TEXT},
     {"flags", KILN_TRT_INT, READ_ONLY, .get = get_flags},
     {"has_implicit_batch_dimension", KILN_TRT_INT, .get = get_implicit, .set = set_implicit},
     // As in TensorRT 8: shapes are int32, and so are a model's int64 inputs and outputs.
     {"has_no_int64", KILN_TRT_INT},
+    {"named_weights", KILN_TRT_WEIGHTS, KEYED | OPTIONAL, .set = set_weights_name},
+    // A refittable engine's weights all are, whatever this says.
+    {"are_weights_marked_refittable", KILN_TRT_INT, KEYED},
     {"num_inputs", KILN_TRT_INT, READ_ONLY, .get = count_inputs},
     {"num_outputs", KILN_TRT_INT, READ_ONLY, .get = count_outputs},
     {"num_layers", KILN_TRT_INT, READ_ONLY, .get = count_layers},

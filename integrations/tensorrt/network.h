@@ -40,13 +40,20 @@ typedef struct {
     bool needs_explicit_batch;
 } LayerKind;
 
+// The constant that was made of one of a layer's properties.
+typedef struct {
+    const char *property;
+    kiln_value *value;
+} LayerWeights;
+
 struct Layer {
     Object object;
     Network *network;
     const LayerKind *kind;
     int type;
     TensorList inputs, outputs;
-    kiln_node *node; // if it was parsed
+    kiln_node *node;           // if it was parsed
+    VEC(LayerWeights) weights; // as of its last lowering
     // Values of the network's `edits`.
     int64_t changed, lowered, checked;
     int64_t visit;

@@ -1,5 +1,9 @@
 #include "object.h"
 
+#include "base/dtype.h"
+
+#include <limits.h>
+
 static const char *const kind_names[] = {"nothing",          "an integer", "a number", "a list of sizes",
                                          "a list of floats", "text",       "weights",  "an object"};
 
@@ -219,6 +223,10 @@ int dtype_to_trt(kiln_dtype dtype, const char *tensor) {
         if (types[type].dtype == dtype)
             return type;
     fail(KILN_UNSUPPORTED, "\"%s\" is %s, for which TensorRT has no DataType", tensor, kiln_dtype_name(dtype));
+}
+
+size_t weights_size(kiln_dtype dtype, int64_t count) {
+    return (size_t)divide_up(count * (dtype == KILN_BOOL ? CHAR_BIT : dtype_bits(dtype)), CHAR_BIT);
 }
 
 Log log_of(const kiln_trt_logger *logger) {

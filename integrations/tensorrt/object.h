@@ -84,6 +84,9 @@ static inline Value text_value(const char *text) { return (Value){text ? KILN_TR
 static inline Value object_value(const void *object) {
     return (Value){object ? KILN_TRT_OBJECT : KILN_TRT_NONE, .data = object};
 }
+static inline bool weights_are_same(Value a, Value b) {
+    return a.data == b.data && a.count == b.count && a.integer == b.integer;
+}
 Value dims_value(int count, const int64_t *dims);
 bool is_dynamic(Value shape);
 // Such as "[1, 3, -1]". It lasts until the CATCH ends.
@@ -111,6 +114,8 @@ enum { TRT_FLOAT, TRT_HALF, TRT_INT8, TRT_INT32, TRT_BOOL, TRT_UINT8, TRT_FP8, T
 kiln_dtype dtype_from_trt(int64_t type);
 // `tensor` is for the message.
 int dtype_to_trt(kiln_dtype dtype, const char *tensor);
+// The bytes of `count` weights.
+size_t weights_size(kiln_dtype dtype, int64_t count);
 // How TensorRT describes a dense tensor of that type.
 const char *format_text(kiln_dtype dtype);
 

@@ -130,14 +130,14 @@ static PyObject *set(PyObject *self, PyObject *arguments) {
 }
 
 static PyObject *set_weights(PyObject *self, PyObject *arguments) {
-    const char *name;
-    int dtype;
+    const char *name, *key = NULL;
+    int dtype, index = 0;
     void *data;
     long long count;
-    if (!PARSE("siO&L", &name, &dtype, parse_address, &data, &count))
+    if (!PARSE("siO&L|zi", &name, &dtype, parse_address, &data, &count, &key, &index))
         return NULL;
     const kiln_trt_value value = {KILN_TRT_WEIGHTS, .integer = dtype, .count = count, .data = data};
-    return none_or_raise(kiln_trt_set(handle(self), name, NULL, 0, &value));
+    return none_or_raise(kiln_trt_set(handle(self), name, key, index, &value));
 }
 
 static PyObject *address(PyObject *self, PyObject *Py_UNUSED(nothing)) { return PyLong_FromVoidPtr(handle(self)); }
@@ -248,17 +248,20 @@ static PyObject *add_layer(PyObject *self, PyObject *arguments) {
     return wrap_part(self, status, layer);
 }
 
-static PyObject *parse(PyObject *self, PyObject *arguments) {
+static PyObject *read_model(PyObject *self, PyObject *arguments,
+                            kiln_status (*read)(kiln_trt_object *, const void *, size_t, const char *)) {
     Py_buffer model;
     const char *path;
     Py_ssize_t path_size;
     kiln_status status;
     if (!PARSE("z#z*", &path, &path_size, &model))
         return NULL;
-    EXCLUSIVELY(self, status = kiln_trt_parse(handle(self), model.buf, (size_t)model.len, path));
+    EXCLUSIVELY(self, status = read(handle(self), model.buf, (size_t)model.len, path));
     PyBuffer_Release(&model);
     return finish(status);
 }
+
+static PyObject *parse(PyObject *self, PyObject *arguments) { return read_model(self, arguments, kiln_trt_parse); }
 
 static PyObject *build(PyObject *self, PyObject *arguments) {
     PyObject *config, *source;
@@ -332,6 +335,25 @@ static PyObject *profile(PyObject *self, PyObject *profiler) {
     return finish(status);
 }
 
+// ---- Refitting ----
+
+static PyObject *create_refitter(PyObject *self, PyObject *Py_UNUSED(nothing)) {
+    return create_from(self, kiln_trt_create_refitter);
+}
+
+static PyObject *take_model(PyObject *self, PyObject *arguments) {
+    return read_model(self, arguments, kiln_trt_take_model);
+}
+
+static PyObject *refit(PyObject *self, PyObject *arguments) {
+    void *stream;
+    kiln_status status;
+    if (!PARSE("O&", parse_address, &stream))
+        return NULL;
+    EXCLUSIVELY(self, status = kiln_trt_refit(handle(self), stream));
+    return finish(status);
+}
+
 // ---- Static methods ----
 
 static PyObject *create_network(PyObject *Py_UNUSED(nothing), PyObject *arguments) {
@@ -399,6 +421,9 @@ static PyMethodDef methods[] = {
     {"set_allocator", set_allocator, METH_VARARGS},
     {"execute", execute, METH_VARARGS},
     {"profile", profile, METH_O},
+    {"create_refitter", create_refitter, METH_NOARGS},
+    {"take_model", take_model, METH_VARARGS},
+    {"refit", refit, METH_VARARGS},
     {"create_network", create_network, METH_VARARGS | METH_STATIC},
     {"deserialize", deserialize, METH_VARARGS | METH_STATIC},
     {"create_config", create_config, METH_NOARGS | METH_STATIC},

@@ -139,6 +139,18 @@ void kiln_gpu_stream_destroy(int gpu, void *stream) {
         kiln_status_free(destroy_stream(gpu, stream));
 }
 
+static bool stream_is_capturing(int gpu, void *stream) {
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    enter_gpu(gpu);
+    driver_check(driver.cuStreamIsCapturing(stream, &status), "use the given stream");
+    return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+kiln_status kiln_gpu_stream_is_capturing(int gpu, void *stream, int *is_capturing) {
+    REQUIRE(is_capturing);
+    RETURN_CAUGHT(*is_capturing = stream_is_capturing(gpu, stream));
+}
+
 kiln_status kiln_gpu_record(int gpu, void *event, void *stream) {
     REQUIRE(event);
     RETURN_DRIVER_CALL(gpu, cuEventRecord(event, stream), "record an event");

@@ -367,6 +367,48 @@ static void anErrorRecorderTakesTheLoggersPlace() {
     CHECK(recorder.codes == vector<ErrorCode>{ErrorCode::kINVALID_ARGUMENT} && !recorder.references);
 }
 
+static void aRefitReachesTheContexts() {
+    Build b;
+    Floats const kernel{1, 1}, bias{0, 0}, newBias{10, 20};
+    ITensor *x = b.network->addInput("x", DataType::kFLOAT, Dims4(1, 1, 1, 1));
+    IConvolutionLayer *conv = b.network->addConvolutionNd(*x, 2, DimsHW(1, 1), weightsOf(kernel), weightsOf(bias));
+    conv->setName("conv");
+    b.output(conv);
+    CHECK(b.network->setWeightsName(weightsOf(kernel), "kernel") && b.network->markWeightsRefittable("kernel"));
+    b.config->setFlag(BuilderFlag::kREFIT);
+    b.finish();
+    char const *output = b.engine->getIOTensorName(1), *names[2];
+    Buffer<float> in({3}), out({0, 0}), newKernel({2, 4});
+    void *bindings[] = {in.data, out.data};
+    CHECK(b.context->executeV2(bindings) && out.read() == Floats{3, 3});
+
+    unique_ptr<IRefitter> const refitter(createInferRefitter(*b.engine, logger));
+    WeightsRole roles[2];
+    CHECK(b.engine->isRefittable() && refitter->getAll(0, nullptr, nullptr) == 2 &&
+          !refitter->getMissing(0, names, roles));
+    CHECK(refitter->getAll(2, names, roles) == 2 && !std::strcmp(names[1], "conv") && roles[1] == WeightsRole::kBIAS);
+    CHECK(refitter->getAllWeights(1, names) == 2 && !std::strcmp(names[0], "kernel"));
+    CHECK(refitter->getWeightsPrototype("kernel").count == 2 && !refitter->getNamedWeights("kernel").values);
+    CHECK(refitter->getWeightsPrototype("absent").count == -1 && said("no weights named"));
+    CHECK(!refitter->setNamedWeights("kernel", none) && said("must be 2 of float32"));
+    CHECK(refitter->setNamedWeights("kernel", {DataType::kFLOAT, newKernel.data, 2}, TensorLocation::kDEVICE));
+    CHECK(refitter->setWeights("conv", WeightsRole::kBIAS, weightsOf(newBias)) && refitter->refitCudaEngine());
+    CHECK(b.context->executeV2(bindings) && out.read() == Floats{16, 32} && !std::strcmp(output, "y"));
+    CHECK(refitter->unsetNamedWeights("kernel") && !refitter->unsetNamedWeights("kernel"));
+}
+
+static void aModelIsRefittedFromItsFile() {
+    Build b;
+    b.parseDigits();
+    b.addProfile("image", Dims3(1, 8, 8), Dims3(1, 8, 8));
+    b.config->setFlag(BuilderFlag::kREFIT);
+    b.finish();
+    unique_ptr<IRefitter> const refitter(createInferRefitter(*b.engine, logger));
+    unique_ptr<nvonnxparser::IParserRefitter> const reader(nvonnxparser::createParserRefitter(*refitter, logger));
+    CHECK(!reader->refitFromFile("absent.onnx") && said("absent.onnx") && reader->getNbErrors() == 1);
+    CHECK(reader->refitFromFile(digitsModel) && refitter->refitCudaEngine());
+}
+
 static void whatCannotBeObeyedIsRefusedByName() {
     Build b;
     CHECK(b.isRefused("no outputs"));
@@ -398,7 +440,7 @@ static void whatCannotBeObeyedIsRefusedByName() {
     stripping->setFlag(SerializationFlag::kEXCLUDE_WEIGHTS);
     CHECK(!b.engine->serializeWithConfig(*stripping) && said("kEXCLUDE_WEIGHTS"));
     CHECK(!b.engine->setWeightStreamingBudgetV2(1000) && said("setWeightStreamingBudget"));
-    CHECK(!createInferRefitter(*b.engine, logger) && said("refitter"));
+    CHECK(!createInferRefitter(*b.engine, logger) && said("BuilderFlag REFIT"));
     CHECK(!b.context->setTensorAddress("z", nullptr) && said("no tensor \"z\""));
     CHECK(!b.context->enqueueV3(nullptr) && said("\"x\" has no address"));
 }
@@ -410,7 +452,8 @@ int main(int, char **argv) {
                       aNetworkWithoutFlagsMayHaveAnImplicitBatch, anAllocatorTakesAnOutputWhoseSizeDependsOnData,
                       aShapeTensorComesFromTheHost, aCalibratorGivesBatchesOnceAndThenItsCache,
                       theProfilerAndTheInspectorNameTheLayers, anEngineGoesThroughStreamsAndUsesTheProgramsMemory,
-                      anErrorRecorderTakesTheLoggersPlace, whatCannotBeObeyedIsRefusedByName}) {
+                      anErrorRecorderTakesTheLoggersPlace, aRefitReachesTheContexts, aModelIsRefittedFromItsFile,
+                      whatCannotBeObeyedIsRefusedByName}) {
         test();
         CHECK(logger.problems.empty());
     }

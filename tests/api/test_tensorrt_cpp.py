@@ -48,11 +48,11 @@ def test_a_program_that_needs_what_is_missing_is_told_so(flags):
         #include <NvInfer.h>
         struct Decode : nvinfer1::IPluginV2DynamicExt {};
         void add(nvinfer1::INetworkDefinition &network) { network.addLoop(); }
-        void refit(nvinfer1::IRefitter *refitter) { refitter->refitCudaEngine(); }
+        void select(nvinfer1::IAlgorithmSelector *selector) { selector->reportAlgorithms(); }
     """
     command = ["c++", "-fsyntax-only", "-x", "c++", "-", *(flag for flag in flags if flag.startswith("-I"))]
     errors = subprocess.run(command, input=program, text=True, capture_output=True).stderr
-    for what in ("plugin classes", "loop", "refitter"):
+    for what in ("plugin classes", "loop", "algorithm selector"):
         assert f"Kiln does not have TensorRT's {what}" in errors
 
 

@@ -4,6 +4,7 @@
 #include "kiln/tensorrt_handle.h"
 #include "kiln/tensorrt_missing.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -367,7 +368,7 @@ class ICudaEngine : public kiln_trt::Owner {
     int64_t getDeviceMemorySizeForProfileV2(int32_t) const noexcept { return getDeviceMemorySizeV2(); }
     EngineCapability getEngineCapability() const noexcept { return EngineCapability::kSTANDARD; }
     int32_t getNbAuxStreams() const noexcept { return 0; }
-    bool isRefittable() const noexcept { return false; }
+    KILN_TRT_GETTER(bool, isRefittable, "refittable")
     bool isDebugTensor(char const *) const noexcept { return false; }
 
     // ---- All the weights stay on the device ----
@@ -560,10 +561,69 @@ class IRuntime : public kiln_trt::Factory {
 
 inline IRuntime *createInferRuntime(ILogger &logger) noexcept { return new IRuntime(logger); }
 
-// Programs' shared helpers call this whether or not they refit.
-inline IRefitter *createInferRefitter(ICudaEngine &, ILogger &logger) noexcept {
-    logger.log(ILogger::Severity::kERROR, KILN_TRT_NO_REFITTER);
-    return nullptr;
+// Weights are kept by reference, and read by each refit. Any of them may change alone, so none is ever missing.
+class IRefitter : public kiln_trt::Owner {
+  public:
+    using Owner::Owner;
+
+    bool setNamedWeights(char const *name, Weights weights, TensorLocation location = TensorLocation::kHOST) noexcept {
+        return set("named_weights", weights, name, static_cast<int32_t>(location));
+    }
+    bool setWeights(char const *layer, WeightsRole role, Weights weights) noexcept {
+        return set("layer_weights", weights, layer, static_cast<int32_t>(role));
+    }
+    bool unsetNamedWeights(char const *name) noexcept {
+        return getNamedWeights(name).values && set("named_weights", kiln_trt::valueOfKind(KILN_TRT_NONE), name);
+    }
+    Weights getNamedWeights(char const *name) const noexcept { return get<Weights>("named_weights", name); }
+    TensorLocation getWeightsLocation(char const *name) const noexcept {
+        return get<TensorLocation>("weights_location", name);
+    }
+    Weights getWeightsPrototype(char const *name) const noexcept {
+        Weights const prototype = get<Weights>("weights_prototype", name);
+        return {prototype.type, nullptr, prototype.count ? prototype.count : -1};
+    }
+
+    bool refitCudaEngine() noexcept { return refitCudaEngineAsync(nullptr); }
+    bool refitCudaEngineAsync(cudaStream_t stream) noexcept { return mReporter.check(kiln_trt_refit(mObject, stream)); }
+
+    // These fill in up to `size` items, and return how many there are.
+    int32_t getAllWeights(int32_t size, char const **names) noexcept {
+        int32_t const count = get<int32_t>("num_weights");
+        for (int32_t i = 0; names && i < size && i < count; i++)
+            names[i] = get<char const *>("weights_name", nullptr, i);
+        return count;
+    }
+    int32_t getAll(int32_t size, char const **layers, WeightsRole *roles) noexcept {
+        int32_t const count = get<int32_t>("num_roles");
+        for (int32_t i = 0; i < size && i < count; i++) {
+            if (layers)
+                layers[i] = get<char const *>("role_layer", nullptr, i);
+            if (roles)
+                roles[i] = get<WeightsRole>("role", nullptr, i);
+        }
+        return count;
+    }
+    int32_t getMissingWeights(int32_t, char const **) noexcept { return 0; }
+    int32_t getMissing(int32_t, char const **, WeightsRole *) noexcept { return 0; }
+
+    int32_t getTensorsWithDynamicRange(int32_t, char const **) const noexcept { return 0; }
+    bool setDynamicRange(char const *, float, float) noexcept {
+        return mReporter.refuse("Kiln does not support a refitter's setDynamicRange; build the engine again");
+    }
+
+    ILogger *getLogger() const noexcept { return &mReporter.logger(); }
+    bool setMaxThreads(int32_t threads) noexcept { return threads > 0 && set("max_threads", threads); }
+    int32_t getMaxThreads() const noexcept { return std::max(get<int32_t>("max_threads"), 1); }
+    KILN_TRT_PROPERTY(bool, WeightsValidation, "weights_validation")
+};
+
+inline IRefitter *createInferRefitter(ICudaEngine &engine, ILogger &logger) noexcept {
+    kiln_trt::Reporter const reporter(logger);
+    kiln_trt_object *refitter;
+    if (!reporter.check(kiln_trt_create_refitter(engine.mObject, &refitter)))
+        return nullptr;
+    return new IRefitter(refitter, reporter);
 }
 
 } // namespace nvinfer1

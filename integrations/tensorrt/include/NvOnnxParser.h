@@ -37,9 +37,6 @@ enum class ErrorCode : int {
 enum class OnnxParserFlag : int32_t { kNATIVE_INSTANCENORM, kENABLE_UINT8_AND_ASYMMETRIC_QUANTIZATION_DLA };
 using OnnxParserFlags = uint32_t;
 
-KILN_TRT_MISSING_TYPE(Refitter, IParserRefitter)
-KILN_TRT_MISSING_CALL(Refitter, createParserRefitter)
-
 // The description names the nodes at fault.
 class IParserError {
   public:
@@ -70,12 +67,35 @@ class IParserError {
     std::string mDescription;
 };
 
-// The network keeps its own copy of the model, so the parser may go first.
-class IParser {
+// What the two readers of models have in common.
+class KilnReader {
   public:
-    IParser(nvinfer1::INetworkDefinition &network, nvinfer1::ILogger &logger) : mNetwork(network), mReporter(logger) {}
-    virtual ~IParser() = default;
+    explicit KilnReader(nvinfer1::ILogger &logger) : mReporter(logger) {}
+    virtual ~KilnReader() = default;
     void destroy() noexcept { delete this; }
+
+    int getNbErrors() const noexcept { return static_cast<int>(mErrors.size()); }
+    IParserError const *getError(int index) const noexcept {
+        return index >= 0 && index < getNbErrors() ? &mErrors[static_cast<size_t>(index)] : nullptr;
+    }
+    void clearErrors() noexcept { mErrors.clear(); }
+
+  protected:
+    bool check(kiln_status status) {
+        if (status)
+            mErrors.emplace_back(status);
+        return mReporter.check(status);
+    }
+
+  private:
+    kiln_trt::Reporter mReporter;
+    std::deque<IParserError> mErrors;
+};
+
+// The network keeps its own copy of the model, so the parser may go first.
+class IParser : public KilnReader {
+  public:
+    IParser(nvinfer1::INetworkDefinition &network, nvinfer1::ILogger &logger) : KilnReader(logger), mNetwork(network) {}
 
     bool parse(void const *model, size_t size, char const *path = nullptr) noexcept {
         return load(model ? model : "", model ? size : 0, path);
@@ -105,12 +125,6 @@ class IParser {
         return true;
     }
 
-    int getNbErrors() const noexcept { return static_cast<int>(mErrors.size()); }
-    IParserError const *getError(int index) const noexcept {
-        return index >= 0 && index < getNbErrors() ? &mErrors[static_cast<size_t>(index)] : nullptr;
-    }
-    void clearErrors() noexcept { mErrors.clear(); }
-
     void setFlags(OnnxParserFlags flags) noexcept { mFlags = flags; }
     OnnxParserFlags getFlags() const noexcept { return mFlags; }
     void setFlag(OnnxParserFlag flag) noexcept { mFlags |= kiln_trt::bitOf(flag); }
@@ -139,21 +153,34 @@ class IParser {
         return isParsed;
     }
 
-    bool check(kiln_status status) {
-        if (status)
-            mErrors.emplace_back(status);
-        return mReporter.check(status);
-    }
-
     nvinfer1::INetworkDefinition &mNetwork;
-    kiln_trt::Reporter mReporter;
-    std::deque<IParserError> mErrors;
     std::vector<int64_t> mNodes; // the numbers of the last model's
     OnnxParserFlags mFlags = 1;
 };
 
 inline IParser *createParser(nvinfer1::INetworkDefinition &network, nvinfer1::ILogger &logger) noexcept {
     return new IParser(network, logger);
+}
+
+// It gives the refitter all the weights of a model with the engine's graph. refitCudaEngine then applies them.
+class IParserRefitter : public KilnReader {
+  public:
+    IParserRefitter(nvinfer1::IRefitter &refitter, nvinfer1::ILogger &logger)
+        : KilnReader(logger), mRefitter(refitter) {}
+
+    bool refitFromBytes(void const *model, size_t size, char const *path = nullptr) noexcept {
+        return check(kiln_trt_take_model(mRefitter.mObject, model ? model : "", model ? size : 0, path));
+    }
+    bool refitFromFile(char const *path) noexcept {
+        return check(kiln_trt_take_model(mRefitter.mObject, nullptr, 0, path));
+    }
+
+  private:
+    nvinfer1::IRefitter &mRefitter;
+};
+
+inline IParserRefitter *createParserRefitter(nvinfer1::IRefitter &refitter, nvinfer1::ILogger &logger) noexcept {
+    return new IParserRefitter(refitter, logger);
 }
 
 } // namespace nvonnxparser

@@ -1,7 +1,5 @@
 #include "layers/lowering.h"
 
-#include <limits.h>
-
 void layer_fail(const Lowering *l, const char *format, ...) {
     Text text = text_create(l->arena);
     va_list arguments;
@@ -28,6 +26,7 @@ void lower_layer(const Layer *layer) {
         l.in[i] = layer->inputs.items[i] ? layer->inputs.items[i]->value : NULL;
     if (l.lead && layer->kind->needs_explicit_batch)
         layer_fail(&l, "it needs a network with an explicit batch");
+    l.layer->weights.count = 0;
     kiln_value *first = layer->kind->lower(&l);
     for (int i = 0; i < layer->outputs.count; i++) {
         kiln_value *y = with_output_type(&l, i ? l.second : first, i);
@@ -178,8 +177,10 @@ kiln_value *weights(const Lowering *l, const char *name, Ints shape) {
         layer_fail(l, "%s has %lld values, which do not make the shape %s", name, (long long)given.count,
                    dims_text(shape.count, shape.at));
     const kiln_dtype dtype = dtype_from_trt(given.integer);
-    const size_t size = (size_t)divide_up(count * (dtype == KILN_BOOL ? CHAR_BIT : dtype_bits(dtype)), CHAR_BIT);
-    return constant(l, (kiln_tensor){NULL, dtype, shape.count, shape.at, given.data, size}, KILN_BORROW);
+    const kiln_tensor tensor = {NULL, dtype, shape.count, shape.at, given.data, weights_size(dtype, count)};
+    kiln_value *value = constant(l, tensor, KILN_BORROW);
+    VEC_PUSH(l->layer->object.arena, &l->layer->weights, (LayerWeights){name, value});
+    return value;
 }
 
 kiln_value *cast(const Lowering *l, kiln_value *x, kiln_dtype dtype) {

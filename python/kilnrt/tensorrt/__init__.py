@@ -20,13 +20,15 @@ from ._engine import Runtime as Runtime
 from ._enums import *  # noqa: F403
 from ._enums import DataType
 from ._layers import *  # noqa: F403
-from ._network import NO_REFIT, PLUGIN_ADVICE
+from ._network import PLUGIN_ADVICE
 from ._network import INetworkDefinition as INetworkDefinition
 from ._parser import OnnxParser as OnnxParser
+from ._parser import OnnxParserRefitter as OnnxParserRefitter
 from ._parser import ParserError as ParserError
 from ._plugins import IPluginRegistry as IPluginRegistry
 from ._plugins import get_plugin_registry as get_plugin_registry
 from ._plugins import init_libnvinfer_plugins as init_libnvinfer_plugins
+from ._refitter import Refitter as Refitter
 from ._types import *  # noqa: F403
 
 __version__ = "10.13.0"  # programs branch on it; the calls of versions 7 and 8 work too
@@ -43,6 +45,4 @@ def __getattr__(name: str) -> NoReturn:
         advice = "give the .pb that the UFF file came from to kilnrt.build(path, tf_inputs=[...], tf_outputs=[...])"
     elif "Plugin" in name:
         advice = PLUGIN_ADVICE
-    elif "Refitter" in name:
-        advice = NO_REFIT
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}; {advice}")

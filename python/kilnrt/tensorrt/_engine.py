@@ -58,7 +58,7 @@ class ICudaEngine(Object):
     profiling_verbosity, tactic_sources = Property(enums.ProfilingVerbosity), Property(int)
     hardware_compatibility_level = Property(enums.HardwareCompatibilityLevel)
     engine_capability = Fixed(enums.EngineCapability.STANDARD)
-    refittable, num_aux_streams, error_recorder = Fixed(False), Fixed(0), Fixed(None)
+    refittable, num_aux_streams, error_recorder = Property(bool), Fixed(0), Fixed(None)
     # All the weights stay on the device.
     streamable_weights_size, minimum_weight_streaming_budget = Fixed(0), Fixed(0)
     weight_streaming_budget, weight_streaming_budget_v2 = Fixed(0), Fixed(0)

@@ -55,6 +55,10 @@ class TensorIOMode(_Enum):
     NONE, INPUT, OUTPUT = range(3)
 
 
+class WeightsRole(_Enum):
+    KERNEL, BIAS, SHIFT, SCALE, CONSTANT, ANY = range(6)
+
+
 class TensorLocation(_Enum):
     DEVICE, HOST = range(2)
 

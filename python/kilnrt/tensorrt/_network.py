@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 Layer = TypeVar("Layer", bound=ILayer)
 Sizes = Iterable[int]
-NO_REFIT = "engines cannot be refitted through this module"
 NO_DEBUG_TENSORS = "mark the tensor as an output instead"
 PLUGIN_ADVICE = "TensorRT's plugins do not run in Kiln, which has its own; see docs/plugins.md"
 
@@ -127,14 +126,22 @@ class INetworkDefinition(Object):
 
     @or_false
     def mark_weights_refittable(self, name: str) -> None:
-        raise refusal("mark_weights_refittable", NO_REFIT)
+        self._handle.set("are_weights_marked_refittable", True, name)
+
+    @or_false
+    def unmark_weights_refittable(self, name: str) -> None:
+        self._handle.set("are_weights_marked_refittable", False, name)
 
     def are_weights_marked_refittable(self, name: str) -> bool:
-        return False
+        return bool(self._handle.get("are_weights_marked_refittable", name))
 
-    def set_weights_name(self, weights: Any, name: str) -> bool:
-        """Such a name serves only for refitting."""
-        return True
+    @or_false
+    def set_weights_name(self, weights: Any, name: str) -> None:
+        """Weights are known by their address, type and count."""
+        weights = weights if isinstance(weights, Weights) else Weights(weights)
+        if weights._array is not None:
+            self._weights.setdefault((weights._address, weights.size, weights.dtype), weights)
+        self._handle.set_weights("named_weights", int(weights.dtype), weights._address, weights.size, name)
 
     # ---- Layers ----
 

@@ -1,6 +1,7 @@
-"""The parser, which adds an ONNX model's nodes to a network as layers."""
+"""The readers of ONNX models: one adds their nodes to a network as layers, and one takes their weights."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 from .. import _errors
@@ -11,6 +12,7 @@ from ._enums import ErrorCode, OnnxParserFlag
 from ._layers import ITensor
 from ._network import INetworkDefinition
 from ._object import Flags, Object
+from ._refitter import Refitter
 
 _CODES = {
     _errors.ErrorCode.IO_ERROR: ErrorCode.MODEL_DESERIALIZE_FAILED,
@@ -44,31 +46,19 @@ class ParserError:
     file = func = node_operator = node_name
 
 
-class OnnxParser(Object, Flags):
-    flags = 1 << OnnxParserFlag.NATIVE_INSTANCENORM  # they choose among TensorRT's kernels
-
-    def __init__(self, network: INetworkDefinition, logger: ILogger) -> None:
-        self._network, self._logger = network, logger
+class _Reader(Object):
+    def __init__(self, logger: ILogger) -> None:
+        self._logger = logger
         self._errors: list[ParserError] = []
-        self._parsed = range(0)  # the layers of the last model
 
-    def parse(self, model: Any, path: FilePath | None = None) -> bool:
-        """External weights are looked for beside `path`."""
-        first = len(self._network)
+    def _read(self, call: Callable[[bytes | None, Any], None], model: Any, path: FilePath | None) -> bool:
         try:
-            self._network._handle.parse(os.fsencode(path) if path else None, model)
+            call(os.fsencode(path) if path else None, model)
         except _errors.Error as error:
             self._errors.append(ParserError(error))
             self._logger.log(Severity.ERROR, str(error))
             return False
-        finally:
-            self._parsed = range(first, len(self._network))
         return True
-
-    def parse_from_file(self, model: FilePath) -> bool:
-        return self.parse(None, model)
-
-    parse_with_weight_descriptors = supports_model_v2 = parse
 
     @property
     def num_errors(self) -> int:
@@ -79,6 +69,41 @@ class OnnxParser(Object, Flags):
 
     def clear_errors(self) -> None:
         self._errors.clear()
+
+
+class OnnxParserRefitter(_Reader):
+    """Gives a refitter all the weights of a model with the engine's graph. `refit_cuda_engine` then applies them."""
+
+    def __init__(self, refitter: Refitter, logger: ILogger) -> None:
+        super().__init__(logger)
+        self._refitter = refitter
+
+    def refit_from_bytes(self, model: Any, path: FilePath | None = None) -> bool:
+        return self._read(self._refitter._handle.take_model, model, path)
+
+    def refit_from_file(self, model: FilePath) -> bool:
+        return self.refit_from_bytes(None, model)
+
+
+class OnnxParser(_Reader, Flags):
+    flags = 1 << OnnxParserFlag.NATIVE_INSTANCENORM  # they choose among TensorRT's kernels
+
+    def __init__(self, network: INetworkDefinition, logger: ILogger) -> None:
+        super().__init__(logger)
+        self._network = network
+        self._parsed = range(0)  # the layers of the last model
+
+    def parse(self, model: Any, path: FilePath | None = None) -> bool:
+        """External weights are looked for beside `path`."""
+        first = len(self._network)
+        is_parsed = self._read(self._network._handle.parse, model, path)
+        self._parsed = range(first, len(self._network))
+        return is_parsed
+
+    def parse_from_file(self, model: FilePath) -> bool:
+        return self.parse(None, model)
+
+    parse_with_weight_descriptors = supports_model_v2 = parse
 
     def get_layer_output_tensor(self, name: str, i: int) -> ITensor | None:
         return next((layer.get_output(i) for layer in self._network if layer.name == name), None)

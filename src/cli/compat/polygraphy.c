@@ -20,6 +20,7 @@ static const Flag flags[] = {
     {"--calibration-cache", "FILE", "scales for int8"},
     {"--layer-precisions", "LAYER:TYPE...", "the precision of layers, by ONNX name"},
     {"--tensor-datatypes --tensor-dtypes", "NAME:TYPE...", "other types for inputs and outputs"},
+    {"--refittable", NULL, "let the weights be replaced"},
     {"--workspace", "BYTES", "the most scratch memory for one layer, such as 4G"},
     {"--memory-pool-limit --pool-limit", "workspace:BYTES...", "the same"},
     {"--plugins", "LIBRARY...", "load custom operators, written for Kiln"},
@@ -38,7 +39,7 @@ static const Flag ignored_flags[] = {
      "--iterations --iters --log-file",
      "VALUE"},
     {"--tactic-sources --preview-features --val-range --onnx-flags", "VALUE..."},
-    {"--sparse-weights --refittable --use-dla --allow-gpu-fallback --exclude-lean-runtime --weight-streaming"},
+    {"--sparse-weights --use-dla --allow-gpu-fallback --exclude-lean-runtime --weight-streaming"},
     {0},
 };
 
@@ -108,6 +109,8 @@ static void convert(const Arguments *arguments) {
     kiln_options *options = new_options(flag_value(arguments, "--verbose"));
     load_plugins(options, list_items(arguments, "--plugins"));
     set_workspace(options, flag_value(arguments, "--workspace"), list_items(arguments, "--pool-limit"), 1);
+    if (flag_value(arguments, "--refittable"))
+        check(kiln_options_set(options, "refittable", "1"));
     set_types(options, arguments);
     kiln_engine *interface = open_interface(model, options);
     set_profiles(options, arguments, interface);

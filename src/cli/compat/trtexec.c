@@ -32,6 +32,7 @@ static const Flag flags[] = {
     {"--int8", NULL, "compute in int8; without scales, for timing only"},
     {"--best", NULL, "--int8 and --fp16"},
     {"--stronglyTyped", NULL, "keep the model's own types"},
+    {"--refit", NULL, "let the weights be replaced"},
     {"--calib", "FILE", "a calibration cache"},
     {"--precisionConstraints", "none|prefer|obey", "whether --layerPrecisions applies"},
     {"--layerPrecisions", "LAYER:TYPE,...", "the precision of layers, by ONNX name; a name may hold *"},
@@ -54,7 +55,7 @@ static const Flag flags[] = {
 // Leaving these out changes no result.
 static const Flag ignored_flags[] = {
     {"--tacticSources --timingCacheFile --noBuilderCache --builderOptimizationLevel --avgTiming --minTiming --nvtxMode "
-     "--maxBatch --refit --excludeLeanRuntime --allowGPUFallback --safe --allowWeightStreaming --noCompilationCache "
+     "--maxBatch --excludeLeanRuntime --allowGPUFallback --safe --allowWeightStreaming --noCompilationCache "
      "--heuristic --useDLACore --maxAuxStreams --preview --hardwareCompatibilityLevel --markDebug --maxTactics "
      "--minShapesCalib --optShapesCalib --maxShapesCalib --calibProfile --streams --infStreams --useSpinWait "
      "--noSpinWait --noCudaGraph --threads --exposeDMA --useManagedMemory --weightStreamingBudget --tempdir "
@@ -221,6 +222,8 @@ static kiln_engine *make_engine(const Arguments *arguments) {
         set_formats(options, arguments, interface, false);
         set_workspace(options, flag_value(arguments, "--workspace"), list_items(arguments, "--memPoolSize"), MEBIBYTE);
         set_precision(options, arguments);
+        if (flag_value(arguments, "--refit"))
+            check(kiln_options_set(options, "refittable", "1"));
         kiln_engine_destroy(interface);
     }
     kiln_engine *engine = open_engine(saved ? saved : model, options);

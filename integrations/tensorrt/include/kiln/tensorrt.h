@@ -138,6 +138,15 @@ KILN_API kiln_status kiln_trt_execute(kiln_trt_object *context, int batch_size, 
 KILN_API kiln_status kiln_trt_profile(kiln_trt_object *context,
                                       void (*report)(void *user, const char *layer, float milliseconds), void *user);
 
+/* ---- Refitting ---- */
+
+/* Its properties take the new weights. Its warnings go to the engine's log. */
+KILN_API kiln_status kiln_trt_create_refitter(kiln_trt_object *engine, kiln_trt_object **refitter);
+/* Takes all the weights of a model, in the place of those that were set. The arguments are as in kiln_trt_parse. */
+KILN_API kiln_status kiln_trt_take_model(kiln_trt_object *refitter, const void *model, size_t size, const char *path);
+/* Waits for the stream, reads the weights, and changes the engine. Each context takes the change at its next run. */
+KILN_API kiln_status kiln_trt_refit(kiln_trt_object *refitter, void *stream);
+
 #ifdef __cplusplus
 }
 #endif

@@ -7,7 +7,6 @@
 #define KILN_TRT_NO_PLUGINS                                                                                          \
     "Kiln does not have TensorRT's plugin classes. Write the operator for <kiln/plugin.h>, and use it from an ONNX " \
     "model."
-#define KILN_TRT_NO_REFITTER "Kiln does not have TensorRT's refitter. Build the engine again with the new weights."
 #define KILN_TRT_NO_CONTROL \
     "Kiln does not have TensorRT's loop, conditional, assertion and RNN layers. Parse them from an ONNX model."
 #define KILN_TRT_NO_OLD_FORMATS "Kiln reads neither Caffe nor UFF models. Convert the model to ONNX."
@@ -27,7 +26,6 @@
 
 namespace kiln_trt {
 KILN_TRT_MISSING_FEATURE(Plugins, KILN_TRT_NO_PLUGINS)
-KILN_TRT_MISSING_FEATURE(Refitter, KILN_TRT_NO_REFITTER)
 KILN_TRT_MISSING_FEATURE(ControlFlow, KILN_TRT_NO_CONTROL)
 KILN_TRT_MISSING_FEATURE(OldFormats, KILN_TRT_NO_OLD_FORMATS)
 KILN_TRT_MISSING_FEATURE(AlgorithmSelector, KILN_TRT_NO_SELECTOR)
@@ -52,7 +50,6 @@ KILN_TRT_MISSING_TYPE(Plugins, DynamicPluginTensorDesc)
 KILN_TRT_MISSING_TYPE(Plugins, DimsExprs)
 KILN_TRT_MISSING_TYPE(Plugins, IExprBuilder)
 KILN_TRT_MISSING_TYPE(Plugins, ILoggerFinder)
-KILN_TRT_MISSING_TYPE(Refitter, IRefitter)
 KILN_TRT_MISSING_TYPE(ControlFlow, ILoop)
 KILN_TRT_MISSING_TYPE(ControlFlow, IIfConditional)
 KILN_TRT_MISSING_TYPE(ControlFlow, IAssertionLayer)

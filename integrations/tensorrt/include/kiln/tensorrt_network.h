@@ -54,8 +54,15 @@ class INetworkDefinition : public kiln_trt::Owner {
         return tensor.set("location", TensorLocation::kDEVICE) && tensor.set("is_network_output", false);
     }
 
-    // Only a refitter would use the name.
-    bool setWeightsName(Weights, char const *) noexcept { return true; }
+    bool setWeightsName(Weights weights, char const *name) noexcept { return set("named_weights", weights, name); }
+    bool markWeightsRefittable(char const *name) noexcept { return set("are_weights_marked_refittable", true, name); }
+    bool unmarkWeightsRefittable(char const *name) noexcept {
+        return set("are_weights_marked_refittable", false, name);
+    }
+    bool areWeightsMarkedRefittable(char const *name) const noexcept {
+        return get<bool>("are_weights_marked_refittable", name);
+    }
+
     bool markDebug(ITensor &) noexcept {
         return mReporter.refuse("Kiln does not support markDebug; mark the tensor as an output");
     }
@@ -263,7 +270,6 @@ class INetworkDefinition : public kiln_trt::Owner {
         return add<INMSLayer>(LayerType::kNMS, {&boxes, &scores, &mostPerClass}, "indices_type", indices);
     }
 
-    KILN_TRT_MISSING_CALL(Refitter, markWeightsRefittable)
     KILN_TRT_MISSING_CALL(Plugins, addPluginV2)
     KILN_TRT_MISSING_CALL(Plugins, addPluginV3)
     KILN_TRT_MISSING_CALL(ControlFlow, addLoop)
