@@ -1,9 +1,22 @@
 """A saved engine holds each weight only as wide as it is used, and gives the same bits as the one that was built."""
 
+import os
+
 import numpy as np
 import onnx
 import pytest
-from helpers import ROOT, assert_outputs_match, make_model, node, noise, reference, relative_error
+from helpers import (
+    BUILD,
+    ROOT,
+    assert_outputs_match,
+    kiln,
+    make_model,
+    node,
+    noise,
+    reference,
+    relative_error,
+    value_info,
+)
 from onnx import helper, numpy_helper
 
 import kilnrt
@@ -159,6 +172,35 @@ def test_it_opens_on_another_device(cuda, to_gpu, precision):
     travelled = kilnrt.load(kilnrt.build(residual(), source, **options).serialize(), target).run(IMAGE)["y"]
     own = kilnrt.build(residual(), target, **options).run(IMAGE)["y"]
     assert relative_error(travelled, expected) < 1.3 * relative_error(own, expected)
+
+
+@pytest.mark.skipif(not (BUILD / "double/libcuda.so.1").exists(), reason="the test double is not built")
+@pytest.mark.slow
+@pytest.mark.parametrize(("precision", "sm"), [("fp8", 80), ("bf16", 75)])
+def test_a_device_that_lacks_the_precision_loses_no_more(tmp_path, precision, sm):
+    built = kilnrt.build(products(), "cpu", precision=precision, calibration=[ROWS])
+    built.save(tmp_path / "e")
+    np.savez(tmp_path / "x.npz", **ROWS)
+    environment = os.environ | {"KILN_CUDA_LIBRARIES": str(BUILD / "double"), "KILN_DOUBLE_SM": str(sm)}
+    process = kiln("run", "e", "--device", "cuda", "--inputs", "x.npz", "-o", "y.npz", cwd=tmp_path, env=environment)
+    assert f"lacks {precision}" in process.stderr
+    for name, expected in reference(products(), ROWS).items():
+        assert relative_error(np.load(tmp_path / "y.npz")[name], expected) < relative_error(
+            built.run(ROWS)[name], expected
+        )
+
+
+@pytest.mark.parametrize("op", ["ReduceMax", "ReduceSum"])
+def test_a_weight_that_an_output_or_a_loop_is_computed_from(op):
+    """Neither is read by a kernel of its own."""
+    declared = [value_info("i", np.int64(0)), value_info("go", np.array(True)), value_info("a", ())]
+    results = [helper.make_empty_tensor_value_info(name) for name in ("go", "b")]
+    body = helper.make_graph([node("Add", "a a", "b")], "body", declared, results)
+    nodes = [node("MatMul", "x w", "p"), node(op, "w", "total", keepdims=0), node("MatMul", "x v", "q")]
+    nodes += [node(op, "v", "start", keepdims=0), node("Loop", ["trips", "", "start"], body=body)]
+    feeds = ROWS | {"trips": np.array(2)}
+    model = make_model(nodes, feeds, "p q total y", {"w": noise(256, 64), "v": noise(256, 32)})
+    saved_share(model, feeds, precision="fp16")
 
 
 def test_an_engine_with_narrow_weights_still_opens():
