@@ -29,8 +29,10 @@ static bool values_equal(const Check *check, const Node *own, const Node *other)
     table_put(check->compared, (const void *)both, sizeof both, check->compared);
     const Model *model = check->compiled->variants.items[0].model;
     Arena *scratch = arena_scratch();
-    const void *a = value_of(scratch, model, own), *b = value_of(scratch, model, other);
+    const void *known = narrow_forms_value(check->forms, own);
+    const void *a = known ? known : value_of(scratch, model, own), *b = value_of(scratch, model, other);
     const bool is_equal = a == b || !memcmp(a, b, constant_size(own));
+    snapshot_release_pages((Bytes){a, constant_size(own)});
     arena_destroy(scratch);
     constant_release_sources(own);
     constant_release_sources(other);

@@ -39,6 +39,7 @@ struct NarrowForms {
     Table *forms; // by a tensor's address
     Table *twins; // Twin, by the copy's address
     Table *seen;
+    Table *values; // by a narrowing cast
     int count;
 };
 
@@ -175,6 +176,7 @@ NarrowForms *narrow_forms_find(Arena *arena, const CompiledModel *compiled) {
                            model_create(arena, NULL, model->evaluate, model->threads)->main,
                            table_create(arena),
                            table_create(arena),
+                           table_create(arena),
                            table_create(arena)};
     for (int i = 0; i < compiled->fused.count; i++) {
         const Group *group = compiled->fused.items[i];
@@ -295,10 +297,18 @@ static Replacement *replacement_of(const NarrowForms *forms, Form *form) {
     const Path *path = &form->path;
     Replacement *replacement = NEW(forms->arena, Replacement);
     replacement->stored = compute(forms, piece_of(forms, path, path->cast));
+    if (replacement->stored.dtype == path->cast->dtype && replacement->stored.size == constant_size(path->cast))
+        table_put(forms->values, (const void *)&path->cast, sizeof(Node *), (void *)replacement->stored.data);
     add_step(forms, replacement, (DecodeStep){"Cast", .to = path->cast->in[0]->dtype});
     for (int step = 0; step < path->n_steps; step++)
         undo_step(forms, replacement, path, step);
     return form->replacement = replacement;
+}
+
+const void *narrow_forms_value(const NarrowForms *forms, const Node *constant) {
+    while (constant->op == OP_RESHAPE)
+        constant = constant->in[0];
+    return table_get(forms->values, (const void *)&constant, sizeof(Node *));
 }
 
 static bool has_shape(const kiln_tensor *tensor, const Shape *shape) {

@@ -12,5 +12,7 @@ NarrowForms *narrow_forms_find(Arena *arena, const CompiledModel *compiled);
 int narrow_forms_count(const NarrowForms *forms);
 // Takes them from all that a constant of the engine is computed from.
 void narrow_forms_drop(NarrowForms *forms, const Node *constant);
+// The dense bytes of one of the engine's constants, if they have been computed as a form; else NULL.
+const void *narrow_forms_value(const NarrowForms *forms, const Node *constant);
 // A TensorEditor, with the forms as its argument. It computes each form when that is first asked for.
 const Replacement *narrow_forms_replace(void *argument, const kiln_tensor *tensor, const void *place);
