@@ -83,12 +83,16 @@ Tensor random_tensor(const kiln_tensor_info *input, HostShape shape) {
     static uint64_t state;
     Tensor tensor = new_tensor(input->name, input->dtype, shape);
     bool floating = dtype_is_float(input->dtype);
-    for (size_t i = 0, count = element_count(shape); i < count; i++) {
+    // Beyond these the values repeat, which is far quicker. It is a prime, so that no two rows are alike.
+    const size_t distinct = (size_t)min_i64((int64_t)element_count(shape), 16777213), size = tensor_size(&tensor);
+    for (size_t i = 0; i < distinct; i++) {
         uint64_t bits = next_random(&state);
         if (floating)
             set_element(&tensor, i, (double)(int64_t)bits / (double)INT64_MAX);
         else
             set_element(&tensor, i, bits % (tensor.element_size == 1 && input->dtype != KILN_BOOL ? 256 : 2));
     }
+    for (size_t done = distinct * tensor.element_size; done < size; done *= 2)
+        memcpy((char *)tensor.data + done, tensor.data, done < size - done ? done : size - done);
     return tensor;
 }

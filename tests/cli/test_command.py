@@ -390,3 +390,12 @@ def test_an_ultralytics_prefix_is_passed_over_and_kept():
     assert Path("again.engine").read_bytes().startswith(prefix + b"\x89KILN")
     Path("theirs.engine").write_bytes(prefix + b"ftrt" + bytes(64))
     assert "is a TensorRT engine" in failure("run", "theirs.engine")
+
+
+def test_a_large_random_input_is_random_to_its_end():
+    nodes = [node("Mul", "x x", "squares"), node("ReduceMean", "squares axes", keepdims=0)]
+    Path("m.onnx").write_bytes(make_model(nodes, {"x": (40, 2**20)}, None, {"axes": [1]}))
+    kiln("run", "m.onnx", "--device", "cpu", "-o", "y.npz")
+    means = np.load("y.npz")["y"]
+    np.testing.assert_allclose(means, 1 / 3, 0.01)
+    assert means[0] != means[16]
