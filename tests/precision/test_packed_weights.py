@@ -11,6 +11,9 @@ import kilnrt
 
 N_BITS = "com.microsoft.MatMulNBits"
 
+# Ragged, but nearly whole panels on any device, so that padding says little about the weights' size.
+COLUMNS = 120
+
 
 def products(engine):
     return [layer for layer in engine.describe()["layers"] if layer["kind"] == "matmul"]
@@ -39,7 +42,7 @@ def linear(weights, x):
 
 @pytest.mark.parametrize(("bits", "depth", "dtype"), [(4, 128, np.float32), (8, 96, np.float32), (4, 71, np.float16)])
 def test_the_option_rounds_by_block(bits, depth, dtype, device):
-    weights, x = noise(80, depth, dtype=dtype), noise(3, depth, dtype=dtype)
+    weights, x = noise(COLUMNS, depth, dtype=dtype), noise(3, depth, dtype=dtype)
     weights[5, :32] = 0
     engine = kilnrt.build(linear(weights, x), device, weights=f"int{bits}")
     expected = np.float32(x) @ rounded(weights, bits).T
@@ -90,7 +93,7 @@ def test_bad_options_are_refused(options, message):
 
 def block_dequantized(dtype, axis, has_zeros, depth=96):
     """The nodes and constants for "w", whose axis `axis` is the depth."""
-    shape, blocks = [80, 80], [80, 80]
+    shape, blocks = [COLUMNS] * 2, [COLUMNS] * 2
     shape[axis], blocks[axis] = depth, -(-depth // 32)
     limits = ml_dtypes.iinfo(dtype)
     codes, zeros = (integers(np.int16, *s, low=limits.min, high=limits.max).astype(dtype) for s in (shape, blocks))
@@ -108,12 +111,12 @@ def test_block_dequantize_linear(dtype, has_zeros, depth, axis, device):
     feeds = {"x": noise(3, depth)}
     model = make_model([*nodes, node("Gemm", "x w", transB=axis)], feeds, constants=constants)
     engine = check_model(model, feeds, device)
-    assert weight_bytes(engine) < 80 * depth * (ml_dtypes.iinfo(dtype).bits + 5) / 8
+    assert weight_bytes(engine) < COLUMNS * depth * (ml_dtypes.iinfo(dtype).bits + 5) / 8
 
 
 def test_blocks_across_the_depth_and_other_readers_get_the_expanded_weights():
     nodes, constants = block_dequantized(ml_dtypes.int4, 1, True)
-    feeds = {"x": noise(3, 80)}
+    feeds = {"x": noise(3, COLUMNS)}
     nodes += [node("MatMul", "x w"), node("Relu", "w", "r")]
     check_model(make_model(nodes, feeds, ["y", "r"], constants), feeds)
 
