@@ -36,11 +36,12 @@ def normed(name, source, output, scale):
     return nodes, constants | {name: noise(64, 32, 3, 3, seed=seed) / 16}
 
 
-def residual(scale=None):
-    """Two convolutions with batch norms, whose scales have both signs, and their sum."""
+def residual(scale=None, between="Tanh"):
+    """Two convolutions with batch norms, whose scales have both signs, and their sum. With Identity they merge."""
     scale = np.resize([0.5, -1.5, 3], 64) if scale is None else scale
-    (first, constants), (second, more) = normed("p", "x", "a", scale), normed("q", "x", "b", np.ones(64))
-    return make_model([*first, *second, node("Add", "a b", "sum"), node("Relu", "sum")], IMAGE, None, constants | more)
+    (first, constants), (second, more) = normed("p", "x", "a", scale), normed("q", "t", "b", np.ones(64))
+    nodes = [*first, node(between, "x", "t"), *second, node("Add", "a b", "sum"), node("Relu", "sum")]
+    return make_model(nodes, IMAGE, None, constants | more)
 
 
 def products(dtype=np.float32, **weights):
@@ -206,4 +207,4 @@ def test_a_weight_that_an_output_or_a_loop_is_computed_from(op):
 def test_an_engine_with_narrow_weights_still_opens():
     """The fixture is `residual()`, built for a CPU in INT8 and calibrated on IMAGE."""
     engine = kilnrt.load(ROOT / "tests/fixtures/narrow-weights.engine", "cpu")
-    assert relative_error(engine.run(IMAGE)["y"], reference(residual(), IMAGE)["y"]) < 0.02
+    assert relative_error(engine.run(IMAGE)["y"], reference(residual(between="Identity"), IMAGE)["y"]) < 0.02

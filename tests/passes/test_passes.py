@@ -140,6 +140,44 @@ def test_products_of_one_input_merge_if_their_epilogues_do(device, activations, 
     assert count(model, "matmul") == products
 
 
+def branches(windows, weight=1.0, outputs="y", **shared):
+    """The sum of x and of some convolutions of it, each of which has a window's size, padding and dilation."""
+    nodes, constants, total = [], {}, "x"
+    for i, (size, pads, dilation) in enumerate(windows):
+        constants |= {f"w{i}": weight * noise(8, 8 // shared.get("group", 1), *size, seed=i), f"b{i}": noise(8, seed=i)}
+        nodes.append(node("Conv", f"x w{i} b{i}", f"c{i}", pads=pads, dilations=[dilation] * 2, **shared))
+        nodes.append(node("Add", [total, f"c{i}"], total := f"sum{i}"))
+    return make_model([*nodes, node("Relu", total)], {"x": ["n", 8, "h", "w"]}, outputs, constants)
+
+
+POINT, SQUARE = ((1, 1), [0] * 4, 1), ((3, 3), [1] * 4, 1)
+ACROSS, DOWN = ((1, 3), [0, 1, 0, 1], 1), ((3, 1), [1, 0, 1, 0], 1)
+DILATED = ((3, 3), [2] * 4, 2)
+
+
+@pytest.mark.parametrize("group", [1, 8])
+@pytest.mark.parametrize(
+    ("windows", "convolutions"),
+    [
+        ([POINT, SQUARE, SQUARE], 1),
+        ([ACROSS, DOWN, SQUARE], 1),
+        ([DILATED, POINT], 1),
+        ([((2, 2), [0, 1, 1, 0], 1), SQUARE], 1),
+        ([ACROSS, DOWN], 2),
+        ([DILATED, SQUARE], 2),
+    ],
+)
+def test_branches_merge_if_one_window_holds_the_others(device, windows, convolutions, group):
+    model, x = branches(windows, group=group), noise(2, 8, 9, 7)
+    check_model(model, {"x": x}, device)
+    assert count(model, "conv") == convolutions
+
+
+def test_a_branch_stays_apart_if_it_is_read_elsewhere_or_its_weights_are_large():
+    assert count(branches([POINT, SQUARE], outputs="y c0"), "conv") == 2
+    assert count(branches([POINT, SQUARE], weight=2e4), "conv") == 2
+
+
 def test_rows_that_are_sliced_away_are_not_computed(device):
     nodes = [
         node("MatMul", "x w", "a"),
