@@ -58,7 +58,8 @@ static void schedule_graph(Compilation *compilation, Graph *graph) {
     Device *device = compilation->compiled->device;
     if (device->ops->prepare)
         device->ops->prepare(device, graph);
-    Schedule *schedule = schedule_create(graph, compilation->fuse);
+    const FusionStyle style = device->is_host ? FUSE_FOR_TILES : FUSE_FOR_THREADS;
+    Schedule *schedule = schedule_create(graph, compilation->fuse ? style : FUSE_VIEWS);
     table_put(compilation->compiled->linked.schedules, (const void *)&graph, sizeof(Graph *), schedule);
     VEC_PUSH(compilation->scratch, &compilation->schedules, schedule);
     if (compilation->fuse && !compilation->options->fuses_only &&

@@ -152,7 +152,7 @@ static const DeviceOps ops = {
     .time_repeated = time_repeated,
     .randomize = randomize,
     .compare = compare,
-    .prepare = cpu_mark_tied_weights,
+    .prepare = cpu_prepare,
 };
 
 static const Tactic *const tactics[] = {

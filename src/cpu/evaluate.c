@@ -113,7 +113,7 @@ static void evaluate_by_schedule(const Evaluation *evaluation, const Node *node,
     Model *model = model_create(arena, NULL, cpu_evaluate, evaluation->device->threads);
     Copier copier = {arena, graph_create(model), table_create(arena)};
     copy_deferred(&copier, node);
-    const Schedule *schedule = schedule_create(copier.graph, true);
+    const Schedule *schedule = schedule_create(copier.graph, FUSE_FOR_THREADS);
     void **buffers = NEW_ARRAY(arena, void *, schedule->buffers.count);
     for (int i = 0; i < schedule->buffers.count; i++)
         buffers[i] = memory_for(arena, &copier, schedule->buffers.items[i], out);

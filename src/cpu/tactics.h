@@ -15,8 +15,9 @@ extern const Tactic cpu_loop_nest, cpu_scan, cpu_sort, cpu_nms, cpu_attention_sc
     cpu_winograd, cpu_depthwise, cpu_pool, cpu_attention_flash, cpu_rnn_gemm, cpu_batch_slices, cpu_gemm_narrow,
     cpu_gemm_staged, cpu_tied_gather;
 
-// The device's `prepare`: sets `is_tied` on the gathers and products that read one table.
-void cpu_mark_tied_weights(Device *device, Graph *graph);
+void cpu_prepare(Device *device, Graph *graph);
+// Sets `is_tied` on the gathers and products that read one table.
+void cpu_mark_tied_weights(Graph *graph);
 
 // The kernel with the lowest estimate, not yet loaded, for a group that the tuner does not see.
 Kernel cpu_choose(Arena *arena, Device *device, const Group *group);

@@ -82,7 +82,7 @@ typedef struct Placement {
 typedef struct {
     Schedule *schedule;
     Arena *arena;
-    bool fuse;
+    bool fuse, runs_tiles;
     VEC(GroupBuilder *) builders;
 } Fusion;
 

@@ -5,6 +5,8 @@
 
 // A node that is this cheap is computed again wherever it is used.
 enum { CHEAP_LOADS = 1, CHEAP_WORK = 8 };
+// In tiles, every piece of a concatenation would be computed for every element. From this many on, copies are cheaper.
+enum { LARGE_CONCAT = 8192 };
 
 static Placement *at(const Fusion *fusion, const Node *node) { return placement_of(fusion->schedule, node); }
 
@@ -192,7 +194,8 @@ static bool should_store(const Fusion *fusion, const Node *node) {
     if (placement->epilogue)
         return !is_left_to_consumer(fusion, node);
     if (node->op == OP_CONCAT)
-        return placement->demand.repeated && is_free_to_store(fusion, node);
+        return (placement->demand.repeated && is_free_to_store(fusion, node)) ||
+               (fusion->runs_tiles && dim_typical(shape_elements(&node->shape)) >= LARGE_CONCAT);
     return placement->demand.repeated && !op_has(node->op, IS_VIEW) &&
            (placement->cost.loads > CHEAP_LOADS || placement->cost.work > CHEAP_WORK);
 }

@@ -183,12 +183,12 @@ static void put_in_order(Fusion *fusion) {
     arena_destroy(scratch);
 }
 
-Schedule *schedule_create(Graph *graph, bool fuse) {
+Schedule *schedule_create(Graph *graph, FusionStyle style) {
     Arena *arena = graph->model->arena;
     graph_dce(graph);
     Schedule *schedule = NEW(arena, Schedule);
     *schedule = (Schedule){.graph = graph, .placements = NEW_ARRAY(arena, Placement, graph->next_id)};
-    Fusion fusion = {schedule, arena, fuse};
+    Fusion fusion = {schedule, arena, style != FUSE_VIEWS, style == FUSE_FOR_TILES};
     fusion_grow_epilogues(&fusion);
     fusion_place_tensors(&fusion);
 

@@ -12,9 +12,15 @@ typedef struct {
     struct Placement *placements; // by node id; private to fusion
 } Schedule;
 
-// Bodies are not entered: each gets its own schedule. With `fuse` off, only views are merged into their users.
-// It removes dead nodes first. Everything lives in the model's arena.
-Schedule *schedule_create(Graph *graph, bool fuse);
+typedef enum {
+    FUSE_VIEWS,       // only views are merged into their users
+    FUSE_FOR_THREADS, // each element is computed alone, and a layer is dear
+    FUSE_FOR_TILES,   // each step runs over a whole tile, even one that few of its elements need, and a layer is cheap
+} FusionStyle;
+
+// Bodies are not entered: each gets its own schedule. It removes dead nodes first. Everything lives in the model's
+// arena.
+Schedule *schedule_create(Graph *graph, FusionStyle style);
 
 // Whether nothing but these groups uses the outputs of `group`. It holds until a chain is adopted.
 bool group_only_feeds(const Group *group, Group *const *consumers, int n_consumers);

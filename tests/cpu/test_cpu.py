@@ -86,14 +86,51 @@ def test_pooling_at_and_away_from_the_edges(isa, op, shape, attributes):
     check(nodes, {"x": noise(*shape) - 9}, {}, "pool.sliding")
 
 
-def test_a_channel_shuffle_of_a_concatenation(isa):
+@pytest.mark.parametrize("rows", [31, 310])
+def test_a_channel_shuffle_of_a_concatenation(isa, rows):
     nodes = [
         node("Concat", "a b", "joined", axis=1),
         node("Reshape", "joined halves", "split"),
         node("Transpose", "split", "mixed", perm=[0, 2, 1]),
         node("Reshape", "mixed whole"),
     ]
-    check(nodes, {"a": noise(31, 58), "b": noise(31, 58, seed=1)}, {"halves": [31, 2, 58], "whole": [31, 116]})
+    feeds = {"a": noise(rows, 58), "b": noise(rows, 58, seed=1)}
+    check(nodes, feeds, {"halves": [rows, 2, 58], "whole": [rows, 116]}, tolerance=0)
+
+
+COLUMNS = {
+    "reversed": np.arange(99, -1, -1),
+    "repeated": np.arange(77) // 5,
+    "every third": np.arange(0, 100, 3),
+    "two runs": np.arange(90) // 2 + np.arange(90) % 2 * 55,
+    "regular at first": np.r_[:40, np.arange(40) * 37 % 100],
+    "the last": np.array([99, 99, -1]),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+@pytest.mark.parametrize("columns", COLUMNS)
+def test_the_same_columns_from_every_row(isa, columns, dtype):
+    nodes = [
+        node("Gather", "x rows", "some", axis=1),
+        node("Gather", "some columns", "picked", axis=2),
+        node("Pad", "picked pads"),
+    ]
+    feeds = {"x": (1000 * noise(3, 30, 100)).astype(dtype), "rows": np.r_[:20, 29, 3], "columns": COLUMNS[columns]}
+    check(nodes, feeds, {"pads": [0, 1, 19, 0, 2, 3]}, tolerance=0)
+
+
+@pytest.mark.parametrize("step", [-3, -1, 2, 4, 5])
+def test_slices_with_a_step(isa, step):
+    constants = {"start": [-(step < 0)], "end": [1000 * step], "axis": [1], "step": [step]}
+    check([node("Slice", "x start end axis step")], {"x": noise(7, 203)}, constants, tolerance=0)
+
+
+@pytest.mark.parametrize("op", ["ReduceSum", "ReduceMax", "ReduceMean"])
+@pytest.mark.parametrize(("shape", "axis"), [((70, 2, 40), 1), ((4, 50, 60), 0), ((3000, 3), 1)])
+def test_a_reduction_of_a_few_slices_is_a_map(shape, axis, op):
+    engine = check([node(op, "x axes")], {"x": noise(*shape)}, {"axes": [axis]})
+    assert [layer["kind"] for layer in engine.describe()["layers"]] == ["map"]
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -334,6 +371,14 @@ def test_depthwise(isa, x, window, attributes, last):
 def test_narrow_groups(isa, groups, size, stride):
     x, w = (2, 6, 19, groups * size), (groups * size, size, 3, 5)
     check_convolution("Conv", x, w, "depthwise" if size < 8 else None, group=groups, pads=[1] * 4, strides=[1, stride])
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("channels", "multiplier"), [(3, 2), (48, 2), (11, 3), (7, 6), (5, 16), (700, 3)])
+def test_depthwise_with_a_multiplier(isa, monkeypatch, channels, multiplier, dynamic):
+    monkeypatch.setenv("KILN_TACTIC", "depthwise")
+    x, w = (1, 6, 29, channels), (channels * multiplier, 1, 3, 7)
+    check_convolution("Conv", x, w, "depthwise", dynamic, group=channels, pads=[1, 3, 1, 3], strides=[2, 1 + dynamic])
 
 
 def test_a_nan_stays_in_its_group(isa):

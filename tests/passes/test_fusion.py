@@ -46,7 +46,7 @@ def test_padding_pooling_and_concatenation_are_index_arithmetic(device):
     for batch in (1, 7):
         feeds = {"x": noise(batch, 8, 21, 6), "z": noise(batch, 4, 24, 9)}
         assert_outputs_match(engine.run(feeds), reference(model, feeds))
-    assert layer_count(engine) == 1
+    assert layer_count(engine) == (3 if device == "cpu" else 1), "the CPU stores a large concatenation"
 
 
 @pytest.mark.parametrize("doubles", [False, True])

@@ -15,7 +15,7 @@ static int layers_left(const double gains[CHAINS], bool exchanges) {
     for (int i = 0; i < LAYERS; i++)
         x = build_matmul(g, x, build_input(g, KILN_FLOAT32, &square));
     VEC_PUSH(g->model->arena, &g->outputs, x);
-    Schedule *schedule = schedule_create(g, true);
+    Schedule *schedule = schedule_create(g, FUSE_FOR_THREADS);
     CHECK(schedule->groups.count == LAYERS);
     ChainOffer offers[CHAINS];
     for (int i = 0; i < CHAINS; i++)

@@ -96,15 +96,14 @@ const float *attention_read_bias(const AttentionRun *attention, const Routines *
     return spare;
 }
 
-float attention_weigh(const AttentionRun *attention, const Routines *routines, float *scores, const float *bias,
-                      int64_t count, float *highest) {
+void attention_weigh(const AttentionRun *attention, const Routines *routines, ScoreRow *rows, int64_t count) {
     const float *scale = &attention->node->attrs.attention.scale, cap = attention->node->attrs.attention.cap;
-    if (cap > 0 && count) {
-        const StridedBlock row = {(char *)scores, 0, WORD};
-        routines->block[ROUTINE_MUL]((StridedBlock[]){row, row, {(char *)scale}}, 1, count);
-        routines->block[ROUTINE_TANH]((StridedBlock[]){row, row}, 1, count);
+    for (int64_t i = 0; cap > 0 && i < count; i++) {
+        const StridedBlock row = {(char *)rows[i].scores, 0, WORD};
+        routines->block[ROUTINE_MUL]((StridedBlock[]){row, row, {(char *)scale}}, 1, rows[i].count);
+        routines->block[ROUTINE_TANH]((StridedBlock[]){row, row}, 1, rows[i].count);
     }
-    return routines->weigh_scores(scores, bias, count, cap > 0 ? cap : *scale, highest);
+    routines->weigh_scores(rows, count, cap > 0 ? cap : *scale);
 }
 
 // ---- The generic tactic ----

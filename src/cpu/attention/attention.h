@@ -42,8 +42,7 @@ Rows attention_scale_queries(const AttentionRun *attention, const Routines *rout
 const float *attention_read_bias(const AttentionRun *attention, const Routines *routines, int64_t plane, int64_t query,
                                  int64_t first_key, float *scores, int64_t count, float *spare);
 // Routines.weigh_scores, with the attention's scale and soft cap.
-float attention_weigh(const AttentionRun *attention, const Routines *routines, float *scores, const float *bias,
-                      int64_t count, float *highest);
+void attention_weigh(const AttentionRun *attention, const Routines *routines, ScoreRow *rows, int64_t count);
 
 static inline StridedBlock attention_matrix(const AttentionRun *attention, AttentionOperand operand, int64_t plane) {
     const Matrices *matrices = &attention->operands[operand];

@@ -74,8 +74,10 @@ static void attend_part(DecodeRun *run, int64_t plane, int64_t count, int64_t pa
         float spare[PART_KEYS];
         const float *bias = attention_read_bias(attention, routines, plane + i, 0, first, scores[i], keys, spare);
         PartSums *sums = sums_of(run, plane + i, part);
-        sums->highest = -INFINITY;
-        sums->total = attention_weigh(attention, routines, scores[i], bias, keys, &sums->highest);
+        ScoreRow row = {scores[i], bias, keys, -INFINITY};
+        attention_weigh(attention, routines, &row, 1);
+        sums->highest = row.highest;
+        sums->total = row.total;
         if (isnan(sums->total))
             run->has_nan = true;
     }

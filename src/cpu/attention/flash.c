@@ -8,7 +8,7 @@
 enum { MAX_BLOCK_QUERIES = 192, BLOCK_KEYS = 256, STRIP_QUERIES = 24, TASKS_PER_THREAD = 3 };
 
 // Where things are in a thread's share of the workspace, in this order.
-enum { PART_QUERIES, PART_KEYS, PART_VALUES, PART_SUMS, PART_SCORES, PART_EPILOGUE };
+enum { PART_QUERIES, PART_KEYS, PART_VALUES, PART_SUMS, PART_SCORES, PART_BIAS, PART_EPILOGUE };
 
 typedef struct {
     AttentionRun attention;
@@ -49,9 +49,9 @@ static Rows as_floats(const Head *head, AttentionOperand operand, StridedBlock f
     return spare;
 }
 
-static void scale_sums(const Head *head, int64_t query, float factor) {
-    const StridedBlock row = {rows_at(head->sums, query, 0).data, 0, sizeof(float)};
-    head->run->routines->block[ROUTINE_MUL]((StridedBlock[]){row, row, {(char *)&factor}}, 1,
+static void scale_sums(const Head *head, int64_t first, int64_t count, float *factors) {
+    const StridedBlock rows = {rows_at(head->sums, first, 0).data, head->sums.step, WORD};
+    head->run->routines->block[ROUTINE_MUL]((StridedBlock[]){rows, rows, {(char *)factors, WORD}}, count,
                                             head->run->attention.width);
 }
 
@@ -61,14 +61,13 @@ static int64_t keys_taken(const Head *head, int64_t query) {
     return head->skips_hidden ? attention_visible(attention, head->first_query + query) : attention->keys;
 }
 
-// Turns one query's scores into weights. Those of the keys that are skipped become 0.
-static void weigh_query(Head *head, int64_t query, float *scores, int64_t count) {
+// Adds the causal mask to one query's bias. The weights of the keys that are skipped become 0.
+static ScoreRow mask_query(const Head *head, int64_t query, float *scores, int64_t count, float *spare) {
     const AttentionRun *attention = &head->run->attention;
     const Attrs *attrs = &attention->node->attrs;
     const int64_t visible =
         max_i64(0, min_i64(count, attention_visible(attention, head->first_query + query) - head->first_key));
     const int64_t weighed = head->is_cleared[query] ? 0 : head->skips_hidden ? visible : count;
-    float spare[BLOCK_KEYS];
     const float *bias = attention_read_bias(attention, head->run->routines, head->plane, head->first_query + query,
                                             head->first_key, scores, visible, spare);
     if (weighed > visible) {
@@ -78,16 +77,29 @@ static void weigh_query(Head *head, int64_t query, float *scores, int64_t count)
         }
         bias = spare;
     }
-    const float before = head->highest[query];
-    const float total = attention_weigh(attention, head->run->routines, scores, bias, weighed, &head->highest[query]);
     if (weighed < count)
         memset(scores + weighed, 0, (size_t)(count - weighed) * sizeof(float));
-    if (before != -INFINITY && before != head->highest[query]) {
-        const float shrink = expf(before - head->highest[query]);
-        scale_sums(head, query, shrink);
-        head->totals[query] *= shrink;
+    return (ScoreRow){scores, bias, weighed, head->highest[query]};
+}
+
+// Turns a strip's scores into weights, and shrinks what earlier keys gave if one of these is higher.
+static void weigh_strip(Head *head, int64_t first, int64_t count, Rows scores, int64_t keys) {
+    const Rows spare = {part(head, PART_BIAS), SCORES_STEP};
+    ScoreRow rows[STRIP_QUERIES];
+    for (int64_t i = 0; i < count; i++)
+        rows[i] =
+            mask_query(head, first + i, (float *)rows_at(scores, i, 0).data, keys, (float *)rows_at(spare, i, 0).data);
+    attention_weigh(&head->run->attention, head->run->routines, rows, count);
+    for (int64_t query = first; query < first + count; query++) {
+        const ScoreRow *row = &rows[query - first];
+        if (head->highest[query] != -INFINITY && head->highest[query] != row->highest) {
+            float shrink = expf(head->highest[query] - row->highest);
+            scale_sums(head, query, 1, &shrink);
+            head->totals[query] *= shrink;
+        }
+        head->highest[query] = row->highest;
+        head->totals[query] += row->total;
     }
-    head->totals[query] += total;
 }
 
 static void attend_strip(Head *head, int64_t first, int64_t count) {
@@ -104,8 +116,7 @@ static void attend_strip(Head *head, int64_t first, int64_t count) {
                             attention->depth,
                             {.out = scores}};
     multiply_packed(routines, &gemm, 0, seen);
-    for (int64_t i = 0; i < count; i++)
-        weigh_query(head, first + i, (float *)rows_at(scores, i, 0).data, seen);
+    weigh_strip(head, first, count, scores, seen);
     for (int64_t column = 0; column < attention->width; column += routines->panel_width) {
         const Rows sums = rows_at(head->sums, first, column);
         const PanelGemm weighted = plain_panel_gemm(
@@ -187,7 +198,8 @@ static void attend_block(void *argument, int64_t task, int worker) {
 
     const bool empty_is_zero = attrs->attention.zero_empty_rows || !attention->keys;
     for (int64_t query = 0; query < head.n_queries; query++)
-        scale_sums(&head, query, head.totals[query] == 0 && empty_is_zero ? 0 : 1 / head.totals[query]);
+        head.totals[query] = head.totals[query] == 0 && empty_is_zero ? 0 : 1 / head.totals[query];
+    scale_sums(&head, 0, head.n_queries, head.totals);
     Finisher finisher;
     finisher_start(&finisher, attention->epilogue, attention->call, part(&head, PART_EPILOGUE), head.plane);
     finisher_complete(&finisher, (Tile){head.first_query, 0, head.n_queries, attention->width}, head.sums);
@@ -199,7 +211,7 @@ static Dim part_size(const Node *node, int which) {
     const bool holds_depth = which == PART_QUERIES || which == PART_KEYS;
     const Shape *shape = holds_depth ? &node->in[KEYS]->shape : &node->shape;
     const Dim row_size = dim_times(dim_div_up(shape->dims[shape->rank - 1], dim_of(widest_vector)), CACHE_LINE);
-    if (which == PART_SCORES)
+    if (which == PART_SCORES || which == PART_BIAS)
         return dim_of(STRIP_QUERIES * SCORES_STEP);
     return dim_times(row_size, which == PART_KEYS || which == PART_VALUES ? BLOCK_KEYS : MAX_BLOCK_QUERIES);
 }

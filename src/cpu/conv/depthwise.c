@@ -1,4 +1,5 @@
-// Depthwise convolution, and that in groups of 2, 4 or 8 channels, which would leave a product's vectors partly empty.
+// Convolution whose groups would leave a product's vectors partly empty: depthwise, with one filter or several for each
+// channel, and in groups of 2, 4 or 8 channels.
 #include "cpu/conv/sliding.h"
 
 // Up to this many products of bytes add up exactly in a float.
@@ -11,21 +12,23 @@ static bool spec_of(const Device *device, const Group *group, SlidingSpec *spec)
         !arithmetic_for(routines, group->anchor->in[0]->dtype, group->anchor->in[1]->dtype, &arithmetic))
         return false;
     const Geometry geometry = geometry_of(group);
-    for (int bits = 0; bits <= MAX_GROUP_BITS && routines->convolve_groups[bits]; bits++) {
-        const int size = 1 << bits;
-        if (!dim_is(geometry.channels, size) || !dim_is(geometry.columns, size))
-            continue;
-        *spec = (SlidingSpec){
-            .geometry = geometry_as_one_group(geometry),
-            .routine = routines->convolve_groups[bits],
-            .longest_run = size == 1 ? MAX_RUN_TAPS : SHORT_RUN_TAPS,
-            .group = size,
-            .weights_port = operand_view(group, 1).port,
-            .weights_step = round_up(geometry.groups * size, routines->lanes) * WORD,
-        };
-        return dtype_is_float(geometry.dtype) || geometry.taps * size <= MAX_INTEGER_DEPTH;
-    }
-    return false;
+    if (geometry.channels.poly || geometry.columns.poly)
+        return false;
+    const int64_t size = geometry.channels.constant, columns = geometry.columns.constant;
+    *spec = (SlidingSpec){
+        .geometry = geometry_as_one_group(geometry),
+        .longest_run = size == 1 ? MAX_RUN_TAPS : SHORT_RUN_TAPS,
+        .group = (int)size,
+        .multiplier = size == 1 ? columns : 1,
+        .weights_port = operand_view(group, 1).port,
+        .weights_step = round_up(geometry.groups * columns, routines->lanes) * WORD,
+    };
+    for (int bits = 0; bits <= MAX_GROUP_BITS; bits++)
+        if (size == 1 << bits && columns == size)
+            spec->routine = routines->convolve_groups[bits];
+    if (size == 1 && columns > 1 && columns <= MAX_LANES && geometry.groups > 1)
+        spec->routine = routines->convolve_repeated;
+    return spec->routine && (dtype_is_float(geometry.dtype) || geometry.taps * size <= MAX_INTEGER_DEPTH);
 }
 
 static void pack(const Kernel *kernel, int port, const void *dense, void *packed) {

@@ -33,6 +33,7 @@ static bool spec_of(Arena *arena, const Device *device, const Group *group, Slid
                                             : NULL,
         .longest_run = SHORT_RUN_TAPS,
         .group = 1,
+        .multiplier = 1,
     };
     return spec->routine && spec->geometry.dtype == KILN_FLOAT32 && dim_is(spec->geometry.channel_step, 1);
 }

@@ -19,6 +19,7 @@ typedef struct {
     const KernelArgs *call;
     Image image;
     ImageAxis along;
+    int64_t columns;
     char *shares;
     // Outputs that are `phases` apart meet the same pixels, through taps that are `tap_spacing` apart.
     int64_t phases, tap_spacing;
@@ -82,11 +83,14 @@ static void slide_strip(const SlidingWork *work, Finisher *finisher, WindowStrip
     TapRun *runs = (TapRun *)(memory + state->runs_at);
     ptrdiff_t(*lines)[2] = (void *)(memory + state->lines_at);
     SlidingWindow window = {
-        .pixels = {work->image.data + strip.column * WORD, work->phases * along->stride * along->step},
+        .pixels = {work->image.data + strip.column / spec->multiplier * WORD,
+                   work->phases * along->stride * along->step},
         .lines = lines,
         .runs = runs,
         .tap_step = work->tap_spacing * tap_size(spec),
         .columns = strip.n_columns,
+        .multiplier = spec->multiplier,
+        .phase = strip.column % spec->multiplier,
     };
     if (spec->weights_step)
         window.weights = rows_at((Rows){work->call->ports[spec->weights_port], spec->weights_step}, 0, strip.column);
@@ -107,11 +111,11 @@ static void slide_strip(const SlidingWork *work, Finisher *finisher, WindowStrip
 
 static void units_task(void *argument, int64_t task, int worker) {
     const SlidingWork *work = argument;
-    const int64_t positions = work->along.positions, channels = work->image.channels;
+    const int64_t positions = work->along.positions, columns = work->columns;
     char *memory = work->shares + worker * work->state->share_size;
     Finisher finisher;
     finisher_start(&finisher, work->state->epilogue, work->call, memory, 0);
-    const int64_t most_lines = work->pieces * work->bands > 1 ? 1 : STRIP_ELEMENTS / (positions * channels);
+    const int64_t most_lines = work->pieces * work->bands > 1 ? 1 : STRIP_ELEMENTS / (positions * columns);
     const int64_t end = share_start(work->units, work->tasks, task + 1);
     for (int64_t unit = share_start(work->units, work->tasks, task); unit < end && !is_cancelled(work->call);
          unit += most_lines) {
@@ -122,7 +126,7 @@ static void units_task(void *argument, int64_t task, int worker) {
                                    pixel,
                                    min_i64(work->piece_pixels, positions - pixel),
                                    column,
-                                   min_i64(work->band_columns, channels - column)};
+                                   min_i64(work->band_columns, columns - column)};
         slide_strip(work, &finisher, strip, memory);
     }
 }
@@ -145,14 +149,14 @@ static void choose_phases(SlidingWork *work) {
 
 static void divide_work(SlidingWork *work, int64_t lines, int threads) {
     enum { LINE_COLUMNS = CACHE_LINE / WORD };
-    const int64_t positions = work->along.positions, channels = work->image.channels;
+    const int64_t positions = work->along.positions, columns = work->columns;
     const int64_t tile_pixels = work->phases * WINDOW_TILE;
     const int64_t wanted_units = threads > 1 ? threads * TASKS_PER_THREAD : 1;
     const int64_t widest = STRIP_ELEMENTS / tile_pixels / LINE_COLUMNS * LINE_COLUMNS;
     const bool has_few = lines * divide_up(positions, tile_pixels) < wanted_units;
-    const int64_t bands = max_i64(divide_up(channels, widest), has_few ? threads : 1);
-    work->band_columns = min_i64(channels, round_up(divide_up(channels, bands), LINE_COLUMNS));
-    work->bands = divide_up(channels, work->band_columns);
+    const int64_t bands = max_i64(divide_up(columns, widest), has_few ? threads : 1);
+    work->band_columns = min_i64(columns, round_up(divide_up(columns, bands), LINE_COLUMNS));
+    work->bands = divide_up(columns, work->band_columns);
     work->piece_pixels = min_i64(STRIP_ELEMENTS / work->band_columns / tile_pixels * tile_pixels,
                                  round_up(divide_up(positions, divide_up(wanted_units, lines)), tile_pixels));
     work->pieces = divide_up(positions, work->piece_pixels);
@@ -160,21 +164,21 @@ static void divide_work(SlidingWork *work, int64_t lines, int threads) {
     work->tasks = min_i64(work->units, wanted_units);
 }
 
-static double time_of(const Routines *routines, const SlidingSpec *spec, double pixels, int64_t channels) {
+static double time_of(const Routines *routines, const SlidingSpec *spec, double pixels, int64_t columns) {
     const int loads_and_stores = 6;
-    const double vectors = pixels * (double)divide_up(channels, routines->lanes);
+    const double vectors = pixels * (double)divide_up(columns, routines->lanes);
     return vectors * (double)(spec->geometry.taps * spec->group + loads_and_stores) * VECTOR_NS;
 }
 
 double sliding_ns(const Routines *routines, const SlidingSpec *spec) {
     return time_of(routines, spec, (double)dim_typical(geometry_positions(&spec->geometry, 0)),
-                   dim_typical(spec->geometry.channels));
+                   dim_typical(spec->geometry.columns));
 }
 
 void sliding_enqueue(const Kernel *kernel, const KernelArgs *call) {
     const SlidingState *state = kernel->state;
     const Routines *routines = routines_of(kernel->device);
-    SlidingWork work = {state, call};
+    SlidingWork work = {state, call, .columns = evaluate(call, state->spec.geometry.columns)};
     Image *image = &work.image;
     image_of(&state->spec.geometry, call, image);
     char *memory = workspace_share(call, 0, 0);
@@ -191,7 +195,7 @@ void sliding_enqueue(const Kernel *kernel, const KernelArgs *call) {
     for (int axis = 0; axis < image->rank - 1; axis++)
         lines *= image->lines[axis].positions;
     const double pixels = (double)(lines * work.along.positions);
-    const int threads = threads_for(kernel->device, time_of(routines, &state->spec, pixels, image->channels));
+    const int threads = threads_for(kernel->device, time_of(routines, &state->spec, pixels, work.columns));
     choose_phases(&work);
     divide_work(&work, lines, threads);
     parallel_for(threads, work.tasks, units_task, &work);

@@ -8,8 +8,9 @@ typedef struct {
     Geometry geometry; // as one group
     WindowRoutine routine;
     int longest_run;
-    int group;        // channels that meet each other
-    int weights_port; // if `weights_step` is not 0
+    int group;          // channels that meet each other
+    int64_t multiplier; // columns for each channel
+    int weights_port;   // if `weights_step` is not 0
     int64_t weights_step;
 } SlidingSpec;
 

@@ -9,8 +9,7 @@ static int table_id(const Node *weights) {
     return (weights->op == OP_DEQUANTIZE ? weights->in[DEQUANTIZE_CODES] : weights)->id;
 }
 
-void cpu_mark_tied_weights(Device *device, Graph *graph) {
-    (void)device;
+void cpu_mark_tied_weights(Graph *graph) {
     Arena *scratch = arena_scratch();
     bool *is_multiplied = NEW_ARRAY(scratch, bool, graph->next_id), *is_tied = NEW_ARRAY(scratch, bool, graph->next_id);
     FOR_EACH_NODE (node, graph) {

@@ -2,6 +2,7 @@
 #include "cpu/interpreter/tile_program.h"
 
 #include "cpu/fault.h"
+#include "cpu/interpreter/column_shuffle.h"
 #include "cpu/interpreter/elementwise.h"
 
 #define INLINE static inline __attribute__((always_inline))
@@ -93,7 +94,7 @@ static Access access_of(const Interpreter *interpreter, const Instruction *instr
         access.last = stretch->end;
         access.guard = stretch->has_holes ? access.guard : NULL;
     }
-    if ((access.offset || access.row_guard) && !access.scatter && !access.guard && instruction->variation == BY_ELEMENT)
+    if ((access.offset || access.row_guard) && instruction->variation == BY_ELEMENT)
         straighten_rows(&access, instruction->size);
     return access;
 }
@@ -243,6 +244,23 @@ static void fill_gaps(const Interpreter *interpreter, const Instruction *load, c
     }
 }
 
+// Returns false if the load has no regular shuffle.
+static bool shuffle_rows(const Interpreter *interpreter, const Instruction *load, const Access *access,
+                         StridedBlock values) {
+    const StridedBlock *plan = argument(interpreter, load, ARG_SHUFFLE);
+    const ColumnShuffle *shuffle = plan ? (const ColumnShuffle *)plan->data : NULL;
+    if (!shuffle || !shuffle->is_regular)
+        return false;
+    const int64_t together = access->offset || access->row_guard ? 1 : access->rows;
+    for (int64_t row = 0; row < access->rows; row += together)
+        if (row_holds(access, row))
+            interpreter->program->routines->pick_columns(
+                (Rows){values.data + row * values.row_step, values.row_step},
+                (Rows){row_address(access, row, WORD), access->memory.row_step}, together, shuffle->picks,
+                shuffle->count);
+    return true;
+}
+
 static StridedBlock run_load(const Interpreter *interpreter, const Instruction *load) {
     const Access access = access_of(interpreter, load);
     const bool linear = is_linear(&access);
@@ -251,6 +269,8 @@ static StridedBlock run_load(const Interpreter *interpreter, const Instruction *
         return access.memory;
     StridedBlock values = own_storage(interpreter, load);
     fill_gaps(interpreter, load, &access, values);
+    if (shuffle_rows(interpreter, load, &access, values))
+        return values;
     if (!linear || load->size != sizeof(uint32_t) ||
         !copy_words(interpreter, from_column(values, access.first), from_column(access.memory, access.first),
                     access.rows, access.last - access.first))
@@ -347,6 +367,16 @@ static StridedBlock run_stretch(const Interpreter *interpreter, const Instructio
     return (StridedBlock){memcpy(own_storage(interpreter, instruction).data, &stretch, sizeof stretch)};
 }
 
+static StridedBlock run_shuffle(const Interpreter *interpreter, const Instruction *instruction) {
+    const int64_t *args[3];
+    for (int i = 0; i < COUNT(args); i++)
+        args[i] = argument(interpreter, instruction, i) ? (int64_t *)argument(interpreter, instruction, i)->data : NULL;
+    char *shuffle = own_storage(interpreter, instruction).data;
+    column_shuffle_plan((ColumnShuffle *)shuffle, interpreter->program->routines->lanes, interpreter->tile.columns,
+                        args[0] ? *args[0] : 0, args[1], args[2]);
+    return (StridedBlock){shuffle};
+}
+
 static StridedBlock run_bind(const Interpreter *interpreter, const Instruction *bind) {
     const StridedBlock result = own_storage(interpreter, bind);
     const StridedBlock indices = *argument(interpreter, bind, ARG_INDEX);
@@ -407,6 +437,7 @@ INLINE void run_instruction(const Interpreter *interpreter, Register slot) {
     case DO_POSITION: *result = run_position(interpreter, instruction); break;
     case DO_ROUTINE: *result = run_routine(interpreter, instruction); break;
     case DO_STRETCH: *result = run_stretch(interpreter, instruction); break;
+    case DO_SHUFFLE: *result = run_shuffle(interpreter, instruction); break;
     case DO_LOAD: *result = run_load(interpreter, instruction); break;
     case DO_BIND: *result = run_bind(interpreter, instruction); break;
     case DO_CHECK: run_check(interpreter, instruction); break;

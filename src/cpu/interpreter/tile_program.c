@@ -1,5 +1,6 @@
 #include "cpu/interpreter/tile_program.h"
 
+#include "cpu/interpreter/column_shuffle.h"
 #include "cpu/interpreter/elementwise.h"
 
 typedef struct {
@@ -194,6 +195,27 @@ static void split_guard(TileCompiler *compiler, Dim guard, Register *args) {
     args[ARG_GUARD] = multiply_all(compiler, products + BY_COLUMN, 2);
 }
 
+static bool is_alike_in_rows(const TileCompiler *compiler, Register slot) {
+    return slot == NO_REGISTER || at(compiler, slot)->variation == BY_COLUMN;
+}
+
+static Register emit_shuffle(TileCompiler *compiler, const Instruction *load) {
+    const Register stride = load->args[ARG_COLUMN_STRIDE], scatter = load->args[ARG_SCATTER];
+    const int64_t step =
+        stride != NO_REGISTER && at(compiler, stride)->action == DO_LITERAL ? at(compiler, stride)->literal : 0;
+    const bool skips = step != 0 && step != 1 && llabs(step) <= column_shuffle_longest_step(compiler->routines->lanes);
+    if (dtype_size(load->dtype) != WORD || (scatter == NO_REGISTER && !skips) || !is_alike_in_rows(compiler, scatter) ||
+        !is_alike_in_rows(compiler, load->args[ARG_GUARD]) ||
+        (load->args[ARG_ROW_STRIDE] == NO_REGISTER &&
+         (load->args[ARG_OFFSET] == NO_REGISTER || !at(compiler, load->args[ARG_OFFSET])->variation)))
+        return NO_REGISTER;
+    return emit(compiler, (Instruction){.action = DO_SHUFFLE,
+                                        .dtype = KILN_INT64,
+                                        .variation = BY_COLUMN,
+                                        .n_args = 3,
+                                        .args = {stride, scatter, load->args[ARG_GUARD]}});
+}
+
 static Instruction access_of(TileCompiler *compiler, Action action, const Step *step) {
     Instruction access = {.action = action, .dtype = step->dtype, .literal = step->port, .n_args = MAX_ARGS};
     Register *args = access.args;
@@ -207,6 +229,8 @@ static Instruction access_of(TileCompiler *compiler, Action action, const Step *
     if (args[ARG_GUARD] != NO_REGISTER && at(compiler, args[ARG_GUARD])->variation == BY_COLUMN)
         args[ARG_STRETCH] = emit(
             compiler, (Instruction){.action = DO_STRETCH, .dtype = KILN_INT64, .n_args = 1, .args = {args[ARG_GUARD]}});
+    if (action == DO_LOAD)
+        args[ARG_SHUFFLE] = emit_shuffle(compiler, &access);
     access.variation =
         (args[ARG_ROW_STRIDE] != NO_REGISTER ? BY_ROW : 0) | (args[ARG_COLUMN_STRIDE] != NO_REGISTER ? BY_COLUMN : 0);
     return access;
@@ -273,6 +297,18 @@ static Register emit_gated(TileCompiler *compiler, Register x, Register gate) {
     return emit_routine(compiler, block[ROUTINE_HARD_SWISH], KILN_FLOAT32, COUNT(args), args);
 }
 
+static Register emit_scaled_gelu(TileCompiler *compiler, Register slot) {
+    Register args[3];
+    const Register gelu =
+        beside_literal(compiler, beside_literal(compiler, slot, ROUTINE_MUL, &args[2]), ROUTINE_MUL, &args[1]);
+    const bool is_erf = is_routine(compiler, gelu, ROUTINE_GELU);
+    if (!is_erf && !is_routine(compiler, gelu, ROUTINE_GELU_TANH))
+        return slot;
+    args[0] = at(compiler, gelu)->args[0];
+    return emit_routine(compiler, compiler->routines->block[is_erf ? ROUTINE_GELU_SCALED : ROUTINE_GELU_TANH_SCALED],
+                        KILN_FLOAT32, COUNT(args), args);
+}
+
 // What to use instead of `slot`. The instructions that are then unused are never scheduled.
 static Register shorten(TileCompiler *compiler, Register slot) {
     Register args[3];
@@ -290,7 +326,7 @@ static Register shorten(TileCompiler *compiler, Register slot) {
             return emit_routine(compiler, compiler->routines->block[ROUTINE_MUL_ADD], KILN_FLOAT32, COUNT(args),
                                 (Register[]){product->args[0], product->args[1], sum->args[1 - i]});
     }
-    return slot;
+    return emit_scaled_gelu(compiler, slot);
 }
 
 // ---- Steps ----

@@ -21,6 +21,7 @@ typedef enum {
     DO_GIVEN,
     DO_ROUTINE,
     DO_STRETCH, // the Stretch of a guard that is the same in every row
+    DO_SHUFFLE, // the ColumnShuffle of a load, from its column stride, scatter and guard
     DO_LOAD,
     DO_BIND,
     DO_STORE,
@@ -38,7 +39,8 @@ enum {
     ARG_ROW_GUARD, // the same in every column
     ARG_GUARD,
     ARG_STRETCH, // of that guard
-    ARG_VALUE,   // what is stored; or the float32 values that a load gives where a guard fails, instead of 0
+    ARG_SHUFFLE,
+    ARG_VALUE, // what is stored; or the float32 values that a load gives where a guard fails, instead of 0
     MAX_ARGS
 };
 enum { ARG_INDEX, ARG_EXTENT, ARG_CHECKED };         // of DO_BIND; a fault is reported where the last holds

@@ -1,4 +1,5 @@
 // Which of a program's instructions run, when, and where their results go.
+#include "cpu/interpreter/column_shuffle.h"
 #include "cpu/interpreter/tile_program.h"
 
 enum { UNIFORM_SIZE = 8 };
@@ -39,12 +40,13 @@ typedef struct {
     Arena *arena;
     size_t used;
     int64_t capacity;
+    int lanes;
     VEC(size_t) spare[UNIFORM_SIZE + 1]; // by element size
 } Registers;
 
 static bool needs_register(const Instruction *instruction) {
     return instruction->variation && instruction->into == NO_REGISTER && instruction->action != DO_GIVEN &&
-           instruction->action != DO_STRETCH && instruction->action < DO_STORE;
+           instruction->action != DO_STRETCH && instruction->action != DO_SHUFFLE && instruction->action < DO_STORE;
 }
 
 static size_t take_register(Registers *registers, int size) {
@@ -88,7 +90,10 @@ static void place(Instruction *code, Registers *registers, Register *last_use, R
         instruction->storage = take_register(registers, instruction->size);
     } else {
         instruction->storage = (size_t)round_up((int64_t)registers->used, UNIFORM_SIZE);
-        registers->used = instruction->storage + (instruction->action == DO_STRETCH ? sizeof(Stretch) : UNIFORM_SIZE);
+        registers->used = instruction->storage + (instruction->action == DO_STRETCH ? sizeof(Stretch)
+                                                  : instruction->action == DO_SHUFFLE
+                                                      ? column_shuffle_size(registers->lanes, registers->capacity)
+                                                      : UNIFORM_SIZE);
     }
     free_arguments(code, registers, last_use, slot, false);
 }
@@ -100,7 +105,10 @@ void tile_program_schedule(TileProgram *program, Arena *arena, Instruction *code
     for (Register slot = 0; slot < count; slot++)
         if (code[slot].action == DO_STORE)
             write_in_place(code, slot);
-    Registers registers = {.arena = scratch, .used = (size_t)count * sizeof(StridedBlock), .capacity = capacity};
+    Registers registers = {.arena = scratch,
+                           .used = (size_t)count * sizeof(StridedBlock),
+                           .capacity = capacity,
+                           .lanes = program->routines->lanes};
     for (Register slot = 0; slot < count; slot++) {
         if (last_use[slot] == NO_REGISTER || !code[slot].per_band)
             continue;

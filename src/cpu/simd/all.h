@@ -5,6 +5,7 @@
 #include "cpu/simd/cache_routines.h"
 #include "cpu/simd/microkernel.h"
 #include "cpu/simd/sliding_window.h"
+#include "cpu/simd/softmax.h"
 #include "cpu/simd/weight_routines.h"
 #include "cpu/simd/winograd_transforms.h"
 
@@ -34,6 +35,7 @@ const Routines ROUTINES = {
     .lanes = LANES,
     .panel_width = PANEL_WIDTH,
     .block = {BLOCK_ROUTINES(ROUTINE_ENTRY)},
+    .pick_columns = pick_columns,
     .count_within = count_within,
     .weigh_scores = weigh_scores,
     .decode_bias = decode_bias,
@@ -49,6 +51,7 @@ const Routines ROUTINES = {
     .stage_bytes = stage_bytes,
     .widen_panel = widen_panel,
     .convolve_groups = {CONVOLVE_GROUPS},
+    .convolve_repeated = convolve_repeated,
     .pool_max = pool_max,
     .pool_sum = pool_sum,
     .winograd_weights = winograd_weights,

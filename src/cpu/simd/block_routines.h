@@ -21,8 +21,11 @@ INLINE Floats load_exactly(const void *from, int bytes) {
 }
 
 INLINE Floats repeat_element(const void *from, int size) {
-    if (size == sizeof(float))
-        return splat(*(const float *)from);
+    if (size == sizeof(float)) {
+        float x;
+        memcpy(&x, from, sizeof x);
+        return splat(x);
+    }
     uint64_t bits = 0;
     memcpy(&bits, from, (size_t)size);
     UNROLLED_FOR (int filled = size; filled < (int)sizeof bits; filled *= 2)
@@ -196,6 +199,8 @@ MAP_ROUTINE(sigmoid, vector_sigmoid(a), 4, 4)
 MAP_ROUTINE(silu, vector_silu(a), 4, 4)
 MAP_ROUTINE(gelu, vector_gelu(a), 4, 4)
 MAP_ROUTINE(gelu_tanh, vector_gelu_tanh(a), 4, 4)
+MAP_ROUTINE(gelu_scaled, vector_gelu(a) * b * c, 4, 4, 4, 4)
+MAP_ROUTINE(gelu_tanh_scaled, vector_gelu_tanh(a) * b * c, 4, 4, 4, 4)
 MAP_ROUTINE(add, a + b, 4, 4, 4)
 MAP_ROUTINE(sub, a - b, 4, 4, 4)
 MAP_ROUTINE(mul, (a) * (b), 4, 4, 4)
@@ -384,6 +389,29 @@ static void block_transpose(const StridedBlock *blocks, int64_t rows, int64_t co
     }
 }
 
+INLINE void pick_down(Rows to, Rows from, int64_t rows, const ColumnPick *pick, bool is_whole, int64_t columns) {
+    const Ints lanes = widen_signed(load_exactly(pick->lanes, LANES));
+    const Mask stays = less(ints_to_floats(lanes), splat(0));
+    const int64_t span = pick->span;
+    char *target = rows_at(to, 0, pick->column).data;
+    const char *source = from.data + pick->source * WORD;
+    for (int64_t row = 0; row < rows; row++, target += to.step, source += from.step) {
+        const Floats x = permute(load_up_to((const float *)source, span), lanes & (LANES - 1));
+        store_up_to((float *)target, is_whole ? x : choose(stays, load_up_to((float *)target, columns), x), columns);
+    }
+}
+
+static void pick_columns(Rows to, Rows from, int64_t rows, const ColumnPick *picks, int64_t count) {
+    for (const ColumnPick *pick = picks; pick < picks + count; pick++) {
+        if (pick->columns < LANES)
+            pick_down(to, from, rows, pick, false, pick->columns & (LANES - 1));
+        else if (pick->is_whole)
+            pick_down(to, from, rows, pick, true, LANES);
+        else
+            pick_down(to, from, rows, pick, false, LANES);
+    }
+}
+
 static int64_t count_within(const float *values, int64_t count, float low, float high) {
     enum { ALL_LANES = (1 << LANES) - 1, PREFETCH_DISTANCE = 1024 };
     for (int64_t at = 0; at < count; at += LANES) {
@@ -394,43 +422,4 @@ static int64_t count_within(const float *values, int64_t count, float low, float
             return min_i64(count, at + __builtin_ctz(~within));
     }
     return count;
-}
-
-static void decode_bias(float *scores, float *bias, const void *bits, int64_t count) {
-    for (int64_t at = 0; at < count; at += LANES) {
-        const Words words = (Words)load_up_to((const float *)bits + at, count - at), kept = (words & 1) - 1;
-        store_up_to(bias + at, (Floats)(words & ~1U), count - at);
-        store_up_to(scores + at, (Floats)((Words)load_up_to(scores + at, count - at) & kept), count - at);
-    }
-}
-
-static float weigh_scores(float *scores, const float *bias, int64_t count, float scale, float *highest) {
-    // A NaN among the scores reaches the sum, so the maximum need not keep it.
-    Floats top = splat(*highest);
-    int64_t at = 0;
-    for (; at + LANES <= count; at += LANES) {
-        Floats x = multiply_add(load(scores + at), splat(scale), bias ? load(bias + at) : splat(0));
-        store(scores + at, x);
-        top = at_least(x, top);
-    }
-    const int64_t left = count - at;
-    Floats last = splat(-INFINITY);
-    if (left) {
-        Floats x =
-            multiply_add(load_part(scores + at, left), splat(scale), bias ? load_part(bias + at, left) : splat(0));
-        last = choose(less(lane_numbers(), splat((float)left)), x, last);
-    }
-    *highest = combine_lanes(at_least(last, top), at_least);
-    const Floats shift = splat(*highest == -INFINITY ? 0 : *highest);
-    Floats sum = splat(0);
-    if (left) {
-        sum = vector_exp(last - shift);
-        store_part(scores + at, sum, left);
-    }
-    for (at = 0; at + LANES <= count; at += LANES) {
-        Floats weights = vector_exp(load(scores + at) - shift);
-        store(scores + at, weights);
-        sum += weights;
-    }
-    return combine_lanes(sum, vector_add);
 }

@@ -13,6 +13,15 @@ INLINE void prefetch_line(const char *address) {
     __builtin_prefetch(address, READ, SECOND_LEVEL);
 }
 
+// Also takes the line from any other core that has it, which a store would otherwise wait for.
+INLINE void prefetch_to_write(const char *address) {
+#if defined(__x86_64__)
+    __asm__ volatile("prefetchw (%0)" : : "r"(address));
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
 // A tile's size. Only its last vector may have fewer columns than lanes.
 typedef struct {
     int rows, vectors;
@@ -24,11 +33,11 @@ INLINE Floats load_columns(const char *row, int vector, TileSize size) {
     return vector == size.vectors - 1 ? load_up_to(from, size.columns - vector * LANES) : load(from);
 }
 
-INLINE void prefetch_tile(Rows rows, int64_t first, TileSize size) {
+INLINE void prefetch_tile(Rows rows, int64_t first, TileSize size, void (*prefetch)(const char *)) {
     const char *row = rows.data + first * rows.step;
     UNROLLED_FOR (int i = 0; i < size.rows; i++, row += rows.step) {
         UNROLLED_FOR (int at = 0; at < size.vectors * VECTOR_BYTES; at += CACHE_LINE)
-            prefetch_line(row + at);
+            prefetch(row + at);
     }
 }
 
@@ -109,9 +118,9 @@ INLINE bool find_window_rows(const PanelGemm *gemm, int64_t segment, int64_t fir
 INLINE void multiply_tile(const PanelGemm *gemm, int64_t first, Prefetch *prefetch, Accumulate accumulate,
                           TileSize size) {
     if (gemm->finish.destination.data)
-        prefetch_tile(gemm->finish.destination, first, size);
+        prefetch_tile(gemm->finish.destination, first, size, prefetch_to_write);
     if (gemm->finish.addend.data)
-        prefetch_tile(gemm->finish.addend, first, size);
+        prefetch_tile(gemm->finish.addend, first, size, prefetch_line);
     Floats sums[NARROW_TILE_ROWS][PANEL_VECTORS];
     start_tile(sums, gemm->finish.initial, first, size);
     const char *left[NARROW_TILE_ROWS];

@@ -4,7 +4,7 @@
 
 #include "base/dtype.h"
 
-enum { CACHE_LINE = 64 };
+enum { CACHE_LINE = 64, MAX_LANES = 16 };
 
 // Element (row, column) is at data + row * row_step + column * column_step, in bytes. A step of 0 repeats it.
 typedef struct {
@@ -36,6 +36,9 @@ typedef void (*BlockRoutine)(const StridedBlock *blocks, int64_t rows, int64_t c
     X(SILU, silu)                                                                                      \
     X(GELU, gelu)                                                                                      \
     X(GELU_TANH, gelu_tanh)                                                                            \
+    /* The same times b, and then c, as exporters write them. */                                       \
+    X(GELU_SCALED, gelu_scaled)                                                                        \
+    X(GELU_TANH_SCALED, gelu_tanh_scaled)                                                              \
     X(ADD, add)                                                                                        \
     X(SUB, sub)                                                                                        \
     X(MUL, mul)                                                                                        \
@@ -92,6 +95,15 @@ typedef struct {
     char *data;
     ptrdiff_t step;
 } Rows;
+
+// Some lanes of one vector of a row's columns, taken from `span` elements that lie together.
+typedef struct {
+    int8_t lanes[MAX_LANES]; // which of those each column takes; it stays as it is if this is negative
+    int64_t source;          // the first of them
+    int32_t column;
+    uint8_t columns, span;
+    bool is_whole; // no column stays
+} ColumnPick;
 
 // Where sums start and what becomes of them, while they are still in registers.
 typedef struct {
@@ -177,6 +189,14 @@ typedef void (*WeightRoutine)(const WeightGemm *gemm);
 // Readies whole steps of a row of operand A for a WeightRoutine.
 typedef void (*StageRoutine)(const WeightPanels *weights, void *staged, const float *values, int64_t steps);
 
+// One query's scores. They have room up to a whole number of vectors, where the weights become 0.
+typedef struct {
+    float *scores;
+    const float *bias; // may be NULL
+    int64_t count;
+    float highest, total; // the second is set to the sum of the weights
+} ScoreRow;
+
 // A product of a few rows of floats with keys or values. `columns` is a multiple of the lanes.
 typedef struct {
     Rows left, cache, out;
@@ -211,6 +231,7 @@ typedef struct {
     Rows weights;
     ptrdiff_t tap_step; // within a run
     int64_t count, columns;
+    int64_t multiplier, phase; // column c reads channel (phase + c) / multiplier
     Finish finish;
 } SlidingWindow;
 
@@ -243,11 +264,11 @@ typedef struct {
     int lanes; // floats in a vector
     int panel_width;
     BlockRoutine block[ROUTINE_COUNT];
+    void (*pick_columns)(Rows to, Rows from, int64_t rows, const ColumnPick *picks, int64_t count);
     // How many values at the start lie within low .. high.
     int64_t (*count_within)(const float *values, int64_t count, float low, float high);
-    // Replaces scores with exp(score * scale + bias - *highest), after raising *highest to cover them, and returns
-    // their sum. `bias` may be NULL.
-    float (*weigh_scores)(float *scores, const float *bias, int64_t count, float scale, float *highest);
+    // Replaces each row's scores with exp(score * scale + bias - highest), after raising `highest` to cover them.
+    void (*weigh_scores)(ScoreRow *rows, int64_t count, float scale);
     // Takes the floats out of the int32 form of a bias, whose lowest bit marks a score to be replaced, and zeroes
     // those.
     void (*decode_bias)(float *scores, float *bias, const void *bits, int64_t count);
@@ -271,6 +292,7 @@ typedef struct {
     void (*widen_panel)(const WeightPanels *weights, int64_t panel, int64_t first, int64_t count, float *to);
     // By the logarithm of a group's channels, so depthwise first. NULL where a group is wider than a vector.
     WindowRoutine convolve_groups[MAX_GROUP_BITS + 1];
+    WindowRoutine convolve_repeated; // depthwise, with a multiplier of at most MAX_LANES
     WindowRoutine pool_max, pool_sum;
     // Each tile is made from 3 or 9 rows of `taps` that are `tap_step` bytes apart.
     void (*winograd_weights)(const WinogradTiles *to, Rows taps, ptrdiff_t tap_step);

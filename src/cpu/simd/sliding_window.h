@@ -9,7 +9,11 @@ typedef struct {
     Floats (*pool)(Floats, Floats); // NULL for a convolution
     float identity;
     int group;
+    bool repeats;  // each channel serves several columns
     int64_t lanes; // that are in use
+    // The channels that the vector in hand reads, and which of them each lane takes.
+    int64_t channel, channels;
+    Ints sources;
 } WindowKind;
 
 // Pixels `first` to below `end` are inside the image. Unless `is_cut`, that is all of them.
@@ -29,8 +33,7 @@ INLINE void slide_run(Floats *sums, const SlidingWindow *window, const char *inp
             __asm__ volatile("" : "+r"(from));
             if (is_cut && !(inside >> pixel & 1))
                 continue;
-            const Floats x =
-                permute(load_up_to((const float *)from, kind.lanes), floats_to_ints(lane_numbers()) ^ partner);
+            const Floats x = permute(load_up_to((const float *)from, kind.channels), kind.sources ^ partner);
             UNROLLED_FOR (int tap = 0; tap < taps; tap++) {
                 const int i = pixel - tap;
                 if (i >= 0 && i < WINDOW_TILE)
@@ -42,7 +45,7 @@ INLINE void slide_run(Floats *sums, const SlidingWindow *window, const char *inp
 
 INLINE void slide_lines(Floats *sums, const SlidingWindow *window, const TapRun *run, int64_t first, int64_t column,
                         int taps, WindowKind kind) {
-    const char *input = window->pixels.data + first * window->pixels.step + column * WORD + run->input;
+    const char *input = window->pixels.data + first * window->pixels.step + kind.channel * WORD + run->input;
     const char *weights = kind.pool ? input : window->weights.data + column * WORD + run->weights;
     if (kind.lanes == LANES && first >= run->first && first + WINDOW_TILE + taps - 1 <= run->end) {
         for (int64_t line = 0; line < window->n_lines; line++)
@@ -55,8 +58,21 @@ INLINE void slide_lines(Floats *sums, const SlidingWindow *window, const TapRun 
                   run->first - first, run->end - first, kind);
 }
 
+INLINE void find_channels(WindowKind *kind, const SlidingWindow *window, int64_t column) {
+    kind->channel = column;
+    kind->channels = kind->lanes;
+    kind->sources = floats_to_ints(lane_numbers());
+    if (!kind->repeats)
+        return;
+    const int64_t multiplier = window->multiplier, phase = (window->phase + column) % multiplier;
+    kind->channel = (window->phase + column) / multiplier;
+    kind->channels = divide_up(phase + kind->lanes, multiplier) & (LANES - 1);
+    kind->sources = floats_to_ints((lane_numbers() + (float)phase) / (float)multiplier);
+}
+
 INLINE void window_tile(const SlidingWindow *window, int64_t first, int64_t column, WindowKind kind) {
     const Finish *finish = &window->finish;
+    find_channels(&kind, window, column);
     Floats sums[WINDOW_TILE];
     UNROLLED_FOR (int i = 0; i < WINDOW_TILE; i++)
         sums[i] = splat(kind.identity);
@@ -107,6 +123,9 @@ INLINE void slide_window(const SlidingWindow *given, WindowKind kind) {
 static void pool_max(const SlidingWindow *window) { slide_window(window, (WindowKind){vector_max, -INFINITY, 1}); }
 static void pool_sum(const SlidingWindow *window) { slide_window(window, (WindowKind){vector_add, 0, 1}); }
 static void convolve_ones(const SlidingWindow *window) { slide_window(window, (WindowKind){.group = 1}); }
+static void convolve_repeated(const SlidingWindow *window) {
+    slide_window(window, (WindowKind){.group = 1, .repeats = true});
+}
 static void convolve_twos(const SlidingWindow *window) { slide_window(window, (WindowKind){.group = 2}); }
 static void convolve_fours(const SlidingWindow *window) { slide_window(window, (WindowKind){.group = 4}); }
 #if LANES >= 8
