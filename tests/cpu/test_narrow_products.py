@@ -9,6 +9,7 @@ from helpers import assert_outputs_match, make_model, node, noise, reference
 import kilnrt
 
 BYTE_TACTICS = {"amx": "gemm.staged", "avx2": "gemm.staged"}
+BFLOAT_SETS = ["amx", "avx512-bf16"]
 
 
 @pytest.fixture(params=INSTRUCTION_SETS + EXTENDED_SETS)
@@ -16,9 +17,9 @@ def isa(request, monkeypatch):
     return use_instruction_set(request.param, monkeypatch)
 
 
-@pytest.fixture
-def amx(monkeypatch):
-    use_instruction_set("amx", monkeypatch)
+@pytest.fixture(params=BFLOAT_SETS)
+def bfloat_isa(request, monkeypatch):
+    use_instruction_set(request.param, monkeypatch)
 
 
 def runner(model, **options):
@@ -124,10 +125,11 @@ def bfloat_product(w):
 
 
 @pytest.mark.parametrize(("depth", "columns"), [(31, 17), (32, 32), (97, 161), (768, 300), (9001, 70)])
-def test_bfloat_products_of_ragged_sizes(isa, depth, columns):
+def test_bfloat_products_of_ragged_sizes(isa, monkeypatch, depth, columns):
+    monkeypatch.setenv("KILN_TACTIC", "gemm.staged")
     w = bfloats(depth, columns)
     used, run = bfloat_product(w)
-    assert ("gemm.staged" in used) == (isa == "amx")
+    assert ("gemm.staged" in used) == (isa in BFLOAT_SETS)
     for rows in 0, 1, 16, 17, 64, 179:
         x = bfloats(rows, depth, seed=1)
         assert_outputs_match({"y": run(x=x)}, {"y": np.float32(exact_product(x, w))})
@@ -143,7 +145,7 @@ def test_an_extraordinary_bfloat_changes_only_its_own_sums(isa, value):
 
 
 @pytest.mark.parametrize(("image", "filters", "attributes"), CONVOLUTIONS)
-def test_bfloat_convolution(amx, monkeypatch, image, filters, attributes):
+def test_bfloat_convolution(bfloat_isa, monkeypatch, image, filters, attributes):
     monkeypatch.setenv("KILN_TACTIC", "gemm.staged")
     x, w = bfloats(*image), bfloats(*filters, seed=1)
     x.flat[-1], x.flat[5] = np.inf, np.nan
@@ -152,6 +154,50 @@ def test_bfloat_convolution(amx, monkeypatch, image, filters, attributes):
     assert_outputs_match({"y": run(x=x)}, {"y": float_convolution(x, w, attributes)})
 
 
-def test_only_amx_takes_subnormal_bfloats_as_zero(isa):
+def test_only_bfloat_instructions_take_subnormal_bfloats_as_zero(isa):
     x, w = np.full((2, 64), 2.0**-130, np.float32), np.full((64, 64), 2.0**15, np.float32)
-    np.testing.assert_array_equal(bfloat_product(w)[1](x=x), 0 if isa == "amx" else 2.0**-109)
+    np.testing.assert_array_equal(bfloat_product(w)[1](x=x), 0 if isa in BFLOAT_SETS else 2.0**-109)
+
+
+def exact_attention(q, k, v, mask):
+    k, v = (np.float64(x).repeat(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    with np.errstate(all="ignore"):
+        scores = q @ k.swapaxes(2, 3) / np.sqrt(q.shape[3]) + mask
+        weights = np.exp(scores - scores.max(3, keepdims=True))
+        return np.float32(weights @ v / weights.sum(3, keepdims=True))
+
+
+def check_bfloat_attention(feeds, is_causal=False):
+    layer = node("Attention", list(feeds), is_causal=int(is_causal))
+    used, run = runner(make_model([layer], feeds, opset=23), precision="bf16")
+    assert "attention.flash" in used
+    q, k, v = (feeds[name] for name in "qkv")
+    mask = np.triu(np.full((q.shape[2], k.shape[2]), -np.inf), 1) if is_causal else feeds.get("mask", 0)
+    # The weights and the result may each be rounded to 8 bits of precision.
+    assert_outputs_match({"y": run(**feeds)}, {"y": exact_attention(q, k, v, mask)}, tolerance=2.0**-8)
+
+
+@pytest.mark.parametrize("mode", ["plain", "masked", "causal"])
+@pytest.mark.parametrize(("queries", "keys", "depth", "width"), [(64, 64, 64, 64), (200, 531, 24, 72), (37, 37, 5, 3)])
+def test_bfloat_attention(isa, queries, keys, depth, width, mode):
+    feeds = {
+        "q": bfloats(2, 4, queries, depth),
+        "k": bfloats(2, 2, keys, depth),
+        "v": bfloats(2, 2, keys, width, seed=1),
+    }
+    if mode == "masked":
+        feeds["mask"] = np.where(np.arange(keys) < keys - 20, -np.inf, bfloats(queries, keys)).astype(np.float32)
+    check_bfloat_attention(feeds, mode == "causal")
+
+
+@pytest.mark.parametrize("value", [np.inf, np.nan])
+@pytest.mark.parametrize("operand", "qkv")
+def test_bfloat_attention_with_a_value_that_is_not_finite(isa, operand, value):
+    feeds = {name: bfloats(1, 2, 35, 19, seed=seed) for seed, name in enumerate("qkv")}
+    feeds[operand][0, 0, 34, 18] = value
+    check_bfloat_attention(feeds)
+
+
+def test_bfloat_attention_whose_scores_would_overflow_unscaled(isa):
+    q = np.full((1, 1, 20, 96), 2.0**61, np.float32)
+    check_bfloat_attention({"q": q, "k": q * np.sign(bfloats(20, 1)), "v": bfloats(1, 1, 20, 8)})

@@ -15,7 +15,7 @@ VECTOR_SETS = {
 }
 INSTRUCTION_SETS = [*VECTOR_SETS.get(platform.machine(), []), "portable"]
 # These differ from one of the above only in their products of 8 and 16 bits.
-EXTENDED_SETS = ["amx", "avx-vnni"] if platform.machine() == "x86_64" else []
+EXTENDED_SETS = ["amx", "avx512-bf16", "avx-vnni"] if platform.machine() == "x86_64" else []
 
 
 def use_instruction_set(name, monkeypatch):

@@ -42,6 +42,8 @@ AttentionRun attention_of(const AttentionState *state, const Group *group, const
         .depth = evaluate(call, node->in[KEYS]->shape.dims[AXIS_COLUMN]),
         .width = evaluate(call, sizes[AXIS_COLUMN]),
         .causal_offset = evaluate(call, node->attrs.attention.causal_offset),
+        .query_scale = node->attrs.attention.query_scale,
+        .scale = node->attrs.attention.scale,
         .has_bias = node->n_in > BIAS,
     };
     attention.planes = evaluate(call, sizes[AXIS_BATCH]) * attention.heads;
@@ -69,7 +71,7 @@ double attention_work(const Node *node) {
 
 Rows attention_scale_queries(const AttentionRun *attention, const Routines *routines, Rows to, Rows from,
                              int64_t count) {
-    const float *scale = &attention->node->attrs.attention.query_scale;
+    const float *scale = &attention->query_scale;
     if (*scale == 1)
         return from;
     const StridedBlock blocks[] = {{to.data, to.step, WORD}, {from.data, from.step, WORD}, {(char *)scale}};
@@ -97,7 +99,7 @@ const float *attention_read_bias(const AttentionRun *attention, const Routines *
 }
 
 void attention_weigh(const AttentionRun *attention, const Routines *routines, ScoreRow *rows, int64_t count) {
-    const float *scale = &attention->node->attrs.attention.scale, cap = attention->node->attrs.attention.cap;
+    const float *scale = &attention->scale, cap = attention->node->attrs.attention.cap;
     for (int64_t i = 0; cap > 0 && i < count; i++) {
         const StridedBlock row = {(char *)rows[i].scores, 0, WORD};
         routines->block[ROUTINE_MUL]((StridedBlock[]){row, row, {(char *)scale}}, 1, rows[i].count);

@@ -26,6 +26,7 @@ typedef struct {
     const Epilogue *epilogue;
     int64_t planes, heads, queries, keys, depth, width;
     int64_t causal_offset;
+    float query_scale, scale; // before and after the product
     bool has_bias;
     Matrices operands[ATTENTION_OPERANDS];
 } AttentionRun;

@@ -1,19 +1,23 @@
 // Attention in blocks of queries and keys, with a running softmax, so that the scores never leave the cache.
 // Keys that a causal mask hides are skipped, unless the values show that they may matter.
+#include "cpu/attention/bfloat_products.h"
 #include "cpu/attention/decode.h"
 #include "cpu/gemm/panels.h"
 
 #include <float.h>
 
-enum { MAX_BLOCK_QUERIES = 192, BLOCK_KEYS = 256, STRIP_QUERIES = 24, TASKS_PER_THREAD = 3 };
+enum { MAX_BLOCK_QUERIES = 192, BLOCK_KEYS = 256, STRIP_QUERIES = 24, MAX_STRIP_QUERIES = 32, TASKS_PER_THREAD = 3 };
+
+static const BlockLimits BLOCK_LIMITS = {MAX_BLOCK_QUERIES, BLOCK_KEYS};
 
 // Where things are in a thread's share of the workspace, in this order.
-enum { PART_QUERIES, PART_KEYS, PART_VALUES, PART_SUMS, PART_SCORES, PART_BIAS, PART_EPILOGUE };
+enum { PART_QUERIES, PART_KEYS, PART_VALUES, PART_SUMS, PART_SCORES, PART_BIAS, PART_BFLOATS, PART_EPILOGUE };
 
 typedef struct {
     AttentionRun attention;
     const Routines *routines;
-    int64_t block_queries, blocks;
+    const StagedRoutines *staged; // NULL if the products are float32
+    int64_t strip_queries, block_queries, blocks;
     int64_t offsets[PART_EPILOGUE + 1], share_size;
 } FlashRun;
 
@@ -23,6 +27,7 @@ typedef struct {
     char *memory;
     int64_t plane, first_query, n_queries, first_key, n_keys;
     Rows queries, sums;
+    BfloatProducts bfloats;
     bool skips_hidden;
     bool is_cleared[MAX_BLOCK_QUERIES]; // its weights are 0, since they would be NaN
     float highest[MAX_BLOCK_QUERIES], totals[MAX_BLOCK_QUERIES];
@@ -85,7 +90,7 @@ static ScoreRow mask_query(const Head *head, int64_t query, float *scores, int64
 // Turns a strip's scores into weights, and shrinks what earlier keys gave if one of these is higher.
 static void weigh_strip(Head *head, int64_t first, int64_t count, Rows scores, int64_t keys) {
     const Rows spare = {part(head, PART_BIAS), SCORES_STEP};
-    ScoreRow rows[STRIP_QUERIES];
+    ScoreRow rows[MAX_STRIP_QUERIES];
     for (int64_t i = 0; i < count; i++)
         rows[i] =
             mask_query(head, first + i, (float *)rows_at(scores, i, 0).data, keys, (float *)rows_at(spare, i, 0).data);
@@ -102,21 +107,23 @@ static void weigh_strip(Head *head, int64_t first, int64_t count, Rows scores, i
     }
 }
 
-static void attend_strip(Head *head, int64_t first, int64_t count) {
+static void score_strip(const Head *head, Rows scores, int64_t first, int64_t count, int64_t seen) {
+    if (head->run->staged) {
+        bfloat_products_score(&head->bfloats, scores, first, count, seen);
+        return;
+    }
+    const FloatGemm gemm = {rows_at(head->queries, first, 0), part(head, PART_KEYS), count, head->n_keys,
+                            head->run->attention.depth,       {.out = scores}};
+    multiply_packed(head->run->routines, &gemm, 0, seen);
+}
+
+static void add_values(const Head *head, Rows scores, int64_t first, int64_t count, int64_t seen) {
     const AttentionRun *attention = &head->run->attention;
     const Routines *routines = head->run->routines;
-    const int64_t seen = min_i64(head->n_keys, keys_taken(head, first + count - 1) - head->first_key);
-    if (seen <= 0)
+    if (head->run->staged) {
+        bfloat_products_add_values(&head->bfloats, rows_at(head->sums, first, 0), scores, count, seen);
         return;
-    const Rows scores = {part(head, PART_SCORES), SCORES_STEP};
-    const FloatGemm gemm = {rows_at(head->queries, first, 0),
-                            part(head, PART_KEYS),
-                            count,
-                            head->n_keys,
-                            attention->depth,
-                            {.out = scores}};
-    multiply_packed(routines, &gemm, 0, seen);
-    weigh_strip(head, first, count, scores, seen);
+    }
     for (int64_t column = 0; column < attention->width; column += routines->panel_width) {
         const Rows sums = rows_at(head->sums, first, column);
         const PanelGemm weighted = plain_panel_gemm(
@@ -126,24 +133,49 @@ static void attend_strip(Head *head, int64_t first, int64_t count) {
     }
 }
 
-static void attend_keys(Head *head) {
+static void attend_strip(Head *head, int64_t first, int64_t count) {
+    const int64_t seen = min_i64(head->n_keys, keys_taken(head, first + count - 1) - head->first_key);
+    if (seen <= 0)
+        return;
+    const Rows scores = {part(head, PART_SCORES), SCORES_STEP};
+    score_strip(head, scores, first, count, seen);
+    weigh_strip(head, first, count, scores, seen);
+    add_values(head, scores, first, count, seen);
+}
+
+static void pack_keys(Head *head) {
     const AttentionRun *attention = &head->run->attention;
     const Routines *routines = head->run->routines;
+    const StridedBlock keys = operand_from(head, KEYS, head->first_key);
+    const StridedBlock values = operand_from(head, VALUES, head->first_key);
+    if (head->run->staged) {
+        bfloat_products_set_keys(&head->bfloats, keys, values, head->n_keys);
+        return;
+    }
+    pack_floats(routines, part(head, PART_KEYS), keys, attention->operands[KEYS].dtype, head->n_keys, attention->depth);
+    pack_floats(routines, part(head, PART_VALUES), transposed(values), attention->operands[VALUES].dtype,
+                attention->width, head->n_keys);
+}
+
+static void attend_keys(Head *head) {
+    const AttentionRun *attention = &head->run->attention;
+    const StagedRoutines *staged = head->run->staged;
     memset(head->sums.data, 0, (size_t)(head->n_queries * head->sums.step));
     for (int64_t query = 0; query < head->n_queries; query++) {
         head->highest[query] = -INFINITY;
         head->totals[query] = 0;
     }
     const int64_t keys = keys_taken(head, head->n_queries - 1);
+    if (staged && staged->begin)
+        staged->begin();
     for (head->first_key = 0; head->first_key < keys && !is_cancelled(attention->call); head->first_key += BLOCK_KEYS) {
         head->n_keys = min_i64(BLOCK_KEYS, keys - head->first_key);
-        pack_floats(routines, part(head, PART_KEYS), operand_from(head, KEYS, head->first_key),
-                    attention->operands[KEYS].dtype, head->n_keys, attention->depth);
-        pack_floats(routines, part(head, PART_VALUES), transposed(operand_from(head, VALUES, head->first_key)),
-                    attention->operands[VALUES].dtype, attention->width, head->n_keys);
-        for (int64_t first = 0; first < head->n_queries; first += STRIP_QUERIES)
-            attend_strip(head, first, min_i64(STRIP_QUERIES, head->n_queries - first));
+        pack_keys(head);
+        for (int64_t first = 0; first < head->n_queries; first += head->run->strip_queries)
+            attend_strip(head, first, min_i64(head->run->strip_queries, head->n_queries - first));
     }
+    if (staged && staged->end)
+        staged->end();
 }
 
 // Whether no element of these rows of an operand is NaN, or larger than `limit`.
@@ -184,6 +216,12 @@ static void attend_block(void *argument, int64_t task, int worker) {
                              attention->depth, spare);
     head.queries = attention_scale_queries(attention, run->routines, spare, head.queries, head.n_queries);
     head.sums = (Rows){part(&head, PART_SUMS), attention->width * WORD};
+    if (run->staged) {
+        head.bfloats =
+            bfloat_products_at(part(&head, PART_BFLOATS), run->routines, run->staged, attention, BLOCK_LIMITS);
+        bfloat_products_set_queries(&head.bfloats, head.queries, head.n_queries);
+        head.sums.step = round_up(attention->width, run->staged->panel_width) * WORD;
+    }
     head.skips_hidden = attrs->attention.causal && hidden_keys_are_ordinary(&head);
     attend_keys(&head);
 
@@ -205,41 +243,60 @@ static void attend_block(void *argument, int64_t task, int worker) {
     finisher_complete(&finisher, (Tile){head.first_query, 0, head.n_queries, attention->width}, head.sums);
 }
 
-// The size of each part before the epilogue's is a whole number of cache lines.
-static Dim part_size(const Node *node, int which) {
-    const int widest_vector = CACHE_LINE / WORD;
-    const bool holds_depth = which == PART_QUERIES || which == PART_KEYS;
-    const Shape *shape = holds_depth ? &node->in[KEYS]->shape : &node->shape;
-    const Dim row_size = dim_times(dim_div_up(shape->dims[shape->rank - 1], dim_of(widest_vector)), CACHE_LINE);
-    if (which == PART_SCORES || which == PART_BIAS)
-        return dim_of(STRIP_QUERIES * SCORES_STEP);
-    return dim_times(row_size, which == PART_KEYS || which == PART_VALUES ? BLOCK_KEYS : MAX_BLOCK_QUERIES);
-}
-
 typedef struct {
     const AttentionState *shared;
+    const StagedRoutines *staged;
+    int64_t strip_queries;
     Dim offsets[PART_EPILOGUE + 1], share_size;
 } FlashState;
+
+// The size of each part before the epilogue's is a whole number of cache lines.
+static Dim part_size(const FlashState *state, const Node *node, int which) {
+    const int64_t unit = state->staged ? state->staged->panel_width : CACHE_LINE / WORD;
+    const bool holds_depth = which == PART_QUERIES || which == PART_KEYS;
+    const Shape *shape = holds_depth ? &node->in[KEYS]->shape : &node->shape;
+    const Dim row_size = dim_times(dim_div_up(shape->dims[shape->rank - 1], dim_of(unit)), unit * WORD);
+    if (which == PART_SCORES || which == PART_BIAS)
+        return dim_of(state->strip_queries * SCORES_STEP);
+    if (which == PART_BFLOATS)
+        return state->staged ? bfloat_products_size(state->staged, node, BLOCK_LIMITS) : dim_of(0);
+    return dim_times(row_size, which == PART_KEYS || which == PART_VALUES ? BLOCK_KEYS : MAX_BLOCK_QUERIES);
+}
 
 static void load(Kernel *kernel, Bytes built) {
     (void)built;
     FlashState *state = NEW(kernel->arena, FlashState);
     state->shared = attention_state_create(kernel);
+    state->staged = bfloat_products_for(routines_of(kernel->device), kernel->group->anchor);
+    state->strip_queries = state->staged ? state->staged->tile_rows : STRIP_QUERIES;
+    assert(state->strip_queries <= MAX_STRIP_QUERIES && MAX_BLOCK_QUERIES % state->strip_queries == 0);
     for (int which = 0; which < PART_EPILOGUE; which++)
-        state->offsets[which + 1] = dim_add(state->offsets[which], part_size(kernel->group->anchor, which));
+        state->offsets[which + 1] = dim_add(state->offsets[which], part_size(state, kernel->group->anchor, which));
     state->share_size = dim_plus(state->offsets[PART_EPILOGUE], (int64_t)epilogue_memory(state->shared->epilogue));
     kernel->state = state;
     kernel->workspace = dim_max(workspace_of_shares(dim_of(kernel->device->threads), state->share_size),
                                 decode_workspace(kernel, state->shared));
 }
 
+// Queries that are scaled by a power of two need no further rounding. The rest of the factor waits for the scores.
+static void defer_query_scale(AttentionRun *attention) {
+    if (!isnormal(attention->query_scale) || !isfinite(2 * attention->scale))
+        return;
+    const float power = ldexpf(1, ilogbf(attention->query_scale));
+    attention->scale *= attention->query_scale / power;
+    attention->query_scale = power;
+}
+
 static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     const FlashState *state = kernel->state;
     FlashRun run = {attention_of(state->shared, kernel->group, call), routines_of(kernel->device),
+                    .staged = state->staged, .strip_queries = state->strip_queries,
                     .share_size = evaluate(call, state->share_size)};
     const AttentionRun *attention = &run.attention;
     if (attention_decode(kernel->device, attention))
         return;
+    if (run.staged)
+        defer_query_scale(&run.attention);
     for (int which = 0; which <= PART_EPILOGUE; which++)
         run.offsets[which] = evaluate(call, state->offsets[which]);
     const double work = (double)(attention->planes * (attention->queries + STRIP_QUERIES)) *
@@ -247,7 +304,7 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     const int threads = threads_for(kernel->device, work / run.routines->lanes * VECTOR_NS);
     const int64_t blocks = max_i64(divide_up(attention->queries, MAX_BLOCK_QUERIES),
                                    divide_up(threads > 1 ? threads * TASKS_PER_THREAD : 1, attention->planes));
-    run.block_queries = round_up(divide_up(attention->queries, blocks), STRIP_QUERIES);
+    run.block_queries = round_up(divide_up(attention->queries, blocks), run.strip_queries);
     run.blocks = divide_up(attention->queries, run.block_queries);
     parallel_for(threads, attention->planes * run.blocks, attend_block, &run);
 }

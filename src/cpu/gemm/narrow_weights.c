@@ -228,8 +228,8 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
         dtype_compute(group->anchor->in[0]->dtype) != KILN_FLOAT32)
         return;
     const bool is_narrow = dtype_size(weights->dtype) < WORD && weights->shape.dims[0].constant >= LEAST_NARROW_COLUMNS;
-    // Below the estimate of gemm.packed, which would keep a wider copy.
-    const double advantage = 0.5;
+    // Below the estimate of gemm.packed, which would keep a wider copy, but above that of instructions for bfloat16.
+    const double advantage = 0.75;
     if (weights->op == OP_DEQUANTIZE || is_narrow || group->anchor->attrs.gemm.is_tied)
         propose_time(proposals, advantage * product_ns(routines_of(device), (double)dim_typical(group->domain.dims[0]),
                                                        typical_elements(&weights->shape), 0));

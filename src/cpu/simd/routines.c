@@ -14,7 +14,7 @@
 #include <sys/auxv.h>
 #endif
 
-enum { MOST_SETS = 5 };
+enum { MOST_SETS = 6 };
 
 // The best is last.
 static Routines sets[MOST_SETS];
@@ -27,7 +27,12 @@ static Routines *add_set(const Routines *base) {
 
 #if defined(__x86_64__)
 // Not every compiler's __builtin_cpu_supports knows these.
-enum { FEATURES_LEAF = 7, AMX_BF16_TILE_AND_INT8 = 1 << 22 | 1 << 24 | 1 << 25, AVX_VNNI = 1 << 4 };
+enum {
+    FEATURES_LEAF = 7,
+    AMX_BF16_TILE_AND_INT8 = 1 << 22 | 1 << 24 | 1 << 25,
+    AVX_VNNI = 1 << 4,
+    AVX512_BF16 = 1 << 5
+};
 
 typedef struct {
     unsigned eax, ebx, ecx, edx;
@@ -51,7 +56,8 @@ static void add_vector_sets(void) {
         return;
     add_set(&routines_avx2)->staged_bytes = &staged_avx2_bytes;
     const Features features = features_of(0);
-    if (features.eax >= 1 && features_of(1).eax & AVX_VNNI) {
+    const unsigned further = features.eax >= 1 ? features_of(1).eax : 0;
+    if (further & AVX_VNNI) {
         Routines *vnni = add_set(&routines_avx2);
         vnni->name = "avx-vnni";
         vnni->quads = &quads_avx2;
@@ -61,6 +67,12 @@ static void add_vector_sets(void) {
         return;
     Routines *avx512 = add_set(&routines_avx512);
     avx512->quads = __builtin_cpu_supports("avx512vnni") ? &quads_avx512 : NULL;
+    // On Intel's processors this dot product is no faster than the same work in float32.
+    if (further & AVX512_BF16 && __builtin_cpu_is("amd")) {
+        Routines *bf16 = add_set(avx512);
+        bf16->name = "avx512-bf16";
+        bf16->staged_bfloats = &staged_avx512_bfloats;
+    }
     if ((features.edx & AMX_BF16_TILE_AND_INT8) == AMX_BF16_TILE_AND_INT8 && system_saves_tiles()) {
         Routines *amx = add_set(avx512);
         amx->name = "amx";

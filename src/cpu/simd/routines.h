@@ -56,6 +56,7 @@ typedef void (*BlockRoutine)(const StridedBlock *blocks, int64_t rows, int64_t c
     X(TO_FLOAT16, to_float16)                                                                          \
     X(FROM_BFLOAT16, from_bfloat16)                                                                    \
     X(TO_BFLOAT16, to_bfloat16)                                                                        \
+    X(PAIR_SHORTS, pair_shorts) /* two elements of 16 bits as one word */                              \
     X(FROM_FLOAT8, from_float8) /* E4M3FN */                                                           \
     X(TO_FLOAT8, to_float8)                                                                            \
     X(FROM_INT8, from_int8)                                                                            \

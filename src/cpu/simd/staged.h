@@ -51,4 +51,4 @@ const StagedRoutines *staged_routines_for(const Routines *routines, DType left, 
 // Rows of this many bytes start an odd number of cache lines apart, so that those of a tile fall in different sets.
 static inline ptrdiff_t staged_row_step(int64_t size) { return (divide_up(size, CACHE_LINE) | 1) * CACHE_LINE; }
 
-extern const StagedRoutines staged_avx2_bytes, staged_amx_bytes, staged_amx_bfloats;
+extern const StagedRoutines staged_avx2_bytes, staged_avx512_bfloats, staged_amx_bytes, staged_amx_bfloats;
