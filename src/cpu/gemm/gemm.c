@@ -6,8 +6,9 @@
 
 enum {
     MAX_BLOCK_ROWS = 384,
-    SHORT_BLOCK_ROWS = 96, // for weights that stay in the cache anyway
-    BAND_COLUMNS = 128,    // are finished together, so that the epilogue's loops are long and write whole stretches
+    SHORT_BLOCK_ROWS = 96,       // for weights that stay in the cache anyway
+    SHORT_BLOCK_SIZE = 64 << 10, // but a block of short rows has this many bytes, to be worth starting
+    BAND_COLUMNS = 128, // are finished together, so that the epilogue's loops are long and write whole stretches
     MOST_CUTS = 16,
     TASKS_PER_THREAD = 4,
     PANEL_SHARE_OF_CACHE = 4,
@@ -358,8 +359,9 @@ static void divide_work(GemmRun *run, int64_t planes, int threads, int64_t cache
     const int64_t groups = run->state->geometry.groups;
     const int64_t fitting = cache_size / 2 / max_i64(1, run->image.channels * WORD);
     const bool weights_fit = groups * run->matrix_size <= cache_size / 2;
-    const int64_t longest =
-        weights_fit ? SHORT_BLOCK_ROWS : min_i64(MAX_BLOCK_ROWS, max_i64(fitting, MAX_BLOCK_ROWS / 2));
+    const int64_t filling = SHORT_BLOCK_SIZE / max_i64(1, groups * (run->image.channels + run->columns) * WORD);
+    const int64_t longest = min_i64(MAX_BLOCK_ROWS, weights_fit ? max_i64(filling, SHORT_BLOCK_ROWS)
+                                                                : max_i64(fitting, MAX_BLOCK_ROWS / 2));
     run->tile_rows = run->columns > routines->panel_width - routines->lanes ? WIDE_TILE_ROWS : NARROW_TILE_ROWS;
     run->tiles = divide_up(run->rows, run->tile_rows);
     run->blocks = round_up(divide_up(run->tiles, longest / run->tile_rows), planes > 1 ? 1 : row_parts(run, threads));
@@ -548,7 +550,9 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     const double words = (double)(divide_up(dim_typical(geometry.channels), arithmetic.per_word) * geometry.taps);
     const double vectors =
         (double)(divide_up(dim_typical(geometry.columns), lanes) * geometry.groups * geometry.phases) * words;
-    const double compute_ns = vectors * (double)dim_typical(geometry_positions(&geometry, 0)) * VECTOR_NS;
+    // A group of one vector needs a load for each product.
+    const double slowdown = geometry.groups > 1 && dim_typical(geometry.columns) <= lanes ? 1.3 : 1;
+    const double compute_ns = slowdown * vectors * (double)dim_typical(geometry_positions(&geometry, 0)) * VECTOR_NS;
     const double staging_ns = geometry_pads(&geometry) && !separates_taps(&geometry)
                                   ? (double)dim_typical(staged_size(&geometry, &arithmetic)) * MEMORY_NS
                                   : 0;

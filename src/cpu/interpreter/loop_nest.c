@@ -13,8 +13,9 @@ enum {
     NARROWEST_TILE = 64,
     SMALL_DOMAIN = 256,
     TASKS_PER_THREAD = 4,
-    // With fewer results than threads could share, each long reduction is done in this many parts.
+    // With fewer results than threads could share, each long reduction is done in up to this many parts.
     PARTS = 32,
+    PART_TILES = 4, // at least
     FEW_UNITS = 16,
 };
 
@@ -387,7 +388,8 @@ void loop_nest_run(const LoopNest *nest, const KernelArgs *call) {
         .tiles_per_unit = (nest->reduces_rows ? grid.rows.count : 1) * (nest->reduces_columns ? grid.columns.count : 1),
     };
     run.units = planes * run.unit_rows * run.unit_columns;
-    run.parts = run.units < FEW_UNITS && run.tiles_per_unit >= PARTS ? PARTS : 1;
+    const bool has_parts = run.units < FEW_UNITS && run.tiles_per_unit >= min_i64(PARTS, PARTS / 2 * run.units);
+    run.parts = has_parts ? (int)min_i64(PARTS, max_i64(1, run.tiles_per_unit / PART_TILES)) : 1;
     int threads = run.parts > 1
                       ? 1
                       : threads_worth(nest, (double)planes * (double)grid.rows.extent * (double)grid.columns.extent);

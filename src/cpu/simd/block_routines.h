@@ -289,7 +289,7 @@ INLINE void fold_across(const StridedBlock *blocks, int64_t rows, int64_t column
         int64_t at = 0;
         for (; at + CHAINS * LANES <= columns; at += CHAINS * LANES) {
             UNROLLED_FOR (int i = 0; i < CHAINS; i++)
-                sums[i] = combine(sums[i], load(from + at + i * LANES));
+                sums[i] = combine(load(from + at + i * LANES), sums[i]);
         }
         for (; at + LANES <= columns; at += LANES)
             sums[0] = combine(sums[0], load(from + at));
@@ -311,7 +311,7 @@ INLINE void fold_columns(float *to, Rows from, int64_t rows, int vectors, int64_
         UNROLLED_FOR (int i = 0; i < CHAINS; i++) {
             const float *terms = (const float *)(from.data + (row + i / vectors) * from.step) + i % vectors * LANES;
             if (row + i / vectors < rows)
-                sums[i] = combine(sums[i], load_up_to(terms, lanes));
+                sums[i] = combine(load_up_to(terms, lanes), sums[i]);
         }
     }
     UNROLLED_FOR (int i = vectors; i < CHAINS; i++)

@@ -33,6 +33,7 @@ INLINE Floats clamp(Floats x, float low, float high) { return at_most(splat(high
 
 INLINE Floats vector_abs(Floats x) { return (Floats)((Ints)x & INT32_MAX); }
 INLINE Floats vector_add(Floats a, Floats b) { return a + b; }
+// The test for NaN is of `a`, so a running result is quicker as `b`.
 INLINE Floats vector_min(Floats a, Floats b) { return choose(equal(a, a), at_most(a, b), a); }
 INLINE Floats vector_max(Floats a, Floats b) { return choose(equal(a, a), at_least(a, b), a); }
 

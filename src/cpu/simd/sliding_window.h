@@ -37,7 +37,7 @@ INLINE void slide_run(Floats *sums, const SlidingWindow *window, const char *inp
             UNROLLED_FOR (int tap = 0; tap < taps; tap++) {
                 const int i = pixel - tap;
                 if (i >= 0 && i < WINDOW_TILE)
-                    sums[i] = kind.pool ? kind.pool(sums[i], x) : multiply_add(x, factors[tap], sums[i]);
+                    sums[i] = kind.pool ? kind.pool(x, sums[i]) : multiply_add(x, factors[tap], sums[i]);
             }
         }
     }
