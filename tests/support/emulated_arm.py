@@ -25,8 +25,8 @@ def command():
     target = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", f"-DCMAKE_C_COMPILER={COMPILER}"]
     subprocess.run(["cmake", "-S", ROOT, "-B", folder, *target, "-DCMAKE_DISABLE_FIND_PACKAGE_Python=ON"], check=True)
     subprocess.run(["cmake", "--build", folder, "--parallel", str(len(os.sched_getaffinity(0)))], check=True)
-    libc = subprocess.check_output([COMPILER, "-print-file-name=libc.so.6"], text=True).strip()
-    return [EMULATOR, "-cpu", "max", "-L", Path(libc).resolve().parent.parent, folder / "kiln"]
+    # The C library that came with zlib. With the cross compiler's loader, that one hangs in pthread_create.
+    return [EMULATOR, "-cpu", "max", folder / "kiln"]
 
 
 class Engine:
