@@ -168,13 +168,12 @@ def test_weights_in_every_place_of_a_model(tmp_path):
 @pytest.mark.parametrize("to_gpu", [False, True])
 def test_it_opens_on_another_device(cuda, to_gpu, precision):
     source, target = ("cpu", cuda) if to_gpu else (cuda, "cpu")
-    options = {"precision": precision, "calibration": [IMAGE], "disable": "fp16-fallback"}
-    expected = reference(residual(), IMAGE)["y"]
-    built, own = (kilnrt.build(residual(), device, **options) for device in (source, target))
-    travelled = kilnrt.load(built.serialize(), target)
-    *errors, error = (relative_error(engine.run(IMAGE)["y"], expected) for engine in (built, own, travelled))
-    # Hopper gives two products that are added one scale, and the weights stay that coarse.
-    assert error < 1.3 * max(errors)
+    options = {"precision": precision, "calibration": [IMAGE], "disable": "fp16-fallback,merge-branches"}
+    model = residual(between="Identity")
+    expected = reference(model, IMAGE)["y"]
+    travelled = kilnrt.load(kilnrt.build(model, source, **options).serialize(), target).run(IMAGE)["y"]
+    own = kilnrt.build(model, target, **options).run(IMAGE)["y"]
+    assert relative_error(travelled, expected) < 1.3 * relative_error(own, expected)
 
 
 @pytest.mark.skipif(not (BUILD / "double/libcuda.so.1").exists(), reason="the test double is not built")
