@@ -79,6 +79,7 @@ CASES = {
 }
 KERNELS = [
     ("attention.simt", "fp32"),
+    ("attention.flash_mma", "fp32"),
     ("attention.flash_mma", "tf32"),
     ("attention.flash_mma", "fp16"),
     ("attention.flash_wgmma", "fp16"),

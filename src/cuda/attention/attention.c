@@ -118,6 +118,7 @@ Prelude attention_prelude(Arena *arena, const Attention *attention, int width) {
     prelude_dim(&prelude, "VALUE_DEPTH", attention->value_depth);
     prelude_dim(&prelude, "CAUSAL_OFFSET", attrs->attention.causal ? attrs->attention.causal_offset : dim_of(0));
     prelude_int(&prelude, "IS_CAUSAL", attrs->attention.causal);
+    prelude_int(&prelude, "IS_SPLIT", attention->is_split);
     prelude_int(&prelude, "WINDOW", attrs->attention.window);
     prelude_int(&prelude, "IS_CAPPED", attrs->attention.cap > 0);
     prelude_int(&prelude, "APPROXIMATES", prelude.approximates);
@@ -157,11 +158,15 @@ double attention_tiles_seen(const Attention *attention, int tile_queries, int ti
 
 // ---- What a causal kernel has skipped ----
 
+static bool may_revisit(const Attention *attention) {
+    return attention->node->attrs.attention.causal || attention->is_split;
+}
+
 Dim hidden_keys_workspace(const Attention *attention) {
     Dim bytes = dim_of(0);
     const Dim of_head =
         dim_plus(dim_times(attention->queries, has_finite_fill(attention)), MOST_SHARES * sizeof(uint64_t));
-    if (attention->node->attrs.attention.causal)
+    if (may_revisit(attention))
         workspace_take(&bytes, dim_mul(dim_mul(attention->batch, attention->heads), of_head));
     return bytes;
 }
@@ -172,17 +177,19 @@ Dim hidden_keys_count(const Node *node) {
     return dim_sub(node->in[KEY]->shape.dims[2], dim_plus(node->attrs.attention.causal_offset, 1));
 }
 
-GpuFunction *hidden_keys_function(const Attention *attention, GpuModule *module) {
-    return attention->node->attrs.attention.causal ? gpu_function(module, "revisit_hidden_keys", 0) : NULL;
+Revisit hidden_keys_function(const Attention *attention, GpuModule *module) {
+    return (Revisit){may_revisit(attention) ? gpu_function(module, "revisit_hidden_keys", 0) : NULL,
+                     attention->is_split || attention->node->attrs.attention.window};
 }
 
-void hidden_keys_launch(const Kernel *kernel, const KernelArgs *call, const GpuFunction *function) {
+void hidden_keys_launch(const Kernel *kernel, const KernelArgs *call, Revisit revisit) {
     const Node *node = kernel->group->anchor;
-    if (!function || (!node->attrs.attention.window && size_in(call, hidden_keys_count(node)) <= 0))
+    if (!revisit.function || (!revisit.is_always_due && size_in(call, hidden_keys_count(node)) <= 0))
         return;
     const int64_t heads = size_in(call, node->shape.dims[0]) * size_in(call, node->shape.dims[1]);
     const int64_t shares = min_i64(MOST_SHARES, divide_up(gpu_target(kernel->device)->multiprocessors, heads));
-    gpu_launch(kernel, call, function, (GpuGrid){.blocks = {heads, shares}, .threads = REVISITING_THREADS}, NULL, 0);
+    gpu_launch(kernel, call, revisit.function, (GpuGrid){.blocks = {heads, shares}, .threads = REVISITING_THREADS},
+               NULL, 0);
 }
 
 // ---- For the tensor cores ----
@@ -206,8 +213,9 @@ bool attention_is_tiny(const Node *node) {
 
 bool attention_suits_tensor_cores(const GpuTarget *gpu, const Node *node) {
     const DType dtype = node->in[QUERY]->dtype;
-    const bool is_narrow = dtype == KILN_FLOAT32 ? node->attrs.attention.tf32 : dtype_size(dtype) == 2;
-    return is_narrow && target_multiplies(gpu, dtype) && !attention_is_tiny(node) &&
+    const bool is_taken =
+        dtype == KILN_FLOAT32 ? node->attrs.attention.tf32 || target_splits_floats(gpu) : dtype_size(dtype) == 2;
+    return is_taken && target_multiplies(gpu, dtype) && !attention_is_tiny(node) &&
            isnormal(attention_whole_scale(node)) && attention_whole_scale(node) > 0;
 }
 
@@ -269,7 +277,9 @@ Prelude attention_core_prelude(Arena *arena, const Attention *attention, const C
                                int warp_keys) {
     Prelude prelude = attention_prelude(arena, attention, 4);
     text_format(&prelude.text, "#include \"primitives/tiles.cuh\"\ntypedef %s Operand;\n",
-                operands->dtype == KILN_FLOAT32 ? "Tf32" : cuda_type_name(operands->dtype));
+                attention->is_split               ? "SplitFloat"
+                : operands->dtype == KILN_FLOAT32 ? "Tf32"
+                                                  : cuda_type_name(operands->dtype));
     prelude_int(&prelude, "HAS_RAGGED_KEYS", dim_divisor(attention->keys) % tile_keys != 0);
     prelude_int(&prelude, "BIAS_IS_BY_KEY", attention->bias_is_by_key);
     prelude_int(&prelude, "STORES_PLAINLY", define_plain_store(&prelude, attention, operands->dtype));

@@ -14,6 +14,7 @@ typedef struct {
     bool bias_is_by_head; // it is the same for all the queries of a head
     bool bias_is_by_key;  // and for all the heads that share keys
     BiasPlan bias;        // empty, unless the tactic sets it
+    bool is_split;        // true float32 on the tensor cores; the tactic that does so sets it
 } Attention;
 
 Attention gpu_attention_of(const Group *group);
@@ -40,9 +41,14 @@ double attention_tiles_seen(const Attention *attention, int tile_queries, int ti
 Dim hidden_keys_workspace(const Attention *attention);
 // How many keys the first query has after its last, on which it depends whether the second kernel is launched.
 Dim hidden_keys_count(const Node *node);
-// NULL if the attention is not causal.
-GpuFunction *hidden_keys_function(const Attention *attention, GpuModule *module);
-void hidden_keys_launch(const Kernel *kernel, const KernelArgs *call, const GpuFunction *function);
+
+typedef struct {
+    GpuFunction *function; // NULL if the attention is neither causal nor split
+    bool is_always_due;
+} Revisit;
+
+Revisit hidden_keys_function(const Attention *attention, GpuModule *module);
+void hidden_keys_launch(const Kernel *kernel, const KernelArgs *call, Revisit revisit);
 
 // ---- For the tensor cores ----
 

@@ -11,7 +11,8 @@ enum { SIDE = 16, TILE_KEYS = 64 };
 typedef struct {
     Dim blocks;
     int shared_bytes;
-    GpuFunction *attend, *revisit;
+    GpuFunction *attend;
+    Revisit revisit;
 } SimtAttentionState;
 
 static SimtAttentionState state_of(const Attention *attention, const SimtAttentionConfig *config) {

@@ -11,7 +11,8 @@ typedef struct {
     int tile_rows, tile_keys, threads, shared_bytes;
     int partial_bytes, merging_threads;
     Dim blocks;
-    GpuFunction *attend, *merge_splits, *revisit;
+    GpuFunction *attend, *merge_splits;
+    Revisit revisit;
 } FlashMmaState;
 
 static int64_t most_split_blocks(const GpuTarget *gpu) {
@@ -25,10 +26,17 @@ static int splits_for(const GpuTarget *gpu, const FlashMmaConfig *config, int64_
 
 static int operand_size(const Attention *attention) { return dtype_size(attention->node->in[QUERY]->dtype); }
 
+static Attention flash_attention_of(const Group *group) {
+    Attention attention = gpu_attention_of(group);
+    attention.is_split = attention.node->in[QUERY]->dtype == KILN_FLOAT32 && !attention.node->attrs.attention.tf32;
+    return attention;
+}
+
 static FlashMmaState state_of(const Attention *attention, const FlashMmaConfig *config) {
     enum { ROW_PADDING = 16, VECTORS_BYTES = WARP * 16 };
     const int columns = (int)round_up(attention->value_depth.constant, 16);
-    const int key_pitch = (int)round_up(attention->depth.constant * operand_size(attention), 32) + ROW_PADDING;
+    const int step_bytes = attention->is_split ? 4 * SPLIT_DEPTH : 32;
+    const int key_pitch = (int)round_up(attention->depth.constant * operand_size(attention), step_bytes) + ROW_PADDING;
     FlashMmaState state = {.tile_rows = 16 * config->row_tiles * config->row_warps,
                            .tile_keys = config->warp_keys * config->key_warps,
                            .threads = WARP * config->row_warps * config->key_warps,
@@ -46,21 +54,24 @@ static int registers_needed(const Attention *attention, const FlashMmaConfig *co
     enum { WORKING = 48, MOST_FOR_QUERIES = 32 };
     const int tiles = config->row_tiles, scores = config->warp_keys / 2;
     const int biases = !attention->has_bias ? 0 : attention->bias_is_by_key ? scores / 2 : tiles * scores;
-    return WORKING + tiles * (scores + (int)attention->value_depth.constant / 2) + biases +
+    const int terms = attention->is_split ? tiles * scores / 2 : 0;
+    return WORKING + terms + tiles * (scores + (int)attention->value_depth.constant / 2) + biases +
            (int)min_i64(tiles * attention->depth.constant * operand_size(attention) / 8, MOST_FOR_QUERIES);
 }
 
 static double estimate_us(const GpuTarget *gpu, const Attention *attention, const FlashMmaConfig *config) {
     const double fetched_bytes_per_cycle = 40, shared_bytes_per_cycle = 128;
-    const double products_per_cycle = gpu->mma_bytes_per_cycle / operand_size(attention), cycles_per_score = 0.1,
-                 latency_cycles = 600, tile_cycles = 40;
+    const double products_per_cycle =
+                     gpu->mma_bytes_per_cycle / (attention->is_split ? 2 * SPLIT_PRODUCTS : operand_size(attention)),
+                 cycles_per_score = 0.1, latency_cycles = 600, tile_cycles = 40;
     const FlashMmaState state = state_of(attention, config);
     const double depths = (double)(attention->depth.constant + attention->value_depth.constant);
     const double scores = (double)state.tile_rows * state.tile_keys,
                  tile_bytes = operand_size(attention) * depths * state.tile_keys;
+    const double reading = config->row_warps * tile_bytes / shared_bytes_per_cycle *
+                           (attention->is_split ? 1 + SPLIT_INSTRUCTIONS / 2.0 : 1);
     const double computing =
-        fmax(scores * depths / products_per_cycle, config->row_warps * tile_bytes / shared_bytes_per_cycle) +
-        scores * cycles_per_score + tile_cycles;
+        fmax(scores * depths / products_per_cycle, reading) + scores * cycles_per_score + tile_cycles;
     const double fetching = tile_bytes / fetched_bytes_per_cycle;
     const double blocks = ceil((double)dim_typical(state.blocks) * config->splits / gpu->multiprocessors);
     const int by_registers = (1 << 16) / (registers_needed(attention, config) * state.threads);
@@ -84,7 +95,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     if (group->kind != GROUP_ATTENTION)
         return;
     const GpuTarget *gpu = gpu_target(device);
-    const Attention attention = gpu_attention_of(group);
+    const Attention attention = flash_attention_of(group);
     CoreOperands operands;
     if (!attention_core_operands(gpu, &attention, WIDEST_BLOCK_HEAD, &operands))
         return;
@@ -112,7 +123,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
 static Bytes build(Device *device, const Group *group, const Config *opaque, Arena *arena) {
     const FlashMmaConfig *config = &CONFIG_READ(FlashMmaConfig, opaque);
     static const char *const names[] = {"QUERY", "KEY", "VALUE"};
-    Attention attention = gpu_attention_of(group);
+    Attention attention = flash_attention_of(group);
     attention_plan_bias(arena, &attention, false);
     CoreOperands operands;
     attention_core_operands(gpu_target(device), &attention, WIDEST_BLOCK_HEAD, &operands);
@@ -127,7 +138,7 @@ static Bytes build(Device *device, const Group *group, const Config *opaque, Are
 
 static void load(Kernel *kernel, Bytes built) {
     const FlashMmaConfig *config = &CONFIG_READ(FlashMmaConfig, &kernel->config);
-    Attention attention = gpu_attention_of(kernel->group);
+    Attention attention = flash_attention_of(kernel->group);
     attention_plan_bias(kernel->arena, &attention, false);
     bias_request_packings(kernel, &attention.bias);
     FlashMmaState *state = kernel->state = NEW(kernel->arena, FlashMmaState);

@@ -1,4 +1,4 @@
-// FlashAttention in 16-bit floats or TF32 with mma.sync: sm_75 and later.
+// FlashAttention in 16-bit floats, TF32 or split float32 with mma.sync: sm_75 and later.
 //
 // The rows of a block are queries of all the heads that share one key head. Its warps form a grid: each has ROW_TILES
 // tiles of 16 rows, and WARP_KEYS of every tile of keys. Splitting the keys shortens small and decoding problems,
@@ -19,8 +19,9 @@
 constexpr int THREADS = 32 * ROW_WARPS * KEY_WARPS, TILE_ROWS = 16 * ROW_TILES * ROW_WARPS;
 constexpr int TILE_KEYS = WARP_KEYS * KEY_WARPS, DEPTH_STEPS = (DEPTH + STEP - 1) / STEP,
               COLUMN_STEPS = (VALUE_DEPTH + 15) / 16;
-constexpr int PADDING = STEP / 2;
-constexpr bool HOLDS_QUERIES = DEPTH_STEPS * ROW_TILES <= 8; // in registers
+constexpr int PADDING = 16 / sizeof(Operand);
+typedef u32 Fragment[FRAGMENT_WORDS<Operand>];
+constexpr bool HOLDS_QUERIES = DEPTH_STEPS * ROW_TILES * FRAGMENT_WORDS<Operand> <= 32; // in registers
 typedef Softmax<HAS_BIAS || IS_CAPPED ? NATURAL_SCORES : RAW_SCORES> RowSoftmax;
 
 // Rows are an odd multiple of 16 bytes apart, which avoids bank conflicts.
@@ -56,7 +57,19 @@ DEVICE void copy_tile(Operand (&tile)[HEIGHT][PITCH], Index rows, RowAt row_at) 
     }
 }
 
-DEVICE void load_operand(u32 (&to)[4], const Operand *row) {
+#if IS_SPLIT
+DEVICE void load_operand(Fragment &to, const Operand *row) {
+    load_split(to, shared_address(row), shared_address(row + 8));
+}
+
+DEVICE void load_values(Fragment &to, const Stage &stage, u32 key, u32 column) {
+    UNROLLED_FOR (int i = 0; i < 4; i++) {
+        const u32 row = key + i % 2 * 8 + first_own_column(), own = column + i / 2 * 8 + threadIdx.x % 32 / 4;
+        split_pair(to, i, stage.values[row][own].value, stage.values[row + 1][own].value);
+    }
+}
+#else
+DEVICE void load_operand(Fragment &to, const Operand *row) {
     load_matrices(to, shared_address(row));
     if constexpr (is_type<Operand, Tf32>) {
         UNROLLED_FOR (int i = 0; i < 4; i++)
@@ -65,7 +78,7 @@ DEVICE void load_operand(u32 (&to)[4], const Operand *row) {
 }
 
 // The fragments of B for a STEP of keys and 16 columns.
-DEVICE void load_values(u32 (&to)[4], const Stage &stage, u32 key, u32 column) {
+DEVICE void load_values(Fragment &to, const Stage &stage, u32 key, u32 column) {
     const u32 lane = threadIdx.x % 32;
     if constexpr (is_type<Operand, Tf32>) {
         UNROLLED_FOR (int i = 0; i < 4; i++)
@@ -74,6 +87,7 @@ DEVICE void load_values(u32 (&to)[4], const Stage &stage, u32 key, u32 column) {
         load_matrices<true>(to, shared_address(&stage.values[key + lane % 16][column + lane / 16 * 8]));
     }
 }
+#endif
 
 // The rows of one block.
 struct RowTile {
@@ -189,7 +203,7 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
 
     float results[ROW_TILES][8 * COLUMN_STEPS] = {};
     RowSoftmax softmaxes[ROW_TILES];
-    u32 queries[ROW_TILES][HOLDS_QUERIES ? DEPTH_STEPS : 1][4];
+    Fragment queries[ROW_TILES][HOLDS_QUERIES ? DEPTH_STEPS : 1];
     u32 turn = 0;
     for (Index tile_key = start_key; tile_key < end_key; tile_key += TILE_KEYS, turn = (turn + 1) % STAGES) {
         const Index first_key = tile_key + key_warp * WARP_KEYS;
@@ -219,17 +233,18 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
             if (!HOLDS_QUERIES)
                 load_queries(step);
             UNROLLED_FOR (int key = 0; key < WARP_KEYS; key += 16) {
-                u32 keys[4];
+                Fragment keys;
                 const u32 row = key_warp * WARP_KEYS + key + lane / 16 * 8 + lane % 8;
                 load_operand(keys, stage.keys[row] + STEP * step + lane / 8 % 2 * PADDING);
                 UNROLLED_FOR (int i = 0; i < 2 * ROW_TILES; i++) {
-                    mma<Operand>(&scores[i / 2][key / 2 + i % 2 * 4], queries[i / 2][HOLDS_QUERIES ? step : 0],
-                                 keys[i % 2 * 2], keys[i % 2 * 2 + 1]);
+                    multiply_fragments<Operand>(&scores[i / 2][key / 2 + i % 2 * 4],
+                                                queries[i / 2][HOLDS_QUERIES ? step : 0], keys, i % 2 * 2,
+                                                i % 2 * 2 + 1);
                 }
             }
         }
 
-        u32 weights[ROW_TILES][WARP_KEYS / STEP][4];
+        Fragment weights[ROW_TILES][WARP_KEYS / STEP];
         UNROLLED_FOR (int i = 0; i < ROW_TILES; i++) {
             check_scores(args, rows[i], tile.row(warp_row).query, first_key, scores[i]);
 #if HAS_BIAS
@@ -250,11 +265,11 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
         fetch_biases(tile_key + TILE_KEYS);
         UNROLLED_FOR (int key = 0; key < WARP_KEYS; key += STEP) {
             UNROLLED_FOR (int step = 0; step < COLUMN_STEPS; step++) {
-                u32 values[4];
+                Fragment values;
                 load_values(values, stage, key_warp * WARP_KEYS + key, 16 * step);
                 UNROLLED_FOR (int i = 0; i < 2 * ROW_TILES; i++) {
-                    mma<Operand>(&results[i / 2][8 * step + i % 2 * 4], weights[i / 2][key / STEP], values[i % 2 * 2],
-                                 values[i % 2 * 2 + 1]);
+                    multiply_fragments<Operand>(&results[i / 2][8 * step + i % 2 * 4], weights[i / 2][key / STEP],
+                                                values, i % 2 * 2, i % 2 * 2 + 1);
                 }
             }
         }

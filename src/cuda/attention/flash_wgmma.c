@@ -16,7 +16,8 @@ typedef struct {
     CoreOperands operands;
     int cluster;        // the blocks that share a head
     int depth, columns; // of one of them
-    GpuFunction *attend, *revisit;
+    GpuFunction *attend;
+    Revisit revisit;
     Dim jobs;
     int resident_blocks;
 } FlashWgmmaState;

@@ -5,6 +5,8 @@
 // The kernel meets every key that any query sees, so it notices these. It marks the head in the first two cases, and
 // the row in the third. A second kernel then computes what is marked again, slowly, with all the keys.
 //
+// Split floats take the same way out, with or without a mask, where a product or a result is not finite.
+//
 // One kind of row is common, and is quick: where padding has filled every key that a query sees, it weighs all alike.
 //
 // The workspace starts with MOST_SHARES marks for each head, and with a finite fill, a RowState for each row.
@@ -24,7 +26,7 @@ DEVICE u64 *marks_of(const Args &args, Index batch, Index head) {
 
 DEVICE void mark_head(const Args &args, Index batch, Index head) {
 #pragma unroll 1
-    for (int i = 0; i < MOST_SHARES && (WINDOW || keys_seen(args, 0) < KEYS); i++) {
+    for (int i = 0; i < MOST_SHARES && (IS_SPLIT || WINDOW || keys_seen(args, 0) < KEYS); i++) {
         marks_of(args, batch, head)[i] = MARK;
     }
 }
@@ -54,11 +56,11 @@ DEVICE void check_row(const Args &args, Index batch, Index head, Index query, T 
 
 // Without a window, the last query has multiplied every value that any has.
 template <typename T> DEVICE void check_result(const Args &args, Index batch, Index head, Index query, T result) {
-    if (IS_CAUSAL && (WINDOW || query == QUERIES - 1) && !(result * 0 == 0))
+    if ((IS_SPLIT || IS_CAUSAL && (WINDOW || query == QUERIES - 1)) && !(result * 0 == 0))
         mark_head(args, batch, head);
 }
 
-#if IS_CAUSAL
+#if IS_CAUSAL || IS_SPLIT
 // Whether this thread's part of the keys that no query sees is harmless.
 DEVICE bool unseen_keys_are_ordinary(const Args &args, Index batch, Index key_head) {
     bool is_ordinary = true;

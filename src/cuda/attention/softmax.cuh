@@ -5,7 +5,7 @@
 #pragma once
 
 #include "attention/hidden_keys.cuh"
-#include "ptx/mma.cuh"
+#include "primitives/split_float.cuh"
 
 // What a score is, so that its weight takes as few instructions as can be.
 enum Scores {
@@ -51,6 +51,10 @@ DEVICE bool is_at_window(const Args &args, const Row (&rows)[2], Index first_key
 template <int COUNT>
 DEVICE void check_scores(const Args &args, const Row (&rows)[2], Index first_query, Index first_key,
                          const float (&scores)[COUNT]) {
+    if (IS_SPLIT && !are_finite(scores)) {
+        mark_head(args, rows[0].batch, rows[0].head);
+        mark_head(args, rows[1].batch, rows[1].head);
+    }
     if (!ADDS_FILL || (first_key + 2 * COUNT < keys_seen(args, first_query) && !is_at_window(args, rows, first_key)))
         return;
     float sizes[2] = {};
@@ -185,15 +189,17 @@ template <Scores KIND> struct Softmax {
 };
 
 // How much of the depth the tensor cores take at once.
-constexpr int STEP = 32 / sizeof(Operand);
+constexpr int STEP = FRAGMENT_DEPTH<Operand>;
 
 // The weights as fragments of A for the tensor cores, a STEP of keys in each. In TF32 the even keys come first.
 template <typename T = Operand, int COUNT>
-DEVICE void round_weights(const float (&weights)[COUNT], u32 (&operands)[2 * COUNT / STEP][4]) {
+DEVICE void round_weights(const float (&weights)[COUNT], u32 (&operands)[2 * COUNT / STEP][FRAGMENT_WORDS<T>]) {
     UNROLLED_FOR (int i = 0; i < COUNT; i += 2) {
         if constexpr (is_type<T, Tf32>) {
             UNROLLED_FOR (int odd = 0; odd < 2; odd++)
                 operands[i / 4][2 * odd + i / 2 % 2] = round_to_tf32(__float_as_uint(weights[i + odd]));
+        } else if constexpr (is_type<T, SplitFloat>) {
+            split_pair(operands[i / 8], i / 2 % 4, weights[i], weights[i + 1]);
         } else {
             operands[i / 8][i / 2 % 4] = narrow_pair<T>(weights[i], weights[i + 1]);
         }

@@ -29,7 +29,7 @@ static bool halo_problem_of(const Group *group, const GpuTarget *target, HaloPro
     GemmProblem *problem = &halo->problem;
     if (!target_has(target, GPU_WGMMA) || !group->anchor || group->anchor->op != OP_CONV ||
         (!problem_of(group, problem) && !problem_with_trailers(group, problem)) ||
-        !gemm_tensor_type(group->anchor, target) || !dim_is(problem->gemm.batch, 1) ||
+        !gemm_tensor_type(group->anchor, target) || problem->is_split || !dim_is(problem->gemm.batch, 1) ||
         !weights_can_be_packed(problem) || !tma_image_of(problem, &halo->image) || halo->image.taps == 1)
         return false;
     halo->images = group->anchor->shape.dims[0];

@@ -78,6 +78,12 @@ bool target_multiplies(const GpuTarget *target, DType dtype) {
     }
 }
 
+bool target_splits_floats(const GpuTarget *target) {
+    const double lanes = 128;
+    return target_multiplies(target, KILN_BFLOAT16) &&
+           target->mma_bytes_per_cycle / dtype_size(KILN_BFLOAT16) / SPLIT_PRODUCTS > lanes;
+}
+
 const char *target_architecture(Arena *arena, const GpuTarget *target) {
     return arena_format(arena, "sm_%d%s", target->sm, target_has(target, GPU_WGMMA) ? "a" : "");
 }

@@ -5,6 +5,8 @@
 #include "base/dtype.h"
 
 enum { OLDEST_SM = 60 };
+// A float32 on the tensor cores: see cuda/primitives/split_float.cuh. To split one takes about 7 instructions.
+enum { SPLIT_TERMS = 3, SPLIT_PRODUCTS = 6, SPLIT_DEPTH = 16, SPLIT_INSTRUCTIONS = 7 };
 
 typedef enum {
     GPU_MMA = 1,             // mma.sync and ldmatrix, for float16 and 8-bit integers
@@ -37,6 +39,8 @@ static inline double target_cluster_room(const GpuTarget *target, int cluster) {
 }
 // Whether Kiln has tensor-core kernels for operands of this type. Float32 stands for TF32.
 bool target_multiplies(const GpuTarget *target, DType dtype);
+// Whether its tensor cores multiply float32, as six products of bfloat16, faster than its plain lanes do.
+bool target_splits_floats(const GpuTarget *target);
 // Such as "sm_90a".
 const char *target_architecture(Arena *arena, const GpuTarget *target);
 // The NVRTC versions that can compile for `sm`, such as "12.8 or newer".

@@ -26,7 +26,7 @@ static bool mma_problem_of(const Group *group, const GpuTarget *target, MmaProbl
     GemmProblem *base = &problem->problem;
     if (!problem_of(group, base) || !gemm_tensor_type(group->anchor, target) || base->dtype == KILN_FLOAT8_E4M3FN)
         return false;
-    problem->packed = weights_can_be_packed(base);
+    problem->packed = !base->is_split && weights_can_be_packed(base); // both operands are split in registers
     for (Side side = SIDE_A; side <= SIDE_B; side++) {
         Piece *piece = &problem->pieces[side];
         *piece = piece_of(base, side, VECTOR_BYTES / base->element, false);
@@ -72,7 +72,11 @@ static double estimate_us(const MmaProblem *mma, const GpuTarget *target, const 
         fmin(rounds,
              fmax(1, floor(fmin((double)target->shared_per_multiprocessor / shared_bytes(config), 65536 / registers))));
 
-    const double multiply = elements * step_bytes / product_bytes;
+    const double lines = config->tile_m * config->warps_n + config->tile_n * config->warps_m; // that warps read
+    const double splitting = step_bytes * (lines * SPLIT_INSTRUCTIONS / 4 + elements / 24) / lanes;
+    const double multiply = problem->is_split
+                                ? contended(elements * step_bytes / product_bytes * SPLIT_PRODUCTS / 2, splitting)
+                                : elements * step_bytes / product_bytes;
     const double read =
         step_bytes * (config->tile_m * (config->warps_n + 1) + config->tile_n * (config->warps_m + 1)) / bytes_shared;
     const double load = fmax(stage_bytes(config) / bytes_in, pieces_per_step(mma, config) * piece_instructions / lanes);
@@ -103,7 +107,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
         return;
     const EpilogueCost epilogue = epilogue_cost(&problem.problem);
     for (int i = 0; i < COUNT(tiles); i++)
-        for (int row_bytes = 32; row_bytes <= 128; row_bytes *= 2) {
+        for (int row_bytes = problem.problem.is_split ? 4 * SPLIT_DEPTH : 32; row_bytes <= 128; row_bytes *= 2) {
             MmaConfig config = tiles[i];
             config.row_bytes = row_bytes;
             const double steps = ceil(problem.problem.k * problem.problem.element / (config.warps_k * row_bytes));
@@ -152,7 +156,12 @@ static Bytes build(Device *device, const Group *group, const Config *opaque, Are
     piece_define_locator(&prelude, base, problem.pieces[SIDE_A]);
     if (!problem.packed)
         piece_define_locator(&prelude, base, problem.pieces[SIDE_B]);
-    weights_define(&prelude, base, config->epilogue.run);
+    for (Side side = SIDE_A; side <= SIDE_B && base->is_split; side++)
+        piece_define_element(&prelude, base, side);
+    if (problem.packed)
+        weights_define(&prelude, base, config->epilogue.run);
+    else
+        prelude_int(&prelude, "PACKED", false);
     epilogue_define(&prelude, "Result", base, config->epilogue, config->tile_m, config->tile_n);
     return gpu_compile(device, arena, "gemm/mma.cu", prelude.text.data);
 }

@@ -14,12 +14,13 @@
 #include "prelude.cuh"
 
 #include "gemm/epilogue.cuh"
-#include "ptx/mma.cuh"
+#include "primitives/split_float.cuh"
 
 constexpr int THREADS = 32 * WARPS_M * WARPS_N * WARPS_K;
 constexpr int WARP_M = TILE_M / WARPS_M, WARP_N = TILE_N / WARPS_N, BLOCKS = WARP_M / 16;
 constexpr int ELEMENT = sizeof(Operand), SLICE_K = ROW_BYTES / ELEMENT, STEP_K = WARPS_K * SLICE_K;
 constexpr int A_STAGE = WARPS_K * TILE_M * ROW_BYTES, B_STAGE = WARPS_K * TILE_N * ROW_BYTES;
+typedef u32 Fragment[FRAGMENT_WORDS<Operand>];
 
 template <> struct WordsOf<1> { typedef u8 Type; };
 
@@ -53,12 +54,16 @@ template <int LINES, bool TRANSPOSED> struct SharedLayout {
         return swizzle<ROW_BYTES>((depth / SLICE_K * LINES + line) * ROW_BYTES + depth % SLICE_K * ELEMENT);
     }
 
-    // Reads 16 lines by 32 bytes of depth, as mma() takes its `a`.
-    static DEVICE void read(u32 (&fragment)[4], u32 tile, u32 line, u32 depth) {
+    // Reads 16 lines, as mma() takes its `a`.
+    static DEVICE void read(Fragment &fragment, u32 tile, u32 line, u32 depth) {
         const u32 lane = threadIdx.x % 32, within = lane % 8;
         line += lane / 8 % 2 * 8 + (TRANSPOSED ? 0 : within);
         depth += lane / 16 * (16 / ELEMENT) + (TRANSPOSED ? within : 0);
+#if IS_SPLIT
+        load_split(fragment, tile + offset(line, depth), tile + offset(line, depth + 8));
+#else
         load_matrices<TRANSPOSED>(fragment, tile + offset(line, depth));
+#endif
     }
 };
 
@@ -96,6 +101,7 @@ template <typename Source, int LINES> struct Loader : SharedLayout<LINES, Source
     static DEVICE u32 rounded(u32 bits) { return is_type<Operand, Tf32> ? round_to_tf32(bits) : bits; }
 };
 
+#if PACKED
 struct WeightLoader : SharedLayout<TILE_N, false> {
     static constexpr int MINE = (B_STAGE / 16 + THREADS - 1) / THREADS;
     Copies<16, MINE> copies;
@@ -126,12 +132,11 @@ struct WeightLoader : SharedLayout<TILE_N, false> {
     static DEVICE u32 rounded(u32 bits) { return bits; }
 };
 
-typedef Loader<OperandA, TILE_M> LoaderA;
-#if PACKED
 typedef WeightLoader LoaderB;
 #else
 typedef Loader<OperandB, TILE_N> LoaderB;
 #endif
+typedef Loader<OperandA, TILE_M> LoaderA;
 typedef Accumulator Accumulators[BLOCKS][WARP_N / 2];
 
 DEVICE u32 a_stage(u32 stage) { return stage * A_STAGE; }
@@ -139,22 +144,22 @@ DEVICE u32 b_stage(u32 stage) { return STAGES * A_STAGE + stage * B_STAGE; }
 
 DEVICE void multiply_slice(Accumulators &sums, u32 stage, u32 warp_row, u32 warp_column, u32 part) {
     const u32 base = shared_address(dynamic_shared());
-    UNROLLED_FOR (int byte = 0; byte < ROW_BYTES; byte += 32) {
-        const u32 depth = part * SLICE_K + byte / ELEMENT;
-        u32 a[BLOCKS][4];
+    UNROLLED_FOR (int within = 0; within < SLICE_K; within += FRAGMENT_DEPTH<Operand>) {
+        const u32 depth = part * SLICE_K + within;
+        Fragment a[BLOCKS];
         UNROLLED_FOR (int block = 0; block < BLOCKS; block++) {
             LoaderA::read(a[block], base + a_stage(stage), warp_row + 16 * block, depth);
             UNROLLED_FOR (int i = 0; i < 4; i++)
                 a[block][i] = LoaderA::rounded(a[block][i]);
         }
         UNROLLED_FOR (int column = 0; column < WARP_N; column += 16) {
-            u32 b[4];
+            Fragment b;
             LoaderB::read(b, base + b_stage(stage), warp_column + column, depth);
             UNROLLED_FOR (int i = 0; i < 4; i++)
                 b[i] = LoaderB::rounded(b[i]);
             UNROLLED_FOR (int block = 0; block < BLOCKS; block++) {
-                mma<Operand>(&sums[block][column / 2], a[block], b[0], b[2]);
-                mma<Operand>(&sums[block][column / 2 + 4], a[block], b[1], b[3]);
+                multiply_fragments<Operand>(&sums[block][column / 2], a[block], b, 0, 2);
+                multiply_fragments<Operand>(&sums[block][column / 2 + 4], a[block], b, 1, 3);
             }
         }
     }
@@ -177,6 +182,23 @@ DEVICE void gather_sums(Accumulators &sums, u32 part) {
             UNROLLED_FOR (int i = 0; i < BLOCKS * COUNT; i++)
                 sums[i / COUNT][i % COUNT] += place(sender, i);
 }
+
+#if IS_SPLIT
+DEVICE void redo_sums(const Args &args, Accumulators &sums, Index batch, Index warp_row, Index warp_column) {
+    redo_unless_finite((float(&)[BLOCKS * WARP_N / 2]) sums, [&](int place) {
+        const Index row = MatrixRows<16>(warp_row).at(args, place / (WARP_N / 2), place / 2 % 2);
+        const Index column = warp_column + place % (WARP_N / 2) / 4 * 8 + threadIdx.x % 4 * 2 + place % 2;
+        float sum = 0, a, b;
+#pragma unroll 1
+        for (Index depth = 0; row < SHAPE_M && column < SHAPE_N && depth < SHAPE_K && sum == sum; depth++) {
+            read_a(args, batch, row, depth, a);
+            read_b(args, batch, column, depth, b);
+            sum = fmaf(a, b, sum);
+        }
+        return sum;
+    });
+}
+#endif
 
 KERNEL(THREADS) gemm(GRID_CONSTANT Args args) {
     const u32 warp = threadIdx.x / 32, part = warp / (WARPS_M * WARPS_N);
@@ -235,6 +257,10 @@ KERNEL(THREADS) gemm(GRID_CONSTANT Args args) {
         pdl_trigger();
     if (WARPS_K > 1)
         gather_sums(sums, part);
-    if (part == 0)
-        epilogue.run(sums);
+    if (part > 0)
+        return;
+#if IS_SPLIT
+    redo_sums(args, sums, batch, row + warp_row, column + warp_column);
+#endif
+    epilogue.run(sums);
 }

@@ -1,5 +1,6 @@
 #include "cuda/gemm/packing.h"
 
+#include "base/scalar.h"
 #include "base/threads.h"
 #include "cuda/gemm/gemm_chains.h"
 
@@ -7,7 +8,7 @@ enum { WIDEST_TILE = 256, SHORTEST_RUN = 2, TASK_PLACES = 64, LEAST_SHARED_BYTES
 
 // Where the weights lie before they are packed, in elements.
 typedef struct {
-    int64_t port, offset, matrices, columns, depth, joins_halves, column_stride, depth_stride;
+    int64_t port, offset, matrices, columns, depth, joins_halves, is_split, column_stride, depth_stride;
     int64_t batch_rank, batch_sizes[MAX_RANK], batch_strides[MAX_RANK];
 } DenseWeights;
 
@@ -22,8 +23,9 @@ static bool find_weights(const GemmProblem *problem, DenseWeights *weights) {
     for (const Node *node = operand; node; node = node->n_in ? node->in[0] : NULL)
         if (!only_user(problem->group, node))
             return false;
-    *weights =
-        (DenseWeights){view.port, view.offset.constant, 1, gemm->n.constant, gemm->k.constant, problem->joins_halves};
+    *weights = (DenseWeights){view.port,        view.offset.constant, 1,
+                              gemm->n.constant, gemm->k.constant,     problem->joins_halves,
+                              problem->is_split};
     if (gemm->node->op == OP_CONV) {
         weights->column_stride = weights->depth;
         weights->depth_stride = weights->batch_rank = 1;
@@ -80,7 +82,8 @@ void weights_define(Prelude *prelude, const GemmProblem *problem, int run) {
 
 static size_t packed_size(const DenseWeights *weights, WeightOrder order) {
     const int64_t rows = weights->matrices * round_up(weights->columns, panel_columns(weights, order)) * order.slices;
-    return (size_t)((rows + (order.panel == ONE_PANEL ? WIDEST_TILE : 0)) * order.row_bytes);
+    return (size_t)((rows + (order.panel == ONE_PANEL ? WIDEST_TILE : 0)) *
+                    packed_row_bytes(weights->is_split, order.row_bytes));
 }
 
 static Packing packing_of(DenseWeights weights, WeightOrder order) {
@@ -151,6 +154,36 @@ static void pack_column(const DenseWeights *weights, WeightOrder order, int64_t 
         }
 }
 
+static void split_weight(float weight, uint16_t *terms) {
+    float rest = weight * 0x1p16F;
+    for (int i = 0; i < SPLIT_TERMS; i++) {
+        terms[i] = (uint16_t)bfloat_encode(rest);
+        rest -= bfloat_decode(terms[i]);
+    }
+    if (rest != 0) {
+        terms[0] = (uint16_t)bfloat_encode(NAN);
+        memcpy(terms + 1, &weight, sizeof weight);
+    }
+}
+
+// The same as terms. Of every 16 depths, d and d + 8 are a pair.
+static void pack_split_column(const DenseWeights *weights, WeightOrder order, const float *from, char *to,
+                              int64_t place) {
+    const int64_t channels = weights->depth / order.taps, row_bytes = order.row_bytes / 2, slice_depth = row_bytes / 2;
+    const int64_t slice_bytes = order.panel * packed_row_bytes(weights->is_split, order.row_bytes);
+    const int64_t row_start = (place / 8 * 8 * SPLIT_TERMS + place % 8) * row_bytes;
+    for (int64_t tap = 0; tap < order.taps; tap++)
+        for (int64_t first = 0; first < channels; first += slice_depth, to += slice_bytes)
+            for (int64_t depth = 0; depth < min_i64(slice_depth, channels - first); depth++) {
+                const int64_t position = depth / SPLIT_DEPTH * SPLIT_DEPTH + depth % 8 * 2 + depth / 8 % 2;
+                char *target = to + swizzled(row_start + position * 2, row_bytes);
+                uint16_t terms[SPLIT_TERMS];
+                split_weight(from[(tap * channels + first + depth) * weights->depth_stride], terms);
+                for (int64_t i = 0; i < SPLIT_TERMS; i++)
+                    memcpy(target + i * 8 * row_bytes, &terms[i], sizeof *terms);
+            }
+}
+
 typedef struct {
     DenseWeights weights;
     WeightOrder order;
@@ -172,10 +205,15 @@ static void pack_places(void *argument, int64_t task, int worker) {
         int64_t column = panel % packer->panels * order.panel + column_at(place, order.run);
         if (weights->joins_halves)
             column = column_of_halves(column, weights->columns, order.run);
-        if (column < weights->columns)
-            pack_column(weights, order, packer->element,
-                        packer->dense + (offset + column * weights->column_stride) * packer->element,
-                        packer->packed + panel * order.slices * order.panel * order.row_bytes, place);
+        if (column >= weights->columns)
+            continue;
+        const char *from = packer->dense + (offset + column * weights->column_stride) * packer->element;
+        char *to =
+            packer->packed + panel * order.slices * order.panel * packed_row_bytes(weights->is_split, order.row_bytes);
+        if (weights->is_split)
+            pack_split_column(weights, order, (const float *)from, to, place);
+        else
+            pack_column(weights, order, packer->element, from, to, place);
     }
 }
 
@@ -189,6 +227,6 @@ void weights_pack(const Kernel *kernel, const GemmProblem *problem, WeightOrder 
         dense,   packed};
     parallel_for(size < LEAST_SHARED_BYTES ? 1 : kernel->device->threads,
                  weights.matrices * packer.panels * packer.tasks_per_panel, pack_places, &packer);
-    if (problem->dtype == KILN_FLOAT32)
+    if (problem->dtype == KILN_FLOAT32 && !problem->is_split)
         round_to_tf32(packed, size / sizeof(uint32_t));
 }

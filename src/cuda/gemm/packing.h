@@ -3,6 +3,10 @@
 // The order is [matrix][panel of columns][slice][column][row_bytes], swizzled, with zeros beyond every edge. The
 // columns are ordered for the runs of cuda/gemm/epilogue.cuh.
 //
+// Float32 that is not TF32 is split into its three terms, as in cuda/primitives/split_float.cuh. Each 8 columns of a
+// slice are then [term][column][row_bytes / 2]. A weight that is too large for that has NaN as its first term, and its
+// own bits in the other two.
+//
 // With all columns in one panel, the order suits tiles of any width, so kernels for different sizes share the weights.
 // A tile that passes the last column then reads other weights, for sums that are never stored.
 #pragma once
@@ -17,6 +21,11 @@ typedef struct {
 } WeightOrder;
 
 enum { ONE_PANEL = 0 };
+
+// What a column takes in a slice.
+static inline int64_t packed_row_bytes(bool is_split, int64_t row_bytes) {
+    return is_split ? row_bytes / 2 * SPLIT_TERMS : row_bytes;
+}
 
 // Whether operand B is a constant that nothing else in the group reads.
 bool weights_can_be_packed(const GemmProblem *problem);

@@ -76,6 +76,14 @@ void piece_define_reader(Prelude *prelude, const GemmProblem *problem, Piece pie
     define_struct(prelude, piece, formula, "", "read", "Accumulator *to", "to");
 }
 
+void piece_define_element(Prelude *prelude, const GemmProblem *problem, Side side) {
+    Value value;
+    Formula *formula = read_piece(prelude->arena, problem, (Piece){side, false, 1}, &value);
+    formula_yield(formula, "value", value);
+    prelude_formula(prelude, side == SIDE_A ? "read_a" : "read_b",
+                    "Index batch, Index line, Index depth, Accumulator &value", formula);
+}
+
 void piece_define_locator(Prelude *prelude, const GemmProblem *problem, Piece piece) {
     Value values[VECTOR_BYTES];
     Formula *formula = read_piece(prelude->arena, problem, piece, values);

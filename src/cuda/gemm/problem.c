@@ -8,6 +8,7 @@ GemmProblem problem_create(const Group *group, const Node *node, const Node *add
         .addend = addend,
         .dtype = node->in[SIDE_A]->dtype,
         .element = dtype_size(node->in[SIDE_A]->dtype),
+        .is_split = node->in[SIDE_A]->dtype == KILN_FLOAT32 && !node->attrs.gemm.tf32,
         .batch = fmax(1, (double)dim_typical(gemm.batch)),
         .m = fmax(1, (double)dim_typical(gemm.m)),
         .n = fmax(1, (double)dim_typical(gemm.n)),
@@ -50,7 +51,10 @@ const char *gemm_tensor_type(const Node *node, const GpuTarget *target) {
     case KILN_INT8: return "i8";
     case KILN_UINT8: return "u8";
     case KILN_BFLOAT16: return "bf16";
-    case KILN_FLOAT32: return node->attrs.gemm.tf32 ? "Tf32" : NULL;
+    case KILN_FLOAT32:
+        if (node->attrs.gemm.tf32)
+            return "Tf32";
+        return target_splits_floats(target) && dim_typical(gemm_of(node).k) >= SPLIT_DEPTH ? "SplitFloat" : NULL;
     case KILN_FLOAT8_E4M3FN: return "E4m3";
     default: return NULL;
     }
@@ -76,6 +80,7 @@ Prelude problem_prelude(Arena *arena, const GemmProblem *problem, int tile_n) {
     prelude_need_type(&prelude, KILN_INT32); // indices, which cannot be defined inside a struct
     prelude_need_type(&prelude, KILN_INT64);
     prelude_type(&prelude, "Accumulator", problem->gemm.accumulator);
+    prelude_int(&prelude, "IS_SPLIT", problem->is_split);
     prelude_dim(&prelude, "BATCH", problem->gemm.batch);
     prelude_dim(&prelude, "SHAPE_M", problem->gemm.m);
     prelude_dim(&prelude, "SHAPE_N", problem->gemm.n);

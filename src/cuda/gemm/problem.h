@@ -19,8 +19,9 @@ typedef struct {
     int span;           // the columns that they need together, from a multiple of that on; or 0
     bool joins_halves;  // half of a span comes from each half of the columns
 
-    DType dtype; // of operand A
-    int element; // its size in bytes
+    DType dtype;   // of operand A
+    int element;   // its size in bytes
+    bool is_split; // true float32, which tensor cores take in terms
     // For the typical shape:
     double batch, m, n, k;
     double a_bytes, b_bytes, epilogue_bytes; // the last counts the outputs and the epilogue's operands
@@ -40,7 +41,7 @@ double problem_memory_us(const GemmProblem *problem, const GpuTarget *target);
 bool triggers_late(double estimate_us);
 // The number of tiles in a call.
 int64_t problem_tiles(const Gemm *gemm, const KernelArgs *call, int tile_m, int tile_n);
-// With Accumulator, BATCH, SHAPE_M, SHAPE_N, SHAPE_K and TILE_N.
+// With Accumulator, IS_SPLIT, BATCH, SHAPE_M, SHAPE_N, SHAPE_K and TILE_N.
 Prelude problem_prelude(Arena *arena, const GemmProblem *problem, int tile_n);
 
 // Adds a formula to the struct that is being defined.
@@ -61,6 +62,8 @@ Piece piece_of(const GemmProblem *problem, Side side, int limit, bool along_dept
 void piece_define_reader(Prelude *prelude, const GemmProblem *problem, Piece piece);
 // The same with PORT and locate(args, batch, line, depth, Index &index, bool &is_data), which is false in padding.
 void piece_define_locator(Prelude *prelude, const GemmProblem *problem, Piece piece);
+// Defines read_a or read_b(args, batch, line, depth, Accumulator &value), for single elements.
+void piece_define_element(Prelude *prelude, const GemmProblem *problem, Side side);
 // Whether these steps load an aligned vector, in order and under one guard.
 bool loads_are_vector(const Formula *formula, const Value *loads, int count);
 

@@ -118,6 +118,7 @@ static bool find_source(const GemmProblem *problem, Side side, bool folds_rows, 
     if (!group_operand(problem->group, node->in[side], &view) || dim_lower_bound(problem->gemm.k) < 1)
         return false;
     *source = (TmaOperand){.port = view.port, .dtype = node->in[side]->dtype, .offset = view.offset};
+    source->rounds_to_tf32 = source->dtype == KILN_FLOAT32 && !problem->is_split;
     if (node->op == OP_MATMUL ? !matmul_source(node->in[side], &view, source)
                               : side == SIDE_B || !conv_source(&problem->gemm, &view, source))
         return false;
@@ -191,7 +192,7 @@ TensorLayout tma_layout(const TmaOperand *source, const KernelArgs *call, int ro
         .dtype = source->dtype,
         .rank = source->rank,
         .swizzle = row_bytes,
-        .round_to_tf32 = source->dtype == KILN_FLOAT32,
+        .round_to_tf32 = source->rounds_to_tf32,
     };
     for (int axis = 0; axis < source->rank; axis++) {
         layout.sizes[axis] = size_in(call, source->sizes[axis]);

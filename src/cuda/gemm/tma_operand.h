@@ -13,6 +13,7 @@ typedef struct {
 typedef struct {
     int port;
     DType dtype;
+    bool rounds_to_tf32;
     Dim offset;
     int rank;
     Dim sizes[TMA_RANK], strides[TMA_RANK]; // in elements

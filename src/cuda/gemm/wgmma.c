@@ -28,6 +28,8 @@ bool wgmma_problem_of(const Group *group, const GpuTarget *target, WgmmaProblem 
         return false;
     problem->packed = weights_can_be_packed(base);
     problem->other = (TmaOperand){0};
+    if (base->is_split)
+        return problem->packed && !base->addend;
     if (base->addend) {
         const GemmProblem addend = problem_addend(base);
         return problem->packed && gemm_tensor_type(base->addend, target) && weights_can_be_packed(&addend) &&
@@ -103,6 +105,11 @@ static void define_operands(Prelude *prelude, const WgmmaProblem *problem, const
     const Gemm *gemm = &base->gemm;
     weights_define(prelude, base, config->epilogue.run);
     tma_define(prelude, "OperandA", &problem->a, gemm->batch, gemm->m, config->row_bytes, config->multicast > 1);
+    prelude_int(prelude, "B_ROW_BYTES", packed_row_bytes(base->is_split, config->row_bytes));
+    if (base->is_split) {
+        prelude_int(prelude, "TAPS", problem->a.taps);
+        piece_define_element(prelude, base, SIDE_A);
+    }
     prelude_int(prelude, "B_TRANSPOSED", problem->other.transposed);
     if (!problem->packed)
         tma_define(prelude, "OperandB", &problem->other, gemm->batch, gemm->n, config->row_bytes, false);

@@ -11,6 +11,7 @@
 //     MULTICAST           the blocks of a cluster that take tiles one below another; each loads a part of B for all
 //     RESIDENT            the block stays with one tile of columns, whose weights it loads once
 //     PACKED              B is weights, packed as slices; else TMA brings it, perhaps B_TRANSPOSED
+//     IS_SPLIT            true float32, for which a slice of B has B_ROW_BYTES: see gemm/wgmma_split.cuh
 //     HAS_ADDEND          after the GEMM's OWN_STEPS come those of a second one, which is added to it
 //     CONSUMER_REGISTERS  if not 0, the producer gives up registers so that the consumers have this many
 //     LATE_TRIGGER        the next kernel may start at this one's last epilogue, not when its inputs are ready
@@ -29,13 +30,16 @@
 #include "gemm/epilogue.cuh"
 #include "gemm/stream_k.cuh"
 #include "gemm/tma_loads.cuh"
+#if IS_SPLIT
+#include "gemm/wgmma_split.cuh"
+#endif
 
 DEFINE_WGMMA(multiply, TILE_N)
 
 constexpr int GROUP_WARPS = 4 * WARPGROUPS, PRODUCER_WARP = PINGPONG_GROUPS * GROUP_WARPS;
 constexpr int TILE_M = 64 * BLOCKS * WARPGROUPS;
 constexpr int A_SLICE = TILE_M * ROW_BYTES, A_STAGE = SLICES_PER_STEP * A_SLICE;
-constexpr int B_SLICE = TILE_N * ROW_BYTES, B_STAGE = SLICES_PER_STEP * B_SLICE;
+constexpr int B_SLICE = TILE_N * B_ROW_BYTES, B_STAGE = SLICES_PER_STEP * B_SLICE;
 constexpr int PANEL_COLUMNS = 64, PANEL_BYTES = PANEL_COLUMNS * ROW_BYTES; // of a transposed B
 constexpr int WARP_SUM_BYTES = 16 * TILE_N * 4;
 
@@ -87,7 +91,7 @@ struct Producer {
     const Shared shared;
     const TileScheduler scheduler;
 
-    static constexpr u64 SLICE_PITCH = (u64)PACKED_COLUMNS * ROW_BYTES;
+    static constexpr u64 SLICE_PITCH = (u64)PACKED_COLUMNS * B_ROW_BYTES;
 
     // The first slice of a step.
     DEVICE const char *weights(OutputTile tile, u32 step) const {
@@ -196,6 +200,40 @@ struct Consumer {
     const u64 token;
     typedef Accumulator Accumulators[BLOCKS][TILE_N / 2];
 
+    DEVICE void release(u32 stage) const {
+        if (MULTICAST == 1 && elected())
+            barrier_arrive(shared.empty(stage));
+        if (MULTICAST > 1 && threadIdx.x % 32 < MULTICAST)
+            barrier_arrive_in_block(shared.empty(stage), threadIdx.x % 32);
+    }
+
+    DEVICE void pass_turn() const {
+        if (PINGPONG_GROUPS > 1 && elected())
+            barrier_arrive(shared.turn((group + 1) % PINGPONG_GROUPS));
+    }
+
+#if IS_SPLIT
+    template <typename Meanwhile>
+    DEVICE void multiply_tile(Accumulators &sums, Pipeline<Shared, STAGES> &pipe, u32 steps,
+                              Meanwhile meanwhile) const {
+        SplitSums split(sums[0]);
+        u32 previous = 0;
+#pragma unroll 1
+        for (u32 step = 0; step < steps; step++, pipe.advance()) {
+            pipe.wait_until_full();
+            split.multiply_step<A_SLICE, B_SLICE>(shared.a(pipe.stage) + warp * 16 * ROW_BYTES,
+                                                  shared.b(RESIDENT ? step : pipe.stage), [&] {
+                                                      if (step > 0)
+                                                          release(previous);
+                                                  });
+            previous = pipe.stage;
+        }
+        pass_turn();
+        meanwhile();
+        split.finish();
+        release(previous);
+    }
+#else
     DEVICE void multiply_step(Accumulators &sums, u32 stage, u32 step) const {
         const u64 a = tile_descriptor<ROW_BYTES>(shared.a(stage) + warp / 4 * BLOCKS * 64 * ROW_BYTES);
         const u64 b = tile_descriptor<ROW_BYTES>(shared.b(RESIDENT ? step : stage), B_TRANSPOSED ? PANEL_BYTES : 16);
@@ -212,13 +250,6 @@ struct Consumer {
         wgmma_commit();
     }
 
-    DEVICE void release(u32 stage) const {
-        if (MULTICAST == 1 && elected())
-            barrier_arrive(shared.empty(stage));
-        if (MULTICAST > 1 && threadIdx.x % 32 < MULTICAST)
-            barrier_arrive_in_block(shared.empty(stage), threadIdx.x % 32);
-    }
-
     template <typename Meanwhile>
     DEVICE void multiply_tile(Accumulators &sums, Pipeline<Shared, STAGES> &pipe, u32 steps,
                               Meanwhile meanwhile) const {
@@ -233,14 +264,14 @@ struct Consumer {
                 release(previous);
             previous = pipe.stage;
         }
-        if (PINGPONG_GROUPS > 1 && elected())
-            barrier_arrive(shared.turn((group + 1) % PINGPONG_GROUPS));
+        pass_turn();
         meanwhile();
         wgmma_wait<0>();
         UNROLLED_FOR (int block = 0; block < BLOCKS; block++)
             pin_registers(sums[block]);
         release(previous);
     }
+#endif
 
     // Each warp's rows belong to one block of the cluster. The others send it their sums, which it adds in a fixed
     // order.
@@ -340,6 +371,10 @@ struct Consumer {
                 add_received_sums(sums[0]);
             if (STREAM_K && epilogue.rows.warp_has(args, 0))
                 join_shares(sums, share);
+#if IS_SPLIT
+            if (finishes)
+                redo_sums(args, sums[0], tile.batch, epilogue.rows, tile.column());
+#endif
             if (finishes)
                 epilogue.run(sums);
             if (SPLIT_K > 1)

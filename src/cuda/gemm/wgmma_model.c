@@ -1,6 +1,8 @@
 // Which configs of cuda/gemm/wgmma.cu fit a multiprocessor, and about how long each takes.
 #include "cuda/gemm/wgmma.h"
 
+#include "cuda/gemm/packing.h"
+
 enum {
     QUADRANT_REGISTERS = 512, // for each lane; a warp lives in one quadrant of the multiprocessor
     MAX_REGISTERS = 248,
@@ -31,8 +33,24 @@ static int sums_per_thread(const WgmmaConfig *config) {
     return config->tile_m * config->tile_n / (config->warpgroups * WARPGROUP);
 }
 
-static int stage_bytes(const WgmmaConfig *config) {
-    return config->slices_per_step * config->row_bytes * (config->tile_m + (config->resident ? 0 : config->tile_n));
+// Split floats have three sets of sums, and two fragments of A.
+static int product_registers(const WgmmaProblem *problem, const WgmmaConfig *config) {
+    return problem->problem.is_split ? 3 * sums_per_thread(config) + 2 * 4 * SPLIT_TERMS : sums_per_thread(config);
+}
+
+static int b_slice_bytes(const WgmmaProblem *problem, const WgmmaConfig *config) {
+    return config->tile_n * (int)packed_row_bytes(problem->problem.is_split, config->row_bytes);
+}
+
+static int stage_bytes(const WgmmaProblem *problem, const WgmmaConfig *config) {
+    return config->slices_per_step *
+           (config->row_bytes * config->tile_m + (config->resident ? 0 : b_slice_bytes(problem, config)));
+}
+
+// As wgmma_cycles. A warpgroup's own instructions come partly between its products, unless another fills the gaps.
+static double split_cycles(double columns, double warpgroups) {
+    const double products = SPLIT_PRODUCTS * fmax(columns, 48), instructions = 180 + columns / 2; // for 32 depths
+    return (contended(products, instructions) + instructions / 2 / (warpgroups * warpgroups)) / (64 * 128);
 }
 
 Dim wgmma_slices(const WgmmaProblem *problem, int row_bytes) {
@@ -42,16 +60,16 @@ Dim wgmma_slices(const WgmmaProblem *problem, int row_bytes) {
 
 WgmmaLayout wgmma_layout(const WgmmaProblem *problem, const WgmmaConfig *config) {
     const int warpgroups = config->pingpong_groups * config->warpgroups,
-              wanted = 2 * sums_per_thread(config) + WORKING_REGISTERS;
+              wanted = product_registers(problem, config) + sums_per_thread(config) + WORKING_REGISTERS;
     const Dim slices = wgmma_slices(problem, config->row_bytes);
     WgmmaLayout layout = {
         .steps = dim_div(slices, dim_of((int64_t)config->split_k * config->slices_per_step)),
         .threads = wgmma_threads(warpgroups, config->blocks_per_sm,
                                  wanted > wgmma_threads(warpgroups, config->blocks_per_sm, false).registers),
     };
-    const int64_t resident = config->resident ? slices.constant * config->tile_n * config->row_bytes : 0;
+    const int64_t resident = config->resident ? slices.constant * b_slice_bytes(problem, config) : 0;
     const int64_t warp_sums = 16 * (int64_t)config->tile_n * 4;
-    layout.sums_at = (int)min_i64((int64_t)config->stages * stage_bytes(config) + resident, INT32_MAX / 2);
+    layout.sums_at = (int)min_i64((int64_t)config->stages * stage_bytes(problem, config) + resident, INT32_MAX / 2);
     layout.staged_at = layout.sums_at + (int)(divide_up(4 * (int64_t)config->warpgroups, config->split_k) *
                                               (config->split_k - 1) * warp_sums);
     layout.staged_bytes = epilogue_staged_bytes(&problem->epilogue, config->epilogue, config->tile_n);
@@ -91,9 +109,13 @@ static double estimate_us(const ConfigSearch *search, const WgmmaConfig *config)
                  at_once = fmin(rounds, config->pingpong_groups * config->blocks_per_sm);
     const double rows = config->tile_m, columns = config->tile_n, row_bytes = config->row_bytes;
 
-    const double multiply = slices * row_bytes * rows * wgmma_cycles(columns);
+    const double multiply =
+        slices * row_bytes * rows *
+        (problem->is_split ? split_cycles(columns, config->warpgroups * fmin(rounds, config->blocks_per_sm))
+                           : wgmma_cycles(columns));
     const double early = rounds == 1 && config->blocks_per_sm > 1 ? fmin(1, config->stages / steps) : 0;
-    const double weights = config->resident ? 1 / rounds : 1 - 0.8 * early;
+    const double weights = (config->resident ? 1 / rounds : 1 - 0.8 * early) * b_slice_bytes(search->problem, config) /
+                           (columns * row_bytes);
     // The cache serves several multiprocessors at once if they ask for the same rows.
     const double unshared = 1 + 0.7 / ceil(problem->n / columns);
     const double load_bytes = slices * row_bytes * (fmin(rows, problem->m) * unshared + columns * weights);
@@ -154,7 +176,7 @@ static void consider(const ConfigSearch *search, WgmmaConfig config) {
         wgmma_threads(config.pingpong_groups * config.warpgroups, config.blocks_per_sm, false).registers)
         return;
     WgmmaLayout layout = wgmma_layout(search->problem, &config);
-    const int spare = layout.threads.registers - sums_per_thread(&config) - WORKING_REGISTERS;
+    const int spare = layout.threads.registers - product_registers(search->problem, &config) - WORKING_REGISTERS;
     config.epilogue =
         epilogue_shape_staging(&search->problem->epilogue, config.tile_n, config.tile_m / 64 / config.warpgroups, spare,
                                search->problem->packed, config.resident);
@@ -162,8 +184,8 @@ static void consider(const ConfigSearch *search, WgmmaConfig config) {
     const int room = wgmma_shared_room(target, config.blocks_per_sm);
     const int64_t steps = search->slices / config.split_k / config.slices_per_step;
     const double useful = fmax((double)steps * rounds, is_static && dim_is_constant(layout.steps) ? 1 : 3);
-    config.stages =
-        (int)fmin(fmin(useful, MAX_STAGES), floor((double)(room - layout.shared_bytes) / stage_bytes(&config)));
+    config.stages = (int)fmin(fmin(useful, MAX_STAGES),
+                              floor((double)(room - layout.shared_bytes) / stage_bytes(search->problem, &config)));
     if (config.epilogue.early_fetches == 0 || config.stages < fmin(useful, 3))
         return;
     layout = wgmma_layout(search->problem, &config);
@@ -189,7 +211,8 @@ static void vary_schedule(const ConfigSearch *search, WgmmaConfig config) {
             (!fixed_depth || search->slices % config.split_k || config.tile_m != 64 * config.warpgroups))
             continue;
         // A step should have enough work to pay for its barriers.
-        config.slices_per_step = problem->packed ? 3 * WIDEST_ROW / 2 / config.row_bytes : 1;
+        const int step_bytes = problem->problem.is_split ? WIDEST_ROW : 3 * WIDEST_ROW / 2;
+        config.slices_per_step = problem->packed ? step_bytes / config.row_bytes : 1;
         while (search->slices / config.split_k % config.slices_per_step ||
                tma_slices(&problem->a, config.row_bytes).constant % config.slices_per_step)
             config.slices_per_step--;
@@ -229,7 +252,8 @@ static void vary_tile(const ConfigSearch *search, WgmmaConfig config) {
         for (int i = 0; i < COUNT(heights); i++) {
             config.tile_m = heights[i].rows;
             config.warpgroups = heights[i].warpgroups;
-            if (covers_well(problem->m, config.tile_m, 64))
+            if (covers_well(problem->m, config.tile_m, 64) &&
+                (!problem->is_split || config.tile_m == 64 * config.warpgroups))
                 vary_schedule(search, config);
         }
     }
@@ -239,7 +263,8 @@ void wgmma_list_configs(WgmmaProblem *problem, const GpuTarget *target, Proposal
     problem->epilogue = epilogue_cost(&problem->problem);
     ConfigSearch search = {problem, target, problem_memory_us(&problem->problem, target), 0, proposals};
     int64_t least_bytes = INT64_MAX;
-    for (int row_bytes = WIDEST_ROW; row_bytes >= (problem->packed ? 32 : WIDEST_ROW); row_bytes /= 2) {
+    const int narrowest_row = !problem->packed ? WIDEST_ROW : problem->problem.is_split ? 4 * SPLIT_DEPTH : 32;
+    for (int row_bytes = WIDEST_ROW; row_bytes >= narrowest_row; row_bytes /= 2) {
         search.slices = max_i64(dim_typical(wgmma_slices(problem, row_bytes)), 1);
         // Narrow rows load slowly, so they must save much padding.
         if (search.slices * row_bytes * 5 / 4 >= least_bytes)

@@ -1,7 +1,11 @@
 // How operands of the tensor cores lie in shared memory.
 #pragma once
 
-// Operand types that exist only for the tensor cores: float32 of which they read 19 bits, and 8-bit floats.
+// Operand types that exist only for the tensor cores: float32 of which they read 19 bits, float32 that is split
+// into terms (see primitives/split_float.cuh), and 8-bit floats.
+struct SplitFloat {
+    float value;
+};
 struct Tf32 {
     u32 bits;
 };
