@@ -71,6 +71,16 @@ def hopper(cuda):
         pytest.skip("needs a Hopper GPU")
 
 
+@pytest.fixture(params=["gemm.wgmma", pytest.param("gemm.mma", marks=pytest.mark.slow)])
+def gemm_family(hopper, monkeypatch, request):
+    """Forces one family of products: the older one as on an A100."""
+    first = ":0,map.generic:0,reduce.generic:0" if request.config.getoption("--double") else ""
+    monkeypatch.setenv("KILN_TACTIC", request.param + first)
+    if request.param == "gemm.mma":
+        monkeypatch.setenv("KILN_CUDA_AS", "sm_80")
+    return request.param
+
+
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     return request.getfixturevalue("cuda") if request.param == "cuda" else "cpu"

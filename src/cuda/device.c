@@ -201,6 +201,7 @@ Device *cuda_open(Arena *arena, const DeviceOptions *options) {
     cuda_list_tactics(&gpu->device);
     gpu->device.lacking_precisions = lacking_precisions(&gpu->target);
     gpu->device.widest_head = target_has(&gpu->target, GPU_WGMMA) ? WIDEST_CLUSTER_HEAD : 0;
-    gpu->device.adds_gemms = gpu->device.joins_columns = target_has(&gpu->target, GPU_WGMMA);
+    gpu->device.adds_gemms = target_has(&gpu->target, GPU_WGMMA);
+    gpu->device.joins_columns = target_has(&gpu->target, GPU_MMA);
     return &gpu->device;
 }

@@ -300,6 +300,36 @@ def test_blocks_share_tiles(hopper, monkeypatch, request, rounds):
     pytest.fail("no candidate shares its tiles")
 
 
+@slow
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+def test_mma_blocks_share_a_deep_tile(cuda, monkeypatch, precision):
+    monkeypatch.setenv("KILN_CUDA_AS", "sm_80")
+    model, all_feeds = dense("m", 40, 9216, residual=True, sizes=[{"m": 30}, {"m": 1}, {"m": 70}])
+    shapes = {name: [(1, size), (30, size), (70, size)] for name, size in {"x": 9216, "r": 40}.items()}
+    for candidate in range(8):
+        monkeypatch.setenv("KILN_TACTIC", f"gemm.mma:{candidate},map.generic:0")
+        engine = kilnrt.build(model, cuda, precision, shapes=shapes, disable=["gemm.streaming"])
+        if "split-K" in str(engine.describe()):
+            for feeds in all_feeds * 2:
+                assert_outputs_match(engine.run(feeds), reference(model, feeds), TOLERANCES[precision])
+            return
+    pytest.fail("no candidate shares its tiles")
+
+
+@slow
+@pytest.mark.parametrize("name", ["ragged", "3x3"])
+def test_fp8_as_on_ada(hopper, monkeypatch, name):
+    """The CPU rounds to the same codes, so only the sums may differ."""
+    monkeypatch.setenv("KILN_CUDA_AS", "sm_89")
+    monkeypatch.setenv("KILN_TACTIC", "gemm.mma:0")
+    model, (feeds,) = {"ragged": dense(77, 48, 208, residual=True), "3x3": CASES["3x3"]()}[name]
+    options = {"calibration": [feeds], "unquantized_precision": "fp32", "disable": ["fp16-fallback"]}
+    on_gpu, on_cpu = (kilnrt.build(model, device, "fp8", **options) for device in ("cuda", "cpu"))
+    products = [layer for layer in on_gpu.describe()["layers"] if layer["tactic"] == "gemm.mma"]
+    assert [layer["inputs"][0]["dtype"] for layer in products] == ["float8_e4m3fn"]
+    assert_outputs_match(on_gpu.run(feeds, check=True), on_cpu.run(feeds), 1e-3)
+
+
 @pytest.mark.parametrize("name", cases(LINES))
 def test_line(hopper, check, name):
     check(LINES[name], "gemm.back_to_back", "fp16")

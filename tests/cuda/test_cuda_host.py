@@ -118,13 +118,13 @@ def test_an_engine_built_ahead_is_checked_once_on_its_gpu(tmp_path):
         assert "retuned" not in process.stderr
 
 
-@pytest.mark.parametrize("arch", ["sm_89", "sm_100", "sm_120"])
-def test_fp8_gives_way_where_it_has_no_tensor_core_kernel(tmp_path, arch):
+@pytest.mark.parametrize("arch", ["sm_86", "sm_89", "sm_100", "sm_120"])
+def test_fp8_runs_on_tensor_cores_or_gives_way(tmp_path, arch):
     nodes = [node("MatMul", "x w")]
     (tmp_path / "m.onnx").write_bytes(make_model(nodes, {"x": (256, 64)}, constants={"w": noise(64, 64)}))
     flags = ["--arch", arch, "--precision", "fp8", "--calibration-method", "placeholder"]
     process = on_double("inspect", tmp_path / "m.onnx", *flags)
-    assert "lacks fp8" in process.stderr
+    assert ("lacks fp8" in process.stderr) == (arch == "sm_86")
     assert "gemm.mma" in process.stdout
 
 

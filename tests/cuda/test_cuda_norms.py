@@ -122,11 +122,10 @@ def layers_of(engine):
 
 
 @pytest.fixture
-def folded(hopper, cuda, monkeypatch, request):
+def folded(gemm_family, cuda):
     def build(model, **options):
-        first = ":0,map.generic:0,reduce.generic:0" if request.config.getoption("--double") else ""
-        monkeypatch.setenv("KILN_TACTIC", f"gemm.wgmma{first}")
-        return kilnrt.build(model, cuda, "fp16", disable=["gemm.back_to_back", "gemm.mma"], **options)
+        others = ["gemm.back_to_back", "gemm.mma"] if gemm_family == "gemm.wgmma" else []
+        return kilnrt.build(model, cuda, "fp16", disable=others, **options)
 
     return build
 

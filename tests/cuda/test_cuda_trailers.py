@@ -71,11 +71,9 @@ CASES = {
 
 
 @pytest.fixture
-def check(hopper, cuda, monkeypatch, request):
+def check(gemm_family, cuda):
     def run(model):
-        first = ":0,map.generic:0,reduce.generic:0" if request.config.getoption("--double") else ""
-        monkeypatch.setenv("KILN_TACTIC", f"gemm.wgmma{first}")
-        engine = kilnrt.build(model, cuda, "fp16", disable=["gemm.mma"])
+        engine = kilnrt.build(model, cuda, "fp16", disable=["gemm.mma"] if gemm_family == "gemm.wgmma" else [])
         rows = engine.inputs[0].shape[0]
         for count in [rows] if isinstance(rows, int) and rows > 0 else [1, 131]:
             feeds = {"x": noise(count, DEPTH)}
@@ -88,8 +86,9 @@ def check(hopper, cuda, monkeypatch, request):
 @pytest.mark.parametrize(
     "name", [name if name == "geglu" else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
 )
-def test_only_products_follow_the_cast(check, name):
-    assert check(CASES[name]()) == ["map.generic"] + ["gemm.wgmma"] * (3 if name == "normed_heads" else 1)
+def test_only_products_follow_the_cast(check, gemm_family, name):
+    too_wide = ["reduce.generic"] if (gemm_family, name) == ("gemm.mma", "norm_of_256") else []  # for one warp
+    assert check(CASES[name]()) == ["map.generic"] + [gemm_family] * (3 if name == "normed_heads" else 1) + too_wide
 
 
 @pytest.mark.slow

@@ -238,8 +238,7 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
                 load_operand(keys, stage.keys[row] + STEP * step + lane / 8 % 2 * PADDING);
                 UNROLLED_FOR (int i = 0; i < 2 * ROW_TILES; i++) {
                     multiply_fragments<Operand>(&scores[i / 2][key / 2 + i % 2 * 4],
-                                                queries[i / 2][HOLDS_QUERIES ? step : 0], keys, i % 2 * 2,
-                                                i % 2 * 2 + 1);
+                                                queries[i / 2][HOLDS_QUERIES ? step : 0], keys, i % 2);
                 }
             }
         }
@@ -269,7 +268,7 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
                 load_values(values, stage, key_warp * WARP_KEYS + key, 16 * step);
                 UNROLLED_FOR (int i = 0; i < 2 * ROW_TILES; i++) {
                     multiply_fragments<Operand>(&results[i / 2][8 * step + i % 2 * 4], weights[i / 2][key / STEP],
-                                                values, i % 2 * 2, i % 2 * 2 + 1);
+                                                values, i % 2);
                 }
             }
         }

@@ -270,7 +270,7 @@ convolve(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap map, WeightPrefetch we
             shrink_registers<PRODUCER_REGISTERS>();
         if (warp == PRODUCER_WARP && elected()) {
             load_slices(args, map, shared);
-            weight_prefetch.prefetch();
+            prefetch_in_bulk(weight_prefetch);
         } else if (warp == PRODUCER_WARP + 1 && elected()) {
             load_weights(args, shared);
         }

@@ -7,7 +7,8 @@ enum { KIB = 1024 };
 enum {
     TURING = GPU_MMA,
     AMPERE = TURING | GPU_WIDE_MMA | GPU_ASYNC_COPY,
-    BLACKWELL = AMPERE | GPU_CLUSTERS,
+    ADA = AMPERE | GPU_FLOAT8,
+    BLACKWELL = ADA | GPU_CLUSTERS,
     HOPPER = BLACKWELL | GPU_LARGE_CLUSTERS | GPU_WGMMA,
 };
 
@@ -29,7 +30,7 @@ static const KnownGpu known_gpus[] = {
     {80, AMPERE, 108, 163, 164, 40960, 1555, 2400, "12 or 13"},           // A100
     {86, AMPERE, 72, 99, 100, 6144, 600, 1000, "12 or 13"},               // A10
     {87, AMPERE, 16, 163, 164, 4096, 205, 1000, "12 or 13"},              // Jetson Orin
-    {89, AMPERE, 58, 99, 100, 49152, 300, 1000, "12 or 13"},              // L4
+    {89, ADA, 58, 99, 100, 49152, 300, 1000, "12 or 13"},                 // L4
     {90, HOPPER, 132, 227, 228, 51200, 3350, 2400, "12 or 13"},           // H100
     {100, BLACKWELL, 148, 227, 228, 129024, 8000, 2400, "12.8 or newer"}, // B200
     {103, BLACKWELL, 148, 227, 228, 129024, 8000, 2400, "12.9 or newer"}, // B300
@@ -73,7 +74,7 @@ bool target_multiplies(const GpuTarget *target, DType dtype) {
     case KILN_UINT8: return target_has(target, GPU_MMA);
     case KILN_BFLOAT16:
     case KILN_FLOAT32: return target_has(target, GPU_WIDE_MMA);
-    case KILN_FLOAT8_E4M3FN: return target_has(target, GPU_WGMMA);
+    case KILN_FLOAT8_E4M3FN: return target_has(target, GPU_FLOAT8);
     default: return false;
     }
 }

@@ -15,6 +15,7 @@ typedef enum {
     GPU_CLUSTERS = 8,        // and TMA, and programmatic dependent launch
     GPU_LARGE_CLUSTERS = 16, // of 16 blocks
     GPU_WGMMA = 32,
+    GPU_FLOAT8 = 64, // tensor cores for E4M3
 } GpuFeature;
 
 typedef struct {

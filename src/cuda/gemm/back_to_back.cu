@@ -252,7 +252,7 @@ gemm(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap first_map, GRID_CONSTANT T
             shrink_registers<PRODUCER_REGISTERS>();
         if (warp == WARPS && elected()) {
             Producer{args, first_map, addend_map, base}.run();
-            weight_prefetch.prefetch();
+            prefetch_in_bulk(weight_prefetch);
         }
     } else {
         if constexpr (CONSUMER_REGISTERS > 0)

@@ -1,5 +1,7 @@
 #include "cuda/gemm/problem.h"
 
+#include <unistd.h>
+
 GemmProblem problem_create(const Group *group, const Node *node, const Node *addend) {
     const Gemm gemm = gemm_of(node);
     GemmProblem problem = {
@@ -72,6 +74,18 @@ bool triggers_late(double estimate_us) {
 int64_t problem_tiles(const Gemm *gemm, const KernelArgs *call, int tile_m, int tile_n) {
     return size_in(call, gemm->batch) * divide_up(size_in(call, gemm->m), tile_m) *
            divide_up(size_in(call, gemm->n), tile_n);
+}
+
+int partial_sums_bytes(int sums_per_thread) {
+    const int flag_bytes = 128;
+    return WARP * sums_per_thread * 4 + flag_bytes;
+}
+
+uint64_t partial_sums_token(void) {
+    uint64_t token;
+    if (getentropy(&token, sizeof token) != 0)
+        fail(KILN_INTERNAL, "the system gives no random numbers");
+    return token;
 }
 
 Prelude problem_prelude(Arena *arena, const GemmProblem *problem, int tile_n) {

@@ -41,6 +41,9 @@ double problem_memory_us(const GemmProblem *problem, const GpuTarget *target);
 bool triggers_late(double estimate_us);
 // The number of tiles in a call.
 int64_t problem_tiles(const Gemm *gemm, const KernelArgs *call, int tile_m, int tile_n);
+// For cuda/gemm/stream_k.cuh: a warp's place in the workspace, and a kernel's token.
+int partial_sums_bytes(int sums_per_thread);
+uint64_t partial_sums_token(void);
 // With Accumulator, IS_SPLIT, BATCH, SHAPE_M, SHAPE_N, SHAPE_K and TILE_N.
 Prelude problem_prelude(Arena *arena, const GemmProblem *problem, int tile_n);
 

@@ -1,6 +1,7 @@
 // What the producers of the wgmma GEMM kernels share.
 #pragma once
 
+#include "gemm/weight_prefetch.cuh"
 #include "primitives/pipeline.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -26,15 +27,9 @@ DEVICE void load_slice(const Args &args, const TensorMap &map, u32 batch, int li
         tma_load(to, map, barrier, at);
 }
 
-// From gpu_weight_prefetch.
-struct WeightPrefetch {
-    const char *data;
-    u64 size;
-
-    // Starts to bring this block's share into the L2 cache.
-    DEVICE void prefetch() const {
-        constexpr u32 PIECE_BYTES = 4096;
-        for (u32 at = blockIdx.x * PIECE_BYTES; at < size; at += gridDim.x * PIECE_BYTES)
-            prefetch_to_l2(data + at, min(PIECE_BYTES, (u32)size - at));
-    }
-};
+// Starts to bring this block's share into the L2 cache. One thread calls it.
+DEVICE void prefetch_in_bulk(WeightPrefetch weights) {
+    constexpr u32 PIECE_BYTES = 4096;
+    for (u32 at = blockIdx.x * PIECE_BYTES; at < weights.size; at += gridDim.x * PIECE_BYTES)
+        prefetch_to_l2(weights.data + at, min(PIECE_BYTES, (u32)weights.size - at));
+}

@@ -5,8 +5,6 @@
 #include "cuda/gemm/packing.h"
 #include "cuda/gemm/trailers.h"
 
-#include <unistd.h>
-
 enum { PROPOSALS = 7, PREFETCHERS = 8 };
 
 typedef struct {
@@ -157,8 +155,8 @@ static void load(Kernel *kernel, Bytes built) {
                             .cluster = config->split_k * config->multicast};
     state->resident_clusters = target->multiprocessors * config->blocks_per_sm / config->multicast;
     kernel->workspace = dim_of(wgmma_workspace(config, target));
-    if (config->stream_k && getentropy(&state->token, sizeof state->token) != 0)
-        fail(KILN_INTERNAL, "the system gives no random numbers");
+    if (config->stream_k)
+        state->token = partial_sums_token();
     const WgmmaProblem *problem = &state->problem;
     if (problem->packed)
         weights_request(kernel, &problem->problem, weight_order(&problem->a, &kernel->config));

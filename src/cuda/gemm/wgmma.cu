@@ -403,7 +403,7 @@ gemm(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap a_map, GRID_CONSTANT Tenso
             shrink_registers<PRODUCER_REGISTERS>();
         if (warp == PRODUCER_WARP && elected()) {
             Producer{args, a_map, other_map, shared, TileScheduler(args)}.run();
-            weight_prefetch.prefetch();
+            prefetch_in_bulk(weight_prefetch);
         }
     } else {
         if constexpr (CONSUMER_REGISTERS > 0)

@@ -79,9 +79,8 @@ WgmmaLayout wgmma_layout(const WgmmaProblem *problem, const WgmmaConfig *config)
 }
 
 int64_t wgmma_workspace(const WgmmaConfig *config, const GpuTarget *target) {
-    const int64_t flag_bytes = 128;
     return (int64_t)config->stream_k * target->multiprocessors * 4 * config->warpgroups *
-           ((int64_t)WARP * sums_per_thread(config) * 4 + flag_bytes);
+           partial_sums_bytes(sums_per_thread(config));
 }
 
 typedef struct {

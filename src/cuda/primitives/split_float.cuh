@@ -34,12 +34,16 @@ DEVICE void split_pair(SplitFragment &fragment, int word, float low, float high)
 }
 
 // From two loads of float32 matrices, 8 depths apart. So a pair holds depths d and d + 8, in both operands.
+DEVICE void split_matrices(SplitFragment &fragment, const u32 (&first)[4], const u32 (&second)[4]) {
+    UNROLLED_FOR (int i = 0; i < 4; i++)
+        split_pair(fragment, i, __uint_as_float(first[i]), __uint_as_float(second[i]));
+}
+
 DEVICE void load_split(SplitFragment &fragment, u32 first_address, u32 second_address) {
     u32 first[4], second[4];
     load_matrices(first, first_address);
     load_matrices(second, second_address);
-    UNROLLED_FOR (int i = 0; i < 4; i++)
-        split_pair(fragment, i, __uint_as_float(first[i]), __uint_as_float(second[i]));
+    split_matrices(fragment, first, second);
 }
 
 // Calls multiply(term of a, term of b) for the five products after the leading one, the smallest first.
@@ -51,10 +55,10 @@ template <typename Multiply> DEVICE void for_lesser_products(Multiply multiply) 
     multiply(0, 1);
 }
 
-// As mma(), with words b0 and b1 of a fragment, for any operand type.
+// As mma(), for any operand type, with the first or the second 8 lines of `b`, each of which has two words.
 template <typename T, typename Sum>
-DEVICE void multiply_fragments(Sum *d, const u32 (&a)[FRAGMENT_WORDS<T>], const u32 (&b)[FRAGMENT_WORDS<T>], int b0,
-                               int b1) {
+DEVICE void multiply_fragments(Sum *d, const u32 (&a)[FRAGMENT_WORDS<T>], const u32 (&b)[FRAGMENT_WORDS<T>], int half) {
+    const int b0 = 2 * half, b1 = b0 + 1;
     if constexpr (is_type<T, SplitFloat>) {
         float leading[4] = {}, lesser[4] = {};
         for_lesser_products([&](int i, int j) { mma<bf16>(lesser, term_of(a, i), b[4 * j + b0], b[4 * j + b1]); });

@@ -45,7 +45,7 @@ template <bool TRANSPOSE = false, int COUNT> DEVICE void load_matrices(u32 (&to)
 //     b0           bytes 4q .. 4q+3 of row r;              b1           the same, 16 bytes on
 //     d[0], d[1]   row r, columns 2q and 2q + 1;           d[2], d[3]   the same in row r + 8
 
-// T is f16, or from sm_80 on bf16 or Tf32.
+// T is f16, from sm_80 on bf16 or Tf32, and from sm_89 on E4m3, for which NVRTC must be 12.4 or newer.
 template <typename T> DEVICE void mma(float *d, const u32 (&a)[4], u32 b0, u32 b1) {
 #define MMA(form)                                                                                   \
     asm("mma.sync.aligned." form " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
@@ -56,6 +56,8 @@ template <typename T> DEVICE void mma(float *d, const u32 (&a)[4], u32 b0, u32 b
         MMA("m16n8k16.row.col.f32.f16.f16.f32");
     else if constexpr (is_type<T, bf16>)
         MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
+    else if constexpr (is_type<T, E4m3>)
+        MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32");
     else
         MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
 #else
