@@ -11,6 +11,8 @@
 //
 // For each tile of keys, all THREADS wait for their own cp.async and meet at one __syncthreads, which shows that stage
 // to everyone and frees the other. With one stage, they also meet before they fill it again.
+//
+// Split floats arrive in a tile of their own, and all threads share the work of splitting that into the one stage.
 #include "prelude.cuh"
 
 #include "attention/softmax.cuh"
@@ -19,15 +21,20 @@
 constexpr int THREADS = 32 * ROW_WARPS * KEY_WARPS, TILE_ROWS = 16 * ROW_TILES * ROW_WARPS;
 constexpr int TILE_KEYS = WARP_KEYS * KEY_WARPS, DEPTH_STEPS = (DEPTH + STEP - 1) / STEP,
               COLUMN_STEPS = (VALUE_DEPTH + 15) / 16;
-constexpr int PADDING = 16 / sizeof(Operand);
+#if IS_SPLIT
+typedef bf16 Term;
+#else
+typedef Operand Term;
+#endif
+constexpr int TERMS = FRAGMENT_WORDS<Operand> / 4, PADDING = 16 / sizeof(Term);
 typedef u32 Fragment[FRAGMENT_WORDS<Operand>];
 constexpr bool HOLDS_QUERIES = DEPTH_STEPS * ROW_TILES * FRAGMENT_WORDS<Operand> <= 32; // in registers
 typedef Softmax<HAS_BIAS || IS_CAPPED ? NATURAL_SCORES : RAW_SCORES> RowSoftmax;
 
 // Rows are an odd multiple of 16 bytes apart, which avoids bank conflicts.
 struct Stage {
-    alignas(16) Operand keys[TILE_KEYS][STEP * DEPTH_STEPS + PADDING];
-    alignas(16) Operand values[TILE_KEYS][16 * COLUMN_STEPS + PADDING];
+    alignas(16) Term keys[TERMS][TILE_KEYS][STEP * DEPTH_STEPS + PADDING];
+    alignas(16) Term values[TERMS][TILE_KEYS][16 * COLUMN_STEPS + PADDING];
 };
 
 // One warp's results for a tile of rows, by lane.
@@ -37,7 +44,10 @@ struct Partial {
 };
 
 struct Shared {
-    alignas(16) Operand queries[TILE_ROWS][STEP * DEPTH_STEPS + PADDING];
+    alignas(16) Term queries[TERMS][TILE_ROWS][STEP * DEPTH_STEPS + PADDING];
+#if IS_SPLIT
+    alignas(16) float keys[TILE_KEYS][STEP * DEPTH_STEPS], values[TILE_KEYS][16 * COLUMN_STEPS];
+#endif
     union {
         Stage stages[STAGES];
         Partial partials[KEY_WARPS > 1 ? ROW_WARPS *ROW_TILES : 1][KEY_WARPS];
@@ -45,9 +55,9 @@ struct Shared {
 };
 
 // Starts copying LENGTH elements from row_at(row) into each of the first `rows`. The rest of the tile becomes zero.
-template <int LENGTH, int HEIGHT, int PITCH, typename RowAt>
-DEVICE void copy_tile(Operand (&tile)[HEIGHT][PITCH], Index rows, RowAt row_at) {
-    constexpr int PIECES = (PITCH - PADDING) / COPIED_ELEMENTS;
+template <int LENGTH, typename T, int HEIGHT, int PITCH, typename RowAt>
+DEVICE void copy_tile(T (&tile)[HEIGHT][PITCH], Index rows, RowAt row_at) {
+    constexpr int PIECES = PITCH / STEP * STEP / COPIED_ELEMENTS;
     UNROLLED_FOR (int first = 0; first < HEIGHT * PIECES; first += THREADS) {
         const u32 piece = first + threadIdx.x, row = piece / PIECES, column = piece % PIECES * COPIED_ELEMENTS;
         const bool exists = (Index)row < rows && (LENGTH % 16 == 0 || column < LENGTH);
@@ -58,19 +68,30 @@ DEVICE void copy_tile(Operand (&tile)[HEIGHT][PITCH], Index rows, RowAt row_at) 
 }
 
 #if IS_SPLIT
-DEVICE void load_operand(Fragment &to, const Operand *row) {
-    load_split(to, shared_address(row), shared_address(row + 8));
-}
-
-DEVICE void load_values(Fragment &to, const Stage &stage, u32 key, u32 column) {
-    UNROLLED_FOR (int i = 0; i < 4; i++) {
-        const u32 row = key + i % 2 * 8 + first_own_column(), own = column + i / 2 * 8 + threadIdx.x % 32 / 4;
-        split_pair(to, i, stage.values[row][own].value, stage.values[row + 1][own].value);
+// Fills a tile with the terms of four_at(row, column).
+template <int HEIGHT, int PITCH, typename FourAt>
+DEVICE void split_tile(Term (&tile)[TERMS][HEIGHT][PITCH], FourAt four_at) {
+    constexpr u32 PIECES = (PITCH - PADDING) / 4;
+#pragma unroll 4
+    for (u32 first = 0; first < HEIGHT * PIECES; first += THREADS) {
+        const u32 row = (first + threadIdx.x) / PIECES, column = (first + threadIdx.x) % PIECES * 4;
+        if (HEIGHT * PIECES % THREADS && row >= HEIGHT)
+            break;
+        const Vector<float, 4> four = four_at(row, column);
+        Fragment terms;
+        split_pair(terms, 0, four.at[0], four.at[1]);
+        split_pair(terms, 1, four.at[2], four.at[3]);
+        UNROLLED_FOR (int i = 0; i < TERMS; i++)
+            *(Vector<u32, 2> *)&tile[i][row][column] = {{terms[4 * i], terms[4 * i + 1]}};
     }
 }
-#else
-DEVICE void load_operand(Fragment &to, const Operand *row) {
-    load_matrices(to, shared_address(row));
+#endif
+
+// The thread names one row of a matrix.
+template <bool TRANSPOSE = false, int HEIGHT, int PITCH>
+DEVICE void load_operand(Fragment &to, const Term (&tile)[TERMS][HEIGHT][PITCH], u32 row, u32 column) {
+    UNROLLED_FOR (int i = 0; i < TERMS; i++)
+        load_matrices<TRANSPOSE>((u32(&)[4])to[4 * i], shared_address(&tile[i][row][column]));
     if constexpr (is_type<Operand, Tf32>) {
         UNROLLED_FOR (int i = 0; i < 4; i++)
             to[i] = round_to_tf32(to[i]);
@@ -82,12 +103,11 @@ DEVICE void load_values(Fragment &to, const Stage &stage, u32 key, u32 column) {
     const u32 lane = threadIdx.x % 32;
     if constexpr (is_type<Operand, Tf32>) {
         UNROLLED_FOR (int i = 0; i < 4; i++)
-            to[i] = round_to_tf32(stage.values[key + lane % 4 * 2 + i % 2][column + i / 2 * 8 + lane / 4].bits);
+            to[i] = round_to_tf32(stage.values[0][key + lane % 4 * 2 + i % 2][column + i / 2 * 8 + lane / 4].bits);
     } else {
-        load_matrices<true>(to, shared_address(&stage.values[key + lane % 16][column + lane / 16 * 8]));
+        load_operand<true>(to, stage.values, key + lane % 16, column + lane / 16 * 8);
     }
 }
-#endif
 
 // The rows of one block.
 struct RowTile {
@@ -172,11 +192,17 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
     UNROLLED_FOR (int i = 0; i < 2 * ROW_TILES; i++)
         rows[i / 2][i % 2] = tile.row(warp_row + 8 * i + lane / 4);
     const auto fetch = [&](Stage &stage, Index first) {
+#if IS_SPLIT
+        auto &keys = shared.keys;
+        auto &values = shared.values;
+#else
+        auto &keys = stage.keys[0];
+        auto &values = stage.values[0];
+#endif
         if (first < end_key) {
             const Index present = HAS_RAGGED_KEYS ? KEYS - first : TILE_KEYS;
-            copy_tile<DEPTH>(stage.keys, present,
-                             [&](Index i) { return KEY_ROW(tile.batch, tile.key_head, first + i); });
-            copy_tile<VALUE_DEPTH>(stage.values, present,
+            copy_tile<DEPTH>(keys, present, [&](Index i) { return KEY_ROW(tile.batch, tile.key_head, first + i); });
+            copy_tile<VALUE_DEPTH>(values, present,
                                    [&](Index i) { return VALUE_ROW(tile.batch, tile.key_head, first + i); });
         }
         commit_copies();
@@ -195,11 +221,24 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
     pdl_wait();
     pdl_trigger();
     fetch_biases(start_key);
-    copy_tile<DEPTH>(shared.queries, tile.all_rows - tile.first_row, [&](Index i) {
+    const auto query_row = [&](Index i) {
         const Row row = tile.row(i);
         return QUERY_ROW(row.batch, row.head, row.query);
-    });
+    };
+#if IS_SPLIT
     fetch(shared.stages[0], start_key);
+    split_tile(shared.queries, [&](u32 row, u32 column) {
+        typedef Vector<float, COPIED_ELEMENTS> Piece;
+        Vector<float, 4> four = {};
+        UNROLLED_FOR (int i = 0; i < 4; i += COPIED_ELEMENTS)
+            if (DEPTH % 16 == 0 || column < DEPTH)
+                *(Piece *)&four.at[i] = *(const Piece *)(query_row(row) + column + i);
+        return four;
+    });
+#else
+    copy_tile<DEPTH>(shared.queries[0], tile.all_rows - tile.first_row, query_row);
+    fetch(shared.stages[0], start_key);
+#endif
 
     float results[ROW_TILES][8 * COLUMN_STEPS] = {};
     RowSoftmax softmaxes[ROW_TILES];
@@ -207,21 +246,28 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
     u32 turn = 0;
     for (Index tile_key = start_key; tile_key < end_key; tile_key += TILE_KEYS, turn = (turn + 1) % STAGES) {
         const Index first_key = tile_key + key_warp * WARP_KEYS;
-        if (STAGES == 1 && tile_key > start_key) {
+        if (STAGES == 1 && !IS_SPLIT && tile_key > start_key) {
             __syncthreads();
             fetch(shared.stages[0], tile_key);
         }
         wait_for_copies<0>();
         __syncthreads();
-        if (STAGES > 1)
+#if IS_SPLIT
+        split_tile(shared.stages[0].keys,
+                   [&](u32 row, u32 column) { return (Vector<float, 4> &)shared.keys[row][column]; });
+        split_tile(shared.stages[0].values,
+                   [&](u32 row, u32 column) { return (Vector<float, 4> &)shared.values[row][column]; });
+        __syncthreads();
+#endif
+        if (STAGES > 1 || IS_SPLIT)
             fetch(shared.stages[(turn + 1) % STAGES], tile_key + TILE_KEYS);
         const Stage &stage = shared.stages[turn];
 
         const auto load_queries = [&](int step) {
             UNROLLED_FOR (int i = 0; i < ROW_TILES; i++) {
                 const u32 row = (row_warp * ROW_TILES + i) * 16 + lane % 16;
-                load_operand(queries[i][HOLDS_QUERIES ? step : 0],
-                             shared.queries[row] + STEP * step + lane / 16 * PADDING);
+                load_operand(queries[i][HOLDS_QUERIES ? step : 0], shared.queries, row,
+                             STEP * step + lane / 16 * PADDING);
             }
         };
         if (HOLDS_QUERIES && tile_key == start_key) {
@@ -235,7 +281,7 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
             UNROLLED_FOR (int key = 0; key < WARP_KEYS; key += 16) {
                 Fragment keys;
                 const u32 row = key_warp * WARP_KEYS + key + lane / 16 * 8 + lane % 8;
-                load_operand(keys, stage.keys[row] + STEP * step + lane / 8 % 2 * PADDING);
+                load_operand(keys, stage.keys, row, STEP * step + lane / 8 % 2 * PADDING);
                 UNROLLED_FOR (int i = 0; i < 2 * ROW_TILES; i++) {
                     multiply_fragments<Operand>(&scores[i / 2][key / 2 + i % 2 * 4],
                                                 queries[i / 2][HOLDS_QUERIES ? step : 0], keys, i % 2);
