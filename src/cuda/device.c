@@ -72,6 +72,7 @@ static void pose_as_older(Gpu *gpu) {
         (int)min_i64(target->shared_per_multiprocessor, older.shared_per_multiprocessor);
     // Code for "sm_90a" runs on no later GPU.
     target->features = older.features & ~(GPU_WGMMA | GPU_LARGE_CLUSTERS);
+    target->lanes = older.lanes;
     target->mma_bytes_per_cycle = older.mma_bytes_per_cycle;
     gpu->builds_ptx = true;
 }

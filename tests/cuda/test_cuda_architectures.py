@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import kiln, make_model, node, noise
+from helpers import ROOT, kiln, make_model, node, noise
 from onnx import TensorProto
 
 GENERIC_ONLY = ["--disable", "gemm.wgmma,gemm.mma,gemm.gemv,depthwise,conv.squeeze_excite"]
@@ -66,6 +66,16 @@ def test_kernels_compile_with_nvrtc_12(model, nvrtc_12, tmp_path, sm, options):
     build = kiln("build", model, "-o", tmp_path / "e", "--arch", f"sm_{sm}", "--verbose", *options, env=environment)
     assert "does not compile" not in build.stderr
     assert f"any sm_{sm} GPU" in build.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("sm", "precision"), [("61", "fp32"), ("70", "fp16")])
+@pytest.mark.parametrize("path", sorted((ROOT / "tests/cases").rglob("model.onnx")), ids=lambda path: path.parent.name)
+def test_every_case_compiles_for_pascal_and_volta(nvrtc_12, path, sm, precision):
+    environment = os.environ | {"KILN_CUDA_LIBRARIES": str(nvrtc_12)}
+    report = kiln("inspect", path, "--arch", f"sm_{sm}", "--precision", precision, "--verbose", env=environment)
+    assert "does not compile" not in report.stderr
+    assert f"any sm_{sm} GPU" in report.stdout
 
 
 @pytest.mark.slow

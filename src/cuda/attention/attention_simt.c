@@ -27,7 +27,7 @@ static SimtAttentionState state_of(const Attention *attention, const SimtAttenti
 }
 
 static double estimate_us(const GpuTarget *gpu, const Attention *attention, const SimtAttentionConfig *config) {
-    const double products_per_us = 1.3e5; // of one multiprocessor
+    const double products_per_us = 0.6 * gpu->lanes * gpu->cycles_per_us; // of one multiprocessor
     const int rows = config->rows;
     const double keys = TILE_KEYS * attention_tiles_seen(attention, SIDE * rows, TILE_KEYS);
     const double depths =

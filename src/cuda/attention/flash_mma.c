@@ -35,16 +35,21 @@ static Attention flash_attention_of(const Group *group) {
 static FlashMmaState state_of(const Attention *attention, const FlashMmaConfig *config) {
     enum { ROW_PADDING = 16, VECTORS_BYTES = WARP * 16 };
     const int columns = (int)round_up(attention->value_depth.constant, 16);
-    const int step_bytes = attention->is_split ? 4 * SPLIT_DEPTH : 32;
-    const int key_pitch = (int)round_up(attention->depth.constant * operand_size(attention), step_bytes) + ROW_PADDING;
+    const int terms = attention->is_split ? SPLIT_TERMS : 1,
+              term_size = attention->is_split ? 2 : operand_size(attention);
+    const int depth = (int)round_up(attention->depth.constant, 32 / term_size);
+    const int key_pitch = terms * (depth * term_size + ROW_PADDING),
+              value_pitch = terms * (columns * term_size + ROW_PADDING);
     FlashMmaState state = {.tile_rows = 16 * config->row_tiles * config->row_warps,
                            .tile_keys = config->warp_keys * config->key_warps,
                            .threads = WARP * config->row_warps * config->key_warps,
                            .partial_bytes = (columns / 8 + 1) * VECTORS_BYTES,
                            .merging_threads = columns / 16 * WARP};
-    const int stages = config->stages * state.tile_keys * (key_pitch + operand_size(attention) * columns + ROW_PADDING);
+    const int stages = config->stages * state.tile_keys * (key_pitch + value_pitch);
     const int partials = config->key_warps > 1 ? state.tile_rows / 16 * config->key_warps : 0;
     state.shared_bytes = state.tile_rows * key_pitch + (int)max_i64(stages, (int64_t)partials * state.partial_bytes);
+    if (attention->is_split)
+        state.shared_bytes += state.tile_keys * (depth + columns) * operand_size(attention);
     const Dim rows = dim_mul(attention->queries, dim_div(attention->heads, attention->key_heads));
     state.blocks = dim_mul(dim_mul(attention->batch, attention->key_heads), dim_div_up(rows, dim_of(state.tile_rows)));
     return state;
@@ -68,8 +73,8 @@ static double estimate_us(const GpuTarget *gpu, const Attention *attention, cons
     const double depths = (double)(attention->depth.constant + attention->value_depth.constant);
     const double scores = (double)state.tile_rows * state.tile_keys,
                  tile_bytes = operand_size(attention) * depths * state.tile_keys;
-    const double reading = config->row_warps * tile_bytes / shared_bytes_per_cycle *
-                           (attention->is_split ? 1 + SPLIT_INSTRUCTIONS / 2.0 : 1);
+    const double reading = (attention->is_split ? 1.5 * config->row_warps + SPLIT_INSTRUCTIONS : config->row_warps) *
+                           tile_bytes / shared_bytes_per_cycle;
     const double computing =
         fmax(scores * depths / products_per_cycle, reading) + scores * cycles_per_score + tile_cycles;
     const double fetching = tile_bytes / fetched_bytes_per_cycle;
@@ -80,11 +85,12 @@ static double estimate_us(const GpuTarget *gpu, const Attention *attention, cons
     const double tiles = ceil(attention_tiles_seen(attention, state.tile_rows, state.tile_keys) / config->splits);
     // What one block waits for is hidden by the others on its multiprocessor.
     const double waiting =
-        fmax(tiles - 1, 0) * (config->stages > 1 ? latency_cycles / 2 : latency_cycles + fmin(computing, fetching)) +
+        fmax(tiles - 1, 0) * (config->stages > 1 || attention->is_split ? latency_cycles / 2
+                                                                        : latency_cycles + fmin(computing, fetching)) +
         2 * latency_cycles;
     const double merging = config->key_warps > 1 ? state.tile_rows * config->key_warps * depths / 32 : 0;
     return LAUNCH_US * (config->splits > 1 ? 2 : 1) +
-           blocks * (tiles * fmax(computing, fetching) + merging + waiting / together) / CYCLES_PER_US;
+           blocks * (tiles * fmax(computing, fetching) + merging + waiting / together) / gpu->cycles_per_us;
 }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
@@ -104,7 +110,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
             FlashMmaConfig config = {grids[i][0], grids[i][1], grids[i][2], keys, .stages = 2, .splits = 1};
             const FlashMmaState state = state_of(&attention, &config);
             if (dim_upper_bound(attention.keys) <= state.tile_keys || state.shared_bytes > gpu->shared_per_block ||
-                !target_has(gpu, GPU_ASYNC_COPY))
+                !target_has(gpu, GPU_ASYNC_COPY) || attention.is_split)
                 config.stages = 1;
             if (state_of(&attention, &config).shared_bytes > gpu->shared_per_block ||
                 registers_needed(&attention, &config) > MOST_REGISTERS)

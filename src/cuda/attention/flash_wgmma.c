@@ -83,7 +83,7 @@ static double estimate_us(const GpuTarget *gpu, const FlashWgmmaState *state, co
     const double step = fmax(groups * tile, 2 * keys * depths / fetched_bytes_per_cycle) + exchange_cycles;
     const double cycles = fmax(rounds * mean_tiles, most_tiles) * step +
                           rounds * (groups * group_cycles + state->columns * column_cycles);
-    return LAUNCH_US + cycles / CYCLES_PER_US;
+    return LAUNCH_US + cycles / gpu->cycles_per_us;
 }
 
 // As many stages as fit and are of use; false if too few do.

@@ -35,7 +35,8 @@ static double estimate_us(const Device *device, const OnChipPlan *plan) {
                           0.15 * (double)each * busy + (double)plan->teams_at / weight_bytes_per_cycle;
     // Part of a launch's cost is the wait for the first loads, which the cycles count already.
     const double counted_us = 0.6;
-    return fmax(LAUNCH_US - counted_us + cycles / CYCLES_PER_US, group_memory_us(device, plan->group));
+    return fmax(LAUNCH_US - counted_us + cycles / gpu_target(device)->cycles_per_us,
+                group_memory_us(device, plan->group));
 }
 
 // Tiles that differ only in their outer proportions take about the same time. This is equal for those.

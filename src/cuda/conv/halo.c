@@ -118,7 +118,8 @@ static double estimate_us(const ConfigSearch *search, const HaloConfig *config, 
     const double cycles =
         at_once > 1 ? (rounds - 1) * contended(gemms, epilogue) + gemms + epilogue : rounds * (gemms + epilogue);
     const double first_load = (double)layout->a_stage / bytes_in;
-    return LAUNCH_US + contended((cycles + first_load) / CYCLES_PER_US, problem_memory_us(problem, search->target));
+    return LAUNCH_US +
+           contended((cycles + first_load) / search->target->cycles_per_us, problem_memory_us(problem, search->target));
 }
 
 // Shares out the room among the stages. Returns whether there are enough.

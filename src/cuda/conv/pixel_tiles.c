@@ -178,7 +178,7 @@ static double estimate_us(const Device *device, const PixelWork *work, const Pix
     const double warps = (double)dim_typical(pixel_tiles_blocks(work->image, config)) *
                          (double)divide_up(pixel_tiles_threads(config), WARP) / gpu_target(device)->multiprocessors;
     // Four schedulers issue for a multiprocessor, and a warp by itself gets an instruction every other cycle.
-    const double busy_us = instructions * fmax(warps / 4, 2) / CYCLES_PER_US,
+    const double busy_us = instructions * fmax(warps / 4, 2) / gpu_target(device)->cycles_per_us,
                  memory_us = group_memory_us(device, work->group);
     return fmax(busy_us, memory_us) + fmin(busy_us, memory_us) / 2;
 }

@@ -81,7 +81,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
         config.teams = (int)teams;
         PROPOSE(proposals, config,
                 LAUNCH_US + (double)round_up(each, teams) * on_chip_cycles(&plan) *
-                                fmax(1, warps_to_saturate / (double)(teams * warps)) / CYCLES_PER_US);
+                                fmax(1, warps_to_saturate / (double)(teams * warps)) / target->cycles_per_us);
     }
 }
 

@@ -16,27 +16,27 @@ typedef struct {
     int sm;
     unsigned features;
     int multiprocessors, shared_per_block_kib, shared_per_multiprocessor_kib, l2_kib;
-    int gigabytes_per_second, mma_bytes_per_cycle;
+    int gigabytes_per_second, megahertz, lanes, mma_bytes_per_cycle;
     const char *compilers;
 } KnownGpu;
 
-// Only the H100's rate for mma.sync is measured. The others are guesses.
+// Only the H100's clock and its rate for mma.sync are measured. The others are nominal, and guesses from Blackwell on.
 static const KnownGpu known_gpus[] = {
-    {60, 0, 56, 48, 64, 4096, 732, 0, "12"},                              // P100
-    {61, 0, 20, 48, 96, 2048, 320, 0, "12"},                              // GTX 1080
-    {70, 0, 80, 96, 96, 6144, 900, 0, "12"},                              // V100
-    {72, 0, 8, 96, 96, 512, 137, 0, "12"},                                // Jetson Xavier
-    {75, TURING, 40, 64, 64, 4096, 320, 1000, "12 or 13"},                // T4
-    {80, AMPERE, 108, 163, 164, 40960, 1555, 2400, "12 or 13"},           // A100
-    {86, AMPERE, 72, 99, 100, 6144, 600, 1000, "12 or 13"},               // A10
-    {87, AMPERE, 16, 163, 164, 4096, 205, 1000, "12 or 13"},              // Jetson Orin
-    {89, ADA, 58, 99, 100, 49152, 300, 1000, "12 or 13"},                 // L4
-    {90, HOPPER, 132, 227, 228, 51200, 3350, 2400, "12 or 13"},           // H100
-    {100, BLACKWELL, 148, 227, 228, 129024, 8000, 2400, "12.8 or newer"}, // B200
-    {103, BLACKWELL, 148, 227, 228, 129024, 8000, 2400, "12.9 or newer"}, // B300
-    {110, BLACKWELL, 20, 227, 228, 32768, 273, 2400, "13.0 or newer"},    // Jetson Thor
-    {120, BLACKWELL, 170, 99, 100, 98304, 1792, 1000, "12.8 or newer"},   // RTX 5090
-    {121, BLACKWELL, 48, 99, 100, 24576, 273, 1000, "12.9 or newer"},     // GB10
+    {60, 0, 56, 48, 64, 4096, 732, 1480, 64, 0, "12"},                               // P100
+    {61, 0, 20, 48, 96, 2048, 320, 1730, 128, 0, "12"},                              // GTX 1080
+    {70, 0, 80, 96, 96, 6144, 900, 1530, 64, 0, "12"},                               // V100
+    {72, 0, 8, 96, 96, 512, 137, 1370, 64, 0, "12"},                                 // Jetson Xavier
+    {75, TURING, 40, 64, 64, 4096, 320, 1590, 64, 1024, "12 or 13"},                 // T4
+    {80, AMPERE, 108, 163, 164, 40960, 1555, 1410, 64, 2048, "12 or 13"},            // A100
+    {86, AMPERE, 72, 99, 100, 6144, 600, 1700, 128, 1024, "12 or 13"},               // A10
+    {87, AMPERE, 16, 163, 164, 4096, 205, 1300, 128, 2048, "12 or 13"},              // Jetson Orin
+    {89, ADA, 58, 99, 100, 49152, 300, 2040, 128, 1024, "12 or 13"},                 // L4
+    {90, HOPPER, 132, 227, 228, 51200, 3350, 1700, 128, 2400, "12 or 13"},           // H100
+    {100, BLACKWELL, 148, 227, 228, 129024, 8000, 1850, 128, 2400, "12.8 or newer"}, // B200
+    {103, BLACKWELL, 148, 227, 228, 129024, 8000, 1850, 128, 2400, "12.9 or newer"}, // B300
+    {110, BLACKWELL, 20, 227, 228, 32768, 273, 1570, 128, 2400, "13.0 or newer"},    // Jetson Thor
+    {120, BLACKWELL, 170, 99, 100, 98304, 1792, 2400, 128, 1024, "12.8 or newer"},   // RTX 5090
+    {121, BLACKWELL, 48, 99, 100, 24576, 273, 2400, 128, 1024, "12.9 or newer"},     // GB10
 };
 
 static const KnownGpu *nearest_known(int sm) {
@@ -55,6 +55,8 @@ GpuTarget target_nearest(int sm) {
                        .shared_per_multiprocessor = known->shared_per_multiprocessor_kib * KIB,
                        .l2_bytes = (int64_t)known->l2_kib * KIB,
                        .bytes_per_us = known->gigabytes_per_second * 1e3,
+                       .cycles_per_us = known->megahertz,
+                       .lanes = known->lanes,
                        .mma_bytes_per_cycle = known->mma_bytes_per_cycle};
 }
 
@@ -80,9 +82,9 @@ bool target_multiplies(const GpuTarget *target, DType dtype) {
 }
 
 bool target_splits_floats(const GpuTarget *target) {
-    const double lanes = 128;
+    const double margin = 1.5; // for the splitting
     return target_multiplies(target, KILN_BFLOAT16) &&
-           target->mma_bytes_per_cycle / dtype_size(KILN_BFLOAT16) / SPLIT_PRODUCTS > lanes;
+           target->mma_bytes_per_cycle / dtype_size(KILN_BFLOAT16) / SPLIT_PRODUCTS > margin * target->lanes;
 }
 
 const char *target_architecture(Arena *arena, const GpuTarget *target) {

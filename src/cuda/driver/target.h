@@ -24,8 +24,10 @@ typedef struct {
     int multiprocessors;
     int shared_per_block, shared_per_multiprocessor; // bytes, with the opt-in
     int64_t l2_bytes;
-    double bytes_per_us;        // of device memory
-    double mma_bytes_per_cycle; // a multiprocessor's multiply-adds with mma.sync, times an operand's size
+    double bytes_per_us; // of device memory
+    double cycles_per_us;
+    double lanes;               // a multiprocessor's multiply-adds of float32 in a cycle
+    double mma_bytes_per_cycle; // the same with mma.sync, times an operand's size
 } GpuTarget;
 
 // A typical GPU of this compute capability. Fails with KILN_INVALID_ARGUMENT, listing the known ones, for any other.

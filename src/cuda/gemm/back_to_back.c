@@ -130,7 +130,7 @@ static double estimate_us(const BackToBack *chain, const BackToBackConfig *confi
     const double alone = (multiply + finish) / (config->tile_m / 64.0) + waits;
     const double cycles = rounds * contended(contended(multiply, load), alone * config->tile_m / 64 / at_once);
     return LAUNCH_US +
-           contended(cycles / CYCLES_PER_US, cached_memory_us(group_bytes(chain->layers[WIDE].group), target));
+           contended(cycles / target->cycles_per_us, cached_memory_us(group_bytes(chain->layers[WIDE].group), target));
 }
 
 // Gives the config its stages and its epilogues, and returns whether it fits.

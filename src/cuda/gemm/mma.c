@@ -79,7 +79,8 @@ static double estimate_us(const MmaProblem *mma, const GpuTarget *target, const 
     const GemmProblem *problem = &mma->problem;
     // For one multiprocessor in one cycle: bytes of depth multiplied for a pair of lines, bytes read from the L2 cache
     // and from shared memory, and instructions of threads.
-    const double product_bytes = target->mma_bytes_per_cycle * 11 / 12, bytes_in = 40, bytes_shared = 128, lanes = 128;
+    const double product_bytes = target->mma_bytes_per_cycle * 11 / 12, bytes_in = 40, bytes_shared = 128,
+                 lanes = target->lanes;
     const double latency = 700, step_cycles = 80, piece_instructions = 12;
     const double tiles =
         problem->batch * ceil(problem->m / config->tile_m) * ceil(problem->n / config->tile_n) * config->split_k;
@@ -104,7 +105,8 @@ static double estimate_us(const MmaProblem *mma, const GpuTarget *target, const 
     const double finish = elements * epilogue->instructions / lanes * 2 + latency / at_once;
     const double joining =
         config->split_k > 1 ? latency + config->split_k * (latency / 2 + elements * 4 / bytes_in) : 0;
-    const double busy_us = (rounds * (steps * (step + wait) + finish / config->split_k) + joining) / CYCLES_PER_US,
+    const double busy_us =
+                     (rounds * (steps * (step + wait) + finish / config->split_k) + joining) / target->cycles_per_us,
                  moving_us = problem_memory_us(problem, target);
     return LAUNCH_US + fmax(busy_us, moving_us) + fmin(busy_us, moving_us) / 4;
 }

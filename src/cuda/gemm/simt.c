@@ -36,12 +36,12 @@ static void describe(const Config *config, Text *text) {
 // ---- SIMT ----
 
 static double simt_estimate(const GemmProblem *problem, const GpuTarget *target, SimtConfig tile) {
-    const double lanes = 128, step_latency = 450, cycles_per_line = 0.6;
+    const double lanes = target->lanes, step_latency = 450, cycles_per_line = 0.6;
     const double tiles = problem->batch * ceil(problem->m / tile.tile_m) * ceil(problem->n / tile.tile_n);
     const double step =
         TILE_K * (tile.tile_m * tile.tile_n / lanes + (tile.tile_m + tile.tile_n) * cycles_per_line / 2);
     const double cycles = ceil(problem->k / TILE_K) * fmax(ceil(tiles / target->multiprocessors) * step, step_latency);
-    return LAUNCH_US + cycles / CYCLES_PER_US + problem_memory_us(problem, target);
+    return LAUNCH_US + cycles / target->cycles_per_us + problem_memory_us(problem, target);
 }
 
 static void simt_propose(Device *device, const Group *group, Proposals *proposals) {
@@ -100,7 +100,8 @@ static void gemv_propose(Device *device, const Group *group, Proposals *proposal
     const SimtConfig tile = {(int32_t)fmin(problem.m, GEMV_TILE_ROWS), GEMV_COLUMNS};
     const double passes = ceil(fmin(problem.m, GEMV_ROWS) / tile.tile_m), depth_per_us = 4096;
     const GpuTarget *target = gpu_target(device);
-    const double unpacked_per_us = 5.0 * CYCLES_PER_US * target->multiprocessors; // a formula takes one at a time
+    const double unpacked_per_us =
+        5.0 * target->cycles_per_us * target->multiprocessors; // a formula takes one at a time
     const double unpacking_us =
         group->anchor->in[SIDE_B]->op == OP_DEQUANTIZE ? problem.n * problem.k / unpacked_per_us : 0;
     PROPOSE(proposals, tile,

@@ -61,8 +61,8 @@ static double estimate_us(const StreamingProblem *problem, const GpuTarget *targ
         later * (double)(problem->n_matrices * problem->row_bytes * problem->gemm.n.constant) / target->bytes_per_us;
     // A block that leaves no room for the next kernel's has that start cold.
     const bool is_alone = fitting < RESIDENT_BLOCKS;
-    return LAUNCH_US * (0.5 + is_alone) + (staging + finishing) / CYCLES_PER_US +
-           contended(memory_us, contended(loading, multiplying) / CYCLES_PER_US);
+    return LAUNCH_US * (0.5 + is_alone) + (staging + finishing) / target->cycles_per_us +
+           contended(memory_us, contended(loading, multiplying) / target->cycles_per_us);
 }
 
 // The steps that a warp has registers for.

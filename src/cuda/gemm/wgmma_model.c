@@ -145,7 +145,7 @@ static double estimate_us(const ConfigSearch *search, const WgmmaConfig *config)
     // A block that takes a whole multiprocessor keeps the neighbouring kernels from overlapping with it.
     const double crowding = config->blocks_per_sm == 1 && tiles * config->split_k > sms / 2 ? 0.5 : 0;
     return LAUNCH_US + crowding +
-           contended(contended((cycles + rounds * exchange) / CYCLES_PER_US, l2_us), search->memory_us);
+           contended(contended((cycles + rounds * exchange) / search->target->cycles_per_us, l2_us), search->memory_us);
 }
 
 // Multicast halves the weights' traffic. That saves power rather than cycles, so the estimate only gives it a place.

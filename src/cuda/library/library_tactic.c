@@ -47,13 +47,13 @@ static bool is_available(Device *device, const Vendor *vendor) {
 // A roofline, which only has to place the library roughly among the other tactics.
 static double estimate_us(const Device *device, const Group *group, double operations) {
     const GpuTarget *target = gpu_target(device);
-    const double plain_operations_per_cycle = 176;
+    const double plain_operations_per_cycle = 1.375 * target->lanes; // of 2 at the peak
     const Node *anchor = group->anchor;
     const bool has_tensor_cores =
         dtype_size(anchor->in[0]->dtype) <= 2 || (anchor->op != OP_ATTENTION && anchor->attrs.gemm.tf32);
     const double per_cycle = fmax(plain_operations_per_cycle, has_tensor_cores ? target->mma_bytes_per_cycle : 0);
     // A library's kernel does not overlap with the one before it, which costs about as much as another launch.
-    return 2 * LAUNCH_US + fmax(operations / (per_cycle * target->multiprocessors * CYCLES_PER_US),
+    return 2 * LAUNCH_US + fmax(operations / (per_cycle * target->multiprocessors * target->cycles_per_us),
                                 group_bytes(group) / target->bytes_per_us);
 }
 

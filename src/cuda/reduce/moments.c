@@ -203,7 +203,7 @@ static double estimate_us(const Device *device, const Norm *norm, const MomentsC
     const double slab_bytes = config->slab_vectors * norm->width * 2;
     const double waste = slabs_of(norm, config) > 1 ? 1 + sector_bytes / 2 / slab_bytes : 1;
     if (config->is_spread)
-        return 3 * LAUNCH_US + batch_cycles * 4 / CYCLES_PER_US + cached_memory_us(1.3 * bytes * waste, target);
+        return 3 * LAUNCH_US + batch_cycles * 4 / target->cycles_per_us + cached_memory_us(1.3 * bytes * waste, target);
     // Once clusters take half of the multiprocessors, some of those get a block more than their share.
     const double share = blocks / target_cluster_room(target, config->splits);
     const double rounds = config->splits > 2 && share > 0.6 ? share + 0.8 : ceil(share);
@@ -212,7 +212,7 @@ static double estimate_us(const Device *device, const Norm *norm, const MomentsC
     const double cycles = contended(rounds * elements * element_cycles * waste, batches * batch_cycles) +
                           merge_cycles * (config->splits > 1 ? 2 : 1);
     const double read_again = bytes > (double)target->l2_bytes ? 1.5 : 1;
-    return LAUNCH_US + contended(cycles / CYCLES_PER_US, cached_memory_us(read_again * bytes * waste, target));
+    return LAUNCH_US + contended(cycles / target->cycles_per_us, cached_memory_us(read_again * bytes * waste, target));
 }
 
 // Gives it about `threads` threads, unless that leaves them without pixels, and adds it if it fits.

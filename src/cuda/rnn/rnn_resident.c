@@ -115,7 +115,7 @@ static double estimate_us(const GpuTarget *gpu, const ResidentRnn *plan) {
         if (!teams) // a launch for each turn
             turn += weights_cycles * ceil((double)plan->team * layer->directions / gpu->multiprocessors);
     }
-    return LAUNCH_US + (weights_cycles + turn * (double)dim_typical(layer->steps) * layer->turns) / CYCLES_PER_US;
+    return LAUNCH_US + (weights_cycles + turn * (double)dim_typical(layer->steps) * layer->turns) / gpu->cycles_per_us;
 }
 
 static bool can_use_tensor_cores(const GpuTarget *gpu, const RnnLayer *layer) {

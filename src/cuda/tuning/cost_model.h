@@ -5,8 +5,6 @@
 
 // What one more dependent kernel costs.
 static const double LAUNCH_US = 1.6;
-// Models count cycles of a multiprocessor.
-static const double CYCLES_PER_US = 1700;
 
 // At the typical shape.
 double typical_bytes(const Node *node);
