@@ -90,8 +90,11 @@ static bool narrows(const kiln_engine *engine) {
 }
 
 static void run_sample(Widening *widening, const Sample *sample, bool is_made_up) {
-    if (!widening->context)
-        widening->context = context_create(arena_create(widening->arena), widening->engine);
+    if (!widening->context) {
+        Arena *own = arena_scratch(); // a context that is only half made must not go on holding the engine
+        widening->context = context_create(own, widening->engine);
+        arena_adopt(widening->arena, own);
+    }
     kiln_context *context = widening->context;
     context->overflowed = NULL;
     context_set_overflow_limit(context, PROBE_LIMIT);
