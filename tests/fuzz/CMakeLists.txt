@@ -21,6 +21,8 @@ function(add_harness name library)
 endfunction()
 
 add_harness(model kiln_internal harness.c)
+add_harness(network kiln_internal harness.c)
+add_harness(generator kiln_internal harness.c)
 add_harness(engine kiln_internal harness.c)
 add_harness(calibration kiln_internal harness.c)
 

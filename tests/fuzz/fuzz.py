@@ -9,18 +9,23 @@ which the tests replay.
 import argparse
 import copy
 import io
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 ROOT = Path(__file__).resolve().parents[2]
-LONGEST = 4096
-SANITIZERS = "-O1 -g1 -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all"
+LONGEST = 8192
+# pointer-overflow would report the end of every empty vector, which is NULL + 0.
+SANITIZERS = (
+    "-O1 -g1 -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize=pointer-overflow -fno-sanitize-recover=all"
+)
 # A model may rightly ask for more memory than there is, and must then be refused like any other.
 ENVIRONMENT = {
     "ASAN_OPTIONS": "allocator_may_return_null=1:max_allocation_size_mb=32:quarantine_size_mb=64",
@@ -44,6 +49,43 @@ def model_seeds():
             yield model.SerializeToString()
 
 
+def domains_seeds():
+    """The models that the tests of other domains' operators build."""
+    import pytest
+
+    import kilnrt
+
+    with mock.patch.object(kilnrt, "build", wraps=kilnrt.build) as build:
+        pytest.main(["-q", "-k", "not cuda", str(ROOT / "tests/domains")])
+    yield from {call.args[0] for call in build.call_args_list if isinstance(call.args[0], bytes)}
+
+
+def small_decoders():
+    import tiny_decoders as tiny
+
+    with mock.patch.multiple(tiny, WORDS=6, WIDTH=4, HEAD=2, LAYERS=1, POSITIONS=8):
+        caches = tiny.caches
+        with mock.patch.object(tiny, "caches", lambda length="past", head=2: caches(length, head)):
+            return [tiny.decoder(form) for form in tiny.FORMS]
+
+
+def network_seeds():
+    yield from small_decoders()
+    yield from (path.read_bytes() for path in sorted((ROOT / "tests/cases").rglob("model.onnx")))
+
+
+def generator_seeds():
+    config = {
+        "eos_token_id": [0, 5],
+        "bad_words_ids": [[2], [1, 3]],
+        "begin_suppress_tokens": [4],
+        "max_position_embeddings": 8,
+        "rope_scaling": {"long_factor": [1.5e0], "original_max_position_embeddings": 6},
+        "model": {"type": "ph\u00ee3", "context_length": 7, "eos_token_id": None},
+    }
+    yield from (json.dumps(config).encode() + b"\0" + model for model in small_decoders())
+
+
 def engine_seeds():
     import kilnrt
 
@@ -58,6 +100,10 @@ def engine_seeds():
     profiles = [{"x": (1, 4)}, {"x": ((2, 4), (3, 4), (9, 4))}]
     yield kilnrt.build(model, "cpu", "fp16", shapes=profiles, types={"x": "uint8"}, disable="fuse").serialize()
     yield kilnrt.build(model, "cpu", workspace="1M").serialize()
+    yield kilnrt.build(model, "cpu", "bf16", refittable=True).serialize()
+    yield kilnrt.build(model, "cpu", "int8", calibration=[{"x": np.ones((2, 4), np.float32)}]).serialize()
+    yield kilnrt.build(small_decoders()[1], "cpu", state={"past_key_values.*": "present.*"}).serialize()
+    yield kilnrt.build(ROOT / "tests/cases/published/contrib_four_bit_weights/model.onnx", "cpu").serialize()
     yield from (path.read_bytes() for path in (ROOT / "tests/fixtures").glob("*.engine"))
 
 
@@ -79,7 +125,19 @@ def arrays_seeds():
     yield numpy_helper.from_array(np.ones((2, 2), np.float32)).SerializeToString()
 
 
-SEEDS = {"model": model_seeds, "engine": engine_seeds, "calibration": calibration_seeds, "arrays": arrays_seeds}
+SEEDS = {
+    "model": lambda: [*model_seeds(), *small_decoders()],
+    "domains": domains_seeds,
+    "network": network_seeds,
+    "generator": generator_seeds,
+    "engine": engine_seeds,
+    "calibration": calibration_seeds,
+    "arrays": arrays_seeds,
+}
+
+
+def harness_of(name):
+    return "fuzz_model" if name == "domains" else f"fuzz_{name}"
 
 
 def write_seeds(name, folder):
@@ -95,18 +153,18 @@ def main():
     parser.add_argument("--seconds", type=int, default=600)
     arguments, flags = parser.parse_known_args()
     build, name = ROOT / "build/fuzz", arguments.name
-    sys.path.insert(0, str(ROOT / "build/python"))
+    sys.path[:0] = [str(ROOT / "build/python"), str(ROOT / "tests/support")]
 
     settings = ["C_COMPILER=clang", "BUILD_TYPE=Fuzz", f"C_FLAGS={SANITIZERS}"]
     subprocess.run(
         ["cmake", "-S", ROOT, "-B", build, "-DKILN_FUZZ=ON", *(f"-DCMAKE_{s}" for s in settings)], check=True
     )
-    subprocess.run(["cmake", "--build", build, "--parallel", str(os.cpu_count()), "-t", f"fuzz_{name}"], check=True)
+    subprocess.run(["cmake", "--build", build, "--parallel", str(os.cpu_count()), "-t", harness_of(name)], check=True)
     corpus = build / "corpus" / name
     if not corpus.exists():
         write_seeds(name, corpus)
     limits = [f"-max_total_time={arguments.seconds}", f"-max_len={LONGEST}", "-timeout=60", "-malloc_limit_mb=-1"]
-    command = [build / f"tests/fuzz/fuzz_{name}", corpus, f"-artifact_prefix={build}/{name}-", *limits, *flags]
+    command = [build / "tests/fuzz" / harness_of(name), corpus, f"-artifact_prefix={build}/{name}-", *limits, *flags]
     return subprocess.run(command, env=os.environ | ENVIRONMENT, check=False).returncode
 
 

@@ -1,9 +1,13 @@
 #include "harness.h"
 
+#include "base/arena.h"
+
+#include <kiln/refit.h>
+#include <kiln/state.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { MOST_BYTES = 1 << 16, DYNAMIC_SIZE = 3 };
+enum { DYNAMIC_SIZE = 3 };
 
 bool succeeded(kiln_status status) {
     if (kiln_status_code(status) == KILN_INTERNAL) {
@@ -17,9 +21,11 @@ bool succeeded(kiln_status status) {
 
 kiln_options *harness_options(void) {
     kiln_options *options;
+    const int64_t until_failure = heap_fail_after(-1);
     if (kiln_options_create(&options) || kiln_options_set(options, "device", "cpu") ||
         kiln_options_set(options, "threads", "1"))
         abort();
+    heap_fail_after(until_failure);
     return options;
 }
 
@@ -44,9 +50,38 @@ static bool is_small(kiln_context *context, const kiln_tensor_info *output) {
     return elements <= MOST_BYTES;
 }
 
-static int discard(void *user, const void *data, size_t size) {
+int discard(void *user, const void *data, size_t size) {
     (void)user, (void)data, (void)size;
     return 0;
+}
+
+// Reads each state, writes it back, and runs on from there and from the start.
+static void move_state(const kiln_engine *engine, kiln_context *context) {
+    static _Alignas(64) uint8_t copy[MOST_BYTES];
+    for (int i = 0; i < kiln_engine_state_count(engine); i++) {
+        const kiln_tensor_info *state = kiln_engine_state(engine, i);
+        int64_t shape[KILN_MAX_RANK];
+        if (succeeded(kiln_context_get_shape(context, state->name, shape)) &&
+            succeeded(kiln_context_read_state(context, state->name, copy, sizeof copy, KILN_MEMORY_HOST)))
+            succeeded(kiln_context_write_state(context, state->name, state->rank, shape, copy, sizeof copy,
+                                               KILN_MEMORY_HOST));
+    }
+    succeeded(kiln_context_run(context));
+    succeeded(kiln_context_reset_state(context));
+    succeeded(kiln_context_run(context));
+}
+
+static void refit_one(const kiln_engine *engine, int index) {
+    const kiln_tensor_info *weight = kiln_engine_weight(engine, index);
+    double size = (double)kiln_dtype_size(weight->dtype);
+    for (int axis = 0; axis < weight->rank; axis++)
+        size *= (double)weight->shape[axis];
+    kiln_engine *refitted = NULL;
+    const kiln_tensor tensor = {weight->name,  weight->dtype, weight->rank,
+                                weight->shape, values,        size < MOST_BYTES ? (size_t)size : MOST_BYTES};
+    if (succeeded(kiln_engine_refit(engine, &tensor, 1, NULL, &refitted)))
+        succeeded(kiln_engine_serialize(refitted, discard, NULL));
+    kiln_engine_destroy(refitted);
 }
 
 void exercise(kiln_engine *engine) {
@@ -56,13 +91,18 @@ void exercise(kiln_engine *engine) {
     kiln_context *context = NULL;
     bool ready = succeeded(kiln_engine_describe(engine, &json)) && kiln_engine_memory_size(engine) <= MOST_BYTES &&
                  succeeded(kiln_context_create(engine, &context)) &&
-                 succeeded(kiln_context_set(context, "time-limit", "0.1"));
+                 succeeded(kiln_context_set(context, "time-limit", "0.1")) &&
+                 succeeded(kiln_context_set(context, "state-capacity", "16"));
     for (int i = 0; ready && i < kiln_engine_input_count(engine); i++)
         ready = bind_input(context, kiln_engine_input(engine, i));
     for (int i = 0; ready && i < kiln_engine_output_count(engine); i++)
         ready = is_small(context, kiln_engine_output(engine, i));
     if (ready)
         succeeded(kiln_context_run(context));
+    if (ready && kiln_engine_state_count(engine))
+        move_state(engine, context);
+    if (ready && kiln_engine_weight_count(engine))
+        refit_one(engine, kiln_engine_weight_count(engine) / 2);
     if (ready)
         succeeded(kiln_engine_serialize(engine, discard, NULL));
     kiln_context_destroy(context);

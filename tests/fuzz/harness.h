@@ -4,11 +4,16 @@
 #include <kiln/kiln.h>
 #include <stdbool.h>
 
+// An engine or a tensor that is larger is not run.
+enum { MOST_BYTES = 1 << 16 };
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
 // Frees the status, and says whether it was success.
 bool succeeded(kiln_status status);
 // For the CPU, with one thread.
 kiln_options *harness_options(void);
-// Describes the engine, runs it if it is small, and destroys it. Accepts NULL.
+// A kiln_write_fn.
+int discard(void *user, const void *data, size_t size);
+// Describes the engine and, if it is small, runs it, moves its state and refits it. Then it destroys it. Accepts NULL.
 void exercise(kiln_engine *engine);
