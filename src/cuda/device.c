@@ -66,6 +66,7 @@ static void pose_as_older(Gpu *gpu) {
         return;
     const GpuTarget older = target_typical((int)sm);
     GpuTarget *target = &gpu->target;
+    gpu->real_sm = target->sm;
     target->sm = older.sm;
     target->shared_per_block = (int)min_i64(target->shared_per_block, older.shared_per_block);
     target->shared_per_multiprocessor =
@@ -74,7 +75,6 @@ static void pose_as_older(Gpu *gpu) {
     target->features = older.features & ~(GPU_WGMMA | GPU_LARGE_CLUSTERS);
     target->lanes = older.lanes;
     target->mma_bytes_per_cycle = older.mma_bytes_per_cycle;
-    gpu->builds_ptx = true;
 }
 
 static void open_real(Gpu *gpu, Arena *arena, int ordinal) {
@@ -97,9 +97,8 @@ static void open_real(Gpu *gpu, Arena *arena, int ordinal) {
 
     // No library's version is part of the target, so that naming it loads none. Their plans check that themselves.
     Device *device = &gpu->device;
-    device->description =
-        arena_format(arena, "%s (%s%s, %d multiprocessors)", name, gpu->builds_ptx ? "posing as " : "",
-                     target_architecture(arena, &gpu->target), gpu->target.multiprocessors);
+    device->description = arena_format(arena, "%s (%s%s, %d multiprocessors)", name, gpu->real_sm ? "posing as " : "",
+                                       target_architecture(arena, &gpu->target), gpu->target.multiprocessors);
     device->target = device->description;
     device->absent_target = target_architecture(arena, &gpu->target);
     device->loads_version = cuda_major(gpu->driver_version);

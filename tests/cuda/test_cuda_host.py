@@ -130,7 +130,7 @@ def test_fp8_runs_on_tensor_cores_or_gives_way(tmp_path, arch):
 
 def test_posing_as_an_older_gpu_and_dumping_kernels(model, tmp_path):
     run_and_check(model, tmp_path, variables={"KILN_CUDA_AS": "sm_75", "KILN_CUDA_DUMP": str(tmp_path)})
-    assert {".ptx", ".cuh"} <= {path.suffix for path in tmp_path.iterdir()}
+    assert {".cubin", ".cuh"} <= {path.suffix for path in tmp_path.iterdir()}
     assert "sm_90 or an older" in on_double("run", model, status=1, variables={"KILN_CUDA_AS": "sm_100"}).stderr
 
 

@@ -7,7 +7,6 @@
 
 typedef struct {
     char magic[sizeof IMAGE_MAGIC - 1];
-    int32_t sm;
-    int32_t is_ptx; // so newer GPUs take it too
+    int64_t sm;
     uint64_t size;
 } ImageHeader;

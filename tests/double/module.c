@@ -60,7 +60,7 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     const ImageHeader *header = image;
     if (strncmp(header->magic, IMAGE_MAGIC, sizeof header->magic) != 0)
         return CUDA_ERROR_INVALID_IMAGE;
-    if (header->is_ptx ? header->sm > settings.sm : header->sm != settings.sm)
+    if (header->sm != settings.sm)
         return CUDA_ERROR_NO_BINARY_FOR_GPU;
     void *handle = open_shared_object(header + 1, header->size);
     if (!handle)

@@ -200,9 +200,9 @@ static void describe_kernels(nvrtcProgram program) {
     free(source.data);
 }
 
-static bool compile(nvrtcProgram program, bool has_hopper_features) {
+static bool compile(nvrtcProgram program, long sm, bool has_hopper_features) {
     char architecture[64];
-    (void)snprintf(architecture, sizeof architecture, "-D__CUDA_ARCH__=%d0", program->header.sm);
+    (void)snprintf(architecture, sizeof architecture, "-D__CUDA_ARCH__=%ld0", sm);
     const char *features = has_hopper_features ? "-D__CUDA_ARCH_FEAT_SM90_ALL" : "-U__CUDA_ARCH_FEAT_SM90_ALL";
     const char *device_header = DOUBLE_FOLDER "/device.cuh";
     if (!run_compiler(program, (const char *[]){DOUBLE_COMPILER, "-E", "-xc++", "-std=c++17", "-nostdinc", "-w", "-I.",
@@ -224,20 +224,25 @@ static bool compile(nvrtcProgram program, bool has_hopper_features) {
     // clang-format on
 }
 
+static const char *option_value(int n_options, const char *const *options, const char *prefix) {
+    for (int i = 0; i < n_options; i++)
+        if (strncmp(options[i], prefix, strlen(prefix)) == 0)
+            return options[i] + strlen(prefix);
+    return NULL;
+}
+
 nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int n_options, const char *const *options) {
     const CUresult injected = call_begin(__func__, NEEDS_NOTHING);
     call_end(&injected);
-    const char *prefix = "--gpu-architecture=", *architecture = NULL;
-    for (int i = 0; i < n_options; i++)
-        if (strncmp(options[i], prefix, strlen(prefix)) == 0)
-            architecture = options[i] + strlen(prefix);
+    const char *architecture = option_value(n_options, options, "--gpu-architecture=sm_");
+    const char *assembled_for = option_value(n_options, options, "--ptxas-options=--gpu-name=sm_");
     if (injected || !architecture)
         return NVRTC_ERROR_COMPILATION;
     char *suffix = NULL;
     memcpy(program->header.magic, IMAGE_MAGIC, sizeof program->header.magic);
-    program->header.sm = (int)strtol(strchr(architecture, '_') + 1, &suffix, 10);
-    program->header.is_ptx = architecture[0] == 'c';
-    if (!compile(program, *suffix == 'a'))
+    const long sm = strtol(architecture, &suffix, 10);
+    program->header.sm = assembled_for ? strtol(assembled_for, NULL, 10) : sm;
+    if (!compile(program, sm, *suffix == 'a'))
         return NVRTC_ERROR_COMPILATION;
     program->object = read_file(path_in(program, "module.so").text);
     program->header.size = program->object.size;
@@ -264,6 +269,3 @@ nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char *cubin) {
     memcpy(cubin + sizeof program->header, program->object.data, program->object.size);
     return NVRTC_SUCCESS;
 }
-
-nvrtcResult nvrtcGetPTXSize(nvrtcProgram program, size_t *size) { return nvrtcGetCUBINSize(program, size); }
-nvrtcResult nvrtcGetPTX(nvrtcProgram program, char *ptx) { return nvrtcGetCUBIN(program, ptx); }

@@ -87,7 +87,7 @@ static Text identity(Arena *arena, const Nvrtc *compiler) {
 static void run_job(const Nvrtc *compiler, Bytes request, Text *answer) {
     Arena *arena = arena_scratch();
     NvrtcJob *job = NEW(arena, NvrtcJob);
-    *job = (NvrtcJob){arena, compiler, .to_ptx = record_word(&request)};
+    *job = (NvrtcJob){arena, compiler};
     job->options = read_strings(arena, &request);
     job->names = read_strings(arena, &request);
     job->texts = read_strings(arena, &request);
@@ -287,7 +287,6 @@ static Worker *take(CompileWorkers *workers, Arena *arena) {
 // The data is NULL if the worker has ended, as when it is killed.
 static Bytes run_in(Worker *worker, const NvrtcJob *job, Arena *scratch) {
     Text request = text_create(scratch);
-    record_put_word(&request, job->to_ptx);
     put_strings(&request, &job->options);
     put_strings(&request, &job->names);
     put_strings(&request, &job->texts);

@@ -105,9 +105,10 @@ static void gather_sources(NvrtcJob *job, const char *file, const char *prelude)
 // ---- Compiling ----
 
 static void choose_options(NvrtcJob *job, Arena *arena, const Gpu *gpu, bool with_lines) {
-    const char *architecture =
-        job->to_ptx ? arena_format(arena, "compute_%d", gpu->target.sm) : target_architecture(arena, &gpu->target);
+    const char *architecture = target_architecture(arena, &gpu->target);
     VEC_PUSH(arena, &job->options, arena_format(arena, "--gpu-architecture=%s", architecture));
+    if (gpu->real_sm) // it assembles the older target's PTX, which the driver would do one kernel at a time
+        VEC_PUSH(arena, &job->options, arena_format(arena, "--ptxas-options=--gpu-name=sm_%d", gpu->real_sm));
     VEC_PUSH(arena, &job->options, "--std=c++17");
     VEC_PUSH(arena, &job->options, "--device-as-default-execution-space");
     const CompilerVersion version = version_of(job->compiler);
@@ -151,7 +152,7 @@ Bytes gpu_compile(Device *device, Arena *arena, const char *file, const char *pr
     const bool dumps = dump_folder && *dump_folder;
     Arena *scratch = arena_scratch();
     NvrtcJob *job = NEW(scratch, NvrtcJob);
-    *job = (NvrtcJob){scratch, choose_compiler(gpu), .to_ptx = gpu->builds_ptx};
+    *job = (NvrtcJob){scratch, choose_compiler(gpu)};
     gather_sources(job, file, prelude);
     choose_options(job, scratch, gpu, dumps);
     const Bytes key = cache_key(job, scratch);
@@ -166,7 +167,7 @@ Bytes gpu_compile(Device *device, Arena *arena, const char *file, const char *pr
             cache_put(device->cache, CACHE_KERNELS, key, image);
     }
     if (dumps)
-        dump(job, dump_folder, key, job->to_ptx ? ".ptx" : ".cubin", image);
+        dump(job, dump_folder, key, ".cubin", image);
     arena_destroy(scratch);
     return image;
 }

@@ -54,8 +54,8 @@ Bytes nvrtc_run(NvrtcJob *job, Arena *arena) {
              from_first_error(program_log(job, job->arena)));
     check(job, result);
     size_t size = 0;
-    check(job, (job->to_ptx ? nvrtc->nvrtcGetPTXSize : nvrtc->nvrtcGetCUBINSize)(job->program, &size));
+    check(job, nvrtc->nvrtcGetCUBINSize(job->program, &size));
     char *image = arena_alloc_raw(arena, size);
-    check(job, (job->to_ptx ? nvrtc->nvrtcGetPTX : nvrtc->nvrtcGetCUBIN)(job->program, image));
+    check(job, nvrtc->nvrtcGetCUBIN(job->program, image));
     return (Bytes){image, size};
 }

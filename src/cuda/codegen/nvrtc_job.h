@@ -24,11 +24,10 @@ typedef VEC(const char *) NvrtcStrings;
 typedef struct {
     Arena *arena;
     const Nvrtc *compiler;
-    bool to_ptx;
     NvrtcStrings options;
     NvrtcStrings names, texts; // the kernel's file first, then its prelude, then all that they include
     nvrtcProgram program;
 } NvrtcJob;
 
-// Returns the cubin or the PTX, in `arena`. The job must last as long as its own arena.
+// Returns the cubin, in `arena`. The job must last as long as its own arena.
 Bytes nvrtc_run(NvrtcJob *job, Arena *arena);

@@ -94,7 +94,6 @@ void driver_check(CUresult result, const char *action) {
         fail(KILN_NO_DEVICE, "could not %s: another process has it in exclusive mode (%s)", action, name);
     case CUDA_ERROR_INVALID_IMAGE:
     case CUDA_ERROR_NO_BINARY_FOR_GPU:
-    case CUDA_ERROR_UNSUPPORTED_PTX_VERSION:
         fail(KILN_UNSUPPORTED, "could not %s: %s (%s); it may have been compiled by a CUDA newer than the driver's",
              action, text, name);
     default: fail(KILN_INTERNAL, "could not %s: %s (%s)", action, text, name);

@@ -9,7 +9,7 @@ enum { MAX_GPUS = 64 };
 typedef struct {
     Device device;
     GpuTarget target;
-    bool builds_ptx;                // the target is an older GPU than the real one, whose driver finishes the compiling
+    int real_sm;                    // zero, unless the GPU poses as an older target
     struct CompileWorkers *workers; // NULL unless builds are running side by side
     // The rest is zero for an absent GPU.
     int ordinal;

@@ -30,9 +30,9 @@ GpuModule *gpu_load_module(Device *device, Arena *arena, Bytes image) {
         fail(KILN_BAD_ENGINE, "a kernel's code is missing");
     GpuModule *module = NEW(arena, GpuModule);
     *module = (GpuModule){device, arena};
-    // The driver wants it aligned, and PTX terminated. It keeps its own copy.
+    // The driver wants it aligned. It keeps its own copy.
     Arena *scratch = arena_scratch();
-    const char *copy = memcpy(arena_alloc(scratch, image.size + 1, 1), image.data, image.size);
+    const char *copy = memcpy(arena_alloc(scratch, image.size, 1), image.data, image.size);
     gpu_enter_for(device, scratch);
     driver_check(driver.cuModuleLoadData(&module->handle, copy), "load a kernel");
     gpu_defer(device, arena, unload_module, module->handle);
