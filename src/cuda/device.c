@@ -168,6 +168,7 @@ void cuda_list_tactics(Device *device) {
                                             &cuda_attention_simt,
                                             &cuda_attention_flash_mma,
                                             &cuda_attention_flash_wgmma,
+                                            &cuda_attention_flash_split,
                                             &cuda_attention_decode,
                                             &cuda_scatter,
                                             &cuda_scan,
@@ -201,7 +202,7 @@ Device *cuda_open(Arena *arena, const DeviceOptions *options) {
     cuda_list_tactics(&gpu->device);
     gpu->device.lacking_precisions = lacking_precisions(&gpu->target);
     gpu->device.widest_head = target_has(&gpu->target, GPU_WGMMA) ? WIDEST_CLUSTER_HEAD : 0;
-    gpu->device.adds_gemms = target_has(&gpu->target, GPU_WGMMA);
+    gpu->device.adds_gemms = target_has(&gpu->target, GPU_MMA);
     gpu->device.joins_columns = target_has(&gpu->target, GPU_MMA);
     return &gpu->device;
 }

@@ -12,7 +12,8 @@ extern const Tactic cuda_gemm_wgmma, cuda_gemm_back_to_back, cuda_gemm_mma, cuda
     cuda_gemm_streaming, cuda_gemm_expanding;
 extern const Tactic cuda_conv_depthwise, cuda_conv_squeeze_excite, cuda_conv_halo, cuda_conv_direct, cuda_conv_resident,
     cuda_conv_repair;
-extern const Tactic cuda_attention_simt, cuda_attention_flash_mma, cuda_attention_flash_wgmma, cuda_attention_decode;
+extern const Tactic cuda_attention_simt, cuda_attention_flash_mma, cuda_attention_flash_wgmma,
+    cuda_attention_flash_split, cuda_attention_decode;
 extern const Tactic cuda_rnn_stepwise, cuda_rnn_resident;
 extern const Tactic cuda_cublaslt, cuda_cudnn_conv, cuda_cudnn_attention;
 

@@ -57,7 +57,7 @@ class Case:
     def check(self, device, precision, tactic, runs=({},), **options):
         engine = kilnrt.build(self.model, device=device, precision=precision, **options)
         if tactic not in str(engine.describe()):
-            assert tactic == "attention.flash_wgmma"
+            assert tactic in ("attention.flash_wgmma", "attention.flash_split")
             pytest.skip("this GPU or these sizes do not suit wgmma")
         for sizes in runs:
             feeds = self.feeds(**sizes)
@@ -80,6 +80,7 @@ CASES = {
 KERNELS = [
     ("attention.simt", "fp32"),
     ("attention.flash_mma", "fp32"),
+    ("attention.flash_split", "fp32"),
     ("attention.flash_mma", "tf32"),
     ("attention.flash_mma", "fp16"),
     ("attention.flash_wgmma", "fp16"),
@@ -97,7 +98,7 @@ def test_best_guess(cuda, tactic, precision, monkeypatch):
 @pytest.mark.parametrize("name", CASES)
 def test_every_candidate(cuda, name, tactic, precision, monkeypatch):
     monkeypatch.setenv("KILN_TACTIC", tactic)
-    CASES[name].check(cuda, precision, tactic)
+    CASES[name].check(cuda, precision, tactic, disable=["attention.decode"])
 
 
 @slow

@@ -41,11 +41,11 @@ def batched(a, b, a_order=None, b_order=None, y_order=None, sizes=None):
     return make_model(nodes, {"a": a, "b": b}), feeds_for({"a": a, "b": b}, sizes)
 
 
-def summed(stride):
+def summed(stride, own=24, other=80):
     """The end of a residual block whose shortcut is a convolution too."""
-    inputs = {"x": (2, 24, 5, 7), "skip": (2, 80, 5 * stride, 7 * stride)}
+    inputs = {"x": (2, own, 5, 7), "skip": (2, other, 5 * stride, 7 * stride)}
     nodes = [node("Conv", "x w b", "p"), node("Conv", "skip v b", "q", strides=[stride] * 2), node("Add", "p q", "s")]
-    constants = {"w": weights(96, 24, 1, 1, depth=24), "v": weights(96, 80, 1, 1, depth=80), "b": noise(96)}
+    constants = {"w": weights(96, own, 1, 1, depth=own), "v": weights(96, other, 1, 1, depth=other), "b": noise(96)}
     return make_model([*nodes, node("Relu", "s")], inputs, constants=constants), feeds_for(inputs, None)
 
 
@@ -214,6 +214,7 @@ def check(cuda, monkeypatch, request):
         for feeds in all_feeds:
             assert_outputs_match(engine.run(feeds, check=True), reference(model, feeds), TOLERANCES[precision])
         return engine
+        return engine
 
     return run
 
@@ -332,6 +333,23 @@ def test_fp8_as_on_ada(hopper, monkeypatch, name):
 
 @pytest.mark.parametrize("name", cases(LINES))
 def test_line(hopper, check, name):
+    check(LINES[name], "gemm.back_to_back", "fp16")
+
+
+@slow
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80"])
+@pytest.mark.parametrize(("stride", "own", "other"), [(1, 16, 80), (2, 256, 128)])
+def test_mma_adds_two_products(check, monkeypatch, stride, own, other, arch):
+    monkeypatch.setenv("KILN_CUDA_AS", arch)
+    layers = check(lambda: summed(stride, own, other), "gemm.mma", "fp16").describe()["layers"]
+    assert [layer["kind"] for layer in layers if layer["tactic"] == "gemm.mma"] == ["chain"]
+
+
+@slow
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86"])
+@pytest.mark.parametrize("name", LINES)
+def test_line_as_an_older_gpu(check, monkeypatch, name, arch):
+    monkeypatch.setenv("KILN_CUDA_AS", arch)
     check(LINES[name], "gemm.back_to_back", "fp16")
 
 

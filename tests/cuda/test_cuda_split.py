@@ -127,7 +127,8 @@ def test_many_tiles(hopper, check, name):  # noqa: F811
 @pytest.mark.parametrize(
     "factors", [(1, 1, 1), (2.0**-120, 2.0**120, 2.0**-120), (2.0**100, 2.0**-100, 2.0**120), (1, 1, 2.0**90)]
 )
-def test_attention(hopper, monkeypatch, factors):
+@pytest.mark.parametrize("tactic", ["attention.flash_mma", "attention.flash_split"])
+def test_attention(hopper, monkeypatch, factors, tactic):
     case = Case(1, 2, 70, 150, 64)
     feeds = {name: x * np.float32(factor) for (name, x), factor in zip(case.feeds().items(), factors, strict=True)}
     exact = case.expected(feeds)["y"] / np.float64(factors[2])
@@ -135,6 +136,6 @@ def test_attention(hopper, monkeypatch, factors):
         relative_error(
             forced(monkeypatch, each, case.model).run(feeds, check=True)["y"] / np.float64(factors[2]), exact
         )
-        for each in ("attention.flash_mma", "attention.simt")
+        for each in (tactic, "attention.simt")
     )
     assert found <= 2 * plain

@@ -87,7 +87,12 @@ def feeds_of(length):
     return feeds | {"tokens": np.float32([places >= 0, places >= length // 2, places < length // 3])}
 
 
-KERNELS = [("attention.simt", "fp32"), ("attention.flash_mma", "fp16"), ("attention.flash_wgmma", "fp16")]
+KERNELS = [
+    ("attention.simt", "fp32"),
+    ("attention.flash_mma", "fp16"),
+    ("attention.flash_wgmma", "fp16"),
+    ("attention.flash_split", "fp32"),
+]
 
 
 @pytest.fixture(

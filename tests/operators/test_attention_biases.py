@@ -7,7 +7,12 @@ from helpers import assert_outputs_match, make_model, node, noise, reference
 import kilnrt
 
 HEADS, DEPTH = 2, 32
-KERNELS = [("attention.simt", "fp32"), ("attention.flash_mma", "fp16"), ("attention.flash_wgmma", "fp16")]
+KERNELS = [
+    ("attention.simt", "fp32"),
+    ("attention.flash_mma", "fp16"),
+    ("attention.flash_wgmma", "fp16"),
+    ("attention.flash_split", "fp32"),
+]
 
 
 def relative_positions(height, width, batch=2):

@@ -97,7 +97,7 @@ def check_everywhere(model, device, tactic, precision, monkeypatch, feeds_of=unu
     engine = kilnrt.build(model, device=device, precision=precision)
     (layer,) = (layer for layer in engine.describe()["layers"] if layer["kind"] == "attention")
     if layer["tactic"] != tactic:
-        assert tactic == "attention.flash_wgmma"
+        assert tactic in ("attention.flash_wgmma", "attention.flash_split")
         pytest.skip("this GPU has no wgmma")
     for feeds in feeds_of(3e38 if precision == "fp32" else 6e4):
         assert_outputs_match(engine.run(feeds), expected(model, feeds), 2e-3 if precision == "fp32" else 5e-3)
@@ -110,7 +110,12 @@ def check_mask(name, *how):
     assert (len(layer["inputs"]) == 3) == skips
 
 
-GPU_KERNELS = [("attention.simt", "fp32"), ("attention.flash_mma", "fp16"), ("attention.flash_wgmma", "fp16")]
+GPU_KERNELS = [
+    ("attention.simt", "fp32"),
+    ("attention.flash_mma", "fp16"),
+    ("attention.flash_wgmma", "fp16"),
+    ("attention.flash_split", "fp32"),
+]
 
 
 @pytest.mark.parametrize("tactic", ["attention.flash", "attention.scalar"])

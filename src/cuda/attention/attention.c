@@ -32,6 +32,12 @@ Attention gpu_attention_of(const Group *group) {
     return attention;
 }
 
+Attention gpu_attention_splitting(const Group *group) {
+    Attention attention = gpu_attention_of(group);
+    attention.is_split = attention.node->in[QUERY]->dtype == KILN_FLOAT32 && !attention.node->attrs.attention.tf32;
+    return attention;
+}
+
 void attention_plan_bias(Arena *arena, Attention *attention, bool stages_tables) {
     if (attention->has_bias)
         attention->bias = bias_plan(arena, attention->group, attention->node->in[BIAS], stages_tables);
@@ -288,4 +294,17 @@ Prelude attention_core_prelude(Arena *arena, const Attention *attention, const C
     if (attention->has_bias)
         bias_define_tiles(&prelude, attention->node->in[BIAS], &attention->bias, warp_keys);
     return prelude;
+}
+
+Dim attention_row_tiles(const Attention *attention, int tile_rows) {
+    const Dim rows = dim_mul(attention->queries, dim_div(attention->heads, attention->key_heads));
+    return dim_mul(dim_mul(attention->batch, attention->key_heads), dim_div_up(rows, dim_of(tile_rows)));
+}
+
+void attention_define_row_tiles(Prelude *prelude, const CoreOperands *operands, int threads, int tile_rows) {
+    static const char *const names[] = {"QUERY", "KEY", "VALUE"};
+    for (AttentionOperand i = QUERY; i <= VALUE; i++)
+        attention_define_rows(prelude, names[i], &operands->views[i]);
+    prelude_ints(prelude, "THREADS TILE_ROWS COPIED_ELEMENTS",
+                 (int32_t[]){threads, tile_rows, operands->alignment / dtype_size(operands->dtype)});
 }

@@ -14,10 +14,12 @@ typedef struct {
     bool bias_is_by_head; // it is the same for all the queries of a head
     bool bias_is_by_key;  // and for all the heads that share keys
     BiasPlan bias;        // empty, unless the tactic sets it
-    bool is_split;        // true float32 on the tensor cores; the tactic that does so sets it
+    bool is_split;        // true float32 on the tensor cores
 } Attention;
 
 Attention gpu_attention_of(const Group *group);
+// The same for a tactic that splits true float32.
+Attention gpu_attention_splitting(const Group *group);
 
 // For a tactic that then gives the plan to bias_request_packings().
 void attention_plan_bias(Arena *arena, Attention *attention, bool stages_tables);
@@ -75,3 +77,6 @@ bool attention_core_operands(const GpuTarget *gpu, const Attention *attention, i
 // What cuda/attention/softmax.cuh needs, where keys come in tiles of `tile_keys`, and a warp takes `warp_keys` at once.
 Prelude attention_core_prelude(Arena *arena, const Attention *attention, const CoreOperands *operands, int tile_keys,
                                int warp_keys);
+// For cuda/attention/row_tiles.cuh: the number of blocks, and what it needs beside that prelude.
+Dim attention_row_tiles(const Attention *attention, int tile_rows);
+void attention_define_row_tiles(Prelude *prelude, const CoreOperands *operands, int threads, int tile_rows);

@@ -26,12 +26,6 @@ static int splits_for(const GpuTarget *gpu, const FlashMmaConfig *config, int64_
 
 static int operand_size(const Attention *attention) { return dtype_size(attention->node->in[QUERY]->dtype); }
 
-static Attention flash_attention_of(const Group *group) {
-    Attention attention = gpu_attention_of(group);
-    attention.is_split = attention.node->in[QUERY]->dtype == KILN_FLOAT32 && !attention.node->attrs.attention.tf32;
-    return attention;
-}
-
 static FlashMmaState state_of(const Attention *attention, const FlashMmaConfig *config) {
     enum { ROW_PADDING = 16, VECTORS_BYTES = WARP * 16 };
     const int columns = (int)round_up(attention->value_depth.constant, 16);
@@ -50,8 +44,7 @@ static FlashMmaState state_of(const Attention *attention, const FlashMmaConfig *
     state.shared_bytes = state.tile_rows * key_pitch + (int)max_i64(stages, (int64_t)partials * state.partial_bytes);
     if (attention->is_split)
         state.shared_bytes += state.tile_keys * (depth + columns) * operand_size(attention);
-    const Dim rows = dim_mul(attention->queries, dim_div(attention->heads, attention->key_heads));
-    state.blocks = dim_mul(dim_mul(attention->batch, attention->key_heads), dim_div_up(rows, dim_of(state.tile_rows)));
+    state.blocks = attention_row_tiles(attention, state.tile_rows);
     return state;
 }
 
@@ -101,7 +94,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     if (group->kind != GROUP_ATTENTION)
         return;
     const GpuTarget *gpu = gpu_target(device);
-    const Attention attention = flash_attention_of(group);
+    const Attention attention = gpu_attention_splitting(group);
     CoreOperands operands;
     if (!attention_core_operands(gpu, &attention, WIDEST_BLOCK_HEAD, &operands))
         return;
@@ -128,23 +121,20 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
 
 static Bytes build(Device *device, const Group *group, const Config *opaque, Arena *arena) {
     const FlashMmaConfig *config = &CONFIG_READ(FlashMmaConfig, opaque);
-    static const char *const names[] = {"QUERY", "KEY", "VALUE"};
-    Attention attention = flash_attention_of(group);
+    Attention attention = gpu_attention_splitting(group);
     attention_plan_bias(arena, &attention, false);
     CoreOperands operands;
     attention_core_operands(gpu_target(device), &attention, WIDEST_BLOCK_HEAD, &operands);
-    Prelude prelude =
-        attention_core_prelude(arena, &attention, &operands, state_of(&attention, config).tile_keys, config->warp_keys);
-    for (AttentionOperand i = QUERY; i <= VALUE; i++)
-        attention_define_rows(&prelude, names[i], &operands.views[i]);
+    const FlashMmaState state = state_of(&attention, config);
+    Prelude prelude = attention_core_prelude(arena, &attention, &operands, state.tile_keys, config->warp_keys);
+    attention_define_row_tiles(&prelude, &operands, state.threads, state.tile_rows);
     prelude_ints(&prelude, "ROW_WARPS ROW_TILES KEY_WARPS WARP_KEYS STAGES SPLITS", opaque->parameters);
-    prelude_int(&prelude, "COPIED_ELEMENTS", operands.alignment / operand_size(&attention));
     return gpu_compile(device, arena, "attention/flash_mma.cu", prelude.text.data);
 }
 
 static void load(Kernel *kernel, Bytes built) {
     const FlashMmaConfig *config = &CONFIG_READ(FlashMmaConfig, &kernel->config);
-    Attention attention = flash_attention_of(kernel->group);
+    Attention attention = gpu_attention_splitting(kernel->group);
     attention_plan_bias(kernel->arena, &attention, false);
     bias_request_packings(kernel, &attention.bias);
     FlashMmaState *state = kernel->state = NEW(kernel->arena, FlashMmaState);

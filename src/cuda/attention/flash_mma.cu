@@ -15,10 +15,8 @@
 // Split floats arrive in a tile of their own, and all threads share the work of splitting that into the one stage.
 #include "prelude.cuh"
 
-#include "attention/softmax.cuh"
-#include "ptx/mma.cuh"
+#include "attention/row_tiles.cuh"
 
-constexpr int THREADS = 32 * ROW_WARPS * KEY_WARPS, TILE_ROWS = 16 * ROW_TILES * ROW_WARPS;
 constexpr int TILE_KEYS = WARP_KEYS * KEY_WARPS, DEPTH_STEPS = (DEPTH + STEP - 1) / STEP,
               COLUMN_STEPS = (VALUE_DEPTH + 15) / 16;
 #if IS_SPLIT
@@ -29,7 +27,6 @@ typedef Operand Term;
 constexpr int TERMS = FRAGMENT_WORDS<Operand> / 4, PADDING = 16 / sizeof(Term);
 typedef u32 Fragment[FRAGMENT_WORDS<Operand>];
 constexpr bool HOLDS_QUERIES = DEPTH_STEPS * ROW_TILES * FRAGMENT_WORDS<Operand> <= 32; // in registers
-typedef Softmax<HAS_BIAS || IS_CAPPED ? NATURAL_SCORES : RAW_SCORES> RowSoftmax;
 
 // Rows are an odd multiple of 16 bytes apart, which avoids bank conflicts.
 struct Stage {
@@ -53,19 +50,6 @@ struct Shared {
         Partial partials[KEY_WARPS > 1 ? ROW_WARPS *ROW_TILES : 1][KEY_WARPS];
     };
 };
-
-// Starts copying LENGTH elements from row_at(row) into each of the first `rows`. The rest of the tile becomes zero.
-template <int LENGTH, typename T, int HEIGHT, int PITCH, typename RowAt>
-DEVICE void copy_tile(T (&tile)[HEIGHT][PITCH], Index rows, RowAt row_at) {
-    constexpr int PIECES = PITCH / STEP * STEP / COPIED_ELEMENTS;
-    UNROLLED_FOR (int first = 0; first < HEIGHT * PIECES; first += THREADS) {
-        const u32 piece = first + threadIdx.x, row = piece / PIECES, column = piece % PIECES * COPIED_ELEMENTS;
-        const bool exists = (Index)row < rows && (LENGTH % 16 == 0 || column < LENGTH);
-        if (HEIGHT * PIECES % THREADS == 0 || row < HEIGHT)
-            copy_async<COPIED_ELEMENTS * sizeof(Operand)>(shared_address(&tile[row][column]), row_at(row) + column,
-                                                          exists);
-    }
-}
 
 #if IS_SPLIT
 // Fills a tile with the terms of four_at(row, column).
@@ -108,23 +92,6 @@ DEVICE void load_values(Fragment &to, const Stage &stage, u32 key, u32 column) {
         load_operand<true>(to, stage.values, key + lane % 16, column + lane / 16 * 8);
     }
 }
-
-// The rows of one block.
-struct RowTile {
-    Index batch, key_head, sharers, first_row, all_rows;
-
-    DEVICE RowTile(const Args &args, u32 number) : sharers(HEADS / KEY_HEADS), all_rows(QUERIES * sharers) {
-        const Index tiles = divide_up<Index>(all_rows, TILE_ROWS);
-        batch = number / tiles / KEY_HEADS;
-        key_head = number / tiles % KEY_HEADS;
-        first_row = (tiles - 1 - number % tiles) * TILE_ROWS; // causal rows see more keys the later they are
-    }
-
-    DEVICE Row row(Index within) const {
-        const Index row = min(first_row + within, all_rows - 1);
-        return {batch, key_head * sharers + row % sharers, row / sharers, first_row + within < all_rows};
-    }
-};
 
 DEVICE void leave_partial(Partial &partial, const RowSoftmax &softmax, const float (&results)[8 * COLUMN_STEPS]) {
     const u32 lane = threadIdx.x % 32;
@@ -207,9 +174,7 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
         }
         commit_copies();
     };
-#if HAS_BIAS
     Bias biases[BIAS_IS_BY_KEY ? 1 : ROW_TILES][WARP_KEYS / 2] = {};
-#endif
     const auto fetch_biases = [&](Index tile_key) {
 #if HAS_BIAS
         UNROLLED_FOR (int i = 0; i < (BIAS_IS_BY_KEY ? 1 : ROW_TILES); i++) {
@@ -291,20 +256,8 @@ KERNEL(THREADS) attend(GRID_CONSTANT Args args) {
 
         Fragment weights[ROW_TILES][WARP_KEYS / STEP];
         UNROLLED_FOR (int i = 0; i < ROW_TILES; i++) {
-            check_scores(args, rows[i], tile.row(warp_row).query, first_key, scores[i]);
-#if HAS_BIAS
-            UNROLLED_FOR (int j = 0; j < WARP_KEYS / 2; j++)
-                scores[i][j] = biased(scores[i][j], SCALE, biases[BIAS_IS_BY_KEY ? 0 : i][j]);
-#elif IS_CAPPED
-            UNROLLED_FOR (int j = 0; j < WARP_KEYS / 2; j++)
-                scores[i][j] = biased(scores[i][j], SCALE, 0.0f);
-#endif
-            hide_unseen(args, rows[i], tile.row(warp_row).query, first_key, scores[i]);
-            if (tile_key == start_key || softmaxes[i].are_outgrown(scores[i])) {
-                softmaxes[i].move_bases(scores[i]);
-                softmaxes[i].fade(results[i]);
-            }
-            softmaxes[i].weigh<0, WARP_KEYS / 2>(scores[i]);
+            weigh_keys(args, rows[i], tile.row(warp_row).query, first_key, tile_key == start_key,
+                       biases[BIAS_IS_BY_KEY ? 0 : i], softmaxes[i], scores[i], results[i]);
             round_weights(scores[i], weights[i]);
         }
         fetch_biases(tile_key + TILE_KEYS);

@@ -1,5 +1,6 @@
 // Attention with wgmma and TMA: see cuda/attention/flash_wgmma.cu.
 #include "cuda/attention/attention.h"
+#include "cuda/gemm/wgmma.h"
 
 typedef struct {
     int32_t groups, tile_keys, overlaps, stages, query_stages;
@@ -23,13 +24,13 @@ typedef struct {
 } FlashWgmmaState;
 
 static int shared_bytes(const FlashWgmmaState *state, const FlashWgmmaConfig *config) {
-    enum { BARRIER_BYTES = 8, STAGE_BARRIER_BYTES = 2 * BARRIER_BYTES };
+    enum { MBARRIER_BYTES = 8, STAGE_BARRIER_BYTES = 2 * MBARRIER_BYTES };
     const int key_bytes = (int)divide_up(state->depth, PANEL) * ROW_BYTES;
     const int value_bytes = (int)divide_up(state->columns, PANEL) * ROW_BYTES;
     const int half_scores =
         GROUP_QUERIES * config->tile_keys * (int)sizeof(float) + WARPGROUP / WARP * STAGE_BARRIER_BYTES;
     const int alignment = 16;
-    return alignment + config->groups * (BARRIER_BYTES + (state->cluster > 1 ? half_scores : 0)) +
+    return alignment + config->groups * (MBARRIER_BYTES + (state->cluster > 1 ? half_scores : 0)) +
            config->query_stages * (config->groups * GROUP_QUERIES * (key_bytes + state->attention.bias.table_pitch) +
                                    STAGE_BARRIER_BYTES) +
            config->stages *
@@ -51,6 +52,13 @@ static int registers_needed(const FlashWgmmaState *state, const FlashWgmmaConfig
     const int scores = config->tile_keys / 2;
     return WORKING + state->columns / 2 + scores + (config->overlaps ? scores / 2 : 0) +
            (holds_biases(&state->attention) ? scores : 0);
+}
+
+// An instruction must fit the registers that the threads start with, even if they take more later.
+static bool instructions_fit(const FlashWgmmaState *state, const FlashWgmmaConfig *config) {
+    enum { FOR_WEIGHTS = 4 };
+    return max_i64(config->tile_keys / 2, state->columns / 2 + FOR_WEIGHTS) + WGMMA_OTHER_REGISTERS <=
+           wgmma_threads(config->groups, 1, false).registers;
 }
 
 static Dim jobs_of(const Attention *attention, const FlashWgmmaConfig *config) {
@@ -131,7 +139,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
             for (int overlaps = 0; overlaps <= most_overlaps; overlaps++) {
                 FlashWgmmaConfig config = {.groups = groups, .tile_keys = keys, .overlaps = overlaps};
                 if (registers_needed(&state, &config) > consumer_registers[groups] ||
-                    !choose_stages(gpu, &state, &config))
+                    !instructions_fit(&state, &config) || !choose_stages(gpu, &state, &config))
                     continue;
                 PROPOSE(proposals, config, estimate_us(gpu, &state, &config));
             }

@@ -35,7 +35,8 @@ static const char *program_log(const NvrtcJob *job, Arena *arena) {
 
 // Warnings may stand before the first error, and fill the excerpt.
 static const char *from_first_error(const char *log) {
-    const char *start = strstr(log, "error");
+    const char *start = strstr(log, "error"), *fatal = strstr(log, "ptxas fatal");
+    start = fatal && (!start || fatal < start) ? fatal : start;
     while (start && start > log && start[-1] != '\n')
         start--;
     return start ? start : log;

@@ -1,9 +1,9 @@
-// The tactic of cuda/gemm/back_to_back.cu, with its cost model.
+// The tactic of cuda/gemm/back_to_back.cuh and its two kernels, with its cost model.
 #include "cuda/gemm/gemm_chains.h"
 #include "cuda/gemm/packing.h"
 #include "cuda/gemm/wgmma.h"
 
-enum { PROPOSALS = 2, COLUMN_UNIT = 32, NARROWEST_ROW = 64, FEWEST_STAGES = 3 };
+enum { PROPOSALS = 2, COLUMN_UNIT = 32, NARROWEST_ROW = 64, FEWEST_STAGES = 3, MOST_MMA_STAGES = 5 };
 typedef enum { HEAD, WIDE, TAIL, LAYERS } ChainRole;
 typedef enum { HEAD_TERM, OWN_TERM, ADDEND_TERM, TAIL_TERM, TERMS } TermPlace;
 
@@ -13,7 +13,7 @@ static const ChainRole LAYER_OF[TERMS] = {HEAD, WIDE, WIDE, TAIL};
 
 typedef struct {
     int32_t tile_m, tile_n; // of a part of the wide layer
-    int32_t blocks_per_sm, stages, late_trigger;
+    int32_t blocks_per_sm, warp_rows, stages, late_trigger;
     EpilogueShape shapes[LAYERS];
 } BackToBackConfig;
 
@@ -21,10 +21,13 @@ typedef struct {
 typedef struct {
     bool exists, is_held;
     GemmProblem problem;
-    TmaOperand source; // unless it is held
+    // Unless it is held, one of these:
+    TmaOperand source;
+    Piece piece;
 } Summand;
 
 typedef struct {
+    bool has_wgmma;
     GemmProblem layers[LAYERS]; // zeroed if missing
     Summand terms[TERMS];
 } BackToBack;
@@ -48,18 +51,24 @@ typedef struct {
 static bool set_term(Summand *term, GemmProblem problem, bool is_held, const GpuTarget *target) {
     *term = (Summand){true, is_held, problem};
     // A held operand would not be rounded to TF32.
-    return gemm_tensor_type(problem.gemm.node, target) && problem.dtype != KILN_FLOAT32 &&
-           weights_can_be_packed(&problem) &&
-           (is_held || (tma_operand_of(&problem, SIDE_A, &term->source) && !term->source.transposed));
+    if (!gemm_tensor_type(problem.gemm.node, target) || problem.dtype == KILN_FLOAT32 ||
+        !weights_can_be_packed(&problem))
+        return false;
+    if (is_held)
+        return true;
+    if (target_has(target, GPU_WGMMA))
+        return tma_operand_of(&problem, SIDE_A, &term->source) && !term->source.transposed;
+    term->piece = piece_of(&problem, SIDE_A, VECTOR_BYTES / problem.element, true);
+    return term->piece.count * problem.element == VECTOR_BYTES;
 }
 
 static bool back_to_back_of(const Group *group, const GpuTarget *target, BackToBack *chain) {
     GemmProblem layers[MAX_LAYERS];
-    const int count = target_has(target, GPU_WGMMA) ? chain_layers(group, layers) : 0;
+    const int count = target_has(target, GPU_ASYNC_COPY) ? chain_layers(group, layers) : 0;
     if (count < 2)
         return false;
     const bool has_head = count == LAYERS || layers[1].addend || (!layers[0].addend && layers[0].n <= layers[1].n);
-    *chain = (BackToBack){0};
+    *chain = (BackToBack){target_has(target, GPU_WGMMA)};
     memcpy(chain->layers + !has_head, layers, (size_t)count * sizeof *layers);
     for (ChainRole layer = HEAD; layer <= TAIL; layer += TAIL - HEAD) {
         const GemmProblem *end = &chain->layers[layer];
@@ -73,8 +82,18 @@ static bool back_to_back_of(const Group *group, const GpuTarget *target, BackToB
            (!wide->addend || set_term(&chain->terms[ADDEND_TERM], problem_addend(wide), false, target));
 }
 
+static bool comes_by_tma(const BackToBack *chain, const Summand *term) { return chain->has_wgmma && !term->is_held; }
+
+static WgmmaThreads threads_of(const BackToBack *chain, const BackToBackConfig *config) {
+    enum { REGISTERS = 65536, MOST_EACH = 255, FOR_COPIES = 32 };
+    if (chain->has_wgmma)
+        return wgmma_threads(config->tile_m / 64, config->blocks_per_sm, true);
+    const int count = config->tile_m / config->warp_rows * WARP;
+    return (WgmmaThreads){count, (int)min_i64(REGISTERS / count / config->blocks_per_sm, MOST_EACH) - FOR_COPIES};
+}
+
 static BackToBackLayout layout_of(const BackToBack *chain, const BackToBackConfig *config) {
-    BackToBackLayout layout = {.threads = wgmma_threads(config->tile_m / 64, config->blocks_per_sm, true)};
+    BackToBackLayout layout = {.threads = threads_of(chain, config)};
     for (ChainRole layer = HEAD; layer < LAYERS; layer++)
         layout.widths[layer] =
             layer == WIDE ? config->tile_n : (int)round_up((int64_t)chain->layers[layer].n, COLUMN_UNIT);
@@ -84,12 +103,14 @@ static BackToBackLayout layout_of(const BackToBack *chain, const BackToBackConfi
         const Summand *term = &chain->terms[place];
         if (!term->exists)
             continue;
-        const int64_t channels = term->is_held ? layout.widths[LAYER_OF[place] - 1] : term->source.channels.constant;
+        const int64_t channels = term->is_held      ? layout.widths[LAYER_OF[place] - 1]
+                                 : chain->has_wgmma ? term->source.channels.constant
+                                                    : term->problem.gemm.k.constant;
         const int64_t bytes = channels * term->problem.element;
         const bool is_narrow = term->is_held ? bytes % WIDEST_ROW != 0 : bytes <= NARROWEST_ROW;
         const int row_bytes = layout.terms[place].row_bytes = is_narrow ? NARROWEST_ROW : WIDEST_ROW;
-        layout.terms[place].slices =
-            (int)(term->is_held ? divide_up(bytes, row_bytes) : tma_slices(&term->source, row_bytes).constant);
+        layout.terms[place].slices = (int)(comes_by_tma(chain, term) ? tma_slices(&term->source, row_bytes).constant
+                                                                     : divide_up(bytes, row_bytes));
         layout.b_stage = (int)max_i64(layout.b_stage, (int64_t)layout.widths[LAYER_OF[place]] * row_bytes);
         layout.terms[place].held_at = held_bytes;
         if (term->is_held)
@@ -101,34 +122,42 @@ static BackToBackLayout layout_of(const BackToBack *chain, const BackToBackConfi
     for (TermPlace place = HEAD_TERM; place < TERMS; place++)
         layout.terms[place].held_at += pipeline_bytes;
     layout.barriers_at = pipeline_bytes + held_bytes;
-    layout.shared_bytes = layout.barriers_at + BARRIER_BYTES;
+    layout.shared_bytes = layout.barriers_at + (chain->has_wgmma ? BARRIER_BYTES : 0);
     return layout;
 }
 
 // ---- Proposing ----
 
+// As wgmma_cycles. Each warp reads all the columns from shared memory.
+static double mma_cycles(const GpuTarget *target, double warp_rows, double columns) {
+    const double shared_bytes_per_cycle = 128;
+    return contended(columns / target->mma_bytes_per_cycle, (1 + columns / warp_rows) / shared_bytes_per_cycle);
+}
+
 static double estimate_us(const BackToBack *chain, const BackToBackConfig *config, const EpilogueCost *costs,
                           const GpuTarget *target) {
-    const double bytes_in = 64, lanes = 128, drain_cycles = 300, step_cycles = 70;
+    const double bytes_in = 64, drain_cycles = 300, step_cycles = 70;
     const BackToBackLayout layout = layout_of(chain, config);
     const double rounds = ceil(ceil(chain->layers[WIDE].m / config->tile_m) / target->multiprocessors);
     double multiply = 0, load = 0, finish = 0, waits = 0;
     for (TermPlace place = HEAD_TERM; place < TERMS; place++) {
         const double slices = layout.terms[place].slices * (place == HEAD_TERM ? 1 : layout.parts);
         const double bytes = slices * layout.terms[place].row_bytes, width = layout.widths[LAYER_OF[place]];
-        multiply += bytes * config->tile_m * wgmma_cycles(width);
+        multiply += bytes * config->tile_m *
+                    (chain->has_wgmma ? wgmma_cycles(width) : mma_cycles(target, config->warp_rows, width));
         load += bytes * (width + (chain->terms[place].is_held ? 0 : config->tile_m)) / bytes_in;
         waits += slices * step_cycles;
     }
     for (ChainRole layer = HEAD; layer < LAYERS; layer++) {
         const double times = layer == WIDE ? layout.parts : layout.widths[layer] > 0;
-        finish += times * config->tile_m * layout.widths[layer] * costs[layer].instructions / lanes;
+        finish += times * config->tile_m * layout.widths[layer] * costs[layer].instructions / target->lanes;
         waits += times * drain_cycles;
     }
     // Warpgroups fill each other's waits and epilogues, but not perfectly.
-    const double at_once = config->tile_m / 64.0 * fmin(rounds, config->blocks_per_sm);
-    const double alone = (multiply + finish) / (config->tile_m / 64.0) + waits;
-    const double cycles = rounds * contended(contended(multiply, load), alone * config->tile_m / 64 / at_once);
+    const double warpgroups = (double)config->tile_m / config->warp_rows / 4;
+    const double alone = multiply + finish + waits * warpgroups,
+                 at_once = warpgroups * fmin(rounds, config->blocks_per_sm);
+    const double cycles = rounds * contended(contended(multiply, load), alone / at_once);
     return LAUNCH_US +
            contended(cycles / target->cycles_per_us, cached_memory_us(group_bytes(chain->layers[WIDE].group), target));
 }
@@ -138,24 +167,23 @@ static bool complete(const BackToBack *chain, const EpilogueCost *costs, const G
                      BackToBackConfig *config) {
     const BackToBackLayout layout = layout_of(chain, config);
     for (ChainRole layer = HEAD; layer < LAYERS; layer++) {
-        const int sums = (layout.widths[layer] + (layer == WIDE ? layout.widths[TAIL] : 0)) / 2;
+        const int sums = (layout.widths[layer] + (layer == WIDE ? layout.widths[TAIL] : 0)) * config->warp_rows / WARP;
         config->shapes[layer] = epilogue_shape(&costs[layer], layout.widths[layer],
                                                layout.threads.registers - sums - WORKING_REGISTERS, true);
         if (layout.widths[layer] && config->shapes[layer].early_fetches == 0)
             return false;
     }
     const int room = wgmma_shared_room(target, config->blocks_per_sm) - layout.shared_bytes;
-    config->stages = (int)min_i64(room / (layout.a_stage + layout.b_stage), MAX_STAGES);
+    config->stages =
+        (int)min_i64(room / (layout.a_stage + layout.b_stage), chain->has_wgmma ? MAX_STAGES : MOST_MMA_STAGES);
     return config->stages >= FEWEST_STAGES;
 }
 
-static double parts_estimate_us(const Group *chain, const GpuTarget *target) {
+static double parts_estimate_us(Device *device, const Tactic *tactic, const Group *chain) {
     double total = 0;
     for (int i = 0; i < chain->n_parts; i++) {
-        WgmmaProblem problem;
         Proposals own = {arena_scratch()};
-        if (wgmma_problem_of(chain->parts[i], target, &problem))
-            wgmma_list_configs(&problem, target, &own);
+        tactic->propose(device, chain->parts[i], &own);
         proposals_keep_best(&own, 0, 1, NULL);
         total += own.configs.count ? own.configs.items[0].estimate_us : INFINITY;
         arena_destroy(own.arena);
@@ -164,8 +192,13 @@ static double parts_estimate_us(const Group *chain, const GpuTarget *target) {
 }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
-    static const BackToBackConfig settings[] = {{64, 64, 1},  {64, 64, 2},  {128, 64, 1},  {192, 64, 1},
-                                                {64, 128, 1}, {64, 128, 2}, {128, 128, 1}, {192, 128, 1}};
+    enum { SETTINGS = 8 };
+    static const BackToBackConfig with_wgmma[SETTINGS] = {{64, 64, 1, 16},   {64, 64, 2, 16},  {128, 64, 1, 16},
+                                                          {192, 64, 1, 16},  {64, 128, 1, 16}, {64, 128, 2, 16},
+                                                          {128, 128, 1, 16}, {192, 128, 1, 16}};
+    static const BackToBackConfig with_mma[SETTINGS] = {{64, 64, 1, 16},  {64, 64, 2, 16},  {64, 64, 3, 16},
+                                                        {64, 128, 2, 16}, {128, 64, 1, 16}, {128, 64, 2, 32},
+                                                        {128, 32, 2, 32}, {256, 64, 1, 32}};
     const GpuTarget *target = gpu_target(device);
     BackToBack chain;
     if (!back_to_back_of(group, target, &chain))
@@ -174,9 +207,11 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     for (ChainRole layer = HEAD; layer < LAYERS; layer++)
         costs[layer] =
             chain.layers[layer].group ? epilogue_cost(&chain.layers[layer]) : (EpilogueCost){.narrowest_output = 1};
-    const double doubt_us = 1, worth_trying_us = parts_estimate_us(group, target) + doubt_us;
-    for (int i = 0; i < COUNT(settings); i++) {
-        BackToBackConfig config = settings[i];
+    const double doubt_us = 1,
+                 worth_trying_us =
+                     parts_estimate_us(device, chain.has_wgmma ? &cuda_gemm_wgmma : &cuda_gemm_mma, group) + doubt_us;
+    for (int i = 0; i < SETTINGS; i++) {
+        BackToBackConfig config = (chain.has_wgmma ? with_wgmma : with_mma)[i];
         const double estimate =
             complete(&chain, costs, target, &config) ? estimate_us(&chain, &config, costs, target) : INFINITY;
         config.late_trigger = triggers_late(estimate);
@@ -192,9 +227,11 @@ static void define_term(Prelude *prelude, const BackToBack *chain, const BackToB
                         const GpuTarget *target) {
     const Summand *term = &chain->terms[place];
     const char *source = term->is_held ? "void" : arena_format(prelude->arena, "%sSource", TERM_NAMES[place]);
-    if (!term->is_held)
+    if (comes_by_tma(chain, term))
         tma_define(prelude, source, &term->source, dim_of(1), term->problem.gemm.m, layout->terms[place].row_bytes,
                    false);
+    else if (!term->is_held)
+        piece_define_locator(prelude, source, &term->problem, term->piece);
     text_format(&prelude->text,
                 "struct %s {\n"
                 "    typedef %s Operand;\n"
@@ -215,7 +252,9 @@ static Bytes build(Device *device, const Group *group, const Config *opaque, Are
     const BackToBackLayout layout = layout_of(&chain, config);
     Prelude prelude = problem_prelude(arena, &chain.layers[WIDE], config->tile_n);
     wgmma_define_threads(&prelude, layout.threads, config->blocks_per_sm);
-    prelude_int(&prelude, "WARPGROUPS", config->tile_m / 64);
+    prelude_int(&prelude, "TILE_M", config->tile_m);
+    prelude_int(&prelude, "BLOCKS", config->warp_rows / 16);
+    prelude_int(&prelude, "HAS_ASYNC_COPY", true);
     prelude_int(&prelude, "STAGES", config->stages);
     prelude_int(&prelude, "LATE_TRIGGER", config->late_trigger);
     prelude_int(&prelude, "HEAD_N", layout.widths[HEAD]);
@@ -232,14 +271,15 @@ static Bytes build(Device *device, const Group *group, const Config *opaque, Are
         if (layout.widths[layer])
             epilogue_define(&prelude, LAYER_NAMES[layer], &chain.layers[layer], config->shapes[layer], config->tile_m,
                             layout.widths[layer]);
-    return gpu_compile(device, arena, "gemm/back_to_back.cu", prelude.text.data);
+    return gpu_compile(device, arena, chain.has_wgmma ? "gemm/back_to_back_wgmma.cu" : "gemm/back_to_back_mma.cu",
+                       prelude.text.data);
 }
 
 static WeightOrder weight_order(const Kernel *kernel, TermPlace place) {
     const BackToBackState *state = kernel->state;
     const Summand *term = &state->chain.terms[place];
     const BackToBackLayout *layout = &state->layout;
-    return (WeightOrder){term->is_held ? 1 : term->source.taps,
+    return (WeightOrder){comes_by_tma(&state->chain, term) ? term->source.taps : 1,
                          (int64_t)layout->terms[place].slices * (place == TAIL_TERM ? layout->parts : 1),
                          layout->widths[LAYER_OF[place]], layout->terms[place].row_bytes,
                          CONFIG_READ(BackToBackConfig, &kernel->config).shapes[LAYER_OF[place]].run};
@@ -266,25 +306,30 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     const BackToBackConfig *config = &CONFIG_READ(BackToBackConfig, &kernel->config);
     const BackToBackState *state = kernel->state;
     const BackToBack *chain = &state->chain;
+    const Gemm *wide = &chain->layers[WIDE].gemm;
+    const int columns = state->layout.parts * config->tile_n;
+    GpuGrid grid = {
+        {problem_tiles(wide, call, config->tile_m, columns)}, state->layout.threads.count, state->layout.shared_bytes};
+    Bytes weight_prefetch = gpu_weight_prefetch(call);
+    if (!chain->has_wgmma) {
+        LAUNCH_WITH(kernel, call, state->function, grid, &weight_prefetch);
+        return;
+    }
     const TermPlace loaded[] = {first_term(chain), ADDEND_TERM};
     TensorMap maps[COUNT(loaded)] = {0};
     for (int i = 0; i < COUNT(loaded); i++)
         if (chain->terms[loaded[i]].exists)
             maps[i] = tma_map(kernel->device, &chain->terms[loaded[i]].source, call, config->tile_m,
                               state->layout.terms[loaded[i]].row_bytes);
-    const int64_t tiles =
-        wgmma_tiles(&chain->layers[WIDE].gemm, call, config->tile_m, state->layout.parts * config->tile_n);
-    const int64_t blocks = min_i64(tiles, (int64_t)gpu_target(kernel->device)->multiprocessors * config->blocks_per_sm);
-    Bytes weight_prefetch = gpu_weight_prefetch(call);
-    gpu_launch(kernel, call, state->function,
-               (GpuGrid){{blocks}, state->layout.threads.count, state->layout.shared_bytes},
-               (void *[]){&maps[0], &maps[1], &weight_prefetch}, 3);
+    grid.blocks[0] = min_i64(wgmma_tiles(wide, call, config->tile_m, columns),
+                             (int64_t)gpu_target(kernel->device)->multiprocessors * config->blocks_per_sm);
+    LAUNCH_WITH(kernel, call, state->function, grid, &maps[0], &maps[1], &weight_prefetch);
 }
 
 static void describe(const Config *opaque, Text *text) {
     const BackToBackConfig *config = &CONFIG_READ(BackToBackConfig, opaque);
-    text_format(text, "%dx%d, %d stages, %d per SM", config->tile_m, config->tile_n, config->stages,
-                config->blocks_per_sm);
+    text_format(text, "%dx%d, %d warps, %d stages, %d per SM", config->tile_m, config->tile_n,
+                config->tile_m / config->warp_rows, config->stages, config->blocks_per_sm);
 }
 
 const Tactic cuda_gemm_back_to_back = {.name = "gemm.back_to_back",

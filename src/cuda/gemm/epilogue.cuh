@@ -155,19 +155,18 @@ template <typename Layer, int ROW_BLOCKS, typename Rows, int WARP_N> struct Epil
                 }
                 UNROLLED_FOR (int i = 0; i < PIECES; i++) {
                     const Index row = rows.at(args, pass / RUNS, half), piece = first_piece + piece_in(pass, i);
-                    Layer::finish(
-                        args, narrowed[(2 * (pass - FIRST) + half) * PIECES + i], batch, row, piece,
-                        has_row(pass / RUNS, half) && has_piece(piece), values + i * WIDTH,
-                        row_values[pass / RUNS][half], fetched[pass][half][i], constants[i],
-                        hold(threadIdx.x % 32 / 4 + half * 8, threadIdx.x % 4 * RUN + piece_in(pass, i) * WIDTH));
+                    Layer::finish(args, narrowed[(2 * (pass - FIRST) + half) * PIECES + i], batch, row, piece,
+                                  has_row(pass / RUNS, half) && has_piece(piece), values + i * WIDTH,
+                                  row_values[pass / RUNS][half], fetched[pass][half][i], constants[i],
+                                  hold(pass / RUNS * 16 + threadIdx.x % 32 / 4 + half * 8,
+                                       threadIdx.x % 4 * RUN + piece_in(pass, i) * WIDTH));
                 }
             }
         }
         check_overflow<2 * PIECES *(END - FIRST)>(args, narrowed);
     }
 
-    // In a chain, hold(row, column) is where a piece of the next layer's operand goes, by its place in the warp's
-    // block.
+    // In a chain, hold(row, column) is where a piece of the next layer's operand goes, by its place among the warp's.
     template <int FIRST = 0, typename Hold> DEVICE void run(const Accumulators &sums, Hold hold) {
         constexpr int END = end_of_stretch(FIRST);
         UNROLLED_FOR (int block = (FIRST + RUNS - 1) / RUNS; block * RUNS < END; block++)

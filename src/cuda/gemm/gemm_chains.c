@@ -1,5 +1,7 @@
 #include "cuda/gemm/gemm_chains.h"
 
+#include "cuda/gemm/trailers.h"
+
 enum { MAX_GEMMS = MAX_LAYERS + 1 };
 
 const Node *only_user(const Group *group, const Node *node) {
@@ -132,6 +134,14 @@ int chain_layers(const Group *chain, GemmProblem layers[MAX_LAYERS]) {
     return count;
 }
 
+bool layer_of(const Group *group, GemmProblem *layer) {
+    GemmProblem layers[MAX_LAYERS];
+    if (chain_layers(group, layers) != 1)
+        return problem_of(group, layer) || problem_with_trailers(group, layer);
+    *layer = layers[0];
+    return true;
+}
+
 // ---- Finding them ----
 
 // A group's neighbours, as places in the schedule, or -1.
@@ -218,7 +228,7 @@ static void add_back_to_back(const Schedule *schedule, const Links *links, int l
 }
 
 void find_back_to_back_gemms(Device *device, const Schedule *schedule, Chains *chains) {
-    if (!target_has(gpu_target(device), GPU_WGMMA))
+    if (!target_has(gpu_target(device), GPU_ASYNC_COPY))
         return;
     const Links *links = link_gemms(chains->arena, schedule);
     for (int i = 0; i < schedule->groups.count; i++)

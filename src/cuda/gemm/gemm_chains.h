@@ -8,6 +8,8 @@ enum { MAX_LAYERS = 3, MAX_HELD_COLUMNS = 256 };
 
 // Gives the layers of a GROUP_CHAIN, and returns how many there are, or 0 if it is not such a chain.
 int chain_layers(const Group *chain, GemmProblem layers[MAX_LAYERS]);
+// Whether the group is one layer: a product, perhaps with an addend or with trailers.
+bool layer_of(const Group *group, GemmProblem *layer);
 // The node of the group that uses `node`, if that is its one use and it is no output; else NULL.
 const Node *only_user(const Group *group, const Node *node);
 

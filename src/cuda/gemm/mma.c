@@ -1,4 +1,5 @@
 // The tactic of cuda/gemm/mma.cu, with its cost model.
+#include "cuda/gemm/gemm_chains.h"
 #include "cuda/gemm/packing.h"
 #include "cuda/gemm/trailers.h"
 #include "cuda/gemm/wgmma.h"
@@ -13,7 +14,8 @@ typedef struct {
 } MmaConfig;
 
 typedef struct {
-    GemmProblem problem;
+    GemmProblem problem, addend; // the second is zeroed if there is none
+    Dim depth;                   // of both
     bool packed;
     Piece pieces[2]; // by Side
 } MmaProblem;
@@ -24,10 +26,22 @@ typedef struct {
     uint64_t token;
 } MmaState;
 
+// Its pieces must be like those of the product's own operand A.
+static bool takes_addend(const GpuTarget *target, MmaProblem *problem) {
+    const GemmProblem *addend = &problem->addend;
+    problem->addend = problem_addend(&problem->problem);
+    problem->depth = dim_add(problem->depth, addend->gemm.k);
+    const Piece own = problem->pieces[SIDE_A], other = piece_of(addend, SIDE_A, own.count, false);
+    return gemm_tensor_type(addend->gemm.node, target) && weights_can_be_packed(addend) && other.count == own.count &&
+           other.across == own.across;
+}
+
 static bool mma_problem_of(const Group *group, const GpuTarget *target, MmaProblem *problem) {
+    *problem = (MmaProblem){0};
     GemmProblem *base = &problem->problem;
-    if ((!problem_of(group, base) && !problem_with_trailers(group, base)) || !gemm_tensor_type(base->gemm.node, target))
+    if (!layer_of(group, base) || !gemm_tensor_type(base->gemm.node, target))
         return false;
+    problem->depth = base->gemm.k;
     problem->packed = !base->is_split && weights_can_be_packed(base); // both operands are split in registers
     for (Side side = SIDE_A; side <= SIDE_B; side++) {
         Piece *piece = &problem->pieces[side];
@@ -37,7 +51,7 @@ static bool mma_problem_of(const Group *group, const GpuTarget *target, MmaProbl
     }
     if (problem->packed)
         problem->pieces[SIDE_B] = (Piece){SIDE_B, false, VECTOR_BYTES / base->element};
-    return problem->packed || !base->has_trailers;
+    return base->addend ? problem->packed && takes_addend(target, problem) : problem->packed || !base->has_trailers;
 }
 
 static int threads_of(const MmaConfig *config) { return WARP * config->warps_m * config->warps_n * config->warps_k; }
@@ -85,7 +99,7 @@ static double estimate_us(const MmaProblem *mma, const GpuTarget *target, const 
     const double tiles =
         problem->batch * ceil(problem->m / config->tile_m) * ceil(problem->n / config->tile_n) * config->split_k;
     const double step_bytes = config->warps_k * config->row_bytes, elements = config->tile_m * config->tile_n;
-    const double steps = ceil(problem->k * problem->element / step_bytes) / config->split_k,
+    const double steps = ceil((problem->k + mma->addend.k) * problem->element / step_bytes) / config->split_k,
                  rounds = ceil(tiles / target->multiprocessors);
     const double registers = threads_of(config) * 64 + elements * config->warps_k;
     const double at_once =
@@ -128,7 +142,10 @@ static void consider(const MmaSearch *search, MmaConfig config) {
     const GpuTarget *target = search->target;
     const MmaProblem *mma = &search->problem;
     const GemmProblem *problem = &mma->problem;
-    const int64_t steps = divide_up((int64_t)problem->k * problem->element, (int64_t)config.warps_k * config.row_bytes);
+    const int64_t step = config.warps_k * config.row_bytes / problem->element,
+                  steps = divide_up((int64_t)(problem->k + mma->addend.k), step);
+    if (problem->addend && ((int64_t)problem->k % step || (int64_t)mma->addend.k % step))
+        return;
     const double tiles = problem->batch * ceil(problem->m / config.tile_m) * ceil(problem->n / config.tile_n);
     if (config.split_k > 1 &&
         (!dim_is_constant(problem->gemm.k) || steps % config.split_k || steps / config.split_k < FEWEST_SHARED_STEPS ||
@@ -193,16 +210,21 @@ static Bytes build(Device *device, const Group *group, const Config *opaque, Are
     prelude_int(&prelude, "WARPS_K", config->warps_k);
     prelude_int(&prelude, "SPLIT_K", config->split_k);
     prelude_int(&prelude, "ROW_BYTES", config->row_bytes);
-    prelude_int(&prelude, "WHOLE_STEPS",
-                dim_divisor(base->gemm.k) % (config->warps_k * config->row_bytes / base->element) == 0);
+    prelude_int(&prelude, "THREADS", threads_of(config));
+    prelude_dim(&prelude, "WHOLE_DEPTH", problem.depth);
     prelude_int(&prelude, "FETCHES_LATE", fetches_late(base, config));
     prelude_int(&prelude, "STAGES", config->stages);
     prelude_int(&prelude, "LATE_TRIGGER", config->late_trigger);
     prelude_int(&prelude, "HAS_ASYNC_COPY", target_has(target, GPU_ASYNC_COPY));
     prelude_int(&prelude, "RASTER_ALONG_M", base->b_bytes > base->a_bytes);
-    piece_define_locator(&prelude, base, problem.pieces[SIDE_A]);
+    piece_define_locator(&prelude, "OperandA", base, problem.pieces[SIDE_A]);
+    prelude_int(&prelude, "HAS_ADDEND", base->addend != NULL);
+    if (base->addend) {
+        piece_define_locator(&prelude, "Addend", &problem.addend, problem.pieces[SIDE_A]);
+        prelude_int(&prelude, "ADDEND_PORT", weights_port(&problem.addend));
+    }
     if (!problem.packed)
-        piece_define_locator(&prelude, base, problem.pieces[SIDE_B]);
+        piece_define_locator(&prelude, "OperandB", base, problem.pieces[SIDE_B]);
     for (Side side = SIDE_A; side <= SIDE_B && base->is_split; side++)
         piece_define_element(&prelude, base, side);
     if (problem.packed)
@@ -224,11 +246,13 @@ static void load(Kernel *kernel, Bytes built) {
     }
     if (state->problem.packed)
         weights_request(kernel, &state->problem.problem, weight_order(&state->problem.problem, config));
+    if (state->problem.problem.addend)
+        weights_request(kernel, &state->problem.addend, weight_order(&state->problem.addend, config));
 }
 
 static void pack(const Kernel *kernel, int port, const void *dense, void *packed) {
-    (void)port;
-    const GemmProblem *problem = &((const MmaState *)kernel->state)->problem.problem;
+    const MmaProblem *both = &((const MmaState *)kernel->state)->problem;
+    const GemmProblem *problem = port == weights_port(&both->problem) ? &both->problem : &both->addend;
     weights_pack(kernel, problem, weight_order(problem, &CONFIG_READ(MmaConfig, &kernel->config)), dense, packed);
 }
 
@@ -256,8 +280,10 @@ static bool takes_trailers(const Group *group, const GpuTarget *target) {
 
 // On Hopper, gemm.wgmma finds them.
 static void find_chains(Device *device, const Schedule *schedule, Chains *chains) {
-    if (!target_has(gpu_target(device), GPU_WGMMA))
-        find_trailers(device, schedule, takes_trailers, chains);
+    if (!target_has(gpu_target(device), GPU_MMA) || target_has(gpu_target(device), GPU_WGMMA))
+        return;
+    find_sums_of_gemms(schedule, chains);
+    find_trailers(device, schedule, takes_trailers, chains);
 }
 
 const Tactic cuda_gemm_mma = {.name = "gemm.mma",

@@ -1,8 +1,6 @@
 // Finds the runs in which an operand can be read, and generates the code that reads or locates them.
 #include "cuda/gemm/problem.h"
 
-static const char *const STRUCT_NAMES[] = {"OperandA", "OperandB"};
-
 bool loads_are_vector(const Formula *formula, const Value *loads, int count) {
     const Step *first = &formula->steps.items[loads[0]];
     for (int i = 0; i < count; i++) {
@@ -53,14 +51,15 @@ Piece piece_of(const GemmProblem *problem, Side side, int limit, bool along_dept
 }
 
 // Defines the struct with a member function that passes its `last_arguments` on to the formula.
-static void define_struct(Prelude *prelude, Piece piece, const Formula *formula, const char *members,
+static void define_struct(Prelude *prelude, const char *name, Piece piece, const Formula *formula, const char *members,
                           const char *function, const char *last_parameters, const char *last_arguments) {
-    const char *name = STRUCT_NAMES[piece.side], *inner = arena_format(prelude->arena, "%s_%s", function, name);
+    const char *inner = arena_format(prelude->arena, "%s_%s", function, name);
     const char *parameters = arena_format(prelude->arena, "Index batch, Index line, Index depth, %s", last_parameters);
     prelude_formula(prelude, inner, parameters, formula);
     text_format(&prelude->text,
                 "struct %s {\n"
-                "    static constexpr int PIECE = %d, ACROSS = %d%s;\n"
+                "    static constexpr int PIECE = %d, ACROSS = %d;\n"
+                "%s"
                 "    static DEVICE void %s(const Args &args, %s) {\n"
                 "        %s(args, batch, ACROSS ? line / PIECE : line, ACROSS ? depth : depth / PIECE, %s);\n"
                 "    }\n"
@@ -73,7 +72,8 @@ void piece_define_reader(Prelude *prelude, const GemmProblem *problem, Piece pie
     Formula *formula = read_piece(prelude->arena, problem, piece, values);
     for (int i = 0; i < piece.count; i++)
         formula_yield(formula, arena_format(prelude->arena, "to[%d]", i), values[i]);
-    define_struct(prelude, piece, formula, "", "read", "Accumulator *to", "to");
+    define_struct(prelude, piece.side == SIDE_A ? "OperandA" : "OperandB", piece, formula, "", "read",
+                  "Accumulator *to", "to");
 }
 
 void piece_define_element(Prelude *prelude, const GemmProblem *problem, Side side) {
@@ -84,7 +84,7 @@ void piece_define_element(Prelude *prelude, const GemmProblem *problem, Side sid
                     "Index batch, Index line, Index depth, Accumulator &value", formula);
 }
 
-void piece_define_locator(Prelude *prelude, const GemmProblem *problem, Piece piece) {
+void piece_define_locator(Prelude *prelude, const char *name, const GemmProblem *problem, Piece piece) {
     Value values[VECTOR_BYTES];
     Formula *formula = read_piece(prelude->arena, problem, piece, values);
     const Step load = formula->steps.items[values[0]];
@@ -92,6 +92,10 @@ void piece_define_locator(Prelude *prelude, const GemmProblem *problem, Piece pi
         fail(KILN_UNSUPPORTED, "an operand of the product does not lie in memory");
     formula_yield(formula, "index", formula_from_index(formula, KILN_INT64, load.index));
     formula_yield(formula, "is_data", formula_from_index(formula, KILN_INT32, load.guard));
-    define_struct(prelude, piece, formula, arena_format(prelude->arena, ", PORT = %d", load.port), "locate",
-                  "Index &index, bool &is_data", "index, is_data");
+    prelude_dim(prelude, arena_format(prelude->arena, "DEPTH_OF_%s", name), problem->gemm.k);
+    const char *members = arena_format(prelude->arena,
+                                       "    static constexpr i64 PORT = %d, DEPTH_DIVISOR = %lld;\n"
+                                       "    static DEVICE Index depth(const Args &args) { return DEPTH_OF_%s; }\n",
+                                       load.port, (long long)dim_divisor(problem->gemm.k), name);
+    define_struct(prelude, name, piece, formula, members, "locate", "Index &index, bool &is_data", "index, is_data");
 }

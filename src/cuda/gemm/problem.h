@@ -63,8 +63,9 @@ typedef struct {
 Piece piece_of(const GemmProblem *problem, Side side, int limit, bool along_depth);
 // Defines struct OperandA or OperandB, with PIECE, ACROSS and read(args, batch, line, depth, Accumulator *to).
 void piece_define_reader(Prelude *prelude, const GemmProblem *problem, Piece piece);
-// The same with PORT and locate(args, batch, line, depth, Index &index, bool &is_data), which is false in padding.
-void piece_define_locator(Prelude *prelude, const GemmProblem *problem, Piece piece);
+// Defines a struct with PIECE, ACROSS, PORT, depth(args), its DEPTH_DIVISOR, and locate(args, batch, line, depth,
+// Index &index, bool &is_data), which is false in padding.
+void piece_define_locator(Prelude *prelude, const char *name, const GemmProblem *problem, Piece piece);
 // Defines read_a or read_b(args, batch, line, depth, Accumulator &value), for single elements.
 void piece_define_element(Prelude *prelude, const GemmProblem *problem, Side side);
 // Whether these steps load an aligned vector, in order and under one guard.

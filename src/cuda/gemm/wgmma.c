@@ -16,12 +16,8 @@ typedef struct {
 } WgmmaState;
 
 bool wgmma_problem_of(const Group *group, const GpuTarget *target, WgmmaProblem *problem) {
-    GemmProblem *base = &problem->problem, layers[MAX_LAYERS];
-    if (chain_layers(group, layers) == 1)
-        *base = layers[0];
-    else if (!problem_of(group, base) && !problem_with_trailers(group, base))
-        return false;
-    if (!target_has(target, GPU_WGMMA) || !gemm_tensor_type(base->gemm.node, target) ||
+    GemmProblem *base = &problem->problem;
+    if (!target_has(target, GPU_WGMMA) || !layer_of(group, base) || !gemm_tensor_type(base->gemm.node, target) ||
         !tma_operand_of(base, SIDE_A, &problem->a) || problem->a.transposed)
         return false;
     problem->packed = weights_can_be_packed(base);

@@ -272,6 +272,18 @@ static ReduceConfig choose_config(const Device *device, const Group *group, Aren
     }
 }
 
+// A row that lies in short runs, as a group norm's does, wastes most of what each load brings.
+static double scattering(const Group *group) {
+    const double wasted_elements = 32;
+    const RowsAndColumns domain = rows_and_columns(group);
+    Dim run = dim_of(1);
+    for (int axis = group->domain.rank - 1; axis >= 0 && dim_is(domain.kept.dims[axis], 1); axis--)
+        run = dim_mul(run, group->domain.dims[axis]);
+    if (dim_is(run, 1) || dim_same(run, shape_elements(&domain.reduced)))
+        return 1;
+    return 1 + wasted_elements / fmax(1, (double)dim_typical(run));
+}
+
 static void propose(Device *device, const Group *group, Proposals *proposals) {
     if (group->kind != GROUP_REDUCE)
         return;
@@ -282,7 +294,7 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     } choices[] = {{widest, 4}, {widest, 1}, {widest, 2}, {(int)max_i64(widest / 4, 1), 4}, {widest, 16}};
     for (int i = 0; i < (is_small ? 1 : COUNT(choices)); i++) {
         ReduceConfig config = choose_config(device, group, proposals->arena, choices[i].width, choices[i].steps_each);
-        PROPOSE(proposals, config, group_memory_us(device, group) * (1 + 0.01 * i));
+        PROPOSE(proposals, config, group_memory_us(device, group) * scattering(group) * (1 + 0.01 * i));
     }
 }
 
