@@ -82,13 +82,20 @@ typedef struct {
     Node *base, *scale, *shift;
 } Affine;
 
+// The sums of a product, or those of two quantised ones together.
+static bool is_product(const Node *node) {
+    if (node_is_map(node, MAP_ADD) && dtype_is_integer(node->dtype))
+        return op_has(node->in[0]->op, IS_GEMM) && op_has(node->in[1]->op, IS_GEMM);
+    return op_has(node->op, IS_GEMM);
+}
+
 // Reads what this pass has already made of the nodes up to `node`.
 static bool read_affine(Graph *g, Node *node, Affine *affine) {
     Node *scale = NULL, *shift = NULL, *operand = operand_of(node, MAP_ADD, &shift);
     node = operand ? operand : node;
     operand = operand_of(node, MAP_MUL, &scale);
     node = operand ? operand : node;
-    if (!op_has((node_is_map(node, MAP_CAST) ? node->in[0] : node)->op, IS_GEMM))
+    if (!is_product(node_is_map(node, MAP_CAST) ? node->in[0] : node))
         return false;
     *affine = (Affine){node, wide_vector(g, scale), wide_vector(g, shift)};
     return true;
@@ -114,6 +121,28 @@ static bool append_shift(Graph *g, Affine *affine, MapOp map, Node *shift) {
     return true;
 }
 
+static Node *build_affine(Graph *g, const Affine *affine, DType dtype) {
+    Node *y = affine->scale ? build_map(g, MAP_MUL, dtype, (Node *[]){affine->base, affine->scale}) : affine->base;
+    return build_cast(g, affine->shift ? build_map(g, MAP_ADD, dtype, (Node *[]){y, affine->shift}) : y, dtype);
+}
+
+static bool is_dequantized(const Affine *affine) {
+    return affine->scale && node_is_map(affine->base, MAP_CAST) && dtype_is_integer(affine->base->in[0]->dtype);
+}
+
+// The sum of a quantised product and a quantised shortcut, scaled: both have a scale that can take the factor. Or NULL.
+static Node *scale_residual(Graph *g, Node *sum, MapOp map, Node *factor) {
+    for (int i = 0; i < 2 && node_is_map(sum, MAP_ADD) && sum->dtype == KILN_FLOAT32; i++) {
+        Node *step = NULL, *codes = operand_of(sum->in[1 - i], MAP_MUL, &step);
+        Affine product, shortcut = {codes, codes ? wide_vector(g, step) : NULL};
+        if (sum->in[0]->n_uses <= 1 && sum->in[1]->n_uses <= 1 && is_dequantized(&shortcut) &&
+            read_affine(g, sum->in[i], &product) && is_dequantized(&product) &&
+            append_scale(g, &product, map, factor) && append_scale(g, &shortcut, map, factor))
+            return build_add(g, build_affine(g, &product, sum->dtype), build_affine(g, &shortcut, sum->dtype));
+    }
+    return NULL;
+}
+
 static Node *join_affine(Graph *g, Node *node, void *is_exact) {
     if (node->op != OP_MAP || node->is_constant || !dtype_is_float(node->dtype) || ((const bool *)is_exact)[node->id])
         return node;
@@ -122,12 +151,15 @@ static Node *join_affine(Graph *g, Node *node, void *is_exact) {
     Node *constant = NULL,
          *operand = scales || map == MAP_ADD || map == MAP_SUB ? operand_of(node, map, &constant) : NULL;
     Affine affine;
-    if (!operand || !read_affine(g, operand, &affine) ||
-        !(scales ? append_scale : append_shift)(g, &affine, map, wide_vector(g, constant)))
+    if (!operand)
         return node;
-    Node *y = affine.scale ? build_map(g, MAP_MUL, node->dtype, (Node *[]){affine.base, affine.scale}) : affine.base;
-    return build_cast(g, affine.shift ? build_map(g, MAP_ADD, node->dtype, (Node *[]){y, affine.shift}) : y,
-                      node->dtype);
+    if (read_affine(g, operand, &affine))
+        return (scales ? append_scale : append_shift)(g, &affine, map, wide_vector(g, constant))
+                   ? build_affine(g, &affine, node->dtype)
+                   : node;
+    Node *scaled =
+        scales && node->dtype == KILN_FLOAT32 ? scale_residual(g, operand, map, wide_vector(g, constant)) : NULL;
+    return scaled ? scaled : node;
 }
 
 // ---- Scaling the weights ----

@@ -337,6 +337,21 @@ def test_line(hopper, check, name):
 
 
 @slow
+@pytest.mark.parametrize("shortcut", [False, True])
+def test_line_with_resident_weights(hopper, monkeypatch, shortcut):
+    model, all_feeds = bottleneck(32, 160, 32, shortcut, x=("n", 23, 21), sizes=[{"n": 9}, {"n": 1}])
+    shapes = {name: [(n, *x.shape[1:]) for n in (1, 24, 24)] for name, x in all_feeds[0].items()}
+    for candidate in range(3):
+        monkeypatch.setenv("KILN_TACTIC", f"gemm.back_to_back:{candidate},map.generic:0,gemm.wgmma:0")
+        engine = kilnrt.build(model, "cuda", "fp16", shapes=shapes)
+        if any(x["tactic"] == "gemm.back_to_back" and "resident" in x["config"] for x in engine.describe()["layers"]):
+            for feeds in all_feeds:
+                assert_outputs_match(engine.run(feeds, check=True), reference(model, feeds), TOLERANCES["fp16"])
+            return
+    pytest.fail("no candidate keeps its weights")
+
+
+@slow
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80"])
 @pytest.mark.parametrize(("stride", "own", "other"), [(1, 16, 80), (2, 256, 128)])
 def test_mma_adds_two_products(check, monkeypatch, stride, own, other, arch):

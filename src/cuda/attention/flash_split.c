@@ -42,7 +42,7 @@ static int registers_needed(const FlashSplitState *state, const FlashSplitConfig
 }
 
 static double estimate_us(const GpuTarget *gpu, const FlashSplitState *state, const FlashSplitConfig *config) {
-    const double products_per_cycle = 2048, score_instructions = 16, tile_cycles = 400, block_cycles = 2500;
+    const double products_per_cycle = 2048, score_instructions = 40, tile_cycles = 600, block_cycles = 4000;
     const double depths = state->depth + state->columns, scores = config->tile_rows * config->tile_keys;
     const double multiplying = SPLIT_PRODUCTS * scores * depths / products_per_cycle;
     const double weighing = scores * score_instructions / gpu->lanes + tile_cycles,

@@ -14,6 +14,7 @@ typedef struct {
     IndexPrinter indices;
     Table *accesses; // loads and stores, by their place in memory
     bool *is_used, *is_printed;
+    const char **expressions; // of the values that are defined
     NarrowedStores narrowed;
     // Neighbouring stores under one guard share its branch, which the compiler does not always see by itself.
     Text stores;
@@ -54,14 +55,27 @@ static const char *cast_text(Arena *arena, DType from, DType to, Value x) {
     return arena_format(arena, "widen(narrow<%s>((%s)%s(v%d)))", cuda_type_name(to), compute_name(to), truncate, x);
 }
 
+// NULL unless the value is a byte that is defined as `vector[lane]`.
+static const char *lane_to_float_text(const Printer *printer, Value value) {
+    const Step *step = step_at(printer, value);
+    const char *text = printer->expressions[value], *bracket = text ? strrchr(text, '[') : NULL;
+    if (!bracket || step->kind == STEP_MAP || (step->dtype != KILN_INT8 && step->dtype != KILN_UINT8) ||
+        text[strlen(text) - 1] != ']')
+        return NULL;
+    return arena_format(printer->prelude->arena, "lane_to_float(%.*s, %.*s)", (int)(bracket - text), text,
+                        (int)strlen(bracket) - 2, bracket + 1);
+}
+
 static const char *map_text(const Printer *printer, const Step *step) {
     Arena *arena = printer->prelude->arena;
     const Value *args = step->args;
     const DType operands = dtype_compute(step_at(printer, args[0])->dtype);
     if (step->map == MAP_SELECT)
         return arena_format(arena, "v%d ? v%d : v%d", args[0], args[1], args[2]);
-    if (step->map == MAP_CAST)
-        return cast_text(arena, operands, step->dtype, args[0]);
+    if (step->map == MAP_CAST) {
+        const char *from_lane = step->dtype == KILN_FLOAT32 ? lane_to_float_text(printer, args[0]) : NULL;
+        return from_lane ? from_lane : cast_text(arena, operands, step->dtype, args[0]);
+    }
     if (step->map == MAP_BITCAST)
         return arena_format(arena, "bit_cast<%s>(v%d)", compute_name(step->dtype), args[0]);
     for (int i = 0; i < 2 && step->map == MAP_MUL && operands == KILN_FLOAT32 && printer->prelude->approximates; i++) {
@@ -77,6 +91,7 @@ static const char *map_text(const Printer *printer, const Step *step) {
 static void define(Printer *printer, Value value, const char *expression) {
     text_format(&printer->prelude->text, "    const %s v%d = %s;\n", compute_name(step_at(printer, value)->dtype),
                 value, expression);
+    printer->expressions[value] = expression;
     printer->is_printed[value] = true;
 }
 
@@ -231,6 +246,7 @@ static Printer begin_function(Prelude *prelude, const char *name, const char *pa
                        table_create(arena),
                        NEW_ARRAY(arena, bool, count),
                        NEW_ARRAY(arena, bool, count),
+                       NEW_ARRAY(arena, const char *, count),
                        narrowed_stores(arena, formula),
                        text_create(arena)};
     for (Value value = count - 1; value >= 0; value--) {

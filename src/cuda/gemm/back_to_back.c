@@ -3,7 +3,7 @@
 #include "cuda/gemm/packing.h"
 #include "cuda/gemm/wgmma.h"
 
-enum { PROPOSALS = 2, COLUMN_UNIT = 32, NARROWEST_ROW = 64, FEWEST_STAGES = 3, MOST_MMA_STAGES = 5 };
+enum { PROPOSALS = 3, COLUMN_UNIT = 32, NARROWEST_ROW = 64, FEWEST_STAGES = 3, MOST_MMA_STAGES = 5 };
 typedef enum { HEAD, WIDE, TAIL, LAYERS } ChainRole;
 typedef enum { HEAD_TERM, OWN_TERM, ADDEND_TERM, TAIL_TERM, TERMS } TermPlace;
 
@@ -13,7 +13,7 @@ static const ChainRole LAYER_OF[TERMS] = {HEAD, WIDE, WIDE, TAIL};
 
 typedef struct {
     int32_t tile_m, tile_n; // of a part of the wide layer
-    int32_t blocks_per_sm, warp_rows, stages, late_trigger;
+    int32_t blocks_per_sm, warp_rows, resident, stages, late_trigger;
     EpilogueShape shapes[LAYERS];
 } BackToBackConfig;
 
@@ -30,6 +30,7 @@ typedef struct {
     bool has_wgmma;
     GemmProblem layers[LAYERS]; // zeroed if missing
     Summand terms[TERMS];
+    EpilogueCost costs[LAYERS]; // left to find_costs, since they take a while
 } BackToBack;
 
 // What follows from a config.
@@ -37,9 +38,10 @@ typedef struct {
     WgmmaThreads threads;
     int widths[LAYERS]; // 0 if missing
     struct {
-        int row_bytes, slices, held_at;
+        int row_bytes, slices, held_at, weights_at;
     } terms[TERMS];
-    int parts, a_stage, b_stage, barriers_at, shared_bytes;
+    int staged_at[LAYERS];
+    int parts, a_stage, b_stage, resident_bytes, barriers_at, shared_bytes;
 } BackToBackLayout;
 
 typedef struct {
@@ -82,6 +84,12 @@ static bool back_to_back_of(const Group *group, const GpuTarget *target, BackToB
            (!wide->addend || set_term(&chain->terms[ADDEND_TERM], problem_addend(wide), false, target));
 }
 
+static void find_costs(BackToBack *chain) {
+    for (ChainRole layer = HEAD; layer < LAYERS; layer++)
+        chain->costs[layer] =
+            chain->layers[layer].group ? epilogue_cost(&chain->layers[layer]) : (EpilogueCost){.narrowest_output = 1};
+}
+
 static bool comes_by_tma(const BackToBack *chain, const Summand *term) { return chain->has_wgmma && !term->is_held; }
 
 static WgmmaThreads threads_of(const BackToBack *chain, const BackToBackConfig *config) {
@@ -111,7 +119,12 @@ static BackToBackLayout layout_of(const BackToBack *chain, const BackToBackConfi
         const int row_bytes = layout.terms[place].row_bytes = is_narrow ? NARROWEST_ROW : WIDEST_ROW;
         layout.terms[place].slices = (int)(comes_by_tma(chain, term) ? tma_slices(&term->source, row_bytes).constant
                                                                      : divide_up(bytes, row_bytes));
-        layout.b_stage = (int)max_i64(layout.b_stage, (int64_t)layout.widths[LAYER_OF[place]] * row_bytes);
+        const int slice_bytes = layout.widths[LAYER_OF[place]] * row_bytes;
+        layout.terms[place].weights_at = layout.resident_bytes;
+        if (config->resident)
+            layout.resident_bytes += layout.terms[place].slices * (place == HEAD_TERM ? 1 : layout.parts) * slice_bytes;
+        else
+            layout.b_stage = (int)max_i64(layout.b_stage, slice_bytes);
         layout.terms[place].held_at = held_bytes;
         if (term->is_held)
             held_bytes += layout.terms[place].slices * config->tile_m * row_bytes;
@@ -119,9 +132,16 @@ static BackToBackLayout layout_of(const BackToBack *chain, const BackToBackConfi
             layout.a_stage = (int)max_i64(layout.a_stage, (int64_t)config->tile_m * row_bytes);
     }
     const int pipeline_bytes = config->stages * (layout.a_stage + layout.b_stage);
-    for (TermPlace place = HEAD_TERM; place < TERMS; place++)
+    for (TermPlace place = HEAD_TERM; place < TERMS; place++) {
         layout.terms[place].held_at += pipeline_bytes;
-    layout.barriers_at = pipeline_bytes + held_bytes;
+        layout.terms[place].weights_at += pipeline_bytes + held_bytes;
+    }
+    layout.barriers_at = pipeline_bytes + held_bytes + layout.resident_bytes;
+    for (ChainRole layer = HEAD; layer < LAYERS; layer++) {
+        layout.staged_at[layer] = layout.barriers_at;
+        layout.barriers_at += (layer == WIDE ? layout.parts : 1) *
+                              epilogue_staged_bytes(&chain->costs[layer], config->shapes[layer], layout.widths[layer]);
+    }
     layout.shared_bytes = layout.barriers_at + (chain->has_wgmma ? BARRIER_BYTES : 0);
     return layout;
 }
@@ -134,8 +154,7 @@ static double mma_cycles(const GpuTarget *target, double warp_rows, double colum
     return contended(columns / target->mma_bytes_per_cycle, (1 + columns / warp_rows) / shared_bytes_per_cycle);
 }
 
-static double estimate_us(const BackToBack *chain, const BackToBackConfig *config, const EpilogueCost *costs,
-                          const GpuTarget *target) {
+static double estimate_us(const BackToBack *chain, const BackToBackConfig *config, const GpuTarget *target) {
     const double bytes_in = 64, drain_cycles = 300, step_cycles = 70;
     const BackToBackLayout layout = layout_of(chain, config);
     const double rounds = ceil(ceil(chain->layers[WIDE].m / config->tile_m) / target->multiprocessors);
@@ -145,12 +164,13 @@ static double estimate_us(const BackToBack *chain, const BackToBackConfig *confi
         const double bytes = slices * layout.terms[place].row_bytes, width = layout.widths[LAYER_OF[place]];
         multiply += bytes * config->tile_m *
                     (chain->has_wgmma ? wgmma_cycles(width) : mma_cycles(target, config->warp_rows, width));
-        load += bytes * (width + (chain->terms[place].is_held ? 0 : config->tile_m)) / bytes_in;
-        waits += slices * step_cycles;
+        load += bytes * (width / (config->resident ? rounds : 1) + (chain->terms[place].is_held ? 0 : config->tile_m)) /
+                bytes_in;
+        waits += config->resident && chain->terms[place].is_held ? 0 : slices * step_cycles;
     }
     for (ChainRole layer = HEAD; layer < LAYERS; layer++) {
         const double times = layer == WIDE ? layout.parts : layout.widths[layer] > 0;
-        finish += times * config->tile_m * layout.widths[layer] * costs[layer].instructions / target->lanes;
+        finish += times * config->tile_m * layout.widths[layer] * chain->costs[layer].instructions / target->lanes;
         waits += times * drain_cycles;
     }
     // Warpgroups fill each other's waits and epilogues, but not perfectly.
@@ -163,17 +183,27 @@ static double estimate_us(const BackToBack *chain, const BackToBackConfig *confi
 }
 
 // Gives the config its stages and its epilogues, and returns whether it fits.
-static bool complete(const BackToBack *chain, const EpilogueCost *costs, const GpuTarget *target,
-                     BackToBackConfig *config) {
+static bool complete(const BackToBack *chain, const GpuTarget *target, BackToBackConfig *config) {
+    const GemmProblem *wide = &chain->layers[WIDE];
+    if (config->resident && (wide->m <= config->tile_m * target->multiprocessors * config->blocks_per_sm ||
+                             wide->n * wide->k > target->shared_per_block ||
+                             chain->layers[HEAD].n * chain->layers[HEAD].k > target->shared_per_block))
+        return false;
     const BackToBackLayout layout = layout_of(chain, config);
     for (ChainRole layer = HEAD; layer < LAYERS; layer++) {
         const int sums = (layout.widths[layer] + (layer == WIDE ? layout.widths[TAIL] : 0)) * config->warp_rows / WARP;
-        config->shapes[layer] = epilogue_shape(&costs[layer], layout.widths[layer],
-                                               layout.threads.registers - sums - WORKING_REGISTERS, true);
+        const int width = layout.widths[layer], spare = layout.threads.registers - sums - WORKING_REGISTERS;
+        config->shapes[layer] = chain->has_wgmma
+                                    ? epilogue_shape_staging(&chain->costs[layer], width, 1, spare, true, true)
+                                    : epilogue_shape(&chain->costs[layer], width, spare, true);
+        // An instruction must fit the registers that the threads start with, even if they take more later.
+        if (chain->has_wgmma && width / 2 + WGMMA_OTHER_REGISTERS >
+                                    wgmma_threads(config->tile_m / 64, config->blocks_per_sm, false).registers)
+            return false;
         if (layout.widths[layer] && config->shapes[layer].early_fetches == 0)
             return false;
     }
-    const int room = wgmma_shared_room(target, config->blocks_per_sm) - layout.shared_bytes;
+    const int room = wgmma_shared_room(target, config->blocks_per_sm) - layout_of(chain, config).shared_bytes;
     config->stages =
         (int)min_i64(room / (layout.a_stage + layout.b_stage), chain->has_wgmma ? MAX_STAGES : MOST_MMA_STAGES);
     return config->stages >= FEWEST_STAGES;
@@ -192,28 +222,25 @@ static double parts_estimate_us(Device *device, const Tactic *tactic, const Grou
 }
 
 static void propose(Device *device, const Group *group, Proposals *proposals) {
-    enum { SETTINGS = 8 };
-    static const BackToBackConfig with_wgmma[SETTINGS] = {{64, 64, 1, 16},   {64, 64, 2, 16},  {128, 64, 1, 16},
-                                                          {192, 64, 1, 16},  {64, 128, 1, 16}, {64, 128, 2, 16},
-                                                          {128, 128, 1, 16}, {192, 128, 1, 16}};
+    enum { SETTINGS = 9 };
+    static const BackToBackConfig with_wgmma[SETTINGS] = {{64, 64, 1, 16},   {64, 64, 2, 16},   {128, 64, 1, 16},
+                                                          {192, 64, 1, 16},  {64, 128, 1, 16},  {64, 128, 2, 16},
+                                                          {128, 128, 1, 16}, {192, 128, 1, 16}, {256, 64, 1, 16}};
     static const BackToBackConfig with_mma[SETTINGS] = {{64, 64, 1, 16},  {64, 64, 2, 16},  {64, 64, 3, 16},
                                                         {64, 128, 2, 16}, {128, 64, 1, 16}, {128, 64, 2, 32},
-                                                        {128, 32, 2, 32}, {256, 64, 1, 32}};
+                                                        {128, 32, 2, 32}, {256, 64, 1, 32}, {128, 128, 1, 16}};
     const GpuTarget *target = gpu_target(device);
     BackToBack chain;
     if (!back_to_back_of(group, target, &chain))
         return;
-    EpilogueCost costs[LAYERS];
-    for (ChainRole layer = HEAD; layer < LAYERS; layer++)
-        costs[layer] =
-            chain.layers[layer].group ? epilogue_cost(&chain.layers[layer]) : (EpilogueCost){.narrowest_output = 1};
+    find_costs(&chain);
     const double doubt_us = 1,
                  worth_trying_us =
                      parts_estimate_us(device, chain.has_wgmma ? &cuda_gemm_wgmma : &cuda_gemm_mma, group) + doubt_us;
-    for (int i = 0; i < SETTINGS; i++) {
-        BackToBackConfig config = (chain.has_wgmma ? with_wgmma : with_mma)[i];
-        const double estimate =
-            complete(&chain, costs, target, &config) ? estimate_us(&chain, &config, costs, target) : INFINITY;
+    for (int i = 0; i < (chain.has_wgmma ? 2 : 1) * SETTINGS; i++) {
+        BackToBackConfig config = (chain.has_wgmma ? with_wgmma : with_mma)[i % SETTINGS];
+        config.resident = i >= SETTINGS;
+        const double estimate = complete(&chain, target, &config) ? estimate_us(&chain, &config, target) : INFINITY;
         config.late_trigger = triggers_late(estimate);
         if (estimate < worth_trying_us)
             PROPOSE(proposals, config, estimate);
@@ -232,15 +259,16 @@ static void define_term(Prelude *prelude, const BackToBack *chain, const BackToB
                    false);
     else if (!term->is_held)
         piece_define_locator(prelude, source, &term->problem, term->piece);
-    text_format(&prelude->text,
-                "struct %s {\n"
-                "    typedef %s Operand;\n"
-                "    typedef %s Source;\n"
-                "    static constexpr int ROW_BYTES = %d, SLICES = %d, WIDTH = %d, PORT = %d, HELD_AT = %d;\n"
-                "};\n",
-                TERM_NAMES[place], gemm_tensor_type(term->problem.gemm.node, target), source,
-                layout->terms[place].row_bytes, layout->terms[place].slices, layout->widths[LAYER_OF[place]],
-                weights_port(&term->problem), layout->terms[place].held_at);
+    text_format(
+        &prelude->text,
+        "struct %s {\n"
+        "    typedef %s Operand;\n"
+        "    typedef %s Source;\n"
+        "    static constexpr int ROW_BYTES = %d, SLICES = %d, WIDTH = %d, PORT = %d, HELD_AT = %d, WEIGHTS_AT = %d;\n"
+        "};\n",
+        TERM_NAMES[place], gemm_tensor_type(term->problem.gemm.node, target), source, layout->terms[place].row_bytes,
+        layout->terms[place].slices, layout->widths[LAYER_OF[place]], weights_port(&term->problem),
+        layout->terms[place].held_at, layout->terms[place].weights_at);
 }
 
 static TermPlace first_term(const BackToBack *chain) { return chain->terms[HEAD_TERM].exists ? HEAD_TERM : OWN_TERM; }
@@ -249,6 +277,7 @@ static Bytes build(Device *device, const Group *group, const Config *opaque, Are
     const BackToBackConfig *config = &CONFIG_READ(BackToBackConfig, opaque);
     BackToBack chain;
     back_to_back_of(group, gpu_target(device), &chain);
+    find_costs(&chain);
     const BackToBackLayout layout = layout_of(&chain, config);
     Prelude prelude = problem_prelude(arena, &chain.layers[WIDE], config->tile_n);
     wgmma_define_threads(&prelude, layout.threads, config->blocks_per_sm);
@@ -262,6 +291,8 @@ static Bytes build(Device *device, const Group *group, const Config *opaque, Are
     prelude_int(&prelude, "HAS_ADDEND", chain.terms[ADDEND_TERM].exists);
     prelude_int(&prelude, "A_STAGE", layout.a_stage);
     prelude_int(&prelude, "B_STAGE", layout.b_stage);
+    prelude_ints(&prelude, "RESIDENT RESIDENT_BYTES", (int32_t[]){config->resident, layout.resident_bytes});
+    prelude_ints(&prelude, "HEAD_STAGED_AT WIDE_STAGED_AT TAIL_STAGED_AT", layout.staged_at);
     prelude_int(&prelude, "BARRIERS_AT", layout.barriers_at);
     for (TermPlace place = HEAD_TERM; place < TERMS; place++)
         if (chain.terms[place].exists)
@@ -288,6 +319,7 @@ static WeightOrder weight_order(const Kernel *kernel, TermPlace place) {
 static void load(Kernel *kernel, Bytes built) {
     BackToBackState *state = kernel->state = NEW(kernel->arena, BackToBackState);
     back_to_back_of(kernel->group, gpu_target(kernel->device), &state->chain);
+    find_costs(&state->chain);
     state->layout = layout_of(&state->chain, &CONFIG_READ(BackToBackConfig, &kernel->config));
     state->function = gpu_function(gpu_load(kernel, built), "gemm", state->layout.shared_bytes);
     for (TermPlace place = HEAD_TERM; place < TERMS; place++)
@@ -328,8 +360,9 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
 
 static void describe(const Config *opaque, Text *text) {
     const BackToBackConfig *config = &CONFIG_READ(BackToBackConfig, opaque);
-    text_format(text, "%dx%d, %d warps, %d stages, %d per SM", config->tile_m, config->tile_n,
-                config->tile_m / config->warp_rows, config->stages, config->blocks_per_sm);
+    text_format(text, "%dx%d, %d warps, %d stages, %d per SM%s", config->tile_m, config->tile_n,
+                config->tile_m / config->warp_rows, config->stages, config->blocks_per_sm,
+                config->resident ? ", resident" : "");
 }
 
 const Tactic cuda_gemm_back_to_back = {.name = "gemm.back_to_back",

@@ -7,9 +7,11 @@
 //
 // From the prelude: the epilogues Head, Wide and Tail, and for each product a term: HeadTerm, OwnTerm and AddendTerm,
 // which make the wide layer, and TailTerm. A term has Operand, ROW_BYTES, SLICES for a tile of WIDTH columns, PORT, the
-// place of its weights, and Source, which is void if its A is held.
+// place of its weights, and Source, which is void if its A is held. A layer's constants may be STAGED, for all its
+// columns.
 //
-// Shared memory: STAGES times a slice of A and one of B | each held A, by slice | any barriers
+// Shared memory: STAGES times a slice of A and one of B | each held A, by slice | any resident weights | staged
+// constants | any barriers
 #pragma once
 
 #include "gemm/epilogue.cuh"
@@ -28,7 +30,8 @@ template <typename Term> DEVICE const char *weights_of(const Args &args, u32 par
     return (const char *)args.ports[Term::PORT] + (u64)(part * Term::SLICES + slice) * WEIGHT_BYTES<Term>;
 }
 
-// Products has start<Term>(sums), complete(sums), and publish(), after which what the warp has held may be multiplied.
+// Products has start<Term>(sums, part), complete(sums), and publish(), after which what the warp has held may be
+// multiplied.
 template <typename Products> struct BackToBack {
     template <typename Layer, int COLUMNS> using LayerEpilogue = Epilogue<Layer, BLOCKS, MatrixRows<16>, COLUMNS>;
     const Args &args;
@@ -43,12 +46,28 @@ template <typename Products> struct BackToBack {
         __syncwarp();
     }
 
+    // If it `fills` the constants' place, wait_for_copies() and a barrier must follow.
+    template <typename Layer, int COLUMNS>
+    DEVICE auto epilogue_of(u32 staged_at, Index row, u32 part = 0, bool fills = false) const {
+        LayerEpilogue<Layer, COLUMNS> epilogue(args, 0, row, part * COLUMNS);
+        if constexpr (Layer::STAGED) {
+            constexpr int PART_BYTES = COLUMNS / Layer::WIDTH * sizeof *epilogue.staged;
+            epilogue.stage_constants(dynamic_shared() + staged_at + part * PART_BYTES, fills);
+        }
+        return epilogue;
+    }
+
     DEVICE void prepare() const {
 #if HEAD_N
         clear_held<OwnTerm>();
+        epilogue_of<Head, HEAD_N>(HEAD_STAGED_AT, 0, 0, warp_row == 0);
 #endif
+#pragma unroll 1
+        for (u32 part = 0; Wide::STAGED && part < PARTS; part++)
+            epilogue_of<Wide, TILE_N>(WIDE_STAGED_AT, 0, part, warp_row == 0);
 #if TAIL_N
         clear_held<TailTerm>();
+        epilogue_of<Tail, TAIL_N>(TAIL_STAGED_AT, 0, 0, warp_row == 0);
 #endif
     }
 
@@ -71,35 +90,35 @@ template <typename Products> struct BackToBack {
         whole.prefetch_inputs(SHAPE_N);
         whole.load_rows()();
 #if HEAD_N
-        LayerEpilogue<Head, HEAD_N> head(args, 0, row, 0);
+        auto head = epilogue_of<Head, HEAD_N>(HEAD_STAGED_AT, row);
         head.fetch_early_constants();
         head.fetch_early_inputs();
         typename decltype(head)::Accumulators head_sums = {};
-        products.template start<HeadTerm>(head_sums);
+        products.template start<HeadTerm>(head_sums, 0);
         products.complete(head_sums);
         hold<OwnTerm>(head, head_sums);
 #endif
 #if TAIL_N
-        LayerEpilogue<Tail, TAIL_N> tail(args, 0, row, 0);
+        auto tail = epilogue_of<Tail, TAIL_N>(TAIL_STAGED_AT, row);
         typename decltype(tail)::Accumulators tail_sums = {};
 #endif
 #pragma unroll 1
         for (u32 part = 0; part < PARTS; part++) {
-            WideEpilogue wide(args, 0, row, part * TILE_N);
+            auto wide = epilogue_of<Wide, TILE_N>(WIDE_STAGED_AT, row, part);
             wide.fetch_early_constants();
             wide.template fetch_early_inputs<false>();
             wide.take_rows(whole);
             typename WideEpilogue::Accumulators sums = {};
-            products.template start<OwnTerm>(sums);
+            products.template start<OwnTerm>(sums, part);
 #if HAS_ADDEND
-            products.template start<AddendTerm>(sums);
+            products.template start<AddendTerm>(sums, part);
 #endif
             products.complete(sums);
             if (LATE_TRIGGER && is_last && part == PARTS - 1)
                 pdl_trigger();
 #if TAIL_N
             hold<TailTerm>(wide, sums);
-            products.template start<TailTerm>(tail_sums);
+            products.template start<TailTerm>(tail_sums, part);
 #else
             wide.run(sums);
 #endif

@@ -56,7 +56,7 @@ struct Products {
         free_stage = free_stage + 1 == STAGES ? 0 : free_stage + 1;
     }
 
-    template <typename Term, typename Accumulators> DEVICE void start(Accumulators &sums) {
+    template <typename Term, typename Accumulators> DEVICE void start(Accumulators &sums, u32) {
         typedef StepOf<Term> Step;
 #pragma unroll 1
         for (u32 slice = 0; slice < Term::SLICES; slice++, stage = stage + 1 == STAGES ? 0 : stage + 1) {

@@ -109,7 +109,8 @@ template <typename Layer, int ROW_BLOCKS, typename Rows, int WARP_N> struct Epil
             Layer::each_staged(args, batch, 0, has_piece(piece) ? piece : 0, pieces[i].vectors,
                                [](auto &vector, const void *from, bool) { copy_async(shared_address(&vector), from); });
         }
-        commit_copies();
+        if (fills)
+            commit_copies();
     }
 
     // Starts to bring the inputs of the warp's rows, in this many columns, into the L2 cache.

@@ -116,7 +116,10 @@ static double estimate_us(const MmaProblem *mma, const GpuTarget *target, const 
     const double load = fmax(stage_bytes(config) / bytes_in, pieces_per_step(mma, config) * piece_instructions / lanes);
     const double step = fmax(fmax(multiply, read), load) + (multiply + read + load) / 8;
     const double wait = fmax(latency / (config->stages - 1) - step, step_cycles) / at_once;
-    const double finish = elements * epilogue->instructions / lanes * 2 + latency / at_once;
+    // Between two tiles the tensor cores are idle, unless another block has work for them.
+    const double change = (2 * latency + elements * 2 / bytes_in) * (1 - 1 / rounds);
+    const double finish =
+        (elements * epilogue->instructions / lanes * 2 + change) / fmin(at_once, 2) + latency / at_once;
     const double joining =
         config->split_k > 1 ? latency + config->split_k * (latency / 2 + elements * 4 / bytes_in) : 0;
     const double busy_us =

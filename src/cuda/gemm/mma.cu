@@ -141,7 +141,8 @@ KERNEL(THREADS) gemm(GRID_CONSTANT Args args, WeightPrefetch weight_prefetch, u6
     if (FETCHES_LATE)
         epilogue.prefetch_inputs(WARP_N);
     else
-        epilogue.fetch_early_inputs();
+        epilogue.fetch_early_inputs<false>();
+    epilogue.load_rows()();
     prefetch_by_lines(weight_prefetch);
 
     // With two stages, the copies are needed within this very step.
@@ -176,7 +177,7 @@ KERNEL(THREADS) gemm(GRID_CONSTANT Args args, WeightPrefetch weight_prefetch, u6
     }
     if (FETCHES_LATE && finishes) {
         epilogue.fetch_early_constants();
-        epilogue.fetch_early_inputs();
+        epilogue.fetch_early_inputs<false>();
     }
     last.multiply<PACKED>(sums);
     if (LATE_TRIGGER)
