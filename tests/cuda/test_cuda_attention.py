@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_outputs_match, make_model, node, noise
+from helpers import assert_outputs_match, make_model, node, noise, skip_without_tensor_cores
 
 import kilnrt
 
@@ -57,6 +57,7 @@ class Case:
     def check(self, device, precision, tactic, runs=({},), **options):
         engine = kilnrt.build(self.model, device=device, precision=precision, **options)
         if tactic not in str(engine.describe()):
+            skip_without_tensor_cores(engine, precision)
             assert tactic in ("attention.flash_wgmma", "attention.flash_split")
             pytest.skip("this GPU or these sizes do not suit wgmma")
         for sizes in runs:

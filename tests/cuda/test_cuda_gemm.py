@@ -150,6 +150,13 @@ LINES = {
     "many_tiles": lambda: bottleneck(32, 128, 32, x=("n", 20, 21), sizes=[{"n": 5}, {"n": 1}]),
     "mlp": lambda: mlp(75, 96, 192),
 }
+FEW_IMAGES = {"x": ("n", 23, 21), "sizes": [{"n": 3}, {"n": 1}]}
+LONG_LINES = {
+    "bottleneck": lambda: bottleneck(64, 256, 64, **FEW_IMAGES),
+    "shortcut": lambda: bottleneck(24, 200, 40, shortcut=True, **FEW_IMAGES),
+    "no_tail": lambda: bottleneck(48, 160, 0, **FEW_IMAGES),
+    "mlp": lambda: mlp("m", 96, 192, [{"m": 901}, {"m": 1}]),
+}
 HALOS = {
     "3x3": ALIGNED["3x3"],
     "dilated_1d": ALIGNED["dilated_1d"],
@@ -337,21 +344,6 @@ def test_line(hopper, check, name):
 
 
 @slow
-@pytest.mark.parametrize("shortcut", [False, True])
-def test_line_with_resident_weights(hopper, monkeypatch, shortcut):
-    model, all_feeds = bottleneck(32, 160, 32, shortcut, x=("n", 23, 21), sizes=[{"n": 9}, {"n": 1}])
-    shapes = {name: [(n, *x.shape[1:]) for n in (1, 24, 24)] for name, x in all_feeds[0].items()}
-    for candidate in range(3):
-        monkeypatch.setenv("KILN_TACTIC", f"gemm.back_to_back:{candidate},map.generic:0,gemm.wgmma:0")
-        engine = kilnrt.build(model, "cuda", "fp16", shapes=shapes)
-        if any(x["tactic"] == "gemm.back_to_back" and "resident" in x["config"] for x in engine.describe()["layers"]):
-            for feeds in all_feeds:
-                assert_outputs_match(engine.run(feeds, check=True), reference(model, feeds), TOLERANCES["fp16"])
-            return
-    pytest.fail("no candidate keeps its weights")
-
-
-@slow
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80"])
 @pytest.mark.parametrize(("stride", "own", "other"), [(1, 16, 80), (2, 256, 128)])
 def test_mma_adds_two_products(check, monkeypatch, stride, own, other, arch):
@@ -361,11 +353,25 @@ def test_mma_adds_two_products(check, monkeypatch, stride, own, other, arch):
 
 
 @slow
-@pytest.mark.parametrize("arch", ["sm_80", "sm_86"])
-@pytest.mark.parametrize("name", LINES)
-def test_line_as_an_older_gpu(check, monkeypatch, name, arch):
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_90"])
+@pytest.mark.parametrize(
+    "name", ["shortcut", "mlp", *(pytest.param(x, marks=pytest.mark.gpu) for x in ("bottleneck", "no_tail"))]
+)
+def test_line_of_many_rows(hopper, monkeypatch, request, name, arch):
+    """Only with many rows are layers joined on mma.sync, and are the weights resident on wgmma."""
     monkeypatch.setenv("KILN_CUDA_AS", arch)
-    check(LINES[name], "gemm.back_to_back", "fp16")
+    on_double = request.config.getoption("--double")
+    monkeypatch.setenv("KILN_TACTIC", "gemm.back_to_back" + ":0,map.generic:0,gemm.mma:0" * on_double)
+    model, all_feeds = LONG_LINES[name]()
+    usual, axis = 4 if on_double else 200, int(name == "mlp")
+    shapes = {
+        key: [(*x.shape[:axis], n, *x.shape[axis + 1 :]) for n in (1, *[usual * 240**axis] * 2)]
+        for key, x in all_feeds[0].items()
+    }
+    engine = kilnrt.build(model, "cuda", "fp16", shapes=shapes)
+    assert "gemm.back_to_back" in [layer["tactic"] for layer in engine.describe()["layers"]]
+    for feeds in all_feeds:
+        assert_outputs_match(engine.run(feeds, check=True), reference(model, feeds), TOLERANCES["fp16"])
 
 
 @slow

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import make_model, noise, relative_error
+from helpers import make_model, noise, relative_error, skip_without_tensor_cores
 from tiny_decoders import Net
 
 import kilnrt
@@ -48,6 +48,7 @@ def check(cuda, monkeypatch):
             [y] = engine.run({"x": x}).values()
             assert relative_error(y, expected(x.astype(np.float64))) < TOLERANCES[precision], count
         layers = engine.describe()["layers"]
+        skip_without_tensor_cores(engine, precision)
         assert tactic in [layer["tactic"] for layer in layers]
         return engine
 

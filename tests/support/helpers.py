@@ -2,11 +2,13 @@
 
 import ctypes
 import os
+import re
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import pytest
 from onnx import helper, numpy_helper
 
 import kilnrt
@@ -112,3 +114,10 @@ def kiln(*arguments, status=0, **options):
     process = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False, **options)
     assert process.returncode == status, process.stderr
     return process
+
+
+def skip_without_tensor_cores(engine, precision):
+    """For a test of a tactic that the engine's GPU cannot have in this precision."""
+    sm = int(re.search(r"sm_(\d+)", engine.describe()["description"])[1])
+    if sm < (75 if precision == "fp16" else 80) or (precision == "fp32" and sm in (86, 89, 120, 121)):
+        pytest.skip(f"sm_{sm} does not multiply {precision} on tensor cores")
