@@ -66,6 +66,8 @@ def pixart() -> nn.Module:
     from diffusers import PixArtTransformer2DModel
 
     net = PixArtTransformer2DModel(num_layers=10, sample_size=64, caption_channels=4096)
+    # The model squeezes an axis that is not 1. PyTorch ignores that, but exports it, and ONNX forbids it.
+    net.proj_out.register_forward_hook(lambda _, __, projected: projected.unsqueeze(1))
     sizes = {"resolution": None, "aspect_ratio": None}
     return Plain(net, lambda net, latent, step, text: net(latent, text, step, added_cond_kwargs=sizes).sample)
 

@@ -13,6 +13,7 @@ void pass_narrow_slices(Graph *g, const PassContext *context);
 void pass_concats(Graph *g, const PassContext *context);
 void pass_raise_quantized(Graph *g, const PassContext *context);
 void pass_fold_affine(Graph *g, const PassContext *context);
+void pass_order_filters(Graph *g, const PassContext *context);
 void pass_merge_branches(Graph *g, const PassContext *context);
 void pass_tie_embeddings(Graph *g, const PassContext *context);
 void pass_pack_weights(Graph *g, const PassContext *context);

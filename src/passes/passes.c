@@ -16,6 +16,7 @@ static const Pass optimizing_passes[] = {
     {"simplify", pass_simplify},
     {"raise-quantized", pass_raise_quantized},
     {"fold-affine", pass_fold_affine},
+    {"order-filters", pass_order_filters},
     {"merge-branches", pass_merge_branches},
     {"tie-embeddings", pass_tie_embeddings},
     {NULL, pass_pack_weights},

@@ -2,6 +2,9 @@
 
 import os
 import re
+import select
+import signal
+from contextlib import suppress
 
 import pytest
 from helpers import BUILD, make_model, node
@@ -30,7 +33,10 @@ static int is_worker(void) {
 }
 static int has_trouble(const char *name) { return is_worker() && !strcmp(getenv("TROUBLE"), name); }
 
+static pid_t build;
+
 int nvrtcVersion(int *major, int *minor) {
+    build = build ? build : getppid();
     if (has_trouble("cannot start"))
         _exit(1);
     *major = 13, *minor = has_trouble("other version");
@@ -43,6 +49,11 @@ int nvrtcCompileProgram(void *program, int count, void *options) {
     FILE *notes = fopen(getenv("NOTES"), "a");
     fprintf(notes, "%s %d\n", is_worker() ? "worker" : "kiln", getpid());
     fclose(notes);
+    if (has_trouble("orphaned")) {
+        if (getppid() == build)
+            kill(build, SIGKILL);
+        sleep(60);
+    }
     int (*compile)(void *, int, void *) = dlsym(dlopen(DOUBLE, RTLD_LAZY), "nvrtcCompileProgram");
     return has_trouble("refuses") ? 6 : compile(program, count, options);
 }
@@ -89,3 +100,11 @@ def test_a_workers_failure_is_reported(model, tmp_path, spied):
     spied["variables"]["TROUBLE"] = "refuses"
     failed = on_double("build", model, "-o", tmp_path / "engine", "--device", "cuda", status=1, **spied)
     assert "map/map.cu does not compile (NVRTC_ERROR_COMPILATION)" in failed.stderr
+
+
+def test_workers_end_with_a_build_that_is_killed(model, tmp_path, spied):
+    spied["variables"]["TROUBLE"] = "orphaned"
+    on_double("build", model, "-o", tmp_path / "engine", "--device", "cuda", status=-signal.SIGKILL, **spied)
+    for process in re.findall(r"worker (\d+)", (tmp_path / "notes").read_text()):
+        with suppress(ProcessLookupError), open(os.pidfd_open(int(process))) as ended:
+            assert select.select([ended], [], [], 20)[0]

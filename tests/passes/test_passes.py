@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from helpers import assert_outputs_match, check_model, make_model, node, noise
+from helpers import assert_outputs_match, check_model, make_model, node, noise, reference
 
 import kilnrt
 
@@ -339,3 +339,20 @@ def test_a_slice_of_a_reduced_axis_leaves_the_reduction_whole(device):
     model = make_model(nodes, {"x": ["n", 4]}, constants={"hundred": [100], "zero": [0], "one": [1]})
     for rows in (3, 100):
         check_model(model, {"x": noise(rows, 4)}, device)
+
+
+@pytest.mark.parametrize("mode", ["CRD", "DCR"])
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_filters_take_the_order_of_a_pixel_shuffle(device, mode, is_shared):
+    nodes = [
+        node("Conv", "x w b", "c", pads=[1] * 4),
+        node("PRelu", "c slopes", "r"),
+        node("DepthToSpace", "r", "s", blocksize=3, mode=mode),
+        node("Conv", "s v", "y", pads=[1] * 4),
+    ]
+    constants = {"w": noise(72, 8, 3, 3) / 8, "b": noise(72), "slopes": noise(72, 1, 1), "v": noise(4, 8, 3, 3) / 8}
+    feeds = {"x": noise(2, 8, 5, 6)}
+    model = make_model(nodes, feeds, "y c" if is_shared else "y", constants)
+    engine = kilnrt.build(model, device=device)
+    assert_outputs_match(engine.run(feeds), reference(model, feeds))
+    np.testing.assert_equal(kilnrt.load(engine.serialize(), device).run(feeds), engine.run(feeds))

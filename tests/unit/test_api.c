@@ -173,13 +173,20 @@ static kiln_status build_save_load_and_run(Handles *handles, Bytes model, const 
     return run_perceptron(handles->context, 2, x, y);
 }
 
+// Each try starts from the beginning, so under a sanitizer they would take minutes.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+enum { BETWEEN_FAILURES = 11 };
+#else
+enum { BETWEEN_FAILURES = 1 };
+#endif
+
 static void any_allocation_may_fail(void) {
     Arena *arena = arena_scratch();
     Bytes model = model_of(graph_with_late_output(arena));
     const float *x = test_values(arena, (int64_t)2 * FEATURES, 1);
     float expected[2 * CLASSES];
     int64_t live = 0;
-    for (int64_t allowed = -1;; allowed++) {
+    for (int64_t allowed = -1;; allowed += BETWEEN_FAILURES) {
         Handles handles = {0};
         float y[2 * CLASSES];
         heap_fail_after(allowed);

@@ -9,12 +9,14 @@
 
 #include "base/embedded.h"
 #include "base/record.h"
+#include "base/threads.h"
 #include "cuda/driver/gpu.h"
 
 #include <dlfcn.h>
 #include <errno.h>
 #include <link.h>
 #include <malloc.h>
+#include <poll.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdatomic.h>
@@ -112,7 +114,17 @@ static bool answer_job(const Nvrtc *compiler, Arena *arena) {
     return send_message(STDIN_FILENO, &answer);
 }
 
+// So that a job does not run on when its build has been killed.
+static void *exit_on_hangup(void *unused) {
+    (void)unused;
+    while (poll(&(struct pollfd){STDIN_FILENO, POLLRDHUP}, 1, -1) < 0 && errno == EINTR) {
+    }
+    _exit(0);
+}
+
 static void serve(void) {
+    pthread_t watcher;
+    thread_start(&watcher, exit_on_hangup, NULL);
     Bytes greeting = receive_message(STDIN_FILENO, arena_scratch());
     Nvrtc *compiler = &nvrtc_compilers[record_word(&greeting) % NVRTC_VERSIONS];
     compiler->library.file = record_string(&greeting);

@@ -182,6 +182,9 @@ template <typename To, typename From> DEVICE To bit_cast(From from) {
 #define DEFINE_MINIFLOAT(T, ...) \
     DEFINE_BYTE_TYPE(T, f32, minifloat_decode(bits, __VA_ARGS__), minifloat_encode(x, __VA_ARGS__))
 
+// For a map with loops or long rare paths. A copy for each element of an epilogue would take minutes to compile.
+template <auto MAP, typename... T> __noinline__ __device__ auto out_of_line(T... operands) { return MAP(operands...); }
+
 // ---- Maps for results that are stored in 16 bits or fewer: their error is below that rounding. ----
 
 DEVICE float fast_exp(float x) { return approximate_exp2(x * 1.4426950409f); }
@@ -193,6 +196,33 @@ DEVICE float fast_rsqrt(float x) { return rsqrtf(x); }
 DEVICE float fast_div(float a, float b) {
     const float scale = fabsf(b) > 0x1p126f ? 0.25f : fabsf(b) < 0x1p-126f ? 0x1p24f : 1;
     return a * scale * approximate_reciprocal(b * scale);
+}
+
+// For each exponent, the turns that a mantissa's last bit stands for, less the whole ones, in units of 2^-64.
+// Templates cost nothing in the kernels that do not use them.
+template <typename T> struct TurnsPerUnit {
+    static constexpr int EXPONENTS = 256;
+    u64 at[EXPONENTS] = {};
+    constexpr TurnsPerUnit() {
+        const u64 inverse_of_two_pi[] = {0x28be60db9391054a, 0x7f09d5f47d4d3770, 0x36d8a5664f10e410};
+        constexpr int FIRST = 127 + 23 - 63; // whose last bit is worth 2^-63
+        for (int bit = 0; FIRST + bit < EXPONENTS; bit++)
+            at[FIRST + bit] = at[FIRST + bit - 1] << 1 | inverse_of_two_pi[bit / 64] >> (63 - bit % 64) & 1;
+    }
+};
+template <typename T> __device__ const TurnsPerUnit<T> turns_per_unit;
+
+// Of |x| and some quarter turns. Payne and Hanek's reduction is exact for any x, and needs no branch.
+template <typename T> DEVICE float sine_of_magnitude(T x, u32 quarters) {
+    const u32 bits = __float_as_uint(x), mantissa = bits & 0x7fffff | 0x800000;
+    const i32 turns = (u32)(mantissa * turns_per_unit<T>.at[bits >> 23 & 0xff] >> 32) + (quarters << 30);
+    return approximate_sine(fmaf((float)turns, 6.2831853072f * 0x1p-32f, x * 0));
+}
+
+template <typename T> DEVICE float fast_cos(T x) { return sine_of_magnitude(x, 1); }
+template <typename T> DEVICE float fast_sin(T x) {
+    const float sine = sine_of_magnitude(x, __float_as_uint(x) >> 31 << 1);
+    return fabsf(x) < 0x1p-6f ? x : sine;
 }
 
 // These gate x, so their error is small beside x itself.

@@ -37,11 +37,15 @@ const char *cuda_map_function(const Prelude *prelude, MapOp map, DType operands)
     if (dtype_compute(operands) == KILN_FLOAT32) {
         if (map == MAP_MAX || map == MAP_MIN)
             return map == MAP_MAX ? "max_or_nan" : "min_or_nan";
-        if (prelude->approximates && (map == MAP_EXP || map == MAP_TANH || map == MAP_SIGMOID || map == MAP_DIV ||
-                                      map == MAP_RSQRT || map == MAP_GELU || map == MAP_GELU_TANH))
+        if (prelude->approximates &&
+            (map == MAP_EXP || map == MAP_TANH || map == MAP_SIGMOID || map == MAP_DIV || map == MAP_RSQRT ||
+             map == MAP_GELU || map == MAP_GELU_TANH || map == MAP_SIN || map == MAP_COS))
             return arena_format(prelude->arena, "fast_%s", map_name(map));
     }
-    return arena_format(prelude->arena, "map_%s_%s", map_name(map), compute_name(operands));
+    const bool is_long = dtype_is_float(operands) &&
+                         (map == MAP_SIN || map == MAP_COS || map == MAP_TAN || map == MAP_REM || map == MAP_POW);
+    return arena_format(prelude->arena, is_long ? "out_of_line<map_%s_%s>" : "map_%s_%s", map_name(map),
+                        compute_name(operands));
 }
 
 static const char *cast_text(Arena *arena, DType from, DType to, Value x) {

@@ -138,6 +138,8 @@ static double instructions_of(const Step *step) {
     if (step->kind != STEP_MAP)
         return step->kind == STEP_LOAD || step->kind == STEP_STORE;
     switch (step->map) {
+    case MAP_SIN:
+    case MAP_COS:
     case MAP_GELU:
     case MAP_ERF: return 12;
     case MAP_GELU_TANH:

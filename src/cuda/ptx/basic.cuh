@@ -108,6 +108,12 @@ DEVICE float approximate_reciprocal(float x) {
     return x;
 }
 
+// From -pi to pi.
+DEVICE float approximate_sine(float x) {
+    asm("sin.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 DEVICE float approximate_tanh(float x) {
 #if __CUDA_ARCH__ >= 750
     asm("tanh.approx.f32 %0, %0;" : "+f"(x));

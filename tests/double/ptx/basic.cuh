@@ -43,4 +43,5 @@ DEVICE float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 
 DEVICE float approximate_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 DEVICE float approximate_reciprocal(float x) { return fabsf(x) > 0x1p126f ? copysignf(0, x) : 1 / x; }
+DEVICE float approximate_sine(float x) { return sinf(x); }
 DEVICE float approximate_tanh(float x) { return tanhf(x); }
