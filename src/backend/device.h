@@ -76,10 +76,10 @@ typedef struct {
     double (*time)(Stream *stream, Work work);
     // The typical time for work that is repeated back to back without the host's overhead, spending about `budget_us`.
     double (*time_repeated)(Stream *stream, Work work, double budget_us);
-    // Seeded. Floats lie in -amplitude .. amplitude, and integers in 0 .. amplitude. Floats of 16 bits or more have
-    // their own mean for each of the `channels`, which take turns.
-    void (*randomize)(Stream *stream, void *data, DType dtype, int64_t count, int64_t channels, double amplitude,
-                      uint64_t seed);
+    // Seeded. Floats lie in -amplitude .. amplitude, and integers in 0 .. amplitude. Floats of 16 bits or more are
+    // moved by `middle`, and have their own mean for each of the `channels`, which take turns.
+    void (*randomize)(Stream *stream, void *data, DType dtype, int64_t count, int64_t channels, double middle,
+                      double amplitude, uint64_t seed);
     // Waits for the result.
     Difference (*compare)(Stream *stream, const void *data, const void *reference, DType dtype, int64_t count);
 

@@ -28,7 +28,7 @@ static void make_up_boundary(DryRun *run, const Program *program) {
         run->boundary[i] = allocate(run, size);
         if (slot->kind == BUFFER_INPUT && size)
             run->setup.device->ops->randomize(run->setup.stream, run->boundary[i], slot->node->dtype,
-                                              size / dtype_size(slot->node->dtype), 1, 1, (uint64_t)i + 1);
+                                              size / dtype_size(slot->node->dtype), 1, 0, 1, (uint64_t)i + 1);
     }
 }
 

@@ -99,15 +99,16 @@ static double time_repeated(Stream *stream, Work work, double budget_us) {
     return shortest;
 }
 
-static void randomize(Stream *stream, void *data, DType dtype, int64_t count, int64_t channels, double amplitude,
-                      uint64_t seed) {
+static void randomize(Stream *stream, void *data, DType dtype, int64_t count, int64_t channels, double middle,
+                      double amplitude, uint64_t seed) {
     (void)stream;
     for (int64_t i = 0; i < count; i++) {
         double unit = (double)hash_word(seed, (uint64_t)i) * 0x1p-64;
-        if (dtype_is_float(dtype) && dtype_size(dtype) > 1)
+        const bool is_wide = dtype_is_float(dtype) && dtype_size(dtype) > 1;
+        if (is_wide)
             unit = (3 * unit + (double)hash_word(~seed, (uint64_t)(i % channels)) * 0x1p-64) / 4;
-        double value =
-            dtype_is_float(dtype) ? (2 * unit - 1) * amplitude : fmin(amplitude, floor(unit * (amplitude + 1)));
+        double value = dtype_is_float(dtype) ? is_wide * middle + (2 * unit - 1) * amplitude
+                                             : fmin(amplitude, floor(unit * (amplitude + 1)));
         scalar_store(dtype, data, i, scalar_from_double(dtype, value));
     }
 }

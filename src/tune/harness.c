@@ -25,7 +25,7 @@ typedef struct {
     int64_t elements;
     size_t size;
     char *data[SIDES];
-    bool is_input, is_output, is_written;
+    bool is_input, is_output, is_written, is_positive;
 } HarnessTensor;
 
 struct Harness {
@@ -65,13 +65,34 @@ static HarnessTensor *tensor_for(Harness *harness, const Buffer *buffer) {
     return &harness->tensors.items[harness->tensors.count - 1];
 }
 
+// By node: whether it goes under a root or a logarithm with its own sign, as a norm's statistics do. Random signs there
+// would give NaNs that check nothing, and sums near 0 whose results overflow on one side only.
+static const bool *find_positive(Arena *arena, const Group *group) {
+    bool *is_positive = NEW_ARRAY(arena, bool, group->n_nodes);
+    for (int i = group->n_nodes - 1; i >= 0; i--) {
+        const Node *node = group->nodes[i];
+        const bool keeps_signs =
+            op_has(node->op, IS_VIEW) || node->op == OP_REDUCE || node->op == OP_POOL || node_is_map(node, MAP_ADD) ||
+            node_is_map(node, MAP_CAST) || node_is_map(node, MAP_COPY) || node_is_map(node, MAP_MAX) ||
+            node_is_map(node, MAP_DIV) || (node_is_map(node, MAP_MUL) && node->in[0] != node->in[1]);
+        const bool needs_positive = node_is_map(node, MAP_SQRT) || node_is_map(node, MAP_RSQRT) ||
+                                    node_is_map(node, MAP_LOG) || (is_positive[i] && keeps_signs);
+        for (int j = 0; j < node->n_in && needs_positive; j++)
+            if (node->in[j])
+                is_positive[node->in[j]->id] = true;
+    }
+    return is_positive;
+}
+
 static void list_tensors(Harness *harness, const Group *group) {
+    const bool *is_positive = find_positive(harness->arena, group);
     for (int port = 0; port < group->n_ports; port++) {
         if (group->ports[port].buffer->kind == BUFFER_CONSTANT)
             continue;
         HarnessTensor *tensor = tensor_for(harness, group->ports[port].buffer);
         bool writes = port >= group->n_inputs;
         tensor->is_written |= writes;
+        tensor->is_positive |= is_positive[group->ports[port].node->id];
         tensor->is_input |= group == harness->group && !writes;
         tensor->is_output |= group == harness->group && writes;
     }
@@ -134,9 +155,10 @@ static void reset_tensors(const Harness *harness, int side, bool shared_too) {
         DType dtype = tensor->buffer->node->dtype;
         const Shape *shape = &tensor->buffer->node->shape;
         const int64_t channels = shape->rank ? max_i64(size_in_trial(harness, shape->dims[shape->rank - 1]), 1) : 1;
+        const double size = amplitude(harness->group, dtype);
         if (tensor->is_input && tensor->elements)
             harness->ops->randomize(harness->setup->stream, tensor->data[side], dtype, tensor->elements, channels,
-                                    amplitude(harness->group, dtype), (uint64_t)i + 1);
+                                    tensor->is_positive ? 2 * size : 0, size, (uint64_t)i + 1);
     }
 }
 

@@ -124,8 +124,8 @@ def layers_of(engine):
 @pytest.fixture
 def folded(gemm_family, cuda):
     def build(model, **options):
-        others = ["gemm.back_to_back", "gemm.mma"] if gemm_family == "gemm.wgmma" else []
-        return kilnrt.build(model, cuda, "fp16", disable=others, **options)
+        others = {"gemm.back_to_back", "gemm.mma"} - {gemm_family}
+        return kilnrt.build(model, cuda, "fp16", disable=sorted(others), **options)
 
     return build
 

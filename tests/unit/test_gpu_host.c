@@ -320,8 +320,8 @@ static void check_test_data(Rig *rig, Arena *arena, DType dtype, double amplitud
     const size_t bytes = (size_t)ELEMENTS * dtype_size(dtype);
     void *data = allocate_on_gpu(rig->device, arena, bytes), *reference = allocate_on_gpu(rig->device, arena, bytes);
     void *host = arena_alloc_raw(arena, bytes);
-    ops->randomize(rig->stream, data, dtype, ELEMENTS, ELEMENTS, amplitude, 7);
-    ops->randomize(rig->stream, reference, dtype, ELEMENTS, ELEMENTS, amplitude, 7);
+    ops->randomize(rig->stream, data, dtype, ELEMENTS, ELEMENTS, 0, amplitude, 7);
+    ops->randomize(rig->stream, reference, dtype, ELEMENTS, ELEMENTS, 0, amplitude, 7);
     ops->copy(rig->stream, host, data, bytes);
     Difference difference = ops->compare(rig->stream, data, reference, dtype, ELEMENTS);
     double squares = 0, lowest = INFINITY, highest = -INFINITY;

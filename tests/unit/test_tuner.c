@@ -26,6 +26,7 @@ typedef enum {
     FAILS_ON_RAGGED_ROWS,
     LACKS_LIBRARY,
     SUITS_ITS_NEIGHBOURS,
+    LOSES_NANS,
 } Behaviour;
 
 enum { BATCH = 5, WORKSPACE = 64 };
@@ -103,6 +104,10 @@ static void rogue_enqueue(const Kernel *kernel, const KernelArgs *call) {
     case MISSES_ONE_OF_MANY: out[count / 2] += 0.002F; break;
     case FAILS_ON_ONE_ROW: out[0] += count == CLASSES; break;
     case FAILS_ON_RAGGED_ROWS: out[0] += count == 7 * CLASSES; break;
+    case LOSES_NANS:
+        for (int64_t i = 0; i < count; i++)
+            out[i] = isnan(out[i]) ? 0 : out[i];
+        break;
     case FAULTS: fail(KILN_DEVICE_FAULT, "an illegal memory access");
     default: break;
     }
@@ -249,6 +254,15 @@ static void a_winner_is_checked_more_closely(void) {
     }
 }
 
+static void what_goes_under_a_root_is_tried_with_positive_values(void) {
+    use_fresh_cache();
+    Text graph = text_create(arena_scratch());
+    graph_input(&graph, "squares", BATCH, FEATURES);
+    graph_node(&graph, "Sqrt", "squares", "y");
+    graph_output(&graph, "y");
+    CHECK(uses_rogue(build_graph(graph, NULL, LOSES_NANS, "4G")));
+}
+
 // Layers that each raise their results to another least value.
 static Text floored_layers(Arena *arena) {
     enum { LAYERS = 4 };
@@ -393,6 +407,7 @@ int main(void) {
     RUN(the_fastest_wins_and_is_cached);
     RUN(a_failing_tactic_is_dropped_with_its_reason);
     RUN(a_winner_is_checked_more_closely);
+    RUN(what_goes_under_a_root_is_tried_with_positive_values);
     RUN(followers_take_what_the_rehearsal_prefers_with_their_own_literals);
     RUN(a_library_that_is_installed_later_is_tried);
     RUN(a_candidate_that_faults_is_skipped_next_time);

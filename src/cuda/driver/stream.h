@@ -86,6 +86,6 @@ void stream_launch(Stream *stream, const LaunchList *list);
 double stream_time(Stream *stream, Work work);
 double stream_time_repeated(Stream *stream, Work work, double budget_us);
 // test_data.c
-void stream_randomize(Stream *stream, void *data, DType dtype, int64_t count, int64_t channels, double amplitude,
-                      uint64_t seed);
+void stream_randomize(Stream *stream, void *data, DType dtype, int64_t count, int64_t channels, double middle,
+                      double amplitude, uint64_t seed);
 Difference stream_compare(Stream *stream, const void *data, const void *reference, DType dtype, int64_t count);

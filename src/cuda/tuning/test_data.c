@@ -54,13 +54,13 @@ static GpuGrid grid_for(const TestKernels *kernels, int64_t count) {
     return (GpuGrid){{min_i64(divide_up(count, MIN_ELEMENTS_PER_BLOCK), kernels->max_blocks)}, THREADS};
 }
 
-void stream_randomize(Stream *stream, void *data, DType dtype, int64_t count, int64_t channels, double amplitude,
-                      uint64_t seed) {
+void stream_randomize(Stream *stream, void *data, DType dtype, int64_t count, int64_t channels, double middle,
+                      double amplitude, uint64_t seed) {
     if (count == 0)
         return;
     const double largest_exact_integer = 0x1p53;
     amplitude = fmin(amplitude, scalar_to_double(dtype, dtype_highest(dtype)));
-    float float_amplitude = (float)amplitude;
+    float float_middle = (float)middle, float_amplitude = (float)amplitude;
     uint64_t n_integers = (uint64_t)fmin(fmax(amplitude, 0), largest_exact_integer) + 1;
     Format format = format_of(dtype);
     for (int i = 0; i < BYTE_VALUES && format.encoding == ENCODING_BYTE; i++) {
@@ -71,8 +71,9 @@ void stream_randomize(Stream *stream, void *data, DType dtype, int64_t count, in
     }
     seed = hash_word(0, seed);
     const TestKernels *kernels = test_kernels(stream);
-    gpu_launch_alone(stream, kernels->randomize, grid_for(kernels, count),
-                     (void *[]){(void *)&data, &count, &channels, &format, &float_amplitude, &n_integers, &seed});
+    gpu_launch_alone(
+        stream, kernels->randomize, grid_for(kernels, count),
+        (void *[]){(void *)&data, &count, &channels, &format, &float_middle, &float_amplitude, &n_integers, &seed});
 }
 
 Difference stream_compare(Stream *stream, const void *data, const void *reference, DType dtype, int64_t count) {

@@ -34,11 +34,12 @@ DEVICE i64 load_integer(const void *data, int size, i64 index) {
 }
 
 KERNEL(THREADS)
-randomize(void *data, i64 count, i64 channels, GRID_CONSTANT Format format, float amplitude, u64 n_integers, u64 seed) {
+randomize(void *data, i64 count, i64 channels, GRID_CONSTANT Format format, float middle, float amplitude,
+          u64 n_integers, u64 seed) {
     for (i64 i = (i64)blockIdx.x * THREADS + threadIdx.x; i < count; i += (i64)gridDim.x * THREADS) {
         const u64 bits = mix(seed + i * 0x9e3779b97f4a7c15ULL);
         const float mean = (float)(i32)mix(~seed + i % channels * 0x9e3779b97f4a7c15ULL);
-        const float value = (3 * (float)(i32)bits + mean) * 0x1p-33f * amplitude;
+        const float value = middle + (3 * (float)(i32)bits + mean) * 0x1p-33f * amplitude;
         switch (format.encoding) {
         case ENCODING_BYTE: ((u8 *)data)[i] = format.random_bytes[(u8)bits]; break;
         case ENCODING_FLOAT16: ((f16 *)data)[i] = narrow<f16>(value); break;
