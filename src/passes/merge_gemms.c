@@ -125,6 +125,9 @@ static void find_gates(const Graph *g, const PassContext *context, Usage *usage)
     }
 }
 
+// A norm's, which runs in its reduction whether or not there is a slice before it.
+static bool is_square(const Node *node) { return node_is_map(node, MAP_MUL) && node->in[0] == node->in[1]; }
+
 static void find_families(Arena *arena, const Graph *g, const PassContext *context, Usage *usage) {
     for (int i = 0; i < g->outputs.count; i++)
         usage[g->outputs.items[i]->id].feeds_map_or_output = true;
@@ -132,7 +135,8 @@ static void find_families(Arena *arena, const Graph *g, const PassContext *conte
         for (int i = 0; i < node->n_in; i++)
             if (node->in[i]) {
                 usage[node->in[i]->id].only_user = node->in[i]->n_uses == 1 ? node : NULL;
-                usage[node->in[i]->id].feeds_map_or_output |= node->op == OP_MAP || node->op == OP_CONCAT;
+                usage[node->in[i]->id].feeds_map_or_output |=
+                    (node->op == OP_MAP && !is_square(node)) || node->op == OP_CONCAT;
             }
     }
     Table *families = table_create(arena);

@@ -32,7 +32,7 @@ def rotated(size, interleaved=0, part=0, normed=False, rows=70):
     constants = {"cos": noise(1, rows, (part or size) // 2), "sin": noise(1, rows, (part or size) // 2, seed=1)}
     nodes = [node("MatMul", "x wv", "pv")]
     constants |= {"wv": weights(size, 2), "heads": np.array([1, rows, -1, size]), "flat": np.array([1, rows, -1])}
-    for name, heads in {"q": 3, "k": 1}.items():
+    for name, heads in {"q": 3, "k": 2 if normed else 1}.items():
         constants |= {f"w{name}": weights(heads * size), f"scale{name}": noise(size, seed=heads)}
         nodes += [node("MatMul", f"x w{name}", f"p{name}"), node("Reshape", f"p{name} heads", f"h{name}")]
         norm = ("RMSNormalization", f"h{name} scale{name}") if normed else ("Identity", f"h{name}")
@@ -64,6 +64,7 @@ CASES = {
     "neighbours": lambda: rotated(32, interleaved=1),
     "partly_rotated": lambda: rotated(128, part=64),
     "normed_heads": lambda: rotated(64, normed=True),
+    "normed_heads_of_128": lambda: rotated(128, normed=True),
     "cropped": cropped,
     "norm_of_96": lambda: normed(96),
     "norm_of_256": lambda: normed(256, "rows"),
@@ -88,7 +89,7 @@ def check(gemm_family, cuda):
 )
 def test_only_products_follow_the_cast(check, gemm_family, name):
     too_wide = ["reduce.generic"] if (gemm_family, name) == ("gemm.mma", "norm_of_256") else []  # for one warp
-    assert check(CASES[name]()) == ["map.generic"] + [gemm_family] * (3 if name == "normed_heads" else 1) + too_wide
+    assert check(CASES[name]()) == ["map.generic", gemm_family, *too_wide]
 
 
 @pytest.mark.slow
