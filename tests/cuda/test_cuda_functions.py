@@ -1,4 +1,4 @@
-"""Functions that the GPU approximates for 16-bit results, or calls instead of inlining."""
+"""Functions and conversions for which the GPU has code of its own."""
 
 import numpy as np
 import pytest
@@ -28,3 +28,10 @@ def test_long_functions_in_an_epilogue(cuda, function, precision, tolerance):
     constants = {"w": noise(64, 96) / 8, "base": np.float32(1.3)}
     model, feeds = make_model(nodes, {"x": (150, 64)}, "y", constants), {"x": noise(150, 64, seed=1)}
     assert_outputs_match(kilnrt.build(model, cuda, precision).run(feeds), reference(model, feeds), tolerance)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_every_byte_becomes_its_float(cuda, dtype):
+    x = np.tile(np.arange(256).astype(dtype), (3, 129))[:, 1:-3].copy()
+    model = make_model([node("Cast", "x", to=TensorProto.FLOAT)], {"x": x})
+    np.testing.assert_array_equal(kilnrt.build(model, cuda).run({"x": x})["y"], x.astype(np.float32))

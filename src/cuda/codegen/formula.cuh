@@ -54,12 +54,16 @@ template <typename T, int N> struct Packed {
     }
 };
 
-template <typename Lanes> DEVICE float lane_to_float(const Lanes &lanes, int lane) { return lanes[lane]; }
 // A byte is put under the exponent of 2^23, which takes half the time of a shift, a mask and a conversion.
-template <typename Byte, int N> DEVICE float lane_to_float(const Packed<Byte, N> &bytes, int lane) {
-    constexpr u32 OFFSET = (Byte)-1 < 0 ? 128 : 0;
-    const u32 word = bytes.words.at[lane / 4] ^ OFFSET * 0x01010101;
-    return __uint_as_float(__byte_perm(word, 0x4b000000, 0x7440 + lane % 4)) - (0x1p23f + OFFSET);
+DEVICE float byte_to_float(u32 word, int byte, u32 offset) {
+    return __uint_as_float(__byte_perm(word ^ offset * 0x01010101, 0x4b000000, 0x7440 + byte)) - (0x1p23f + offset);
+}
+template <typename Lanes> DEVICE float lane_to_float(const Lanes &lanes, int lane) { return lanes[lane]; }
+template <int N> DEVICE float lane_to_float(const Packed<u8, N> &bytes, int lane) {
+    return byte_to_float(bytes.words.at[lane / 4], lane % 4, 0);
+}
+template <int N> DEVICE float lane_to_float(const Packed<i8, N> &bytes, int lane) {
+    return byte_to_float(bytes.words.at[lane / 4], lane % 4, 128);
 }
 
 template <int N, typename T> DEVICE Packed<T, N> load_packed(const T *from, bool is_wanted = true) {
