@@ -31,11 +31,23 @@ static void seal(uint64_t *words, size_t size) {
         hash_bytes(hash_bytes(0, words, HEADER_CHECKSUM * WORD), words + HEADER, count * ENTRY * WORD);
 }
 
+static void describe_as_built(Bytes file) {
+    kiln_options *options = harness_options();
+    kiln_engine *engine = NULL;
+    if (succeeded(kiln_options_set(options, "as-built", "1")) &&
+        succeeded(kiln_engine_load_from_memory(file.data, file.size, options, &engine)))
+        describe(engine);
+    kiln_engine_destroy(engine);
+    kiln_options_destroy(options);
+}
+
 static void load(const uint8_t *data, size_t size) {
     Arena *arena = arena_scratch();
     uint64_t *words = memcpy(arena_alloc_raw(arena, size + 1), data, size);
     seal(words, size);
     EngineFile file = engine_file_read(arena, (Bytes){words, size}, 1);
+    if (file.report.size)
+        describe_as_built((Bytes){words, size});
     while (file.choices.size)
         choice_read(&file.choices);
     CompileOptions options = {cpu_open(arena, &(DeviceOptions){.threads = 1}), cpu_evaluate};

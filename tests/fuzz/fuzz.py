@@ -7,12 +7,14 @@ which the tests replay.
 """
 
 import argparse
+import contextlib
 import copy
 import io
 import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -21,7 +23,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 ROOT = Path(__file__).resolve().parents[2]
-LONGEST = 8192
+LONGEST = 16384
+MODEL_SETTINGS = 8  # in model.c
 # pointer-overflow would report the end of every empty vector, which is NULL + 0.
 SANITIZERS = (
     "-O1 -g1 -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize=pointer-overflow -fno-sanitize-recover=all"
@@ -60,13 +63,43 @@ def domains_seeds():
     yield from {call.args[0] for call in build.call_args_list if isinstance(call.args[0], bytes)}
 
 
-def small_decoders():
+@contextlib.contextmanager
+def shrunk_decoders():
     import tiny_decoders as tiny
 
     with mock.patch.multiple(tiny, WORDS=6, WIDTH=4, HEAD=2, LAYERS=1, POSITIONS=8):
-        caches = tiny.caches
-        with mock.patch.object(tiny, "caches", lambda length="past", head=2: caches(length, head)):
-            return [tiny.decoder(form) for form in tiny.FORMS]
+        yield tiny
+
+
+def small_decoders():
+    with shrunk_decoders() as tiny:
+        return [tiny.decoder(form) for form in tiny.FORMS]
+
+
+def packable_model():
+    """Weights that are large enough to be packed would not fit in a seed, so it computes them. They are tied."""
+    from helpers import make_model, node
+
+    nodes = [node("Range", "start limit step", "steps"), node("Sin", "steps", "values")]
+    nodes += [node("Reshape", "values shape", "table"), node("Gather", "table ids", "rows")]
+    nodes += [node("Transpose", "table", "w"), node("MatMul", "rows w")]
+    constants = dict(zip(["start", "limit", "step"], np.float32([0, 72 * 64, 1]))) | {"shape": [64, 72]}
+    return make_model(nodes, {"ids": (np.int64, ("batch",))}, constants=constants)
+
+
+def cache_model():
+    from helpers import make_model, node
+
+    nodes = [node("Concat", "past x", "present", axis=0), node("ReduceSum", "present")]
+    return make_model(nodes, {"x": ("rows", 4), "past": ("length", 4)}, ["y", "present"])
+
+
+def in_every_setting(models):
+    """A model's length chooses its setting, and mutations that change that seldom leave it readable."""
+    for model in map(onnx.load_from_string, models):
+        for padding in range(MODEL_SETTINGS):
+            model.doc_string = " " * (padding + 1)
+            yield model.SerializeToString()
 
 
 def network_seeds():
@@ -83,7 +116,20 @@ def generator_seeds():
         "rope_scaling": {"long_factor": [1.5e0], "original_max_position_embeddings": 6},
         "model": {"type": "ph\u00ee3", "context_length": 7, "eos_token_id": None},
     }
-    yield from (json.dumps(config).encode() + b"\0" + model for model in small_decoders())
+    decoders = small_decoders()
+    yield decoders[0]
+    yield from (b"<file>".join([json.dumps(config).encode(), model]) for model in decoders)
+    config = {
+        "decoder_start_token_id": 0,
+        "forced_decoder_ids": [[1, None], [2, 3]],
+        "forced_bos_token_id": 1,
+        "lang_to_id": {"en": 2},
+    }
+    with shrunk_decoders() as tiny, tempfile.TemporaryDirectory() as name:
+        folder = tiny.write_encoder_decoder(Path(name))
+        for decoders in (["decoder_model_merged"], ["decoder_model", "decoder_with_past_model"]):
+            models = [(folder / f"{stem}.onnx").read_bytes() for stem in ["encoder_model", *decoders]]
+            yield b"<file>".join([json.dumps(config).encode(), *models])
 
 
 def engine_seeds():
@@ -102,7 +148,8 @@ def engine_seeds():
     yield kilnrt.build(model, "cpu", workspace="1M").serialize()
     yield kilnrt.build(model, "cpu", "bf16", refittable=True).serialize()
     yield kilnrt.build(model, "cpu", "int8", calibration=[{"x": np.ones((2, 4), np.float32)}]).serialize()
-    yield kilnrt.build(small_decoders()[1], "cpu", state={"past_key_values.*": "present.*"}).serialize()
+    yield kilnrt.build(cache_model(), "cpu", state={"past": "present"}).serialize()
+    yield kilnrt.build(packable_model(), "cpu", weights="int4").serialize()
     yield kilnrt.build(ROOT / "tests/cases/published/contrib_four_bit_weights/model.onnx", "cpu").serialize()
     yield from (path.read_bytes() for path in (ROOT / "tests/fixtures").glob("*.engine"))
 
@@ -126,7 +173,7 @@ def arrays_seeds():
 
 
 SEEDS = {
-    "model": lambda: [*model_seeds(), *small_decoders()],
+    "model": lambda: [*model_seeds(), *in_every_setting([*small_decoders(), cache_model(), packable_model()])],
     "domains": domains_seeds,
     "network": network_seeds,
     "generator": generator_seeds,

@@ -1,4 +1,6 @@
-// Generation from a folder. The input is its configuration, a zero byte, and its decoder.
+// Generation. The input is a folder's files, with SEPARATOR between them: its configuration, then its models. Without
+// a separator, it is a decoder in memory.
+#include "base/common.h"
 #include "harness.h"
 
 #include <kiln/generate.h>
@@ -7,11 +9,20 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { PROMPTS = 2 };
+enum { PROMPTS = 2, MOST_FILES = 4, LONGEST_PATH = 64 };
 
-static void write_file(const char *path, const uint8_t *data, size_t size) {
+static const char SEPARATOR[] = "<file>";
+
+// By their number.
+static const char *const MODEL_NAMES[MOST_FILES][MOST_FILES - 1] = {
+    [1] = {"model.onnx"},
+    [2] = {"encoder_model.onnx", "decoder_model_merged.onnx"},
+    [3] = {"encoder_model.onnx", "decoder_model.onnx", "decoder_with_past_model.onnx"},
+};
+
+static void write_file(const char *path, Bytes bytes) {
     FILE *file = fopen(path, "wb");
-    if (!file || fwrite(data, 1, size, file) != size || fclose(file))
+    if (!file || fwrite(bytes.data, 1, bytes.size, file) != bytes.size || fclose(file))
         abort();
 }
 
@@ -30,23 +41,48 @@ static void generate(kiln_generator *generator, bool samples) {
         goes_on = succeeded(kiln_generator_next(generator, tokens, &unfinished));
 }
 
-int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    const uint8_t *end = memchr(data, 0, size);
-    char folder[] = "/tmp/kiln-fuzz-XXXXXX", config[sizeof folder + 32], model[sizeof config];
-    if (!end || !mkdtemp(folder))
-        return 0;
-    (void)snprintf(config, sizeof config, "%s/%s", folder, size % 3 ? "config.json" : "genai_config.json");
-    (void)snprintf(model, sizeof model, "%s/model.onnx", folder);
-    write_file(config, data, (size_t)(end - data));
-    write_file(model, end + 1, size - (size_t)(end + 1 - data));
+// The last file takes the rest.
+static int split(const uint8_t *data, size_t size, Bytes *files) {
+    int count = 0;
+    for (const uint8_t *end; count < MOST_FILES - 1 && (end = memmem(data, size, SEPARATOR, strlen(SEPARATOR)));) {
+        files[count++] = (Bytes){data, (size_t)(end - data)};
+        size -= (size_t)(end - data) + strlen(SEPARATOR);
+        data = end + strlen(SEPARATOR);
+    }
+    files[count] = (Bytes){data, size};
+    return count + 1;
+}
 
+static void generate_from_folder(const Bytes *files, int count, const kiln_options *options, size_t choice) {
+    char folder[] = "/tmp/kiln-fuzz-XXXXXX", paths[MOST_FILES][LONGEST_PATH];
+    if (!mkdtemp(folder))
+        abort();
+    for (int i = 0; i < count; i++) {
+        const char *config = choice % 3 ? "config.json" : "genai_config.json";
+        (void)snprintf(paths[i], sizeof paths[i], "%s/%s", folder, i ? MODEL_NAMES[count - 1][i - 1] : config);
+        write_file(paths[i], files[i]);
+    }
+    kiln_generator *generator;
+    if (succeeded(kiln_generator_create(folder, options, &generator)))
+        generate(generator, choice % 2);
+    kiln_generator_destroy(generator);
+    for (int i = 0; i < count; i++)
+        if (unlink(paths[i]))
+            abort();
+    if (rmdir(folder))
+        abort();
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    Bytes files[MOST_FILES];
+    const int count = split(data, size, files);
     kiln_options *options = harness_options();
     kiln_generator *generator = NULL;
-    if (succeeded(kiln_generator_create(folder, options, &generator)))
+    if (count > 1)
+        generate_from_folder(files, count, options, size);
+    else if (succeeded(kiln_generator_create_from_memory(data, size, options, &generator)))
         generate(generator, size % 2);
     kiln_generator_destroy(generator);
     kiln_options_destroy(options);
-    if (unlink(config) || unlink(model) || rmdir(folder))
-        abort();
     return 0;
 }

@@ -2,6 +2,8 @@
 
 #include "base/arena.h"
 
+#include <kiln/inspect.h>
+#include <kiln/network.h>
 #include <kiln/refit.h>
 #include <kiln/state.h>
 #include <stdio.h>
@@ -84,12 +86,19 @@ static void refit_one(const kiln_engine *engine, int index) {
     kiln_engine_destroy(refitted);
 }
 
+bool describe(const kiln_engine *engine) {
+    const kiln_engine_info *info;
+    const char *text;
+    size_t size;
+    return succeeded(kiln_engine_metadata(engine, "key", &text, &size)) &&
+           succeeded(kiln_engine_inspect(engine, &info)) && succeeded(kiln_engine_describe(engine, &text));
+}
+
 void exercise(kiln_engine *engine) {
     if (!engine)
         return;
-    const char *json;
     kiln_context *context = NULL;
-    bool ready = succeeded(kiln_engine_describe(engine, &json)) && kiln_engine_memory_size(engine) <= MOST_BYTES &&
+    bool ready = describe(engine) && kiln_engine_memory_size(engine) <= MOST_BYTES &&
                  succeeded(kiln_context_create(engine, &context)) &&
                  succeeded(kiln_context_set(context, "time-limit", "0.1")) &&
                  succeeded(kiln_context_set(context, "state-capacity", "16"));

@@ -15,5 +15,7 @@ bool succeeded(kiln_status status);
 kiln_options *harness_options(void);
 // A kiln_write_fn.
 int discard(void *user, const void *data, size_t size);
+// In each of the ways that there are. Says whether all succeeded.
+bool describe(const kiln_engine *engine);
 // Describes the engine and, if it is small, runs it, moves its state and refits it. Then it destroys it. Accepts NULL.
 void exercise(kiln_engine *engine);

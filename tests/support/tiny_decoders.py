@@ -63,8 +63,8 @@ class Net:
         return make_model(self.nodes, inputs, outputs or self.outputs, self.constants, opset)
 
 
-def caches(length="past", head=HEAD, kind=""):
-    shape = ("batch", HEADS, length, head)
+def caches(length="past", head=None, kind=""):
+    shape = ("batch", HEADS, length, head or HEAD)
     return {f"past_key_values.{layer}.{kind}{part}": shape for layer in range(LAYERS) for part in PARTS}
 
 
