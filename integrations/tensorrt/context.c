@@ -41,9 +41,10 @@ static kiln_status run(const Context *context, void *stream, bool waits) {
     return status || !waits ? status : kiln_context_synchronize(context->kiln);
 }
 
-static kiln_status run_allowing_overflow(const Context *context, void *stream) {
+// For a run whose values do not count.
+static kiln_status run_allowing_overflow(const Context *context) {
     kiln_status_free(kiln_context_set(context->kiln, "allow-overflow", "1"));
-    kiln_status status = run(context, stream, true);
+    kiln_status status = kiln_context_run(context->kiln);
     kiln_status_free(kiln_context_set(context->kiln, "allow-overflow", "0"));
     return status;
 }
@@ -152,7 +153,7 @@ static Value foreseen_shape(Context *context, int index) {
     if (facts.size != tried->size || memcmp(facts.data, tried->data, facts.size) != 0) {
         context->has_run = false;
         bind_zeros(context);
-        need(run_allowing_overflow(context, NULL));
+        need(run_allowing_overflow(context));
         remember_sizes(context);
         bind_zeros(context); // so that Kiln forgets the sizes that depend on the zeros
     }
@@ -419,17 +420,6 @@ static void take_refit(Context *context, void *stream) {
     context->is_captured |= is_capturing;
 }
 
-// TensorRT fails no run for an overflow, and programs warm up on memory that they have not filled. So it is only
-// logged, as it is for a queued run. Takes the failure, and fails if the run does so again.
-static kiln_status run_past_overflow(const Context *context, void *stream, kiln_status failure) {
-    kiln_status again = run_allowing_overflow(context, stream);
-    if (!again)
-        log_message(&context->engine->log, KILN_LOG_ERROR, "a run gave wrong results: %s",
-                    kiln_status_message(failure));
-    kiln_status_free(failure);
-    return again;
-}
-
 static void execute(Context *context, int batch_size, void *stream, bool waits) {
     const Engine *engine = context->engine;
     if (engine->is_refittable)
@@ -443,9 +433,7 @@ static void execute(Context *context, int batch_size, void *stream, bool waits) 
         fail(KILN_INVALID_ARGUMENT, "input \"%s\" has dynamic sizes, and its shape has not been set",
              unset_input(context, 0));
     const bool has_late_outputs = bind_all(context, stream);
-    waits |= has_late_outputs || context->waits;
-    kiln_status status = run(context, stream, waits);
-    need(waits && kiln_status_code(status) == KILN_BAD_DATA ? run_past_overflow(context, stream, status) : status);
+    need(run(context, stream, waits || has_late_outputs || context->waits));
     context->has_run = true;
     record_consumed(context, stream);
     if (has_late_outputs)

@@ -271,7 +271,8 @@ def test_the_last_queued_runs_fault_is_logged_when_its_context_ends(memory):
     assert ["out of range" in error for error in builder.logger.errors] == [True]
 
 
-def test_an_overflow_is_logged_but_only_a_bad_index_fails_the_run(memory):
+@pytest.mark.parametrize("call", ["waiting", "debug_sync", "queued"])
+def test_an_overflow_or_a_bad_index_is_never_silent(memory, call):
     nodes = [
         node("Gather", "x i", "rows"),
         node("MatMul", "rows w", "h"),
@@ -282,15 +283,16 @@ def test_an_overflow_is_logged_but_only_a_bad_index_fails_the_run(memory):
     builder, network, config = parse(model)
     config.set_flag(trt.BuilderFlag.FP16)
     context, errors = builder.build_engine(network, config).create_execution_context(), builder.logger.errors
-    for scale, index, succeeds, words in [
-        (1e30, 0, True, ["overflows"]),
-        (1, 0, True, []),
-        (1, 9, False, ["index"]),
-    ] * 2:
+    context.debug_sync = call == "debug_sync"
+    x, y = noise(4, 64), memory.upload(noise(4, 64))
+    sound = [memory.upload(x), memory.upload(np.arange(4)), y]
+    for scale, index, word in [(1e30, 0, "overflows"), (1, 9, "index")] * 2:
         errors.clear()
-        buffers = [memory.upload(array) for array in (noise(4, 64) * scale, np.full(4, index), noise(4, 64))]
-        assert context.execute_v2(buffers) == succeeds
-        assert all(word in error for word, error in zip(words, errors, strict=True))
+        buffers = [memory.upload(x * scale), memory.upload(np.full(4, index)), y]
+        succeeded = context.execute_v2(buffers) if call == "waiting" else context.execute_async_v2(buffers, 0)
+        assert succeeded == (call == "queued")
+        assert context.execute_v2(sound)
+        assert [word in error for error in errors] == [True]
 
 
 def test_unnoticed_int64_bindings_are_pointed_out(memory, capsys):
