@@ -221,7 +221,6 @@ def check(cuda, monkeypatch, request):
         for feeds in all_feeds:
             assert_outputs_match(engine.run(feeds, check=True), reference(model, feeds), TOLERANCES[precision])
         return engine
-        return engine
 
     return run
 
@@ -306,6 +305,33 @@ def test_blocks_share_tiles(hopper, monkeypatch, request, rounds):
                 assert_outputs_match(engine.run(feeds), reference(model, feeds), TOLERANCES["fp16"])
             return
     pytest.fail("no candidate shares its tiles")
+
+
+# Each has its window, its attributes, and the sizes of its images. It is tuned for the first.
+PADDED = {
+    "atrous": ((3, 3), {"dilations": [20, 20], "pads": [20] * 4}, [(1, 37, 40), (3, 23, 9), (1, 1, 1), (2, 70, 33)]),
+    "strided": ((5, 1), {"dilations": [9, 1], "strides": [2, 1], "pads": [50, 0, 7, 0]}, [(1, 31, 45), (2, 3, 70)]),
+    "shallow_volume": ((3, 1, 3), {"pads": [1, 0, 1] * 2}, [(1, 2, 27, 28), (2, 1, 20, 30), (1, 5, 3, 4)]),
+}
+
+
+@slow
+@pytest.mark.parametrize("name", PADDED)
+def test_taps_in_the_padding_are_skipped(hopper, monkeypatch, name):
+    window, attributes, images = PADDED[name]
+    axes = "ndhw"[: len(window) + 1]
+    sizes = [dict(zip(axes, image, strict=True)) for image in images]
+    model, all_feeds = conv((axes[0], 512, *axes[1:]), 128, window, sizes=sizes, **attributes)
+    bounds = [np.min(images, 0).tolist(), images[0], np.max(images, 0).tolist()]
+    shapes = {"x": [(n, 512, *image) for n, *image in bounds]}
+    for candidate in range(7):
+        monkeypatch.setenv("KILN_TACTIC", f"gemm.wgmma:{candidate},map.generic:0")
+        engine = kilnrt.build(model, "cuda", "fp16", shapes=shapes, disable=["gemm.mma", "conv.halo", "conv.direct"])
+        if "skips padding" in str(engine.describe()):
+            for feeds in all_feeds:
+                assert_outputs_match(engine.run(feeds, check=True), reference(model, feeds), TOLERANCES["fp16"])
+            return
+    pytest.fail("no candidate skips the padding")
 
 
 @slow

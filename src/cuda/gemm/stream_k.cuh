@@ -11,11 +11,14 @@
 // Some steps of one tile.
 struct Share {
     u32 tile, begin, end;
+    u32 tile_at, tile_end; // the place of the tile's first step among those of all tiles, and the end of its own
 };
 
 // A worker's shares of `tiles` tiles of `steps` steps. Each worker must get a step.
 template <bool STREAMS> struct Shares {
     u32 tiles, steps, worker, workers;
+
+    DEVICE Share of_tile(u32 tile, u32 begin, u32 end) const { return {tile, begin, end, tile * steps, steps}; }
 
     // The tiles after these make whole rounds.
     DEVICE u32 streamed() const { return STREAMS ? tiles - (max(tiles / workers, 1U) - 1) * workers : 0; }
@@ -24,14 +27,14 @@ template <bool STREAMS> struct Shares {
     DEVICE Share before(u32 end) const {
         const u32 start = start_of(worker), tile = (end - 1) / steps;
         if (!STREAMS || end == start)
-            return {streamed() + worker, 0, steps};
-        return {tile, max(start, tile * steps) - tile * steps, end - tile * steps};
+            return of_tile(streamed() + worker, 0, steps);
+        return of_tile(tile, max(start, tile * steps) - tile * steps, end - tile * steps);
     }
     DEVICE Share first() const { return before(start_of(worker + 1)); }
     DEVICE Share after(Share share, u32 rounds = 1) const {
         if (STREAMS && share.tile < streamed())
             return before(share.tile * steps + share.begin);
-        return {share.tile + rounds * workers, 0, steps};
+        return of_tile(share.tile + rounds * workers, 0, steps);
     }
 };
 

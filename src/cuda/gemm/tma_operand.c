@@ -150,6 +150,44 @@ Dim tma_slices(const TmaOperand *source, int row_bytes) {
     return dim_times(slices_per_tap(source, row_bytes), source->taps);
 }
 
+// The lines from one output along the outermost axis to the next.
+static Dim outer_pitch(const TmaOperand *source) {
+    Dim pitch = dim_of(1);
+    for (int axis = 0; axis < source->window_rank - 1; axis++)
+        pitch = dim_mul(pitch, source->window[axis].outputs);
+    return pitch;
+}
+
+double tma_share_with_data(const TmaOperand *source, int lines) {
+    enum { SAMPLES = 32 };
+    if (!source->window_rank)
+        return 1;
+    const TmaWindow *window = &source->window[source->window_rank - 1];
+    const double outputs = (double)dim_typical(window->outputs),
+                 size = (double)dim_typical(source->sizes[source->window_rank]),
+                 span = lines / fmax(1, (double)dim_typical(outer_pitch(source)));
+    const double taps = (double)window->size, stride = (double)window->stride, dilation = (double)window->dilation;
+    double sum = 0;
+    for (int i = 0; i < SAMPLES; i++) {
+        const double top = outputs * (i + 0.5) / SAMPLES, bottom = top + span;
+        const double begin = ceil(((double)window->before - floor(bottom) * stride) / dilation),
+                     end = ceil((size + (double)window->before - floor(top) * stride) / dilation);
+        sum += bottom >= outputs ? 1 : fmax(fmin(end, taps) - fmax(begin, 0), 1) / taps;
+    }
+    return sum / SAMPLES;
+}
+
+void tma_define_outer_axis(Prelude *prelude, const TmaOperand *source) {
+    const TmaWindow *window = &source->window[source->window_rank - 1];
+    prelude_int(prelude, "OUTER_TAPS", window->size);
+    prelude_int(prelude, "OUTER_STRIDE", window->stride);
+    prelude_int(prelude, "OUTER_DILATION", window->dilation);
+    prelude_int(prelude, "OUTER_BEFORE", window->before);
+    prelude_dim(prelude, "OUTER_SIZE", source->sizes[source->window_rank]);
+    prelude_dim(prelude, "OUTER_OUTPUTS", window->outputs);
+    prelude_dim(prelude, "OUTER_PITCH", outer_pitch(source));
+}
+
 static void yield_element(Formula *formula, const char *array, int index, Dim value) {
     formula_yield(formula, arena_format(formula->arena, "%s[%d]", array, index),
                   formula_from_index(formula, KILN_INT32, value));

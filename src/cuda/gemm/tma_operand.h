@@ -34,6 +34,10 @@ bool tma_operand_of(const GemmProblem *problem, Side side, TmaOperand *source);
 bool tma_image_of(const GemmProblem *problem, TmaOperand *source);
 // A slice is `row_bytes` of depth.
 Dim tma_slices(const TmaOperand *source, int row_bytes);
+// About the share of the taps along the outermost axis that read any pixel, for a tile of this many lines.
+double tma_share_with_data(const TmaOperand *source, int lines);
+// Defines what gemm/padded_taps.cuh needs to know of that axis.
+void tma_define_outer_axis(Prelude *prelude, const TmaOperand *source);
 // Defines the struct `name`, with RANK, IM2COL and locate(args, batch, line, slice, int *at, u16 *tap), which gives the
 // coordinates of a slice of the tile that starts at that line. A tile that `may_start_beyond` the last line loads any.
 void tma_define(Prelude *prelude, const char *name, const TmaOperand *source, Dim batch, Dim lines, int row_bytes,

@@ -12,6 +12,7 @@ typedef struct {
     GpuFunction *function;
     GpuGrid grid;
     int resident_clusters;
+    Dim steps;
     uint64_t token; // of gemm/stream_k.cuh
 } WgmmaState;
 
@@ -80,7 +81,7 @@ static void define_config(Prelude *prelude, const WgmmaConfig *config, const Wgm
     prelude_int(prelude, "SLICES_PER_STEP", config->slices_per_step);
     prelude_int(prelude, "STAGES", config->stages);
     prelude_int(prelude, "SPLIT_K", config->split_k);
-    prelude_int(prelude, "STREAM_K", config->stream_k);
+    prelude_int(prelude, "STREAM_K", config->stream_k != 0);
     prelude_int(prelude, "MULTICAST", config->multicast);
     prelude_int(prelude, "RESIDENT", config->resident);
     prelude_int(prelude, "LATE_TRIGGER", config->late_trigger);
@@ -99,6 +100,12 @@ static void define_operands(Prelude *prelude, const WgmmaProblem *problem, const
     const Gemm *gemm = &base->gemm;
     weights_define(prelude, base, config->epilogue.run);
     tma_define(prelude, "OperandA", &problem->a, gemm->batch, gemm->m, config->row_bytes, config->multicast > 1);
+    const bool skips_padding = config->stream_k == STREAMS_WITHOUT_PADDING;
+    prelude_int(prelude, "SKIPS_PADDING", skips_padding);
+    if (skips_padding) {
+        prelude_int(prelude, "FEWEST_STEPS", MOST_BLOCKS_PER_TILE);
+        tma_define_outer_axis(prelude, &problem->a);
+    }
     prelude_int(prelude, "B_ROW_BYTES", packed_row_bytes(base->is_split, config->row_bytes));
     if (base->is_split) {
         prelude_int(prelude, "TAPS", problem->a.taps);
@@ -151,6 +158,7 @@ static void load(Kernel *kernel, Bytes built) {
                             .cluster = config->split_k * config->multicast};
     state->resident_clusters = target->multiprocessors * config->blocks_per_sm / config->multicast;
     kernel->workspace = dim_of(wgmma_workspace(config, target));
+    state->steps = layout.steps;
     if (config->stream_k)
         state->token = partial_sums_token();
     const WgmmaProblem *problem = &state->problem;
@@ -184,6 +192,8 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     const WgmmaProblem *problem = &state->problem;
     const Gemm *gemm = &problem->problem.gemm;
     const int64_t tiles = wgmma_tiles(gemm, call, config->multicast * config->tile_m, config->tile_n);
+    if (config->stream_k && tiles * size_in(call, state->steps) > UINT32_MAX)
+        fail(KILN_UNSUPPORTED, "a product of %lld tiles is too large for one launch", (long long)tiles);
     GpuGrid grid = state->grid;
     const int64_t unit = config->resident ? divide_up(gemm->n.constant, config->tile_n) : 1;
     const int64_t busy = config->stream_k ? MOST_BLOCKS_PER_TILE * tiles : tiles;
@@ -205,7 +215,7 @@ static void describe(const Config *opaque, Text *text) {
     if (config->split_k > 1)
         text_format(text, ", split-K %d", config->split_k);
     if (config->stream_k)
-        text_format(text, ", stream-K");
+        text_format(text, ", stream-K%s", config->stream_k == STREAMS_WITHOUT_PADDING ? ", skips padding" : "");
     if (config->multicast > 1)
         text_format(text, ", multicast %d", config->multicast);
     text_format(text, "%s%s%s", config->pingpong_groups > 1 ? ", ping-pong" : "", config->resident ? ", resident" : "",

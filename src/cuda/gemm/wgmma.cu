@@ -8,6 +8,7 @@
 //     PINGPONG_GROUPS     consumer groups that take tiles in turn, so that one's epilogue overlaps the other's wgmma
 //     SPLIT_K             the blocks of a cluster that divide one tile's K, each taking STEPS steps
 //     STREAM_K            tiles are also divided between neighbouring blocks: see gemm/stream_k.cuh
+//     SKIPS_PADDING       with STREAM_K, a tile leaves out the taps that read only padding: see gemm/padded_taps.cuh
 //     MULTICAST           the blocks of a cluster that take tiles one below another; each loads a part of B for all
 //     RESIDENT            the block stays with one tile of columns, whose weights it loads once
 //     PACKED              B is weights, packed as slices; else TMA brings it, perhaps B_TRANSPOSED
@@ -30,6 +31,9 @@
 #include "gemm/epilogue.cuh"
 #include "gemm/stream_k.cuh"
 #include "gemm/tma_loads.cuh"
+#if SKIPS_PADDING
+#include "gemm/padded_taps.cuh"
+#endif
 #if IS_SPLIT
 #include "gemm/wgmma_split.cuh"
 #endif
@@ -65,17 +69,13 @@ struct OutputTile {
     DEVICE int column() const { return column_tile * TILE_N; }
 };
 
-// The order of the tiles, and this block's share of them.
-struct TileScheduler {
-    static constexpr int CLUSTER = SPLIT_K * MULTICAST;
-    u32 row_tiles, column_tiles, part, multicast_rank;
-    Shares<STREAM_K> shares; // tiles that share B count as one
-    DEVICE TileScheduler(const Args &args)
-        : row_tiles(divide_up<u32>(SHAPE_M, MULTICAST * TILE_M)), column_tiles(divide_up<u32>(SHAPE_N, TILE_N)),
-          part(blockIdx.x % SPLIT_K),
-          multicast_rank(blockIdx.x % MULTICAST), shares{(u32)BATCH * row_tiles * column_tiles, (u32)STEPS,
-                                                         blockIdx.x / CLUSTER, gridDim.x / CLUSTER} {}
+// Tiles that share B count as one.
+struct TileOrder {
+    const Args &args;
+    const u32 row_tiles = divide_up<u32>(SHAPE_M, MULTICAST *TILE_M), column_tiles = divide_up<u32>(SHAPE_N, TILE_N);
+    const u32 multicast_rank = blockIdx.x % MULTICAST;
 
+    DEVICE u32 count() const { return (u32)BATCH * row_tiles * column_tiles; }
     DEVICE OutputTile operator[](u32 index) const {
         const u32 batch = BATCH == 1 ? 0 : index / (row_tiles * column_tiles);
         index -= batch * row_tiles * column_tiles;
@@ -83,6 +83,24 @@ struct TileScheduler {
         return {batch, (BACKWARDS ? row_tiles - 1 - row_tile : row_tile) * MULTICAST + multicast_rank,
                 RASTER_ALONG_M ? index / row_tiles : index % column_tiles};
     }
+#if SKIPS_PADDING
+    DEVICE StepRange steps(u32 index) const {
+        const u32 first = (*this)[index].row() - multicast_rank * TILE_M;
+        return steps_with_data(args, first, first + MULTICAST * TILE_M);
+    }
+#endif
+};
+
+// This block's share of the tiles. A whole warp constructs it.
+struct TileScheduler : TileOrder {
+    static constexpr int CLUSTER = SPLIT_K * MULTICAST;
+    const u32 part = blockIdx.x % SPLIT_K;
+#if SKIPS_PADDING
+    const UnevenShares<TileOrder> shares = {*this, count(), blockIdx.x / CLUSTER, gridDim.x / CLUSTER};
+#else
+    const Shares<STREAM_K> shares = {count(), (u32)STEPS, blockIdx.x / CLUSTER, gridDim.x / CLUSTER};
+#endif
+    DEVICE TileScheduler(const Args &args) : TileOrder{args} {}
 };
 
 struct Producer {
@@ -163,7 +181,7 @@ struct Producer {
         prefetch_map(a_map);
         if (!PACKED || HAS_ADDEND)
             prefetch_map(other_map);
-        const Shares<STREAM_K> &shares = scheduler.shares;
+        const auto &shares = scheduler.shares;
         Share share = shares.first();
         u32 early = load_early_weights(share);
         pdl_wait();
@@ -308,16 +326,16 @@ struct Consumer {
             return PartialSums<Accumulator, BLOCKS * TILE_N / 2>(
                 args, (worker * MULTICAST + scheduler.multicast_rank) * GROUP_WARPS + warp);
         };
-        const Shares<STREAM_K> &shares = scheduler.shares;
-        if (share.end < STEPS)
+        const auto &shares = scheduler.shares;
+        if (share.end < share.tile_end)
             of_worker(shares.worker).leave(sums[0], token);
         else if (share.begin > 0)
-            for (u32 worker = shares.worker; shares.start_of(worker) > share.tile * STEPS; worker--)
+            for (u32 worker = shares.worker; shares.start_of(worker) > share.tile_at; worker--)
                 of_worker(worker - 1).add_to(sums[0], token);
     }
 
     DEVICE void run() const {
-        const Shares<STREAM_K> &shares = scheduler.shares;
+        const auto &shares = scheduler.shares;
         Pipeline<Shared, STAGES> pipe = {shared};
         pipe.skip(group * STEPS);
         u32 turn_phase = group == 0; // the first turn needs no arrival
@@ -327,7 +345,7 @@ struct Consumer {
         for (Share share = STREAM_K ? shares.first() : shares.after(shares.first(), group); share.tile < shares.tiles;
              share = shares.after(share, PINGPONG_GROUPS)) {
             const OutputTile tile = scheduler[share.tile];
-            const bool finishes = !STREAM_K || share.end == STEPS;
+            const bool finishes = !STREAM_K || share.end == share.tile_end;
             Epilogue<Result, BLOCKS, MatrixRows<64>, TILE_N> epilogue(
                 args, tile.batch, tile.row() + warp / 4 * BLOCKS * 64 + warp % 4 * 16, tile.column());
             epilogue.fetch_early_constants();
@@ -401,8 +419,11 @@ gemm(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap a_map, GRID_CONSTANT Tenso
     if (warp >= PRODUCER_WARP) {
         if constexpr (CONSUMER_REGISTERS > 0)
             shrink_registers<PRODUCER_REGISTERS>();
-        if (warp == PRODUCER_WARP && elected()) {
-            Producer{args, a_map, other_map, shared, TileScheduler(args)}.run();
+        if (warp != PRODUCER_WARP)
+            return;
+        const Producer producer = {args, a_map, other_map, shared, TileScheduler(args)};
+        if (elected()) {
+            producer.run();
             prefetch_in_bulk(weight_prefetch);
         }
     } else {

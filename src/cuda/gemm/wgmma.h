@@ -31,6 +31,9 @@ double wgmma_cycles(double columns);
 // As problem_tiles, but it fails if the product is beyond TMA's coordinates.
 int64_t wgmma_tiles(const Gemm *gemm, const KernelArgs *call, int tile_m, int tile_n);
 
+// The values of stream_k, beside 0.
+enum { STREAMS_ALL_STEPS = 1, STREAMS_WITHOUT_PADDING };
+
 typedef struct {
     int32_t tile_m, tile_n;
     int32_t split_k, pingpong_groups, blocks_per_sm, resident;

@@ -79,7 +79,7 @@ WgmmaLayout wgmma_layout(const WgmmaProblem *problem, const WgmmaConfig *config)
 }
 
 int64_t wgmma_workspace(const WgmmaConfig *config, const GpuTarget *target) {
-    return (int64_t)config->stream_k * target->multiprocessors * 4 * config->warpgroups *
+    return (int64_t)(config->stream_k != 0) * target->multiprocessors * 4 * config->warpgroups *
            partial_sums_bytes(sums_per_thread(config));
 }
 
@@ -94,6 +94,13 @@ typedef struct {
 static double tiles_of(const GemmProblem *problem, const WgmmaConfig *config) {
     return problem->batch * ceil(problem->m / config->tile_m / config->multicast) * config->multicast *
            ceil(problem->n / config->tile_n);
+}
+
+// Of all the tiles' steps.
+static double share_computed(const WgmmaProblem *problem, const WgmmaConfig *config) {
+    return config->stream_k == STREAMS_WITHOUT_PADDING
+               ? tma_share_with_data(&problem->a, config->multicast * config->tile_m)
+               : 1;
 }
 
 static double estimate_us(const ConfigSearch *search, const WgmmaConfig *config) {
@@ -136,8 +143,8 @@ static double estimate_us(const ConfigSearch *search, const WgmmaConfig *config)
         contended(issue, bytes / bytes_out * narrow_runs) / fmin(config->split_k, 2) + tile_cycles / at_once;
     const double exchange = config->split_k > 1 ? 350 + elements / 7 : 0;
     const double streamed = tiles / fmin(sms, MOST_BLOCKS_PER_TILE * tiles); // tiles' worth of steps for each block
-    const double cycles = config->stream_k
-                              ? streamed * gemms + rounds * epilogue + 1500 + elements * 0.15 * (1 + ceil(1 / streamed))
+    const double cycles = config->stream_k ? streamed * gemms * share_computed(search->problem, config) +
+                                                 rounds * epilogue + 1500 + elements * 0.15 * (1 + ceil(1 / streamed))
                           : at_once > 1 ? (rounds - 1) * contended(gemms, epilogue) + gemms + epilogue
                                         : rounds * (gemms + epilogue);
 
@@ -153,6 +160,8 @@ static const double MULTICAST_GAIN = 0.98;
 enum { FEWEST_MULTICAST_STEPS = 4, FEWEST_STREAMED_STEPS = 3 * MOST_BLOCKS_PER_TILE, MOST_STREAMED_SUMS = 128 };
 // Stream-K is for tiles that fill less than this share of their rounds.
 static const double FULL_ENOUGH = 0.92;
+// It skips the padding where less than this share of the steps has data.
+static const double WORTH_SKIPPING = 0.95;
 
 // Gives the config its stages and its epilogue, and adds it if it fits and is not pointless.
 static void consider(const ConfigSearch *search, WgmmaConfig config) {
@@ -167,7 +176,8 @@ static void consider(const ConfigSearch *search, WgmmaConfig config) {
         return;
     if (config.stream_k &&
         (search->slices / config.slices_per_step < FEWEST_STREAMED_STEPS ||
-         sums_per_thread(&config) > MOST_STREAMED_SUMS || blocks > FULL_ENOUGH * rounds * target->multiprocessors ||
+         sums_per_thread(&config) > MOST_STREAMED_SUMS ||
+         blocks * share_computed(search->problem, &config) > FULL_ENOUGH * rounds * target->multiprocessors ||
          wgmma_workspace(&config, target) > search->proposals->workspace_limit))
         return;
     // An instruction must fit the registers that the threads start with, even if they take more later.
@@ -225,7 +235,10 @@ static void vary_schedule(const ConfigSearch *search, WgmmaConfig config) {
         if (config.split_k == 1 && fixed_depth) {
             WgmmaConfig streaming = config;
             streaming.resident = false;
-            streaming.stream_k = streaming.blocks_per_sm = streaming.pingpong_groups = 1;
+            streaming.blocks_per_sm = streaming.pingpong_groups = 1;
+            const bool skips =
+                !problem->problem.addend && tma_share_with_data(&problem->a, config.tile_m) < WORTH_SKIPPING;
+            streaming.stream_k = skips ? STREAMS_WITHOUT_PADDING : STREAMS_ALL_STEPS;
             consider(search, streaming);
         }
     }
