@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import make_model, noise, relative_error, skip_without_tensor_cores
+from helpers import build_ahead, make_model, noise, relative_error, skip_without_tensor_cores
 from tiny_decoders import Net
 
 import kilnrt
@@ -145,7 +145,7 @@ def test_rows_that_may_be_many_get_another_tactic(most, streams):
     product(net, "x", 1024, 1024)
     model = make_model(net.nodes, {"x": ("rows", 1024)}, constants=net.constants)
     shapes = {"x": [(1, 1024), (8, 1024), (most, 1024)]}
-    engine = kilnrt.build(model, "cuda", "fp16", shapes=shapes, arch="sm_80")
+    engine = build_ahead(model, "sm_80", precision="fp16", shapes=shapes)
     assert ("gemm.streaming" in [layer["tactic"] for layer in engine.describe()["layers"]]) == streams
 
 
@@ -153,5 +153,5 @@ def test_an_engine_built_ahead_streams_its_packed_weights():
     net = Net()
     product(net, "x", 1024, 16384, 4)
     model = make_model(net.nodes, {"x": (1, 1024)}, constants=net.constants)
-    engine = kilnrt.build(model, "cuda", "fp16", arch="sm_89")
+    engine = build_ahead(model, "sm_89", precision="fp16")
     assert engine.describe()["layers"][-1]["tactic"] == "gemm.streaming"

@@ -121,3 +121,13 @@ def skip_without_tensor_cores(engine, precision):
     sm = int(re.search(r"sm_(\d+)", engine.describe()["description"])[1])
     if sm < (75 if precision == "fp16" else 80) or (precision == "fp32" and sm in (86, 89, 120, 121)):
         pytest.skip(f"sm_{sm} does not multiply {precision} on tensor cores")
+
+
+def build_ahead(model, arch, **options):
+    """Builds for an absent GPU, or skips the test where there is no NVRTC."""
+    try:
+        return kilnrt.build(model, arch=arch, **options)
+    except kilnrt.Error as error:
+        if "Install NVRTC" in str(error):
+            pytest.skip("needs NVRTC")
+        raise
