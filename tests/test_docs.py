@@ -10,10 +10,10 @@ from helpers import BUILD, ROOT
 
 
 @pytest.mark.parametrize(
-    "page", ["cli.md", "onnxruntime.md", "plugins.md", "precision.md", "python.md", "refitting.md", "tensorrt.md"]
+    "page", ["cli", "onnxruntime", "plugins", "precision", "python", "refitting", "state", "tensorrt"]
 )
 def test_page(page, tmp_path):
-    blocks = re.findall(r"^```(sh|python)\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.MULTILINE | re.DOTALL)
+    blocks = re.findall(r"^```(sh|python)\n(.*?)^```", (ROOT / f"docs/{page}.md").read_text(), re.MULTILINE | re.DOTALL)
     assert blocks
     for folder in ("examples", "include"):
         (tmp_path / folder).symlink_to(ROOT / folder)
