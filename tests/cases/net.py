@@ -11,9 +11,20 @@ from numpy.typing import ArrayLike, NDArray
 from onnx import TensorProto, helper, numpy_helper
 
 Array = NDArray[Any]
+Feed = dict[str, Array]
 Dims = Sequence[int | str]
 
 F32, I64, BOOL = TensorProto.FLOAT, TensorProto.INT64, TensorProto.BOOL
+
+
+@dataclass
+class Case:
+    """A model and the inputs of each of its data sets."""
+
+    model: onnx.ModelProto
+    feeds: list[Feed]
+    # Why the reference evaluator cannot judge this model; empty when it can.
+    reference_gap: str = ""
 
 
 @dataclass
