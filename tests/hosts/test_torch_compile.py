@@ -239,16 +239,64 @@ def test_weights_that_are_only_read_build_nothing(torch, place, engines):
     for _ in range(3):
         torch.testing.assert_close(fast(x), copy.deepcopy(net)(x))
         assert [weight.data_ptr() for weight in net.parameters()] == addresses
+        assert net[1].running_mean.cpu().numpy().any()
     assert len(engines) == 1
 
 
+VIEWS = {
+    "NumPy": lambda torch, weight: torch.from_numpy(weight.numpy()),
+    "DLPack": lambda torch, weight: torch.from_dlpack(weight),
+    "DLPack of a part": lambda torch, weight: torch.from_dlpack(weight[1:].detach()),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("is_early", [True, False])
+def test_writes_through_a_view_that_is_kept(torch, place, engines, caplog, view, is_early):
+    if (place, view) == ("cuda", "NumPy"):
+        pytest.skip("NumPy cannot reach a GPU")
+    net, x = small_net(torch, place), torch.randn(2, 3, 9, 7, device=place)
+    users = [compiled(torch, net), compiled(torch, lambda x: net(x))]
+    for fast in [] if is_early else users:
+        fast(x)
+    kept = VIEWS[view](torch, net[1].running_mean)
+    for _ in range(3):
+        torch.testing.assert_close([fast(x) for fast in users], [net(x)] * 2)
+        kept.add_(1)
+    assert len(engines) == (2 if is_early else 4)
+    assert len(engines[-1]().inputs) == 2
+    assert "could change unseen" in caplog.text
+
+
 def test_weights_in_memory_of_anothers(torch):
-    layer, x = torch.nn.Linear(4, 4), torch.randn(2, 4)
-    layer.weight.data = torch.from_numpy(np.eye(4, dtype=np.float32))
+    layer, x, array = torch.nn.Linear(4, 4), torch.randn(2, 4), np.eye(4, dtype=np.float32)
+    layer.weight.data = torch.from_numpy(array)
+    layer.bias.share_memory_()
     fast = compiled(torch, layer)
-    for _ in range(2):
+    for written in [layer.weight, layer.weight.data, array, layer.bias.data] * 2:
         torch.testing.assert_close(fast(x), layer(x))
-        layer.weight.add_(1)
+        written += 1
+
+
+def test_weights_that_share_memory_only_with_each_other_are_built_in(torch, place, engines):
+    net, x = torch.nn.Linear(4, 4, device=place), torch.randn(2, 4, device=place)
+    net.weight.data, net.bias.data = torch.randn(5, 4, device=place).split([4, 1])
+    net.register_buffer("steps", torch.arange(4.0, device=place).expand(1, -1))
+    net.register_buffer("nothing", torch.empty(0, 4, device=place))
+
+    def model(x):
+        return torch.cat([net(x) + net.steps, net.nothing])
+
+    torch.testing.assert_close(compiled(torch, model)(x), model(x))
+    assert len(engines[0]().inputs) == 1
+
+
+def test_the_option_freeze_builds_every_weight_in(torch, engines):
+    layers, x = [torch.nn.Linear(4, 4).share_memory() for _ in range(2)], torch.randn(2, 4)
+    fast = compiled(torch, lambda layer, x: layer(x), freeze=True)
+    for layer in layers * 2:
+        torch.testing.assert_close(fast(layer, x), layer(x))
+    assert [len(engine().inputs) for engine in engines] == [1, 1]
 
 
 @pytest.mark.parametrize("in_place", [True, False])
@@ -370,7 +418,7 @@ def test_bert_and_a_decoder_that_generates(torch, place, engines):
         ids = torch.randint(50, shape, device=place)
         mask = (ids.cumsum(1) < 150).long()
         torch.testing.assert_close(fast(ids, mask).to_tuple(), bert(ids, mask).to_tuple())
-    assert len(engines) == 2
+    assert [len(engine().inputs) for engine in engines] == [2, 2]
 
     llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, **sizes)).eval().to(place)
     settings = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False}

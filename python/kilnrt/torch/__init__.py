@@ -78,7 +78,7 @@ class CompiledGraph:
                 if changed or not self._prepared:
                     self._floats -= changed
                     exported = ExportedGraph(self._graph, self._signature, arguments, self._floats)
-                    self._prepared = exported, WeightWatch(self._signature.weights)
+                    self._prepared = exported, WeightWatch(self._signature.weights, self._options.get("freeze", False))
                 exported, watch = self._prepared
                 return watch.refresh(arguments, lambda fixed: Runner(exported, arguments, fixed, self._options))
             except Exception as error:

@@ -24,6 +24,8 @@ class Options(TypedDict, total=False):
     """Each call waits for the GPU, and so raises its own errors."""
     fallback: bool
     """False makes a graph that Kiln cannot run an error."""
+    freeze: bool
+    """Promises that no weight is written to again, so all are built in and none is watched."""
     threads: int
     workspace: int | str
     disable: Iterable[str]

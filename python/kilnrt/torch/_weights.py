@@ -4,6 +4,9 @@ To Dynamo, weights are arguments like any other, so it guards neither their iden
 version misses writes through `.data`, which is how adapters are merged and averages kept. So each storage is marked
 copy-on-write, with no second owner: PyTorch then takes the mark off at the first write, and copies nothing. Since some
 reads take it off too, a digest tells whether the contents did change.
+
+The mark comes off when PyTorch hands out the address, so it misses a write by something that had that already, such as
+a NumPy view. A weight that anything else holds is therefore not built in, and nor is one that can take no mark.
 """
 
 import collections
@@ -22,6 +25,10 @@ Built = TypeVar("Built")
 SPOILT_BUILDS, FEW_CALLS = 2, 16
 MOST_ENGINES = 256  # of one graph
 DIGEST_STEP = 1 << 26
+UNWATCHED = (
+    "could change unseen: their memory is shared with something else, such as a NumPy view, a mapped checkpoint, a "
+    'state dict or an autograd graph. If they never change, give the option "freeze"'
+)
 
 _logger = logging.getLogger(__package__)
 _is_marked, _address = torch._C._is_cow_tensor, torch._C._data_address
@@ -29,40 +36,48 @@ _digests: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()  #
 _changes = 0  # marking a changed storage again would hide the change from the other graphs that use it
 
 
-def _digest(data: Tensor) -> bytes:
-    digest = hashlib.sha256()
-    for piece in data.split(DIGEST_STEP):
+def _digest(weight: Tensor) -> bytes:
+    """Of its whole storage."""
+    digest, data = hashlib.sha256(), torch.empty(0, dtype=torch.uint8, device=weight.device)
+    for piece in data.set_(weight.untyped_storage()).split(DIGEST_STEP):
         digest.update(piece.to("cpu", copy=True).numpy())
     return digest.digest()
 
 
-def _mark(weight: Tensor) -> bytes:
-    """Returns a digest of the contents. Memory that PyTorch did not allocate, such as a mapped file, takes no mark."""
+def _held_elsewhere(weights: list[Tensor]) -> set[Any]:
+    """The storages that have other users than these weights. An array holds an alias of a tensor, or the tensor."""
+    bases = [weight._base for weight in set(weights) if weight._base is not None]
+    tensors, views = {*weights, *bases}, collections.Counter(bases)
+    sharers = collections.Counter(tensor.untyped_storage() for tensor in tensors)
+    # The Python object of each counts as one use.
+    aliased = {storage for storage in sharers if torch._C._storage_Use_Count(storage._cdata) > 1 + sharers[storage]}
+    return aliased | {tensor.untyped_storage() for tensor in tensors if tensor._use_count() > 1 + views[tensor]}
+
+
+def _mark(weight: Tensor, held_elsewhere: set[Any]) -> bytes | None:
+    """Returns a digest of the contents, or None if a write could go unseen."""
     global _changes
     storage = weight.untyped_storage()
     if _is_marked(weight) and storage in _digests:
         return _digests[storage]
+    if storage in held_elsewhere:
+        return None
     try:
         torch._lazy_clone(weight.detach())
-    except RuntimeError:
-        return _digest(weight.detach().contiguous().reshape(-1).view(torch.uint8))
-    digest = _digest(torch.empty(0, dtype=torch.uint8, device=weight.device).set_(storage))
+    except RuntimeError:  # PyTorch did not allocate it, or shares it with other processes
+        return None
+    digest = _digest(weight)
     _changes += _digests.get(storage, digest) != digest
     _digests[storage] = digest
     return digest
 
 
-def _version(weight: Tensor) -> int:
-    version: int = 0 if weight.is_inference() else weight._version
-    return version
-
-
 class _Snapshot(Generic[Built]):
     """One set of weights, and what was built from them. That goes as soon as one of them does."""
 
-    def __init__(self, weights: list[Tensor], digests: list[bytes], built: Built) -> None:
+    def __init__(self, weights: list[Tensor], digests: list[bytes | None], built: Built) -> None:
         self.built: Built | None = built
-        self.digests, self.calls = digests, 0
+        self.digests, self.calls, self.changes = digests, 0, _changes
         this = weakref.ref(self)
 
         def forget(_: object) -> None:
@@ -70,18 +85,9 @@ class _Snapshot(Generic[Built]):
                 snapshot.built = None
 
         self.storages = [weakref.ref(weight.untyped_storage(), forget) for weight in weights]
-        self.confirm(weights)
-
-    def confirm(self, weights: list[Tensor]) -> None:
-        self._changes, self._marks = _changes, list(map(_is_marked, weights))
-        self._versions = [(i, _version(weights[i])) for i, is_marked in enumerate(self._marks) if not is_marked]
 
     def is_untouched(self, weights: list[Tensor]) -> bool:
-        return (
-            self._changes == _changes
-            and list(map(_is_marked, weights)) == self._marks
-            and all(_version(weights[i]) == version for i, version in self._versions)
-        )
+        return self.changes == _changes and all(map(_is_marked, weights))
 
 
 def _place(weights: list[Tensor]) -> tuple[int, ...]:
@@ -89,10 +95,13 @@ def _place(weights: list[Tensor]) -> tuple[int, ...]:
 
 
 class WeightWatch(Generic[Built]):
-    """Keeps what was built for each set of weights. `indices` says which of a graph's arguments those are."""
+    """Keeps what was built for each set of weights. `indices` says which of a graph's arguments those are.
 
-    def __init__(self, indices: list[int]) -> None:
-        self._indices = indices
+    Frozen weights are told apart, but their values are not watched.
+    """
+
+    def __init__(self, indices: list[int], is_frozen: bool) -> None:
+        self._indices, self._is_frozen = indices, is_frozen
         self._snapshots: dict[tuple[int, ...], _Snapshot[Built]] = {}
         self._spoilt: collections.Counter[int] = collections.Counter()
 
@@ -105,7 +114,7 @@ class WeightWatch(Generic[Built]):
         """None if the weights are new, or may have changed."""
         weights = [arguments[index] for index in self._indices]
         snapshot = self._snapshots.get(_place(weights))
-        if not snapshot or not snapshot.is_untouched(weights):
+        if not snapshot or not (self._is_frozen or snapshot.is_untouched(weights)):
             return None
         snapshot.calls += 1
         return snapshot.built
@@ -113,22 +122,32 @@ class WeightWatch(Generic[Built]):
     def refresh(self, arguments: Sequence[Any], build: Callable[[Collection[int]], Built]) -> Built:
         """`build` gets the indices of the arguments that may be taken as constants. One thread at a time calls this."""
         weights = [arguments[index] for index in self._indices]
-        digests, place = list(map(_mark, weights)), _place(weights)
+        place, digests = _place(weights), self._mark_all(weights)
+        if unwatched := {index for index, digest in zip(self._indices, digests) if digest is None}:
+            self._make_inputs(unwatched, UNWATCHED)
+            return self.refresh(arguments, build)
         snapshot = self._snapshots.get(place)
         if snapshot and snapshot.built and snapshot.digests == digests:
-            snapshot.confirm(weights)
+            snapshot.changes = _changes
             return snapshot.built
         if restless := self._drop_outdated(place, digests):
-            _logger.warning(
-                "%d weights keep changing, so they become inputs of the engine, which is slower", len(restless)
-            )
-            self._snapshots, self._indices = {}, [index for index in self._indices if index not in restless]
+            self._make_inputs(restless, "keep changing")
             return self.refresh(arguments, build)
         built = build(set(self._indices))
-        self._snapshots[place] = _Snapshot(weights, list(map(_mark, weights)), built)
+        self._snapshots[place] = _Snapshot(weights, self._mark_all(weights), built)
         return built
 
-    def _drop_outdated(self, place: tuple[int, ...], digests: list[bytes]) -> set[int]:
+    def _mark_all(self, weights: list[Tensor]) -> list[bytes | None]:
+        if self._is_frozen:
+            return []
+        held_elsewhere = _held_elsewhere(weights)
+        return [_mark(weight, held_elsewhere) for weight in weights]
+
+    def _make_inputs(self, indices: set[int], reason: str) -> None:
+        _logger.warning("%d weights become inputs of the engine, which is slower, since they %s", len(indices), reason)
+        self._snapshots, self._indices = {}, [index for index in self._indices if index not in indices]
+
+    def _drop_outdated(self, place: tuple[int, ...], digests: list[bytes | None]) -> set[int]:
         """Returns the indices of the weights that change too often to be built in."""
         is_full = len(self._snapshots) >= MOST_ENGINES
         for key in [key for key, old in self._snapshots.items() if key == place or not old.built or is_full]:
