@@ -24,7 +24,9 @@ def test_the_page_is_current():
 
 
 def test_every_operator_is_there_from_its_first_opset():
-    listed = {name: int(opset) for name, opset in re.findall(r"^\| (\w+) \| (\d+) \|", PAGE.read_text(), re.M)}
+    standard = PAGE.read_text().split(MARK)[1].split("### Others of the default domain")[0]
+    entries = re.findall(r"(\w+)(?: \((\d+)\))?[,.]", "".join(re.findall(r"^\w.*", standard, re.M)))
+    listed = {name: int(opset or OLDEST_OPSET) for name, opset in entries}
     for schema in onnx.defs.get_all_schemas_with_history():
         if schema.domain == "" and schema.name not in LEFT_OUT and schema.since_version <= NEWEST_OPSET:
             assert listed[schema.name] <= max(schema.since_version, OLDEST_OPSET), schema.name

@@ -5,20 +5,28 @@
 #define FAMILY_ADDRESS(name) &onnx_##name,
 static const OnnxFamily *const families[] = {ONNX_FAMILIES(FAMILY_ADDRESS)};
 
-// Prints the operator whose rows start at `first`, and returns where they end.
-static const OnnxRule *print_operator(const OnnxFamily *family, const OnnxRule *first) {
-    const OnnxRule *row = first;
-    const char *note = "";
-    for (; row < family->rules + family->count && strcmp(row->name, first->name) == 0; row++) {
+// Prints a family's operators as one sentence, each with its first opset where that is not the oldest.
+static void print_names(const OnnxFamily *family) {
+    for (const OnnxRule *row = family->rules; row < family->rules + family->count; row++) {
         CHECK(row->lower && row->inputs.min <= row->inputs.max && row->since <= ONNX_NEWEST_OPSET);
-        CHECK(row == first || row[-1].since < row->since);
-        note = row->note ? row->note : note;
+        if (row > family->rules && !strcmp(row[-1].name, row->name)) {
+            CHECK(row[-1].since < row->since);
+            continue;
+        }
+        printf("%s%s", row > family->rules ? ", " : "", row->name);
+        if (!family->domain && row->since > ONNX_OLDEST_OPSET)
+            printf(" (%d)", (int)row->since);
     }
-    if (family->domain)
-        printf("| %s | %s |\n", first->name, note);
-    else
-        printf("| %s | %d | %s |\n", first->name, (int)max_i64(first->since, ONNX_OLDEST_OPSET), note);
-    return row;
+    printf(".\n");
+}
+
+static void print_notes(const OnnxFamily *family) {
+    const char *gap = "\n";
+    for (const OnnxRule *row = family->rules; row < family->rules + family->count; row++)
+        if (row->note) {
+            printf("%s- %s: %s\n", gap, row->name, row->note);
+            gap = "";
+        }
 }
 
 int main(void) {
@@ -26,13 +34,11 @@ int main(void) {
         const OnnxFamily *family = families[i];
         printf("\n### %s\n\n", family->title);
         if (family->domain && !strcmp(family->domain, ANY_DOMAIN))
-            printf("In any domain.\n\n");
+            printf("In any domain: ");
         else if (family->domain && *family->domain)
-            printf("In the domain `%s`.\n\n", family->domain);
-        printf(family->domain ? "| Operator | Notes |\n| --- | --- |\n"
-                              : "| Operator | From opset | Notes |\n| --- | --- | --- |\n");
-        for (const OnnxRule *row = family->rules; row < family->rules + family->count;)
-            row = print_operator(family, row);
+            printf("In the domain `%s`: ", family->domain);
+        print_names(family);
+        print_notes(family);
     }
     return 0;
 }
