@@ -356,3 +356,11 @@ def test_filters_take_the_order_of_a_pixel_shuffle(device, mode, is_shared):
     engine = kilnrt.build(model, device=device)
     assert_outputs_match(engine.run(feeds), reference(model, feeds))
     np.testing.assert_equal(kilnrt.load(engine.serialize(), device).run(feeds), engine.run(feeds))
+
+    # A narrow engine is saved with its weights as the layers read them. DCR has each pixel's channels together already.
+    filters = constants["w"].transpose(0, 2, 3, 1).astype(np.float16)
+    by_pixel = filters.reshape(8, 9, -1).swapaxes(0, 1)
+    for disable in (None, "order-filters"):
+        saved = kilnrt.build(model, "cpu", "fp16", disable=disable).serialize()
+        is_ordered = mode == "CRD" and not is_shared and not disable
+        assert (by_pixel.tobytes() in saved, filters.tobytes() in saved) == (is_ordered, not is_ordered)
