@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.18)
 file(STRINGS include/kiln/kiln.h version REGEX "#define KILN_VERSION ")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS include/kiln/kiln.h)
 string(REGEX MATCH "[0-9.]+" version "${version}")
 project(kiln VERSION ${version} DESCRIPTION "An inference compiler and runtime for ONNX models" LANGUAGES C)
 

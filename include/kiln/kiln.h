@@ -19,7 +19,7 @@ extern "C" {
 #endif
 
 #define KILN_API __attribute__((visibility("default")))
-#define KILN_VERSION "0.1.0"
+#define KILN_VERSION "0.2.0"
 #define KILN_MAX_RANK 16
 
 /* The version of the library that is loaded, as "major.minor.patch". */
