@@ -50,8 +50,7 @@ KILN_API kiln_status kiln_generator_start(kiln_generator *generator, int count, 
  * A GPU is at work on the following step when this returns. A failure ends the generation. */
 KILN_API kiln_status kiln_generator_next(kiln_generator *generator, int64_t *tokens, int *unfinished);
 
-/* The engine that takes a step, for kiln_engine_describe, until the next kiln_generator_start. NULL before the first.
- */
+/* The engine that takes a step, to describe or inspect until the next kiln_generator_start. NULL before the first. */
 KILN_API const kiln_engine *kiln_generator_engine(const kiln_generator *generator);
 
 #ifdef __cplusplus

@@ -27,7 +27,7 @@ KILN_API void kiln_gpu_stream_destroy(int gpu, void *stream);
 /* Whether the stream's work is being captured into a CUDA graph. */
 KILN_API kiln_status kiln_gpu_stream_is_capturing(int gpu, void *stream, int *is_capturing);
 /* Records an event of CUDA's after the stream's work so far. */
-KILN_API kiln_status kiln_gpu_record(int gpu, void *event, void *stream);
+KILN_API kiln_status kiln_gpu_event_record(int gpu, void *event, void *stream);
 /* Waits for the stream's work. */
 KILN_API kiln_status kiln_gpu_stream_synchronize(int gpu, void *stream);
 /* Waits for the work of all streams. */

@@ -119,7 +119,8 @@ KILN_API void kiln_options_destroy(kiln_options *options);
  *   "interface-only"  1: only reads the model, for its inputs, outputs and errors; the engine cannot run
  *   "as-built"   1: a saved engine is opened without a device and cannot run; it describes itself as it was built.
  *                A model, or an engine from Kiln 0.1.0, opens as usual.
- * kiln/precision.h adds more. A saved engine keeps its precision, workspace, "disable", shapes, types and state. */
+ * kiln/precision.h adds more. A saved engine keeps its precisions, workspace, "disable", shapes, types, state
+ * and "refittable". */
 KILN_API kiln_status kiln_options_set(kiln_options *options, const char *name, const char *value);
 
 /* Says which shapes an input takes, and which to tune for. A size of -1 in `max` has no limit. Profiles are
@@ -164,7 +165,7 @@ KILN_API void kiln_engine_destroy(kiln_engine *engine);
 KILN_API const char *kiln_engine_device(const kiln_engine *engine);
 /* The absolute path of each regular file that the engine was read from: the model or the saved engine, then the
  * external data. NULL if `index` is out of range. */
-KILN_API const char *kiln_engine_source(const kiln_engine *engine, int index);
+KILN_API const char *kiln_engine_source_path(const kiln_engine *engine, int index);
 /* JSON: the options, inputs, outputs, memory, and each layer with its ONNX nodes, types and tactics. */
 KILN_API kiln_status kiln_engine_describe(const kiln_engine *engine, const char **json);
 

@@ -136,8 +136,7 @@ KILN_API kiln_status kiln_value_set_type(kiln_value *input, kiln_dtype dtype, in
 KILN_API kiln_status kiln_value_replace(kiln_value *value, kiln_value *with);
 /* NULL for an input or a constant. */
 KILN_API kiln_node *kiln_value_producer(const kiln_value *value);
-/* The data of a constant, packed as it is given; `*tensor` is NULL for any other value.
- */
+/* The data of a constant, packed as it is given; `*tensor` is NULL for any other value. */
 KILN_API kiln_status kiln_value_constant(kiln_value *value, const kiln_tensor **tensor);
 
 #ifdef __cplusplus

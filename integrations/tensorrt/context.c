@@ -406,7 +406,7 @@ static bool bind_all(Context *context, void *stream) {
 
 static void record_consumed(const Context *context, void *stream) {
     if (context->consumed_event && context->engine->gpu >= 0)
-        need(kiln_gpu_record(context->engine->gpu, context->consumed_event, stream));
+        need(kiln_gpu_event_record(context->engine->gpu, context->consumed_event, stream));
 }
 
 static void take_refit(Context *context, void *stream) {

@@ -13,7 +13,7 @@ from ._build import build, compare, load
 from ._engine import Context, Engine
 from ._errors import Error, ErrorCode
 from ._files import triton_backend_dir
-from ._generator import Generator, Sampling
+from ._generator import GenerateOptions, Generator
 from ._network import Graph, Network, Node, Value
 from ._options import BuildOptions, RefitOptions
 
@@ -24,12 +24,12 @@ __all__ = [
     "Engine",
     "Error",
     "ErrorCode",
+    "GenerateOptions",
     "Generator",
     "Graph",
     "Network",
     "Node",
     "RefitOptions",
-    "Sampling",
     "TensorInfo",
     "Value",
     "build",

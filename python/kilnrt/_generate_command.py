@@ -28,12 +28,12 @@ def _parse(words: list[str]) -> argparse.Namespace:
     add("--top-k", type=int, metavar="K", help="sample among the K best tokens")
     add("--top-p", type=float, metavar="P", help="sample among the best tokens that have this much probability")
     add("--seed", type=int, metavar="N", help="the same seed gives the same samples")
-    add("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
-    add("--precision", default="fp32", help="fp32 (the default), tf32, fp16 or bf16")
-    add("--weights", choices=["int4", "int8"], help="round the weights of products to that")
+    add("--device", default="auto", metavar="auto|cpu|cuda[:N]", help="where to run; auto takes a GPU if there is one")
+    add("--precision", default="fp32", metavar="TYPE", help="fp32 (the default), tf32, fp16 or bf16")
+    add("--weights", choices=["int4", "int8"], help="round the weights of products to this type, in blocks of 32")
     add("--threads", type=int, metavar="N", help="CPU threads; by default, as many as the process may use")
     add("--json", action="store_true", help="print the text, its tokens and the times as JSON, at the end")
-    add("--verbose", action="store_true", help="print the build's log")
+    add("-v", "--verbose", action="store_true", help="log each layer, the tactics tried and their times")
     return parser.parse_args(words)
 
 

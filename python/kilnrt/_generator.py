@@ -14,7 +14,7 @@ from ._options import BuildOptions, Source, checked_options, default_log, native
 Prompts = Iterable[Any]
 
 
-class Sampling(TypedDict, total=False):
+class GenerateOptions(TypedDict, total=False):
     """The further keywords of `generate` and `stream`. None stands for the default."""
 
     top_k: int | None
@@ -75,7 +75,7 @@ class Generator:
         max_tokens: int | None = None,
         temperature: float = 0,
         stop: Iterable[int] | None = None,
-        **sampling: Unpack[Sampling],
+        **options: Unpack[GenerateOptions],
     ) -> list[list[int]]:
         """The new token ids for each prompt, with the end token if there was one.
 
@@ -84,11 +84,11 @@ class Generator:
             max_tokens: the most new tokens for each; by default, as many as there is room for.
             temperature: 0 takes the best token; above that, tokens are sampled.
             stop: the tokens that end a sequence. None stands for the model's own, and () never ends early.
-            sampling: see `Sampling`.
+            options: see `GenerateOptions`.
         """
         prompts = list(prompts)
         with self._lock:
-            steps = list(self.stream(prompts, max_tokens, temperature, stop, **sampling))
+            steps = list(self.stream(prompts, max_tokens, temperature, stop, **options))
         return [[token for step in steps if (token := step[row]) is not None] for row in range(len(prompts))]
 
     def stream(
@@ -97,16 +97,16 @@ class Generator:
         max_tokens: int | None = None,
         temperature: float = 0,
         stop: Iterable[int] | None = None,
-        **sampling: Unpack[Sampling],
+        **options: Unpack[GenerateOptions],
     ) -> Iterator[list[int | None]]:
         """As `generate`, a step at a time: each gives a list with every prompt's next token, or None if it has none.
 
         A later call of `generate` or `stream` ends it.
         """
-        for keyword in sampling.keys() - Sampling.__optional_keys__:
-            raise unknown_name("keyword", keyword, sorted(Sampling.__optional_keys__))
+        for keyword in options.keys() - GenerateOptions.__optional_keys__:
+            raise unknown_name("option", keyword, sorted(GenerateOptions.__optional_keys__))
         tensors = [native_tensor("", _prompt_array(number, prompt)) for number, prompt in enumerate(prompts)]
-        settings = dict.fromkeys(Sampling.__optional_keys__) | sampling
+        settings = dict.fromkeys(GenerateOptions.__optional_keys__) | options
         with self._lock:
             for name, value in {"max_tokens": max_tokens, "temperature": temperature, "stop": stop, **settings}.items():
                 self._native.set(name.replace("_", "-"), _text(value))

@@ -151,7 +151,7 @@ kiln_status kiln_gpu_stream_is_capturing(int gpu, void *stream, int *is_capturin
     RETURN_CAUGHT(*is_capturing = stream_is_capturing(gpu, stream));
 }
 
-kiln_status kiln_gpu_record(int gpu, void *event, void *stream) {
+kiln_status kiln_gpu_event_record(int gpu, void *event, void *stream) {
     REQUIRE(event);
     RETURN_DRIVER_CALL(gpu, cuEventRecord(event, stream), "record an event");
 }

@@ -78,7 +78,7 @@ kiln_status kiln_engine_serialize(const kiln_engine *engine, kiln_write_fn write
 
 const char *kiln_engine_device(const kiln_engine *engine) { return engine ? engine->device->name : NULL; }
 
-const char *kiln_engine_source(const kiln_engine *engine, int index) {
+const char *kiln_engine_source_path(const kiln_engine *engine, int index) {
     const EngineSource *source = engine ? engine->compiled->source : NULL;
     return source && index >= 0 && index < source->sources.count ? source->sources.items[index].path : NULL;
 }

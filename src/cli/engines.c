@@ -187,8 +187,8 @@ kiln_engine *open_engine(const char *path, const kiln_options *options) {
         restart();
     }
     check(status);
-    for (int i = 0; kiln_engine_source(*engine, i); i++)
-        ledger_add_input(formatted("%s", kiln_engine_source(*engine, i)),
+    for (int i = 0; kiln_engine_source_path(*engine, i); i++)
+        ledger_add_input(formatted("%s", kiln_engine_source_path(*engine, i)),
                          i ? "the model's external data" : "the model");
     return *engine;
 }

@@ -151,7 +151,7 @@ static void a_callers_event_is_recorded(void) {
     gpu_enter_for(open_gpu(arena), arena);
     CHECK(driver.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING) == CUDA_SUCCESS);
     const int64_t before = calls_of("cuEventRecord");
-    CHECK_OK(kiln_gpu_record(0, event, NULL));
+    CHECK_OK(kiln_gpu_event_record(0, event, NULL));
     CHECK(calls_of("cuEventRecord") == before + 1 && driver.cuEventDestroy(event) == CUDA_SUCCESS);
 }
 
