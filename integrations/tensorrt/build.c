@@ -6,7 +6,7 @@
 #include "weight_names.h"
 
 static void set_option(const Build *build, const char *name, const char *value) {
-    need(kiln_options_set(build->options, name, value));
+    require_success(kiln_options_set(build->options, name, value));
 }
 
 // ---- The graph ----
@@ -26,14 +26,14 @@ static void finish_graph(Network *network) {
             layer_update(network->outputs.items[i]->producer);
         outputs[i] = network->outputs.items[i]->value;
     }
-    need(kiln_graph_set_outputs(graph_of(network), network->outputs.count, outputs));
+    require_success(kiln_graph_set_outputs(graph_of(network), network->outputs.count, outputs));
 }
 
 // ---- What an engine remembers ----
 
 static void forget_notes(Network *network) {
     for (int i = 0; i < network->notes.count; i++)
-        need(kiln_network_set_metadata(network->onnx, network->notes.items[i], ""));
+        require_success(kiln_network_set_metadata(network->onnx, network->notes.items[i], ""));
     network->notes.count = 0;
 }
 
@@ -41,7 +41,7 @@ static void note(Network *network, const char *property, const char *tensor, int
     Arena *arena = network->object.arena;
     const char *key = engine_note_key(arena, property, tensor, index);
     VEC_PUSH(arena, &network->notes, key);
-    need(kiln_network_set_metadata(network->onnx, key, engine_note_text(arena, &value)));
+    require_success(kiln_network_set_metadata(network->onnx, key, engine_note_text(arena, &value)));
 }
 
 // ---- Inputs and outputs ----
@@ -71,7 +71,7 @@ static void set_edge(const Build *build, Tensor *tensor) {
     if (asked == KILN_INT4 || asked == KILN_FLOAT4_E2M1)
         fail(KILN_UNSUPPORTED, "\"%s\" is %s, which an input or output cannot be", name, kiln_dtype_name(asked));
     if (asked != own)
-        need(kiln_options_set_type(build->options, name, asked));
+        require_success(kiln_options_set_type(build->options, name, asked));
 }
 
 static void set_implicit_profile(const Build *build) {
@@ -84,7 +84,8 @@ static void set_implicit_profile(const Build *build) {
         Value least = dims_value(info->rank, info->shape), largest = least;
         least.dims[0] = 1;
         largest.dims[0] = most;
-        need(kiln_options_set_shape(build->options, 0, info->name, info->rank, least.dims, largest.dims, largest.dims));
+        require_success(
+            kiln_options_set_shape(build->options, 0, info->name, info->rank, least.dims, largest.dims, largest.dims));
     }
 }
 
@@ -93,9 +94,10 @@ static void set_profile(const Build *build, const Object *profile, int number) {
          entry++) {
         const char *property = entry->slot.property->name, *input = entry->slot.key;
         if (!strcmp(property, shape_properties[USUAL]) && entry->value.kind)
-            need(kiln_options_set_shape(build->options, number, input, (int)entry->value.count,
-                                        profile_item(profile, shape_properties[LEAST], input).dims, entry->value.dims,
-                                        profile_item(profile, shape_properties[MOST], input).dims));
+            require_success(kiln_options_set_shape(build->options, number, input, (int)entry->value.count,
+                                                   profile_item(profile, shape_properties[LEAST], input).dims,
+                                                   entry->value.dims,
+                                                   profile_item(profile, shape_properties[MOST], input).dims));
     }
     for (int i = 0; i < build->network->inputs.count; i++) {
         Tensor *input = build->network->inputs.items[i];
@@ -108,8 +110,8 @@ static void set_profile(const Build *build, const Object *profile, int number) {
         // Kiln has no profile without shapes.
         const Value shape = value_of(input, "shape");
         if (!profile_item(profile, shape_properties[USUAL], name).kind && !is_dynamic(shape))
-            need(kiln_options_set_shape(build->options, number, name, (int)shape.count, shape.dims, shape.dims,
-                                        shape.dims));
+            require_success(kiln_options_set_shape(build->options, number, name, (int)shape.count, shape.dims,
+                                                   shape.dims, shape.dims));
     }
 }
 
@@ -226,7 +228,7 @@ static void set_workspace(const Build *build) {
 
 kiln_engine **build_engine(const Build *build) {
     kiln_engine **engine = engine_place();
-    need(kiln_network_build(build->network->onnx, build->options, engine));
+    require_success(kiln_network_build(build->network->onnx, build->options, engine));
     return engine;
 }
 
@@ -271,6 +273,6 @@ static Object *run_build(Network *network, Object *config, const kiln_trt_calibr
 kiln_status kiln_trt_build(kiln_trt_object *network, kiln_trt_object *config, const kiln_trt_calibrator *calibrator,
                            const kiln_trt_monitor *monitor, kiln_trt_object **engine) {
     *engine = NULL;
-    RETURN_STATUS(*engine = run_build(object_as(network, &network_class), object_as(config, &config_class), calibrator,
+    RETURN_CAUGHT(*engine = run_build(object_as(network, &network_class), object_as(config, &config_class), calibrator,
                                       monitor));
 }

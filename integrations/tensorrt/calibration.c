@@ -22,12 +22,12 @@ static const kiln_engine *open_device(void) {
     Arena *arena = arena_scratch();
     kiln_network *network;
     kiln_value *x;
-    need(kiln_network_create(LAYER_OPSET, NULL, &network));
+    require_success(kiln_network_create(LAYER_OPSET, NULL, &network));
     arena_defer(arena, (void (*)(void *))kiln_network_destroy, network);
-    need(kiln_graph_add_input(kiln_network_graph(network), "x", KILN_FLOAT32, 1, &(int64_t){0}, NULL, &x));
-    need(kiln_graph_set_outputs(kiln_network_graph(network), 1, &x));
+    require_success(kiln_graph_add_input(kiln_network_graph(network), "x", KILN_FLOAT32, 1, &(int64_t){0}, NULL, &x));
+    require_success(kiln_graph_set_outputs(kiln_network_graph(network), 1, &x));
     kiln_engine **engine = engine_place();
-    need(kiln_network_build(network, NULL, engine));
+    require_success(kiln_network_build(network, NULL, engine));
     return *engine;
 }
 
@@ -62,7 +62,7 @@ static void copy_batch(const kiln_engine *device, const kiln_tensor *tensor, con
              dims_text(tensor->rank, tensor->shape), kiln_dtype_name(is_converted ? KILN_FLOAT32 : dtype));
     Arena *scratch = arena_scratch();
     float *floats = is_converted ? arena_alloc_raw(scratch, size) : NULL;
-    need(kiln_device_copy(device, is_converted ? floats : (void *)tensor->data, address, size));
+    require_success(kiln_device_copy(device, is_converted ? floats : (void *)tensor->data, address, size));
     for (size_t i = 0; is_converted && i < count; i++)
         scalar_store(dtype, (void *)tensor->data, (int64_t)i, scalar_from_double(dtype, floats[i]));
     arena_destroy(scratch);
@@ -110,14 +110,14 @@ static kiln_engine **calibrate(const Build *build) {
         batches.sample[i] = make_room(build, inputs->items[i]);
         batches.names[i] = batches.sample[i].name;
     }
-    need(kiln_options_set(build->options, "calibration-method", method_of(build->calibrator)));
+    require_success(kiln_options_set(build->options, "calibration-method", method_of(build->calibrator)));
     kiln_options_set_samples(build->options, next_sample, &batches);
     kiln_engine **engine = engine_place();
     kiln_status status = kiln_network_build(build->network->onnx, build->options, engine);
     kiln_options_set_samples(build->options, NULL, NULL);
     if (batches.fault)
         kiln_status_free(status);
-    need(batches.fault ? batches.fault : status);
+    require_success(batches.fault ? batches.fault : status);
     return engine;
 }
 
@@ -177,6 +177,6 @@ kiln_engine **build_int8_engine(const Build *build) {
     if (calibrated && ranges.data == cache.data)
         return calibrated;
     if (ranges.size)
-        need(kiln_options_set_calibration_cache(build->options, ranges.data, ranges.size));
+        require_success(kiln_options_set_calibration_cache(build->options, ranges.data, ranges.size));
     return build_engine(build);
 }

@@ -56,7 +56,7 @@ const Class profile_class = {"an optimization profile", profile_properties};
 
 kiln_status kiln_trt_create_profile(kiln_trt_object **profile) {
     *profile = NULL;
-    RETURN_STATUS(*profile = object_keep(object_create(&profile_class, sizeof(Object))));
+    RETURN_CAUGHT(*profile = object_keep(object_create(&profile_class, sizeof(Object))));
 }
 
 // ---- The configuration ----
@@ -115,7 +115,7 @@ const Class config_class = {"a builder config", config_properties};
 
 kiln_status kiln_trt_create_config(kiln_trt_object **config) {
     *config = NULL;
-    RETURN_STATUS(*config = object_keep(object_create(&config_class, sizeof(Object))));
+    RETURN_CAUGHT(*config = object_keep(object_create(&config_class, sizeof(Object))));
 }
 
 // Any flag that neither this nor the build looks at is a hint, or permits what Kiln does anyway.

@@ -52,7 +52,8 @@ static kiln_status run_allowing_overflow(const Context *context) {
 // ---- Shapes ----
 
 static void take_shape(Context *context, int port, Value shape) {
-    need(kiln_context_set_shape(context->kiln, context->engine->ports[port].info->name, (int)shape.count, shape.dims));
+    require_success(
+        kiln_context_set_shape(context->kiln, context->engine->ports[port].info->name, (int)shape.count, shape.dims));
     context->bindings[port].shape = shape;
 }
 
@@ -95,7 +96,7 @@ static Value current_shape(const Context *context, int index) {
         return context->bindings[index].shape.kind ? context->bindings[index].shape : port->shape;
     Value shape = port->shape;
     if (is_dynamic(shape) && !unset_input(context, 0))
-        need(kiln_context_get_shape(context->kiln, port->info->name, shape.dims));
+        require_success(kiln_context_get_shape(context->kiln, port->info->name, shape.dims));
     return shape;
 }
 
@@ -140,7 +141,8 @@ static void bind_zeros(const Context *context) {
         const Port *port = &engine->ports[i];
         const size_t size = port->is_input ? byte_size(port, &context->bindings[i].shape) : 0;
         void *data = port->is_shape_input ? context->bindings[i].address : arena_alloc(scratch, size, 1);
-        need(port->is_input ? kiln_context_bind(context->kiln, port->info->name, data, size, KILN_MEMORY_HOST)
+        require_success(port->is_input
+                            ? kiln_context_bind(context->kiln, port->info->name, data, size, KILN_MEMORY_HOST)
                             : kiln_context_unbind(context->kiln, port->info->name));
     }
 }
@@ -153,7 +155,7 @@ static Value foreseen_shape(Context *context, int index) {
     if (facts.size != tried->size || memcmp(facts.data, tried->data, facts.size) != 0) {
         context->has_run = false;
         bind_zeros(context);
-        need(run_allowing_overflow(context));
+        require_success(run_allowing_overflow(context));
         remember_sizes(context);
         bind_zeros(context); // so that Kiln forgets the sizes that depend on the zeros
     }
@@ -246,7 +248,7 @@ static void give_memory(Context *context, void *memory) {
                                     !memory  ? 0
                                     : stated ? stated
                                              : kiln_engine_memory_size(engine));
-    need(kiln_context_set_memory(context->kiln, size ? memory : NULL, size));
+    require_success(kiln_context_set_memory(context->kiln, size ? memory : NULL, size));
 }
 
 static void set_memory(Object *object, Slot slot, Value value) {
@@ -287,7 +289,7 @@ static void follow_engine(Context *context, bool is_capturing) {
     Context next = *context;
     next.holder = arena_scratch();
     next.version = engine_hold(context->engine, next.holder);
-    need(kiln_context_create(next.version->kiln, &next.kiln));
+    require_success(kiln_context_create(next.version->kiln, &next.kiln));
     arena_defer(next.holder, (void (*)(void *))kiln_context_destroy, next.kiln);
     for (int i = 0; i < context->engine->n_inputs; i++)
         if (context->bindings[i].shape.kind)
@@ -325,7 +327,7 @@ static Object *create_context(Engine *engine) {
 
 kiln_status kiln_trt_create_context(kiln_trt_object *engine, kiln_trt_object **context) {
     *context = NULL;
-    RETURN_STATUS(*context = create_context(object_as(engine, &engine_class)));
+    RETURN_CAUGHT(*context = create_context(object_as(engine, &engine_class)));
 }
 
 // ---- Buffers ----
@@ -338,7 +340,7 @@ static void set_allocator(Context *context, const char *output, const kiln_trt_a
 }
 
 kiln_status kiln_trt_set_allocator(kiln_trt_object *context, const char *output, const kiln_trt_allocator *allocator) {
-    RETURN_STATUS(set_allocator(object_as(context, &context_class), output, allocator));
+    RETURN_CAUGHT(set_allocator(object_as(context, &context_class), output, allocator));
 }
 
 // A program for TensorRT 8 that never asks for a type would pass int32.
@@ -364,7 +366,7 @@ static void set_bindings(Context *context, int count, void *const *bindings) {
 }
 
 kiln_status kiln_trt_set_bindings(kiln_trt_object *context, int count, void *const *bindings) {
-    RETURN_STATUS(set_bindings(object_as(context, &context_class), count, bindings));
+    RETURN_CAUGHT(set_bindings(object_as(context, &context_class), count, bindings));
 }
 
 typedef kiln_status (*Transfer)(kiln_context *context, const char *name, void *data, size_t size, kiln_memory memory);
@@ -383,7 +385,8 @@ static void use_buffer(const Context *context, int index, const Value *shape, vo
     }
     if (!port->is_on_host || !address)
         size = buffer_room(context->version->kiln, name, address, size);
-    need(transfer(context->kiln, name, address, size, port->is_on_host ? KILN_MEMORY_HOST : KILN_MEMORY_DEVICE));
+    require_success(
+        transfer(context->kiln, name, address, size, port->is_on_host ? KILN_MEMORY_HOST : KILN_MEMORY_DEVICE));
 }
 
 // ---- Running ----
@@ -397,7 +400,7 @@ static bool bind_all(Context *context, void *stream) {
         context->bindings[i].shape = shape;
         has_late_outputs |= context->bindings[i].is_late = is_dynamic(shape);
         if (context->bindings[i].is_late)
-            need(kiln_context_unbind(context->kiln, engine->ports[i].info->name));
+            require_success(kiln_context_unbind(context->kiln, engine->ports[i].info->name));
         else
             use_buffer(context, i, &shape, stream, kiln_context_bind);
     }
@@ -406,14 +409,14 @@ static bool bind_all(Context *context, void *stream) {
 
 static void record_consumed(const Context *context, void *stream) {
     if (context->consumed_event && context->engine->gpu >= 0)
-        need(kiln_gpu_event_record(context->engine->gpu, context->consumed_event, stream));
+        require_success(kiln_gpu_event_record(context->engine->gpu, context->consumed_event, stream));
 }
 
 static void take_refit(Context *context, void *stream) {
     Engine *engine = context->engine;
     int is_capturing = 0;
     if (engine->gpu >= 0 && stream)
-        need(kiln_gpu_stream_is_capturing(engine->gpu, stream, &is_capturing));
+        require_success(kiln_gpu_stream_is_capturing(engine->gpu, stream, &is_capturing));
     if (context->version != engine->version)
         follow_engine(context, is_capturing);
     engine->n_captured += is_capturing && !context->is_captured;
@@ -433,7 +436,7 @@ static void execute(Context *context, int batch_size, void *stream, bool waits) 
         fail(KILN_INVALID_ARGUMENT, "input \"%s\" has dynamic sizes, and its shape has not been set",
              unset_input(context, 0));
     const bool has_late_outputs = bind_all(context, stream);
-    need(run(context, stream, waits || has_late_outputs || context->waits));
+    require_success(run(context, stream, waits || has_late_outputs || context->waits));
     context->has_run = true;
     record_consumed(context, stream);
     if (has_late_outputs)
@@ -446,17 +449,17 @@ static void execute(Context *context, int batch_size, void *stream, bool waits) 
 }
 
 kiln_status kiln_trt_execute(kiln_trt_object *context, int batch_size, void *stream, int wait) {
-    RETURN_STATUS(execute(object_as(context, &context_class), batch_size, stream, wait));
+    RETURN_CAUGHT(execute(object_as(context, &context_class), batch_size, stream, wait));
 }
 
 static void profile(const Context *context, void (*report)(void *, const char *, float), void *user) {
     if (!context->has_run)
         fail(KILN_INVALID_ARGUMENT, "there has been no run to report to the profiler");
     const kiln_engine_info *info;
-    need(kiln_engine_inspect(context->version->kiln, &info));
+    require_success(kiln_engine_inspect(context->version->kiln, &info));
     double *milliseconds = NEW_ARRAY(arena_scratch(), double, info->layer_count);
-    need(kiln_context_synchronize(context->kiln));
-    need(kiln_context_time_layers(context->kiln, milliseconds, info->layer_count));
+    require_success(kiln_context_synchronize(context->kiln));
+    require_success(kiln_context_time_layers(context->kiln, milliseconds, info->layer_count));
     // Those of other profiles have not run, and a loop's time holds its body's.
     for (int i = 0; i < info->layer_count; i++)
         if (milliseconds[i] > 0 && info->layers[i]->parent < 0)
@@ -465,5 +468,5 @@ static void profile(const Context *context, void (*report)(void *, const char *,
 
 kiln_status kiln_trt_profile(kiln_trt_object *context,
                              void (*report)(void *user, const char *layer, float milliseconds), void *user) {
-    RETURN_STATUS(profile(object_as(context, &context_class), report, user));
+    RETURN_CAUGHT(profile(object_as(context, &context_class), report, user));
 }

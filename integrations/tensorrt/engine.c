@@ -28,7 +28,8 @@ const char *engine_read_note(const Engine *engine, const char *property, const c
     Arena *arena = arena_scratch();
     const char *text;
     size_t size;
-    need(kiln_engine_metadata(engine_now(engine), engine_note_key(arena, property, tensor, index), &text, &size));
+    require_success(
+        kiln_engine_metadata(engine_now(engine), engine_note_key(arena, property, tensor, index), &text, &size));
     return text ? memcpy(arena_alloc(arena, size + 1, 1), text, size) : "";
 }
 
@@ -63,8 +64,8 @@ void engine_profile(const Engine *engine, int profile, const char *input, Value 
     const int rank = engine->ports[engine_find_port(engine, input)].info->rank;
     for (int i = 0; i < SELECTORS; i++)
         shapes[i] = (Value){KILN_TRT_DIMS, .count = rank};
-    need(kiln_engine_profile(engine_now(engine), profile, input, shapes[LEAST].dims, shapes[USUAL].dims,
-                             shapes[MOST].dims));
+    require_success(kiln_engine_profile(engine_now(engine), profile, input, shapes[LEAST].dims, shapes[USUAL].dims,
+                                        shapes[MOST].dims));
 }
 
 size_t buffer_room(const kiln_engine *engine, const char *tensor, const void *address, size_t size) {
@@ -307,16 +308,16 @@ Object *engine_wrap(kiln_engine **place, const Log *log) {
 
 static Object *deserialize(Log log, const void *data, size_t size, int threads) {
     kiln_engine **place = engine_place();
-    need(kiln_engine_load_from_memory(data, size, options_with(&log, threads), place));
+    require_success(kiln_engine_load_from_memory(data, size, options_with(&log, threads), place));
     return engine_wrap(place, &log);
 }
 
 kiln_status kiln_trt_deserialize(const kiln_trt_logger *logger, const void *data, size_t size, int threads,
                                  kiln_trt_object **engine) {
     *engine = NULL;
-    RETURN_STATUS(*engine = deserialize(log_of(logger), data, size, threads));
+    RETURN_CAUGHT(*engine = deserialize(log_of(logger), data, size, threads));
 }
 
 kiln_status kiln_trt_serialize(kiln_trt_object *engine, kiln_write_fn write, void *user) {
-    RETURN_STATUS(need(kiln_engine_serialize(engine_now(object_as(engine, &engine_class)), write, user)));
+    RETURN_CAUGHT(require_success(kiln_engine_serialize(engine_now(object_as(engine, &engine_class)), write, user)));
 }

@@ -112,11 +112,11 @@ static Object *create_inspector(Engine *engine) {
     object_hold(&inspector->object, &engine->object);
     inspector->engine = engine;
     inspector->is_detailed = int_of(engine, "profiling_verbosity") == DETAILED;
-    need(kiln_engine_inspect(engine_hold(engine, inspector->object.arena)->kiln, &inspector->info));
+    require_success(kiln_engine_inspect(engine_hold(engine, inspector->object.arena)->kiln, &inspector->info));
     return object_keep(inspector);
 }
 
 kiln_status kiln_trt_create_inspector(kiln_trt_object *engine, kiln_trt_object **inspector) {
     *inspector = NULL;
-    RETURN_STATUS(*inspector = create_inspector(object_as(engine, &engine_class)));
+    RETURN_CAUGHT(*inspector = create_inspector(object_as(engine, &engine_class)));
 }

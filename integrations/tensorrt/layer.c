@@ -22,11 +22,11 @@ kiln_dtype layer_output_type(const Layer *layer, int index) {
 
 static void connect_parsed(const Layer *layer) {
     const kiln_node_spec *spec;
-    need(kiln_node_describe(layer->node, &spec));
+    require_success(kiln_node_describe(layer->node, &spec));
     for (int i = 0; i < layer->inputs.count; i++) {
         const Tensor *input = layer->inputs.items[i];
         if (input && input->value != spec->inputs[i])
-            need(kiln_node_set_input(layer->node, i, input->value));
+            require_success(kiln_node_set_input(layer->node, i, input->value));
     }
 }
 
@@ -109,7 +109,7 @@ static void set_name(Object *object, Slot slot, Value name) {
     if (!*(const char *)name.data)
         fail(KILN_INVALID_ARGUMENT, "layer \"%s\" cannot be given an empty name", name_of(object));
     if (LAYER->node)
-        need(kiln_node_set_name(LAYER->node, name.data));
+        require_success(kiln_node_set_name(LAYER->node, name.data));
     object_store(object, slot, name);
 }
 
@@ -181,5 +181,5 @@ static Object *add_layer(Network *network, int type, int count, Object *const *i
 kiln_status kiln_trt_add_layer(kiln_trt_object *network, int type, int input_count, kiln_trt_object *const *inputs,
                                kiln_trt_object **layer) {
     *layer = NULL;
-    RETURN_STATUS(*layer = add_layer(object_as(network, &network_class), type, input_count, inputs));
+    RETURN_CAUGHT(*layer = add_layer(object_as(network, &network_class), type, input_count, inputs));
 }

@@ -96,13 +96,13 @@ static Object *create_network(const kiln_trt_logger *logger, uint32_t flags) {
     network->flags = flags;
     network->edits = 1;
     arena_defer(network->object.arena, destroy_onnx, network);
-    need(kiln_network_create(LAYER_OPSET, NULL, &network->onnx));
+    require_success(kiln_network_create(LAYER_OPSET, NULL, &network->onnx));
     return object_keep(network);
 }
 
 kiln_status kiln_trt_create_network(const kiln_trt_logger *logger, uint32_t flags, kiln_trt_object **network) {
     *network = NULL;
-    RETURN_STATUS(*network = create_network(logger, flags));
+    RETURN_CAUGHT(*network = create_network(logger, flags));
 }
 
 static Object *add_input(Network *network, const char *name, int dtype, int rank, const int64_t *shape) {
@@ -125,5 +125,5 @@ static Object *add_input(Network *network, const char *name, int dtype, int rank
 kiln_status kiln_trt_add_input(kiln_trt_object *network, const char *name, int dtype, int rank, const int64_t *shape,
                                kiln_trt_object **tensor) {
     *tensor = NULL;
-    RETURN_STATUS(*tensor = add_input(object_as(network, &network_class), name, dtype, rank, shape));
+    RETURN_CAUGHT(*tensor = add_input(object_as(network, &network_class), name, dtype, rank, shape));
 }

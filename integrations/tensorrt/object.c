@@ -128,7 +128,7 @@ Value value_of(void *object, const char *property) { return get(object, property
 kiln_status kiln_trt_get(kiln_trt_object *object, const char *property, const char *key, int index,
                          kiln_trt_value *value) {
     *value = (Value){KILN_TRT_NONE};
-    RETURN_STATUS(*value = get(object, property, key, index));
+    RETURN_CAUGHT(*value = get(object, property, key, index));
 }
 
 static void check_value(const Property *property, const Value *value) {
@@ -166,7 +166,7 @@ static void set(Object *object, const char *name, const char *key, int index, Va
 
 kiln_status kiln_trt_set(kiln_trt_object *object, const char *property, const char *key, int index,
                          const kiln_trt_value *value) {
-    RETURN_STATUS(set(object, property, key, index, *value));
+    RETURN_CAUGHT(set(object, property, key, index, *value));
 }
 
 Value dims_value(int count, const int64_t *dims) {
@@ -236,10 +236,10 @@ Log log_of(const kiln_trt_logger *logger) {
 kiln_options *options_with(const Log *log, int64_t threads) {
     Arena *arena = arena_scratch();
     kiln_options *options;
-    need(kiln_options_create(&options));
+    require_success(kiln_options_create(&options));
     arena_defer(arena, (void (*)(void *))kiln_options_destroy, options);
     kiln_options_set_log(options, log->level, log->log, log->log_user);
     if (threads > 0)
-        need(kiln_options_set(options, "threads", arena_format(arena, "%lld", (long long)threads)));
+        require_success(kiln_options_set(options, "threads", arena_format(arena, "%lld", (long long)threads)));
     return options;
 }

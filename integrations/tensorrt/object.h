@@ -92,20 +92,6 @@ bool is_dynamic(Value shape);
 // Such as "[1, 3, -1]". It lasts until the CATCH ends.
 const char *dims_text(int64_t count, const int64_t *dims);
 
-// Unwinds with the failure of one of Kiln's calls.
-static inline void need(kiln_status status) {
-    if (status)
-        fail_with(status);
-}
-
-// The body of a public call.
-#define RETURN_STATUS(call)   \
-    do {                      \
-        kiln_status caught_;  \
-        CATCH(caught_, call); \
-        return caught_;       \
-    } while (0)
-
 // ---- What several classes need ----
 
 // TensorRT's DataType.

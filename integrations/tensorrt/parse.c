@@ -50,7 +50,7 @@ static const char *const operators_by_type[] = {
 
 static bool has_attribute(kiln_node *node, const char *name, const char *text) {
     const kiln_node_spec *spec;
-    need(kiln_node_describe(node, &spec));
+    require_success(kiln_node_describe(node, &spec));
     for (const kiln_attribute *at = spec->attributes; at < spec->attributes + spec->attribute_count; at++)
         if (!strcmp(at->name, name) && at->kind == KILN_ATTRIBUTE_STRING)
             return at->count == (int64_t)strlen(text) && !memcmp(at->data, text, strlen(text));
@@ -112,7 +112,7 @@ static Tensor *tensor_for(const Parse *parse, kiln_value *value, Layer *producer
 
 static void add_input(const Parse *parse, kiln_value *value) {
     const kiln_tensor_info *info;
-    need(kiln_value_info(value, &info));
+    require_success(kiln_value_info(value, &info));
     Tensor *input = tensor_for(parse, value, NULL);
     Object *object = &input->object;
     input->is_input = true;
@@ -126,7 +126,7 @@ static void add_input(const Parse *parse, kiln_value *value) {
 
 static void add_node(const Parse *parse, kiln_node *node) {
     const kiln_node_spec *spec;
-    need(kiln_node_describe(node, &spec));
+    require_success(kiln_node_describe(node, &spec));
     Layer *layer = layer_create(parse->network, &parsed_kind, spec->name);
     Object *object = &layer->object;
     const char *const *row = table_get_string(parse->types, spec->op_type);
@@ -165,14 +165,15 @@ static kiln_network *load(const Network *network, const void *model, size_t size
     Arena *scratch = arena_scratch();
     kiln_network **held = NEW(scratch, kiln_network *);
     arena_defer(scratch, destroy_loaded, held);
-    need(model ? kiln_network_load_from_memory(model, size, path, NULL, held) : kiln_network_load(path, NULL, held));
+    require_success(model ? kiln_network_load_from_memory(model, size, path, NULL, held)
+                          : kiln_network_load(path, NULL, held));
     kiln_options *options = options_with(&network->log, 0);
-    need(kiln_options_set(options, "interface-only", "1"));
-    need(kiln_network_build(*held, options, interface));
+    require_success(kiln_options_set(options, "interface-only", "1"));
+    require_success(kiln_network_build(*held, options, interface));
     const kiln_tensor_info *info;
     const kiln_graph *graph = kiln_network_graph(*held);
     for (int i = 0; kiln_graph_input(graph, i); i++)
-        need(kiln_value_info(kiln_graph_input(graph, i), &info));
+        require_success(kiln_value_info(kiln_graph_input(graph, i), &info));
     kiln_network *onnx = *held;
     *held = NULL;
     return onnx;
@@ -201,7 +202,7 @@ static void parse(Network *network, const void *model, size_t size, const char *
 }
 
 kiln_status kiln_trt_parse(kiln_trt_object *network, const void *model, size_t size, const char *path) {
-    RETURN_STATUS(parse(object_as(network, &network_class), model, size, path));
+    RETURN_CAUGHT(parse(object_as(network, &network_class), model, size, path));
 }
 
 int kiln_trt_supports_operator(const char *op_type) {

@@ -171,7 +171,7 @@ static Object *create_refitter(Engine *engine) {
 
 kiln_status kiln_trt_create_refitter(kiln_trt_object *engine, kiln_trt_object **refitter) {
     *refitter = NULL;
-    RETURN_STATUS(*refitter = create_refitter(object_as(engine, &engine_class)));
+    RETURN_CAUGHT(*refitter = create_refitter(object_as(engine, &engine_class)));
 }
 
 // ---- Refitting ----
@@ -185,8 +185,8 @@ static void take_model(Refitter *refitter, const void *model, size_t size, const
     const kiln_engine *now = engine_now(refitter->engine);
     const kiln_options *options = options_of(refitter);
     kiln_engine **place = engine_place();
-    need(model ? kiln_engine_refit_from_memory(now, model, size, path && *path ? path : NULL, options, place)
-               : kiln_engine_refit_from_model(now, path, options, place));
+    require_success(model ? kiln_engine_refit_from_memory(now, model, size, path && *path ? path : NULL, options, place)
+                          : kiln_engine_refit_from_model(now, path, options, place));
     Version *version = version_create(place);
     forget_model(refitter);
     refitter->from_model = version;
@@ -195,7 +195,7 @@ static void take_model(Refitter *refitter, const void *model, size_t size, const
 }
 
 kiln_status kiln_trt_take_model(kiln_trt_object *refitter, const void *model, size_t size, const char *path) {
-    RETURN_STATUS(take_model(object_as(refitter, &refitter_class), model, size, path));
+    RETURN_CAUGHT(take_model(object_as(refitter, &refitter_class), model, size, path));
 }
 
 static kiln_tensor on_host(Arena *arena, const kiln_engine *kiln, const Weight *weight) {
@@ -205,7 +205,7 @@ static kiln_tensor on_host(Arena *arena, const kiln_engine *kiln, const Weight *
     if (buffer_room(kiln, tensor.name, tensor.data, tensor.size) < tensor.size)
         fail(KILN_INVALID_ARGUMENT, "the allocation of \"%s\" ends before its %zu bytes do", tensor.name, tensor.size);
     void *copy = arena_alloc_raw(arena, tensor.size);
-    need(kiln_device_copy(kiln, copy, tensor.data, tensor.size));
+    require_success(kiln_device_copy(kiln, copy, tensor.data, tensor.size));
     tensor.data = copy;
     return tensor;
 }
@@ -214,7 +214,7 @@ static void refit(Refitter *refitter, void *stream) {
     Engine *engine = refitter->engine;
     const kiln_engine *start = refitter->from_model ? refitter->from_model->kiln : engine_now(engine);
     if (engine->gpu >= 0)
-        need(kiln_gpu_stream_synchronize(engine->gpu, stream));
+        require_success(kiln_gpu_stream_synchronize(engine->gpu, stream));
     Arena *scratch = arena_scratch();
     VEC(kiln_tensor) tensors = {0};
     for (int i = 0; i < refitter->n_weights; i++)
@@ -224,7 +224,7 @@ static void refit(Refitter *refitter, void *stream) {
         }
     if (tensors.count) {
         kiln_engine **place = engine_place();
-        need(kiln_engine_refit(start, tensors.items, tensors.count, options_of(refitter), place));
+        require_success(kiln_engine_refit(start, tensors.items, tensors.count, options_of(refitter), place));
         engine_replace(engine, version_create(place));
         forget_model(refitter);
     } else if (refitter->from_model) {
@@ -237,5 +237,5 @@ static void refit(Refitter *refitter, void *stream) {
 }
 
 kiln_status kiln_trt_refit(kiln_trt_object *refitter, void *stream) {
-    RETURN_STATUS(refit(object_as(refitter, &refitter_class), stream));
+    RETURN_CAUGHT(refit(object_as(refitter, &refitter_class), stream));
 }

@@ -60,7 +60,7 @@ static void assume_usual(Tensor *input, const Object *profile) {
     const Value shape = usual.kind ? usual : value_of(input, "shape");
     input->stamp = ++input->network->edits;
     if (!values.kind) {
-        need(kiln_value_set_type(input->value, input->declared, (int)shape.count, shape.dims, NULL));
+        require_success(kiln_value_set_type(input->value, input->declared, (int)shape.count, shape.dims, NULL));
         return;
     }
     int64_t data[KILN_MAX_RANK];
@@ -69,7 +69,7 @@ static void assume_usual(Tensor *input, const Object *profile) {
     const size_t size = (size_t)values.count * kiln_dtype_size(input->declared);
     const kiln_tensor tensor = {NULL, input->declared, (int)shape.count, shape.dims, data, size};
     kiln_value *constant;
-    need(kiln_graph_add_constant(graph_of(input->network), &tensor, KILN_COPY, &constant));
+    require_success(kiln_graph_add_constant(graph_of(input->network), &tensor, KILN_COPY, &constant));
     input->value = constant;
 }
 

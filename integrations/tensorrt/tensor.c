@@ -22,10 +22,10 @@ static void declare(Tensor *input, const Value *own) {
             object_load(&input->object, object_slot(&input->object, "dimension_name", NULL, axis)).data;
     }
     if (input->value)
-        need(kiln_value_set_type(input->value, input->declared, rank, shape, names));
+        require_success(kiln_value_set_type(input->value, input->declared, rank, shape, names));
     else
-        need(kiln_graph_add_input(graph_of(network), name_of(input), input->declared, rank, shape, names,
-                                  &input->value));
+        require_success(kiln_graph_add_input(graph_of(network), name_of(input), input->declared, rank, shape, names,
+                                             &input->value));
     input->stamp = ++network->edits;
 }
 
@@ -52,7 +52,7 @@ const kiln_tensor_info *tensor_info(Tensor *tensor) {
     if (tensor->producer)
         layer_update(tensor->producer);
     const kiln_tensor_info *info;
-    need(kiln_value_info(tensor->value, &info));
+    require_success(kiln_value_info(tensor->value, &info));
     return info;
 }
 
@@ -68,7 +68,7 @@ static void set_name(Object *object, Slot slot, Value name) {
     if (!*(const char *)name.data)
         fail(KILN_INVALID_ARGUMENT, "tensor \"%s\" cannot be given an empty name", name_of(object));
     if (TENSOR->value)
-        need(kiln_value_set_name(TENSOR->value, name.data));
+        require_success(kiln_value_set_name(TENSOR->value, name.data));
     object_store(object, slot, name);
 }
 

@@ -48,7 +48,7 @@ static const char *name_tensor(Table *uses, const Layer *layer, const LayerWeigh
     while (table_get_string(uses, name))
         name = arena_format(scratch, "%s'", name);
     table_put_string(uses, name, uses);
-    need(kiln_value_set_name(weights->value, name));
+    require_success(kiln_value_set_name(weights->value, name));
     arena_destroy(scratch);
     return kiln_value_name(weights->value);
 }

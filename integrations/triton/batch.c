@@ -15,7 +15,7 @@ typedef struct {
 static kiln_memory memory_of(Buffer buffer) { return buffer.gpu == HOST ? KILN_MEMORY_HOST : KILN_MEMORY_DEVICE; }
 
 static void bind_buffer(const Batch *batch, const char *name, Buffer buffer) {
-    kiln_must(kiln_context_bind(batch->instance->context, name, buffer.data, buffer.size, memory_of(buffer)));
+    require_success(kiln_context_bind(batch->instance->context, name, buffer.data, buffer.size, memory_of(buffer)));
 }
 
 // ---- Inputs ----
@@ -45,7 +45,7 @@ static void bind_inputs(const Batch *batch) {
         Sizes shape = batch->jobs[0]->inputs[i].shape;
         if (batch->count > 1)
             shape.sizes[0] = batch->rows;
-        kiln_must(kiln_context_set_shape(batch->instance->context, name, shape.rank, shape.sizes));
+        require_success(kiln_context_set_shape(batch->instance->context, name, shape.rank, shape.sizes));
         bind_buffer(batch, name, gather(batch, i));
     }
 }
@@ -62,7 +62,7 @@ static bool is_wanted(const Batch *batch, int output) {
 // Returns the bytes; or 0 if it is empty, or if only a run will tell.
 static size_t measure_output(const Batch *batch, const kiln_tensor_info *tensor, Sizes *shape) {
     shape->rank = tensor->rank;
-    kiln_must(kiln_context_get_shape(batch->instance->context, tensor->name, shape->sizes));
+    require_success(kiln_context_get_shape(batch->instance->context, tensor->name, shape->sizes));
     size_t size = kiln_dtype_size(tensor->dtype);
     for (int axis = 0; axis < shape->rank; axis++)
         size *= (size_t)max_i64(shape->sizes[axis], 0);
@@ -110,7 +110,7 @@ static void bind_outputs(const Batch *batch) {
         if (size)
             bind_buffer(batch, tensor->name, batch->results[i] = place_output(batch, i, &shape, size));
         else
-            kiln_must(kiln_context_unbind(batch->instance->context, tensor->name));
+            require_success(kiln_context_unbind(batch->instance->context, tensor->name));
     }
 }
 
@@ -128,7 +128,8 @@ static void collect_outputs(const Batch *batch) {
         if (batch->results[i].data)
             continue;
         const Buffer result = batch->results[i] = instance_stage(batch->instance, OUTPUTS, i, size);
-        kiln_must(kiln_context_read(batch->instance->context, tensor->name, result.data, size, memory_of(result)));
+        require_success(
+            kiln_context_read(batch->instance->context, tensor->name, result.data, size, memory_of(result)));
     }
 }
 
@@ -161,8 +162,8 @@ static void run(Batch *batch, Arena *arena) {
     bind_inputs(batch);
     bind_outputs(batch);
     batch->times.run_began = now_ns();
-    kiln_must(kiln_context_enqueue(instance->context, instance->stream));
-    kiln_must(kiln_context_synchronize(instance->context));
+    require_success(kiln_context_enqueue(instance->context, instance->stream));
+    require_success(kiln_context_synchronize(instance->context));
     batch->times.run_ended = now_ns();
     collect_outputs(batch);
 }

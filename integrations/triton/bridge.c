@@ -12,11 +12,6 @@ void triton_must(TritonError *error) {
     fail_with(status);
 }
 
-void kiln_must(kiln_status status) {
-    if (status)
-        fail_with(status);
-}
-
 static void write_log(TritonEnum level, const char *text) {
     TritonError *error = TRITONSERVER_LogMessage(level, "kiln", 0, text);
     if (error)

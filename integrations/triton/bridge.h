@@ -4,9 +4,8 @@
 #include "base/error.h"
 #include "triton_api.h"
 
-// Fail if the call of Triton's or of Kiln's did.
+// Fails if the call of Triton's did.
 void triton_must(TritonError *error);
-void kiln_must(kiln_status status);
 // For a call whose failure nobody else can be told of.
 void triton_log_failure(TritonError *error);
 // Takes over `status`. NULL gives NULL.

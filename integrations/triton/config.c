@@ -140,7 +140,7 @@ static int64_t most_rows(const kiln_engine *engine) {
             const kiln_tensor_info *input = tensor_at(engine, INPUTS, i);
             if (!input->rank)
                 return 0;
-            kiln_must(kiln_engine_profile(engine, turn % profiles, input->name, min, opt, max));
+            require_success(kiln_engine_profile(engine, turn % profiles, input->name, min, opt, max));
             low = max_i64(low, min[0]);
             high = max[0] < 0 ? high : min_i64(high, max[0]);
         }

@@ -35,12 +35,12 @@ Instance *instance_create(Arena *arena, Model *model, TritonInstance *host) {
     arena_defer(arena, release, instance);
 
     if (instance->gpu != HOST)
-        kiln_must(kiln_gpu_stream_create(instance->gpu, &instance->stream));
-    kiln_must(kiln_context_create(engine, &instance->context));
+        require_success(kiln_gpu_stream_create(instance->gpu, &instance->stream));
+    require_success(kiln_context_create(engine, &instance->context));
     const char *series = arena_format(arena_scratch(), "%d", model->n_instances++ % RANDOM_SERIES);
-    kiln_must(kiln_context_set(instance->context, "random-series", series));
+    require_success(kiln_context_set(instance->context, "random-series", series));
     if (model->time_limit)
-        kiln_must(kiln_context_set(instance->context, "time-limit", model->time_limit));
+        require_success(kiln_context_set(instance->context, "time-limit", model->time_limit));
     return instance;
 }
 
@@ -50,7 +50,7 @@ Buffer instance_stage(Instance *instance, Side side, int tensor, size_t size) {
         kiln_device_free(instance->engine, staging->data);
         *staging = (Buffer){0};
         void *data;
-        kiln_must(kiln_device_allocate(instance->engine, size, &data));
+        require_success(kiln_device_allocate(instance->engine, size, &data));
         *staging = (Buffer){data, size};
     }
     return (Buffer){staging->data, size, instance->gpu};
@@ -65,10 +65,10 @@ void instance_copy(const Instance *instance, Buffer to, Buffer from) {
         return;
     const int other_gpu = to.gpu == HOST ? from.gpu : to.gpu;
     if (instance->gpu != HOST) {
-        kiln_must(kiln_gpu_copy(instance->gpu, to.data, from.data, from.size, instance->stream));
+        require_success(kiln_gpu_copy(instance->gpu, to.data, from.data, from.size, instance->stream));
     } else if (other_gpu != HOST) {
-        kiln_must(kiln_gpu_copy(other_gpu, to.data, from.data, from.size, NULL));
-        kiln_must(kiln_gpu_stream_synchronize(other_gpu, NULL));
+        require_success(kiln_gpu_copy(other_gpu, to.data, from.data, from.size, NULL));
+        require_success(kiln_gpu_stream_synchronize(other_gpu, NULL));
     } else {
         memcpy(to.data, from.data, from.size);
     }

@@ -48,7 +48,7 @@ static void set_shape(kiln_options *options, const char *input, const char *text
     ShapeRange range;
     if (!shape_range_parse(text, &range))
         fail(KILN_INVALID_ARGUMENT, "\"%s\" is neither a shape, such as 8x3x224x224, nor three as MIN:OPT:MAX", text);
-    kiln_must(kiln_options_set_shape(options, 0, input, range.rank, range.min, range.opt, range.max));
+    require_success(kiln_options_set_shape(options, 0, input, range.rank, range.min, range.opt, range.max));
 }
 
 // A key OPTION:NAME stands for the option's NAME=VALUE, since a key cannot repeat.
@@ -66,11 +66,11 @@ static void apply_parameter(Model *model, const char *folder, const char *key, c
         set_shape(model->options, colon + 1, value);
     } else if (!strcmp(option, "calibration-cache")) {
         const Bytes cache = file_read(scratch, path_in(folder, value));
-        kiln_must(kiln_options_set_calibration_cache(model->options, cache.data, cache.size));
+        require_success(kiln_options_set_calibration_cache(model->options, cache.data, cache.size));
     } else if (!strcmp(option, "plugin")) {
-        kiln_must(kiln_options_set(model->options, option, path_in(folder, value)));
+        require_success(kiln_options_set(model->options, option, path_in(folder, value)));
     } else {
-        kiln_must(
+        require_success(
             kiln_options_set(model->options, option, colon ? arena_format(scratch, "%s=%s", colon + 1, value) : value));
     }
 }
@@ -106,7 +106,8 @@ static void tune_for_config(const Model *model, const kiln_tensor_info *input) {
         opt.sizes[0] = model->config.max_batch;
         max.sizes[0] = -1;
     }
-    kiln_must(kiln_options_set_shape(model->options, 0, input->name, input->rank, min.sizes, opt.sizes, max.sizes));
+    require_success(
+        kiln_options_set_shape(model->options, 0, input->name, input->rank, min.sizes, opt.sizes, max.sizes));
 }
 
 // ---- Engines ----
@@ -115,10 +116,10 @@ static void tune_for_config(const Model *model, const kiln_tensor_info *input) {
 static void examine_interface(const Model *model, const char *path) {
     Arena *scratch = arena_scratch();
     kiln_engine *interface;
-    kiln_must(kiln_options_set(model->options, "interface-only", "1"));
-    kiln_must(kiln_engine_load(path, model->options, &interface));
+    require_success(kiln_options_set(model->options, "interface-only", "1"));
+    require_success(kiln_engine_load(path, model->options, &interface));
     arena_defer(scratch, destroy_engine, interface);
-    kiln_must(kiln_options_set(model->options, "interface-only", "0"));
+    require_success(kiln_options_set(model->options, "interface-only", "0"));
     config_check(&model->config, interface);
     for (int i = 0; i < tensor_count(interface, INPUTS); i++)
         tune_for_config(model, tensor_at(interface, INPUTS, i));
@@ -141,7 +142,7 @@ static const kiln_engine *keep_engine(Model *model, kiln_engine *engine) {
 // "" if the graph proves that the rows of a batch cannot affect each other.
 static const char *batching_obstacle(const kiln_engine *engine) {
     const char *text;
-    kiln_must(kiln_engine_describe(engine, &text));
+    require_success(kiln_engine_describe(engine, &text));
     const Json *json = json_parse(arena_scratch(), (Bytes){text, strlen(text)}, "the description", KILN_INTERNAL);
     return member_text(json_member(json, "batching"), "obstacle");
 }
@@ -151,7 +152,7 @@ Model *model_create(Arena *arena, TritonModel *host) {
     const char *name;
     triton_must(TRITONBACKEND_ModelName(host, &name));
     *model = (Model){.arena = arena, .name = arena_format(arena, "%s", name), .config = config_read(arena, host)};
-    kiln_must(kiln_options_create(&model->options));
+    require_success(kiln_options_create(&model->options));
     arena_defer(arena, destroy_options, model->options);
     const bool is_verbose = TRITONSERVER_LogIsEnabled(TRITONSERVER_LOG_VERBOSE);
     kiln_options_set_log(model->options, is_verbose ? KILN_LOG_VERBOSE : KILN_LOG_INFO, triton_log,
@@ -163,8 +164,8 @@ Model *model_create(Arena *arena, TritonModel *host) {
         take_parameter(model, folder, member_at(model->config.json, "parameters", i));
     examine_interface(model, path);
     kiln_engine *engine;
-    kiln_must(kiln_options_set(model->options, "device", first_device(&model->config)));
-    kiln_must(kiln_engine_load(path, model->options, &engine));
+    require_success(kiln_options_set(model->options, "device", first_device(&model->config)));
+    require_success(kiln_engine_load(path, model->options, &engine));
     keep_engine(model, engine);
 
     const char *obstacle = has_parameter(model, "independent-rows") ? NULL : batching_obstacle(engine);
@@ -196,7 +197,7 @@ static kiln_engine *copy_engine(const kiln_engine *original, const kiln_options 
     if (!status)
         status = kiln_engine_load_from_memory(data, size, options, &engine);
     free(data);
-    kiln_must(status);
+    require_success(status);
     return engine;
 }
 
@@ -204,6 +205,6 @@ const kiln_engine *model_engine(Model *model, const char *device) {
     for (int i = 0; i < model->engines.count; i++)
         if (!strcmp(device, "auto") || !strcmp(device, kiln_engine_device(model->engines.items[i])))
             return model->engines.items[i];
-    kiln_must(kiln_options_set(model->options, "device", device));
+    require_success(kiln_options_set(model->options, "device", device));
     return keep_engine(model, copy_engine(model->engines.items[0], model->options));
 }

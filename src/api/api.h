@@ -4,14 +4,6 @@
 #include "engine/refit_source.h"
 #include "precision/precision.h"
 
-// Returns the status of `call` from a public function.
-#define RETURN_CAUGHT(call)   \
-    do {                      \
-        kiln_status caught_;  \
-        CATCH(caught_, call); \
-        return caught_;       \
-    } while (0)
-
 // Returns an error from a public function if the argument is NULL.
 #define REQUIRE(argument)                                                                         \
     do {                                                                                          \

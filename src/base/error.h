@@ -47,3 +47,11 @@ Trap *trap_current(void);
         }                              \
         (status) = trap_leave(&trap_); \
     } while (0)
+
+// Returns the status of `call` from a public function.
+#define RETURN_CAUGHT(call)   \
+    do {                      \
+        kiln_status caught_;  \
+        CATCH(caught_, call); \
+        return caught_;       \
+    } while (0)

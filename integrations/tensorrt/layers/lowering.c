@@ -34,7 +34,7 @@ void lower_layer(const Layer *layer) {
         for (int j = 0; j < layer->inputs.count; j++)
             if (layer->inputs.items[j] && y == layer->inputs.items[j]->value)
                 y = NODE(&l, "Identity", {y});
-        need(kiln_value_set_name(y, name_of(layer->outputs.items[i])));
+        require_success(kiln_value_set_name(y, name_of(layer->outputs.items[i])));
         info_of(y);
         layer->outputs.items[i]->value = y;
     }
@@ -82,7 +82,7 @@ Ints sizes(const Lowering *l, const char *name, int count) {
 
 const kiln_tensor_info *info_of(kiln_value *x) {
     const kiln_tensor_info *info;
-    need(kiln_value_info(x, &info));
+    require_success(kiln_value_info(x, &info));
     return info;
 }
 
@@ -138,7 +138,7 @@ kiln_value *emit(const Lowering *l, const NodeCall *call) {
     while (spec.attribute_count < COUNT(call->attributes) && call->attributes[spec.attribute_count].name)
         spec.attribute_count++;
     kiln_node *node;
-    need(kiln_graph_add_node(graph_of(l->layer->network), &spec, &node));
+    require_success(kiln_graph_add_node(graph_of(l->layer->network), &spec, &node));
     if (call->second)
         *call->second = kiln_node_output(node, 1);
     return kiln_node_output(node, 0);
@@ -146,7 +146,7 @@ kiln_value *emit(const Lowering *l, const NodeCall *call) {
 
 static kiln_value *constant(const Lowering *l, kiln_tensor tensor, kiln_ownership ownership) {
     kiln_value *value;
-    need(kiln_graph_add_constant(graph_of(l->layer->network), &tensor, ownership, &value));
+    require_success(kiln_graph_add_constant(graph_of(l->layer->network), &tensor, ownership, &value));
     return value;
 }
 

@@ -211,7 +211,7 @@ static Ints sliced_axes(const Lowering *l, int rank) {
     Ints axes = is_set(l->layer, "axes") ? sizes(l, "axes", -1) : ints_range(0, rank - l->lead);
     if (input(l, SLICE_AXES)) {
         const kiln_tensor *given;
-        need(kiln_value_constant(l->in[SLICE_AXES], &given));
+        require_success(kiln_value_constant(l->in[SLICE_AXES], &given));
         if (!given || given->rank != 1 || (given->dtype != KILN_INT32 && given->dtype != KILN_INT64))
             layer_fail(l, "its axes must be a vector of integers from a constant layer");
         axes = (Ints){0};
@@ -331,7 +331,7 @@ static kiln_value *lower_resize(Lowering *l) {
         layer_fail(l, "it needs an output shape, or %d scales", axes.count);
     if (!shape) {
         const kiln_tensor tensor = {NULL, KILN_FLOAT32, 1, &given.count, given.data, given.count * sizeof(float)};
-        need(kiln_graph_add_constant(graph_of(l->layer->network), &tensor, KILN_COPY, &scales));
+        require_success(kiln_graph_add_constant(graph_of(l->layer->network), &tensor, KILN_COPY, &scales));
     }
     // The other two map a single pixel to the first in any case.
     const int64_t mapping = integer(l, "coordinate_transformation");
