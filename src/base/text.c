@@ -127,6 +127,13 @@ double parse_number(const char *text) {
     return end == text || *end ? NAN : number;
 }
 
+int parse_count(const char *name, const char *value, int least, int most) {
+    const double count = parse_number(value);
+    if (!(count >= least && count <= most) || count != floor(count))
+        fail(KILN_INVALID_ARGUMENT, "%s must be a whole number from %d to %d, not \"%s\"", name, least, most, value);
+    return (int)count;
+}
+
 bool parse_switch(const char *name, const char *value) {
     if (strcmp(value, "0") != 0 && strcmp(value, "1") != 0)
         fail(KILN_INVALID_ARGUMENT, "\"%s\" must be 0 or 1, not \"%s\"", name, value);

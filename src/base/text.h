@@ -23,6 +23,8 @@ char *make_printable(char *string, const char *kept);
 
 // NaN unless the whole text is a number. The decimal point is a full stop in any locale.
 double parse_number(const char *text);
+// A whole number within these bounds. `name` is the option's.
+int parse_count(const char *name, const char *value, int least, int most);
 // "0" or "1". `name` is the option's.
 bool parse_switch(const char *name, const char *value);
 // Bytes, such as "512M" or "1.5GiB". `what` names the setting, for the message.

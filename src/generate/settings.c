@@ -10,14 +10,6 @@
 
 const Settings default_settings = {UNSET, UNSET, .top_p = 1, .stop.count = UNSET, .start.count = UNSET};
 
-static int64_t parse_count(const char *name, const char *value, int least) {
-    const double count = parse_number(value);
-    if (!(count >= least && count <= INT32_MAX) || count != floor(count))
-        fail(KILN_INVALID_ARGUMENT, "%s must be a whole number from %d to %d, not \"%s\"", name, least, INT32_MAX,
-             value);
-    return (int64_t)count;
-}
-
 static float parse_temperature(const char *value) {
     static const double highest = 1e30; // noise times this is still a float32
     const double temperature = parse_number(value);
@@ -49,8 +41,8 @@ static TokenSetting parse_tokens(const char *name, const char *list) {
         if (tokens.count == MOST_LISTED_TOKENS)
             fail(KILN_INVALID_ARGUMENT, "%s may have at most %d tokens", name, MOST_LISTED_TOKENS);
         const int length = (int)strcspn(at, ",");
-        tokens.items[tokens.count++] =
-            parse_count(arena_format(scratch, "each token of %s", name), arena_format(scratch, "%.*s", length, at), 0);
+        tokens.items[tokens.count++] = parse_count(arena_format(scratch, "each token of %s", name),
+                                                   arena_format(scratch, "%.*s", length, at), 0, INT32_MAX);
         at += length + (at[length] == ',');
     }
     return tokens;
@@ -65,10 +57,10 @@ void settings_set(Settings *settings, const char *name, const char *value) {
     while (which < COUNT(names) && strcmp(name, names[which]) != 0)
         which++;
     switch (which) {
-    case MAX_LENGTH: settings->max_length = value ? parse_count(name, value, 2) : usual->max_length; break;
-    case MAX_TOKENS: settings->max_tokens = value ? parse_count(name, value, 0) : usual->max_tokens; break;
+    case MAX_LENGTH: settings->max_length = value ? parse_count(name, value, 2, INT32_MAX) : usual->max_length; break;
+    case MAX_TOKENS: settings->max_tokens = value ? parse_count(name, value, 0, INT32_MAX) : usual->max_tokens; break;
     case TEMPERATURE: settings->temperature = value ? parse_temperature(value) : usual->temperature; break;
-    case TOP_K: settings->top_k = value ? parse_count(name, value, 0) : usual->top_k; break;
+    case TOP_K: settings->top_k = value ? parse_count(name, value, 0, INT32_MAX) : usual->top_k; break;
     case TOP_P: settings->top_p = value ? parse_top_p(value) : usual->top_p; break;
     case SEED:
         settings->seed = value ? parse_seed(value) : 0;

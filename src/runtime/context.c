@@ -118,19 +118,7 @@ static double parse_seconds(const char *value) {
 // Each series starts at a run of its own, which no other series reaches in practice.
 static int64_t first_run_of(const char *series) {
     enum { SERIES_BITS = 15, RUN_BITS = 33 };
-    const double number = parse_number(series);
-    if (!(number >= 0 && number < 1 << SERIES_BITS) || number != floor(number))
-        fail(KILN_INVALID_ARGUMENT, "\"random-series\" must be a whole number below %d, not \"%s\"", 1 << SERIES_BITS,
-             series);
-    return (int64_t)number << RUN_BITS;
-}
-
-static int64_t parse_capacity(const char *value) {
-    const double rows = parse_number(value);
-    if (!(rows >= 0 && rows <= INT32_MAX) || rows != floor(rows))
-        fail(KILN_INVALID_ARGUMENT,
-             "\"state-capacity\" must be a whole number below 2^31, or 0 for the default, not \"%s\"", value);
-    return (int64_t)rows;
+    return (int64_t)parse_count("random-series", series, 0, (1 << SERIES_BITS) - 1) << RUN_BITS;
 }
 
 void context_set(kiln_context *context, const char *name, const char *value) {
@@ -142,7 +130,7 @@ void context_set(kiln_context *context, const char *name, const char *value) {
     else if (!strcmp(name, "random-series"))
         context->n_runs = first_run_of(value);
     else if (!strcmp(name, "state-capacity"))
-        states_set_capacity(context, parse_capacity(value));
+        states_set_capacity(context, parse_count(name, value, 0, INT32_MAX));
     else if (!strcmp(name, "time-limit"))
         context->time_limit = parse_seconds(value);
     else
