@@ -280,7 +280,6 @@ static const char *with_present_names(Arena *arena, const char *list) {
         {"plain_recurrence", "rnn.scalar"},
         {"batch_slices", "chain.batch_slices"},
         {"radix_select", "sort.radix"},
-
         {"cumulate", "scan.scalar"},
         {"suppress", "nms.scalar"},
     };

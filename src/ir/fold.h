@@ -13,5 +13,7 @@ const Dim *fold_symbolically(Graph *g, const Node *node);
 bool fits_without_wrapping(Graph *g, DType dtype, Dim value);
 // Of two sizes that each run must find equal, the one to go on with.
 Dim agree_on_size(Graph *g, Dim a, Dim b, const char *message);
+// Whether a broadcast is known, before any run, either to repeat each axis or to leave it alone.
+bool is_settled_broadcast(const Node *node);
 // Fails unless they are integers.
 void check_indices(Graph *g, const Node *indices);
