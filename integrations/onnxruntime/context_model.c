@@ -49,11 +49,11 @@ static const char *file_name(const char *path) {
 
 static const char *engine_path(const OrtGraph *graph, const kiln_attribute *name, const Settings *settings) {
     if (strlen(name->data) != (size_t)name->count || strchr(name->data, '/'))
-        fail(ORT_INVALID_GRAPH, "an engine must lie beside its model, but this one names \"%s\"",
+        fail(KILN_BAD_ENGINE, "an engine must lie beside its model, but this one names \"%s\"",
              (const char *)name->data);
     const char *model = *model_path(graph) ? model_path(graph) : given_path(settings);
     if (!*model)
-        fail(ORT_INVALID_GRAPH,
+        fail(KILN_BAD_ENGINE,
              "the engine is in the file \"%s\": give the model by its path, or set \"ep.context_file_path\" to that",
              (const char *)name->data);
     return scratch_text("%.*s%s", (int)(file_name(model) - model), model, (const char *)name->data);
@@ -63,11 +63,11 @@ kiln_engine *context_node_load(const OrtGraph *graph, const OrtNode *node, const
     const kiln_attribute held = find_attribute(node, "ep_cache_context", KILN_ATTRIBUTE_STRING);
     const int64_t *embeds = find_attribute(node, "embed_mode", KILN_ATTRIBUTE_INT).data;
     if (!held.data)
-        fail(ORT_INVALID_GRAPH, "node \"%s\" has no engine", node_name(node));
+        fail(KILN_BAD_ENGINE, "node \"%s\" has no engine", node_name(node));
     const kiln_options *options = settings_options(settings, NULL);
     kiln_engine *engine;
-    check_kiln(!embeds || *embeds ? kiln_engine_load_from_memory(held.data, (size_t)held.count, options, &engine)
-                                  : kiln_engine_load(engine_path(graph, &held, settings), options, &engine));
+    require_success(!embeds || *embeds ? kiln_engine_load_from_memory(held.data, (size_t)held.count, options, &engine)
+                                       : kiln_engine_load(engine_path(graph, &held, settings), options, &engine));
     return engine;
 }
 
@@ -84,13 +84,14 @@ static Buffer serialize(const kiln_engine *engine) {
     Buffer buffer = {0};
     FILE *file = open_memstream(&buffer.data, &buffer.size);
     if (!file)
-        fail(ORT_FAIL, "out of host memory");
+        fail(KILN_OUT_OF_MEMORY, "out of host memory");
     kiln_status status = kiln_engine_serialize(engine, write_to_file, file);
     const bool is_whole = fclose(file) == 0;
     defer(free, buffer.data);
-    check_kiln(status);
+    require_success(status);
     if (!is_whole || buffer.size > INT_MAX)
-        fail(ORT_FAIL, "an engine of %zu bytes does not fit in the model; keep it in a file of its own", buffer.size);
+        fail(KILN_IO_ERROR, "an engine of %zu bytes does not fit in the model; keep it in a file of its own",
+             buffer.size);
     return buffer;
 }
 
@@ -98,7 +99,7 @@ static Buffer serialize(const kiln_engine *engine) {
 static Buffer save_beside(const char *model, const kiln_engine *engine, int number) {
     const char *dot = strrchr(file_name(model), '.');
     char *path = scratch_text("%.*s_kiln_%d.engine", (int)(dot ? (size_t)(dot - model) : strlen(model)), model, number);
-    check_kiln(kiln_engine_save(engine, path));
+    require_success(kiln_engine_save(engine, path));
     return (Buffer){(char *)file_name(path), strlen(file_name(path))};
 }
 

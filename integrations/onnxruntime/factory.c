@@ -64,7 +64,7 @@ static void list_devices(OrtEpFactory *factory, const OrtHardwareDevice *const *
 
 static OrtStatus *supported_devices(OrtEpFactory *self, const OrtHardwareDevice *const *hardware, size_t n_hardware,
                                     OrtEpDevice **devices, size_t room, size_t *count) {
-    RETURN_GUARDED(list_devices(self, hardware, n_hardware, devices, room, count));
+    RETURN_TO_HOST(list_devices(self, hardware, n_hardware, devices, room, count));
 }
 
 // ---- What sessions are made of ----
@@ -92,7 +92,7 @@ static OrtAllocator *allocator_for(const OrtMemoryInfo *memory) {
 static OrtStatus *create_allocator(OrtEpFactory *self, const OrtMemoryInfo *memory, const OrtKeyValuePairs *options,
                                    OrtAllocator **allocator) {
     (void)self, (void)options;
-    RETURN_GUARDED(*allocator = allocator_for(memory));
+    RETURN_TO_HOST(*allocator = allocator_for(memory));
 }
 
 static void release_allocator(OrtEpFactory *self, OrtAllocator *allocator) {
@@ -114,7 +114,7 @@ static bool has_streams(const OrtEpFactory *self) {
 static OrtStatus *create_stream(OrtEpFactory *self, const OrtMemoryDevice *device, const OrtKeyValuePairs *options,
                                 OrtSyncStreamImpl **stream) {
     (void)self, (void)options;
-    RETURN_GUARDED(*stream = gpu_stream_create((int)ort.MemoryDevice_GetDeviceId(device)));
+    RETURN_TO_HOST(*stream = gpu_stream_create((int)ort.MemoryDevice_GetDeviceId(device)));
 }
 
 // ---- The library's two exports ----

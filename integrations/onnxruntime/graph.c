@@ -1,17 +1,15 @@
 #include "graph.h"
 
-#include <search.h>
-#include <stdlib.h>
 #include <string.h>
 
-#define DEFINE_LIST(List, name, Owner, owner, count_items, get_items) \
-    List name(const Owner *owner) {                                   \
-        List list;                                                    \
-        check(ort.count_items(owner, &list.count));                   \
-        list.items = scratch(list.count, sizeof(void *));             \
-        if (list.count)                                               \
-            check(ort.get_items(owner, list.items, list.count));      \
-        return list;                                                  \
+#define DEFINE_LIST(List, name, Owner, owner, count_items, get_items)           \
+    List name(const Owner *owner) {                                             \
+        List list;                                                              \
+        check(ort.count_items(owner, &list.count));                             \
+        list.items = arena_alloc(arena_of_catch(), list.count, sizeof(void *)); \
+        if (list.count)                                                         \
+            check(ort.get_items(owner, list.items, list.count));                \
+        return list;                                                            \
     }
 
 #define DEFINE_NODE_TEXT(name, get_text)    \
@@ -48,7 +46,7 @@ int graph_opset(const OrtGraph *graph) {
     for (size_t i = 0; i < count; i++)
         if (!*domains[i])
             return (int)versions[i];
-    fail(ORT_INVALID_GRAPH, "the model states no version of ONNX's operators");
+    fail(KILN_BAD_MODEL, "the model states no version of ONNX's operators");
 }
 
 // ---- Values ----
@@ -125,7 +123,7 @@ kiln_tensor tensor_read(const OrtValue *value) {
     check(ort.GetTensorData(value, &tensor.data));
     // The host goes on when an allocator has nothing to give.
     if (tensor.size && !tensor.data)
-        fail(ORT_FAIL, "out of GPU memory for a tensor of %zu bytes", tensor.size);
+        fail(KILN_OUT_OF_MEMORY, "out of GPU memory for a tensor of %zu bytes", tensor.size);
     return tensor;
 }
 
@@ -177,42 +175,6 @@ kiln_attribute attribute_read(const OrtOpAttr *attribute) {
         const char **strings = split_strings(data, size, &count);
         return (kiln_attribute){name, KILN_ATTRIBUTE_STRINGS, count, strings};
     }
-    default: fail(ORT_EP_FAIL, "attribute \"%s\" is of a kind that Kiln does not take", name);
+    default: fail(KILN_UNSUPPORTED, "attribute \"%s\" is of a kind that Kiln does not take", name);
     }
 }
-
-// ---- Tables by name ----
-
-typedef struct {
-    const char *name;
-    void *item;
-} Named;
-
-static int compare_names(const void *a, const void *b) {
-    return strcmp(((const Named *)a)->name, ((const Named *)b)->name);
-}
-
-static Named *find(const NameTable *table, const char *name) {
-    Named **found = tfind(&(Named){name}, &table->root, compare_names);
-    return found ? *found : NULL;
-}
-
-void *name_table_get(const NameTable *table, const char *name) {
-    const Named *named = find(table, name);
-    return named ? named->item : NULL;
-}
-
-void name_table_put(NameTable *table, const char *name, void *item) {
-    Named *named = find(table, name);
-    if (!named) {
-        named = ALLOCATE(Named, 1);
-        named->name = name;
-        if (!tsearch(named, &table->root, compare_names)) {
-            free(named);
-            fail(ORT_FAIL, "out of host memory");
-        }
-    }
-    named->item = item;
-}
-
-void name_table_free(void *table) { tdestroy(((NameTable *)table)->root, free); }

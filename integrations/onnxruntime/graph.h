@@ -1,4 +1,4 @@
-// Reading the host's graphs and tensors. What these calls allocate lasts until the innermost GUARD ends.
+// Reading the host's graphs and tensors. What these calls allocate lasts until the innermost CATCH ends.
 #pragma once
 
 #include "host.h"
@@ -59,15 +59,3 @@ kiln_tensor value_initializer(const OrtValueInfo *value);
 
 // Its name is NULL.
 kiln_tensor tensor_read(const OrtValue *value);
-
-// ---- A table by name. Zero-initialise it. It copies neither names nor items. ----
-
-typedef struct {
-    void *root;
-} NameTable;
-
-// NULL if there is none.
-void *name_table_get(const NameTable *table, const char *name);
-// Replaces any earlier item.
-void name_table_put(NameTable *table, const char *name, void *item);
-void name_table_free(void *table);

@@ -30,122 +30,67 @@ OrtStatus *host_bind(const OrtApiBase *base) {
     return NULL;
 }
 
-// Declares `message`, from the enclosing function's `format` and the arguments after it.
-#define FORMAT_MESSAGE()                                         \
-    char message[MESSAGE_SIZE];                                  \
-    va_list arguments;                                           \
-    va_start(arguments, format);                                 \
-    (void)vsnprintf(message, sizeof message, format, arguments); \
-    va_end(arguments)
-
 void host_log(const OrtLogger *logger, OrtLoggingLevel level, const char *format, ...) {
-    FORMAT_MESSAGE();
+    char message[MESSAGE_SIZE];
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
     ort.ReleaseStatus(ort.Logger_LogMessage(logger, level, message, "kiln", 0, PROVIDER_NAME));
 }
 
 // ---- Failure ----
 
-typedef struct Deferred {
-    void (*release)(void *);
-    void *resource;
-    struct Deferred *earlier;
-} Deferred;
+static const struct {
+    kiln_code kiln;
+    OrtErrorCode host;
+} codes[] = {
+    {KILN_INVALID_ARGUMENT, ORT_INVALID_ARGUMENT},
+    {KILN_BAD_DATA, ORT_INVALID_ARGUMENT},
+    {KILN_BAD_ENGINE, ORT_INVALID_GRAPH},
+    // On this one, a Python session says so and goes on without the provider.
+    {KILN_UNSUPPORTED, ORT_EP_FAIL},
+    {KILN_BAD_MODEL, ORT_EP_FAIL},
+};
 
-static _Thread_local Guard *innermost;
-
-static _Noreturn void unwind(OrtStatus *status) {
-    innermost->status = status;
-    longjmp(innermost->jump, 1);
-}
-
-void fail(OrtErrorCode code, const char *format, ...) {
-    FORMAT_MESSAGE();
-    unwind(ort.CreateStatus(code, message));
+static kiln_code own_code(const OrtStatus *status) {
+    for (int i = 0; i < COUNT(codes); i++)
+        if (codes[i].host == ort.GetErrorCode(status))
+            return codes[i].kiln;
+    return KILN_INTERNAL;
 }
 
 void check(OrtStatus *status) {
-    if (status)
-        unwind(status);
+    if (!status)
+        return;
+    kiln_status same = status_create(own_code(status), "%s", ort.GetErrorMessage(status));
+    ort.ReleaseStatus(status);
+    fail_with(same);
 }
 
-void check_kiln(kiln_status status) { check(host_status(status)); }
-
-static OrtErrorCode host_code(kiln_code code) {
-    switch (code) {
-    case KILN_INVALID_ARGUMENT:
-    case KILN_BAD_DATA: return ORT_INVALID_ARGUMENT;
-    case KILN_BAD_ENGINE: return ORT_INVALID_GRAPH;
-    // On this one, a Python session says so and goes on without the provider.
-    case KILN_BAD_MODEL:
-    case KILN_UNSUPPORTED: return ORT_EP_FAIL;
-    default: return ORT_FAIL;
-    }
+OrtErrorCode host_code(kiln_status status) {
+    for (int i = 0; i < COUNT(codes); i++)
+        if (codes[i].kiln == kiln_status_code(status))
+            return codes[i].host;
+    return ORT_FAIL;
 }
 
 OrtStatus *host_status(kiln_status status) {
-    OrtStatus *same =
-        status ? ort.CreateStatus(host_code(kiln_status_code(status)), kiln_status_message(status)) : NULL;
+    OrtStatus *same = status ? ort.CreateStatus(host_code(status), kiln_status_message(status)) : NULL;
     kiln_status_free(status);
     return same;
 }
 
-void guard_enter(Guard *guard) {
-    guard->outer = innermost;
-    guard->deferred = NULL;
-    guard->status = NULL;
-    innermost = guard;
-}
-
-OrtStatus *guard_leave(Guard *guard) {
-    for (Deferred *deferred = guard->deferred, *earlier; deferred; deferred = earlier) {
-        earlier = deferred->earlier;
-        deferred->release(deferred->resource);
-        free(deferred);
-    }
-    innermost = guard->outer;
-    return guard->status;
-}
-
 // ---- Memory ----
-
-static _Noreturn void fail_memory(void) { fail(ORT_FAIL, "out of host memory"); }
-
-void defer(void (*release)(void *), void *resource) {
-    Deferred *deferred = malloc(sizeof *deferred);
-    if (!deferred) {
-        release(resource);
-        fail_memory();
-    }
-    *deferred = (Deferred){release, resource, innermost->deferred};
-    innermost->deferred = deferred;
-}
 
 void *allocate(size_t count, size_t size) {
     void *data = calloc(count ? count : 1, size);
     if (!data)
-        fail_memory();
+        fail(KILN_OUT_OF_MEMORY, "out of host memory");
     return data;
 }
 
 char *copy_text(const char *text) {
     const size_t size = strlen(text) + 1;
     return memcpy(allocate(size, 1), text, size);
-}
-
-void *scratch(size_t count, size_t size) {
-    void *data = allocate(count, size);
-    defer(free, data);
-    return data;
-}
-
-char *scratch_text(const char *format, ...) {
-    char *text;
-    va_list arguments;
-    va_start(arguments, format);
-    const int length = vasprintf(&text, format, arguments);
-    va_end(arguments);
-    if (length < 0)
-        fail_memory();
-    defer(free, text);
-    return text;
 }

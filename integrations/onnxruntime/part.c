@@ -22,7 +22,7 @@ static size_t place_of(Names names, const char *name) {
     for (size_t i = 0; i < names.count; i++)
         if (!strcmp(names.items[i], name))
             return i;
-    fail(ORT_INVALID_GRAPH, "the engine has the tensor \"%s\", which its node lacks", name);
+    fail(KILN_BAD_ENGINE, "the engine has the tensor \"%s\", which its node lacks", name);
 }
 
 // ---- Variants ----
@@ -44,7 +44,7 @@ static void discard_unfinished(void *resource) {
         destroy_variant(variant);
 }
 
-// It is destroyed when the innermost GUARD ends, unless it is added to a part.
+// It is destroyed when the innermost CATCH ends, unless it is added to a part.
 static Variant *new_variant(void) {
     Variant *variant = ALLOCATE(Variant, 1);
     defer(discard_unfinished, variant);
@@ -55,7 +55,7 @@ static Variant *add_variant(Part *part, Variant *variant) {
     const kiln_engine *engine = variant->engine;
     const int n_inputs = kiln_engine_input_count(engine), n_outputs = kiln_engine_output_count(engine);
     if ((size_t)n_outputs != part->outputs.count)
-        fail(ORT_INVALID_GRAPH, "the engine has %d outputs, but its node has %zu", n_outputs, part->outputs.count);
+        fail(KILN_BAD_ENGINE, "the engine has %d outputs, but its node has %zu", n_outputs, part->outputs.count);
     variant->places = ALLOCATE(size_t, (size_t)n_inputs + (size_t)n_outputs);
     for (int i = 0; i < n_inputs; i++)
         variant->places[i] = place_of(part->inputs, kiln_engine_input(engine, i)->name);
@@ -95,7 +95,7 @@ static void keep_network(Part *part, const OrtGraph *graph, const OrtNode *fused
     Translation *translation = translate(graph, fused, part->settings, KILN_COPY);
     part->is_rankless = ALLOCATE(bool, part->inputs.count);
     for (size_t i = 0; i < part->inputs.count; i++)
-        part->is_rankless[i] = name_table_get(&translation->rankless, part->inputs.items[i]);
+        part->is_rankless[i] = table_get_string(translation->rankless, part->inputs.items[i]);
     part->network = translation->network;
     translation->network = NULL;
 }
@@ -116,7 +116,7 @@ void part_compile(Part *part, const OrtGraph *graph, const OrtNode *fused, const
             return;
         }
         const kiln_options *options = settings_options(settings, translation->network);
-        check_kiln(kiln_network_build(translation->network, options, &variant->engine));
+        require_success(kiln_network_build(translation->network, options, &variant->engine));
     }
     add_variant(part, variant);
 }
@@ -128,14 +128,14 @@ static void build_for_call(Part *part, const OrtKernelContext *call, kiln_engine
         const kiln_tensor given = call_input(call, place);
         const int64_t *shape = part->needs_sizes ? given.shape : open_shape(given.rank);
         if (part->needs_sizes || part->is_rankless[place])
-            check_kiln(kiln_value_set_type(input, given.dtype, given.rank, shape, NULL));
+            require_success(kiln_value_set_type(input, given.dtype, given.rank, shape, NULL));
     }
     const kiln_options *options = settings_options(part->settings, part->needs_sizes ? NULL : part->network);
-    check_kiln(kiln_network_build(part->network, options, engine));
+    require_success(kiln_network_build(part->network, options, engine));
 }
 
-static OrtStatus *try_build_for_call(Part *part, const OrtKernelContext *call, kiln_engine **engine) {
-    RETURN_GUARDED(build_for_call(part, call, engine));
+static kiln_status try_build_for_call(Part *part, const OrtKernelContext *call, kiln_engine **engine) {
+    RETURN_CAUGHT(build_for_call(part, call, engine));
 }
 
 static Variant *variant_for(Part *part, const OrtKernelContext *call) {
@@ -145,15 +145,15 @@ static Variant *variant_for(Part *part, const OrtKernelContext *call) {
     if (variant)
         return variant;
     variant = new_variant();
-    OrtStatus *status = try_build_for_call(part, call, &variant->engine);
-    if (status && !part->needs_sizes && ort.GetErrorCode(status) == ORT_EP_FAIL) {
+    kiln_status status = try_build_for_call(part, call, &variant->engine);
+    if (status && !part->needs_sizes && host_code(status) == ORT_EP_FAIL) {
         host_log(part->settings->logger, ORT_LOGGING_LEVEL_WARNING, "an engine is built for each shape, since %s",
-                 ort.GetErrorMessage(status));
-        ort.ReleaseStatus(status);
+                 kiln_status_message(status));
+        kiln_status_free(status);
         part->needs_sizes = true;
         status = try_build_for_call(part, call, &variant->engine);
     }
-    check(status);
+    require_success(status);
     return add_variant(part, variant);
 }
 
@@ -184,7 +184,7 @@ static Worker *take_worker(Variant *variant) {
             return memcpy(kept, &worker, sizeof worker);
         kiln_context_destroy(worker.context);
         free(kept);
-        check_kiln(status);
+        require_success(status);
     }
     Worker *worker = variant->idle;
     variant->idle = worker->next_idle;
@@ -202,11 +202,11 @@ static void return_worker(void *resource) {
 
 Worker *part_lend_worker(Part *part, const OrtKernelContext *call) {
     Worker *volatile worker = NULL;
-    OrtStatus *status;
+    kiln_status status;
     pthread_mutex_lock(&part->lock);
-    GUARD(status, worker = take_worker(variant_for(part, call)));
+    CATCH(status, worker = take_worker(variant_for(part, call)));
     pthread_mutex_unlock(&part->lock);
-    check(status);
+    require_success(status);
     defer(return_worker, worker);
     return worker;
 }

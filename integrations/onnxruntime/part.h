@@ -44,7 +44,7 @@ typedef struct Part {
 // Fills in a zeroed part. Even if that fails, part_destroy ends it.
 void part_compile(Part *part, const OrtGraph *graph, const OrtNode *fused, const Settings *settings);
 void part_destroy(Part *part);
-// A context that suits the call's inputs, until the innermost GUARD ends.
+// A context that suits the call's inputs, until the innermost CATCH ends.
 Worker *part_lend_worker(Part *part, const OrtKernelContext *call);
 // Waits for the runs that were queued, and returns what went wrong in them.
 kiln_status part_synchronize(Part *part);

@@ -38,7 +38,7 @@ typedef struct {
     const OrtGraph *graph;
     const Settings *settings;
     Step *steps, *end;
-    NameTable edges;
+    Table *edges;
     int n_stages;
     bool has_changed;
 } Partition;
@@ -52,11 +52,10 @@ static void leave_to_host(Partition *partition, Step *step, const char *reason) 
              node_name(step->node), node_op_type(step->node), reason);
 }
 
-// Takes over the status.
-static const char *reason_of(OrtStatus *status) {
-    const char *reason = scratch_text("%s", ort.GetErrorMessage(status));
-    ort.ReleaseStatus(status);
-    return reason;
+// Takes over the status, and keeps it until the innermost CATCH ends.
+static const char *reason_of(kiln_status status) {
+    defer((void (*)(void *))kiln_status_free, status);
+    return kiln_status_message(status);
 }
 
 // ---- Reading the graph ----
@@ -73,12 +72,12 @@ static void add_edges(Partition *partition, Edges *edges, Values values, Step *p
         const char *name = value_name(info);
         if (!*name)
             continue;
-        Edge *edge = name_table_get(&partition->edges, name);
+        Edge *edge = table_get_string(partition->edges, name);
         if (!edge) {
             edge = SCRATCH(Edge, 1);
             *edge = (Edge){info, producer, value_is_constant(info), is_passable(value_type(info).dtype)};
             check(ort.ValueInfo_IsGraphOutput(info, &edge->is_output));
-            name_table_put(&partition->edges, name, edge);
+            table_put_string(partition->edges, name, edge);
         }
         edges->items[edges->count++] = edge;
     }
@@ -202,9 +201,9 @@ static bool check_model(const OrtGraph *graph, const Settings *settings, Nodes n
     if (translation->lacks_ranks)
         return false;
     kiln_options *options = settings_options(settings, translation->network);
-    check_kiln(kiln_options_set(options, "interface-only", "1"));
+    require_success(kiln_options_set(options, "interface-only", "1"));
     kiln_engine *engine;
-    check_kiln(kiln_network_build(translation->network, options, &engine));
+    require_success(kiln_network_build(translation->network, options, &engine));
     kiln_engine_destroy(engine);
     return true;
 }
@@ -222,7 +221,7 @@ static void check_rankless_node(const Settings *settings, const Step *step) {
     for (size_t i = 1; i < step->reads.count; i++)
         is_risky |= may_be_list_of_unknown_length(step->reads.items[i], step->stage);
     if (is_risky)
-        fail(ORT_EP_FAIL, "it follows from a tensor whose rank is not known");
+        fail(KILN_UNSUPPORTED, "it follows from a tensor whose rank is not known");
 }
 
 static void check_node(Translation *translation, const Step *step) {
@@ -230,11 +229,11 @@ static void check_node(Translation *translation, const Step *step) {
     if (translation->reads_rankless)
         check_rankless_node(translation->settings, step);
     else
-        check_kiln(kiln_node_check(added));
+        require_success(kiln_node_check(added));
 }
 
-static OrtStatus *try_node(Translation *translation, const Step *step) {
-    RETURN_GUARDED(check_node(translation, step));
+static kiln_status try_node(Translation *translation, const Step *step) {
+    RETURN_CAUGHT(check_node(translation, step));
 }
 
 // Returns whether it has refused any.
@@ -242,7 +241,7 @@ static bool check_nodes(Partition *partition, int stage) {
     bool has_refused = false;
     Translation *translation = translation_create(partition->graph, partition->settings, KILN_BORROW);
     for (Step *step = partition->steps; step < partition->end; step++) {
-        OrtStatus *status = is_in_part(step, stage) ? try_node(translation, step) : NULL;
+        kiln_status status = is_in_part(step, stage) ? try_node(translation, step) : NULL;
         if (status) {
             leave_to_host(partition, step, reason_of(status));
             translation_drop(translation, step->node);
@@ -258,10 +257,10 @@ static void check_part(Partition *partition, int stage) {
         return;
     const Values outputs = part_outputs(partition, stage);
     volatile bool is_readable = false;
-    OrtStatus *status;
-    GUARD(status, is_readable = check_model(partition->graph, partition->settings, nodes, outputs));
+    kiln_status status;
+    CATCH(status, is_readable = check_model(partition->graph, partition->settings, nodes, outputs));
     // An option that does not suit the model is reported by the build.
-    const bool blames_model = status && ort.GetErrorCode(status) != ORT_INVALID_ARGUMENT;
+    const bool blames_model = status && host_code(status) != ORT_INVALID_ARGUMENT;
     const char *reason = status ? reason_of(status) : NULL;
     if (is_readable || check_nodes(partition, stage) || !blames_model)
         return;
@@ -274,7 +273,7 @@ static void check_part(Partition *partition, int stage) {
 }
 
 // Its scratch memory ends with it.
-static OrtStatus *try_part(Partition *partition, int stage) { RETURN_GUARDED(check_part(partition, stage)); }
+static kiln_status try_part(Partition *partition, int stage) { RETURN_CAUGHT(check_part(partition, stage)); }
 
 // ---- The whole ----
 
@@ -304,9 +303,9 @@ static bool waits_for_parent(const OrtGraph *graph, const Settings *settings) {
     if (node_captures(parent).count && !can_claim_bodies())
         return false;
     volatile bool is_readable = false;
-    OrtStatus *status;
-    GUARD(status, is_readable = check_model(graph, settings, (Nodes){&parent, 1}, node_outputs(parent)));
-    ort.ReleaseStatus(status);
+    kiln_status status;
+    CATCH(status, is_readable = check_model(graph, settings, (Nodes){&parent, 1}, node_outputs(parent)));
+    kiln_status_free(status);
     return is_readable;
 }
 
@@ -320,7 +319,7 @@ static void settle(Partition *partition) {
         if (partition->has_changed)
             continue;
         for (int stage = 0; stage < partition->n_stages; stage++)
-            check(try_part(partition, stage));
+            require_success(try_part(partition, stage));
     } while (partition->has_changed);
 }
 
@@ -329,9 +328,8 @@ void partition_graph(const OrtGraph *graph, const Settings *settings, OrtEpGraph
         return;
     const Nodes nodes = graph_nodes(graph);
     Partition *partition = SCRATCH(Partition, 1);
-    *partition = (Partition){graph, settings, SCRATCH(Step, nodes.count)};
+    *partition = (Partition){graph, settings, SCRATCH(Step, nodes.count), .edges = table_create(arena_of_catch())};
     partition->end = partition->steps + nodes.count;
-    defer(name_table_free, &partition->edges);
     for (size_t i = 0; i < nodes.count; i++) {
         read_step(partition, &partition->steps[i], nodes.items[i]);
         if (!is_assigned(nodes.items[i]) && is_context_node(nodes.items[i]))

@@ -15,7 +15,7 @@ typedef struct {
     Part *parts;
     int n_parts;
     // The host only logs a failure to partition, so one that is the user's to mend waits here until it compiles.
-    OrtStatus *bad_shapes;
+    kiln_status bad_shapes;
 } Provider;
 
 // The run that this thread has started asks for no waiting.
@@ -32,12 +32,12 @@ static void offer(Provider *provider, const OrtGraph *graph, OrtEpGraphSupportIn
     const OrtNode *parent;
     check(ort.Graph_GetParentNode(graph, &parent));
     if (!parent && !provider->bad_shapes)
-        GUARD(provider->bad_shapes, settings_check_inputs(&provider->settings, graph_inputs(graph)));
+        CATCH(provider->bad_shapes, settings_check_inputs(&provider->settings, graph_inputs(graph)));
     partition_graph(graph, &provider->settings, claims);
 }
 
 static OrtStatus *get_capability(OrtEp *self, const OrtGraph *graph, OrtEpGraphSupportInfo *claims) {
-    RETURN_GUARDED(offer((Provider *)self, graph, claims));
+    RETURN_TO_HOST(offer((Provider *)self, graph, claims));
 }
 
 static OrtStatus *create_state(OrtNodeComputeInfo *self, OrtNodeComputeContext *context, void **state) {
@@ -48,7 +48,7 @@ static OrtStatus *create_state(OrtNodeComputeInfo *self, OrtNodeComputeContext *
 
 static OrtStatus *compute(OrtNodeComputeInfo *self, void *state, OrtKernelContext *call) {
     (void)state;
-    RETURN_GUARDED(part_run((Part *)self, call, !only_queues));
+    RETURN_TO_HOST(part_run((Part *)self, call, !only_queues));
 }
 
 static void release_state(OrtNodeComputeInfo *self, void *state) { (void)self, (void)state; }
@@ -67,19 +67,19 @@ static void compile_part(Provider *provider, const OrtGraph *graph, const OrtNod
     provider->n_parts++;
 }
 
-static OrtStatus *try_compile_part(Provider *provider, const OrtGraph *graph, const OrtNode *fused,
-                                   OrtNodeComputeInfo **compiled, OrtNode **context_node) {
-    RETURN_GUARDED(compile_part(provider, graph, fused, compiled, context_node));
+static kiln_status try_compile_part(Provider *provider, const OrtGraph *graph, const OrtNode *fused,
+                                    OrtNodeComputeInfo **compiled, OrtNode **context_node) {
+    RETURN_CAUGHT(compile_part(provider, graph, fused, compiled, context_node));
 }
 
 static OrtStatus *compile(OrtEp *self, const OrtGraph **graphs, const OrtNode **fused_nodes, size_t count,
                           OrtNodeComputeInfo **compiled, OrtNode **context_nodes) {
     Provider *provider = (Provider *)self;
-    OrtStatus *status = provider->bad_shapes;
+    kiln_status status = provider->bad_shapes;
     provider->bad_shapes = NULL;
     for (size_t i = 0; i < count && !status; i++)
         status = try_compile_part(provider, graphs[i], fused_nodes[i], &compiled[i], &context_nodes[i]);
-    return status;
+    return host_status(status);
 }
 
 // They end with the provider, which follows at once.
@@ -115,7 +115,7 @@ static OrtStatus *synchronize(OrtEp *self) {
 static OrtStatus *create_stream(OrtEp *self, const OrtMemoryDevice *device, OrtSyncStreamImpl **stream) {
     (void)device;
     const Settings *settings = &((Provider *)self)->settings;
-    RETURN_GUARDED(*stream = settings->has_user_stream ? gpu_stream_borrow(settings->gpu, settings->user_stream)
+    RETURN_TO_HOST(*stream = settings->has_user_stream ? gpu_stream_borrow(settings->gpu, settings->user_stream)
                                                        : gpu_stream_create(settings->gpu));
 }
 
@@ -138,14 +138,14 @@ static void create(int gpu, const OrtSessionOptions *options, const OrtLogger *l
 }
 
 OrtStatus *provider_create(int gpu, const OrtSessionOptions *options, const OrtLogger *logger, OrtEp **provider) {
-    OrtStatus *status;
+    kiln_status status;
     *provider = NULL;
-    GUARD(status, create(gpu, options, logger, provider));
+    CATCH(status, create(gpu, options, logger, provider));
     if (status && *provider) {
         provider_release(*provider);
         *provider = NULL;
     }
-    return status;
+    return host_status(status);
 }
 
 void provider_release(OrtEp *self) {
@@ -154,7 +154,7 @@ void provider_release(OrtEp *self) {
         next = part->next;
         part_destroy(part);
     }
-    ort.ReleaseStatus(provider->bad_shapes);
+    kiln_status_free(provider->bad_shapes);
     settings_release(&provider->settings);
     free(provider);
 }

@@ -34,12 +34,12 @@ kiln_tensor call_input(const OrtKernelContext *call, size_t place) { return tens
 // A compiled model may name any engine.
 static void check_type(const kiln_tensor_info *info, const Buffer *buffer) {
     if (buffer->tensor.dtype != info->dtype)
-        fail(ORT_INVALID_GRAPH, "the engine has \"%s\" as %s, unlike its node", info->name,
-             kiln_dtype_name(info->dtype));
+        fail(KILN_BAD_ENGINE, "the engine has \"%s\" as %s, unlike its node", info->name, kiln_dtype_name(info->dtype));
 }
 
 static void bind(Run *run, const char *name, const Buffer *buffer) {
-    check_kiln(kiln_context_bind(run->context, name, (void *)buffer->tensor.data, buffer->tensor.size, buffer->memory));
+    require_success(
+        kiln_context_bind(run->context, name, (void *)buffer->tensor.data, buffer->tensor.size, buffer->memory));
     run->needs_host |= buffer->memory == KILN_MEMORY_HOST;
 }
 
@@ -48,7 +48,7 @@ static void bind_input(Run *run, int index) {
     Buffer *input = &run->inputs[index];
     *input = buffer_of(input_value(run->call, run->variant->places[index]));
     check_type(info, input);
-    check_kiln(kiln_context_set_shape(run->context, info->name, input->tensor.rank, input->tensor.shape));
+    require_success(kiln_context_set_shape(run->context, info->name, input->tensor.rank, input->tensor.shape));
     bind(run, info->name, input);
 }
 
@@ -56,7 +56,7 @@ static void bind_input(Run *run, int index) {
 static bool get_output(const Run *run, int index, Buffer *output) {
     const kiln_tensor_info *info = kiln_engine_output(run->variant->engine, index);
     int64_t shape[KILN_MAX_RANK];
-    check_kiln(kiln_context_get_shape(run->context, info->name, shape));
+    require_success(kiln_context_get_shape(run->context, info->name, shape));
     for (int axis = 0; axis < info->rank; axis++)
         if (shape[axis] < 0)
             return false;
@@ -87,7 +87,7 @@ static bool bind_output(Run *run, int index) {
         bind(run, name, &output);
         return true;
     }
-    check_kiln(kiln_context_unbind(run->context, name));
+    require_success(kiln_context_unbind(run->context, name));
     run->needs_host = true;
     return false;
 }
@@ -95,8 +95,8 @@ static bool bind_output(Run *run, int index) {
 static void copy_output(const Run *run, int index) {
     Buffer output = {0};
     get_output(run, index, &output);
-    check_kiln(kiln_context_read(run->context, kiln_engine_output(run->variant->engine, index)->name,
-                                 (void *)output.tensor.data, output.tensor.size, output.memory));
+    require_success(kiln_context_read(run->context, kiln_engine_output(run->variant->engine, index)->name,
+                                      (void *)output.tensor.data, output.tensor.size, output.memory));
 }
 
 static void run_on_gpu(const Run *run, int gpu, bool waits) {
@@ -110,7 +110,7 @@ static void run_on_gpu(const Run *run, int gpu, bool waits) {
         status = kiln_context_synchronize(run->context);
     else
         gpu_note_queued_run(gpu);
-    check_kiln(status);
+    require_success(status);
 }
 
 void part_run(Part *part, OrtKernelContext *call, bool waits) {
@@ -126,7 +126,7 @@ void part_run(Part *part, OrtKernelContext *call, bool waits) {
         if (!bind_output(&run, i))
             copied[n_copied++] = i;
     if (gpu == NO_GPU)
-        check_kiln(kiln_context_run(run.context));
+        require_success(kiln_context_run(run.context));
     else
         run_on_gpu(&run, gpu, waits || run.needs_host);
     for (int i = 0; i < n_copied; i++)

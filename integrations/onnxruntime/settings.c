@@ -19,7 +19,6 @@ static const struct {
     {"workspace", "workspace"},
     {"disable", "disable"},
 };
-enum { N_BUILD_OPTIONS = sizeof build_options / sizeof *build_options };
 
 const char *settings_device_name(int gpu) { return gpu == NO_GPU ? "cpu" : scratch_text("cuda:%d", gpu); }
 
@@ -41,7 +40,7 @@ static void read_shapes(Settings *settings, const char *value) {
             entry->profile = profile;
             memcpy(entry->input, text, length);
             if (!equals || !shape_range_parse(equals + 1, &entry->range))
-                fail(ORT_INVALID_ARGUMENT,
+                fail(KILN_INVALID_ARGUMENT,
                      "\"shapes\" takes NAME=SHAPE or NAME=MIN:OPT:MAX, such as x=1x3:8x3:64x3, not \"%s\"", text);
         }
     }
@@ -60,7 +59,7 @@ void settings_check_inputs(const Settings *settings, Values inputs) {
         while (i < inputs.count && strcmp(value_name(inputs.items[i]), entry->input) != 0)
             i++;
         if (i == inputs.count)
-            fail(ORT_INVALID_ARGUMENT, "\"shapes\" names \"%s\", but the model has no such input", entry->input);
+            fail(KILN_INVALID_ARGUMENT, "\"shapes\" names \"%s\", but the model has no such input", entry->input);
     }
 }
 
@@ -80,8 +79,8 @@ static void set_shapes(const Settings *settings, kiln_network *network, kiln_opt
             continue;
         n_profiles += entry->profile != last_given;
         last_given = entry->profile;
-        check_kiln(kiln_options_set_shape(options, n_profiles - 1, entry->input, entry->range.rank, entry->range.min,
-                                          entry->range.opt, entry->range.max));
+        require_success(kiln_options_set_shape(options, n_profiles - 1, entry->input, entry->range.rank,
+                                               entry->range.min, entry->range.opt, entry->range.max));
     }
 }
 
@@ -109,14 +108,14 @@ static void destroy_options(void *options) { kiln_options_destroy(options); }
 
 kiln_options *settings_options(const Settings *settings, kiln_network *network) {
     kiln_options *options;
-    check_kiln(kiln_options_create(&options));
+    require_success(kiln_options_create(&options));
     defer(destroy_options, options);
     set_log(settings, options);
-    check_kiln(kiln_options_set(options, "device", settings_device_name(settings->gpu)));
-    for (int i = 0; i < N_BUILD_OPTIONS; i++) {
+    require_success(kiln_options_set(options, "device", settings_device_name(settings->gpu)));
+    for (int i = 0; i < COUNT(build_options); i++) {
         const char *value = settings_entry(settings, scratch_text(PREFIX "%s", build_options[i].name));
         if (value)
-            check_kiln(kiln_options_set(options, build_options[i].kiln_name, value));
+            require_success(kiln_options_set(options, build_options[i].kiln_name, value));
     }
     if (network)
         set_shapes(settings, network, options);
@@ -129,7 +128,7 @@ kiln_options *settings_options(const Settings *settings, kiln_network *network) 
 static void check_device(const Settings *settings, const char *asked) {
     const char *chosen = settings_device_name(settings->gpu);
     if (strcasecmp(asked, "auto") != 0 && strcasecmp(strcasecmp(asked, "cuda") ? asked : "cuda:0", chosen) != 0)
-        fail(ORT_INVALID_ARGUMENT,
+        fail(KILN_INVALID_ARGUMENT,
              "the options ask for the device %s, but the session was given Kiln's %s; choose among the host's EP "
              "devices by their metadata \"device\"",
              asked, chosen);
@@ -140,17 +139,17 @@ static void read_stream(Settings *settings, const char *value) {
     settings->user_stream = (void *)(uintptr_t)strtoull(value, &end, 0); // NOLINT(performance-no-int-to-ptr)
     settings->has_user_stream = true;
     if (!isdigit((unsigned char)*value) || *end)
-        fail(ORT_INVALID_ARGUMENT, "\"user_compute_stream\" takes the address of a CUDA stream, not \"%s\"", value);
+        fail(KILN_INVALID_ARGUMENT, "\"user_compute_stream\" takes the address of a CUDA stream, not \"%s\"", value);
 }
 
 static void require_build_option(const char *name) {
     const char *names = "device, device_id, shapes, user_compute_stream";
-    for (int i = 0; i < N_BUILD_OPTIONS; i++) {
+    for (int i = 0; i < COUNT(build_options); i++) {
         if (!strcmp(name, build_options[i].name))
             return;
         names = scratch_text("%s, %s", names, build_options[i].name);
     }
-    fail(ORT_INVALID_ARGUMENT, PROVIDER_NAME " has no option \"%s\"; it has %s", name, names);
+    fail(KILN_INVALID_ARGUMENT, PROVIDER_NAME " has no option \"%s\"; it has %s", name, names);
 }
 
 static void read_option(Settings *settings, const char *name, const char *value) {

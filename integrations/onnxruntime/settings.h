@@ -35,6 +35,6 @@ int settings_input_rank(const Settings *settings, const char *input);
 // Fails if "shapes" names what is no input of the model.
 void settings_check_inputs(const Settings *settings, Values inputs);
 
-// These two last until the innermost GUARD ends. `network` is NULL for loading an engine.
+// These two last until the innermost CATCH ends. `network` is NULL for loading an engine.
 kiln_options *settings_options(const Settings *settings, kiln_network *network);
 const char *settings_device_name(int gpu);

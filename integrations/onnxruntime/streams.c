@@ -42,18 +42,18 @@ static void copy(const OrtValue *from, OrtValue *to, OrtSyncStream *stream) {
     const int gpu = (int)ort.MemoryDevice_GetDeviceId(is_gpu(device) ? device : ort.Value_GetMemoryDevice(to));
     const kiln_tensor source = tensor_read(from), target = tensor_read(to);
     if (source.size != target.size)
-        fail(ORT_INVALID_ARGUMENT, "%zu bytes cannot be copied into a tensor of %zu", source.size, target.size);
+        fail(KILN_INVALID_ARGUMENT, "%zu bytes cannot be copied into a tensor of %zu", source.size, target.size);
     void *native = stream ? ort.SyncStream_GetHandle(stream) : NULL;
     if (!stream)
-        check_kiln(gpu_finish_queued_runs(gpu));
-    check_kiln(kiln_gpu_copy(gpu, (void *)target.data, source.data, source.size, native));
-    check_kiln(kiln_gpu_stream_synchronize(gpu, native));
+        require_success(gpu_finish_queued_runs(gpu));
+    require_success(kiln_gpu_copy(gpu, (void *)target.data, source.data, source.size, native));
+    require_success(kiln_gpu_stream_synchronize(gpu, native));
 }
 
 static OrtStatus *copy_tensors(OrtDataTransferImpl *self, const OrtValue **from, OrtValue **to, OrtSyncStream **streams,
                                size_t count) {
     (void)self;
-    RETURN_GUARDED(for (size_t i = 0; i < count; i++) copy(from[i], to[i], streams ? streams[i] : NULL));
+    RETURN_TO_HOST(for (size_t i = 0; i < count; i++) copy(from[i], to[i], streams ? streams[i] : NULL));
 }
 
 static void keep_transfer(OrtDataTransferImpl *self) { (void)self; }
@@ -109,7 +109,7 @@ static OrtSyncNotificationImpl *new_notification(int gpu) {
 }
 
 static OrtStatus *create_notification(OrtSyncStreamImpl *self, OrtSyncNotificationImpl **notification) {
-    RETURN_GUARDED(*notification = new_notification(((Stream *)self)->gpu));
+    RETURN_TO_HOST(*notification = new_notification(((Stream *)self)->gpu));
 }
 
 static void release_stream(OrtSyncStreamImpl *self) {
@@ -152,6 +152,6 @@ OrtSyncStreamImpl *gpu_stream_create(int gpu) {
     if (!status)
         return &stream->calls;
     free(stream);
-    check_kiln(status);
+    require_success(status);
     return NULL;
 }

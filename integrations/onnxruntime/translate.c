@@ -2,19 +2,16 @@
 
 #include <string.h>
 
-static void end_translation(void *resource) {
-    Translation *translation = resource;
-    name_table_free(&translation->main.values);
-    name_table_free(&translation->rankless);
-    kiln_network_destroy(translation->network);
-}
+static void end_translation(void *translation) { kiln_network_destroy(((Translation *)translation)->network); }
 
 Translation *translation_create(const OrtGraph *graph, const Settings *settings, kiln_ownership ownership) {
     Translation *translation = SCRATCH(Translation, 1);
-    *translation = (Translation){.settings = settings, .ownership = ownership};
+    *translation =
+        (Translation){.settings = settings, .ownership = ownership, .rankless = table_create(arena_of_catch())};
     defer(end_translation, translation);
-    check_kiln(kiln_network_create(graph_opset(graph), NULL, &translation->network));
-    translation->main = (Scope){translation, .graph = kiln_network_graph(translation->network)};
+    require_success(kiln_network_create(graph_opset(graph), NULL, &translation->network));
+    translation->main =
+        (Scope){translation, NULL, kiln_network_graph(translation->network), table_create(arena_of_catch())};
     return translation;
 }
 
@@ -30,8 +27,8 @@ int64_t *open_shape(int rank) {
 static kiln_value *add_constant(Scope *scope, const OrtValueInfo *info) {
     const kiln_tensor tensor = value_initializer(info);
     kiln_value *value;
-    check_kiln(kiln_graph_add_constant(scope->graph, &tensor, scope->translation->ownership, &value));
-    name_table_put(&scope->values, tensor.name, value);
+    require_success(kiln_graph_add_constant(scope->graph, &tensor, scope->translation->ownership, &value));
+    table_put_string(scope->values, tensor.name, value);
     return value;
 }
 
@@ -39,16 +36,16 @@ static kiln_value *add_input(Translation *translation, const OrtValueInfo *info)
     const char *name = value_name(info);
     ValueType type = value_type(info);
     if (!type.dtype)
-        fail(ORT_EP_FAIL, "\"%s\" is not a tensor of a type that Kiln takes", name);
+        fail(KILN_UNSUPPORTED, "\"%s\" is not a tensor of a type that Kiln takes", name);
     if (type.rank < 0) {
         type.rank = settings_input_rank(translation->settings, name);
         type.shape = open_shape(type.rank);
     }
     kiln_value *value;
-    check_kiln(kiln_graph_add_input(translation->main.graph, name, type.dtype, type.rank, type.shape, type.size_names,
-                                    &value));
-    name_table_put(&translation->main.values, name, value);
-    name_table_put(&translation->rankless, name, type.rank < 0 ? value : NULL);
+    require_success(kiln_graph_add_input(translation->main.graph, name, type.dtype, type.rank, type.shape,
+                                         type.size_names, &value));
+    table_put_string(translation->main.values, name, value);
+    table_put_string(translation->rankless, name, type.rank < 0 ? value : NULL);
     translation->lacks_ranks |= type.rank < 0;
     return value;
 }
@@ -60,10 +57,10 @@ static kiln_value *resolve(Scope *scope, const OrtValueInfo *info) {
         return NULL;
     kiln_value *value = NULL;
     for (; scope && !value; scope = scope->outer)
-        value = name_table_get(&scope->values, name);
+        value = table_get_string(scope->values, name);
     if (!value)
         value = value_is_constant(info) ? add_constant(&translation->main, info) : add_input(translation, info);
-    translation->reads_rankless |= name_table_get(&translation->rankless, name) == value;
+    translation->reads_rankless |= table_get_string(translation->rankless, name) == value;
     return value;
 }
 
@@ -75,7 +72,7 @@ static kiln_value **resolve_all(Scope *scope, Values infos) {
 }
 
 static void set_outputs(Scope *scope, Values outputs) {
-    check_kiln(kiln_graph_set_outputs(scope->graph, (int)outputs.count, resolve_all(scope, outputs)));
+    require_success(kiln_graph_set_outputs(scope->graph, (int)outputs.count, resolve_all(scope, outputs)));
 }
 
 void translation_set_outputs(Translation *translation, Values outputs) { set_outputs(&translation->main, outputs); }
@@ -86,19 +83,18 @@ static kiln_node *add_node(Scope *scope, const OrtNode *node);
 
 static kiln_graph *add_body(Scope *outer, const OrtGraph *body) {
     Scope *scope = SCRATCH(Scope, 1);
-    *scope = (Scope){outer->translation, outer};
-    defer(name_table_free, &scope->values);
-    check_kiln(kiln_graph_create(outer->graph, &scope->graph));
+    *scope = (Scope){outer->translation, outer, .values = table_create(arena_of_catch())};
+    require_success(kiln_graph_create(outer->graph, &scope->graph));
     const Values initializers = graph_initializers(body), inputs = graph_inputs(body);
     for (size_t i = 0; i < initializers.count; i++)
         add_constant(scope, initializers.items[i]);
     for (size_t i = 0; i < inputs.count; i++) {
         const char *name = value_name(inputs.items[i]);
-        if (name_table_get(&scope->values, name))
+        if (table_get_string(scope->values, name))
             continue; // old files list initializers as inputs too
         kiln_value *value;
-        check_kiln(kiln_graph_add_input(scope->graph, name, 0, -1, NULL, NULL, &value));
-        name_table_put(&scope->values, name, value);
+        require_success(kiln_graph_add_input(scope->graph, name, 0, -1, NULL, NULL, &value));
+        table_put_string(scope->values, name, value);
     }
     const Nodes nodes = graph_nodes(body);
     for (size_t i = 0; i < nodes.count; i++)
@@ -116,7 +112,7 @@ static const OrtGraph *body_named(const OrtNode *node, const char *name) {
     for (size_t i = 0; i < count; i++)
         if (!strcmp(names[i], name))
             return bodies[i];
-    fail(ORT_EP_FAIL, "ONNX Runtime does not give the body \"%s\"", name);
+    fail(KILN_UNSUPPORTED, "ONNX Runtime does not give the body \"%s\"", name);
 }
 
 static const kiln_attribute *translate_attributes(Scope *scope, const OrtNode *node, Attributes given) {
@@ -147,7 +143,7 @@ static void refuse_changing_rank(const Scope *scope, const kiln_node_spec *spec,
     if (!scope->outer)
         kiln_status_free(kiln_value_info(*spec->inputs, &inferred));
     if (!inferred || !is_fixed(inferred->rank, inferred->shape))
-        fail(ORT_EP_FAIL, "a Squeeze without axes may give another rank in each run");
+        fail(KILN_UNSUPPORTED, "a Squeeze without axes may give another rank in each run");
 }
 
 static kiln_node *add_node(Scope *scope, const OrtNode *node) {
@@ -167,12 +163,12 @@ static kiln_node *add_node(Scope *scope, const OrtNode *node) {
     refuse_changing_rank(scope, &spec, inputs);
     spec.attributes = translate_attributes(scope, node, attributes);
     kiln_node *added;
-    check_kiln(kiln_graph_add_node(scope->graph, &spec, &added));
+    require_success(kiln_graph_add_node(scope->graph, &spec, &added));
     for (int i = 0; i < spec.output_count; i++) {
         kiln_value *value = kiln_node_output(added, i);
-        name_table_put(&scope->values, names[i], value);
+        table_put_string(scope->values, names[i], value);
         if (!scope->outer && scope->translation->reads_rankless)
-            name_table_put(&scope->translation->rankless, names[i], value);
+            table_put_string(scope->translation->rankless, names[i], value);
     }
     return added;
 }
@@ -185,5 +181,5 @@ kiln_node *translate_node(Translation *translation, const OrtNode *node) {
 void translation_drop(Translation *translation, const OrtNode *node) {
     const Values outputs = node_outputs(node);
     for (size_t i = 0; i < outputs.count; i++)
-        name_table_put(&translation->main.values, value_name(outputs.items[i]), NULL);
+        table_put_string(translation->main.values, value_name(outputs.items[i]), NULL);
 }

@@ -1,6 +1,7 @@
 // From the host's nodes to a network of Kiln's.
 #pragma once
 
+#include "base/table.h"
 #include "settings.h"
 
 // The values of one graph or body, by name.
@@ -8,7 +9,7 @@ typedef struct Scope {
     struct Translation *translation;
     struct Scope *outer;
     kiln_graph *graph;
-    NameTable values;
+    Table *values;
 } Scope;
 
 typedef struct Translation {
@@ -16,12 +17,12 @@ typedef struct Translation {
     const Settings *settings;
     kiln_ownership ownership;
     Scope main;
-    NameTable rankless;  // the inputs whose rank is not known, and all that follows from them
+    Table *rankless;     // the inputs whose rank is not known, and all that follows from them
     bool lacks_ranks;    // there is such an input
     bool reads_rankless; // of the node that was translated last
 } Translation;
 
-// It lasts until the innermost GUARD ends. `graph` gives the version of the operators.
+// It lasts until the innermost CATCH ends. `graph` gives the version of the operators.
 Translation *translation_create(const OrtGraph *graph, const Settings *settings, kiln_ownership ownership);
 // What the node reads, and no earlier one has made, becomes a constant or an input. Fails if Kiln lacks the operator.
 kiln_node *translate_node(Translation *translation, const OrtNode *node);
@@ -29,5 +30,5 @@ kiln_node *translate_node(Translation *translation, const OrtNode *node);
 void translation_drop(Translation *translation, const OrtNode *node);
 void translation_set_outputs(Translation *translation, Values outputs);
 
-// One whose sizes are all dynamic, until the innermost GUARD ends.
+// One whose sizes are all dynamic, until the innermost CATCH ends.
 int64_t *open_shape(int rank);

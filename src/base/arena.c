@@ -117,12 +117,14 @@ Arena *arena_create(Arena *parent) {
     return arena;
 }
 
-Arena *arena_scratch(void) {
+Arena *arena_of_catch(void) {
     Trap *trap = trap_current();
     if (!trap->scratch)
         trap->scratch = arena_create(NULL);
-    return arena_create(trap->scratch);
+    return trap->scratch;
 }
+
+Arena *arena_scratch(void) { return arena_create(arena_of_catch()); }
 
 void arena_destroy(Arena *arena) {
     if (!arena)

@@ -7,7 +7,9 @@ typedef struct Arena Arena;
 
 // A child is destroyed with its parent, or earlier by hand. `parent` may be NULL.
 Arena *arena_create(Arena *parent);
-// An arena that ends with the innermost CATCH of this thread, or earlier by hand.
+// The one arena that all of this thread's innermost CATCH shares, and that ends with it.
+Arena *arena_of_catch(void);
+// A new child of that, which may be destroyed or adopted earlier.
 Arena *arena_scratch(void);
 // Runs the cleanups and destroys the children, newest first. Accepts NULL.
 void arena_destroy(Arena *arena);

@@ -25,11 +25,11 @@ kiln_status status_create(kiln_code code, const char *format, ...) PRINTF_LIKE(2
 // Takes over `status`, and returns it with "<text>: " before its message.
 kiln_status status_prefix(kiln_status status, const char *format, ...) PRINTF_LIKE(2, 3);
 
-// One CATCH. Only that macro and arena_scratch() need these.
+// One CATCH. Only that macro and arena_of_catch() need these.
 typedef struct Trap {
     jmp_buf jump;
     struct Trap *outer;
-    struct Arena *volatile scratch; // the parent of arena_scratch()'s arenas
+    struct Arena *volatile scratch; // made when it is first asked for
     kiln_status volatile status;
 } Trap;
 
