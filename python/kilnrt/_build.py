@@ -29,7 +29,9 @@ Model = Source | Network
 NativeSource = str | memoryview | _native.Network
 
 # An ONNX model whose one input is its output. Its engine gives access to the device before a real one exists.
-EMPTY_MODEL = bytes.fromhex("0808 3a12 5a0b 0a0178 1206 0a04 0801 1200 6203 0a0178 4202 1011")
+EMPTY_MODEL = bytes.fromhex(
+    "0807 3a1d 120167 5a0b 0a0178 1206 0a04 0801 1200 620b 0a0178 1206 0a04 0801 1200 4204 0a00 100d"
+)
 
 
 def _native_source(model: Model | NativeSource) -> NativeSource:

@@ -4,15 +4,11 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from ._build import EMPTY_MODEL
 from ._errors import Error, ErrorCode
 from ._files import shipped
 
 NAME = "KilnExecutionProvider"
-
-# An ONNX model whose one input is also its output.
-_EMPTY_MODEL = (
-    b"\x08\x07:\x19\x12\x01gZ\t\n\x01x\x12\x04\n\x02\x08\x01b\t\n\x01x\x12\x04\n\x02\x08\x01B\x04\n\x00\x10\r"
-)
 
 _defaults: dict[str, str] = {}
 
@@ -60,7 +56,7 @@ def _copy(session_options: Any) -> Any:
         return host.SessionOptions()
     is_profiled, session_options.enable_profiling = session_options.enable_profiling, False  # it would write a file
     try:
-        copy = host.InferenceSession(session_options, _EMPTY_MODEL, False, False).session_options
+        copy = host.InferenceSession(session_options, EMPTY_MODEL, False, False).session_options
     finally:
         session_options.enable_profiling = is_profiled
     copy.enable_profiling = is_profiled
