@@ -130,13 +130,18 @@ kiln_status kiln_gpu_stream_create(int gpu, void **stream) {
     RETURN_DRIVER_CALL(gpu, cuStreamCreate((CUstream *)stream, CU_STREAM_DEFAULT), "create a stream");
 }
 
-static kiln_status destroy_stream(int gpu, void *stream) {
-    RETURN_DRIVER_CALL(gpu, cuStreamDestroy(stream), "destroy a stream");
+// It must not need memory, as enter_gpu does.
+static void destroy_stream(Device *device, void *stream) {
+    gpu_enter(device);
+    (void)driver.cuStreamDestroy(stream);
+    gpu_leave(device);
 }
 
 void kiln_gpu_stream_destroy(int gpu, void *stream) {
+    kiln_status status = NULL;
     if (stream)
-        kiln_status_free(destroy_stream(gpu, stream));
+        CATCH(status, destroy_stream(open_gpu(gpu), stream));
+    kiln_status_free(status);
 }
 
 static bool stream_is_capturing(int gpu, void *stream) {
