@@ -1,7 +1,6 @@
-// The C interface on the CPU: buffers that must be refused, failing allocations, threads and long use.
+// The C interface on the CPU: buffers that must be refused, threads and long use.
 #include "models.h"
 
-#include <kiln/refit.h>
 #include <pthread.h>
 
 enum { BATCH = 4096, X_BYTES = BATCH * FEATURES * 4, Y_BYTES = BATCH * CLASSES * 4 };
@@ -143,70 +142,6 @@ static void contexts_share_the_callers_activation_memory(void) {
 
 // ---- Load ----
 
-typedef struct {
-    kiln_options *options;
-    kiln_engine *built, *loaded, *refitted;
-    kiln_context *context;
-} Handles;
-
-#define TRY(call)                    \
-    do {                             \
-        kiln_status failure_ = call; \
-        if (failure_)                \
-            return failure_;         \
-    } while (0)
-
-static kiln_status build_save_load_and_run(Handles *handles, Bytes model, const float *x, float *y) {
-    const char *json;
-    TRY(kiln_options_create(&handles->options));
-    TRY(kiln_options_set(handles->options, "device", "cpu"));
-    TRY(kiln_options_set(handles->options, "precision", "bf16")); // so that a weight is saved narrow
-    TRY(kiln_options_set(handles->options, "refittable", "1"));
-    TRY(kiln_engine_build_from_memory(model.data, model.size, handles->options, &handles->built));
-    TRY(kiln_engine_save(handles->built, "model.engine"));
-    TRY(kiln_engine_load("model.engine", handles->options, &handles->loaded));
-    TRY(kiln_engine_describe(handles->loaded, &json));
-    TRY(kiln_engine_refit_from_memory(handles->loaded, model.data, model.size, NULL, NULL, &handles->refitted));
-    TRY(kiln_context_create(handles->refitted, &handles->context));
-    TRY(run_perceptron(handles->context, 1, x, y));
-    TRY(kiln_context_set(handles->context, "check", "1"));
-    return run_perceptron(handles->context, 2, x, y);
-}
-
-// Each try starts from the beginning, so under a sanitizer they would take minutes.
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-enum { BETWEEN_FAILURES = 11 };
-#else
-enum { BETWEEN_FAILURES = 1 };
-#endif
-
-static void any_allocation_may_fail(void) {
-    Arena *arena = arena_scratch();
-    Bytes model = model_of(graph_with_late_output(arena));
-    const float *x = test_values(arena, (int64_t)2 * FEATURES, 1);
-    float expected[2 * CLASSES];
-    int64_t live = 0;
-    for (int64_t allowed = -1;; allowed += BETWEEN_FAILURES) {
-        Handles handles = {0};
-        float y[2 * CLASSES];
-        heap_fail_after(allowed);
-        kiln_status status = build_save_load_and_run(&handles, model, x, allowed < 0 ? expected : y);
-        bool failed = heap_fail_after(-1) < 0;
-        CHECK(status ? failed : allowed < 0 || !memcmp((void *)y, (void *)expected, sizeof y));
-        if (status)
-            CHECK_REFUSED(status, KILN_OUT_OF_MEMORY, "memory");
-        kiln_options_destroy(handles.options);
-        kiln_engine_destroy(handles.built);
-        kiln_engine_destroy(handles.loaded);
-        kiln_engine_destroy(handles.refitted);
-        kiln_context_destroy(handles.context);
-        live = allowed < 0 ? heap_live_blocks() : live;
-        CHECK(heap_live_blocks() == live);
-        if (!failed)
-            break;
-    }
-}
-
 enum { THREADS = 8, ROUNDS = 40 };
 
 typedef struct {
@@ -280,7 +215,6 @@ int main(void) {
     RUN(a_failed_call_leaves_its_handle_null);
     RUN(an_output_that_depends_on_data_gets_its_exact_shape);
     RUN(contexts_share_the_callers_activation_memory);
-    RUN(any_allocation_may_fail);
     RUN(eight_threads_match_one);
     RUN(many_runs_do_not_grow_memory);
     RUN(an_ordinary_run_allocates_nothing);

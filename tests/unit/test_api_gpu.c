@@ -124,6 +124,44 @@ static void a_full_device_names_the_largest_users(void) {
     CHECK(resources() == 0);
 }
 
+// The first call that gets far enough opens the GPU for good, so this comes before the others that do.
+static void opening_a_gpu_survives_any_failed_allocation(void) {
+    int times_grown = 0;
+    kiln_code code = KILN_OUT_OF_MEMORY;
+    for (int64_t allowed = 0; code == KILN_OUT_OF_MEMORY; allowed++) {
+        const int64_t live = heap_live_blocks();
+        heap_fail_after(allowed);
+        kiln_status status = kiln_gpu_synchronize(0);
+        heap_fail_after(-1);
+        code = kiln_status_code(status);
+        kiln_status_free(status);
+        times_grown += heap_live_blocks() != live;
+    }
+    CHECK(code == KILN_OK && times_grown == 1);
+}
+
+static void free_data(void *data) { kiln_gpu_free(0, data); }
+static void destroy_stream(void *stream) { kiln_gpu_stream_destroy(0, stream); }
+
+static void copy_on_a_stream(void) {
+    Arena *arena = arena_scratch();
+    int is_capturing = 1;
+    void *data, *stream;
+    require_success(kiln_gpu_allocate(0, sizeof is_capturing, &data));
+    arena_defer(arena, free_data, data);
+    require_success(kiln_gpu_stream_create(0, &stream));
+    arena_defer(arena, destroy_stream, stream);
+    require_success(kiln_gpu_stream_is_capturing(0, stream, &is_capturing));
+    require_success(kiln_gpu_copy(0, data, &is_capturing, sizeof is_capturing, stream));
+    require_success(kiln_gpu_stream_synchronize(0, stream));
+}
+
+static void memory_and_streams_survive_any_failed_allocation(void) {
+    const int64_t held = resources();
+    check_any_allocation_may_fail(copy_on_a_stream, 1);
+    CHECK(resources() == held);
+}
+
 static void memory_and_streams_need_no_engine(void) {
     const int64_t before = resources();
     const char text[] = "there and back";
@@ -180,6 +218,8 @@ int main(void) {
     RUN(bad_pointers_are_refused_before_any_launch);
     RUN(rotating_buffers_replay_graphs);
     RUN(a_full_device_names_the_largest_users);
+    RUN(opening_a_gpu_survives_any_failed_allocation);
+    RUN(memory_and_streams_survive_any_failed_allocation);
     RUN(memory_and_streams_need_no_engine);
     RUN(a_callers_event_is_recorded);
     RUN(after_a_fault_calls_explain_and_teardown_is_clean);

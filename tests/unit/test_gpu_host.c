@@ -379,16 +379,8 @@ static void exercise(void) {
 }
 
 static void test_no_failed_allocation_leaks(void) {
-    bool has_failed = true;
-    for (volatile int64_t successes = 0; has_failed; successes++) {
-        heap_fail_after(successes);
-        kiln_status status;
-        CATCH(status, exercise());
-        has_failed = heap_fail_after(-1) < 0;
-        CHECK(!status || kiln_status_code(status) == KILN_OUT_OF_MEMORY);
-        kiln_status_free(status);
-        CHECK(resources() == 0);
-    }
+    check_any_allocation_may_fail(exercise, 1);
+    CHECK(resources() == 0);
 }
 
 static void test_a_fault_sticks(void) {

@@ -254,20 +254,7 @@ static void infer_and_write(void) {
     kiln_status_free(status);
 }
 
-static void any_allocation_may_fail(void) {
-    const int64_t live = heap_live_blocks();
-    for (int64_t allowed = 0;; allowed++) {
-        kiln_status status;
-        heap_fail_after(allowed);
-        CATCH(status, infer_and_write());
-        const bool has_failed = heap_fail_after(-1) < 0;
-        CHECK(!status || (has_failed && kiln_status_code(status) == KILN_OUT_OF_MEMORY));
-        kiln_status_free(status);
-        CHECK(heap_live_blocks() == live);
-        if (!has_failed)
-            break;
-    }
-}
+static void any_allocation_may_fail(void) { check_any_allocation_may_fail(infer_and_write, 1); }
 
 int main(void) {
     RUN(types_are_known_as_it_grows_and_follow_a_changed_input);
