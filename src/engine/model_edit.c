@@ -1,12 +1,6 @@
-// Field numbers are those of onnx.proto.
 #include "engine/model_edit.h"
 
-enum { MODEL_GRAPH = 7, MODEL_FUNCTION = 25, FUNCTION_NODE = 7, FUNCTION_DEFAULT = 11 };
-enum { GRAPH_NODE = 1, GRAPH_INITIALIZER = 5, GRAPH_INPUT = 11, GRAPH_SPARSE = 15, DECLARATION_NAME = 1 };
-enum { NODE_INPUT = 1, NODE_OUTPUT = 2, NODE_OP_TYPE = 4, NODE_ATTRIBUTE = 5, NODE_DOMAIN = 7 };
-enum { ATTRIBUTE_NAME = 1, ATTRIBUTE_I = 3, ATTRIBUTE_T = 5, ATTRIBUTE_G = 6, ATTRIBUTE_LIST = 8 };
-enum { ATTRIBUTE_KIND = 20, ATTRIBUTE_SPARSE = 22, SPARSE_VALUES = 1, SPARSE_INDICES = 2 };
-enum { TENSOR_DIMS = 1, TENSOR_TYPE = 2, TENSOR_NAME = 8, TENSOR_RAW = 9, TENSOR_EXTERNAL = 13, TENSOR_LOCATION = 14 };
+#include "base/onnx_fields.h"
 
 typedef struct {
     Arena *arena; // ends with the edit
@@ -66,21 +60,21 @@ static const char *location_for(const Edit *edit, Bytes bytes, Shared *owner) {
 
 static void put_tensor(const Edit *edit, Message *outer, uint32_t number, const char *name, const kiln_tensor *tensor,
                        Shared *owner) {
-    enum { KEY = 1, VALUE = 2, EXTERNAL = 1 };
+    enum { EXTERNAL = 1 };
     Message message = message_create(edit->arena);
     for (int axis = 0; axis < tensor->rank; axis++)
-        message_put_int(&message, TENSOR_DIMS, tensor->shape[axis]);
-    message_put_int(&message, TENSOR_TYPE, tensor->dtype);
-    message_put_string(&message, TENSOR_NAME, name);
+        message_put_int(&message, FIELD_TENSOR_DIMS, tensor->shape[axis]);
+    message_put_int(&message, FIELD_TENSOR_TYPE, tensor->dtype);
+    message_put_string(&message, FIELD_TENSOR_NAME, name);
     const Bytes raw = {tensor->data, tensor->size};
     if (raw.size <= LARGEST_SMALL_TENSOR) {
-        message_put_bytes(&message, TENSOR_RAW, raw);
+        message_put_bytes(&message, FIELD_TENSOR_RAW, raw);
     } else {
         Message entry = message_create(edit->arena);
-        message_put_string(&entry, KEY, "location");
-        message_put_string(&entry, VALUE, location_for(edit, raw, owner));
-        message_put_message(&message, TENSOR_EXTERNAL, &entry);
-        message_put_int(&message, TENSOR_LOCATION, EXTERNAL);
+        message_put_string(&entry, FIELD_ENTRY_KEY, "location");
+        message_put_string(&entry, FIELD_ENTRY_VALUE, location_for(edit, raw, owner));
+        message_put_message(&message, FIELD_TENSOR_EXTERNAL, &entry);
+        message_put_int(&message, FIELD_TENSOR_LOCATION, EXTERNAL);
     }
     message_put_message(outer, number, &message);
 }
@@ -97,7 +91,7 @@ static void keep_tensor(const Edit *edit, Message *outer, const Field *field, co
 static void keep_field_tensor(const Edit *edit, Message *outer, const Field *field) {
     const Bytes message = field_bytes(field);
     const kiln_tensor tensor =
-        tensor_if_readable(&edit->reader, message, text_field(edit->arena, message, TENSOR_NAME));
+        tensor_if_readable(&edit->reader, message, text_field(edit->arena, message, FIELD_TENSOR_NAME));
     keep_tensor(edit, outer, field, &tensor);
 }
 
@@ -105,7 +99,7 @@ static void keep_sparse(const Edit *edit, Message *outer, const Field *sparse) {
     Message message = message_create(edit->arena);
     Field field;
     FOR_EACH_FIELD(field, field_bytes(sparse)) {
-        if ((field.number == SPARSE_VALUES || field.number == SPARSE_INDICES) && field.type == WIRE_BYTES)
+        if ((field.number == FIELD_SPARSE_VALUES || field.number == FIELD_SPARSE_INDICES) && field.type == WIRE_BYTES)
             keep_field_tensor(edit, &message, &field);
         else
             message_put_field(&message, &field);
@@ -124,38 +118,38 @@ bool is_part_of(const Table *weights, const char *name) {
 
 static void put_step_attribute(const Edit *edit, Message *node, const DecodeStep *step) {
     Message attribute = message_create(edit->arena);
-    message_put_string(&attribute, ATTRIBUTE_NAME, step->to ? "to" : "perm");
-    message_put_int(&attribute, ATTRIBUTE_KIND, step->to ? ATTRIBUTE_INT : ATTRIBUTE_INTS);
+    message_put_string(&attribute, FIELD_ATTRIBUTE_NAME, step->to ? "to" : "perm");
+    message_put_int(&attribute, FIELD_ATTRIBUTE_KIND, step->to ? ATTRIBUTE_INT : ATTRIBUTE_INTS);
     if (step->to)
-        message_put_int(&attribute, ATTRIBUTE_I, step->to);
+        message_put_int(&attribute, FIELD_ATTRIBUTE_INT, step->to);
     for (int axis = 0; axis < step->rank; axis++)
-        message_put_int(&attribute, ATTRIBUTE_LIST, step->permutation[axis]);
-    message_put_message(node, NODE_ATTRIBUTE, &attribute);
+        message_put_int(&attribute, FIELD_ATTRIBUTE_INTS, step->permutation[axis]);
+    message_put_message(node, FIELD_NODE_ATTRIBUTE, &attribute);
 }
 
 static void put_step(const Edit *edit, Message *graph, const DecodeStep *step, const char *input, const char *operand,
                      const char *output) {
     Message node = message_create(edit->arena);
-    message_put_string(&node, NODE_INPUT, input);
+    message_put_string(&node, FIELD_NODE_INPUT, input);
     if (operand)
-        message_put_string(&node, NODE_INPUT, operand);
+        message_put_string(&node, FIELD_NODE_INPUT, operand);
     else
         put_step_attribute(edit, &node, step);
-    message_put_string(&node, NODE_OUTPUT, output);
-    message_put_string(&node, NODE_OP_TYPE, step->op_type);
-    message_put_message(graph, GRAPH_NODE, &node);
+    message_put_string(&node, FIELD_NODE_OUTPUT, output);
+    message_put_string(&node, FIELD_NODE_OP_TYPE, step->op_type);
+    message_put_message(graph, FIELD_GRAPH_NODE, &node);
 }
 
 static void put_replacement(const Edit *edit, Message *graph, const char *name, const Replacement *replacement) {
     const int count = replacement->steps.count;
     const char *value = count ? arena_format(edit->arena, "%s" STORED_PART, name) : name;
-    put_tensor(edit, graph, GRAPH_INITIALIZER, value, &replacement->stored, replacement->owner);
+    put_tensor(edit, graph, FIELD_GRAPH_INITIALIZER, value, &replacement->stored, replacement->owner);
     for (int i = 0; i < count; i++) {
         const DecodeStep *step = &replacement->steps.items[i];
         const char *operand =
             step->operand ? arena_format(edit->arena, "%s" ONNX_PART_MARK "operand%d", name, i) : NULL;
         if (operand)
-            put_tensor(edit, graph, GRAPH_INITIALIZER, operand, step->operand, replacement->owner);
+            put_tensor(edit, graph, FIELD_GRAPH_INITIALIZER, operand, step->operand, replacement->owner);
         if (operand && step->to) {
             const char *wide = arena_format(edit->arena, "%s/wide", operand);
             put_step(edit, graph, &(DecodeStep){"Cast", .to = step->to}, operand, NULL, wide);
@@ -176,9 +170,9 @@ static void edit_attribute(const Edit *edit, Message *outer, const Field *attrib
     Field field;
     FOR_EACH_FIELD(field, field_bytes(attribute)) {
         switch (field.number) {
-        case ATTRIBUTE_T: keep_field_tensor(edit, &message, &field); break;
-        case ATTRIBUTE_SPARSE: keep_sparse(edit, &message, &field); break;
-        case ATTRIBUTE_G: edit_graph(edit, &message, &field); break;
+        case FIELD_ATTRIBUTE_TENSOR: keep_field_tensor(edit, &message, &field); break;
+        case FIELD_ATTRIBUTE_SPARSE: keep_sparse(edit, &message, &field); break;
+        case FIELD_ATTRIBUTE_GRAPH: edit_graph(edit, &message, &field); break;
         default: message_put_field(&message, &field); break;
         }
     }
@@ -188,14 +182,15 @@ static void edit_attribute(const Edit *edit, Message *outer, const Field *attrib
 // The tensor of a Constant node; its data is NULL for any other node.
 static Bytes constant_value(const Edit *edit, Bytes node) {
     Bytes value = {0};
-    const char *domain = text_field(edit->arena, node, NODE_DOMAIN);
-    if (strcmp(text_field(edit->arena, node, NODE_OP_TYPE), "Constant") != 0 ||
+    const char *domain = text_field(edit->arena, node, FIELD_NODE_DOMAIN);
+    if (strcmp(text_field(edit->arena, node, FIELD_NODE_OP_TYPE), "Constant") != 0 ||
         (*domain && strcmp(domain, "ai.onnx") != 0))
         return value;
     Field attribute, field;
     FOR_EACH_FIELD(attribute, node) {
-        for (Wire wire = wire_over(attribute.bytes); attribute.number == NODE_ATTRIBUTE && wire_next(&wire, &field);)
-            if (field.number == ATTRIBUTE_T)
+        for (Wire wire = wire_over(attribute.bytes);
+             attribute.number == FIELD_NODE_ATTRIBUTE && wire_next(&wire, &field);)
+            if (field.number == FIELD_ATTRIBUTE_TENSOR)
                 value = field_bytes(&field);
     }
     return value;
@@ -205,7 +200,7 @@ static void edit_node(const Edit *edit, Message *outer, const Field *node) {
     const Bytes bytes = field_bytes(node), value = edit->editor ? constant_value(edit, bytes) : (Bytes){0};
     if (value.data) {
         const kiln_tensor tensor =
-            tensor_if_readable(&edit->reader, value, text_field(edit->arena, bytes, NODE_OUTPUT));
+            tensor_if_readable(&edit->reader, value, text_field(edit->arena, bytes, FIELD_NODE_OUTPUT));
         const Replacement *replacement = edit->editor(edit->argument, &tensor, value.data);
         if (replacement) {
             put_replacement(edit, outer, tensor.name, replacement);
@@ -215,7 +210,7 @@ static void edit_node(const Edit *edit, Message *outer, const Field *node) {
     Message message = message_create(edit->arena);
     Field field;
     FOR_EACH_FIELD(field, bytes) {
-        if (field.number == NODE_ATTRIBUTE)
+        if (field.number == FIELD_NODE_ATTRIBUTE)
             edit_attribute(edit, &message, &field);
         else
             message_put_field(&message, &field);
@@ -236,7 +231,7 @@ static bool is_left_out(const Replaced *replaced, const char *name) {
 static void edit_initializer(const Edit *edit, Message *graph, const Field *field, const Replaced *replaced) {
     const Bytes message = field_bytes(field);
     const kiln_tensor tensor =
-        tensor_if_readable(&edit->reader, message, text_field(edit->arena, message, TENSOR_NAME));
+        tensor_if_readable(&edit->reader, message, text_field(edit->arena, message, FIELD_TENSOR_NAME));
     if (is_left_out(replaced, tensor.name))
         return;
     const Replacement *replacement = edit->editor ? edit->editor(edit->argument, &tensor, message.data) : NULL;
@@ -257,20 +252,20 @@ static void edit_graph(const Edit *edit, Message *outer, const Field *graph) {
     Field field;
     FOR_EACH_FIELD(field, field_bytes(graph)) {
         switch (field.number) {
-        case GRAPH_NODE:
-            if (!is_left_out(&replaced, text_field(edit->arena, field_bytes(&field), NODE_OUTPUT)))
+        case FIELD_GRAPH_NODE:
+            if (!is_left_out(&replaced, text_field(edit->arena, field_bytes(&field), FIELD_NODE_OUTPUT)))
                 edit_node(edit, &message, &field);
             break;
-        case GRAPH_INITIALIZER: edit_initializer(edit, &message, &field, &replaced); break;
-        case GRAPH_SPARSE: keep_sparse(edit, &message, &field); break;
-        case GRAPH_INPUT: break;
+        case FIELD_GRAPH_INITIALIZER: edit_initializer(edit, &message, &field, &replaced); break;
+        case FIELD_GRAPH_SPARSE_INITIALIZER: keep_sparse(edit, &message, &field); break;
+        case FIELD_GRAPH_INPUT: break;
         default: message_put_field(&message, &field); break;
         }
     }
     // Old exporters list the initializers as inputs too, which the output of a node must not be.
     FOR_EACH_FIELD(field, field_bytes(graph)) {
-        if (field.number == GRAPH_INPUT &&
-            !table_get_string(replaced.computed, text_field(edit->arena, field_bytes(&field), DECLARATION_NAME)))
+        if (field.number == FIELD_GRAPH_INPUT &&
+            !table_get_string(replaced.computed, text_field(edit->arena, field_bytes(&field), FIELD_DECLARATION_NAME)))
             message_put_field(&message, &field);
     }
     message_put_message(outer, graph->number, &message);
@@ -282,8 +277,8 @@ static void keep_function(Edit edit, Message *model, const Field *function) {
     Field field;
     FOR_EACH_FIELD(field, field_bytes(function)) {
         switch (field.number) {
-        case FUNCTION_NODE: edit_node(&edit, &message, &field); break;
-        case FUNCTION_DEFAULT: edit_attribute(&edit, &message, &field); break;
+        case FIELD_FUNCTION_NODE: edit_node(&edit, &message, &field); break;
+        case FIELD_FUNCTION_DEFAULT: edit_attribute(&edit, &message, &field); break;
         default: message_put_field(&message, &field); break;
         }
     }
@@ -300,8 +295,8 @@ EngineSource *model_edit(Arena *arena, const EngineSource *source, TensorEditor 
     Field field;
     FOR_EACH_FIELD(field, source->model) {
         switch (field.number) {
-        case MODEL_GRAPH: edit_graph(&edit, &model, &field); break;
-        case MODEL_FUNCTION: keep_function(edit, &model, &field); break;
+        case FIELD_MODEL_GRAPH: edit_graph(&edit, &model, &field); break;
+        case FIELD_MODEL_FUNCTION: keep_function(edit, &model, &field); break;
         default: message_put_field(&model, &field); break;
         }
     }

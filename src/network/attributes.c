@@ -1,6 +1,8 @@
 // Tensors, attributes and nodes, between the public structures and those of the ONNX reader.
 #include "network/network.h"
 
+#include "base/onnx_fields.h"
+
 #include <limits.h>
 
 static size_t packed_size(const kiln_tensor *tensor, const char *name) {
@@ -16,7 +18,6 @@ static size_t packed_size(const kiln_tensor *tensor, const char *name) {
 }
 
 OnnxTensor *tensor_from_public(Arena *arena, const kiln_tensor *tensor, kiln_ownership ownership) {
-    enum { DIMS = 1, DATA_TYPE = 2 };
     const char *name = tensor->name ? tensor->name : "";
     const size_t size = packed_size(tensor, name);
     if (tensor->size != size || (size && !tensor->data))
@@ -24,8 +25,8 @@ OnnxTensor *tensor_from_public(Arena *arena, const kiln_tensor *tensor, kiln_own
              tensor->data ? tensor->size : 0, size);
     Message header = message_create(arena);
     for (int axis = 0; axis < tensor->rank; axis++)
-        message_put_int(&header, DIMS, tensor->shape[axis]);
-    message_put_int(&header, DATA_TYPE, tensor->dtype);
+        message_put_int(&header, FIELD_TENSOR_DIMS, tensor->shape[axis]);
+    message_put_int(&header, FIELD_TENSOR_TYPE, tensor->dtype);
     OnnxTensor *result = NEW(arena, OnnxTensor);
     *result = (OnnxTensor){"", {header.text.data, header.text.size}, .raw = {tensor->data, size}};
     if (size && ownership != KILN_BORROW)

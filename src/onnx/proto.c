@@ -1,6 +1,6 @@
-// Field numbers are those of onnx.proto.
 #include "onnx/proto.h"
 
+#include "base/onnx_fields.h"
 #include "base/protobuf.h"
 
 typedef struct {
@@ -38,40 +38,37 @@ static void parse_name_into(Parser *p, const Field *field, NameList *list) {
 }
 
 static OnnxTensor *parse_tensor(Parser *p, Bytes message, bool sparse) {
-    enum { SPARSE_VALUES = 1, NAME = 8 };
     count_entry(p);
     OnnxTensor *tensor = NEW(p->arena, OnnxTensor);
     *tensor = (OnnxTensor){.name = "", .message = message, .sparse = sparse};
     Field field;
     FOR_EACH_FIELD(field, message) {
-        if (sparse && field.number == SPARSE_VALUES)
+        if (sparse && field.number == FIELD_SPARSE_VALUES)
             tensor->name = parse_tensor(p, field_bytes(&field), false)->name;
-        else if (!sparse && field.number == NAME)
+        else if (!sparse && field.number == FIELD_TENSOR_NAME)
             tensor->name = parse_name(p, &field);
     }
     return tensor;
 }
 
 static OnnxDim parse_dim(Parser *p, Bytes message) {
-    enum { VALUE = 1, PARAM = 2 };
     count_entry(p);
     OnnxDim dim = {.value = -1};
     Field field;
     FOR_EACH_FIELD(field, message) {
-        if (field.number == VALUE)
+        if (field.number == FIELD_DIM_VALUE)
             dim.value = field_int(&field);
-        else if (field.number == PARAM)
+        else if (field.number == FIELD_DIM_NAME)
             dim.name = parse_name(p, &field);
     }
     return dim;
 }
 
 static void parse_shape(Parser *p, Bytes message, OnnxType *type) {
-    enum { DIM = 1 };
     type->has_shape = true;
     Field field;
     FOR_EACH_FIELD(field, message) {
-        if (field.number != DIM)
+        if (field.number != FIELD_SHAPE_DIM)
             continue;
         OnnxDim dim = parse_dim(p, field_bytes(&field));
         VEC_PUSH(p->arena, &type->dims, dim);
@@ -79,12 +76,11 @@ static void parse_shape(Parser *p, Bytes message, OnnxType *type) {
 }
 
 static void parse_tensor_type(Parser *p, Bytes message, OnnxType *type) {
-    enum { ELEMENT = 1, SHAPE = 2 };
     Field field;
     FOR_EACH_FIELD(field, message) {
-        if (field.number == ELEMENT)
+        if (field.number == FIELD_CONTAINER_ELEMENT)
             type->element = field_int(&field);
-        else if (field.number == SHAPE)
+        else if (field.number == FIELD_CONTAINER_SHAPE)
             parse_shape(p, field_bytes(&field), type);
     }
 }
@@ -92,30 +88,28 @@ static void parse_tensor_type(Parser *p, Bytes message, OnnxType *type) {
 static void parse_type(Parser *p, Bytes message, OnnxType *type);
 
 static void parse_wrapped_type(Parser *p, Bytes message, OnnxType *type) {
-    enum { ELEMENT = 1 };
     Field field;
     FOR_EACH_FIELD(field, message) {
-        if (field.number == ELEMENT)
+        if (field.number == FIELD_CONTAINER_ELEMENT)
             parse_type(p, field_bytes(&field), type);
     }
 }
 
 static void parse_type(Parser *p, Bytes message, OnnxType *type) {
-    enum { TENSOR = 1, SEQUENCE = 4, MAP = 5, OPAQUE = 7, SPARSE = 8, OPTIONAL = 9 };
     Field field;
     FOR_EACH_FIELD(field, message) {
         switch (field.number) {
-        case TENSOR: parse_tensor_type(p, field_bytes(&field), type); break;
-        case MAP: type->unsupported = "a map"; break;
-        case OPAQUE: type->unsupported = "an opaque value"; break;
-        case SPARSE: type->unsupported = "a sparse tensor"; break;
-        case SEQUENCE:
-        case OPTIONAL:
-            if (type->sequence || (type->optional && field.number == OPTIONAL)) {
+        case FIELD_TYPE_TENSOR: parse_tensor_type(p, field_bytes(&field), type); break;
+        case FIELD_TYPE_MAP: type->unsupported = "a map"; break;
+        case FIELD_TYPE_OPAQUE: type->unsupported = "an opaque value"; break;
+        case FIELD_TYPE_SPARSE: type->unsupported = "a sparse tensor"; break;
+        case FIELD_TYPE_SEQUENCE:
+        case FIELD_TYPE_OPTIONAL:
+            if (type->sequence || (type->optional && field.number == FIELD_TYPE_OPTIONAL)) {
                 type->unsupported = "a nested sequence or optional";
                 break;
             }
-            *(field.number == SEQUENCE ? &type->sequence : &type->optional) = true;
+            *(field.number == FIELD_TYPE_SEQUENCE ? &type->sequence : &type->optional) = true;
             parse_wrapped_type(p, field_bytes(&field), type);
             break;
         default: break;
@@ -124,14 +118,13 @@ static void parse_type(Parser *p, Bytes message, OnnxType *type) {
 }
 
 static OnnxDeclaration parse_declaration(Parser *p, Bytes message) {
-    enum { NAME = 1, TYPE = 2 };
     count_entry(p);
     OnnxDeclaration declaration = {.name = ""};
     Field field;
     FOR_EACH_FIELD(field, message) {
-        if (field.number == NAME)
+        if (field.number == FIELD_DECLARATION_NAME)
             declaration.name = parse_name(p, &field);
-        else if (field.number == TYPE)
+        else if (field.number == FIELD_DECLARATION_TYPE)
             parse_type(p, field_bytes(&field), &declaration.type);
     }
     return declaration;
@@ -158,21 +151,24 @@ static OnnxGraph *parse_graph(Parser *p, Bytes message);
 
 // Returns the kind of value that the field holds, or 0.
 static AttributeKind parse_attribute_value(Parser *p, const Field *field, OnnxAttribute *attribute) {
-    enum { F = 2, I = 3, S = 4, T = 5, G = 6, FLOATS = 7, INTS = 8, STRINGS = 9, TYPE = 14, SPARSE = 22 };
     switch (field->number) {
-    case F: attribute->f = field_float(field); return ATTRIBUTE_FLOAT;
-    case I: attribute->i = field_int(field); return ATTRIBUTE_INT;
-    case S: attribute->s = field_bytes(field); return ATTRIBUTE_STRING;
-    case T: attribute->tensor = parse_tensor(p, field_bytes(field), false); return ATTRIBUTE_TENSOR;
-    case SPARSE: attribute->tensor = parse_tensor(p, field_bytes(field), true); return ATTRIBUTE_SPARSE_TENSOR;
-    case G: attribute->graph = parse_graph(p, field_bytes(field)); return ATTRIBUTE_GRAPH;
-    case FLOATS: parse_floats(p, field, &attribute->floats); return ATTRIBUTE_FLOATS;
-    case INTS: parse_ints(p, field, &attribute->ints); return ATTRIBUTE_INTS;
-    case STRINGS:
+    case FIELD_ATTRIBUTE_FLOAT: attribute->f = field_float(field); return ATTRIBUTE_FLOAT;
+    case FIELD_ATTRIBUTE_INT: attribute->i = field_int(field); return ATTRIBUTE_INT;
+    case FIELD_ATTRIBUTE_STRING: attribute->s = field_bytes(field); return ATTRIBUTE_STRING;
+    case FIELD_ATTRIBUTE_TENSOR:
+        attribute->tensor = parse_tensor(p, field_bytes(field), false);
+        return ATTRIBUTE_TENSOR;
+    case FIELD_ATTRIBUTE_SPARSE:
+        attribute->tensor = parse_tensor(p, field_bytes(field), true);
+        return ATTRIBUTE_SPARSE_TENSOR;
+    case FIELD_ATTRIBUTE_GRAPH: attribute->graph = parse_graph(p, field_bytes(field)); return ATTRIBUTE_GRAPH;
+    case FIELD_ATTRIBUTE_FLOATS: parse_floats(p, field, &attribute->floats); return ATTRIBUTE_FLOATS;
+    case FIELD_ATTRIBUTE_INTS: parse_ints(p, field, &attribute->ints); return ATTRIBUTE_INTS;
+    case FIELD_ATTRIBUTE_STRINGS:
         count_entry(p);
         VEC_PUSH(p->arena, &attribute->strings, field_bytes(field));
         return ATTRIBUTE_STRINGS;
-    case TYPE:
+    case FIELD_ATTRIBUTE_TYPE:
         count_entry(p);
         attribute->type = NEW(p->arena, OnnxType);
         parse_type(p, field_bytes(field), attribute->type);
@@ -182,15 +178,14 @@ static AttributeKind parse_attribute_value(Parser *p, const Field *field, OnnxAt
 }
 
 static void parse_attribute(Parser *p, Bytes message, AttributeList *list) {
-    enum { NAME = 1, KIND = 20, REFERENCE = 21 };
     OnnxAttribute attribute = {0};
     Field field;
     FOR_EACH_FIELD(field, message) {
-        if (field.number == NAME) {
+        if (field.number == FIELD_ATTRIBUTE_NAME) {
             attribute.name = parse_name(p, &field);
-        } else if (field.number == KIND) {
+        } else if (field.number == FIELD_ATTRIBUTE_KIND) {
             attribute.kind = field_int(&field);
-        } else if (field.number == REFERENCE) {
+        } else if (field.number == FIELD_ATTRIBUTE_REFERENCE) {
             const char *reference = parse_name(p, &field);
             attribute.reference = *reference ? reference : NULL;
         } else {
@@ -205,7 +200,6 @@ static void parse_attribute(Parser *p, Bytes message, AttributeList *list) {
 }
 
 static void parse_node(Parser *p, Bytes message, OnnxGraph *graph) {
-    enum { INPUT = 1, OUTPUT = 2, NAME = 3, OP_TYPE = 4, ATTRIBUTE = 5, DOMAIN = 7, OVERLOAD = 8 };
     if (++p->nodes > ONNX_MAX_NODES)
         fail(KILN_UNSUPPORTED, "the model has more than %d nodes, which is Kiln's limit", ONNX_MAX_NODES);
     OnnxNode *node = NEW(p->arena, OnnxNode);
@@ -213,13 +207,13 @@ static void parse_node(Parser *p, Bytes message, OnnxGraph *graph) {
     Field field;
     FOR_EACH_FIELD(field, message) {
         switch (field.number) {
-        case INPUT: parse_name_into(p, &field, &node->inputs); break;
-        case OUTPUT: parse_name_into(p, &field, &node->outputs); break;
-        case NAME: node->name = parse_name(p, &field); break;
-        case OP_TYPE: node->op_type = parse_name(p, &field); break;
-        case ATTRIBUTE: parse_attribute(p, field_bytes(&field), &node->attributes); break;
-        case DOMAIN: node->domain = parse_domain(p, &field); break;
-        case OVERLOAD: node->overload = parse_name(p, &field); break;
+        case FIELD_NODE_INPUT: parse_name_into(p, &field, &node->inputs); break;
+        case FIELD_NODE_OUTPUT: parse_name_into(p, &field, &node->outputs); break;
+        case FIELD_NODE_NAME: node->name = parse_name(p, &field); break;
+        case FIELD_NODE_OP_TYPE: node->op_type = parse_name(p, &field); break;
+        case FIELD_NODE_ATTRIBUTE: parse_attribute(p, field_bytes(&field), &node->attributes); break;
+        case FIELD_NODE_DOMAIN: node->domain = parse_domain(p, &field); break;
+        case FIELD_NODE_OVERLOAD: node->overload = parse_name(p, &field); break;
         default: break;
         }
     }
@@ -230,7 +224,6 @@ static void parse_node(Parser *p, Bytes message, OnnxGraph *graph) {
 }
 
 static OnnxGraph *parse_graph(Parser *p, Bytes message) {
-    enum { NODE = 1, INITIALIZER = 5, INPUT = 11, OUTPUT = 12, SPARSE_INITIALIZER = 15 };
     if (++p->depth > ONNX_MAX_NESTING)
         fail(KILN_UNSUPPORTED, "the model nests graphs more than %d deep, which is Kiln's limit", ONNX_MAX_NESTING);
     count_entry(p);
@@ -238,14 +231,14 @@ static OnnxGraph *parse_graph(Parser *p, Bytes message) {
     Field field;
     FOR_EACH_FIELD(field, message) {
         switch (field.number) {
-        case NODE: parse_node(p, field_bytes(&field), graph); break;
-        case INITIALIZER:
-        case SPARSE_INITIALIZER:
+        case FIELD_GRAPH_NODE: parse_node(p, field_bytes(&field), graph); break;
+        case FIELD_GRAPH_INITIALIZER:
+        case FIELD_GRAPH_SPARSE_INITIALIZER:
             VEC_PUSH(p->arena, &graph->initializers,
-                     parse_tensor(p, field_bytes(&field), field.number == SPARSE_INITIALIZER));
+                     parse_tensor(p, field_bytes(&field), field.number == FIELD_GRAPH_SPARSE_INITIALIZER));
             break;
-        case INPUT: VEC_PUSH(p->arena, &graph->inputs, parse_declaration(p, field_bytes(&field))); break;
-        case OUTPUT: VEC_PUSH(p->arena, &graph->outputs, parse_declaration(p, field_bytes(&field))); break;
+        case FIELD_GRAPH_INPUT: VEC_PUSH(p->arena, &graph->inputs, parse_declaration(p, field_bytes(&field))); break;
+        case FIELD_GRAPH_OUTPUT: VEC_PUSH(p->arena, &graph->outputs, parse_declaration(p, field_bytes(&field))); break;
         default: break;
         }
     }
@@ -256,14 +249,13 @@ static OnnxGraph *parse_graph(Parser *p, Bytes message) {
 
 // Sets `opset` if the import is of the default domain.
 static void parse_opset(Parser *p, Bytes message, int64_t *opset) {
-    enum { DOMAIN = 1, VERSION = 2 };
     const char *domain = "";
     int64_t version = 0;
     Field field;
     FOR_EACH_FIELD(field, message) {
-        if (field.number == DOMAIN)
+        if (field.number == FIELD_OPSET_DOMAIN)
             domain = parse_domain(p, &field);
-        else if (field.number == VERSION)
+        else if (field.number == FIELD_OPSET_VERSION)
             version = field_int(&field);
     }
     if (!*domain)
@@ -271,7 +263,6 @@ static void parse_opset(Parser *p, Bytes message, int64_t *opset) {
 }
 
 static OnnxFunction *parse_function(Parser *p, Bytes message) {
-    enum { NAME = 1, INPUT = 4, OUTPUT = 5, NODE = 7, OPSET = 9, DOMAIN = 10, DEFAULT = 11, OVERLOAD = 13 };
     count_entry(p);
     OnnxFunction *function = NEW(p->arena, OnnxFunction);
     function->name = function->domain = function->overload = "";
@@ -279,14 +270,14 @@ static OnnxFunction *parse_function(Parser *p, Bytes message) {
     Field field;
     FOR_EACH_FIELD(field, message) {
         switch (field.number) {
-        case NAME: function->name = parse_name(p, &field); break;
-        case INPUT: VEC_PUSH(p->arena, &body->inputs, (OnnxDeclaration){parse_name(p, &field)}); break;
-        case OUTPUT: VEC_PUSH(p->arena, &body->outputs, (OnnxDeclaration){parse_name(p, &field)}); break;
-        case NODE: parse_node(p, field_bytes(&field), body); break;
-        case OPSET: parse_opset(p, field_bytes(&field), &function->opset); break;
-        case DOMAIN: function->domain = parse_domain(p, &field); break;
-        case DEFAULT: parse_attribute(p, field_bytes(&field), &function->defaults); break;
-        case OVERLOAD: function->overload = parse_name(p, &field); break;
+        case FIELD_FUNCTION_NAME: function->name = parse_name(p, &field); break;
+        case FIELD_FUNCTION_INPUT: VEC_PUSH(p->arena, &body->inputs, (OnnxDeclaration){parse_name(p, &field)}); break;
+        case FIELD_FUNCTION_OUTPUT: VEC_PUSH(p->arena, &body->outputs, (OnnxDeclaration){parse_name(p, &field)}); break;
+        case FIELD_FUNCTION_NODE: parse_node(p, field_bytes(&field), body); break;
+        case FIELD_FUNCTION_OPSET: parse_opset(p, field_bytes(&field), &function->opset); break;
+        case FIELD_FUNCTION_DOMAIN: function->domain = parse_domain(p, &field); break;
+        case FIELD_FUNCTION_DEFAULT: parse_attribute(p, field_bytes(&field), &function->defaults); break;
+        case FIELD_FUNCTION_OVERLOAD: function->overload = parse_name(p, &field); break;
         default: break;
         }
     }
@@ -295,22 +286,23 @@ static OnnxFunction *parse_function(Parser *p, Bytes message) {
 }
 
 OnnxModel *onnx_parse(Arena *arena, Arena *names, Bytes bytes) {
-    enum { VERSION = 1, GRAPH = 7, OPSET = 8, FUNCTION = 25 };
     Parser parser = {arena, names};
     OnnxModel *model = NEW(arena, OnnxModel);
     Field field;
     FOR_EACH_FIELD(field, bytes) {
         switch (field.number) {
-        case VERSION:
+        case FIELD_MODEL_VERSION:
             if (field.type == WIRE_BYTES) // a GraphDef has its nodes here
                 fail(KILN_BAD_MODEL, "not an ONNX model; if it is a TensorFlow graph, convert it with tf2onnx");
             break;
-        case GRAPH: model->graph = parse_graph(&parser, field_bytes(&field)); break;
-        case OPSET:
+        case FIELD_MODEL_GRAPH: model->graph = parse_graph(&parser, field_bytes(&field)); break;
+        case FIELD_MODEL_OPSET:
             model->states_opsets = true;
             parse_opset(&parser, field_bytes(&field), &model->opset);
             break;
-        case FUNCTION: VEC_PUSH(arena, &model->functions, parse_function(&parser, field_bytes(&field))); break;
+        case FIELD_MODEL_FUNCTION:
+            VEC_PUSH(arena, &model->functions, parse_function(&parser, field_bytes(&field)));
+            break;
         default: break;
         }
     }

@@ -1,4 +1,5 @@
 // Finds a tensor's data: raw in the file, in a typed list, in an external file, or sparse.
+#include "base/onnx_fields.h"
 #include "base/protobuf.h"
 #include "onnx/advice.h"
 #include "onnx/proto.h"
@@ -6,20 +7,6 @@
 #include <limits.h>
 
 enum { ONNX_STRING = 8, ONNX_COMPLEX64 = 14, ONNX_COMPLEX128 = 15 };
-
-// The fields of a TensorProto.
-enum {
-    DIMS = 1,
-    DATA_TYPE = 2,
-    FLOAT_DATA = 4,
-    INT32_DATA = 5,
-    INT64_DATA = 7,
-    RAW_DATA = 9,
-    DOUBLE_DATA = 10,
-    UINT64_DATA = 11,
-    EXTERNAL_DATA = 13,
-    DATA_LOCATION = 14
-};
 
 // Where a tensor says that its data is.
 typedef struct {
@@ -67,13 +54,12 @@ static bool bytes_are(Bytes bytes, const char *text) {
 }
 
 static void read_external_entry(Bytes message, Storage *storage) {
-    enum { KEY = 1, VALUE = 2 };
     Bytes key = {0}, value = {0};
     Field field;
     FOR_EACH_FIELD(field, message) {
-        if (field.number == KEY)
+        if (field.number == FIELD_ENTRY_KEY)
             key = field_bytes(&field);
-        else if (field.number == VALUE)
+        else if (field.number == FIELD_ENTRY_VALUE)
             value = field_bytes(&field);
     }
     if (bytes_are(key, "location"))
@@ -128,17 +114,19 @@ static Bytes external_bytes(const TensorReader *reader, const OnnxTensor *tensor
 }
 
 static WireType list_encoding(uint32_t field_number) {
-    return field_number == FLOAT_DATA ? WIRE_FIXED32 : field_number == DOUBLE_DATA ? WIRE_FIXED64 : WIRE_VARINT;
+    return field_number == FIELD_TENSOR_FLOATS    ? WIRE_FIXED32
+           : field_number == FIELD_TENSOR_DOUBLES ? WIRE_FIXED64
+                                                  : WIRE_VARINT;
 }
 
 static uint32_t list_field(DType dtype) {
     switch (dtype) {
-    case KILN_FLOAT32: return FLOAT_DATA;
-    case KILN_FLOAT64: return DOUBLE_DATA;
-    case KILN_INT64: return INT64_DATA;
+    case KILN_FLOAT32: return FIELD_TENSOR_FLOATS;
+    case KILN_FLOAT64: return FIELD_TENSOR_DOUBLES;
+    case KILN_INT64: return FIELD_TENSOR_INT64S;
     case KILN_UINT32:
-    case KILN_UINT64: return UINT64_DATA;
-    default: return INT32_DATA;
+    case KILN_UINT64: return FIELD_TENSOR_UINT64S;
+    default: return FIELD_TENSOR_INT32S;
     }
 }
 
@@ -193,11 +181,11 @@ static Storage read_header(Arena *arena, OnnxTensor *tensor) {
     Field field;
     FOR_EACH_FIELD(field, tensor->message) {
         switch (field.number) {
-        case DIMS: read_dims(arena, &field, tensor); break;
-        case DATA_TYPE: code = field_int(&field); break;
-        case RAW_DATA: storage.raw = field_bytes(&field); break;
-        case EXTERNAL_DATA: read_external_entry(field_bytes(&field), &storage); break;
-        case DATA_LOCATION: storage.external = field_int(&field) == 1; break;
+        case FIELD_TENSOR_DIMS: read_dims(arena, &field, tensor); break;
+        case FIELD_TENSOR_TYPE: code = field_int(&field); break;
+        case FIELD_TENSOR_RAW: storage.raw = field_bytes(&field); break;
+        case FIELD_TENSOR_EXTERNAL: read_external_entry(field_bytes(&field), &storage); break;
+        case FIELD_TENSOR_LOCATION: storage.external = field_int(&field) == 1; break;
         default: break;
         }
     }
@@ -273,15 +261,14 @@ static size_t sparse_position(const OnnxTensor *tensor, const OnnxTensor *indice
 }
 
 static void decode_sparse(const TensorReader *reader, OnnxTensor *tensor) {
-    enum { VALUES = 1, INDICES = 2, SPARSE_DIMS = 3 };
     OnnxTensor values = {tensor->name}, indices = {tensor->name};
     Field field;
     FOR_EACH_FIELD(field, tensor->message) {
-        if (field.number == VALUES)
+        if (field.number == FIELD_SPARSE_VALUES)
             values.message = field_bytes(&field);
-        else if (field.number == INDICES)
+        else if (field.number == FIELD_SPARSE_INDICES)
             indices.message = field_bytes(&field);
-        else if (field.number == SPARSE_DIMS)
+        else if (field.number == FIELD_SPARSE_DIMS)
             read_dims(reader->arena, &field, tensor);
     }
     decode_dense(reader, &values, false);

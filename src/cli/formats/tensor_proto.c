@@ -1,9 +1,8 @@
 #include "cli/formats/tensor_proto.h"
 
+#include "base/onnx_fields.h"
 #include "base/protobuf.h"
 #include "cli/console.h"
-
-enum { DIMS = 1, DATA_TYPE = 2, FLOATS = 4, INT32S = 5, INT64S = 7, RAW_DATA = 9, DOUBLES = 10, UINT64S = 11 };
 
 typedef struct {
     kiln_dtype dtype;
@@ -15,14 +14,17 @@ static void read_fields(Bytes file, TensorFields *fields) {
     Field field;
     FOR_EACH_FIELD(field, file) {
         uint32_t number = field.number;
-        WireType type = number == FLOATS ? WIRE_FIXED32 : number == DOUBLES ? WIRE_FIXED64 : WIRE_VARINT;
-        if (number == DATA_TYPE)
+        WireType type = number == FIELD_TENSOR_FLOATS    ? WIRE_FIXED32
+                        : number == FIELD_TENSOR_DOUBLES ? WIRE_FIXED64
+                                                         : WIRE_VARINT;
+        if (number == FIELD_TENSOR_TYPE)
             fields->dtype = (kiln_dtype)field_int(&field);
-        else if (number == RAW_DATA)
+        else if (number == FIELD_TENSOR_RAW)
             fields->raw = field_bytes(&field);
-        else if (number == DIMS || type != WIRE_VARINT || number == INT32S || number == INT64S || number == UINT64S)
+        else if (number == FIELD_TENSOR_DIMS || type != WIRE_VARINT || number == FIELD_TENSOR_INT32S ||
+                 number == FIELD_TENSOR_INT64S || number == FIELD_TENSOR_UINT64S)
             for (Wire list = field_list(&field, type); list.at < list.end;)
-                PUSH(*(number == DIMS ? &fields->sizes : &fields->values), wire_word(&list, type));
+                PUSH(*(number == FIELD_TENSOR_DIMS ? &fields->sizes : &fields->values), wire_word(&list, type));
     }
 }
 
