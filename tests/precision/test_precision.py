@@ -7,7 +7,7 @@ import struct
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import check_model, kiln, make_model, node, noise, reference, relative_error
+from helpers import DIGITS, ROOT, check_model, kiln, make_model, node, noise, reference, relative_error
 
 import kilnrt
 
@@ -237,6 +237,16 @@ def test_a_calibration_cache_is_written_and_read_loosely():
     assert scales_in(engine.calibration_cache())["(Unnamed Layer* 4) [a:b]_output"] == pytest.approx(0.007845, rel=1e-4)
     with pytest.raises(kilnrt.Error, match="not calibrated"):
         kilnrt.build(mlp(), "cpu").calibration_cache()
+
+
+def test_a_calibration_cache_of_the_first_release_still_opens():
+    """Kiln 0.1.0 wrote it, from the digits model and its images."""
+    saved = ROOT / "tests/fixtures/digits.cache"
+    engine = kilnrt.build(DIGITS / "digits.onnx", "cpu", "int8", calibration_cache=saved)
+    assert scales_in(engine.calibration_cache()) == scales_in(saved.read_bytes())
+    assert "int8" in [layer["precision"] for layer in engine.describe()["layers"]]
+    digits = engine.run({"image": np.load(DIGITS / "images.npy")})["digit"]
+    assert list(map(str, digits)) == (DIGITS / "labels.txt").read_text().split()
 
 
 CACHE = b"TRT-8601-MinMaxCalibration\nx0: 3d010a14\nx1: 3d0b1c22\nunused: 0\nx2: 3d1fe0c0\nx:0: 10204\nx3: 3d2aa001\n"
