@@ -1,6 +1,7 @@
 #include "object.h"
 
 #include "base/dtype.h"
+#include "base/shape_range.h"
 
 #include <limits.h>
 
@@ -183,14 +184,7 @@ bool is_dynamic(Value shape) {
     return false;
 }
 
-const char *dims_text(int64_t count, const int64_t *dims) {
-    Text text = text_create(arena_scratch());
-    text_format(&text, "[");
-    for (int i = 0; i < count; i++)
-        text_format(&text, "%s%lld", i ? ", " : "", (long long)dims[i]);
-    text_format(&text, "]");
-    return text.data;
-}
+const char *dims_text(int64_t count, const int64_t *dims) { return sizes_text(arena_scratch(), (int)count, dims); }
 
 // ---- What several classes need ----
 

@@ -1,6 +1,7 @@
 #include "config.h"
 
 #include "base/json.h"
+#include "base/shape_range.h"
 #include "base/suggest.h"
 
 #include <inttypes.h>
@@ -92,15 +93,6 @@ bool config_shape(const Config *config, Side side, const char *name, Sizes *shap
 
 // ---- Checking ----
 
-static const char *sizes_text(int rank, const int64_t *sizes) {
-    Text text = text_create(arena_scratch());
-    json_open(&text, NULL, '[');
-    for (int axis = 0; axis < rank; axis++)
-        json_put_integer(&text, NULL, sizes[axis]);
-    json_close(&text, ']');
-    return text.data;
-}
-
 static bool fits(const Sizes *shape, const kiln_tensor_info *tensor) {
     if (!tensor->rank) // Triton has no scalars
         return shape->rank == 1 && shape->sizes[0] == 1;
@@ -126,8 +118,8 @@ static void check_entry(const Config *config, const kiln_engine *engine, Side si
     Sizes shape;
     if (config_shape(config, side, tensor->name, &shape) && !fits(&shape, tensor))
         fail(KILN_INVALID_ARGUMENT, "%s \"%s\" has the shape %s in the configuration%s, but %s in the model",
-             side_names[side], tensor->name, sizes_text(shape.rank, shape.sizes),
-             config->max_batch ? ", with the batch" : "", sizes_text(tensor->rank, tensor->shape));
+             side_names[side], tensor->name, sizes_text(arena_scratch(), shape.rank, shape.sizes),
+             config->max_batch ? ", with the batch" : "", sizes_text(arena_scratch(), tensor->rank, tensor->shape));
 }
 
 // The most rows of a batch, such that the engine takes any number up to that. INT64_MAX for no limit.

@@ -1,6 +1,9 @@
 #include "base/shape_range.h"
 
+#include "base/text.h"
+
 #include <errno.h>
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -30,4 +33,13 @@ bool shape_range_parse(const char *text, ShapeRange *range) {
     memcpy(range->opt, range->min, (size_t)range->rank * sizeof *range->min);
     memcpy(range->max, range->min, (size_t)range->rank * sizeof *range->min);
     return true;
+}
+
+const char *sizes_text(Arena *arena, int rank, const int64_t *sizes) {
+    Text text = text_create(arena);
+    text_format(&text, "[");
+    for (int axis = 0; axis < rank; axis++)
+        text_format(&text, "%s%" PRId64, axis ? ", " : "", sizes[axis]);
+    text_format(&text, "]");
+    return text.data;
 }

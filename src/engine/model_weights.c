@@ -1,15 +1,12 @@
 #include "engine/model_weights.h"
 
+#include "base/shape_range.h"
+
 #include <inttypes.h>
 #include <limits.h>
 
 const char *tensor_type_text(Arena *arena, const kiln_tensor *tensor) {
-    Text text = text_create(arena);
-    text_format(&text, "%s[", dtype_name(tensor->dtype));
-    for (int axis = 0; axis < tensor->rank; axis++)
-        text_format(&text, "%s%" PRId64, axis ? ", " : "", tensor->shape[axis]);
-    text_format(&text, "]");
-    return text.data;
+    return arena_format(arena, "%s%s", dtype_name(tensor->dtype), sizes_text(arena, tensor->rank, tensor->shape));
 }
 
 bool tensor_types_equal(const kiln_tensor *a, const kiln_tensor *b) {

@@ -1,17 +1,11 @@
 // Reads an ONNX model and lowers it to the core operators.
 #pragma once
 
+#include "base/shape_range.h"
 #include "ir/graph.h"
 
 // In a saved model, the tensors that a weight is decoded from have its name, then this, then their part.
 #define ONNX_PART_MARK "/kiln/"
-
-// The shapes that one input may take.
-typedef struct {
-    const char *input;
-    int rank;
-    int64_t min[KILN_MAX_RANK], opt[KILN_MAX_RANK], max[KILN_MAX_RANK];
-} ShapeRange;
 
 typedef struct {
     Bytes model;

@@ -167,7 +167,6 @@ void context_measure_output(kiln_context *context, int tensor, bool after_run);
 // Fails with `code` at the first that does not hold.
 void requirements_check(const Requirements *requirements, const int64_t *symbols, kiln_code code);
 // Such as "[1, 3, 224, 224]".
-const char *sizes_text(Arena *arena, int rank, const int64_t *sizes);
 
 // ---- buffers.c ----
 

@@ -5,15 +5,6 @@
 
 #include <inttypes.h>
 
-const char *sizes_text(Arena *arena, int rank, const int64_t *sizes) {
-    Text text = text_create(arena);
-    text_format(&text, "[");
-    for (int axis = 0; axis < rank; axis++)
-        text_format(&text, "%s%" PRId64, axis ? ", " : "", sizes[axis]);
-    text_format(&text, "]");
-    return text.data;
-}
-
 static const char *dim_text(Arena *arena, Dim dim) {
     Text text = text_create(arena);
     dim_print(&text, dim);
