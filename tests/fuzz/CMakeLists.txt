@@ -28,4 +28,4 @@ add_harness(calibration kiln_internal harness.c)
 
 set(readers console files host_tensor support values formats/npy formats/tensor_proto formats/zip)
 list(TRANSFORM readers REPLACE ".+" ${PROJECT_SOURCE_DIR}/src/cli/\\0.c)
-add_harness(arrays "kiln_base;kiln;ZLIB::ZLIB" ${readers})
+add_harness(arrays "kiln_base;kiln;ZLIB::ZLIB" harness.c ${readers})

@@ -1,6 +1,7 @@
 // The engine reader. The checksums are put right first, as docs/engine-format.md describes them, so that changes reach
 // what lies behind them. Saved tactics are read but not loaded: like machine code, they are trusted.
 #include "runtime/engine.h"
+#include "base/embedded.h"
 #include "base/hash.h"
 #include "cpu/cpu.h"
 #include "engine/engine_file.h"
@@ -48,7 +49,7 @@ static void load(const uint8_t *data, size_t size) {
     EngineFile file = engine_file_read(arena, (Bytes){words, size}, 1);
     if (file.report.size)
         describe_as_built((Bytes){words, size});
-    while (file.choices.size)
+    while (file.choices.size && !strcmp(file.digest, source_digest))
         choice_read(&file.choices);
     CompileOptions options = {cpu_open(arena, &(DeviceOptions){.threads = 1}), cpu_evaluate};
     exercise(engine_create(arena, file.source, &options));

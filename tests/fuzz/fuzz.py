@@ -90,8 +90,8 @@ def packable_model():
 def cache_model():
     from helpers import make_model, node
 
-    nodes = [node("Concat", "past x", "present", axis=0), node("ReduceSum", "present")]
-    return make_model(nodes, {"x": ("rows", 4), "past": ("length", 4)}, ["y", "present"])
+    nodes = [node("Concat", "past_key_values.0 x", "present.0", axis=0), node("ReduceSum", "present.0")]
+    return make_model(nodes, {"x": ("rows", 4), "past_key_values.0": ("length", 4)}, ["y", "present.0"])
 
 
 def in_every_setting(models):
@@ -148,7 +148,7 @@ def engine_seeds():
     yield kilnrt.build(model, "cpu", workspace="1M").serialize()
     yield kilnrt.build(model, "cpu", "bf16", refittable=True).serialize()
     yield kilnrt.build(model, "cpu", "int8", calibration=[{"x": np.ones((2, 4), np.float32)}]).serialize()
-    yield kilnrt.build(cache_model(), "cpu", state={"past": "present"}).serialize()
+    yield kilnrt.build(cache_model(), "cpu", state={"past_key_values.*": "present.*"}).serialize()
     yield kilnrt.build(packable_model(), "cpu", weights="int4").serialize()
     yield kilnrt.build(ROOT / "tests/cases/published/contrib_four_bit_weights/model.onnx", "cpu").serialize()
     yield from (path.read_bytes() for path in (ROOT / "tests/fixtures").glob("*.engine"))

@@ -35,10 +35,11 @@ static void generate(kiln_generator *generator, bool samples) {
                    succeeded(kiln_generator_set(generator, "top-p", "0.9")) &&
                    succeeded(kiln_generator_set(generator, "seed", "1")) &&
                    succeeded(kiln_generator_start(generator, PROMPTS, prompts)) &&
-                   kiln_engine_memory_size(kiln_generator_engine(generator)) <= MOST_BYTES;
+                   kiln_engine_memory_size(kiln_generator_engine(generator)) <= MOST_MEMORY;
     int64_t tokens[PROMPTS];
     for (int unfinished = PROMPTS; goes_on && unfinished;)
         goes_on = succeeded(kiln_generator_next(generator, tokens, &unfinished));
+    harness_runs += goes_on;
 }
 
 // The last file takes the rest.

@@ -11,6 +11,8 @@
 
 enum { DYNAMIC_SIZE = 3 };
 
+int harness_runs;
+
 bool succeeded(kiln_status status) {
     if (kiln_status_code(status) == KILN_INTERNAL) {
         (void)fprintf(stderr, "%s\n", kiln_status_message(status));
@@ -94,20 +96,26 @@ bool describe(const kiln_engine *engine) {
            succeeded(kiln_engine_inspect(engine, &info)) && succeeded(kiln_engine_describe(engine, &text));
 }
 
+// A context would reserve enough for typical shapes, which is mostly far more than these need.
+static bool limit_memory(const kiln_engine *engine, kiln_context *context) {
+    static _Alignas(256) uint8_t memory[MOST_MEMORY];
+    return kiln_engine_memory_size(engine) <= sizeof memory ||
+           succeeded(kiln_context_set_memory(context, memory, sizeof memory));
+}
+
 void exercise(kiln_engine *engine) {
     if (!engine)
         return;
     kiln_context *context = NULL;
-    bool ready = describe(engine) && kiln_engine_memory_size(engine) <= MOST_BYTES &&
-                 succeeded(kiln_context_create(engine, &context)) &&
-                 succeeded(kiln_context_set(context, "time-limit", "0.1")) &&
+    bool ready = describe(engine) && succeeded(kiln_context_create(engine, &context)) &&
+                 limit_memory(engine, context) && succeeded(kiln_context_set(context, "time-limit", "0.1")) &&
                  succeeded(kiln_context_set(context, "state-capacity", "16"));
     for (int i = 0; ready && i < kiln_engine_input_count(engine); i++)
         ready = bind_input(context, kiln_engine_input(engine, i));
     for (int i = 0; ready && i < kiln_engine_output_count(engine); i++)
         ready = is_small(context, kiln_engine_output(engine, i));
     if (ready)
-        succeeded(kiln_context_run(context));
+        harness_runs += succeeded(kiln_context_run(context));
     if (ready && kiln_engine_state_count(engine))
         move_state(engine, context);
     if (ready && kiln_engine_weight_count(engine))

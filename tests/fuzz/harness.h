@@ -4,8 +4,11 @@
 #include <kiln/kiln.h>
 #include <stdbool.h>
 
-// An engine or a tensor that is larger is not run.
-enum { MOST_BYTES = 1 << 16 };
+// A run that needs a larger tensor, or more activation memory, is not made.
+enum { MOST_BYTES = 1 << 16, MOST_MEMORY = 1 << 20 };
+
+// How many runs and generations have succeeded, so that tests see whether a seed gets that far.
+extern int harness_runs;
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 

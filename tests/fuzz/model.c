@@ -2,8 +2,14 @@
 #include "harness.h"
 
 static const char *const SETTINGS[][2] = {
-    {"precision", "fp32"}, {"precision", "fp16"}, {"precision", "fp32"},       {"weights", "int4"},
-    {"precision", "fp32"}, {"refittable", "1"},   {"state", "past*=present*"}, {"weights", "int8"},
+    {"precision", "fp32"},
+    {"precision", "fp16"},
+    {"precision", "fp32"},
+    {"weights", "int4"},
+    {"precision", "fp32"},
+    {"refittable", "1"},
+    {"state", "past_key_values.*=present.*"},
+    {"weights", "int8"},
 };
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

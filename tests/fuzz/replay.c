@@ -1,5 +1,5 @@
-// Stands in for libFuzzer: gives the harness each file that is named. After --fail-allocations N, it does so again with
-// up to N of the allocations failing, one at a time.
+// Stands in for libFuzzer: gives the harness each file that is named, and prints how many runs that made. After
+// --fail-allocations N, it does so again with up to N of the allocations failing, one at a time.
 #include "base/arena.h"
 #include "harness.h"
 
@@ -40,7 +40,9 @@ int main(int count, char **paths) {
         uint8_t *data = malloc(size ? size : 1);
         if (!data)
             return EXIT_FAILURE;
+        harness_runs = 0;
         LLVMFuzzerTestOneInput(memcpy(data, buffer, size), size);
+        printf("%d\n", harness_runs);
         const bool survives = !failures || survives_failures(data, size, failures);
         free(data);
         if (!survives)

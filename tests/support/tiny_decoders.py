@@ -35,8 +35,8 @@ class Net:
 
         return add
 
-    def linear(self, x, seed, columns=WIDTH):
-        return self.MatMul(x, noise(WIDTH, columns, seed=seed) / np.float32(4))
+    def linear(self, x, seed, columns=None):
+        return self.MatMul(x, noise(WIDTH, columns or WIDTH, seed=seed) / np.float32(4))
 
     def heads(self, x, seed, out=None):
         return self.Transpose(self.Reshape(self.linear(x, seed), [0, 0, HEADS, HEAD]), perm=[0, 2, 1, 3], out=out)
