@@ -284,10 +284,11 @@ static void *cold_copy(Harness *harness, const void *weight, size_t size, int nu
     return copy;
 }
 
-// A step of a model with state reads each weight once, and never finds it in the cache. So its products are repeated on
-// copies of their weights, until those are more than the cache holds. Returns how often the sequence then stands.
+// A step of a model with state never finds its weights in the cache, nor does a layer with more than the one before
+// could prefetch. So these products are repeated on copies of their weights, until those are more than the cache
+// holds. Returns how often the sequence then stands.
 static int repeat_on_cold_weights(Harness *harness, LaunchSequence *sequence) {
-    enum { MOST_COPIES = 24 };
+    enum { MOST_COPIES = 24, MOST_COPIES_OUTSIDE_STEPS = 12 };
     const int count = sequence->calls.count;
     const int64_t enough = 2 * harness->setup->device->cache_bytes;
     int64_t bytes = 0;
@@ -295,8 +296,10 @@ static int repeat_on_cold_weights(Harness *harness, LaunchSequence *sequence) {
         for (int port = 0; port < sequence->kernels.items[i]->group->n_inputs; port++)
             bytes += (int64_t)weight_bytes(harness, sequence->kernels.items[i], port);
     const Group *last = harness->group->n_parts ? harness->group->parts[harness->group->n_parts - 1] : harness->group;
-    if (!harness->setup->model->is_step || last->kind != GROUP_MATMUL || bytes * MOST_COPIES < enough ||
-        bytes >= enough)
+    const bool is_step = harness->setup->model->is_step && last->kind == GROUP_MATMUL;
+    const Node *anchor = harness->group->anchor;
+    const bool has_gemm = anchor && op_has(anchor->op, IS_GEMM);
+    if (bytes * (is_step ? MOST_COPIES : has_gemm ? MOST_COPIES_OUTSIDE_STEPS : 0) < enough || bytes >= enough)
         return 1;
     for (int i = count; i < divide_up(enough, bytes) * count; i++) {
         const Kernel *kernel = sequence->kernels.items[i % count];
