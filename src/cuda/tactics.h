@@ -19,3 +19,5 @@ extern const Tactic cuda_cublaslt, cuda_cudnn_conv, cuda_cudnn_attention;
 
 // DeviceOps.prepare: gives GEMMs the channel counts and operand layouts that tensor cores need.
 void cuda_prepare(Device *device, Graph *graph);
+// Its last step.
+void cuda_split_norms(const GpuTarget *target, Graph *graph);

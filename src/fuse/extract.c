@@ -20,6 +20,7 @@ static Node *add_private_copy(Extraction *extraction, const Node *source, Op op,
                    .origin = op == OP_INPUT || is_shared ? NULL : source->origin,
                    .tensor_name = source->tensor_name,
                    .is_constant = source->is_constant,
+                   .is_statistic = source->is_statistic,
                    .id = extraction->nodes.count,
                    .shape = source->shape};
     VEC_PUSH(extraction->arena, &extraction->nodes, copy);
@@ -203,7 +204,7 @@ static Digest digest_group(const Group *group, bool with_numbers) {
         }
         (with_numbers || !is_plain_number(node) ? key_put_node : key_put_operation)(&key,
                                                                                     renaming.stand_ins ? &copy : node);
-        KEY_PUT(&key, node->overflow_check, node->n_in);
+        KEY_PUT(&key, node->overflow_check, node->is_statistic, node->n_in);
         for (int j = 0; j < node->n_in; j++)
             KEY_PUT(&key, node->in[j] ? node->in[j]->id : -1);
     }

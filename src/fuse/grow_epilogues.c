@@ -203,6 +203,8 @@ static bool same_rows(const Node *a, const Node *b) {
 
 static bool can_follow(const Node *node, const Node *parent, const Placement *from) {
     const Node *anchor = from->epilogue->anchor;
+    if (parent->is_statistic)
+        return false;
     // An 8-bit tensor that is stored for another reader is widened where it is used, not stored a second time.
     if (node_is_map(node, MAP_CAST) && dtype_size(parent->dtype) == 1 && dtype_size(node->dtype) > 1 &&
         parent->n_uses > 1)

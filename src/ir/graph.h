@@ -42,6 +42,8 @@ struct Node {
     bool is_refittable;
     // It is about one row, and products' epilogues compute it once for each. So fusion takes it as free.
     bool is_recomputed;
+    // It is the mean or the scale of a norm of 16-bit values, which is stored for another group to apply.
+    bool is_statistic;
     int64_t stored_elements; // of a constant: roughly, how many in the model's file it is computed from
     int id;                  // unique in its graph and below graph->next_id: the index for a pass's side arrays
     int n_uses;              // by nodes and graph outputs, as of the last graph_dce

@@ -1,5 +1,7 @@
 """The GPU's matmul and convolution kernels, each family forced in turn and held against ONNX Runtime."""
 
+import re
+
 import numpy as np
 import pytest
 from helpers import assert_outputs_match, make_model, node, noise, reference
@@ -288,6 +290,21 @@ def test_blocks_share_weights(hopper, monkeypatch, request, is_image):
         if "multicast" in str(engine.describe()):
             return assert_outputs_match(engine.run(feeds, check=True), reference(model, feeds), TOLERANCES["fp16"])
     pytest.fail("no candidate shares its weights")
+
+
+@slow
+def test_blocks_share_both_the_depth_and_the_weights(hopper, monkeypatch, request):
+    rows, columns = (250, 64) if request.config.getoption("--double") else (500, 1280)
+    model, all_feeds = dense("m", columns, 6144, residual=True, sizes=[{"m": rows}, {"m": 3}, {"m": rows + 130}])
+    shapes = {name: [(1, size), (rows, size), (rows + 130, size)] for name, size in {"x": 6144, "r": columns}.items()}
+    for candidate in range(7):
+        monkeypatch.setenv("KILN_TACTIC", f"gemm.wgmma:{candidate},map.generic:0")
+        engine = kilnrt.build(model, "cuda", "fp16", shapes=shapes, disable=["gemm.mma"])
+        if re.search(r"split-K \d, multicast", str(engine.describe())):
+            for feeds in all_feeds:
+                assert_outputs_match(engine.run(feeds, check=True), reference(model, feeds), TOLERANCES["fp16"])
+            return
+    pytest.fail("no candidate shares both")
 
 
 @slow

@@ -180,3 +180,48 @@ def test_a_folded_norm_is_saved_narrow(folded, cuda, tmp_path):
     engine = folded(model)
     engine.save(tmp_path / "engine")
     np.testing.assert_array_equal(kilnrt.load(tmp_path / "engine", cuda).run(feeds)["y"], engine.run(feeds)["y"])
+
+
+def normed_convolutions(channels, groups, spatial):
+    """A convolution with a residual, a group norm with SiLU, and another convolution, over channels that are last."""
+    rank, window = len(spatial) + 2, [3] * len(spatial)
+    depth = np.float32(np.sqrt(channels * 3 ** len(spatial)))
+    constants = {
+        "u": noise(channels, channels, *window) / depth,
+        "v": noise(channels, channels, *window, seed=1) / depth,
+    }
+    constants |= {"bias": noise(channels) + 20, "scale": noise(channels, seed=2), "shift": noise(channels, seed=3)}
+    pads = [1] * 2 * len(spatial)
+    nodes = [node("Transpose", "x", "t", perm=[0, rank - 1, *range(1, rank - 1)])]
+    nodes += [node("Conv", "t u bias", "c", pads=pads), node("Add", "c t", "h")]
+    nodes += [node("GroupNormalization", "h scale shift", "n", num_groups=groups), node("Sigmoid", "n", "s")]
+    nodes += [node("Mul", "n s", "a"), node("Conv", "a v", "o", pads=pads), node("Cast", "o", to=10)]
+    return make_model(nodes, {"x": ("n", *spatial, channels)}, constants=constants)
+
+
+# The channels, the groups, a usual size that is large enough, and the sizes to run.
+NORMED_CONVOLUTIONS = {
+    "groups_of_four": (32, 8, (2, 270, 260), [(1, 1, 2), (2, 19, 37), (1, 70, 66)]),
+    "ragged_channels": (88, 11, (1, 230, 220), [(2, 17, 9), (1, 40, 70)]),
+    "line": (48, 3, (2, 50000), [(1, 3), (2, 1301)]),
+}
+
+
+@slow
+@pytest.mark.parametrize("name", NORMED_CONVOLUTIONS)
+def test_convolutions_gather_and_apply_a_large_norm(hopper, monkeypatch, request, name):
+    channels, groups, usual, sizes = NORMED_CONVOLUTIONS[name]
+    model = normed_convolutions(channels, groups, "hw"[: len(usual) - 1])
+    on_double = request.config.getoption("--double")
+    monkeypatch.setenv("KILN_TACTIC", "conv.halo:0,map.generic:0,reduce.moments:0" if on_double else "conv.halo")
+    shapes = {"x": [(*size, channels) for size in ([1] * len(usual), usual, (2, *usual[1:]))]}
+    engine = kilnrt.build(model, "cuda", "fp16", shapes=shapes, disable=["conv.direct"])
+    assert [layer["tactic"] for layer in layers_of(engine)][-2:] == ["conv.halo"] * 2
+    for size in sizes:
+        feeds = {"x": noise(*size, channels)}
+        assert_outputs_match(engine.run(feeds, check=True), reference(model, feeds), 1e-2)
+    feeds["x"] = np.concatenate([feeds["x"][:1]] * 2)
+    feeds["x"][1].flat[77] = np.inf
+    y = engine.run(feeds)["y"]
+    assert np.isfinite(y[0]).all()
+    assert np.isnan(y[1]).all()

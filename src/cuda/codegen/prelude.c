@@ -85,7 +85,7 @@ static bool may_approximate(Arena *arena, const Group *group) {
         has_narrow_floats |= is_float && dtype_bits(node->dtype) <= 16;
     }
     for (int port = group->n_inputs; port < group->n_ports; port++)
-        if (dtype_bits(group->ports[port].node->dtype) > 16)
+        if (dtype_bits(group->ports[port].node->dtype) > 16 && !group->ports[port].node->is_statistic)
             return false;
     return has_narrow_floats && group->may_approximate;
 }

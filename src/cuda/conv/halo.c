@@ -1,10 +1,13 @@
 // The tactic of cuda/conv/halo.cu.
+#include "cuda/conv/halo_chains.h"
 #include "cuda/gemm/packing.h"
 #include "cuda/gemm/trailers.h"
 #include "cuda/gemm/wgmma.h"
 
 enum { X, Y, Z, AXES };
-enum { PROPOSALS = 6, LONGEST_BOX = 256, STAGE_ALIGNMENT = 1024, MOST_SLICE_STAGES = 8, STEP_BYTES = 16 << 10 };
+enum { PROPOSALS = 6, LONGEST_BOX = 256, STAGE_ALIGNMENT = 1024, STEP_BYTES = 16 << 10 };
+enum { MOST_SLICE_STAGES = 8, MOST_WEIGHT_STAGES = 18 }; // whose barriers fit
+enum { MAP_WARPS = 3, MAP_REGISTERS = 104, MERGE_THREADS = 1024 };
 
 typedef struct {
     int32_t blocks, tile_n, warpgroups, pingpong_groups, blocks_per_sm, resident;
@@ -16,6 +19,7 @@ typedef struct {
     GemmProblem problem;
     TmaOperand image; // the axes that its window lacks have one pixel
     Dim images;
+    Norm norm; // whose statistics it gathers, unless its group is NULL
 } HaloProblem;
 
 // What follows from a config.
@@ -27,8 +31,10 @@ typedef struct {
 
 static bool halo_problem_of(const Group *group, const GpuTarget *target, HaloProblem *halo) {
     GemmProblem *problem = &halo->problem;
+    halo->norm = (Norm){0};
     if (!target_has(target, GPU_WGMMA) || !group->anchor || group->anchor->op != OP_CONV ||
-        (!problem_of(group, problem) && !problem_with_trailers(group, problem)) ||
+        (!problem_of(group, problem) && !problem_with_trailers(group, problem) &&
+         !halo_chain_of(group, problem, &halo->norm)) ||
         !gemm_tensor_type(group->anchor, target) || problem->is_split || !dim_is(problem->gemm.batch, 1) ||
         !weights_can_be_packed(problem) || !tma_image_of(problem, &halo->image) || halo->image.taps == 1)
         return false;
@@ -68,6 +74,8 @@ static HaloLayout layout_of(const HaloProblem *halo, const HaloConfig *config) {
                                    wanted > wgmma_threads(warpgroups, config->blocks_per_sm, false).registers);
     // With at most two blocks, the second producer takes no registers from the others.
     layout.threads.count += layout.threads.producer_registers ? 0 : WARP;
+    if (halo->problem.raw)
+        layout.threads = wgmma_threads_beside(warpgroups, MAP_REGISTERS);
     return layout;
 }
 
@@ -76,11 +84,26 @@ static WeightOrder weight_order(const HaloProblem *halo, const HaloConfig *confi
                          config->row_bytes, config->epilogue.run};
 }
 
-static Dim tiles_of(const HaloProblem *halo, const HaloConfig *config, const HaloLayout *layout) {
-    Dim tiles = dim_times(halo->images, divide_up(halo->problem.gemm.n.constant, config->tile_n));
+static Dim tiles_of_image(const HaloProblem *halo, const HaloLayout *layout) {
+    Dim tiles = dim_of(1);
     for (int axis = 0; axis < AXES; axis++)
         tiles = dim_mul(tiles, dim_div_up(halo->image.window[axis].outputs, dim_of(layout->tile[axis])));
     return tiles;
+}
+
+static Dim tiles_of(const HaloProblem *halo, const HaloConfig *config, const HaloLayout *layout) {
+    return dim_times(dim_mul(halo->images, tiles_of_image(halo, layout)),
+                     divide_up(halo->problem.gemm.n.constant, config->tile_n));
+}
+
+// The records of cuda/conv/halo_moments.cuh for one part of an image's channels.
+static Dim part_records(const HaloProblem *halo, const HaloConfig *config, const HaloLayout *layout) {
+    return dim_times(tiles_of_image(halo, layout), 4 * (int64_t)config->warpgroups);
+}
+
+static Dim workspace_of(const HaloProblem *halo, const HaloConfig *config, const HaloLayout *layout) {
+    const int64_t parts = halo->norm.group ? halo->problem.gemm.n.constant / halo->norm.part : 0;
+    return dim_times(dim_mul(halo->images, part_records(halo, config, layout)), parts * MOMENTS_BYTES);
 }
 
 // ---- Proposals ----
@@ -95,6 +118,7 @@ typedef struct {
 static double estimate_us(const ConfigSearch *search, const HaloConfig *config, const HaloLayout *layout,
                           double tiles) {
     const double bytes_in = 40, bytes_out = 40, shared_bytes_in = 128, load_latency = 1100, tile_cycles = 300;
+    const double bytes_mapped = 4.7, map_latency = 600, moments_instructions = search->halo->norm.group ? 5 : 0;
     const GemmProblem *problem = &search->halo->problem;
     const double rounds = ceil(tiles / search->target->multiprocessors),
                  at_once = fmin(rounds, config->pingpong_groups * config->blocks_per_sm);
@@ -109,10 +133,12 @@ static double estimate_us(const ConfigSearch *search, const HaloConfig *config, 
     const double waits = fmax((double)layout->slices / fmax(config->a_stages - 1, 1),
                               config->resident ? 0 : steps / fmax(config->b_stages - 1, 1)) *
                          load_latency / config->blocks_per_sm;
-    const double gemms = contended(contended(multiply, load_bytes / bytes_in), waits);
+    const double mapping =
+        problem->raw ? (double)layout->slices * ((double)layout->a_stage / bytes_mapped + map_latency) : 0;
+    const double gemms = contended(contended(contended(multiply, load_bytes / bytes_in), waits), mapping);
     const double elements = rows * columns;
-    const double issue =
-        elements / WARPGROUP * search->epilogue.instructions * (config->warpgroups * at_once > 1 ? 1.1 : 1.6);
+    const double issue = elements / WARPGROUP * (search->epilogue.instructions + moments_instructions) *
+                         (config->warpgroups * at_once > 1 ? 1.1 : 1.6);
     const double epilogue =
         contended(issue, elements * problem->epilogue_bytes / (problem->m * problem->n) / bytes_out) + tile_cycles;
     const double cycles =
@@ -128,11 +154,12 @@ static bool choose_stages(const ConfigSearch *search, HaloConfig *config, double
     const int64_t room = wgmma_shared_room(search->target, config->blocks_per_sm) - BARRIER_BYTES;
     const int64_t steps = layout.slices * search->halo->image.taps / config->step_taps;
     const int64_t useful = (int64_t)fmin((double)layout.slices * rounds, MOST_SLICE_STAGES);
-    const int64_t fewest = layout.slices > 1 || rounds > 1 ? 2 : 1;
+    // One stage more is being mapped.
+    const int64_t fewest = (layout.slices > 1 || rounds > 1 ? 2 : 1) + (search->halo->problem.raw != NULL);
     const int64_t for_weights = config->resident ? steps * layout.b_stage : max_i64(4 * layout.b_stage, room / 3);
     config->a_stages = (int32_t)min_i64(useful, max_i64((room - for_weights) / layout.a_stage, fewest));
     const int64_t left = (room - config->a_stages * layout.a_stage) / layout.b_stage;
-    config->b_stages = (int32_t)(config->resident ? steps : min_i64(left, MAX_STAGES));
+    config->b_stages = (int32_t)(config->resident ? steps : min_i64(left, MOST_WEIGHT_STAGES));
     return left >= (config->resident ? steps : 3);
 }
 
@@ -146,12 +173,14 @@ static void consider(const ConfigSearch *search, HaloConfig config) {
         wgmma_threads(config.pingpong_groups * config.warpgroups, config.blocks_per_sm, false).registers;
     if (config.pingpong_groups > rounds || (config.resident && problem->n > multiprocessors * config.tile_n / 8.0) ||
         max_i64(layout.box_x, max_i64(layout.halo[Y], layout.halo[Z])) > LONGEST_BOX ||
-        config.tile_n / 2 + WGMMA_OTHER_REGISTERS > first_registers)
+        config.tile_n / 2 + WGMMA_OTHER_REGISTERS > first_registers || (problem->raw && config.blocks_per_sm > 1) ||
+        dim_typical(workspace_of(search->halo, &config, &layout)) > search->proposals->workspace_limit)
         return;
     config.epilogue = epilogue_shape(&search->epilogue, config.tile_n,
                                      layout.threads.registers - sums_per_thread(&config) - WORKING_REGISTERS, true);
     const double most_rounds = dim_is_constant(problem->gemm.m) ? rounds : fmax(rounds, 3);
-    if (!config.epilogue.early_fetches || !choose_stages(search, &config, most_rounds))
+    if ((search->halo->norm.group && config.epilogue.run != MOMENTS_RUN) || !config.epilogue.early_fetches ||
+        !choose_stages(search, &config, most_rounds))
         return;
     const double estimate = estimate_us(search, &config, &layout, tiles);
     config.late_trigger = triggers_late(estimate);
@@ -190,11 +219,12 @@ static void propose(Device *device, const Group *group, Proposals *proposals) {
     HaloProblem halo;
     if (!halo_problem_of(group, gpu_target(device), &halo))
         return;
-    Proposals listed = {arena_scratch()};
+    Proposals listed = {arena_scratch(), proposals->workspace_limit};
     list_configs(&(ConfigSearch){&halo, gpu_target(device), epilogue_cost(&halo.problem), &listed});
     for (Config *config = listed.configs.items; config < listed.configs.items + listed.configs.count; config++) {
         HaloConfig *own = (HaloConfig *)config->parameters;
-        if (weights_fit(proposals, &halo.problem, weight_order(&halo, own), &own->epilogue.run))
+        if (weights_fit(proposals, &halo.problem, weight_order(&halo, own), &own->epilogue.run) &&
+            (!halo.norm.group || own->epilogue.run == MOMENTS_RUN))
             VEC_PUSH(proposals->arena, &proposals->configs, *config);
     }
     arena_destroy(listed.arena);
@@ -215,10 +245,30 @@ static void define_axes(Prelude *prelude, const HaloProblem *halo, const HaloLay
         for (int i = 0; i < COUNT(facts); i++)
             prelude_int(prelude, arena_format(prelude->arena, "%s_%c", facts[i].name, 'X' + axis), facts[i].value);
         prelude_dim(prelude, arena_format(prelude->arena, "SIZE_%c", 'X' + axis), window->outputs);
+        prelude_dim(prelude, arena_format(prelude->arena, "INPUT_%c", 'X' + axis),
+                    axis < halo->image.window_rank ? halo->image.sizes[axis + 1] : dim_of(1));
     }
     prelude_dim(prelude, "IMAGES", halo->images);
     prelude_int(prelude, "BOX_X", layout->box_x);
     prelude_int(prelude, "SPATIAL_RANK", halo->image.window_rank);
+}
+
+static void define_chain(Prelude *prelude, const HaloProblem *halo, const HaloConfig *config,
+                         const HaloLayout *layout) {
+    const Norm *norm = &halo->norm;
+    prelude_int(prelude, "MAP_WARPS", halo->problem.raw ? MAP_WARPS : 0);
+    if (halo->problem.raw) {
+        prelude_dim(prelude, "CHANNELS", halo->image.channels);
+        halo_define_map(prelude, &halo->problem);
+    }
+    prelude_int(prelude, "GATHERS_MOMENTS", norm->group != NULL);
+    if (!norm->group)
+        return;
+    prelude_type(prelude, "Held", halo->problem.held->dtype);
+    prelude_int(prelude, "PART", norm->part);
+    prelude_int(prelude, "MERGE_THREADS", MERGE_THREADS);
+    prelude_dim(prelude, "GROUP_RECORDS", dim_times(part_records(halo, config, layout), norm->inner / norm->part));
+    norm_define_store_group(prelude, norm);
 }
 
 static Bytes build(Device *device, const Group *group, const Config *opaque, Arena *arena) {
@@ -239,6 +289,7 @@ static Bytes build(Device *device, const Group *group, const Config *opaque, Are
     prelude_int(&prelude, "BARRIERS_AT", layout.barriers_at);
     prelude_int(&prelude, "SHARED_BYTES", layout.barriers_at + BARRIER_BYTES);
     weights_define(&prelude, &halo.problem, config->epilogue.run);
+    define_chain(&prelude, &halo, config, &layout);
     epilogue_define(&prelude, "Result", &halo.problem, config->epilogue, 0, config->tile_n);
     return gpu_compile(device, arena, "conv/halo.cu", prelude.text.data);
 }
@@ -247,7 +298,7 @@ typedef struct {
     HaloProblem halo;
     HaloLayout layout;
     Dim tiles;
-    GpuFunction *function;
+    GpuFunction *function, *merge;
 } HaloState;
 
 static void load(Kernel *kernel, Bytes built) {
@@ -256,7 +307,10 @@ static void load(Kernel *kernel, Bytes built) {
     halo_problem_of(kernel->group, gpu_target(kernel->device), &state->halo);
     state->layout = layout_of(&state->halo, config);
     state->tiles = tiles_of(&state->halo, config, &state->layout);
-    state->function = gpu_function(gpu_load(kernel, built), "convolve", (int)state->layout.barriers_at + BARRIER_BYTES);
+    GpuModule *module = gpu_load(kernel, built);
+    state->function = gpu_function(module, "convolve", gpu_target(kernel->device)->shared_per_block);
+    state->merge = state->halo.norm.group ? gpu_function(module, "merge", 0) : NULL;
+    kernel->workspace = workspace_of(&state->halo, config, &state->layout);
     weights_request(kernel, &state->halo.problem, weight_order(&state->halo, config));
 }
 
@@ -284,7 +338,10 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
                        1};
     TensorMap map = gpu_tiled_map(kernel->device, &tensor, box);
     Bytes weight_prefetch = gpu_weight_prefetch(call);
-    LAUNCH_WITH(kernel, call, state->function, grid, &map, &weight_prefetch);
+    LAUNCH_WITH(kernel, call, state->function, wgmma_spread(kernel, grid), &map, &weight_prefetch);
+    if (state->merge)
+        gpu_launch(kernel, call, state->merge,
+                   (GpuGrid){{size_in(call, state->halo.images) * state->halo.norm.groups}, MERGE_THREADS}, NULL, 0);
 }
 
 static void describe(const Config *opaque, Text *text) {
@@ -295,10 +352,21 @@ static void describe(const Config *opaque, Text *text) {
                 config->pingpong_groups > 1 ? ", ping-pong" : "", config->resident ? ", resident" : "");
 }
 
+static bool takes(const Group *group, const GpuTarget *target) {
+    HaloProblem halo;
+    return halo_problem_of(group, target, &halo);
+}
+
+static void find_chains(Device *device, const Schedule *schedule, Chains *chains) {
+    if (target_has(gpu_target(device), GPU_WGMMA))
+        find_halo_chains(device, schedule, takes, chains);
+}
+
 const Tactic cuda_conv_halo = {.name = "conv.halo",
                                .propose = propose,
                                .build = build,
                                .load = load,
                                .pack = pack,
                                .enqueue = enqueue,
+                               .find_chains = find_chains,
                                .describe = describe};

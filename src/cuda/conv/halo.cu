@@ -8,28 +8,40 @@
 // line. PINGPONG_GROUPS, RESIDENT and the registers are as in gemm/wgmma.cu. One thread loads slices and another loads
 // weights, STEP_TAPS taps of a slice at a time.
 //
+// In a chain, MAP_WARPS warps apply the map before the convolution to each slice where it has landed, and the epilogue
+// GATHERS_MOMENTS for the norm after it.
+//
 // Shared memory: A_STAGES slices | B_STAGES steps of weights, which are all of them if RESIDENT | barriers
+//
+// Barrier        Count                     Arrives                                  Waits
+// full[stage]    1, and the stage's bytes  the loading thread, and TMA              the group whose tile it is
+//                MAP_WARPS                 for a slice that is mapped, those warps  the same
+// landed[stage]  1, and the slice's bytes  the loading thread, and TMA              the warps that map it
+// empty[stage]   GROUP_WARPS               that group's warps                       the loading thread
+// turn[group]    GROUP_WARPS               the group before, after its last wgmma   that group, before its first
 #include "prelude.cuh"
 
 #include "gemm/epilogue.cuh"
 #include "gemm/tma_loads.cuh"
+#if GATHERS_MOMENTS
+#include "conv/halo_moments.cuh"
+#endif
 
 DEFINE_WGMMA(multiply, TILE_N)
 
 constexpr int GROUP_WARPS = 4 * WARPGROUPS, PRODUCER_WARP = PINGPONG_GROUPS * GROUP_WARPS;
 constexpr bool IS_LINE = SPATIAL_RANK == 1;
-constexpr int BLOCK_X = IS_LINE ? 64 : 8;
+constexpr int BLOCK_X = IS_LINE ? 64 : 8, HALO_PIXELS = HALO_X * HALO_Y * HALO_Z;
 constexpr int SLICE_STEPS = WINDOW_X * WINDOW_Y * WINDOW_Z / STEP_TAPS, STEPS = SLICES * SLICE_STEPS;
 constexpr int B_SLICE = TILE_N * ROW_BYTES, B_STAGE = STEP_TAPS * B_SLICE;
 
-// A pipeline's stages and barriers. A stage is `full` when its bytes have come, and `empty` when each warp of a group
-// has finished with it.
+// A pipeline's barriers.
 template <int COUNT> struct Ring {
     u32 barriers;
     DEVICE u32 full(u32 stage) const { return barriers + 8 * stage; }
     DEVICE u32 empty(u32 stage) const { return barriers + 8 * (COUNT + stage); }
-    DEVICE void init(u32 warp) const {
-        init_barriers<COUNT>(full(0), 1, warp);
+    DEVICE void init(u32 warp, u32 fillers = 1) const {
+        init_barriers<COUNT>(full(0), fillers, warp);
         init_barriers<COUNT>(empty(0), GROUP_WARPS, warp);
     }
 };
@@ -45,8 +57,9 @@ struct Shared {
     DEVICE Ring<A_STAGES> slices() const { return {base + BARRIERS_AT}; }
     DEVICE Ring<B_BARRIERS> weights() const { return {base + BARRIERS_AT + 16 * A_STAGES}; }
     DEVICE u32 turn(u32 group) const { return base + BARRIERS_AT + 16 * (A_STAGES + B_BARRIERS) + 8 * group; }
+    DEVICE u32 landed(u32 stage) const { return turn(PINGPONG_GROUPS + stage); }
 };
-static_assert(BARRIERS_AT + 16 * (A_STAGES + B_BARRIERS) + 8 * PINGPONG_GROUPS <= SHARED_BYTES, "too many barriers");
+static_assert(BARRIERS_AT + 24 * A_STAGES + 16 * B_BARRIERS + 8 * PINGPONG_GROUPS <= SHARED_BYTES, "too many barriers");
 
 struct OutputTile {
     int column, x, y, z, image;
@@ -93,31 +106,115 @@ struct TileRows {
     }
 };
 
-DEVICE void load_slices(const Args &args, const TensorMap &map, Shared shared) {
-    const Tiles tiles(args);
-    SlicePipeline pipe = {shared.slices()};
+// Goes through the block's slices.
+struct SliceCursor {
+    const Tiles tiles;
+    SlicePipeline pipe;
+    u32 index = blockIdx.x;
+    int slice = 0;
+    OutputTile tile = tiles[index];
+
+    DEVICE SliceCursor(const Args &args, Shared shared) : tiles(args), pipe{shared.slices()} {}
+    DEVICE bool has_slice() const { return index < tiles.count; }
+    DEVICE void advance() {
+        pipe.advance();
+        if (++slice == SLICES)
+            slice = 0, tile = tiles[index += gridDim.x];
+    }
+};
+
+DEVICE void load_next_slice(const TensorMap &map, Shared shared, const SliceCursor &cursor) {
+    const OutputTile tile = cursor.tile;
+    const u32 stage = cursor.pipe.stage, barrier = MAP_WARPS ? shared.landed(stage) : cursor.pipe.full();
+    cursor.pipe.wait_until_empty();
+    barrier_arrive_expecting(barrier, HALO_PIXELS * ROW_BYTES);
+    // A line may be longer than one load can be.
+    UNROLLED_FOR (int x = 0; x < HALO_X; x += BOX_X) {
+        const int corner[] = {tile.x + x - BEFORE_X, tile.y - BEFORE_Y, tile.z - BEFORE_Z};
+        int at[SPATIAL_RANK + 2] = {cursor.slice * (ROW_BYTES / (int)sizeof(Operand))};
+        UNROLLED_FOR (int axis = 0; axis < SPATIAL_RANK; axis++)
+            at[1 + axis] = corner[axis];
+        at[1 + SPATIAL_RANK] = tile.image;
+        tma_load(shared.a(stage) + x * ROW_BYTES, map, barrier, at);
+    }
+}
+
+DEVICE void wait_for_image(const TensorMap &map) {
     prefetch_map(map);
     pdl_wait();
     if (!LATE_TRIGGER)
         pdl_trigger();
-    for (u32 index = blockIdx.x; index < tiles.count; index += gridDim.x) {
-        const OutputTile tile = tiles[index];
+}
+
+DEVICE void load_slices(const Args &args, const TensorMap &map, Shared shared) {
+    wait_for_image(map);
 #pragma unroll 1
-        for (int slice = 0; slice < SLICES; slice++, pipe.advance()) {
-            pipe.wait_until_empty();
-            barrier_arrive_expecting(pipe.full(), HALO_X * HALO_Y * HALO_Z * ROW_BYTES);
-            // A line may be longer than one load can be.
-            UNROLLED_FOR (int x = 0; x < HALO_X; x += BOX_X) {
-                const int corner[] = {tile.x + x - BEFORE_X, tile.y - BEFORE_Y, tile.z - BEFORE_Z};
-                int at[SPATIAL_RANK + 2] = {slice * (ROW_BYTES / (int)sizeof(Operand))};
-                UNROLLED_FOR (int axis = 0; axis < SPATIAL_RANK; axis++)
-                    at[1 + axis] = corner[axis];
-                at[1 + SPATIAL_RANK] = tile.image;
-                tma_load(shared.a(pipe.stage) + x * ROW_BYTES, map, pipe.full(), at);
-            }
+    for (SliceCursor cursor(args, shared); cursor.has_slice(); cursor.advance())
+        load_next_slice(map, shared, cursor);
+}
+
+#if MAP_WARPS
+// A thread stays with one vector of channels. Padding stays zero, as TMA filled it.
+DEVICE void map_slice(const Args &args, Shared shared, const SliceCursor &cursor, u32 thread) {
+    constexpr int VECTORS = ROW_BYTES / 16, SPACING = 32 * MAP_WARPS / VECTORS;
+    const OutputTile tile = cursor.tile;
+    const int vector = cursor.slice * VECTORS + thread % VECTORS;
+    const bool has_channels = vector < CHANNELS / 8;
+    const auto apply = map_channels(args, tile.image, has_channels ? vector : 0);
+    // In vectors.
+    const auto place = [&](int pixel) { return swizzle<ROW_BYTES>(pixel * ROW_BYTES + thread % VECTORS * 16) / 16; };
+    char *stage = dynamic_shared() + cursor.pipe.stage * A_STAGE;
+    const auto is_inside = [&](u32 pixel) {
+        // With && it would branch.
+        return (pixel < HALO_PIXELS) & ((u32)(tile.x - BEFORE_X + pixel % HALO_X) < (u32)INPUT_X) &
+               ((u32)(tile.y - BEFORE_Y + pixel / HALO_X % HALO_Y) < (u32)INPUT_Y) &
+               ((u32)(tile.z - BEFORE_Z + pixel / (HALO_X * HALO_Y)) < (u32)INPUT_Z);
+    };
+    const auto read = [&](int pixel) {
+        return load_packed<8>((const Operand *)stage + 8 * place(pixel), pixel < HALO_PIXELS);
+    };
+    barrier_wait(shared.landed(cursor.pipe.stage), cursor.pipe.phase);
+    Packed<Operand, 8> raw[MAP_BATCH], next[MAP_BATCH];
+    UNROLLED_FOR (int i = 0; i < MAP_BATCH; i++)
+        next[i] = read(thread / VECTORS + i * SPACING);
+#pragma unroll 1
+    for (int first = thread / VECTORS; first < HALO_PIXELS; first += MAP_BATCH * SPACING) {
+        bool exists[MAP_BATCH];
+        int places[MAP_BATCH];
+        UNROLLED_FOR (int i = 0; i < MAP_BATCH; i++) {
+            const int pixel = first + i * SPACING;
+            raw[i] = next[i];
+            next[i] = read(pixel + MAP_BATCH * SPACING);
+            exists[i] = has_channels & is_inside(pixel);
+            places[i] = place(pixel);
         }
+        apply(raw, exists, places, stage);
+    }
+    publish_shared_writes();
+    __syncwarp();
+    if (elected())
+        barrier_arrive(cursor.pipe.full());
+}
+
+// The first warp also loads. After a slice, it refills the stage of the one before, which the consumers then leave.
+DEVICE void load_and_map_slices(const Args &args, const TensorMap &map, Shared shared, u32 warp) {
+    SliceCursor loading(args, shared);
+    const auto load = [&] {
+        if (warp == 0 && loading.has_slice() && elected())
+            load_next_slice(map, shared, loading);
+        __syncwarp();
+        loading.advance();
+    };
+    wait_for_image(map);
+    for (int i = 0; i < (A_STAGES > 1 ? A_STAGES - 1 : 1); i++)
+        load();
+#pragma unroll 1
+    for (SliceCursor mapping(args, shared); mapping.has_slice(); mapping.advance()) {
+        map_slice(args, shared, mapping, 32 * warp + threadIdx.x % 32);
+        load();
     }
 }
+#endif
 
 // Weights do not depend on the previous kernel, so the first stages load while it still runs.
 DEVICE void load_weights(const Args &args, Shared shared) {
@@ -250,7 +347,18 @@ struct Consumer {
             skip_tiles(PINGPONG_GROUPS - 1);
             if (LATE_TRIGGER && index + gridDim.x >= tiles.count)
                 pdl_trigger();
+#if GATHERS_MOMENTS
+            HeldResults<BLOCKS> held;
+            epilogue.run(sums, [&](u32 row, u32 column) { return held.place(row, column); });
+            const u32 of_image = tiles.along_x * tiles.along_y * tiles.along_z;
+            const i64 pitch = (i64)of_image * GROUP_WARPS;
+            held.leave(args, epilogue.rows, tile.column,
+                       (Moments *)args.workspace + tile.image * (SHAPE_N / PART) * pitch +
+                           (i64)(index / tiles.columns % of_image) * GROUP_WARPS + warp,
+                       pitch);
+#else
             epilogue.run(sums);
+#endif
         }
     }
 };
@@ -260,7 +368,8 @@ KERNEL(THREADS, BLOCKS_PER_SM)
 convolve(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap map, WeightPrefetch weight_prefetch) {
     const Shared shared = {shared_address(dynamic_shared())};
     const u32 warp = __shfl_sync(~0U, threadIdx.x / 32, 0); // the shuffle tells the compiler that the lanes agree
-    shared.slices().init(warp);
+    shared.slices().init(warp, MAP_WARPS ? MAP_WARPS : 1);
+    init_barriers<MAP_WARPS ? A_STAGES : 0>(shared.landed(0), 1, warp);
     shared.weights().init(warp);
     init_barriers<PINGPONG_GROUPS>(shared.turn(0), GROUP_WARPS, warp);
     __syncthreads();
@@ -268,12 +377,19 @@ convolve(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap map, WeightPrefetch we
     if (warp >= PRODUCER_WARP) {
         if constexpr (CONSUMER_REGISTERS > 0)
             shrink_registers<PRODUCER_REGISTERS>();
-        if (warp == PRODUCER_WARP && elected()) {
-            load_slices(args, map, shared);
-            prefetch_in_bulk(weight_prefetch);
-        } else if (warp == PRODUCER_WARP + 1 && elected()) {
-            load_weights(args, shared);
+        if (warp == PRODUCER_WARP) {
+            if (elected())
+                load_weights(args, shared);
+            return;
         }
+#if MAP_WARPS
+        load_and_map_slices(args, map, shared, warp - PRODUCER_WARP - 1);
+#else
+        if (warp == PRODUCER_WARP + 1 && elected())
+            load_slices(args, map, shared);
+#endif
+        if (warp == PRODUCER_WARP + 1 && elected())
+            prefetch_in_bulk(weight_prefetch);
     } else {
         if constexpr (CONSUMER_REGISTERS > 0)
             grow_registers<CONSUMER_REGISTERS>();

@@ -3,6 +3,8 @@
 #include "base/error.h"
 #include "base/text.h"
 
+#include <math.h>
+
 enum { KIB = 1024 };
 enum {
     TURING = GPU_MMA,
@@ -93,4 +95,15 @@ const char *target_architecture(Arena *arena, const GpuTarget *target) {
 
 const char *target_compilers(int sm) {
     return sm > known_gpus[COUNT(known_gpus) - 1].sm ? "of the newest CUDA" : nearest_known(sm)->compilers;
+}
+
+double target_cluster_room(const GpuTarget *target, int cluster) {
+    // A cluster lies within one group of multiprocessors. These are an H100's, whose other 8 only take pairs.
+    static const int groups[] = {8, 16, 16, 16, 16, 16, 18, 18}, all = 132;
+    if (cluster <= 2)
+        return target->multiprocessors;
+    int room = 0;
+    for (int i = 0; i < COUNT(groups); i++)
+        room += groups[i] / cluster * cluster;
+    return fmax(1, (double)target->multiprocessors * room / all);
 }

@@ -5,6 +5,7 @@
 #include "base/dtype.h"
 
 enum { OLDEST_SM = 60 };
+enum { PORTABLE_CLUSTER = 8 }; // blocks, which every GPU with clusters takes
 // A float32 on the tensor cores: see cuda/primitives/split_float.cuh. To split one takes about 7 instructions.
 enum { SPLIT_TERMS = 3, SPLIT_PRODUCTS = 6, SPLIT_DEPTH = 16, SPLIT_INSTRUCTIONS = 7 };
 
@@ -35,11 +36,8 @@ GpuTarget target_typical(int sm);
 // The same, but an unknown one gets the figures of the known one before it.
 GpuTarget target_nearest(int sm);
 static inline bool target_has(const GpuTarget *target, GpuFeature feature) { return target->features & feature; }
-// How many multiprocessors clusters of this many blocks can fill. Larger ones do not tile the GPU's groups of them
-// exactly.
-static inline double target_cluster_room(const GpuTarget *target, int cluster) {
-    return target->multiprocessors * (cluster > 2 ? 0.91 : 1);
-}
+// How many multiprocessors clusters of this many blocks can fill, with a block on each.
+double target_cluster_room(const GpuTarget *target, int cluster);
 // Whether Kiln has tensor-core kernels for operands of this type. Float32 stands for TF32.
 bool target_multiplies(const GpuTarget *target, DType dtype);
 // Whether its tensor cores multiply float32, as six products of bfloat16, faster than its plain lanes do.

@@ -381,4 +381,5 @@ static void mark_shared_weights(const Graph *g) {
 void cuda_prepare(Device *device, Graph *graph) {
     graph_rewrite(graph, prepare_node, (void *)gpu_target(device));
     mark_shared_weights(graph);
+    cuda_split_norms(gpu_target(device), graph);
 }

@@ -14,7 +14,8 @@ typedef struct {
     Gemm gemm;
     // In a chain:
     const Node *addend; // another product, whose sums join this one's; or NULL
-    const Node *held;   // the next layer's operand A, which this one computes; or NULL
+    const Node *held;   // a result that the kernel goes on with, such as the next layer's operand A; or NULL
+    const Node *raw;    // a dense input that the kernel loads in place of operand A, and maps to that; or NULL
     bool has_trailers;  // see cuda/gemm/trailers.h
     int span;           // the columns that they need together, from a multiple of that on; or 0
     bool joins_halves;  // half of a span comes from each half of the columns

@@ -115,8 +115,11 @@ static bool conv_source(const Gemm *gemm, const StridedView *view, TmaOperand *s
 static bool find_source(const GemmProblem *problem, Side side, bool folds_rows, TmaOperand *source) {
     const Node *node = problem->gemm.node;
     StridedView view;
-    if (!group_operand(problem->group, node->in[side], &view) || dim_lower_bound(problem->gemm.k) < 1)
+    if (!group_operand(problem->group, problem->raw ? problem->raw : node->in[side], &view) ||
+        dim_lower_bound(problem->gemm.k) < 1)
         return false;
+    if (problem->raw)
+        shape_dense_strides(&node->in[side]->shape, view.strides);
     *source = (TmaOperand){.port = view.port, .dtype = node->in[side]->dtype, .offset = view.offset};
     source->rounds_to_tf32 = source->dtype == KILN_FLOAT32 && !problem->is_split;
     if (node->op == OP_MATMUL ? !matmul_source(node->in[side], &view, source)

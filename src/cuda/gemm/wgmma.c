@@ -152,7 +152,7 @@ static void load(Kernel *kernel, Bytes built) {
     state->problem.epilogue =
         config->epilogue.constants == CONSTANTS_STAGED ? epilogue_cost(&state->problem.problem) : (EpilogueCost){0};
     const WgmmaLayout layout = wgmma_layout(&state->problem, config);
-    state->function = gpu_function(gpu_load(kernel, built), "gemm", layout.shared_bytes);
+    state->function = gpu_function(gpu_load(kernel, built), "gemm", target->shared_per_block);
     state->grid = (GpuGrid){.threads = layout.threads.count,
                             .shared_bytes = layout.shared_bytes,
                             .cluster = config->split_k * config->multicast};
@@ -186,6 +186,16 @@ int64_t wgmma_tiles(const Gemm *gemm, const KernelArgs *call, int tile_m, int ti
     return tiles;
 }
 
+GpuGrid wgmma_spread(const Kernel *kernel, GpuGrid grid) {
+    // A shorter kernel gains more by loading its weights beside its neighbours.
+    const double short_us = 4.5;
+    const GpuTarget *target = gpu_target(kernel->device);
+    const int64_t share = divide_up(grid.blocks[0], (int64_t)target_cluster_room(target, grid.cluster));
+    if (kernel->config.estimate_us > short_us && share > 0 && share < MOST_BLOCKS_PER_SM)
+        grid.shared_bytes = (int)max_i64(grid.shared_bytes, wgmma_shared_room(target, (int)share + 1) + WIDEST_ROW);
+    return grid;
+}
+
 static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     const WgmmaConfig *config = &CONFIG_READ(WgmmaConfig, &kernel->config);
     const WgmmaState *state = kernel->state;
@@ -204,7 +214,8 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
         other = tma_map(kernel->device, &problem->other, call, problem->packed ? config->tile_m : config->tile_n,
                         config->row_bytes);
     Bytes weight_prefetch = gpu_weight_prefetch(call);
-    LAUNCH_WITH(kernel, call, state->function, grid, &a, &other, &weight_prefetch, (void *)&state->token);
+    LAUNCH_WITH(kernel, call, state->function, wgmma_spread(kernel, grid), &a, &other, &weight_prefetch,
+                (void *)&state->token);
 }
 
 static void describe(const Config *opaque, Text *text) {

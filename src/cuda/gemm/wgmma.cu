@@ -94,7 +94,7 @@ struct TileOrder {
 // This block's share of the tiles. A whole warp constructs it.
 struct TileScheduler : TileOrder {
     static constexpr int CLUSTER = SPLIT_K * MULTICAST;
-    const u32 part = blockIdx.x % SPLIT_K;
+    const u32 part = blockIdx.x / MULTICAST % SPLIT_K; // the blocks of one part have neighbouring ranks
 #if SKIPS_PADDING
     const UnevenShares<TileOrder> shares = {*this, count(), blockIdx.x / CLUSTER, gridDim.x / CLUSTER};
 #else
@@ -145,7 +145,7 @@ struct Producer {
         const u32 share = scheduler.multicast_rank * BYTES;
         UNROLLED_FOR (int i = 0; i < SLICES_PER_STEP; i++)
             bulk_load<MULTICAST>(to + i * B_SLICE + share, weights(tile, step) + i * SLICE_PITCH + share, BYTES,
-                                 barrier);
+                                 barrier, scheduler.part * MULTICAST);
 #else
         static_assert(SLICES_PER_STEP == 1, "only weights are loaded several slices at a time");
         UNROLLED_FOR (int panel = 0; panel < (B_TRANSPOSED ? TILE_N / PANEL_COLUMNS : 1); panel++)
@@ -222,7 +222,7 @@ struct Consumer {
         if (MULTICAST == 1 && elected())
             barrier_arrive(shared.empty(stage));
         if (MULTICAST > 1 && threadIdx.x % 32 < MULTICAST)
-            barrier_arrive_in_block(shared.empty(stage), threadIdx.x % 32);
+            barrier_arrive_in_block(shared.empty(stage), scheduler.part * MULTICAST + threadIdx.x % 32);
     }
 
     DEVICE void pass_turn() const {
@@ -299,8 +299,9 @@ struct Consumer {
     }
 
     DEVICE void send_sums(const Accumulator *sums) const {
-        const u32 to = in_block(shared.base + partial_sums(scheduler.part - (scheduler.part > owner())), owner());
-        const u32 barrier = in_block(shared.sums_came(warp), owner());
+        const u32 rank = owner() * MULTICAST + scheduler.multicast_rank;
+        const u32 to = in_block(shared.base + partial_sums(scheduler.part - (scheduler.part > owner())), rank);
+        const u32 barrier = in_block(shared.sums_came(warp), rank);
         UNROLLED_FOR (int i = 0; i < TILE_N / 2; i += 4)
             send_to_block(to + i * 128, barrier, bits_of(sums[i]), bits_of(sums[i + 1]), bits_of(sums[i + 2]),
                           bits_of(sums[i + 3]));
@@ -401,7 +402,8 @@ struct Consumer {
     }
 };
 
-// With SPLIT_K, the grid has a cluster for each tile. If RESIDENT, it has a multiple of the number of column tiles.
+// With SPLIT_K, the grid has a cluster for each MULTICAST tiles. If RESIDENT, it has a multiple of the number of column
+// tiles.
 KERNEL(THREADS, BLOCKS_PER_SM)
 gemm(GRID_CONSTANT Args args, GRID_CONSTANT TensorMap a_map, GRID_CONSTANT TensorMap other_map,
      WeightPrefetch weight_prefetch, u64 token) {

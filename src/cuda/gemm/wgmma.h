@@ -9,6 +9,7 @@ enum {
     WGMMA_OTHER_REGISTERS = 26, // what ptxas wants beside an instruction's sums
     BARRIER_BYTES = 512,
     MAX_STAGES = 20,
+    MOST_BLOCKS_PER_SM = 4,
     WIDEST_ROW = 128,
     MOST_BLOCKS_PER_TILE = 4, // with stream-K
 };
@@ -22,8 +23,13 @@ typedef struct {
 
 // The producer gives up its registers if the others are `greedy`.
 WgmmaThreads wgmma_threads(int warpgroups, int blocks_per_sm, bool greedy);
+// The same for one block on a multiprocessor, with a whole warpgroup of producers that need this many registers.
+WgmmaThreads wgmma_threads_beside(int warpgroups, int producer_registers);
 void wgmma_define_threads(Prelude *prelude, WgmmaThreads threads, int blocks_per_sm);
 int wgmma_shared_room(const GpuTarget *target, int blocks_per_sm);
+// A kernel that starts early takes whatever room the one before leaves first, so a small grid would crowd on some
+// multiprocessors while others stay idle. This asks for enough shared memory that each gets only its share.
+GpuGrid wgmma_spread(const Kernel *kernel, GpuGrid grid);
 // For one byte of depth in one row, in a tile of this many columns: to read the operands from shared memory, and
 // the longer of that and the tensor cores' work.
 double wgmma_shared_cycles(double columns);

@@ -15,9 +15,15 @@ WgmmaThreads wgmma_threads(int warpgroups, int blocks_per_sm, bool greedy) {
         (int)min_i64(QUADRANT_REGISTERS / divide_up((int64_t)warps * blocks_per_sm, 4) / 8 * 8, MAX_REGISTERS);
     if (!greedy || blocks_per_sm > 1 || warpgroups == 1)
         return (WgmmaThreads){warps * WARP, registers, 0};
-    const int producer = warpgroups == 2 ? 40 : 32;
-    return (WgmmaThreads){(warpgroups + 1) * WARPGROUP, (registers * (warpgroups + 1) - producer) / warpgroups / 8 * 8,
-                          producer};
+    return wgmma_threads_beside(warpgroups, warpgroups == 2 ? 40 : 32);
+}
+
+WgmmaThreads wgmma_threads_beside(int warpgroups, int producer_registers) {
+    const int count = (warpgroups + 1) * WARPGROUP, registers = QUADRANT_REGISTERS / (warpgroups + 1) / 8 * 8;
+    if (warpgroups == 1 || producer_registers >= registers)
+        return (WgmmaThreads){count, (int)min_i64(registers, MAX_REGISTERS), 0};
+    return (WgmmaThreads){count, (registers * (warpgroups + 1) - producer_registers) / warpgroups / 8 * 8,
+                          producer_registers};
 }
 
 int wgmma_shared_room(const GpuTarget *target, int blocks_per_sm) {
@@ -105,11 +111,17 @@ static double share_computed(const WgmmaProblem *problem, const WgmmaConfig *con
 
 static double estimate_us(const ConfigSearch *search, const WgmmaConfig *config) {
     // Bytes that a multiprocessor takes in or sends out in a cycle, and that the L2 cache serves to all in a
-    // microsecond.
-    const double bytes_in = 64, bytes_out = 40, l2_bytes_per_us = 12e6;
-    const double load_latency = 800, step_cycles = 70, tile_cycles = 250;
+    // microsecond. That is less where few blocks ask for the same lines at once.
+    const double bytes_in = 64, bytes_out = 40,
+                 l2_bytes_per_us = config->split_k > 2   ? 8e6
+                                   : config->split_k > 1 ? 11e6
+                                                         : 12e6;
     const GemmProblem *problem = &search->problem->problem;
-    const double sms = target_cluster_room(search->target, config->split_k), tiles = tiles_of(problem, config);
+    // Weights that are too many to be prefetched come from memory, unless many tiles share them.
+    const bool is_cold = problem->b_bytes > (double)search->target->l2_bytes / 6 && problem->m <= 4 * config->tile_m;
+    const double load_latency = is_cold ? 1300 : 800, step_cycles = 70, tile_cycles = 250;
+    const double sms = target_cluster_room(search->target, config->split_k * config->multicast),
+                 tiles = tiles_of(problem, config);
     const double slices = (double)search->slices / config->split_k, steps = slices / config->slices_per_step;
     const double rounds = ceil(tiles * config->split_k / sms),
                  at_once = fmin(rounds, config->pingpong_groups * config->blocks_per_sm);
@@ -124,7 +136,8 @@ static double estimate_us(const ConfigSearch *search, const WgmmaConfig *config)
                            (columns * row_bytes);
     // The cache serves several multiprocessors at once if they ask for the same rows.
     const double unshared = 1 + 0.7 / ceil(problem->n / columns);
-    const double load_bytes = slices * row_bytes * (fmin(rows, problem->m) * unshared + columns * weights);
+    const double sharers = config->split_k > 1 ? config->multicast : 1;
+    const double load_bytes = slices * row_bytes * (fmin(rows, problem->m) * unshared + columns * weights / sharers);
     const double load = slices * (rows * fmax(row_bytes / bytes_in, 1.5) + columns * weights * row_bytes / bytes_in);
     const double blocks = fmin(rounds, config->blocks_per_sm);
     const double refills = rounds > blocks && !config->stream_k
@@ -155,7 +168,8 @@ static double estimate_us(const ConfigSearch *search, const WgmmaConfig *config)
            contended(contended((cycles + rounds * exchange) / search->target->cycles_per_us, l2_us), search->memory_us);
 }
 
-// Multicast halves the weights' traffic. That saves power rather than cycles, so the estimate only gives it a place.
+// Multicast halves the weights' traffic. Without split-K that saves power rather than cycles, so the estimate only
+// gives it a place.
 static const double MULTICAST_GAIN = 0.98;
 enum { FEWEST_MULTICAST_STEPS = 4, FEWEST_STREAMED_STEPS = 3 * MOST_BLOCKS_PER_TILE, MOST_STREAMED_SUMS = 128 };
 // Stream-K is for tiles that fill less than this share of their rounds.
@@ -205,8 +219,8 @@ static void consider(const ConfigSearch *search, WgmmaConfig config) {
     config.late_trigger = triggers_late(estimate);
     PROPOSE(search->proposals, config, estimate);
     config.multicast = 2;
-    if (search->problem->packed && !config.resident && config.split_k == 1 && config.blocks_per_sm == 1 &&
-        config.late_trigger && steps >= FEWEST_MULTICAST_STEPS)
+    if (search->problem->packed && !config.resident && config.split_k * config.multicast <= PORTABLE_CLUSTER &&
+        config.blocks_per_sm == 1 && config.late_trigger && steps >= FEWEST_MULTICAST_STEPS)
         PROPOSE(search->proposals, config, estimate_us(search, &config) * MULTICAST_GAIN);
 }
 
@@ -227,7 +241,7 @@ static void vary_schedule(const ConfigSearch *search, WgmmaConfig config) {
             config.slices_per_step--;
         const bool may_stay = problem->packed && config.split_k == 1 && dim_is(problem->problem.gemm.batch, 1);
         for (config.resident = 0; config.resident <= may_stay; config.resident++)
-            for (config.blocks_per_sm = 1; config.blocks_per_sm <= 4; config.blocks_per_sm++)
+            for (config.blocks_per_sm = 1; config.blocks_per_sm <= MOST_BLOCKS_PER_SM; config.blocks_per_sm++)
                 for (config.pingpong_groups = 1; config.pingpong_groups * config.warpgroups <= 4;
                      config.pingpong_groups++)
                     if (config.pingpong_groups == 1 || (config.split_k == 1 && config.blocks_per_sm == 1))

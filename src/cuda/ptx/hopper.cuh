@@ -128,14 +128,14 @@ DEVICE void tma_load_im2col(u32 to, const TensorMap &map, u32 barrier, const int
 // clang-format on
 
 // Plain runs of bytes: both addresses and the size are multiples of 16. It writes to the same place, and signals the
-// same barrier, in each of a cluster's RECEIVERS blocks.
-template <int RECEIVERS = 1> DEVICE void bulk_load(u32 to, const void *from, u32 bytes, u32 barrier) {
+// same barrier, in RECEIVERS blocks of a cluster, from the rank `first` on.
+template <int RECEIVERS = 1> DEVICE void bulk_load(u32 to, const void *from, u32 bytes, u32 barrier, u32 first = 0) {
 #define COPY "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
     if constexpr (RECEIVERS == 1)
         asm volatile(COPY " [%0], [%1], %2, [%3];" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
     else
         asm volatile(COPY ".multicast::cluster [%0], [%1], %2, [%3], %4;" ::"r"(to), "l"(from), "r"(bytes),
-                     "r"(barrier), "h"((u16)((1 << RECEIVERS) - 1))
+                     "r"(barrier), "h"((u16)(((1 << RECEIVERS) - 1) << first))
                      : "memory");
 #undef COPY
 }

@@ -1,23 +1,15 @@
 // The tactic of cuda/reduce/moments.cu.
-#include "cuda/reduce/rows.h"
+#include "cuda/reduce/moments.h"
+
 #include "cuda/tactics.h"
 
-enum { BATCH = 4, BLOCK = 256, MAX_BLOCK = 1024, PORTABLE_CLUSTER = 8, MOMENTS_BYTES = 16, MAX_SHARED_MOMENTS = 2816 };
+enum { BATCH = 4, BLOCK = 256, MAX_BLOCK = 1024, MAX_SHARED_MOMENTS = 2816 };
 // A row that is shorter, and lies in one run, fits the generic tactic's registers.
 enum { SHORTEST_PLAIN_ROW = 8192, PROPOSALS = 4 };
 
 typedef struct {
     int32_t is_spread, slab_vectors, splits, pixel_threads;
 } MomentsConfig;
-
-typedef struct {
-    const Group *group;
-    const Node *sum, *squares, *center; // the sum of x, and that of (x - center)^2
-    RowsAndColumns domain;
-    Dim images, pixels;
-    int64_t groups, inner;
-    int width, part;
-} Norm;
 
 static bool find_reductions(Norm *norm) {
     for (int i = 0; i < norm->group->n_nodes; i++) {
@@ -47,7 +39,7 @@ static Dim take_axes(const Norm *norm, int *end, bool is_reduced) {
     return size;
 }
 
-static bool norm_of(const Group *group, Norm *norm) {
+bool norm_of(const Group *group, Norm *norm) {
     *norm = (Norm){group};
     if (group->kind != GROUP_REDUCE || !find_reductions(norm))
         return false;
@@ -110,6 +102,10 @@ static Value arithmetic(Formula *formula, MapOp map, Value a, Value b) {
     return formula_map(formula, map, KILN_FLOAT32, (Value[]){a, b});
 }
 
+static const Node *own_node(const Formula *formula, const Norm *norm, const Node *node) {
+    return formula->group == norm->group ? node : chain_node(formula->group, norm->group, node);
+}
+
 // The squares about any centre follow from those about the mean.
 static void provide_moments(Formula *formula, const Norm *norm, int part, const Dim *coordinates) {
     const char *const fields[] = {"count", "sum", "mean", "squares"};
@@ -118,11 +114,13 @@ static void provide_moments(Formula *formula, const Norm *norm, int part, const 
     for (int i = 0; i < COUNT(fields); i++)
         given[i] =
             formula_given(formula, KILN_FLOAT32, arena_format(formula->arena, "moments[%d].%s", part, fields[i]));
-    formula_provide(formula, norm->sum, given[SUM]);
-    const Value distance = arithmetic(formula, MAP_SUB, given[MEAN], formula_value(formula, norm->center, coordinates));
+    formula_provide(formula, own_node(formula, norm, norm->sum), given[SUM]);
+    const Value distance = arithmetic(formula, MAP_SUB, given[MEAN],
+                                      formula_value(formula, own_node(formula, norm, norm->center), coordinates));
     const Value further =
         arithmetic(formula, MAP_MUL, arithmetic(formula, MAP_MUL, given[COUNT_FIELD], distance), distance);
-    formula_provide(formula, norm->squares, arithmetic(formula, MAP_ADD, given[SQUARES], further));
+    formula_provide(formula, own_node(formula, norm, norm->squares),
+                    arithmetic(formula, MAP_ADD, given[SQUARES], further));
 }
 
 static void define_read(Prelude *prelude, const Norm *norm) {
@@ -161,13 +159,16 @@ static void define_store_pixels(Prelude *prelude, const Norm *norm) {
     prelude_formula_staged(prelude, "store_pixels", parameters.data, "const Moments *moments", writer.formula);
 }
 
-static void define_store_group(Prelude *prelude, const Norm *norm) {
-    Formula *formula = formula_create(prelude->arena, norm->group);
+void norm_define_store_group(Prelude *prelude, const Norm *norm) {
+    text_format(&prelude->text, "#include \"reduce/moments.cuh\"\n");
+    Formula *formula = formula_create(prelude->arena, prelude->group);
     Dim coordinates[MAX_RANK];
     locate_in_rows(&norm->domain, formula_variable(formula, "group", shape_elements(&norm->domain.kept)), dim_of(0),
                    coordinates);
     provide_moments(formula, norm, 0, coordinates);
-    formula_store_outputs(formula, coordinates, true);
+    for (int port = norm->group->n_inputs; port < norm->group->n_ports; port++)
+        if (norm->group->ports[port].per_row)
+            formula_store_part_output(formula, norm->group, port, coordinates);
     prelude_formula(prelude, "store_group", "Index group, const Moments *moments", formula);
 }
 
@@ -185,10 +186,9 @@ static Bytes build(Device *device, const Group *group, const Config *opaque, Are
     prelude_int(&prelude, "SLABS", slabs_of(&norm, config));
     prelude_dim(&prelude, "PIXELS", norm.pixels);
     prelude_dim(&prelude, "ALL_GROUPS", shape_elements(&norm.domain.kept));
-    text_format(&prelude.text, "struct alignas(16) Moments { float count, sum, mean, squares; };\n");
+    norm_define_store_group(&prelude, &norm);
     define_read(&prelude, &norm);
     define_store_pixels(&prelude, &norm);
-    define_store_group(&prelude, &norm);
     return gpu_compile(device, arena, "reduce/moments.cu", prelude.text.data);
 }
 

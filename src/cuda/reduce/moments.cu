@@ -14,36 +14,11 @@
 
 constexpr int PARTS = WIDTH / PART, SLAB_GROUPS = SLAB_VECTORS * WIDTH / INNER, GROUP_PARTS = INNER / PART;
 
-// Joins the moments of some sets of values. TEAM neighbouring lanes share the work, and all get the result.
-template <int TEAM, int COUNT, typename Item> DEVICE Moments merged(Item item) {
-    const auto across_team = [](float x) {
-        UNROLLED_FOR (int distance = 1; distance < TEAM; distance *= 2)
-            x += __shfl_xor_sync(~0U, x, distance);
-        return x;
-    };
-    Moments all = {};
-#pragma unroll 8
-    for (int i = threadIdx.x % TEAM; i < COUNT; i += TEAM) {
-        all.count += item(i).count;
-        all.sum += item(i).sum;
-    }
-    all.count = across_team(all.count);
-    all.sum = across_team(all.sum);
-    all.mean = all.sum / fmaxf(all.count, 1);
-#pragma unroll 8
-    for (int i = threadIdx.x % TEAM; i < COUNT; i += TEAM) {
-        const float distance = item(i).mean - all.mean;
-        all.squares += item(i).squares + item(i).count * distance * distance;
-    }
-    all.squares = across_team(all.squares);
-    return all;
-}
-
 // Calls take(group, moments, lane) in each lane of a team, for each of the slab's groups, from item(group, i).
 template <int COUNT, typename Item, typename Take> DEVICE void merge_groups(Item item, Take take) {
     for (int first = 0; first < SLAB_GROUPS; first += THREADS / TEAM_LANES) {
         const int group = first + threadIdx.x / TEAM_LANES;
-        const Moments all = merged<TEAM_LANES, COUNT>([&](int i) { return item(min(group, SLAB_GROUPS - 1), i); });
+        const Moments all = merged<TEAM_LANES>(COUNT, [&](int i) { return item(min(group, SLAB_GROUPS - 1), i); });
         if (group < SLAB_GROUPS)
             take(group, all, threadIdx.x % TEAM_LANES);
     }
@@ -155,7 +130,7 @@ KERNEL(THREADS) gather(GRID_CONSTANT Args args) {
 KERNEL(32) merge(GRID_CONSTANT Args args) {
     pdl_wait();
     pdl_trigger();
-    const Moments all = merged<32, SPLITS>([&](int i) { return of_splits(args, blockIdx.x)[i]; });
+    const Moments all = merged<32>(SPLITS, [&](int i) { return of_splits(args, blockIdx.x)[i]; });
     if (threadIdx.x == 0) {
         totals(args)[blockIdx.x] = all;
         store_group(args, blockIdx.x, &all);

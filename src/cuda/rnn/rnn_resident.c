@@ -17,7 +17,6 @@ enum {
     SCHEDULERS = 4,
     SCHEDULER_REGISTERS = 512, // for each lane
     MOST_REGISTERS = 255,
-    PORTABLE_CLUSTER = 8,
     COUNTER_PITCH = 32, // words, so that each team's counter has a cache line
     PROPOSED = 5,       // of each span, but twice as many of the first that fits
 };

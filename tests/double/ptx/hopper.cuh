@@ -150,9 +150,9 @@ DEVICE void tma_load_im2col(u32 to, const TensorMap &opaque, u32 barrier, const 
     barrier_update(barrier, 0, -(int)(map.pixels * map.channels * map.strides[0]));
 }
 
-template <int RECEIVERS = 1> DEVICE void bulk_load(u32 to, const void *from, u32 bytes, u32 barrier) {
+template <int RECEIVERS = 1> DEVICE void bulk_load(u32 to, const void *from, u32 bytes, u32 barrier, u32 first = 0) {
     require_aligned("a bulk copy's address or size", to | (u64)from | bytes, 16);
-    for (u32 rank = 0; rank < RECEIVERS; rank++) {
+    for (u32 rank = first; rank < first + RECEIVERS; rank++) {
         __builtin_memcpy(emulator_shared_pointer(RECEIVERS > 1 ? in_block(to, rank) : to, bytes), from, bytes);
         barrier_update(RECEIVERS > 1 ? in_block(barrier, rank) : barrier, 0, -(int)bytes);
     }
