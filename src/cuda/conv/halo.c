@@ -320,7 +320,7 @@ static void pack(const Kernel *kernel, int port, const void *dense, void *packed
     weights_pack(kernel, &halo->problem, weight_order(halo, &CONFIG_READ(HaloConfig, &kernel->config)), dense, packed);
 }
 
-static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+static void convolve(const Kernel *kernel, const KernelArgs *call) {
     const HaloConfig *config = &CONFIG_READ(HaloConfig, &kernel->config);
     const HaloState *state = kernel->state;
     const HaloLayout *layout = &state->layout;
@@ -339,6 +339,12 @@ static void enqueue(const Kernel *kernel, const KernelArgs *call) {
     TensorMap map = gpu_tiled_map(kernel->device, &tensor, box);
     Bytes weight_prefetch = gpu_weight_prefetch(call);
     LAUNCH_WITH(kernel, call, state->function, wgmma_spread(kernel, grid), &map, &weight_prefetch);
+}
+
+static void enqueue(const Kernel *kernel, const KernelArgs *call) {
+    const HaloState *state = kernel->state;
+    if (size_in(call, state->tiles)) // an image without pixels still has statistics
+        convolve(kernel, call);
     if (state->merge)
         gpu_launch(kernel, call, state->merge,
                    (GpuGrid){{size_in(call, state->halo.images) * state->halo.norm.groups}, MERGE_THREADS}, NULL, 0);
