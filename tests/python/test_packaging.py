@@ -21,6 +21,14 @@ session = onnxruntime.InferenceSession("{DIGITS}/digits.onnx", options, ["KilnEx
 print(*session.run(["digit"], {{"image": numpy.load("{DIGITS}/images.npy")}})[0].ravel())
 """
 
+THROUGH_THE_TOKENIZER = """
+import json, pathlib
+from kilnrt._chat import Chat
+words = {"type": "WordLevel", "vocab": {"?": 0, "clay": 1}, "unk_token": "?"}
+pathlib.Path("tokenizer.json").write_text(json.dumps({"version": "1.0", "model": words}))
+print(Chat(pathlib.Path()).prompt("clay", None, False))
+"""
+
 
 def install(folder, requirement):
     """Gives a function that runs a program of the new environment, in which nothing points to the checkout."""
@@ -52,11 +60,12 @@ def check_main_job(run):
     assert run("python", "-c", THROUGH_ONNXRUNTIME).split() == labels.split()
 
 
-def test_from_a_wheel_with_the_extra_cuda(tmp_path):
+def test_from_a_wheel_with_the_extras_cuda_and_generate(tmp_path):
     subprocess.run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", tmp_path, ROOT], check=True)
     (wheel,) = tmp_path.glob("kilnrt-*-abi3-*.whl")
-    run = install(tmp_path, f"{wheel}[cuda]")
+    run = install(tmp_path, f"{wheel}[cuda,generate]")
     check_main_job(run)
+    assert run("python", "-c", THROUGH_THE_TOKENIZER) == "[1]\n"
     flags = pkg_config(Path(run("python", "-c", "import kilnrt; print(kilnrt.__path__[0])").strip()), "kiln-tensorrt")
     output("c++", ROOT / "examples/tensorrt_program.cpp", *flags, "-o", tmp_path / "program")
     assert output(tmp_path / "program", DIGITS / "digits.onnx", env=without_gpu()) == ALL_READ
