@@ -104,17 +104,11 @@ static Dim clamped(Dim index, Dim extent) {
     return dim_is(is_within(index, extent), 1) ? index : dim_max(dim_min(index, dim_plus(extent, -1)), dim_of(0));
 }
 
-static bool put_coordinate(void *coordinates, const Atom *atom, Dim *with) {
-    if (atom->kind == ATOM_VARIABLE)
-        *with = ((const Dim *)coordinates)[atom->variable];
-    return atom->kind == ATOM_VARIABLE;
-}
-
 Dim formula_index(Formula *formula, const Node *user, const Node *node, const Dim *coordinates, Dim extent) {
     const IndexMode mode = user->attrs.indexed.mode;
     const Dim *pattern = index_pattern(formula, node);
     if (pattern && (mode == INDEX_TRUSTED || dim_is(is_within(*pattern, extent), 1)))
-        return dim_substitute(clamped(*pattern, extent), put_coordinate, (void *)coordinates);
+        return dim_at(clamped(*pattern, extent), coordinates);
     Value value = formula_value(formula, node, coordinates);
     Step bind = {STEP_BIND,        KILN_INT64,   .args = {value}, .n_args = 1, .guard = formula->guard,
                  .extent = extent, .mode = mode, .node = user};

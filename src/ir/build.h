@@ -44,6 +44,7 @@ static inline Node *build_div(Graph *g, Node *a, Node *b) { return build_binary(
 // ---- Views ----
 
 Node *build_reshape(Graph *g, Node *x, const Shape *shape);
+static inline Node *build_flatten(Graph *g, Node *x) { return build_reshape(g, x, &SHAPE(shape_elements(&x->shape))); }
 Node *build_transpose(Graph *g, Node *x, const int *permutation);
 Node *build_move_axis(Graph *g, Node *x, int from, int to);
 Node *build_unsqueeze(Graph *g, Node *x, Axes axes_of_result);

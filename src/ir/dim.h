@@ -154,6 +154,8 @@ bool dim_linear_in(Dim a, Dim variable, Dim *base, Dim *stride);
 Dim dim_recombine(Dim a);
 // `a` with each symbol and variable replaced by what `replace` returns, or kept if that returns false.
 Dim dim_substitute(Dim a, bool (*replace)(void *argument, const Atom *atom, Dim *with), void *argument);
+// `a` with each variable replaced by the coordinate of its number.
+Dim dim_at(Dim a, const Dim *coordinates);
 
 // `variables` may be NULL if `a` has none. Fails if the value overflows.
 int64_t dim_eval(Dim a, const int64_t *symbols, const int64_t *variables);

@@ -178,3 +178,11 @@ void dim_print(Text *text, Dim a) {
     if (a.constant || !a.poly)
         print_coefficient(text, a.constant, !a.poly, false);
 }
+
+static bool put_coordinate(void *coordinates, const Atom *atom, Dim *with) {
+    if (atom->kind == ATOM_VARIABLE)
+        *with = ((const Dim *)coordinates)[atom->variable];
+    return atom->kind == ATOM_VARIABLE;
+}
+
+Dim dim_at(Dim a, const Dim *coordinates) { return dim_substitute(a, put_coordinate, (void *)coordinates); }

@@ -78,8 +78,6 @@ Node *emit_positions(Graph *g, Dim size, int axis, int rank) {
     return emit_align(g, build_iota(g, &SHAPE(size), 0), axis, rank);
 }
 
-Node *emit_flatten(Graph *g, Node *x) { return build_reshape(g, x, &SHAPE(shape_elements(&x->shape))); }
-
 Node *emit_scalar(Graph *g, Node *x) { return build_reshape(g, x, &(Shape){0}); }
 
 Node *emit_align(Graph *g, Node *x, int axis, int rank) {

@@ -48,7 +48,6 @@ Node *emit_saturate(Graph *g, Node *x, DType dtype);
 
 // 0 .. size-1 along `axis` of `rank` axes, the others of size 1.
 Node *emit_positions(Graph *g, Dim size, int axis, int rank);
-Node *emit_flatten(Graph *g, Node *x);
 // The only element, with rank 0.
 Node *emit_scalar(Graph *g, Node *x);
 // Puts the axes of x at `axis` and after, in a tensor of `rank` axes whose others have size 1.

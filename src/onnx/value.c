@@ -45,7 +45,7 @@ Sequence sequence_pack(Graph *g, const Sequence *sequence) {
     Node **data = NEW_ARRAY(g->model->arena, Node *, count), **rows = NEW_ARRAY(g->model->arena, Node *, count);
     for (int i = 0; i < count; i++) {
         Node *item = sequence->items.items[i];
-        data[i] = emit_flatten(g, item);
+        data[i] = build_flatten(g, item);
         rows[i] = shape_row(g, &item->shape);
         item_shape_cover(&packed.item, &(ItemShape){item->shape});
     }

@@ -11,12 +11,6 @@ static void add_variables(Formula *formula, const Node *bias, int count, Dim *co
         coordinates[axis] = formula_variable(formula, names[axis], bias->shape.dims[axis]);
 }
 
-static bool put_coordinate(void *coordinates, const Atom *atom, Dim *with) {
-    if (atom->kind == ATOM_VARIABLE)
-        *with = ((const Dim *)coordinates)[atom->variable];
-    return atom->kind == ATOM_VARIABLE;
-}
-
 // ---- Packed constants: each plane is in blocks of 8 queries and 16 keys, and a block has four elements for each lane
 
 enum { BLOCK_QUERIES = 8, BLOCK_KEYS = 16, LANE_ELEMENTS = 4 };
@@ -128,8 +122,7 @@ static bool find_table(const Node *bias, const Reading *reading, const Dim *vari
     const Dim keys = bias->shape.dims[KEY];
     if (!dim_is_constant(keys) || dim_is_constant(variables[QUERY]) || !dim_uses(reading->index, variables[QUERY]))
         return false;
-    table->start = dim_substitute(reading->index, put_coordinate,
-                                  (Dim[RANK]){variables[BATCH], variables[HEAD], variables[QUERY], dim_of(0)});
+    table->start = dim_at(reading->index, (Dim[RANK]){variables[BATCH], variables[HEAD], variables[QUERY], dim_of(0)});
     table->place = dim_sub(reading->index, table->start);
     if (dim_any(table->place, is_other_than_key, NULL))
         return false;
@@ -195,7 +188,7 @@ typedef struct {
 static Value read_table(void *argument, Formula *formula, const Node *node, const Dim *coordinates) {
     (void)coordinates;
     const TableReader *reader = argument;
-    const Dim place = dim_substitute(reader->table->place, put_coordinate, (void *)reader->coordinates);
+    const Dim place = dim_at(reader->table->place, reader->coordinates);
     return formula_load_local(formula, node->dtype, dim_plus(place, reader->table->offset));
 }
 
@@ -245,7 +238,7 @@ static void define_table_copier(Prelude *prelude, const Node *bias, const BiasPl
     Text copies = text_create(prelude->arena);
     for (int i = 0; i < plan->n_tables; i++) {
         const BiasTable *table = &plan->tables[i];
-        const Dim start = dim_substitute(table->start, put_coordinate, coordinates);
+        const Dim start = dim_at(table->start, coordinates);
         const int size = dtype_size(table_type(group, table)), bytes = table->length * size;
         const int64_t steps = dim_divisor(start) % VECTOR_BYTES * size | bytes | group->ports[table->port].alignment;
         formula_yield(formula, arena_format(prelude->arena, "starts[%d]", i),

@@ -80,7 +80,7 @@ static Node *given_positions(const OnnxCall *c, const Shape *each_token, const L
     Node *given = build_reshape(g, call_indices(c, POSITIONS), each_token);
     if (call_optional(c, QUERY_COUNTS))
         return given;
-    Node *origin = emit_pick(g, emit_flatten(g, given), 0, dim_of(0));
+    Node *origin = emit_pick(g, build_flatten(g, given), 0, dim_of(0));
     return build_select(g, build_dim(g, KILN_BOOL, dim_less(each_token->dims[1], lengths->total)), given,
                         build_add(g, origin, emit_positions(g, each_token->dims[1], 1, 2)));
 }

@@ -44,7 +44,7 @@ static Node *shuffled_blocks(const OnnxCall *c, Dim depth, int64_t block) {
     Graph *g = c->g;
     if (!call_optional(c, NBITS_GROUPS))
         return NULL;
-    Node *groups = emit_flatten(g, call_indices(c, NBITS_GROUPS));
+    Node *groups = build_flatten(g, call_indices(c, NBITS_GROUPS));
     graph_require(g, dim_less_equal(depth, size_of(groups, 0)), "K must be at most the size of g_idx", depth,
                   size_of(groups, 0));
     groups = build_slice_axis(g, groups, 0, dim_of(0), depth);
@@ -117,8 +117,9 @@ static Node *lower_matmul_bitsandbytes(const OnnxCall *c) {
         call_fail(c, "attribute \"quant_type\" is %lld, but must be 0 or 1", (long long)format);
     const Shape shape = SHAPE(dim_of(attr_positive(c, "N")), dim_of(attr_positive(c, "K")));
     const Dim count = shape_elements(&shape);
-    Node *codes = unpack(c, emit_flatten(g, call_bytes(c, B)), BITS, count, true);
-    Node *scales = spread(c, emit_flatten(g, call_float(c, LARGEST)), 0, count, dim_of(attr_positive(c, "block_size")));
+    Node *codes = unpack(c, build_flatten(g, call_bytes(c, B)), BITS, count, true);
+    Node *scales =
+        spread(c, build_flatten(g, call_float(c, LARGEST)), 0, count, dim_of(attr_positive(c, "block_size")));
     Node *weights = build_take(g, emit_list(g, KILN_FLOAT32, values[format], CODES), build_cast(g, codes, KILN_INT32),
                                0, INDEX_TRUSTED);
     weights = build_reshape(g, call_narrow(c, build_mul(g, weights, emit_widen(g, scales))), &shape);

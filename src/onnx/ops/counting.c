@@ -30,7 +30,7 @@ static EqualRuns find_runs(Graph *g, Node *keys) {
 }
 
 static Node *rank_elements(Graph *g, Node *x) {
-    return build_reshape(g, find_runs(g, emit_flatten(g, x)).ranks, &x->shape);
+    return build_reshape(g, find_runs(g, build_flatten(g, x)).ranks, &x->shape);
 }
 
 // Each element's rank stands for a stretch of its row. Pairing it with the next stretch's doubles the length.
@@ -50,7 +50,7 @@ static Node *slice_keys(const OnnxCall *c, Node *x, int axis) {
     Node *rows = build_move_axis(g, x, axis, 0);
     Dim width = shape_product(&rows->shape, 1, rank_of(rows));
     if (dim_is(width, 1))
-        return emit_flatten(g, rows);
+        return build_flatten(g, rows);
     OnnxValue ranks = {rank_elements(g, build_reshape(g, rows, &SHAPE(size_of(rows, 0), width)))};
     Node *ranked = emit_loop(c, &(Loop){emit_doublings(g, width), NULL, &ranks, 1, double_stretches})->tensor;
     return emit_reduce_away(g, build_slice_axis(g, ranked, 1, dim_of(0), dim_min(width, dim_of(1))), COMBINE_SUM,
@@ -59,7 +59,7 @@ static Node *slice_keys(const OnnxCall *c, Node *x, int axis) {
 
 static Node *lower_unique(const OnnxCall *c) {
     Graph *g = c->g;
-    Node *x = attr_find(c, "axis", ATTRIBUTE_INT) ? call_input(c, 0) : emit_flatten(g, call_input(c, 0));
+    Node *x = attr_find(c, "axis", ATTRIBUTE_INT) ? call_input(c, 0) : build_flatten(g, call_input(c, 0));
     int axis = attr_axis(c, 0, rank_of(x));
     EqualRuns runs = find_runs(g, slice_keys(c, x, axis));
     Node *starts = build_compact(g, runs.starts), *firsts = build_take(g, runs.order, starts, 0, INDEX_TRUSTED);
@@ -131,7 +131,7 @@ static Node *lower_tf_idf(const OnnxCall *c) {
         y = build_binary_with(g, MAP_MIN, y, 1);
     if (mode != TF && weights.count > 0)
         y = build_mul(g, y, emit_list(g, KILN_FLOAT32, weights.items, weights.count));
-    return rank == 1 ? emit_flatten(g, y) : y;
+    return rank == 1 ? build_flatten(g, y) : y;
 }
 
 static const OnnxRule rules[] = {

@@ -106,7 +106,7 @@ static Node *lower_one_hot(const OnnxCall *c) {
 static Node *lower_non_zero(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = call_input(c, 0);
-    Node *positions = build_compact(g, emit_flatten(g, build_cast(g, x, KILN_BOOL))), *rows[MAX_RANK];
+    Node *positions = build_compact(g, build_flatten(g, build_cast(g, x, KILN_BOOL))), *rows[MAX_RANK];
     if (rank_of(x) == 0)
         return emit_filled(g, KILN_INT64, &SHAPE(dim_of(0), size_of(positions, 0)), 0);
     for (int axis = 0; axis < rank_of(x); axis++) {
@@ -120,7 +120,7 @@ static Node *lower_non_zero(const OnnxCall *c) {
 static Node *lower_compress(const OnnxCall *c) {
     Graph *g = c->g;
     bool has_axis = attr_find(c, "axis", ATTRIBUTE_INT);
-    Node *x = has_axis ? call_input(c, 0) : emit_flatten(g, call_input(c, 0));
+    Node *x = has_axis ? call_input(c, 0) : build_flatten(g, call_input(c, 0));
     Node *mask = build_cast(g, call_ranked(c, 1, 1, 1), KILN_BOOL);
     int axis = attr_axis(c, 0, rank_of(x));
     mask = build_slice_axis(g, mask, 0, dim_of(0), dim_min(size_of(mask, 0), size_of(x, axis)));

@@ -57,10 +57,10 @@ static Node *lower_non_max_suppression(const OnnxCall *c) {
     BoxHalves box = split_box(c, take_rows(g, boxes, order));
     Node *kept = emit_nms(c, attr_int(c, "center_point_box", 0) ? corners_of(g, box) : box, eligible,
                           call_scalar(c, OVERLAP, KILN_FLOAT32, 0), call_scalar(c, LIMIT, KILN_INT64, 0));
-    Node *places = build_compact(g, emit_flatten(g, kept)), *groups = build_div(g, places, emit_index(g, count));
+    Node *places = build_compact(g, build_flatten(g, kept)), *groups = build_div(g, places, emit_index(g, count));
     Node *columns[] = {build_div(g, groups, emit_index(g, classes)),
                        build_binary(g, MAP_REM, groups, emit_index(g, classes)),
-                       build_take(g, emit_flatten(g, order), places, 0, INDEX_TRUSTED)};
+                       build_take(g, build_flatten(g, order), places, 0, INDEX_TRUSTED)};
     return emit_stack(g, columns, COUNT(columns), 1);
 }
 

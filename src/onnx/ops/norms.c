@@ -47,8 +47,8 @@ static Node *lower_training_batch_norm(const OnnxCall *c) {
     }
     // Before opset 14 it also gives the batch's own statistics, the second as ONNX Runtime does.
     Node *inverse = inverse_deviation(c, variance);
-    call_give(c, 3, call_narrow(c, emit_flatten(g, mean)));
-    call_give(c, 4, call_narrow(c, emit_flatten(g, inverse)));
+    call_give(c, 3, call_narrow(c, build_flatten(g, mean)));
+    call_give(c, 4, call_narrow(c, build_flatten(g, inverse)));
     return call_narrow(c, scale_channels(c, build_mul(g, centered, inverse)));
 }
 

@@ -108,7 +108,7 @@ static Node *lower_global_lp(const OnnxCall *c) {
 
 static Node *lower_max_unpool(const OnnxCall *c) {
     Graph *g = c->g;
-    Node *x = call_image(c, 0), *positions = emit_flatten(g, call_indices(c, 1));
+    Node *x = call_image(c, 0), *positions = build_flatten(g, call_indices(c, 1));
     Sliding s = sliding_read(c, rank_of(x) - 2, NULL);
     Shape shape = x->shape;
     for (int i = 0; i < s.window.rank; i++) {
@@ -117,7 +117,7 @@ static Node *lower_max_unpool(const OnnxCall *c) {
     }
     shape = call_shape(c, call_optional(c, 2) ? call_values(c, 2, NULL, 0) : (DimList){shape.dims, shape.rank});
     Node *zeros = emit_filled(g, x->dtype, &SHAPE(shape_elements(&shape)), 0);
-    return build_reshape(g, build_scatter(g, zeros, emit_flatten(g, x), &positions, COMBINE_REPLACE, INDEX_CHECKED),
+    return build_reshape(g, build_scatter(g, zeros, build_flatten(g, x), &positions, COMBINE_REPLACE, INDEX_CHECKED),
                          &shape);
 }
 

@@ -85,7 +85,7 @@ static Node *gate_bias(const OnnxCall *c, const Recurrence *r, Dim hidden, Node 
         recurrent = build_pad_axis(g, build_slice_axis(g, recurrent, 1, dim_of(0), outer), 1, dim_of(0), hidden,
                                    emit_number(g, both, 0));
     }
-    return emit_flatten(g, build_add(g, emit_pick(g, both, 1, dim_of(0)), recurrent));
+    return build_flatten(g, build_add(g, emit_pick(g, both, 1, dim_of(0)), recurrent));
 }
 
 static Node *lower_recurrent(const OnnxCall *c) {

@@ -112,7 +112,7 @@ static Sequence split_every_position(Graph *g, Node *x, int axis, bool keeps_axi
     item.dims[axis] = dim_of(1);
     Node *sample = build_squeeze(g, emit_filled(g, x->dtype, &item, 0), keeps_axis ? 0 : axis_bit(axis));
     Sequence packed = sequence_pack(g, &(Sequence){x->dtype, {&sample, 1}});
-    packed.data = emit_flatten(g, stacked);
+    packed.data = build_flatten(g, stacked);
     packed.shapes = build_broadcast(g, packed.shapes, &SHAPE(size_of(x, axis), dim_of(KILN_MAX_RANK)));
     return packed;
 }
@@ -120,7 +120,7 @@ static Sequence split_every_position(Graph *g, Node *x, int axis, bool keeps_axi
 static Node *lower_split(const OnnxCall *c) {
     Graph *g = c->g;
     Node *x = call_input(c, 0), *split = call_optional(c, 1);
-    Splitting s = {x, split && rank_of(split) ? emit_flatten(g, split) : NULL, attr_axis(c, 0, rank_of(x)), dim_of(1)};
+    Splitting s = {x, split && rank_of(split) ? build_flatten(g, split) : NULL, attr_axis(c, 0, rank_of(x)), dim_of(1)};
     if (!s.sizes)
         s.chunk = call_value(c, 1, 1, s.chunk);
     graph_require(g, dim_less(dim_of(0), s.chunk), "the size of a part must be above zero", s.chunk, dim_of(0));

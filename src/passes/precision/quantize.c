@@ -250,7 +250,7 @@ static Node *build_sum(Graph *g, const PassContext *context, const Sum *sum) {
         terms[i] = build_raw_gemm(g, gemm, x[i].values, w.values);
     }
     g->origin = origin;
-    Node *y = build_mul(g, build_cast(g, build_add(g, terms[0], terms[1]), KILN_FLOAT32), build_per_filter(g, scale));
+    Node *y = build_mul(g, build_cast(g, build_add(g, terms[0], terms[1]), KILN_FLOAT32), build_flatten(g, scale));
     for (int i = 0; i < COUNT(x); i++)
         y = sum->biases[i] ? build_add(g, y, sum->biases[i]) : y;
     return y;

@@ -14,8 +14,6 @@ Node *build_quantized_gemm(Graph *g, const Node *gemm, Quantized x, Quantized w)
 Node *build_raw_gemm(Graph *g, const Node *gemm, Node *x, Node *w);
 // For each row of that product, the sum of the elements of x that it reads.
 Node *build_operand_sums(Graph *g, const Node *gemm, Node *x, const Node *w);
-// A parameter of the weights, as a vector that broadcasts against the product.
-Node *build_per_filter(Graph *g, Node *parameter);
 // Whether `product` has weights and a form that 8-bit kernels take.
 bool gemm_can_be_quantized(const Node *gemm);
 

@@ -43,10 +43,6 @@ Node *build_operand_sums(Graph *g, const Node *gemm, Node *x, const Node *w) {
     return build_raw_gemm(g, gemm, x, build_full(g, w->dtype, &one_filter, scalar_from_int(w->dtype, 1)));
 }
 
-Node *build_per_filter(Graph *g, Node *parameter) {
-    return build_reshape(g, parameter, &SHAPE(shape_elements(&parameter->shape)));
-}
-
 // (x - zx)(w - zw) = x w - zw sum(x) - zx sum(w - zw), of which the last term is a constant that joins the bias.
 Node *build_quantized_gemm(Graph *g, const Node *gemm, Quantized x, Quantized w) {
     Node like = *gemm;
@@ -55,14 +51,14 @@ Node *build_quantized_gemm(Graph *g, const Node *gemm, Quantized x, Quantized w)
     Node *y = build_cast(g, build_raw_gemm(g, &like, x.values, w.values), KILN_FLOAT32);
     if (!constant_is(w.zero, 0)) {
         Node *sums = build_cast(g, build_operand_sums(g, &like, x.values, w.values), KILN_FLOAT32);
-        y = build_sub(g, y, build_mul(g, sums, build_per_filter(g, w.zero)));
+        y = build_sub(g, y, build_mul(g, sums, build_flatten(g, w.zero)));
     }
-    Node *scale = build_mul(g, build_per_filter(g, w.scale), x.scale);
+    Node *scale = build_mul(g, build_flatten(g, w.scale), x.scale);
     y = build_mul(g, y, scale);
     if (!constant_is(x.zero, 0)) {
         Node *centered = build_sub(g, build_cast(g, w.values, KILN_FLOAT32), w.zero);
         Node *totals = build_reduce(g, centered, COMBINE_SUM, ~(Axes)1);
-        y = build_sub(g, y, build_mul(g, build_mul(g, build_per_filter(g, totals), x.zero), scale));
+        y = build_sub(g, y, build_mul(g, build_mul(g, build_flatten(g, totals), x.zero), scale));
     }
     return build_cast(g, y, gemm->dtype);
 }
