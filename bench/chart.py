@@ -44,6 +44,7 @@ def chart(rows: list[dict[str, Any]]) -> str:
 
 if __name__ == "__main__":
     figures, picture = map(Path, sys.argv[1:])
-    picture.write_text(
-        chart([row for row in json.loads(figures.read_text()) if "speedup" in row and "failure" not in row])
-    )
+    timed = [row for row in json.loads(figures.read_text()) if "speedup" in row and "failure" not in row]
+    if not timed:
+        sys.exit(f"{figures} has no workload that was timed beside its peer")
+    picture.write_text(chart(timed))
