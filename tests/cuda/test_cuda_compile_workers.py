@@ -46,6 +46,8 @@ int nvrtcVersion(int *major, int *minor) {
 int nvrtcCompileProgram(void *program, int count, void *options) {
     if (has_trouble("killed") || has_trouble("interrupted"))
         raise(has_trouble("killed") ? SIGKILL : SIGINT);
+    if (has_trouble("crashes"))
+        raise(SIGSEGV);
     FILE *notes = fopen(getenv("NOTES"), "a");
     fprintf(notes, "%s %d\n", is_worker() ? "worker" : "kiln", getpid());
     fclose(notes);
@@ -100,6 +102,13 @@ def test_a_workers_failure_is_reported(model, tmp_path, spied):
     spied["variables"]["TROUBLE"] = "refuses"
     failed = on_double("build", model, "-o", tmp_path / "engine", "--device", "cuda", status=1, **spied)
     assert "map/map.cu does not compile (NVRTC_ERROR_COMPILATION)" in failed.stderr
+
+
+def test_a_compiler_that_crashes_is_not_run_again_in_the_application(model, tmp_path, spied):
+    spied["variables"]["TROUBLE"] = "crashes"
+    failed = on_double("build", model, "-o", tmp_path / "engine", "--device", "cuda", status=1, **spied)
+    assert "map/map.cu does not compile: NVRTC crashed on it" in failed.stderr
+    assert not (tmp_path / "notes").exists()
 
 
 def test_workers_end_with_a_build_that_is_killed(model, tmp_path, spied):

@@ -196,15 +196,18 @@ static void dismiss(const Worker *worker) {
         shutdown(worker->socket, SHUT_RDWR);
 }
 
-static void stop(Worker *worker) {
+// Returns the signal that ended it, or 0.
+static int stop(Worker *worker) {
     if (!worker->process)
-        return;
+        return 0;
     dismiss(worker);
     close(worker->socket);
-    while (waitpid(worker->process, NULL, 0) < 0 && errno == EINTR) {
+    int status = 0;
+    while (waitpid(worker->process, &status, 0) < 0 && errno == EINTR) {
     }
     worker->process = 0;
     worker->owes_answer = false;
+    return WIFSIGNALED(status) ? WTERMSIG(status) : 0;
 }
 
 static void close_workers(void *resource) {
@@ -296,13 +299,20 @@ static Worker *take(CompileWorkers *workers, Arena *arena) {
     return NULL;
 }
 
-// The data is NULL if the worker has ended, as when it is killed.
+static bool is_crash(int ending) {
+    return ending == SIGSEGV || ending == SIGBUS || ending == SIGABRT || ending == SIGILL || ending == SIGFPE;
+}
+
+// The data is NULL if the worker has ended, as when it is killed. A crash fails instead, since compiling the same
+// kernel here would crash the application.
 static Bytes run_in(Worker *worker, const NvrtcJob *job, Arena *scratch) {
     Text request = text_create(scratch);
     put_strings(&request, &job->options);
     put_strings(&request, &job->names);
     put_strings(&request, &job->texts);
     Bytes answer = ask(worker, &request);
+    if (!answer.data && is_crash(stop(worker)))
+        fail(KILN_INTERNAL, "%s does not compile: NVRTC crashed on it", job->names.items[0]);
     const kiln_code code = answer.data ? (kiln_code)record_word(&answer) : KILN_OK;
     if (code != KILN_OK)
         fail(code, "%s", record_string(&answer));
