@@ -6,8 +6,9 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import ROOT, kiln, make_model, node, noise
+from helpers import ROOT, build_ahead, kiln, make_model, node, noise
 from onnx import TensorProto
+from tiny_decoders import write_encoder_decoder
 
 GENERIC_ONLY = ["--disable", "gemm.wgmma,gemm.mma,gemm.gemv,depthwise,conv.squeeze_excite"]
 
@@ -76,6 +77,15 @@ def test_every_case_compiles_for_pascal_and_volta(nvrtc_12, path, sm, precision)
     report = kiln("inspect", path, "--arch", f"sm_{sm}", "--precision", precision, "--verbose", env=environment)
     assert "does not compile" not in report.stderr
     assert f"any sm_{sm} GPU" in report.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tactic", ["attention.flash_mma", "attention.flash_split"])
+def test_float32_attention_compiles_for_a_batch_without_limit(tmp_path, monkeypatch, tactic):
+    """Its indices have 64 bits, and its epilogue reads a transposed input."""
+    encoder = write_encoder_decoder(tmp_path, takes_features=True) / "encoder_model.onnx"
+    monkeypatch.setenv("KILN_TACTIC", f"{tactic}:0")
+    assert tactic in str(build_ahead(encoder, arch="sm_90a").describe())
 
 
 @pytest.mark.slow

@@ -105,8 +105,10 @@ DEVICE void finish_four(const Args &args, Index batch, Index head, Index query, 
     }
 }
 
-// A warp's work: one query, with four columns for each lane from `first_column` on.
-DEVICE void attend_to_all_keys(const Args &args, Index batch, Index head, Index query, Index first_column) {
+// A warp's work: one query, with four columns for each lane from `first_column` on. Inlined into the
+// caller's loops with 64-bit indices, it crashes NVRTC 13 for some epilogues.
+__noinline__ __device__ void attend_to_all_keys(const Args &args, Index batch, Index head, Index query,
+                                                Index first_column) {
     const Index lane = threadIdx.x % 32, column = first_column + 4 * lane;
     Value results[4] = {}, total = 0, largest = minus_infinity();
     for (Index first = 0; first < KEYS && total == total; first += 32) {
