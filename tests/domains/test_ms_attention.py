@@ -213,6 +213,8 @@ def without_padding(case, outputs):
 @pytest.mark.parametrize("name", GROUPED)
 def test_group_query_attention(name, device):
     case = GROUPED[name]
+    if "x16" in case.feeds:
+        pytest.importorskip("onnxruntime", "1.32")  # 1.30 has no input for the number of queries
     expected = without_padding(case, case.reference())
     for outputs in case.runs(device):
         assert_outputs_match(without_padding(case, outputs), expected, 2e-3 if name == "float16" else 1e-5)
