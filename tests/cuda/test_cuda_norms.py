@@ -203,6 +203,7 @@ def normed_convolutions(channels, groups, spatial):
 NORMED_CONVOLUTIONS = {
     "groups_of_four": (32, 8, (2, 270, 260), [(1, 1, 2), (2, 19, 37), (1, 70, 66)]),
     "ragged_channels": (88, 11, (1, 230, 220), [(2, 17, 9), (1, 40, 70)]),
+    "volume": (16, 4, (1, 8, 190, 190), [(1, 1, 1, 2), (2, 3, 17, 21)]),
     "line": (48, 3, (2, 50000), [(1, 3), (2, 1301)]),
 }
 
@@ -211,7 +212,7 @@ NORMED_CONVOLUTIONS = {
 @pytest.mark.parametrize("name", NORMED_CONVOLUTIONS)
 def test_convolutions_gather_and_apply_a_large_norm(hopper, monkeypatch, request, name):
     channels, groups, usual, sizes = NORMED_CONVOLUTIONS[name]
-    model = normed_convolutions(channels, groups, "hw"[: len(usual) - 1])
+    model = normed_convolutions(channels, groups, "dhw"[: len(usual) - 1])
     on_double = request.config.getoption("--double")
     monkeypatch.setenv("KILN_TACTIC", "conv.halo:0,map.generic:0,reduce.moments:0" if on_double else "conv.halo")
     shapes = {"x": [(*size, channels) for size in ([1] * len(usual), usual, (2, *usual[1:]))]}
